@@ -1,0 +1,163 @@
+"""Constructors for expressions. They fold constants in their own type and apply only identities that always hold."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import reduce
+
+import numpy as np
+
+from tilewright.ir.dtypes import BOOL, FLOAT64, INDEX, DType
+from tilewright.ir.expressions import Apply, Buffer, Cast, Const, Expr, Load, Reinterpret, Select, static_value
+from tilewright.ir.operators import APPROXIMATE, Array, Op, convert, evaluate, result_type
+
+Index = Expr | int
+
+
+def const(value: float, dtype: DType) -> Const:
+    """The constant nearest to a Python number; an integer out of range wraps."""
+    if dtype.is_integer and isinstance(value, int):
+        return Const(dtype.wrap(int(value)), dtype)
+    with np.errstate(all="ignore"):
+        return _from_numpy(convert(np.float64(value), FLOAT64, dtype), dtype)
+
+
+def _from_numpy(value: Array, dtype: DType) -> Const:
+    return Const(float(value) if dtype.is_float else value.item(), dtype)
+
+
+TRUE, FALSE = Const(True, BOOL), Const(False, BOOL)
+ZERO, ONE = Const(0, INDEX), Const(1, INDEX)
+
+
+def index(value: Index) -> Expr:
+    return value if isinstance(value, Expr) else const(value, INDEX)
+
+
+def apply(op: Op, *args: Expr) -> Expr:
+    dtype = args[0].dtype
+    assert all(arg.dtype is dtype for arg in args), f"{op} of mixed types: {args}"
+    constants = [arg.value for arg in args if isinstance(arg, Const)]
+    if len(constants) == len(args) and op not in APPROXIMATE:
+        with np.errstate(all="ignore"):
+            return _from_numpy(evaluate(op, dtype, *constants), result_type(op, dtype))
+    if len(args) == 2 and not dtype.is_float and (simpler := _integer_identity(op, *args)) is not None:
+        return simpler
+    return Apply(op, args)
+
+
+def _integer_identity(op: Op, a: Expr, b: Expr) -> Expr | None:
+    if isinstance(a, Const) and op in (Op.ADD, Op.MUL, Op.AND, Op.OR):
+        a, b = b, a
+    match op, static_value(b):
+        case (Op.ADD | Op.SUB | Op.OR, 0) | (Op.MUL | Op.FLOORDIV, 1):
+            return a
+        case (Op.MUL | Op.AND, 0):
+            return b
+        case (Op.AND | Op.OR, 1) if a.dtype is BOOL:
+            return a if op is Op.AND else b
+    return a if a is b and op in (Op.AND, Op.OR, Op.MIN, Op.MAX) else None
+
+
+def cast(value: Expr, dtype: DType) -> Expr:
+    if value.dtype is dtype:
+        return value
+    if isinstance(value, Const):
+        with np.errstate(all="ignore"):
+            return _from_numpy(convert(np.asarray(value.value, value.dtype.numpy), value.dtype, dtype), dtype)
+    if isinstance(value, Cast) and value.dtype.holds(value.value.dtype):
+        source = value.value.dtype
+        # Through a float, an integer would saturate where it otherwise wraps.
+        if source.is_float == value.dtype.is_float:
+            return cast(value.value, dtype)
+    return Cast(value, dtype)
+
+
+def reinterpret(value: Expr, dtype: DType) -> Expr:
+    return value if value.dtype is dtype else Reinterpret(value, dtype)
+
+
+def select(condition: Expr, if_true: Expr, if_false: Expr) -> Expr:
+    if isinstance(condition, Const):
+        return if_true if condition.value else if_false
+    return if_true if if_true is if_false else Select(condition, if_true, if_false)
+
+
+def _on_indices(op: Op) -> Callable[[Index, Index], Expr]:
+    return lambda a, b: apply(op, index(a), index(b))
+
+
+add, sub, mul = _on_indices(Op.ADD), _on_indices(Op.SUB), _on_indices(Op.MUL)
+floordiv, floormod = _on_indices(Op.FLOORDIV), _on_indices(Op.FLOORMOD)
+minimum, maximum = _on_indices(Op.MIN), _on_indices(Op.MAX)
+less, at_most, equal = _on_indices(Op.LT), _on_indices(Op.LE), _on_indices(Op.EQ)
+
+
+def ceildiv(a: Index, positive: Index) -> Expr:
+    return floordiv(add(a, sub(positive, 1)), positive)
+
+
+def clamp(value: Index, lowest: Index, highest: Index) -> Expr:
+    return minimum(maximum(value, lowest), highest)
+
+
+def product(factors: Iterable[Index]) -> Expr:
+    return reduce(mul, factors, index(1))
+
+
+def negate(condition: Expr) -> Expr:
+    return apply(Op.NOT, condition)
+
+
+def all_of(conditions: Iterable[Expr]) -> Expr:
+    result: Expr = TRUE
+    for condition in conditions:
+        result = apply(Op.AND, result, condition)
+    return result
+
+
+def safe_value(buffer: Buffer) -> Const:
+    return buffer.safe_value or const(0, buffer.dtype)
+
+
+def reduction_identity(op: Op, dtype: DType) -> Const:
+    if op is Op.ADD:
+        return const(0, dtype)
+    lowest, highest = (-math.inf, math.inf) if dtype.is_float else dtype.limits
+    return const(lowest if op is Op.MAX else highest, dtype)
+
+
+def row_major_strides(shape: Sequence[Expr]) -> tuple[Expr, ...]:
+    return tuple(product(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def with_operands(expr: Expr, operands: tuple[Expr, ...]) -> Expr:
+    if operands == expr.operands:
+        return expr
+    match expr:
+        case Apply():
+            return apply(expr.op, *operands)
+        case Cast():
+            return cast(operands[0], expr.dtype)
+        case Reinterpret():
+            return reinterpret(operands[0], expr.dtype)
+        case Load():
+            return Load(expr.buffer, operands)
+    return select(*operands)
+
+
+def rewriter(rule: Callable[[Expr], Expr]) -> Callable[[Expr], Expr]:
+    """A function that applies `rule` to each node of an expression, operands first, once per distinct node."""
+    done: dict[Expr, Expr] = {}
+
+    def rewrite(expr: Expr) -> Expr:
+        if expr not in done:
+            done[expr] = rule(with_operands(expr, tuple(rewrite(operand) for operand in expr.operands)))
+        return done[expr]
+
+    return rewrite
+
+
+def substitute(expr: Expr, values: Mapping[Expr, Expr]) -> Expr:
+    return rewriter(lambda node: values.get(node, node))(expr)

@@ -1,0 +1,193 @@
+"""Scalar expressions and the buffers that they read.
+
+Expressions are pure and total. They are interned: equal ones are the same object, so `is` compares them and a
+dictionary keyed by them memoises a walk. Build them with `tilewright.ir.build`, which folds constants.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal
+from weakref import WeakValueDictionary
+
+from tilewright.ir.dtypes import INDEX, DType
+from tilewright.ir.operators import Op, result_type
+
+_serials = itertools.count()
+_interned: WeakValueDictionary[tuple[object, ...], Expr] = WeakValueDictionary()
+
+
+class _Interning(type):
+    def __call__(cls, *fields: Any) -> Any:
+        # As dictionary keys 0.0 and -0.0 would be one, and NaN would equal nothing.
+        key = (cls, *(part.hex() if isinstance(part, float) else part for part in fields))
+        node = _interned.get(key)
+        return _interned.setdefault(key, super().__call__(*fields)) if node is None else node
+
+
+class Expr:
+    dtype: DType
+
+    @property
+    def operands(self) -> tuple[Expr, ...]:
+        return ()
+
+    @cached_property
+    def depth(self) -> int:
+        return 1 + max((operand.depth for operand in self.operands), default=0)
+
+    @cached_property
+    def variables(self) -> frozenset[Var]:
+        return frozenset().union(*(operand.variables for operand in self.operands))
+
+    @cached_property
+    def loads(self) -> tuple[Load, ...]:
+        """The distinct loads in this expression, innermost first."""
+        inner = tuple(dict.fromkeys(load for operand in self.operands for load in operand.loads))
+        return (*inner, self) if isinstance(self, Load) else inner
+
+    def __repr__(self) -> str:
+        from tilewright.ir.printer import format_expr
+
+        return format_expr(self)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Var(Expr):
+    """A name that is bound once. `limits` is a range that whoever binds it guarantees.
+
+    `serial` orders variables by age, so an inner loop's comes after an outer one's. A size's is -1.
+    """
+
+    name: str
+    dtype: DType = INDEX
+    limits: tuple[int, int] | None = None
+    serial: int = field(default_factory=lambda: next(_serials))
+
+    @cached_property
+    def variables(self) -> frozenset[Var]:
+        return frozenset({self})
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Const(Expr, metaclass=_Interning):
+    """A value that `dtype` holds exactly."""
+
+    value: Any
+    dtype: DType
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Apply(Expr, metaclass=_Interning):
+    """An operator on operands of one type."""
+
+    op: Op
+    args: tuple[Expr, ...]
+    dtype: DType = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "dtype", result_type(self.op, self.args[0].dtype))
+
+    @property
+    def operands(self) -> tuple[Expr, ...]:
+        return self.args
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Cast(Expr, metaclass=_Interning):
+    """A conversion by value; `operators.convert` says how."""
+
+    value: Expr
+    dtype: DType
+
+    @property
+    def operands(self) -> tuple[Expr, ...]:
+        return (self.value,)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Reinterpret(Expr, metaclass=_Interning):
+    """The same bits as another type of the same width."""
+
+    value: Expr
+    dtype: DType
+
+    @property
+    def operands(self) -> tuple[Expr, ...]:
+        return (self.value,)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Select(Expr, metaclass=_Interning):
+    """Only the chosen side counts as evaluated, though a target may compute both."""
+
+    condition: Expr
+    if_true: Expr
+    if_false: Expr
+    dtype: DType = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "dtype", self.if_true.dtype)
+
+    @property
+    def operands(self) -> tuple[Expr, ...]:
+        return self.condition, self.if_true, self.if_false
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Load(Expr, metaclass=_Interning):
+    """One element, or the buffer's safe value where any index is outside its axis."""
+
+    buffer: Buffer
+    indices: tuple[Expr, ...]
+    dtype: DType = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "dtype", self.buffer.dtype)
+
+    @property
+    def operands(self) -> tuple[Expr, ...]:
+        return self.indices
+
+
+Space = Literal["global", "shared", "fragment", "var"]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Buffer:
+    """Memory: a tensor (global), a block's tile (shared, fragment) or a mutable scalar (var, of rank 0).
+
+    `strides` count elements. A tensor without them is row-major; the layout of anything else is the target's choice.
+    """
+
+    name: str
+    shape: tuple[Expr, ...]
+    dtype: DType
+    space: Space
+    strides: tuple[Expr, ...] | None = None
+    safe_value: Const | None = None
+
+    def __repr__(self) -> str:
+        return f"<{self.space} {self.name}>"
+
+    @property
+    def is_tile(self) -> bool:
+        return self.space in ("shared", "fragment")
+
+    @property
+    def static_size(self) -> int | None:
+        """The number of elements, where it is known while compiling."""
+        shape = static_shape(self.shape)
+        return None if shape is None else math.prod(shape)
+
+
+def static_value(expr: Expr) -> int | None:
+    return expr.value if isinstance(expr, Const) else None
+
+
+def static_shape(extents: tuple[Expr, ...]) -> tuple[int, ...] | None:
+    values = tuple(extent.value for extent in extents if isinstance(extent, Const))
+    return values if len(values) == len(extents) else None

@@ -1,0 +1,136 @@
+"""The scalar operators, each beside its meaning in NumPy.
+
+Constant folding and the interpreter both evaluate through this file, so they cannot disagree. Every operator is total:
+integers wrap, division by zero gives zero, and a shift past the width gives zero or the sign.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from enum import StrEnum, auto
+from typing import Any
+
+import numpy as np
+
+from tilewright.ir.dtypes import BOOL, FLOAT64, DType
+
+Array = Any
+"""A NumPy array or scalar."""
+
+
+class Op(StrEnum):
+    ADD = auto()
+    SUB = auto()
+    MUL = auto()
+    DIV = auto()
+    FLOORDIV = auto()
+    FLOORMOD = auto()
+    TRUNCDIV = auto()
+    TRUNCMOD = auto()
+    MIN = auto()
+    MAX = auto()
+    AND = auto()
+    OR = auto()
+    XOR = auto()
+    SHL = auto()
+    SHR = auto()
+    LT = auto()
+    LE = auto()
+    EQ = auto()
+    NE = auto()
+    NEG = auto()
+    NOT = auto()
+    ABS = auto()
+    FLOOR = auto()
+    CEIL = auto()
+    TRUNC = auto()
+    RINT = auto()
+    SQRT = auto()
+    EXP = auto()
+    EXP2 = auto()
+    LOG = auto()
+    LOG2 = auto()
+    TANH = auto()
+    ERF = auto()
+    POW = auto()
+
+
+COMPARISONS = frozenset({Op.LT, Op.LE, Op.EQ, Op.NE})
+
+_EXACT: dict[Op, Callable[..., Array]] = {
+    Op.ADD: np.add,
+    Op.SUB: np.subtract,
+    Op.MUL: np.multiply,
+    Op.DIV: np.divide,
+    Op.FLOORDIV: np.floor_divide,
+    Op.FLOORMOD: np.remainder,
+    Op.TRUNCDIV: lambda a, b: (a - np.fmod(a, b)) // b,
+    Op.TRUNCMOD: np.fmod,
+    # A NaN loses to a number.
+    Op.MIN: lambda a, b: np.where((a < b) | (b != b), a, b),
+    Op.MAX: lambda a, b: np.where((a > b) | (b != b), a, b),
+    Op.AND: np.bitwise_and,
+    Op.OR: np.bitwise_or,
+    Op.XOR: np.bitwise_xor,
+    Op.SHL: np.left_shift,
+    Op.SHR: np.right_shift,
+    Op.LT: np.less,
+    Op.LE: np.less_equal,
+    Op.EQ: np.equal,
+    Op.NE: np.not_equal,
+    Op.NEG: np.negative,
+    Op.NOT: np.invert,
+    Op.ABS: np.abs,
+    Op.FLOOR: np.floor,
+    Op.CEIL: np.ceil,
+    Op.TRUNC: np.trunc,
+    Op.RINT: np.rint,
+    Op.SQRT: np.sqrt,
+}
+
+APPROXIMATE: dict[Op, Callable[..., Array]] = {
+    Op.EXP: np.exp,
+    Op.EXP2: np.exp2,
+    Op.LOG: np.log,
+    Op.LOG2: np.log2,
+    Op.TANH: np.tanh,
+    Op.ERF: np.vectorize(math.erf, otypes=[np.float64]),
+    Op.POW: np.power,
+}
+"""Operators that a target may get wrong in the last bits. Their meaning is the float64 result, rounded."""
+
+
+def result_type(op: Op, operand: DType) -> DType:
+    return BOOL if op in COMPARISONS else operand
+
+
+def evaluate(op: Op, dtype: DType, *operands: Array) -> Array:
+    """Apply `op` to operands of type `dtype`. Call it with NumPy's floating-point warnings off."""
+    meaning, working = (APPROXIMATE[op], FLOAT64) if op in APPROXIMATE else (_EXACT[op], dtype.working)
+    result = meaning(*(np.asarray(operand, working.numpy) for operand in operands))
+    return result if op in COMPARISONS else convert(result, working, dtype)
+
+
+def convert(value: Array, source: DType, target: DType) -> Array:
+    """Floats round to nearest even. To an integer they truncate and saturate, and NaN gives zero."""
+    if source is target:
+        return value
+    value = np.asarray(value).astype(source.working.numpy)
+    if target is BOOL:
+        return value != 0
+    if source.is_float and target.is_integer:
+        lowest, highest = (target.numpy.type(limit) for limit in target.limits)
+        value = value.astype(np.float64)
+        inside = np.where((value > lowest) & (value < highest), value, 0).astype(target.numpy)
+        return np.where(value <= lowest, lowest, np.where(value >= highest, highest, inside))
+    if target.working is not target and not target.working.holds(source):
+        value = _round_to_odd_float32(value.astype(np.float64))
+    return value.astype(target.working.numpy).astype(target.numpy)
+
+
+def _round_to_odd_float32(value: Array) -> Array:
+    """Keep inexactness in the last bit, so that rounding on to a narrower type is as good as rounding once."""
+    nearest = value.astype(np.float32)
+    truncated = nearest.view(np.uint32) - (np.abs(nearest) > np.abs(value))
+    return np.asarray(truncated | (nearest != value)).view(np.float32)

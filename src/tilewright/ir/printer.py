@@ -1,0 +1,148 @@
+"""The IR as text, for people. Variables and buffers that share a name get a numbered suffix."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+from tilewright.ir import build
+from tilewright.ir import statements as s
+from tilewright.ir.dtypes import BOOL, FLOAT32, INDEX
+from tilewright.ir.expressions import Apply, Buffer, Cast, Const, Expr, Load, Reinterpret, Select, Var
+from tilewright.ir.operators import Op
+
+_INFIX = {
+    **{op: (symbol, 1) for op, symbol in {Op.LT: "<", Op.LE: "<=", Op.EQ: "==", Op.NE: "!="}.items()},
+    **{op: (symbol, 2) for op, symbol in {Op.AND: "&", Op.OR: "|", Op.XOR: "^", Op.SHL: "<<", Op.SHR: ">>"}.items()},
+    **{op: (symbol, 3) for op, symbol in {Op.ADD: "+", Op.SUB: "-"}.items()},
+    **{op: (symbol, 4) for op, symbol in {Op.MUL: "*", Op.DIV: "/", Op.FLOORDIV: "//", Op.FLOORMOD: "%"}.items()},
+}
+
+
+def format_expr(expr: Expr) -> str:
+    return _Printer().expr(expr)
+
+
+def format_shape(extents: Iterable[Expr]) -> str:
+    printer = _Printer()
+    return "×".join(printer.expr(extent, 5) for extent in extents) or "a scalar"
+
+
+def format_function(function: s.Function) -> str:
+    printer = _Printer()
+    params = ", ".join(printer.declaration(param) for param in function.params)
+    return "\n".join([f"def {function.name}({params}):", *printer.block(function.body)]) + "\n"
+
+
+class _Printer:
+    def __init__(self) -> None:
+        self._names: dict[Var | Buffer, str] = {}
+        self._uses: Counter[str] = Counter()
+
+    def name(self, named: Var | Buffer) -> str:
+        if named not in self._names:
+            count = self._uses[named.name]
+            self._uses[named.name] += 1
+            self._names[named] = f"{named.name}.{count}" if count else named.name
+        return self._names[named]
+
+    def list(self, exprs: Iterable[Expr]) -> str:
+        return ", ".join(self.expr(expr) for expr in exprs)
+
+    def expr(self, expr: Expr, context: int = 0) -> str:
+        match expr:
+            case Var():
+                return self.name(expr)
+            case Const():
+                text = str(expr.dtype.numpy.type(expr.value))
+                return text if expr.dtype in (INDEX, FLOAT32, BOOL) else f"{expr.dtype}({text})"
+            case Load():
+                return self.element(expr.buffer, expr.indices)
+            case Cast():
+                return f"{expr.dtype}({self.expr(expr.value)})"
+            case Reinterpret():
+                return f"reinterpret({self.expr(expr.value)}, {expr.dtype})"
+            case Select():
+                return f"select({self.list(expr.operands)})"
+            case Apply(args=(a, b)) if expr.op in _INFIX:
+                symbol, level = _INFIX[expr.op]
+                text = f"{self.expr(a, max(level, 3))} {symbol} {self.expr(b, level + 1)}"
+                return f"({text})" if level < context else text
+        assert isinstance(expr, Apply)
+        return f"{expr.op}({self.list(expr.args)})"
+
+    def element(self, buffer: Buffer, indices: tuple[Expr, ...]) -> str:
+        return f"{self.name(buffer)}[{self.list(indices)}]" if indices else self.name(buffer)
+
+    def region(self, region: s.Region) -> str:
+        text = self.name(region.buffer)
+        if not region.is_whole:
+            parts = (
+                self.expr(start) + (f" :+ {self.expr(extent, 5)}" if axis in region.axes else "")
+                for axis, (start, extent) in enumerate(zip(region.origin, region.extents, strict=True))
+            )
+            text += f"[{', '.join(parts)}]"
+        return text if list(region.axes) == sorted(region.axes) else f"{text}.axes{region.axes}"
+
+    def declaration(self, named: Var | Buffer) -> str:
+        if isinstance(named, Var):
+            return f"{self.name(named)}: {named.dtype}"
+        text = f"{self.name(named)}: {named.space} {named.dtype}[{self.list(named.shape)}]"
+        text += f" strides({self.list(named.strides)})" if named.strides else ""
+        return text + (f" safe({self.expr(named.safe_value)})" if named.safe_value else "")
+
+    def block(self, block: s.Block) -> Iterator[str]:
+        yield from ("    " + line for stmt in block for line in self.statement(stmt))
+        if not block:
+            yield "    pass"
+
+    def statement(self, stmt: s.Stmt) -> Iterator[str]:
+        yield self.header(stmt)
+        match stmt:
+            case s.If():
+                yield from self.block(stmt.then)
+                if stmt.otherwise:
+                    yield "else:"
+                    yield from self.block(stmt.otherwise)
+            case s.For() | s.While() | s.Parallel() | s.Launch():
+                if isinstance(stmt, s.Launch) and stmt.setup:
+                    yield f"    once for each of {self.name(stmt.workers)}:"
+                    yield from ("    " + line for line in self.block(stmt.setup))
+                yield from self.block(stmt.body)
+
+    def header(self, stmt: s.Stmt) -> str:
+        match stmt:
+            case s.Let():
+                return f"{self.name(stmt.var)} = {self.expr(stmt.value)}"
+            case s.Alloc():
+                return f"alloc {self.declaration(stmt.buffer)}"
+            case s.Store():
+                return f"{self.element(stmt.buffer, stmt.indices)} <- {self.expr(stmt.value)}"
+            case s.If():
+                return f"if {self.expr(stmt.condition)}:"
+            case s.For():
+                stages = f", num_stages={stmt.num_stages}" if stmt.num_stages else ""
+                return f"for {self.name(stmt.var)} in range({self.expr(stmt.extent)}{stages}):"
+            case s.While():
+                return f"while {self.expr(stmt.condition)}:"
+            case s.Assert():
+                return f"assert {self.expr(stmt.condition)}, {stmt.message!r}"
+            case s.Parallel():
+                return f"for {self.list(stmt.vars)} in parallel({self.list(stmt.extents)}):"
+            case s.Launch():
+                options = f"threads={stmt.threads}"
+                if order := stmt.order:
+                    options += f", order=({order.across}, {order.down}, width={self.expr(order.width)})"
+                return f"for {self.list(stmt.vars)} in launch({self.list(stmt.extents)}, {options}):"
+            case s.Copy():
+                return f"copy({self.region(stmt.source)}, {self.region(stmt.target)})"
+            case s.Fill():
+                return f"fill({self.region(stmt.target)}, {self.expr(stmt.value)})"
+            case s.Gemm():
+                options = "" if stmt.clear is build.FALSE else f", clear={self.expr(stmt.clear)}"
+                options += f", live=({self.list(stmt.live)})" if stmt.live else ""
+                return f"gemm({', '.join(map(self.region, (stmt.a, stmt.b, stmt.c)))}, {stmt.dtype}{options})"
+            case s.Reduce():
+                options = ", clear=False" * (not stmt.clear) + ", propagate_nan=True" * stmt.propagate_nan
+                return f"reduce_{stmt.op}({self.region(stmt.source)}, {self.region(stmt.target)}{options})"
+        return type(stmt).__name__.lower()

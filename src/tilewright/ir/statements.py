@@ -1,0 +1,295 @@
+"""Statements. Each declares the regions that it reads and writes; `traversal` finds its other parts from its fields.
+
+A name that `Let` or `Alloc` binds is visible to the end of its block. Every loop counts from zero in steps of one.
+Extents and origins hold no loads, so they mean the same wherever their variables are visible.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from tilewright.ir import build
+from tilewright.ir.dtypes import DType
+from tilewright.ir.expressions import Buffer, Expr, Var
+from tilewright.ir.operators import Op
+from tilewright.location import Location
+
+
+@dataclass(frozen=True)
+class Region:
+    """A box in a buffer, seen as an array of `shape` whose n-th axis runs along the buffer's axis `axes[n]`.
+
+    With origin (b, r, c), axes (2, 1) and shape (32, 16), element (i, j) is `buffer[b, r + j, c + i]`. So a
+    transposition is a permutation of `axes`, and no operation needs a flag for it. A region may reach outside its
+    buffer: there it reads as the safe value, and writes are dropped.
+    """
+
+    buffer: Buffer
+    origin: tuple[Expr, ...]
+    axes: tuple[int, ...] = ()
+    shape: tuple[Expr, ...] = ()
+
+    @staticmethod
+    def whole(buffer: Buffer) -> Region:
+        rank = len(buffer.shape)
+        return Region(buffer, (build.ZERO,) * rank, tuple(range(rank)), buffer.shape)
+
+    @property
+    def extents(self) -> tuple[Expr, ...]:
+        """The box's size along each axis of the buffer."""
+        sizes = dict(zip(self.axes, self.shape, strict=True))
+        return tuple(sizes.get(axis, build.ONE) for axis in range(len(self.origin)))
+
+    @property
+    def is_whole(self) -> bool:
+        return self.extents == self.buffer.shape and all(start is build.ZERO for start in self.origin)
+
+    def indices(self, position: Sequence[Expr]) -> tuple[Expr, ...]:
+        """The buffer's indices for an element of the region."""
+        offsets = dict(zip(self.axes, position, strict=True))
+        return tuple(build.add(start, offsets.get(axis, 0)) for axis, start in enumerate(self.origin))
+
+    def permuted(self, order: Sequence[int]) -> Region:
+        return replace(self, axes=tuple(self.axes[n] for n in order), shape=tuple(self.shape[n] for n in order))
+
+    def in_range(self) -> Expr:
+        """The condition that no part lies outside the buffer."""
+        return build.all_of(
+            condition
+            for start, extent, size in zip(self.origin, self.extents, self.buffer.shape, strict=True)
+            for condition in (build.at_most(0, start), build.at_most(start, build.sub(size, extent)))
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Stmt:
+    location: Location | None = field(default=None, kw_only=True)
+
+    @property
+    def reads(self) -> tuple[Region, ...]:
+        """The regions that this statement reads, apart from the loads in its expressions and nested blocks."""
+        return ()
+
+    @property
+    def writes(self) -> tuple[Region, ...]:
+        return ()
+
+    @property
+    def counters(self) -> tuple[tuple[Var, Expr], ...]:
+        """The variables that count up to an extent inside this statement."""
+        return ()
+
+
+class Block(tuple[Stmt, ...]):
+    """Statements that run in order."""
+
+    __slots__ = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Let(Stmt):
+    var: Var
+    value: Expr
+
+
+@dataclass(frozen=True, eq=False)
+class Alloc(Stmt):
+    """Fresh memory with undefined contents."""
+
+    buffer: Buffer
+
+
+@dataclass(frozen=True, eq=False)
+class Store(Stmt):
+    """Dropped where any index is outside its axis."""
+
+    buffer: Buffer
+    indices: tuple[Expr, ...]
+    value: Expr
+
+    @property
+    def writes(self) -> tuple[Region, ...]:
+        return (Region(self.buffer, self.indices),)
+
+
+@dataclass(frozen=True, eq=False)
+class If(Stmt):
+    condition: Expr
+    then: Block
+    otherwise: Block = field(default_factory=Block)
+
+
+@dataclass(frozen=True, eq=False)
+class For(Stmt):
+    """A serial loop. `num_stages` asks for that many iterations' copies to be in flight; it has no meaning."""
+
+    var: Var
+    extent: Expr
+    body: Block
+    num_stages: int = 0
+
+    @property
+    def counters(self) -> tuple[tuple[Var, Expr], ...]:
+        return ((self.var, self.extent),)
+
+
+@dataclass(frozen=True, eq=False)
+class While(Stmt):
+    condition: Expr
+    body: Block
+
+
+@dataclass(frozen=True, eq=False)
+class Break(Stmt):
+    """Leave the innermost `For` or `While`, which is never outside a `Parallel` that holds this statement."""
+
+
+@dataclass(frozen=True, eq=False)
+class Continue(Stmt):
+    """End this iteration of the innermost `For`, `While` or `Parallel`."""
+
+
+@dataclass(frozen=True, eq=False)
+class Assert(Stmt):
+    condition: Expr
+    message: str
+
+
+@dataclass(frozen=True, eq=False)
+class Parallel(Stmt):
+    """Independent iterations, in any order. The body holds no tile operation."""
+
+    vars: tuple[Var, ...]
+    extents: tuple[Expr, ...]
+    body: Block
+
+    @property
+    def counters(self) -> tuple[tuple[Var, Expr], ...]:
+        return tuple(zip(self.vars, self.extents, strict=True))
+
+
+@dataclass(frozen=True, eq=False)
+class TileOp(Stmt):
+    """An operation on whole regions. It reads all of its operands before it writes."""
+
+
+@dataclass(frozen=True, eq=False)
+class Copy(TileOp):
+    """Between regions of one shape, converting the elements."""
+
+    source: Region
+    target: Region
+
+    @property
+    def reads(self) -> tuple[Region, ...]:
+        return (self.source,)
+
+    @property
+    def writes(self) -> tuple[Region, ...]:
+        return (self.target,)
+
+
+@dataclass(frozen=True, eq=False)
+class Fill(TileOp):
+    target: Region
+    value: Expr
+
+    @property
+    def writes(self) -> tuple[Region, ...]:
+        return (self.target,)
+
+
+@dataclass(frozen=True, eq=False)
+class Gemm(TileOp):
+    """`c += a @ b`, or `c = a @ b` where `clear` holds, summed in any order. `a` and `b` convert to `dtype` first.
+
+    `live` says that only so many leading rows and columns of `c` are ever used; the rest may get any value.
+    """
+
+    a: Region
+    b: Region
+    c: Region
+    dtype: DType
+    clear: Expr = build.FALSE
+    live: tuple[Expr, Expr] | None = None
+
+    @property
+    def reads(self) -> tuple[Region, ...]:
+        return (self.a, self.b) if self.clear is build.TRUE else (self.a, self.b, self.c)
+
+    @property
+    def writes(self) -> tuple[Region, ...]:
+        return (self.c,)
+
+
+@dataclass(frozen=True, eq=False)
+class Reduce(TileOp):
+    """Combine `source` along its last axis, in any order, after converting it to the target's type.
+
+    Unless `clear` is set, the target's old value takes part. `propagate_nan` makes a NaN win a maximum or minimum.
+    """
+
+    op: Op
+    source: Region
+    target: Region
+    clear: bool = True
+    propagate_nan: bool = False
+
+    @property
+    def reads(self) -> tuple[Region, ...]:
+        return (self.source,) if self.clear else (self.source, self.target)
+
+    @property
+    def writes(self) -> tuple[Region, ...]:
+        return (self.target,)
+
+
+@dataclass(frozen=True)
+class BlockOrder:
+    """A preferred order of blocks: along `across` for `width` blocks, then along `down`, then the next such strip."""
+
+    across: int
+    down: int
+    width: Expr
+
+
+@dataclass(frozen=True, eq=False)
+class Launch(Stmt):
+    """A grid of blocks, in any order.
+
+    Blocks are shared out among some number of workers, which is bound to `workers`. Each worker runs `setup` before
+    its first block, and what that allocates lasts from one of its blocks to the next.
+    """
+
+    vars: tuple[Var, ...]
+    extents: tuple[Expr, ...]
+    threads: tuple[int, ...]
+    setup: Block
+    body: Block
+    order: BlockOrder | None = None
+    workers: Var = field(default_factory=lambda: Var("workers", limits=(1, 1 << 16)))
+
+    @property
+    def counters(self) -> tuple[tuple[Var, Expr], ...]:
+        return tuple(zip(self.vars, self.extents, strict=True))
+
+
+@dataclass(frozen=True, eq=False)
+class Function:
+    """A whole kernel. Its body runs on the host, where only launches touch memory.
+
+    `sizes` are the variables that the parameters' shapes and strides bind. `disjoint` is the assumption that no
+    written tensor overlaps another.
+    """
+
+    name: str
+    params: tuple[Buffer | Var, ...]
+    sizes: tuple[Var, ...]
+    body: Block
+    location: Location | None = None
+    disjoint: bool = False
+
+    @property
+    def tensors(self) -> tuple[Buffer, ...]:
+        return tuple(param for param in self.params if isinstance(param, Buffer))

@@ -1,0 +1,133 @@
+"""Walking and rebuilding statements, generically from their fields."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from tilewright.ir import build
+from tilewright.ir.expressions import Buffer, Expr, Load, Var
+from tilewright.ir.facts import Facts
+from tilewright.ir.statements import Alloc, Block, BlockOrder, Function, Launch, Let, Region, Stmt
+
+S = TypeVar("S", bound=Stmt)
+
+_BINDING_FIELDS = ("var", "vars", "workers")
+
+
+def blocks(stmt: Stmt) -> Iterator[Block]:
+    return (part for part in vars(stmt).values() if isinstance(part, Block))
+
+
+def walk(block: Iterable[Stmt]) -> Iterator[Stmt]:
+    """Every statement in a block, nested ones included, in source order."""
+    for stmt in block:
+        yield stmt
+        for inner in blocks(stmt):
+            yield from walk(inner)
+
+
+def expressions(stmt: Stmt) -> Iterator[Expr]:
+    """The expressions that a statement itself evaluates."""
+
+    def search(part: object) -> Iterator[Expr]:
+        if isinstance(part, Expr):
+            yield part
+        elif isinstance(part, Region | BlockOrder):
+            yield from search(tuple(vars(part).values()))
+        elif isinstance(part, Buffer) and part.space != "global":
+            yield from part.shape
+        elif type(part) is tuple:
+            for item in part:
+                yield from search(item)
+
+    return search(tuple(part for name, part in vars(stmt).items() if name not in _BINDING_FIELDS))
+
+
+def loads(stmt: Stmt) -> Iterator[Load]:
+    return (load for expr in expressions(stmt) for load in expr.loads)
+
+
+def used_variables(block: Iterable[Stmt]) -> set[Var]:
+    return {var for stmt in walk(block) for expr in expressions(stmt) for var in expr.variables}
+
+
+def bound_variables(block: Iterable[Stmt]) -> set[Var]:
+    statements = list(walk(block))
+    counters = {var for stmt in statements for var, _ in stmt.counters}
+    return counters | {stmt.var for stmt in statements if isinstance(stmt, Let)}
+
+
+def map_blocks(stmt: S, rewrite: Callable[[Block], Iterable[Stmt]]) -> S:
+    changes: dict[str, Any] = {
+        name: Block(rewrite(part)) for name, part in vars(stmt).items() if isinstance(part, Block)
+    }
+    return replace(stmt, **changes) if changes else stmt
+
+
+def map_parts(
+    stmt: S,
+    expr: Callable[[Expr], Expr] = lambda expr: expr,
+    buffer: Callable[[Buffer], Buffer] = lambda buffer: buffer,
+    region: Callable[[Region], Region] = lambda region: region,
+) -> S:
+    """Rebuild a statement's own expressions, buffers and regions; nested blocks stay."""
+
+    def visit(part: Any) -> Any:
+        if isinstance(part, Expr):
+            return expr(part)
+        if isinstance(part, Buffer):
+            return buffer(part)
+        if isinstance(part, Region):
+            return region(Region(buffer(part.buffer), visit(part.origin), part.axes, visit(part.shape)))
+        if isinstance(part, BlockOrder):
+            return replace(part, width=expr(part.width))
+        return tuple(visit(item) for item in part) if type(part) is tuple else part
+
+    return replace(stmt, **{name: visit(part) for name, part in vars(stmt).items() if name not in _BINDING_FIELDS})
+
+
+def rewrite_statements(block: Iterable[Stmt], rule: Callable[[Stmt], Iterable[Stmt]]) -> Block:
+    """Replace each statement by what `rule` gives for it, innermost first."""
+    return Block(new for stmt in block for new in rule(map_blocks(stmt, lambda inner: rewrite_statements(inner, rule))))
+
+
+def rewrite_launches(function: Function, rule: Callable[[Launch], Launch]) -> Function:
+    body = rewrite_statements(function.body, lambda stmt: [rule(stmt) if isinstance(stmt, Launch) else stmt])
+    return replace(function, body=body)
+
+
+def substitute(
+    block: Iterable[Stmt], values: Mapping[Expr, Expr], buffers: Mapping[Buffer, Buffer] | None = None
+) -> Block:
+    """Replace variables and buffers throughout a block."""
+    renamed = buffers or {}
+
+    def rule(expr: Expr) -> Expr:
+        if isinstance(expr, Load) and expr.buffer in renamed:
+            return Load(renamed[expr.buffer], expr.indices)
+        return values.get(expr, expr)
+
+    rewrite = build.rewriter(rule)
+    return rewrite_statements(block, lambda stmt: [map_parts(stmt, rewrite, lambda old: renamed.get(old, old))])
+
+
+def rewrite_blocks(block: Block, facts: Facts, rule: Callable[[Block, Facts], Iterable[Stmt]]) -> Block:
+    """Replace each block by what `rule` gives for it and the facts at its top, innermost first."""
+
+    def descend(stmt: Stmt) -> Stmt:
+        return map_blocks(stmt, lambda inner: rewrite_blocks(inner, facts.inside(stmt, inner), rule))
+
+    return Block(rule(Block(map(descend, block)), facts))
+
+
+def walk_with_facts(block: Iterable[Stmt], facts: Facts) -> Iterator[tuple[Stmt, Facts]]:
+    for stmt in block:
+        yield stmt, facts
+        for inner in blocks(stmt):
+            yield from walk_with_facts(inner, facts.inside(stmt, inner))
+
+
+def allocated(block: Iterable[Stmt]) -> list[Buffer]:
+    return list(dict.fromkeys(stmt.buffer for stmt in walk(block) if isinstance(stmt, Alloc)))

@@ -1,0 +1,70 @@
+"""Checks the IR's invariants. It runs on every traced program, and in the tests after every pass."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from tilewright.errors import CompileError
+from tilewright.ir import statements as s
+from tilewright.ir.dtypes import BOOL, INDEX
+from tilewright.ir.effects import regions_read
+from tilewright.ir.expressions import Buffer, Var
+from tilewright.ir.traversal import blocks, expressions
+
+_Name = Var | Buffer
+
+
+def verify(function: s.Function) -> None:
+    _verify_block(function.body, {*function.params, *function.sizes})
+
+
+def _verify_block(block: s.Block, visible: set[_Name]) -> None:
+    """Check a block, adding to `visible` what it binds."""
+    for stmt in block:
+        regions = [*regions_read(stmt), *stmt.writes]
+        used: set[_Name] = {region.buffer for region in regions}
+        used.update(var for expr in expressions(stmt) for var in expr.variables)
+        if missing := sorted(name.name for name in used - visible):
+            raise CompileError(
+                f"`{missing[0]}` is used where it has no value",
+                "A value or tile ends with the loop, run-time `if` or T.Kernel that made it: to carry a scalar out, "
+                "store it in a T.alloc_var made outside. A T.dynamic size must appear in some parameter's shape.",
+                stmt.location,
+            )
+        for problem in _broken_invariants(stmt, regions):
+            raise CompileError(f"internal error: {problem}", "Please report this kernel.", stmt.location)
+        inner = {*visible, *(var for var, _ in stmt.counters)} if any(True for _ in blocks(stmt)) else visible
+        if isinstance(stmt, s.Launch):
+            inner.add(stmt.workers)
+            _verify_block(stmt.setup, inner)
+            _verify_block(stmt.body, inner)
+        else:
+            for nested in blocks(stmt):
+                _verify_block(nested, set(inner))
+        if isinstance(stmt, s.Let | s.Alloc):
+            visible.add(stmt.var if isinstance(stmt, s.Let) else stmt.buffer)
+
+
+def _broken_invariants(stmt: s.Stmt, regions: list[s.Region]) -> Iterator[str]:
+    for region in regions:
+        if len(region.origin) != len(region.buffer.shape) or len(set(region.axes)) != len(region.shape):
+            yield f"an access to {region.buffer.name} has the wrong rank"
+        if any(expr.dtype is not INDEX for expr in (*region.origin, *region.shape)):
+            yield f"an index into {region.buffer.name} has the wrong type"
+    boxes = (*stmt.reads, *stmt.writes) if isinstance(stmt, s.TileOp) else ()
+    geometry = [*(extent for _, extent in stmt.counters), *(e for box in boxes for e in (*box.origin, *box.shape))]
+    if any(expr.loads or expr.dtype is not INDEX for expr in geometry):
+        yield "an extent or origin is not a plain index"
+    match stmt:
+        case s.Let(var=holder, value=value) | s.Store(buffer=holder, value=value) if holder.dtype is not value.dtype:
+            yield f"{holder.name} is given a {value.dtype}"
+        case s.Fill() if stmt.target.buffer.dtype is not stmt.value.dtype:
+            yield "a fill's value has the wrong type"
+        case s.If() | s.While() | s.Assert() if stmt.condition.dtype is not BOOL:
+            yield "a condition is not boolean"
+        case s.Copy() if stmt.source.shape != stmt.target.shape:
+            yield "a copy's shapes differ"
+        case s.Gemm() if (*stmt.a.shape, *stmt.c.shape[1:]) != (*stmt.c.shape[:1], *stmt.b.shape):
+            yield "a product's shapes differ"
+        case s.Reduce() if stmt.source.shape[:-1] != stmt.target.shape:
+            yield "a reduction's shapes differ"
