@@ -1,0 +1,198 @@
+"""Control flow while tracing. A rewritten function does each `if`, loop and assignment through its `Frame`."""
+
+from __future__ import annotations
+
+import builtins
+from collections.abc import Callable, Iterable, Iterator
+from functools import reduce
+from typing import Any
+
+from tilewright.errors import CompileError
+from tilewright.frontend.buffers import Variable
+from tilewright.frontend.loops import Loop, LoopNest, SerialLoop
+from tilewright.frontend.names import Names, current_value, snapshot
+from tilewright.frontend.tracer import Scope, tracer
+from tilewright.frontend.values import Value, as_boolean, as_condition, binary, convert, select
+from tilewright.ir import build
+from tilewright.ir.dtypes import BOOL, FLOAT32, INT32
+from tilewright.ir.expressions import Const
+from tilewright.ir.operators import Op
+from tilewright.ir.statements import Assert, Block, Break, Continue, If, While
+
+Thunk = Callable[[], Any]
+
+
+def is_run_time(thing: object) -> bool:
+    return isinstance(thing, Value) and not isinstance(thing.expr, Const)
+
+
+class Branch:
+    """One `if` statement. `then` and `otherwise` say whether to trace that side."""
+
+    def __init__(self, test: object) -> None:
+        self._condition = as_condition(test) if is_run_time(test) else None
+        self._taken = self._condition is not None or bool(test)
+
+    def then(self) -> bool:
+        if self._condition is not None:
+            self._location, self._scope = tracer().here(), tracer().open("branch")
+        return self._taken
+
+    def otherwise(self) -> bool:
+        if self._condition is None:
+            return not self._taken
+        self._then, self._scope = tracer().close(self._scope), tracer().open("branch")
+        return True
+
+    def end(self) -> None:
+        if self._condition is not None:
+            tracer().emit(If(self._condition, self._then, tracer().close(self._scope), location=self._location))
+
+
+def jump(kind: type[Break | Continue]) -> None:
+    loops = [scope for scope in tracer().scopes if scope.kind in ("loop", "parallel", "launch")]
+    if not loops or loops[-1].kind == "launch":
+        raise CompileError(f"`{kind.__name__.lower()}` is not inside a run-time loop of this launch")
+    if kind is Break and loops[-1].kind == "parallel":
+        raise CompileError("`break` has no meaning in T.Parallel, whose iterations are unordered", "Use `if`.")
+    tracer().emit(kind())
+
+
+def _lazily(thunk: Thunk) -> Any:
+    tracer().lazy_depth += 1
+    try:
+        return thunk()
+    finally:
+        tracer().lazy_depth -= 1
+
+
+def _held(value: object) -> Any:
+    if isinstance(value, Variable) and not value.is_named:
+        return value
+    return tuple(map(_held, value)) if type(value) is tuple else snapshot(current_value(value))
+
+
+class Frame(Names):
+    """One call of a kernel function or macro."""
+
+    branch = Branch
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._depth = len(tracer().scopes)
+        self._loops: list[tuple[object, Scope]] = []
+
+    def declare(self, name: str, annotation: object, value: object) -> Any:
+        """`name: annotation` for a parameter. Only an eager function gives it a meaning."""
+        return value
+
+    def hold(self, value: object) -> Any:
+        """The right side of an assignment to several targets, taken before any of them changes."""
+        return _held(value)
+
+    def loop(self, iterable: Iterable[object]) -> Iterator[object]:
+        """Trace a run-time loop's body once; unroll anything else."""
+        if isinstance(iterable, Value):
+            raise CompileError(f"cannot loop over the scalar `{iterable}`", "Use `range` or T.serial.")
+        self._loops.append((iterable, tracer().scopes[-1]))
+        yield from iterable.trace() if isinstance(iterable, Loop) else iterable
+        self._loops.pop()
+
+    def while_loop(self, test: Thunk) -> Iterator[None]:
+        active = tracer()
+        location, scope = active.here(), active.open("loop")
+        outcome = test()
+        if not is_run_time(outcome):
+            if outcome:
+                raise CompileError(
+                    "this `while` tests a Python value, so it would never end",
+                    "Test a run-time value such as a T.alloc_var, or unroll with `for` over a Python list.",
+                )
+            active.close(scope)
+            return
+        condition = as_condition(outcome)
+        if scope.statements:  # Computing the test takes statements, so it moves into the body.
+            active.emit(If(build.negate(condition), Block([Break()])))
+            condition = build.TRUE
+        self._loops.append((Loop(), scope))
+        yield
+        self._loops.pop()
+        active.emit(While(condition, active.close(scope), location=location))
+
+    def leaves_python_loop(self, keyword: str) -> bool:
+        """Record a `break` or `continue`, or return True to let Python do it in an unrolled loop."""
+        iterable, scope = self._loops[-1]
+        if isinstance(iterable, LoopNest) and keyword == "break" and len(iterable.extents) > 1:
+            raise CompileError("`break` in T.grid would leave only its last axis", "Write the loops out with T.serial.")
+        if isinstance(iterable, Loop):
+            jump(Break if keyword == "break" else Continue)
+            return False
+        if tracer().scopes[-1] is not scope:
+            raise CompileError(f"a run-time `{keyword}` cannot act on a loop that is unrolled", "Loop with T.serial.")
+        if keyword == "break":
+            self._loops.pop()
+        return True
+
+    def returning(self, value: object) -> Any:
+        if any(scope.kind != "launch" for scope in tracer().scopes[self._depth :]):
+            raise CompileError("`return` cannot leave a run-time loop or `if`", "Put the rest under `else`.")
+        return snapshot(current_value(value))
+
+    def check(self, test: object, source: str, message: Thunk) -> None:
+        if is_run_time(test):
+            tracer().emit(Assert(as_condition(test), str(message() or source)))
+        elif not test:
+            raise AssertionError(message() or source)
+
+    def refuse(self, problem: str) -> None:
+        raise CompileError(problem)
+
+    def choose(self, test: object, if_true: Thunk, if_false: Thunk) -> Any:
+        if not is_run_time(test):
+            return if_true() if test else if_false()
+        return select(as_condition(test), _lazily(if_true), _lazily(if_false))
+
+    def connect(self, keyword: str, left: object, right: Thunk) -> Any:
+        """`left and right`, or `left or right`."""
+        if not is_run_time(left):
+            return right() if bool(left) == (keyword == "and") else left
+        first, second = (as_boolean(side, f"an operand of `{keyword}`") for side in (left, _lazily(right)))
+        if not second.loads:
+            return Value(build.apply(Op(keyword), first, second))
+        sides = (second, build.FALSE) if keyword == "and" else (build.TRUE, second)
+        return Value(build.select(first, *sides))
+
+    def negate(self, operand: object) -> Any:
+        return Value(build.negate(as_boolean(operand, "the operand of `not`"))) if is_run_time(operand) else not operand
+
+    def compare(self, left: object, test: Callable[[Any, Any], Any], operand: Thunk, *rest: Any) -> Any:
+        """`a < b <= c`, given as `a`, then a test and an operand for each link."""
+        right = operand()
+        return self.connect("and", test(left, right), lambda: self.compare(right, *rest)) if rest else test(left, right)
+
+    def iterable(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """The function to call where a `for` statement calls `range`."""
+        return serial if function is builtins.range else function
+
+    def builtin(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Extend `max`, `min`, `int`, `float` and `bool` to run-time values."""
+
+        def call(*args: Any, **keywords: Any) -> Any:
+            if function in (max, min) and not keywords:
+                args = tuple(args[0]) if len(args) == 1 else args
+                if any(isinstance(arg, Value) for arg in args):
+                    return reduce(lambda a, b: binary(Op(function.__name__), a, b), args)
+                return function(args)
+            if function in _CONVERSIONS and len(args) == 1 and is_run_time(args[0]):
+                return convert(args[0], _CONVERSIONS[function])
+            return function(*args, **keywords)
+
+        return call
+
+
+_CONVERSIONS: dict[object, Any] = {int: INT32, float: FLOAT32, bool: BOOL}
+
+
+def serial(start: object, stop: object = None, step: object = None) -> SerialLoop:
+    """A loop with `range`'s arguments."""
+    return SerialLoop(0 if stop is None else start, start if stop is None else stop, 1 if step is None else step)

@@ -1,0 +1,181 @@
+"""Eager functions: the decorated function is itself the kernel, and declares its parameters' types in its body.
+
+Such a function is run twice. First only its declarations run, with the `T.const` sizes as symbols, to learn which
+argument supplies each. Then the whole of it is traced with their values.
+"""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NoReturn
+
+from tilewright.errors import CompileError
+from tilewright.frontend.buffers import WholeBuffer
+from tilewright.frontend.control import Frame
+from tilewright.frontend.functions import PrimFunc, finish
+from tilewright.frontend.parameters import Placeholder, is_run_time_annotation, make_parameter
+from tilewright.frontend.rewriter import parameter_names, stored_names
+from tilewright.frontend.source import Source
+from tilewright.frontend.tracer import tracing
+from tilewright.frontend.values import Value
+from tilewright.ir.expressions import Buffer, Var
+
+
+@dataclass(frozen=True)
+class SizeSource:
+    """An entry of a parameter's shape or strides that is a `T.const` size by itself."""
+
+    parameter: str
+    rank: int
+    axis: int
+    is_stride: bool
+
+
+class EagerFunction:
+    def __init__(self, source: Source) -> None:
+        self.source = source
+
+    @cached_property
+    def _annotations(self) -> dict[str, object]:
+        """The run-time parameters that the signature declares."""
+        with tracing(self.source.location):
+            annotations = {name: self._annotation(name) for name in self.source.signature.parameters}
+        return {name: annotation for name, annotation in annotations.items() if is_run_time_annotation(annotation)}
+
+    def _annotation(self, name: str) -> object:
+        try:
+            return self.source.annotation(name)
+        except NameError:
+            if "Tensor" in self.source.signature.parameters[name].annotation:
+                raise
+            return None  # A compile-time parameter's annotation may name something imported only for type checkers.
+
+    @cached_property
+    def run_time_parameters(self) -> list[str]:
+        declared = {name for name, _ in _declarations(self.source.tree, self.source.tree)}
+        return [name for name in self.source.signature.parameters if name in declared or name in self._annotations]
+
+    @cached_property
+    def is_kernel(self) -> bool:
+        """False for a factory: a function that makes a `@T.prim_func`."""
+        try:
+            mentioned = set(_mentioned(self.source.tree))
+        except CompileError:  # A factory needs no source of its own.
+            if {"Kernel", "empty"}.intersection(self.source.function.__code__.co_names):
+                raise
+            return False
+        return "prim_func" not in mentioned and bool(self.run_time_parameters or {"Kernel", "empty"} & mentioned)
+
+    def size_sources(self, compile_time: Mapping[str, object]) -> dict[str, list[SizeSource]]:
+        """For each `T.const` size, the places that could supply it."""
+        with tracing(self.source.location) as active:
+            active.constants = symbols = {}
+            params, _ = self._run(self.source.rewritten(_declaring_statements), compile_time)
+            found = {name: list(_places(symbol, params)) for name, symbol in symbols.items()}
+            for name in (name for name, places in found.items() if not places):
+                raise CompileError(
+                    f"the T.const size `{name}` is not an entry of any parameter's shape or strides",
+                    "Use it by itself in an annotation, or make it a parameter of the function.",
+                )
+            return found
+
+    def trace(self, compile_time: Mapping[str, object], sizes: Mapping[str, int]) -> PrimFunc:
+        with tracing(self.source.location) as active:
+            active.constants = dict(sizes)
+            params, result = self._run(self.source.rewritten(), compile_time)
+            returned = [] if result is None else result if isinstance(result, tuple | list) else [result]
+            outputs = [item.buffer for item in returned if isinstance(item, WholeBuffer)]
+            if len(returned) != len(active.outputs) or set(outputs) != set(active.outputs):
+                names = ", ".join(output.name for output in active.outputs) or "none"
+                raise CompileError(f"an eager kernel returns each of its T.empty tensors ({names}), and nothing else")
+            positions = tuple(range(len(params), len(params) + len(outputs)))
+            return PrimFunc(finish(active, self.source, [*params, *outputs]), positions)
+
+    def _run(self, body: Callable[..., Any], compile_time: Mapping[str, object]) -> tuple[list[Buffer | Var], object]:
+        frame = _DeclaringFrame()
+        values = {**compile_time, **{name: _Undeclared(name) for name in self.run_time_parameters}}
+        for name, annotation in self._annotations.items():
+            if not isinstance(annotation, Placeholder):
+                values[name] = frame.declare(name, annotation, values[name])
+        result = body(frame, *(values[name] for name in self.source.signature.parameters))
+        return [frame.params[name] for name in self.run_time_parameters if name in frame.params], result
+
+
+class _DeclaringFrame(Frame):
+    def __init__(self) -> None:
+        super().__init__()
+        self.params: dict[str, Buffer | Var] = {}
+
+    def declare(self, name: str, annotation: object, value: object) -> Any:
+        if name in self.params:
+            raise CompileError(f"the parameter `{name}` is given a type twice")
+        if not isinstance(value, _Undeclared):
+            return value
+        self.params[name], held = make_parameter(name, annotation)
+        return self.bind(name, held)
+
+
+@dataclass(repr=False)
+class _Undeclared:
+    name: str
+
+    def __repr__(self) -> str:
+        return f"the parameter `{self.name}`, which has no type yet"
+
+    def __getitem__(self, _: object) -> NoReturn:
+        raise CompileError(f"`{self.name}` has no type yet", f"Write `{self.name}: T.Tensor(shape, dtype)` first.")
+
+    def __setitem__(self, key: object, _: object) -> NoReturn:
+        self[key]
+
+
+def _places(symbol: object, params: list[Buffer | Var]) -> Iterator[SizeSource]:
+    assert isinstance(symbol, Value)
+    for tensor in (param for param in params if isinstance(param, Buffer)):
+        for is_stride, entries in ((False, tensor.shape), (True, tensor.strides or ())):
+            axes = (axis for axis, entry in enumerate(entries) if entry is (symbol.wide or symbol.expr))
+            yield from (SizeSource(tensor.name, len(entries), axis, is_stride) for axis in axes)
+
+
+def _mentioned(node: ast.AST) -> Iterator[str]:
+    for inner in ast.walk(node):
+        if isinstance(inner, ast.Name | ast.Attribute):
+            yield inner.id if isinstance(inner, ast.Name) else inner.attr
+
+
+def _declarations(node: ast.AST, definition: ast.FunctionDef) -> Iterator[tuple[str, ast.expr]]:
+    parameters = parameter_names(definition.args)
+    for inner in ast.walk(node):
+        match inner:
+            case ast.AnnAssign(annotation=ast.Name(id="int" | "float" | "bool" | "str")):
+                pass
+            case ast.AnnAssign(target=ast.Name(id=name), value=None) if name in parameters:
+                yield name, inner.annotation
+
+
+def _declaring_statements(definition: ast.FunctionDef) -> list[ast.stmt]:
+    """The declarations of parameters and `T.const` sizes, and the statements before them that they may depend on."""
+    needed: set[str] = set()
+    kept: list[ast.stmt] = []
+    for stmt in reversed(definition.body):
+        mentioned = set(_mentioned(stmt))
+        changed = stored_names(stmt) | _changed_in_place(stmt) | {getattr(stmt, "name", "")}
+        declares = any(_declarations(stmt, definition)) or ("const" in mentioned and isinstance(stmt, ast.Assign))
+        if declares or changed & needed or (kept and isinstance(stmt, ast.Import | ast.ImportFrom)):
+            kept.insert(0, stmt)
+            needed |= mentioned
+    return kept or [ast.copy_location(ast.Pass(), definition)]
+
+
+def _changed_in_place(stmt: ast.stmt) -> set[str]:
+    changed = set()
+    for node in ast.walk(stmt):
+        match node:
+            case ast.Subscript(value=ast.Name(id=name), ctx=ast.Store()):
+                changed.add(name)
+            case ast.Attribute(value=ast.Name(id=name), attr="append" | "extend" | "insert" | "pop" | "reverse"):
+                changed.add(name)
+    return changed

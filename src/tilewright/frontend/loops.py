@@ -1,0 +1,137 @@
+"""Run-time loops and launches, as the objects that a `for` or `with` statement is given."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tilewright.errors import CompileError
+from tilewright.frontend.races import refuse_accumulation
+from tilewright.frontend.tracer import tracer
+from tilewright.frontend.values import Value, as_index, as_value
+from tilewright.ir import build
+from tilewright.ir.affine import Affine
+from tilewright.ir.dtypes import INT32, INT64, DType
+from tilewright.ir.expressions import Const, Expr, Var
+from tilewright.ir.operators import Op
+from tilewright.ir.statements import Block, For, Launch, Parallel
+
+
+def _index_type(*bounds: object) -> DType:
+    return INT64 if any(as_value(bound).expr.dtype.bits == 64 for bound in bounds) else INT32
+
+
+def _counters(extents: Sequence[object], role: str) -> tuple[tuple[Var, ...], tuple[Expr, ...], list[Value]]:
+    """For each extent: a new variable, the extent as an index, and the variable as the user sees it."""
+    sizes = tracer().freeze(*(as_index(extent, role) for extent in extents))
+    variables = tuple(tracer().unnamed(Var("i")) for _ in extents)
+    values = [Value.index(var, _index_type(extent)) for var, extent in zip(variables, extents, strict=True)]
+    return variables, sizes, values
+
+
+class Loop:
+    """What `T.serial` and its kin return."""
+
+    def trace(self) -> Iterator[Any]:
+        """Yield the loop's indices once, and record the statements that the body makes meanwhile."""
+        raise NotImplementedError
+
+    def __iter__(self) -> Iterator[Any]:
+        raise CompileError(
+            "a run-time loop must be the whole iterable of a `for` statement in a kernel or macro",
+            "Decorate the helper with @T.macro. In a comprehension, use `range`.",
+        )
+
+
+@dataclass
+class SerialLoop(Loop):
+    start: object
+    stop: object
+    step: object = 1
+    num_stages: int = 0
+
+    def trace(self) -> Iterator[Value]:
+        active, bounds = tracer(), (self.start, self.stop, self.step)
+        start, stop, step = active.freeze(*(as_index(bound, "a loop's bound") for bound in bounds))
+        span = (Affine.of(stop) - Affine.of(start)).expr
+        if step is build.ZERO:
+            raise CompileError("a loop's step cannot be zero")
+        if isinstance(step, Const) and step.value > 0:
+            extent = build.ceildiv(span, step)
+        else:
+            extent = build.apply(Op.NEG, build.floordiv(build.apply(Op.NEG, span), step))
+        var, location, scope = active.unnamed(Var("i")), active.here(), active.open("loop")
+        yield Value.index(build.add(start, build.mul(var, step)), _index_type(*bounds))
+        active.emit(For(var, extent, active.close(scope), self.num_stages, location=location))
+
+
+@dataclass
+class LoopNest(Loop):
+    extents: Sequence[object]
+
+    def trace(self) -> Iterator[Any]:
+        active = tracer()
+        variables, extents, values = _counters(self.extents, "a loop's extent")
+        location, scope = active.here(), active.open("loop")
+        yield values if len(values) > 1 else _OnlyIndex(values[0])
+        body = active.close(scope)
+        for var, extent in reversed(list(zip(variables, extents, strict=True))):
+            body = Block([For(var, extent, body, location=location)])
+        active.emit(body[0])
+
+
+@dataclass
+class ParallelLoop(Loop):
+    extents: Sequence[object]
+
+    def trace(self) -> Iterator[Any]:
+        active = tracer()
+        loops = [scope.kind for scope in active.scopes if scope.kind in ("loop", "parallel")]
+        if not active.inside("launch"):
+            raise CompileError("T.Parallel is used outside T.Kernel", "Move it inside `with T.Kernel(...)`.")
+        if "parallel" in loops and loops[-1] != "parallel":
+            raise CompileError("T.Parallel may nest only directly in another T.Parallel", "Make this loop T.serial.")
+        variables, extents, values = _counters(self.extents, "T.Parallel's extent")
+        location, scope = active.here(), active.open("parallel")
+        yield values if len(values) > 1 else _OnlyIndex(values[0])
+        body = active.close(scope)
+        if len(body) == 1 and isinstance(inner := body[0], Parallel):
+            if not any(extent.variables.intersection(variables) for extent in inner.extents):
+                variables, extents, body = variables + inner.vars, extents + inner.extents, inner.body
+        loop = Parallel(variables, extents, body, location=location)
+        refuse_accumulation(loop)
+        active.emit(loop)
+
+
+class _OnlyIndex(Value):
+    """The index of a one-dimensional grid, which binds as `b` and as `(b,)`."""
+
+    def __init__(self, value: Value) -> None:
+        super().__init__(value.expr, value.wide, is_index=value.is_index)
+
+    def __iter__(self) -> Iterator[Value]:
+        yield self
+
+
+class Grid:
+    """What `T.Kernel` returns."""
+
+    def __init__(self, blocks: Sequence[object], threads: tuple[int, ...]) -> None:
+        self._blocks, self._threads = blocks, threads
+
+    def __enter__(self) -> Any:
+        active = tracer()
+        if active.inside("launch"):
+            raise CompileError("T.Kernel cannot be inside another T.Kernel", "Launch one after the other.")
+        self._vars, self._extents, indices = _counters(self._blocks, "a grid's extent")
+        if any(isinstance(extent, Const) and extent.value < 0 for extent in self._extents):
+            raise CompileError(f"a grid's extent cannot be negative: got {tuple(self._blocks)}")
+        self._location, self._scope = active.here(), active.open("launch")
+        active.grid = list(zip(indices, self._blocks, strict=True))
+        return indices if len(indices) > 1 else _OnlyIndex(indices[0])
+
+    def __exit__(self, failure: object, *_: object) -> None:
+        if failure is None:
+            body = tracer().close(self._scope)
+            tracer().emit(Launch(self._vars, self._extents, self._threads, Block(), body, location=self._location))

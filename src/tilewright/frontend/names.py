@@ -1,0 +1,133 @@
+"""The rules for Python names in a kernel: snapshots, scopes, and the rebindings that would trace to nonsense."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from tilewright.errors import CompileError
+from tilewright.frontend.buffers import Element, Slice, Variable, WholeBuffer
+from tilewright.frontend.tracer import Scope, tracer
+from tilewright.frontend.values import Value
+from tilewright.ir.expressions import Var
+
+_USE_A_VARIABLE = "Make it with `{} = T.alloc_var(dtype, init)` beforehand; assignments to it then store."
+
+
+def snapshot(thing: Any, name: str = "t") -> Any:
+    """What a value is now. A container's values are taken too, but a variable in it stays a variable."""
+    if isinstance(thing, Variable):
+        thing.is_named = True
+    elif isinstance(thing, Value) and thing.expr.loads:
+        expr, *wide = tracer().freeze(thing.expr, *filter(None, [thing.wide]), name=name)
+        return Value(expr, *wide, is_index=thing.is_index)
+    elif isinstance(thing, tuple | list | dict):
+        items = thing.items() if isinstance(thing, dict) else enumerate(thing)
+        changes = {key: taken for key, item in items if (taken := snapshot(item, name)) is not item}
+        if isinstance(thing, tuple):
+            values = (changes.get(key, item) for key, item in enumerate(thing))
+            return getattr(thing, "_make", tuple)(values) if changes else thing
+        for key, taken in changes.items():
+            thing[key] = taken
+    return thing
+
+
+def current_value(thing: Any) -> Any:
+    return Element(thing.buffer, thing.indices) if isinstance(thing, Variable) else thing
+
+
+@dataclass
+class _Binding:
+    value: object
+    scope: Scope
+    expires: bool
+    read_in_loops: set[Scope] = field(default_factory=set)
+
+
+class Names:
+    """The names of one call of a kernel function or macro."""
+
+    def __init__(self) -> None:
+        self._bindings: dict[str, _Binding] = {}
+
+    def read(self, name: str, value: object) -> Any:
+        binding = self._bindings.get(name)
+        if binding and binding.value is value:
+            if binding.expires and not binding.scope.is_open:
+                place = {"branch": "a run-time `if`", "launch": "T.Kernel"}.get(binding.scope.kind, "a run-time loop")
+                raise CompileError(
+                    f"`{name}` was bound inside {place}, and is read after it", _USE_A_VARIABLE.format(name)
+                )
+            binding.read_in_loops.update(_scopes_since(binding.scope, ("loop", "parallel")))
+        return current_value(value)
+
+    def assign(self, name: str, value: object) -> Any:
+        """`name = value`: a store if the name holds a variable, otherwise a new binding."""
+        allocation = isinstance(value, WholeBuffer | Slice) or (isinstance(value, Variable) and not value.is_named)
+        old = self._bindings.get(name)
+        if old and isinstance(old.value, Variable) and old.scope.is_open and not allocation:
+            old.value.store(value)
+            return old.value
+        if old and any(loop.is_open for loop in old.read_in_loops) and not _same(old.value, value):
+            raise CompileError(
+                f"`{name}` is read and then rebound in a run-time loop, but no binding carries to the next iteration",
+                _USE_A_VARIABLE.format(name),
+            )
+        return self.bind(name, value if allocation else current_value(value))
+
+    def bind(self, name: str, value: object) -> Any:
+        value = snapshot(value, name)
+        if isinstance(value, WholeBuffer | Variable):
+            tracer().offer_name(value.buffer, name)
+        elif isinstance(value, Value) and isinstance(counter := value.wide or value.expr, Var):
+            tracer().offer_name(counter, name)
+        old, scope = self._bindings.get(name), tracer().scopes[-1]
+        if old and _same(old.value, value) and old.scope.is_open:
+            old.value = value
+        else:
+            # A Python value outlives its scope, unless which value the name has would depend on the run.
+            conditional = old is not None and scope.kind != "launch" and (old.scope is not scope or old.expires)
+            self._bindings[name] = _Binding(value, scope, conditional or isinstance(value, Value | WholeBuffer | Slice))
+        return value
+
+    def container(self, name: str | None, target: Any) -> Any:
+        """The object to subscript in `target[...] = value`, where `name` is the name that the target starts with."""
+        if isinstance(target, WholeBuffer):
+            return target
+        if isinstance(target, Value | Slice):
+            raise CompileError(f"`{target}` cannot be subscripted", "Index the whole buffer, with one index per axis.")
+        binding = self._bindings.get(name or "")
+        born = binding.scope if binding else tracer().scopes[0]
+        return _Container(target, frozen=bool(_scopes_since(born, ("loop", "parallel", "branch"))))
+
+
+@dataclass
+class _Container:
+    """A Python list or dictionary that is being assigned into."""
+
+    target: Any
+    frozen: bool
+
+    def __getitem__(self, key: object) -> Any:
+        return current_value(self.target[key])
+
+    def __setitem__(self, key: object, value: object) -> None:
+        is_new = isinstance(self.target, dict) and key not in self.target
+        if not is_new and isinstance(old := self.target[key], Variable) and not isinstance(value, Variable):
+            old.store(value)
+        elif self.frozen:
+            raise CompileError(
+                f"a Python {type(self.target).__name__} is updated inside a run-time loop or `if`, which traces once",
+                "Keep values that change at run time in a tile, or in T.alloc_var variables.",
+            )
+        else:
+            self.target[key] = snapshot(value)
+
+
+def _scopes_since(outer: Scope, kinds: tuple[str, ...]) -> list[Scope]:
+    scopes = tracer().scopes
+    return [scope for scope in scopes[scopes.index(outer) + 1 :] if scope.kind in kinds] if outer.is_open else []
+
+
+def _same(a: object, b: object) -> bool:
+    return a is b or (type(a) is type(b) and isinstance(a, int | float | str) and repr(a) == repr(b))

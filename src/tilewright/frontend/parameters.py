@@ -1,0 +1,73 @@
+"""Parameter annotations, and the sizes that they mention."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+
+from tilewright.errors import CompileError
+from tilewright.frontend.buffers import WholeBuffer
+from tilewright.frontend.dtypes import dtype, element_type
+from tilewright.frontend.values import Value, as_index, describe
+from tilewright.ir.affine import Affine
+from tilewright.ir.dtypes import INT32, DType
+from tilewright.ir.expressions import Buffer, Const, Expr, Var
+
+MAX_SIZE = (1 << 47) - 1
+"""No address space holds more, and sums and small multiples of sizes stay far from overflow."""
+
+
+@cache
+def size_symbol(name: str, kind: DType) -> Value:
+    """Sizes with one name and type are one size, wherever each is made."""
+    if not kind.is_integer:
+        raise CompileError(f"the size `{name}` must be an integer, not {kind}")
+    var = Var(name, limits=(0, min(kind.limits[1], MAX_SIZE)), serial=-1)
+    return Value.index(var, kind if kind.bits == 64 else INT32)
+
+
+def as_extents(sizes: object, role: str) -> tuple[Expr, ...]:
+    """A shape or strides, from a sequence or one integer."""
+    entries = sizes if isinstance(sizes, Sequence) and not isinstance(sizes, str) else (sizes,)
+    extents = tuple(Affine.of(as_index(entry, f"each entry of {role}")).expr for entry in entries)
+    if any(extent.loads or (isinstance(extent, Const) and not 0 <= extent.value <= MAX_SIZE) for extent in extents):
+        raise CompileError(f"{role} cannot be {describe(sizes)}", "Use sizes from 0 to 2⁴⁷ - 1, or T.dynamic.")
+    return extents
+
+
+@dataclass(frozen=True)
+class TensorType:
+    """The annotation of a tensor parameter."""
+
+    shape: tuple[Expr, ...]
+    dtype: DType
+    strides: tuple[Expr, ...] | None = None
+
+    def buffer(self, name: str) -> Buffer:
+        return Buffer(name, self.shape, self.dtype, "global", self.strides)
+
+
+class Ref:
+    """Annotates a macro's parameter: assigning to it writes the caller's variable or element."""
+
+
+class Placeholder:
+    """Base of the annotations that mark a run-time parameter without giving its type, as a bare `T.Tensor` does."""
+
+
+def is_run_time_annotation(annotation: object) -> bool:
+    return isinstance(annotation, TensorType | dtype | Placeholder)
+
+
+def make_parameter(name: str, annotation: object) -> tuple[Buffer | Var, WholeBuffer | Value]:
+    """A parameter, and what its name holds in the body."""
+    if isinstance(annotation, TensorType):
+        buffer = annotation.buffer(name)
+        return buffer, WholeBuffer(buffer)
+    if not isinstance(annotation, str) and annotation not in (int, float, bool):
+        raise CompileError(
+            f"the parameter `{name}` needs a type", "Annotate it with T.Tensor(shape, dtype), or a dtype for a scalar."
+        )
+    var = Var(name, element_type(annotation))
+    return var, Value(var)

@@ -1,0 +1,121 @@
+"""Finds a Python function's source, and makes its rewritten twin with the same globals and closure."""
+
+from __future__ import annotations
+
+import ast
+import inspect
+import sys
+from collections.abc import Callable
+from functools import cached_property, lru_cache
+from traceback import walk_stack
+from types import CellType, CodeType, FunctionType
+from typing import Any
+
+from tilewright.errors import CompileError
+from tilewright.frontend.rewriter import FRAME, parameter_names, rewrite_body
+from tilewright.location import Location
+
+Selection = Callable[[ast.FunctionDef], list[ast.stmt]]
+"""Chooses the statements of a function to run."""
+
+
+def _whole_body(definition: ast.FunctionDef) -> list[ast.stmt]:
+    return definition.body
+
+
+class Source:
+    """A user's function. Make it while the function is being decorated: its enclosing scopes are read then."""
+
+    def __init__(self, function: object) -> None:
+        if not isinstance(function, FunctionType) or function.__name__ == "<lambda>":
+            raise CompileError(f"expected a function defined with `def`, got {function!r}")
+        self.function = function
+        code = function.__code__
+        self.location = Location(code.co_filename, code.co_firstlineno, code.co_name)
+        if code.co_flags & (inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR):
+            raise CompileError("a kernel cannot be a generator or a coroutine", location=self.location)
+        self.signature = inspect.signature(function, follow_wrapped=False)
+        self._cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
+        # Names that only postponed annotations mention are not in the closure.
+        if code.co_flags & _POSTPONED_ANNOTATIONS:
+            self._cells = {name: CellType(value) for name, value in _enclosing_locals(code).items()} | self._cells
+
+    @cached_property
+    def tree(self) -> ast.FunctionDef:
+        return _parse(self.function.__code__, self.location)
+
+    def annotation(self, name: str) -> object:
+        """A parameter's annotation, evaluated if it is a string."""
+        annotation = self.signature.parameters[name].annotation
+        for _ in range(2):  # A quoted annotation that is also postponed is a string of a string.
+            if type(annotation) is str:
+                annotation = eval(annotation, self.function.__globals__, _CellValues(self._cells))
+        return annotation
+
+    def rewritten(self, select: Selection = _whole_body) -> Callable[..., Any]:
+        """A function that takes a `Frame` and then a value for each parameter, in order."""
+        code = _compile(self.function.__code__, self.location, tuple(self._cells), select)
+        closure = tuple(self._cells[name] for name in code.co_freevars)
+        return FunctionType(code, self.function.__globals__, closure=closure)
+
+
+_POSTPONED_ANNOTATIONS = __import__("__future__").annotations.compiler_flag
+
+
+class _CellValues(dict[str, object]):
+    def __init__(self, cells: dict[str, CellType]) -> None:
+        self._cells = cells
+
+    def __missing__(self, name: str) -> object:
+        return self._cells[name].cell_contents
+
+
+def _enclosing_locals(code: CodeType) -> dict[str, object]:
+    found: dict[str, object] = {}
+    for frame, _ in walk_stack(sys._getframe()):
+        is_function = frame.f_code.co_flags & inspect.CO_OPTIMIZED
+        if is_function and frame.f_code.co_filename == code.co_filename:
+            if code.co_qualname.startswith(frame.f_code.co_qualname + "."):
+                found = dict(frame.f_locals) | found
+    return {name: value for name, value in found.items() if name.isidentifier() and name != FRAME}
+
+
+def _parse(code: CodeType, location: Location) -> ast.FunctionDef:
+    try:
+        lines, first_line = inspect.getsourcelines(code)
+        indented = lines[0][0].isspace()
+        # Dedenting would move the columns, and change multi-line strings.
+        module = ast.parse("if True:\n" * indented + "".join(lines))
+        definition = next(node for node in ast.walk(module) if isinstance(node, ast.FunctionDef))
+        if definition.name != code.co_name:
+            raise OSError("the file has changed")
+    except (OSError, SyntaxError, StopIteration) as error:
+        raise CompileError(
+            f"the source of `{code.co_name}` cannot be read, and Tilewright traces a kernel from its source",
+            "Define it in a file or a notebook cell, not at the plain Python prompt, in `python -c` or through `exec`. "
+            "If its file has changed, import it again.",
+            location,
+        ) from error
+    return ast.increment_lineno(definition, first_line - 1 - indented)
+
+
+@lru_cache(maxsize=256)
+def _compile(code: CodeType, location: Location, free_names: tuple[str, ...], select: Selection) -> CodeType:
+    definition = _parse(code, location)
+    parameters = parameter_names(definition.args)
+    inner = f"def {definition.name}({', '.join([FRAME, *parameters])}): pass"
+    # The function's own name must stay a global unless the closure has it.
+    inner = inner if definition.name in free_names else f"global {definition.name}\n {inner}"
+    module = ast.parse(f"def enclosing({', '.join(free_names)}):\n {inner}")
+    twin = [node for node in ast.walk(module) if isinstance(node, ast.FunctionDef)][1]
+    twin.body = rewrite_body(select(definition), parameters)
+    ast.copy_location(twin, definition)
+    compiled = compile(ast.fix_missing_locations(module), code.co_filename, "exec", dont_inherit=True)
+    for _ in range(2):
+        compiled = next(constant for constant in compiled.co_consts if isinstance(constant, CodeType))
+    return _requalified(compiled, compiled.co_qualname, code.co_qualname)
+
+
+def _requalified(code: CodeType, old: str, new: str) -> CodeType:
+    constants = tuple(_requalified(item, old, new) if isinstance(item, CodeType) else item for item in code.co_consts)
+    return code.replace(co_qualname=new + code.co_qualname.removeprefix(old), co_consts=constants)

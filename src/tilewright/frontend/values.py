@@ -1,0 +1,258 @@
+"""Run-time scalars: promotion, and Python's operators on them.
+
+An `int32` computed from block indices, loop indices, sizes and literals alone never overflows: it is carried in 64
+bits. One that involves data wraps, except that the sums and products in a subscript are redone in 64 bits. So a flat
+index above 2³¹ finds its element, and a hash of loaded integers still wraps.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+
+from tilewright.errors import CompileError
+from tilewright.frontend.dtypes import dtype, element_type
+from tilewright.frontend.tracer import is_tracing, tracer
+from tilewright.ir import build
+from tilewright.ir.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INDEX, INT32, INT64, UINT64, DType
+from tilewright.ir.expressions import Const, Expr
+from tilewright.ir.operators import COMPARISONS, Op
+
+_MAX_DEPTH = 40
+_RING = (Op.ADD, Op.SUB, Op.MUL)
+_DIVISIONS = (Op.FLOORDIV, Op.FLOORMOD, Op.TRUNCDIV, Op.TRUNCMOD)
+_BITWISE = (Op.AND, Op.OR, Op.XOR, Op.SHL, Op.SHR)
+
+
+def _operator(op: Op, *, reflected: bool = False) -> Callable[[Value, Any], Any]:
+    def method(self: Value, other: object) -> Any:
+        if not is_scalar(other):
+            return NotImplemented
+        return binary(op, other, self) if reflected else binary(op, self, other)
+
+    return method
+
+
+class Value:
+    """A scalar that is known only when the kernel runs.
+
+    `wide` is an `int32`'s twin in 64-bit arithmetic, and `is_index` says that the twin is its true value.
+    """
+
+    __array_ufunc__ = None
+
+    def __init__(self, expr: Expr, wide: Expr | None = None, *, is_index: bool = False) -> None:
+        if max(expr.depth, wide.depth if wide else 0) > _MAX_DEPTH and is_tracing():
+            expr, wide = tracer().let(expr), wide and tracer().let(wide)
+        self.expr, self.wide, self.is_index = expr, wide, is_index
+
+    @staticmethod
+    def index(wide: Expr, dtype: DType = INT32) -> Value:
+        return Value(build.cast(wide, INT32), wide, is_index=True) if dtype is INT32 else Value(wide)
+
+    @property
+    def dtype(self) -> dtype:
+        return dtype(self.expr.dtype)
+
+    def astype(self, dtype: object) -> Value:
+        return convert(self, element_type(dtype))
+
+    def __repr__(self) -> str:
+        return repr(self.wide or self.expr)
+
+    def _constant(self, remedy: str) -> Any:
+        known = self.wide if self.is_index else self.expr
+        if not isinstance(known, Const):
+            raise CompileError(f"`{self}` is known only at run time, and Python needs its value now", remedy)
+        return known.value
+
+    def __bool__(self) -> bool:
+        return bool(self._constant("In a plain helper use T.if_then_else, T.max and T.min, or make it a @T.macro."))
+
+    def __index__(self) -> int:
+        return int.__index__(self._constant("Use a compile-time integer: a Python list cannot take a run-time index."))
+
+    def __int__(self) -> int:
+        return int(self._constant("Convert it with T.int32(...)."))
+
+    def __float__(self) -> float:
+        return float(self._constant("Convert it with T.float32(...), and use T's math functions."))
+
+    __add__, __radd__ = _operator(Op.ADD), _operator(Op.ADD, reflected=True)
+    __sub__, __rsub__ = _operator(Op.SUB), _operator(Op.SUB, reflected=True)
+    __mul__, __rmul__ = _operator(Op.MUL), _operator(Op.MUL, reflected=True)
+    __truediv__, __rtruediv__ = _operator(Op.DIV), _operator(Op.DIV, reflected=True)
+    __floordiv__, __rfloordiv__ = _operator(Op.FLOORDIV), _operator(Op.FLOORDIV, reflected=True)
+    __mod__, __rmod__ = _operator(Op.FLOORMOD), _operator(Op.FLOORMOD, reflected=True)
+    __and__, __rand__ = _operator(Op.AND), _operator(Op.AND, reflected=True)
+    __or__, __ror__ = _operator(Op.OR), _operator(Op.OR, reflected=True)
+    __xor__, __rxor__ = _operator(Op.XOR), _operator(Op.XOR, reflected=True)
+    __lshift__, __rlshift__ = _operator(Op.SHL), _operator(Op.SHL, reflected=True)
+    __rshift__, __rrshift__ = _operator(Op.SHR), _operator(Op.SHR, reflected=True)
+    __lt__, __gt__ = _operator(Op.LT), _operator(Op.LT, reflected=True)
+    __le__, __ge__ = _operator(Op.LE), _operator(Op.LE, reflected=True)
+    __eq__, __ne__ = _operator(Op.EQ), _operator(Op.NE)  # type: ignore[assignment]
+    __hash__ = object.__hash__
+
+    def __neg__(self) -> Value:
+        return (
+            Value(build.apply(Op.NEG, self.expr)) if self.expr.dtype.is_float else binary(Op.SUB, self.dtype(0), self)
+        )
+
+    def __pos__(self) -> Value:
+        return self
+
+    def __invert__(self) -> Value:
+        if self.expr.dtype.is_float:
+            raise CompileError(f"`~` takes an integer or a boolean, not {self.dtype}")
+        return Value(build.apply(Op.NOT, self.expr))
+
+    def __abs__(self) -> Value:
+        if self.is_index:
+            return binary(Op.MAX, self, -self)
+        return self if self.expr.dtype.kind in ("uint", "bool") else Value(build.apply(Op.ABS, self.expr))
+
+    def __pow__(self, exponent: object) -> Value:
+        return power(self, exponent)
+
+    def __rpow__(self, base: object) -> Value:
+        return power(base, self)
+
+
+def is_scalar(thing: object) -> bool:
+    return isinstance(thing, Value | Real | np.bool_)
+
+
+def _is_int_literal(thing: object) -> bool:
+    return isinstance(thing, Integral) and not isinstance(thing, bool)
+
+
+def as_value(thing: object) -> Value:
+    """A Python integer counts as int32, or wider if it must, and a Python float as float32."""
+    match thing:
+        case Value():
+            return thing
+        case bool() | np.bool_():
+            return Value(Const(bool(thing), BOOL))
+        case Integral():
+            for holder in (INT32, INT64, UINT64):
+                if holder.limits[0] <= int(thing) <= holder.limits[1]:
+                    return convert(thing, holder)
+            raise CompileError(f"{thing} does not fit in 64 bits")
+        case Real():
+            return Value(build.const(float(thing), FLOAT16 if isinstance(thing, np.float16) else FLOAT32))
+    raise CompileError(f"expected a scalar, got {describe(thing)}", getattr(thing, "scalar_remedy", ""))
+
+
+def describe(thing: object) -> str:
+    if isinstance(thing, Value):
+        return f"the run-time {thing.dtype} `{thing}`"
+    text = repr(thing)
+    return text if len(text) <= 60 and "\n" not in text else f"a {type(thing).__name__}"
+
+
+def convert(thing: object, target: DType) -> Value:
+    if isinstance(thing, Real):  # Straight from the literal, so that it is rounded once.
+        constant = build.const(int(thing) if isinstance(thing, Integral) else float(thing), target)
+        return Value.index(build.cast(constant, INDEX)) if target is INT32 else Value(constant)
+    value = as_value(thing)
+    if value.expr.dtype is target:
+        return value
+    return Value(build.cast(value.wide if value.wide and value.is_index else value.expr, target))
+
+
+def as_index(thing: object, role: str) -> Expr:
+    """The 64-bit form of a subscript or an extent."""
+    if not is_scalar(thing) or (value := as_value(thing)).expr.dtype.is_float:
+        raise CompileError(f"{role} must be an integer, not {describe(thing)}")
+    return value.wide or build.cast(value.expr, INDEX)
+
+
+def as_static_int(thing: object, role: str, remedy: str = "") -> int:
+    expr = as_index(thing, role)
+    if not isinstance(expr, Const):
+        raise CompileError(f"{role} must be known while compiling, and `{thing}` is not", remedy)
+    return int(expr.value)
+
+
+def as_condition(thing: object) -> Expr:
+    """A number counts as true where it is not zero."""
+    value = as_value(thing)
+    return value.expr if value.expr.dtype is BOOL else binary(Op.NE, value, value.dtype(0)).expr
+
+
+def as_boolean(thing: object, role: str) -> Expr:
+    value = as_value(thing)
+    if value.expr.dtype is not BOOL:
+        raise CompileError(f"{role} must be boolean, and `{thing}` is {value.dtype}", "Compare it, as in `x != 0`.")
+    return value.expr
+
+
+def common_type(a: object, b: object) -> DType:
+    first, second = (as_value(thing).expr.dtype for thing in (a, b))
+    if first.is_float or second.is_float:
+        return max(first, second, key=lambda kind: (kind.is_float, kind.bits, kind is FLOAT16))
+    result = max(first, second, key=lambda kind: (kind.is_integer, kind.bits, kind.kind == "uint"))
+    for thing in (a, b):
+        if result.kind == "uint" and isinstance(thing, Integral) and int(thing) < 0:
+            raise CompileError(f"the literal {thing} is negative, and the other operand is {result}", "Cast one side.")
+    return result
+
+
+def _operand_type(op: Op, a: object, b: object) -> DType:
+    if op in _BITWISE and _is_int_literal(a) != _is_int_literal(b):
+        literal, other = (a, b) if _is_int_literal(a) else (b, a)
+        own = as_value(other).expr.dtype
+        if own.is_integer:
+            assert isinstance(literal, Integral)
+            if not own.limits[0] <= int(literal) <= own.limits[1]:
+                raise CompileError(
+                    f"the literal {literal} does not fit the other operand's {own}", "Cast that operand."
+                )
+            return own
+    common = common_type(a, b)
+    if common.is_float and op in (*_DIVISIONS, *_BITWISE):
+        raise CompileError(f"{op} takes integers, not {common}", "Cast the operands, or use `/` and T.floor.")
+    if op is Op.DIV and not common.is_float:
+        raise CompileError("`/` between two integers is ambiguous", "Use `//`, or cast one side to a float.")
+    return INT32 if common is BOOL and op not in (Op.AND, Op.OR, Op.XOR, Op.EQ, Op.NE) else common
+
+
+def binary(op: Op, a: object, b: object) -> Value:
+    common = _operand_type(op, a, b)
+    left, right = convert(a, common), convert(b, common)
+    if common is not INT32 or op in _BITWISE:
+        return Value(build.apply(op, left.expr, right.expr))
+    if op in COMPARISONS and (left.is_index or right.is_index):
+        # Beside data, a literal is better left narrow.
+        if left.is_index == right.is_index or not any(isinstance(side.expr, Const) for side in (left, right)):
+            return Value(build.apply(op, convert(left, INDEX).expr, convert(right, INDEX).expr))
+    if left.wide and right.wide and left.is_index and right.is_index:
+        return Value.index(build.apply(op, left.wide, right.wide))
+    wide = build.apply(op, as_index(left, ""), as_index(right, "")) if op in _RING else None
+    return Value(build.apply(op, left.expr, right.expr), wide)
+
+
+def select(condition: Expr, if_true: object, if_false: object) -> Value:
+    common = common_type(if_true, if_false)
+    first, second = convert(if_true, common), convert(if_false, common)
+    if first.wide and second.wide and first.is_index and second.is_index:
+        return Value.index(build.select(condition, first.wide, second.wide))
+    return Value(build.select(condition, first.expr, second.expr))
+
+
+def power(base: object, exponent: object) -> Value:
+    value = as_value(base)
+    if isinstance(exponent, Integral) and int(exponent) >= 0:
+        result = convert(1, value.expr.dtype)
+        for position, bit in enumerate(f"{int(exponent):b}"):
+            result = result * result if position else result
+            if bit == "1":
+                result = result * value if position else value
+        return result
+    if not (common := common_type(base, exponent)).is_float:
+        raise CompileError("an integer's exponent must be a constant that is not negative", "Cast the base to a float.")
+    return binary(Op.POW, base if common is FLOAT64 else value, exponent)

@@ -1,0 +1,91 @@
+"""Parameter types, sizes and outputs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tilewright.errors import CompileError
+from tilewright.frontend.buffers import WholeBuffer
+from tilewright.frontend.dtypes import element_type
+from tilewright.frontend.parameters import Placeholder, TensorType, as_extents, size_symbol
+from tilewright.frontend.tracer import tracer
+
+
+class _Subscriptable(Placeholder):
+    def __getitem__(self, arguments: object) -> Any:
+        # `T.Tensor[shape, dtype]` has two arguments; `T.Tensor[m, n]` and `T.Tensor[shape]` have one.
+        several = isinstance(arguments, tuple) and (isinstance(arguments[0], Sequence) or _is_dtype(arguments[-1]))
+        return self(*arguments) if isinstance(arguments, tuple) and several else self(arguments)
+
+    __call__: Callable[..., Any]
+
+
+class _Tensor(_Subscriptable):
+    """`T.Tensor(shape, dtype)`: a contiguous, row-major tensor."""
+
+    def __call__(self, shape: object, dtype: object = "float32") -> Any:
+        return TensorType(as_extents(shape, "a tensor's shape"), element_type(dtype))
+
+
+class _StridedTensor(_Subscriptable):
+    """`T.StridedTensor(shape, strides, dtype)`: strides count elements, and may be dynamic."""
+
+    def __call__(self, shape: object, strides: object, dtype: object = "float32") -> Any:
+        extents, steps = as_extents(shape, "a tensor's shape"), as_extents(strides, "a tensor's strides")
+        if len(extents) != len(steps):
+            raise CompileError(f"T.StridedTensor has {len(extents)} sizes and {len(steps)} strides")
+        return TensorType(extents, element_type(dtype), steps)
+
+
+class _TileAnnotation(_Subscriptable):
+    """Documents a macro's parameter, and has no effect."""
+
+    def __call__(self, shape: object, dtype: object = "float32") -> Any:
+        return self
+
+
+Tensor = Buffer = _Tensor()
+StridedTensor = _StridedTensor()
+SharedBuffer = FragmentBuffer = LocalBuffer = _TileAnnotation()
+ptr = Placeholder()
+
+
+def _is_dtype(thing: object) -> bool:
+    try:
+        element_type(thing)
+    except CompileError:
+        return False
+    return True
+
+
+def _for_each_name(names: str, make: Callable[[str], object]) -> Any:
+    parts = names.replace(",", " ").split() if isinstance(names, str) else []
+    if not parts:
+        raise CompileError(f'a size needs a name, such as "n"; got {names!r}')
+    return make(parts[0]) if len(parts) == 1 else tuple(map(make, parts))
+
+
+def dynamic(name: str, dtype: object = "int32") -> Any:
+    """A size that is read from the arguments at each call, so that one binary serves all of its values."""
+    return _for_each_name(name, lambda part: size_symbol(part, element_type(dtype)))
+
+
+def const(name: str, dtype: object = "int32") -> Any:
+    """A size that is read from an eager function's arguments and compiled in. Each new value compiles again."""
+    known = tracer().constants
+    if known is None:
+        raise CompileError("T.const works only in an eager @tw.jit function", "Use T.dynamic, or a Python integer.")
+    return _for_each_name(name, lambda part: known.setdefault(part, size_symbol(part, element_type(dtype))))
+
+
+def empty(*dims: object, dtype: object = "float32") -> WholeBuffer:
+    """An uninitialised output of an eager function: `T.empty(shape, dtype)` or `T.empty(m, n, dtype=...)`."""
+    active = tracer()
+    if active.constants is None or len(active.scopes) > 1:
+        raise CompileError("T.empty works only in an eager @tw.jit function, outside T.Kernel")
+    if dims and _is_dtype(dims[-1]):
+        dims, dtype = dims[:-1], dims[-1]
+    output = active.unnamed(Tensor(dims[0] if len(dims) == 1 else dims, dtype).buffer("out"))
+    active.outputs.append(output)
+    return WholeBuffer(output)

@@ -1,0 +1,112 @@
+"""Launches and loops."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from tilewright.errors import CompileError
+from tilewright.frontend import control
+from tilewright.frontend.loops import Grid, Loop, LoopNest, ParallelLoop
+from tilewright.frontend.tracer import tracer
+from tilewright.frontend.values import as_static_int
+from tilewright.ir.statements import Break
+
+
+def Kernel(*blocks: object, threads: object = None, prelude: object = None, cluster_dims: object = None) -> Grid:
+    """`with T.Kernel(nx, ny) as (bx, by)`: run the body once per block of a grid, in any order."""
+    if prelude is not None or cluster_dims is not None:
+        raise CompileError("T.Kernel's `prelude` and `cluster_dims` are vendor-specific, and not supported")
+    counts = threads if isinstance(threads, Sequence) else (128 if threads is None else threads,)
+    shape = tuple(as_static_int(count, "`threads`") for count in counts)
+    if not 1 <= len(blocks) <= 3:
+        raise CompileError(f"T.Kernel takes one to three grid extents, not {len(blocks)}")
+    if not 1 <= len(shape) <= 3 or min(shape) < 1:
+        raise CompileError(f"`threads` takes one to three positive integers, not {threads!r}")
+    return Grid(blocks, shape)
+
+
+def _grid_axis(dim: int) -> tuple[Any, Any]:
+    if not tracer().inside("launch") or dim not in range(len(tracer().grid)):
+        raise CompileError(f"there is no grid with an axis {dim} here")
+    return tracer().grid[dim]
+
+
+def get_block_binding(dim: int = 0) -> Any:
+    """This block's index along an axis of the grid."""
+    return _grid_axis(dim)[0]
+
+
+def get_block_extent(dim: int = 0) -> Any:
+    """The number of blocks along an axis of the grid."""
+    return _grid_axis(dim)[1]
+
+
+def _some(extents: tuple[object, ...]) -> tuple[object, ...]:
+    if not extents:
+        raise CompileError("a loop needs at least one extent")
+    return extents
+
+
+def Parallel(
+    *extents: object,
+    coalesced_width: object = None,
+    loop_layout: object = None,
+    prefer_async: object = None,
+    annotations: object = None,
+) -> Loop:
+    """Independent, unordered iterations, with one index per extent. The keywords are hints."""
+    return ParallelLoop(_some(extents))
+
+
+def serial(start: object, stop: object = None, step: object = None, *, annotations: object = None) -> Loop:
+    """A loop like `range`, whose bounds and step may be run-time values."""
+    return control.serial(start, stop, step)
+
+
+def Pipelined(
+    start: object,
+    stop: object = None,
+    num_stages: object = 0,
+    order: object = None,
+    stage: object = None,
+    sync: object = None,
+    group: object = None,
+    annotations: object = None,
+) -> Loop:
+    """A serial loop whose copies may be started ahead of their use. The arguments after `stop` are hints."""
+    loop = control.serial(start, stop)
+    loop.num_stages = as_static_int(num_stages, "`num_stages`")
+    if loop.num_stages < 0:
+        raise CompileError(f"`num_stages` cannot be negative: got {num_stages}")
+    if tracer().inside("parallel"):
+        raise CompileError("T.Pipelined cannot be inside T.Parallel", "Use T.serial.")
+    return loop
+
+
+def unroll(
+    start: object,
+    stop: object = None,
+    step: object = None,
+    *,
+    explicit: bool = False,
+    unroll_factor: object = None,
+    annotations: object = None,
+) -> Loop:
+    """A serial loop. The keywords are hints."""
+    return control.serial(start, stop, step)
+
+
+def vectorized(start: object, stop: object = None, *, annotations: object = None) -> Loop:
+    """A serial loop."""
+    return control.serial(start, stop)
+
+
+def grid(*extents: object) -> Loop:
+    """A nest of serial loops, last index fastest."""
+    return LoopNest(_some(extents))
+
+
+def loop_break() -> None:
+    """Leave the innermost run-time loop."""
+    control.jump(Break)
