@@ -1,0 +1,175 @@
+"""`@tw.jit`: a kernel factory or an eager kernel, with a cache of what it has compiled."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable, Hashable, Mapping
+from functools import cached_property
+from typing import Any
+
+from tilewright.errors import ArgumentError, CompileError
+from tilewright.frontend.eager import EagerFunction, SizeSource
+from tilewright.frontend.functions import PrimFunc
+from tilewright.frontend.source import Source
+from tilewright.kernel import JITKernel
+from tilewright.runtime.arrays import Unusable, host_view
+from tilewright.runtime.target import resolve_target
+
+
+class JITFunction:
+    """Calling a factory gives a kernel. Calling an eager function runs its kernel on the tensors given."""
+
+    def __init__(self, function: Callable[..., Any], out_idx: object, target: object) -> None:
+        resolve_target(target)
+        self._source, self._out_idx, self._target = Source(function), out_idx, target
+        self._eager = EagerFunction(self._source)
+        self._kernels: dict[Hashable, JITKernel] = {}
+        self._size_sources: dict[Hashable, dict[str, list[SizeSource]]] = {}
+        functools.update_wrapper(self, function)
+
+    def __get__(self, instance: object, owner: object = None) -> Any:
+        return self if instance is None else functools.partial(self, instance)
+
+    def __call__(self, *args: object, **keywords: object) -> Any:
+        arguments = self._bind(args, keywords)
+        kernel = self._kernel(arguments, {})
+        if not self._eager.is_kernel:
+            return kernel
+        result = kernel(*(arguments[param.name] for param in kernel._signature.inputs))
+        return result if kernel.prim_func.outputs or self._out_idx is not None else None
+
+    def compile(self, *args: object, **keywords: object) -> JITKernel:
+        """The kernel, without running it. An eager function's tensors may be left out if its sizes are given by name."""
+        return self._kernel(*self._bind_for_compiling(args, keywords))
+
+    def get_tir(self, *args: object, **keywords: object) -> PrimFunc:
+        """The traced program."""
+        arguments, sizes = self._bind_for_compiling(args, keywords)
+        return self._trace(arguments, self._specialize(arguments, sizes)[1])
+
+    def get_kernel_source(self, *args: object, **keywords: object) -> str:
+        return self.compile(*args, **keywords).get_kernel_source()
+
+    def _error(self, problem: str, remedy: str = "") -> ArgumentError:
+        return ArgumentError(f"{self._source.function.__name__}: {problem}", remedy)
+
+    @cached_property
+    def _run_time(self) -> frozenset[str]:
+        return frozenset(self._eager.run_time_parameters if self._eager.is_kernel else ())
+
+    def _bind(
+        self, args: tuple[object, ...], keywords: Mapping[str, object], *, partial: bool = False
+    ) -> dict[str, Any]:
+        signature = self._source.signature
+        try:
+            bound = (signature.bind_partial if partial else signature.bind)(*args, **keywords)
+        except TypeError as error:
+            raise self._error(str(error)) from None
+        bound.apply_defaults()
+        for name in signature.parameters:
+            if name not in bound.arguments and name not in self._run_time:
+                raise self._error(f"missing a required argument: {name!r}")
+        return dict(bound.arguments)
+
+    def _bind_for_compiling(
+        self, args: tuple[object, ...], keywords: dict[str, Any]
+    ) -> tuple[dict[str, Any], dict[str, int]]:
+        names = [name for name in keywords if self._eager.is_kernel and name not in self._source.signature.parameters]
+        sizes = {name: keywords.pop(name) for name in names}
+        return self._bind(args, keywords, partial=True), sizes
+
+    def _compile_time(self, arguments: Mapping[str, object]) -> dict[str, object]:
+        return {name: value for name, value in arguments.items() if name not in self._run_time}
+
+    def _specialize(self, arguments: Mapping[str, Any], given: Mapping[str, int]) -> tuple[Hashable, dict[str, int]]:
+        """The key of the compile-time arguments, and the values of the `T.const` sizes."""
+        compile_time = self._compile_time(arguments)
+        try:
+            key = tuple(map(_cache_key, compile_time.values()))
+        except TypeError as error:
+            remedy = "Pass numbers, strings, and lists or dicts of them. Annotate a tensor with T.Tensor(shape, dtype)."
+            raise self._error(f"a compile-time argument cannot be cached: {error}", remedy) from None
+        if not self._eager.is_kernel:
+            return key, {}
+        if key not in self._size_sources:
+            self._size_sources[key] = self._eager.size_sources(compile_time)
+        sources = self._size_sources[key]
+        for name in given.keys() - sources.keys():
+            raise self._error(f"`{name}` is neither a parameter nor a T.const size")
+        return key, {
+            name: given[name] if name in given else self._size(name, sources[name], arguments) for name in sources
+        }
+
+    def _size(self, name: str, sources: list[SizeSource], arguments: Mapping[str, Any]) -> int:
+        for source in sources:
+            if (tensor := arguments.get(source.parameter)) is None:
+                continue
+            try:
+                array = host_view(tensor) if source.is_stride or not hasattr(tensor, "shape") else tensor
+            except Unusable as what:
+                raise self._error(
+                    f"`{source.parameter}`: expected a NumPy array or PyTorch tensor, got {what}"
+                ) from None
+            if len(array.shape) != source.rank:
+                raise self._error(f"`{source.parameter}`: expected rank {source.rank}, got shape {tuple(array.shape)}")
+            return int(array.strides[source.axis] // array.itemsize if source.is_stride else array.shape[source.axis])
+        raise self._error(f"the size `{name}` is not known", f"Pass `{sources[0].parameter}`, or `{name}=` to compile.")
+
+    def _trace(self, arguments: Mapping[str, Any], sizes: Mapping[str, int]) -> PrimFunc:
+        if self._eager.is_kernel:
+            return self._eager.trace(self._compile_time(arguments), sizes)
+        bound = self._source.signature.bind_partial()
+        bound.arguments.update(arguments)
+        func = self._source.function(*bound.args, **bound.kwargs)
+        if not isinstance(func, PrimFunc):
+            raise CompileError(
+                f"`{self._source.function.__name__}` returned {func!r}, not a @T.prim_func",
+                "Return the prim_func that it defines, or annotate its tensors to make it an eager kernel.",
+                self._source.location,
+            )
+        return func
+
+    def _kernel(self, arguments: Mapping[str, Any], given_sizes: Mapping[str, int]) -> JITKernel:
+        key, sizes = self._specialize(arguments, given_sizes)
+        key = (key, *sizes.values(), os.environ.get("TILEWRIGHT_TARGET"))
+        if key not in self._kernels:
+            self._kernels[key] = JITKernel(self._trace(arguments, sizes), self._out_idx, target=self._target)
+        return self._kernels[key]
+
+
+def _cache_key(value: object) -> Hashable:
+    """Tells apart what Python calls equal but a kernel does not: 1, 1.0 and True, or 0.0 and -0.0."""
+    match value:
+        case str():
+            return value
+        case float():
+            return type(value), value.hex()
+        case list() | tuple():
+            return type(value), *map(_cache_key, value)
+        case dict():
+            return dict, *map(_cache_key, value.items())
+        case set():
+            return frozenset(map(_cache_key, value))
+    if type(value).__hash__ is None and hasattr(value, "__dataclass_fields__"):
+        return type(value), _cache_key(vars(value))
+    hash(value)
+    return type(value), value
+
+
+def jit(
+    func: Callable[..., Any] | None = None,
+    *,
+    out_idx: object = None,
+    target: object = None,
+    target_host: object = None,
+    execution_backend: object = None,
+    verbose: object = None,
+    pass_configs: object = None,
+    debug_root_path: object = None,
+    compile_flags: object = None,
+) -> Any:
+    """Decorate a function that returns a `@T.prim_func`, or one that is itself a kernel. The keywords are `compile`'s."""
+    if func is None:
+        return lambda function: jit(function, out_idx=out_idx, target=target)
+    return JITKernel(func, out_idx, target=target) if isinstance(func, PrimFunc) else JITFunction(func, out_idx, target)

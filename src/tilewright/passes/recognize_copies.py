@@ -1,0 +1,58 @@
+"""Turns a loop that only moves elements into a copy, so that both spellings get the same treatment.
+
+    for k, j in parallel(32, 128):
+        tile[j, k] <- x[r + k, c + j]      →      copy(x[r :+ 32, c :+ 128], tile.axes(1, 0))
+
+Legal where each loop variable steps one axis of each side by one, and nothing else in the indices varies.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from tilewright.ir import build
+from tilewright.ir.affine import Affine
+from tilewright.ir.expressions import Buffer, Cast, Expr, Load
+from tilewright.ir.statements import Block, Copy, Function, Let, Parallel, Region, Stmt, Store
+from tilewright.ir.traversal import blocks, map_blocks
+
+
+def recognize_copies(function: Function) -> Function:
+    return replace(function, body=Block(_rewrite(function.body)))
+
+
+def _rewrite(block: Block) -> Iterator[Stmt]:
+    for stmt in block:
+        if isinstance(stmt, Parallel):
+            yield _as_copy(stmt) or stmt
+        else:
+            yield map_blocks(stmt, _rewrite) if any(blocks(stmt)) else stmt
+
+
+def _as_copy(loop: Parallel) -> Copy | None:
+    match loop.body:
+        case [Store() as store]:
+            value = store.value
+        case [Let() as let, Store() as store] if not any(let.var in index.variables for index in store.indices):
+            value = build.substitute(store.value, {let.var: let.value})
+        case _:
+            return None
+    load = value.value if isinstance(value, Cast) else value
+    if not isinstance(load, Load):
+        return None
+    source, target = _swept(load.buffer, load.indices, loop), _swept(store.buffer, store.indices, loop)
+    return Copy(source, target, location=loop.location) if source and target else None
+
+
+def _swept(buffer: Buffer, indices: tuple[Expr, ...], loop: Parallel) -> Region | None:
+    axes = []
+    for var in loop.vars:
+        steps = [Affine.of(index).step(var) for index in indices]
+        if steps.count(1) != 1 or steps.count(0) != len(steps) - 1:
+            return None
+        axes.append(steps.index(1))
+    if len(set(axes)) != len(axes) or any(index.loads for index in indices):
+        return None
+    origin = tuple(build.substitute(index, dict.fromkeys(loop.vars, build.ZERO)) for index in indices)
+    return Region(buffer, origin, tuple(axes), loop.extents)

@@ -1,0 +1,52 @@
+"""Puts every index in canonical form, and removes the control flow that this decides.
+
+    for k in range(1):
+        if 4 * i + k < 512:      →      b[i] <- a[i * 4]          (where i < 128)
+            b[i] <- a[4 * (i + k)]
+
+Always legal: nothing is assumed of floats, or of integers that may wrap.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from tilewright.ir import build
+from tilewright.ir.effects import jumps
+from tilewright.ir.expressions import Const, Expr
+from tilewright.ir.facts import Facts
+from tilewright.ir.simplify import simplifier
+from tilewright.ir.statements import Assert, Block, For, Function, If, Parallel, Stmt
+from tilewright.ir.traversal import map_blocks, map_parts
+
+
+def simplify_function(function: Function) -> Function:
+    return replace(function, body=_simplify_block(function.body, Facts()))
+
+
+def _simplify_block(block: Block, facts: Facts) -> Block:
+    simplify = simplifier(facts)
+    return Block(new for stmt in block for new in _simplify_statement(stmt, facts, simplify))
+
+
+def _simplify_statement(old: Stmt, facts: Facts, simplify: Callable[[Expr], Expr]) -> Iterator[Stmt]:
+    head = map_parts(old, simplify)
+    if any(facts.interval(extent)[1] <= 0 for _, extent in head.counters):
+        return
+    if isinstance(head, If) and isinstance(head.condition, Const):
+        yield from _simplify_block(head.then if head.condition.value else head.otherwise, facts)
+        return
+    stmt = map_blocks(head, lambda inner: _simplify_block(inner, facts.inside(head, inner)))
+    match stmt:
+        # A counter that can only be zero has been replaced by zero in the body.
+        case For() | Parallel() if all(extent is build.ONE for _, extent in stmt.counters) and not any(
+            jumps(stmt.body)
+        ):
+            yield from stmt.body
+        case Parallel() if kept := [(var, extent) for var, extent in stmt.counters if extent is not build.ONE]:
+            yield replace(stmt, vars=tuple(var for var, _ in kept), extents=tuple(extent for _, extent in kept))
+        case Assert() if stmt.condition is build.TRUE:
+            pass
+        case _:
+            yield stmt

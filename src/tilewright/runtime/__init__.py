@@ -1,0 +1,1 @@
+"""Runs compiled kernels: argument checks, native launchers and threads."""

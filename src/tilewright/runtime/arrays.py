@@ -1,0 +1,66 @@
+"""The arrays that a call may be given, seen as NumPy arrays over the same memory. PyTorch is never imported here."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from tilewright.ir.dtypes import BY_NAME, DType
+from tilewright.ir.operators import Array
+
+
+class Unusable(Exception):
+    """An argument is not an array in the host's memory. The message says what it is instead."""
+
+
+def is_torch(thing: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(thing, torch.Tensor)
+
+
+def host_view(thing: Any) -> Array:
+    if isinstance(thing, np.ndarray):
+        return thing.view(np.ndarray)
+    if is_torch(thing):
+        return _view_of_torch(thing)
+    if not hasattr(thing, "__dlpack__"):
+        raise Unusable("None" if thing is None else f"a {type(thing).__name__}")
+    try:
+        return np.from_dlpack(thing)
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise Unusable(f"a {type(thing).__name__} that is not in the CPU's memory ({error})") from error
+
+
+def _view_of_torch(tensor: Any) -> Array:
+    torch, name = sys.modules["torch"], str(tensor.dtype).removeprefix("torch.")
+    if tensor.device.type != "cpu":
+        raise Unusable(f"a tensor on the device {tensor.device}")
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        raise Unusable(f"a {'nested' if tensor.is_nested else tensor.layout} tensor")
+    if name not in BY_NAME:
+        raise Unusable(f"a tensor of dtype {name}")
+    if tensor.is_neg():
+        raise Unusable("a lazily negated view (use `.resolve_neg()`)")
+    try:
+        if tensor.numel() and not tensor.data_ptr():
+            raise Unusable("a tensor that has no memory")
+        bits = tensor.detach().view(getattr(torch, f"int{BY_NAME[name].bits}"))
+        return bits.numpy().view(BY_NAME[name].numpy)
+    except (RuntimeError, TypeError) as error:
+        raise Unusable(f"a {type(tensor).__name__} whose memory cannot be reached") from error
+
+
+def empty_like_kind(example: object, shape: tuple[int, ...], dtype: DType) -> Any:
+    """An uninitialised PyTorch tensor if `example` is one, and otherwise a NumPy array."""
+    if type(example) is not np.ndarray and is_torch(example):
+        torch = sys.modules["torch"]
+        return torch.empty(shape, dtype=getattr(torch, dtype.name), device="cpu")
+    return np.empty(shape, dtype.numpy)
+
+
+def as_torch(array: Array) -> Any:
+    """A PyTorch tensor over a NumPy array's memory."""
+    torch = sys.modules["torch"]
+    return torch.from_numpy(array.view(f"int{8 * array.itemsize}")).view(getattr(torch, array.dtype.name))

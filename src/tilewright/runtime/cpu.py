@@ -1,0 +1,102 @@
+"""A kernel compiled for the CPU: its variants, its launcher, and what to do when the launcher gives up."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from tilewright.errors import DeviceError, KernelError
+from tilewright.passes.pipeline import canonicalize
+from tilewright.runtime import launcher
+from tilewright.runtime.arguments import BoundCall, allocate_outputs, first_tensor
+from tilewright.runtime.arrays import as_torch, is_torch
+from tilewright.runtime.executable import Executable
+from tilewright.runtime.linker import link
+from tilewright.runtime.records import ADDRESS, structure
+from tilewright.runtime.signature import Signature
+from tilewright.runtime.support import support
+from tilewright.targets.cpu import abi
+from tilewright.targets.cpu.compiler import CompiledVariant
+from tilewright.targets.cpu.isa import InstructionSet, host_machine, instruction_sets
+from tilewright.targets.llvm.backend import LOCK, Compilation
+
+_Method = structure("Method", name=ctypes.c_char_p, function=ADDRESS, flags=ctypes.c_int32, doc=ctypes.c_char_p)
+_METH_FASTCALL = 0x80
+_new_function = ctypes.PYFUNCTYPE(ctypes.py_object, ADDRESS, ctypes.py_object, ADDRESS)(
+    ("PyCFunction_NewEx", ctypes.pythonapi)
+)
+
+
+class CpuExecutable(Executable):
+    default_stage = "asm"
+
+    def __init__(self, signature: Signature, isa: InstructionSet) -> None:
+        self.signature, self._isa = signature, isa
+        self._variants: dict[str, CompiledVariant] = {}
+        self._entries = launcher.Variants()
+        self._libraries: list[object] = []
+        self._add_variant("fast")
+        self.report = self._variants["fast"].report
+        self.launch = self._native_launcher() if isa.runs_here else lambda *args: launcher.DECLINED
+
+    def _add_variant(self, name: str) -> None:
+        with LOCK:
+            if name not in self._variants:
+                function = replace(canonicalize(self.signature.function), disjoint=name == "fast")
+                variant = self._variants[name] = CompiledVariant(function, self._isa)
+                if self._isa.runs_here:
+                    setattr(self._entries, name, self._load(variant.code, abi.ENTRY))
+
+    def _load(self, code: Compilation, symbol: str) -> int:
+        imports = {**support().symbols, **launcher.DTYPE_CLASSES, launcher.VARIANTS: ctypes.addressof(self._entries)}
+        library = link(code.object_code, imports, [symbol])
+        self._libraries.append(library)
+        return int(library[symbol])
+
+    def _native_launcher(self) -> Any:
+        code = Compilation(launcher.launcher_module(self.signature), host_machine(), optimize=False)
+        method = _Method(b"launch", self._load(code, launcher.LAUNCHER), _METH_FASTCALL, None)
+        allocate = partial(allocate_outputs, self.signature)
+        # The function holds `allocate`, and through it everything that its code points to.
+        vars(allocate)["keeps_alive"] = (method, self._libraries, self._entries)
+        return _new_function(ctypes.addressof(method), allocate, None)
+
+    def recover(self, status: int, args: Sequence[object]) -> Any:
+        if status == launcher.DECLINED:
+            return self._launch_checked(args)
+        if status == launcher.NEEDS_CONSERVATIVE:
+            self._add_variant("conservative")
+            return self._relaunch(args)
+        if status == abi.OUT_OF_MEMORY:
+            raise KernelError(f"{self.signature.function.name}: there is not enough memory for its tiles")
+        is_conservative, number = divmod(status, launcher.CONSERVATIVE_STATUS)
+        failed = self._variants["conservative" if is_conservative else "fast"].assertions[number - 1]
+        raise KernelError(f"assertion failed: {failed.message}", location=failed.location)
+
+    def _launch_checked(self, args: Sequence[object]) -> Any:
+        """Explain what is wrong with the arguments or, if nothing is, run on plain views of them."""
+        if not self._isa.runs_here:
+            usable = ", ".join(f'"cpu:{name}"' for name, isa in instruction_sets().items() if isa.runs_here)
+            raise DeviceError(f"this processor cannot run {self._isa.name} code", f'Use target="cpu" or {usable}.')
+        call = BoundCall(self.signature, args)
+        if any(map(is_torch, args)):
+            support().learn_torch()
+        result = self._relaunch([call.values[param] for param in self.signature.inputs])
+        if not is_torch(first_tensor(self.signature, args)):
+            return result
+        return list(map(as_torch, result)) if isinstance(result, list) else as_torch(result)
+
+    def _relaunch(self, args: Sequence[object]) -> Any:
+        result = self.launch(*args)
+        assert result is not launcher.DECLINED, "the launcher declined arguments that passed the checks"
+        return self.recover(result, args) if type(result) is int else result
+
+    def source(self, stage: str) -> str:
+        code = self._variants["fast"].code
+        return code.assembly if stage == "asm" else code.text
+
+    def binary(self) -> bytes:
+        return self._variants["fast"].code.object_code

@@ -1,0 +1,48 @@
+"""A kernel made ready for one target."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tilewright.errors import CompileError
+from tilewright.interpreter import run
+from tilewright.passes.report import Report
+from tilewright.runtime.arguments import BoundCall, allocate_outputs, first_tensor
+from tilewright.runtime.arrays import host_view
+from tilewright.runtime.signature import Signature
+
+
+class Executable:
+    """The interpreter's way of running a kernel, and the base of the others.
+
+    `launch` returns the call's result, or an integer that `recover` turns into a result or an error. That keeps the
+    usual call down to one native function.
+    """
+
+    launch: Callable[..., Any]
+    default_stage = "tile"
+
+    def __init__(self, signature: Signature) -> None:
+        self.signature = signature
+        self.report = Report(signature.function.name, "interpret")
+        self.launch = self._interpret
+
+    def _interpret(self, *args: object) -> Any:
+        signature, call = self.signature, BoundCall(self.signature, args)
+        outputs = self._allocate(call, args)
+        run(signature.function, call.values | dict(zip(signature.outputs, map(host_view, outputs), strict=True)))
+        return outputs[0] if len(outputs) == 1 else outputs
+
+    def _allocate(self, call: BoundCall, args: Sequence[object]) -> list[Any]:
+        shapes = (tuple(call.value(extent) or 0 for extent in tensor.shape) for tensor in self.signature.outputs)
+        return allocate_outputs(self.signature, first_tensor(self.signature, args), *shapes)
+
+    def recover(self, status: int, args: Sequence[object]) -> Any:
+        raise AssertionError(f"unexpected status {status}")
+
+    def source(self, stage: str) -> str:
+        raise CompileError(f'the interpreter has no "{stage}" stage', 'Ask for stage="tile", or use target="cpu".')
+
+    def binary(self) -> bytes:
+        raise CompileError("the interpreter makes no binary", 'Use target="cpu".')

@@ -1,0 +1,183 @@
+"""Generates a kernel's launcher: a CPython function that checks the arguments, picks a variant and runs it.
+
+It returns the outputs, or an integer: a kernel's status (see `targets.cpu.abi`) or one of the two below. The fast
+variant needs every tensor aligned to its elements, and every written one clear of all others. The conservative variant
+assumes neither, and runs its blocks one at a time, in order.
+"""
+
+from __future__ import annotations
+
+import ctypes
+from itertools import combinations
+from typing import Any
+
+from tilewright.ir.dtypes import BOOL, BY_NAME, FLOAT64, INT64, UINT32, UINT64
+from tilewright.ir.expressions import Buffer, Expr, Var
+from tilewright.runtime.records import ADDRESS, Record, structure
+from tilewright.runtime.signature import Entry, Signature, expected_strides
+from tilewright.runtime.unpack import UNPACK, PyObject, View, dlpack_code
+from tilewright.targets.cpu import abi
+from tilewright.targets.llvm import conversions
+from tilewright.targets.llvm.builder import POINTER, Code, Val, new_module
+from tilewright.targets.llvm.expressions import Evaluator
+
+LAUNCHER, VARIANTS = "tilewright_launcher", "tilewright_variants"
+DECLINED, NEEDS_CONSERVATIVE = -2, -3
+CONSERVATIVE_STATUS = 1 << 32
+"""Added to the number of an assertion that failed in the conservative variant."""
+
+Variants = structure("Variants", fast=ADDRESS, conservative=ADDRESS)
+
+DTYPE_CLASSES = {f"numpy_{name}": id(type(dtype.numpy)) for name, dtype in BY_NAME.items()}
+"""Symbols that a launcher imports."""
+
+
+def launcher_module(signature: Signature) -> Any:
+    """The function's `self` is called with the first tensor and each output's shape, and returns a list of outputs."""
+    return _Launcher(signature).code.module
+
+
+class _Launcher:
+    def __init__(self, signature: Signature) -> None:
+        self.signature = signature
+        self.code = code = Code(new_module(), LAUNCHER, [POINTER, POINTER, INT64], POINTER, exported=True)
+        allocate, args, count = code.args
+        self.failure = code.function.append_basic_block()
+        self.status, self.outputs = code.variable(code.const(DECLINED, INT64)), code.variable(code.const(0, POINTER))
+        self.views: dict[Buffer, Record] = {}
+        self.values: dict[Var, Val] = {}
+
+        self.decline(count.ne(len(signature.inputs)))
+        given = {param: code.load(args.offset(8 * n), POINTER) for n, param in enumerate(signature.inputs)}
+        none = code.address_of("_Py_NoneStruct")
+        self.present = {tensor: given[tensor].ne(none) for tensor in given if tensor in signature.optional}
+        for param, argument in given.items():
+            if isinstance(param, Var):
+                self.values[param] = self.scalar(param, argument)
+            else:
+                self.tensor(param, argument)
+        self.solve_sizes()
+        for tensor in self.views:
+            self.check_geometry(tensor)
+        example = none
+        for tensor in reversed(self.views):
+            example = code.select(given[tensor].ne(none), given[tensor], example)
+        self.allocate_outputs(allocate, example)
+        self.run_variant()
+        self.return_outputs()
+
+        code.builder.unreachable()
+        code.builder.position_at_end(self.failure)
+        code.call("PyErr_Clear", [])
+        code.call("Py_DecRef", [self.outputs.get()])
+        code.finish(code.call("PyLong_FromLongLong", [self.status.get()], POINTER))
+
+    def decline(self, condition: Val) -> None:
+        self.code.exit_when(condition, self.failure)
+
+    def evaluate(self, expr: Expr) -> Val:
+        return Evaluator(self.code, self.values)(expr)
+
+    def scalar(self, param: Var, argument: Val) -> Val:
+        code, dtype, kind = self.code, param.dtype, Record(PyObject, argument)["type"]
+        is_integer = kind.eq(code.address_of("PyLong_Type")) | kind.eq(code.address_of("PyBool_Type"))
+        self.decline(~(is_integer | kind.eq(code.address_of("PyFloat_Type")) if dtype.is_float else is_integer))
+        reader, read_as = ("PyFloat_AsDouble", FLOAT64) if dtype.is_float else ("PyLong_AsLongLong", INT64)
+        if dtype is UINT64:
+            reader, read_as = "PyLong_AsUnsignedLongLong", UINT64
+        value = code.call(reader, [argument], read_as)
+        self.decline(code.call("PyErr_Occurred", [], POINTER).ne(0))
+        if not dtype.is_float:
+            self.decline((value < dtype.limits[0]) | (value > dtype.limits[1]))
+        return conversions.convert(value, read_as, dtype)
+
+    def tensor(self, tensor: Buffer, argument: Val) -> None:
+        code, dtype, rank = self.code, tensor.dtype, len(tensor.shape)
+        view = self.views[tensor] = Record(View, code.stack(ctypes.sizeof(View) + 8 * rank))
+        expectation = [
+            code.const(rank, INT64),
+            code.const(dtype.bytes.bit_length() - 1, INT64),
+            code.address_of(f"numpy_{dtype}"),
+            code.const(dlpack_code(dtype), UINT32),
+            code.const(tensor in self.signature.written, BOOL),
+        ]
+        view["data"] = 0
+        with code.when(self.has(tensor)):
+            self.decline(~code.call(UNPACK, [argument, view.address, *expectation], BOOL))
+
+    def has(self, tensor: Buffer) -> Val:
+        return self.present.get(tensor, self.code.const(True, BOOL))
+
+    def knows(self, expr: Expr) -> Val:
+        """Whether the tensors that supply an extent's sizes were all given."""
+        known = self.code.const(True, BOOL)
+        for solution in self.signature.solutions:
+            if solution.size in expr.variables and self.present:
+                known = known & self.has(solution.entry.tensor) & self.knows(solution.rest)
+        return known
+
+    def actual(self, entry: Entry) -> Val:
+        view = self.views[entry.tensor]
+        return self.code.load((view.at("strides") if entry.is_stride else view["shape"]).offset(8 * entry.axis), INT64)
+
+    def solve_sizes(self) -> None:
+        for solution in self.signature.solutions:
+            assert solution.size.limits
+            (lowest, highest), size = solution.size.limits, self.code.variable(self.code.const(0, INT64))
+            with self.code.when(self.knows(solution.size)):
+                # An inexact quotient is caught when the entry is compared with what it should be.
+                size.set((self.actual(solution.entry) - self.evaluate(solution.rest)) // solution.factor)
+                self.decline((size.get() < lowest) | (size.get() > highest))
+            self.values[solution.size] = size.get()
+
+    def check_geometry(self, tensor: Buffer) -> None:
+        with self.code.when(self.has(tensor)):
+            has_elements = self.views[tensor]["end"].ne(0)
+            for axis, (extent, stride) in enumerate(zip(tensor.shape, expected_strides(tensor), strict=True)):
+                size, step = (
+                    self.actual(Entry(tensor, axis, False, extent)),
+                    self.actual(Entry(tensor, axis, True, stride)),
+                )
+                self.decline(self.knows(extent) & size.ne(self.evaluate(extent)))
+                self.decline(self.knows(stride) & has_elements & (size > 1) & step.ne(self.evaluate(stride)))
+
+    def allocate_outputs(self, allocate: Val, example: Val) -> None:
+        code, outputs = self.code, self.signature.outputs
+        if not outputs:
+            return self.outputs.set(code.call("PyList_New", [code.const(0, INT64)], POINTER))
+        layout = code.string("O" + "".join(f"({'L' * len(tensor.shape)})" for tensor in outputs))
+        sizes = [self.evaluate(extent) for tensor in outputs for extent in tensor.shape]
+        self.outputs.set(code.call("PyObject_CallFunction", [allocate, layout, example, *sizes], POINTER, fixed=2))
+        with code.when(self.outputs.get().eq(0), likely=False):
+            code.ret(0)
+        for position, tensor in enumerate(outputs):
+            self.tensor(tensor, code.call("PyList_GetItem", [self.outputs.get(), code.const(position, INT64)], POINTER))
+        return None
+
+    def run_variant(self) -> None:
+        code, signature = self.code, self.signature
+        views = {tensor: view for tensor, view in self.views.items() if tensor in signature.touched}
+        is_hard = code.const(False, BOOL)
+        for view in views.values():
+            is_hard = is_hard | view["is_irregular"].ne(0)
+        for pair in combinations([tensor for tensor in views if tensor not in signature.outputs], 2):
+            if signature.written.intersection(pair):
+                first, second = (views[tensor] for tensor in pair)
+                is_hard = is_hard | ((first["start"] < second["end"]) & (second["start"] < first["end"]))
+
+        variants = Record(Variants, code.address_of(VARIANTS))
+        entry = code.select(is_hard, variants["conservative"], variants["fast"])
+        self.status.set(NEEDS_CONSERVATIVE)
+        self.decline(entry.eq(0))
+        names = abi.entry_names(signature.function)
+        frame = abi.write_frame(code, [self.values[n] if isinstance(n, Var) else self.views[n]["data"] for n in names])
+        status = code.call(entry, [frame, is_hard.to(INT64)], INT64)
+        self.status.set(code.select(is_hard & (status > 0), status + CONSERVATIVE_STATUS, status))
+        self.decline(status.ne(0))
+
+    def return_outputs(self) -> None:
+        code, result = self.code, self.outputs.get()
+        if len(self.signature.outputs) == 1:
+            result = code.call("PySequence_GetItem", [result, code.const(0, INT64)], POINTER)
+            code.call("Py_DecRef", [self.outputs.get()])
+        code.ret(result)

@@ -1,0 +1,33 @@
+"""Loads object code into this process."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Mapping
+from functools import cache
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from tilewright.targets.llvm.backend import LOCK
+
+_library_numbers = itertools.count()
+
+
+@cache
+def _linker() -> Any:
+    return llvm.create_lljit_compiler(use_jit_link=True)
+
+
+def link(object_code: bytes, imports: Mapping[str, int], exports: Iterable[str]) -> Any:
+    """A mapping from `exports` to their addresses. The code is unloaded when the mapping is dropped.
+
+    Symbols that are not in `imports` are looked up in the process, which has CPython's and the C library's.
+    """
+    builder = llvm.JITLibraryBuilder().add_object_img(object_code).add_current_process()
+    for name, address in imports.items():
+        builder.import_symbol(name, address)
+    for name in exports:
+        builder.export_symbol(name)
+    with LOCK:
+        return builder.link(_linker(), f"tilewright{next(_library_numbers)}")

@@ -1,0 +1,60 @@
+"""The native code that all CPU kernels share. It is compiled once in a process, and stays."""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+from functools import cache
+
+import numpy as np
+
+from tilewright.runtime.linker import link
+from tilewright.runtime.scheduler import POOL, define_scheduler
+from tilewright.runtime.threads import ThreadPool, allocate_forever
+from tilewright.runtime.unpack import KNOWN_TYPES, UNPACK, KnownTypes, define_unpack
+from tilewright.targets.cpu import abi
+from tilewright.targets.cpu.isa import host_machine
+from tilewright.targets.llvm.backend import LOCK, Compilation
+from tilewright.targets.llvm.builder import new_module
+
+_EXPORTS = (abi.PLAN, abi.RUN, UNPACK)
+_DLPACK_MAJOR, _DESCRIBE_TENSOR = 1, 5  # The version of the exchange table that is known, and a function's slot in it.
+
+
+class Support:
+    def __init__(self) -> None:
+        self.pool = ThreadPool()
+        self._types = KnownTypes.from_address(allocate_forever(ctypes.sizeof(KnownTypes)))
+        self._types.ndarray = id(np.ndarray)
+        module = new_module()
+        define_scheduler(module, has_huge_pages=sys.platform == "linux")
+        define_unpack(module)
+        state = {POOL: ctypes.addressof(self.pool.state), KNOWN_TYPES: ctypes.addressof(self._types)}
+        library = link(Compilation(module, host_machine(), optimize=False).object_code, state, _EXPORTS)
+        self.symbols = {name: library[name] for name in _EXPORTS}
+        library.detach()  # Helper threads run this code until the process ends.
+
+    def learn_torch(self) -> None:
+        """Let launchers read PyTorch's tensors themselves, if its version has the table of functions for that."""
+        if self._types.tensor:
+            return
+        torch = sys.modules["torch"]
+        self.pool.adopt_openmp(torch._C.__file__)
+        capsule = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
+        if type(capsule).__name__ != "PyCapsule":
+            return
+        opener = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+        table = opener(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dlpack_exchange_api")
+        self._types.describe_tensor = (ctypes.c_void_p * 7).from_address(table)[_DESCRIBE_TENSOR]
+        if ctypes.c_uint32.from_address(table).value != _DLPACK_MAJOR or not self._types.describe_tensor:
+            return
+        self._is_neg = torch.Tensor.is_neg
+        self._types.is_neg, self._types.tensor = id(self._is_neg), id(torch.Tensor)
+
+
+_support = cache(Support)
+
+
+def support() -> Support:
+    with LOCK:
+        return _support()

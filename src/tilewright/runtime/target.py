@@ -1,0 +1,36 @@
+"""From a target's name to an executable."""
+
+from __future__ import annotations
+
+import os
+
+from tilewright.errors import CompileError
+from tilewright.runtime.executable import Executable
+from tilewright.runtime.signature import Signature
+
+TARGETS = ("cpu", "cpu:avx512", "cpu:avx2", "cpu:neon", "interpret")
+
+
+def resolve_target(target: object) -> str | None:
+    """A target's canonical name; None where the tensors at the call decide."""
+    origin = "target"
+    if target is None or target == "auto":
+        origin, target = "TILEWRIGHT_TARGET", os.environ.get("TILEWRIGHT_TARGET", "").strip() or "auto"
+    if target == "auto":
+        return None
+    if target in ("c", "llvm"):
+        return "cpu"
+    if not isinstance(target, str) or target not in TARGETS:
+        raise CompileError(f"{origin}={target!r} is not available", f"The targets are auto, {', '.join(TARGETS)}.")
+    return target
+
+
+def build_executable(signature: Signature, target: str) -> Executable:
+    if target == "interpret":
+        return Executable(signature)
+    # Loading LLVM takes longer than the rest of the import, so it waits for the first compile.
+    from tilewright.runtime.cpu import CpuExecutable
+    from tilewright.targets.cpu.isa import best_instruction_set, instruction_sets
+
+    _, _, name = target.partition(":")
+    return CpuExecutable(signature, instruction_sets()[name] if name else best_instruction_set())

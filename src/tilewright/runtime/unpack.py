@@ -1,0 +1,93 @@
+"""The native code that looks inside an argument: a NumPy array by its C structure, a PyTorch tensor through DLPack.
+
+It accepts only the plain cases. Whatever it declines goes to the checks in Python, which explain it or convert it.
+"""
+
+from __future__ import annotations
+
+import ctypes
+from typing import Any
+
+from tilewright.ir.dtypes import BFLOAT16, BOOL, INT32, INT64, UINT32, DType
+from tilewright.runtime.records import ADDRESS, WORD, Record, structure
+from tilewright.targets.llvm.builder import POINTER, Code, Val
+
+UNPACK, KNOWN_TYPES = "tilewright_unpack", "tilewright_types"
+
+KnownTypes = structure("KnownTypes", ndarray=ADDRESS, tensor=ADDRESS, describe_tensor=ADDRESS, is_neg=ADDRESS)
+"""NumPy's array type, and once one has been seen, PyTorch's tensor type with two of its functions."""
+
+View = structure("View", data=ADDRESS, shape=ADDRESS, start=WORD, end=WORD, is_irregular=WORD, strides=WORD)
+"""What `UNPACK` finds. `strides` has an entry for each axis, in elements. The bytes lie from `start` up to `end`."""
+
+PyObject = structure("PyObject", head=ctypes.c_char * (object.__basicsize__ - 8), type=ADDRESS)
+_Array = structure(
+    "Array", object=PyObject, data=ADDRESS, rank=ctypes.c_int32, shape=ADDRESS, strides=ADDRESS, base=ADDRESS,
+    descriptor=ADDRESS, flags=ctypes.c_int32,
+)  # fmt: skip
+_Descriptor = structure("Descriptor", object=PyObject, scalar=ADDRESS, codes=ctypes.c_char * 2, order=ctypes.c_int8)
+_DLTensor = structure(
+    "DLTensor", data=ADDRESS, device=ctypes.c_int32, device_number=ctypes.c_int32, rank=ctypes.c_int32,
+    dtype=ctypes.c_uint32, shape=ADDRESS, strides=ADDRESS, offset=WORD,
+)  # fmt: skip
+
+_NUMPY_WRITEABLE, _DLPACK_CPU = 0x400, 1
+
+
+def dlpack_code(dtype: DType) -> int:
+    """DLPack's kind, width and lane count (one), as they lie in memory."""
+    kind = 4 if dtype is BFLOAT16 else {"int": 0, "uint": 1, "float": 2, "bool": 6}[dtype.kind]
+    return kind | dtype.bits << 8 | 1 << 16
+
+
+def define_unpack(module: Any) -> None:
+    """`bool unpack(argument, view, rank, log2 of the element size, NumPy's dtype class, DLPack's code, is written)`"""
+    code = Code(module, UNPACK, [POINTER, POINTER, INT64, INT64, POINTER, UINT32, BOOL], BOOL, exported=True)
+    argument, view_address, rank, size_shift, numpy_dtype, dlpack_dtype, is_written = code.args
+    known, view = Record(KnownTypes, code.address_of(KNOWN_TYPES)), Record(View, view_address)
+    kind = Record(PyObject, argument)["type"]
+
+    def decline(condition: Val) -> None:
+        with code.when(condition, likely=False):
+            code.ret(0)
+
+    def accept(data: Val, shape: Val, strides: Val, stride_shift: Val) -> None:
+        size = code.const(1, INT64) << size_shift
+        span, count, is_irregular = (
+            code.variable(size),
+            code.variable(size),
+            code.variable((data.to(INT64) & size - 1).ne(0)),
+        )
+        with code.count(rank) as axis:
+            extent, raw = code.load(shape.offset(axis, INT64), INT64), code.load(strides.offset(axis, INT64), INT64)
+            stride = raw >> stride_shift
+            decline((extent > 1) & (stride << stride_shift).ne(raw))
+            code.store(stride, view.at("strides").offset(axis, INT64))
+            span.set(span.get() + (((extent - 1) * stride) << size_shift))
+            count.set(count.get() * extent)
+        is_empty = count.get().eq(0)
+        decline(data.eq(0) & ~is_empty)
+        # Where there are more elements than places, the tensor overlaps itself.
+        is_irregular.set(is_irregular.get() | (is_written & (count.get() > span.get())))
+        view["data"], view["shape"], view["is_irregular"] = data, shape, (is_irregular.get() & ~is_empty).to(INT64)
+        view["start"] = code.select(is_empty, 0, data.to(INT64))
+        view["end"] = code.select(is_empty, 0, data.to(INT64) + span.get())
+        code.ret(1)
+
+    with code.when(kind.eq(known["ndarray"])):
+        array = Record(_Array, argument)
+        descriptor = Record(_Descriptor, array["descriptor"])
+        decline(Record(PyObject, descriptor.address)["type"].ne(numpy_dtype) | descriptor["order"].eq(ord(">")))
+        decline(array["rank"].to(INT64).ne(rank) | (is_written & (array["flags"] & _NUMPY_WRITEABLE).eq(0)))
+        accept(array["data"], array["shape"], array["strides"], size_shift)
+
+    decline(known["tensor"].eq(0))
+    decline(code.call("PyType_IsSubtype", [kind, known["tensor"]], INT32).eq(0))
+    tensor = Record(_DLTensor, code.stack(ctypes.sizeof(_DLTensor)))
+    decline(code.call(known["describe_tensor"], [argument, tensor.address], INT32).ne(0))
+    decline(tensor["device"].ne(_DLPACK_CPU) | tensor["rank"].to(INT64).ne(rank) | tensor["dtype"].ne(dlpack_dtype))
+    negated = code.call("PyObject_CallOneArg", [known["is_neg"], argument], POINTER)  # DLPack does not say.
+    code.call("Py_DecRef", [negated])
+    decline(negated.ne(code.address_of("_Py_FalseStruct")))
+    accept(tensor["data"].offset(tensor["offset"]), tensor["shape"], tensor["strides"], code.const(0, INT64))
+    code.finish(0)

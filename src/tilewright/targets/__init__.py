@@ -1,0 +1,1 @@
+"""Lowering from tile IR to machine code."""

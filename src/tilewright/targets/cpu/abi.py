@@ -1,0 +1,41 @@
+"""What a compiled kernel and the runtime agree on.
+
+A kernel's object exports one function, and imports two:
+
+    i64 entry(ptr frame, i64 serial)
+    i64 plan(i64 blocks, double block_ns, i64 serial)       the number of workers to use
+    i64 run(ptr task, ptr frame, i64 blocks, double block_ns, i64 workers, i64 scratch_bytes)
+
+`run` calls `i64 task(ptr frame, ptr scratch, i64 first, i64 stop, i64 is_fresh)` for ranges of blocks, with `is_fresh`
+set on a worker's first call. A frame has one 8-byte slot for each name: a tensor's address, or a scalar in its working
+type. Every result is a status: zero, a failed assertion's number, or `OUT_OF_MEMORY`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tilewright.ir.expressions import Buffer, Var
+from tilewright.ir.statements import Function
+from tilewright.targets.llvm.builder import POINTER, Code, Val
+
+ENTRY, PLAN, RUN = "tilewright_entry", "tilewright_plan", "tilewright_run"
+OUT_OF_MEMORY = -1
+
+Name = Buffer | Var
+
+
+def entry_names(function: Function) -> list[Name]:
+    return [*function.params, *function.sizes]
+
+
+def write_frame(code: Code, values: Sequence[Val]) -> Val:
+    frame = code.stack(8 * len(values))
+    for slot, value in enumerate(values):
+        code.store(value, frame.offset(8 * slot))
+    return frame
+
+
+def read_frame(frame: Val, names: Sequence[Name]) -> list[Val]:
+    types = (name.dtype.working if isinstance(name, Var) else POINTER for name in names)
+    return [frame.code.load(frame.offset(8 * slot), dtype) for slot, dtype in enumerate(types)]

@@ -1,0 +1,66 @@
+"""A rough estimate of a block's time, to decide whether waking other threads is worth it."""
+
+from __future__ import annotations
+
+from functools import reduce
+
+from tilewright.ir import build
+from tilewright.ir.affine import Affine
+from tilewright.ir.dtypes import FLOAT64
+from tilewright.ir.effects import extreme
+from tilewright.ir.expressions import Apply, Expr, Var
+from tilewright.ir.facts import Facts
+from tilewright.ir.operators import APPROXIMATE, Op
+from tilewright.ir.statements import Block, Gemm, If, Launch, Parallel, Stmt, TileOp, While
+from tilewright.ir.traversal import blocks, bound_variables, expressions
+
+_UNKNOWN_TRIPS = 1e6
+_OPERATION_NS, _MATH_OPERATIONS = 0.15, 20
+
+
+def block_nanoseconds(launch: Launch, lanes: int) -> Expr:
+    """A float64 expression that the host can evaluate."""
+    inner = frozenset(bound_variables([launch]))
+
+    def number(value: float) -> Expr:
+        return build.const(value, FLOAT64)
+
+    def times(extents: tuple[Expr, ...], each: Expr, facts: Facts) -> Expr:
+        for extent in extents:
+            most = extreme(Affine.of(extent), 1, inner, facts)
+            each = build.apply(Op.MUL, each, build.cast(most.expr, FLOAT64) if most else number(_UNKNOWN_TRIPS))
+        return each
+
+    def of_block(block: Block, facts: Facts) -> Expr:
+        costs = [of_statement(stmt, facts) for stmt in block] or [number(0)]
+        while len(costs) > 1:  # A balanced sum, so that a long block gives a shallow expression.
+            costs = [reduce(lambda a, b: build.apply(Op.ADD, a, b), costs[n : n + 2]) for n in range(0, len(costs), 2)]
+        return costs[0]
+
+    def of_statement(stmt: Stmt, facts: Facts) -> Expr:
+        nested = [of_block(block, facts.counting(stmt.counters)) for block in blocks(stmt)]
+        match stmt:
+            case Gemm():
+                return times((*stmt.a.shape, stmt.b.shape[1]), number(_OPERATION_NS / lanes), facts)
+            case TileOp():
+                return times(stmt.reads[0].shape, number(4 * _OPERATION_NS / lanes), facts)
+            case If():
+                return build.apply(Op.MAX, *nested)
+            case While():
+                return number(_UNKNOWN_TRIPS)
+            case Parallel():
+                return times(stmt.extents, build.apply(Op.DIV, nested[0], number(lanes)), facts)
+        if nested:
+            return times(tuple(extent for _, extent in stmt.counters), nested[0], facts)
+        return number(_OPERATION_NS * (1 + _operations(list(expressions(stmt)))))
+
+    return of_block(launch.body, Facts().counting(launch.counters))
+
+
+def _operations(pending: list[Expr]) -> int:
+    seen = set(pending)
+    for expr in pending:
+        pending += [operand for operand in expr.operands if operand not in seen]
+        seen.update(expr.operands)
+    weights = (_MATH_OPERATIONS if isinstance(expr, Apply) and expr.op in APPROXIMATE else 1 for expr in seen)
+    return sum(weights) - sum(isinstance(expr, Var) for expr in seen)

@@ -1,0 +1,105 @@
+"""Products, as loops around generated micro-kernels.
+
+A micro-kernel keeps a few rows of one panel of the result in registers. For each step of the depth it loads one row of
+the right operand's panel, and multiplies that by one broadcast element from each of its rows of the left operand. The
+rows are the outer loop, so the left operand is read from memory once, and the packed right one streams from cache.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from tilewright.ir.affine import Affine
+from tilewright.ir.dtypes import BOOL, INDEX, DType
+from tilewright.ir.statements import Gemm
+from tilewright.targets.cpu import layout, masked
+from tilewright.targets.cpu.isa import InstructionSet
+from tilewright.targets.cpu.lanes import Scope
+from tilewright.targets.cpu.microtile import row_groups
+from tilewright.targets.llvm.builder import POINTER, Code, Val
+
+_UNROLL = 4
+
+
+def emit_gemm(gemm: Gemm, scope: Scope) -> None:
+    """The operands are as `pack_operands` leaves them."""
+    code, dtype, panel = scope.code, gemm.c.buffer.dtype, layout.panel_width(gemm.b.buffer)
+    assert panel is not None
+    rows, columns = (scope.facts.interval(extent)[1] for extent in gemm.c.shape)
+    live_rows, live_columns = map(scope, gemm.live or gemm.c.shape)
+    a, b, c = (scope.address(side.buffer, side.origin) for side in (gemm.a, gemm.b, gemm.c))
+    a_stride, c_stride = (scope(layout.strides(side.buffer)[side.axes[0]]) for side in (gemm.a, gemm.c))
+    depth, clear, packed_depth = scope(gemm.a.shape[1]), scope(gemm.clear), scope(gemm.b.buffer.shape[-2])
+    is_even = Affine.of(gemm.a.shape[1]).divisor % _UNROLL == 0
+    whole = columns - columns % panel
+    column_runs = [(start, stop) for start, stop in ((0, whole), (whole, columns)) if start < stop]
+
+    first_row = 0
+    for height, count in row_groups(rows, panel // scope.isa.lanes_of(dtype), scope.isa):
+        with code.count(live_rows.min(first_row + height * count), first_row, height) as row:
+            for start, stop in column_runs:
+                kernel = MicroKernel(dtype, height, min(panel, stop - start), panel, is_even)
+                with code.count(live_columns.min(stop), start, panel) as column:
+                    left, right = a.offset(row * a_stride, dtype), b.offset(column * packed_depth, dtype)
+                    result = c.offset(row * c_stride + column, dtype)
+                    arguments = [left, a_stride, right, result, c_stride, depth, clear]
+                    code.call(kernel.define(code.module, scope.isa), arguments)
+        first_row += height * count
+
+
+@dataclass(frozen=True)
+class MicroKernel:
+    dtype: DType
+    rows: int
+    columns: int
+    panel: int
+    has_even_depth: bool
+
+    def define(self, module: Any, isa: InstructionSet) -> str:
+        name = f"product_{self.rows}x{self.columns}_{self.dtype}_panel{self.panel}" + "_even" * self.has_even_depth
+        if name in module.globals:
+            return name
+        code = Code(module, name, [POINTER, INDEX, POINTER, POINTER, INDEX, INDEX, BOOL], None)
+        code.function.attributes.add("noinline")
+        a, a_stride, b, c, c_stride, depth, clear = code.args
+        dtype, lanes = self.dtype, isa.lanes_of(self.dtype)
+        starts = range(0, self.columns, lanes)
+        cells = [(row, start) for row in range(self.rows) for start in starts]
+        totals = {cell: code.variable(code.const(0, dtype, lanes)) for cell in cells}
+        a_rows = [a.offset(a_stride * row, dtype) for row in range(self.rows)]
+
+        def step(k: Val, ahead: int) -> None:
+            b_row = b.offset(k * self.panel, dtype)
+            right = {
+                start: code.load(b_row.offset(ahead * self.panel + start, dtype), dtype, lanes) for start in starts
+            }
+            for row in range(self.rows):
+                left = code.load(a_rows[row].offset(k, dtype).offset(ahead, dtype), dtype).splat(lanes)
+                for start in starts:
+                    totals[row, start].set(_multiply_add(left, right[start], totals[row, start].get()))
+
+        unrolled = depth & -_UNROLL
+        with code.count(unrolled, step=_UNROLL) as k:
+            for ahead in range(_UNROLL):
+                step(k, ahead)
+        if not self.has_even_depth:
+            with code.count(depth, unrolled) as k:
+                step(k, 0)
+
+        def place(row: int, start: int) -> tuple[Val, Val | None]:
+            inside = [start + lane < self.columns for lane in range(lanes)]
+            return c.offset(c_stride * row + start, dtype), None if all(inside) else code.vector(inside, BOOL)
+
+        with code.when(~clear):
+            for cell, total in totals.items():
+                address, mask = place(*cell)
+                total.set(total.get() + masked.load(isa, address, dtype, lanes, mask))
+        for cell, total in totals.items():
+            address, mask = place(*cell)
+            masked.store(isa, address, total.get(), mask)
+        return code.finish()
+
+
+def _multiply_add(a: Val, b: Val, total: Val) -> Val:
+    return a.code.elementwise("fma", a, b, total) if a.dtype.is_float else a * b + total

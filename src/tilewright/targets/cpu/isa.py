@@ -1,0 +1,74 @@
+"""The instruction sets, and which of them this processor has."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cache
+
+import llvmlite.binding as llvm
+
+from tilewright.errors import DeviceError
+from tilewright.ir.dtypes import DType
+from tilewright.targets.llvm.backend import Machine
+
+
+@dataclass(frozen=True)
+class InstructionSet:
+    name: str
+    vector_bytes: int
+    registers: int
+    masked_bits: int
+    """The narrowest element that masked loads and stores handle at full speed; zero where there are none."""
+    machine: Machine
+    needs: tuple[str, ...]
+    runs_here: bool = False
+
+    @property
+    def lanes(self) -> int:
+        """How many iterations of a `Parallel` run at once."""
+        return self.vector_bytes // 4
+
+    def lanes_of(self, dtype: DType) -> int:
+        return self.vector_bytes // dtype.bytes
+
+
+_X86, _ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
+_AVX2 = ("avx2", "fma", "f16c")
+_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
+
+_BEST_FIRST = (
+    InstructionSet("avx512", 64, 32, 8, Machine(_X86, "x86-64-v4", ""), _AVX512),
+    InstructionSet("avx2", 32, 16, 0, Machine(_X86, "x86-64-v3", ""), _AVX2),
+    InstructionSet("neon", 16, 32, 0, Machine(_ARM, "generic", "+neon"), ()),
+)
+
+
+@cache
+def host_machine() -> Machine:
+    try:
+        features = llvm.get_host_cpu_features()
+    except RuntimeError:  # LLVM cannot ask on every system; the processor's name then implies them.
+        features = {}
+    flags = ",".join(f"{'+' if present else '-'}{name}" for name, present in sorted(features.items()))
+    return Machine(llvm.get_process_triple(), llvm.get_host_cpu_name(), flags)
+
+
+@cache
+def instruction_sets() -> dict[str, InstructionSet]:
+    """By name, best first. One that this processor has is tuned for it."""
+    host = host_machine()
+    architecture, flags = host.triple.partition("-")[0].replace("arm64", "aarch64"), host.features.split(",")
+    found = {}
+    for isa in _BEST_FIRST:
+        if isa.machine.triple.startswith(architecture) and all(f"+{name}" in flags for name in isa.needs):
+            disabled = ",-avx512f" if isa.name == "avx2" else ""
+            isa = replace(isa, machine=replace(host, features=host.features + disabled), runs_here=True)
+        found[isa.name] = isa
+    return found
+
+
+def best_instruction_set() -> InstructionSet:
+    for isa in instruction_sets().values():
+        if isa.runs_here:
+            return isa
+    raise DeviceError("this processor has neither AVX2 with FMA nor NEON", 'Use target="interpret".')

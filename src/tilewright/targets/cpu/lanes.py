@@ -1,0 +1,209 @@
+"""Evaluates expressions and memory accesses for several iterations of a loop at once, one in each lane.
+
+A value that is the same in every lane stays a scalar. An address that grows by one element a lane is one vector
+access; any other is a gather. A bounds check is emitted only where the facts do not prove it, and becomes a mask.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+from tilewright.ir import build
+from tilewright.ir.affine import Affine
+from tilewright.ir.dtypes import INDEX, INT32, UINT64
+from tilewright.ir.expressions import Apply, Buffer, Cast, Expr, Load, Var
+from tilewright.ir.facts import Facts
+from tilewright.ir.operators import COMPARISONS, Op
+from tilewright.ir.simplify import fit_int32, narrowed, simplify
+from tilewright.targets.cpu import layout, masked
+from tilewright.targets.cpu.isa import InstructionSet
+from tilewright.targets.llvm import conversions
+from tilewright.targets.llvm.builder import Code, Loop, Val, Variable
+from tilewright.targets.llvm.expressions import Evaluator
+
+
+@dataclass(frozen=True)
+class Lanes:
+    """`var` is `values[var] + lane`, in the lanes that `mask` has on. `varying` are the names that differ by lane."""
+
+    var: Var
+    count: int
+    mask: Val | None = None
+    varying: set[Var | Buffer] = field(default_factory=set)
+
+
+@dataclass(frozen=True)
+class Scope:
+    """Everything needed to emit code at one point of a function. The dictionaries are shared between its scopes."""
+
+    code: Code
+    isa: InstructionSet
+    facts: Facts
+    values: dict[Var, Val]
+    addresses: dict[Buffer, Val]
+    variables: dict[Buffer, Variable] = field(default_factory=dict)
+    lanes: Lanes | None = None
+    loop: Loop | None = None
+
+    def __call__(self, expr: Expr) -> Val:
+        return LaneEvaluator(self)(expr)
+
+    def counting(self, var: Var, extent: Expr) -> Scope:
+        return replace(self, facts=self.facts.counting([(var, extent)]))
+
+    def address(self, buffer: Buffer, indices: tuple[Expr, ...]) -> Val:
+        return self.addresses[buffer].offset(self(layout.element_offset(buffer, indices)), layout.storage_type(buffer))
+
+    def lanes_for(self, extent: Expr) -> int:
+        """A full vector, or for a short loop the least power of two that covers it."""
+        return min(self.isa.lanes, 1 << max(self.facts.interval(extent)[1] - 1, 1).bit_length())
+
+    def vectors(self, var: Var, extent: Expr) -> Iterator[Scope]:
+        """Emit a loop over whole vectors and then a masked tail. Each scope yielded needs the body emitted in it."""
+        code, inner, count, size = self.code, self.counting(var, extent), self.lanes_for(extent), self(extent)
+        whole = size.max(0) & -count
+        if self.facts.interval(extent)[1] >= count:
+            with code.count(whole, step=count) as self.values[var]:
+                yield replace(inner, lanes=Lanes(var, count))
+        if Affine.of(extent).divisor % count:
+            with code.when(whole < size):
+                self.values[var] = whole
+                yield replace(
+                    inner, lanes=Lanes(var, count, code.vector(range(count), INT32) < (size - whole).to(INT32))
+                )
+
+
+def varies(expr: Expr, var: Var, varying: set[Var | Buffer]) -> bool:
+    return (
+        var in expr.variables or not varying.isdisjoint(expr.variables) or any(x.buffer in varying for x in expr.loads)
+    )
+
+
+class LaneEvaluator(Evaluator):
+    def __init__(self, scope: Scope) -> None:
+        super().__init__(scope.code, scope.values)
+        self.scope, self.facts, self.lanes = scope, scope.facts, scope.lanes
+        self.first_lane = self if scope.lanes is None else LaneEvaluator(replace(scope, lanes=None))
+
+    def varies(self, expr: Expr) -> bool:
+        return self.lanes is not None and varies(expr, self.lanes.var, self.lanes.varying)
+
+    def lane_step(self, index: Expr) -> int | None:
+        """The constant difference between one lane's value and the next, if there is one."""
+        if self.lanes is None:
+            return 0
+        terms, var = Affine.of(index).terms, self.lanes.var
+        return None if any(atom is not var and self.varies(atom) for atom in terms) else terms.get(var, 0)
+
+    def emit(self, expr: Expr) -> Val:
+        if self.lanes is None:
+            return super().emit(expr)
+        if not self.varies(expr):
+            return self.first_lane(expr)
+        # Vectors of 64-bit indices fill two registers and lack many instructions, so they are avoided where possible.
+        match expr:
+            case self.lanes.var | Cast(value=self.lanes.var) if expr.dtype in (INDEX, INT32):
+                first = self.values[self.lanes.var].to(expr.dtype)
+                return first + self.code.vector(range(self.lanes.count), expr.dtype)
+            case Cast(value=wide) if wide.dtype is INDEX and (expr.dtype.bits <= 32 or expr.dtype.is_float):
+                fits = fit_int32([wide], self.facts) or expr.dtype.is_integer
+                if fits and (narrow := narrowed(wide, self.facts)) is not expr:
+                    return conversions.convert(self(narrow), INT32, expr.dtype)
+            case Apply(args=(a, b)) if expr.op in COMPARISONS and a.dtype is INDEX:
+                if fit_int32(expr.args, self.facts):
+                    return self(build.apply(expr.op, narrowed(a, self.facts), narrowed(b, self.facts)))
+                if (mask := self._linear_comparison(expr.op, a, b)) is not None:
+                    return mask
+        return super().emit(expr)
+
+    def _linear_comparison(self, op: Op, a: Expr, b: Expr) -> Val | None:
+        gap = build.sub(b, a)
+        step = self.lane_step(gap)
+        if op not in (Op.LT, Op.LE) or step not in (1, -1) or not all(map(self.facts.is_exact, (a, b, gap))):
+            return None
+        assert self.lanes is not None
+        gaps = self._near_zero(self.first_lane(gap)) + self.code.vector(range(0, step * self.lanes.count, step), INT32)
+        return gaps > 0 if op is Op.LT else gaps >= 0
+
+    @staticmethod
+    def _near_zero(index: Val) -> Val:
+        """An index as 32 bits, still on the same side of every lane number."""
+        return index.max(-1024).min(1024).to(INT32)
+
+    def _in_range(self, buffer: Buffer, indices: tuple[Expr, ...]) -> Val | None:
+        """The checks that are not proved, or None if all are."""
+        checks = []
+        for index, size in zip(indices, buffer.shape, strict=True):
+            if self.facts.proves_in_range(index, size):
+                continue
+            if self.lanes and self.lane_step(index) == 1:
+                first, lane = self.first_lane(index), self.code.vector(range(self.lanes.count), INT32)
+                checks.append((lane >= self._near_zero(-first)) & (lane < self._near_zero(self(size) - first)))
+            elif self.varies(index) and fit_int32((index, size), self.facts):
+                narrow = self(narrowed(index, self.facts))
+                checks.append((narrow >= 0) & (narrow < self(size).to(INT32)))
+            else:
+                checks.append(self(index).to(UINT64) < self(size).to(UINT64))
+        return _conjunction(*checks)
+
+    def _place(self, buffer: Buffer, indices: tuple[Expr, ...]) -> tuple[Val, int]:
+        """The address of an access, and how many lanes it spans."""
+        base, element = self.scope.addresses[buffer], layout.storage_type(buffer)
+        offset = layout.element_offset(buffer, indices)
+        if self.lanes is None or not self.varies(offset):
+            return base.offset(self.first_lane(offset), element), 1
+        if self._is_contiguous(buffer, indices):
+            return base.offset(self.first_lane(offset), element), self.lanes.count
+        form = Affine.of(simplify(offset, Facts()))
+        spread = Affine({atom: factor for atom, factor in form.terms.items() if self.varies(atom)}).expr
+        base = base.offset(self.first_lane((form - Affine.of(spread)).expr), element)
+        spread = narrowed(spread, self.facts) if fit_int32([spread], self.facts) else spread
+        return base.offset(self(spread).splat(self.lanes.count), element), self.lanes.count
+
+    def _is_contiguous(self, buffer: Buffer, indices: tuple[Expr, ...]) -> bool:
+        assert self.lanes is not None
+        moving = [
+            (self.lane_step(index), stride)
+            for index, stride in zip(indices, layout.strides(buffer), strict=True)
+            if self.varies(index)
+        ]
+        if panel := layout.panel_width(buffer):  # No vector may straddle two panels.
+            start = Affine.of(indices[-1]) - Affine.of(self.lanes.var)
+            if panel % self.lanes.count or start.divisor % self.lanes.count:
+                return False
+        return moving == [(1, build.ONE)]
+
+    def _mask(self, in_range: Val | None, lanes: int) -> Val | None:
+        return _conjunction(in_range, self.lanes.mask) if self.lanes and lanes > 1 else in_range
+
+    def load(self, load: Load) -> Val:
+        buffer, element = load.buffer, layout.storage_type(load.buffer)
+        if buffer.space == "var":
+            return self.scope.variables[buffer].get()
+        (address, lanes), in_range = self._place(buffer, load.indices), self._in_range(buffer, load.indices)
+        raw = masked.load(self.scope.isa, address, conversions.stored_type(element), lanes, self._mask(in_range, lanes))
+        value = conversions.from_stored(raw, element)
+        if in_range is not None and buffer.safe_value:
+            return self.code.select(in_range, value, self(buffer.safe_value))
+        return value
+
+    def store(self, buffer: Buffer, indices: tuple[Expr, ...], value: Val) -> None:
+        if buffer.space == "var":
+            variable, mask = self.scope.variables[buffer], self.lanes and self.lanes.mask
+            return variable.set(value if mask is None else self.code.select(mask, value, variable.get()))
+        (address, lanes), element = self._place(buffer, indices), layout.storage_type(buffer)
+        if lanes < value.lanes:  # Every lane writes one place; of those that are on, the last wins.
+            address, lanes = address.offset(self.code.const(0, INT32, value.lanes)), value.lanes
+        if element is not buffer.dtype:
+            value = conversions.convert(value, buffer.dtype, element)
+        raw = conversions.to_stored(value, element).splat(lanes)
+        return masked.store(self.scope.isa, address, raw, self._mask(self._in_range(buffer, indices), lanes))
+
+
+def _conjunction(*conditions: Val | None) -> Val | None:
+    result = None
+    for condition in conditions:
+        if condition is not None:
+            result = condition if result is None else result & condition
+    return result

@@ -1,0 +1,70 @@
+"""Where each element of a buffer lies in memory."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import reduce
+
+from tilewright.ir import build
+from tilewright.ir.dtypes import DType
+from tilewright.ir.expressions import Buffer, Const, Expr
+from tilewright.ir.statements import Region
+
+CACHE_LINE = 64
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class PackedTile(Buffer):
+    """A product's operand, held as `storage` so that the copy into it does the widening.
+
+    With a `panel` width, each matrix (the last two axes) is cut into strips of that many columns, and the strips are
+    stored one after another: a micro-kernel then reads its strip from start to end.
+    """
+
+    storage: DType = field(kw_only=True)
+    panel: int | None = field(default=None, kw_only=True)
+
+
+def storage_type(buffer: Buffer) -> DType:
+    return buffer.storage if isinstance(buffer, PackedTile) else buffer.dtype
+
+
+def panel_width(buffer: Buffer) -> int | None:
+    return buffer.panel if isinstance(buffer, PackedTile) else None
+
+
+def _padded_shape(tile: Buffer) -> tuple[Expr, ...]:
+    if len(tile.shape) < 2 or not isinstance(columns := tile.shape[-1], Const):
+        return tile.shape
+    if panel := panel_width(tile):
+        return (*tile.shape[:-1], build.mul(build.ceildiv(columns, panel), panel))
+    # Rows a large power of two apart would all fall in the same few cache sets.
+    size = storage_type(tile).bytes
+    return (*tile.shape[:-1], build.add(columns, CACHE_LINE // size * (columns.value * size % 1024 == 0)))
+
+
+def strides(buffer: Buffer) -> tuple[Expr, ...]:
+    """In elements. For a matrix in panels, the last two are those within a panel."""
+    if buffer.space == "global":
+        return buffer.strides or build.row_major_strides(buffer.shape)
+    steps = build.row_major_strides(_padded_shape(buffer))
+    return (*steps[:-2], build.index(panel), build.ONE) if (panel := panel_width(buffer)) else steps
+
+
+def element_offset(buffer: Buffer, indices: Sequence[Expr]) -> Expr:
+    parts = list(map(build.mul, indices, strides(buffer)))
+    if panel := panel_width(buffer):
+        strip = build.mul(build.floordiv(indices[-1], panel), build.mul(buffer.shape[-2], panel))
+        parts[-1] = build.add(strip, build.floormod(indices[-1], panel))
+    return reduce(build.add, parts, build.index(0))
+
+
+def tile_bytes(tile: Buffer) -> Expr:
+    return build.product([storage_type(tile).bytes, *_padded_shape(tile)])
+
+
+def contiguous_axis(region: Region) -> int | None:
+    """Which of a region's axes runs along consecutive memory."""
+    steps = strides(region.buffer)
+    return next((n for n, axis in reversed(list(enumerate(region.axes))) if steps[axis] is build.ONE), None)

@@ -1,0 +1,117 @@
+"""A whole kernel as an LLVM module: the host's entry, and for each launch a task that runs a range of its blocks."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from tilewright.ir import build
+from tilewright.ir.dtypes import FLOAT64, INDEX
+from tilewright.ir.effects import buffers_read, buffers_written
+from tilewright.ir.expressions import Buffer, Var
+from tilewright.ir.facts import Facts
+from tilewright.ir.statements import Assert, Block, Function, Launch
+from tilewright.ir.traversal import allocated, bound_variables, used_variables
+from tilewright.passes.report import Report
+from tilewright.targets.cpu import abi
+from tilewright.targets.cpu.cost import block_nanoseconds
+from tilewright.targets.cpu.isa import InstructionSet
+from tilewright.targets.cpu.lanes import Scope
+from tilewright.targets.cpu.layout import CACHE_LINE, tile_bytes
+from tilewright.targets.cpu.statements import StatementEmitter
+from tilewright.targets.llvm.builder import POINTER, Code, Val, new_module
+
+_MAX_BLOCKS = 2.0**62
+
+
+class KernelModule:
+    def __init__(self, function: Function, isa: InstructionSet, report: Report) -> None:
+        self.module: Any = new_module()
+        self.assertions: list[Assert] = []
+        self._function, self._isa = function, isa
+        self._emitter = StatementEmitter(report, self.assertions, self._launch)
+        code = Code(self.module, abi.ENTRY, [POINTER, INDEX], INDEX, exported=True)
+        frame, self._serial = code.args
+        names = abi.entry_names(function)
+        self._emitter.block(function.body, self._scope(code, Facts(), names, abi.read_frame(frame, names)))
+        code.finish(0)
+
+    def _scope(self, code: Code, facts: Facts, names: Sequence[abi.Name], values: Sequence[Val]) -> Scope:
+        pairs = list(zip(names, values, strict=True))
+        scalars = {name: value for name, value in pairs if isinstance(name, Var)}
+        return Scope(code, self._isa, facts, scalars, {name: at for name, at in pairs if isinstance(name, Buffer)})
+
+    def _launch(self, launch: Launch, host: Scope) -> None:
+        code = host.code
+        blocks, rough_count = code.const(1, INDEX), code.const(1, FLOAT64)
+        for extent in launch.extents:
+            size = host(extent).max(0)
+            blocks, rough_count = blocks * size, rough_count * size.to(FLOAT64)
+        self.assertions.append(Assert(build.FALSE, "a grid has fewer than 2⁶² blocks", location=launch.location))
+        with code.when(rough_count >= _MAX_BLOCKS, likely=False):
+            code.ret(len(self.assertions))
+        cost = host(block_nanoseconds(launch, self._isa.lanes))
+        workers = host.values[launch.workers] = code.call(abi.PLAN, [blocks, cost, self._serial], INDEX)
+
+        # Sizes may be needed for addressing even where no expression names them.
+        free = {*used_variables([launch]), *self._function.sizes, *self._function.params} - bound_variables([launch])
+        touched = buffers_read([launch]) | buffers_written([launch])
+        captured: dict[abi.Name, Val] = {tensor: at for tensor, at in host.addresses.items() if tensor in touched}
+        captured |= {var: value for var, value in host.values.items() if var in free}
+        task = code.address_of(self._task(launch, list(captured), host.facts))
+        frame = abi.write_frame(code, list(captured.values()))
+        status = code.call(abi.RUN, [task, frame, blocks, cost, workers, _place_tiles(launch, host)[1]], INDEX)
+        with code.when(status.ne(0), likely=False):
+            code.ret(status)
+
+    def _task(self, launch: Launch, captured: list[abi.Name], facts: Facts) -> str:
+        code = Code(self.module, self.module.get_unique_name("task"), [POINTER, POINTER, INDEX, INDEX, INDEX], INDEX)
+        frame, scratch, first, stop, is_fresh = code.args
+        values = abi.read_frame(frame, captured)
+        scope = self._scope(code, facts, captured, values)
+        offsets, _ = _place_tiles(launch, scope)
+        names, values = [*captured, *offsets], [*values, *(scratch.offset(offset) for offset in offsets.values())]
+        if launch.setup:
+            with code.when(is_fresh.ne(0)):
+                code.call(self._routine("setup", launch.setup, names, facts), values, INDEX)
+        block = self._routine("block", launch.body, [*names, *launch.vars], facts.counting(launch.counters))
+        with code.count(stop, first) as number:
+            status = code.call(block, [*values, *_block_indices(launch, number, scope)], INDEX)
+            with code.when(status.ne(0), likely=False):
+                code.ret(status)
+        return code.finish(0)
+
+    def _routine(self, name: str, body: Block, names: list[abi.Name], facts: Facts) -> str:
+        """A function with a parameter for each name, which is the way to tell LLVM what cannot overlap."""
+        types = [name.dtype.working if isinstance(name, Var) else POINTER for name in names]
+        code = Code(self.module, self.module.get_unique_name(name), types, INDEX)
+        for parameter, argument in zip(names, code.args, strict=True):
+            if isinstance(parameter, Buffer) and (parameter.is_tile or self._function.disjoint):
+                argument.ref.add_attribute("noalias")
+        self._emitter.block(body, self._scope(code, facts, names, code.args))
+        return code.finish(0)
+
+
+def _place_tiles(launch: Launch, scope: Scope) -> tuple[dict[Buffer, Val], Val]:
+    """Each tile's offset in a worker's scratch memory, and the size of that memory."""
+    offsets, end = {}, scope.code.const(0, INDEX)
+    for tile in allocated(Block(launch.setup + launch.body)):
+        if tile.is_tile:
+            # The spare line keeps tiles of equal size from sharing their cache sets.
+            offsets[tile], end = end, end + ((scope(tile_bytes(tile)) + (2 * CACHE_LINE - 1)) & -CACHE_LINE)
+    return offsets, end
+
+
+def _block_indices(launch: Launch, number: Val, scope: Scope) -> list[Val]:
+    """The position in the grid of the block that is `number`-th in the launch's order."""
+    extents, indices = [scope(extent) for extent in launch.extents], {}
+    if order := launch.order:
+        across, down, width = extents[order.across], extents[order.down], scope(order.width)
+        within, number = number % (across * down), number // (across * down)
+        strip_start, within = within // (width * down) * width, within % (width * down)
+        strip_width = width.min(across - strip_start)
+        indices = {order.across: strip_start + within % strip_width, order.down: within // strip_width}
+    for axis, extent in enumerate(extents):
+        if axis not in indices:
+            indices[axis], number = number % extent, number // extent
+    return [indices[axis] for axis in range(len(extents))]

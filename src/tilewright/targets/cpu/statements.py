@@ -1,0 +1,113 @@
+"""Emits statements. Under a condition that differs by lane, both sides run, each with its lanes masked."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from tilewright.ir import statements as s
+from tilewright.ir.expressions import Expr, Var
+from tilewright.passes.report import Report
+from tilewright.targets.cpu.gemm import emit_gemm
+from tilewright.targets.cpu.lanes import LaneEvaluator, Scope
+from tilewright.targets.cpu.reduce import emit_reduce
+from tilewright.targets.cpu.transpose import emit_transpose
+from tilewright.targets.cpu.vectorize import lane_variable
+from tilewright.targets.llvm.builder import Val
+
+
+@dataclass
+class StatementEmitter:
+    """A function that it fills returns 0, or 1 plus the position in `assertions` of one that failed."""
+
+    report: Report
+    assertions: list[s.Assert]
+    emit_launch: Callable[[s.Launch, Scope], None]
+
+    def block(self, block: s.Block, scope: Scope) -> None:
+        for stmt in block:
+            self.statement(stmt, scope)
+
+    def statement(self, stmt: s.Stmt, scope: Scope) -> None:
+        code, lanes = scope.code, scope.lanes
+        match stmt:
+            case s.Let():
+                evaluator = LaneEvaluator(scope)
+                scope.values[stmt.var] = evaluator(stmt.value)
+                if lanes and evaluator.varies(stmt.value):
+                    lanes.varying.add(stmt.var)
+            case s.Alloc() if stmt.buffer.space == "var":
+                zero = code.const(0, stmt.buffer.dtype.working, lanes.count if lanes else 1)
+                scope.variables[stmt.buffer] = code.variable(zero)
+                if lanes:
+                    lanes.varying.add(stmt.buffer)
+            case s.Store():
+                evaluator = LaneEvaluator(scope)
+                evaluator.store(stmt.buffer, stmt.indices, evaluator(stmt.value))
+            case s.If():
+                self._branch(stmt, scope)
+            case s.For():
+                self._serial(stmt.counters, scope, lambda inner: self.block(stmt.body, inner))
+            case s.While():
+                with code.forever() as loop:
+                    code.exit_when(~scope(stmt.condition), loop.exit)
+                    self.block(stmt.body, replace(scope, loop=loop))
+            case s.Break() | s.Continue():
+                assert scope.loop
+                code.jump(scope.loop.exit if isinstance(stmt, s.Break) else scope.loop.repeat)
+            case s.Assert():
+                self.assertions.append(stmt)
+                with code.when(_active(~scope(stmt.condition), scope).any(), likely=False):
+                    code.ret(len(self.assertions))
+            case s.Parallel():
+                self._parallel(stmt, scope)
+            case s.Launch():
+                self.emit_launch(stmt, scope)
+            case s.Gemm():
+                emit_gemm(stmt, scope)
+            case s.Copy():
+                emit_transpose(stmt, scope)
+            case s.Reduce():
+                emit_reduce(stmt, scope)
+            case _:
+                assert isinstance(stmt, s.Alloc), "tiles are placed when the launch starts"
+
+    def _branch(self, stmt: s.If, scope: Scope) -> None:
+        code, condition = scope.code, scope(stmt.condition)
+        sides = [
+            (block, replace(scope, facts=scope.facts.inside(stmt, block))) for block in (stmt.then, stmt.otherwise)
+        ]
+        if scope.lanes is None or condition.lanes == 1:
+            with code.either(condition) as arms:
+                for arm, (block, inner) in zip(arms, sides, strict=True):
+                    with arm:
+                        self.block(block, inner)
+            return
+        for taken, (block, inner) in zip((condition, ~condition), sides, strict=True):
+            if block:
+                mask = _active(taken, scope)
+                # Not only for speed: what the condition proves of a scalar access holds only if some lane passed.
+                with code.when(mask.any()):
+                    self.block(block, replace(inner, lanes=replace(scope.lanes, mask=mask)))
+
+    def _serial(self, counters: tuple[tuple[Var, Expr], ...], scope: Scope, body: Callable[[Scope], None]) -> None:
+        if not counters:
+            return body(scope)
+        var, extent = counters[0]
+        with scope.code.counted(scope(extent)) as (scope.values[var], loop):
+            return self._serial(counters[1:], replace(scope.counting(var, extent), loop=loop), body)
+
+    def _parallel(self, loop: s.Parallel, scope: Scope) -> None:
+        var = lane_variable(loop, scope.isa.lanes)
+
+        def innermost(outer: Scope) -> None:
+            for inner in [outer] if var is None else outer.vectors(var, dict(loop.counters)[var]):
+                self.block(loop.body, inner)
+
+        if var is None and not any(isinstance(stmt, s.Parallel) for stmt in loop.body):
+            self.report.note(loop, "scalar", "not vectorised: its iterations take different paths through a loop")
+        self._serial(tuple(counter for counter in loop.counters if counter[0] is not var), scope, innermost)
+
+
+def _active(condition: Val, scope: Scope) -> Val:
+    return condition if scope.lanes is None or scope.lanes.mask is None else condition & scope.lanes.mask

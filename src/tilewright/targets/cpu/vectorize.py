@@ -1,0 +1,50 @@
+"""Chooses the variable of a parallel loop whose iterations become a vector's lanes."""
+
+from __future__ import annotations
+
+from tilewright.ir import build
+from tilewright.ir.affine import Affine
+from tilewright.ir.effects import regions_read
+from tilewright.ir.expressions import Buffer, Var, static_value
+from tilewright.ir.statements import Alloc, Break, Continue, For, Let, Parallel, Region, While
+from tilewright.ir.traversal import walk
+from tilewright.targets.cpu.lanes import varies
+from tilewright.targets.cpu.layout import strides
+
+_GATHER_COST, _SCATTER_COST = 6, 12  # In contiguous accesses.
+
+
+def lane_variable(loop: Parallel, lanes: int) -> Var | None:
+    """The cheapest choice, the last on a tie; None where lanes would have to part ways in a loop."""
+
+    def cost(var: Var) -> float:
+        accesses = sum(
+            _cost(element, var, penalty)
+            for stmt in walk(loop.body)
+            for elements, penalty in ((regions_read(stmt), _GATHER_COST), (stmt.writes, _SCATTER_COST))
+            for element in elements
+        )
+        return (1 + accesses) / min(static_value(dict(loop.counters)[var]) or lanes, lanes)
+
+    return min((var for var in reversed(loop.vars) if _runs_in_step(loop, var)), key=cost, default=None)
+
+
+def _cost(element: Region, var: Var, penalty: int) -> int:
+    steps = (Affine.of(index).step(var) for index in element.origin)
+    moving = [(step, stride) for step, stride in zip(steps, strides(element.buffer), strict=True) if step != 0]
+    return 1 if moving in ([], [(1, build.ONE)]) else penalty
+
+
+def _runs_in_step(loop: Parallel, var: Var) -> bool:
+    varying: set[Var | Buffer] = set()
+    for stmt in walk(loop.body):
+        match stmt:
+            case Let() if varies(stmt.value, var, varying):
+                varying.add(stmt.var)
+            case Alloc():
+                varying.add(stmt.buffer)
+            case For() if varies(stmt.extent, var, varying):
+                return False
+            case While() | Break() | Continue() | Parallel():
+                return False
+    return True

@@ -1,0 +1,60 @@
+"""Runs LLVM: optimisation, and assembly or object code. None of its global options is touched."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cache, cached_property
+from threading import RLock
+from typing import Any
+
+import llvmlite.binding as llvm
+
+LOCK = RLock()
+"""Target machines are shared, and are not safe to use from two threads at once."""
+
+
+@dataclass(frozen=True)
+class Machine:
+    triple: str
+    cpu: str
+    features: str
+
+
+@cache
+def target_machine(machine: Machine, effort: int = 2) -> Any:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    target = llvm.Target.from_triple(machine.triple)
+    return target.create_target_machine(machine.cpu, machine.features, opt=effort, reloc="pic", codemodel="small")
+
+
+class Compilation:
+    """A module, optimised for a machine. With `optimize` off, only its locals are put in registers."""
+
+    def __init__(self, module: Any, machine: Machine, *, optimize: bool = True) -> None:
+        with LOCK:
+            self._machine = target_machine(machine, 2 if optimize else 0)
+            module.triple, module.data_layout = machine.triple, str(self._machine.target_data)
+            with llvm.create_context() as context, llvm.parse_assembly(str(module), context) as parsed:
+                parsed.verify()
+                self._run_passes(parsed, optimize)
+                self.text: str = str(parsed)
+                self.object_code: bytes = self._machine.emit_object(parsed)
+
+    def _run_passes(self, parsed: Any, optimize: bool) -> None:
+        options = llvm.create_pipeline_tuning_options(speed_level=2)
+        # Vectors and unrolling are chosen where the code is generated.
+        options.loop_vectorization = options.slp_vectorization = False
+        options.loop_unrolling = options.loop_interleaving = False
+        with llvm.create_pass_builder(self._machine, options) as builder:
+            passes = builder.getModulePassManager() if optimize else llvm.create_new_module_pass_manager()
+            if not optimize:
+                passes.add_sroa_pass()
+                passes.add_simplify_cfg_pass()
+            passes.run(parsed, builder)
+            passes.close()
+
+    @cached_property
+    def assembly(self) -> str:
+        with LOCK, llvm.create_context() as context, llvm.parse_assembly(self.text, context) as parsed:
+            return str(self._machine.emit_assembly(parsed))

@@ -1,0 +1,73 @@
+"""Conversions, and the way between a type's form in memory and its form in a register.
+
+A float narrower than 32 bits lives in a register as the float32 of the same value, and in memory as an integer.
+"""
+
+from __future__ import annotations
+
+from tilewright.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, UINT8, UINT16, UINT32, DType
+from tilewright.targets.llvm.builder import Val
+
+
+def stored_type(dtype: DType) -> DType:
+    return {BOOL: UINT8, FLOAT16: UINT16, BFLOAT16: UINT16}.get(dtype, dtype)
+
+
+def from_stored(raw: Val, dtype: DType) -> Val:
+    if dtype is FLOAT16:
+        return raw.bits_as(FLOAT16).to(FLOAT32)
+    if dtype is BFLOAT16:
+        return (raw.to(UINT32) << 16).bits_as(FLOAT32)
+    return raw.ne(0) if dtype is BOOL else raw
+
+
+def to_stored(value: Val, dtype: DType) -> Val:
+    """`value` is one that `dtype` holds exactly."""
+    if dtype is FLOAT16:
+        return value.to(FLOAT16).bits_as(UINT16)
+    if dtype is BFLOAT16:
+        return (value.bits_as(UINT32) >> 16).to(UINT16)
+    return value.to(stored_type(dtype))
+
+
+def rounded(value: Val, dtype: DType) -> Val:
+    """Round the result of arithmetic in `dtype.working` to `dtype`."""
+    if dtype is FLOAT16:
+        return value.to(FLOAT16).to(FLOAT32)
+    if dtype is BFLOAT16:
+        bits = value.bits_as(UINT32)
+        nearest_even = bits + 0x7FFF + ((bits >> 16) & 1)
+        # The carry would turn some NaNs into infinity or zero.
+        return (value.code.select(value.ne(value), bits | 0x400000, nearest_even) & 0xFFFF0000).bits_as(FLOAT32)
+    return value
+
+
+def convert(value: Val, source: DType, target: DType) -> Val:
+    """The meaning is `ir.operators.convert`'s."""
+    if source is target:
+        return value
+    if target is BOOL:
+        return value.ne(0)
+    if source.is_float and target.is_integer:
+        return _saturated(value, target)
+    if target.holds(source):
+        return value.to(target.working)
+    if target.working is not target and not target.working.holds(source):
+        value = _round_to_odd_float32(value.to(FLOAT64))
+    return rounded(value.to(target.working), target)
+
+
+def _saturated(value: Val, target: DType) -> Val:
+    select, (lowest, highest) = value.code.select, target.limits
+    # Both ends are zero or a power of two, so every float type holds them.
+    is_low, is_high = value <= float(lowest), value >= float(highest + 1)
+    inside = select(is_low | is_high | value.ne(value), 0.0, value)
+    whole = inside.to(INT32 if target.bits < 32 else target).to(target)
+    return select(is_low, lowest, select(is_high, highest, whole))
+
+
+def _round_to_odd_float32(value: Val) -> Val:
+    code, nearest = value.code, value.to(FLOAT32)
+    back = nearest.to(FLOAT64)
+    overshot = code.elementwise("fabs", back) > code.elementwise("fabs", value)
+    return ((nearest.bits_as(UINT32) - overshot.to(UINT32)) | back.ne(value).to(UINT32)).bits_as(FLOAT32)
