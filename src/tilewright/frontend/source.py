@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import ast
 import inspect
+import linecache
 import sys
 from collections.abc import Callable
 from functools import cached_property, lru_cache
+from tokenize import TokenError
 from traceback import walk_stack
 from types import CellType, CodeType, FunctionType
 from typing import Any
@@ -82,21 +84,22 @@ def _enclosing_locals(code: CodeType) -> dict[str, object]:
 
 def _parse(code: CodeType, location: Location) -> ast.FunctionDef:
     try:
-        lines, first_line = inspect.getsourcelines(code)
+        linecache.checkcache(code.co_filename)
+        lines = inspect.getblock(linecache.getlines(code.co_filename)[code.co_firstlineno - 1 :])
         indented = lines[0][0].isspace()
         # Dedenting would move the columns, and change multi-line strings.
         module = ast.parse("if True:\n" * indented + "".join(lines))
         definition = next(node for node in ast.walk(module) if isinstance(node, ast.FunctionDef))
         if definition.name != code.co_name:
             raise OSError("the file has changed")
-    except (OSError, SyntaxError, StopIteration) as error:
+    except (OSError, IndexError, SyntaxError, StopIteration, TokenError) as error:
         raise CompileError(
             f"the source of `{code.co_name}` cannot be read, and Tilewright traces a kernel from its source",
             "Define it in a file or a notebook cell, not at the plain Python prompt, in `python -c` or through `exec`. "
             "If its file has changed, import it again.",
             location,
         ) from error
-    return ast.increment_lineno(definition, first_line - 1 - indented)
+    return ast.increment_lineno(definition, code.co_firstlineno - 1 - indented)
 
 
 @lru_cache(maxsize=256)

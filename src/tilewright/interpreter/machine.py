@@ -17,7 +17,7 @@ from tilewright.interpreter import memory, tiles
 from tilewright.ir import build
 from tilewright.ir import statements as s
 from tilewright.ir.expressions import Apply, Buffer, Cast, Const, Expr, Load, Reinterpret, Select, Var
-from tilewright.ir.operators import Array, convert, evaluate
+from tilewright.ir.operators import Array, convert, evaluate, reinterpret
 from tilewright.ir.printer import format_shape
 
 _LANES_AT_ONCE = 1 << 20
@@ -32,7 +32,7 @@ def run(function: s.Function, arguments: Mapping[Buffer | Var, Array]) -> None:
 class _Machine:
     def __init__(self, arguments: Mapping[Buffer | Var, Array]) -> None:
         self.values: dict[Buffer | Var, Array] = {
-            name: name.dtype.numpy.type(value) if isinstance(name, Var) else value for name, value in arguments.items()
+            name: name.dtype.working.numpy.type(value) if isinstance(name, Var) else value for name, value in arguments.items()
         }
         self.active: Array = np.True_
         self.broken: Array = np.False_
@@ -62,7 +62,7 @@ class _Machine:
         operands = [self.evaluate(operand, lanes, known) for operand in expr.operands]
         match expr:
             case Const():
-                return expr.dtype.numpy.type(expr.value)
+                return expr.dtype.working.numpy.type(expr.value)
             case Var():
                 return self.values[expr]
             case Apply():
@@ -70,7 +70,7 @@ class _Machine:
             case Cast():
                 return convert(operands[0], expr.value.dtype, expr.dtype)
             case Reinterpret():
-                return np.asarray(operands[0]).view(expr.dtype.numpy)
+                return reinterpret(operands[0], expr.value.dtype, expr.dtype)
         assert isinstance(expr, Load)
         if expr.buffer.space == "var":
             return self.values[expr.buffer]
@@ -97,7 +97,7 @@ class _Machine:
         )
 
     def read(self, region: s.Region) -> Array:
-        return self.window(region).read(build.safe_value(region.buffer).value)
+        return self.window(region).read(self.evaluate(build.safe_value(region.buffer)))
 
     def block(self, block: s.Block) -> None:
         for stmt in block:

@@ -1,4 +1,7 @@
-"""Reading and writing NumPy arrays under the IR's rule: outside, a read gives the safe value and a write is dropped."""
+"""Reading and writing NumPy arrays under the IR's rule: outside, a read gives the safe value and a write is dropped.
+
+What is read has the safe value's type, which for a narrow float is float32.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +17,7 @@ from tilewright.ir.operators import Array
 def poisoned(shape: Sequence[int], dtype: DType) -> Array:
     """Fresh memory, holding values that are hard to mistake for a result."""
     pattern = np.nan if dtype.is_float else True if dtype is BOOL else dtype.wrap(0x5A5A5A5A5A5A5A5A)
-    return np.full(shape, pattern, dtype.numpy)
+    return np.full(shape, pattern, dtype.working.numpy)
 
 
 def within(array: Array, indices: Sequence[Array]) -> Array:
@@ -26,10 +29,11 @@ def within(array: Array, indices: Sequence[Array]) -> Array:
 
 def gather(array: Array, indices: Sequence[Array], inside: Array, safe_value: Array) -> Array:
     if inside.all():
-        return array[tuple(indices)]
+        return array[tuple(indices)].astype(safe_value.dtype)
     if not inside.any():
         return safe_value
-    return np.where(inside, array[tuple(np.where(inside, index, 0) for index in indices)], safe_value)
+    found = array[tuple(np.where(inside, index, 0) for index in indices)]
+    return np.where(inside, found.astype(safe_value.dtype), safe_value)
 
 
 def scatter(array: Array, indices: Sequence[Array], wanted: Array, value: Array) -> None:
@@ -62,7 +66,7 @@ class Window:
         return view, place
 
     def read(self, safe_value: Array) -> Array:
-        values = np.full(self.shape, safe_value, self.array.dtype)
+        values = np.full(self.shape, safe_value)
         if overlap := self._overlap():
             values[overlap[1]] = overlap[0]
         return values

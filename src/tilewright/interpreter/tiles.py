@@ -31,4 +31,4 @@ def reduction(reduce: Reduce, source: Array, old: Array | None) -> Array:
     extremes = {Op.MAX: np.maximum, Op.MIN: np.minimum} if reduce.propagate_nan else {Op.MAX: np.fmax, Op.MIN: np.fmin}
     combine = extremes.get(reduce.op, np.add)
     start, working = build.reduction_identity(reduce.op, result).value, result.working.numpy
-    return convert(combine.reduce(values.astype(working), -1, working, initial=start), result.working, result)
+    return convert(combine.reduce(values, -1, working, initial=start), result.working, result)

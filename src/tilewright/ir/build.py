@@ -65,7 +65,7 @@ def cast(value: Expr, dtype: DType) -> Expr:
         return value
     if isinstance(value, Const):
         with np.errstate(all="ignore"):
-            return _from_numpy(convert(np.asarray(value.value, value.dtype.numpy), value.dtype, dtype), dtype)
+            return _from_numpy(convert(value.value, value.dtype, dtype), dtype)
     if isinstance(value, Cast) and value.dtype.holds(value.value.dtype):
         source = value.value.dtype
         # Through a float, an integer would saturate where it otherwise wraps.

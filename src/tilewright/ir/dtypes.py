@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
 
-import ml_dtypes
 import numpy as np
 
 
@@ -36,9 +35,21 @@ class DType:
     def is_integer(self) -> bool:
         return self.kind in ("int", "uint")
 
+    @property
+    def is_in_numpy(self) -> bool:
+        """Whether NumPy knows the type yet. `ml_dtypes` adds the others, and can take most of a second to import."""
+        return self.name in np.sctypeDict
+
     @cached_property
     def numpy(self) -> np.dtype[Any]:
-        return np.dtype(getattr(ml_dtypes, self.name, self.name))
+        if not self.is_in_numpy:
+            import ml_dtypes  # noqa: F401
+        return np.dtype(self.name)
+
+    @property
+    def largest_float(self) -> float:
+        precision, exponent = {"float16": (11, 15), "bfloat16": (8, 127), "float32": (24, 127)}.get(self.name, (53, 1023))
+        return (2 - 2.0 ** (1 - precision)) * 2.0**exponent
 
     @cached_property
     def limits(self) -> tuple[int, int]:

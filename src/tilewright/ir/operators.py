@@ -2,6 +2,7 @@
 
 Constant folding and the interpreter both evaluate through this file, so they cannot disagree. Every operator is total:
 integers wrap, division by zero gives zero, and a shift past the width gives zero or the sign.
+A float narrower than 32 bits is held as the float32 of the same value.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.ir.dtypes import BOOL, FLOAT64, DType
+from tilewright.ir.dtypes import BFLOAT16, BOOL, FLOAT64, DType
 
 Array = Any
 """A NumPy array or scalar."""
@@ -114,9 +115,9 @@ def evaluate(op: Op, dtype: DType, *operands: Array) -> Array:
 
 def convert(value: Array, source: DType, target: DType) -> Array:
     """Floats round to nearest even. To an integer they truncate and saturate, and NaN gives zero."""
+    value = np.asarray(value, source.working.numpy)
     if source is target:
         return value
-    value = np.asarray(value).astype(source.working.numpy)
     if target is BOOL:
         return value != 0
     if source.is_float and target.is_integer:
@@ -126,7 +127,16 @@ def convert(value: Array, source: DType, target: DType) -> Array:
         return np.where(value <= lowest, lowest, np.where(value >= highest, highest, inside))
     if target.working is not target and not target.working.holds(source):
         value = _round_to_odd_float32(value.astype(np.float64))
-    return value.astype(target.working.numpy).astype(target.numpy)
+    value = value.astype(target.working.numpy)
+    if target is BFLOAT16:
+        bits = value.view(np.uint32)
+        nearest_even = np.asarray((bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000).view(np.float32)
+        return np.where(np.isnan(value), np.float32("nan"), nearest_even)
+    return value.astype(target.numpy).astype(target.working.numpy)
+
+
+def reinterpret(value: Array, source: DType, target: DType) -> Array:
+    return np.asarray(value).astype(source.numpy).view(target.numpy).astype(target.working.numpy)
 
 
 def _round_to_odd_float32(value: Array) -> Array:

@@ -54,7 +54,7 @@ class _Printer:
             case Var():
                 return self.name(expr)
             case Const():
-                text = str(expr.dtype.numpy.type(expr.value))
+                text = str(expr.dtype.working.numpy.type(expr.value))
                 return text if expr.dtype in (INDEX, FLOAT32, BOOL) else f"{expr.dtype}({text})"
             case Load():
                 return self.element(expr.buffer, expr.indices)

@@ -9,8 +9,6 @@ from collections.abc import Callable
 from numbers import Integral
 from typing import Any
 
-import ml_dtypes
-
 from tilewright.errors import CompileError
 from tilewright.frontend import values
 from tilewright.frontend.dtypes import element_type
@@ -134,7 +132,7 @@ def infinity(dtype: object) -> Value:
 def max_value(dtype: object) -> Value:
     """The highest finite value of a type."""
     kind = element_type(dtype)
-    return convert(float(ml_dtypes.finfo(kind.numpy).max) if kind.is_float else kind.limits[1], kind)
+    return convert(kind.largest_float if kind.is_float else kind.limits[1], kind)
 
 
 def min_value(dtype: object) -> Value:

@@ -148,7 +148,9 @@ class _Home:
         cells = [((self.slot, build.index(position)), part) for position, part in enumerate(key)]
         found = build.all_of(build.equal(Load(tags, cell), part) for cell, part in cells)
         refill = [replace(copy, target=self.moved(copy.target)), *(Store(tags, cell, part) for cell, part in cells)]
-        setup = [Alloc(self.kept), Alloc(tags), Fill(Region.whole(tags), build.ZERO)]
+        slot = Var("slot")
+        vacate = For(slot, tags.shape[0], Block([Store(tags, (slot, build.ZERO), build.ZERO)]))
+        setup = [Alloc(self.kept), Alloc(tags), vacate]
         return setup, If(build.negate(found), Block(refill), location=copy.location)
 
 

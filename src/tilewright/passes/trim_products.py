@@ -36,7 +36,8 @@ def trim_products(function: Function) -> Function:
 def _trim_launch(launch: Launch) -> Launch:
     if not any(isinstance(stmt, Gemm) for stmt in walk(launch.body)):
         return launch
-    needs = _Needs(launch.body)
+    outer = Facts().counting(launch.counters)
+    needs = _Needs(launch.body, outer)
     unbound = bound_variables(launch.body)
 
     def trim(block: Block, facts: Facts) -> Iterator[Stmt]:
@@ -45,7 +46,7 @@ def _trim_launch(launch: Launch) -> Launch:
 
     body: list[Stmt] = []
     for stmt in launch.body:
-        body += rewrite_blocks(Block([stmt]), Facts().counting(launch.counters), trim)
+        body += rewrite_blocks(Block([stmt]), outer, trim)
         if isinstance(stmt, Let):
             unbound.discard(stmt.var)
     return replace(launch, body=Block(body))
@@ -77,7 +78,8 @@ def _remaining(region: Region, axis: int) -> Expr:
 class _Needs:
     """How much of each tile axis can reach a tensor, whatever the order of the statements."""
 
-    def __init__(self, body: Block) -> None:
+    def __init__(self, body: Block, facts: Facts) -> None:
+        self._facts = facts
         self._needs: defaultdict[tuple[Buffer, int], Need] = defaultdict(frozenset)
         self._varying = bound_variables(stmt for stmt in body if not isinstance(stmt, Let))
         self._changed = True
@@ -93,8 +95,9 @@ class _Needs:
         start = region.origin[axis]
         if region.buffer.space != "global":
             return self._needs[region.buffer, axis] if start is build.ZERO else _EVERYTHING
-        is_steady = not start.loads and not start.variables & self._varying and Facts().interval(start)[0] > -(1 << 62)
-        return frozenset({_remaining(region, axis)}) if is_steady else _EVERYTHING
+        limit = _remaining(region, axis)
+        is_steady = not start.loads and not start.variables & self._varying and self._facts.is_exact(limit)
+        return frozenset({limit}) if is_steady else _EVERYTHING
 
     def _demand(self, region: Region, needs: Sequence[Need] = ()) -> None:
         wanted = dict(zip(region.axes, needs, strict=False))

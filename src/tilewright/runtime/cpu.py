@@ -51,12 +51,13 @@ class CpuExecutable(Executable):
                     setattr(self._entries, name, self._load(variant.code, abi.ENTRY))
 
     def _load(self, code: Compilation, symbol: str) -> int:
-        imports = {**support().symbols, **launcher.DTYPE_CLASSES, launcher.VARIANTS: ctypes.addressof(self._entries)}
+        imports = {**support().symbols, launcher.VARIANTS: ctypes.addressof(self._entries)}
         library = link(code.object_code, imports, [symbol])
         self._libraries.append(library)
         return int(library[symbol])
 
     def _native_launcher(self) -> Any:
+        support().learn_types()
         code = Compilation(launcher.launcher_module(self.signature), host_machine(), optimize=False)
         method = _Method(b"launch", self._load(code, launcher.LAUNCHER), _METH_FASTCALL, None)
         allocate = partial(allocate_outputs, self.signature)
@@ -82,8 +83,7 @@ class CpuExecutable(Executable):
             usable = ", ".join(f'"cpu:{name}"' for name, isa in instruction_sets().items() if isa.runs_here)
             raise DeviceError(f"this processor cannot run {self._isa.name} code", f'Use target="cpu" or {usable}.')
         call = BoundCall(self.signature, args)
-        if any(map(is_torch, args)):
-            support().learn_torch()
+        support().learn_types()
         result = self._relaunch([call.values[param] for param in self.signature.inputs])
         if not is_torch(first_tensor(self.signature, args)):
             return result
@@ -91,7 +91,7 @@ class CpuExecutable(Executable):
 
     def _relaunch(self, args: Sequence[object]) -> Any:
         result = self.launch(*args)
-        assert result is not launcher.DECLINED, "the launcher declined arguments that passed the checks"
+        assert type(result) is not int or result != launcher.DECLINED, "the launcher declined arguments that passed the checks"
         return self.recover(result, args) if type(result) is int else result
 
     def source(self, stage: str) -> str:

@@ -15,7 +15,7 @@ from tilewright.ir.dtypes import BOOL, BY_NAME, FLOAT64, INT64, UINT32, UINT64
 from tilewright.ir.expressions import Buffer, Expr, Var
 from tilewright.runtime.records import ADDRESS, Record, structure
 from tilewright.runtime.signature import Entry, Signature, expected_strides
-from tilewright.runtime.unpack import UNPACK, PyObject, View, dlpack_code
+from tilewright.runtime.unpack import KNOWN_TYPES, UNPACK, KnownTypes, PyObject, View, dlpack_code
 from tilewright.targets.cpu import abi
 from tilewright.targets.llvm import conversions
 from tilewright.targets.llvm.builder import POINTER, Code, Val, new_module
@@ -27,9 +27,6 @@ CONSERVATIVE_STATUS = 1 << 32
 """Added to the number of an assertion that failed in the conservative variant."""
 
 Variants = structure("Variants", fast=ADDRESS, conservative=ADDRESS)
-
-DTYPE_CLASSES = {f"numpy_{name}": id(type(dtype.numpy)) for name, dtype in BY_NAME.items()}
-"""Symbols that a launcher imports."""
 
 
 def launcher_module(signature: Signature) -> Any:
@@ -97,7 +94,7 @@ class _Launcher:
         expectation = [
             code.const(rank, INT64),
             code.const(dtype.bytes.bit_length() - 1, INT64),
-            code.address_of(f"numpy_{dtype}"),
+            Record(KnownTypes, code.address_of(KNOWN_TYPES))[dtype.name],
             code.const(dlpack_code(dtype), UINT32),
             code.const(tensor in self.signature.written, BOOL),
         ]

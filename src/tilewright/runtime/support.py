@@ -8,6 +8,7 @@ from functools import cache
 
 import numpy as np
 
+from tilewright.ir.dtypes import BY_NAME
 from tilewright.runtime.linker import link
 from tilewright.runtime.scheduler import POOL, define_scheduler
 from tilewright.runtime.threads import ThreadPool, allocate_forever
@@ -31,13 +32,19 @@ class Support:
         define_unpack(module)
         state = {POOL: ctypes.addressof(self.pool.state), KNOWN_TYPES: ctypes.addressof(self._types)}
         library = link(Compilation(module, host_machine(), optimize=False).object_code, state, _EXPORTS)
-        self.symbols = {name: library[name] for name in _EXPORTS}
+        self.symbols = state | {name: library[name] for name in _EXPORTS}
         library.detach()  # Helper threads run this code until the process ends.
 
-    def learn_torch(self) -> None:
-        """Let launchers read PyTorch's tensors themselves, if its version has the table of functions for that."""
-        if self._types.tensor:
-            return
+    def learn_types(self) -> None:
+        """Let launchers read the arrays of whatever has been imported by now."""
+        for name, dtype in BY_NAME.items():
+            if dtype.is_in_numpy:
+                setattr(self._types, name, id(type(dtype.numpy)))
+        if not self._types.tensor and hasattr(sys.modules.get("torch"), "Tensor"):
+            self._learn_torch()
+
+    def _learn_torch(self) -> None:
+        """A version without DLPack's table of functions still works, through the checks in Python."""
         torch = sys.modules["torch"]
         self.pool.adopt_openmp(torch._C.__file__)
         capsule = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)

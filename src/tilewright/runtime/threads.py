@@ -1,7 +1,7 @@
 """How many threads a launch may use, and whose they are.
 
 PyTorch's OpenMP threads spin for a while after each of its operators, and would take half the processor from a second
-pool. So once a PyTorch tensor has been seen, launches run on that OpenMP runtime. A forked child always uses our own
+pool. So where PyTorch is in use, launches run on that OpenMP runtime. A forked child always uses our own
 pool, because GNU OpenMP hangs there.
 """
 

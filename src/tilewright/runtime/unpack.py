@@ -8,14 +8,17 @@ from __future__ import annotations
 import ctypes
 from typing import Any
 
-from tilewright.ir.dtypes import BFLOAT16, BOOL, INT32, INT64, UINT32, DType
+from tilewright.ir.dtypes import BFLOAT16, BOOL, BY_NAME, INT32, INT64, UINT32, DType
 from tilewright.runtime.records import ADDRESS, WORD, Record, structure
 from tilewright.targets.llvm.builder import POINTER, Code, Val
 
 UNPACK, KNOWN_TYPES = "tilewright_unpack", "tilewright_types"
 
-KnownTypes = structure("KnownTypes", ndarray=ADDRESS, tensor=ADDRESS, describe_tensor=ADDRESS, is_neg=ADDRESS)
-"""NumPy's array type, and once one has been seen, PyTorch's tensor type with two of its functions."""
+KnownTypes = structure("KnownTypes", **dict.fromkeys(["ndarray", "tensor", "describe_tensor", "is_neg", *BY_NAME], ADDRESS))
+"""NumPy's array type, PyTorch's tensor type with two of its functions, and the class of each NumPy dtype.
+
+Those of a library that has not been imported yet are null.
+"""
 
 View = structure("View", data=ADDRESS, shape=ADDRESS, start=WORD, end=WORD, is_irregular=WORD, strides=WORD)
 """What `UNPACK` finds. `strides` has an entry for each axis, in elements. The bytes lie from `start` up to `end`."""

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilewright.ir.affine import Affine
-from tilewright.ir.dtypes import BOOL, INDEX, DType
+from tilewright.ir.dtypes import BOOL, INDEX, INT32, DType
 from tilewright.ir.statements import Gemm
 from tilewright.targets.cpu import layout, masked
 from tilewright.targets.cpu.isa import InstructionSet
@@ -38,12 +38,16 @@ def emit_gemm(gemm: Gemm, scope: Scope) -> None:
     first_row = 0
     for height, count in row_groups(rows, panel // scope.isa.lanes_of(dtype), scope.isa):
         with code.count(live_rows.min(first_row + height * count), first_row, height) as row:
+            # After the last rows comes, most likely, the next stretch of the first ones.
+            upcoming = a.offset(code.select(row + height < live_rows, (row + height) * a_stride, depth), dtype)
+            share = -(-height // -(-columns // panel))
             for start, stop in column_runs:
-                kernel = MicroKernel(dtype, height, min(panel, stop - start), panel, is_even)
+                kernel = MicroKernel(dtype, height, min(panel, stop - start), panel, is_even, share)
                 with code.count(live_columns.min(stop), start, panel) as column:
                     left, right = a.offset(row * a_stride, dtype), b.offset(column * packed_depth, dtype)
                     result = c.offset(row * c_stride + column, dtype)
-                    arguments = [left, a_stride, right, result, c_stride, depth, clear]
+                    ahead = upcoming.offset((column // panel * share).min(height - share) * a_stride, dtype)
+                    arguments = [left, a_stride, right, result, c_stride, depth, clear, ahead]
                     code.call(kernel.define(code.module, scope.isa), arguments)
         first_row += height * count
 
@@ -55,37 +59,41 @@ class MicroKernel:
     columns: int
     panel: int
     has_even_depth: bool
+    prefetched_rows: int
 
     def define(self, module: Any, isa: InstructionSet) -> str:
         name = f"product_{self.rows}x{self.columns}_{self.dtype}_panel{self.panel}" + "_even" * self.has_even_depth
         if name in module.globals:
             return name
-        code = Code(module, name, [POINTER, INDEX, POINTER, POINTER, INDEX, INDEX, BOOL], None)
+        code = Code(module, name, [POINTER, INDEX, POINTER, POINTER, INDEX, INDEX, BOOL, POINTER], None)
         code.function.attributes.add("noinline")
-        a, a_stride, b, c, c_stride, depth, clear = code.args
+        a, a_stride, b, c, c_stride, depth, clear, upcoming = code.args
         dtype, lanes = self.dtype, isa.lanes_of(self.dtype)
         starts = range(0, self.columns, lanes)
         cells = [(row, start) for row in range(self.rows) for start in starts]
         totals = {cell: code.variable(code.const(0, dtype, lanes)) for cell in cells}
         a_rows = [a.offset(a_stride * row, dtype) for row in range(self.rows)]
 
-        def step(k: Val, ahead: int) -> None:
-            b_row = b.offset(k * self.panel, dtype)
-            right = {
-                start: code.load(b_row.offset(ahead * self.panel + start, dtype), dtype, lanes) for start in starts
-            }
-            for row in range(self.rows):
-                left = code.load(a_rows[row].offset(k, dtype).offset(ahead, dtype), dtype).splat(lanes)
-                for start in starts:
-                    totals[row, start].set(_multiply_add(left, right[start], totals[row, start].get()))
+        def steps(k: Val, count: int) -> None:
+            sums = {cell: total.get() for cell, total in totals.items()}
+            lefts, rights = [row.offset(k, dtype) for row in a_rows], b.offset(k * self.panel, dtype)
+            for step in range(count):
+                right = [code.load(rights.offset(step * self.panel + start, dtype), dtype, lanes) for start in starts]
+                for row in range(self.rows):
+                    left = code.load(lefts[row].offset(step, dtype), dtype).splat(lanes)
+                    for start, vector in zip(starts, right, strict=True):
+                        sums[row, start] = _multiply_add(left, vector, sums[row, start])
+            for cell, total in totals.items():
+                total.set(sums[cell])
 
         unrolled = depth & -_UNROLL
         with code.count(unrolled, step=_UNROLL) as k:
-            for ahead in range(_UNROLL):
-                step(k, ahead)
+            for row in range(self.prefetched_rows):
+                upcoming.offset(a_stride * row + k, dtype).prefetch()
+            steps(k, _UNROLL)
         if not self.has_even_depth:
             with code.count(depth, unrolled) as k:
-                step(k, 0)
+                steps(k, 1)
 
         def place(row: int, start: int) -> tuple[Val, Val | None]:
             inside = [start + lane < self.columns for lane in range(lanes)]

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from tilewright.ir import build
 from tilewright.ir.affine import Affine
@@ -22,6 +23,7 @@ from tilewright.targets.llvm import conversions
 from tilewright.targets.llvm.builder import Code, Loop, Val, Variable
 from tilewright.targets.llvm.expressions import Evaluator
 
+_PREFETCH_BYTES, _PREFETCH_ROWS = 4096, 16  # How far ahead, whichever is nearer.
 
 @dataclass(frozen=True)
 class Lanes:
@@ -45,12 +47,20 @@ class Scope:
     variables: dict[Buffer, Variable] = field(default_factory=dict)
     lanes: Lanes | None = None
     loop: Loop | None = None
+    row: Var | None = None
+    """The loop variable around the vector loop, where a `Parallel` has one."""
+    known: dict[Expr, Val] = field(default_factory=dict)
+    """Scalars that read no memory and have been computed on every path to here."""
 
     def __call__(self, expr: Expr) -> Val:
         return LaneEvaluator(self)(expr)
 
+    def nested(self, **changes: Any) -> Scope:
+        """The scope for code that may not run, or may run many times."""
+        return replace(self, known=dict(self.known), **changes)
+
     def counting(self, var: Var, extent: Expr) -> Scope:
-        return replace(self, facts=self.facts.counting([(var, extent)]))
+        return self.nested(facts=self.facts.counting([(var, extent)]))
 
     def address(self, buffer: Buffer, indices: tuple[Expr, ...]) -> Val:
         return self.addresses[buffer].offset(self(layout.element_offset(buffer, indices)), layout.storage_type(buffer))
@@ -65,12 +75,11 @@ class Scope:
         whole = size.max(0) & -count
         if self.facts.interval(extent)[1] >= count:
             with code.count(whole, step=count) as self.values[var]:
-                yield replace(inner, lanes=Lanes(var, count))
+                yield inner.nested(lanes=Lanes(var, count))
         if Affine.of(extent).divisor % count:
             with code.when(whole < size):
                 self.values[var] = whole
-                yield replace(
-                    inner, lanes=Lanes(var, count, code.vector(range(count), INT32) < (size - whole).to(INT32))
+                yield inner.nested(lanes=Lanes(var, count, code.vector(range(count), INT32) < (size - whole).to(INT32))
                 )
 
 
@@ -98,7 +107,11 @@ class LaneEvaluator(Evaluator):
 
     def emit(self, expr: Expr) -> Val:
         if self.lanes is None:
-            return super().emit(expr)
+            if expr.loads:
+                return super().emit(expr)
+            if expr not in self.scope.known:
+                self.scope.known[expr] = super().emit(expr)
+            return self.scope.known[expr]
         if not self.varies(expr):
             return self.first_lane(expr)
         # Vectors of 64-bit indices fill two registers and lack many instructions, so they are avoided where possible.
@@ -154,12 +167,27 @@ class LaneEvaluator(Evaluator):
         if self.lanes is None or not self.varies(offset):
             return base.offset(self.first_lane(offset), element), 1
         if self._is_contiguous(buffer, indices):
-            return base.offset(self.first_lane(offset), element), self.lanes.count
+            address = base.offset(self.first_lane(offset), element)
+            self._prefetch_later_row(buffer, indices, address)
+            return address, self.lanes.count
         form = Affine.of(simplify(offset, Facts()))
         spread = Affine({atom: factor for atom, factor in form.terms.items() if self.varies(atom)}).expr
         base = base.offset(self.first_lane((form - Affine.of(spread)).expr), element)
         spread = narrowed(spread, self.facts) if fit_int32([spread], self.facts) else spread
         return base.offset(self(spread).splat(self.lanes.count), element), self.lanes.count
+
+    def _prefetch_later_row(self, buffer: Buffer, indices: tuple[Expr, ...], address: Val) -> None:
+        """A tile's rows are short pieces of a tensor's, and each ends before the hardware has seen a stream in it."""
+        assert self.lanes is not None
+        row, length = self.scope.row, self.facts.extents[self.lanes.var]
+        row_bytes = max(1, self.facts.interval(length)[1]) * buffer.dtype.bytes
+        if buffer.space != "global" or row is None or row_bytes >= _PREFETCH_BYTES or length is buffer.shape[-1]:
+            return
+        steps = [Affine.of(index).step(row) for index in indices]
+        if any(steps) and None not in steps:
+            rows = min(_PREFETCH_ROWS, _PREFETCH_BYTES // row_bytes)
+            distance = layout.element_offset(buffer, [build.index((step or 0) * rows) for step in steps])
+            address.offset(self.first_lane(distance), buffer.dtype).prefetch()
 
     def _is_contiguous(self, buffer: Buffer, indices: tuple[Expr, ...]) -> bool:
         assert self.lanes is not None

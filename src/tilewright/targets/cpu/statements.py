@@ -50,6 +50,7 @@ class StatementEmitter:
                 self._serial(stmt.counters, scope, lambda inner: self.block(stmt.body, inner))
             case s.While():
                 with code.forever() as loop:
+                    scope = scope.nested()
                     code.exit_when(~scope(stmt.condition), loop.exit)
                     self.block(stmt.body, replace(scope, loop=loop))
             case s.Break() | s.Continue():
@@ -75,7 +76,7 @@ class StatementEmitter:
     def _branch(self, stmt: s.If, scope: Scope) -> None:
         code, condition = scope.code, scope(stmt.condition)
         sides = [
-            (block, replace(scope, facts=scope.facts.inside(stmt, block))) for block in (stmt.then, stmt.otherwise)
+            (block, scope.nested(facts=scope.facts.inside(stmt, block))) for block in (stmt.then, stmt.otherwise)
         ]
         if scope.lanes is None or condition.lanes == 1:
             with code.either(condition) as arms:
@@ -106,7 +107,8 @@ class StatementEmitter:
 
         if var is None and not any(isinstance(stmt, s.Parallel) for stmt in loop.body):
             self.report.note(loop, "scalar", "not vectorised: its iterations take different paths through a loop")
-        self._serial(tuple(counter for counter in loop.counters if counter[0] is not var), scope, innermost)
+        outer = tuple(counter for counter in loop.counters if counter[0] is not var)
+        self._serial(outer, replace(scope, row=outer[-1][0] if outer else scope.row), innermost)
 
 
 def _active(condition: Val, scope: Scope) -> Val:

@@ -15,6 +15,7 @@ from tilewright.targets.llvm.builder import Val
 
 def emit_transpose(copy: Copy, scope: Scope) -> None:
     """Both regions are in range, and their contiguous axes are a whole number of vectors long."""
+    scope = scope.nested()
     code, source, target, lanes = scope.code, copy.source, copy.target, scope.isa.lanes
     along_source, along_target = layout.contiguous_axis(source), layout.contiguous_axis(target)
     assert along_source is not None and along_target is not None

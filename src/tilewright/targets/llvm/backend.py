@@ -42,7 +42,7 @@ class Compilation:
                 self.object_code: bytes = self._machine.emit_object(parsed)
 
     def _run_passes(self, parsed: Any, optimize: bool) -> None:
-        options = llvm.create_pipeline_tuning_options(speed_level=2)
+        options = llvm.create_pipeline_tuning_options(speed_level=1)
         # Vectors and unrolling are chosen where the code is generated.
         options.loop_vectorization = options.slp_vectorization = False
         options.loop_unrolling = options.loop_interleaving = False

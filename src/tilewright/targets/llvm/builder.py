@@ -122,11 +122,18 @@ class Val:
 
     def offset(self, count: Val | int, element: DType | None = None) -> Val:
         """This pointer moved by a count of bytes, or of elements. A vector of counts gives a vector of pointers."""
+        if isinstance(count, int) and count == 0:
+            return self
         steps = count if isinstance(count, Val) else self.code.const(count, INT64)
         unit = ir.IntType(element.bits if element else 8)
         moved = self.code.builder.gep(self.ref, [steps.ref], source_etype=unit)
         moved.type = llvm_type(POINTER, steps.lanes)
         return Val(self.code, moved, POINTER, steps.lanes)
+
+    def prefetch(self) -> None:
+        """Ask for this address's line in the second-level cache. Any address is safe."""
+        read, locality, is_data = (self.code.const(number, INT32) for number in (0, 2, 1))
+        self.code.intrinsic("prefetch", [self, read, locality, is_data], None, overloads=[self])
 
     def splat(self, lanes: int) -> Val:
         if self.lanes == lanes:
