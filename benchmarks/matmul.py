@@ -164,7 +164,7 @@ def measure(func, inputs, products, expected):
 
 def main():
     for pool in threadpool_info():
-        print(f"Peer: {pool['internal_api']} {pool['version']}, {pool.get('architecture')}, {pool['num_threads']} threads\n")
+        print("Peer: {internal_api} {version}, {architecture}, {num_threads} threads\n".format_map(pool))
     print("| Case | Tilewright, GFLOP/s | OpenBLAS, GFLOP/s | Ratio | Goal |\n|---|---|---|---|---|")
     for name, goal, make in cases():
         if all(word in name for word in sys.argv[1:]):

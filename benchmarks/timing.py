@@ -9,7 +9,7 @@ for _setting in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
     os.environ.pop(_setting, None)
 
 
-def in_turns(rivals, *, rounds=3, turn_seconds=0.25, batch=1):
+def in_turns(rivals, *, rounds=7, turn_seconds=0.25, batch=1):
     """Each rival's seconds per call: the median over the rounds of its median within a turn."""
     turns = [[_turn(rival, turn_seconds, batch) for rival in rivals] for _ in range(rounds)]
     return [statistics.median(times) for times in zip(*turns, strict=True)]

@@ -40,7 +40,7 @@ class JITFunction:
         return result if kernel.prim_func.outputs or self._out_idx is not None else None
 
     def compile(self, *args: object, **keywords: object) -> JITKernel:
-        """The kernel, without running it. An eager function's tensors may be left out if its sizes are given by name."""
+        """The kernel, without running it. An eager function's sizes, given by name, can stand for its tensors."""
         return self._kernel(*self._bind_for_compiling(args, keywords))
 
     def get_tir(self, *args: object, **keywords: object) -> PrimFunc:
@@ -138,7 +138,7 @@ class JITFunction:
         return self._kernels[key]
 
 
-def _cache_key(value: object) -> Hashable:
+def _cache_key(value: object) -> Any:
     """Tells apart what Python calls equal but a kernel does not: 1, 1.0 and True, or 0.0 and -0.0."""
     match value:
         case str():
@@ -169,7 +169,7 @@ def jit(
     debug_root_path: object = None,
     compile_flags: object = None,
 ) -> Any:
-    """Decorate a function that returns a `@T.prim_func`, or one that is itself a kernel. The keywords are `compile`'s."""
+    """Decorate a function that returns a `@T.prim_func`, or is itself a kernel. The keywords are `compile`'s."""
     if func is None:
         return lambda function: jit(function, out_idx=out_idx, target=target)
     return JITKernel(func, out_idx, target=target) if isinstance(func, PrimFunc) else JITFunction(func, out_idx, target)

@@ -47,7 +47,7 @@ class JITKernel:
 
     @cached_property
     def _executable(self) -> Executable:
-        """With no target named, compiling waits until the code is needed. Every usable tensor is in the CPU's memory."""
+        """With no target named, compiling waits until the code is needed. Every usable tensor is on the CPU."""
         return build_executable(self._signature, "cpu")
 
     def __call__(self, *args: object, **keywords: object) -> Any:
@@ -71,7 +71,7 @@ class JITKernel:
         ]
 
     def get_kernel_source(self, kernel_only: bool = True, *, stage: str | None = None) -> str:
-        """The fast variant as assembly ("asm", the default), LLVM IR ("llvm") or target-independent tile IR ("tile")."""
+        """The fast variant as assembly ("asm", the default), LLVM IR ("llvm") or tile IR ("tile")."""
         stage = stage or self._executable.default_stage
         if stage not in _STAGES:
             raise ArgumentError(f"`stage`: expected one of {', '.join(_STAGES)}, got {stage!r}")

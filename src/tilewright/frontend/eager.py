@@ -72,7 +72,8 @@ class EagerFunction:
     def size_sources(self, compile_time: Mapping[str, object]) -> dict[str, list[SizeSource]]:
         """For each `T.const` size, the places that could supply it."""
         with tracing(self.source.location) as active:
-            active.constants = symbols = {}
+            symbols: dict[str, object] = {}
+            active.constants = symbols
             params, _ = self._run(self.source.rewritten(_declaring_statements), compile_time)
             found = {name: list(_places(symbol, params)) for name, symbol in symbols.items()}
             for name in (name for name, places in found.items() if not places):
@@ -125,11 +126,10 @@ class _Undeclared:
     def __repr__(self) -> str:
         return f"the parameter `{self.name}`, which has no type yet"
 
-    def __getitem__(self, _: object) -> NoReturn:
+    def __getitem__(self, *_: object) -> NoReturn:
         raise CompileError(f"`{self.name}` has no type yet", f"Write `{self.name}: T.Tensor(shape, dtype)` first.")
 
-    def __setitem__(self, key: object, _: object) -> NoReturn:
-        self[key]
+    __setitem__ = __getitem__
 
 
 def _places(symbol: object, params: list[Buffer | Var]) -> Iterator[SizeSource]:

@@ -94,7 +94,7 @@ class Value:
     __rshift__, __rrshift__ = _operator(Op.SHR), _operator(Op.SHR, reflected=True)
     __lt__, __gt__ = _operator(Op.LT), _operator(Op.LT, reflected=True)
     __le__, __ge__ = _operator(Op.LE), _operator(Op.LE, reflected=True)
-    __eq__, __ne__ = _operator(Op.EQ), _operator(Op.NE)  # type: ignore[assignment]
+    __eq__, __ne__ = _operator(Op.EQ), _operator(Op.NE)
     __hash__ = object.__hash__
 
     def __neg__(self) -> Value:

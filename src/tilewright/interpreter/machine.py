@@ -32,7 +32,8 @@ def run(function: s.Function, arguments: Mapping[Buffer | Var, Array]) -> None:
 class _Machine:
     def __init__(self, arguments: Mapping[Buffer | Var, Array]) -> None:
         self.values: dict[Buffer | Var, Array] = {
-            name: name.dtype.working.numpy.type(value) if isinstance(name, Var) else value for name, value in arguments.items()
+            name: name.dtype.working.numpy.type(value) if isinstance(name, Var) else value
+            for name, value in arguments.items()
         }
         self.active: Array = np.True_
         self.broken: Array = np.False_
@@ -42,7 +43,7 @@ class _Machine:
 
     def fail(self, problem: str, remedy: str = "") -> KernelError:
         place = f" in block {self.block_index}" if self.block_index else ""
-        return KernelError(problem + place, remedy, self.current and self.current.location)
+        return KernelError(problem + place, remedy, self.current.location if self.current else None)
 
     def evaluate(self, expr: Expr, lanes: Array = None, known: dict[Expr, Array] | None = None) -> Array:
         """An expression's value in `lanes`, by default the active ones."""

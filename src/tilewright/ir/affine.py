@@ -90,7 +90,7 @@ def _decompose(expr: Expr) -> Affine:
         case Apply(op=Op.NEG, args=(a,)):
             return Affine.of(a) * -1
         case Apply(op=Op.MUL, args=(a, Const() as b) | (Const() as b, a)):
-            return Affine.of(a) * b.value
+            return Affine.of(a) * int(b.value)
     return Affine({expr: 1})
 
 

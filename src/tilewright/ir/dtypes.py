@@ -48,7 +48,9 @@ class DType:
 
     @property
     def largest_float(self) -> float:
-        precision, exponent = {"float16": (11, 15), "bfloat16": (8, 127), "float32": (24, 127)}.get(self.name, (53, 1023))
+        precision, exponent = {"float16": (11, 15), "bfloat16": (8, 127), "float32": (24, 127)}.get(
+            self.name, (53, 1023)
+        )
         return (2 - 2.0 ** (1 - precision)) * 2.0**exponent
 
     @cached_property

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
 from tilewright.ir import build
@@ -113,13 +114,14 @@ def substitute(
     return rewrite_statements(block, lambda stmt: [map_parts(stmt, rewrite, lambda old: renamed.get(old, old))])
 
 
+def map_blocks_with_facts(stmt: S, facts: Facts, rewrite: Callable[[Block, Facts], Iterable[Stmt]]) -> S:
+    return map_blocks(stmt, lambda inner: rewrite(inner, facts.inside(stmt, inner)))
+
+
 def rewrite_blocks(block: Block, facts: Facts, rule: Callable[[Block, Facts], Iterable[Stmt]]) -> Block:
     """Replace each block by what `rule` gives for it and the facts at its top, innermost first."""
-
-    def descend(stmt: Stmt) -> Stmt:
-        return map_blocks(stmt, lambda inner: rewrite_blocks(inner, facts.inside(stmt, inner), rule))
-
-    return Block(rule(Block(map(descend, block)), facts))
+    descend = partial(rewrite_blocks, rule=rule)
+    return Block(rule(Block(map_blocks_with_facts(stmt, facts, descend) for stmt in block), facts))
 
 
 def walk_with_facts(block: Iterable[Stmt], facts: Facts) -> Iterator[tuple[Stmt, Facts]]:

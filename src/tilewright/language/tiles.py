@@ -94,7 +94,8 @@ def gemm(
         )
     if BOOL in (dtype, accumulator) or (dtype.is_float and not accumulator.is_float):
         raise CompileError(f"T.gemm: products of {dtype} cannot accumulate in {accumulator}")
-    tracer().emit(Gemm(a, b, c, dtype, *tracer().freeze(as_condition(clear_accum))))
+    (clear,) = tracer().freeze(as_condition(clear_accum))
+    tracer().emit(Gemm(a, b, c, dtype, clear))
 
 
 def _reduce(name: str, op: Op, buffer: Operand, out: Operand, dim: int, clear: bool, nan_propagate: bool) -> None:

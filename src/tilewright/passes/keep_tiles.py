@@ -29,7 +29,6 @@ from tilewright.ir.statements import (
     Block,
     BlockOrder,
     Copy,
-    Fill,
     For,
     Function,
     Gemm,
@@ -81,6 +80,19 @@ class _Candidate:
     is_right_operand: bool
 
 
+class _Origins:
+    """The counters that an expression depends on, looking through bindings."""
+
+    def __init__(self, body: Block) -> None:
+        self._bound: dict[Var, frozenset[Var]] = {}
+        for stmt in walk(body):
+            if isinstance(stmt, Let):
+                self._bound[stmt.var] = self.of(stmt.value)
+
+    def of(self, *exprs: Expr) -> frozenset[Var]:
+        return frozenset().union(*(self._bound.get(var, {var}) for expr in exprs for var in expr.variables))
+
+
 @dataclass(frozen=True)
 class _Digit:
     """One digit of a slot number."""
@@ -90,11 +102,12 @@ class _Digit:
 
 
 def _keep_in_launch(launch: Launch, dependences: Dependences, budget: Budget, report: Report) -> Launch:
-    candidates = sorted(_candidates(launch, dependences), key=lambda candidate: not candidate.is_right_operand)
+    origins = _Origins(launch.body)
+    candidates = sorted(_candidates(launch, dependences, origins), key=lambda candidate: not candidate.is_right_operand)
     if not candidates:
         return launch
     digits = {candidate: list(_digits(candidate, launch)) for candidate in candidates}
-    order = _block_order(launch, candidates, digits, budget)
+    order = _block_order(launch, digits, origins, budget)
     sharers = Counter(candidate.copy.source.buffer for candidate in candidates)
     setup, replacements, homes = list(launch.setup), {}, {}
     for candidate in candidates:
@@ -154,7 +167,7 @@ class _Home:
         return setup, If(build.negate(found), Block(refill), location=copy.location)
 
 
-def _candidates(launch: Launch, dependences: Dependences) -> Iterator[_Candidate]:
+def _candidates(launch: Launch, dependences: Dependences, origins: _Origins) -> Iterator[_Candidate]:
     """Fresh tiles that one copy fills from a read-only tensor, and only products read."""
     statements = list(walk(launch.body))
     written = buffers_written(launch.body)
@@ -162,21 +175,15 @@ def _candidates(launch: Launch, dependences: Dependences) -> Iterator[_Candidate
     read_otherwise = {load.buffer for stmt in statements for load in loads(stmt)}
     read_otherwise |= {region.buffer for stmt in statements if not isinstance(stmt, Gemm) for region in stmt.reads}
     right_operands = {stmt.b.buffer for stmt in statements if isinstance(stmt, Gemm)}
-    origins: dict[Var, frozenset[Var]] = {}
-
-    def sources(*exprs: Expr) -> frozenset[Var]:
-        return frozenset().union(*(origins.get(var, {var}) for expr in exprs for var in expr.variables))
 
     def search(block: Block, loops: tuple[For, ...]) -> Iterator[_Candidate]:
         for previous, stmt in pairwise((None, *block)):
             assert stmt is not None
-            if isinstance(stmt, Let):
-                origins[stmt.var] = sources(stmt.value)
-            elif isinstance(stmt, Copy) and isinstance(previous, Alloc) and previous.buffer is stmt.target.buffer:
+            if isinstance(stmt, Copy) and isinstance(previous, Alloc) and previous.buffer is stmt.target.buffer:
                 source, tile = stmt.source.buffer, previous.buffer
                 is_constant = source.space == "global" and not any(dependences.may_alias(source, b) for b in written)
                 if is_constant and writers[tile] == 1 and tile not in read_otherwise:
-                    yield _Candidate(stmt, loops, sources(*stmt.source.origin), tile in right_operands)
+                    yield _Candidate(stmt, loops, origins.of(*stmt.source.origin), tile in right_operands)
             for inner in blocks(stmt):
                 yield from search(inner, (*loops, stmt) if isinstance(stmt, For) else loops)
 
@@ -210,27 +217,30 @@ def _count(digits: list[_Digit]) -> Expr:
 
 
 def _block_order(
-    launch: Launch, candidates: list[_Candidate], digits: dict[_Candidate, list[_Digit]], budget: Budget
+    launch: Launch, digits: dict[_Candidate, list[_Digit]], origins: _Origins, budget: Budget
 ) -> BlockOrder | None:
-    """Go down an axis that the first candidate ignores, in strips wide enough to reuse the others too."""
+    """Go down an axis that the first candidate ignores, in strips if some other operand repeats across them."""
     axes = [axis for axis, extent in enumerate(launch.extents) if extent is not build.ONE]
-    moves = [{axis for axis in axes if launch.vars[axis] in candidate.depends_on} for candidate in candidates]
-    down = next((axis for axis in axes if axis not in moves[0]), None)
-    if down is None or not moves[0]:
+
+    def moves(region: Region) -> list[int]:
+        return [axis for axis in axes if launch.vars[axis] in origins.of(*region.origin)]
+
+    first = moves(next(iter(digits)).copy.source)
+    down = next((axis for axis in axes if axis not in first), None)
+    if down is None or not first:
         return None
-    shared = [axis for axis in sorted(moves[0]) if any(down in other and axis not in other for other in moves)]
-    if not shared:
-        return BlockOrder(min(moves[0]), down, build.ONE)
-    column_bytes: Expr = build.ONE
-    for candidate, moving in zip(candidates, moves, strict=True):
-        if shared[0] in moving and down not in moving:
-            size = build.mul(_count(digits[candidate]), budget.tile_bytes(candidate.copy.target.buffer))
+    others = [moves(region) for stmt in walk(launch.body) for region in stmt.reads if region.buffer.space == "global"]
+    across = next((axis for axis in first if any(down in other and axis not in other for other in others)), None)
+    if across is None:
+        return BlockOrder(first[0], down, build.ONE)
+    column_bytes: Expr = build.ZERO
+    for candidate, its_digits in digits.items():
+        if across in (moving := moves(candidate.copy.source)) and down not in moving:
+            size = build.mul(_count(its_digits), budget.tile_bytes(candidate.copy.target.buffer))
             column_bytes = build.add(column_bytes, size)
-    # Strips of equal width, and a whole number of them for each worker where they are few.
-    widest = build.maximum(build.floordiv(budget.strip_bytes + 1024, column_bytes), 1)
-    extent = build.maximum(launch.extents[shared[0]], 1)
-    strips = build.ceildiv(extent, widest)
-    return BlockOrder(shared[0], down, build.maximum(build.ceildiv(extent, strips), 1))
+    extent = build.maximum(launch.extents[across], 1)
+    strips = build.ceildiv(extent, build.maximum(build.floordiv(budget.strip_bytes, column_bytes), 1))
+    return BlockOrder(across, down, build.maximum(build.ceildiv(extent, strips), 1))
 
 
 def _repeats(candidate: _Candidate, launch: Launch, order: BlockOrder | None) -> Expr:

@@ -20,7 +20,7 @@ from tilewright.ir.effects import Dependences, buffers_read, regions_read
 from tilewright.ir.expressions import Expr, Load
 from tilewright.ir.facts import Facts
 from tilewright.ir.statements import Block, Copy, For, Function, Gemm, Reduce, Region, Stmt, While
-from tilewright.ir.traversal import map_blocks, map_parts, walk
+from tilewright.ir.traversal import map_blocks, map_blocks_with_facts, map_parts, walk
 from tilewright.passes.report import Report
 
 
@@ -41,7 +41,7 @@ def read_in_place(function: Function, report: Report) -> Function:
                         break
                     if tile in read[later]:
                         statements[later] = forwarder.statement(statements[later], facts)
-            yield map_blocks(stmt, lambda inner, stmt=stmt: forward_copies(inner, facts.inside(stmt, inner)))  # type: ignore[misc]
+            yield map_blocks_with_facts(stmt, facts, forward_copies)
 
     return replace(function, body=Block(forward_copies(function.body, Facts())))
 

@@ -18,7 +18,7 @@ from tilewright.ir.expressions import Const, Expr
 from tilewright.ir.facts import Facts
 from tilewright.ir.simplify import simplifier
 from tilewright.ir.statements import Assert, Block, For, Function, If, Parallel, Stmt
-from tilewright.ir.traversal import map_blocks, map_parts
+from tilewright.ir.traversal import map_blocks_with_facts, map_parts
 
 
 def simplify_function(function: Function) -> Function:
@@ -37,7 +37,7 @@ def _simplify_statement(old: Stmt, facts: Facts, simplify: Callable[[Expr], Expr
     if isinstance(head, If) and isinstance(head.condition, Const):
         yield from _simplify_block(head.then if head.condition.value else head.otherwise, facts)
         return
-    stmt = map_blocks(head, lambda inner: _simplify_block(inner, facts.inside(head, inner)))
+    stmt = map_blocks_with_facts(head, facts, _simplify_block)
     match stmt:
         # A counter that can only be zero has been replaced by zero in the body.
         case For() | Parallel() if all(extent is build.ONE for _, extent in stmt.counters) and not any(

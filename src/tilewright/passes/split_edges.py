@@ -20,14 +20,14 @@ from tilewright.ir.expressions import Expr
 from tilewright.ir.facts import Facts
 from tilewright.ir.simplify import simplify
 from tilewright.ir.statements import Block, Function, If, Parallel, Stmt
-from tilewright.ir.traversal import bound_variables, map_blocks, walk_with_facts
+from tilewright.ir.traversal import bound_variables, map_blocks_with_facts, walk_with_facts
 
 
 def split_edges(function: Function) -> Function:
     def split(block: Block, facts: Facts) -> Iterator[Stmt]:
         for stmt in block:
             if not isinstance(stmt, Parallel):
-                yield map_blocks(stmt, lambda inner, stmt=stmt: split(inner, facts.inside(stmt, inner)))  # type: ignore[misc]
+                yield map_blocks_with_facts(stmt, facts, split)
             elif (condition := build.all_of(dict.fromkeys(_conditions(stmt, facts)))) is build.TRUE:
                 yield stmt
             else:

@@ -41,7 +41,8 @@ class BoundCall:
     def _scalar(self, param: Var, arg: Any) -> float:
         dtype = param.dtype
         number = arg.item() if getattr(arg, "shape", None) == () and hasattr(arg, "item") else arg
-        if not isinstance(number, Real if dtype.is_float else Integral):
+        kind: Any = Real if dtype.is_float else Integral
+        if not isinstance(number, kind):
             raise self._error(param, f"a scalar of dtype {dtype}", f"a {type(arg).__name__}")
         if dtype.is_float:
             try:

@@ -91,7 +91,9 @@ class CpuExecutable(Executable):
 
     def _relaunch(self, args: Sequence[object]) -> Any:
         result = self.launch(*args)
-        assert type(result) is not int or result != launcher.DECLINED, "the launcher declined arguments that passed the checks"
+        assert type(result) is not int or result != launcher.DECLINED, (
+            "the launcher declined arguments that passed the checks"
+        )
         return self.recover(result, args) if type(result) is int else result
 
     def source(self, stage: str) -> str:

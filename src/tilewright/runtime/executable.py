@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tilewright.errors import CompileError
-from tilewright.interpreter import run
 from tilewright.passes.report import Report
 from tilewright.runtime.arguments import BoundCall, allocate_outputs, first_tensor
 from tilewright.runtime.arrays import host_view
@@ -29,6 +28,8 @@ class Executable:
         self.launch = self._interpret
 
     def _interpret(self, *args: object) -> Any:
+        from tilewright.interpreter import run
+
         signature, call = self.signature, BoundCall(self.signature, args)
         outputs = self._allocate(call, args)
         run(signature.function, call.values | dict(zip(signature.outputs, map(host_view, outputs), strict=True)))

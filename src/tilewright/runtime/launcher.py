@@ -11,7 +11,7 @@ import ctypes
 from itertools import combinations
 from typing import Any
 
-from tilewright.ir.dtypes import BOOL, BY_NAME, FLOAT64, INT64, UINT32, UINT64
+from tilewright.ir.dtypes import BOOL, FLOAT64, INT64, UINT32, UINT64
 from tilewright.ir.expressions import Buffer, Expr, Var
 from tilewright.runtime.records import ADDRESS, Record, structure
 from tilewright.runtime.signature import Entry, Signature, expected_strides

@@ -19,7 +19,8 @@ POOL, HELPER_MAIN = "tilewright_pool", "tilewright_helper"
 Pool = structure("Pool", threads=WORD, busy=WORD, helpers=ADDRESS, openmp=ADDRESS, arena=WORD)
 Helper = structure("Helper", state=WORD, job=ADDRESS, alarm=ADDRESS, padding=ctypes.c_char * 104)
 _Job = structure(
-    "Job", task=ADDRESS, frame=ADDRESS, workers=WORD, grain=WORD, shares=ADDRESS, share_bytes=WORD, joined=WORD, status=WORD
+    "Job", task=ADDRESS, frame=ADDRESS, workers=WORD, grain=WORD, shares=ADDRESS, share_bytes=WORD, joined=WORD,
+    status=WORD,
 )  # fmt: skip
 _Share = structure("Share", next=WORD, stop=WORD, padding=ctypes.c_char * 112, scratch=ADDRESS)
 _Arena = structure("Arena", capacity=WORD)

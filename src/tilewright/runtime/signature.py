@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from numbers import Integral
+from typing import Any
 
 from tilewright.errors import CompileError
 from tilewright.ir import build
@@ -90,7 +91,7 @@ def _solution(entry: Entry, unknown: list[Var]) -> Solution | None:
 
 
 def _output_positions(function: Function, out_idx: object) -> list[int]:
-    given = [] if out_idx is None else out_idx if isinstance(out_idx, Sequence) else [out_idx]
+    given: Any = [] if out_idx is None else out_idx if isinstance(out_idx, Sequence) else [out_idx]
     count, positions = len(function.params), []
     for position in given:
         problem = ""
@@ -104,5 +105,5 @@ def _output_positions(function: Function, out_idx: object) -> list[int]:
             problem = f"`{param.name}` is strided, so the caller must allocate it"
         if problem:
             raise CompileError(f"out_idx={out_idx!r} does not fit {function.name}: {problem}", "", function.location)
-        positions.append(int(position) % count)
+        positions.append(position % count)
     return positions

@@ -14,7 +14,9 @@ from tilewright.targets.llvm.builder import POINTER, Code, Val
 
 UNPACK, KNOWN_TYPES = "tilewright_unpack", "tilewright_types"
 
-KnownTypes = structure("KnownTypes", **dict.fromkeys(["ndarray", "tensor", "describe_tensor", "is_neg", *BY_NAME], ADDRESS))
+KnownTypes = structure(
+    "KnownTypes", **dict.fromkeys(["ndarray", "tensor", "describe_tensor", "is_neg", *BY_NAME], ADDRESS)
+)
 """NumPy's array type, PyTorch's tensor type with two of its functions, and the class of each NumPy dtype.
 
 Those of a library that has not been imported yet are null.

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilewright.ir.affine import Affine
-from tilewright.ir.dtypes import BOOL, INDEX, INT32, DType
+from tilewright.ir.dtypes import BOOL, INDEX, DType
 from tilewright.ir.statements import Gemm
 from tilewright.targets.cpu import layout, masked
 from tilewright.targets.cpu.isa import InstructionSet
@@ -32,42 +32,50 @@ def emit_gemm(gemm: Gemm, scope: Scope) -> None:
     a_stride, c_stride = (scope(layout.strides(side.buffer)[side.axes[0]]) for side in (gemm.a, gemm.c))
     depth, clear, packed_depth = scope(gemm.a.shape[1]), scope(gemm.clear), scope(gemm.b.buffer.shape[-2])
     is_even = Affine.of(gemm.a.shape[1]).divisor % _UNROLL == 0
-    whole = columns - columns % panel
+    whole, panels = columns - columns % panel, -(-columns // panel)
     column_runs = [(start, stop) for start, stop in ((0, whole), (whole, columns)) if start < stop]
+    groups = row_groups(rows, panel // scope.isa.lanes_of(dtype), scope.isa)
+    # Kept tiles lie in the order of their use, so the next product's right operand follows this one's.
+    b_pace = -(-panel // sum(count for _, count in groups)) if len(gemm.b.origin) > 2 else 0
 
     first_row = 0
-    for height, count in row_groups(rows, panel // scope.isa.lanes_of(dtype), scope.isa):
+    for height, count in groups:
+        a_share = -(-height // panels)
         with code.count(live_rows.min(first_row + height * count), first_row, height) as row:
             # After the last rows comes, most likely, the next stretch of the first ones.
-            upcoming = a.offset(code.select(row + height < live_rows, (row + height) * a_stride, depth), dtype)
-            share = -(-height // -(-columns // panel))
+            next_rows = a.offset(code.select(row + height < live_rows, (row + height) * a_stride, depth), dtype)
             for start, stop in column_runs:
-                kernel = MicroKernel(dtype, height, min(panel, stop - start), panel, is_even, share)
+                kernel = MicroKernel(dtype, height, min(panel, stop - start), panel, is_even, a_share, b_pace)
                 with code.count(live_columns.min(stop), start, panel) as column:
                     left, right = a.offset(row * a_stride, dtype), b.offset(column * packed_depth, dtype)
+                    next_left = next_rows.offset((column // panel * a_share).min(height - a_share) * a_stride, dtype)
+                    next_right = right.offset(packed_depth * panel * (row + panels * rows) // rows, dtype)
                     result = c.offset(row * c_stride + column, dtype)
-                    ahead = upcoming.offset((column // panel * share).min(height - share) * a_stride, dtype)
-                    arguments = [left, a_stride, right, result, c_stride, depth, clear, ahead]
+                    arguments = [left, a_stride, right, result, c_stride, depth, clear, next_left, next_right]
                     code.call(kernel.define(code.module, scope.isa), arguments)
         first_row += height * count
 
 
 @dataclass(frozen=True)
 class MicroKernel:
+    """Each call prefetches its share of what later calls read: `a_share` rows, and `b_pace` elements a step."""
+
     dtype: DType
     rows: int
     columns: int
     panel: int
     has_even_depth: bool
-    prefetched_rows: int
+    a_share: int
+    b_pace: int
 
     def define(self, module: Any, isa: InstructionSet) -> str:
-        name = f"product_{self.rows}x{self.columns}_{self.dtype}_panel{self.panel}" + "_even" * self.has_even_depth
+        name = f"product_{self.rows}x{self.columns}_{self.dtype}"
+        name += f".{self.panel}.{self.has_even_depth:d}.{self.a_share}.{self.b_pace}"
         if name in module.globals:
             return name
-        code = Code(module, name, [POINTER, INDEX, POINTER, POINTER, INDEX, INDEX, BOOL, POINTER], None)
+        code = Code(module, name, [POINTER, INDEX, POINTER, POINTER, INDEX, INDEX, BOOL, POINTER, POINTER], None)
         code.function.attributes.add("noinline")
-        a, a_stride, b, c, c_stride, depth, clear, upcoming = code.args
+        a, a_stride, b, c, c_stride, depth, clear, next_a, next_b = code.args
         dtype, lanes = self.dtype, isa.lanes_of(self.dtype)
         starts = range(0, self.columns, lanes)
         cells = [(row, start) for row in range(self.rows) for start in starts]
@@ -77,10 +85,14 @@ class MicroKernel:
         def steps(k: Val, count: int) -> None:
             sums = {cell: total.get() for cell, total in totals.items()}
             lefts, rights = [row.offset(k, dtype) for row in a_rows], b.offset(k * self.panel, dtype)
+            at_once = min(count, lanes) if isa.multiplies_by_lane else 1
+            loaded: dict[int, Val] = {}
             for step in range(count):
                 right = [code.load(rights.offset(step * self.panel + start, dtype), dtype, lanes) for start in starts]
                 for row in range(self.rows):
-                    left = code.load(lefts[row].offset(step, dtype), dtype).splat(lanes)
+                    if step % at_once == 0:
+                        loaded[row] = code.load(lefts[row].offset(step, dtype), dtype, at_once)
+                    left = loaded[row].lane(step % at_once).splat(lanes)
                     for start, vector in zip(starts, right, strict=True):
                         sums[row, start] = _multiply_add(left, vector, sums[row, start])
             for cell, total in totals.items():
@@ -88,8 +100,10 @@ class MicroKernel:
 
         unrolled = depth & -_UNROLL
         with code.count(unrolled, step=_UNROLL) as k:
-            for row in range(self.prefetched_rows):
-                upcoming.offset(a_stride * row + k, dtype).prefetch()
+            for row in range(self.a_share):
+                next_a.offset(a_stride * row + k, dtype).prefetch()
+            for line in range(0, self.b_pace * _UNROLL * dtype.bytes, layout.CACHE_LINE):
+                next_b.offset(k * self.b_pace, dtype).offset(line).prefetch()
             steps(k, _UNROLL)
         if not self.has_even_depth:
             with code.count(depth, unrolled) as k:

@@ -17,8 +17,12 @@ class InstructionSet:
     name: str
     vector_bytes: int
     registers: int
-    masked_bits: int
-    """The narrowest element that masked loads and stores handle at full speed; zero where there are none."""
+    has_masks: bool
+    """Whether masked loads and stores run at full speed."""
+    multiplies_by_lane: bool
+    """Whether a multiply-add can take one lane of a vector, so that no broadcast is needed."""
+    cache_ways: int
+    """The associativity of a typical first-level cache."""
     machine: Machine
     needs: tuple[str, ...]
     runs_here: bool = False
@@ -37,9 +41,9 @@ _AVX2 = ("avx2", "fma", "f16c")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 
 _BEST_FIRST = (
-    InstructionSet("avx512", 64, 32, 8, Machine(_X86, "x86-64-v4", ""), _AVX512),
-    InstructionSet("avx2", 32, 16, 0, Machine(_X86, "x86-64-v3", ""), _AVX2),
-    InstructionSet("neon", 16, 32, 0, Machine(_ARM, "generic", "+neon"), ()),
+    InstructionSet("avx512", 64, 32, True, False, 8, Machine(_X86, "x86-64-v4", ""), _AVX512),
+    InstructionSet("avx2", 32, 16, False, False, 8, Machine(_X86, "x86-64-v3", ""), _AVX2),
+    InstructionSet("neon", 16, 32, False, True, 4, Machine(_ARM, "generic", "+neon"), ()),
 )
 
 

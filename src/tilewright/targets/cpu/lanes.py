@@ -25,6 +25,7 @@ from tilewright.targets.llvm.expressions import Evaluator
 
 _PREFETCH_BYTES, _PREFETCH_ROWS = 4096, 16  # How far ahead, whichever is nearer.
 
+
 @dataclass(frozen=True)
 class Lanes:
     """`var` is `values[var] + lane`, in the lanes that `mask` has on. `varying` are the names that differ by lane."""
@@ -79,8 +80,7 @@ class Scope:
         if Affine.of(extent).divisor % count:
             with code.when(whole < size):
                 self.values[var] = whole
-                yield inner.nested(lanes=Lanes(var, count, code.vector(range(count), INT32) < (size - whole).to(INT32))
-                )
+                yield inner.nested(lanes=Lanes(var, count, code.vector(range(count), INT32) < (size - whole).to(INT32)))
 
 
 def varies(expr: Expr, var: Var, varying: set[Var | Buffer]) -> bool:
@@ -218,7 +218,7 @@ class LaneEvaluator(Evaluator):
 
     def store(self, buffer: Buffer, indices: tuple[Expr, ...], value: Val) -> None:
         if buffer.space == "var":
-            variable, mask = self.scope.variables[buffer], self.lanes and self.lanes.mask
+            variable, mask = self.scope.variables[buffer], self.lanes.mask if self.lanes else None
             return variable.set(value if mask is None else self.code.select(mask, value, variable.get()))
         (address, lanes), element = self._place(buffer, indices), layout.storage_type(buffer)
         if lanes < value.lanes:  # Every lane writes one place; of those that are on, the last wins.

@@ -1,4 +1,4 @@
-"""Loads and stores of some lanes of a vector. A lane that is off is never touched, so it may lie on an unmapped page."""
+"""Loads and stores of some lanes of a vector. A lane that is off is never touched, and may be on an unmapped page."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ def load(isa: InstructionSet, address: Val, dtype: DType, lanes: int, mask: Val 
     if mask is None and address.lanes == 1:
         return code.load(address, dtype, lanes)
     mask = code.const(1, BOOL, lanes) if mask is None else mask
-    if address.lanes > 1 or (mask.lanes > 1 and _is_native(isa, dtype)):
+    if address.lanes > 1 or (mask.lanes > 1 and isa.has_masks):
         return _masked_load(address, dtype, mask.splat(lanes))
     result = code.variable(code.const(0, dtype, lanes))
     with code.either(mask.all(), likely=True) as (whole, partial):
@@ -30,7 +30,7 @@ def store(isa: InstructionSet, address: Val, value: Val, mask: Val | None) -> No
     if mask is None and address.lanes == 1:
         return code.store(value, address)
     mask = code.const(1, BOOL, value.lanes) if mask is None else mask
-    if address.lanes > 1 or (mask.lanes > 1 and _is_native(isa, value.dtype)):
+    if address.lanes > 1 or (mask.lanes > 1 and isa.has_masks):
         return _masked_store(address, value, mask.splat(value.lanes))
     with code.either(mask.all(), likely=True) as (whole, partial):
         with whole:
@@ -39,10 +39,6 @@ def store(isa: InstructionSet, address: Val, value: Val, mask: Val | None) -> No
             if mask.lanes > 1:
                 code.call(_partial_access(code, value.dtype, value.lanes, "store"), [address, mask, value])
     return None
-
-
-def _is_native(isa: InstructionSet, dtype: DType) -> bool:
-    return 0 < isa.masked_bits <= dtype.bits
 
 
 def _masked_load(address: Val, dtype: DType, mask: Val) -> Val:

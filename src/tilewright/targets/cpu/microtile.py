@@ -15,7 +15,9 @@ def compute_type(accumulator: DType) -> DType:
 
 def row_groups(rows: int, vectors: int, isa: InstructionSet) -> list[tuple[int, int]]:
     """Rows dealt into as few groups as the registers allow, evenly, as (height, count) pairs: 128 is 18×6 + 4×5."""
-    tallest = min(_MAX_ROWS, (isa.registers - vectors - 1) // vectors)
+    # Beside the sums: a row of the right operand, and either one broadcast or a vector from each left row.
+    spare = isa.registers - vectors
+    tallest = min(_MAX_ROWS, (spare - 2) // (vectors + 1) if isa.multiplies_by_lane else (spare - 1) // vectors)
     groups = -(-rows // tallest)
     height, taller = divmod(rows, groups)
     return [(size, count) for size, count in ((height + 1, taller), (height, groups - taller)) if count]

@@ -62,14 +62,18 @@ class _Packer:
             return
         rows, columns = (self.facts.interval(extent)[1] for extent in gemm.c.shape)
         vectors = panel_vectors(rows, columns, compute, self.isa)
-        panel = vectors * self.isa.lanes_of(compute)
-        self.report.note(gemm, "product", f"{row_groups(rows, vectors, self.isa)[0][0]}×{panel} {compute} micro-kernel")
+        panel, height = vectors * self.isa.lanes_of(compute), row_groups(rows, vectors, self.isa)[0][0]
+        self.report.note(gemm, "product", f"{height}×{panel} {compute} micro-kernel")
         statements: list[Stmt] = []
         gemm = replace(gemm, b=self._packed(gemm, gemm.b, panel, statements))
         yield from statements
 
         is_usable = _is_plain(gemm.a, compute) and gemm.dtype is compute and gemm.a.buffer is not gemm.c.buffer
-        in_place = simplify(gemm.a.in_range(), self.facts) if is_usable else build.FALSE
+        in_place = gemm.a.in_range() if is_usable else build.FALSE
+        if height > self.isa.cache_ways:  # Rows a multiple of a page apart would evict each other.
+            row_bytes = build.mul(strides(gemm.a.buffer)[gemm.a.axes[0]], compute.bytes)
+            in_place = build.all_of([in_place, build.less(0, build.floormod(row_bytes, 4096))])
+        in_place = simplify(in_place, self.facts)
         if in_place is build.TRUE:
             yield gemm
             return

@@ -75,9 +75,7 @@ class StatementEmitter:
 
     def _branch(self, stmt: s.If, scope: Scope) -> None:
         code, condition = scope.code, scope(stmt.condition)
-        sides = [
-            (block, scope.nested(facts=scope.facts.inside(stmt, block))) for block in (stmt.then, stmt.otherwise)
-        ]
+        sides = [(block, scope.nested(facts=scope.facts.inside(stmt, block))) for block in (stmt.then, stmt.otherwise)]
         if scope.lanes is None or condition.lanes == 1:
             with code.either(condition) as arms:
                 for arm, (block, inner) in zip(arms, sides, strict=True):

@@ -1,0 +1,92 @@
+"""What a user pays besides the kernel's own time: importing, compiling, calling and scratch memory.
+
+python benchmarks/overheads.py
+"""
+
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+
+from timing import in_turns  # isort: skip
+
+import numpy as np
+
+import tilewright as tw
+import tilewright.language as T
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+
+START_UP = """
+import sys, time
+start = time.perf_counter()
+import tilewright
+imported = time.perf_counter()
+from quickstart import matmul_relu, np
+a = np.ones((1024, 1024), np.float16)
+ready = time.perf_counter()
+c = matmul_relu(1024, 1024, 1024)(a, a)
+called = time.perf_counter()
+assert (c == 1024).all() and "torch" not in sys.modules
+print(imported - start, called - ready)
+"""
+
+SCRATCH = """
+from pathlib import Path
+from quickstart import matmul_relu, np, tw
+def resident():
+    return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
+m, n, k = {sizes}
+kernel = tw.compile(matmul_relu.get_tir(m, n, k), target="cpu")
+a, b, c = np.ones((m, k), np.float16), np.ones((k, n), np.float16), np.ones((m, n), np.float16)
+Path("/proc/self/clear_refs").write_text("5")
+before = resident()
+kernel(a, b, c)
+print(resident() - before)
+assert (c == k).all()
+"""
+
+
+def in_a_new_process(script):
+    return [float(word) for word in subprocess.check_output([sys.executable, "-c", script], cwd=EXAMPLES).split()]
+
+
+@T.prim_func
+def add(A: T.Tensor(64), B: T.Tensor(64), C: T.Tensor(64)):
+    with T.Kernel(1):
+        for i in T.Parallel(64):
+            C[i] = A[i] + B[i]
+
+
+def call_row(library, goal):
+    kernel, a, b, c = (
+        tw.compile(add),
+        library.ones(64, dtype=library.float32),
+        *library.ones((2, 64), dtype=library.float32),
+    )
+    kernel(a, b, c)
+    assert (c == 2).all()
+    ours, theirs = in_turns([lambda: kernel(a, b, c), lambda: library.add(a, b, out=c)], turn_seconds=0.1, batch=1000)
+    measured = f"{ours * 1e6:.2f} µs, {ours / theirs:.2f}× `{library.__name__}.add(out=)`"
+    print(f"| A checked call, three {library.__name__} arrays of 64 | {measured} | {goal}× |")
+
+
+def main():
+    print("| Cost | Measured | Goal, at most |\n|---|---|---|")
+    importing, compiling = map(statistics.median, zip(*(in_a_new_process(START_UP) for _ in range(9)), strict=True))
+    print(f"| `import tilewright`, NumPy included | {importing:.2f} s | 0.3 s |")
+    print(f"| The quickstart's first call: tracing, loading LLVM, compiling, running | {compiling:.2f} s | 0.5 s |")
+    for m, n, k in [(1024, 1024, 1024), (4096, 4096, 4096), (256, 256, 32768)] * (sys.platform == "linux"):
+        (grown,) = in_a_new_process(SCRATCH.format(sizes=(m, n, k)))
+        goal = f"{4 * (m * k + k * n) / 2**20:.0f} MiB + a few a thread"
+        print(f"| Scratch memory, {m}×{n}×{k} in float16 | {grown / 2**20:.0f} MiB | {goal} |")
+    call_row(np, 3)
+    try:
+        import torch
+    except ImportError:
+        return
+    call_row(torch, 2)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,64 @@
+"""The `run` fixture: a test that takes it runs on the interpreter and with every instruction set's code."""
+
+from dataclasses import replace
+
+import pytest
+
+import tilewright as tw
+from tilewright.ir.verifier import verify
+from tilewright.targets.cpu import compiler, pipeline
+from tilewright.targets.cpu.isa import best_instruction_set, instruction_sets
+from tilewright.targets.llvm.backend import Compilation
+
+NATIVE = [f"cpu:{name}" for name in instruction_sets()]
+
+
+@pytest.fixture(autouse=True)
+def verified_passes(monkeypatch):
+    def checked(rewrite):
+        def run(function):
+            function = rewrite(function)
+            verify(function)
+            return function
+
+        return run
+
+    monkeypatch.setattr(compiler, "passes", lambda *args: list(map(checked, pipeline.passes(*args))))
+    monkeypatch.delenv("TILEWRIGHT_TARGET", raising=False)
+
+
+def _enable(name, monkeypatch):
+    """An instruction set that this processor lacks is compiled for, and then run with LLVM emulating its vectors."""
+    isa = instruction_sets().get(name.removeprefix("cpu:"))
+    if isa and not isa.runs_here:
+        emulated = replace(isa, machine=best_instruction_set().machine, runs_here=True)
+        monkeypatch.setattr("tilewright.targets.cpu.isa.best_instruction_set", lambda best=best_instruction_set(): best)
+        monkeypatch.setitem(instruction_sets(), isa.name, emulated)
+
+        def compile_for_both(module, machine):
+            assert Compilation(module, isa.machine).object_code.startswith(b"\x7fELF")
+            return Compilation(module, machine)
+
+        monkeypatch.setattr(compiler, "Compilation", compile_for_both)
+    return name
+
+
+@pytest.fixture(params=["interpret", *NATIVE])
+def target(request, monkeypatch):
+    return _enable(request.param, monkeypatch)
+
+
+@pytest.fixture(params=NATIVE)
+def native(request, monkeypatch):
+    return _enable(request.param, monkeypatch)
+
+
+@pytest.fixture
+def run(target):
+    """Compile a prim_func and call it. The parameters that get no argument are its outputs."""
+
+    def compile_and_call(func, *args):
+        outputs = list(range(len(args), len(func.function.params)))
+        return tw.compile(func, outputs, target=target)(*args)
+
+    return compile_and_call

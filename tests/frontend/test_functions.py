@@ -1,0 +1,191 @@
+"""Macros, factories and eager functions, with postponed annotations throughout."""
+
+from __future__ import annotations
+
+import numpy as np
+import pytest
+from helpers import assert_same, noise, refused
+
+import tilewright as tw
+import tilewright.language as T
+
+
+@T.macro
+def bump(place: T.Ref, amount, *, times=1):
+    for _ in range(times):
+        place += amount
+    return place, amount
+
+
+def test_macros_take_scalars_by_value_unless_they_are_references(run):
+    size = 4
+
+    @T.macro()
+    def launch(A: T.SharedBuffer((size,), "int32"), Out):
+        with T.Kernel(1):
+            v = T.alloc_var("int32", 1)
+            after, amount = bump(v, v, times=3)
+            bump(A[1], A[1], times=2)
+            Out[0], Out[1], Out[2], Out[3] = v, after, amount, A[1]
+
+    @T.prim_func
+    def kernel(A: T.Tensor[(size,), T.int32], Out: T.Buffer([size], "int32")):
+        launch(A, Out)
+
+    assert run(kernel, np.full(4, 5, np.int32)).tolist() == [4, 4, 1, 15]
+
+
+def test_an_error_in_a_macro_names_its_call_too():
+    with pytest.raises(tw.CompileError, match="expected a scalar") as caught:
+
+        @T.prim_func
+        def kernel(A: T.Tensor(4)):
+            with T.Kernel(1):
+                bump(A[0], T.exp(A[0]), times=2)
+                bump(A[0], 1, times=T.exp(A))
+
+    assert caught.value.location.function == "kernel"
+    with pytest.raises(tw.CompileError) as caught:
+
+        @T.prim_func
+        def outer(A: T.Tensor(4)):
+            with T.Kernel(1):
+                bump(A[0], A)
+
+    assert (caught.value.location.function, caught.value.location.caller.function) == ("bump", "outer")
+
+
+def test_a_macro_cannot_be_called_lazily():
+    with refused("lazy part"):
+
+        @T.prim_func
+        def kernel(A: T.Tensor(4)):
+            with T.Kernel(1):
+                A[0] = bump(A[1], 1)[0] if A[2] > 0 else 0  # here
+
+
+def test_a_factory_is_cached_on_its_values(target):
+    @tw.jit(out_idx=[0, -1], target=target)
+    def scaled(shape, options, factor=2):
+        @T.prim_func
+        def kernel(First: T.Tensor(shape), A: T.Tensor(shape), offset: T.float16, Last: T.Tensor(shape)):
+            with T.Kernel(shape[0]) as b:
+                First[b], Last[b] = A[b] * factor, A[b] + offset + options["extra"]
+
+        return kernel
+
+    kernel, a = scaled([3], {"extra": 1}), noise(3)
+    assert kernel is scaled([3], options={"extra": 1}, factor=2)
+    assert kernel is not scaled([3], {"extra": 1}, 2.0)
+    assert kernel.out_idx == [0, 3]
+    first, last = kernel(a, 0.1)
+    assert_same(first, a * 2)
+    assert_same(last, a + np.float16(0.1) + 1)
+
+
+def make_eager(target):
+    @tw.jit(target=target)
+    def sums(X, scale: T.float32, bias=None, dtype: T.dtype = T.float32, block: int = 4):
+        rows, columns = T.const("rows, columns")
+        tile_rows = min(block, 1 << (rows - 1).bit_length())
+        shape = (rows, columns)
+        X: T.Tensor(shape, dtype)
+        bias: T.Tensor[[columns], dtype]
+        Totals, Scaled = T.empty(rows, dtype=dtype), T.empty(shape, dtype)
+        with T.Kernel(T.ceildiv(rows, tile_rows)) as b:
+            tile, totals = T.alloc_fragment((tile_rows, columns), dtype), T.alloc_fragment(tile_rows, dtype)
+            T.copy(X[b * tile_rows, 0], tile)
+            T.reduce_max(tile, totals)
+            T.copy(totals, Totals[b * tile_rows])
+            for i, j in T.Parallel(tile_rows, columns):
+                Scaled[b * tile_rows + i, j] = tile[i, j] * scale
+        return Scaled, Totals
+
+    return sums
+
+
+def test_an_eager_function_runs_and_recompiles_for_new_sizes(target):
+    sums = make_eager(target)
+    for x in (noise((5, 7)), noise((2, 3), "float16")):
+        scaled, totals = sums(x, scale=2, dtype=x.dtype)
+        assert_same(scaled, x * 2)
+        assert_same(totals, x.max(1))
+    kernel = sums.compile(rows=5, columns=7, dtype=np.dtype("float32"))
+    assert kernel is sums.compile(noise((5, 7)), dtype=np.dtype("float32"))
+    assert_same(kernel(noise((5, 7)), 3, None)[0], noise((5, 7)) * 3)
+    assert "float32[5, 7]" in sums.get_tir(rows=5, columns=7).script()
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda f: f(noise((2, 3), "float16"), 1), "`X`: expected dtype float32, got float16"),
+        (lambda f: f(noise(3), 1), "`X`: expected rank 2"),
+        (lambda f: f([1.0], 1), "`X`: expected a NumPy array"),
+        (lambda f: f(noise((2, 3))), "missing a required argument: 'scale'"),
+        (lambda f: f(noise((2, 3)), 1, noise(4)), r"`bias`: expected shape \(3,\)"),
+        (lambda f: f.compile(rows=2), "`columns` is not known"),
+        (lambda f: f.compile(rows=2, columns=3, depth=4), "`depth` is neither"),
+        (lambda f: f(noise((2, 3)), 1, block=noise(2)), "cannot be cached"),
+    ],
+)
+def test_bad_eager_calls(call, message):
+    with pytest.raises(tw.ArgumentError, match=message):
+        call(make_eager("cpu"))
+
+
+def test_dynamic_sizes_are_solved_and_size_the_outputs(target):
+    n = T.dynamic("n")
+
+    @tw.jit(target=target)
+    def differences(offsets: T.Tensor((2 * n + 1,), "int32")):
+        out = T.empty((n,), "int32")
+        with T.Kernel(n) as b:
+            out[b] = offsets[2 * b + 2] - offsets[2 * b] + offsets[-1] + out.shape[0]
+        return out
+
+    assert differences(np.array([0, 1, 4, 9, 16], np.int32)).tolist() == [22, 30]
+    assert differences(np.zeros(1, np.int32)).shape == (0,)
+    with pytest.raises(tw.ArgumentError, match=r"`offsets`: expected size n \* 2 \+ 1 on axis 0.*got 4"):
+        differences(np.zeros(4, np.int32))
+
+
+def test_bad_declarations_are_refused():
+    @tw.jit
+    def doubled(X):
+        n = T.const("n")
+        X: T.Tensor(2 * n)
+
+    @tw.jit
+    def forgetful(X: T.Tensor(4)):
+        T.empty(4)
+
+    @tw.jit(out_idx=0)
+    def both(X: T.Tensor(4)):
+        return T.empty(4)
+
+    for function, message in ((doubled, "is not an entry"), (forgetful, "returns each"), (both, "cannot be combined")):
+        with pytest.raises(tw.CompileError, match=message):
+            function(noise(4))
+
+    @T.prim_func
+    def unsized(X: T.Tensor(T.dynamic("n")), scale: T.float32):
+        pass
+
+    for out_idx, message in ((0, "`n` cannot be found"), (1, "is a scalar"), (2, "not a position")):
+        with pytest.raises(tw.CompileError, match=message):
+            tw.compile(unsized, out_idx)
+
+
+def test_a_function_without_source_says_what_to_do():
+    with pytest.raises(tw.CompileError, match="Define it in a file"):
+        exec("@T.prim_func\ndef kernel(): pass", {"T": T})
+
+
+def test_any_python_name_is_safe(run):
+    @T.prim_func
+    def tilewright_entry(größe: T.Tensor(3), task: T.float32, 出力: T.Tensor(3)):
+        with T.Kernel(3) as range:
+            出力[range] = größe[range] + task
+
+    assert run(tilewright_entry, np.ones(3, "f"), 2).tolist() == [3, 3, 3]

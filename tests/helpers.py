@@ -1,0 +1,71 @@
+"""What several test files share."""
+
+import inspect
+import subprocess
+import sys
+import textwrap
+from contextlib import contextmanager
+
+import ml_dtypes  # noqa: F401  (Gives NumPy the dtypes that the tests name.)
+import numpy as np
+import pytest
+
+import tilewright as tw
+import tilewright.language as T
+
+
+def noise(shape, dtype="float32", seed=0):
+    return np.random.default_rng(seed).standard_normal(shape).astype(dtype)
+
+
+def whole(shape, dtype="float32", seed=0):
+    """Small whole numbers, whose sums are exact in any order."""
+    return np.random.default_rng(seed).integers(-3, 4, shape).astype(dtype)
+
+
+def assert_same(actual, expected):
+    """Equal shape, dtype and values, where NaN equals NaN."""
+    expected = np.asarray(expected)
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+    wide = np.float64 if actual.dtype.kind not in "iub" else actual.dtype
+    with np.errstate(all="ignore"):
+        np.testing.assert_array_equal(actual.astype(wide), expected.astype(wide))
+
+
+def elementwise(formula, *arrays):
+    """A kernel that applies `formula` to vectors like `arrays`; its output has the dtype that the formula gives."""
+    found, size = [], len(arrays[0])
+    first, second = (T.Tensor((size,), array.dtype) for array in (arrays[0], arrays[-1]))
+
+    @T.prim_func
+    def probe(A: first, B: second):
+        with T.Kernel(1):
+            found.append(formula(*[A[0], B[0]][: len(arrays)]).dtype)
+
+    @T.prim_func
+    def kernel(A: first, B: second, C: T.Tensor((size,), found[0])):
+        with T.Kernel(1):
+            for i in T.Parallel(size):
+                C[i] = formula(*[A[i], B[i]][: len(arrays)])
+
+    return kernel, arrays[0], arrays[-1]
+
+
+@contextmanager
+def refused(message, error=tw.CompileError):
+    """Expect an error that says `message` and points at the caller's line that ends with `# here`."""
+    lines, first = inspect.getsourcelines(sys._getframe(2))
+    after = sys._getframe(2).f_lineno - first
+    marked = next(first + n for n, line in enumerate(lines) if n >= after and line.rstrip().endswith("# here"))
+    with pytest.raises(error, match=message) as caught:
+        yield
+    assert caught.value.location.line == marked, str(caught.value)
+
+
+def run_script(tmp_path, source, **options):
+    """Run Python source in a new process, and give what it prints."""
+    script = tmp_path / "script.py"
+    script.write_text(textwrap.dedent(source))
+    done = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=120, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout

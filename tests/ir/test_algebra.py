@@ -1,0 +1,83 @@
+"""The index algebra against brute force."""
+
+import itertools
+
+import numpy as np
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tilewright.ir import build
+from tilewright.ir.affine import Affine
+from tilewright.ir.dtypes import INDEX, INT32
+from tilewright.ir.expressions import Apply, Cast, Const, Var
+from tilewright.ir.facts import Facts
+from tilewright.ir.operators import Op, convert, evaluate
+from tilewright.ir.simplify import narrowed, simplify
+
+n, wild, b, i = Var("n", limits=(0, 11)), Var("wild"), Var("b"), Var("i")
+FACTS = Facts().counting([(b, build.ceildiv(n, 4)), (i, build.index(4))])
+POINTS = [
+    point
+    for point in itertools.product(range(12), (-(2**63), -5, 0, 7, 2**62, 2**63 - 1), range(3), range(4))
+    if point[2] < -(-point[0] // 4)
+]
+VALUES = dict(zip((n, wild, b, i), np.array(POINTS).T, strict=True))
+OPS = [Op.ADD, Op.SUB, Op.MUL, Op.FLOORDIV, Op.FLOORMOD, Op.TRUNCDIV, Op.TRUNCMOD, Op.MIN, Op.MAX, Op.AND, Op.SHR]
+
+indices = st.recursive(
+    st.sampled_from([n, wild, b, i, b, i]) | st.sampled_from([-4, -1, 0, 1, 2, 3, 4, 8, 2**31, 2**62]).map(build.index),
+    lambda inner: st.builds(build.apply, st.sampled_from(OPS + OPS[:5]), inner, inner),
+    max_leaves=7,
+)
+conditions = st.builds(build.apply, st.sampled_from([Op.LT, Op.LE, Op.EQ, Op.NE]), indices, indices)
+quickly = settings(max_examples=500, deadline=None, derandomize=True, database=None)
+
+
+def values(expr):
+    with np.errstate(all="ignore"):
+        if isinstance(expr, Apply):
+            return evaluate(expr.op, expr.args[0].dtype, *map(values, expr.args))
+        if isinstance(expr, Cast):
+            return convert(values(expr.value), expr.value.dtype, expr.dtype)
+    return np.full(len(POINTS), expr.value) if isinstance(expr, Const) else VALUES[expr]
+
+
+@quickly
+@given(indices | conditions, conditions, st.booleans())
+def test_simplifying_keeps_the_value_wherever_the_facts_hold(expr, assumed, holds):
+    there = values(assumed) == holds
+    assert (values(simplify(expr, FACTS.assuming(assumed, holds))) == values(expr))[there].all()
+
+
+@quickly
+@given(indices)
+def test_an_interval_contains_every_value(expr):
+    lowest, highest = FACTS.interval(expr)
+    assert lowest <= values(expr).min() and values(expr).max() <= highest
+
+
+@quickly
+@given(indices, indices)
+def test_an_index_proved_in_range_is_in_range(index, size):
+    inside = (values(index) >= 0) & (values(index) < values(size))
+    assert inside.all() or not FACTS.proves_in_range(index, size)
+
+
+@quickly
+@given(indices)
+def test_narrowing_keeps_the_low_bits(expr):
+    assert (values(narrowed(expr, FACTS)) == values(build.cast(expr, INT32))).all()
+
+
+def test_two_spellings_become_one_node():
+    spelled = build.floordiv(build.add(build.mul(build.sub(build.add(b, 1), 1), 8), build.add(i, 8)), 4)
+    assert simplify(spelled, FACTS) is build.add(build.mul(b, 2), 2)
+    assert Affine.of(build.sub(build.mul(3, i), b)).step(i) == 3
+
+
+def test_a_whole_tile_is_proved_in_range_and_a_ragged_one_is_not():
+    position = build.add(build.mul(b, 4), i)
+    assert FACTS.proves_in_range(build.mul(b, 4), n)
+    assert not FACTS.proves_in_range(position, n)
+    assert FACTS.assuming(build.less(build.add(build.mul(b, 4), 3), n)).proves_in_range(position, n)
+    assert not FACTS.proves_in_range(build.cast(Var("data", INT32), INDEX), n)

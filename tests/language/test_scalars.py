@@ -1,0 +1,237 @@
+"""Promotion, arithmetic, conversions and math."""
+
+import math
+import operator
+
+import numpy as np
+import pytest
+import torch
+from helpers import assert_same, elementwise, noise
+
+import tilewright as tw
+import tilewright.language as T
+
+INTEGERS = ["int8", "uint8", "int16", "int32", "uint32", "int64", "uint64"]
+FLOATS = ["float16", "bfloat16", "float32", "float64"]
+SPECIAL = [0.0, -0.0, 1.0, -1.5, 2.5, 1e-40, 6e-8, 65520.0, 3e9, -3e9, 1e30, math.inf, -math.inf, math.nan]
+
+
+def awkward(dtype):
+    if dtype in FLOATS:
+        with np.errstate(over="ignore"):
+            return np.array([*SPECIAL, *noise(5) * 100]).astype(dtype)
+    limits = np.iinfo(dtype)
+    return np.array([v for v in (0, 1, 2, 7, 33, 100, -1, -3, -7, limits.min, limits.max) if v >= limits.min], dtype)
+
+
+def all_pairs(dtype):
+    return [axis.ravel() for axis in np.meshgrid(awkward(dtype), awkward(dtype))]
+
+
+def each_formula(run, formulas, a, b, dtype):
+    """One kernel for several formulas, to save compiles."""
+
+    @T.prim_func
+    def kernel(
+        A: T.Tensor(a.shape, a.dtype), B: T.Tensor(b.shape, b.dtype), C: T.Tensor((len(formulas), len(a)), dtype)
+    ):
+        with T.Kernel(1):
+            for i in T.Parallel(len(a)):
+                for row, formula in enumerate(formulas):
+                    C[row, i] = formula(A[i], B[i])
+
+    return run(kernel, a, b)
+
+
+@pytest.mark.parametrize(
+    ("left", "formula", "right", "expected"),
+    [
+        ("float16", operator.add, "float32", "float32"),
+        ("bfloat16", operator.mul, "float16", "float16"),
+        ("float16", operator.add, "int64", "float16"),
+        ("float16", lambda a, b: a * 2, "int8", "float16"),
+        ("float16", lambda a, b: a * 0.5, "int8", "float32"),
+        ("float64", lambda a, b: a * 0.1, "int8", "float64"),
+        ("int32", lambda a, b: a * 0.5, "int8", "float32"),
+        ("int8", operator.add, "int8", "int8"),
+        ("int32", T.max, "uint32", "uint32"),
+        ("uint8", operator.sub, "int16", "int16"),
+        ("uint8", lambda a, b: a + 1, "int8", "int32"),
+        ("int32", lambda a, b: a + 2**40, "int8", "int64"),
+        ("uint8", lambda a, b: a << 4, "int8", "uint8"),
+        ("bool", operator.add, "float16", "float16"),
+        ("float16", operator.lt, "float32", "bool"),
+        ("bfloat16", lambda a, b: T.if_then_else(b > 0, a, 0), "int8", "bfloat16"),
+        ("int32", lambda a, b: T.exp(a), "int8", "float32"),
+        ("float16", lambda a, b: T.log2(a), "int8", "float16"),
+    ],
+)
+def test_promotion(left, formula, right, expected):
+    kernel, *_ = elementwise(formula, np.zeros(1, left), np.zeros(1, right))
+    assert tw.compile(kernel).params[-1].dtype == expected
+
+
+@pytest.mark.parametrize(
+    ("dtype", "formula", "message"),
+    [
+        ("int32", lambda a: a / 2, "between two integers"),
+        ("float32", lambda a: a // 2, "takes integers"),
+        ("float32", lambda a: a & 1, "takes integers"),
+        ("uint32", lambda a: a + -1, "is negative"),
+        ("uint8", lambda a: a & 256, "does not fit"),
+        ("int32", lambda a: T.if_then_else(a, 1, 2), "must be boolean"),
+        ("int32", lambda a: T.reinterpret(a, "float16"), "one width"),
+        ("float32", lambda a: T.cast(a, "float16", round="rs"), "nearest even"),
+        ("float32", lambda a: T.cast(a, "float7"), "is not a dtype"),
+        ("float32", lambda a: math.exp(a), "only at run time"),
+    ],
+)
+def test_ill_typed_arithmetic_is_refused(dtype, formula, message):
+    with pytest.raises(tw.CompileError, match=message):
+        elementwise(formula, np.zeros(1, dtype))
+
+
+def test_dtypes_are_their_names():
+    assert T.half == T.dtype(torch.float16) == T.dtype(np.float16) == "float16"
+    assert (T.dtype(float), T.dtype(int), T.dtype("long")) == ("float32", "int32", "int64")
+    assert (T.bfloat16.bits, T.bfloat16.bytes, T.bfloat16.as_torch()) == (16, 2, torch.bfloat16)
+    assert {"int32": 1}[T.int32] == 1
+
+
+@pytest.mark.parametrize("dtype", INTEGERS)
+def test_integer_operators_wrap_and_never_trap(run, dtype):
+    bits = np.iinfo(dtype).bits
+
+    def truncated(a, b):
+        return abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)
+
+    meanings = {
+        **{op: op for op in (operator.add, operator.sub, operator.mul, operator.and_, operator.xor, operator.lt)},
+        operator.floordiv: lambda a, b: b and a // b,
+        operator.mod: lambda a, b: b and a % b,
+        T.truncdiv: lambda a, b: b and truncated(a, b),
+        T.truncmod: lambda a, b: b and a - b * truncated(a, b),
+        T.ceildiv: lambda a, b: b and -(-a // b),
+        operator.lshift: lambda a, b: a << b if 0 <= b < bits else 0,
+        operator.rshift: lambda a, b: a >> (b if 0 <= b < bits else bits),
+        T.min: min,
+        lambda a, b: a // a.dtype(7) + a % a.dtype(8) - a % a.dtype(3): lambda a, b: a // 7 + a % 8 - a % 3,
+        lambda a, b: abs(a) + ~b - -a: lambda a, b: abs(a) + ~b + a,
+    }
+    a, b = all_pairs(dtype)
+    expected = [[int(f(x, y)) % 2**64 for x, y in zip(a.tolist(), b.tolist(), strict=True)] for f in meanings.values()]
+    assert_same(each_formula(run, list(meanings), a, b, dtype), np.array(expected, np.uint64).astype(dtype))
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_float_operators_round_after_each_step(run, dtype):
+    meanings = {
+        **{op: op for op in (operator.add, operator.truediv, operator.le, operator.ne)},
+        (chain := lambda a, b: a * b - a): chain,
+        T.max: np.fmax,
+        T.min: np.fmin,
+        lambda a, b: T.floor(a) + T.ceil(b): lambda a, b: np.floor(a) + np.ceil(b),
+        lambda a, b: T.trunc(a) + T.nearbyint(b): lambda a, b: np.trunc(a) + np.rint(b),
+        lambda a, b: T.sqrt(T.abs(-a)): lambda a, b: np.sqrt(abs(a)),
+        lambda a, b: a * 0: lambda a, b: a * np.zeros_like(a),
+        lambda a, b: a - a: lambda a, b: a - a,
+        lambda a, b: a**3: lambda a, b: a * a * a,
+    }
+    a, b = all_pairs(dtype)
+    with np.errstate(all="ignore"):
+        expected = np.array([meaning(a, b).astype(dtype) for meaning in meanings.values()])
+    assert_same(each_formula(run, list(meanings), a, b, dtype), expected)
+
+
+@pytest.mark.parametrize("source", ["bool", "uint8", "int32", "uint64", *FLOATS])
+def test_conversions(run, source):
+    a = np.array([True, False]) if source == "bool" else awkward(source)
+    targets = ["bool", "int8", "uint32", "int64", *FLOATS]
+
+    def converted(target):
+        if source in FLOATS and target in INTEGERS:
+            low, high = np.iinfo(target).min, np.iinfo(target).max
+            return np.array([0 if x != x else int(min(max(x, low), high)) for x in a.astype(float).tolist()], target)
+        return a.astype(target)
+
+    with np.errstate(all="ignore"):
+        expected = np.array([converted(target).astype(np.float64) for target in targets])
+    assert_same(each_formula(run, [lambda a, b, t=t: a.astype(t) for t in targets], a, a, "float64"), expected)
+
+
+def test_narrowing_rounds_once_and_keeps_nan(run):
+    nan = np.array([0x7FFF8C22, 0x7F800001, 0xFFFFFFFF], np.uint32).view(np.float32)
+    assert np.isnan(run(*elementwise(T.bfloat16, nan)).astype(np.float32)).all()
+    just_above_a_tie = np.array([1 + 2**-8 + 2**-40, 1 + 2**-8])
+    assert run(*elementwise(T.bfloat16, just_above_a_tie)).tolist() == [1 + 2**-7, 1]
+
+
+def test_reinterpret_keeps_the_bits(run):
+    a = noise(19, "bfloat16")
+    assert_same(run(*elementwise(lambda x: T.reinterpret("float16", T.reinterpret(x, "int16")), a)), a.view(np.float16))
+
+
+def test_constants_fold_in_their_own_type(run):
+    formulas = [
+        lambda a, b: T.ceil(T.float32(8388608.5)),
+        lambda a, b: T.float16(2048) + 1,
+        lambda a, b: T.int8(127) + T.int8(1),
+        lambda a, b: T.ceildiv(7, -3),
+        lambda a, b: T.ceildiv(T.int32(7), -3),
+        lambda a, b: T.truncdiv(-7, 2),
+        lambda a, b: a * 0.1,
+        lambda a, b: T.max_value("bfloat16"),
+        lambda a, b: T.min_value("float16"),
+    ]
+    found = each_formula(run, formulas, np.ones(1), np.ones(1), "float64")[:, 0].tolist()
+    assert found == [8388608, 2048, -128, -2, -2, -3, 0.1, 255 * 2.0**120, -65504]
+
+
+@pytest.mark.parametrize(
+    ("function", "reference", "ulps"),
+    [
+        (T.exp, np.exp, 1),
+        (T.exp2, np.exp2, 1),
+        (T.log, np.log, 1),
+        (T.log2, np.log2, 2),
+        (T.tanh, np.tanh, 2),
+        (T.erf, np.vectorize(math.erf), 2),
+        (T.rsqrt, lambda x: 1 / np.sqrt(x), 2),
+        (lambda x: T.pow(x, 1.5), lambda x: np.power(x, 1.5), 1),
+    ],
+)
+def test_float32_math_is_within_its_bound_everywhere(run, function, reference, ulps):
+    anything = np.random.default_rng(0).integers(0, 2**32, 100_000, np.uint32).view(np.float32)
+    x = np.concatenate([anything, np.linspace(-160, 160, 50_001), noise(50_000), SPECIAL], dtype=np.float32)
+    found = run(*elementwise(function, x))
+    with np.errstate(all="ignore"):
+        exact = reference(x.astype(np.float64))
+        nearest = exact.astype(np.float32)
+        error = abs(found - exact) / np.spacing(abs(nearest))
+    ordinary = np.isfinite(nearest)
+    assert_same(found[~ordinary], nearest[~ordinary])
+    assert error[ordinary].max() <= ulps
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_math_keeps_its_dtype(run, dtype):
+    x = noise(37, dtype)
+    found, exact = run(*elementwise(T.sigmoid, x)), 1 / (1 + np.exp(-x.astype(np.float64)))
+    assert found.dtype == dtype
+    np.testing.assert_allclose(
+        found.astype(np.float64), exact, rtol={"float32": 3e-7, "float64": 1e-15}.get(dtype, 4e-3)
+    )
+
+
+def test_index_arithmetic_is_exact_and_data_arithmetic_wraps(run):
+    @T.prim_func
+    def kernel(A: T.Tensor(20, "int32"), Out: T.Tensor((3, 20), "int64")):
+        with T.Kernel(1):
+            for i in T.Parallel(20):
+                Out[0, i] = i * 1_000_000_007 // 3
+                Out[1, i] = A[i] * 1_000_000_007 // 3
+                Out[2, i] = A[A[i] * 1_000_000_007 % 20]
+
+    a = np.arange(20, dtype=np.int32)
+    wrapped = a * np.int32(1_000_000_007)
+    assert_same(run(kernel, a), np.array([a.astype(np.int64) * 1_000_000_007 // 3, wrapped // 3, wrapped % 20]))

@@ -1,0 +1,189 @@
+"""Each CPU pass keeps the program's meaning, fires where it should, and holds back where it must."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from helpers import assert_same, whole
+from kernels import attention, matmul
+
+import tilewright as tw
+import tilewright.language as T
+from tilewright.ir.statements import Gemm
+from tilewright.ir.traversal import walk
+from tilewright.passes.pipeline import canonicalize
+from tilewright.passes.report import Report
+from tilewright.targets.cpu.isa import best_instruction_set
+from tilewright.targets.cpu.pipeline import passes
+
+
+def check(func, *inputs, expected=None, fired=(), withheld=(), tolerance=0):
+    """Interpret the program after every pass, and run it natively. Gives the last form."""
+    oracle = tw.compile(func, -1, target="interpret")(*inputs)
+    if expected is not None:
+        assert_same(oracle, expected)
+    report, function = Report("", ""), replace(canonicalize(func.function), disjoint=True)
+    for rewrite in passes(best_instruction_set(), report):
+        function = rewrite(function)
+        found = tw.compile(T.PrimFunc(function), -1, target="interpret")(*inputs)
+        np.testing.assert_allclose(found, oracle, rtol=0, atol=tolerance, err_msg=str(rewrite))
+    np.testing.assert_allclose(tw.compile(func, -1)(*inputs), oracle, rtol=0, atol=tolerance)
+    kinds = {remark.kind for remark in report.remarks}
+    assert set(fired) <= kinds and not kinds.intersection(withheld)
+    return function
+
+
+def looped(step, after=None, *, k=600, dtype="float32", tile_dtype="float32"):
+    """A 40×48 product in 16×16×8 tiles, around the loop body `step`."""
+
+    @T.prim_func
+    def kernel(A: T.Tensor((40, k), dtype), B: T.Tensor((k, 48), dtype), C: T.Tensor((40, 48))):
+        with T.Kernel(3, 3) as (bx, by):
+            a, b = T.alloc_shared((16, 8), tile_dtype), T.alloc_shared((8, 16), tile_dtype)
+            acc = T.alloc_fragment((16, 16), "float32")
+            T.clear(acc)
+            for s in T.Pipelined(T.ceildiv(k, 8)):
+                T.copy(A[by * 16, s * 8], a)
+                T.copy(B[s * 8, bx * 16], b)
+                step(a, b, acc, s)
+            if after:
+                after(acc)
+            T.copy(acc, C[by * 16, bx * 16])
+
+    return kernel
+
+
+A, B = whole((40, 600)), whole((600, 48), seed=1)
+ALL = ("forwarded", "merged", "kept")
+
+
+@pytest.mark.parametrize("flips", [(False, False), (True, True)])
+@pytest.mark.parametrize("sizes", [(40, 48, 600), T.dynamic("m n k")])
+def test_the_three_rewrites_fire(flips, sizes):
+    a, b = (x.T.copy() if flip else x for x, flip in zip((A, B), flips, strict=True))
+    lowered = check(matmul(*sizes, flip_a=flips[0], flip_b=flips[1]), a, b, expected=A @ B, fired=ALL)
+    assert all(stmt.live for stmt in walk(lowered.body) if isinstance(stmt, Gemm))
+
+
+def test_a_clear_on_the_first_step_merges_and_one_on_another_does_not():
+    check(looped(lambda a, b, acc, s: T.gemm(a, b, acc, clear_accum=s == 0)), A, B, expected=A @ B, fired=ALL)
+    late = looped(lambda a, b, acc, s: T.gemm(a, b, acc, clear_accum=s == 70))
+    check(late, A, B, expected=A[:, 560:] @ B[560:], withheld=["merged"])
+    second = looped(lambda a, b, acc, s: (T.gemm(a, b, acc), T.gemm(a, b, acc, clear_accum=s == 0)))
+    check(second, A, B, expected=2 * A @ B - A[:, :8] @ B[:8], withheld=["merged"])
+
+
+def test_a_reduction_tiled_twice_merges():
+    @T.macro
+    def step(a, b, acc, s):
+        for half in range(2):
+            T.gemm(a[:, half * 4 : half * 4 + 4], b[half * 4 : half * 4 + 4, :], acc)
+
+    lowered = check(looped(step), A, B, expected=A @ B, fired=ALL)
+    assert "200" in T.PrimFunc(lowered).script()
+
+
+def test_steps_stay_apart_when_the_accumulator_is_used_between_them():
+    @T.macro
+    def negating(a, b, acc, s):
+        T.gemm(a, b, acc)
+        for i, j in T.Parallel(16, 16):
+            acc[i, j] = -acc[i, j]
+
+    @T.macro
+    def leaving(a, b, acc, s):
+        T.gemm(a, b, acc)
+        if s == 2:
+            T.loop_break()
+
+    check(looped(negating), A, B, fired=["kept"], withheld=["merged"])
+    check(looped(leaving), A, B, expected=A[:, :24] @ B[:24], withheld=["merged"])
+
+
+def test_a_tile_that_is_changed_is_not_read_in_place():
+    @T.macro
+    def step(a, b, acc, s):
+        T.gemm(a, b, acc)
+        a[3, 3] = 5
+        T.gemm(a, b, acc)
+
+    check(looped(step), A, B)
+
+
+def test_a_narrowing_copy_still_rounds():
+    kernel = looped(lambda a, b, acc, s: T.gemm(a, b, acc), tile_dtype="bfloat16")
+    check(kernel, A * np.float32(1.001), B, expected=A @ B, fired=ALL)
+
+
+def test_padded_rows_are_computed_when_something_uses_them():
+    @T.macro
+    def spread(acc):
+        most = T.alloc_fragment(16, "float32")
+        T.reduce_max(acc, most, dim=0, nan_propagate=True)
+        for i, j in T.Parallel(16, 16):
+            acc[i, j] = most[j]
+
+    b = B.copy()
+    b[0, 0] = np.inf
+    kernel = looped(lambda a, b, acc, s: T.gemm(a, b, acc), spread)
+    check(kernel, abs(A) + 1, b)
+    assert np.isnan(tw.compile(kernel, -1)(abs(A) + 1, b)[:, 0]).tolist() == [False] * 32 + [True] * 8
+
+
+def test_a_source_that_the_launch_writes_is_not_kept():
+    @T.prim_func
+    def kernel(X: T.Tensor((8, 8)), Out: T.Tensor((8, 8))):
+        with T.Kernel(1):
+            x, acc = T.alloc_shared((8, 8), "float32"), T.alloc_fragment((8, 8), "float32")
+            T.copy(X, Out)
+            for _ in range(2):
+                T.copy(Out, x)
+                T.gemm(x, x, acc, clear_accum=True)
+                T.copy(acc, Out)
+
+    x = whole((8, 8))
+    check(kernel, x, expected=np.linalg.matrix_power(x, 4), withheld=["kept"])
+
+
+def test_tiles_chosen_by_data_are_kept_by_their_place():
+    @T.prim_func
+    def kernel(X: T.Tensor((48, 8)), W: T.Tensor((3, 8, 8)), experts: T.Tensor(6, "int32"), Out: T.Tensor((48, 8))):
+        with T.Kernel(6) as b:
+            x, w, acc = (T.alloc_shared((8, 8), "float32") for _ in range(3))
+            T.copy(X[b * 8, 0], x)
+            T.copy(W[experts[b], :, :], w)
+            T.gemm(x, w, acc, clear_accum=True)
+            T.copy(acc, Out[b * 8, 0])
+
+    x, w, experts = whole((48, 8)), whole((3, 8, 8)), np.array([2, 2, 0, 7, 7, 2], np.int32)
+    chosen = np.where(experts[:, None, None] < 3, w[experts % 3], 0)
+    check(kernel, x, w, experts, expected=(x.reshape(6, 8, 8) @ chosen).reshape(48, 8), fired=["kept"])
+
+
+def test_kept_tiles_do_not_outlive_a_call():
+    kernel, b = tw.compile(matmul(40, 48, 600), -1), B.copy()
+    kernel(A, b)
+    b += 1
+    assert_same(kernel(A, b), A @ b)
+
+
+def test_attention_keeps_its_keys_and_fuses_its_loops():
+    q, k, v = whole((3, 2, 45, 24)) / 4
+    check(attention(2, 45, 24), q, k, v, fired=["kept", "fused"], withheld=["merged"], tolerance=1e-5)
+
+
+@pytest.mark.parametrize("shift", [0, 1])
+def test_loops_fuse_only_where_each_iteration_needs_its_twin(shift):
+    @T.prim_func
+    def kernel(X: T.Tensor(40), Out: T.Tensor(40)):
+        with T.Kernel(1):
+            tile = T.alloc_shared(40, "float32")
+            for i in T.Parallel(40):
+                tile[i] = X[i] * 2
+            for i in T.Parallel(40):
+                Out[i] = tile[(i + shift) % 40] + 1
+
+    x = whole(40)
+    outcome = {"withheld" if shift else "fired": ["fused"]}
+    lowered = check(kernel, x, expected=np.roll(x, -shift) * 2 + 1, **outcome)
+    assert ("shared" in T.PrimFunc(lowered).script()) == bool(shift)

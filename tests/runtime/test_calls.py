@@ -1,0 +1,208 @@
+"""Arguments, outputs and variants."""
+
+import gc
+import pickle
+import sys
+
+import numpy as np
+import pytest
+import torch
+from helpers import assert_same, noise, whole
+from kernels import add, matmul
+
+import tilewright as tw
+import tilewright.language as T
+
+
+@pytest.fixture(params=["cpu", "interpret"])
+def checker(request):
+    return request.param
+
+
+def read_only(array):
+    array.flags.writeable = False
+    return array
+
+
+@T.prim_func
+def scale(A: T.Tensor((T.dynamic("n"), 4)), count: T.int8, factor: T.float32, B: T.Tensor((T.dynamic("n"), 4))):
+    with T.Kernel(A.shape[0]) as b:
+        for j in T.Parallel(4):
+            B[b, j] = A[b, j] * factor + count
+
+
+@pytest.mark.parametrize(
+    ("position", "make", "message"),
+    [
+        (0, lambda: noise(12), r"`A`: expected rank 2, shape \(n, 4\), got shape \(12,\)"),
+        (0, lambda: noise((3, 4), "float64"), "`A`: expected dtype float32, got float64"),
+        (0, lambda: noise((3, 4), ">f4"), "`A`: expected dtype float32, got >f4"),
+        (0, lambda: noise((3, 5)), r"`A`: expected shape \(n=3, 4\), got \(3, 5\)"),
+        (0, lambda: noise((2, 4)), r"`B`: expected shape \(n=2, 4\), got \(3, 4\)\nn is from `A`"),
+        (0, lambda: noise((4, 3)).T, r"`A`: expected strides \(4, 1\), got \(1, 3\)"),
+        (0, lambda: noise((3, 4))[::-1], r"`A`: expected strides \(4, 1\), got \(-4, 1\)"),
+        (0, lambda: torch.ones(4).expand(3, 4), r"`A`: expected strides \(4, 1\), got \(0, 1\)"),
+        (0, lambda: torch.ones(3, 4, dtype=torch.bfloat16), "`A`: expected dtype float32, got bfloat16"),
+        (0, lambda: torch.ones(3, 4, dtype=torch.complex64), "`A`: .* got a tensor of dtype complex64"),
+        (0, lambda: torch.ones(3, 4, device="meta"), "`A`: .* on the CPU, got a tensor on the device meta"),
+        (0, lambda: torch.ones(3, 4).to_sparse(), "`A`: .* got a torch.sparse_coo tensor"),
+        (0, lambda: torch._neg_view(torch.ones(3, 4)), "`A`: .* got a lazily negated view"),
+        (0, lambda: torch._efficientzerotensor(3, 4), "`A`: .* got a tensor that has no memory"),
+        (0, lambda: np.broadcast_to(np.float32(0), (2**31, 4)), r"`A`: .* got 2147483648\nDeclare it as"),
+        (0, lambda: None, "`A`: .* got None"),
+        (0, lambda: [[1.0] * 4] * 3, "`A`: .* got a list"),
+        (1, lambda: 128, "`count`: expected a value that fits int8, got 128"),
+        (1, lambda: 2**70, "`count`: expected a value that fits int8"),
+        (1, lambda: 1.0, "`count`: expected a scalar of dtype int8, got a float"),
+        (2, lambda: "1", "`factor`: expected a scalar of dtype float32, got a str"),
+        (2, lambda: 10**400, "`factor`: .* too large"),
+        (3, lambda: read_only(np.zeros((3, 4), "f")), "`B`: expected a writable array"),
+    ],
+)
+def test_a_bad_argument_is_named_before_anything_is_written(checker, position, make, message):
+    out = np.zeros((3, 4), "f")
+    args = [noise((3, 4)), 1, 2.0, out]
+    args[position] = make()
+    with pytest.raises(tw.ArgumentError, match=f"scale: {message}"):
+        tw.compile(scale, target=checker)(*args)
+    assert not out.any()
+
+
+def test_the_count_is_checked(checker):
+    kernel = tw.compile(scale, -1, target=checker)
+    with pytest.raises(tw.ArgumentError, match=r"expected 3 arguments \(A, count, factor\), got 4\n.* returns B"):
+        kernel(noise((3, 4)), 1, 2, noise((3, 4)))
+    with pytest.raises(tw.ArgumentError, match="positional"):
+        kernel(noise((3, 4)), 1, factor=2)
+
+
+class Foreign:
+    def __init__(self, array):
+        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+
+@pytest.mark.parametrize(
+    "disguise",
+    [
+        read_only,
+        np.ma.array,
+        Foreign,
+        lambda a: pickle.loads(pickle.dumps(a)),
+        lambda a: torch.nn.Parameter(torch.tensor(a)),
+    ],
+)
+def test_unusual_but_valid_arguments(checker, disguise):
+    a = noise((3, 4))
+    found = tw.compile(scale, -1, target=checker)(disguise(a.copy()), np.int64(1), torch.tensor(2.0))
+    assert_same(np.asarray(found), a * 2 + 1)
+
+
+def test_axes_of_one_element_and_empty_tensors_may_have_any_strides(checker):
+    kernel = tw.compile(scale, -1, target=checker)
+    assert_same(kernel(noise((3, 8))[1:2, :4], 0, 1), noise((3, 8))[1:2, :4])
+    assert kernel(noise((4, 0)).T, 0, 1).shape == (0, 4)
+    assert kernel(torch.empty(0, 4), 0, 1).shape == (0, 4)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "int32"])
+def test_torch_tensors_are_used_in_place_and_set_the_kind_of_the_output(checker, dtype):
+    a = torch.arange(100).to(T.dtype(dtype).as_torch())
+    out, doubled = torch.zeros_like(a), tw.compile(add(100, dtype), -1, target=checker)(a, a)
+    tw.compile(add(100, dtype), target=checker)(a, np.ones(100, dtype), out)
+    assert torch.equal(doubled, a + a) and torch.equal(out, a + 1)
+
+
+def test_a_bool_tensor_takes_bytes_and_an_untouched_one_takes_none(checker):
+    @T.prim_func
+    def kernel(Unused: T.Tensor((T.dynamic("u"), 2)), Flags: T.Tensor(3, "bool"), Scalar: T.Tensor((), "int32")):
+        with T.Kernel(1):
+            Scalar[()] = Flags[0] + Flags[1] + Flags[2]
+
+    compiled = tw.compile(kernel, -1, target=checker)
+    assert compiled(None, np.array([2, 0, 1], np.uint8)) == 2
+    assert compiled(noise((5, 2)), torch.tensor([True, True, True])) == 3
+
+
+def test_strided_tensors(target):
+    m, n, across, down = T.dynamic("m n across down")
+
+    @T.prim_func
+    def kernel(A: T.StridedTensor((m, n), (down, across)), B: T.StridedTensor((m, n), (1, 40))):
+        with T.Kernel(T.ceildiv(m, 16)) as b:
+            for i, j in T.Parallel(16, n):
+                B[b * 16 + i, j] = A[b * 16 + i, j] + 1
+
+    a, backing = noise((40, 60))[::2, ::3], np.zeros((20, 40), "f")
+    tw.compile(kernel, target=target)(a, backing.T[:20])
+    assert_same(backing, np.pad(a.T + 1, ((0, 0), (0, 20))))
+
+
+@pytest.mark.parametrize("offset", [1, 4])
+def test_misaligned_views(target, offset):
+    memory = np.zeros(3 * 40 * 40 * 4 + offset, np.uint8)
+    a, b, c = memory[offset:].view(np.float32).reshape(3, 40, 40)
+    a[:], b[:] = whole((2, 40, 40))
+    tw.compile(matmul(40, 40, 40), target=target)(a, b, c)
+    assert_same(c, a @ b)
+
+
+def test_a_later_load_sees_a_store_through_another_name(target):
+    @T.prim_func
+    def kernel(A: T.Tensor(32), B: T.Tensor(32), Out: T.Tensor((2, 32))):
+        with T.Kernel(1):
+            old = T.alloc_shared(32, "float32")
+            T.copy(A, old)
+            T.fill(B, 7)
+            for i in T.Parallel(32):
+                Out[0, i], Out[1, i] = old[i], A[i]
+
+    compiled, memory = tw.compile(kernel, -1, target=target), np.arange(64, dtype="f")
+    assert compiled(memory[:32], memory[32:]).tolist() == [list(range(32))] * 2
+    assert compiled(memory[:32], memory[29:61]).tolist() == [list(range(32)), [*range(29), 7, 7, 7]]
+
+
+def test_overlapping_arguments_run_block_by_block(target):
+    a, b = whole((64, 64)), whole((64, 64), seed=1)
+    expected = b.copy()
+    for by, bx in np.ndindex(2, 2):
+        rows, columns = slice(32 * by, 32 * by + 32), slice(32 * bx, 32 * bx + 32)
+        expected[rows, columns] = a[rows] @ expected[:, columns]
+    tw.compile(matmul(64, 64, 64), target=target)(a, b, b)
+    assert_same(b, expected)
+
+
+def test_calls_leak_no_references():
+    kernel, a = tw.compile(add(8), -1), noise(8)
+    tensor = torch.ones(8)
+
+    def call():
+        kernel(a, a), kernel(tensor, tensor)
+        with pytest.raises(tw.ArgumentError):
+            kernel(a, None)
+
+    call()
+    gc.collect()
+    before = sys.getrefcount(a), sys.getrefcount(tensor), len(gc.get_objects())
+    for _ in range(2000):
+        call()
+    gc.collect()
+    assert (sys.getrefcount(a), sys.getrefcount(tensor)) == before[:2]
+    assert len(gc.get_objects()) < before[2] + 200
+
+
+def test_an_output_that_cannot_be_allocated(checker):
+    @T.prim_func
+    def kernel(A: T.Tensor(T.dynamic("n")), B: T.Tensor(T.dynamic("n") - 1)):
+        pass
+
+    with pytest.raises(tw.ArgumentError, match=r"cannot allocate the output `B` with shape \(-1,\)"):
+        tw.compile(kernel, -1, target=checker)(noise(0))
+
+
+def test_choosing_a_target(monkeypatch):
+    assert tw.compile(add(8), target="llvm").explain().target.startswith("cpu:")
+    with pytest.raises(tw.CompileError, match="target='tpu' is not available\nThe targets are"):
+        tw.compile(add(8), target="tpu")
+    monkeypatch.setenv("TILEWRIGHT_TARGET", "interpret")
+    assert tw.compile(add(8)).explain().to_dict()["target"] == "interpret"
+    assert tw.compile(add(8), target="cpu").explain().target.startswith("cpu:")

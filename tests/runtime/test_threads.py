@@ -1,0 +1,130 @@
+"""Threads, forks and memory. Whatever depends on the state of the process gets a new one."""
+
+import os
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import assert_same, run_script, whole
+from kernels import matmul
+
+import tilewright as tw
+import tilewright.language as T
+
+PRELUDE = f"""
+        import os, sys
+        sys.path.insert(0, {str(Path(__file__).parent.parent)!r})
+        import numpy as np
+        import tilewright as tw, tilewright.language as T
+        from kernels import add, matmul
+
+        a = np.random.default_rng(0).integers(-3, 4, (300, 300)).astype("f")
+        expected = np.einsum("ik,kj", a, a)
+        def multiply():
+            assert (product(a, a) == expected).all()
+        product = tw.compile(matmul(300, 300, 300), -1)
+"""
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+
+
+def test_many_python_threads_may_compile_and_call():
+    shared = tw.compile(matmul(*T.dynamic("m n k")), -1)
+
+    def work(seed):
+        own = tw.compile(matmul(100 + seed, 90, 80), -1)
+        a, b = whole((100 + seed, 80), seed=seed), whole((80, 90), seed=seed)
+        for _ in range(100):
+            assert_same(shared(a, b), a @ b)
+            assert_same(own(a, b), a @ b)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, range(4)))
+
+
+def test_the_gil_is_released():
+    @T.prim_func
+    def spin(State: T.Tensor(2, "int32"), Same: T.Tensor(2, "int32")):
+        with T.Kernel(1):
+            turns = T.alloc_var("int64")
+            while State[1] == 0 and turns < 20_000_000_000:
+                Same[0] = 1  # It may be State, so each pass must read that again.
+                turns += 1
+            Same[0] = 2 + State[1]
+
+    kernel, state = tw.compile(spin), np.zeros(2, np.int32)
+    caller = threading.Thread(target=kernel, args=(state, state))
+    caller.start()
+    while state[0] == 0 and caller.is_alive():
+        pass
+    state[1] = 1
+    caller.join()
+    assert state[0] == 3
+
+
+@on_linux
+@pytest.mark.parametrize("count", [1, 5])
+def test_the_thread_count_can_be_set(tmp_path, count):
+    script = """
+        before = len(os.listdir("/proc/self/task"))
+        for _ in range(200):
+            multiply()
+        print(len(os.listdir("/proc/self/task")) - before)
+    """
+    printed = run_script(tmp_path, PRELUDE + script, env=os.environ | {"TILEWRIGHT_NUM_THREADS": str(count)})
+    assert int(printed) == count - 1
+
+
+def test_a_bad_thread_count_is_an_error(tmp_path):
+    with pytest.raises(AssertionError, match="DeviceError: TILEWRIGHT_NUM_THREADS must be a number"):
+        run_script(tmp_path, PRELUDE + "        multiply()", env=os.environ | {"TILEWRIGHT_NUM_THREADS": "many"})
+
+
+@on_linux
+def test_pytorchs_threads_are_shared_and_a_forked_child_gets_its_own(tmp_path):
+    script = """
+        import torch
+        torch.set_num_threads(2)
+        torch.ones(1 << 22).exp()
+        before = len(os.listdir("/proc/self/task"))
+        multiply()
+        print(len(os.listdir("/proc/self/task")) - before, flush=True)
+        if (child := os.fork()) == 0:
+            multiply()
+            os._exit(7)
+        print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+    """
+    assert run_script(tmp_path, PRELUDE + script, env=os.environ | {"TILEWRIGHT_NUM_THREADS": "2"}).split() == [
+        "0",
+        "7",
+    ]
+
+
+@on_linux
+def test_running_out_of_scratch_memory_is_an_error(tmp_path):
+    script = """
+        import resource
+
+        @T.prim_func
+        def greedy(A: T.Tensor(1, "int32")):
+            with T.Kernel(1):
+                tile = T.alloc_shared(1 << 30, "int64")
+                tile[A[0]] = 1
+                A[0] = tile[A[0]]
+
+        kernel = tw.compile(greedy, target="cpu")
+        resource.setrlimit(resource.RLIMIT_AS, (6 << 30, 6 << 30))
+        try:
+            kernel(np.zeros(1, np.int32))
+        except tw.KernelError as error:
+            print(error)
+        multiply()
+    """
+    assert "not enough memory" in run_script(tmp_path, PRELUDE + script)
+
+
+def test_importing_and_calling_needs_neither_pytorch_nor_ml_dtypes(tmp_path):
+    script = "        multiply()\n        print({'torch', 'ml_dtypes'} & set(sys.modules))"
+    assert run_script(tmp_path, PRELUDE + script).strip() == "set()"
