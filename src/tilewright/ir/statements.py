@@ -280,7 +280,7 @@ class Function:
     """A whole kernel. Its body runs on the host, where only launches touch memory.
 
     `sizes` are the variables that the parameters' shapes and strides bind. `disjoint` is the assumption that no
-    written tensor overlaps another.
+    written tensor overlaps another. With `manual_barriers`, only barriers order the threads' use of shared tiles.
     """
 
     name: str
@@ -289,6 +289,7 @@ class Function:
     body: Block
     location: Location | None = None
     disjoint: bool = False
+    manual_barriers: bool = False
 
     @property
     def tensors(self) -> tuple[Buffer, ...]:
