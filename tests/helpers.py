@@ -51,6 +51,21 @@ def elementwise(formula, *arrays):
     return kernel, arrays[0], arrays[-1]
 
 
+def formulas_of(run, formulas, a, b, dtype):
+    """One kernel for several formulas, to save compiles."""
+
+    @T.prim_func
+    def kernel(
+        A: T.Tensor(a.shape, a.dtype), B: T.Tensor(b.shape, b.dtype), C: T.Tensor((len(formulas), len(a)), dtype)
+    ):
+        with T.Kernel(1):
+            for i in T.Parallel(len(a)):
+                for row, formula in enumerate(formulas):
+                    C[row, i] = formula(A[i], B[i])
+
+    return run(kernel, a, b)
+
+
 @contextmanager
 def refused(message, error=tw.CompileError):
     """Expect an error that says `message` and points at the caller's line that ends with `# here`."""

@@ -314,3 +314,60 @@ def test_an_error_shows_the_line_and_the_way_out():
         "    ^^^^^^^^^^^^^^^^^^^^^^^^^^^",
         "Give both tiles the same K.",
     ]
+
+
+def test_a_value_is_read_when_python_reads_it_wherever_it_is_kept(run):
+    def swap(X):
+        first = X[0]
+        X[0] = X[1]
+        X[1] = first
+
+    @T.macro
+    def bump(v: T.Ref):
+        v += 1
+        return v
+
+    class Counter:
+        def __init__(self):
+            self.__count = T.alloc_var("int32")
+
+        @T.macro
+        def read(self):
+            return self.__count
+
+        def add(self):
+            self.__count += 1
+
+    @T.prim_func
+    def kernel(A: Integers, Out: Integers):
+        with T.Kernel(1):
+            kept, variables, counter = [], [T.alloc_var("int32", j) for j in (1, 2)], Counter()
+            kept.append(A[0])
+            swap(A)
+            variables[0] = variables[1]
+            variables[1] = 9
+            y = A[2]
+            if y > 100:
+                y = y * 2
+                counter.add()
+                Out[0] = y
+            else:
+                Out[0] = y
+            Out[1], Out[2], Out[3], Out[4], Out[5] = kept[0], A[0], A[1], variables[0], counter.read()
+            v = variables[1]
+            w = T.alloc_var("int32", v)
+            Out[6] = w + bump(w)
+            Out[7] = 2 ** variables[0]
+
+    assert run(kernel, np.arange(10, 18, dtype=np.int32)).tolist() == [12, 10, 11, 10, 2, 0, 19, 4]
+
+
+@pytest.mark.parametrize("test", [lambda A, i: i in {1, 3}, lambda A, i: A[0:4] == 0, lambda A, i: bool(A[0:2])])
+def test_what_python_would_silently_call_false_is_refused(test):
+    with pytest.raises(tw.CompileError):
+
+        @T.prim_func
+        def kernel(A: Integers):
+            with T.Kernel(8) as b:
+                if test(A, b):
+                    A[b] = 1

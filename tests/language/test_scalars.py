@@ -6,7 +6,7 @@ import operator
 import numpy as np
 import pytest
 import torch
-from helpers import assert_same, elementwise, noise
+from helpers import assert_same, elementwise, formulas_of, noise
 
 import tilewright as tw
 import tilewright.language as T
@@ -26,21 +26,6 @@ def awkward(dtype):
 
 def all_pairs(dtype):
     return [axis.ravel() for axis in np.meshgrid(awkward(dtype), awkward(dtype))]
-
-
-def each_formula(run, formulas, a, b, dtype):
-    """One kernel for several formulas, to save compiles."""
-
-    @T.prim_func
-    def kernel(
-        A: T.Tensor(a.shape, a.dtype), B: T.Tensor(b.shape, b.dtype), C: T.Tensor((len(formulas), len(a)), dtype)
-    ):
-        with T.Kernel(1):
-            for i in T.Parallel(len(a)):
-                for row, formula in enumerate(formulas):
-                    C[row, i] = formula(A[i], B[i])
-
-    return run(kernel, a, b)
 
 
 @pytest.mark.parametrize(
@@ -120,7 +105,7 @@ def test_integer_operators_wrap_and_never_trap(run, dtype):
     }
     a, b = all_pairs(dtype)
     expected = [[int(f(x, y)) % 2**64 for x, y in zip(a.tolist(), b.tolist(), strict=True)] for f in meanings.values()]
-    assert_same(each_formula(run, list(meanings), a, b, dtype), np.array(expected, np.uint64).astype(dtype))
+    assert_same(formulas_of(run, list(meanings), a, b, dtype), np.array(expected, np.uint64).astype(dtype))
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -140,7 +125,7 @@ def test_float_operators_round_after_each_step(run, dtype):
     a, b = all_pairs(dtype)
     with np.errstate(all="ignore"):
         expected = np.array([meaning(a, b).astype(dtype) for meaning in meanings.values()])
-    assert_same(each_formula(run, list(meanings), a, b, dtype), expected)
+    assert_same(formulas_of(run, list(meanings), a, b, dtype), expected)
 
 
 @pytest.mark.parametrize("source", ["bool", "uint8", "int32", "uint64", *FLOATS])
@@ -156,7 +141,7 @@ def test_conversions(run, source):
 
     with np.errstate(all="ignore"):
         expected = np.array([converted(target).astype(np.float64) for target in targets])
-    assert_same(each_formula(run, [lambda a, b, t=t: a.astype(t) for t in targets], a, a, "float64"), expected)
+    assert_same(formulas_of(run, [lambda a, b, t=t: a.astype(t) for t in targets], a, a, "float64"), expected)
 
 
 def test_narrowing_rounds_once_and_keeps_nan(run):
@@ -183,7 +168,7 @@ def test_constants_fold_in_their_own_type(run):
         lambda a, b: T.max_value("bfloat16"),
         lambda a, b: T.min_value("float16"),
     ]
-    found = each_formula(run, formulas, np.ones(1), np.ones(1), "float64")[:, 0].tolist()
+    found = formulas_of(run, formulas, np.ones(1), np.ones(1), "float64")[:, 0].tolist()
     assert found == [8388608, 2048, -128, -2, -2, -3, 0.1, 255 * 2.0**120, -65504]
 
 

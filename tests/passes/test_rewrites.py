@@ -187,3 +187,33 @@ def test_loops_fuse_only_where_each_iteration_needs_its_twin(shift):
     outcome = {"withheld" if shift else "fired": ["fused"]}
     lowered = check(kernel, x, expected=np.roll(x, -shift) * 2 + 1, **outcome)
     assert ("shared" in T.PrimFunc(lowered).script()) == bool(shift)
+
+
+@pytest.mark.parametrize("size", ["int32", "int64"])
+def test_a_bound_that_only_a_condition_gives_still_sizes_the_packed_tiles(size):
+    k = T.dynamic("k", size)
+
+    @T.prim_func
+    def kernel(X: T.Tensor((16, k)), Out: T.Tensor((16, 16))):
+        with T.Kernel(1):
+            x, acc = T.alloc_shared((16, 8), "float32"), T.alloc_fragment((16, 16), "float32")
+            T.clear(acc)
+            if k <= 256:
+                for step in range(T.ceildiv(k, 8)):
+                    T.copy(X[0, step * 8], x)
+                    T.gemm(x, x, acc, transpose_B=True)
+            T.copy(acc, Out)
+
+    x = whole((16, 100))
+    check(kernel, x, expected=x @ x.T, fired=["merged"])
+
+
+def test_rows_that_a_loop_runs_on_are_never_left_as_garbage():
+    @T.macro
+    def halve(acc):
+        for i, j in T.Parallel(16, 16):
+            while acc[i, j] > 1:
+                acc[i, j] /= 2
+
+    lowered = check(looped(lambda a, b, acc, s: T.gemm(a, b, acc), halve), A, B)
+    assert not any(stmt.live for stmt in walk(lowered.body) if isinstance(stmt, Gemm))

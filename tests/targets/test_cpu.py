@@ -138,3 +138,14 @@ def test_code_does_not_depend_on_what_was_compiled_before(tmp_path):
         run_script(tmp_path, script.format(tests=str(Path(__file__).parent.parent), step=s)) for s in (1, -1)
     )
     assert first == second
+
+
+def test_lanes_that_cancel_or_address_nothing(run):
+    @T.prim_func
+    def kernel(Empty: T.Tensor((5, 0)), Where: T.Tensor(20, "int32"), limit: T.int64, Out: T.Tensor(20)):
+        with T.Kernel(1):
+            for i in T.Parallel(20):
+                p = Where[i]
+                Out[i] = Empty[i, limit] + (T.int64(Where[p]) + i < T.int64(Where[p]) + limit)
+
+    assert run(kernel, np.zeros((5, 0), "f"), np.arange(20, dtype=np.int32), 3).tolist() == [1] * 3 + [0] * 17

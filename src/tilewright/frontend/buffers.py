@@ -2,38 +2,86 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from numbers import Integral
 from typing import NoReturn
 
 from tilewright.errors import CompileError
 from tilewright.frontend.dtypes import dtype
 from tilewright.frontend.tracer import tracer
-from tilewright.frontend.values import Value, as_index, convert, describe
+from tilewright.frontend.values import Value, as_index, binary, describe, is_scalar
 from tilewright.ir import build
 from tilewright.ir.affine import Affine
 from tilewright.ir.dtypes import INT32, INT64
-from tilewright.ir.expressions import Buffer, Const, Expr, Load, static_value
+from tilewright.ir.expressions import Apply, Buffer, Cast, Const, Expr, Load, static_value
+from tilewright.ir.operators import Op
 from tilewright.ir.printer import format_shape
-from tilewright.ir.statements import Copy, Region, Store
+from tilewright.ir.statements import Atomic, Region, Store
 
 _MAX_VECTOR_MOVE = 256
 
 
 class Element(Value):
-    """`buffer[i, j]`: a value, and also a place, for `T.copy` and `T.Ref`."""
+    """`buffer[i, j]`: a value, and also a place, for `T.copy`, atomics and `T.Ref`."""
 
-    def __init__(self, buffer: Buffer, indices: tuple[Expr, ...]) -> None:
-        super().__init__(Load(buffer, indices))
-        self.buffer, self.indices = buffer, indices
+    def __init__(self, whole: WholeBuffer, indices: tuple[Expr, ...]) -> None:
+        super().__init__(whole.load(indices))
+        self.whole, self.buffer, self.indices = whole, whole.buffer, indices
+
+    @property
+    def dtype(self) -> dtype:
+        return self.whole.dtype if self.whole.dtype.bits > 4 else super().dtype
+
+    def freeze(self, name: str = "t") -> None:
+        self.indices = tracer().freeze(*self.indices)
+        if self.expr.loads:
+            self.expr = self.whole.load(self.indices)
+        super().freeze(name)
+
+    def __getitem__(self, subscript: object) -> Element:
+        """Older programs write `v[0]` for a variable."""
+        if self.buffer.space != "var" or subscript != 0:
+            raise CompileError(
+                f"`{self}` is a scalar, and cannot be subscripted", "Give every index at once: `x[i, j]`."
+            )
+        return Element(self.whole, ())
+
+    __iter__ = None
+
+    def place(self) -> Element:
+        """This element, now known not to be wanted for its value."""
+        tracer().forget(self)
+        return self
 
     def store(self, value: object) -> None:
-        tracer().emit(Store(self.buffer, self.indices, convert(value, self.buffer.dtype).expr))
+        self.whole.store(self.place().indices, value)
+
+
+def _in_place(op: Op) -> Callable[[Variable, object], Variable]:
+    def update(self: Variable, other: object) -> Variable:
+        self.store(binary(op, self, other))
+        return self
+
+    return update
 
 
 class Variable(Element):
     """An element that assignment to its name stores to: a `T.alloc_var`, or a macro's `T.Ref` parameter."""
 
     is_named = False
+
+    def __init__(self, whole: WholeBuffer, indices: tuple[Expr, ...]) -> None:
+        super().__init__(whole, indices)
+        self.place()
+
+    def current(self) -> Element:
+        return Element(self.whole, self.indices)
+
+    def __setitem__(self, subscript: object, value: object) -> None:
+        self[subscript].store(value)
+
+    # For plain helpers, whose assignments are not rewritten.
+    __iadd__, __isub__, __imul__ = _in_place(Op.ADD), _in_place(Op.SUB), _in_place(Op.MUL)
 
 
 class _Array:
@@ -42,8 +90,8 @@ class _Array:
     __array_ufunc__ = None
     scalar_remedy = "There is no array arithmetic: work on elements, inside `for i, j in T.Parallel(...)`."
 
-    def __init__(self, region: Region) -> None:
-        self.region = region
+    whole: WholeBuffer
+    region: Region
 
     @property
     def name(self) -> str:
@@ -51,7 +99,7 @@ class _Array:
 
     @property
     def dtype(self) -> dtype:
-        return dtype(self.region.buffer.dtype)
+        return self.whole.element_dtype
 
     @property
     def shape(self) -> tuple[int | Value, ...]:
@@ -60,6 +108,10 @@ class _Array:
     def _refuse_arithmetic(self, *_: object) -> NoReturn:
         raise CompileError(f"{self!r} is not a scalar", self.scalar_remedy)
 
+    def __eq__(self, other: object) -> bool:
+        return self._refuse_arithmetic() if is_scalar(other) else self is other
+
+    __hash__ = object.__hash__
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _refuse_arithmetic
     __neg__ = __lt__ = __gt__ = __le__ = __ge__ = __matmul__ = __iter__ = _refuse_arithmetic
 
@@ -67,36 +119,54 @@ class _Array:
 class Slice(_Array):
     """`buffer[i, a:b]`: an operand for tile operations."""
 
+    def __init__(self, whole: WholeBuffer, region: Region) -> None:
+        self.whole, self.region = whole, region
+
     def __repr__(self) -> str:
         return f"a {format_shape(self.region.shape)} slice of {self.name}"
 
+    __bool__ = _Array._refuse_arithmetic
+
     def assign(self, source: object) -> None:
-        if not isinstance(source, Slice):
+        if not isinstance(source, _Array):
             raise CompileError(f"cannot assign {describe(source)} to a slice", "Use T.fill for a scalar, or T.copy.")
         reads, writes = source.region, self.region
-        if len(writes.shape) != 1 or reads.shape != writes.shape:
-            raise CompileError(f"cannot assign {source!r} to {self!r}", "Use equal slices of one axis, or T.copy.")
-        if not tracer().inside("parallel"):
-            return tracer().emit(Copy(reads, writes))
         length = static_value(writes.shape[0])
-        if length is None or length > _MAX_VECTOR_MOVE:
-            raise CompileError(f"inside T.Parallel a moved slice needs a constant length of at most {_MAX_VECTOR_MOVE}")
+        if len(writes.shape) != 1 or reads.shape != writes.shape or length is None or length > _MAX_VECTOR_MOVE:
+            remedy = f"Use equal slices of one axis, of a constant length up to {_MAX_VECTOR_MOVE}; or T.copy."
+            raise CompileError(f"cannot assign {source!r} to {self!r}", remedy)
         positions = [(build.index(position),) for position in range(length)]
-        values = tracer().freeze(*(Load(reads.buffer, reads.indices(position)) for position in positions))
+        values = [Element(source.whole, reads.indices(position)) for position in positions]
         for position, value in zip(positions, values, strict=True):
-            Element(writes.buffer, writes.indices(position)).store(Value(value))
-        return None
+            self.whole.store(writes.indices(position), value)
 
 
 class WholeBuffer(_Array):
     """A tensor parameter or a tile."""
 
-    def __init__(self, buffer: Buffer) -> None:
-        super().__init__(Region.whole(buffer))
-        self.buffer = buffer
+    def __init__(self, buffer: Buffer, element_dtype: dtype | None = None) -> None:
+        self.buffer, self.whole, self.region = buffer, self, Region.whole(buffer)
+        self.element_dtype = element_dtype or dtype(buffer.dtype)
+
+    @property
+    def strides(self) -> tuple[int | Value, ...]:
+        return tuple(map(size_value, self.buffer.strides or build.row_major_strides(self.region.shape)))
+
+    def load(self, indices: tuple[Expr, ...]) -> Expr:
+        return Load(self.buffer, indices)
+
+    def store(self, indices: tuple[Expr, ...], value: object) -> None:
+        active = tracer()
+        if (op := active.reducers.get(self.buffer)) and active.inside("parallel") and isinstance(value, Value):
+            if (contribution := _contribution(op, Load(self.buffer, indices), value.expr)) is not None:
+                active.forget(value)
+                return active.emit(Atomic(op, self.buffer, indices, contribution))
+        indices = active.freeze(*indices)
+        active.settle()
+        return active.emit(Store(self.buffer, indices, self.element_dtype(value).expr))
 
     def __repr__(self) -> str:
-        return f"the {format_shape(self.buffer.shape)} {'tile' if self.buffer.is_tile else 'tensor'} {self.name}"
+        return f"the {format_shape(self.region.shape)} {'tile' if self.buffer.is_tile else 'tensor'} {self.name}"
 
     def __getitem__(self, subscript: object) -> Element | Slice:
         parts = subscript if isinstance(subscript, tuple | list) else (subscript,)
@@ -107,12 +177,12 @@ class WholeBuffer(_Array):
             )
         axes = tuple(axis for axis, part in enumerate(parts) if isinstance(part, slice))
         if not axes:
-            return Element(self.buffer, tuple(self._element_index(part, axis) for axis, part in enumerate(parts)))
+            return Element(self, tuple(self._element_index(part, axis) for axis, part in enumerate(parts)))
         starts = [part.start if isinstance(part, slice) else part for part in parts]
         origin = [self._position(0 if start is None else start, axis) for axis, start in enumerate(starts)]
         shape = [self._extent(parts[axis], origin[axis], axis) for axis in axes]
         frozen = tracer().freeze(*origin, *shape)
-        return Slice(Region(self.buffer, frozen[: len(origin)], axes, frozen[len(origin) :]))
+        return Slice(self, Region(self.buffer, frozen[: len(origin)], axes, frozen[len(origin) :]))
 
     def __setitem__(self, subscript: object, value: object) -> None:
         place = self[subscript]
@@ -124,10 +194,10 @@ class WholeBuffer(_Array):
     def _position(self, part: object, axis: int) -> Expr:
         position = as_index(part, f"an index into {self.name}")
         from_end = isinstance(part, Integral) and int(part) < 0
-        return build.add(self.buffer.shape[axis], position) if from_end else position
+        return build.add(self.region.shape[axis], position) if from_end else position
 
     def _element_index(self, part: object, axis: int) -> Expr:
-        position, size = self._position(part, axis), self.buffer.shape[axis]
+        position, size = self._position(part, axis), self.region.shape[axis]
         if self.buffer.is_tile and isinstance(position, Const) and isinstance(size, Const):
             if not 0 <= position.value < size.value:
                 raise CompileError(f"index {part} is outside axis {axis} of {self!r}")
@@ -136,11 +206,21 @@ class WholeBuffer(_Array):
     def _extent(self, part: slice, start: Expr, axis: int) -> Expr:
         if part.step is not None:
             raise CompileError("a slice cannot have a step", "Index the elements inside T.Parallel.")
-        stop = self.buffer.shape[axis] if part.stop is None else self._position(part.stop, axis)
+        stop = self.region.shape[axis] if part.stop is None else self._position(part.stop, axis)
         extent = (Affine.of(stop) - Affine.of(start)).expr
         if isinstance(extent, Const) and extent.value < 0:
             raise CompileError(f"this slice of {self.name} ends before it starts")
         return extent
+
+
+def _contribution(op: Op, old: Load, new: Expr) -> Expr | None:
+    """x, where `new` is `old` combined with x: many iterations may do that to a reducer."""
+    combination = new.value if isinstance(new, Cast) else new
+    if isinstance(combination, Apply) and combination.op is op:
+        for own, other in (combination.args, combination.args[::-1]):
+            if own is build.cast(old, own.dtype):
+                return build.cast(other, old.dtype)
+    return None
 
 
 def size_value(size: Expr) -> int | Value:

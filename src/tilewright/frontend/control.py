@@ -8,7 +8,7 @@ from functools import reduce
 from typing import Any
 
 from tilewright.errors import CompileError
-from tilewright.frontend.buffers import Variable
+from tilewright.frontend.buffers import Slice, Variable
 from tilewright.frontend.loops import Loop, LoopNest, SerialLoop
 from tilewright.frontend.names import Names, current_value, snapshot
 from tilewright.frontend.tracer import Scope, tracer
@@ -30,6 +30,8 @@ class Branch:
     """One `if` statement. `then` and `otherwise` say whether to trace that side."""
 
     def __init__(self, test: object) -> None:
+        if is_run_time(test):
+            tracer().settle()
         self._condition = as_condition(test) if is_run_time(test) else None
         self._taken = self._condition is not None or bool(test)
 
@@ -41,7 +43,8 @@ class Branch:
     def otherwise(self) -> bool:
         if self._condition is None:
             return not self._taken
-        self._then, self._scope = tracer().close(self._scope), tracer().open("branch")
+        self._then = tracer().close(self._scope)
+        self._scope.alternative = self._scope = tracer().open("branch")
         return True
 
     def end(self) -> None:
@@ -86,8 +89,10 @@ class Frame(Names):
         """`name: annotation` for a parameter. Only an eager function gives it a meaning."""
         return value
 
-    def hold(self, value: object) -> Any:
+    def hold(self, value: object, stores: bool) -> Any:
         """The right side of an assignment to several targets, taken before any of them changes."""
+        if stores and isinstance(value, tuple) and any(isinstance(item, Slice) for item in value):
+            raise CompileError("slices cannot be assigned several at once", "Move one at a time, through a tile.")
         return _held(value)
 
     def loop(self, iterable: Iterable[object]) -> Iterator[object]:
@@ -111,6 +116,7 @@ class Frame(Names):
             active.close(scope)
             return
         condition = as_condition(outcome)
+        active.forget(outcome)
         if scope.statements:  # Computing the test takes statements, so it moves into the body.
             active.emit(If(build.negate(condition), Block([Break()])))
             condition = build.TRUE

@@ -7,7 +7,8 @@ argument supplies each. Then the whole of it is traced with their values.
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable, Iterator, Mapping
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NoReturn
@@ -16,12 +17,14 @@ from tilewright.errors import CompileError
 from tilewright.frontend.buffers import WholeBuffer
 from tilewright.frontend.control import Frame
 from tilewright.frontend.functions import PrimFunc, finish
-from tilewright.frontend.parameters import Placeholder, is_run_time_annotation, make_parameter
+from tilewright.frontend.parameters import POINTER, Placeholder, TensorType, is_run_time_annotation, make_parameter
 from tilewright.frontend.rewriter import parameter_names, stored_names
 from tilewright.frontend.source import Source
 from tilewright.frontend.tracer import tracing
 from tilewright.frontend.values import Value
 from tilewright.ir.expressions import Buffer, Var
+
+_MUTATORS = {*dir(list), *dir(dict)} - {"copy", "clear"}
 
 
 @dataclass(frozen=True)
@@ -54,9 +57,15 @@ class EagerFunction:
             return None  # A compile-time parameter's annotation may name something imported only for type checkers.
 
     @cached_property
+    def _declared(self) -> set[str]:
+        """Those that the body declares."""
+        return {name for name, _ in _declarations(self.source.tree, self.source.tree)}
+
+    @cached_property
     def run_time_parameters(self) -> list[str]:
-        declared = {name for name, _ in _declarations(self.source.tree, self.source.tree)}
-        return [name for name in self.source.signature.parameters if name in declared or name in self._annotations]
+        return [
+            name for name in self.source.signature.parameters if name in self._declared or name in self._annotations
+        ]
 
     @cached_property
     def is_kernel(self) -> bool:
@@ -67,15 +76,25 @@ class EagerFunction:
             if {"Kernel", "empty"}.intersection(self.source.function.__code__.co_names):
                 raise
             return False
-        return "prim_func" not in mentioned and bool(self.run_time_parameters or {"Kernel", "empty"} & mentioned)
+        if "prim_func" in mentioned:
+            return False
+        calls = (ast.unparse(node.func) for node in ast.walk(self.source.tree) if isinstance(node, ast.Call))
+        has_outputs = any(re.fullmatch(r"(?!np|numpy|torch)(.*\.)?empty", callee) for callee in calls)
+        has_tensors = any(isinstance(annotation, TensorType | Placeholder) for annotation in self._annotations.values())
+        return "Kernel" in mentioned or has_outputs or has_tensors or bool(self._declared)
 
     def size_sources(self, compile_time: Mapping[str, object]) -> dict[str, list[SizeSource]]:
         """For each `T.const` size, the places that could supply it."""
         with tracing(self.source.location) as active:
             symbols: dict[str, object] = {}
             active.constants = symbols
-            params, _ = self._run(self.source.rewritten(_declaring_statements), compile_time)
-            found = {name: list(_places(symbol, params)) for name, symbol in symbols.items()}
+            frame = _DeclaringFrame()
+            try:
+                self._run(self.source.rewritten(_declaring_statements), frame, compile_time)
+            except Exception:  # Code that needs a size's value fails here. Any real fault shows again in the trace.
+                if not symbols or not all(any(_places(symbol, frame.params.values())) for symbol in symbols.values()):
+                    raise
+            found = {name: list(_places(symbol, frame.params.values())) for name, symbol in symbols.items()}
             for name in (name for name, places in found.items() if not places):
                 raise CompileError(
                     f"the T.const size `{name}` is not an entry of any parameter's shape or strides",
@@ -86,7 +105,7 @@ class EagerFunction:
     def trace(self, compile_time: Mapping[str, object], sizes: Mapping[str, int]) -> PrimFunc:
         with tracing(self.source.location) as active:
             active.constants = dict(sizes)
-            params, result = self._run(self.source.rewritten(), compile_time)
+            params, result = self._run(self.source.rewritten(), _DeclaringFrame(), compile_time)
             returned = [] if result is None else result if isinstance(result, tuple | list) else [result]
             outputs = [item.buffer for item in returned if isinstance(item, WholeBuffer)]
             if len(returned) != len(active.outputs) or set(outputs) != set(active.outputs):
@@ -95,11 +114,12 @@ class EagerFunction:
             positions = tuple(range(len(params), len(params) + len(outputs)))
             return PrimFunc(finish(active, self.source, [*params, *outputs]), positions)
 
-    def _run(self, body: Callable[..., Any], compile_time: Mapping[str, object]) -> tuple[list[Buffer | Var], object]:
-        frame = _DeclaringFrame()
+    def _run(
+        self, body: Callable[..., Any], frame: _DeclaringFrame, compile_time: Mapping[str, object]
+    ) -> tuple[list[Buffer | Var], object]:
         values = {**compile_time, **{name: _Undeclared(name) for name in self.run_time_parameters}}
         for name, annotation in self._annotations.items():
-            if not isinstance(annotation, Placeholder):
+            if not isinstance(annotation, Placeholder) or (annotation is POINTER and name not in self._declared):
                 values[name] = frame.declare(name, annotation, values[name])
         result = body(frame, *(values[name] for name in self.source.signature.parameters))
         return [frame.params[name] for name in self.run_time_parameters if name in frame.params], result
@@ -132,12 +152,13 @@ class _Undeclared:
     __setitem__ = __getitem__
 
 
-def _places(symbol: object, params: list[Buffer | Var]) -> Iterator[SizeSource]:
+def _places(symbol: object, params: Iterable[Buffer | Var]) -> Iterator[SizeSource]:
     assert isinstance(symbol, Value)
     for tensor in (param for param in params if isinstance(param, Buffer)):
         for is_stride, entries in ((False, tensor.shape), (True, tensor.strides or ())):
-            axes = (axis for axis, entry in enumerate(entries) if entry is (symbol.wide or symbol.expr))
-            yield from (SizeSource(tensor.name, len(entries), axis, is_stride) for axis in axes)
+            for axis, entry in enumerate(entries):
+                if entry is (symbol.wide or symbol.expr):
+                    yield SizeSource(tensor.name, len(entries), axis, is_stride)
 
 
 def _mentioned(node: ast.AST) -> Iterator[str]:
@@ -176,6 +197,8 @@ def _changed_in_place(stmt: ast.stmt) -> set[str]:
         match node:
             case ast.Subscript(value=ast.Name(id=name), ctx=ast.Store()):
                 changed.add(name)
-            case ast.Attribute(value=ast.Name(id=name), attr="append" | "extend" | "insert" | "pop" | "reverse"):
+            case ast.Expr(value=ast.Call(func=ast.Attribute(value=ast.Name(id=name), attr=method))) if (
+                method in _MUTATORS
+            ):
                 changed.add(name)
     return changed

@@ -3,24 +3,29 @@
 from __future__ import annotations
 
 import functools
+from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, NoReturn
 
 from tilewright.errors import CompileError
 from tilewright.frontend.buffers import Element, Variable
 from tilewright.frontend.control import Frame
-from tilewright.frontend.names import current_value, snapshot
+from tilewright.frontend.names import current_value
 from tilewright.frontend.parameters import Ref, make_parameter
-from tilewright.frontend.races import privatize_variables
 from tilewright.frontend.source import Source
+from tilewright.frontend.threads import resolve_threads
 from tilewright.frontend.tracer import Tracer, tracer, tracing
 from tilewright.frontend.values import describe
+from tilewright.frontend.waits import bound_waits, split_at_grid_barriers
+from tilewright.ir import build
 from tilewright.ir.affine import atom_order
 from tilewright.ir.expressions import Buffer, Var
+from tilewright.ir.facts import Facts
 from tilewright.ir.printer import format_function
-from tilewright.ir.statements import Function
-from tilewright.ir.traversal import substitute
+from tilewright.ir.statements import Block, Function, Let, Stmt, Store
+from tilewright.ir.traversal import expressions, map_parts, rewrite_blocks, rewrite_launches, walk
 from tilewright.ir.verifier import verify
 
 
@@ -53,20 +58,47 @@ def prim_func(function: Callable[..., Any]) -> PrimFunc:
 
 def finish(active: Tracer, source: Source, params: Sequence[Buffer | Var]) -> Function:
     """Turn a completed trace into a verified function."""
-    body = active.close(active.scopes[0])
-    tensors = [param for param in params if isinstance(param, Buffer)]
+    body = _rejoin_stores(active.close(active.scopes[0]))
+    tensors = [param for param in params if isinstance(param, Buffer)] + active.scratch
     extents = (extent for tensor in tensors for extent in (*tensor.shape, *(tensor.strides or ())))
     sizes = {var for extent in extents for var in extent.variables}.difference(params)
-    annotated = {buffer: replace(buffer, safe_value=value) for buffer, value in active.safe_values.items()}
     function = Function(
         source.function.__name__,
-        tuple(annotated.get(param, param) if isinstance(param, Buffer) else param for param in params),
+        tuple(params),
         tuple(sorted(sizes, key=atom_order)),
-        privatize_variables(substitute(body, {}, annotated) if annotated else body),
+        body,
         source.location,
+        scratch=tuple(active.scratch),
+        pointers=tuple(active.pointers),
     )
     verify(function)
+    function = rewrite_launches(function, lambda launch: resolve_threads(launch, active))
+    function = bound_waits(split_at_grid_barriers(function))
+    verify(function)
     return function
+
+
+def _rejoin_stores(body: Block) -> Block:
+    """Undo `Tracer.settle` where it split `b[i] = a[i] + 1` in two and nothing else used the value."""
+    uses = Counter(var for stmt in walk(body) for var in {var for expr in expressions(stmt) for var in expr.variables})
+
+    def rejoin(block: Block, _: Facts) -> list[Stmt]:
+        result: list[Stmt] = []
+        for stmt in block:
+            while isinstance(stmt, Store) and result and isinstance(let := result[-1], Let):
+                if (
+                    let.location != stmt.location
+                    or uses[let.var] != 1
+                    or let.var not in stmt.value.variables
+                    or let.value.depth + stmt.value.depth > 100
+                ):
+                    break
+                stmt = map_parts(stmt, partial(build.substitute, values={let.var: let.value}))
+                result.pop()
+            result.append(stmt)
+        return result
+
+    return rewrite_blocks(body, Facts(), rejoin)
 
 
 class Macro:
@@ -77,7 +109,7 @@ class Macro:
         functools.update_wrapper(self, function)
 
     def __get__(self, instance: object, owner: object = None) -> Any:
-        return self if instance is None else functools.partial(self, instance)
+        return self if instance is None else partial(self, instance)
 
     def __call__(self, *args: object, **keywords: object) -> Any:
         if tracer().lazy_depth:
@@ -93,10 +125,10 @@ class Macro:
     def _passed(self, name: str, value: object) -> object:
         annotation = self._source.signature.parameters[name].annotation
         if annotation is not Ref and not (isinstance(annotation, str) and annotation.rpartition(".")[2] == "Ref"):
-            return snapshot(current_value(value), name)
+            return current_value(value)
         if not isinstance(value, Element):
             raise CompileError(f"the T.Ref parameter `{name}` needs a T.alloc_var or an element, not {describe(value)}")
-        return Variable(value.buffer, tracer().freeze(*value.indices))
+        return Variable(value.whole, tracer().freeze(*value.place().indices))
 
 
 def macro(function: Callable[..., Any] | None = None) -> Any:

@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from tilewright.errors import CompileError
 from tilewright.frontend.races import refuse_accumulation
-from tilewright.frontend.tracer import tracer
+from tilewright.frontend.tracer import ThreadLayout, tracer
 from tilewright.frontend.values import Value, as_index, as_value
 from tilewright.ir import build
 from tilewright.ir.affine import Affine
 from tilewright.ir.dtypes import INT32, INT64, DType
+from tilewright.ir.elementwise import nest
 from tilewright.ir.expressions import Const, Expr, Var
+from tilewright.ir.facts import Facts
 from tilewright.ir.operators import Op
-from tilewright.ir.statements import Block, For, Launch, Parallel
+from tilewright.ir.simplify import simplify
+from tilewright.ir.statements import Block, For, If, Launch, Parallel
 
 
 def _index_type(*bounds: object) -> DType:
@@ -75,15 +80,13 @@ class LoopNest(Loop):
         variables, extents, values = _counters(self.extents, "a loop's extent")
         location, scope = active.here(), active.open("loop")
         yield values if len(values) > 1 else _OnlyIndex(values[0])
-        body = active.close(scope)
-        for var, extent in reversed(list(zip(variables, extents, strict=True))):
-            body = Block([For(var, extent, body, location=location)])
-        active.emit(body[0])
+        active.emit(nest(list(zip(variables, extents, strict=True)), active.close(scope), location)[0])
 
 
 @dataclass
 class ParallelLoop(Loop):
     extents: Sequence[object]
+    owner: ThreadLayout | None = None
 
     def trace(self) -> Iterator[Any]:
         active = tracer()
@@ -100,6 +103,8 @@ class ParallelLoop(Loop):
             if not any(extent.variables.intersection(variables) for extent in inner.extents):
                 variables, extents, body = variables + inner.vars, extents + inner.extents, inner.body
         loop = Parallel(variables, extents, body, location=location)
+        if self.owner:
+            active.loop_owners[variables[0]] = self.owner
         refuse_accumulation(loop)
         active.emit(loop)
 
@@ -115,23 +120,56 @@ class _OnlyIndex(Value):
 
 
 class Grid:
-    """What `T.Kernel` returns."""
+    """What `T.Kernel` returns, and while it is open, the launch's indices."""
 
     def __init__(self, blocks: Sequence[object], threads: tuple[int, ...]) -> None:
-        self._blocks, self._threads = blocks, threads
+        self.blocks, self.threads = blocks, threads
+        self.thread = Var("thread", limits=(0, math.prod(threads) - 1))
+
+    def thread_index(self, axis: int) -> Value:
+        extents = (*self.threads, 1, 1)[:3]
+        index = build.floordiv(self.thread, math.prod(extents[:axis]))
+        return Value.index(simplify(build.floormod(index, extents[axis]), Facts()))
 
     def __enter__(self) -> Any:
         active = tracer()
         if active.inside("launch"):
             raise CompileError("T.Kernel cannot be inside another T.Kernel", "Launch one after the other.")
-        self._vars, self._extents, indices = _counters(self._blocks, "a grid's extent")
+        self._vars, self._extents, self.indices = _counters(self.blocks, "a grid's extent")
         if any(isinstance(extent, Const) and extent.value < 0 for extent in self._extents):
-            raise CompileError(f"a grid's extent cannot be negative: got {tuple(self._blocks)}")
-        self._location, self._scope = active.here(), active.open("launch")
-        active.grid = list(zip(indices, self._blocks, strict=True))
-        return indices if len(indices) > 1 else _OnlyIndex(indices[0])
+            raise CompileError(f"a grid's extent cannot be negative: got {tuple(self.blocks)}")
+        self._location, self._scope, active.grid = active.here(), active.open("launch"), self
+        return self.indices if len(self.indices) > 1 else _OnlyIndex(self.indices[0])
 
     def __exit__(self, failure: object, *_: object) -> None:
         if failure is None:
-            body = tracer().close(self._scope)
-            tracer().emit(Launch(self._vars, self._extents, self._threads, Block(), body, location=self._location))
+            body, tracer().grid = tracer().close(self._scope), None
+            tracer().emit(Launch(self._vars, self._extents, self.thread, Block(), body, location=self._location))
+
+
+def current_grid() -> Grid:
+    if (grid := tracer().grid) is None:
+        raise CompileError("there are no blocks or threads outside T.Kernel", "Move this inside `with T.Kernel(...)`.")
+    return grid
+
+
+@dataclass
+class GeneratedLoop(Loop):
+    """A loop made of others: `trace` is a generator that opens them, yields once, and closes them."""
+
+    trace: Callable[[], Iterator[Any]]
+
+
+@contextmanager
+def only_if(condition: Expr) -> Iterator[None]:
+    location, scope = tracer().here(), tracer().open("branch")
+    yield
+    tracer().emit(If(condition, tracer().close(scope), location=location))
+
+
+@contextmanager
+def each_element(shape: Sequence[Expr], *, serial: bool) -> Iterator[tuple[Expr, ...]]:
+    """The statements recorded inside run for every position in a shape."""
+    loop = (LoopNest if serial or not shape else ParallelLoop)([Value(extent) for extent in shape] or [1])
+    for indices in loop.trace():
+        yield tuple(as_index(index, "") for index in indices)[: len(shape)]

@@ -15,25 +15,20 @@ _USE_A_VARIABLE = "Make it with `{} = T.alloc_var(dtype, init)` beforehand; assi
 
 
 def snapshot(thing: Any, name: str = "t") -> Any:
-    """What a value is now. A container's values are taken too, but a variable in it stays a variable."""
+    """A value as it is now, no longer a place. A variable stays one, and so does each in a container."""
     if isinstance(thing, Variable):
         thing.is_named = True
-    elif isinstance(thing, Value) and thing.expr.loads:
-        expr, *wide = tracer().freeze(thing.expr, *filter(None, [thing.wide]), name=name)
-        return Value(expr, *wide, is_index=thing.is_index)
-    elif isinstance(thing, tuple | list | dict):
-        items = thing.items() if isinstance(thing, dict) else enumerate(thing)
-        changes = {key: taken for key, item in items if (taken := snapshot(item, name)) is not item}
-        if isinstance(thing, tuple):
-            values = (changes.get(key, item) for key, item in enumerate(thing))
-            return getattr(thing, "_make", tuple)(values) if changes else thing
-        for key, taken in changes.items():
-            thing[key] = taken
+    elif isinstance(thing, Value):
+        thing.freeze(name)
+    elif isinstance(thing, tuple | list):
+        for item in thing:
+            if isinstance(item, Variable):
+                item.is_named = True
     return thing
 
 
 def current_value(thing: Any) -> Any:
-    return Element(thing.buffer, thing.indices) if isinstance(thing, Variable) else thing
+    return thing.current() if isinstance(thing, Variable) else thing
 
 
 @dataclass
@@ -41,6 +36,7 @@ class _Binding:
     value: object
     scope: Scope
     expires: bool
+    previous: _Binding | None
     read_in_loops: set[Scope] = field(default_factory=set)
 
 
@@ -53,6 +49,9 @@ class Names:
     def read(self, name: str, value: object) -> Any:
         binding = self._bindings.get(name)
         if binding and binding.value is value:
+            while binding.previous and _is_on_the_other_side(binding.scope):
+                binding = binding.previous
+            value = binding.value
             if binding.expires and not binding.scope.is_open:
                 place = {"branch": "a run-time `if`", "launch": "T.Kernel"}.get(binding.scope.kind, "a run-time loop")
                 raise CompileError(
@@ -63,7 +62,7 @@ class Names:
 
     def assign(self, name: str, value: object) -> Any:
         """`name = value`: a store if the name holds a variable, otherwise a new binding."""
-        allocation = isinstance(value, WholeBuffer | Slice) or (isinstance(value, Variable) and not value.is_named)
+        allocation = _is_allocation(value)
         old = self._bindings.get(name)
         if old and isinstance(old.value, Variable) and old.scope.is_open and not allocation:
             old.value.store(value)
@@ -71,7 +70,7 @@ class Names:
         if old and any(loop.is_open for loop in old.read_in_loops) and not _same(old.value, value):
             raise CompileError(
                 f"`{name}` is read and then rebound in a run-time loop, but no binding carries to the next iteration",
-                _USE_A_VARIABLE.format(name),
+                "Index one larger tile instead." if isinstance(value, WholeBuffer) else _USE_A_VARIABLE.format(name),
             )
         return self.bind(name, value if allocation else current_value(value))
 
@@ -86,12 +85,16 @@ class Names:
             old.value = value
         else:
             # A Python value outlives its scope, unless which value the name has would depend on the run.
-            conditional = old is not None and scope.kind != "launch" and (old.scope is not scope or old.expires)
-            self._bindings[name] = _Binding(value, scope, conditional or isinstance(value, Value | WholeBuffer | Slice))
+            changes = old is not None and scope.kind != "launch" and (old.scope is not scope or old.expires)
+            is_run_time = isinstance(value, Value | WholeBuffer | Slice)
+            previous = old.previous if old and old.scope is scope else old
+            self._bindings[name] = _Binding(value, scope, changes or is_run_time or scope.kind == "branch", previous)
         return value
 
     def container(self, name: str | None, target: Any) -> Any:
         """The object to subscript in `target[...] = value`, where `name` is the name that the target starts with."""
+        if isinstance(target, Element) and target.buffer.space == "var":
+            return Variable(target.whole, ())
         if isinstance(target, WholeBuffer):
             return target
         if isinstance(target, Value | Slice):
@@ -113,7 +116,7 @@ class _Container:
 
     def __setitem__(self, key: object, value: object) -> None:
         is_new = isinstance(self.target, dict) and key not in self.target
-        if not is_new and isinstance(old := self.target[key], Variable) and not isinstance(value, Variable):
+        if not is_new and isinstance(old := self.target[key], Variable) and not _is_allocation(value):
             old.store(value)
         elif self.frozen:
             raise CompileError(
@@ -124,9 +127,20 @@ class _Container:
             self.target[key] = snapshot(value)
 
 
+def _is_on_the_other_side(scope: Scope) -> bool:
+    """Whether a scope lies in the first side of a branch whose `else` is being traced."""
+    while not scope.is_open and not (scope.alternative and scope.alternative.is_open) and scope.parent:
+        scope = scope.parent
+    return not scope.is_open
+
+
 def _scopes_since(outer: Scope, kinds: tuple[str, ...]) -> list[Scope]:
     scopes = tracer().scopes
     return [scope for scope in scopes[scopes.index(outer) + 1 :] if scope.kind in kinds] if outer.is_open else []
+
+
+def _is_allocation(value: object) -> bool:
+    return isinstance(value, WholeBuffer | Slice) or (isinstance(value, Variable) and not value.is_named)
 
 
 def _same(a: object, b: object) -> bool:

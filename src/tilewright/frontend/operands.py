@@ -13,15 +13,26 @@ from tilewright.ir.expressions import Const, Expr, static_shape
 from tilewright.ir.printer import format_shape
 from tilewright.ir.statements import Region
 
-_PRIVACY = {"global": 0, "shared": 1, "fragment": 2, "var": 2}
+Operand = WholeBuffer | Slice | Element
+
+_PRIVACY = {"global": 0, "shared": 1, "fragment": 2, "local": 2, "var": 2}
 
 
 def region(operation: str, operand: object) -> Region:
     if isinstance(operand, WholeBuffer | Slice):
         return operand.region
     if isinstance(operand, Element):
-        return Region(operand.buffer, tracer().freeze(*operand.indices))
+        return Region(operand.buffer, tracer().freeze(*operand.place().indices))
     raise CompileError(f"{operation} takes buffers and slices of them, not {describe(operand)}")
+
+
+def is_per_thread(*operands: Operand) -> bool:
+    """Whether an operation is each thread's own business, and not the block's."""
+    return any(operand.whole.buffer.is_private for operand in operands)
+
+
+def goes_by_elements(*operands: Operand) -> bool:
+    return is_per_thread(*operands) or any(operand.whole.dtype.is_packed for operand in operands)
 
 
 def tile_region(operation: str, operand: object) -> Region:
@@ -33,7 +44,15 @@ def tile_region(operation: str, operand: object) -> Region:
         )
     if static_shape(found.shape) is None:
         raise CompileError(f"{operation}: the shape {format_shape(found.shape)} must be known while compiling")
+    for start, extent, size in zip(found.origin, found.extents, operand.whole.region.shape, strict=True):  # type: ignore[attr-defined]
+        if build.FALSE in (build.at_most(0, start), build.at_most(build.add(start, extent), size)):
+            raise CompileError(f"{operation}: {describe(operand)} reaches outside that tile")
     return found
+
+
+def all_axes(box: Region) -> Region:
+    """With the axes that a scalar index picks, as axes of extent 1."""
+    return replace(box, axes=tuple(range(len(box.origin))), shape=box.extents)
 
 
 def squeezed(box: Region) -> Region:
@@ -44,6 +63,8 @@ def matrix(operation: str, operand: object, transposed: bool) -> Region:
     """The last two axes of a tile or slice, or its only two sliced ones."""
     box = tile_region(operation, operand)
     rank = len(box.origin)
+    if box.buffer.is_private:
+        raise CompileError(f"{operation} takes shared tiles and fragments, and {box.buffer.name} is thread-local")
     if len(box.axes) != 2:
         if rank < 2 or not box.axes or any(extent is not build.ONE for extent in box.extents[:-2]):
             raise CompileError(f"{operation}: {describe(operand)} is not a matrix", "Slice exactly two of its axes.")
@@ -59,8 +80,8 @@ def _spanning(point: Region, extents: tuple[Expr, ...]) -> Region:
     return replace(point, axes=tuple(range(rank - len(extents), rank)), shape=extents)
 
 
-def paired(operation: str, src: object, dst: object) -> tuple[Region, Region]:
-    """Two regions of one shape, by the rules of `T.copy`."""
+def paired(operation: str, src: object, dst: object, *, target_rules: bool = False) -> tuple[Region, Region]:
+    """Two regions of one shape, by the rules of `T.copy`. With `target_rules`, the target always sets the shape."""
     source, target = region(operation, src), region(operation, dst)
     if isinstance(src, Element):
         source = _spanning(source, target.extents)
@@ -73,11 +94,15 @@ def paired(operation: str, src: object, dst: object) -> tuple[Region, Region]:
     )
     if isinstance(src, WholeBuffer) and isinstance(dst, WholeBuffer) and source.shape != target.shape:
         raise mismatch
-    source, target = squeezed(source), squeezed(target)
+    # A run-time extent may be 1 too, opposite a constant 1.
+    if len(squeezed(source).shape) == len(squeezed(target).shape) or static_shape(source.shape + target.shape):
+        source, target = squeezed(source), squeezed(target)
     if len(source.shape) != len(target.shape):
         raise mismatch
     for first, second in zip(source.shape, target.shape, strict=True):
         if first is not second and isinstance(first, Const) and isinstance(second, Const):
             raise mismatch
-    shape = target.shape if _PRIVACY[target.buffer.space] > _PRIVACY[source.buffer.space] else source.shape
+    shape = (
+        target.shape if target_rules or _PRIVACY[target.buffer.space] > _PRIVACY[source.buffer.space] else source.shape
+    )
     return replace(source, shape=shape), replace(target, shape=shape)

@@ -9,9 +9,11 @@ from functools import cache
 from tilewright.errors import CompileError
 from tilewright.frontend.buffers import WholeBuffer
 from tilewright.frontend.dtypes import dtype, element_type
+from tilewright.frontend.packed import new_buffer
+from tilewright.frontend.tracer import tracer
 from tilewright.frontend.values import Value, as_index, describe
 from tilewright.ir.affine import Affine
-from tilewright.ir.dtypes import INT32, DType
+from tilewright.ir.dtypes import INT32, INT64, DType
 from tilewright.ir.expressions import Buffer, Const, Expr, Var
 
 MAX_SIZE = (1 << 47) - 1
@@ -31,7 +33,8 @@ def as_extents(sizes: object, role: str) -> tuple[Expr, ...]:
     """A shape or strides, from a sequence or one integer."""
     entries = sizes if isinstance(sizes, Sequence) and not isinstance(sizes, str) else (sizes,)
     extents = tuple(Affine.of(as_index(entry, f"each entry of {role}")).expr for entry in entries)
-    if any(extent.loads or (isinstance(extent, Const) and not 0 <= extent.value <= MAX_SIZE) for extent in extents):
+    extents = tracer().freeze(*extents) if any(extent.loads for extent in extents) else extents
+    if any(isinstance(extent, Const) and not 0 <= extent.value <= MAX_SIZE for extent in extents):
         raise CompileError(f"{role} cannot be {describe(sizes)}", "Use sizes from 0 to 2⁴⁷ - 1, or T.dynamic.")
     return extents
 
@@ -41,11 +44,8 @@ class TensorType:
     """The annotation of a tensor parameter."""
 
     shape: tuple[Expr, ...]
-    dtype: DType
+    dtype: dtype
     strides: tuple[Expr, ...] | None = None
-
-    def buffer(self, name: str) -> Buffer:
-        return Buffer(name, self.shape, self.dtype, "global", self.strides)
 
 
 class Ref:
@@ -56,6 +56,16 @@ class Placeholder:
     """Base of the annotations that mark a run-time parameter without giving its type, as a bare `T.Tensor` does."""
 
 
+class _Pointer(Placeholder):
+    """`T.ptr`: a parameter that is an address. As a dtype it is int64."""
+
+    def __repr__(self) -> str:
+        return "ptr"
+
+
+POINTER = _Pointer()
+
+
 def is_run_time_annotation(annotation: object) -> bool:
     return isinstance(annotation, TensorType | dtype | Placeholder)
 
@@ -63,8 +73,12 @@ def is_run_time_annotation(annotation: object) -> bool:
 def make_parameter(name: str, annotation: object) -> tuple[Buffer | Var, WholeBuffer | Value]:
     """A parameter, and what its name holds in the body."""
     if isinstance(annotation, TensorType):
-        buffer = annotation.buffer(name)
-        return buffer, WholeBuffer(buffer)
+        tensor = new_buffer(name, annotation.shape, annotation.dtype, "global", annotation.strides)
+        return tensor.buffer, tensor
+    if annotation is POINTER:
+        address = Var(name, INT64)
+        tracer().pointers.append(address)
+        return address, Value(address)
     if not isinstance(annotation, str) and annotation not in (int, float, bool):
         raise CompileError(
             f"the parameter `{name}` needs a type", "Annotate it with T.Tensor(shape, dtype), or a dtype for a scalar."

@@ -17,7 +17,7 @@ def refuse_accumulation(loop: Parallel) -> None:
     """Refuse `total[i] += x[i, j]`: an update of one element that every `j` is certain to make."""
     repeated = [var for var, extent in loop.counters if not (isinstance(extent, Const) and extent.value <= 1)]
     definitions: dict[Expr, Expr] = {}
-    private = set(allocated(loop.body))
+    opaque = {stmt.binds for stmt in walk(loop.body) if not isinstance(stmt, Let)}
 
     def check(block: Block, controlling: frozenset[Var]) -> None:
         for stmt in block:
@@ -30,7 +30,7 @@ def refuse_accumulation(loop: Parallel) -> None:
                     check(branch, controlling | sources(stmt.condition))
             elif isinstance(stmt, For):
                 check(stmt.body, controlling | sources(stmt.extent))
-            elif isinstance(stmt, Store) and stmt.buffer.space != "var" and stmt.buffer not in private:
+            elif isinstance(stmt, Store) and not stmt.buffer.is_private:
                 addressing = controlling.union(*map(sources, stmt.indices))
                 racing = [var for var in repeated if var not in addressing]
                 if racing and Load(stmt.buffer, stmt.indices) in reads(stmt.value):
@@ -53,7 +53,9 @@ def refuse_accumulation(loop: Parallel) -> None:
         return [load for part in closure(expr) for load in part.loads]
 
     def sources(expr: Expr) -> frozenset[Var]:
-        if any(load.buffer.space == "var" or load.buffer in private for load in reads(expr)):
+        if any(load.buffer.is_private for load in reads(expr)) or any(
+            part.variables & opaque for part in closure(expr)
+        ):
             return frozenset(repeated)
         return frozenset().union(*(part.variables for part in closure(expr)))
 
@@ -65,7 +67,7 @@ def privatize_variables(body: Block) -> Block:
     _check_partial_values(body, frozenset())
 
     def privatize(stmt: Stmt) -> Iterable[Stmt]:
-        if isinstance(stmt, Parallel) and (outer := _outer_variables(stmt)):
+        if isinstance(stmt, Parallel) and (outer := outer_variables(stmt)):
             copies = {variable: replace(variable) for variable in outer}
             declarations = [
                 made
@@ -78,7 +80,7 @@ def privatize_variables(body: Block) -> Block:
     return rewrite_statements(body, privatize)
 
 
-def _outer_variables(loop: Parallel) -> list[Buffer]:
+def outer_variables(loop: Parallel) -> list[Buffer]:
     inner = set(allocated(loop.body))
     stored = dict.fromkeys(stmt.buffer for stmt in walk(loop.body) if isinstance(stmt, Store))
     return [buffer for buffer in stored if buffer.space == "var" and buffer not in inner]
@@ -90,7 +92,7 @@ def _check_partial_values(block: Block, partial: frozenset[Buffer]) -> frozenset
         if isinstance(stmt, For | While | Parallel):
             # A store in the body may not have run yet, and what the body leaves comes round again.
             loops = (inner for inner in walk([stmt]) if isinstance(inner, Parallel))
-            partial = partial.union(*map(_outer_variables, loops)) & (partial | buffers_written([stmt]))
+            partial = partial.union(*map(outer_variables, loops)) & (partial | buffers_written([stmt]))
         for load in loads(stmt):
             if load.buffer in partial:
                 raise CompileError(

@@ -127,8 +127,9 @@ class _Rewriter(ast.NodeTransformer):
         if len(node.targets) == 1 and isinstance(node.targets[0], ast.Name | ast.Subscript):
             return self._bind(node.targets[0], value)
         held = next(self._temporaries)
+        stores = any(isinstance(part, ast.Subscript) for target in node.targets for part in ast.walk(target))
         bindings = [stmt for target in node.targets for stmt in self._bind(target, _load(held))]
-        return [_assign(held, _frame("hold", value)), *bindings]
+        return [_assign(held, _frame("hold", value, ast.Constant(stores))), *bindings]
 
     def visit_AugAssign(self, node: ast.AugAssign) -> list[ast.stmt]:
         if isinstance(node.target, ast.Subscript):
@@ -198,6 +199,9 @@ class _Rewriter(ast.NodeTransformer):
         source = ast.unparse(node.test)
         message = self.visit(node.msg) if node.msg else ast.Constant(None)
         return ast.Expr(_frame("check", self.visit(node.test), source, _lambda(message)))
+
+    def visit_Nonlocal(self, node: ast.Nonlocal) -> list[ast.stmt]:
+        return [node, *(ast.Expr(_frame("bind", name, _load(name))) for name in node.names)]
 
     def visit_Name(self, node: ast.Name) -> ast.expr:
         return _frame("read", node.id, node) if isinstance(node.ctx, ast.Load) and node.id in self._locals else node

@@ -1,6 +1,7 @@
 """Finds a Python function's source, and makes its rewritten twin with the same globals and closure."""
 
 from __future__ import annotations
+import __future__
 
 import ast
 import inspect
@@ -8,6 +9,7 @@ import linecache
 import sys
 from collections.abc import Callable
 from functools import cached_property, lru_cache
+from itertools import pairwise
 from tokenize import TokenError
 from traceback import walk_stack
 from types import CellType, CodeType, FunctionType
@@ -39,7 +41,7 @@ class Source:
         self.signature = inspect.signature(function, follow_wrapped=False)
         self._cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         # Names that only postponed annotations mention are not in the closure.
-        if code.co_flags & _POSTPONED_ANNOTATIONS:
+        if code.co_flags & __future__.annotations.compiler_flag:
             self._cells = {name: CellType(value) for name, value in _enclosing_locals(code).items()} | self._cells
 
     @cached_property
@@ -59,9 +61,6 @@ class Source:
         code = _compile(self.function.__code__, self.location, tuple(self._cells), select)
         closure = tuple(self._cells[name] for name in code.co_freevars)
         return FunctionType(code, self.function.__globals__, closure=closure)
-
-
-_POSTPONED_ANNOTATIONS = __import__("__future__").annotations.compiler_flag
 
 
 class _CellValues(dict[str, object]):
@@ -105,6 +104,7 @@ def _parse(code: CodeType, location: Location) -> ast.FunctionDef:
 @lru_cache(maxsize=256)
 def _compile(code: CodeType, location: Location, free_names: tuple[str, ...], select: Selection) -> CodeType:
     definition = _parse(code, location)
+    _mangle_private_names(definition, code.co_qualname)
     parameters = parameter_names(definition.args)
     inner = f"def {definition.name}({', '.join([FRAME, *parameters])}): pass"
     # The function's own name must stay a global unless the closure has it.
@@ -117,6 +117,15 @@ def _compile(code: CodeType, location: Location, free_names: tuple[str, ...], se
     for _ in range(2):
         compiled = next(constant for constant in compiled.co_consts if isinstance(constant, CodeType))
     return _requalified(compiled, compiled.co_qualname, code.co_qualname)
+
+
+def _mangle_private_names(definition: ast.FunctionDef, qualified_name: str) -> None:
+    """Python reads `self.__x` as `self._Owner__x` inside a class, and the twin is compiled outside it."""
+    path = qualified_name.split(".")
+    owners = [name for name, following in pairwise(path) if "<locals>" not in (name, following)]
+    for node in ast.walk(definition) if owners else ():
+        if isinstance(node, ast.Attribute) and node.attr.startswith("__") and not node.attr.endswith("__"):
+            node.attr = f"_{owners[-1].lstrip('_')}{node.attr}"
 
 
 def _requalified(code: CodeType, old: str, new: str) -> CodeType:

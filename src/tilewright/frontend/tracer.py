@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
@@ -11,15 +11,38 @@ from functools import lru_cache
 from pathlib import Path
 from traceback import walk_stack, walk_tb
 from types import CodeType, FrameType, TracebackType
-from typing import Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from weakref import WeakValueDictionary
 
 from tilewright.errors import CompileError, Error
 from tilewright.ir import build
-from tilewright.ir.expressions import Apply, Buffer, Cast, Const, Expr, Var
+from tilewright.ir.expressions import Apply, Buffer, Cast, Expr, Var
 from tilewright.ir.operators import Op
-from tilewright.ir.statements import Alloc, Block, Let, Stmt, TileOp
+from tilewright.ir.statements import (
+    Alloc,
+    Assert,
+    Attach,
+    Block,
+    Break,
+    Continue,
+    For,
+    If,
+    Launch,
+    Let,
+    Print,
+    Stmt,
+    TileOp,
+    While,
+)
 from tilewright.ir.traversal import loads
 from tilewright.location import Location
+
+if TYPE_CHECKING:
+    from tilewright.frontend.loops import Grid
+    from tilewright.frontend.values import Value
+
+ThreadLayout = Callable[[Sequence[Expr], Expr], Expr]
+"""Given an index and a thread's number, the condition that the thread holds that element."""
 
 ScopeKind = Literal["function", "launch", "branch", "loop", "parallel"]
 Named = TypeVar("Named", Var, Buffer)
@@ -27,6 +50,7 @@ Named = TypeVar("Named", Var, Buffer)
 MAX_NESTING = 48
 MAX_STATEMENTS = 100_000
 
+_HOST_STATEMENTS = Let | Attach | Assert | Print | If | For | While | Break | Continue | Launch
 _PACKAGE = Path(__file__).parent.parent
 _INTERNAL = (str(_PACKAGE / "frontend"), str(_PACKAGE / "language"), str(_PACKAGE / "ir"))
 _active: ContextVar[Tracer | None] = ContextVar("tracer", default=None)
@@ -35,8 +59,11 @@ _active: ContextVar[Tracer | None] = ContextVar("tracer", default=None)
 @dataclass(eq=False)
 class Scope:
     kind: ScopeKind
+    parent: Scope | None = None
     statements: list[Stmt] = field(default_factory=list)
     is_open: bool = True
+    alternative: Scope | None = None
+    """For the first side of a branch, the other side."""
 
     @property
     def block(self) -> Block:
@@ -46,16 +73,25 @@ class Scope:
 class Tracer:
     def __init__(self, root: FrameType) -> None:
         self.scopes = [Scope("function")]
-        self.safe_values: dict[Buffer, Const] = {}
+        self.scratch: list[Buffer] = []
+        self.pointers: list[Var] = []
+        self.reducers: dict[Buffer, Op] = {}
+        self.owners: dict[Buffer, ThreadLayout] = {}
+        self.loop_owners: dict[Var, ThreadLayout] = {}
+        """Layouts given to T.Parallel loops, by their first variable."""
         self.outputs: list[Buffer] = []
         self.constants: dict[str, object] | None = None
         """The values of an eager function's `T.const` sizes."""
-        self.grid: list[tuple[object, object]] = []
-        """The index and extent of each axis of the latest launch."""
+        self.grid: Grid | None = None
+        self.conditions: list[Expr] = []
+        """Those of the open `T.If` statements."""
+        self.combiner: Callable[[Any, Any], Any] | None = None
+        """That of the innermost `T.attr` with a reducer."""
         self.lazy_depth = 0
         self._root = root
         self._unnamed: set[Var | Buffer] = set()
         self._emitted = 0
+        self._unsettled: WeakValueDictionary[int, Value] = WeakValueDictionary()
 
     def inside(self, kind: ScopeKind) -> bool:
         return any(scope.kind == kind for scope in self.scopes)
@@ -63,13 +99,15 @@ class Tracer:
     def open(self, kind: ScopeKind) -> Scope:
         if len(self.scopes) > MAX_NESTING:
             raise CompileError(f"loops and branches nest more than {MAX_NESTING} deep")
-        self.scopes.append(Scope(kind))
+        self.settle()
+        self.scopes.append(Scope(kind, self.scopes[-1]))
         return self.scopes[-1]
 
     def close(self, scope: Scope) -> Block:
         if self.scopes.pop() is not scope:
             raise CompileError("a run-time loop or branch was left by an exception or a jump that Python made")
         scope.is_open = False
+        self._unsettled.clear()
         return scope.block
 
     def emit(self, stmt: Stmt) -> None:
@@ -78,14 +116,32 @@ class Tracer:
             raise CompileError(f"the kernel has over {MAX_STATEMENTS:,} statements", "Use a run-time loop: T.serial.")
         if self.lazy_depth and not isinstance(stmt, Let):
             raise CompileError("a statement cannot be part of a run-time `and`, `or` or conditional", "Use `if`.")
-        if not self.inside("launch") and (isinstance(stmt, Alloc) or stmt.writes or any(loads(stmt))):
-            raise CompileError("memory is used outside T.Kernel", "Move this inside `with T.Kernel(...)`.")
+        if not self.inside("launch") and (any(loads(stmt)) or not isinstance(stmt, _HOST_STATEMENTS)):
+            raise CompileError("memory or a thread is used outside T.Kernel", "Move this inside `with T.Kernel(...)`.")
         if isinstance(stmt, TileOp) and self.inside("parallel"):
             raise CompileError(
                 f"a tile operation ({type(stmt).__name__.lower()}) cannot be inside T.Parallel",
                 "Move it out of the loop, or write it with elements.",
             )
+        if not isinstance(stmt, Let | Alloc):
+            self.settle()
         self.scopes[-1].statements.append(stmt if stmt.location else replace(stmt, location=self.here()))
+
+    def watch(self, value: Value) -> None:
+        self._unsettled[id(value)] = value
+
+    def forget(self, value: Value) -> None:
+        self._unsettled.pop(id(value), None)
+
+    def settle(self) -> None:
+        """Before anything can write, read what the values that Python still holds were going to read.
+
+        A load is otherwise made where it is used, which keeps most of them inside the statements that use them.
+        """
+        pending = list(self._unsettled.values())
+        self._unsettled.clear()
+        for value in pending:
+            value.freeze()
 
     def let(self, value: Expr, name: str = "t") -> Var:
         var = Var(name, value.dtype)
@@ -118,7 +174,7 @@ class Tracer:
     def offer_name(self, named: Var | Buffer, name: str) -> None:
         if named in self._unnamed:
             self._unnamed.remove(named)
-            object.__setattr__(named, "name", name)  # A name is only a label, and the IR is not finished yet.
+            amend(named, name=name)
 
     def here(self) -> Location | None:
         frames = []
@@ -127,6 +183,11 @@ class Tracer:
                 break
             frames.append((frame.f_code, frame.f_lasti))
         return _locate(reversed(frames))
+
+
+def amend(named: Var | Buffer, **changes: Any) -> None:
+    """Change a node in place. Only a trace may, and only its own: no analysis has seen them yet."""
+    vars(named).update(changes)
 
 
 def is_tracing() -> bool:

@@ -14,10 +14,11 @@ from typing import Any
 import numpy as np
 
 from tilewright.errors import CompileError
-from tilewright.frontend.dtypes import dtype, element_type
+from tilewright.frontend.dtypes import dtype
+from tilewright.frontend.dtypes import dtype as _dtype
 from tilewright.frontend.tracer import is_tracing, tracer
 from tilewright.ir import build
-from tilewright.ir.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INDEX, INT32, INT64, UINT64, DType
+from tilewright.ir.dtypes import BOOL, BY_NAME, FLOAT16, FLOAT32, FLOAT64, INDEX, INT32, INT64, UINT64, DType
 from tilewright.ir.expressions import Const, Expr
 from tilewright.ir.operators import COMPARISONS, Op
 
@@ -48,6 +49,14 @@ class Value:
         if max(expr.depth, wide.depth if wide else 0) > _MAX_DEPTH and is_tracing():
             expr, wide = tracer().let(expr), wide and tracer().let(wide)
         self.expr, self.wide, self.is_index = expr, wide, is_index
+        if expr.loads and is_tracing():
+            tracer().watch(self)
+
+    def freeze(self, name: str = "t") -> None:
+        """Make this value's loads now."""
+        self.expr, *wide = tracer().freeze(self.expr, *filter(None, [self.wide]), name=name)
+        self.wide = wide[0] if wide else None
+        tracer().forget(self)
 
     @staticmethod
     def index(wide: Expr, dtype: DType = INT32) -> Value:
@@ -58,7 +67,7 @@ class Value:
         return dtype(self.expr.dtype)
 
     def astype(self, dtype: object) -> Value:
-        return convert(self, element_type(dtype))
+        return _dtype(dtype)(self)
 
     def __repr__(self) -> str:
         return repr(self.wide or self.expr)
@@ -70,10 +79,16 @@ class Value:
         return known.value
 
     def __bool__(self) -> bool:
-        return bool(self._constant("In a plain helper use T.if_then_else, T.max and T.min, or make it a @T.macro."))
+        return bool(
+            self._constant("Branch with `if`, `and` and `or` in a kernel or @T.macro; elsewhere use T.if_then_else.")
+        )
 
     def __index__(self) -> int:
-        return int.__index__(self._constant("Use a compile-time integer: a Python list cannot take a run-time index."))
+        return int.__index__(
+            self._constant(
+                "Use a compile-time integer: a Python list cannot take a run-time index, nor `range` outside `for`."
+            )
+        )
 
     def __int__(self) -> int:
         return int(self._constant("Convert it with T.int32(...)."))
@@ -95,7 +110,10 @@ class Value:
     __lt__, __gt__ = _operator(Op.LT), _operator(Op.LT, reflected=True)
     __le__, __ge__ = _operator(Op.LE), _operator(Op.LE, reflected=True)
     __eq__, __ne__ = _operator(Op.EQ), _operator(Op.NE)
-    __hash__ = object.__hash__
+
+    def __hash__(self) -> int:
+        # A set or a dictionary would silently find no match.
+        return hash(self._constant("Compare it with `==`.")) if is_tracing() and not _is_size(self) else id(self)
 
     def __neg__(self) -> Value:
         return (
@@ -122,8 +140,13 @@ class Value:
         return power(base, self)
 
 
+def _is_size(value: Value) -> bool:
+    sizes = (value.wide or value.expr).variables
+    return bool(sizes) and all(var.serial < 0 for var in sizes)
+
+
 def is_scalar(thing: object) -> bool:
-    return isinstance(thing, Value | Real | np.bool_)
+    return isinstance(thing, Value | Real) or (isinstance(thing, np.generic) and thing.dtype.name in BY_NAME)
 
 
 def _is_int_literal(thing: object) -> bool:
@@ -142,8 +165,10 @@ def as_value(thing: object) -> Value:
                 if holder.limits[0] <= int(thing) <= holder.limits[1]:
                     return convert(thing, holder)
             raise CompileError(f"{thing} does not fit in 64 bits")
+        case np.generic() if not isinstance(thing, float) and is_scalar(thing):
+            return Value(build.const(float(thing.item()), BY_NAME[thing.dtype.name]))
         case Real():
-            return Value(build.const(float(thing), FLOAT16 if isinstance(thing, np.float16) else FLOAT32))
+            return Value(build.const(float(thing), FLOAT32))
     raise CompileError(f"expected a scalar, got {describe(thing)}", getattr(thing, "scalar_remedy", ""))
 
 
@@ -216,6 +241,8 @@ def _operand_type(op: Op, a: object, b: object) -> DType:
     common = common_type(a, b)
     if common.is_float and op in (*_DIVISIONS, *_BITWISE):
         raise CompileError(f"{op} takes integers, not {common}", "Cast the operands, or use `/` and T.floor.")
+    if op in _DIVISIONS and _is_int_literal(b) and b == 0:
+        raise CompileError("division by zero")
     if op is Op.DIV and not common.is_float:
         raise CompileError("`/` between two integers is ambiguous", "Use `//`, or cast one side to a float.")
     return INT32 if common is BOOL and op not in (Op.AND, Op.OR, Op.XOR, Op.EQ, Op.NE) else common
@@ -253,6 +280,8 @@ def power(base: object, exponent: object) -> Value:
             if bit == "1":
                 result = result * value if position else value
         return result
+    if _is_int_literal(base) and base == 2 and as_value(exponent).expr.dtype.is_integer:
+        return binary(Op.SHL, 1, exponent)
     if not (common := common_type(base, exponent)).is_float:
         raise CompileError("an integer's exponent must be a constant that is not negative", "Cast the base to a float.")
     return binary(Op.POW, base if common is FLOAT64 else value, exponent)

@@ -1,24 +1,31 @@
-"""Runs statements. A `Parallel` runs all of its iterations at once, as the lanes of NumPy arrays.
+"""Runs statements. A `Parallel` runs all of its iterations at once, and thread-level code all of its threads, as lanes.
 
-Outside a `Parallel` there is one lane, and every value is a scalar. `active` masks the lanes that control flow has
-reached; a loop's `Break` and `Continue` switch lanes off until the loop or the iteration ends.
+`Break`, `Continue` and `Exit` switch lanes off until the loop, the iteration or the block ends.
 """
 
 from __future__ import annotations
 
+import ctypes
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache
 
 import numpy as np
 
-from tilewright.errors import KernelError
-from tilewright.interpreter import memory, tiles
+from tilewright.interpreter import exchanges
+from tilewright.interpreter.state import State
+from tilewright.interpreter.tiles import run_tile_operation
 from tilewright.ir import build
 from tilewright.ir import statements as s
-from tilewright.ir.expressions import Apply, Buffer, Cast, Const, Expr, Load, Reinterpret, Select, Var
-from tilewright.ir.operators import Array, convert, evaluate, reinterpret
-from tilewright.ir.printer import format_shape
+from tilewright.ir.effects import buffers_read, buffers_written
+from tilewright.ir.elementwise import nest
+from tilewright.ir.expressions import Buffer, Expr, Var
+from tilewright.ir.operators import Array
+from tilewright.ir.printer import format_line
+from tilewright.ir.traversal import used_variables
+from tilewright.ir.uniformity import uses_threads
 
 _LANES_AT_ONCE = 1 << 20
 
@@ -26,172 +33,195 @@ _LANES_AT_ONCE = 1 << 20
 def run(function: s.Function, arguments: Mapping[Buffer | Var, Array]) -> None:
     """Run a function on arrays for its tensors, and numbers for its scalars and sizes."""
     with np.errstate(all="ignore"):
-        _Machine(arguments).block(function.body)
+        _Machine(function, arguments).block(function.body)
 
 
-class _Machine:
-    def __init__(self, arguments: Mapping[Buffer | Var, Array]) -> None:
-        self.values: dict[Buffer | Var, Array] = {
-            name: name.dtype.working.numpy.type(value) if isinstance(name, Var) else value
-            for name, value in arguments.items()
-        }
-        self.active: Array = np.True_
+class _Machine(State):
+    def __init__(self, function: s.Function, arguments: Mapping[Buffer | Var, Array]) -> None:
+        super().__init__(function, arguments)
+        self.manual_barriers = function.manual_barriers
         self.broken: Array = np.False_
+        self.ended: Array = np.False_
         self.in_parallel = False
-        self.block_index: tuple[int, ...] = ()
-        self.current: s.Stmt | None = None
-
-    def fail(self, problem: str, remedy: str = "") -> KernelError:
-        place = f" in block {self.block_index}" if self.block_index else ""
-        return KernelError(problem + place, remedy, self.current.location if self.current else None)
-
-    def evaluate(self, expr: Expr, lanes: Array = None, known: dict[Expr, Array] | None = None) -> Array:
-        """An expression's value in `lanes`, by default the active ones."""
-        known = {} if known is None else known
-        if expr not in known:
-            known[expr] = self._compute(expr, self.active if lanes is None else lanes, known)
-        return known[expr]
-
-    def _compute(self, expr: Expr, lanes: Array, known: dict[Expr, Array]) -> Array:
-        if isinstance(expr, Select):
-            condition = self.evaluate(expr.condition, lanes, known)
-            return np.where(
-                condition,
-                self.evaluate(expr.if_true, lanes & condition, known),
-                self.evaluate(expr.if_false, lanes & ~condition, known),
-            )
-        operands = [self.evaluate(operand, lanes, known) for operand in expr.operands]
-        match expr:
-            case Const():
-                return expr.dtype.working.numpy.type(expr.value)
-            case Var():
-                return self.values[expr]
-            case Apply():
-                return evaluate(expr.op, expr.args[0].dtype, *operands)
-            case Cast():
-                return convert(operands[0], expr.value.dtype, expr.dtype)
-            case Reinterpret():
-                return reinterpret(operands[0], expr.value.dtype, expr.dtype)
-        assert isinstance(expr, Load)
-        if expr.buffer.space == "var":
-            return self.values[expr.buffer]
-        inside = self._inside(expr.buffer, operands, lanes)
-        return memory.gather(self.values[expr.buffer], operands, inside, self.evaluate(build.safe_value(expr.buffer)))
-
-    def _inside(self, buffer: Buffer, indices: list[Array], lanes: Array) -> Array:
-        inside = memory.within(self.values[buffer], indices)
-        if buffer.is_tile and (lanes & ~inside).any():
-            outside, *positions = np.broadcast_arrays(lanes & ~inside, *indices)
-            first = tuple(int(position[outside][0]) for position in positions)
-            raise self.fail(f"index {first} is outside the {format_shape(buffer.shape)} tile {buffer.name}")
-        return inside
-
-    def integers(self, exprs: tuple[Expr, ...]) -> tuple[int, ...]:
-        return tuple(expr.value if isinstance(expr, Const) else int(self.evaluate(expr)) for expr in exprs)
-
-    def sizes(self, exprs: tuple[Expr, ...]) -> tuple[int, ...]:
-        return tuple(max(size, 0) for size in self.integers(exprs))
-
-    def window(self, region: s.Region) -> memory.Window:
-        return memory.Window(
-            self.values[region.buffer], self.integers(region.origin), region.axes, self.sizes(region.shape)
-        )
-
-    def read(self, region: s.Region) -> Array:
-        return self.window(region).read(self.evaluate(build.safe_value(region.buffer)))
+        self.launched: s.Launch | None = None
+        self.written = cache(buffers_written)
+        self.mentioned = cache(lambda stmt: used_variables([stmt]) | buffers_read([stmt]))
 
     def block(self, block: s.Block) -> None:
         for stmt in block:
             if not self.active.any():
                 return
-            self.current = stmt
+            self.checker.statement = stmt
             self.statement(stmt)
+            if self.thread.ndim and not self.in_parallel and not self.manual_barriers:
+                self.checker.barrier(tiles_only=True)
 
     def statement(self, stmt: s.Stmt) -> None:
         match stmt:
             case s.Let():
-                self.values[stmt.var] = self.evaluate(stmt.value)
+                self.scalars[stmt.var] = self.evaluate(stmt.value)
+            case s.Attach():
+                with self.together(stmt):
+                    self.attach(stmt.buffer, self.at_address(stmt))
             case s.Alloc():
-                self.values[stmt.buffer] = memory.poisoned(self.sizes(stmt.buffer.shape), stmt.buffer.dtype)
-            case s.Store(buffer=Buffer(space="var")):
-                self.values[stmt.buffer] = np.where(self.active, self.evaluate(stmt.value), self.values[stmt.buffer])
+                self.allocate(stmt.buffer)
             case s.Store():
-                value, indices = self.evaluate(stmt.value), [self.evaluate(index) for index in stmt.indices]
-                wanted = self.active & self._inside(stmt.buffer, indices, self.active)
-                memory.scatter(self.values[stmt.buffer], indices, wanted, value)
+                self.store(stmt)
+            case s.Atomic():
+                exchanges.run_atomic(stmt, self)
             case s.If():
-                entered, condition = self.active, self.evaluate(stmt.condition)
+                entered, condition = self.active, self.value(stmt.condition)
                 self.active = entered & condition
                 self.block(stmt.then)
                 survivors, self.active = self.active, entered & ~condition
                 self.block(stmt.otherwise)
-                self.active = self.active | survivors
+                self.active = _simplest(self.active | survivors)
             case s.For():
-                self.loop(stmt.body, stmt.var, self.evaluate(stmt.extent))
+                self.loop(stmt, stmt.var, self.value(stmt.extent))
             case s.While():
-                self.loop(stmt.body, stmt.condition)
+                self.loop(stmt, stmt.condition)
             case s.Break():
                 self.broken, self.active = self.broken | self.active, np.False_
             case s.Continue():
                 self.active = np.False_
-            case s.Assert() if (self.active & ~self.evaluate(stmt.condition)).any():
-                raise self.fail(f"assertion failed: {stmt.message}")
+            case s.Exit():
+                self.ended, self.active = self.ended | self.active, np.False_
+            case s.Assert() if (self.active & ~self.value(stmt.condition)).any():
+                raise self.checker.fault(f"assertion failed: {stmt.message}")
+            case s.Print():
+                self.print(stmt)
+            case s.Barrier():
+                self.barrier(stmt)
+            case s.Shuffle():
+                self.scalars[stmt.var] = exchanges.shuffled(stmt, self)
+            case s.ThreadReduce():
+                assert self.launched
+                self.scalars[stmt.var] = exchanges.reduced(stmt, self.value(stmt.group(self.launched.thread)), self)
+            case s.Parallel() if self.in_parallel:  # The lanes are taken, and a serial loop is one valid order.
+                self.block(nest(stmt.counters, stmt.body, stmt.location))
             case s.Parallel():
-                self.parallel(stmt)
+                with self.together(stmt):
+                    self.parallel(stmt)
+            case s.TileOp():
+                with self.together(stmt):
+                    run_tile_operation(stmt, self)
             case s.Launch():
                 self.launch(stmt)
-            case s.TileOp():
-                self.tile_operation(stmt)
 
-    def loop(self, body: s.Block, control: Expr, extent: Array = None) -> None:
-        """Run `body` while `control` holds or, given an extent, while it counts up to that."""
-        entered, outer_broken, running = self.active, self.broken, self.active
-        for iteration in itertools.count():
-            if isinstance(control, Var) and extent is not None:
-                self.values[control] = np.int64(iteration)
-            running = running & (self.evaluate(control, running) if extent is None else iteration < extent)
-            if not running.any():
-                break
-            self.active, self.broken = running, np.False_
-            self.block(body)
-            running = running & ~self.broken
-        self.active, self.broken = entered, outer_broken
-
-    def parallel(self, loop: s.Parallel) -> None:
-        if self.in_parallel:  # The lanes are taken, and a serial loop is one valid order.
-            body = loop.body
-            for var, extent in reversed(loop.counters):
-                body = s.Block([s.For(var, extent, body, location=loop.location)])
-            return self.block(body)
-        extents, entered = self.sizes(loop.extents), self.active
-        count, self.in_parallel = math.prod(extents), True
-        for start in range(0, count, _LANES_AT_ONCE):
-            lanes = np.arange(start, min(start + _LANES_AT_ONCE, count))
-            self.values.update(zip(loop.vars, np.unravel_index(lanes, extents), strict=True))
-            self.block(loop.body)
-            self.active = entered
-        self.in_parallel = False
+    def store(self, stmt: s.Store) -> None:
+        buffer, (value, taint) = stmt.buffer, self.evaluate(stmt.value)
+        if buffer.space != "var":
+            indices = [self.evaluate(index) for index in stmt.indices]
+            is_for_all = (self.active | self.ended).all() and not any(np.ndim(x) for x, _ in [(value, None), *indices])
+            by_lane = self.in_parallel or not is_for_all
+            return self.write(buffer, self.elements(buffer, indices, self.active, each_lane=by_lane), value, taint)
+        old, old_taint = self.scalars[buffer]
+        if taint is not None or old_taint is not None:
+            taint = np.where(self.active, *(0 if side is None else side for side in (taint, old_taint)))
+        self.scalars[buffer] = np.where(self.active, value, old), taint
         return None
 
-    def launch(self, launch: s.Launch) -> None:
-        self.values[launch.workers] = np.int64(1)
-        self.block(launch.setup)
-        for position in np.ndindex(*self.sizes(launch.extents)[::-1]):
-            self.block_index = position[::-1]
-            self.values.update(zip(launch.vars, map(np.int64, self.block_index), strict=True))
-            self.block(launch.body)
-        self.block_index = ()
+    def at_address(self, stmt: s.Attach) -> Array:
+        buffer, address = stmt.buffer, int(self.value(stmt.address, "is used as an address"))
+        shape, size = self.sizes(buffer.shape), buffer.dtype.bytes
+        strides = [step * size for step in self.integers(buffer.strides or build.row_major_strides(buffer.shape))]
+        span = size + sum(max(extent - 1, 0) * step for extent, step in zip(shape, strides, strict=True))
+        return np.ndarray(
+            shape, buffer.dtype.numpy, memoryview((ctypes.c_char * span).from_address(address or 1)), strides=strides
+        )
 
-    def tile_operation(self, op: s.TileOp) -> None:
-        (target,) = op.writes
-        match op:
-            case s.Copy():
-                result = convert(self.read(op.source), op.source.buffer.dtype, target.buffer.dtype)
-            case s.Fill():
-                result = self.evaluate(op.value)
-            case s.Gemm():
-                old = None if self.evaluate(op.clear) else self.read(op.c)
-                result = tiles.product(op, self.read(op.a), self.read(op.b), old, op.live and self.sizes(op.live))
-            case s.Reduce():
-                result = tiles.reduction(op, self.read(op.source), None if op.clear else self.read(op.target))
-        self.window(target).write(result)
+    def print(self, stmt: s.Print) -> None:
+        values = [self.evaluate(value)[0] for value in stmt.values]
+        lanes = np.broadcast_to(self.active, self.checker.lanes.shape) if self.in_parallel else self.active
+        lanes, *values = np.broadcast_arrays(np.atleast_1d(lanes), *values)
+        for lane in np.flatnonzero(lanes):
+            print(format_line(stmt, (value[lane] for value in values)))
+
+    def barrier(self, barrier: s.Barrier) -> None:
+        if barrier.among == "block" and self.active.ndim:
+            present, missing = int(self.active.sum()), ~self.active & ~self.ended
+            if missing.any() if barrier.count is None else present % barrier.count:
+                raise self.checker.fault(
+                    f"thread {np.argmax(missing)} does not reach a barrier that {present} others do",
+                    f"It is required that {barrier.requirement}. Move it out of the condition on the thread.",
+                )
+        self.checker.barrier()
+
+    def loop(self, loop: s.For | s.While, control: Expr, extent: Array = None) -> None:
+        """Run the body while `control` holds or, given an extent, while it counts up to that."""
+        entered, outer_broken = self.active, self.broken
+        for iteration in itertools.count():
+            self.checker.statement = loop
+            if isinstance(control, Var) and extent is not None:
+                self.scalars[control] = np.int64(iteration), None
+            running = self.active = self.active & (self.value(control) if extent is None else iteration < extent)
+            if not running.any():
+                break
+            self.broken = np.False_
+            self.block(loop.body)
+            self.active = running & ~self.broken & ~self.ended
+        self.active, self.broken = entered & ~self.ended, outer_broken
+
+    @contextmanager
+    def together(self, stmt: s.Stmt) -> Iterator[None]:
+        """Leave the threads for a statement that they do as one. They agree on all that it uses."""
+        if not self.thread.ndim:
+            yield
+            return
+        saved = {name: self.scalars[name] for name in self.mentioned(stmt) if name in self.scalars}
+        active, ended, first = self.active, self.ended, np.argmax(self.active)
+        for name, (value, taint) in saved.items():
+            if np.shape(value) == self.thread.shape:
+                self.scalars[name] = value[first], None if taint is None else np.broadcast_to(taint, value.shape)[first]
+        self.active, self.ended, self.checker.lanes = np.True_, np.False_, None
+        yield
+        self.scalars |= saved
+        self.active, self.ended = active, ended
+        self.watch_threads()
+
+    def watch_threads(self) -> None:
+        assert self.launched
+        self.checker.start_lanes(self.thread.size, "thread {}".format, self.written(self.launched.body))
+
+    def parallel(self, loop: s.Parallel) -> None:
+        extents = self.sizes(loop.extents)
+        count, self.in_parallel = math.prod(extents), True
+        for start in range(0, count, _LANES_AT_ONCE):
+            positions = np.unravel_index(np.arange(start, min(start + _LANES_AT_ONCE, count)), extents)
+            self.scalars.update({var: (position, None) for var, position in zip(loop.vars, positions, strict=True)})
+
+            def describe(lane: int, positions: tuple[Array, ...] = positions) -> str:
+                return f"iteration ({', '.join(str(position[lane]) for position in positions)})"
+
+            self.checker.start_lanes(len(positions[0]), describe, self.written(loop.body))
+            self.block(loop.body)
+            self.active = np.True_
+        self.in_parallel, self.checker.lanes = False, None
+
+    def launch(self, launch: s.Launch) -> None:
+        checker, grid, self.launched = self.checker, self.sizes(launch.extents), launch
+        self.scalars[launch.workers] = np.int64(1), None
+        self.block(launch.setup)
+        self.thread = np.arange(launch.threads) if uses_threads(launch) else np.int64(0)
+        self.scalars[launch.thread] = self.thread, None
+
+        def position(number: int) -> tuple[int, ...]:
+            return tuple(map(int, np.unravel_index(number, grid, order="F")))
+
+        checker.blocks.new_round(math.prod(grid))
+        checker.blocks.describe = lambda number: f"block {position(number)}"
+        checker.written_by_blocks = {
+            b for b in self.written(launch.body) if b.space == "global" and math.prod(grid) > 1
+        }
+        for number in range(math.prod(grid)):
+            checker.block_number, checker.block, checker.has_synchronized = number, position(number), False
+            self.scalars.update({var: (np.int64(at), None) for var, at in zip(launch.vars, checker.block, strict=True)})
+            if self.thread.ndim:
+                self.watch_threads()
+            self.block(launch.body)
+            self.active, self.ended = np.True_, np.False_
+        self.thread, checker.block, checker.lanes = np.int64(0), None, None
+
+
+def _simplest(lanes: Array) -> Array:
+    return np.True_ if lanes.all() else lanes

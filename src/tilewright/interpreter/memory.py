@@ -1,23 +1,53 @@
-"""Reading and writing NumPy arrays under the IR's rule: outside, a read gives the safe value and a write is dropped.
-
-What is read has the safe value's type, which for a narrow float is float32.
-"""
+"""A buffer's contents, and the places in it that an access touches."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from tilewright.ir.dtypes import BOOL, DType
 from tilewright.ir.operators import Array
 
+Key = tuple[Any, ...]
+"""A NumPy subscript: a slice for each axis, or an array of indices for each."""
+
 
 def poisoned(shape: Sequence[int], dtype: DType) -> Array:
     """Fresh memory, holding values that are hard to mistake for a result."""
     pattern = np.nan if dtype.is_float else True if dtype is BOOL else dtype.wrap(0x5A5A5A5A5A5A5A5A)
-    return np.full(shape, pattern, dtype.working.numpy)
+    return np.full(shape, pattern, dtype.numpy)
+
+
+@dataclass(frozen=True, eq=False)
+class Memory:
+    """One allocation. `is_checked` is off where views of other widths blur what an element is."""
+
+    array: Array
+    is_checked: bool
+
+
+@dataclass(frozen=True)
+class Elements:
+    """One element for each lane. `key` has only the lanes in `wanted`: those that are active and in range."""
+
+    wanted: Array
+    key: Key
+
+    @staticmethod
+    def at(array: Array, indices: Sequence[Array], lanes: Array) -> Elements:
+        wanted, *indices = np.broadcast_arrays(lanes & within(array, indices), *indices)
+        return Elements(wanted, tuple(index[wanted] for index in indices))
+
+    def pick(self, values: Array) -> Array:
+        return np.broadcast_to(values, self.wanted.shape)[self.wanted]
+
+    def spread(self, found: Array, default: Array) -> Array:
+        values = np.full(self.wanted.shape, default)
+        values[self.wanted] = found
+        return values
 
 
 def within(array: Array, indices: Sequence[Array]) -> Array:
@@ -27,50 +57,44 @@ def within(array: Array, indices: Sequence[Array]) -> Array:
     return inside
 
 
-def gather(array: Array, indices: Sequence[Array], inside: Array, safe_value: Array) -> Array:
-    if inside.all():
-        return array[tuple(indices)].astype(safe_value.dtype)
-    if not inside.any():
-        return safe_value
-    found = array[tuple(np.where(inside, index, 0) for index in indices)]
-    return np.where(inside, found.astype(safe_value.dtype), safe_value)
-
-
-def scatter(array: Array, indices: Sequence[Array], wanted: Array, value: Array) -> None:
-    wanted, value, *indices = np.broadcast_arrays(wanted, value, *indices)
-    if wanted.any():
-        array[tuple(index[wanted] for index in indices)] = value[wanted] if indices else value[wanted][-1]
-
-
 @dataclass(frozen=True)
 class Window:
-    """A region with its origin and shape evaluated."""
+    """A region with its origin and shape evaluated. `key` is the part that is in range, and `place` where that lies."""
 
-    array: Array
-    origin: Sequence[int]
     axes: tuple[int, ...]
     shape: tuple[int, ...]
+    key: Key
+    place: Key
 
-    def _overlap(self) -> tuple[Array, tuple[slice, ...]] | None:
-        """A view of the part that is in the array, with the window's axes, and where that lies in the window."""
-        extents = dict(zip(self.axes, self.shape, strict=True))
+    @staticmethod
+    def at(array: Array, origin: Sequence[int], axes: tuple[int, ...], shape: tuple[int, ...]) -> Window:
+        extents = dict(zip(axes, shape, strict=True))
         spans = [
             slice(max(start, 0), min(start + extents.get(axis, 1), size))
-            for axis, (start, size) in enumerate(zip(self.origin, self.array.shape, strict=True))
+            for axis, (start, size) in enumerate(zip(origin, array.shape, strict=True))
         ]
         if any(span.start >= span.stop for span in spans):
-            return None
-        others = [axis for axis in range(self.array.ndim) if axis not in extents]
-        view = self.array[(*spans, ...)].transpose([*self.axes, *others])[(..., *(0 for _ in others))]
-        place = tuple(slice(spans[a].start - self.origin[a], spans[a].stop - self.origin[a]) for a in self.axes)
-        return view, place
+            return Window(axes, shape, (slice(0),) * len(spans), ())
+        place = tuple(slice(spans[a].start - origin[a], spans[a].stop - origin[a]) for a in axes)
+        return Window(axes, shape, (*spans, ...), (*place, ...))
 
-    def read(self, safe_value: Array) -> Array:
-        values = np.full(self.shape, safe_value)
-        if overlap := self._overlap():
-            values[overlap[1]] = overlap[0]
+    def _order(self) -> list[int]:
+        return [*self.axes, *(axis for axis in range(len(self.key) - 1) if axis not in self.axes)]
+
+    def pick(self, values: Array) -> Array:
+        """The window's values, arranged as `array[key]` is."""
+        if not self.place:
+            return np.zeros((0,) * len(self.key), np.asarray(values).dtype)
+        inside = np.broadcast_to(values, self.shape)[self.place]
+        return inside.reshape(inside.shape + (1,) * (len(self._order()) - inside.ndim)).transpose(
+            np.argsort(self._order())
+        )
+
+    def spread(self, found: Array, default: Array) -> Array:
+        values = np.full(self.shape, default)
+        if self.place:
+            values[self.place] = found.transpose(self._order()).reshape(values[self.place].shape)
         return values
 
-    def write(self, values: Array) -> None:
-        if overlap := self._overlap():
-            overlap[0][...] = np.broadcast_to(values, self.shape)[overlap[1]]
+
+Place = Elements | Window

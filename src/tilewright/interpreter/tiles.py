@@ -1,34 +1,81 @@
-"""What the arithmetic tile operations compute, from operands that have been read."""
+"""What the tile operations compute, and how taint flows through them."""
 
 from __future__ import annotations
 
 import numpy as np
 
+from tilewright.interpreter.checker import Taint, merged
 from tilewright.interpreter.memory import poisoned
+from tilewright.interpreter.state import State, Tracked
 from tilewright.ir import build
 from tilewright.ir.operators import Array, Op, convert
-from tilewright.ir.statements import Gemm, Reduce
+from tilewright.ir.statements import Copy, Fill, Gemm, Reduce, Region, Scan, TileOp
+
+COMBINERS: dict[str, np.ufunc] = {
+    Op.ADD: np.add,
+    Op.MAX: np.fmax,
+    Op.MIN: np.fmin,
+    Op.AND: np.bitwise_and,
+    Op.OR: np.bitwise_or,
+    Op.XOR: np.bitwise_xor,
+}
 
 
-def product(gemm: Gemm, a: Array, b: Array, old: Array | None, live: tuple[int, ...] | None) -> Array:
+def run_tile_operation(op: TileOp, state: State) -> None:
+    (target,) = op.writes
+    dtype = target.buffer.dtype
+
+    def read(region: Region) -> Tracked:
+        return state.read(region.buffer, state.window(region))
+
+    match op:
+        case Fill():
+            values, taint = state.evaluate(op.value)
+        case Gemm():
+            old = None if state.value(op.clear) else read(op.c)
+            values, taint = _product(op, read(op.a), read(op.b), old, op.live and state.sizes(op.live))
+        case Copy() | Reduce() | Scan():
+            values, taint = read(op.source)
+            values = convert(values, op.source.buffer.dtype, dtype)
+            if isinstance(op, Reduce):
+                values, taint = _reduction(op, values, taint, None if op.clear else read(target))
+            elif isinstance(op, Scan):
+                values, taint = _scan(op, values, taint)
+    state.write(target.buffer, state.window(target), values, taint)
+
+
+def _along(taint: Taint, axis: int) -> Taint:
+    return None if taint is None else taint.max(axis, keepdims=True, initial=0)
+
+
+def _product(gemm: Gemm, a: Tracked, b: Tracked, old: Tracked | None, live: tuple[int, ...] | None) -> Tracked:
     result = gemm.c.buffer.dtype
-    a, b = (
+    left, right = (
         convert(convert(values, region.buffer.dtype, gemm.dtype), gemm.dtype, result.working)
-        for values, region in ((a, gemm.a), (b, gemm.b))
+        for (values, _), region in ((a, gemm.a), (b, gemm.b))
     )
-    total = a @ b if old is None else convert(old, result, result.working) + a @ b
+    total = left @ right if old is None else old[0] + left @ right
     if live is not None:
         kept, total = total, poisoned(total.shape, result.working)
         total[: live[0], : live[1]] = kept[: live[0], : live[1]]
-    return convert(total, result.working, result)
+    return convert(total, result.working, result), merged(_along(a[1], 1), _along(b[1], 0), old and old[1])
 
 
-def reduction(reduce: Reduce, source: Array, old: Array | None) -> Array:
+def _reduction(reduce: Reduce, values: Array, taint: Taint, old: Tracked | None) -> Tracked:
     result = reduce.target.buffer.dtype
-    values = convert(source, reduce.source.buffer.dtype, result)
+    values = np.abs(values) if reduce.absolute else values
     if old is not None:
-        values = np.concatenate([values, old[..., None]], axis=-1)
-    extremes = {Op.MAX: np.maximum, Op.MIN: np.minimum} if reduce.propagate_nan else {Op.MAX: np.fmax, Op.MIN: np.fmin}
-    combine = extremes.get(reduce.op, np.add)
-    start, working = build.reduction_identity(reduce.op, result).value, result.working.numpy
-    return convert(combine.reduce(values, -1, working, initial=start), result.working, result)
+        values = np.concatenate([values, old[0][..., None]], axis=-1)
+    propagating = {Op.MAX: np.maximum, Op.MIN: np.minimum} if reduce.propagate_nan else {}
+    start = build.reduction_identity(Op.ADD if reduce.absolute else reduce.op, result.working).value
+    total = propagating.get(reduce.op, COMBINERS[reduce.op]).reduce(values, -1, values.dtype, initial=start)
+    return convert(total, result.working, result), merged(None if taint is None else taint.max(-1), old and old[1])
+
+
+def _scan(scan: Scan, values: Array, taint: Taint) -> Tracked:
+    result, order = scan.target.buffer.dtype, (..., slice(None, None, -1 if scan.reverse else 1))
+    combine, start = COMBINERS[scan.op], values.dtype.type(build.reduction_identity(scan.op, result.working).value)
+    totals = combine.accumulate(combine(values, start)[order], -1, values.dtype)[order]
+    return convert(totals, result.working, result), None if taint is None else np.maximum.accumulate(taint[order], -1)[
+        order
+    ]

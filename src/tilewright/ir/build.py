@@ -122,8 +122,8 @@ def safe_value(buffer: Buffer) -> Const:
 
 
 def reduction_identity(op: Op, dtype: DType) -> Const:
-    if op is Op.ADD:
-        return const(0, dtype)
+    if op not in (Op.MIN, Op.MAX):
+        return const(-1 if op is Op.AND else 0, dtype)
     lowest, highest = (-math.inf, math.inf) if dtype.is_float else dtype.limits
     return const(lowest if op is Op.MAX else highest, dtype)
 

@@ -9,6 +9,15 @@ from typing import Any, Literal
 import numpy as np
 
 
+@dataclass(frozen=True)
+class FloatFormat:
+    fraction_bits: int
+    bias: int
+    largest: float
+    nan_is_minus_zero: bool = False
+    """The "fnuz" formats spend the code of -0 on their only NaN."""
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class DType:
     """An element type. There is one instance of each, so `is` compares them."""
@@ -16,6 +25,7 @@ class DType:
     name: str
     kind: Literal["bool", "int", "uint", "float"]
     bits: int
+    format: FloatFormat | None = None
 
     def __repr__(self) -> str:
         return self.name
@@ -47,11 +57,8 @@ class DType:
         return np.dtype(self.name)
 
     @property
-    def largest_float(self) -> float:
-        precision, exponent = {"float16": (11, 15), "bfloat16": (8, 127), "float32": (24, 127)}.get(
-            self.name, (53, 1023)
-        )
-        return (2 - 2.0 ** (1 - precision)) * 2.0**exponent
+    def is_float8(self) -> bool:
+        return self.is_float and self.bits == 8
 
     @cached_property
     def limits(self) -> tuple[int, int]:
@@ -80,8 +87,14 @@ class DType:
 BOOL = DType("bool", "bool", 8)
 INT8, INT16, INT32, INT64 = (DType(f"int{bits}", "int", bits) for bits in (8, 16, 32, 64))
 UINT8, UINT16, UINT32, UINT64 = (DType(f"uint{bits}", "uint", bits) for bits in (8, 16, 32, 64))
-FLOAT16, FLOAT32, FLOAT64 = (DType(f"float{bits}", "float", bits) for bits in (16, 32, 64))
-BFLOAT16 = DType("bfloat16", "float", 16)
+FLOAT64 = DType("float64", "float", 64, FloatFormat(52, 1023, (2 - 2.0**-52) * 2.0**1023))
+FLOAT32 = DType("float32", "float", 32, FloatFormat(23, 127, (2 - 2.0**-23) * 2.0**127))
+FLOAT16 = DType("float16", "float", 16, FloatFormat(10, 15, 65504.0))
+BFLOAT16 = DType("bfloat16", "float", 16, FloatFormat(7, 127, (2 - 2.0**-7) * 2.0**127))
+FLOAT8_E4M3FN = DType("float8_e4m3fn", "float", 8, FloatFormat(3, 7, 448.0))
+FLOAT8_E5M2 = DType("float8_e5m2", "float", 8, FloatFormat(2, 15, 57344.0))
+FLOAT8_E4M3FNUZ = DType("float8_e4m3fnuz", "float", 8, FloatFormat(3, 8, 240.0, nan_is_minus_zero=True))
+FLOAT8_E5M2FNUZ = DType("float8_e5m2fnuz", "float", 8, FloatFormat(2, 16, 57344.0, nan_is_minus_zero=True))
 
 INDEX = INT64
 """The type of every index, extent and stride."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from tilewright.ir.affine import Affine
 from tilewright.ir.expressions import Buffer, Var
 from tilewright.ir.facts import Facts
-from tilewright.ir.statements import Assert, Break, Continue, For, Launch, Parallel, Region, Stmt, While
+from tilewright.ir.statements import Assert, Break, Continue, Exit, For, Launch, Parallel, Print, Region, Stmt, While
 from tilewright.ir.traversal import blocks, bound_variables, loads, walk
 
 Span = tuple[Affine, Affine]
@@ -30,11 +30,12 @@ def regions_read(stmt: Stmt) -> list[Region]:
 
 
 def buffers_read(block: Iterable[Stmt]) -> set[Buffer]:
-    return {region.buffer for stmt in walk(block) for region in regions_read(stmt)}
+    """The owners of the memory that is read: a view counts as its base."""
+    return {region.buffer.memory for stmt in walk(block) for region in regions_read(stmt)}
 
 
 def buffers_written(block: Iterable[Stmt]) -> set[Buffer]:
-    return {region.buffer for stmt in walk(block) for region in stmt.writes}
+    return {region.buffer.memory for stmt in walk(block) for region in stmt.writes}
 
 
 def jumps(block: Iterable[Stmt]) -> Iterator[Stmt]:
@@ -48,9 +49,9 @@ def jumps(block: Iterable[Stmt]) -> Iterator[Stmt]:
 
 
 def may_exit(block: Iterable[Stmt]) -> bool:
-    """Whether control can leave a block before its end."""
+    """Whether control can leave a block before its end, or its progress be seen from outside."""
     statements = list(block)
-    return any(jumps(statements)) or any(isinstance(stmt, Assert) for stmt in walk(statements))
+    return any(jumps(statements)) or any(isinstance(stmt, Assert | Exit | Print) for stmt in walk(statements))
 
 
 def accesses(block: Iterable[Stmt], facts: Facts) -> list[Access]:
@@ -106,7 +107,7 @@ class Dependences:
     disjoint: bool
 
     def may_alias(self, a: Buffer, b: Buffer) -> bool:
-        return a is b or (not self.disjoint and a.space == b.space == "global")
+        return a.memory is b.memory or (not self.disjoint and a.space == b.space == "global")
 
     def conflict(self, a: Access, b: Access, facts: Facts) -> bool:
         if not (a.writes or b.writes) or not self.may_alias(a.buffer, b.buffer):

@@ -153,14 +153,15 @@ class Load(Expr, metaclass=_Interning):
         return self.indices
 
 
-Space = Literal["global", "shared", "fragment", "var"]
+Space = Literal["global", "shared", "fragment", "local", "var"]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Buffer:
-    """Memory: a tensor (global), a block's tile (shared, fragment) or a mutable scalar (var, of rank 0).
+    """Memory: a tensor (global), a block's tile (shared, fragment), or a thread's array (local) or scalar (var).
 
     `strides` count elements. A tensor without them is row-major; the layout of anything else is the target's choice.
+    A view is another shape or type for the memory of its `base`. Both then have row-major strides.
     """
 
     name: str
@@ -169,13 +170,26 @@ class Buffer:
     space: Space
     strides: tuple[Expr, ...] | None = None
     safe_value: Const | None = None
+    base: Buffer | None = None
+    is_packed: bool = False
+    """Whether each byte holds two of the program's values, so that its own sign means nothing."""
 
     def __repr__(self) -> str:
         return f"<{self.space} {self.name}>"
 
     @property
     def is_tile(self) -> bool:
-        return self.space in ("shared", "fragment")
+        return self.space in ("shared", "fragment", "local")
+
+    @property
+    def is_private(self) -> bool:
+        """Whether each thread has its own."""
+        return self.space in ("local", "var")
+
+    @property
+    def memory(self) -> Buffer:
+        """The buffer that owns this one's memory."""
+        return self.base or self
 
     @property
     def static_size(self) -> int | None:

@@ -55,6 +55,15 @@ class Op(StrEnum):
     TANH = auto()
     ERF = auto()
     POW = auto()
+    LOG10 = auto()
+    LOG1P = auto()
+    SIN = auto()
+    COS = auto()
+    TAN = auto()
+    FMOD = auto()
+    COPYSIGN = auto()
+    POPCOUNT = auto()
+    CLZ = auto()
 
 
 COMPARISONS = frozenset({Op.LT, Op.LE, Op.EQ, Op.NE})
@@ -88,6 +97,9 @@ _EXACT: dict[Op, Callable[..., Array]] = {
     Op.TRUNC: np.trunc,
     Op.RINT: np.rint,
     Op.SQRT: np.sqrt,
+    Op.COPYSIGN: np.copysign,
+    Op.POPCOUNT: lambda a: np.bitwise_count(a.view(f"u{a.itemsize}")),
+    Op.CLZ: lambda a: sum((a.view(f"u{a.itemsize}") >> shift == 0).astype(int) for shift in range(8 * a.itemsize)),
 }
 
 APPROXIMATE: dict[Op, Callable[..., Array]] = {
@@ -98,6 +110,12 @@ APPROXIMATE: dict[Op, Callable[..., Array]] = {
     Op.TANH: np.tanh,
     Op.ERF: np.vectorize(math.erf, otypes=[np.float64]),
     Op.POW: np.power,
+    Op.LOG10: np.log10,
+    Op.LOG1P: np.log1p,
+    Op.SIN: np.sin,
+    Op.COS: np.cos,
+    Op.TAN: np.tan,
+    Op.FMOD: np.fmod,
 }
 """Operators that a target may get wrong in the last bits. Their meaning is the float64 result, rounded."""
 
@@ -114,7 +132,7 @@ def evaluate(op: Op, dtype: DType, *operands: Array) -> Array:
 
 
 def convert(value: Array, source: DType, target: DType) -> Array:
-    """Floats round to nearest even. To an integer they truncate and saturate, and NaN gives zero."""
+    """Floats round to nearest even, and saturate if of 8 bits. To an integer they truncate and saturate; NaN is 0."""
     value = np.asarray(value, source.working.numpy)
     if source is target:
         return value
@@ -128,6 +146,8 @@ def convert(value: Array, source: DType, target: DType) -> Array:
     if target.working is not target and not target.working.holds(source):
         value = _round_to_odd_float32(value.astype(np.float64))
     value = value.astype(target.working.numpy)
+    if target.format and target.is_float8:
+        value = np.clip(value, -target.format.largest, target.format.largest)
     if target is BFLOAT16:
         bits = value.view(np.uint32)
         nearest_even = np.asarray((bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000).view(np.float32)

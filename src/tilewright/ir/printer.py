@@ -28,9 +28,15 @@ def format_shape(extents: Iterable[Expr]) -> str:
     return "×".join(printer.expr(extent, 5) for extent in extents) or "a scalar"
 
 
+def format_line(stmt: s.Print, values: Iterable[object]) -> str:
+    """What a `Print` statement prints."""
+    typed = (expr.dtype.working.numpy.type(value) for expr, value in zip(stmt.values, values, strict=True))
+    return stmt.text.format(*map(str, typed))
+
+
 def format_function(function: s.Function) -> str:
     printer = _Printer()
-    params = ", ".join(printer.declaration(param) for param in function.params)
+    params = ", ".join(printer.declaration(param) for param in (*function.params, *function.scratch))
     return "\n".join([f"def {function.name}({params}):", *printer.block(function.body)]) + "\n"
 
 
@@ -44,6 +50,8 @@ class _Printer:
             count = self._uses[named.name]
             self._uses[named.name] += 1
             self._names[named] = f"{named.name}.{count}" if count else named.name
+        if isinstance(named, Buffer) and named.base:
+            return f"view({self.name(named.base)}, {named.dtype}[{self.list(named.shape)}])"
         return self._names[named]
 
     def list(self, exprs: Iterable[Expr]) -> str:
@@ -114,6 +122,21 @@ class _Printer:
         match stmt:
             case s.Let():
                 return f"{self.name(stmt.var)} = {self.expr(stmt.value)}"
+            case s.Shuffle():
+                return f"{self.name(stmt.var)} = shuffle({self.list([stmt.value, stmt.source])})"
+            case s.ThreadReduce():
+                return f"{self.name(stmt.var)} = thread_{stmt.op}({self.expr(stmt.value)}, {stmt.width}, {stmt.stride})"
+            case s.Atomic():
+                call = f"atomic_{stmt.op}({self.element(stmt.buffer, stmt.indices)}, {self.expr(stmt.value)})"
+                return f"{self.name(stmt.var)} = {call}" if stmt.var else call
+            case s.Barrier():
+                return f"barrier({stmt.among}{f', {stmt.count}' if stmt.count else ''})"
+            case s.Print():
+                return f"print({stmt.text!r}, {self.list(stmt.values)})"
+            case s.Scan():
+                return f"scan_{stmt.op}({self.region(stmt.source)}, {self.region(stmt.target)}, reverse={stmt.reverse})"
+            case s.Attach():
+                return f"attach {self.declaration(stmt.buffer)} at {self.expr(stmt.address)}"
             case s.Alloc():
                 return f"alloc {self.declaration(stmt.buffer)}"
             case s.Store():
@@ -130,7 +153,7 @@ class _Printer:
             case s.Parallel():
                 return f"for {self.list(stmt.vars)} in parallel({self.list(stmt.extents)}):"
             case s.Launch():
-                options = f"threads={stmt.threads}"
+                options = f"{self.name(stmt.thread)} < {stmt.threads}" + ", in_order" * stmt.in_order
                 if order := stmt.order:
                     options += f", order=({order.across}, {order.down}, width={self.expr(order.width)})"
                 return f"for {self.list(stmt.vars)} in launch({self.list(stmt.extents)}, {options}):"
@@ -144,5 +167,6 @@ class _Printer:
                 return f"gemm({', '.join(map(self.region, (stmt.a, stmt.b, stmt.c)))}, {stmt.dtype}{options})"
             case s.Reduce():
                 options = ", clear=False" * (not stmt.clear) + ", propagate_nan=True" * stmt.propagate_nan
+                options += ", absolute=True" * stmt.absolute
                 return f"reduce_{stmt.op}({self.region(stmt.source)}, {self.region(stmt.target)}{options})"
         return type(stmt).__name__.lower()

@@ -2,12 +2,16 @@
 
 A name that `Let` or `Alloc` binds is visible to the end of its block. Every loop counts from zero in steps of one.
 Extents and origins hold no loads, so they mean the same wherever their variables are visible.
+
+Each of a block's threads runs the block's statements, in step. One that is the same for all of them counts once,
+unless it is atomic. A `Parallel` or a tile operation is done once, together, by the threads that reach it.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import Literal
 
 from tilewright.ir import build
 from tilewright.ir.dtypes import DType
@@ -76,6 +80,11 @@ class Stmt:
         return ()
 
     @property
+    def binds(self) -> Var | None:
+        """The variable that this statement defines for the rest of its block."""
+        return None
+
+    @property
     def counters(self) -> tuple[tuple[Var, Expr], ...]:
         """The variables that count up to an extent inside this statement."""
         return ()
@@ -88,9 +97,38 @@ class Block(tuple[Stmt, ...]):
 
 
 @dataclass(frozen=True, eq=False)
-class Let(Stmt):
+class Binding(Stmt):
     var: Var
     value: Expr
+
+    @property
+    def binds(self) -> Var:
+        return self.var
+
+
+@dataclass(frozen=True, eq=False)
+class Let(Binding):
+    pass
+
+
+@dataclass(frozen=True, eq=False)
+class Shuffle(Binding):
+    """`value` as the thread numbered `source`, in the same warp, has it."""
+
+    source: Expr
+
+
+@dataclass(frozen=True, eq=False)
+class ThreadReduce(Binding):
+    """`value` combined over those that get here of a group of `width` threads, whose numbers are `stride` apart."""
+
+    op: Op
+    width: int
+    stride: int = 1
+
+    def group(self, thread: Expr) -> Expr:
+        outer = build.floordiv(thread, self.stride * self.width)
+        return build.add(build.mul(outer, self.stride), build.floormod(thread, self.stride))
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,6 +136,13 @@ class Alloc(Stmt):
     """Fresh memory with undefined contents."""
 
     buffer: Buffer
+
+
+@dataclass(frozen=True, eq=False)
+class Attach(Alloc):
+    """A tensor at a raw address. It may overlap any other."""
+
+    address: Expr
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,6 +156,29 @@ class Store(Stmt):
     @property
     def writes(self) -> tuple[Region, ...]:
         return (Region(self.buffer, self.indices),)
+
+
+@dataclass(frozen=True, eq=False)
+class Atomic(Stmt):
+    """An indivisible, sequentially consistent access. `var` gets the old value, or the safe one if out of range."""
+
+    op: Op | Literal["load", "store"]
+    buffer: Buffer
+    indices: tuple[Expr, ...]
+    value: Expr
+    var: Var | None = None
+
+    @property
+    def binds(self) -> Var | None:
+        return self.var
+
+    @property
+    def reads(self) -> tuple[Region, ...]:
+        return (Region(self.buffer, self.indices),)
+
+    @property
+    def writes(self) -> tuple[Region, ...]:
+        return () if self.op == "load" else self.reads
 
 
 @dataclass(frozen=True, eq=False)
@@ -154,6 +222,31 @@ class Continue(Stmt):
 class Assert(Stmt):
     condition: Expr
     message: str
+
+
+@dataclass(frozen=True, eq=False)
+class Exit(Stmt):
+    """End this thread."""
+
+
+@dataclass(frozen=True, eq=False)
+class Barrier(Stmt):
+    """Wait for the others. A block's barrier is for every thread that has not ended, or for `count` of them."""
+
+    among: Literal["warp", "block", "grid"]
+    count: int | None = None
+
+    @property
+    def requirement(self) -> str:
+        return f"{'all' if self.count is None else self.count} threads of the block reach this barrier together"
+
+
+@dataclass(frozen=True, eq=False)
+class Print(Stmt):
+    """`text` is a format with a place for each value."""
+
+    text: str
+    values: tuple[Expr, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -204,6 +297,7 @@ class Fill(TileOp):
 class Gemm(TileOp):
     """`c += a @ b`, or `c = a @ b` where `clear` holds, summed in any order. `a` and `b` convert to `dtype` first.
 
+    The inner size may be known only at run time, and is then at most `max_depth`.
     `live` says that only so many leading rows and columns of `c` are ever used; the rest may get any value.
     """
 
@@ -211,6 +305,7 @@ class Gemm(TileOp):
     b: Region
     c: Region
     dtype: DType
+    max_depth: int
     clear: Expr = build.FALSE
     live: tuple[Expr, Expr] | None = None
 
@@ -228,6 +323,7 @@ class Reduce(TileOp):
     """Combine `source` along its last axis, in any order, after converting it to the target's type.
 
     Unless `clear` is set, the target's old value takes part. `propagate_nan` makes a NaN win a maximum or minimum.
+    With `absolute`, the magnitudes are combined, starting from zero.
     """
 
     op: Op
@@ -235,10 +331,29 @@ class Reduce(TileOp):
     target: Region
     clear: bool = True
     propagate_nan: bool = False
+    absolute: bool = False
 
     @property
     def reads(self) -> tuple[Region, ...]:
         return (self.source,) if self.clear else (self.source, self.target)
+
+    @property
+    def writes(self) -> tuple[Region, ...]:
+        return (self.target,)
+
+
+@dataclass(frozen=True, eq=False)
+class Scan(TileOp):
+    """An inclusive scan along the last axis, or from its end, in the target's type."""
+
+    op: Op
+    source: Region
+    target: Region
+    reverse: bool
+
+    @property
+    def reads(self) -> tuple[Region, ...]:
+        return (self.source,)
 
     @property
     def writes(self) -> tuple[Region, ...]:
@@ -256,7 +371,7 @@ class BlockOrder:
 
 @dataclass(frozen=True, eq=False)
 class Launch(Stmt):
-    """A grid of blocks, in any order.
+    """A grid of blocks, in any order, or with `in_order` one at a time. `thread` is a thread's number in its block.
 
     Blocks are shared out among some number of workers, which is bound to `workers`. Each worker runs `setup` before
     its first block, and what that allocates lasts from one of its blocks to the next.
@@ -264,11 +379,17 @@ class Launch(Stmt):
 
     vars: tuple[Var, ...]
     extents: tuple[Expr, ...]
-    threads: tuple[int, ...]
+    thread: Var
     setup: Block
     body: Block
     order: BlockOrder | None = None
+    in_order: bool = False
     workers: Var = field(default_factory=lambda: Var("workers", limits=(1, 1 << 16)))
+
+    @property
+    def threads(self) -> int:
+        assert self.thread.limits
+        return self.thread.limits[1] + 1
 
     @property
     def counters(self) -> tuple[tuple[Var, Expr], ...]:
@@ -290,7 +411,11 @@ class Function:
     location: Location | None = None
     disjoint: bool = False
     manual_barriers: bool = False
+    scratch: tuple[Buffer, ...] = ()
+    """Tensors that last for one call, which the runtime provides."""
+    pointers: tuple[Var, ...] = ()
+    """The scalar parameters that are addresses."""
 
     @property
     def tensors(self) -> tuple[Buffer, ...]:
-        return tuple(param for param in self.params if isinstance(param, Buffer))
+        return tuple(param for param in (*self.params, *self.scratch) if isinstance(param, Buffer))

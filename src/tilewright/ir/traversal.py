@@ -10,11 +10,11 @@ from typing import Any, TypeVar
 from tilewright.ir import build
 from tilewright.ir.expressions import Buffer, Expr, Load, Var
 from tilewright.ir.facts import Facts
-from tilewright.ir.statements import Alloc, Block, BlockOrder, Function, Launch, Let, Region, Stmt
+from tilewright.ir.statements import Alloc, Block, BlockOrder, Function, Launch, Region, Stmt
 
 S = TypeVar("S", bound=Stmt)
 
-_BINDING_FIELDS = ("var", "vars", "workers")
+_BINDING_FIELDS = ("var", "vars", "thread", "workers")
 
 
 def blocks(stmt: Stmt) -> Iterator[Block]:
@@ -37,8 +37,8 @@ def expressions(stmt: Stmt) -> Iterator[Expr]:
             yield part
         elif isinstance(part, Region | BlockOrder):
             yield from search(tuple(vars(part).values()))
-        elif isinstance(part, Buffer) and part.space != "global":
-            yield from part.shape
+        elif isinstance(part, Buffer) and isinstance(stmt, Alloc):
+            yield from (*part.shape, *(part.strides or ()))
         elif type(part) is tuple:
             for item in part:
                 yield from search(item)
@@ -57,7 +57,8 @@ def used_variables(block: Iterable[Stmt]) -> set[Var]:
 def bound_variables(block: Iterable[Stmt]) -> set[Var]:
     statements = list(walk(block))
     counters = {var for stmt in statements for var, _ in stmt.counters}
-    return counters | {stmt.var for stmt in statements if isinstance(stmt, Let)}
+    counters |= {stmt.thread for stmt in statements if isinstance(stmt, Launch)}
+    return counters | {stmt.binds for stmt in statements if stmt.binds}
 
 
 def map_blocks(stmt: S, rewrite: Callable[[Block], Iterable[Stmt]]) -> S:

@@ -15,14 +15,14 @@ _Name = Var | Buffer
 
 
 def verify(function: s.Function) -> None:
-    _verify_block(function.body, {*function.params, *function.sizes})
+    _verify_block(function.body, {*function.params, *function.scratch, *function.sizes})
 
 
 def _verify_block(block: s.Block, visible: set[_Name]) -> None:
     """Check a block, adding to `visible` what it binds."""
     for stmt in block:
         regions = [*regions_read(stmt), *stmt.writes]
-        used: set[_Name] = {region.buffer for region in regions}
+        used: set[_Name] = {region.buffer.memory for region in regions}
         used.update(var for expr in expressions(stmt) for var in expr.variables)
         if missing := sorted(name.name for name in used - visible):
             raise CompileError(
@@ -35,14 +35,16 @@ def _verify_block(block: s.Block, visible: set[_Name]) -> None:
             raise CompileError(f"internal error: {problem}", "Please report this kernel.", stmt.location)
         inner = {*visible, *(var for var, _ in stmt.counters)} if any(True for _ in blocks(stmt)) else visible
         if isinstance(stmt, s.Launch):
-            inner.add(stmt.workers)
+            inner |= {stmt.thread, stmt.workers}
             _verify_block(stmt.setup, inner)
             _verify_block(stmt.body, inner)
         else:
             for nested in blocks(stmt):
                 _verify_block(nested, set(inner))
-        if isinstance(stmt, s.Let | s.Alloc):
-            visible.add(stmt.var if isinstance(stmt, s.Let) else stmt.buffer)
+        if isinstance(stmt, s.Alloc):
+            visible.add(stmt.buffer)
+        elif stmt.binds:
+            visible.add(stmt.binds)
 
 
 def _broken_invariants(stmt: s.Stmt, regions: list[s.Region]) -> Iterator[str]:
@@ -56,13 +58,15 @@ def _broken_invariants(stmt: s.Stmt, regions: list[s.Region]) -> Iterator[str]:
     if any(expr.loads or expr.dtype is not INDEX for expr in geometry):
         yield "an extent or origin is not a plain index"
     match stmt:
-        case s.Let(var=holder, value=value) | s.Store(buffer=holder, value=value) if holder.dtype is not value.dtype:
-            yield f"{holder.name} is given a {value.dtype}"
+        case s.Binding(var=holder) | s.Store(buffer=holder) | s.Atomic(buffer=holder) if (
+            holder.dtype is not stmt.value.dtype
+        ):
+            yield f"{holder.name} is given a {stmt.value.dtype}"
         case s.Fill() if stmt.target.buffer.dtype is not stmt.value.dtype:
             yield "a fill's value has the wrong type"
         case s.If() | s.While() | s.Assert() if stmt.condition.dtype is not BOOL:
             yield "a condition is not boolean"
-        case s.Copy() if stmt.source.shape != stmt.target.shape:
+        case s.Copy() | s.Scan() if stmt.source.shape != stmt.target.shape:
             yield "a copy's shapes differ"
         case s.Gemm() if (*stmt.a.shape, *stmt.c.shape[1:]) != (*stmt.c.shape[:1], *stmt.b.shape):
             yield "a product's shapes differ"

@@ -1,171 +1,98 @@
 """The kernel language: `import tilewright.language as T`."""
 
+# fmt: off
+# isort: off
 from tilewright.frontend.dtypes import dtype
 from tilewright.frontend.functions import PrimFunc, macro, prim_func
 from tilewright.frontend.parameters import Ref
+from tilewright.language.atomics import (
+    atomic_add, atomic_addx2, atomic_addx4, atomic_load, atomic_max, atomic_min, atomic_store, dp4a,
+)
+from tilewright.language.debugging import device_assert, print
 from tilewright.language.declarations import (
-    Buffer,
-    FragmentBuffer,
-    LocalBuffer,
-    SharedBuffer,
-    StridedTensor,
-    Tensor,
-    const,
-    dynamic,
-    empty,
-    ptr,
+    Buffer, FragmentBuffer, LocalBuffer, SharedBuffer, StridedTensor, Tensor, alloc_global, const, dynamic, empty,
+    make_tensor, ptr,
+)
+from tilewright.language.hints import (
+    Fragment, Layout, annotate_compile_flags, annotate_consumer_reg_alloc, annotate_l2_hit_ratio, annotate_layout,
+    annotate_min_blocks_per_sm, annotate_pass_configs, annotate_producer_reg_dealloc, annotate_restrict_buffers,
+    assume, dec_max_nreg, disable_warp_group_reg_alloc, func_attr, inc_max_nreg, no_set_max_nreg, set_max_nreg,
+    use_swizzle,
 )
 from tilewright.language.loops import (
-    Kernel,
-    Parallel,
-    Pipelined,
-    get_block_binding,
-    get_block_extent,
-    grid,
-    loop_break,
-    serial,
-    unroll,
-    vectorized,
+    Else, If, Kernel, Parallel, Pipelined, Then, get_block_binding, get_block_bindings, get_block_extent,
+    get_block_extents, grid, loop_break, serial, unroll, vectorized,
 )
-from tilewright.language.memory import alloc_fragment, alloc_shared, alloc_var, annotate_safe_value
+from tilewright.language.math import (
+    abs, ceil, copysign, cos, erf, exp, exp2, exp10, floor, fmod, ieee_add, ieee_fdiv, ieee_mul, ieee_sub, isfinite,
+    isinf, isnan, log, log1p, log2, log10, nearbyint, pow, round, rsqrt, sigmoid, sin, sqrt, tan, tanh, trunc,
+)
+from tilewright.language.memory import (
+    alloc_fragment, alloc_local, alloc_shared, alloc_var, annotate_safe_value, reshape, view,
+)
+from tilewright.language.persistent import Persistent, PersistentTileScheduler
+from tilewright.language.reductions import (
+    all_of, alloc_reducer, any_of, cummax, cumsum, finalize_reducer, reduce, reduce_absmax, reduce_abssum,
+    reduce_bitand, reduce_bitor, reduce_bitxor, reduce_max, reduce_min, reduce_sum, reducer_init, reducer_update,
+)
 from tilewright.language.scalars import (
-    Cast,
-    abs,
-    cast,
-    ceil,
-    ceildiv,
-    clamp,
-    erf,
-    exp,
-    exp2,
-    floor,
-    floordiv,
-    floormod,
-    if_then_else,
-    infinity,
-    log,
-    log2,
-    max,
-    max_value,
-    min,
-    min_value,
-    nearbyint,
-    pow,
-    reinterpret,
-    rsqrt,
-    sigmoid,
-    sqrt,
-    tanh,
-    trunc,
-    truncdiv,
-    truncmod,
+    And, Cast, Not, Or, Select, bitwise_and, bitwise_not, bitwise_or, bitwise_xor, cast, ceildiv, clamp, clz,
+    floordiv, floormod, if_then_else, index_to_coordinates, infinity, max, max_value, min, min_value, popcount,
+    reinterpret, shift_left, shift_right, truncdiv, truncmod,
 )
-from tilewright.language.tiles import GemmWarpPolicy, clear, copy, fill, gemm, reduce_max, reduce_min, reduce_sum
+from tilewright.language.threads import (
+    abs2, add2, all_sync, any_sync, async_copy, attr, ballot_sync, comm_reducer, evaluate, get_lane_idx,
+    get_thread_binding, get_thread_bindings, get_thread_extent, get_thread_extents, get_warp_idx, max2, min2, mul2,
+    pdl_sync, pdl_trigger, ptx_commit_group, ptx_wait_group, shfl_down, shfl_sync, shfl_up, shfl_xor, sub2, sync_grid,
+    sync_threads, sync_warp, thread_binding, thread_return, tvm_thread_allreduce, tvm_warp_shuffle,
+    tvm_warp_shuffle_down, tvm_warp_shuffle_up, warp_reduce_bitand, warp_reduce_bitor, warp_reduce_max,
+    warp_reduce_min, warp_reduce_sum,
+)
+from tilewright.language.tiles import GemmWarpPolicy, clear, copy, fill, gemm, im2col, transpose
+from tilewright.language.vendor import lookup as __getattr__  # noqa: F401
 
 bool = dtype("bool")
-int8, int16, int32, int64 = dtype("int8"), dtype("int16"), dtype("int32"), dtype("int64")
-uint8, uint16, uint32, uint64 = dtype("uint8"), dtype("uint16"), dtype("uint32"), dtype("uint64")
-float16, bfloat16, float32, float64 = dtype("float16"), dtype("bfloat16"), dtype("float32"), dtype("float64")
+int4, int8, int16, int32, int64 = map(dtype, ("int4", "int8", "int16", "int32", "int64"))
+uint4, uint8, uint16, uint32, uint64 = map(dtype, ("uint4", "uint8", "uint16", "uint32", "uint64"))
+float16, bfloat16, tfloat32, float32, float64 = map(dtype, ("float16", "bfloat16", "tfloat32", "float32", "float64"))
+float8_e4m3fn, float8_e4m3fnuz, float8_e4m3 = map(dtype, ("float8_e4m3fn", "float8_e4m3fnuz", "float8_e4m3"))
+float8_e5m2, float8_e5m2fnuz, float4_e2m1fn = map(dtype, ("float8_e5m2", "float8_e5m2fnuz", "float4_e2m1fn"))
+float16x2, bfloat16x2, float32x2 = map(dtype, ("float16x2", "bfloat16x2", "float32x2"))
 half, float, double, short, int, long, uint = float16, float32, float64, int16, int32, int64, uint32
 
 Serial, Unroll, Vectorized, parallel = serial, unroll, vectorized, vectorized
-cdiv, gemm_v1, symbolic = ceildiv, gemm, dynamic
+alloc_buffer, c2d_im2col, cdiv, gemm_v1, symbolic = alloc_global, im2col, ceildiv, gemm, dynamic
+__exp, __exp10, __log, __log2, __log10, __sin, __cos, __tan = exp, exp10, log, log2, log10, sin, cos, tan
 
-# fmt: off
-__all__ = [
-    "Buffer",
-    "Cast",
-    "FragmentBuffer",
-    "GemmWarpPolicy",
-    "Kernel",
-    "LocalBuffer",
-    "Parallel",
-    "Pipelined",
-    "PrimFunc",
-    "Ref",
-    "Serial",
-    "SharedBuffer",
-    "StridedTensor",
-    "Tensor",
-    "Unroll",
-    "Vectorized",
-    "abs",
-    "alloc_fragment",
-    "alloc_shared",
-    "alloc_var",
-    "annotate_safe_value",
-    "bfloat16",
-    "bool",
-    "cast",
-    "cdiv",
-    "ceil",
-    "ceildiv",
-    "clamp",
-    "clear",
-    "const",
-    "copy",
-    "double",
-    "dtype",
-    "dynamic",
-    "empty",
-    "erf",
-    "exp",
-    "exp2",
-    "fill",
-    "float",
-    "float16",
-    "float32",
-    "float64",
-    "floor",
-    "floordiv",
-    "floormod",
-    "gemm",
-    "gemm_v1",
-    "get_block_binding",
-    "get_block_extent",
-    "grid",
-    "half",
-    "if_then_else",
-    "infinity",
-    "int",
-    "int8",
-    "int16",
-    "int32",
-    "int64",
-    "log",
-    "log2",
-    "long",
-    "loop_break",
-    "macro",
-    "max",
-    "max_value",
-    "min",
-    "min_value",
-    "nearbyint",
-    "parallel",
-    "pow",
-    "prim_func",
-    "ptr",
-    "reduce_max",
-    "reduce_min",
-    "reduce_sum",
-    "reinterpret",
-    "rsqrt",
-    "serial",
-    "short",
-    "sigmoid",
-    "sqrt",
-    "symbolic",
-    "tanh",
-    "trunc",
-    "truncdiv",
-    "truncmod",
-    "uint",
-    "uint8",
-    "uint16",
-    "uint32",
-    "uint64",
-    "unroll",
-    "vectorized",
+__all__ = [  # noqa: RUF022
+    "And", "Buffer", "Cast", "Else", "Fragment", "FragmentBuffer", "GemmWarpPolicy", "If", "Kernel", "Layout",
+    "LocalBuffer", "Not", "Or", "Parallel", "Persistent", "PersistentTileScheduler", "Pipelined", "PrimFunc", "Ref",
+    "Select", "Serial", "SharedBuffer", "StridedTensor", "Tensor", "Then", "Unroll", "Vectorized", "__cos", "__exp",
+    "__exp10", "__log", "__log10", "__log2", "__sin", "__tan", "abs", "abs2", "add2", "all_of", "all_sync",
+    "alloc_buffer", "alloc_fragment", "alloc_global", "alloc_local", "alloc_reducer", "alloc_shared", "alloc_var",
+    "annotate_compile_flags", "annotate_consumer_reg_alloc", "annotate_l2_hit_ratio", "annotate_layout",
+    "annotate_min_blocks_per_sm", "annotate_pass_configs", "annotate_producer_reg_dealloc",
+    "annotate_restrict_buffers", "annotate_safe_value", "any_of", "any_sync", "assume", "async_copy", "atomic_add",
+    "atomic_addx2", "atomic_addx4", "atomic_load", "atomic_max", "atomic_min", "atomic_store", "attr", "ballot_sync",
+    "bfloat16", "bfloat16x2", "bitwise_and", "bitwise_not", "bitwise_or", "bitwise_xor", "bool", "c2d_im2col", "cast",
+    "cdiv", "ceil", "ceildiv", "clamp", "clear", "clz", "comm_reducer", "const", "copy", "copysign", "cos", "cummax",
+    "cumsum", "dec_max_nreg", "device_assert", "disable_warp_group_reg_alloc", "double", "dp4a", "dtype", "dynamic",
+    "empty", "erf", "evaluate", "exp", "exp10", "exp2", "fill", "finalize_reducer", "float", "float16", "float16x2",
+    "float32", "float32x2", "float4_e2m1fn", "float64", "float8_e4m3", "float8_e4m3fn", "float8_e4m3fnuz",
+    "float8_e5m2", "float8_e5m2fnuz", "floor", "floordiv", "floormod", "fmod", "func_attr", "gemm", "gemm_v1",
+    "get_block_binding", "get_block_bindings", "get_block_extent", "get_block_extents", "get_lane_idx",
+    "get_thread_binding", "get_thread_bindings", "get_thread_extent", "get_thread_extents", "get_warp_idx", "grid",
+    "half", "ieee_add", "ieee_fdiv", "ieee_mul", "ieee_sub", "if_then_else", "im2col", "inc_max_nreg",
+    "index_to_coordinates", "infinity", "int", "int16", "int32", "int4", "int64", "int8", "isfinite", "isinf",
+    "isnan", "log", "log10", "log1p", "log2", "long", "loop_break", "macro", "make_tensor", "max", "max2",
+    "max_value", "min", "min2", "min_value", "mul2", "nearbyint", "no_set_max_nreg", "parallel", "pdl_sync",
+    "pdl_trigger", "popcount", "pow", "prim_func", "print", "ptr", "ptx_commit_group", "ptx_wait_group", "reduce",
+    "reduce_absmax", "reduce_abssum", "reduce_bitand", "reduce_bitor", "reduce_bitxor", "reduce_max", "reduce_min",
+    "reduce_sum", "reducer_init", "reducer_update", "reinterpret", "reshape", "round", "rsqrt", "serial",
+    "set_max_nreg", "shfl_down", "shfl_sync", "shfl_up", "shfl_xor", "shift_left", "shift_right", "short", "sigmoid",
+    "sin", "sqrt", "sub2", "symbolic", "sync_grid", "sync_threads", "sync_warp", "tan", "tanh", "tfloat32",
+    "thread_binding", "thread_return", "transpose", "trunc", "truncdiv", "truncmod", "tvm_thread_allreduce",
+    "tvm_warp_shuffle", "tvm_warp_shuffle_down", "tvm_warp_shuffle_up", "uint", "uint16", "uint32", "uint4", "uint64",
+    "uint8", "unroll", "use_swizzle", "vectorized", "view", "warp_reduce_bitand", "warp_reduce_bitor",
+    "warp_reduce_max", "warp_reduce_min", "warp_reduce_sum",
 ]
-# fmt: on

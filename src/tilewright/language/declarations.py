@@ -7,9 +7,13 @@ from typing import Any
 
 from tilewright.errors import CompileError
 from tilewright.frontend.buffers import WholeBuffer
+from tilewright.frontend.dtypes import dtype as Dtype
 from tilewright.frontend.dtypes import element_type
-from tilewright.frontend.parameters import Placeholder, TensorType, as_extents, size_symbol
+from tilewright.frontend.packed import new_buffer
+from tilewright.frontend.parameters import POINTER, Placeholder, TensorType, as_extents, size_symbol
 from tilewright.frontend.tracer import tracer
+from tilewright.frontend.values import as_index
+from tilewright.ir.statements import Attach
 
 
 class _Subscriptable(Placeholder):
@@ -24,8 +28,10 @@ class _Subscriptable(Placeholder):
 class _Tensor(_Subscriptable):
     """`T.Tensor(shape, dtype)`: a contiguous, row-major tensor."""
 
-    def __call__(self, shape: object, dtype: object = "float32") -> Any:
-        return TensorType(as_extents(shape, "a tensor's shape"), element_type(dtype))
+    def __call__(self, shape: object, dtype: object = "float32", *, strides: object = None) -> Any:
+        if strides is not None:
+            return StridedTensor(shape, strides, dtype)
+        return TensorType(as_extents(shape, "a tensor's shape"), Dtype(dtype))
 
 
 class _StridedTensor(_Subscriptable):
@@ -35,7 +41,7 @@ class _StridedTensor(_Subscriptable):
         extents, steps = as_extents(shape, "a tensor's shape"), as_extents(strides, "a tensor's strides")
         if len(extents) != len(steps):
             raise CompileError(f"T.StridedTensor has {len(extents)} sizes and {len(steps)} strides")
-        return TensorType(extents, element_type(dtype), steps)
+        return TensorType(extents, Dtype(dtype), steps)
 
 
 class _TileAnnotation(_Subscriptable):
@@ -48,12 +54,12 @@ class _TileAnnotation(_Subscriptable):
 Tensor = Buffer = _Tensor()
 StridedTensor = _StridedTensor()
 SharedBuffer = FragmentBuffer = LocalBuffer = _TileAnnotation()
-ptr = Placeholder()
+ptr = POINTER
 
 
 def _is_dtype(thing: object) -> bool:
     try:
-        element_type(thing)
+        Dtype(thing)
     except CompileError:
         return False
     return True
@@ -86,6 +92,29 @@ def empty(*dims: object, dtype: object = "float32") -> WholeBuffer:
         raise CompileError("T.empty works only in an eager @tw.jit function, outside T.Kernel")
     if dims and _is_dtype(dims[-1]):
         dims, dtype = dims[:-1], dims[-1]
-    output = active.unnamed(Tensor(dims[0] if len(dims) == 1 else dims, dtype).buffer("out"))
-    active.outputs.append(output)
-    return WholeBuffer(output)
+    output = _new_tensor("out", Tensor(dims[0] if len(dims) == 1 else dims, dtype))
+    active.outputs.append(output.buffer)
+    return output
+
+
+def alloc_global(shape: object, dtype: object = "float32", scope: str = "global") -> WholeBuffer:
+    """An uninitialised tensor that lasts for one call, for launches to share."""
+    if len(tracer().scopes) > 1:
+        raise CompileError("T.alloc_global belongs at the top of the function, outside T.Kernel")
+    scratch = _new_tensor("scratch", Tensor(shape, dtype))
+    tracer().scratch.append(scratch.buffer)
+    return scratch
+
+
+def make_tensor(ptr: object, shape: object, dtype: object = "float32", strides: object = None) -> WholeBuffer:
+    """A tensor at a raw address. Nothing can check that the memory is there."""
+    tensor = _new_tensor("tensor", Tensor(shape, dtype, strides=strides))
+    (address,) = tracer().freeze(as_index(ptr, "an address"))
+    tracer().emit(Attach(tensor.buffer, address))
+    return tensor
+
+
+def _new_tensor(name: str, kind: TensorType) -> WholeBuffer:
+    tensor = new_buffer(name, kind.shape, kind.dtype, "global", kind.strides)
+    tracer().unnamed(tensor.buffer)
+    return tensor

@@ -2,44 +2,60 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from tilewright.errors import CompileError
 from tilewright.frontend import control
-from tilewright.frontend.loops import Grid, Loop, LoopNest, ParallelLoop
+from tilewright.frontend.loops import Grid, Loop, LoopNest, ParallelLoop, current_grid, only_if
 from tilewright.frontend.tracer import tracer
-from tilewright.frontend.values import as_static_int
+from tilewright.frontend.values import as_condition, as_static_int
+from tilewright.ir import build
 from tilewright.ir.statements import Break
+from tilewright.language.hints import Fragment
 
 
-def Kernel(*blocks: object, threads: object = None, prelude: object = None, cluster_dims: object = None) -> Grid:
+def Kernel(
+    *blocks: object, threads: object = None, is_cpu: bool = False, prelude: object = None, cluster_dims: object = None
+) -> Grid:
     """`with T.Kernel(nx, ny) as (bx, by)`: run the body once per block of a grid, in any order."""
     if prelude is not None or cluster_dims is not None:
         raise CompileError("T.Kernel's `prelude` and `cluster_dims` are vendor-specific, and not supported")
     counts = threads if isinstance(threads, Sequence) else (128 if threads is None else threads,)
     shape = tuple(as_static_int(count, "`threads`") for count in counts)
+    if math.prod(shape) > 1 << 16:
+        raise CompileError(f"a block cannot have {math.prod(shape)} threads")
     if not 1 <= len(blocks) <= 3:
         raise CompileError(f"T.Kernel takes one to three grid extents, not {len(blocks)}")
     if not 1 <= len(shape) <= 3 or min(shape) < 1:
         raise CompileError(f"`threads` takes one to three positive integers, not {threads!r}")
-    return Grid(blocks, shape)
+    return Grid(blocks, (1,) if is_cpu else shape)
 
 
-def _grid_axis(dim: int) -> tuple[Any, Any]:
-    if not tracer().inside("launch") or dim not in range(len(tracer().grid)):
-        raise CompileError(f"there is no grid with an axis {dim} here")
-    return tracer().grid[dim]
+def _grid_axis(dim: int) -> int:
+    if dim not in range(len(current_grid().blocks)):
+        raise CompileError(f"the grid has no axis {dim}")
+    return dim
 
 
 def get_block_binding(dim: int = 0) -> Any:
     """This block's index along an axis of the grid."""
-    return _grid_axis(dim)[0]
+    return current_grid().indices[_grid_axis(dim)]
+
+
+def get_block_bindings() -> list[Any]:
+    return list(current_grid().indices)
 
 
 def get_block_extent(dim: int = 0) -> Any:
     """The number of blocks along an axis of the grid."""
-    return _grid_axis(dim)[1]
+    return current_grid().blocks[_grid_axis(dim)]
+
+
+def get_block_extents() -> list[Any]:
+    return list(current_grid().blocks)
 
 
 def _some(extents: tuple[object, ...]) -> tuple[object, ...]:
@@ -56,7 +72,7 @@ def Parallel(
     annotations: object = None,
 ) -> Loop:
     """Independent, unordered iterations, with one index per extent. The keywords are hints."""
-    return ParallelLoop(_some(extents))
+    return ParallelLoop(_some(extents), loop_layout.holds if isinstance(loop_layout, Fragment) else None)
 
 
 def serial(start: object, stop: object = None, step: object = None, *, annotations: object = None) -> Loop:
@@ -110,3 +126,27 @@ def grid(*extents: object) -> Loop:
 def loop_break() -> None:
     """Leave the innermost run-time loop."""
     control.jump(Break)
+
+
+@contextmanager
+def If(condition: object) -> Iterator[None]:
+    """A run-time `if`, whose sides are `with T.Then():` and `with T.Else():`."""
+    (test,) = tracer().freeze(as_condition(condition))
+    tracer().conditions.append(test)
+    yield
+    tracer().conditions.pop()
+
+
+def _side(taken: bool) -> AbstractContextManager[None]:
+    if not tracer().conditions:
+        raise CompileError("T.Then and T.Else belong inside `with T.If(...)`")
+    test = tracer().conditions[-1]
+    return only_if(test if taken else build.negate(test))
+
+
+def Then() -> AbstractContextManager[None]:
+    return _side(True)
+
+
+def Else() -> AbstractContextManager[None]:
+    return _side(False)

@@ -6,19 +6,23 @@ from collections.abc import Mapping
 
 from tilewright.errors import CompileError
 from tilewright.frontend.buffers import Variable, WholeBuffer
+from tilewright.frontend.dtypes import dtype as Dtype
 from tilewright.frontend.dtypes import element_type
+from tilewright.frontend.packed import new_buffer
 from tilewright.frontend.parameters import as_extents
-from tilewright.frontend.tracer import tracer
+from tilewright.frontend.tracer import amend, tracer
 from tilewright.frontend.values import convert, describe
+from tilewright.ir import build
 from tilewright.ir.expressions import Buffer, Const, Space
 from tilewright.ir.printer import format_shape
-from tilewright.ir.statements import Alloc
+from tilewright.ir.statements import Alloc, Assert
 
 MAX_TILE_ELEMENTS = 1 << 30
 
 
 def _tile(shape: object, dtype: object, space: Space) -> WholeBuffer:
-    buffer = Buffer(space, as_extents(shape, "a tile's shape"), element_type(dtype), space)
+    tile = new_buffer(space, as_extents(shape, "a tile's shape"), Dtype(dtype), space)
+    buffer = tile.buffer
     if buffer.static_size is None:
         raise CompileError(
             f"a tile's shape must be known while compiling, and {format_shape(buffer.shape)} is not",
@@ -26,10 +30,10 @@ def _tile(shape: object, dtype: object, space: Space) -> WholeBuffer:
         )
     if not 0 < buffer.static_size <= MAX_TILE_ELEMENTS:
         raise CompileError(f"a tile holds from 1 to 2³⁰ elements, not {format_shape(buffer.shape)}")
-    if tracer().inside("parallel"):
+    if tracer().inside("parallel") and space != "local":
         raise CompileError("a tile belongs to the block, and cannot be allocated inside T.Parallel", "Move it above.")
     tracer().emit(Alloc(tracer().unnamed(buffer)))
-    return WholeBuffer(buffer)
+    return tile
 
 
 def alloc_shared(shape: object, dtype: object, scope: str = "shared.dyn") -> WholeBuffer:
@@ -42,13 +46,46 @@ def alloc_fragment(shape: object, dtype: object, scope: str = "local.fragment") 
     return _tile(shape, dtype, "fragment")
 
 
+def alloc_local(shape: object, dtype: object, scope: str = "local") -> WholeBuffer:
+    """An uninitialised array, one per thread."""
+    return _tile(shape, dtype, "local")
+
+
 def alloc_var(dtype: object, init: object = None, scope: str = "local.var") -> Variable:
-    """A mutable scalar: assigning to its name stores. It starts at `init`, or zero."""
-    buffer = tracer().unnamed(Buffer("var", (), element_type(dtype), "var"))
+    """A mutable scalar, one per thread: assigning to its name stores. It starts at `init`, or zero."""
+    kind = Dtype(dtype)
+    buffer = tracer().unnamed(Buffer("var", (), kind.storage if kind.bits > 4 else element_type(kind), "var"))
     tracer().emit(Alloc(buffer))
-    variable = Variable(buffer, ())
-    variable.store(0 if init is None or isinstance(init, str) else init)  # A string here is `scope`, given early.
+    variable = Variable(WholeBuffer(buffer, kind), ())
+    variable.store(0 if init is None or (isinstance(init, str) and init.startswith("local")) else init)
     return variable
+
+
+def view(src: WholeBuffer, shape: object = None, dtype: object = None) -> WholeBuffer:
+    """The same memory as a row-major array of another shape or dtype, with as many bits. Nothing is converted."""
+    if not isinstance(src, WholeBuffer) or src.buffer.space == "local":
+        raise CompileError(f"a view is of a whole tensor, shared tile or fragment, not {describe(src)}")
+    old, kind = src.buffer, src.dtype if dtype is None else Dtype(dtype)
+    extents = src.region.shape if shape is None else as_extents(shape, "a view's shape")
+    if old.strides not in (None, build.row_major_strides(old.shape)):
+        raise CompileError(f"{src.name} is strided, so it has no row-major view")
+    same_size = build.equal(build.product([*extents, kind.bits]), build.product([*src.region.shape, src.dtype.bits]))
+    rule = f"a view ({format_shape(extents)} of {kind}) must have as many bits as {src!r} of {src.dtype}"
+    if same_size is build.FALSE:
+        raise CompileError(rule)
+    if same_size is not build.TRUE:
+        tracer().emit(Assert(same_size, rule))
+    result = new_buffer(src.name, extents, kind, old.space)
+    amend(tracer().unnamed(result.buffer), base=old.memory)
+    if old.is_tile:
+        for buffer in (result.buffer, old.memory):
+            amend(buffer, strides=build.row_major_strides(buffer.shape))
+    return result
+
+
+def reshape(src: WholeBuffer, shape: object) -> WholeBuffer:
+    """The same memory as a row-major array of another shape."""
+    return view(src, shape)
 
 
 def annotate_safe_value(values: Mapping[WholeBuffer, object]) -> None:
@@ -59,5 +96,6 @@ def annotate_safe_value(values: Mapping[WholeBuffer, object]) -> None:
         constant = convert(value, tensor.buffer.dtype).expr
         if not isinstance(constant, Const):
             raise CompileError(f"the safe value of {tensor.name} must be known while compiling")
-        if tracer().safe_values.setdefault(tensor.buffer, constant) is not constant:
+        if tensor.buffer.safe_value not in (None, constant):
             raise CompileError(f"{tensor.name} already has another safe value")
+        amend(tensor.buffer, safe_value=constant)

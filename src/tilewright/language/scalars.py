@@ -5,23 +5,27 @@ from __future__ import annotations
 import builtins
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from numbers import Integral
 from typing import Any
 
 from tilewright.errors import CompileError
 from tilewright.frontend import values
+from tilewright.frontend.dtypes import dtype as Dtype
 from tilewright.frontend.dtypes import element_type
+from tilewright.frontend.packed import reinterpreted
 from tilewright.frontend.values import Value, as_boolean, as_value, binary, convert, is_scalar
 from tilewright.ir import build
-from tilewright.ir.dtypes import BOOL, FLOAT32
+from tilewright.ir.dtypes import INT32
 from tilewright.ir.expressions import Const
 from tilewright.ir.operators import Op
 
 
 def _on_integers(op: Op, in_python: Callable[[int, int], int], doc: str) -> Callable[[Any, Any], Any]:
     def function(a: Any, b: Any) -> Any:
-        return in_python(int(a), int(b)) if isinstance(a, Integral) and isinstance(b, Integral) else binary(op, a, b)
+        in_host = isinstance(a, Integral) and isinstance(b, Integral) and (b != 0 or op in (Op.MIN, Op.MAX))
+        return in_python(int(a), int(b)) if in_host else binary(op, a, b)
 
     function.__doc__ = doc
     return function
@@ -52,66 +56,6 @@ def ceildiv(a: Any, b: Any) -> Any:
     return quotient + if_then_else(floormod(a, b) != 0, quotient.dtype(1), quotient.dtype(0))
 
 
-def _of_floats(op: Op, doc: str) -> Callable[[object], Value]:
-    def function(x: object) -> Value:
-        return Value(build.apply(op, _as_float(x).expr))
-
-    function.__doc__ = doc
-    return function
-
-
-def _as_float(x: object) -> Value:
-    value = as_value(x)
-    return value if value.expr.dtype.is_float else convert(value, FLOAT32)
-
-
-exp = _of_floats(Op.EXP, "e to the power x.")
-exp2 = _of_floats(Op.EXP2, "2 to the power x.")
-log = _of_floats(Op.LOG, "The natural logarithm.")
-log2 = _of_floats(Op.LOG2, "The logarithm to base 2.")
-sqrt = _of_floats(Op.SQRT, "The square root, correctly rounded.")
-tanh = _of_floats(Op.TANH, "The hyperbolic tangent.")
-erf = _of_floats(Op.ERF, "The error function.")
-
-
-def _composed(formula: Callable[[Value], Value], doc: str) -> Callable[[object], Value]:
-    def function(x: object) -> Value:
-        dtype = _as_float(x).expr.dtype
-        return convert(formula(convert(x, dtype.working)), dtype)
-
-    function.__doc__ = doc
-    return function
-
-
-rsqrt = _composed(lambda x: 1 / sqrt(x), "1 / sqrt(x).")
-sigmoid = _composed(lambda x: 1 / (1 + exp(-x)), "1 / (1 + exp(-x)).")
-
-
-def _rounding(op: Op, doc: str) -> Callable[[object], Value]:
-    def function(x: object) -> Value:
-        value = as_value(x)
-        return Value(build.apply(op, value.expr)) if value.expr.dtype.is_float else value
-
-    function.__doc__ = doc
-    return function
-
-
-floor = _rounding(Op.FLOOR, "Round towards minus infinity, keeping the dtype.")
-ceil = _rounding(Op.CEIL, "Round towards plus infinity, keeping the dtype.")
-trunc = _rounding(Op.TRUNC, "Round towards zero, keeping the dtype.")
-nearbyint = _rounding(Op.RINT, "Round to the nearest whole number, ties to even, keeping the dtype.")
-
-
-def abs(x: object) -> Value:
-    """The magnitude."""
-    return builtins.abs(as_value(x))
-
-
-def pow(x: object, y: object) -> Value:
-    """x to the power y; by repeated multiplication where y is a Python integer that is not negative."""
-    return values.power(x, y)
-
-
 def clamp(x: object, lo: object, hi: object) -> Any:
     """`min(max(x, lo), hi)`."""
     return min(max(x, lo), hi)
@@ -132,7 +76,7 @@ def infinity(dtype: object) -> Value:
 def max_value(dtype: object) -> Value:
     """The highest finite value of a type."""
     kind = element_type(dtype)
-    return convert(kind.largest_float if kind.is_float else kind.limits[1], kind)
+    return convert(kind.format.largest if kind.format else kind.limits[1], kind)
 
 
 def min_value(dtype: object) -> Value:
@@ -145,7 +89,7 @@ def cast(value: object, dtype: object, round: str = "", sat: bool = True, rbits:
     """Convert by value. A float narrows to the nearest even; to an integer it truncates and saturates."""
     if round not in ("", "rn") or rbits is not None:
         raise CompileError(f"T.cast supports only rounding to nearest even, not round={round!r}")
-    return convert(value, element_type(dtype))
+    return Dtype(dtype)(value)
 
 
 def Cast(dtype: object, value: object) -> Value:
@@ -157,7 +101,52 @@ def reinterpret(value: object, dtype: object) -> Value:
     """The same bits as another type of the same width. The arguments may come in either order."""
     if not is_scalar(value):
         value, dtype = dtype, value
-    source, target = as_value(value).expr, element_type(dtype)
-    if source.dtype.bits != target.bits or (BOOL in (source.dtype, target) and source.dtype is not target):
-        raise CompileError(f"T.reinterpret needs numeric types of one width, not {source.dtype} and {target}")
-    return Value(build.reinterpret(source, target))
+    return reinterpreted(as_value(value), Dtype(dtype))
+
+
+def Select(cond: object, t: object, f: object) -> Value:
+    """`if_then_else`, which may evaluate both sides."""
+    return if_then_else(cond, t, f)
+
+
+def _logical(op: Op) -> Callable[[object, object], Value]:
+    return lambda a, b: Value(build.apply(op, *(as_boolean(side, f"an operand of {op}") for side in (a, b))))
+
+
+And, Or = _logical(Op.AND), _logical(Op.OR)
+bitwise_and, bitwise_or, bitwise_xor = (partial(binary, op) for op in (Op.AND, Op.OR, Op.XOR))
+shift_left, shift_right = partial(binary, Op.SHL), partial(binary, Op.SHR)
+
+
+def Not(a: object) -> Value:
+    return Value(build.negate(as_boolean(a, "the operand of T.Not")))
+
+
+def bitwise_not(x: object) -> Value:
+    return ~as_value(x)
+
+
+def _counting_bits(op: Op, x: object) -> Value:
+    value = as_value(x)
+    if not value.expr.dtype.is_integer:
+        raise CompileError(f"T.{op} takes an integer, not {value.dtype}")
+    return Value(build.apply(op, value.expr))
+
+
+def popcount(x: object) -> Value:
+    """The number of bits that are set."""
+    return _counting_bits(Op.POPCOUNT, x)
+
+
+def clz(x: object) -> Value:
+    """The number of leading zero bits, as an int32."""
+    return convert(_counting_bits(Op.CLZ, x), INT32)
+
+
+def index_to_coordinates(index: Any, shape: Sequence[Any]) -> list[Any]:
+    """A flat index split row-major."""
+    coordinates = []
+    for extent in reversed(shape):
+        coordinates.append(index % extent)
+        index = index // extent
+    return coordinates[::-1]

@@ -2,20 +2,29 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from collections.abc import Sequence
 from enum import IntEnum
+from typing import Any
 
 from tilewright.errors import CompileError
 from tilewright.frontend.buffers import Element, Slice, WholeBuffer
-from tilewright.frontend.operands import matrix, paired, region, squeezed, tile_region
+from tilewright.frontend.loops import each_element
+from tilewright.frontend.operands import (
+    Operand,
+    goes_by_elements,
+    is_per_thread,
+    matrix,
+    paired,
+    region,
+    squeezed,
+)
 from tilewright.frontend.tracer import tracer
-from tilewright.frontend.values import as_condition, as_static_int, convert
-from tilewright.ir.dtypes import BOOL
-from tilewright.ir.operators import Op
+from tilewright.frontend.values import Value, as_condition, as_value, describe, select
+from tilewright.ir.dtypes import BOOL, FLOAT32
+from tilewright.ir.expressions import static_value
 from tilewright.ir.printer import format_shape
-from tilewright.ir.statements import Copy, Fill, Gemm, Reduce
-
-Operand = WholeBuffer | Slice | Element
+from tilewright.ir.statements import Copy, Fill, Gemm, Region
+from tilewright.language.memory import alloc_shared
 
 
 def copy(
@@ -36,14 +45,33 @@ def copy(
     if isinstance(src, Element) and isinstance(dst, Element):
         dst.store(src)
     else:
-        tracer().emit(Copy(*paired("T.copy", src, dst)))
+        _move(src, dst, *paired("T.copy", src, dst))
+
+
+def _move(src: Operand, dst: Operand, source: Region, target: Region) -> None:
+    if not goes_by_elements(src, dst):
+        return tracer().emit(Copy(source, target))
+    with each_element(target.shape, serial=is_per_thread(src, dst)) as position:
+        return dst.whole.store(target.indices(position), Element(src.whole, source.indices(position)))
+
+
+def transpose(src: Operand, dst: Operand) -> None:
+    """Copy, exchanging the last two axes."""
+    source, target = region("T.transpose", src), region("T.transpose", dst)
+    rank = len(source.shape)
+    if rank < 2 or (source := source.permuted([*range(rank - 2), rank - 1, rank - 2])).shape != target.shape:
+        raise CompileError(f"T.transpose: {describe(dst)} is not {describe(src)} with its last two axes exchanged")
+    _move(src, dst, source, target)
 
 
 def fill(buffer: Operand, value: object) -> None:
     """Set every element of a buffer or slice."""
     target = squeezed(region("T.fill", buffer))
-    (frozen,) = tracer().freeze(convert(value, target.buffer.dtype).expr)
-    tracer().emit(Fill(target, frozen))
+    tracer().settle()
+    if not goes_by_elements(buffer):
+        return tracer().emit(Fill(target, *tracer().freeze(buffer.whole.dtype(value).expr)))
+    with each_element(target.shape, serial=is_per_thread(buffer)) as position:
+        return buffer.whole.store(target.indices(position), value)
 
 
 def clear(buffer: Operand) -> None:
@@ -74,6 +102,7 @@ def gemm(
     """Add the product of two tiles to `C`, or replace `C` by it where `clear_accum` holds."""
     if mbar is not None:
         raise CompileError("T.gemm's `mbar` is vendor-specific, and not supported")
+    A, B = _unpacked(A), _unpacked(B)
     a, b, c = matrix("T.gemm", A, transpose_A), matrix("T.gemm", B, transpose_B), matrix("T.gemm", C, False)
     first, second = (
         f"{side.buffer.name}{' transposed' * bool(flag)} is {format_shape(side.shape)}"
@@ -87,7 +116,9 @@ def gemm(
             f"Make the accumulator {format_shape(result)}.",
         )
     dtype, accumulator = a.buffer.dtype, c.buffer.dtype
-    if b.buffer.dtype is not dtype:
+    if dtype.is_float8 and b.buffer.dtype.is_float8:
+        dtype = FLOAT32  # It holds both, whichever they are.
+    elif b.buffer.dtype is not dtype:
         raise CompileError(
             f"T.gemm: {a.buffer.name} is {dtype} and {b.buffer.name} is {b.buffer.dtype}",
             "T.copy one of them into a tile of the other's dtype.",
@@ -95,56 +126,47 @@ def gemm(
     if BOOL in (dtype, accumulator) or (dtype.is_float and not accumulator.is_float):
         raise CompileError(f"T.gemm: products of {dtype} cannot accumulate in {accumulator}")
     (clear,) = tracer().freeze(as_condition(clear_accum))
-    tracer().emit(Gemm(a, b, c, dtype, clear))
+    tracer().emit(Gemm(a, b, c, dtype, static_value(a.shape[1]) or 0, clear))
 
 
-def _reduce(name: str, op: Op, buffer: Operand, out: Operand, dim: int, clear: bool, nan_propagate: bool) -> None:
-    source, target = tile_region(name, buffer), tile_region(name, out)
-    rank, axis = len(source.shape), as_static_int(dim, f"{name}'s `dim`")
-    if not -rank <= axis < rank:
-        raise CompileError(f"{name}: {source.buffer.name} has {rank} axes, so `dim` cannot be {axis}")
-    if target.buffer.dtype is BOOL:
-        raise CompileError(f"{name}: {target.buffer.name} cannot be bool", "Reduce into an integer tile.")
-    kept = [other for other in range(rank) if other != axis % rank]
-    rows = squeezed(source.permuted(kept))
-    if rows.shape != squeezed(target).shape:
-        raise CompileError(
-            f"{name}: {source.buffer.name} is {format_shape(source.shape)}, "
-            f"but {target.buffer.name} is {format_shape(target.shape)}",
-            f"Give the result the input's shape with axis {axis % rank} removed or set to 1.",
-        )
-    source = replace(source, axes=(*rows.axes, source.axes[axis]), shape=(*rows.shape, source.shape[axis]))
-    tracer().emit(Reduce(op, source, squeezed(target), bool(clear), bool(nan_propagate)))
+def _unpacked(operand: Operand) -> Operand:
+    """A 4-bit tile's values in a tile of whole bytes."""
+    if not isinstance(operand, WholeBuffer | Slice) or operand.dtype.bits > 4:
+        return operand
+    wide = alloc_shared(operand.shape, "float16" if operand.dtype == "float4_e2m1fn" else "int8")
+    copy(operand, wide)
+    return wide
 
 
-def reduce_sum(
-    buffer: Operand, out: Operand, dim: int = -1, clear: bool = True, batch: int = 1, annotations: object = None
+def im2col(
+    img: WholeBuffer,
+    col: WholeBuffer,
+    nhw_step: Any,
+    c_step: Any,
+    kernel: Any,
+    stride: Any,
+    dilation: Any,
+    pad: Any,
+    eviction_policy: object = None,
 ) -> None:
-    """Sum along an axis into `out`, or onto its old value if `clear` is false."""
-    _reduce("T.reduce_sum", Op.ADD, buffer, out, dim, clear, False)
-
-
-def reduce_max(
-    buffer: Operand,
-    out: Operand,
-    dim: int = -1,
-    clear: bool = True,
-    batch: int = 1,
-    nan_propagate: bool = False,
-    annotations: object = None,
-) -> None:
-    """The maximum along an axis. A NaN is passed over unless `nan_propagate` is set."""
-    _reduce("T.reduce_max", Op.MAX, buffer, out, dim, clear, nan_propagate)
-
-
-def reduce_min(
-    buffer: Operand,
-    out: Operand,
-    dim: int = -1,
-    clear: bool = True,
-    batch: int = 1,
-    nan_propagate: bool = False,
-    annotations: object = None,
-) -> None:
-    """The minimum along an axis. A NaN is passed over unless `nan_propagate` is set."""
-    _reduce("T.reduce_min", Op.MIN, buffer, out, dim, clear, nan_propagate)
+    """Fill a tile of a convolution's patch matrix from an NHWC image. The steps count tiles."""
+    if not (isinstance(img, WholeBuffer) and isinstance(col, WholeBuffer)) or (len(img.shape), len(col.shape)) != (
+        4,
+        2,
+    ):
+        raise CompileError(f"T.im2col takes an NHWC tensor and a matrix tile, not {describe(img)} and {describe(col)}")
+    sizes: Sequence[Any] = (*img.shape, *col.shape)
+    _, height, width, channels, rows, columns = sizes
+    down, across = ((size + 2 * pad - dilation * (kernel - 1) - 1) // stride + 1 for size in (height, width))
+    tracer().settle()
+    with each_element(col.region.shape, serial=False) as position:
+        p, q = map(Value.index, position)
+        pixel, first = nhw_step * rows + p, as_value(c_step) * columns
+        # Where a tile lies within one filter tap, say so: its channels are then seen to be contiguous.
+        is_one_tap = isinstance(channels, int) and channels % columns == 0
+        tap = (first if is_one_tap else first + q) // channels
+        channel = first % channels + q if is_one_tap else (first + q) % channels
+        y = pixel // across % down * stride + tap // kernel * dilation - pad
+        x = pixel % across * stride + tap % kernel * dilation - pad
+        patch = img[pixel // (down * across), y, x, channel]
+        col.store(position, select((tap < kernel * kernel).expr, patch, img.dtype(0)))

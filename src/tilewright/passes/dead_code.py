@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from tilewright.ir.effects import regions_read
 from tilewright.ir.expressions import Buffer, Var
-from tilewright.ir.statements import Alloc, For, Function, If, Launch, Let, Parallel, Stmt
+from tilewright.ir.statements import Alloc, Attach, Binding, For, Function, If, Launch, Parallel, Stmt
 from tilewright.ir.traversal import blocks, expressions, rewrite_statements, walk
 
 
@@ -24,9 +24,9 @@ def remove_dead_code(function: Function) -> Function:
 
 
 def _defines(stmt: Stmt) -> Var | Buffer | None:
-    if isinstance(stmt, Let | Alloc):
-        return stmt.var if isinstance(stmt, Let) else stmt.buffer
-    return stmt.writes[0].buffer if stmt.writes else None
+    if isinstance(stmt, Binding | Alloc):
+        return stmt.var if isinstance(stmt, Binding) else stmt.buffer
+    return stmt.writes[0].buffer.memory if stmt.writes and not stmt.binds else None
 
 
 def _live_names(function: Function) -> set[Var | Buffer | None]:
@@ -34,9 +34,10 @@ def _live_names(function: Function) -> set[Var | Buffer | None]:
     inputs: dict[Var | Buffer | None, set[Var | Buffer]] = {}
     for stmt in walk(function.body):
         names = inputs.setdefault(_defines(stmt), set())
-        names.update(region.buffer for region in regions_read(stmt))
+        names.update(region.buffer.memory for region in regions_read(stmt))
         names.update(var for expr in expressions(stmt) for var in expr.variables)
     pending: list[Var | Buffer | None] = [None, *function.tensors]
+    pending += (stmt.buffer for stmt in walk(function.body) if isinstance(stmt, Attach))
     live = set(pending)
     while pending:
         fresh = inputs.get(pending.pop(), set()) - live

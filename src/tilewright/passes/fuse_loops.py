@@ -92,7 +92,7 @@ def _contracted(loop: Parallel, touches: Counter[Buffer], facts: Facts) -> Paral
     variables: dict[Buffer, Buffer] = {}
     for stmt in loop.body:
         seen.update(region.buffer for region in regions_read(stmt))
-        if isinstance(stmt, Store) and stmt.buffer.is_tile and stmt.buffer not in seen:
+        if isinstance(stmt, Store) and stmt.buffer.is_tile and not stmt.buffer.strides and stmt.buffer not in seen:
             tile, (element,) = stmt.buffer, stmt.writes
             is_private = touched.count(element) == touches[tile] and _belongs_to_one_iteration(element, loop)
             if is_private and all(map(facts.proves_in_range, stmt.indices, tile.shape)):

@@ -34,7 +34,6 @@ from tilewright.ir.statements import (
     Gemm,
     If,
     Launch,
-    Let,
     Region,
     Stmt,
     Store,
@@ -42,6 +41,7 @@ from tilewright.ir.statements import (
 from tilewright.ir.traversal import (
     blocks,
     bound_variables,
+    expressions,
     loads,
     map_parts,
     rewrite_launches,
@@ -86,8 +86,8 @@ class _Origins:
     def __init__(self, body: Block) -> None:
         self._bound: dict[Var, frozenset[Var]] = {}
         for stmt in walk(body):
-            if isinstance(stmt, Let):
-                self._bound[stmt.var] = self.of(stmt.value)
+            if stmt.binds:
+                self._bound[stmt.binds] = self.of(*expressions(stmt))
 
     def of(self, *exprs: Expr) -> frozenset[Var]:
         return frozenset().union(*(self._bound.get(var, {var}) for expr in exprs for var in expr.variables))
@@ -107,7 +107,7 @@ def _keep_in_launch(launch: Launch, dependences: Dependences, budget: Budget, re
     if not candidates:
         return launch
     digits = {candidate: list(_digits(candidate, launch)) for candidate in candidates}
-    order = _block_order(launch, digits, origins, budget)
+    order = None if launch.in_order else _block_order(launch, digits, origins, budget)
     sharers = Counter(candidate.copy.source.buffer for candidate in candidates)
     setup, replacements, homes = list(launch.setup), {}, {}
     for candidate in candidates:
@@ -162,7 +162,7 @@ class _Home:
         found = build.all_of(build.equal(Load(tags, cell), part) for cell, part in cells)
         refill = [replace(copy, target=self.moved(copy.target)), *(Store(tags, cell, part) for cell, part in cells)]
         slot = Var("slot")
-        vacate = For(slot, tags.shape[0], Block([Store(tags, (slot, build.ZERO), build.ZERO)]))
+        vacate = For(slot, tags.shape[0], Block(Store(tags, (slot, cell[1]), build.ZERO) for cell, _ in cells))
         setup = [Alloc(self.kept), Alloc(tags), vacate]
         return setup, If(build.negate(found), Block(refill), location=copy.location)
 

@@ -55,8 +55,9 @@ def _mergeable(loop: For, dependences: Dependences, facts: Facts) -> list[Gemm]:
         if _advances(gemm, loop.var)
         and _clears_first_or_never(gemm, loop, facts)
         and gemm.c.buffer.dtype.working is gemm.c.buffer.dtype
+        and not gemm.c.buffer.strides  # Under another name, it would not be seen to be entangled.
         and not used_variables([gemm]) & inner
-        and not any(region.buffer in local for region in (gemm.a, gemm.b, gemm.c))
+        and not any(region.buffer.memory in local for region in (gemm.a, gemm.b, gemm.c))
         and not any(dependences.may_alias(region.buffer, other) for region in (gemm.a, gemm.b) for other in written)
     ]
     others = [stmt for stmt in loop.body if stmt not in products]
@@ -99,7 +100,7 @@ def _merged(loop: For, products: list[Gemm], steps: int, facts: Facts) -> Block:
     def lengthened(gemm: Gemm) -> Gemm:
         depth: Expr = build.mul(count, gemm.a.shape[1])
         a, b = replace(gemm.a, shape=(gemm.a.shape[0], depth)), replace(gemm.b, shape=(depth, gemm.b.shape[1]))
-        return replace(gemm, a=a, b=b)
+        return replace(gemm, a=a, b=b, max_depth=gemm.max_depth * steps)
 
     body = Block(map(lengthened, products))
     if groups is build.ONE:  # Without its loop, the product may merge again in the loop around it.

@@ -50,6 +50,7 @@ def _can_forward(copy: Copy, dependences: Dependences, facts: Facts) -> bool:
     tile = copy.target.buffer
     return (
         tile.is_tile
+        and not tile.strides
         and not dependences.may_alias(copy.source.buffer, tile)
         and _contains(Region.whole(tile), copy.target, facts)
     )

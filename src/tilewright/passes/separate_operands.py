@@ -11,7 +11,7 @@ from dataclasses import replace
 from tilewright.ir.effects import Dependences, access
 from tilewright.ir.expressions import Buffer, static_shape
 from tilewright.ir.facts import Facts
-from tilewright.ir.statements import Alloc, Block, Copy, Function, Launch, Reduce, Region, Stmt
+from tilewright.ir.statements import Alloc, Block, Copy, Function, Launch, Reduce, Region, Scan, Stmt
 from tilewright.ir.traversal import rewrite_blocks, rewrite_launches
 
 
@@ -23,8 +23,12 @@ def separate_operands(function: Function) -> Function:
 
         def separate(block: Block, facts: Facts) -> Iterator[Stmt]:
             for stmt in block:
-                if not isinstance(stmt, Copy | Reduce) or not dependences.conflict(
-                    access(stmt.source, facts), access(stmt.target, facts, writes=True), facts
+                if (
+                    not isinstance(stmt, Copy | Reduce | Scan)
+                    or _is_in_place_scan(stmt)
+                    or not dependences.conflict(
+                        access(stmt.source, facts), access(stmt.target, facts, writes=True), facts
+                    )
                 ):
                     yield stmt
                     continue
@@ -41,3 +45,7 @@ def separate_operands(function: Function) -> Function:
         return replace(launch, setup=Block(setup), body=body)
 
     return rewrite_launches(function, separate_in)
+
+
+def _is_in_place_scan(stmt: Stmt) -> bool:
+    return isinstance(stmt, Scan) and stmt.source == stmt.target

@@ -17,10 +17,26 @@ from functools import reduce
 from tilewright.ir import build
 from tilewright.ir.affine import Affine, atom_order
 from tilewright.ir.effects import regions_read
-from tilewright.ir.expressions import Buffer, Expr, Var
+from tilewright.ir.expressions import Buffer, Const, Expr, Var
 from tilewright.ir.facts import Facts
 from tilewright.ir.simplify import simplify
-from tilewright.ir.statements import Assert, Block, Copy, Function, Gemm, Launch, Let, Parallel, Reduce, Region, Stmt
+from tilewright.ir.statements import (
+    Assert,
+    Attach,
+    Block,
+    Copy,
+    For,
+    Function,
+    Gemm,
+    Launch,
+    Let,
+    Parallel,
+    Print,
+    Reduce,
+    Region,
+    Stmt,
+    While,
+)
 from tilewright.ir.traversal import blocks, bound_variables, rewrite_blocks, rewrite_launches, walk
 
 Need = frozenset[Expr | None]
@@ -71,6 +87,12 @@ def _trim_depth(gemm: Gemm, facts: Facts) -> Gemm:
     return replace(gemm, a=replace(a, shape=(a.shape[0], depth)), b=replace(b, shape=(depth, b.shape[1])))
 
 
+def _must_see_real_values(stmt: Stmt) -> bool:
+    """An unneeded iteration still runs, on garbage, which must not fail it, show, or keep it going."""
+    has_data_bounds = isinstance(stmt, For) and not isinstance(stmt.extent, Const)
+    return has_data_bounds or isinstance(stmt, Assert | Print | While | Attach)
+
+
 def _remaining(region: Region, axis: int) -> Expr:
     return (Affine.of(region.buffer.shape[axis]) - Affine.of(region.origin[axis])).expr
 
@@ -94,9 +116,11 @@ class _Needs:
     def _along(self, region: Region, axis: int) -> Need:
         start = region.origin[axis]
         if region.buffer.space != "global":
-            return self._needs[region.buffer, axis] if start is build.ZERO else _EVERYTHING
+            return (
+                self._needs[region.buffer, axis] if start is build.ZERO and not region.buffer.strides else _EVERYTHING
+            )
         limit = _remaining(region, axis)
-        is_steady = not start.loads and not start.variables & self._varying and self._facts.is_exact(limit)
+        is_steady = not start.loads and not limit.variables & self._varying and self._facts.is_exact(limit)
         return frozenset({limit}) if is_steady else _EVERYTHING
 
     def _demand(self, region: Region, needs: Sequence[Need] = ()) -> None:
@@ -130,7 +154,7 @@ class _Needs:
         stores = [region for stmt in statements for region in stmt.writes if region.buffer.space != "var"]
         needs: dict[Expr, Need] = {}
         for var in loop.vars:
-            need = _EVERYTHING if any(isinstance(stmt, Assert) for stmt in statements) else frozenset()
+            need = _EVERYTHING if any(map(_must_see_real_values, statements)) else frozenset()
             needs[var] = need.union(*(self._iterations(store, var) for store in stores))
         for load in (region for stmt in statements for region in regions_read(stmt)):
             axes = tuple(axis for axis, index in enumerate(load.origin) if index in needs)

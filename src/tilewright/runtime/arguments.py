@@ -8,7 +8,7 @@ from typing import Any
 
 from tilewright.errors import ArgumentError
 from tilewright.ir import build
-from tilewright.ir.dtypes import BOOL
+from tilewright.ir.dtypes import BOOL, BY_NAME
 from tilewright.ir.expressions import Buffer, Const, Expr, Var
 from tilewright.ir.operators import Array
 from tilewright.runtime.arrays import Unusable, empty_like_kind, host_view
@@ -40,6 +40,11 @@ class BoundCall:
 
     def _scalar(self, param: Var, arg: Any) -> float:
         dtype = param.dtype
+        if param in self._signature.function.pointers and not isinstance(arg, Integral):
+            try:
+                return 0 if arg is None else int(host_view(arg).ctypes.data)
+            except Unusable as what:
+                raise self._error(param, "an address, or an array on the CPU", what) from None
         number = arg.item() if getattr(arg, "shape", None) == () and hasattr(arg, "item") else arg
         kind: Any = Real if dtype.is_float else Integral
         if not isinstance(number, kind):
@@ -60,7 +65,7 @@ class BoundCall:
             view = host_view(arg)
         except Unusable as what:
             raise self._error(param, f"a {param.dtype} NumPy array or PyTorch tensor on the CPU", what) from None
-        if view.dtype != param.dtype.numpy and not (param.dtype is BOOL and view.dtype.name in ("int8", "uint8")):
+        if view.dtype != param.dtype.numpy and view.dtype.name not in _stand_ins(param):
             raise self._error(param, f"dtype {param.dtype}", view.dtype)
         if view.ndim != len(param.shape):
             raise self._error(param, f"rank {len(param.shape)}, shape {self._show(param.shape)}", f"shape {view.shape}")
@@ -118,10 +123,18 @@ class BoundCall:
                 raise self._error(tensor, f"strides {self._show(wanted)}", got, "" if tensor.strides else remedy)
 
 
+def _stand_ins(tensor: Buffer) -> list[str]:
+    """Other dtypes whose bits a tensor may be given as."""
+    dtype = tensor.dtype
+    if dtype.is_float8:
+        return [name for name in BY_NAME if name.startswith(dtype.name[: len("float8_e4")])]
+    return ["int8", "uint8"] if dtype is BOOL or tensor.is_packed else []
+
+
 def allocate_outputs(signature: Signature, example: object, *shapes: tuple[int, ...]) -> list[Any]:
     """Uninitialised outputs of the same kind as `example`, the first tensor argument."""
     outputs = []
-    for tensor, shape in zip(signature.outputs, shapes, strict=True):
+    for tensor, shape in zip(signature.allocated, shapes, strict=True):
         try:
             outputs.append(empty_like_kind(example, shape, tensor.dtype))
         except (MemoryError, RuntimeError, ValueError) as error:
@@ -131,5 +144,6 @@ def allocate_outputs(signature: Signature, example: object, *shapes: tuple[int, 
 
 
 def first_tensor(signature: Signature, args: Sequence[object]) -> object:
-    tensors = (arg for param, arg in zip(signature.inputs, args, strict=True) if isinstance(param, Buffer))
-    return next((tensor for tensor in tensors if tensor is not None), None)
+    given = zip(signature.inputs, args, strict=True)
+    tensors = (arg for param, arg in given if isinstance(param, Buffer) or param in signature.function.pointers)
+    return next((tensor for tensor in tensors if tensor is not None and not isinstance(tensor, Integral)), None)

@@ -35,6 +35,7 @@ def host_view(thing: Any) -> Array:
 
 def _view_of_torch(tensor: Any) -> Array:
     torch, name = sys.modules["torch"], str(tensor.dtype).removeprefix("torch.")
+    name = "uint8" if name == "float4_e2m1fn_x2" else name
     if tensor.device.type != "cpu":
         raise Unusable(f"a tensor on the device {tensor.device}")
     if tensor.layout is not torch.strided or tensor.is_nested:

@@ -9,6 +9,9 @@ from functools import partial
 from typing import Any
 
 from tilewright.errors import DeviceError, KernelError
+from tilewright.ir.printer import format_line
+from tilewright.ir.statements import Attach, Function, Print
+from tilewright.ir.traversal import rewrite_launches, walk
 from tilewright.passes.pipeline import canonicalize
 from tilewright.runtime import launcher
 from tilewright.runtime.arguments import BoundCall, allocate_outputs, first_tensor
@@ -30,6 +33,22 @@ _new_function = ctypes.PYFUNCTYPE(ctypes.py_object, ADDRESS, ctypes.py_object, A
 )
 
 
+_Printer = ctypes.CFUNCTYPE(None, ctypes.c_int64, ADDRESS)
+
+
+def _print(statements: list[Print], number: int, frame: int) -> None:
+    stmt = statements[number]
+    kinds = ({"float": ctypes.c_double, "int": ctypes.c_int64}.get(v.dtype.kind, ctypes.c_uint64) for v in stmt.values)
+    print(format_line(stmt, [kind.from_address(frame + 8 * slot).value for slot, kind in enumerate(kinds)]))  # type: ignore[attr-defined]
+
+
+def _specialized(function: Function, variant: str) -> Function:
+    function = canonicalize(function)
+    if variant == "conservative":
+        return rewrite_launches(function, lambda launch: replace(launch, in_order=True))
+    return replace(function, disjoint=not any(isinstance(stmt, Attach) for stmt in walk(function.body)))
+
+
 class CpuExecutable(Executable):
     default_stage = "asm"
 
@@ -45,21 +64,23 @@ class CpuExecutable(Executable):
     def _add_variant(self, name: str) -> None:
         with LOCK:
             if name not in self._variants:
-                function = replace(canonicalize(self.signature.function), disjoint=name == "fast")
-                variant = self._variants[name] = CompiledVariant(function, self._isa)
+                variant = self._variants[name] = CompiledVariant(_specialized(self.signature.function, name), self._isa)
                 if self._isa.runs_here:
-                    setattr(self._entries, name, self._load(variant.code, abi.ENTRY))
+                    printer = _Printer(partial(_print, variant.prints))
+                    self._libraries.append(printer)
+                    imports = {abi.PRINT: ctypes.cast(printer, ADDRESS).value or 0}
+                    setattr(self._entries, name, self._load(variant.code, abi.ENTRY, imports))
 
-    def _load(self, code: Compilation, symbol: str) -> int:
-        imports = {**support().symbols, launcher.VARIANTS: ctypes.addressof(self._entries)}
-        library = link(code.object_code, imports, [symbol])
+    def _load(self, code: Compilation, symbol: str, imports: dict[str, int]) -> int:
+        library = link(code.object_code, support().symbols | imports, [symbol])
         self._libraries.append(library)
         return int(library[symbol])
 
     def _native_launcher(self) -> Any:
         support().learn_types()
         code = Compilation(launcher.launcher_module(self.signature), host_machine(), optimize=False)
-        method = _Method(b"launch", self._load(code, launcher.LAUNCHER), _METH_FASTCALL, None)
+        address = self._load(code, launcher.LAUNCHER, {launcher.VARIANTS: ctypes.addressof(self._entries)})
+        method = _Method(b"launch", address, _METH_FASTCALL, None)
         allocate = partial(allocate_outputs, self.signature)
         # The function holds `allocate`, and through it everything that its code points to.
         vars(allocate)["keeps_alive"] = (method, self._libraries, self._entries)

@@ -32,11 +32,12 @@ class Executable:
 
         signature, call = self.signature, BoundCall(self.signature, args)
         outputs = self._allocate(call, args)
-        run(signature.function, call.values | dict(zip(signature.outputs, map(host_view, outputs), strict=True)))
+        run(signature.function, call.values | dict(zip(signature.allocated, map(host_view, outputs), strict=True)))
+        del outputs[len(signature.outputs) :]
         return outputs[0] if len(outputs) == 1 else outputs
 
     def _allocate(self, call: BoundCall, args: Sequence[object]) -> list[Any]:
-        shapes = (tuple(call.value(extent) or 0 for extent in tensor.shape) for tensor in self.signature.outputs)
+        shapes = (tuple(call.value(extent) or 0 for extent in tensor.shape) for tensor in self.signature.allocated)
         return allocate_outputs(self.signature, first_tensor(self.signature, args), *shapes)
 
     def recover(self, status: int, args: Sequence[object]) -> Any:

@@ -139,7 +139,7 @@ class _Launcher:
                 self.decline(self.knows(stride) & has_elements & (size > 1) & step.ne(self.evaluate(stride)))
 
     def allocate_outputs(self, allocate: Val, example: Val) -> None:
-        code, outputs = self.code, self.signature.outputs
+        code, outputs = self.code, self.signature.allocated
         if not outputs:
             return self.outputs.set(code.call("PyList_New", [code.const(0, INT64)], POINTER))
         layout = code.string("O" + "".join(f"({'L' * len(tensor.shape)})" for tensor in outputs))
@@ -157,7 +157,7 @@ class _Launcher:
         is_hard = code.const(False, BOOL)
         for view in views.values():
             is_hard = is_hard | view["is_irregular"].ne(0)
-        for pair in combinations([tensor for tensor in views if tensor not in signature.outputs], 2):
+        for pair in combinations([tensor for tensor in views if tensor in signature.inputs], 2):
             if signature.written.intersection(pair):
                 first, second = (views[tensor] for tensor in pair)
                 is_hard = is_hard | ((first["start"] < second["end"]) & (second["start"] < first["end"]))
@@ -168,13 +168,13 @@ class _Launcher:
         self.decline(entry.eq(0))
         names = abi.entry_names(signature.function)
         frame = abi.write_frame(code, [self.values[n] if isinstance(n, Var) else self.views[n]["data"] for n in names])
-        status = code.call(entry, [frame, is_hard.to(INT64)], INT64)
+        status = code.call(entry, [frame], INT64)
         self.status.set(code.select(is_hard & (status > 0), status + CONSERVATIVE_STATUS, status))
         self.decline(status.ne(0))
 
     def return_outputs(self) -> None:
-        code, result = self.code, self.outputs.get()
-        if len(self.signature.outputs) == 1:
-            result = code.call("PySequence_GetItem", [result, code.const(0, INT64)], POINTER)
-            code.call("Py_DecRef", [self.outputs.get()])
+        code, count = self.code, len(self.signature.outputs)
+        bounds = [code.const(0, INT64)] if count == 1 else [code.const(0, INT64), code.const(count, INT64)]
+        result = code.call(f"PySequence_Get{'Item' if count == 1 else 'Slice'}", [self.outputs.get(), *bounds], POINTER)
+        code.call("Py_DecRef", [self.outputs.get()])
         code.ret(result)

@@ -54,9 +54,9 @@ def _whole(count: Val, highest: Val) -> Val:
 
 
 def _define_plan(module: Any) -> None:
-    code = Code(module, abi.PLAN, [INT64, FLOAT64, INT64], INT64, exported=True)
-    blocks, block_ns, serial = code.args
-    most = code.select(serial.ne(0), 1, blocks.min(_pool(code)["threads"]))
+    code = Code(module, abi.PLAN, [INT64, FLOAT64], INT64, exported=True)
+    blocks, block_ns = code.args
+    most = blocks.min(_pool(code)["threads"])
     code.finish(_whole(blocks.to(FLOAT64) * block_ns / _NS_PER_WORKER, most))
 
 

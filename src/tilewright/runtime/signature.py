@@ -50,6 +50,7 @@ class Signature:
         self.function = function
         self.out_idx = _output_positions(function, out_idx)
         self.outputs = [tensor for position in self.out_idx if isinstance(tensor := function.params[position], Buffer)]
+        self.allocated = [*self.outputs, *function.scratch]
         self.inputs = [param for param in function.params if param not in self.outputs]
         self.written = buffers_written(function.body)
         self.touched = self.written | buffers_read(function.body)
@@ -57,7 +58,7 @@ class Signature:
         self.solutions = self._solve(sorted(tensors, key=lambda tensor: tensor not in self.touched))
 
         needed = used_variables(function.body)
-        needed.update(*(entry.expected.variables for t in (*self.touched, *self.outputs) for entry in entries(t)))
+        needed.update(*(entry.expected.variables for t in (*self.touched, *self.allocated) for entry in entries(t)))
         for solution in reversed(self.solutions):
             if solution.size in needed:
                 needed |= solution.rest.variables

@@ -8,7 +8,7 @@ from __future__ import annotations
 import ctypes
 from typing import Any
 
-from tilewright.ir.dtypes import BFLOAT16, BOOL, BY_NAME, INT32, INT64, UINT32, DType
+from tilewright.ir.dtypes import BOOL, BY_NAME, INT32, INT64, UINT32, DType
 from tilewright.runtime.records import ADDRESS, WORD, Record, structure
 from tilewright.targets.llvm.builder import POINTER, Code, Val
 
@@ -37,11 +37,13 @@ _DLTensor = structure(
 )  # fmt: skip
 
 _NUMPY_WRITEABLE, _DLPACK_CPU = 0x400, 1
+_DLPACK_KINDS = {"int": 0, "uint": 1, "float": 2, "bfloat16": 4, "bool": 6}
+_DLPACK_KINDS |= {"float8_e4m3fn": 10, "float8_e4m3fnuz": 11, "float8_e5m2": 12, "float8_e5m2fnuz": 13}
 
 
 def dlpack_code(dtype: DType) -> int:
     """DLPack's kind, width and lane count (one), as they lie in memory."""
-    kind = 4 if dtype is BFLOAT16 else {"int": 0, "uint": 1, "float": 2, "bool": 6}[dtype.kind]
+    kind = _DLPACK_KINDS.get(dtype.name) or _DLPACK_KINDS[dtype.kind]
     return kind | dtype.bits << 8 | 1 << 16
 
 

@@ -1,9 +1,10 @@
 """What a compiled kernel and the runtime agree on.
 
-A kernel's object exports one function, and imports two:
+A kernel's object exports one function, and imports three:
 
-    i64 entry(ptr frame, i64 serial)
-    i64 plan(i64 blocks, double block_ns, i64 serial)       the number of workers to use
+    i64 entry(ptr frame)
+    void print(i64 statement, ptr frame)                    the values, widened to 64 bits
+    i64 plan(i64 blocks, double block_ns)                   the number of workers to use
     i64 run(ptr task, ptr frame, i64 blocks, double block_ns, i64 workers, i64 scratch_bytes)
 
 `run` calls `i64 task(ptr frame, ptr scratch, i64 first, i64 stop, i64 is_fresh)` for ranges of blocks, with `is_fresh`
@@ -19,14 +20,14 @@ from tilewright.ir.expressions import Buffer, Var
 from tilewright.ir.statements import Function
 from tilewright.targets.llvm.builder import POINTER, Code, Val
 
-ENTRY, PLAN, RUN = "tilewright_entry", "tilewright_plan", "tilewright_run"
+ENTRY, PRINT, PLAN, RUN = "tilewright_entry", "tilewright_print", "tilewright_plan", "tilewright_run"
 OUT_OF_MEMORY = -1
 
 Name = Buffer | Var
 
 
 def entry_names(function: Function) -> list[Name]:
-    return [*function.params, *function.sizes]
+    return [*function.params, *function.scratch, *function.sizes]
 
 
 def write_frame(code: Code, values: Sequence[Val]) -> Val:

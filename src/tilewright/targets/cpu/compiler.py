@@ -17,5 +17,5 @@ class CompiledVariant:
             function = rewrite(function)
         self.lowered = function
         emitted = KernelModule(function, isa, self.report)
-        self.assertions = emitted.assertions
+        self.assertions, self.prints = emitted.assertions, emitted.prints
         self.code = Compilation(emitted.module, isa.machine)

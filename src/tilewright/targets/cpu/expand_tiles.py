@@ -6,17 +6,33 @@ whole number of vectors on both axes.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from tilewright.ir import build
+from tilewright.ir.elementwise import as_loop, loop_over
 from tilewright.ir.expressions import Buffer, Expr, Load, Var
 from tilewright.ir.facts import Facts
 from tilewright.ir.operators import Op
 from tilewright.ir.simplify import simplify
-from tilewright.ir.statements import Alloc, Block, Copy, Fill, For, Function, If, Parallel, Reduce, Region, Stmt, Store
+from tilewright.ir.statements import (
+    Alloc,
+    Block,
+    Copy,
+    Fill,
+    For,
+    Function,
+    If,
+    Reduce,
+    Region,
+    Scan,
+    Stmt,
+    Store,
+)
 from tilewright.ir.traversal import rewrite_blocks
 from tilewright.targets.cpu.layout import contiguous_axis
+
+_Step = Callable[[Load, tuple[Expr, ...]], list[Stmt]]
 
 
 def expand_tiles(function: Function, lanes: int) -> Function:
@@ -26,30 +42,15 @@ def expand_tiles(function: Function, lanes: int) -> Function:
                 case Copy() if _transposes(stmt):
                     yield from _transposition(stmt, lanes, facts)
                 case Copy() | Fill():
-                    yield _elementwise(stmt)
+                    yield as_loop(stmt)
                 case Reduce() if contiguous_axis(stmt.source) != len(stmt.target.shape):
                     yield _reduction_across_rows(stmt)
+                case Scan():
+                    yield _scan(stmt)
                 case _:
                     yield stmt
 
     return replace(function, body=rewrite_blocks(function.body, Facts(), expand))
-
-
-def _position(region: Region) -> tuple[Var, ...]:
-    return tuple(Var(f"x{axis}") for axis in range(len(region.shape)))
-
-
-def _loop(position: tuple[Var, ...], body: list[Stmt], origin: Copy | Fill | Reduce) -> Stmt:
-    if not position:
-        return For(Var("once"), build.ONE, Block(body), location=origin.location)
-    return Parallel(position, origin.target.shape, Block(body), location=origin.location)
-
-
-def _elementwise(op: Copy | Fill) -> Stmt:
-    target, position = op.target, _position(op.target)
-    value = op.value if isinstance(op, Fill) else Load(op.source.buffer, op.source.indices(position))
-    store = Store(target.buffer, target.indices(position), build.cast(value, target.buffer.dtype), location=op.location)
-    return _loop(position, [store], op)
 
 
 def _transposes(copy: Copy) -> bool:
@@ -64,9 +65,9 @@ def _transposition(copy: Copy, lanes: int, facts: Facts) -> Iterator[Stmt]:
         assert axis is not None
         extent = core.source.shape[axis]
         whole = simplify(build.mul(build.floordiv(build.maximum(extent, 0), lanes), lanes), facts)
-        margins.append(_elementwise(_part(core, axis, whole, simplify(build.sub(extent, whole), facts))))
+        margins.append(as_loop(_part(core, axis, whole, simplify(build.sub(extent, whole), facts))))
         core = _part(core, axis, build.ZERO, whole)
-    yield If(in_range, Block([core, *margins]), Block([_elementwise(copy)]), location=copy.location)
+    yield If(in_range, Block([core, *margins]), Block([as_loop(copy)]), location=copy.location)
 
 
 def _part(copy: Copy, axis: int, start: Expr, extent: Expr) -> Copy:
@@ -79,17 +80,22 @@ def _part(copy: Copy, axis: int, start: Expr, extent: Expr) -> Copy:
 
 def combined(reduce: Reduce, total: Expr, value: Expr) -> Expr:
     """One step of a reduction. `total` is NaN only if a NaN has propagated into it."""
-    if reduce.op is Op.ADD:
-        return build.apply(Op.ADD, total, value)
+    if reduce.op not in (Op.MIN, Op.MAX):
+        return build.apply(reduce.op, total, value)
     wins = build.apply(Op.LT, *((total, value) if reduce.op is Op.MAX else (value, total)))
     if reduce.propagate_nan:
         wins = build.apply(Op.OR, wins, build.apply(Op.NE, value, value))
     return build.select(wins, value, total)
 
 
-def reduced_element(reduce: Reduce, position: tuple[Expr, ...]) -> Expr:
-    dtype = reduce.target.buffer.dtype
-    return build.cast(build.cast(Load(reduce.source.buffer, reduce.source.indices(position)), dtype), dtype.working)
+def starting_value(reduce: Reduce) -> Expr:
+    return build.reduction_identity(Op.ADD if reduce.absolute else reduce.op, reduce.target.buffer.dtype.working)
+
+
+def reduced_element(op: Reduce | Scan, position: tuple[Expr, ...]) -> Expr:
+    dtype = op.target.buffer.dtype
+    element = build.cast(build.cast(Load(op.source.buffer, op.source.indices(position)), dtype), dtype.working)
+    return build.apply(Op.ABS, element) if isinstance(op, Reduce) and op.absolute else element
 
 
 def store_total(reduce: Reduce, position: tuple[Expr, ...], total: Expr) -> Store:
@@ -99,14 +105,33 @@ def store_total(reduce: Reduce, position: tuple[Expr, ...], total: Expr) -> Stor
     return Store(buffer, indices, build.cast(total, buffer.dtype), location=reduce.location)
 
 
+def _along_rows(op: Reduce | Scan, start: Expr, each: _Step, after: _Step) -> Stmt:
+    """For every row at once, run along it with a total."""
+    total, step = Load(Buffer("total", (), start.dtype, "var"), ()), Var("r")
+
+    def body(row: tuple[Var, ...]) -> list[Stmt]:
+        steps = For(step, op.source.shape[-1], Block(each(total, (*row, step))))
+        return [Alloc(total.buffer), Store(total.buffer, (), start), steps, *after(total, row)]
+
+    return loop_over(op.source.shape[:-1], body, op)
+
+
 def _reduction_across_rows(reduce: Reduce) -> Stmt:
-    position, step = _position(reduce.target), Var("r")
-    total = Load(Buffer("total", (), reduce.target.buffer.dtype.working, "var"), ())
-    update = Store(total.buffer, (), combined(reduce, total, reduced_element(reduce, (*position, step))))
-    body = [
-        Alloc(total.buffer),
-        Store(total.buffer, (), build.reduction_identity(reduce.op, total.dtype)),
-        For(step, reduce.source.shape[-1], Block([update])),
-        store_total(reduce, position, total),
-    ]
-    return _loop(position, body, reduce)
+    def each(total: Load, position: tuple[Expr, ...]) -> list[Stmt]:
+        return [Store(total.buffer, (), combined(reduce, total, reduced_element(reduce, position)))]
+
+    return _along_rows(reduce, starting_value(reduce), each, lambda total, row: [store_total(reduce, row, total)])
+
+
+def _scan(scan: Scan) -> Stmt:
+    target, dtype = scan.target, scan.target.buffer.dtype
+
+    def each(total: Load, position: tuple[Expr, ...]) -> list[Stmt]:
+        if scan.reverse:
+            position = (*position[:-1], build.sub(build.sub(target.shape[-1], 1), position[-1]))
+        return [
+            Store(total.buffer, (), build.apply(scan.op, total, reduced_element(scan, position))),
+            Store(target.buffer, target.indices(position), build.cast(total, dtype)),
+        ]
+
+    return _along_rows(scan, build.reduction_identity(scan.op, dtype.working), each, lambda *_: [])

@@ -48,6 +48,8 @@ class Scope:
     variables: dict[Buffer, Variable] = field(default_factory=dict)
     lanes: Lanes | None = None
     loop: Loop | None = None
+    is_concurrent: bool = True
+    """Whether other blocks may be running."""
     row: Var | None = None
     """The loop variable around the vector loop, where a `Parallel` has one."""
     known: dict[Expr, Val] = field(default_factory=dict)
@@ -64,7 +66,9 @@ class Scope:
         return self.nested(facts=self.facts.counting([(var, extent)]))
 
     def address(self, buffer: Buffer, indices: tuple[Expr, ...]) -> Val:
-        return self.addresses[buffer].offset(self(layout.element_offset(buffer, indices)), layout.storage_type(buffer))
+        return self.addresses[buffer.memory].offset(
+            self(layout.element_offset(buffer, indices)), layout.storage_type(buffer)
+        )
 
     def lanes_for(self, extent: Expr) -> int:
         """A full vector, or for a short loop the least power of two that covers it."""
@@ -131,7 +135,7 @@ class LaneEvaluator(Evaluator):
         return super().emit(expr)
 
     def _linear_comparison(self, op: Op, a: Expr, b: Expr) -> Val | None:
-        gap = build.sub(b, a)
+        gap = (Affine.of(b) - Affine.of(a)).expr
         step = self.lane_step(gap)
         if op not in (Op.LT, Op.LE) or step not in (1, -1) or not all(map(self.facts.is_exact, (a, b, gap))):
             return None
@@ -144,7 +148,7 @@ class LaneEvaluator(Evaluator):
         """An index as 32 bits, still on the same side of every lane number."""
         return index.max(-1024).min(1024).to(INT32)
 
-    def _in_range(self, buffer: Buffer, indices: tuple[Expr, ...]) -> Val | None:
+    def in_range(self, buffer: Buffer, indices: tuple[Expr, ...]) -> Val | None:
         """The checks that are not proved, or None if all are."""
         checks = []
         for index, size in zip(indices, buffer.shape, strict=True):
@@ -160,11 +164,11 @@ class LaneEvaluator(Evaluator):
                 checks.append(self(index).to(UINT64) < self(size).to(UINT64))
         return _conjunction(*checks)
 
-    def _place(self, buffer: Buffer, indices: tuple[Expr, ...]) -> tuple[Val, int]:
+    def place(self, buffer: Buffer, indices: tuple[Expr, ...]) -> tuple[Val, int]:
         """The address of an access, and how many lanes it spans."""
-        base, element = self.scope.addresses[buffer], layout.storage_type(buffer)
+        base, element = self.scope.addresses[buffer.memory], layout.storage_type(buffer)
         offset = layout.element_offset(buffer, indices)
-        if self.lanes is None or not self.varies(offset):
+        if self.lanes is None or not any(map(self.varies, indices)):
             return base.offset(self.first_lane(offset), element), 1
         if self._is_contiguous(buffer, indices):
             address = base.offset(self.first_lane(offset), element)
@@ -202,15 +206,15 @@ class LaneEvaluator(Evaluator):
                 return False
         return moving == [(1, build.ONE)]
 
-    def _mask(self, in_range: Val | None, lanes: int) -> Val | None:
+    def mask(self, in_range: Val | None, lanes: int) -> Val | None:
         return _conjunction(in_range, self.lanes.mask) if self.lanes and lanes > 1 else in_range
 
     def load(self, load: Load) -> Val:
         buffer, element = load.buffer, layout.storage_type(load.buffer)
         if buffer.space == "var":
             return self.scope.variables[buffer].get()
-        (address, lanes), in_range = self._place(buffer, load.indices), self._in_range(buffer, load.indices)
-        raw = masked.load(self.scope.isa, address, conversions.stored_type(element), lanes, self._mask(in_range, lanes))
+        (address, lanes), in_range = self.place(buffer, load.indices), self.in_range(buffer, load.indices)
+        raw = masked.load(self.scope.isa, address, conversions.stored_type(element), lanes, self.mask(in_range, lanes))
         value = conversions.from_stored(raw, element)
         if in_range is not None and buffer.safe_value:
             return self.code.select(in_range, value, self(buffer.safe_value))
@@ -220,13 +224,13 @@ class LaneEvaluator(Evaluator):
         if buffer.space == "var":
             variable, mask = self.scope.variables[buffer], self.lanes.mask if self.lanes else None
             return variable.set(value if mask is None else self.code.select(mask, value, variable.get()))
-        (address, lanes), element = self._place(buffer, indices), layout.storage_type(buffer)
+        (address, lanes), element = self.place(buffer, indices), layout.storage_type(buffer)
         if lanes < value.lanes:  # Every lane writes one place; of those that are on, the last wins.
             address, lanes = address.offset(self.code.const(0, INT32, value.lanes)), value.lanes
         if element is not buffer.dtype:
             value = conversions.convert(value, buffer.dtype, element)
         raw = conversions.to_stored(value, element).splat(lanes)
-        return masked.store(self.scope.isa, address, raw, self._mask(self._in_range(buffer, indices), lanes))
+        return masked.store(self.scope.isa, address, raw, self.mask(self.in_range(buffer, indices), lanes))
 
 
 def _conjunction(*conditions: Val | None) -> Val | None:

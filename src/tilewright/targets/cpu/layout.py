@@ -35,7 +35,7 @@ def panel_width(buffer: Buffer) -> int | None:
 
 
 def _padded_shape(tile: Buffer) -> tuple[Expr, ...]:
-    if len(tile.shape) < 2 or not isinstance(columns := tile.shape[-1], Const):
+    if tile.strides or len(tile.shape) < 2 or not isinstance(columns := tile.shape[-1], Const):
         return tile.shape
     if panel := panel_width(tile):
         return (*tile.shape[:-1], build.mul(build.ceildiv(columns, panel), panel))

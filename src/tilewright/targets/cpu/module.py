@@ -10,7 +10,7 @@ from tilewright.ir.dtypes import FLOAT64, INDEX
 from tilewright.ir.effects import buffers_read, buffers_written
 from tilewright.ir.expressions import Buffer, Var
 from tilewright.ir.facts import Facts
-from tilewright.ir.statements import Assert, Block, Function, Launch
+from tilewright.ir.statements import Assert, Block, Function, Launch, Print
 from tilewright.ir.traversal import allocated, bound_variables, used_variables
 from tilewright.passes.report import Report
 from tilewright.targets.cpu import abi
@@ -28,10 +28,11 @@ class KernelModule:
     def __init__(self, function: Function, isa: InstructionSet, report: Report) -> None:
         self.module: Any = new_module()
         self.assertions: list[Assert] = []
+        self.prints: list[Print] = []
         self._function, self._isa = function, isa
-        self._emitter = StatementEmitter(report, self.assertions, self._launch)
-        code = Code(self.module, abi.ENTRY, [POINTER, INDEX], INDEX, exported=True)
-        frame, self._serial = code.args
+        self._emitter = StatementEmitter(report, self.assertions, self.prints, self._launch)
+        code = Code(self.module, abi.ENTRY, [POINTER], INDEX, exported=True)
+        (frame,) = code.args
         names = abi.entry_names(function)
         self._emitter.block(function.body, self._scope(code, Facts(), names, abi.read_frame(frame, names)))
         code.finish(0)
@@ -51,7 +52,8 @@ class KernelModule:
         with code.when(rough_count >= _MAX_BLOCKS, likely=False):
             code.ret(len(self.assertions))
         cost = host(block_nanoseconds(launch, self._isa.lanes))
-        workers = host.values[launch.workers] = code.call(abi.PLAN, [blocks, cost, self._serial], INDEX)
+        workers = code.const(1, INDEX) if launch.in_order else code.call(abi.PLAN, [blocks, cost], INDEX)
+        host.values[launch.workers] = workers
 
         # Sizes may be needed for addressing even where no expression names them.
         free = {*used_variables([launch]), *self._function.sizes, *self._function.params} - bound_variables([launch])
@@ -73,22 +75,22 @@ class KernelModule:
         names, values = [*captured, *offsets], [*values, *(scratch.offset(offset) for offset in offsets.values())]
         if launch.setup:
             with code.when(is_fresh.ne(0)):
-                code.call(self._routine("setup", launch.setup, names, facts), values, INDEX)
-        block = self._routine("block", launch.body, [*names, *launch.vars], facts.counting(launch.counters))
+                code.call(self._routine("setup", launch.setup, names, facts, launch), values, INDEX)
+        block = self._routine("block", launch.body, [*names, *launch.vars], facts.counting(launch.counters), launch)
         with code.count(stop, first) as number:
             status = code.call(block, [*values, *_block_indices(launch, number, scope)], INDEX)
             with code.when(status.ne(0), likely=False):
                 code.ret(status)
         return code.finish(0)
 
-    def _routine(self, name: str, body: Block, names: list[abi.Name], facts: Facts) -> str:
+    def _routine(self, name: str, body: Block, names: list[abi.Name], facts: Facts, launch: Launch) -> str:
         """A function with a parameter for each name, which is the way to tell LLVM what cannot overlap."""
         types = [name.dtype.working if isinstance(name, Var) else POINTER for name in names]
         code = Code(self.module, self.module.get_unique_name(name), types, INDEX)
         for parameter, argument in zip(names, code.args, strict=True):
             if isinstance(parameter, Buffer) and (parameter.is_tile or self._function.disjoint):
                 argument.ref.add_attribute("noalias")
-        self._emitter.block(body, self._scope(code, facts, names, code.args))
+        self._emitter.block(body, self._scope(code, facts, names, code.args).nested(is_concurrent=not launch.in_order))
         return code.finish(0)
 
 

@@ -68,7 +68,9 @@ class _Packer:
         gemm = replace(gemm, b=self._packed(gemm, gemm.b, panel, statements))
         yield from statements
 
-        is_usable = _is_plain(gemm.a, compute) and gemm.dtype is compute and gemm.a.buffer is not gemm.c.buffer
+        is_usable = (
+            _is_plain(gemm.a, compute) and gemm.dtype is compute and gemm.a.buffer.memory is not gemm.c.buffer.memory
+        )
         in_place = gemm.a.in_range() if is_usable else build.FALSE
         if height > self.isa.cache_ways:  # Rows a multiple of a page apart would evict each other.
             row_bytes = build.mul(strides(gemm.a.buffer)[gemm.a.axes[0]], compute.bytes)
@@ -89,7 +91,8 @@ class _Packer:
         storage = compute_type(gemm.c.buffer.dtype)
         key = (operand, gemm.dtype, storage, panel)
         if key not in self.copies:
-            shape = tuple(build.index(max(1, self.facts.interval(extent)[1])) for extent in operand.shape)
+            depth = build.index(max(1, min(gemm.max_depth, self.facts.interval(gemm.a.shape[1])[1])))
+            shape = (depth, operand.shape[1]) if panel else (operand.shape[0], depth)
             tile = PackedTile(
                 f"{operand.buffer.name}_packed", shape, gemm.dtype, "shared", storage=storage, panel=panel
             )

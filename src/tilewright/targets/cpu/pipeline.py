@@ -10,6 +10,7 @@ from tilewright.ir.statements import Function
 from tilewright.passes.dead_code import remove_dead_code
 from tilewright.passes.fuse_loops import fuse_loops
 from tilewright.passes.keep_tiles import Budget, keep_tiles
+from tilewright.passes.lower_threads import lower_threads
 from tilewright.passes.merge_steps import merge_steps
 from tilewright.passes.read_in_place import read_in_place
 from tilewright.passes.report import Report
@@ -28,6 +29,7 @@ BUDGET = Budget(4 << 20, 4 << 20, lambda tile: static_value(tile_bytes(tile)) or
 
 def passes(isa: InstructionSet, report: Report) -> list[Callable[[Function], Function]]:
     return [
+        lower_threads,
         # Products first see through their tiles to the tensors, and then get tiles that suit this machine.
         partial(read_in_place, report=report),
         remove_dead_code,

@@ -5,10 +5,9 @@ from __future__ import annotations
 from contextlib import ExitStack
 from functools import reduce as fold
 
-from tilewright.ir import build
 from tilewright.ir.expressions import Var
 from tilewright.ir.statements import Reduce
-from tilewright.targets.cpu.expand_tiles import combined, reduced_element, store_total
+from tilewright.targets.cpu.expand_tiles import combined, reduced_element, starting_value, store_total
 from tilewright.targets.cpu.lanes import LaneEvaluator, Scope
 from tilewright.targets.llvm.builder import Val, Variable
 from tilewright.targets.llvm.expressions import Evaluator
@@ -28,7 +27,7 @@ def emit_reduce(reduce: Reduce, scope: Scope) -> None:
         for var, extent in zip(position, reduce.target.shape, strict=True):
             scope.values[var] = loops.enter_context(code.count(scope(extent)))
             scope = scope.counting(var, extent)
-        identity, lanes = scope(build.reduction_identity(reduce.op, dtype)), scope.lanes_for(length)
+        identity, lanes = scope(starting_value(reduce)), scope.lanes_for(length)
         chains = _CHAINS if scope.facts.interval(length)[1] >= 4 * _CHAINS * lanes else 1
         totals: list[Variable] = [code.variable(identity.splat(lanes)) for _ in range(chains)]
         for inner in scope.vectors(step, length):
@@ -40,10 +39,6 @@ def emit_reduce(reduce: Reduce, scope: Scope) -> None:
             oldest, *others = (running.get() for running in totals)
             for running, new in zip(totals, [*others, combine(oldest, element)], strict=True):
                 running.set(new)
-        vector = fold(combine, (running.get() for running in totals))
-        while vector.lanes > 2:
-            half = vector.lanes // 2
-            vector = combine(vector.shuffle(range(half)), vector.shuffle(range(half, 2 * half)))
-        scope.values[total] = combine(vector.lane(0), vector.lane(1))
+        scope.values[total] = fold(combine, (running.get() for running in totals)).fold(combine)
         store, evaluator = store_total(reduce, position, total), LaneEvaluator(scope)
         evaluator.store(store.buffer, store.indices, evaluator(store.value))

@@ -6,14 +6,18 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from tilewright.ir import statements as s
+from tilewright.ir.dtypes import INDEX
 from tilewright.ir.expressions import Expr, Var
 from tilewright.passes.report import Report
+from tilewright.targets.cpu import abi
+from tilewright.targets.cpu.atomics import emit_atomic
 from tilewright.targets.cpu.gemm import emit_gemm
 from tilewright.targets.cpu.lanes import LaneEvaluator, Scope
 from tilewright.targets.cpu.reduce import emit_reduce
 from tilewright.targets.cpu.transpose import emit_transpose
 from tilewright.targets.cpu.vectorize import lane_variable
-from tilewright.targets.llvm.builder import Val
+from tilewright.targets.llvm import conversions
+from tilewright.targets.llvm.builder import POINTER, Val
 
 
 @dataclass
@@ -22,6 +26,7 @@ class StatementEmitter:
 
     report: Report
     assertions: list[s.Assert]
+    prints: list[s.Print]
     emit_launch: Callable[[s.Launch, Scope], None]
 
     def block(self, block: s.Block, scope: Scope) -> None:
@@ -44,6 +49,16 @@ class StatementEmitter:
             case s.Store():
                 evaluator = LaneEvaluator(scope)
                 evaluator.store(stmt.buffer, stmt.indices, evaluator(stmt.value))
+            case s.Atomic():
+                emit_atomic(stmt, scope)
+            case s.Attach():
+                scope.addresses[stmt.buffer] = scope(stmt.address).to(POINTER)
+            case s.Print():
+                self.prints.append(stmt)
+                frame = abi.write_frame(code, [conversions.widest(scope(value)) for value in stmt.values])
+                code.call(abi.PRINT, [code.const(len(self.prints) - 1, INDEX), frame])
+            case s.Exit():
+                code.ret(0)
             case s.If():
                 self._branch(stmt, scope)
             case s.For():

@@ -6,7 +6,7 @@ from tilewright.ir import build
 from tilewright.ir.affine import Affine
 from tilewright.ir.effects import regions_read
 from tilewright.ir.expressions import Buffer, Var, static_value
-from tilewright.ir.statements import Alloc, Break, Continue, For, Let, Parallel, Region, While
+from tilewright.ir.statements import Alloc, Atomic, Attach, Break, Continue, For, Let, Parallel, Print, Region, While
 from tilewright.ir.traversal import walk
 from tilewright.targets.cpu.lanes import varies
 from tilewright.targets.cpu.layout import strides
@@ -41,10 +41,12 @@ def _runs_in_step(loop: Parallel, var: Var) -> bool:
         match stmt:
             case Let() if varies(stmt.value, var, varying):
                 varying.add(stmt.var)
-            case Alloc():
+            case Atomic(var=Var() as result):
+                varying.add(result)
+            case Alloc() if not isinstance(stmt, Attach):
                 varying.add(stmt.buffer)
             case For() if varies(stmt.extent, var, varying):
                 return False
-            case While() | Break() | Continue() | Parallel():
+            case While() | Break() | Continue() | Parallel() | Print() | Attach():
                 return False
     return True

@@ -142,15 +142,22 @@ class Val:
             return self.code.literal(f"splat ({self.ref.type} {self.ref.get_reference()})", self.dtype, lanes)
         return self.code.literal("poison", self.dtype, lanes).with_lane(0, self).shuffle([0] * lanes)
 
-    def lane(self, position: int) -> Val:
+    def lane(self, position: Val | int) -> Val:
         if self.lanes == 1:
             return self
-        return Val(self.code, self.code.builder.extract_element(self.ref, llvm_type(INT32)(position)), self.dtype)
+        return Val(self.code, self.code.builder.extract_element(self.ref, _lane_number(position)), self.dtype)
 
-    def with_lane(self, position: int, value: Val) -> Val:
+    def with_lane(self, position: Val | int, value: Val) -> Val:
         if self.lanes == 1:
             return value
-        return self.like(self.code.builder.insert_element(self.ref, value.ref, llvm_type(INT32)(position)))
+        return self.like(self.code.builder.insert_element(self.ref, value.ref, _lane_number(position)))
+
+    def fold(self, combine: Callable[[Val, Val], Val]) -> Val:
+        """All lanes combined, by halves."""
+        if self.lanes <= 2:
+            return self if self.lanes == 1 else combine(self.lane(0), self.lane(1))
+        half = self.lanes // 2
+        return combine(self.shuffle(range(half)), self.shuffle(range(half, self.lanes))).fold(combine)
 
     def shuffle(self, picks: Sequence[int], other: Val | None = None) -> Val:
         """The lanes `picks` of this vector followed by `other`."""
@@ -268,10 +275,11 @@ class Code:
     def atomic(self, operation: str, address: Val, value: Val) -> Val:
         return value.like(self.builder.atomic_rmw(operation, address.ref, value.ref, "seq_cst"))
 
-    def compare_and_swap(self, address: Val, expected: int, desired: int) -> Val:
-        """Whether a 64-bit word held `expected`, and so was changed."""
-        old, new = (self.const(word, INT64).ref for word in (expected, desired))
-        return Val(self, self.builder.extract_value(self.builder.cmpxchg(address.ref, old, new, "seq_cst"), 1), BOOL)
+    def compare_and_swap(self, address: Val, expected: Val | int, desired: Val | int) -> Val:
+        """Whether an integer, by default of 64 bits, held `expected` and so was changed."""
+        old, new = (word if isinstance(word, Val) else self.const(word, INT64) for word in (expected, desired))
+        outcome = self.builder.cmpxchg(address.ref, old.ref, new.ref, "seq_cst")
+        return Val(self, self.builder.extract_value(outcome, 1), BOOL)
 
     def address_of(self, name: str) -> Val:
         """The address of a function or variable; an unknown one is left for the linker."""
@@ -394,6 +402,10 @@ class _Callee:
 
     def get_reference(self) -> str:
         return self.reference
+
+
+def _lane_number(position: Val | int) -> Any:
+    return position.ref if isinstance(position, Val) else llvm_type(INT32)(position)
 
 
 def _mangled(value: Val) -> str:

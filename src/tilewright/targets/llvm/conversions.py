@@ -5,12 +5,15 @@ A float narrower than 32 bits lives in a register as the float32 of the same val
 
 from __future__ import annotations
 
-from tilewright.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, UINT8, UINT16, UINT32, DType
+from tilewright.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT8, UINT16, UINT32, DType
+from tilewright.targets.llvm import float8
 from tilewright.targets.llvm.builder import Val
 
 
 def stored_type(dtype: DType) -> DType:
-    return {BOOL: UINT8, FLOAT16: UINT16, BFLOAT16: UINT16}.get(dtype, dtype)
+    if dtype is BOOL or dtype.is_float8:
+        return UINT8
+    return dtype if dtype.working is dtype else UINT16
 
 
 def from_stored(raw: Val, dtype: DType) -> Val:
@@ -18,6 +21,8 @@ def from_stored(raw: Val, dtype: DType) -> Val:
         return raw.bits_as(FLOAT16).to(FLOAT32)
     if dtype is BFLOAT16:
         return (raw.to(UINT32) << 16).bits_as(FLOAT32)
+    if dtype.is_float8:
+        return float8.decode(raw, dtype)
     return raw.ne(0) if dtype is BOOL else raw
 
 
@@ -27,7 +32,7 @@ def to_stored(value: Val, dtype: DType) -> Val:
         return value.to(FLOAT16).bits_as(UINT16)
     if dtype is BFLOAT16:
         return (value.bits_as(UINT32) >> 16).to(UINT16)
-    return value.to(stored_type(dtype))
+    return float8.encode(value, dtype) if dtype.is_float8 else value.to(stored_type(dtype))
 
 
 def rounded(value: Val, dtype: DType) -> Val:
@@ -39,7 +44,7 @@ def rounded(value: Val, dtype: DType) -> Val:
         nearest_even = bits + 0x7FFF + ((bits >> 16) & 1)
         # The carry would turn some NaNs into infinity or zero.
         return (value.code.select(value.ne(value), bits | 0x400000, nearest_even) & 0xFFFF0000).bits_as(FLOAT32)
-    return value
+    return float8.rounded(value, dtype) if dtype.is_float8 else value
 
 
 def convert(value: Val, source: DType, target: DType) -> Val:
@@ -55,6 +60,10 @@ def convert(value: Val, source: DType, target: DType) -> Val:
     if target.working is not target and not target.working.holds(source):
         value = _round_to_odd_float32(value.to(FLOAT64))
     return rounded(value.to(target.working), target)
+
+
+def widest(value: Val) -> Val:
+    return value.to(FLOAT64 if value.dtype.is_float else INT64)
 
 
 def _saturated(value: Val, target: DType) -> Val:

@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable, Mapping
 from functools import partial
 
-from tilewright.ir.dtypes import DType
+from tilewright.ir.dtypes import BOOL, DType
 from tilewright.ir.expressions import Apply, Cast, Const, Expr, Load, Reinterpret, Select, Var
 from tilewright.ir.operators import APPROXIMATE, COMPARISONS, Op
 from tilewright.targets.llvm import conversions, math
@@ -40,6 +40,10 @@ def _extreme(wins: Callable[[Val, Val], Val], a: Val, b: Val) -> Val:
     return a.code.select(b.ne(b), a, chosen) if a.dtype.is_float else chosen
 
 
+def _magnitude(integer: Val) -> Val:
+    return integer.max(-integer) if integer.dtype.kind == "int" else integer
+
+
 def _intrinsic(name: str) -> Callable[[Val], Val]:
     return lambda value: value.code.elementwise(name, value)
 
@@ -66,12 +70,15 @@ _OPERATORS: dict[Op, Callable[..., Val]] = {
     Op.NE: Val.ne,
     Op.NEG: operator.neg,
     Op.NOT: operator.invert,
-    Op.ABS: lambda value: value.code.elementwise("fabs", value) if value.dtype.is_float else value.max(-value),
+    Op.ABS: lambda value: value.code.elementwise("fabs", value) if value.dtype.is_float else _magnitude(value),
     Op.FLOOR: _intrinsic("floor"),
     Op.CEIL: _intrinsic("ceil"),
     Op.TRUNC: _intrinsic("trunc"),
     Op.RINT: _intrinsic("roundeven"),
     Op.SQRT: _intrinsic("sqrt"),
+    Op.POPCOUNT: _intrinsic("ctpop"),
+    Op.CLZ: lambda a: a.code.intrinsic("ctlz", [a, a.code.const(0, BOOL)], a.dtype, a.lanes, overloads=[a]),
+    Op.COPYSIGN: lambda a, b: a.code.elementwise("copysign", a, b),
     **{op: partial(math.approximate, op) for op in APPROXIMATE},
 }
 _NEVER_ROUND = {*COMPARISONS, Op.MIN, Op.MAX, Op.NEG, Op.ABS, Op.FLOOR, Op.CEIL, Op.TRUNC, Op.RINT}

@@ -106,7 +106,7 @@ _FLOAT32 = {Op.EXP: exp, Op.EXP2: exp2, Op.LOG: log, Op.LOG2: log2, Op.TANH: tan
 
 
 def approximate(op: Op, *args: Val) -> Val:
-    """Float64, and `pow`, go to the C library one lane at a time."""
+    """Float64, and the functions that have no polynomial here, go to the C library one lane at a time."""
     code, result = args[0].code, args[0]
     if result.dtype is FLOAT32 and op in _FLOAT32:
         return _FLOAT32[op](*args)

@@ -1,0 +1,137 @@
+"""Types that share a machine word: 4-bit values, two to a byte, and pairs of floats. The IR sees only the integers.
+
+A 4-bit element reads as an int8 or, for float4, a float16. The even one of a byte's two is in its low bits.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from tilewright.errors import CompileError
+from tilewright.frontend.buffers import WholeBuffer
+from tilewright.frontend.dtypes import dtype
+from tilewright.frontend.tracer import tracer
+from tilewright.frontend.values import Value, as_value, binary, convert, select
+from tilewright.ir import build
+from tilewright.ir.affine import Affine
+from tilewright.ir.dtypes import BOOL, BY_NAME, FLOAT16, FLOAT32, INT8, INT32, UINT8, UINT16
+from tilewright.ir.expressions import Buffer, Expr, Load, Space
+from tilewright.ir.operators import Op
+from tilewright.ir.printer import format_shape
+from tilewright.ir.statements import Atomic, Region
+
+_FLOAT4_MIDPOINTS = (0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0)  # Between 0, 0.5, 1, 1.5, 2, 3, 4 and 6.
+
+
+def new_buffer(
+    name: str, shape: tuple[Expr, ...], kind: dtype, space: Space, strides: tuple[Expr, ...] | None = None
+) -> WholeBuffer:
+    if kind.bits > 4:
+        return WholeBuffer(Buffer(name, shape, kind.storage, space, strides), kind)
+    if strides or not shape or Affine.of(shape[-1]).divisor % 2:
+        raise CompileError(f"a {kind} buffer is contiguous, with an even last axis; {format_shape(shape)} is not")
+    pairs = Affine.of(shape[-1]).split(2)[0].expr
+    return _Nibbles(Buffer(name, (*shape[:-1], pairs), UINT8, space, is_packed=True), kind, shape)
+
+
+class _Nibbles(WholeBuffer):
+    def __init__(self, buffer: Buffer, kind: dtype, shape: tuple[Expr, ...]) -> None:
+        super().__init__(buffer, kind)
+        self.region = Region(buffer, self.region.origin, self.region.axes, shape)
+
+    @staticmethod
+    def _locate(indices: tuple[Expr, ...]) -> tuple[tuple[Expr, ...], Value]:
+        """An element's byte, and its shift in that byte."""
+        shift = build.mul(build.floormod(indices[-1], 2), 4)
+        return (*indices[:-1], build.floordiv(indices[-1], 2)), convert(Value(shift), UINT8)
+
+    def load(self, indices: tuple[Expr, ...]) -> Expr:
+        byte, shift = self._locate(indices)
+        return _decoded(Value(Load(self.buffer, byte)) >> shift & 15, self.dtype).expr
+
+    def store(self, indices: tuple[Expr, ...], value: object) -> None:
+        byte, shift = self._locate(tracer().freeze(*indices))
+        (code,) = tracer().freeze((_encoded(value, self.dtype) << shift).expr)
+        # Another iteration, or another block, may be writing the byte's other half.
+        tracer().emit(Atomic(Op.AND, self.buffer, byte, (~(convert(15, UINT8) << shift)).expr))
+        tracer().emit(Atomic(Op.OR, self.buffer, byte, code))
+
+
+def _decoded(code: Value, kind: dtype) -> Value:
+    if kind == "float4_e2m1fn":  # Its bits, put at the bottom of a float16's exponent, mean 2⁻¹⁴ of its value.
+        bits = convert(code, UINT16)
+        return binary(Op.MUL, Value(build.reinterpret(((bits & 8) << 12 | (bits & 7) << 9).expr, FLOAT16)), 2**14)
+    return binary(Op.SHR, convert(code << 4, INT8), 4) if kind == "int4" else convert(code, INT8)
+
+
+def _encoded(value: object, kind: dtype) -> Value:
+    if kind != "float4_e2m1fn":
+        return convert(convert(value, INT32) & 15, UINT8)
+    number = convert(value, FLOAT32)
+    code = select((Value(build.reinterpret(number.expr, INT32)) < 0).expr, 8, 0)
+    for position, midpoint in enumerate(_FLOAT4_MIDPOINTS):  # A tie goes to the even code.
+        code = code + (abs(number) >= midpoint if position % 2 else abs(number) > midpoint)
+    return convert(code, UINT8)
+
+
+class Pair(Value):
+    """Two floats in one integer, the first in its low half."""
+
+    def __init__(self, expr: Expr, kind: dtype) -> None:
+        super().__init__(expr)
+        self._kind = kind
+
+    @property
+    def dtype(self) -> dtype:
+        return self._kind
+
+
+def _is_pair(thing: object) -> bool:
+    return isinstance(thing, Value) and thing.dtype.endswith("x2")
+
+
+def halves(thing: object) -> tuple[Value, Value]:
+    if not (isinstance(thing, Value) and _is_pair(thing)):
+        return as_value(thing), as_value(thing)
+    half, word = BY_NAME[thing.dtype.removesuffix("x2")], Value(thing.expr)
+    low, high = (convert(part, BY_NAME[f"uint{half.bits}"]).expr for part in (word, word >> half.bits))
+    return Value(build.reinterpret(low, half)), Value(build.reinterpret(high, half))
+
+
+def _joined(parts: tuple[object, object], kind: dtype) -> Pair:
+    half = BY_NAME[kind.removesuffix("x2")]
+    low, high = (
+        convert(Value(build.reinterpret(convert(part, half).expr, BY_NAME[f"uint{half.bits}"])), kind.storage)
+        for part in parts
+    )
+    return Pair(binary(Op.OR, low, high << half.bits).expr, kind)
+
+
+def on_both_halves(function: Callable[..., Any], *operands: object) -> Pair:
+    kind = next((as_value(operand).dtype for operand in operands if _is_pair(operand)), None)
+    if kind is None:
+        raise CompileError("two-lane math takes float16x2, bfloat16x2 or float32x2", "Use T.reinterpret or T.view.")
+    low, high = (function(*parts) for parts in zip(*map(halves, operands), strict=True))
+    return _joined((low, high), kind)
+
+
+def cast(value: object, kind: dtype) -> Value:
+    """A conversion that the program asks for."""
+    if kind.bits == 4:
+        return _decoded(_encoded(value, kind), kind)
+    if kind.is_packed:
+        return _joined(halves(value), kind)
+    if _is_pair(value):
+        raise CompileError(
+            f"a {as_value(value).dtype} is two values, and cannot become one {kind}", "Use T.reinterpret."
+        )
+    return convert(value, kind.storage)
+
+
+def reinterpreted(value: Value, kind: dtype) -> Value:
+    source, target = value.expr.dtype, kind.storage
+    if source.bits != kind.bits or (BOOL in (source, target) and source is not target):
+        raise CompileError(f"T.reinterpret needs numeric types of one width, not {value.dtype} and {kind}")
+    bits = build.reinterpret(value.expr, target)
+    return Pair(bits, kind) if kind.is_packed else Value(bits)

@@ -1,0 +1,101 @@
+"""Settles, once a launch is traced, which of its work is the block's and which each thread's.
+
+Afterwards no `Parallel` or tile operation uses anything that differs by thread, and every local array does differ.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from tilewright.errors import CompileError
+from tilewright.frontend.races import outer_variables, privatize_variables
+from tilewright.frontend.tracer import ThreadLayout, Tracer
+from tilewright.ir import build
+from tilewright.ir import statements as s
+from tilewright.ir.effects import buffers_written, regions_read
+from tilewright.ir.elementwise import as_loop, nest
+from tilewright.ir.expressions import Buffer, Expr, Var
+from tilewright.ir.traversal import allocated, blocks, map_blocks, rewrite_statements, substitute, walk
+from tilewright.ir.uniformity import Uniformity, uses_threads
+
+
+def resolve_threads(launch: s.Launch, trace: Tracer) -> s.Launch:
+    try:
+        launch = replace(launch, body=privatize_variables(launch.body))
+    except CompileError:  # A thread's part of the iterations means something only to code that knows of threads.
+        if not uses_threads(launch):
+            raise
+    if not uses_threads(launch) and not any(buffer.space == "local" for buffer in allocated(launch.body)):
+        return launch
+    while True:
+        resolver = _Resolver(launch, trace)
+        launch = replace(launch, body=s.Block(resolver.block(launch.body, None)))
+        if not resolver.changed:
+            break
+    shared = (b for b in allocated(launch.body) if b.space == "local" and b not in resolver.uniformity.varying)
+    return replace(launch, body=substitute(launch.body, {}, {b: replace(b, space="fragment") for b in shared}))
+
+
+class _Resolver:
+    def __init__(self, launch: s.Launch, trace: Tracer) -> None:
+        self.launch, self.trace, self.uniformity = launch, trace, Uniformity(launch)
+        self.changed = False
+
+    def block(self, block: s.Block, divergent: s.Stmt | None) -> Iterator[s.Stmt]:
+        for stmt in block:
+            if isinstance(stmt, s.Parallel) and self._needs_its_thread(stmt):
+                if divergent:
+                    raise CompileError(
+                        "this T.Parallel uses thread-local values, under a condition on the thread",
+                        "Write it as a serial loop over the thread's own elements.",
+                        stmt.location,
+                    )
+                self.changed = True
+                yield from (s.Barrier("block"), *self._dealt_out(stmt), s.Barrier("block"))
+            elif isinstance(stmt, s.TileOp) and self.uniformity.depends_on_thread(stmt):
+                if not isinstance(stmt, s.Copy | s.Fill):
+                    raise CompileError("the threads disagree about this tile operation's operands", "", stmt.location)
+                self.changed = True
+                yield as_loop(stmt, serial=True)
+            elif isinstance(stmt, s.Parallel) or not any(blocks(stmt)):
+                yield stmt
+            else:
+                enclosing = stmt if stmt in self.uniformity.divergent else divergent
+                yield map_blocks(stmt, lambda inner, enclosing=enclosing: self.block(inner, enclosing))  # type: ignore[misc]
+
+    def _needs_its_thread(self, loop: s.Parallel) -> bool:
+        exchanges = s.Shuffle | s.ThreadReduce | s.Barrier | s.Exit
+        return (
+            any(self.uniformity.depends_on_thread(stmt) or isinstance(stmt, exchanges) for stmt in walk([loop]))
+            or any(buffer.space == "local" for buffer in (*buffers_written([loop]), *allocated([loop])))
+            or bool(outer_variables(loop))
+        )
+
+    def _dealt_out(self, loop: s.Parallel) -> s.Block:
+        """The n-th iteration, row-major, goes to thread n modulo the thread count, unless a layout says otherwise."""
+        thread, location = self.launch.thread, loop.location
+        body = rewrite_statements(
+            loop.body, lambda stmt: nest(stmt.counters, stmt.body, location) if isinstance(stmt, s.Parallel) else [stmt]
+        )
+        if owner := self._layout(loop):
+            return nest(loop.counters, [s.If(owner(loop.vars, thread), body, location=location)], location)
+        turn, total = Var("turn"), build.product(loop.extents)
+        number = build.add(build.mul(turn, self.launch.threads), thread)
+        positions: dict[Expr, Expr] = {}
+        for var, extent, stride in zip(loop.vars, loop.extents, build.row_major_strides(loop.extents), strict=True):
+            position = build.floordiv(number, stride)
+            positions[var] = build.floormod(position, extent) if positions else position
+        is_real = build.all_of([build.less(number, total), *(build.less(0, extent) for extent in loop.extents)])
+        guarded = s.If(is_real, substitute(body, positions), location=location)
+        return nest([(turn, build.ceildiv(total, self.launch.threads))], [guarded], location)
+
+    def _layout(self, loop: s.Parallel) -> ThreadLayout | None:
+        """The loop's own layout, or that of an annotated fragment that it addresses directly."""
+        addressed: list[Buffer] = [
+            region.buffer
+            for stmt in walk(loop.body)
+            for region in (*stmt.writes, *regions_read(stmt))
+            if region.origin == loop.vars and region.buffer in self.trace.owners
+        ]
+        return self.trace.loop_owners.get(loop.vars[0]) or (self.trace.owners[addressed[0]] if addressed else None)

@@ -1,0 +1,134 @@
+"""Waits between blocks. No target promises that all blocks run at once, so each wait is made safe or refused."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from tilewright.errors import CompileError
+from tilewright.ir import build
+from tilewright.ir import statements as s
+from tilewright.ir.dtypes import INDEX
+from tilewright.ir.effects import buffers_read, buffers_written, regions_read
+from tilewright.ir.expressions import Buffer, Const, Load
+from tilewright.ir.traversal import (
+    allocated,
+    bound_variables,
+    rewrite_launches,
+    rewrite_statements,
+    used_variables,
+    walk,
+)
+
+MAX_SPINS = 2000
+
+
+def _is_grid_barrier(stmt: s.Stmt) -> bool:
+    return isinstance(stmt, s.Barrier) and stmt.among == "grid"
+
+
+def split_at_grid_barriers(function: s.Function) -> s.Function:
+    """A grid barrier ends one launch and starts the next; a loop around one moves to the host."""
+
+    def split(stmt: s.Stmt) -> Iterator[s.Stmt]:
+        if isinstance(stmt, s.Launch) and any(map(_is_grid_barrier, walk(stmt.body))):
+            yield from _phases(stmt, stmt.body, [])
+        else:
+            yield stmt
+
+    return replace(function, body=rewrite_statements(function.body, split))
+
+
+def _phases(launch: s.Launch, block: s.Block, earlier: list[s.Stmt]) -> Iterator[s.Stmt]:
+    """`earlier` are the statements of the phases before, to which this adds."""
+    current: list[s.Stmt] = []
+    barrier = next(filter(_is_grid_barrier, walk(block)))
+    for stmt in (*block, barrier):
+        if not any(map(_is_grid_barrier, walk([stmt]))):
+            current.append(stmt)
+            continue
+        if current:
+            yield _phase(launch, current, earlier, barrier)
+        earlier += current
+        current = []
+        if isinstance(stmt, s.For) and not stmt.extent.variables & bound_variables([launch]):
+            yield replace(stmt, body=s.Block(_phases(launch, stmt.body, [*earlier, *stmt.body])))
+            earlier += stmt.body
+        elif not _is_grid_barrier(stmt):
+            raise CompileError(
+                "T.sync_grid cannot be inside a branch, or a loop whose bounds come from the block", "", stmt.location
+            )
+
+
+def _phase(launch: s.Launch, statements: list[s.Stmt], earlier: list[s.Stmt], barrier: s.Stmt) -> s.Launch:
+    others = [stmt for stmt in earlier if stmt not in statements]
+    inherited = [
+        buffer for buffer in allocated(others) if buffer in buffers_read(statements) | buffers_written(statements)
+    ]
+    carried = [
+        buffer.name for buffer in inherited if buffer in buffers_written(earlier) and _is_read_first(buffer, statements)
+    ]
+    carried += [var.name for var in used_variables(statements) & {stmt.binds for stmt in others if stmt.binds}]
+    carried += ["T.thread_return"] * any(isinstance(stmt, s.Exit) for stmt in walk(others))
+    if carried:
+        raise CompileError(
+            f"T.sync_grid: a block's own state cannot be carried across it, and `{min(carried)}` would be",
+            "Store it in a tensor, such as a T.alloc_global, and read it again afterwards.",
+            barrier.location,
+        )
+    return replace(launch, body=s.Block([*map(s.Alloc, inherited), *statements]))
+
+
+def _is_read_first(buffer: Buffer, statements: list[s.Stmt]) -> bool:
+    """Unless a statement surely overwrites all of it beforehand."""
+    for stmt in walk(statements):
+        if any(region.buffer.memory is buffer for region in regions_read(stmt)):
+            return True
+        if any(region.buffer is buffer and _covers(region, statements) for region in stmt.writes):
+            return False
+    return False
+
+
+def _covers(region: s.Region, statements: list[s.Stmt]) -> bool:
+    counters = {var: extent for stmt in walk(statements) for var, extent in stmt.counters}
+    return region.is_whole or tuple(counters.get(index) for index in region.origin) == region.buffer.shape  # type: ignore[call-overload]
+
+
+def bound_waits(function: s.Function) -> s.Function:
+    """A launch with a spin-wait runs its blocks in order, one at a time, so the wait ends at once or never will."""
+
+    def bound(stmt: s.Stmt) -> Iterator[s.Stmt]:
+        if not (isinstance(stmt, s.While) and _is_wait(stmt)):
+            yield stmt
+            return
+        spins = Load(Buffer("spins", (), INDEX, "var"), ())
+        rule = "a spin-wait must be for an earlier block, since blocks that wait run one at a time"
+        count = s.Store(spins.buffer, (), build.add(spins, 1))
+        limit = s.Assert(build.at_most(spins, MAX_SPINS), rule, location=stmt.location)
+        yield from (s.Alloc(spins.buffer), s.Store(spins.buffer, (), build.ZERO))
+        yield replace(stmt, body=s.Block([count, limit, *stmt.body]))
+
+    def rule(launch: s.Launch) -> s.Launch:
+        if not any(isinstance(stmt, s.While) and _is_wait(stmt) for stmt in walk(launch.body)):
+            return launch
+        return replace(launch, body=rewrite_statements(launch.body, bound), in_order=True)
+
+    return rewrite_launches(function, rule)
+
+
+def _is_wait(loop: s.While) -> bool:
+    """Whether only a write from elsewhere can end the loop."""
+    polls = [stmt for stmt in walk(loop.body) if _is_poll(stmt)]
+    written = {region.buffer for stmt in walk(loop.body) if stmt not in polls for region in stmt.writes}
+    if polls:
+        return all(buffer.is_private for buffer in written)
+    # With plain loads: all that the loop stores is a copy of something that it never writes.
+    read = buffers_read([loop])
+    feeds_back = buffers_read(stmt for stmt in walk(loop.body) if isinstance(stmt, s.Let) or stmt.writes) & written
+    return not feeds_back and all(b.is_private for b in written) and any(not buffer.is_private for buffer in read)
+
+
+def _is_poll(stmt: s.Stmt) -> bool:
+    if not isinstance(stmt, s.Atomic) or stmt.var is None:
+        return False
+    return stmt.op == "load" or (stmt.op == "add" and isinstance(stmt.value, Const) and stmt.value.value == 0)

@@ -1,0 +1,161 @@
+"""The values and memory of a running kernel, and how expressions and accesses act on them.
+
+A value is a scalar, or an array with one lane for each `Parallel` iteration or each thread. `active` masks the lanes
+that control flow has reached. A float narrower than 32 bits is a float32 everywhere but in memory.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from tilewright.interpreter.checker import Checker, Taint, merged
+from tilewright.interpreter.memory import Elements, Memory, Place, Window, poisoned, within
+from tilewright.ir import build
+from tilewright.ir.effects import regions_read
+from tilewright.ir.expressions import Apply, Buffer, Cast, Const, Expr, Load, Reinterpret, Select, Var
+from tilewright.ir.operators import Array, convert, evaluate, reinterpret
+from tilewright.ir.printer import format_shape
+from tilewright.ir.statements import Function, Region
+from tilewright.ir.traversal import walk
+
+Tracked = tuple[Array, Taint]
+
+_MAX_CHECKED_ELEMENTS = 1 << 28
+
+
+class State:
+    def __init__(self, function: Function, arguments: Mapping[Buffer | Var, Array]) -> None:
+        self.checker = Checker()
+        self.active: Array = np.True_
+        self.thread: Array = np.int64(0)
+        self.scalars: dict[Buffer | Var, Tracked] = {}
+        self.memories: dict[Buffer, Memory] = {}
+        touched = {region.buffer for stmt in walk(function.body) for region in (*regions_read(stmt), *stmt.writes)}
+        self._blurred = {view.memory for view in touched if view.dtype.bits != view.memory.dtype.bits}
+        for name, value in arguments.items():
+            if isinstance(name, Var):
+                self.scalars[name] = name.dtype.working.numpy.type(value), None
+            elif value is not None:
+                self.attach(name, value)
+
+    # Memory
+
+    def attach(self, buffer: Buffer, array: Array) -> Memory:
+        is_checked = buffer not in self._blurred and not buffer.is_packed and array.size <= _MAX_CHECKED_ELEMENTS
+        self.memories[buffer] = Memory(array, is_checked)
+        return self.memories[buffer]
+
+    def allocate(self, buffer: Buffer) -> None:
+        if buffer.space == "var":
+            self.scalars[buffer] = buffer.dtype.working.numpy.type(0), None
+        else:
+            threads = (self.thread.size,) * (buffer.space == "local")
+            self.checker.allocated(self.attach(buffer, poisoned(threads + self.sizes(buffer.shape), buffer.dtype)))
+
+    def array(self, buffer: Buffer) -> Array:
+        array = self.memories[buffer.memory].array
+        if buffer.base is None:
+            return array
+        shape = self.sizes(buffer.shape)
+        return (
+            array.reshape(-1)
+            .view(np.uint8)[: math.prod(shape) * buffer.dtype.bytes]
+            .view(buffer.dtype.numpy)
+            .reshape(shape)
+        )
+
+    def elements(self, buffer: Buffer, indices: list[Tracked], lanes: Array, *, each_lane: bool) -> Elements:
+        """With `each_lane`, an element that all lanes share is listed once for each of them."""
+        array, positions = self.array(buffer), [position for position, _ in indices]
+        self.checker.require_sound(merged(*(taint for _, taint in indices)), lanes, f"indexes {buffer.name}")
+        positions = [self.thread] * (buffer.space == "local") + positions
+        if buffer.is_tile and (outside := lanes & ~within(array, positions)).any():
+            outside, *spread = np.broadcast_arrays(outside, *positions)
+            first = tuple(int(position[outside][0]) for position in spread[-len(indices) :])
+            raise self.checker.fault(f"index {first} is outside the {format_shape(buffer.shape)} tile {buffer.name}")
+        if each_lane and self.checker.lanes is not None:
+            lanes = np.broadcast_to(lanes, self.checker.lanes.shape)
+        elif not any(np.ndim(position) for position in positions):
+            lanes = lanes.any()
+        return Elements.at(array, positions, lanes)
+
+    def window(self, region: Region) -> Window:
+        return Window.at(self.array(region.buffer), self.integers(region.origin), region.axes, self.sizes(region.shape))
+
+    def read(self, buffer: Buffer, place: Place) -> Tracked:
+        array, memory = self.array(buffer), self.memories[buffer.memory]
+        self.checker.access("reads", buffer, memory, array.shape, place)
+        values = place.spread(array[place.key].astype(buffer.dtype.working.numpy), self.value(build.safe_value(buffer)))
+        return values, self.checker.taint_of(buffer, memory, array.shape, place)
+
+    def write(self, buffer: Buffer, place: Place, values: Array, taint: Taint) -> None:
+        array, memory, checker = self.array(buffer), self.memories[buffer.memory], self.checker
+        if isinstance(place, Elements) and not place.wanted.any():
+            return
+        new, bits = place.pick(values).astype(array.dtype), f"u{array.itemsize}"
+        checker.stored(buffer, memory, array.shape, place, taint)
+        changes = np.asarray(array[place.key]).view(bits) != new.view(bits)
+        checker.access("writes", buffer, memory, array.shape, place, changes)
+        array[place.key] = new if place.key else new[-1]
+        if isinstance(place, Elements) and memory.is_checked and place.key:
+            checker.check_one_value(buffer, array.shape, place, (array[place.key] != new) & (new == new))
+
+    # Expressions
+
+    def value(self, expr: Expr, use: str = "decides a branch or a loop") -> Array:
+        """A value that must be sound."""
+        value, taint = self.evaluate(expr)
+        self.checker.require_sound(taint, self.active, use)
+        return value
+
+    def integers(self, exprs: tuple[Expr, ...]) -> tuple[int, ...]:
+        return tuple(e.value if isinstance(e, Const) else int(self.value(e, "places or sizes a tile")) for e in exprs)
+
+    def sizes(self, exprs: tuple[Expr, ...]) -> tuple[int, ...]:
+        return tuple(max(size, 0) for size in self.integers(exprs))
+
+    def evaluate(self, expr: Expr, lanes: Array = None, known: dict[Expr, Tracked] | None = None) -> Tracked:
+        """An expression's value in `lanes`, by default the active ones."""
+        known = {} if known is None else known
+        if expr not in known:
+            known[expr] = self._compute(expr, self.active if lanes is None else lanes, known)
+        return known[expr]
+
+    def _compute(self, expr: Expr, lanes: Array, known: dict[Expr, Tracked]) -> Tracked:
+        if isinstance(expr, Select):
+            return self._select(expr, lanes, known)
+        operands = [self.evaluate(operand, lanes, known) for operand in expr.operands]
+        values, taint = [value for value, _ in operands], merged(*(taint for _, taint in operands))
+        match expr:
+            case Const():
+                return expr.dtype.working.numpy.type(expr.value), None
+            case Var():
+                return self.scalars[expr]
+            case Apply():
+                return evaluate(expr.op, expr.args[0].dtype, *values), taint
+            case Cast():
+                return convert(values[0], expr.value.dtype, expr.dtype), taint
+            case Reinterpret():
+                return reinterpret(values[0], expr.value.dtype, expr.dtype), taint
+        assert isinstance(expr, Load)
+        if expr.buffer.space == "var":
+            return self.scalars[expr.buffer]
+        if self.checker.watches_lanes(expr.buffer) and not any(np.ndim(value) for value in values):
+            self.read(expr.buffer, self.elements(expr.buffer, operands, lanes, each_lane=True))
+        return self.read(expr.buffer, self.elements(expr.buffer, operands, lanes, each_lane=False))
+
+    def _select(self, expr: Select, lanes: Array, known: dict[Expr, Tracked]) -> Tracked:
+        condition, taint = self.evaluate(expr.condition, lanes, known)
+        # A load gives nothing for the lanes that do not take its side, so only what loads nothing can be shared.
+        (first, first_taint), (second, second_taint) = (
+            self.evaluate(side, lanes & taken, dict(known) if side.loads else known)
+            for side, taken in ((expr.if_true, condition), (expr.if_false, ~condition))
+        )
+        if first_taint is not None or second_taint is not None:
+            taint = merged(
+                taint, np.where(condition, *(0 if side is None else side for side in (first_taint, second_taint)))
+            )
+        return np.where(condition, first, second), taint

@@ -1,0 +1,37 @@
+"""Copies and fills, written out as loops over their elements."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+
+from tilewright.ir import build
+from tilewright.ir.expressions import Expr, Load, Var
+from tilewright.ir.statements import Block, Copy, Fill, For, Parallel, Stmt, Store
+from tilewright.location import Location
+
+
+def nest(counters: Sequence[tuple[Var, Expr]], body: Iterable[Stmt], location: Location | None) -> Block:
+    """Serial loops, last counter fastest."""
+    block = Block(body)
+    for var, extent in reversed(counters):
+        block = Block([For(var, extent, block, location=location)])
+    return block
+
+
+def loop_over(
+    shape: tuple[Expr, ...], body: Callable[[tuple[Var, ...]], Iterable[Stmt]], origin: Stmt, *, serial: bool = False
+) -> Stmt:
+    position = tuple(Var(f"x{axis}") for axis in range(len(shape)))
+    if serial or not shape:
+        counters = list(zip(position, shape, strict=True)) or [(Var("once"), build.ONE)]
+        return nest(counters, body(position), origin.location)[0]
+    return Parallel(position, shape, Block(body(position)), location=origin.location)
+
+
+def as_loop(op: Copy | Fill, *, serial: bool = False) -> Stmt:
+    def body(position: tuple[Var, ...]) -> list[Stmt]:
+        value = op.value if isinstance(op, Fill) else Load(op.source.buffer, op.source.indices(position))
+        buffer = op.target.buffer
+        return [Store(buffer, op.target.indices(position), build.cast(value, buffer.dtype), location=op.location)]
+
+    return loop_over(op.target.shape, body, op, serial=serial)

@@ -1,0 +1,66 @@
+"""Which values and statements differ between the threads of a block."""
+
+from __future__ import annotations
+
+from tilewright.ir import statements as s
+from tilewright.ir.effects import regions_read
+from tilewright.ir.expressions import Buffer, Var
+from tilewright.ir.traversal import allocated, blocks, expressions, used_variables, walk
+
+
+def uses_threads(launch: s.Launch) -> bool:
+    """Whether anything in a launch can tell its threads apart, or count them."""
+
+    def counts_threads(block: s.Block) -> bool:
+        return any(
+            isinstance(stmt, s.Atomic | s.Shuffle | s.ThreadReduce) or any(map(counts_threads, blocks(stmt)))
+            for stmt in block
+            if not isinstance(stmt, s.Parallel)
+        )
+
+    return launch.thread in used_variables(launch.body) or counts_threads(launch.body)
+
+
+class Uniformity:
+    """`varying` are the names whose values may differ by thread.
+
+    `divergent` are the branches and loops that the threads may take differently.
+    """
+
+    def __init__(self, launch: s.Launch) -> None:
+        self.varying: set[Var | Buffer] = {launch.thread}
+        self.divergent: set[s.Stmt] = set()
+        known = None
+        while known != (known := (len(self.varying), len(self.divergent))):
+            self._visit(launch.body, None, False)
+
+    def depends_on_thread(self, stmt: s.Stmt) -> bool:
+        """Whether a statement itself, apart from its nested blocks, uses a varying name."""
+        touched = (region.buffer.memory for region in (*regions_read(stmt), *stmt.writes))
+        return not self.varying.isdisjoint([*touched, *(var for expr in expressions(stmt) for var in expr.variables)])
+
+    def _visit(self, block: s.Block, loop: s.Stmt | None, diverged: bool) -> None:
+        """`diverged` says that a divergent branch lies between the innermost loop and this block."""
+        for stmt in block:
+            if isinstance(stmt, s.Parallel):
+                continue
+            varies = self.depends_on_thread(stmt) or isinstance(stmt, s.Atomic | s.Shuffle | s.ThreadReduce)
+            if varies:
+                self.varying.update(region.buffer.memory for region in stmt.writes if region.buffer.is_private)
+                self.varying.update([stmt.binds] if stmt.binds else [])
+                self.varying.update([stmt.buffer] if isinstance(stmt, s.Attach) else [])
+            if isinstance(stmt, s.Break | s.Continue) and diverged and loop:
+                self._diverge(loop)
+            elif isinstance(stmt, s.If | s.For | s.While):
+                if varies:
+                    self._diverge(stmt)
+                for inner in blocks(stmt):
+                    self._visit(inner, *((loop, diverged or varies) if isinstance(stmt, s.If) else (stmt, False)))
+
+    def _diverge(self, construct: s.Stmt) -> None:
+        """Some threads skip its stores, unless the variable itself is made inside."""
+        if construct not in self.divergent:
+            self.divergent.add(construct)
+            inner = {buffer for buffer in allocated([construct]) if buffer.space == "var"}
+            written = {region.buffer.memory for stmt in walk([construct]) for region in stmt.writes}
+            self.varying |= {buffer for buffer in written - inner if buffer.is_private}

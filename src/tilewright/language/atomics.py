@@ -1,0 +1,130 @@
+"""Atomic accesses. Every one is sequentially consistent, which satisfies any `memory_order`."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+from tilewright.errors import CompileError
+from tilewright.frontend.buffers import Element, Slice, WholeBuffer
+from tilewright.frontend.loops import each_element
+from tilewright.frontend.operands import Operand, is_per_thread, paired, region, squeezed
+from tilewright.frontend.packed import halves
+from tilewright.frontend.tracer import tracer
+from tilewright.frontend.values import Value, convert, describe
+from tilewright.ir import build
+from tilewright.ir.dtypes import BOOL, INT32
+from tilewright.ir.expressions import Expr, Var
+from tilewright.ir.operators import Op
+from tilewright.ir.statements import Atomic
+
+_ORDERS = (None, "relaxed", "consume", "acquire", "release", "acq_rel", "seq_cst")
+
+
+def _one(
+    op: Op | Literal["load", "store"], whole: WholeBuffer, indices: tuple[Expr, ...], value: object, wanted: bool
+) -> Any:
+    buffer = whole.buffer
+    if buffer.space == "var" or whole.dtype.is_packed or (buffer.dtype is BOOL and isinstance(op, Op)):
+        raise CompileError(f"an atomic {op} cannot be made on {buffer.name}, a {buffer.space} {whole.dtype}")
+    indices, old = tracer().freeze(*indices), tracer().unnamed(Var("old", buffer.dtype)) if wanted else None
+    tracer().settle()
+    tracer().emit(Atomic(op, buffer, indices, convert(value, buffer.dtype).expr, old))
+    return old and Value(old)
+
+
+def _point(name: str, operand: object, memory_order: object = None) -> Element:
+    if memory_order not in _ORDERS:
+        raise CompileError(f"{name}: `memory_order` is one of {', '.join(filter(None, _ORDERS))}, not {memory_order!r}")
+    if not isinstance(operand, Element):
+        raise CompileError(f"{name} takes one element, as in `x[i]`, not {describe(operand)}")
+    return operand.place()
+
+
+def _update(op: Op, dst: Operand, value: object, memory_order: object, return_prev: bool) -> Any:
+    name, from_array = f"T.atomic_{op}", isinstance(value, WholeBuffer | Slice)
+    if return_prev or not (from_array or isinstance(dst, WholeBuffer | Slice)):
+        point = _point(name, dst, memory_order)
+        return _one(op, point.whole, point.indices, value, return_prev)
+    if isinstance(value, WholeBuffer | Slice | Element) and (
+        from_array or len(value.whole.shape) >= len(squeezed(region(name, dst)).shape) > 0
+    ):
+        source, target = paired(name, value, dst, target_rules=True)
+        with each_element(target.shape, serial=is_per_thread(value) or tracer().inside("parallel")) as position:
+            return _one(op, dst.whole, target.indices(position), Element(value.whole, source.indices(position)), False)
+    target = squeezed(region(name, dst))
+    with each_element(target.shape, serial=tracer().inside("parallel")) as position:
+        return _one(op, dst.whole, target.indices(position), value, False)
+
+
+def atomic_add(
+    dst: Operand,
+    value: object,
+    memory_order: str | None = None,
+    return_prev: bool = False,
+    use_tma: bool = False,
+    annotations: object = None,
+) -> Any:
+    """Add to an element, giving its old value if asked, or elementwise to a region.
+
+    Outside `T.Parallel`, every thread makes an update of one element.
+    """
+    return _update(Op.ADD, dst, value, memory_order, return_prev)
+
+
+def atomic_max(
+    dst: Operand, value: object, memory_order: str | None = None, return_prev: bool = False, annotations: object = None
+) -> Any:
+    """As `atomic_add`, with the maximum."""
+    return _update(Op.MAX, dst, value, memory_order, return_prev)
+
+
+def atomic_min(
+    dst: Operand, value: object, memory_order: str | None = None, return_prev: bool = False, annotations: object = None
+) -> Any:
+    """As `atomic_add`, with the minimum."""
+    return _update(Op.MIN, dst, value, memory_order, return_prev)
+
+
+def atomic_load(src: Element, memory_order: str = "seq_cst") -> Any:
+    point = _point("T.atomic_load", src, memory_order)
+    return _one("load", point.whole, point.indices, 0, True)
+
+
+def atomic_store(dst: Element, src: object, memory_order: str = "seq_cst") -> None:
+    point = _point("T.atomic_store", dst, memory_order)
+    _one("store", point.whole, point.indices, src, False)
+
+
+def _run_from(name: str, operand: object, length: int) -> list[Element]:
+    """Consecutive elements along the last axis, from a point or the start of a slice."""
+    start = region(name, operand)
+    assert isinstance(operand, Operand)
+    places = ((*start.origin[:-1], build.add(start.origin[-1], offset)) for offset in range(length))
+    return [Element(operand.whole, indices) for indices in places]
+
+
+def _add_several(length: int, dst: Operand, value: Any, return_prev: bool) -> Any:
+    name = f"T.atomic_addx{length}"
+    targets = [target.place() for target in _run_from(name, dst, length)]
+    is_pair = length == 2 and isinstance(value, Value) and value.dtype.is_packed
+    values = halves(value) if is_pair else _run_from(name, value, length)
+    olds = [_one(Op.ADD, to.whole, to.indices, part, return_prev) for to, part in zip(targets, values, strict=True)]
+    return olds if return_prev else None
+
+
+def atomic_addx2(dst: Operand, value: Any, return_prev: bool = False) -> Any:
+    """Add two consecutive elements, each atomically. The old values come as a list."""
+    return _add_several(2, dst, value, return_prev)
+
+
+def atomic_addx4(dst: Operand, value: Any, return_prev: bool = False) -> Any:
+    """Add four consecutive elements, each atomically. The old values come as a list."""
+    return _add_several(4, dst, value, return_prev)
+
+
+def dp4a(A: Operand, B: Operand, C: Operand) -> None:
+    """Add the dot product of four consecutive pairs of 8-bit integers to the element `C`."""
+    pairs = zip(_run_from("T.dp4a", A, 4), _run_from("T.dp4a", B, 4), strict=True)
+    (total,) = _run_from("T.dp4a", C, 1) if C.whole.shape else (C,)
+    assert isinstance(total, Element)
+    total.store(sum((convert(a, INT32) * convert(b, INT32) for a, b in pairs), total))

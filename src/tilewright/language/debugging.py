@@ -1,0 +1,31 @@
+"""Printing and checking from inside a kernel."""
+
+from __future__ import annotations
+
+from tilewright.frontend.buffers import Element, Slice, WholeBuffer
+from tilewright.frontend.loops import each_element
+from tilewright.frontend.tracer import tracer
+from tilewright.frontend.values import as_condition, as_value
+from tilewright.ir.statements import Assert, Print
+
+
+def device_assert(condition: object, msg: str = "", no_stack_info: bool = False) -> None:
+    """End the launch with a `KernelError` unless the condition holds."""
+    tracer().settle()
+    tracer().emit(Assert(as_condition(condition), msg or "T.device_assert"))
+
+
+def print(obj: object = None, msg: str = "", warp_group_id: int = 0, warp_id: int = 0) -> None:
+    """Print a scalar, or each element of a buffer. What is the same for all of a block's threads is printed once."""
+    words = [text for text in (msg, obj) if isinstance(text, str) and text]
+    label = " ".join(words).replace("{", "{{").replace("}", "}}")
+    if obj is None or isinstance(obj, str):
+        return tracer().emit(Print(label, ()))
+    prefix = f"{label}: " if label else ""
+    if not isinstance(obj, WholeBuffer | Slice):
+        tracer().settle()
+        return tracer().emit(Print(prefix + "{}", (as_value(obj).expr,)))
+    with each_element(obj.region.shape, serial=True) as position:
+        indices = obj.region.indices(position)
+        text = f"{prefix}{obj.name}[{', '.join('{}' for _ in indices)}] = {{}}"
+        return tracer().emit(Print(text, (*indices, Element(obj.whole, indices).place().expr)))

@@ -1,0 +1,189 @@
+"""Reductions, scans and reducers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from tilewright.errors import CompileError
+from tilewright.frontend.buffers import Element, WholeBuffer
+from tilewright.frontend.loops import each_element
+from tilewright.frontend.operands import Operand, all_axes, is_per_thread, region, squeezed, tile_region
+from tilewright.frontend.tracer import tracer
+from tilewright.frontend.values import Value, as_condition, as_static_int, binary, convert, describe
+from tilewright.ir import build
+from tilewright.ir.dtypes import BOOL
+from tilewright.ir.operators import Op
+from tilewright.ir.printer import format_shape
+from tilewright.ir.statements import Reduce, Region, Scan
+from tilewright.language.memory import alloc_fragment, alloc_var
+from tilewright.language.tiles import copy, fill
+
+_OPS = {"sum": Op.ADD, "max": Op.MAX, "min": Op.MIN, "bitand": Op.AND, "bitor": Op.OR, "bitxor": Op.XOR}
+_BITWISE = (Op.AND, Op.OR, Op.XOR)
+
+
+def _operator(name: str, kind: object, allowed: list[str]) -> Op:
+    if not isinstance(kind, str) or kind not in allowed:
+        raise CompileError(f"{name}: {kind!r} is not one of {', '.join(allowed)}")
+    return _OPS[kind.removeprefix("abs")]
+
+
+def _axis_last(name: str, box: Region, dim: object) -> Region:
+    """A region with one axis moved to the end, and the others dropped if their extent is 1."""
+    box, axis = all_axes(box), as_static_int(dim, f"{name}'s `dim`")
+    rank = len(box.shape)
+    if not -rank <= axis < rank:
+        raise CompileError(f"{name}: {box.buffer.name} has {rank} axes, so `dim` cannot be {axis}")
+    rows = squeezed(box.permuted([other for other in range(rank) if other != axis % rank]))
+    return replace(box, axes=(*rows.axes, box.axes[axis]), shape=(*rows.shape, box.shape[axis]))
+
+
+def reduce(
+    buffer: Operand,
+    out: Operand,
+    reduce_type: str,
+    dim: int,
+    clear: bool,
+    batch: int = 1,
+    nan_propagate: bool = False,
+    annotations: object = None,
+) -> None:
+    """Combine along an axis into `out`, or onto its old value if `clear` is false.
+
+    `reduce_type` is sum, max, min, abssum, absmax, bitand, bitor or bitxor. A maximum or minimum passes over a NaN
+    unless `nan_propagate` is set.
+    """
+    name, op = f"T.reduce_{reduce_type}", _operator("T.reduce", reduce_type, [*_OPS, "abssum", "absmax"])
+    given, result = tile_region(name, buffer), tile_region(name, out)
+    source, target, dtype = _axis_last(name, given, dim), squeezed(result), result.buffer.dtype
+    if source.shape[:-1] != target.shape:
+        raise CompileError(
+            f"{name}: {given.buffer.name} is {format_shape(given.extents)}, "
+            f"but {result.buffer.name} is {format_shape(result.extents)}",
+            f"Give the result the input's shape with axis {source.axes[-1]} removed or set to 1.",
+        )
+    if (dtype.is_float and op in _BITWISE) or (dtype is BOOL and op is Op.ADD) or buffer.whole.dtype.is_packed:
+        raise CompileError(f"{name} cannot reduce {buffer.whole.dtype} into {dtype}")
+    op = {Op.MAX: Op.OR, Op.MIN: Op.AND}.get(op, op) if dtype is BOOL else op
+    reduction = Reduce(op, source, target, bool(clear), bool(nan_propagate), reduce_type.startswith("abs"))
+    if is_per_thread(buffer, out):
+        _reduce_in_thread(reduction, buffer.whole, out.whole)
+    else:
+        tracer().emit(reduction)
+
+
+def _reduce_in_thread(reduction: Reduce, source: WholeBuffer, target: WholeBuffer) -> None:
+    dtype, op = target.buffer.dtype, reduction.op
+    with each_element(reduction.target.shape, serial=True) as row:
+        total = alloc_var(dtype, Value(build.reduction_identity(Op.ADD if reduction.absolute else op, dtype)))
+        if not reduction.clear:
+            total.store(binary(op, total, Element(target, reduction.target.indices(row))))
+        with each_element(reduction.source.shape[-1:], serial=True) as step:
+            element = convert(Element(source, reduction.source.indices((*row, *step))), dtype)
+            total.store(binary(op, total, abs(element) if reduction.absolute else element))
+        target.store(reduction.target.indices(row), total.current())
+
+
+def _plain(kind: str) -> Callable[..., None]:
+    def function(
+        buffer: Operand, out: Operand, dim: int = -1, clear: bool = True, batch: int = 1, annotations: object = None
+    ) -> None:
+        """`T.reduce` with this operator."""
+        reduce(buffer, out, kind, dim, clear)
+
+    return function
+
+
+def _extreme(kind: str) -> Callable[..., None]:
+    def function(
+        buffer: Operand,
+        out: Operand,
+        dim: int = -1,
+        clear: bool = True,
+        batch: int = 1,
+        nan_propagate: bool = False,
+        annotations: object = None,
+    ) -> None:
+        """`T.reduce` with this operator."""
+        reduce(buffer, out, kind, dim, clear, nan_propagate=nan_propagate)
+
+    return function
+
+
+reduce_sum, reduce_bitand, reduce_bitor, reduce_bitxor = map(_plain, ("sum", "bitand", "bitor", "bitxor"))
+reduce_max, reduce_min, reduce_absmax = map(_extreme, ("max", "min", "absmax"))
+
+
+def reduce_abssum(buffer: Operand, out: Operand, dim: int = -1, batch: int = 1, annotations: object = None) -> None:
+    """The sum of the magnitudes along an axis."""
+    reduce(buffer, out, "abssum", dim, True)
+
+
+def _scan(name: str, op: Op, src: Operand, dst: Operand | None, dim: int, reverse: bool) -> None:
+    given, result = tile_region(name, src), tile_region(name, src if dst is None else dst)
+    if given.extents != result.extents or is_per_thread(src, src if dst is None else dst):
+        raise CompileError(
+            f"{name} takes shared tiles or fragments of one shape, not {describe(src)} and {describe(dst)}"
+        )
+    tracer().emit(Scan(op, _axis_last(name, given, dim), _axis_last(name, result, dim), bool(reverse)))
+
+
+def cumsum(src: Operand, dst: Operand | None = None, dim: int = 0, reverse: bool = False) -> None:
+    """Inclusive running sums along an axis, in place without `dst`."""
+    _scan("T.cumsum", Op.ADD, src, dst, dim, reverse)
+
+
+def cummax(src: Operand, dst: Operand | None = None, dim: int = 0, reverse: bool = False) -> None:
+    """Inclusive running maxima along an axis, in place without `dst`."""
+    _scan("T.cummax", Op.MAX, src, dst, dim, reverse)
+
+
+def _test(name: str, op: Op, operand: Operand) -> Value:
+    box, outcome = squeezed(region(name, operand)), alloc_var("bool", op is Op.AND)
+    with each_element(box.shape, serial=True) as position:
+        outcome.store(binary(op, outcome, Value(as_condition(Element(operand.whole, box.indices(position))))))
+    return outcome.current()
+
+
+def any_of(x: Operand) -> Value:
+    """Whether some element is true, or not zero."""
+    return _test("T.any_of", Op.OR, x)
+
+
+def all_of(x: Operand) -> Value:
+    """Whether every element is true, or not zero."""
+    return _test("T.all_of", Op.AND, x)
+
+
+def alloc_reducer(shape: object, dtype: object, op: str = "sum", replication: object = None) -> WholeBuffer:
+    """A tile that many `T.Parallel` iterations may update: with `r[i] += x`, or with `T.reducer_update`."""
+    reducer = alloc_fragment(shape, dtype)
+    tracer().reducers[reducer.buffer] = _operator("T.alloc_reducer", op, list(_OPS))
+    return reducer
+
+
+def _reducer_op(name: str, operand: Any) -> Op:
+    op = tracer().reducers.get(getattr(operand, "buffer", None))  # type: ignore[arg-type]
+    if op is None:
+        raise CompileError(f"{name} takes a T.alloc_reducer, not {describe(operand)}")
+    return op
+
+
+def reducer_init(r: WholeBuffer, init: object = None) -> None:
+    """Start a reduction, from `init` or the operator's identity."""
+    identity = build.reduction_identity(_reducer_op("T.reducer_init", r), r.buffer.dtype)
+    fill(r, Value(identity) if init is None else init)
+
+
+def reducer_update(element: Element, value: object) -> None:
+    """Contribute a value to one element of a reducer."""
+    element.store(binary(_reducer_op("T.reducer_update", element), element, element.dtype(value)))
+
+
+def finalize_reducer(r: WholeBuffer, dst: Operand | None = None, batch: int = 1) -> None:
+    """End a reduction. The result is then in `dst`, or without one in the reducer itself."""
+    _reducer_op("T.finalize_reducer", r)
+    if dst is not None:
+        copy(r, dst)

@@ -1,0 +1,253 @@
+"""Thread-level code. A warp has 32 lanes on every target.
+
+Masks are accepted, and the lanes that take part in an exchange are those that reach it.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from tilewright.errors import CompileError
+from tilewright.frontend.buffers import Element
+from tilewright.frontend.loops import GeneratedLoop, Loop, current_grid, only_if
+from tilewright.frontend.packed import Pair, on_both_halves
+from tilewright.frontend.tracer import tracer
+from tilewright.frontend.values import Value, as_condition, as_index, as_static_int, as_value, binary, convert, select
+from tilewright.ir import build
+from tilewright.ir.dtypes import INT32, UINT32
+from tilewright.ir.expressions import Apply, Var
+from tilewright.ir.facts import Facts
+from tilewright.ir.operators import Op
+from tilewright.ir.simplify import simplify
+from tilewright.ir.statements import Barrier, Exit, Shuffle, ThreadReduce
+from tilewright.language.loops import get_block_binding
+from tilewright.language.tiles import copy
+
+WARP, ALL_LANES = 32, 0xFFFFFFFF
+
+
+def _axis(dim: int) -> int:
+    if dim not in range(3):
+        raise CompileError(f"threads have the axes 0, 1 and 2, not {dim!r}")
+    return dim
+
+
+def get_thread_binding(dim: int = 0) -> Value:
+    """This thread's index along an axis of the block."""
+    return current_grid().thread_index(_axis(dim))
+
+
+def get_thread_bindings() -> list[Value]:
+    return [get_thread_binding(dim) for dim in range(3)]
+
+
+def get_thread_extent(dim: int = 0) -> int:
+    """The number of threads along an axis of the block."""
+    return (*current_grid().threads, 1, 1)[_axis(dim)]
+
+
+def get_thread_extents() -> list[int]:
+    return [get_thread_extent(dim) for dim in range(3)]
+
+
+def _thread() -> Value:
+    return Value.index(current_grid().thread)
+
+
+def get_lane_idx(warp_size: int | None = None) -> Any:
+    return _thread() % (warp_size or WARP)
+
+
+def get_warp_idx(warp_size: int | None = None) -> Any:
+    return _thread() // (warp_size or WARP)
+
+
+def thread_binding(start: Any, stop: Any = None, thread: Any = None, *, annotations: object = None) -> Loop:
+    """A loop whose index is an axis of the threads or blocks, such as `"threadIdx.x"`."""
+    if isinstance(stop, str):
+        stop, thread = None, stop
+    first, stop = (0, start) if stop is None else (start, stop)
+    kind, _, letter = str(thread).partition(".")
+    if kind not in ("threadIdx", "blockIdx") or letter not in ("x", "y", "z"):
+        raise CompileError(f'T.thread_binding takes an axis such as "threadIdx.x", not {thread!r}')
+    axis = "xyz".index(letter)
+    if kind == "threadIdx" and as_static_int(stop - first, "the loop's extent") > get_thread_extent(axis):
+        raise CompileError(f"T.thread_binding needs {stop - first} threads, and T.Kernel has {get_thread_extent(axis)}")
+
+    def trace() -> Iterator[Value]:
+        index = (get_thread_binding if kind == "threadIdx" else get_block_binding)(axis) + first
+        with only_if(simplify((index < stop).expr, Facts())):
+            yield index
+
+    return GeneratedLoop(trace)
+
+
+def sync_threads(barrier_id: object = None, arrive_count: object = None) -> None:
+    """Wait for the block's other threads, or for `arrive_count` of them."""
+    count = None if arrive_count is None else as_static_int(arrive_count, "`arrive_count`")
+    if count is not None and not 0 < count <= math.prod(current_grid().threads):
+        raise CompileError(
+            f"a barrier for {count} threads cannot be met in a block of {math.prod(current_grid().threads)}"
+        )
+    tracer().emit(Barrier("block", count))
+
+
+def sync_warp(mask: object = None) -> None:
+    tracer().emit(Barrier("warp"))
+
+
+def sync_grid() -> None:
+    """Wait for all blocks. Only tensors keep their contents across it."""
+    tracer().emit(Barrier("grid"))
+
+
+def thread_return() -> None:
+    """End this thread."""
+    tracer().emit(Exit())
+
+
+def _exchanged(value: object, make: Callable[[Var, Any], Shuffle | ThreadReduce]) -> Value:
+    tracer().settle()
+    offered = as_value(value)
+    result = tracer().unnamed(Var("exchanged", offered.expr.dtype))
+    tracer().emit(make(result, offered.expr))
+    return Pair(result, offered.dtype) if offered.dtype.is_packed else Value(result)
+
+
+def _shuffle(value: object, width: object, pick: Callable[[Value, int], Any]) -> Value:
+    """`pick` gives the source's place from this lane's, both counted from the start of this lane's group."""
+    size, thread = as_static_int(width, "a shuffle's `width`"), _thread()
+    if size not in (1, 2, 4, 8, 16, 32, 64):
+        raise CompileError(f"a shuffle's `width` is a power of two up to the warp's size, not {size}")
+    source = thread - thread % size + pick(thread % size, size)
+    exists = (source < math.prod(current_grid().threads)).expr
+    (number,) = tracer().freeze(as_index(select(exists, source, thread), "a lane"))
+    return _exchanged(value, lambda var, offered: Shuffle(var, offered, number))
+
+
+def shfl_sync(value: object, srcLane: Any, width: int = WARP, mask: object = ALL_LANES) -> Value:
+    """The value in lane `srcLane` of this lane's group of `width`."""
+    return _shuffle(value, width, lambda lane, size: convert(srcLane, INT32) % size)
+
+
+def _relative(move: Callable[[Value, Value], Value], reach_back: bool = False) -> Callable[..., Value]:
+    def function(value: object, delta: Any, width: int = WARP, mask: object = ALL_LANES) -> Value:
+        """The value in another lane; a lane whose partner is past its group's edge keeps its own."""
+
+        def pick(lane: Value, size: int) -> Value:
+            if reach_back:  # An exclusive-or works on the lane's number in the warp, and may read an earlier group.
+                own = _thread() % max(size, WARP)
+                partner = move(own, convert(delta, INT32) % max(size, WARP)) - (own - lane)
+                return select((partner < size).expr, partner, lane)
+            partner = move(lane, convert(delta, INT32))
+            return select(((partner >= 0) & (partner < size)).expr, partner, lane)
+
+        return _shuffle(value, width, pick)
+
+    return function
+
+
+shfl_down, shfl_up = _relative(partial(binary, Op.ADD)), _relative(partial(binary, Op.SUB))
+shfl_xor = _relative(partial(binary, Op.XOR), reach_back=True)
+
+
+def _mask_first(shuffle: Callable[..., Value]) -> Callable[..., Value]:
+    return lambda mask, value, lane, width, warp_size: shuffle(value, lane, width)
+
+
+tvm_warp_shuffle, tvm_warp_shuffle_up, tvm_warp_shuffle_down = map(_mask_first, (shfl_sync, shfl_up, shfl_down))
+
+
+def _over_threads(op: Op, value: object, width: int = WARP, stride: int = 1) -> Value:
+    if op in (Op.AND, Op.OR) and as_value(value).expr.dtype.is_float:
+        raise CompileError(f"a bitwise reduction takes integers, not {as_value(value).dtype}")
+    return _exchanged(value, lambda var, offered: ThreadReduce(var, offered, op, width, stride))
+
+
+warp_reduce_sum, warp_reduce_max, warp_reduce_min, warp_reduce_bitand, warp_reduce_bitor = (
+    partial(_over_threads, op) for op in (Op.ADD, Op.MAX, Op.MIN, Op.AND, Op.OR)
+)
+
+
+def ballot_sync(predicate: object, mask: Any = ALL_LANES) -> Any:
+    """A uint32 with the bit of each lane in `mask` whose predicate holds."""
+    bit = convert(Value(as_condition(predicate)), UINT32) << convert(get_lane_idx(), UINT32)
+    return _over_threads(Op.OR, bit) & convert(mask, UINT32)
+
+
+def any_sync(predicate: object, mask: Any = ALL_LANES) -> Any:
+    return ballot_sync(predicate, mask) != 0
+
+
+def all_sync(predicate: object, mask: Any = ALL_LANES) -> Any:
+    return ballot_sync(Value(build.negate(as_condition(predicate))), mask) == 0
+
+
+@dataclass
+class comm_reducer:
+    """The operator of the `tvm_thread_allreduce` calls under a `T.attr`."""
+
+    combiner: Callable[[Any, Any], Any]
+    identity: Sequence[object]
+
+
+@contextmanager
+def attr(node: object, attr_key: str, value: object) -> Iterator[None]:
+    """Names the reducer for the statements inside. Any other attribute is a hint."""
+    outer = tracer().combiner
+    tracer().combiner = node.combiner if isinstance(node, comm_reducer) else outer
+    yield
+    tracer().combiner = outer
+
+
+def evaluate(value: object) -> None:
+    """Does nothing more: a call has had its effect by the time that this gets its result."""
+
+
+def tvm_thread_allreduce(
+    count: object, value: object, condition: object, out_element: Element, *thread_indices: Value, dtype: object = None
+) -> None:
+    """Reduce along axes of the threads, into `out_element` in each of them."""
+    combiner, kind = tracer().combiner, as_value(value).expr.dtype
+    probes = (Var("a", kind), Var("b", kind))
+    combined = combiner and as_value(combiner(*map(Value, probes))).expr
+    if not isinstance(combined, Apply) or combined.op not in _COMMUTATIVE or set(combined.args) != set(probes):
+        raise CompileError("T.tvm_thread_allreduce needs an enclosing T.attr whose reducer is a sum, max, min, & or |")
+    own = [index.wide for index in get_thread_bindings()]
+    axes = sorted(own.index(index.wide) for index in thread_indices if isinstance(index, Value) and index.wide in own)
+    if not axes or axes != list(range(axes[0], axes[0] + len(thread_indices))):
+        raise CompileError("T.tvm_thread_allreduce reduces along thread indices, which must be neighbouring axes")
+    extents, identity = get_thread_extents(), Value(build.reduction_identity(combined.op, kind))
+    offered = select(as_condition(condition), value, identity)
+    width, stride = math.prod(extents[axis] for axis in axes), math.prod(extents[: axes[0]])
+    out_element.place().store(_over_threads(combined.op, offered, width, stride))
+
+
+_COMMUTATIVE = (Op.ADD, Op.MAX, Op.MIN, Op.AND, Op.OR)
+
+async_copy = copy
+
+
+def ptx_commit_group() -> None:
+    """Nothing to do: `async_copy` has finished when it returns."""
+
+
+def ptx_wait_group(n: object = 0) -> None:
+    """Nothing to do: `async_copy` has finished when it returns."""
+
+
+def pdl_sync() -> None:
+    """Nothing to do: a launch starts only when the one before it has finished."""
+
+
+pdl_trigger = pdl_sync
+
+abs2 = partial(on_both_halves, abs)
+add2, sub2, mul2, max2, min2 = (
+    partial(on_both_halves, partial(binary, op)) for op in (Op.ADD, Op.SUB, Op.MUL, Op.MAX, Op.MIN)
+)

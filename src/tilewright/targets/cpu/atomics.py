@@ -1,0 +1,62 @@
+"""Atomic accesses. A tile belongs to one CPU thread, so only tensors need the processor's atomic instructions."""
+
+from __future__ import annotations
+
+from tilewright.ir import build
+from tilewright.ir.dtypes import BOOL, BY_NAME
+from tilewright.ir.expressions import Load
+from tilewright.ir.operators import Op
+from tilewright.ir.statements import Atomic
+from tilewright.targets.cpu.lanes import LaneEvaluator, Scope
+from tilewright.targets.llvm import conversions
+from tilewright.targets.llvm.builder import Val
+from tilewright.targets.llvm.expressions import apply
+
+
+def emit_atomic(stmt: Atomic, scope: Scope) -> None:
+    code, buffer, evaluator = scope.code, stmt.buffer, LaneEvaluator(scope)
+    is_shared = buffer.space == "global" and scope.is_concurrent
+    count = scope.lanes.count if scope.lanes else 1
+    address, spanned = evaluator.place(buffer, stmt.indices)
+    only_updates = isinstance(stmt.op, Op) and stmt.var is None
+    if isinstance(stmt.op, Op) and only_updates and not is_shared and address.lanes == 1 and spanned == count:
+        return evaluator.store(
+            buffer, stmt.indices, evaluator(build.apply(stmt.op, Load(buffer, stmt.indices), stmt.value))
+        )
+
+    values, mask = evaluator(stmt.value).splat(count), evaluator.mask(evaluator.in_range(buffer, stmt.indices), count)
+    mask = (code.const(True, BOOL) if mask is None else mask).splat(count)
+    if isinstance(op := stmt.op, Op) and only_updates and spanned == 1 and buffer.dtype.working is buffer.dtype:
+        # Every lane has the same element, so the lanes are combined first.
+        values = code.select(mask, values, evaluator(build.reduction_identity(op, buffer.dtype)))
+        values, mask, count = values.fold(lambda a, b: apply(op, buffer.dtype, a, b)), mask.any(), 1
+
+    olds = code.variable(evaluator(build.safe_value(buffer)).splat(count))
+    with code.count(count) as lane, code.when(mask.lane(lane)):
+        place = address.offset(lane, buffer.dtype) if address.lanes < spanned else address.lane(lane)
+        olds.set(olds.get().with_lane(lane, _update(stmt, place, values.lane(lane), is_shared)))
+    if stmt.var:
+        scope.values[stmt.var] = olds.get()
+        if scope.lanes:
+            scope.lanes.varying.add(stmt.var)
+    return None
+
+
+def _update(stmt: Atomic, address: Val, value: Val, is_shared: bool) -> Val:
+    """Apply the operation to one element, and give its old value."""
+    code, dtype = address.code, stmt.buffer.dtype
+    stored, word = conversions.stored_type(dtype), BY_NAME[f"uint{dtype.bits}"]
+    if is_shared and dtype.is_integer and stmt.op in (Op.ADD, Op.AND, Op.OR, Op.XOR):
+        return code.atomic(str(stmt.op), address, value)
+    with code.forever() as attempts:
+        bits = code.load(address, word, order="seq_cst" if is_shared else "")
+        old = conversions.from_stored(bits.bits_as(stored), dtype)
+        if stmt.op != "load":
+            new = apply(stmt.op, dtype, old, value) if isinstance(stmt.op, Op) else value
+            new_bits = conversions.to_stored(new, dtype).bits_as(word)
+            if is_shared:
+                code.exit_when(~code.compare_and_swap(address, bits, new_bits), attempts.repeat)
+            else:
+                code.store(new_bits, address)
+        code.jump(attempts.exit)
+    return old
