@@ -18,7 +18,7 @@ def statements(A: T.Tensor((256,)), B: T.Tensor((256,)), where: T.Tensor((1,), "
         B[0] = A[b * 128]
 
 
-READ_LOW, WRITE_HIGH, WRITE_MIDDLE, WRITE_OTHER, _, WRITE_ANYWHERE, READ_AGAIN = statements.function.body[0].body[1:]
+READ_LOW, WRITE_HIGH, WRITE_MIDDLE, WRITE_OTHER, WRITE_ANYWHERE, READ_AGAIN = statements.function.body[0].body[1:]
 
 
 @pytest.mark.parametrize(

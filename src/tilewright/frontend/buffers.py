@@ -185,6 +185,7 @@ class WholeBuffer(_Array):
         return Slice(self, Region(self.buffer, frozen[: len(origin)], axes, frozen[len(origin) :]))
 
     def __setitem__(self, subscript: object, value: object) -> None:
+        tracer().settle()
         place = self[subscript]
         if isinstance(place, Element):
             place.store(value)

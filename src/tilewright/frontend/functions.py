@@ -25,7 +25,7 @@ from tilewright.ir.expressions import Buffer, Var
 from tilewright.ir.facts import Facts
 from tilewright.ir.printer import format_function
 from tilewright.ir.statements import Block, Function, Let, Stmt, Store
-from tilewright.ir.traversal import expressions, map_parts, rewrite_blocks, rewrite_launches, walk
+from tilewright.ir.traversal import expressions, map_parts, rewrite_blocks, rewrite_launches, used_variables, walk
 from tilewright.ir.verifier import verify
 
 
@@ -86,12 +86,8 @@ def _rejoin_stores(body: Block) -> Block:
         result: list[Stmt] = []
         for stmt in block:
             while isinstance(stmt, Store) and result and isinstance(let := result[-1], Let):
-                if (
-                    let.location != stmt.location
-                    or uses[let.var] != 1
-                    or let.var not in stmt.value.variables
-                    or let.value.depth + stmt.value.depth > 100
-                ):
+                is_only_use = uses[let.var] == 1 and let.var in used_variables([stmt])
+                if let.location != stmt.location or not is_only_use or let.value.depth + stmt.value.depth > 100:
                     break
                 stmt = map_parts(stmt, partial(build.substitute, values={let.var: let.value}))
                 result.pop()
