@@ -81,3 +81,9 @@ def test_a_whole_tile_is_proved_in_range_and_a_ragged_one_is_not():
     assert not FACTS.proves_in_range(position, n)
     assert FACTS.assuming(build.less(build.add(build.mul(b, 4), 3), n)).proves_in_range(position, n)
     assert not FACTS.proves_in_range(build.cast(Var("data", INT32), INDEX), n)
+
+
+def test_an_offset_within_a_tile_does_not_carry():
+    flat = build.add(build.mul(b, 4), i)
+    assert simplify(build.floordiv(flat, 8), FACTS) is build.floordiv(b, 2)
+    assert simplify(build.floormod(flat, 8), FACTS) is build.add(build.mul(build.floormod(b, 2), 4), i)

@@ -382,3 +382,26 @@ def test_vendor_specific_names_resolve_and_are_refused(name):
         def kernel():
             with T.Kernel(1):
                 function(1)  # here
+
+
+def test_a_reducer_may_be_updated_in_any_way_and_by_threads(run):
+    @T.prim_func
+    def kernel(X: T.Tensor(40), Out: T.Tensor(4)):
+        with T.Kernel(1, threads=40):
+            chained, by_thread = T.alloc_reducer(1, "float32"), T.alloc_reducer(1, "float32")
+            peak = T.alloc_reducer(1, "float32", "max")
+            for reducer in (chained, by_thread, peak, Out):
+                T.clear(reducer)
+            for i in T.Parallel(40):
+                chained[0] = 1 + chained[0] - X[i] + 2
+            for i in T.Parallel(40):
+                if X[i] > peak[0]:
+                    peak[0] = X[i]
+            by_thread[0] += X[T.get_thread_binding()]
+            for i in T.Parallel(1):
+                T.atomic_add(Out[3 + i], 1)
+            T.atomic_add(Out[3:4], 1)
+            Out[0], Out[1], Out[2] = chained[0], by_thread[0], peak[0]
+
+    x = whole(40)
+    assert run(kernel, x).tolist() == [120 - x.sum(), x.sum(), x.max(), 2]

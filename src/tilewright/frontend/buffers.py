@@ -13,10 +13,10 @@ from tilewright.frontend.values import Value, as_index, binary, describe, is_sca
 from tilewright.ir import build
 from tilewright.ir.affine import Affine
 from tilewright.ir.dtypes import INT32, INT64
-from tilewright.ir.expressions import Apply, Buffer, Cast, Const, Expr, Load, static_value
+from tilewright.ir.expressions import Buffer, Const, Expr, Load, static_value
 from tilewright.ir.operators import Op
 from tilewright.ir.printer import format_shape
-from tilewright.ir.statements import Atomic, Region, Store
+from tilewright.ir.statements import Region, Store
 
 _MAX_VECTOR_MOVE = 256
 
@@ -157,13 +157,9 @@ class WholeBuffer(_Array):
 
     def store(self, indices: tuple[Expr, ...], value: object) -> None:
         active = tracer()
-        if (op := active.reducers.get(self.buffer)) and active.inside("parallel") and isinstance(value, Value):
-            if (contribution := _contribution(op, Load(self.buffer, indices), value.expr)) is not None:
-                active.forget(value)
-                return active.emit(Atomic(op, self.buffer, indices, contribution))
         indices = active.freeze(*indices)
         active.settle()
-        return active.emit(Store(self.buffer, indices, self.element_dtype(value).expr))
+        active.emit(Store(self.buffer, indices, self.element_dtype(value).expr))
 
     def __repr__(self) -> str:
         return f"the {format_shape(self.region.shape)} {'tile' if self.buffer.is_tile else 'tensor'} {self.name}"
@@ -212,16 +208,6 @@ class WholeBuffer(_Array):
         if isinstance(extent, Const) and extent.value < 0:
             raise CompileError(f"this slice of {self.name} ends before it starts")
         return extent
-
-
-def _contribution(op: Op, old: Load, new: Expr) -> Expr | None:
-    """x, where `new` is `old` combined with x: many iterations may do that to a reducer."""
-    combination = new.value if isinstance(new, Cast) else new
-    if isinstance(combination, Apply) and combination.op is op:
-        for own, other in (combination.args, combination.args[::-1]):
-            if own is build.cast(old, own.dtype):
-                return build.cast(other, old.dtype)
-    return None
 
 
 def size_value(size: Expr) -> int | Value:

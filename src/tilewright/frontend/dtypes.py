@@ -23,6 +23,7 @@ ALIASES = {
     "uint": "uint32",
     "ulong": "uint64",
     "ptr": "int64",
+    "handle": "int64",
     "float8_e4m3": "float8_e4m3fn",
     "float4_e2m1fn_x2": "float4_e2m1fn",
 }

@@ -14,6 +14,7 @@ from tilewright.frontend.buffers import Element, Variable
 from tilewright.frontend.control import Frame
 from tilewright.frontend.names import current_value
 from tilewright.frontend.parameters import Ref, make_parameter
+from tilewright.frontend.reducers import resolve_reducers
 from tilewright.frontend.source import Source
 from tilewright.frontend.threads import resolve_threads
 from tilewright.frontend.tracer import Tracer, tracer, tracing
@@ -72,7 +73,9 @@ def finish(active: Tracer, source: Source, params: Sequence[Buffer | Var]) -> Fu
         pointers=tuple(active.pointers),
     )
     verify(function)
-    function = rewrite_launches(function, lambda launch: resolve_threads(launch, active))
+    function = rewrite_launches(
+        function, lambda launch: resolve_reducers(resolve_threads(launch, active), active.reducers)
+    )
     function = bound_waits(split_at_grid_barriers(function))
     verify(function)
     return function

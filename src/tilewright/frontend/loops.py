@@ -105,7 +105,7 @@ class ParallelLoop(Loop):
         loop = Parallel(variables, extents, body, location=location)
         if self.owner:
             active.loop_owners[variables[0]] = self.owner
-        refuse_accumulation(loop)
+        refuse_accumulation(loop, active.reducers)
         active.emit(loop)
 
 
@@ -170,6 +170,6 @@ def only_if(condition: Expr) -> Iterator[None]:
 @contextmanager
 def each_element(shape: Sequence[Expr], *, serial: bool) -> Iterator[tuple[Expr, ...]]:
     """The statements recorded inside run for every position in a shape."""
-    loop = (LoopNest if serial or not shape else ParallelLoop)([Value(extent) for extent in shape] or [1])
+    loop = (LoopNest if serial else ParallelLoop)([Value(extent) for extent in shape] or [1])
     for indices in loop.trace():
         yield tuple(as_index(index, "") for index in indices)[: len(shape)]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import replace
 
 from tilewright.errors import CompileError
@@ -13,7 +13,7 @@ from tilewright.ir.statements import Alloc, Block, For, If, Let, Parallel, Stmt,
 from tilewright.ir.traversal import allocated, blocks, loads, rewrite_statements, substitute, walk
 
 
-def refuse_accumulation(loop: Parallel) -> None:
+def refuse_accumulation(loop: Parallel, reducers: Container[Buffer]) -> None:
     """Refuse `total[i] += x[i, j]`: an update of one element that every `j` is certain to make."""
     repeated = [var for var, extent in loop.counters if not (isinstance(extent, Const) and extent.value <= 1)]
     definitions: dict[Expr, Expr] = {}
@@ -30,7 +30,7 @@ def refuse_accumulation(loop: Parallel) -> None:
                     check(branch, controlling | sources(stmt.condition))
             elif isinstance(stmt, For):
                 check(stmt.body, controlling | sources(stmt.extent))
-            elif isinstance(stmt, Store) and not stmt.buffer.is_private:
+            elif isinstance(stmt, Store) and not stmt.buffer.is_private and stmt.buffer not in reducers:
                 addressing = controlling.union(*map(sources, stmt.indices))
                 racing = [var for var in repeated if var not in addressing]
                 if racing and Load(stmt.buffer, stmt.indices) in reads(stmt.value):

@@ -58,6 +58,8 @@ class _Resolver:
                     raise CompileError("the threads disagree about this tile operation's operands", "", stmt.location)
                 self.changed = True
                 yield as_loop(stmt, serial=True)
+            elif isinstance(stmt, s.Attach) and self.uniformity.depends_on_thread(stmt):
+                raise CompileError("T.make_tensor needs an address that all threads share", "", stmt.location)
             elif isinstance(stmt, s.Parallel) or not any(blocks(stmt)):
                 yield stmt
             else:

@@ -9,6 +9,7 @@ from tilewright.interpreter.memory import poisoned
 from tilewright.interpreter.state import State, Tracked
 from tilewright.ir import build
 from tilewright.ir.operators import Array, Op, convert
+from tilewright.ir.printer import format_shape
 from tilewright.ir.statements import Copy, Fill, Gemm, Reduce, Region, Scan, TileOp
 
 COMBINERS: dict[str, np.ufunc] = {
@@ -28,6 +29,12 @@ def run_tile_operation(op: TileOp, state: State) -> None:
     def read(region: Region) -> Tracked:
         return state.read(region.buffer, state.window(region))
 
+    for region in (*op.reads, target) if not isinstance(op, Copy | Fill) else ():
+        if region.buffer.is_tile and not state.value(region.in_range()):
+            place = f"{format_shape(region.extents)} slice at {state.integers(region.origin)}"
+            raise state.checker.fault(
+                f"a {place} is outside the {format_shape(region.buffer.shape)} tile {region.buffer.name}"
+            )
     match op:
         case Fill():
             values, taint = state.evaluate(op.value)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable
 
 from tilewright.ir import build
@@ -62,6 +63,13 @@ def _divide(op: Op, dividend: Affine, divisor: int, facts: Facts) -> Expr | None
     lowest, highest = (end // divisor for end in facts.form_interval(rest))
     if lowest == highest:
         return (quotient + lowest if op is Op.FLOORDIV else rest - lowest * divisor).expr
+    # (u·a + b) // (u·e) is a // e where b stays below u: a tile's own offset cannot carry.
+    for unit in sorted({math.gcd(divisor, factor) for factor in rest.terms.values()} - {1}):
+        units, small = rest.split(unit)
+        lowest, highest = facts.form_interval(small)
+        if lowest >= 0 and highest < unit:
+            coarse = Affine.of(simplify(build.apply(op, units.expr, build.index(divisor // unit)), facts))
+            return (quotient + coarse if op is Op.FLOORDIV else coarse * unit + small).expr
     if op is Op.FLOORMOD:
         return build.floormod(rest.expr, divisor)
     return (quotient + Affine.of(build.floordiv(rest.expr, divisor))).expr

@@ -108,6 +108,8 @@ def alloc_global(shape: object, dtype: object = "float32", scope: str = "global"
 
 def make_tensor(ptr: object, shape: object, dtype: object = "float32", strides: object = None) -> WholeBuffer:
     """A tensor at a raw address. Nothing can check that the memory is there."""
+    if tracer().inside("parallel"):
+        raise CompileError("T.make_tensor cannot be inside T.Parallel", "Move it above the loop.")
     tensor = _new_tensor("tensor", Tensor(shape, dtype, strides=strides))
     (address,) = tracer().freeze(as_index(ptr, "an address"))
     tracer().emit(Attach(tensor.buffer, address))

@@ -19,7 +19,7 @@ from tilewright.frontend.operands import (
     squeezed,
 )
 from tilewright.frontend.tracer import tracer
-from tilewright.frontend.values import Value, as_condition, as_value, describe, select
+from tilewright.frontend.values import Value, as_condition, describe, select
 from tilewright.ir.dtypes import BOOL, FLOAT32
 from tilewright.ir.expressions import static_value
 from tilewright.ir.printer import format_shape
@@ -98,6 +98,8 @@ def gemm(
     k_pack: int = 1,
     mbar: object = None,
     annotations: object = None,
+    *,
+    wg_wait: int = 0,
 ) -> None:
     """Add the product of two tiles to `C`, or replace `C` by it where `clear_accum` holds."""
     if mbar is not None:
@@ -161,11 +163,8 @@ def im2col(
     tracer().settle()
     with each_element(col.region.shape, serial=False) as position:
         p, q = map(Value.index, position)
-        pixel, first = nhw_step * rows + p, as_value(c_step) * columns
-        # Where a tile lies within one filter tap, say so: its channels are then seen to be contiguous.
-        is_one_tap = isinstance(channels, int) and channels % columns == 0
-        tap = (first if is_one_tap else first + q) // channels
-        channel = first % channels + q if is_one_tap else (first + q) % channels
+        pixel, column = nhw_step * rows + p, c_step * columns + q
+        tap, channel = column // channels, column % channels
         y = pixel // across % down * stride + tap // kernel * dilation - pad
         x = pixel % across * stride + tap % kernel * dilation - pad
         patch = img[pixel // (down * across), y, x, channel]

@@ -17,8 +17,8 @@ from tilewright.ir.effects import jumps
 from tilewright.ir.expressions import Const, Expr
 from tilewright.ir.facts import Facts
 from tilewright.ir.simplify import simplifier
-from tilewright.ir.statements import Assert, Block, For, Function, If, Parallel, Stmt
-from tilewright.ir.traversal import map_blocks_with_facts, map_parts
+from tilewright.ir.statements import Assert, Atomic, Block, For, Function, If, Parallel, Stmt
+from tilewright.ir.traversal import map_blocks_with_facts, map_parts, walk
 
 
 def simplify_function(function: Function) -> Function:
@@ -40,9 +40,7 @@ def _simplify_statement(old: Stmt, facts: Facts, simplify: Callable[[Expr], Expr
     stmt = map_blocks_with_facts(head, facts, _simplify_block)
     match stmt:
         # A counter that can only be zero has been replaced by zero in the body.
-        case For() | Parallel() if all(extent is build.ONE for _, extent in stmt.counters) and not any(
-            jumps(stmt.body)
-        ):
+        case For() | Parallel() if all(extent is build.ONE for _, extent in stmt.counters) and _can_unwrap(stmt):
             yield from stmt.body
         case Parallel() if kept := [(var, extent) for var, extent in stmt.counters if extent is not build.ONE]:
             yield replace(stmt, vars=tuple(var for var, _ in kept), extents=tuple(extent for _, extent in kept))
@@ -50,3 +48,9 @@ def _simplify_statement(old: Stmt, facts: Facts, simplify: Callable[[Expr], Expr
             pass
         case _:
             yield stmt
+
+
+def _can_unwrap(loop: For | Parallel) -> bool:
+    """Outside a `Parallel`, every thread would make its atomic accesses."""
+    counts_once = isinstance(loop, Parallel) and any(isinstance(stmt, Atomic) for stmt in walk(loop.body))
+    return not counts_once and not any(jumps(loop.body))
