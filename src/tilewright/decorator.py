@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import os
 from collections.abc import Callable, Hashable, Mapping
@@ -13,15 +14,27 @@ from tilewright.frontend.eager import EagerFunction, SizeSource
 from tilewright.frontend.functions import PrimFunc
 from tilewright.frontend.source import Source
 from tilewright.kernel import JITKernel
+from tilewright.pass_configs import as_pass_configs
 from tilewright.runtime.arrays import Unusable, host_view
 from tilewright.runtime.target import resolve_target
+from tilewright.settings import compatibility
+
+
+class BoundMethod(functools.partial[Any]):
+    """A decorated method with its instance, which `compile` and the like are also given."""
+
+    def __getattr__(self, name: str) -> Any:
+        member = getattr(self.func, name)
+        takes_instance = name in ("compile", "get_tir", "get_kernel_source")
+        return functools.partial(member, *self.args) if takes_instance else member
 
 
 class JITFunction:
     """Calling a factory gives a kernel. Calling an eager function runs its kernel on the tensors given."""
 
-    def __init__(self, function: Callable[..., Any], out_idx: object, target: object) -> None:
+    def __init__(self, function: Callable[..., Any], out_idx: object, target: object, pass_configs: object) -> None:
         resolve_target(target)
+        self._pass_configs = as_pass_configs(pass_configs)
         self._source, self._out_idx, self._target = Source(function), out_idx, target
         self._eager = EagerFunction(self._source)
         self._kernels: dict[Hashable, JITKernel] = {}
@@ -29,7 +42,7 @@ class JITFunction:
         functools.update_wrapper(self, function)
 
     def __get__(self, instance: object, owner: object = None) -> Any:
-        return self if instance is None else functools.partial(self, instance)
+        return self if instance is None else BoundMethod(self, instance)
 
     def __call__(self, *args: object, **keywords: object) -> Any:
         arguments = self._bind(args, keywords)
@@ -50,6 +63,12 @@ class JITFunction:
 
     def get_kernel_source(self, *args: object, **keywords: object) -> str:
         return self.compile(*args, **keywords).get_kernel_source()
+
+    def _variant(self, pass_configs: object) -> JITFunction:
+        """The same function with more `pass_configs`, and a cache of its own."""
+        variant = copy.copy(self)
+        variant._pass_configs, variant._kernels = {**self._pass_configs, **as_pass_configs(pass_configs)}, {}
+        return variant
 
     def _error(self, problem: str, remedy: str = "") -> ArgumentError:
         return ArgumentError(f"{self._source.function.__name__}: {problem}", remedy)
@@ -82,14 +101,17 @@ class JITFunction:
     def _compile_time(self, arguments: Mapping[str, object]) -> dict[str, object]:
         return {name: value for name, value in arguments.items() if name not in self._run_time}
 
-    def _specialize(self, arguments: Mapping[str, Any], given: Mapping[str, int]) -> tuple[Hashable, dict[str, int]]:
-        """The key of the compile-time arguments, and the values of the `T.const` sizes."""
-        compile_time = self._compile_time(arguments)
+    def _key(self, compile_time: Mapping[str, object]) -> Hashable:
         try:
-            key = tuple(map(_cache_key, compile_time.values()))
+            return tuple(map(_cache_key, compile_time.values()))
         except TypeError as error:
             remedy = "Pass numbers, strings, and lists or dicts of them. Annotate a tensor with T.Tensor(shape, dtype)."
             raise self._error(f"a compile-time argument cannot be cached: {error}", remedy) from None
+
+    def _specialize(self, arguments: Mapping[str, Any], given: Mapping[str, int]) -> tuple[Hashable, dict[str, int]]:
+        """The key of the compile-time arguments, and the values of the `T.const` sizes."""
+        compile_time = self._compile_time(arguments)
+        key = self._key(compile_time)
         if not self._eager.is_kernel:
             return key, {}
         if key not in self._size_sources:
@@ -132,9 +154,10 @@ class JITFunction:
 
     def _kernel(self, arguments: Mapping[str, Any], given_sizes: Mapping[str, int]) -> JITKernel:
         key, sizes = self._specialize(arguments, given_sizes)
-        key = (key, *sizes.values(), os.environ.get("TILEWRIGHT_TARGET"))
+        key = (key, *sizes.values(), os.environ.get("TILEWRIGHT_TARGET"), compatibility.target)
         if key not in self._kernels:
-            self._kernels[key] = JITKernel(self._trace(arguments, sizes), self._out_idx, target=self._target)
+            func = self._trace(arguments, sizes)
+            self._kernels[key] = JITKernel(func, self._out_idx, target=self._target, pass_configs=self._pass_configs)
         return self._kernels[key]
 
 
@@ -171,5 +194,7 @@ def jit(
 ) -> Any:
     """Decorate a function that returns a `@T.prim_func`, or is itself a kernel. The keywords are `compile`'s."""
     if func is None:
-        return lambda function: jit(function, out_idx=out_idx, target=target)
-    return JITKernel(func, out_idx, target=target) if isinstance(func, PrimFunc) else JITFunction(func, out_idx, target)
+        return lambda function: jit(function, out_idx=out_idx, target=target, pass_configs=pass_configs)
+    if isinstance(func, PrimFunc):
+        return JITKernel(func, out_idx, target=target, pass_configs=pass_configs)
+    return JITFunction(func, out_idx, target, pass_configs)

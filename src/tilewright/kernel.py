@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -12,11 +12,14 @@ from tilewright.frontend.dtypes import dtype
 from tilewright.frontend.functions import PrimFunc
 from tilewright.ir.expressions import Buffer
 from tilewright.ir.printer import format_function
+from tilewright.pass_configs import apply_pass_configs
 from tilewright.passes.pipeline import canonicalize
 from tilewright.passes.report import Report
 from tilewright.runtime.executable import Executable
 from tilewright.runtime.signature import Signature
 from tilewright.runtime.target import build_executable, resolve_target
+from tilewright.settings import compatibility
+from tilewright.tuning.array_kinds import as_wanted
 from tilewright.tuning.profiler import Profiler
 from tilewright.tuning.supply import TensorSupplyType
 
@@ -30,25 +33,47 @@ class KernelParam:
     name: str
     dtype: dtype
     shape: list[Any]
+    _is_scalar: bool = field(default=False, repr=False)
+
+    def is_scalar(self) -> bool:
+        return self._is_scalar
+
+    def torch_dtype(self) -> Any:
+        return self.dtype.as_torch()
 
 
 class JITKernel:
     """A compiled kernel. Call it with its parameters in order, leaving out those in `out_idx`, which it returns."""
 
-    def __init__(self, func: PrimFunc, out_idx: object = None, *, target: object = None) -> None:
+    # The autotuner fills these in: the chosen parameters, and the milliseconds of the kernel and of its reference.
+    config: dict[str, Any] | None = None
+    latency: float | None = None
+    ref_latency: float | None = None
+
+    def __init__(
+        self, func: PrimFunc, out_idx: object = None, *, target: object = None, pass_configs: object = None
+    ) -> None:
         if not isinstance(func, PrimFunc):
             raise CompileError(f"expected a @T.prim_func, got {func!r}", "Call a factory first, to get its prim_func.")
         if func.outputs and out_idx is not None:
             raise CompileError("`out_idx` cannot be combined with T.empty", location=func.function.location)
-        self.prim_func = func
+        self.prim_func = func = apply_pass_configs(func, pass_configs)
         self._signature = Signature(func.function, func.outputs or out_idx)
         if name := resolve_target(target):
-            self._executable = build_executable(self._signature, name)
+            self._executable = self._build(name)
 
     @cached_property
     def _executable(self) -> Executable:
         """With no target named, compiling waits until the code is needed. Every usable tensor is on the CPU."""
-        return build_executable(self._signature, "cpu")
+        return self._build("cpu")
+
+    def _build(self, target: str) -> Executable:
+        executable = build_executable(self._signature, target)
+        if compatibility.is_installed and not any(isinstance(param, Buffer) for param in self._signature.inputs):
+            # No argument shows which kind of output is wanted, and TileLang's are PyTorch's.
+            launch = executable.launch
+            executable.launch = lambda *args: as_wanted(launch(*args))
+        return executable
 
     def __call__(self, *args: object, **keywords: object) -> Any:
         if keywords:
@@ -66,8 +91,10 @@ class JITKernel:
     @property
     def params(self) -> list[KernelParam]:
         return [
-            KernelParam(p.name, dtype(p.dtype), list(map(size_value, p.shape)) if isinstance(p, Buffer) else [])
-            for p in self.prim_func.function.params
+            KernelParam(param.name, dtype(param.dtype), list(map(size_value, param.shape)))
+            if isinstance(param, Buffer)
+            else KernelParam(param.name, dtype(param.dtype), [], True)
+            for param in self.prim_func.function.params
         ]
 
     def get_kernel_source(self, kernel_only: bool = True, *, stage: str | None = None) -> str:
@@ -78,6 +105,15 @@ class JITKernel:
         if stage == "tile":
             return format_function(canonicalize(self.prim_func.function))
         return self._executable.source(stage)
+
+    def get_host_source(self) -> str:
+        """What a call checks and allocates, as text. The launcher itself is generated, and has no source."""
+        lines = [f"# The launcher of {self.prim_func.function.name}"]
+        for position, param in enumerate(self.params):
+            shape = "" if param.is_scalar() else f"[{', '.join(map(str, param.shape))}]"
+            lines.append(f"{'allocate' if position in self.out_idx else 'check'} {param.name}: {param.dtype}{shape}")
+        outputs = ", ".join(output.name for output in self._signature.outputs)
+        return "\n".join([*lines, f"run {self.prim_func.function.name}", f"return {outputs or '[]'}", ""])
 
     def get_binary(self) -> bytes:
         """The fast variant's object file."""
@@ -103,6 +139,7 @@ def compile(
 ) -> JITKernel:
     """Compile a `@T.prim_func`. The parameters at `out_idx` are allocated by each call and returned.
 
-    Without a `target`, TILEWRIGHT_TARGET or else the tensors at the call decide. The other keywords are hints.
+    Without a `target`, TILEWRIGHT_TARGET or else the tensors at the call decide. The other keywords are hints, except
+    for TL_DISABLE_THREAD_STORAGE_SYNC in `pass_configs`, which leaves the barriers to the author.
     """
-    return JITKernel(func, out_idx, target=target)
+    return JITKernel(func, out_idx, target=target, pass_configs=pass_configs)

@@ -3,16 +3,33 @@
 from __future__ import annotations
 
 import os
+import re
+from collections.abc import Mapping
 
 from tilewright.errors import CompileError
 from tilewright.runtime.executable import Executable
 from tilewright.runtime.signature import Signature
+from tilewright.settings import compatibility
 
 TARGETS = ("cpu", "cpu:avx512", "cpu:avx2", "cpu:neon", "interpret")
 
 
 def resolve_target(target: object) -> str | None:
     """A target's canonical name; None where the tensors at the call decide."""
+    if compatibility.target is not None:
+        target = compatibility.target
+    elif _names_a_gpu(target) and compatibility.redirects_gpu_target():
+        target = None
+    return canonical_target(target)
+
+
+def _names_a_gpu(target: object) -> bool:
+    """As TileLang spells one: "cuda", "cuda -arch=sm_90" or {"kind": "hip", "mcpu": "gfx942"}."""
+    kind = target.get("kind") if isinstance(target, Mapping) else target
+    return isinstance(kind, str) and bool(re.match(r"\s*(cuda|cutedsl|hip|rocm)\b", kind, re.IGNORECASE))
+
+
+def canonical_target(target: object) -> str | None:
     origin = "target"
     if target is None or target == "auto":
         origin, target = "TILEWRIGHT_TARGET", os.environ.get("TILEWRIGHT_TARGET", "").strip() or "auto"

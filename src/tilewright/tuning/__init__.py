@@ -1,1 +1,1 @@
-"""Measuring kernels."""
+"""Measuring and checking kernels."""

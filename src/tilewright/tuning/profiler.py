@@ -1,32 +1,68 @@
-"""Times a kernel, or any function, on generated inputs."""
+"""Checks and times a kernel, or any function, on generated inputs."""
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from tilewright.errors import ArgumentError
 from tilewright.ir import build
-from tilewright.ir.expressions import Buffer, Expr, static_shape
-from tilewright.ir.operators import Array
+from tilewright.ir.expressions import Buffer, Expr, Var, static_shape
+from tilewright.runtime.arrays import as_torch
 from tilewright.runtime.signature import Signature, expected_strides
-from tilewright.tuning.supply import TensorSupplyType, generate
-
-_SUMMARIES: dict[str, Callable[[list[float]], Any]] = {"min": min, "max": max, "mean": np.mean, "median": np.median}
+from tilewright.tuning.array_kinds import copy_of, wants_torch
+from tilewright.tuning.comparison import as_outputs, assert_close, assert_outputs_close
+from tilewright.tuning.supply import TensorSupplyType, check_supply_type, generate
+from tilewright.tuning.timing import do_bench
 
 
 class Profiler:
+    """From `kernel.get_profiler()`. Each method generates the kernel's inputs unless it is given `input_tensors`."""
+
     def __init__(self, kernel: Callable[..., Any], signature: Signature, supply_type: TensorSupplyType) -> None:
-        if not isinstance(supply_type, TensorSupplyType):
-            raise ArgumentError(f"`tensor_supply_type`: expected a tw.TensorSupplyType, got {supply_type!r}")
-        self._kernel, self._signature, self._supply_type = kernel, signature, supply_type
+        check_supply_type("tensor_supply_type", supply_type)
+        self.func, self._signature, self._supply_type = kernel, signature, supply_type
 
     def __call__(self, *args: object) -> Any:
         """Call the kernel, on generated inputs if none are given."""
-        return self._kernel(*(args or self._inputs({})))
+        return self.func(*(args or self._get_inputs()))
+
+    def run_once(self, func: Callable[..., Any] | None = None) -> Any:
+        """The result of `func`, by default the kernel."""
+        return (func or self.func)(*self._get_inputs(consumer=func))
+
+    def assert_allclose(
+        self,
+        reference_program: Callable[..., Any],
+        input_tensors: Sequence[object] | None = None,
+        atol: float = 1e-2,
+        rtol: float = 1e-2,
+        max_mismatched_ratio: float = 0.01,
+    ) -> None:
+        """Compare the kernel's outputs with the reference's. By default, 1% of their elements may be wrong."""
+        assert_outputs_close(*self._run_both(reference_program, input_tensors), rtol, atol, max_mismatched_ratio)
+
+    def manual_assert_close(
+        self,
+        reference_program: Callable[..., Any],
+        input_tensors: Sequence[object] | None = None,
+        manual_check_prog: Callable[[list[Any], list[Any]], object] | None = None,
+    ) -> None:
+        """Call `manual_check_prog` with a list of the kernel's outputs and a list of the reference's."""
+        if not callable(manual_check_prog):
+            raise ArgumentError(f"`manual_check_prog`: expected a function of two lists, got {manual_check_prog!r}")
+        manual_check_prog(*self._run_both(reference_program, input_tensors))
+
+    def assert_consistent(self, repeat: int = 10) -> None:
+        """Check that `repeat` more runs on the same inputs give what the first gave, but for rounding."""
+        inputs = self._get_inputs()
+        first = self._results(inputs)
+        for run in range(repeat):
+            for a, b in zip(self._results(inputs), first, strict=True):
+                assert_close(a, b, 1e-5, 1e-8, 0, base_name=f"run {run + 2}", ref_name="the first run")
 
     def do_bench(
         self,
@@ -46,50 +82,63 @@ class Profiler:
         `warmup` and `rep` are budgets in milliseconds, which `n_warmup` and `n_repeat` replace with counts. Several
         `quantiles` give a list. `dynamic_symbolic_constraints` gives the T.dynamic sizes for generated inputs.
         """
-        if return_mode not in _SUMMARIES:
-            raise ArgumentError(f"`return_mode`: expected one of {', '.join(_SUMMARIES)}, got {return_mode!r}")
-        if not all(0 <= quantile <= 1 for quantile in quantiles or ()):
-            raise ArgumentError(f"`quantiles`: expected numbers from 0 to 1, got {quantiles!r}")
-        inputs = self._inputs(dynamic_symbolic_constraints or {}) if input_tensors is None else input_tensors
-        function = self._kernel if func is None else func
-        function(*inputs)  # This one may compile.
-        _time_calls(function, inputs, warmup, n_warmup)
-        times = _time_calls(function, inputs, rep, n_repeat)
-        if quantiles:
-            found = np.quantile(times, quantiles).tolist()
-            return found if len(found) > 1 else found[0]
-        return float(_SUMMARIES[return_mode](times))
+        if func is not None and not callable(func):
+            raise ArgumentError(f"`func`: expected a function to time, got a {type(func).__name__}")
+        if input_tensors is None:
+            input_tensors = self._get_inputs(False, dynamic_symbolic_constraints, consumer=func)
+        call = partial(self.func if func is None else func, *input_tensors)
+        return do_bench(call, warmup, rep, n_warmup, n_repeat, quantiles, backend=backend, return_mode=return_mode)
 
-    def _inputs(self, sizes: Mapping[str, int]) -> list[Array]:
-        function, random = self._signature.function, np.random.default_rng(0)
-        values: dict[Expr, Expr] = {
-            size: build.index(sizes[size.name]) for size in function.sizes if size.name in sizes
-        }
+    def _run_both(self, reference: Callable[..., Any], given: Sequence[object] | None) -> tuple[list[Any], list[Any]]:
+        if not callable(reference):
+            raise ArgumentError(f"`reference_program`: expected a function, got a {type(reference).__name__}")
+        inputs = self._get_inputs(consumer=reference) if given is None else given
+        expected = as_outputs(reference(*inputs))
+        return as_outputs(self.func(*inputs)), expected
 
+    def _results(self, inputs: Sequence[object]) -> list[Any]:
+        """The outputs and the tensors written in place, from a run that leaves `inputs` alone."""
+        written = written_positions(self._signature)
+        args = copying(inputs, written)
+        return as_outputs(self.func(*args)) + [args[position] for position in written]
+
+    def _get_inputs(
+        self,
+        with_output: bool = False,
+        dynamic_symbolic_constraints: Mapping[str, int] | None = None,
+        *,
+        consumer: object = None,
+    ) -> list[Any]:
+        """Generated arguments for `consumer`. TileLang scripts call this too, by this name."""
+        function = self._signature.function
+        sizes = {str(name): size for name, size in (dynamic_symbolic_constraints or {}).items()}
+        values: dict[Expr, Expr] = {var: build.index(sizes[var.name]) for var in function.sizes if var.name in sizes}
+        arrays = [self._generate(p, values) for p in (function.params if with_output else self._signature.inputs)]
+        return list(map(as_torch, arrays)) if wants_torch(consumer) else arrays
+
+    def _generate(self, param: Buffer | Var, sizes: dict[Expr, Expr]) -> Any:
         def known(extents: tuple[Expr, ...]) -> tuple[int, ...] | None:
-            return static_shape(tuple(build.substitute(extent, values) for extent in extents))
+            return static_shape(tuple(build.substitute(extent, sizes) for extent in extents))
 
-        inputs = []
-        for param in self._signature.inputs:
-            shape, strides = (
-                (known(param.shape), known(expected_strides(param))) if isinstance(param, Buffer) else (None, None)
+        shape, strides = (
+            (known(param.shape), known(expected_strides(param))) if isinstance(param, Buffer) else (None, None)
+        )
+        if shape is None or strides is None:
+            raise ArgumentError(
+                f"{self._signature.function.name}: cannot generate `{param.name}`, "
+                "which is a scalar or has a dynamic size",
+                "Pass `input_tensors`, or give the sizes in `dynamic_symbolic_constraints`. "
+                "When tuning, use `set_autotune_inputs` or `supply_prog`.",
             )
-            if shape is None or strides is None:
-                raise ArgumentError(
-                    f"{function.name}: cannot generate `{param.name}`, which is a scalar or has a dynamic size",
-                    "Pass `input_tensors`, or give the sizes in `dynamic_symbolic_constraints`.",
-                )
-            span = 1 + sum(max(size - 1, 0) * stride for size, stride in zip(shape, strides, strict=True))
-            memory = generate(self._supply_type, (span,), param.dtype, random)
-            inputs.append(np.ndarray(shape, memory.dtype, memory, strides=[step * memory.itemsize for step in strides]))
-        return inputs
+        span = 1 + sum(max(size - 1, 0) * stride for size, stride in zip(shape, strides, strict=True))
+        memory = generate(self._supply_type, (span,), param.dtype)
+        return np.ndarray(shape, memory.dtype, memory, strides=[step * memory.itemsize for step in strides])
 
 
-def _time_calls(function: Callable[..., Any], inputs: Sequence[object], budget_ms: float, count: int) -> list[float]:
-    times: list[float] = []
-    deadline = time.perf_counter() + budget_ms / 1e3
-    while not times or (len(times) < count if count else time.perf_counter() < deadline):
-        start = time.perf_counter()
-        function(*inputs)
-        times.append((time.perf_counter() - start) * 1e3)
-    return times
+def written_positions(signature: Signature) -> list[int]:
+    """Which arguments of a call the kernel writes in place."""
+    return [position for position, param in enumerate(signature.inputs) if param in signature.written]
+
+
+def copying(args: Sequence[object], positions: Sequence[int]) -> list[Any]:
+    return [copy_of(arg) if position in positions else arg for position, arg in enumerate(args)]

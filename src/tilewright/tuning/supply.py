@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from enum import Enum
+from functools import cache
+from typing import Any
 
 import numpy as np
 
-from tilewright.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8, DType
+from tilewright.errors import ArgumentError
+from tilewright.ir.dtypes import BFLOAT16, BY_NAME, FLOAT16, FLOAT32, INT8, DType
 from tilewright.ir.operators import Array
+from tilewright.tuning.array_kinds import as_wanted
 
 
 class TensorSupplyType(Enum):
@@ -27,7 +32,35 @@ class TensorSupplyType(Enum):
     """`Uniform` for float16, bfloat16 and float32, and otherwise `Integer`."""
 
 
-def generate(kind: TensorSupplyType, shape: tuple[int, ...], dtype: DType, random: np.random.Generator) -> Array:
+def check_supply_type(name: str, given: object) -> None:
+    if not isinstance(given, TensorSupplyType):
+        raise ArgumentError(f"`{name}`: expected a tw.TensorSupplyType, got {given!r}")
+
+
+def get_tensor_supply(supply_type: TensorSupplyType = TensorSupplyType.Integer) -> Callable[[Any], Any]:
+    """A function that makes a tensor for one of a kernel's `params`."""
+    check_supply_type("supply_type", supply_type)
+
+    def supply(param: Any) -> Any:
+        if param.is_scalar() or not all(isinstance(size, int) for size in param.shape):
+            raise ArgumentError(f"cannot generate `{param.name}`, which is a scalar or has a dynamic size")
+        return as_wanted(generate(supply_type, tuple(param.shape), BY_NAME[param.dtype]))
+
+    return supply
+
+
+@cache
+def _random() -> np.random.Generator:
+    """One stream for the process: a run is repeatable, and no two inputs are alike."""
+    return np.random.default_rng(0)
+
+
+def seed_supply(seed: int) -> None:
+    _random().bit_generator.state = np.random.default_rng(seed).bit_generator.state
+
+
+def generate(kind: TensorSupplyType, shape: tuple[int, ...], dtype: DType) -> Array:
+    random = _random()
     if kind is TensorSupplyType.Auto:
         kind = TensorSupplyType.Uniform if dtype in (FLOAT16, BFLOAT16, FLOAT32) else TensorSupplyType.Integer
     if dtype is INT8 and kind in (TensorSupplyType.Uniform, TensorSupplyType.Normal):

@@ -1,0 +1,72 @@
+"""The autotuner as an object."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any, Self
+
+from tilewright.autotuner.options import Config, Options, checked_configs, parameters_of
+from tilewright.autotuner.search import AutotuneResult, search
+from tilewright.autotuner.trials import enclosing_inputs
+from tilewright.decorator import JITFunction
+from tilewright.errors import ArgumentError
+from tilewright.kernel import JITKernel
+from tilewright.pass_configs import as_pass_configs
+from tilewright.runtime.target import resolve_target
+
+
+class AutoTuner:
+    """Tunes a function that takes a candidate's entries as keywords, and returns a `@T.prim_func` or a kernel."""
+
+    def __init__(self, fn: Callable[..., Any], configs: Iterable[Config] | Callable[[], Iterable[Config]]) -> None:
+        if not callable(fn):
+            raise ArgumentError(f"AutoTuner: expected a function that makes a kernel, got a {type(fn).__name__}")
+        self._function = fn
+        self.configs = checked_configs(configs() if callable(configs) else configs, fn)
+        self._options = Options(timeout=180)
+        self.set_compile_args()
+
+    @classmethod
+    def from_kernel(cls, kernel: Callable[..., Any], configs: Any) -> Self:
+        return cls(kernel, configs)
+
+    def set_compile_args(
+        self,
+        out_idx: object = None,
+        target: object = None,
+        execution_backend: object = None,
+        target_host: object = None,
+        verbose: object = None,
+        pass_configs: object = None,
+        compile_flags: object = None,
+    ) -> Self:
+        """The keywords of `tw.compile`."""
+        resolve_target(target)
+        self._out_idx, self._target, self._pass_configs = out_idx, target, as_pass_configs(pass_configs)
+        return self
+
+    def set_profile_args(self, **options: Any) -> Self:
+        """The checking and timing keywords of `tw.autotune`."""
+        if (inputs := enclosing_inputs.get()) is not None:  # `run` may come after the `with` block has ended.
+            options["supply_prog"] = lambda _: inputs
+        self._options = self._options.updated(options)
+        return self
+
+    def run(
+        self, warmup: float | None = None, rep: float | None = None, timeout: float | None = None, **options: Any
+    ) -> AutotuneResult:
+        """Search. The defaults are those of `set_profile_args`, or else 25 ms, 100 ms and 180 s."""
+        budgets = {"warmup": warmup, "rep": rep, "timeout": timeout}
+        options |= {name: budget for name, budget in budgets.items() if budget is not None}
+        return search(self._build, self.configs, self._options.updated(options))
+
+    __call__ = run
+
+    def _build(self, config: Config) -> JITKernel:
+        pass_configs = {**self._pass_configs, **as_pass_configs(config.get("pass_configs"))}
+        if isinstance(self._function, JITFunction):
+            return self._function._variant(pass_configs).compile(**parameters_of(config))
+        made = self._function(**parameters_of(config))
+        if isinstance(made, JITKernel):
+            return made
+        return JITKernel(made, self._out_idx, target=self._target, pass_configs=pass_configs)

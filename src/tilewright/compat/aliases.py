@@ -1,0 +1,95 @@
+"""Makes `tilelang`, and every module path below it, importable."""
+
+from __future__ import annotations
+
+import importlib
+import re
+import sys
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec
+from pkgutil import resolve_name
+from types import ModuleType
+from typing import Any
+
+from tilewright import language
+from tilewright.compat.helpers import layout_helper
+from tilewright.compat.names import MEMBERS, PACKAGES
+from tilewright.compat.refusals import Refusal, is_special
+from tilewright.errors import Error
+
+_LANGUAGE = "tilelang.language"
+
+
+def install() -> None:
+    if "tilelang" in sys.modules:
+        raise Error("`tilelang` is already imported", "Call tw.compat.install() before anything imports it.")
+    language.__class__ = _Language
+    sys.meta_path.insert(0, _Finder())
+    sys.meta_path.append(_Finder("tvm"))  # Last, so that a real TVM is left alone.
+
+
+class _Alias(Refusal):
+    """A module that offers its `MEMBERS`, and refuses the rest."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        vars(self)["__all__"] = [member for member in MEMBERS.get(name, ()) if not is_special(member)]
+
+    def __getattr__(self, name: str) -> Any:
+        path = f"{self.__name__}.{name}"
+        if place := MEMBERS.get(self.__name__, {}).get(name):
+            return resolve_name(place)
+        if is_special(name) or not _exists(path):
+            raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
+        if re.fullmatch(r"make_\w*layout\w*", name) or (self.__name__ == "tilelang.layout" and name[:5] == "make_"):
+            return layout_helper(name)
+        if self.__name__.startswith((f"{_LANGUAGE}.", "tilelang.dtypes")) and hasattr(language, name):
+            return getattr(language, name)
+        leads_to_members = any(f"{module}.".startswith(f"{path}.") for module in MEMBERS)
+        return importlib.import_module(path) if leads_to_members else _Alias(path)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        """Importing `tilelang.jit`, the module, must not hide `tilelang.jit`, the function."""
+        if not (isinstance(value, _Alias) and name in MEMBERS.get(self.__name__, ())):
+            super().__setattr__(name, value)
+
+    def __bool__(self) -> bool:  # type: ignore[override]
+        """Tools test each of `sys.modules` for truth."""
+        return sys.modules.get(self.__name__) is self or self._refuse()
+
+    def __dir__(self) -> list[str]:
+        return list(self.__all__)
+
+    def __repr__(self) -> str:
+        return f"<module {self.__name__!r} from Tilewright>" if self.__name__ in MEMBERS else super().__repr__()
+
+
+class _Language(ModuleType):
+    def __setattr__(self, name: str, value: object) -> None:
+        """Importing `tilelang.language.copy`, the module, must not hide `T.copy`."""
+        if not (isinstance(value, _Alias) and hasattr(self, name)):
+            super().__setattr__(name, value)
+
+
+def _exists(path: str) -> bool:
+    root, *below = path.split(".")
+    return root != "tilelang" or not below or below[0] in PACKAGES
+
+
+class _Finder:
+    def __init__(self, root: str = "tilelang") -> None:
+        self._root = root
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if name.partition(".")[0] != self._root or not _exists(name):
+            return None
+        if name != self._root and not isinstance(sys.modules.get(self._root), _Alias):
+            return None
+        return ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> ModuleType:
+        return _Alias(spec.name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        if module.__name__ == _LANGUAGE:
+            sys.modules[_LANGUAGE] = language

@@ -1,0 +1,39 @@
+"""TileLang's helpers that have no counterpart in Tilewright's own interface."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from tilewright.compat.device import cuda_capability
+from tilewright.frontend.dtypes import dtype
+
+_Function = TypeVar("_Function")
+
+
+@dataclass(frozen=True)
+class LayoutHint:
+    """What a `make_*_layout` helper returns. Indexing is logical whatever the layout, so the compiler ignores it."""
+
+    helper: str
+
+
+def layout_helper(name: str) -> Any:
+    return lambda *args, **keywords: LayoutHint(name)
+
+
+def control_disk_cache() -> None:
+    """Enabling, disabling and clearing are all the same: kernels are cached only in the process."""
+
+
+def simplify_prim_func(function: _Function) -> _Function:
+    """Every kernel is simplified when it is compiled."""
+    return function
+
+
+def map_torch_type(name: object) -> Any:
+    return dtype(name).as_torch()
+
+
+def determine_target(target: object = "auto", return_object: bool = False) -> object:
+    return ("cuda" if cuda_capability() else "cpu") if target == "auto" else target

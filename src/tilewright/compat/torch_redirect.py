@@ -1,0 +1,52 @@
+"""Everything that is changed in PyTorch when the CPU stands in for its GPU."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+from tilewright.compat.device import stands_in
+from tilewright.compat.import_hooks import when_imported
+from tilewright.compat.patching import intercept
+from tilewright.compat.torch_cuda import imitate_cuda
+from tilewright.compat.torch_devices import redirect_devices
+from tilewright.compat.torch_products import widen_products
+from tilewright.tuning.timing import do_bench
+
+
+def redirect_torch(torch: Any) -> None:
+    if not stands_in(torch):
+        return
+    redirect_devices(torch)
+    imitate_cuda(torch)
+    widen_products(torch)
+    intercept(torch, "compile", _compile_eagerly)
+    intercept(torch.jit, "script", lambda original, obj, *args, **keywords: obj)
+    # A script may allow only attention back ends that the CPU lacks.
+    when_imported("torch.nn.attention", lambda module: intercept(module, "sdpa_kernel", _any_back_end))
+    intercept(torch.backends.cuda, "sdp_kernel", _any_back_end)
+    when_imported("triton.testing", lambda module: intercept(module, "do_bench", _bench_on_host))
+
+
+def _compile_eagerly(original: Callable[..., Any], model: Any = None, **options: Any) -> Any:
+    """Inductor needs a C++ compiler and many seconds, for a reference that is just as right without it."""
+    if options.get("backend", "inductor") != "inductor":
+        return original(model, **options)
+    return (lambda function: function) if model is None else model
+
+
+def _any_back_end(*args: object, **keywords: object) -> Any:
+    return nullcontext()
+
+
+def _bench_on_host(
+    original: object,
+    fn: Callable[[], object],
+    warmup: float = 25,
+    rep: float = 100,
+    grad_to_none: object = None,
+    quantiles: Any = None,
+    return_mode: str = "mean",
+) -> Any:
+    return do_bench(fn, warmup, rep, quantiles=quantiles, return_mode=return_mode)

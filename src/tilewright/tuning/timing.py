@@ -1,0 +1,78 @@
+"""Times a function by the wall clock."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from tilewright.errors import ArgumentError
+from tilewright.settings import compatibility
+
+_SUMMARIES: dict[str, Callable[[list[float]], Any]] = {"min": min, "max": max, "mean": np.mean, "median": np.median}
+_BACKENDS = ("event", "cupti", "cudagraph")
+
+_GPU_SCRIPT_LIMIT_MS = 1000
+"""A repeat count chosen for a GPU can take hours on a CPU, so a TileLang script's warm-up and timing each stop here."""
+
+
+def do_bench(
+    fn: Callable[[], object],
+    warmup: float = 25,
+    rep: float = 100,
+    _n_warmup: int = 0,
+    _n_repeat: int = 0,
+    quantiles: Sequence[float] | None = None,
+    fast_flush: bool = True,
+    backend: str = "event",
+    return_mode: str = "mean",
+    device: object = None,
+    cache_size: int = 256,
+) -> Any:
+    """Milliseconds for a whole call of `fn`, by the wall clock and with warm caches.
+
+    `warmup` and `rep` are budgets in milliseconds, which `_n_warmup` and `_n_repeat` replace with counts. Several
+    `quantiles` give a list. `fast_flush`, `backend`, `device` and `cache_size` say how to time a GPU, and are hints.
+    """
+    if not callable(fn):
+        raise ArgumentError(f"do_bench: expected a function to time, got a {type(fn).__name__}")
+    check_amounts(warmup=warmup, rep=rep, n_warmup=_n_warmup, n_repeat=_n_repeat)
+    for name, given, choices in (("return_mode", return_mode, _SUMMARIES), ("backend", backend, _BACKENDS)):
+        if given not in choices:
+            raise ArgumentError(f"`{name}`: expected one of {', '.join(choices)}, got {given!r}")
+    if not all(0 <= quantile <= 1 for quantile in quantiles or ()):
+        raise ArgumentError(f"`quantiles`: expected numbers from 0 to 1, got {quantiles!r}")
+
+    _, first_ms = timed(fn)  # This one may compile. If it is slow, it is warm-up enough.
+    if _n_warmup or first_ms < warmup:
+        _time_calls(fn, warmup - first_ms, _n_warmup)
+    times = _time_calls(fn, rep, _n_repeat)
+    if quantiles:
+        found = np.quantile(times, quantiles).tolist()
+        return found if len(found) > 1 else found[0]
+    return float(_SUMMARIES[return_mode](times))
+
+
+def check_amounts(**amounts: Any) -> None:
+    for name, amount in amounts.items():
+        if not isinstance(amount, Real) or not 0 <= float(amount) < math.inf:
+            raise ArgumentError(f"`{name}`: expected a number that is not negative, got {amount!r}")
+
+
+def timed(function: Callable[[], Any]) -> tuple[Any, float]:
+    """One call's result, and its milliseconds."""
+    start = time.perf_counter()
+    result = function()
+    return result, (time.perf_counter() - start) * 1e3
+
+
+def _time_calls(function: Callable[[], object], budget_ms: float, count: int) -> list[float]:
+    limit_ms = min(math.inf if count else budget_ms, _GPU_SCRIPT_LIMIT_MS if compatibility.is_installed else math.inf)
+    deadline, times = time.perf_counter() + limit_ms / 1e3, [timed(function)[1]]
+    while len(times) < (count or math.inf) and time.perf_counter() < deadline:
+        times.append(timed(function)[1])
+    return times
