@@ -1,17 +1,24 @@
+import time
+from functools import partial
+
 import numpy as np
 import pytest
-from kernels import add
+import torch
+from helpers import noise, run_script
+from kernels import add, matmul
 
 import tilewright as tw
 import tilewright.language as T
+from tilewright.settings import compatibility
 
 
 def supplied(kind, dtype):
     seen = []
+    tw.testing.set_random_seed()
     profiler = tw.compile(add(T.dynamic("n"), dtype), -1).get_profiler(tensor_supply_type=kind)
     profiler.do_bench(lambda a, b: seen.append(a), n_warmup=2, n_repeat=3, dynamic_symbolic_constraints={"n": 5000})
-    assert len(seen) == 6 and seen[0].dtype == dtype and seen[0].shape == (5000,)
-    return seen[0].astype(float)
+    assert len(seen) == 6 and seen[0].dtype == getattr(torch, dtype) and seen[0].shape == (5000,)
+    return seen[0].double().numpy()
 
 
 def test_each_supply_type():
@@ -30,7 +37,7 @@ def test_times_are_summarised_in_milliseconds(monkeypatch):
     monkeypatch.setattr("time.perf_counter", lambda: now[0])
 
     def bench(**options):
-        durations = iter([9, 9, 0.001, 0.002, 0.006])
+        durations = iter([9, 0.001, 0.002, 0.006])
         return profiler.do_bench(lambda *_: now.__setitem__(0, now[0] + next(durations)), rep=8, **options)
 
     assert bench() == pytest.approx(3)
@@ -43,3 +50,108 @@ def test_what_cannot_be_generated_is_named():
     with pytest.raises(tw.ArgumentError, match="cannot generate `A`"):
         tw.compile(add(T.dynamic("n"))).get_profiler().do_bench()
     assert tw.compile(add(8), -1).get_profiler(tw.TensorSupplyType.One)().tolist() == [2] * 8
+
+
+@pytest.fixture
+def ticking(monkeypatch):
+    """A function that takes `ms` on a fake clock, and the list of its calls."""
+    calls = []
+    monkeypatch.setattr(time, "perf_counter", lambda: sum(calls) / 1e3)
+    return (lambda ms: partial(calls.append, ms)), calls
+
+
+def test_budgets_decide_the_number_of_calls(ticking):
+    taking, calls = ticking
+    assert tw.profiler.do_bench(taking(7), warmup=20, rep=30, backend="cupti") == pytest.approx(7)
+    assert len(calls) == 3 + 5
+    calls.clear()
+    assert tw.profiler.do_bench(taking(5000)) == pytest.approx(5000)
+    assert len(calls) == 2
+
+
+@pytest.mark.parametrize(("is_gpu_script", "expected"), [(False, 1 + 50 + 200), (True, 1 + 4 + 4)])
+def test_counts_are_exact_except_in_gpu_scripts(ticking, monkeypatch, is_gpu_script, expected):
+    taking, calls = ticking
+    monkeypatch.setattr(compatibility, "is_installed", is_gpu_script)
+    assert tw.profiler.do_bench(taking(300), _n_warmup=50, _n_repeat=200) == pytest.approx(300)
+    assert len(calls) == expected
+
+
+@pytest.mark.parametrize("option", [{"rep": -1}, {"warmup": "1"}, {"backend": "x"}, {"return_mode": "x"}])
+def test_bad_timing_options_are_named(option):
+    with pytest.raises(tw.ArgumentError, match=f"`{next(iter(option))}`"):
+        tw.profiler.do_bench(list, **option)
+
+
+def test_a_reference_gets_the_arrays_it_is_written_for(target):
+    profiler = tw.compile(matmul(40, 24, 33, dtype="float16"), -1, target=target).get_profiler()
+    profiler.assert_allclose(lambda a, b: a.float() @ b.float(), atol=1e-5, max_mismatched_ratio=0)
+    profiler.assert_allclose(lambda a, b: a.astype(np.float32) @ b.astype(np.float32))
+    with pytest.raises(AssertionError, match="output 0 differs from the reference"):
+        profiler.assert_allclose(lambda a, b: -a.float() @ b.float())
+    with pytest.raises(tw.Error, match="has dtype float32, and the reference has float16"):
+        profiler.assert_allclose(lambda a, b: a @ b)
+    with pytest.raises(tw.Error, match="1 outputs, and the reference has 2"):
+        profiler.assert_allclose(lambda a, b: (a, b))
+
+
+def test_one_element_in_a_hundred_may_be_wrong():
+    profiler, inputs = tw.compile(add(200), -1).get_profiler(), [noise(200), noise(200, seed=1)]
+
+    def wrong_in(count):
+        return lambda a, b: a + b + (np.arange(200) < count)
+
+    profiler.assert_allclose(wrong_in(2), inputs)
+    with pytest.raises(AssertionError, match="3 of 200"):
+        profiler.assert_allclose(wrong_in(3), inputs)
+
+
+def test_manual_checks_and_single_runs():
+    profiler, seen = tw.compile(add(4), -1).get_profiler(tw.TensorSupplyType.One), []
+    profiler.manual_assert_close(lambda a, b: a - b, manual_check_prog=lambda *lists: seen.extend(lists))
+    assert [[output.tolist() for output in outputs] for outputs in seen] == [[[2] * 4], [[0] * 4]]
+    assert profiler.run_once().tolist() == [2] * 4
+    assert profiler.run_once(lambda a, b: a * 5).tolist() == [5] * 4
+    with pytest.raises(tw.ArgumentError, match="manual_check_prog"):
+        profiler.manual_assert_close(np.add)
+
+
+def test_consistency_covers_what_is_written_in_place():
+    profiler, runs = tw.compile(add(4)).get_profiler(), iter(range(99))
+    profiler.assert_consistent(repeat=3)
+    profiler.func = lambda a, b, c: c.fill_(next(runs) // 2) is None or []
+    with pytest.raises(AssertionError, match="run 3 differs from the first run"):
+        profiler.assert_consistent()
+
+
+def test_a_supply_makes_a_new_tensor_for_each_parameter():
+    supply = tw.profiler.get_tensor_supply(tw.TensorSupplyType.Randn)
+    a, b, _ = map(supply, tw.compile(add(50, "bfloat16")).params)
+    assert (a.shape, a.dtype) == ((50,), torch.bfloat16) and not torch.equal(a, b)
+    with pytest.raises(tw.ArgumentError, match="cannot generate `A`"):
+        supply(tw.compile(add(T.dynamic("n"))).params[0])
+
+
+def test_numpy_alone_is_enough(tmp_path):
+    source = """
+        import sys
+        import tilewright as tw
+        import tilewright.language as T
+
+        print([name for name in ("torch", "ml_dtypes", "click", "tilewright.autotuner", "tilewright.compat")
+               if name in sys.modules])
+
+        @tw.autotune(configs=[{"block": 2}, {"block": 4}], ref_prog=lambda x: x * 2, rep=1, warmup=1)
+        @tw.jit(out_idx=-1)
+        def double(n, block=1):
+            @T.prim_func
+            def main(X: T.Tensor((n,)), Y: T.Tensor((n,))):
+                with T.Kernel(n // block) as b:
+                    for i in T.Parallel(block):
+                        Y[b * block + i] = X[b * block + i] * 2
+            return main
+
+        double(8).get_profiler().assert_allclose(lambda x: x + x)
+        print(type(double(8).get_profiler()()).__name__, "torch" in sys.modules)
+    """
+    assert run_script(tmp_path, source).splitlines() == ["[]", "ndarray False"]

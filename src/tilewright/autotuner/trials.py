@@ -9,7 +9,9 @@ from functools import partial
 from typing import Any
 
 from tilewright.autotuner.options import Options
+from tilewright.ir.expressions import Buffer
 from tilewright.kernel import JITKernel
+from tilewright.runtime.signature import entries
 from tilewright.tuning.array_kinds import copy_of
 from tilewright.tuning.comparison import as_outputs, assert_outputs_close
 from tilewright.tuning.profiler import copying, written_positions
@@ -73,8 +75,11 @@ def _input_params(kernel: JITKernel) -> list[Any]:
     return [param for position, param in enumerate(kernel.params) if position not in kernel.out_idx]
 
 
-def _input_types(kernel: JITKernel) -> list[str]:
-    return [f"{p.dtype}{getattr(p, 'shape', '')}{getattr(p, 'strides', '')}" for p in kernel._signature.inputs]
+def _input_types(kernel: JITKernel) -> list[object]:
+    return [
+        (param.dtype, [str(entry.expected) for entry in entries(param)] if isinstance(param, Buffer) else None)
+        for param in kernel._signature.inputs
+    ]
 
 
 def _choose_inputs(kernel: JITKernel, options: Options, call_inputs: Sequence[object] | None) -> Sequence[object]:

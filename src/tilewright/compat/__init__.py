@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any
+
 from tilewright.compat import aliases, device
 from tilewright.compat.import_hooks import when_imported
+from tilewright.compat.patching import intercept
 from tilewright.compat.torch_redirect import redirect_torch
 from tilewright.runtime.target import canonical_target
 from tilewright.settings import compatibility
@@ -17,9 +21,21 @@ def install(target: str | None = None) -> None:
     A `target` replaces every kernel's own. The change lasts for the process, and a second call only sets the target.
     """
     forced = None if target is None else canonical_target(target) or "auto"
-    if not compatibility.is_installed:
-        aliases.install()
-    compatibility.target = forced
-    if not compatibility.is_installed:
-        compatibility.is_installed, compatibility.redirects_gpu_target = True, device.redirects_target
-        when_imported("torch", redirect_torch)
+    if compatibility.is_installed:
+        compatibility.target = forced
+        return
+    aliases.install()
+    compatibility.is_installed, compatibility.target = True, forced
+    compatibility.redirects_gpu_target = device.redirects_target
+    when_imported("torch", redirect_torch)
+    when_imported("multiprocessing.spawn", lambda spawn: intercept(spawn, "get_preparation_data", _prepare_child))
+
+
+def _prepare_child(original: Callable[[str], dict[str, Any]], name: str) -> dict[str, Any]:
+    """A spawned process unpickles this, and so installs, before it imports the script again."""
+    return original(name) | {"tilewright": _Installation()}
+
+
+class _Installation:
+    def __reduce__(self) -> tuple[Any, ...]:
+        return install, (compatibility.target,)

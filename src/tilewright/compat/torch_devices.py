@@ -38,6 +38,7 @@ def redirect_devices(torch: Any) -> None:
     for owner in (torch.Tensor, torch.nn.Module):
         intercept(owner, "to", _with_device_second)
     intercept(torch, "load", _load)
+    intercept(torch.library.CustomOpDef, "register_kernel", _register_kernel)
     _redirect_tensors(torch)
     _redirect_generators(torch)
     _redirect_autocast(torch)
@@ -65,6 +66,14 @@ def _with_device_second(original: Callable[..., Any], owner: Any, /, *args: Any,
 
 def _load(original: Callable[..., Any], f: Any, map_location: Any = None, *args: Any, **keywords: Any) -> Any:
     return original(f, on_host(map_location) or "cpu", *args, **keywords)
+
+
+def _register_kernel(original: Callable[..., Any], operator: Any, device_types: Any, /, *rest: Any) -> Any:
+    """A custom operator's CUDA kernel serves the CPU."""
+    if device_types is not None:
+        named = [device_types] if isinstance(device_types, str) else device_types
+        device_types = list(dict.fromkeys(map(on_host, named)))
+    return original(operator, device_types, *rest)
 
 
 def _redirect_tensors(torch: Any) -> None:

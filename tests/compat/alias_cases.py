@@ -1,0 +1,101 @@
+"""The `tilelang` modules. test_command.py runs this file under `tilewright run -m pytest`."""
+
+import importlib
+import inspect
+import sys
+from typing import Optional
+
+import pytest
+import tilelang
+
+import tilewright as tw
+import tilewright.language as T
+from tilewright.compat.names import MEMBERS
+
+
+@pytest.mark.parametrize("path", MEMBERS)
+def test_every_member_is_tilewrights_own(path):
+    module = importlib.import_module(path)
+    for name, place in MEMBERS[path].items():
+        owner, _, source = place.partition(":")
+        if owner == "tilewright.language" and source in ("Layout", "Fragment", "determine_fp8_type"):
+            if not hasattr(T, source):
+                continue
+        assert getattr(module, name) is getattr(importlib.import_module(owner), source)
+
+
+def test_each_spelling_of_an_import():
+    import tilelang.jit
+    import tilelang.language
+    import tilelang.language.copy
+    from tilelang import language
+    from tilelang.carver.arch import driver
+    from tilelang.jit import JITKernel
+    from tilelang.language.allocate import alloc_shared
+    from tilelang.tileop.base import GemmWarpPolicy
+
+    assert tilelang.language is language is T and inspect.isfunction(T.copy)
+    assert (tilelang.jit, JITKernel) == (tw.jit, tw.JITKernel)
+    assert (alloc_shared, GemmWarpPolicy) == (T.alloc_shared, T.GemmWarpPolicy)
+    assert driver.get_num_sms() == tilelang.carver.arch.driver.get_num_sms() >= 1
+    assert tilelang.math.next_power_of_2(5) == 8 and tilelang.cdiv(7, 2) == 4
+    assert tilelang.transform.PassConfigKey is tw.PassConfigKey
+    assert tilelang.disable_cache() is None and tilelang.__version__.startswith("0.1.")
+    names = {}
+    exec("from tilelang.autotuner import *\nfrom tilelang.intrinsics import *", names)
+    assert names["autotune"] is tw.autotune and "set_autotune_inputs" in names
+
+
+def test_what_tilelang_lacks_is_missing():
+    assert not hasattr(tilelang, "no_such_thing")
+    with pytest.raises(ModuleNotFoundError):
+        importlib.import_module("tilelang.no_such_thing")
+
+
+def test_layout_helpers_give_hints():
+    from tilelang.intrinsics import make_mma_swizzle_layout
+    from tilelang.layout import make_swizzled_layout
+
+    assert make_swizzled_layout(None, k_major=False).helper == "make_swizzled_layout"
+    assert make_mma_swizzle_layout(None).helper == "make_mma_swizzle_layout"
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "tilelang:lower",
+        "tilelang.engine.callback:register_cuda_postproc_callback",
+        "tilelang.transform:LayoutInference",
+        "tilelang.contrib.nvcc:get_target_compute_version",
+        "tilelang.carver.template:MatmulTemplate",
+        "tilelang.carver.arch:CUDA",
+        "tilelang.cuda.intrinsics.macro:TensorCoreIntrinEmitter",
+        "tilelang.quantize:_unpack",
+        "tilelang.tools:plot_layout",
+        "tilelang.tvm.tir:const",
+        "tvm.tir:Cast",
+    ],
+)
+def test_internals_import_and_are_refused_by_name(path):
+    module, _, name = path.partition(":")
+    feature = getattr(importlib.import_module(module), name)
+    with pytest.raises(tw.CompileError, match=f"`{module}.{name}`"):
+        feature(1, option=2)
+
+
+def test_internals_may_annotate_and_be_subclassed_but_not_decide():
+    from tvm import DataType, tir
+
+    class Visitor(tir.PyStmtExprVisitor):
+        def visit(self, a: tir.PrimExpr | int, b: Optional[tir.Var]): ...  # noqa: UP045
+
+    assert DataType("float16").bits == 16
+    for use in (Visitor, lambda: isinstance(1, tir.Var), lambda: bool(tir.flag), lambda: tir.table[0]):
+        with pytest.raises(tw.CompileError, match=r"tvm\.tir\."):
+            use()
+
+
+def test_tools_that_scan_modules_are_not_refused():
+    importlib.import_module("tilelang.contrib")
+    assert all(module for name, module in sys.modules.items() if name.startswith(("tilelang", "tvm")))
+    assert inspect.getmodule(inspect.currentframe()) is sys.modules.get(__name__)

@@ -1,0 +1,58 @@
+from helpers import run_script
+
+
+def test_nothing_changes_until_it_is_asked_for(tmp_path):
+    source = """
+        import importlib.util
+        import pytest, torch
+        import tilewright as tw
+        import tilewright.compat, tilewright.testing
+
+        zeros = torch.zeros
+        assert not importlib.util.find_spec("tilelang")
+        with pytest.raises(tw.CompileError, match="not available"):
+            tw.jit(target="cuda")(lambda: None)
+        with pytest.raises(tw.CompileError, match="not available"):
+            tw.compat.install("tpu")
+        assert not importlib.util.find_spec("tilelang") and type(zeros).__name__ == "builtin_function_or_method"
+
+        tw.compat.install()
+        once = torch.zeros
+        tw.compat.install()
+        import tilelang
+        print(tilelang.jit is tw.jit, once is torch.zeros, torch.ones(1, device="cuda").device)
+    """
+    assert run_script(tmp_path, source) == "True True cpu\n"
+
+
+def test_an_imported_tilelang_is_not_replaced_and_a_real_tvm_is_kept(tmp_path):
+    for name in ("tilelang", "tvm"):
+        (tmp_path / f"{name}.py").write_text("is_real = True")
+    source = """
+        import sys
+        import pytest, tilelang
+        import tilewright as tw
+
+        with pytest.raises(tw.Error, match="already imported"):
+            tw.compat.install()
+        del sys.modules["tilelang"]
+        tw.compat.install()
+        import tilelang, tvm
+        print(hasattr(tilelang, "is_real"), tvm.is_real)
+    """
+    assert run_script(tmp_path, source) == "False True\n"
+
+
+def test_tritons_timer_runs_on_the_host(tmp_path):
+    (tmp_path / "triton").mkdir()
+    (tmp_path / "triton" / "__init__.py").write_text("")
+    (tmp_path / "triton" / "testing.py").write_text("def do_bench(fn): raise RuntimeError('no driver')")
+    source = """
+        import time
+        import tilewright as tw
+        tw.compat.install()
+        import torch
+        from triton.testing import do_bench
+        print(do_bench(lambda: time.sleep(0.002), warmup=1, rep=1) >= 2)
+    """
+    assert run_script(tmp_path, source) == "True\n"

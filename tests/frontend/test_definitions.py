@@ -1,0 +1,167 @@
+"""The places where a kernel may be defined: notebook cells, closures, methods, and beside other modules' macros."""
+
+import importlib
+import textwrap
+
+import numpy as np
+import pytest
+from helpers import assert_same, run_script, whole
+
+import tilewright as tw
+import tilewright.language as T
+
+CELLS = [
+    "import numpy as np, tilewright as tw, tilewright.language as T\nx = np.arange(4, dtype=np.float32)",
+    """
+    @T.macro
+    def scaled(value):
+        return value * factor
+    """,
+    """
+    factor = 2
+    %time pass
+
+    @tw.jit
+    def scale(X):
+        n = T.const("n")
+        X: T.Tensor((n,), T.float32)
+        Y = T.empty((n,), T.float32)
+        with T.Kernel(n) as b:
+            Y[b] = scaled(X[b])
+        return Y
+    """,
+    "assert scale(x).tolist() == [0, 2, 4, 6]",
+    "from __future__ import annotations",
+    """
+    def shift(n):
+        @T.prim_func
+        def scale(X: T.Tensor((n,)), Y: T.Tensor((n,))):
+            with T.Kernel(4) as b:
+                Y[b] = X[b] + 1
+        return tw.compile(scale, -1)
+    """,
+    "assert shift(4)(x).tolist() == [1, 2, 3, 4] and scale(x[:2]).tolist() == [0, 2]",
+    """
+    try:
+        @T.prim_func
+        def broken(X: T.Tensor((4,))):
+            with T.Kernel(1):
+                X[0, 0] = 1
+    except tw.CompileError as error:
+        print(error)
+    """,
+]
+
+
+def test_kernels_in_ipython_cells(tmp_path, monkeypatch):
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
+    source = f"""
+        from IPython.core.interactiveshell import InteractiveShell
+
+        shell = InteractiveShell.instance()
+        for cell in {list(map(textwrap.dedent, CELLS))!r}:
+            shell.run_cell(cell, store_history=True).raise_error()
+    """
+    assert "X[0, 0] = 1\n" in run_script(tmp_path, source)
+
+
+def test_closures_made_from_one_definition_stay_apart(target):
+    def make(factor):
+        def offset():
+            return factor + 1
+
+        @tw.jit(out_idx=-1, target=target)
+        def factory(n):
+            @T.prim_func
+            def main(X: T.Tensor((n,)), Y: T.Tensor((n,))):
+                with T.Kernel(n) as b:
+                    Y[b] = X[b] * factor + offset()
+
+            return main
+
+        return factory
+
+    for factor, factory in [(2, make(2)), (5, make(5))]:
+        assert_same(factory(6)(whole(6)), whole(6) * factor + factor + 1)
+
+
+class Scaler:
+    block = 4
+
+    def __init__(self, factor):
+        self.factor = factor
+
+    @T.macro
+    def scaled(self, value):
+        return value * self.factor
+
+    def program(self, n):
+        @T.prim_func
+        def main(X: T.Tensor((n,)), Y: T.Tensor((n,))):
+            with T.Kernel(T.ceildiv(n, self.block)) as b:
+                for i in T.Parallel(self.block):
+                    Y[b * self.block + i] = self.scaled(X[b * self.block + i])
+
+        return main
+
+    @tw.jit(out_idx=-1)
+    def factory(self, n):
+        return self.program(n)
+
+    @tw.autotune(configs=[{"rows": 1}, {"rows": 2}], warmup=0, rep=1)
+    @tw.jit
+    def eager(self, X, rows=1):
+        n = T.const("n")
+        X: T.Tensor((n,), T.float32)
+        Y = T.empty((n,), T.float32)
+        with T.Kernel(T.ceildiv(n, rows)) as b:
+            for i in T.Parallel(rows):
+                Y[b * rows + i] = self.scaled(X[b * rows + i])
+        return Y
+
+    @staticmethod
+    @tw.jit(out_idx=-1)
+    def static(n, factor):
+        return Scaler(factor).program(n)
+
+    @classmethod
+    def build(cls, n, factor):
+        return tw.compile(cls(factor).program(n), -1)
+
+
+@pytest.mark.parametrize("factor", [2, 3])
+def test_methods(factor):
+    scaler, x = Scaler(factor), whole(7)
+    for kernel in (scaler.factory(7), scaler.eager, scaler.static(7, factor), Scaler.build(7, factor)):
+        assert_same(kernel(x), x * factor)
+    assert_same(scaler.factory.compile(7)(x), x * factor)
+
+
+def test_a_macro_from_another_module_sees_its_own_globals(tmp_path, monkeypatch, run):
+    library = """
+        from __future__ import annotations
+        from tilewright import language as L
+
+        BIAS = 10
+
+        @L.macro
+        def _clamped(value):
+            return L.max(value, 0)
+
+        @L.macro
+        def accumulate(total: L.Ref, row, count):
+            for i in range(count):
+                total += _clamped(row[i]) + BIAS
+    """
+    (tmp_path / "macro_library.py").write_text(textwrap.dedent(library))
+    monkeypatch.syspath_prepend(tmp_path)
+    macros, BIAS = importlib.import_module("macro_library"), 1000
+
+    @T.prim_func
+    def main(X: T.Tensor((5,)), Y: T.Tensor((1,))):
+        with T.Kernel(1):
+            total = T.alloc_var("float32", BIAS)
+            macros.accumulate(total, X, 5)
+            Y[0] = total
+
+    assert_same(run(main, whole(5)), np.maximum(whole(5), 0).sum(keepdims=True) + 1050)
