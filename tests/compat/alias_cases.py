@@ -5,6 +5,7 @@ import inspect
 import sys
 from typing import Optional
 
+import numpy as np
 import pytest
 import tilelang
 
@@ -18,9 +19,6 @@ def test_every_member_is_tilewrights_own(path):
     module = importlib.import_module(path)
     for name, place in MEMBERS[path].items():
         owner, _, source = place.partition(":")
-        if owner == "tilewright.language" and source in ("Layout", "Fragment", "determine_fp8_type"):
-            if not hasattr(T, source):
-                continue
         assert getattr(module, name) is getattr(importlib.import_module(owner), source)
 
 
@@ -56,8 +54,25 @@ def test_layout_helpers_give_hints():
     from tilelang.intrinsics import make_mma_swizzle_layout
     from tilelang.layout import make_swizzled_layout
 
-    assert make_swizzled_layout(None, k_major=False).helper == "make_swizzled_layout"
-    assert make_mma_swizzle_layout(None).helper == "make_mma_swizzle_layout"
+    @T.prim_func
+    def main(X: T.Tensor((4, 8)), Y: T.Tensor((4, 8))):
+        with T.Kernel(1):
+            a, b = T.alloc_shared((4, 8), "float32"), T.alloc_fragment((4, 8), "float32")
+            T.annotate_layout({a: make_swizzled_layout(a, k_major=False), b: make_mma_swizzle_layout(b)})
+            T.copy(X, a)
+            T.copy(a, b)
+            T.copy(b, Y)
+
+    x = np.arange(32, dtype=np.float32).reshape(4, 8)
+    assert (tilelang.compile(main, -1)(x) == x).all()
+
+
+def test_the_platforms_fp8_types():
+    from tilelang.language.fp8 import determine_fp8_type
+
+    assert (determine_fp8_type(), T.fp8.determine_fp8_type("e5m2")) == (T.float8_e4m3fn, T.float8_e5m2)
+    with pytest.raises(tw.ArgumentError, match="fp8_format"):
+        determine_fp8_type("e3m4")
 
 
 @pytest.mark.parametrize(

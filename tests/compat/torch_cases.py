@@ -117,6 +117,12 @@ def test_a_custom_operator_for_cuda():
     assert double(torch.ones(1, device="cuda")).item() == 2
 
 
+def test_a_profile_of_the_gpu_records_the_cpu():
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        torch.ones(1, device="cuda").exp()
+    assert "aten::exp" in [event.key for event in profile.key_averages()]
+
+
 def test_compiled_references_run():
     def reference(x):
         return x + torch.ones(1, device="cuda")

@@ -23,7 +23,7 @@ _LANGUAGE = "tilelang.language"
 def install() -> None:
     if "tilelang" in sys.modules:
         raise Error("`tilelang` is already imported", "Call tw.compat.install() before anything imports it.")
-    language.__class__ = _Language
+    sys.modules[language.__name__].__class__ = _Language
     sys.meta_path.insert(0, _Finder())
     sys.meta_path.append(_Finder("tvm"))  # Last, so that a real TVM is left alone.
 
@@ -93,3 +93,4 @@ class _Finder:
     def exec_module(self, module: ModuleType) -> None:
         if module.__name__ == _LANGUAGE:
             sys.modules[_LANGUAGE] = language
+            importlib.import_module(f"{_LANGUAGE}.fp8")  # Scripts also reach it as `T.fp8`.

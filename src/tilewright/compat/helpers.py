@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from tilewright.compat.device import cuda_capability
+from tilewright.errors import ArgumentError
 from tilewright.frontend.dtypes import dtype
 
 _Function = TypeVar("_Function")
@@ -33,6 +34,18 @@ def simplify_prim_func(function: _Function) -> _Function:
 
 def map_torch_type(name: object) -> Any:
     return dtype(name).as_torch()
+
+
+def determine_fp8_type(fp8_format: str = "e4m3") -> dtype:
+    """The standard type of that format. Only some AMD GPUs use the `fnuz` ones."""
+    names = {"e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2"}
+    if fp8_format not in names:
+        raise ArgumentError(f"`fp8_format`: expected one of {', '.join(names)}, got {fp8_format!r}")
+    return dtype(names[fp8_format])
+
+
+def determine_torch_fp8_type(fp8_format: str = "e4m3") -> Any:
+    return determine_fp8_type(fp8_format).as_torch()
 
 
 def determine_target(target: object = "auto", return_object: bool = False) -> object:

@@ -26,6 +26,7 @@ _POLICY = _from(".language", "GemmWarpPolicy")
 _PARAM = _from(".kernel", "KernelParam")
 _DATA_TYPE = _from(".language", DataType="dtype")
 _TARGET = _from(".compat.helpers", "determine_target")
+_FP8 = _from(".compat.helpers", "determine_fp8_type", "determine_torch_fp8_type")
 _SIMPLIFY = _from(".compat.helpers", "simplify_prim_func")
 _DRIVER = _from(".compat.device", "get_num_sms")
 _COMPARISON = _from(".testing", torch_assert_close="assert_close")
@@ -57,7 +58,7 @@ MEMBERS: dict[str, dict[str, str]] = {
         **_LAYOUTS,
         **_PASS_CONFIG,
         **_DATA_TYPE,
-        **_from("", "autotune", "set_log_level", "language"),
+        **_from("", "autotune", "set_log_level"),
         **_from(".profiler", "Profiler", "TensorSupplyType"),
         **_from(".compat.names", __version__="TILELANG_VERSION"),
     },
@@ -73,6 +74,7 @@ MEMBERS: dict[str, dict[str, str]] = {
     "tilelang.env": _CACHE,
     "tilelang.jit": _JIT,
     "tilelang.jit.kernel": _JIT,
+    "tilelang.language.fp8": _FP8,
     "tilelang.layout": _LAYOUTS,
     "tilelang.layout.fragment": _LAYOUTS,
     "tilelang.layout.layout": _LAYOUTS,
@@ -87,8 +89,8 @@ MEMBERS: dict[str, dict[str, str]] = {
     "tilelang.transform.pass_config": _PASS_CONFIG,
     "tilelang.transform.simplify": _SIMPLIFY,
     "tilelang.tvm": _DATA_TYPE,
-    "tilelang.utils": _TENSOR | _TARGET | _from(".language", "determine_fp8_type"),
-    "tilelang.utils.target": _TARGET,
+    "tilelang.utils": _TENSOR | _TARGET | _FP8,
+    "tilelang.utils.target": _TARGET | _FP8,
     "tilelang.utils.tensor": _TENSOR,
     "tvm": _DATA_TYPE,
 }

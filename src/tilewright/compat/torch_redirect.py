@@ -26,6 +26,7 @@ def redirect_torch(torch: Any) -> None:
     # A script may allow only attention back ends that the CPU lacks.
     when_imported("torch.nn.attention", lambda module: intercept(module, "sdpa_kernel", _any_back_end))
     intercept(torch.backends.cuda, "sdp_kernel", _any_back_end)
+    intercept(torch.profiler.profile, "__init__", _profile_host)
     when_imported("triton.testing", lambda module: intercept(module, "do_bench", _bench_on_host))
 
 
@@ -34,6 +35,10 @@ def _compile_eagerly(original: Callable[..., Any], model: Any = None, **options:
     if options.get("backend", "inductor") != "inductor":
         return original(model, **options)
     return (lambda function: function) if model is None else model
+
+
+def _profile_host(original: Callable[..., None], self: object, **options: Any) -> None:
+    original(self, **options | {"activities": None})  # That is, all that this machine has.
 
 
 def _any_back_end(*args: object, **keywords: object) -> Any:
