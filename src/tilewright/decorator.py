@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import functools
 import os
 from collections.abc import Callable, Hashable, Mapping
 from functools import cached_property
+from numbers import Integral
 from typing import Any
 
 from tilewright.errors import ArgumentError, CompileError
+from tilewright.frontend.captures import Captures
 from tilewright.frontend.eager import EagerFunction, SizeSource
 from tilewright.frontend.functions import PrimFunc
 from tilewright.frontend.source import Source
 from tilewright.kernel import JITKernel
 from tilewright.pass_configs import as_pass_configs
-from tilewright.runtime.arrays import Unusable, host_view
+from tilewright.runtime.arrays import Unusable, host_view, is_torch
 from tilewright.runtime.target import resolve_target
 from tilewright.settings import compatibility
 
@@ -39,6 +42,7 @@ class JITFunction:
         self._eager = EagerFunction(self._source)
         self._kernels: dict[Hashable, JITKernel] = {}
         self._size_sources: dict[Hashable, dict[str, list[SizeSource]]] = {}
+        self._captures: Captures | None = None
         functools.update_wrapper(self, function)
 
     def __get__(self, instance: object, owner: object = None) -> Any:
@@ -96,6 +100,8 @@ class JITFunction:
     ) -> tuple[dict[str, Any], dict[str, int]]:
         names = [name for name in keywords if self._eager.is_kernel and name not in self._source.signature.parameters]
         sizes = {name: keywords.pop(name) for name in names}
+        for name in (name for name, size in sizes.items() if not isinstance(size, Integral) or size < 0):
+            raise self._error(f"`{name}`: expected a size, got {sizes[name]!r}")
         return self._bind(args, keywords, partial=True), sizes
 
     def _compile_time(self, arguments: Mapping[str, object]) -> dict[str, object]:
@@ -110,6 +116,8 @@ class JITFunction:
 
     def _specialize(self, arguments: Mapping[str, Any], given: Mapping[str, int]) -> tuple[Hashable, dict[str, int]]:
         """The key of the compile-time arguments, and the values of the `T.const` sizes."""
+        if self._captures is None or self._captures.have_changed():
+            self._captures, self._kernels, self._size_sources = Captures(self._source.function), {}, {}
         compile_time = self._compile_time(arguments)
         key = self._key(compile_time)
         if not self._eager.is_kernel:
@@ -135,7 +143,8 @@ class JITFunction:
                 ) from None
             if len(array.shape) != source.rank:
                 raise self._error(f"`{source.parameter}`: expected rank {source.rank}, got shape {tuple(array.shape)}")
-            return int(array.strides[source.axis] // array.itemsize if source.is_stride else array.shape[source.axis])
+            entry = array.strides[source.axis] // array.itemsize if source.is_stride else array.shape[source.axis]
+            return int(entry) * source.values_per_element
         raise self._error(f"the size `{name}` is not known", f"Pass `{sources[0].parameter}`, or `{name}=` to compile.")
 
     def _trace(self, arguments: Mapping[str, Any], sizes: Mapping[str, int]) -> PrimFunc:
@@ -174,8 +183,10 @@ def _cache_key(value: object) -> Any:
             return dict, *map(_cache_key, value.items())
         case set():
             return frozenset(map(_cache_key, value))
-    if type(value).__hash__ is None and hasattr(value, "__dataclass_fields__"):
-        return type(value), _cache_key(vars(value))
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return type(value), *(_cache_key(getattr(value, field.name)) for field in dataclasses.fields(value))
+    if is_torch(value):
+        raise TypeError("it is a tensor")
     hash(value)
     return type(value), value
 

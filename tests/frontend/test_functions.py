@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 import pytest
 from helpers import assert_same, noise, refused
+from kernels import add
 
 import tilewright as tw
 import tilewright.language as T
@@ -189,3 +190,49 @@ def test_any_python_name_is_safe(run):
             出力[range] = größe[range] + task
 
     assert run(tilewright_entry, np.ones(3, "f"), 2).tolist() == [3, 3, 3]
+
+
+OFFSET = 1
+
+
+def test_rebinding_a_global_a_closure_value_or_a_helper_compiles_again(monkeypatch):
+    def helper(x):
+        return x * factor + OFFSET
+
+    @tw.jit
+    def apply(X: T.Tensor(1)):
+        Y = T.empty(1)
+        with T.Kernel(1):
+            Y[0] = helper(X[0])
+        return Y
+
+    x, factor = np.ones(1, "f"), 10
+    assert apply(x) == 11 and apply.compile(x) is apply.compile(x)
+    monkeypatch.setitem(globals(), "OFFSET", 2)
+    assert apply(x) == 12
+    factor = 20
+    assert apply(x) == 22
+    helper = T.exp2  # noqa: F811
+    assert apply(x) == 2
+
+
+def test_a_size_is_a_plain_integer_even_between_declarations():
+    @tw.jit
+    def unpack(Codes, Scales):
+        n = T.const("n")
+        Codes: T.Tensor((n,), T.int4)
+        Scales: T.Tensor(((n - 1).bit_length(),))
+        Out = T.empty(n)
+        with T.Kernel(n) as b:
+            Out[b] = Codes[b] * Scales[1]
+        return Out
+
+    assert unpack(np.array([0x21, 0x7F], np.int8), np.array([0, 2], "f")).tolist() == [2, 4, -2, 14]
+
+
+def test_a_factory_may_get_its_program_from_a_helper():
+    @tw.jit(out_idx=-1)
+    def factory(n, unused: T.float32 = 1.0):
+        return add(len(np.empty(n)))
+
+    assert factory(3)(noise(3), noise(3)).tolist() == (2 * noise(3)).tolist()

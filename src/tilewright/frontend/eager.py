@@ -22,6 +22,7 @@ from tilewright.frontend.rewriter import parameter_names, stored_names
 from tilewright.frontend.source import Source
 from tilewright.frontend.tracer import tracing
 from tilewright.frontend.values import Value
+from tilewright.ir import build
 from tilewright.ir.expressions import Buffer, Var
 
 _MUTATORS = {*dir(list), *dir(dict)} - {"copy", "clear"}
@@ -35,6 +36,7 @@ class SizeSource:
     rank: int
     axis: int
     is_stride: bool
+    values_per_element: int = 1
 
 
 class EagerFunction:
@@ -159,6 +161,8 @@ def _places(symbol: object, params: Iterable[Buffer | Var]) -> Iterator[SizeSour
             for axis, entry in enumerate(entries):
                 if entry is (symbol.wide or symbol.expr):
                     yield SizeSource(tensor.name, len(entries), axis, is_stride)
+                elif tensor.is_packed and entry is build.ceildiv(symbol.wide or symbol.expr, 2):
+                    yield SizeSource(tensor.name, len(entries), axis, is_stride, 2)
 
 
 def _mentioned(node: ast.AST) -> Iterator[str]:

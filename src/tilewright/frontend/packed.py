@@ -14,9 +14,8 @@ from tilewright.frontend.dtypes import dtype
 from tilewright.frontend.tracer import tracer
 from tilewright.frontend.values import Value, as_value, binary, convert, select
 from tilewright.ir import build
-from tilewright.ir.affine import Affine
 from tilewright.ir.dtypes import BOOL, BY_NAME, FLOAT16, FLOAT32, INT8, INT32, UINT8, UINT16
-from tilewright.ir.expressions import Buffer, Expr, Load, Space
+from tilewright.ir.expressions import Buffer, Expr, Load, Space, static_value
 from tilewright.ir.operators import Op
 from tilewright.ir.printer import format_shape
 from tilewright.ir.statements import Atomic, Region
@@ -29,9 +28,9 @@ def new_buffer(
 ) -> WholeBuffer:
     if kind.bits > 4:
         return WholeBuffer(Buffer(name, shape, kind.storage, space, strides), kind)
-    if strides or not shape or Affine.of(shape[-1]).divisor % 2:
+    if strides or not shape or (static_value(shape[-1]) or 0) % 2:
         raise CompileError(f"a {kind} buffer is contiguous, with an even last axis; {format_shape(shape)} is not")
-    pairs = Affine.of(shape[-1]).split(2)[0].expr
+    pairs = build.ceildiv(shape[-1], 2)
     return _Nibbles(Buffer(name, (*shape[:-1], pairs), UINT8, space, is_packed=True), kind, shape)
 
 

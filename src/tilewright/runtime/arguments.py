@@ -45,7 +45,8 @@ class BoundCall:
                 return 0 if arg is None else int(host_view(arg).ctypes.data)
             except Unusable as what:
                 raise self._error(param, "an address, or an array on the CPU", what) from None
-        number = arg.item() if getattr(arg, "shape", None) == () and hasattr(arg, "item") else arg
+        has_item = getattr(arg, "shape", None) == () and hasattr(arg, "item") and not getattr(arg, "is_meta", False)
+        number = arg.item() if has_item else arg
         kind: Any = Real if dtype.is_float else Integral
         if not isinstance(number, kind):
             raise self._error(param, f"a scalar of dtype {dtype}", f"a {type(arg).__name__}")

@@ -25,6 +25,8 @@ def host_view(thing: Any) -> Array:
         return thing.view(np.ndarray)
     if is_torch(thing):
         return _view_of_torch(thing)
+    if isinstance(thing, np.generic):
+        raise Unusable("a NumPy scalar")
     if not hasattr(thing, "__dlpack__"):
         raise Unusable("None" if thing is None else f"a {type(thing).__name__}")
     try:
