@@ -1,4 +1,4 @@
-"""Random thread-level programs, natively against the interpreter, which runs the threads in step and never cuts them."""
+"""Random thread-level programs, natively against the interpreter, which runs the threads in step without cuts."""
 
 import itertools
 import random

@@ -38,7 +38,7 @@ def run(function: s.Function, arguments: Mapping[Buffer | Var, Array]) -> None:
 
 class _Machine(State):
     def __init__(self, function: s.Function, arguments: Mapping[Buffer | Var, Array]) -> None:
-        super().__init__(function, arguments)
+        super().__init__(function, {**arguments, s.MAX_WORKERS: 1})
         self.manual_barriers = function.manual_barriers
         self.broken: Array = np.False_
         self.ended: Array = np.False_
@@ -200,7 +200,6 @@ class _Machine(State):
 
     def launch(self, launch: s.Launch) -> None:
         checker, grid, self.launched = self.checker, self.sizes(launch.extents), launch
-        self.scalars[launch.workers] = np.int64(1), None
         self.block(launch.setup)
         self.thread = np.arange(launch.threads) if uses_threads(launch) else np.int64(0)
         self.scalars[launch.thread] = self.thread, None

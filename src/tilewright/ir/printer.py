@@ -114,7 +114,7 @@ class _Printer:
                     yield from self.block(stmt.otherwise)
             case s.For() | s.While() | s.Parallel() | s.Launch():
                 if isinstance(stmt, s.Launch) and stmt.setup:
-                    yield f"    once for each of {self.name(stmt.workers)}:"
+                    yield "    once for each worker:"
                     yield from ("    " + line for line in self.block(stmt.setup))
                 yield from self.block(stmt.body)
 

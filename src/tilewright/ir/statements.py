@@ -360,6 +360,10 @@ class Scan(TileOp):
         return (self.target,)
 
 
+MAX_WORKERS = Var("max_workers", limits=(1, 1 << 16), serial=-1)
+"""Bound throughout every function, by whatever runs it."""
+
+
 @dataclass(frozen=True)
 class BlockOrder:
     """A preferred order of blocks: along `across` for `width` blocks, then along `down`, then the next such strip."""
@@ -373,8 +377,8 @@ class BlockOrder:
 class Launch(Stmt):
     """A grid of blocks, in any order, or with `in_order` one at a time. `thread` is a thread's number in its block.
 
-    Blocks are shared out among some number of workers, which is bound to `workers`. Each worker runs `setup` before
-    its first block, and what that allocates lasts from one of its blocks to the next.
+    Blocks are shared out among at most `MAX_WORKERS` workers. Each runs `setup` before its first block, and what that
+    allocates lasts from one of its blocks to the next.
     """
 
     vars: tuple[Var, ...]
@@ -384,7 +388,6 @@ class Launch(Stmt):
     body: Block
     order: BlockOrder | None = None
     in_order: bool = False
-    workers: Var = field(default_factory=lambda: Var("workers", limits=(1, 1 << 16)))
 
     @property
     def threads(self) -> int:

@@ -14,7 +14,7 @@ from tilewright.ir.statements import Alloc, Block, BlockOrder, Function, Launch,
 
 S = TypeVar("S", bound=Stmt)
 
-_BINDING_FIELDS = ("var", "vars", "thread", "workers")
+_BINDING_FIELDS = ("var", "vars", "thread")
 
 
 def blocks(stmt: Stmt) -> Iterator[Block]:

@@ -15,7 +15,7 @@ _Name = Var | Buffer
 
 
 def verify(function: s.Function) -> None:
-    _verify_block(function.body, {*function.params, *function.scratch, *function.sizes})
+    _verify_block(function.body, {*function.params, *function.scratch, *function.sizes, s.MAX_WORKERS})
 
 
 def _verify_block(block: s.Block, visible: set[_Name]) -> None:
@@ -35,7 +35,7 @@ def _verify_block(block: s.Block, visible: set[_Name]) -> None:
             raise CompileError(f"internal error: {problem}", "Please report this kernel.", stmt.location)
         inner = {*visible, *(var for var, _ in stmt.counters)} if any(True for _ in blocks(stmt)) else visible
         if isinstance(stmt, s.Launch):
-            inner |= {stmt.thread, stmt.workers}
+            inner.add(stmt.thread)
             _verify_block(stmt.setup, inner)
             _verify_block(stmt.body, inner)
         else:

@@ -13,18 +13,17 @@ of slot and any order of blocks; those choices only decide how often a tile is f
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from itertools import pairwise
 
 from tilewright.ir import build
-from tilewright.ir.affine import Affine
 from tilewright.ir.dtypes import INDEX
-from tilewright.ir.effects import Dependences, buffers_written, extreme
+from tilewright.ir.effects import Dependences
 from tilewright.ir.expressions import Buffer, Const, Expr, Load, Var
 from tilewright.ir.facts import Facts
+from tilewright.ir.simplify import simplify
 from tilewright.ir.statements import (
+    MAX_WORKERS,
     Alloc,
     Block,
     BlockOrder,
@@ -34,23 +33,18 @@ from tilewright.ir.statements import (
     Gemm,
     If,
     Launch,
+    Let,
     Region,
     Stmt,
     Store,
 )
 from tilewright.ir.traversal import (
-    blocks,
-    bound_variables,
-    expressions,
-    loads,
     map_parts,
-    rewrite_launches,
     rewrite_statements,
     walk,
 )
 from tilewright.passes.report import Report
-
-_MAX_SLOTS = 1 << 14
+from tilewright.passes.reuse import MAX_SLOTS, Candidate, Digit, Origins, find_candidates
 
 
 @dataclass(frozen=True)
@@ -66,81 +60,110 @@ class Budget:
 
 
 def keep_tiles(function: Function, report: Report, budget: Budget) -> Function:
-    dependences = Dependences(function.disjoint)
-    return rewrite_launches(function, lambda launch: _keep_in_launch(launch, dependences, budget, report))
+    def rule(stmt: Stmt) -> list[Stmt]:
+        if not isinstance(stmt, Launch):
+            return [stmt]
+        return _Keeper(stmt, Dependences(function.disjoint), budget).statements(report)
+
+    return replace(function, body=rewrite_statements(function.body, rule))
 
 
-@dataclass(frozen=True)
-class _Candidate:
-    """A copy that could be kept, with what its source's position depends on."""
+class _Keeper:
+    def __init__(self, launch: Launch, dependences: Dependences, budget: Budget) -> None:
+        self.launch, self.budget, self.origins = launch, budget, Origins(launch.body)
+        self.candidates = find_candidates(launch, dependences, self.origins)
+        self.on_host: list[Stmt] = []
+        self.order = self._block_order() if self.candidates and not launch.in_order else None
 
-    copy: Copy
-    loops: tuple[For, ...]
-    depends_on: frozenset[Var]
-    is_right_operand: bool
+    def statements(self, report: Report) -> list[Stmt]:
+        setup, replacements, homes = list(self.launch.setup), {}, {}
+        for candidate in self.candidates:
+            if home := self._home(candidate):
+                copy, homes[candidate.copy.target.buffer] = candidate.copy, home
+                allocations, replacements[copy] = home.memoized(copy)
+                setup += allocations
+                report.note(copy, "kept", f"a thread copies each tile of {copy.source.buffer.name} once for many uses")
 
+        def rewrite(stmt: Stmt) -> Iterator[Stmt]:
+            if isinstance(stmt, Copy) and stmt in replacements:
+                yield replacements[stmt]
+            elif isinstance(stmt, Gemm):
+                yield map_parts(stmt, region=lambda box: homes[box.buffer].moved(box) if box.buffer in homes else box)
+            elif not (isinstance(stmt, Alloc) and stmt.buffer in homes):
+                yield stmt
 
-class _Origins:
-    """The counters that an expression depends on, looking through bindings."""
+        body = rewrite_statements(self.launch.body, rewrite)
+        return [*self.on_host, replace(self.launch, setup=Block(setup), body=body, order=self.order)]
 
-    def __init__(self, body: Block) -> None:
-        self._bound: dict[Var, frozenset[Var]] = {}
-        for stmt in walk(body):
-            if stmt.binds:
-                self._bound[stmt.binds] = self.of(*expressions(stmt))
+    def _count(self, name: str, value: Expr) -> Expr:
+        """A number from 1 to `MAX_SLOTS`, worked out before the launch."""
+        value = simplify(build.clamp(value, 1, MAX_SLOTS), Facts())
+        if isinstance(value, Const):
+            return value
+        self.on_host.append(Let(var := Var(name, limits=(1, MAX_SLOTS)), value))
+        return var
 
-    def of(self, *exprs: Expr) -> frozenset[Var]:
-        return frozenset().union(*(self._bound.get(var, {var}) for expr in exprs for var in expr.variables))
+    def _tile_bytes(self, candidate: Candidate) -> int:
+        return self.budget.tile_bytes(candidate.copy.target.buffer)
 
+    def _affordable(self, candidate: Candidate) -> Expr:
+        source = candidate.copy.source.buffer
+        sharers = sum(other.copy.source.buffer is source for other in self.candidates)
+        share = build.floordiv(build.product([4, *source.shape]), build.mul(MAX_WORKERS, sharers))
+        allowance = build.add(share, self.budget.worker_bytes // len(self.candidates))
+        return build.floordiv(allowance, self._tile_bytes(candidate))
 
-@dataclass(frozen=True)
-class _Digit:
-    """One digit of a slot number."""
+    def _moves(self, region: Region) -> list[int]:
+        """The axes of the grid along which a region moves."""
+        counters, depends_on = enumerate(self.launch.counters), self.origins.of(*region.origin)
+        return [axis for axis, (var, extent) in counters if var in depends_on and extent is not build.ONE]
 
-    value: Expr
-    count: Expr
-
-
-def _keep_in_launch(launch: Launch, dependences: Dependences, budget: Budget, report: Report) -> Launch:
-    origins = _Origins(launch.body)
-    candidates = sorted(_candidates(launch, dependences, origins), key=lambda candidate: not candidate.is_right_operand)
-    if not candidates:
-        return launch
-    digits = {candidate: list(_digits(candidate, launch)) for candidate in candidates}
-    order = None if launch.in_order else _block_order(launch, digits, origins, budget)
-    sharers = Counter(candidate.copy.source.buffer for candidate in candidates)
-    setup, replacements, homes = list(launch.setup), {}, {}
-    for candidate in candidates:
-        copy, tile = candidate.copy, candidate.copy.target.buffer
-        if (repeats := _repeats(candidate, launch, order)) is build.FALSE:
-            continue
-        if order and launch.vars[order.across] in candidate.depends_on:
-            digits[candidate].insert(0, _Digit(build.floormod(launch.vars[order.across], order.width), order.width))
-        share = build.floordiv(
-            build.product([4, *copy.source.buffer.shape]), build.mul(launch.workers, sharers[copy.source.buffer])
+    def _block_order(self) -> BlockOrder | None:
+        """Go down an axis that the first candidate ignores, in strips if some other operand repeats across them."""
+        extents, first = self.launch.extents, self._moves(self.candidates[0].copy.source)
+        down = next(
+            (axis for axis, extent in enumerate(extents) if axis not in first and extent is not build.ONE), None
         )
-        affordable = build.floordiv(build.add(share, budget.worker_bytes // len(candidates)), budget.tile_bytes(tile))
-        wanted = build.select(repeats, _count(digits[candidate]), build.ONE)
-        slots = build.clamp(build.minimum(wanted, affordable), 1, _MAX_SLOTS)
+        if down is None or not first:
+            return None
+        others = [
+            self._moves(box) for stmt in walk(self.launch.body) for box in stmt.reads if box.buffer.space == "global"
+        ]
+        across = next((axis for axis in first if any(down in other and axis not in other for other in others)), None)
+        if across is None:
+            return BlockOrder(first[0], down, build.ONE)
+        widest, column_bytes = extents[across], build.index(0)
+        for candidate in self.candidates:
+            if across in (moves := self._moves(candidate.copy.source)) and down not in moves:
+                column_bytes = build.add(
+                    column_bytes, build.mul(candidate.tiles_per_block, self._tile_bytes(candidate))
+                )
+                widest = build.minimum(widest, build.floordiv(self._affordable(candidate), candidate.tiles_per_block))
+        widest = self._count("widest", build.minimum(widest, build.floordiv(self.budget.strip_bytes, column_bytes)))
+        strips = build.ceildiv(extents[across], widest)
+        return BlockOrder(across, down, self._count("width", build.ceildiv(extents[across], strips)))
+
+    def _home(self, candidate: Candidate) -> _Home | None:
+        """None where no worker would meet the same tile twice."""
+        launch, order, digits = self.launch, self.order, candidate.digits
+        runs = dict(launch.counters)
+        if order:
+            across = launch.vars[order.across]
+            runs = {across: order.width, launch.vars[order.down]: launch.extents[order.down]}
+            if across in candidate.depends_on:
+                digits = (Digit(build.floormod(across, order.width), order.width), *digits)
+        uses = build.product(extent for var, extent in runs.items() if var not in candidate.depends_on)
+        if (repeats := build.TRUE if candidate.repeats_anyway else build.less(1, uses)) is build.FALSE:
+            return None
+        wanted = build.select(repeats, build.product(digit.count for digit in digits), build.ONE)
+        slots, tile = (
+            self._count("slots", build.minimum(wanted, self._affordable(candidate))),
+            candidate.copy.target.buffer,
+        )
         position: Expr = build.ZERO
-        for digit in digits[candidate]:
+        for digit in digits:
             position = build.add(build.mul(position, digit.count), digit.value)
-        homes[tile] = home = _Home(
-            replace(tile, shape=(slots, *tile.shape)), build.clamp(position, 0, build.sub(slots, 1))
-        )
-        allocations, replacements[copy] = home.memoized(copy)
-        setup += allocations
-        report.note(copy, "kept", f"a thread copies each tile of {copy.source.buffer.name} once for many uses")
-
-    def rewrite(stmt: Stmt) -> Iterator[Stmt]:
-        if isinstance(stmt, Copy) and stmt in replacements:
-            yield replacements[stmt]
-        elif isinstance(stmt, Gemm):
-            yield map_parts(stmt, region=lambda box: homes[box.buffer].moved(box) if box.buffer in homes else box)
-        elif not (isinstance(stmt, Alloc) and stmt.buffer in homes):
-            yield stmt
-
-    return replace(launch, setup=Block(setup), body=rewrite_statements(launch.body, rewrite), order=order)
+        return _Home(replace(tile, shape=(slots, *tile.shape)), build.clamp(position, 0, build.sub(slots, 1)))
 
 
 @dataclass(frozen=True)
@@ -165,91 +188,3 @@ class _Home:
         vacate = For(slot, tags.shape[0], Block(Store(tags, (slot, cell[1]), build.ZERO) for cell, _ in cells))
         setup = [Alloc(self.kept), Alloc(tags), vacate]
         return setup, If(build.negate(found), Block(refill), location=copy.location)
-
-
-def _candidates(launch: Launch, dependences: Dependences, origins: _Origins) -> Iterator[_Candidate]:
-    """Fresh tiles that one copy fills from a read-only tensor, and only products read."""
-    statements = list(walk(launch.body))
-    written = buffers_written(launch.body)
-    writers = Counter(region.buffer for stmt in statements for region in stmt.writes)
-    read_otherwise = {load.buffer for stmt in statements for load in loads(stmt)}
-    read_otherwise |= {region.buffer for stmt in statements if not isinstance(stmt, Gemm) for region in stmt.reads}
-    right_operands = {stmt.b.buffer for stmt in statements if isinstance(stmt, Gemm)}
-
-    def search(block: Block, loops: tuple[For, ...]) -> Iterator[_Candidate]:
-        for previous, stmt in pairwise((None, *block)):
-            assert stmt is not None
-            if isinstance(stmt, Copy) and isinstance(previous, Alloc) and previous.buffer is stmt.target.buffer:
-                source, tile = stmt.source.buffer, previous.buffer
-                is_constant = source.space == "global" and not any(dependences.may_alias(source, b) for b in written)
-                if is_constant and writers[tile] == 1 and tile not in read_otherwise:
-                    yield _Candidate(stmt, loops, origins.of(*stmt.source.origin), tile in right_operands)
-            for inner in blocks(stmt):
-                yield from search(inner, (*loops, stmt) if isinstance(stmt, For) else loops)
-
-    return search(launch.body, ())
-
-
-def _is_irregular(start: Expr, launch: Launch) -> bool:
-    """Whether a position comes from a quotient, a remainder or the like of something that varies in the launch."""
-    varying = bound_variables([launch])
-    return any(not isinstance(atom, Var) and atom.variables & varying for atom in Affine.of(start).terms)
-
-
-def _digits(candidate: _Candidate, launch: Launch) -> Iterator[_Digit]:
-    """What tells apart the tiles that one block copies: loop counters, or failing those, places in the source."""
-    source = candidate.copy.source
-    facts = Facts().counting([*launch.counters, *(loop.counters[0] for loop in candidate.loops)])
-    covered: set[Var] = set()
-    for axis in source.axes:
-        if _is_irregular(start := source.origin[axis], launch):
-            size = max(1, facts.interval(source.extents[axis])[1])
-            covered |= start.variables
-            yield _Digit(build.floordiv(start, size), build.ceildiv(source.buffer.shape[axis], size))
-    for loop in candidate.loops:
-        if loop.var in candidate.depends_on - covered:
-            most = extreme(Affine.of(loop.extent), 1, frozenset(bound_variables([launch])), facts)
-            yield _Digit(loop.var, build.clamp(most.expr if most else _MAX_SLOTS, 1, _MAX_SLOTS))
-
-
-def _count(digits: list[_Digit]) -> Expr:
-    return build.product(digit.count for digit in digits)
-
-
-def _block_order(
-    launch: Launch, digits: dict[_Candidate, list[_Digit]], origins: _Origins, budget: Budget
-) -> BlockOrder | None:
-    """Go down an axis that the first candidate ignores, in strips if some other operand repeats across them."""
-    axes = [axis for axis, extent in enumerate(launch.extents) if extent is not build.ONE]
-
-    def moves(region: Region) -> list[int]:
-        return [axis for axis in axes if launch.vars[axis] in origins.of(*region.origin)]
-
-    first = moves(next(iter(digits)).copy.source)
-    down = next((axis for axis in axes if axis not in first), None)
-    if down is None or not first:
-        return None
-    others = [moves(region) for stmt in walk(launch.body) for region in stmt.reads if region.buffer.space == "global"]
-    across = next((axis for axis in first if any(down in other and axis not in other for other in others)), None)
-    if across is None:
-        return BlockOrder(first[0], down, build.ONE)
-    column_bytes: Expr = build.ZERO
-    for candidate, its_digits in digits.items():
-        if across in (moving := moves(candidate.copy.source)) and down not in moving:
-            size = build.mul(_count(its_digits), budget.tile_bytes(candidate.copy.target.buffer))
-            column_bytes = build.add(column_bytes, size)
-    extent = build.maximum(launch.extents[across], 1)
-    strips = build.ceildiv(extent, build.maximum(build.floordiv(budget.strip_bytes, column_bytes), 1))
-    return BlockOrder(across, down, build.maximum(build.ceildiv(extent, strips), 1))
-
-
-def _repeats(candidate: _Candidate, launch: Launch, order: BlockOrder | None) -> Expr:
-    """The condition that a worker is likely to meet the same tile again."""
-    if any(loop.var not in candidate.depends_on for loop in candidate.loops):
-        return build.TRUE
-    if any(_is_irregular(start, launch) for start in candidate.copy.source.origin):
-        return build.TRUE
-    runs = dict(launch.counters)
-    if order:
-        runs = {launch.vars[order.across]: order.width, launch.vars[order.down]: launch.extents[order.down]}
-    return build.less(1, build.product(extent for var, extent in runs.items() if var not in candidate.depends_on))

@@ -10,7 +10,7 @@ import numpy as np
 
 from tilewright.ir.dtypes import BY_NAME
 from tilewright.runtime.linker import link
-from tilewright.runtime.scheduler import POOL, define_scheduler
+from tilewright.runtime.scheduler import POOL, Pool, define_scheduler
 from tilewright.runtime.threads import ThreadPool, allocate_forever
 from tilewright.runtime.unpack import KNOWN_TYPES, UNPACK, KnownTypes, define_unpack
 from tilewright.targets.cpu import abi
@@ -32,7 +32,8 @@ class Support:
         define_unpack(module)
         state = {POOL: ctypes.addressof(self.pool.state), KNOWN_TYPES: ctypes.addressof(self._types)}
         library = link(Compilation(module, host_machine(), optimize=False).object_code, state, _EXPORTS)
-        self.symbols = state | {name: library[name] for name in _EXPORTS}
+        threads = {abi.THREADS: ctypes.addressof(self.pool.state) + Pool.threads.offset}
+        self.symbols = state | threads | {name: library[name] for name in _EXPORTS}
         library.detach()  # Helper threads run this code until the process ends.
 
     def learn_types(self) -> None:

@@ -1,6 +1,6 @@
 """What a compiled kernel and the runtime agree on.
 
-A kernel's object exports one function, and imports three:
+A kernel's object exports one function, and imports three and `i64 threads`, the most that a launch may use:
 
     i64 entry(ptr frame)
     void print(i64 statement, ptr frame)                    the values, widened to 64 bits
@@ -21,6 +21,7 @@ from tilewright.ir.statements import Function
 from tilewright.targets.llvm.builder import POINTER, Code, Val
 
 ENTRY, PRINT, PLAN, RUN = "tilewright_entry", "tilewright_print", "tilewright_plan", "tilewright_run"
+THREADS = "tilewright_threads"
 OUT_OF_MEMORY = -1
 
 Name = Buffer | Var

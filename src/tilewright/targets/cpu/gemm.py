@@ -16,7 +16,7 @@ from tilewright.ir.statements import Gemm
 from tilewright.targets.cpu import layout, masked
 from tilewright.targets.cpu.isa import InstructionSet
 from tilewright.targets.cpu.lanes import Scope
-from tilewright.targets.cpu.microtile import row_groups
+from tilewright.targets.cpu.microtile import prefetched_rows, row_groups
 from tilewright.targets.llvm.builder import POINTER, Code, Val
 
 _UNROLL = 4
@@ -40,7 +40,7 @@ def emit_gemm(gemm: Gemm, scope: Scope) -> None:
 
     first_row = 0
     for height, count in groups:
-        a_share = -(-height // panels)
+        a_share = prefetched_rows(height, columns, panel)
         with code.count(live_rows.min(first_row + height * count), first_row, height) as row:
             # After the last rows comes, most likely, the next stretch of the first ones.
             next_rows = a.offset(code.select(row + height < live_rows, (row + height) * a_stride, depth), dtype)

@@ -41,7 +41,7 @@ _AVX2 = ("avx2", "fma", "f16c")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 
 _BEST_FIRST = (
-    InstructionSet("avx512", 64, 32, True, False, 8, Machine(_X86, "x86-64-v4", ""), _AVX512),
+    InstructionSet("avx512", 64, 32, True, False, 12, Machine(_X86, "x86-64-v4", ""), _AVX512),
     InstructionSet("avx2", 32, 16, False, False, 8, Machine(_X86, "x86-64-v3", ""), _AVX2),
     InstructionSet("neon", 16, 32, False, True, 4, Machine(_ARM, "generic", "+neon"), ()),
 )

@@ -23,6 +23,11 @@ def row_groups(rows: int, vectors: int, isa: InstructionSet) -> list[tuple[int, 
     return [(size, count) for size, count in ((height + 1, taller), (height, groups - taller)) if count]
 
 
+def prefetched_rows(height: int, columns: int, panel: int) -> int:
+    """How many of the next group's rows each micro-kernel call fetches, so that the group's calls fetch them all."""
+    return -(-height // -(-columns // panel))
+
+
 def panel_vectors(rows: int, columns: int, dtype: DType, isa: InstructionSet) -> int:
     """The width in vectors that takes the fewest cycles a step, by a simple model; loads break ties."""
     total = -(-columns // isa.lanes_of(dtype))

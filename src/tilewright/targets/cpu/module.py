@@ -10,7 +10,7 @@ from tilewright.ir.dtypes import FLOAT64, INDEX
 from tilewright.ir.effects import buffers_read, buffers_written
 from tilewright.ir.expressions import Buffer, Var
 from tilewright.ir.facts import Facts
-from tilewright.ir.statements import Assert, Block, Function, Launch, Print
+from tilewright.ir.statements import MAX_WORKERS, Assert, Block, Function, Launch, Print
 from tilewright.ir.traversal import allocated, bound_variables, used_variables
 from tilewright.passes.report import Report
 from tilewright.targets.cpu import abi
@@ -34,7 +34,9 @@ class KernelModule:
         code = Code(self.module, abi.ENTRY, [POINTER], INDEX, exported=True)
         (frame,) = code.args
         names = abi.entry_names(function)
-        self._emitter.block(function.body, self._scope(code, Facts(), names, abi.read_frame(frame, names)))
+        host = self._scope(code, Facts(), names, abi.read_frame(frame, names))
+        host.values[MAX_WORKERS] = code.load(code.address_of(abi.THREADS), INDEX)
+        self._emitter.block(function.body, host)
         code.finish(0)
 
     def _scope(self, code: Code, facts: Facts, names: Sequence[abi.Name], values: Sequence[Val]) -> Scope:
@@ -53,7 +55,6 @@ class KernelModule:
             code.ret(len(self.assertions))
         cost = host(block_nanoseconds(launch, self._isa.lanes))
         workers = code.const(1, INDEX) if launch.in_order else code.call(abi.PLAN, [blocks, cost], INDEX)
-        host.values[launch.workers] = workers
 
         # Sizes may be needed for addressing even where no expression names them.
         free = {*used_variables([launch]), *self._function.sizes, *self._function.params} - bound_variables([launch])

@@ -24,7 +24,7 @@ from tilewright.ir.traversal import rewrite_blocks
 from tilewright.passes.report import Report
 from tilewright.targets.cpu.isa import InstructionSet
 from tilewright.targets.cpu.layout import PackedTile, strides
-from tilewright.targets.cpu.microtile import compute_type, panel_vectors, row_groups
+from tilewright.targets.cpu.microtile import compute_type, panel_vectors, prefetched_rows, row_groups
 
 
 def pack_operands(function: Function, report: Report, isa: InstructionSet) -> Function:
@@ -72,7 +72,8 @@ class _Packer:
             _is_plain(gemm.a, compute) and gemm.dtype is compute and gemm.a.buffer.memory is not gemm.c.buffer.memory
         )
         in_place = gemm.a.in_range() if is_usable else build.FALSE
-        if height > self.isa.cache_ways:  # Rows a multiple of a page apart would evict each other.
+        # Rows that are a multiple of a page apart share a cache set, and too many would evict each other.
+        if height + prefetched_rows(height, columns, panel) >= self.isa.cache_ways:
             row_bytes = build.mul(strides(gemm.a.buffer)[gemm.a.axes[0]], compute.bytes)
             in_place = build.all_of([in_place, build.less(0, build.floormod(row_bytes, 4096))])
         in_place = simplify(in_place, self.facts)

@@ -24,7 +24,7 @@ from tilewright.targets.cpu.layout import tile_bytes
 from tilewright.targets.cpu.pack_operands import pack_operands
 
 PRODUCT_DEPTH = 256
-BUDGET = Budget(4 << 20, 4 << 20, lambda tile: static_value(tile_bytes(tile)) or 1)
+BUDGET = Budget(8 << 20, 4 << 20, lambda tile: static_value(tile_bytes(tile)) or 1)
 
 
 def passes(isa: InstructionSet, report: Report) -> list[Callable[[Function], Function]]:
