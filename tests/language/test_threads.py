@@ -258,3 +258,42 @@ def test_a_grid_barrier(run):
                 T.copy(X[b, :], tile)
                 T.sync_grid()  # here
                 T.copy(tile, X[3 - b, :])
+
+
+def test_exchanges_in_conditional_expressions_and_parallel_loops(run):
+    @T.prim_func
+    def kernel(X: T.Tensor(64, "int32"), Out: T.Tensor((3, 64), "int32")):
+        with T.Kernel(1, threads=64):
+            for i in T.Parallel(64):
+                Out[0, i] = T.warp_reduce_sum(X[i])
+        with T.Kernel(1, threads=64):
+            tx = T.get_thread_binding()
+            Out[1, tx] = T.shfl_xor(X[tx], 1) if tx < 32 else -1
+            Out[2, tx] = tx > 3 and T.any_of(X[tx : tx + 1])
+
+    x = whole(64, "int32")
+    assert run(kernel, x).tolist() == [
+        x.reshape(2, 32).sum(1).repeat(32).tolist(),
+        [*x[np.arange(32) ^ 1], *[-1] * 32],
+        ((np.arange(64) > 3) & (x != 0)).tolist(),
+    ]
+
+
+def test_a_fragment_that_nothing_spreads_is_each_threads_own(run):
+    @T.prim_func
+    def kernel(X: T.Tensor((40, 4)), Out: T.Tensor((2, 40))):
+        with T.Kernel(1, threads=40):
+            tx, total, row = T.get_thread_binding(), T.alloc_fragment(1, "float32"), T.alloc_fragment(4, "float32")
+            T.clear(total)
+            T.copy(X[tx, :], row)
+            for j in range(4):
+                total[0] += row[j] * X[tx, j]
+            Out[0, tx] = total[0]
+        with T.Kernel(1):
+            temporary = T.alloc_fragment(1, "float32")
+            for i in T.Parallel(40):
+                temporary[0] = X[i, 0]
+                Out[1, i] = temporary[0] + 1
+
+    x = whole((40, 4))
+    assert_same(run(kernel, x), np.stack([(x * x).sum(1), x[:, 0] + 1]))

@@ -405,3 +405,18 @@ def test_a_reducer_may_be_updated_in_any_way_and_by_threads(run):
 
     x = whole(40)
     assert run(kernel, x).tolist() == [120 - x.sum(), x.sum(), x.max(), 2]
+
+
+def test_odd_spellings(run):
+    @T.prim_func
+    def kernel(X: T.Tensor((2, 4, 8)), count: "int32", Out: T.Tensor((2, 16))):  # noqa: F821
+        with T.Kernel(2) as b:
+            flat, tile = T.Tensor((64,), "float32", X.data), T.alloc_shared((2, 16), "float32")
+            T.copy(flat[b * 32 // 2 : (b + 1) * 32 // 2], tile[0, :])
+            T.cumsum(tile[0, :], dim=0)
+            for i in T.Parallel(16):
+                before = tile[0, i - 1]
+                Out[b, i] = before + count if (i > 0) & (before == before) else 0
+
+    x = whole((2, 4, 8))
+    assert_same(run(kernel, x, 5), np.pad(x[0].reshape(2, 16).cumsum(1)[:, :-1] + 5, ((0, 0), (1, 0))))

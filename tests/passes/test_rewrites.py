@@ -24,7 +24,9 @@ def check(func, *inputs, expected=None, fired=(), withheld=(), tolerance=0):
         assert_same(oracle, expected)
     report, function = Report("", ""), replace(canonicalize(func.function), disjoint=True)
     for rewrite in passes(best_instruction_set(), report):
-        function = rewrite(function)
+        function, before = rewrite(function), T.PrimFunc(function).script()
+        if T.PrimFunc(function).script() == before:
+            continue
         found = tw.compile(T.PrimFunc(function), -1, target="interpret")(*inputs)
         np.testing.assert_allclose(found, oracle, rtol=0, atol=tolerance, err_msg=str(rewrite))
     np.testing.assert_allclose(tw.compile(func, -1)(*inputs), oracle, rtol=0, atol=tolerance)

@@ -16,6 +16,7 @@ from tilewright.ir.dtypes import INT32, INT64
 from tilewright.ir.expressions import Buffer, Const, Expr, Load, static_value
 from tilewright.ir.operators import Op
 from tilewright.ir.printer import format_shape
+from tilewright.ir.simplify import simplify
 from tilewright.ir.statements import Region, Store
 
 _MAX_VECTOR_MOVE = 256
@@ -152,6 +153,11 @@ class WholeBuffer(_Array):
     def strides(self) -> tuple[int | Value, ...]:
         return tuple(map(size_value, self.buffer.strides or build.row_major_strides(self.region.shape)))
 
+    @property
+    def data(self) -> WholeBuffer:
+        """For `T.Tensor(shape, dtype, x.data)`, an older spelling of a view."""
+        return self
+
     def load(self, indices: tuple[Expr, ...]) -> Expr:
         return Load(self.buffer, indices)
 
@@ -205,6 +211,8 @@ class WholeBuffer(_Array):
             raise CompileError("a slice cannot have a step", "Index the elements inside T.Parallel.")
         stop = self.region.shape[axis] if part.stop is None else self._position(part.stop, axis)
         extent = (Affine.of(stop) - Affine.of(start)).expr
+        # As `k * 32 // 2 : (k + 1) * 32 // 2` does, the ends may differ by a constant once they are simplified.
+        extent = simpler if isinstance(simpler := simplify(extent, tracer().facts), Const) else extent
         if isinstance(extent, Const) and extent.value < 0:
             raise CompileError(f"this slice of {self.name} ends before it starts")
         return extent

@@ -12,12 +12,12 @@ from tilewright.frontend.buffers import Slice, Variable
 from tilewright.frontend.loops import Loop, LoopNest, SerialLoop
 from tilewright.frontend.names import Names, current_value, snapshot
 from tilewright.frontend.tracer import Scope, tracer
-from tilewright.frontend.values import Value, as_boolean, as_condition, binary, convert, select
+from tilewright.frontend.values import Value, as_boolean, as_condition, binary, common_type, convert, select
 from tilewright.ir import build
 from tilewright.ir.dtypes import BOOL, FLOAT32, INT32
-from tilewright.ir.expressions import Const
+from tilewright.ir.expressions import Buffer, Const, Expr, Load
 from tilewright.ir.operators import Op
-from tilewright.ir.statements import Assert, Block, Break, Continue, If, While
+from tilewright.ir.statements import Alloc, Assert, Block, Break, Continue, If, Store, While
 
 Thunk = Callable[[], Any]
 
@@ -61,12 +61,17 @@ def jump(kind: type[Break | Continue]) -> None:
     tracer().emit(kind())
 
 
-def _lazily(thunk: Thunk) -> Any:
-    tracer().lazy_depth += 1
-    try:
-        return thunk()
-    finally:
-        tracer().lazy_depth -= 1
+def _choice(condition: Expr, if_true: tuple[object, Block], if_false: tuple[object, Block]) -> Value:
+    """A conditional expression. Where a side takes statements to compute, as a shuffle does, it is a branch."""
+    if not (if_true[1] or if_false[1]):
+        return select(condition, if_true[0], if_false[0])
+    result = Buffer("chosen", (), common_type(if_true[0], if_false[0]), "var")
+    sides = (
+        Block([*made, Store(result, (), convert(value, result.dtype).expr)]) for value, made in (if_true, if_false)
+    )
+    tracer().emit(Alloc(result))
+    tracer().emit(If(condition, *sides))
+    return Value(Load(result, ()))
 
 
 def _held(value: object) -> Any:
@@ -156,17 +161,18 @@ class Frame(Names):
     def choose(self, test: object, if_true: Thunk, if_false: Thunk) -> Any:
         if not is_run_time(test):
             return if_true() if test else if_false()
-        return select(as_condition(test), _lazily(if_true), _lazily(if_false))
+        return _choice(as_condition(test), tracer().aside(if_true), tracer().aside(if_false))
 
     def connect(self, keyword: str, left: object, right: Thunk) -> Any:
         """`left and right`, or `left or right`."""
         if not is_run_time(left):
             return right() if bool(left) == (keyword == "and") else left
-        first, second = (as_boolean(side, f"an operand of `{keyword}`") for side in (left, _lazily(right)))
-        if not second.loads:
+        value, made = tracer().aside(right)
+        first, second = (as_boolean(side, f"an operand of `{keyword}`") for side in (left, value))
+        if not second.loads and not made:
             return Value(build.apply(Op(keyword), first, second))
-        sides = (second, build.FALSE) if keyword == "and" else (build.TRUE, second)
-        return Value(build.select(first, *sides))
+        sides = ((value, made), (keyword == "or", Block()))
+        return _choice(first, *sides[:: 1 if keyword == "and" else -1])
 
     def negate(self, operand: object) -> Any:
         return Value(build.negate(as_boolean(operand, "the operand of `not`"))) if is_run_time(operand) else not operand

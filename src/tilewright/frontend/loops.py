@@ -31,6 +31,7 @@ def _counters(extents: Sequence[object], role: str) -> tuple[tuple[Var, ...], tu
     """For each extent: a new variable, the extent as an index, and the variable as the user sees it."""
     sizes = tracer().freeze(*(as_index(extent, role) for extent in extents))
     variables = tuple(tracer().unnamed(Var("i")) for _ in extents)
+    tracer().facts.extents.update(zip(variables, sizes, strict=True))
     values = [Value.index(var, _index_type(extent)) for var, extent in zip(variables, extents, strict=True)]
     return variables, sizes, values
 
@@ -67,6 +68,7 @@ class SerialLoop(Loop):
         else:
             extent = build.apply(Op.NEG, build.floordiv(build.apply(Op.NEG, span), step))
         var, location, scope = active.unnamed(Var("i")), active.here(), active.open("loop")
+        active.facts.extents[var] = extent
         yield Value.index(build.add(start, build.mul(var, step)), _index_type(*bounds))
         active.emit(For(var, extent, active.close(scope), self.num_stages, location=location))
 

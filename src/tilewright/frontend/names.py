@@ -11,7 +11,11 @@ from tilewright.frontend.tracer import Scope, tracer
 from tilewright.frontend.values import Value
 from tilewright.ir.expressions import Var
 
-_USE_A_VARIABLE = "Make it with `{} = T.alloc_var(dtype, init)` beforehand; assignments to it then store."
+
+def _remedy(name: str, value: object) -> str:
+    if isinstance(value, WholeBuffer | Slice):
+        return "Allocate the tile once, beforehand. To alternate between tiles, index one larger tile."
+    return f"Make it with `{name} = T.alloc_var(dtype, init)` beforehand; assignments to it then store."
 
 
 def snapshot(thing: Any, name: str = "t") -> Any:
@@ -54,9 +58,7 @@ class Names:
             value = binding.value
             if binding.expires and not binding.scope.is_open:
                 place = {"branch": "a run-time `if`", "launch": "T.Kernel"}.get(binding.scope.kind, "a run-time loop")
-                raise CompileError(
-                    f"`{name}` was bound inside {place}, and is read after it", _USE_A_VARIABLE.format(name)
-                )
+                raise CompileError(f"`{name}` was bound inside {place}, and is read after it", _remedy(name, value))
             binding.read_in_loops.update(_scopes_since(binding.scope, ("loop", "parallel")))
         return current_value(value)
 
@@ -70,7 +72,7 @@ class Names:
         if old and any(loop.is_open for loop in old.read_in_loops) and not _same(old.value, value):
             raise CompileError(
                 f"`{name}` is read and then rebound in a run-time loop, but no binding carries to the next iteration",
-                "Index one larger tile instead." if isinstance(value, WholeBuffer) else _USE_A_VARIABLE.format(name),
+                _remedy(name, value),
             )
         return self.bind(name, value if allocation else current_value(value))
 

@@ -17,6 +17,7 @@ from typing import Any
 
 from tilewright.errors import CompileError
 from tilewright.frontend.rewriter import FRAME, parameter_names, rewrite_body
+from tilewright.ir.dtypes import BY_NAME
 from tilewright.location import Location
 
 Selection = Callable[[ast.FunctionDef], list[ast.stmt]]
@@ -52,7 +53,7 @@ class Source:
         """A parameter's annotation, evaluated if it is a string."""
         annotation = self.signature.parameters[name].annotation
         for _ in range(2):  # A quoted annotation that is also postponed is a string of a string.
-            if type(annotation) is str:
+            if type(annotation) is str and (annotation == "bool" or annotation not in BY_NAME):
                 annotation = eval(annotation, self.function.__globals__, _CellValues(self._cells))
         return annotation
 

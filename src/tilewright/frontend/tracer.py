@@ -17,6 +17,7 @@ from weakref import WeakValueDictionary
 from tilewright.errors import CompileError, Error
 from tilewright.ir import build
 from tilewright.ir.expressions import Apply, Buffer, Cast, Expr, Var
+from tilewright.ir.facts import Facts
 from tilewright.ir.operators import Op
 from tilewright.ir.statements import (
     Alloc,
@@ -82,6 +83,8 @@ class Tracer:
         self.outputs: list[Buffer] = []
         self.constants: dict[str, object] | None = None
         """The values of an eager function's `T.const` sizes."""
+        self.facts = Facts()
+        """The extent of every counter made so far."""
         self.grid: Grid | None = None
         self.conditions: list[Expr] = []
         """Those of the open `T.If` statements."""
@@ -114,8 +117,6 @@ class Tracer:
         self._emitted += 1
         if self._emitted > MAX_STATEMENTS:
             raise CompileError(f"the kernel has over {MAX_STATEMENTS:,} statements", "Use a run-time loop: T.serial.")
-        if self.lazy_depth and not isinstance(stmt, Let):
-            raise CompileError("a statement cannot be part of a run-time `and`, `or` or conditional", "Use `if`.")
         if not self.inside("launch") and (any(loads(stmt)) or not isinstance(stmt, _HOST_STATEMENTS)):
             raise CompileError("memory or a thread is used outside T.Kernel", "Move this inside `with T.Kernel(...)`.")
         if isinstance(stmt, TileOp) and self.inside("parallel"):
@@ -126,6 +127,17 @@ class Tracer:
         if not isinstance(stmt, Let | Alloc):
             self.settle()
         self.scopes[-1].statements.append(stmt if stmt.location else replace(stmt, location=self.here()))
+
+    def aside(self, thunk: Callable[[], Any]) -> tuple[Any, Block]:
+        """What a thunk gives, and the statements that it makes, which are not yet recorded."""
+        statements, outer = self.scopes[-1].statements, self._unsettled
+        start, self._unsettled = len(statements), WeakValueDictionary()
+        self.lazy_depth += 1
+        result = thunk()
+        self.lazy_depth -= 1
+        self._unsettled, made = outer, Block(statements[start:])
+        del statements[start:]
+        return result, made
 
     def watch(self, value: Value) -> None:
         self._unsettled[id(value)] = value

@@ -1,12 +1,13 @@
 """Watches the interpreter's accesses, and raises a `KernelError` for a race or a use of uninitialised memory.
 
-Reading an uninitialised element is not yet a fault: kernels often carry a tile's unused margin along, and drop it at
-the tensor's edge. Such a value is tainted instead, with a number that names the read, and so is whatever is computed
-from it. The fault is a tainted value that reaches a tensor, a condition or an index.
+Reading an uninitialised element, or past a tile's edge, is not yet a fault: kernels often carry a margin along and then
+drop it. Such a value is tainted instead, with a number that names the read, and so is whatever is computed from it.
+The fault is a tainted value that reaches a tensor, a condition or an index.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from weakref import WeakKeyDictionary
 
@@ -43,7 +44,8 @@ class Checker:
         self.lanes: Array = None
         self._numbers: dict[Stmt, int] = {}
         self._taints: WeakKeyDictionary[Memory, Array] = WeakKeyDictionary()
-        self._bad_reads: dict[tuple[Stmt, Buffer, tuple[int, ...]], int] = {}
+        self._bad_reads: dict[tuple[Stmt, str, tuple[int, ...]], int] = {}
+        """A number for each statement, problem (a format, with a place for an index) and shape of that index."""
 
     def fault(self, problem: str, remedy: str = "", stmt: Stmt | None = None) -> KernelError:
         place = "" if self.block is None else f", in block {self.block}"
@@ -105,9 +107,16 @@ class Checker:
     def taint_of(self, buffer: Buffer, memory: Memory, shape: tuple[int, ...], place: Place) -> Taint:
         if memory not in self._taints or not (found := self._taints[memory].reshape(shape)[place.key]).any():
             return None
-        read = self._bad_reads.setdefault((self.statement, buffer, shape), len(self._bad_reads) + 1)
-        positions = np.arange(memory.array.size).reshape(shape)[place.key]
-        return place.spread(np.where(found == _NEVER_WRITTEN, read << 32 | positions, found), np.int64(0))
+        problem = f"{buffer.name}[{{}}] is uninitialised where it is read"
+        own_shape = shape[len(shape) - len(buffer.shape) :]  # A local array's first axis is the thread.
+        positions = (np.arange(memory.array.size) % math.prod(own_shape)).reshape(shape)[place.key]
+        found = np.where(found == _NEVER_WRITTEN, self.tainted(True, problem, own_shape) | positions, found)
+        return place.spread(found, np.int64(0))
+
+    def tainted(self, lanes: Array, problem: str, shape: tuple[int, ...] = ()) -> Array:
+        return np.where(
+            lanes, self._bad_reads.setdefault((self.statement, problem, shape), len(self._bad_reads) + 1) << 32, 0
+        )
 
     def stored(self, buffer: Buffer, memory: Memory, shape: tuple[int, ...], place: Place, taint: Taint) -> None:
         if memory in self._taints:
@@ -118,13 +127,10 @@ class Checker:
     def require_sound(self, taint: Taint, lanes: Array, use: str) -> None:
         if taint is not None and (bad := np.where(lanes, taint, 0)).any():
             read, position = divmod(int(bad[bad != 0].flat[0]), 1 << 32)
-            stmt, buffer, shape = list(self._bad_reads)[read - 1]
-            index = np.unravel_index(position, shape)[-len(buffer.shape) :]
-            raise self.fault(
-                f"{buffer.name}[{', '.join(map(str, index))}] is uninitialised where it is read",
-                f"What comes of it {use}:\n{self.statement.location}\nWrite it first, or start the tile with T.clear.",
-                stmt,
-            )
+            stmt, problem, shape = list(self._bad_reads)[read - 1]
+            index = ", ".join(map(str, np.unravel_index(position, shape))) if shape else ""
+            remedy = "\nWrite it first, or start the tile with T.clear." if shape else ""
+            raise self.fault(problem.format(index), f"What comes of it {use}:\n{self.statement.location}{remedy}", stmt)
 
 
 def _element(buffer: Buffer, shape: tuple[int, ...], place: Place, position: int) -> str:

@@ -16,7 +16,7 @@ def run_atomic(stmt: Atomic, state: State) -> None:
     """The lanes take their turns in order."""
     buffer, dtype, checker = stmt.buffer, stmt.buffer.dtype, state.checker
     values, taint = state.evaluate(stmt.value)
-    place = state.elements(buffer, [state.evaluate(index) for index in stmt.indices], state.active, each_lane=True)
+    place = state.written_elements(buffer, [state.evaluate(index) for index in stmt.indices], each_lane=True)
     array, memory, values = state.array(buffer), state.memories[buffer.memory], place.pick(values)
     old_taint = None if stmt.op == "store" else checker.taint_of(buffer, memory, array.shape, place)
     if stmt.writes:

@@ -114,7 +114,7 @@ class _Machine(State):
             indices = [self.evaluate(index) for index in stmt.indices]
             is_for_all = (self.active | self.ended).all() and not any(np.ndim(x) for x, _ in [(value, None), *indices])
             by_lane = self.in_parallel or not is_for_all
-            return self.write(buffer, self.elements(buffer, indices, self.active, each_lane=by_lane), value, taint)
+            return self.write(buffer, self.written_elements(buffer, indices, each_lane=by_lane), value, taint)
         old, old_taint = self.scalars[buffer]
         if taint is not None or old_taint is not None:
             taint = np.where(self.active, *(0 if side is None else side for side in (taint, old_taint)))

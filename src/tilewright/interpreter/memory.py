@@ -38,7 +38,7 @@ class Elements:
 
     @staticmethod
     def at(array: Array, indices: Sequence[Array], lanes: Array) -> Elements:
-        wanted, *indices = np.broadcast_arrays(lanes & within(array, indices), *indices)
+        wanted, *indices = np.broadcast_arrays(lanes & within(array.shape, indices), *indices)
         return Elements(wanted, tuple(index[wanted] for index in indices))
 
     def pick(self, values: Array) -> Array:
@@ -50,50 +50,54 @@ class Elements:
         return values
 
 
-def within(array: Array, indices: Sequence[Array]) -> Array:
+def within(shape: Sequence[int], indices: Sequence[Array]) -> Array:
     inside: Array = np.True_
-    for index, size in zip(indices, array.shape, strict=True):
+    for index, size in zip(indices, shape, strict=True):
         inside = inside & (index >= 0) & (index < size)
     return inside
 
 
 @dataclass(frozen=True)
 class Window:
-    """A region with its origin and shape evaluated. `key` is the part that is in range, and `place` where that lies."""
+    """A region with its origin and shape evaluated. `key` is the part that is in range, and `place` where that lies.
 
-    axes: tuple[int, ...]
+    `order` lists the buffer's axes, the region's own first. `place` is empty where nothing is in range.
+    """
+
+    order: tuple[int, ...]
     shape: tuple[int, ...]
     key: Key
     place: Key
+    is_inside: bool
 
     @staticmethod
     def at(array: Array, origin: Sequence[int], axes: tuple[int, ...], shape: tuple[int, ...]) -> Window:
-        extents = dict(zip(axes, shape, strict=True))
+        extents, order = dict(zip(axes, shape, strict=True)), (*axes, *(a for a in range(array.ndim) if a not in axes))
+        wanted = [slice(start, start + extents.get(axis, 1)) for axis, start in enumerate(origin)]
         spans = [
-            slice(max(start, 0), min(start + extents.get(axis, 1), size))
-            for axis, (start, size) in enumerate(zip(origin, array.shape, strict=True))
+            slice(max(span.start, 0), min(span.stop, size)) for span, size in zip(wanted, array.shape, strict=True)
         ]
         if any(span.start >= span.stop for span in spans):
-            return Window(axes, shape, (slice(0),) * len(spans), ())
-        place = tuple(slice(spans[a].start - origin[a], spans[a].stop - origin[a]) for a in axes)
-        return Window(axes, shape, (*spans, ...), (*place, ...))
-
-    def _order(self) -> list[int]:
-        return [*self.axes, *(axis for axis in range(len(self.key) - 1) if axis not in self.axes)]
+            return Window(order, shape, (slice(0),) * len(spans), (), False)
+        place = tuple(slice(spans[axis].start - origin[axis], spans[axis].stop - origin[axis]) for axis in axes)
+        return Window(order, shape, (*spans, ...), (*place, ...), spans == wanted)
 
     def pick(self, values: Array) -> Array:
         """The window's values, arranged as `array[key]` is."""
         if not self.place:
             return np.zeros((0,) * len(self.key), np.asarray(values).dtype)
-        inside = np.broadcast_to(values, self.shape)[self.place]
-        return inside.reshape(inside.shape + (1,) * (len(self._order()) - inside.ndim)).transpose(
-            np.argsort(self._order())
-        )
+        inside = np.asarray(values if np.shape(values) == self.shape else np.broadcast_to(values, self.shape))[
+            self.place
+        ]
+        inside = inside.reshape(inside.shape + (1,) * (len(self.order) - inside.ndim))
+        return inside.transpose(sorted(range(len(self.order)), key=self.order.__getitem__))
 
     def spread(self, found: Array, default: Array) -> Array:
+        if self.is_inside:
+            return found.transpose(self.order).reshape(self.shape)
         values = np.full(self.shape, default)
         if self.place:
-            values[self.place] = found.transpose(self._order()).reshape(values[self.place].shape)
+            values[self.place] = found.transpose(self.order).reshape(values[self.place].shape)
         return values
 
 

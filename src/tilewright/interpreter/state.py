@@ -13,10 +13,10 @@ import numpy as np
 
 from tilewright.interpreter.checker import Checker, Taint, merged
 from tilewright.interpreter.memory import Elements, Memory, Place, Window, poisoned, within
-from tilewright.ir import build
+from tilewright.ir.dtypes import BOOL
 from tilewright.ir.effects import regions_read
 from tilewright.ir.expressions import Apply, Buffer, Cast, Const, Expr, Load, Reinterpret, Select, Var
-from tilewright.ir.operators import Array, convert, evaluate, reinterpret
+from tilewright.ir.operators import Array, Op, convert, evaluate, reinterpret
 from tilewright.ir.printer import format_shape
 from tilewright.ir.statements import Function, Region
 from tilewright.ir.traversal import walk
@@ -69,18 +69,29 @@ class State:
 
     def elements(self, buffer: Buffer, indices: list[Tracked], lanes: Array, *, each_lane: bool) -> Elements:
         """With `each_lane`, an element that all lanes share is listed once for each of them."""
-        array, positions = self.array(buffer), [position for position, _ in indices]
+        positions = [self.thread] * (buffer.space == "local") + [position for position, _ in indices]
         self.checker.require_sound(merged(*(taint for _, taint in indices)), lanes, f"indexes {buffer.name}")
-        positions = [self.thread] * (buffer.space == "local") + positions
-        if buffer.is_tile and (outside := lanes & ~within(array, positions)).any():
-            outside, *spread = np.broadcast_arrays(outside, *positions)
-            first = tuple(int(position[outside][0]) for position in spread[-len(indices) :])
-            raise self.checker.fault(f"index {first} is outside the {format_shape(buffer.shape)} tile {buffer.name}")
         if each_lane and self.checker.lanes is not None:
             lanes = np.broadcast_to(lanes, self.checker.lanes.shape)
         elif not any(np.ndim(position) for position in positions):
             lanes = lanes.any()
-        return Elements.at(array, positions, lanes)
+        return Elements.at(self.array(buffer), positions, lanes)
+
+    def outside(self, buffer: Buffer, indices: list[Tracked], lanes: Array) -> tuple[Array, str] | None:
+        """The lanes whose index is outside a tile, if any, and what to say of the first."""
+        if not buffer.is_tile:
+            return None
+        positions = [position for position, _ in indices]
+        if not (missed := lanes & ~within(self.sizes(buffer.shape), positions)).any():
+            return None
+        missed, *positions = np.broadcast_arrays(missed, *positions)
+        first = tuple(int(position[missed][0]) for position in positions)
+        return missed, f"index {first} is outside the {format_shape(buffer.shape)} tile {buffer.name}"
+
+    def written_elements(self, buffer: Buffer, indices: list[Tracked], *, each_lane: bool) -> Elements:
+        if outside := self.outside(buffer, indices, self.active):
+            raise self.checker.fault(outside[1])
+        return self.elements(buffer, indices, self.active, each_lane=each_lane)
 
     def window(self, region: Region) -> Window:
         return Window.at(self.array(region.buffer), self.integers(region.origin), region.axes, self.sizes(region.shape))
@@ -88,7 +99,10 @@ class State:
     def read(self, buffer: Buffer, place: Place) -> Tracked:
         array, memory = self.array(buffer), self.memories[buffer.memory]
         self.checker.access("reads", buffer, memory, array.shape, place)
-        values = place.spread(array[place.key].astype(buffer.dtype.working.numpy), self.value(build.safe_value(buffer)))
+        working = buffer.dtype.working.numpy
+        values = place.spread(
+            array[place.key].astype(working), working.type(buffer.safe_value.value if buffer.safe_value else 0)
+        )
         return values, self.checker.taint_of(buffer, memory, array.shape, place)
 
     def write(self, buffer: Buffer, place: Place, values: Array, taint: Taint) -> None:
@@ -97,8 +111,9 @@ class State:
             return
         new, bits = place.pick(values).astype(array.dtype), f"u{array.itemsize}"
         checker.stored(buffer, memory, array.shape, place, taint)
-        changes = np.asarray(array[place.key]).view(bits) != new.view(bits)
-        checker.access("writes", buffer, memory, array.shape, place, changes)
+        if buffer.space == "global" or checker.watches_lanes(buffer):
+            changes = np.asarray(array[place.key]).view(bits) != new.view(bits)
+            checker.access("writes", buffer, memory, array.shape, place, changes)
         array[place.key] = new if place.key else new[-1]
         if isinstance(place, Elements) and memory.is_checked and place.key:
             checker.check_one_value(buffer, array.shape, place, (array[place.key] != new) & (new == new))
@@ -134,6 +149,10 @@ class State:
                 return expr.dtype.working.numpy.type(expr.value), None
             case Var():
                 return self.scalars[expr]
+            case Apply(op=Op.AND | Op.OR) if taint is not None and expr.dtype is BOOL:
+                for value, doubt in operands:  # A sound operand may decide the result alone.
+                    taint = np.where((value == (expr.op is Op.OR)) & (doubt is None or doubt == 0), 0, taint)
+                return evaluate(expr.op, BOOL, *values), taint
             case Apply():
                 return evaluate(expr.op, expr.args[0].dtype, *values), taint
             case Cast():
@@ -145,7 +164,9 @@ class State:
             return self.scalars[expr.buffer]
         if self.checker.watches_lanes(expr.buffer) and not any(np.ndim(value) for value in values):
             self.read(expr.buffer, self.elements(expr.buffer, operands, lanes, each_lane=True))
-        return self.read(expr.buffer, self.elements(expr.buffer, operands, lanes, each_lane=False))
+        value, taint = self.read(expr.buffer, self.elements(expr.buffer, operands, lanes, each_lane=False))
+        outside = self.outside(expr.buffer, operands, lanes)
+        return value, taint if outside is None else merged(taint, self.checker.tainted(*outside))
 
     def _select(self, expr: Select, lanes: Array, known: dict[Expr, Tracked]) -> Tracked:
         condition, taint = self.evaluate(expr.condition, lanes, known)

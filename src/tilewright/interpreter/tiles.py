@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from tilewright.interpreter.checker import Taint, merged
-from tilewright.interpreter.memory import poisoned
+from tilewright.interpreter.memory import Window, poisoned
 from tilewright.interpreter.state import State, Tracked
 from tilewright.ir import build
 from tilewright.ir.operators import Array, Op, convert
@@ -26,15 +26,16 @@ def run_tile_operation(op: TileOp, state: State) -> None:
     (target,) = op.writes
     dtype = target.buffer.dtype
 
-    def read(region: Region) -> Tracked:
-        return state.read(region.buffer, state.window(region))
-
-    for region in (*op.reads, target) if not isinstance(op, Copy | Fill) else ():
-        if region.buffer.is_tile and not state.value(region.in_range()):
+    def window(region: Region) -> Window:
+        found, tile = state.window(region), region.buffer
+        if tile.is_tile and not found.is_inside and all(found.shape) and not isinstance(op, Copy | Fill):
             place = f"{format_shape(region.extents)} slice at {state.integers(region.origin)}"
-            raise state.checker.fault(
-                f"a {place} is outside the {format_shape(region.buffer.shape)} tile {region.buffer.name}"
-            )
+            raise state.checker.fault(f"a {place} is outside the {format_shape(tile.shape)} tile {tile.name}")
+        return found
+
+    def read(region: Region) -> Tracked:
+        return state.read(region.buffer, window(region))
+
     match op:
         case Fill():
             values, taint = state.evaluate(op.value)
@@ -48,7 +49,7 @@ def run_tile_operation(op: TileOp, state: State) -> None:
                 values, taint = _reduction(op, values, taint, None if op.clear else read(target))
             elif isinstance(op, Scan):
                 values, taint = _scan(op, values, taint)
-    state.write(target.buffer, state.window(target), values, taint)
+    state.write(target.buffer, window(target), values, taint)
 
 
 def _along(taint: Taint, axis: int) -> Taint:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import reduce
 
@@ -13,6 +14,8 @@ from tilewright.ir.expressions import Apply, Buffer, Cast, Const, Expr, Load, Re
 from tilewright.ir.operators import APPROXIMATE, Array, Op, convert, evaluate, result_type
 
 Index = Expr | int
+
+_RING = {Op.ADD: operator.add, Op.SUB: operator.sub, Op.MUL: operator.mul}
 
 
 def const(value: float, dtype: DType) -> Const:
@@ -39,6 +42,8 @@ def apply(op: Op, *args: Expr) -> Expr:
     dtype = args[0].dtype
     assert all(arg.dtype is dtype for arg in args), f"{op} of mixed types: {args}"
     constants = [arg.value for arg in args if isinstance(arg, Const)]
+    if len(constants) == len(args) and dtype.is_integer and op in _RING:  # The usual case, without NumPy's overhead.
+        return const(_RING[op](*constants), dtype)
     if len(constants) == len(args) and op not in APPROXIMATE:
         with np.errstate(all="ignore"):
             return _from_numpy(evaluate(op, dtype, *constants), result_type(op, dtype))

@@ -67,7 +67,7 @@ class DType:
             return -(1 << self.bits - 1), (1 << self.bits - 1) - 1
         return 0, 1 if self.kind == "bool" else (1 << self.bits) - 1
 
-    @property
+    @cached_property
     def working(self) -> DType:
         """The type that arithmetic on this one is carried out in, before the result is rounded back."""
         return FLOAT32 if self.is_float and self.bits < 32 else self

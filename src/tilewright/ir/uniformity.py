@@ -12,13 +12,11 @@ def uses_threads(launch: s.Launch) -> bool:
     """Whether anything in a launch can tell its threads apart, or count them."""
 
     def counts_threads(block: s.Block) -> bool:
-        return any(
-            isinstance(stmt, s.Atomic | s.Shuffle | s.ThreadReduce) or any(map(counts_threads, blocks(stmt)))
-            for stmt in block
-            if not isinstance(stmt, s.Parallel)
-        )
+        outside_parallel = (stmt for stmt in block if not isinstance(stmt, s.Parallel))
+        return any(isinstance(stmt, s.Atomic) or any(map(counts_threads, blocks(stmt))) for stmt in outside_parallel)
 
-    return launch.thread in used_variables(launch.body) or counts_threads(launch.body)
+    exchanges = any(isinstance(stmt, s.Shuffle | s.ThreadReduce | s.Exit) for stmt in walk(launch.body))
+    return exchanges or launch.thread in used_variables(launch.body) or counts_threads(launch.body)
 
 
 class Uniformity:

@@ -59,9 +59,10 @@ float8_e4m3fn, float8_e4m3fnuz, float8_e4m3 = map(dtype, ("float8_e4m3fn", "floa
 float8_e5m2, float8_e5m2fnuz, float4_e2m1fn = map(dtype, ("float8_e5m2", "float8_e5m2fnuz", "float4_e2m1fn"))
 float16x2, bfloat16x2, float32x2 = map(dtype, ("float16x2", "bfloat16x2", "float32x2"))
 half, float, double, short, int, long, uint = float16, float32, float64, int16, int32, int64, uint32
+handle = int64
 
 Serial, Unroll, Vectorized, parallel = serial, unroll, vectorized, vectorized
-alloc_buffer, c2d_im2col, cdiv, gemm_v1, symbolic = alloc_global, im2col, ceildiv, gemm, dynamic
+alloc_buffer, c2d_im2col, cdiv, gemm_v1, gemm_v2, symbolic = alloc_global, im2col, ceildiv, gemm, gemm, dynamic
 __exp, __exp10, __log, __log2, __log10, __sin, __cos, __tan = exp, exp10, log, log2, log10, sin, cos, tan
 
 __all__ = [  # noqa: RUF022
@@ -80,9 +81,9 @@ __all__ = [  # noqa: RUF022
     "empty", "erf", "evaluate", "exp", "exp10", "exp2", "fill", "finalize_reducer", "float", "float16", "float16x2",
     "float32", "float32x2", "float4_e2m1fn", "float64", "float8_e4m3", "float8_e4m3fn", "float8_e4m3fnuz",
     "float8_e5m2", "float8_e5m2fnuz", "floor", "floordiv", "floormod", "fmod", "func_attr", "gemm", "gemm_v1",
-    "get_block_binding", "get_block_bindings", "get_block_extent", "get_block_extents", "get_lane_idx",
+    "gemm_v2", "get_block_binding", "get_block_bindings", "get_block_extent", "get_block_extents", "get_lane_idx",
     "get_thread_binding", "get_thread_bindings", "get_thread_extent", "get_thread_extents", "get_warp_idx", "grid",
-    "half", "ieee_add", "ieee_fdiv", "ieee_mul", "ieee_sub", "if_then_else", "im2col", "inc_max_nreg",
+    "half", "handle", "ieee_add", "ieee_fdiv", "ieee_mul", "ieee_sub", "if_then_else", "im2col", "inc_max_nreg",
     "index_to_coordinates", "infinity", "int", "int16", "int32", "int4", "int64", "int8", "isfinite", "isinf",
     "isnan", "log", "log10", "log1p", "log2", "long", "loop_break", "macro", "make_tensor", "max", "max2",
     "max_value", "min", "min2", "min_value", "mul2", "nearbyint", "no_set_max_nreg", "parallel", "pdl_sync",

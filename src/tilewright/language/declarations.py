@@ -14,6 +14,7 @@ from tilewright.frontend.parameters import POINTER, Placeholder, TensorType, as_
 from tilewright.frontend.tracer import tracer
 from tilewright.frontend.values import as_index
 from tilewright.ir.statements import Attach
+from tilewright.language.memory import view
 
 
 class _Subscriptable(Placeholder):
@@ -28,7 +29,9 @@ class _Subscriptable(Placeholder):
 class _Tensor(_Subscriptable):
     """`T.Tensor(shape, dtype)`: a contiguous, row-major tensor."""
 
-    def __call__(self, shape: object, dtype: object = "float32", *, strides: object = None) -> Any:
+    def __call__(self, shape: object, dtype: object = "float32", data: Any = None, *, strides: object = None) -> Any:
+        if data is not None:
+            return view(data, shape, dtype)
         if strides is not None:
             return StridedTensor(shape, strides, dtype)
         return TensorType(as_extents(shape, "a tensor's shape"), Dtype(dtype))

@@ -32,8 +32,10 @@ def _operator(name: str, kind: object, allowed: list[str]) -> Op:
 
 def _axis_last(name: str, box: Region, dim: object) -> Region:
     """A region with one axis moved to the end, and the others dropped if their extent is 1."""
-    box, axis = all_axes(box), as_static_int(dim, f"{name}'s `dim`")
-    rank = len(box.shape)
+    axis, rank = as_static_int(dim, f"{name}'s `dim`"), len(box.origin)
+    if -len(box.axes) <= axis < len(box.axes) and axis % rank not in box.axes:
+        axis = box.axes[axis]  # It cannot mean an axis that a scalar picks, so it counts only the sliced ones.
+    box = all_axes(box)
     if not -rank <= axis < rank:
         raise CompileError(f"{name}: {box.buffer.name} has {rank} axes, so `dim` cannot be {axis}")
     rows = squeezed(box.permuted([other for other in range(rank) if other != axis % rank]))
