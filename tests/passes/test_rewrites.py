@@ -219,3 +219,23 @@ def test_rows_that_a_loop_runs_on_are_never_left_as_garbage():
 
     lowered = check(looped(lambda a, b, acc, s: T.gemm(a, b, acc), halve), A, B)
     assert not any(stmt.live for stmt in walk(lowered.body) if isinstance(stmt, Gemm))
+
+
+@pytest.mark.parametrize("between", [False, True])
+def test_a_clear_folds_into_the_product_unless_the_tile_is_used_first(between):
+    @T.prim_func
+    def kernel(X: T.Tensor((8, 8)), Out: T.Tensor((8, 8))):
+        with T.Kernel(1):
+            x, acc = T.alloc_shared((8, 8), "float32"), T.alloc_fragment((8, 8), "float32")
+            for i, j in T.Parallel(8, 8):
+                acc[i, j] = 0
+            T.copy(X, x)
+            if between:
+                acc[1, 2] += 5
+            T.gemm(x, x, acc)
+            T.copy(acc, Out)
+
+    x = whole((8, 8))
+    expected = x @ x
+    expected[1, 2] += 5 * between
+    assert ("clear=True" in T.PrimFunc(check(kernel, x, expected=expected)).script()) != between

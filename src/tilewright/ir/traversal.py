@@ -46,6 +46,16 @@ def expressions(stmt: Stmt) -> Iterator[Expr]:
     return search(tuple(part for name, part in vars(stmt).items() if name not in _BINDING_FIELDS))
 
 
+def subexpressions(exprs: Iterable[Expr]) -> list[Expr]:
+    """Each distinct node in some expressions."""
+    found = list(seen := dict.fromkeys(exprs))
+    for expr in found:
+        fresh = dict.fromkeys(operand for operand in expr.operands if operand not in seen)
+        seen |= fresh
+        found += fresh
+    return found
+
+
 def loads(stmt: Stmt) -> Iterator[Load]:
     return (load for expr in expressions(stmt) for load in expr.loads)
 

@@ -1,4 +1,4 @@
-"""Turns a loop that only moves elements into a copy, so that both spellings get the same treatment.
+"""Turns a loop that only moves elements into a copy, or a fill, so that both spellings get the same treatment.
 
     for k, j in parallel(32, 128):
         tile[j, k] <- x[r + k, c + j]      →      copy(x[r :+ 32, c :+ 128], tile.axes(1, 0))
@@ -13,8 +13,8 @@ from dataclasses import replace
 
 from tilewright.ir import build
 from tilewright.ir.affine import Affine
-from tilewright.ir.expressions import Buffer, Cast, Expr, Load
-from tilewright.ir.statements import Block, Copy, Function, Let, Parallel, Region, Stmt, Store
+from tilewright.ir.expressions import Buffer, Cast, Const, Expr, Load
+from tilewright.ir.statements import Block, Copy, Fill, Function, Let, Parallel, Region, Stmt, Store
 from tilewright.ir.traversal import blocks, map_blocks
 
 
@@ -30,7 +30,7 @@ def _rewrite(block: Block) -> Iterator[Stmt]:
             yield map_blocks(stmt, _rewrite) if any(blocks(stmt)) else stmt
 
 
-def _as_copy(loop: Parallel) -> Copy | None:
+def _as_copy(loop: Parallel) -> Copy | Fill | None:
     match loop.body:
         case [Store() as store]:
             value = store.value
@@ -38,6 +38,8 @@ def _as_copy(loop: Parallel) -> Copy | None:
             value = build.substitute(store.value, {let.var: let.value})
         case _:
             return None
+    if isinstance(value, Const) and (filled := _swept(store.buffer, store.indices, loop)):
+        return Fill(filled, value, location=loop.location)
     load = value.value if isinstance(value, Cast) else value
     if not isinstance(load, Load):
         return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from functools import reduce
 
 from tilewright.ir import build
@@ -12,7 +13,7 @@ from tilewright.ir.expressions import Apply, Expr, Var
 from tilewright.ir.facts import Facts
 from tilewright.ir.operators import APPROXIMATE, Op
 from tilewright.ir.statements import Block, Gemm, If, Launch, Parallel, Stmt, TileOp, While
-from tilewright.ir.traversal import blocks, bound_variables, expressions
+from tilewright.ir.traversal import blocks, bound_variables, expressions, subexpressions
 
 _UNKNOWN_TRIPS = 1e6
 _OPERATION_NS, _MATH_OPERATIONS = 0.15, 20
@@ -52,15 +53,11 @@ def block_nanoseconds(launch: Launch, lanes: int) -> Expr:
                 return times(stmt.extents, build.apply(Op.DIV, nested[0], number(lanes)), facts)
         if nested:
             return times(tuple(extent for _, extent in stmt.counters), nested[0], facts)
-        return number(_OPERATION_NS * (1 + _operations(list(expressions(stmt)))))
+        return number(_OPERATION_NS * (1 + _operations(expressions(stmt))))
 
     return of_block(launch.body, Facts().counting(launch.counters))
 
 
-def _operations(pending: list[Expr]) -> int:
-    seen = set(pending)
-    for expr in pending:
-        pending += [operand for operand in expr.operands if operand not in seen]
-        seen.update(expr.operands)
-    weights = (_MATH_OPERATIONS if isinstance(expr, Apply) and expr.op in APPROXIMATE else 1 for expr in seen)
-    return sum(weights) - sum(isinstance(expr, Var) for expr in seen)
+def _operations(exprs: Iterable[Expr]) -> int:
+    nodes = (expr for expr in subexpressions(exprs) if not isinstance(expr, Var))
+    return sum(_MATH_OPERATIONS if isinstance(expr, Apply) and expr.op in APPROXIMATE else 1 for expr in nodes)

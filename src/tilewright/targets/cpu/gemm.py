@@ -10,8 +10,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from tilewright.ir import build
 from tilewright.ir.affine import Affine
 from tilewright.ir.dtypes import BOOL, INDEX, DType
+from tilewright.ir.expressions import Buffer
 from tilewright.ir.statements import Gemm
 from tilewright.targets.cpu import layout, masked
 from tilewright.targets.cpu.isa import InstructionSet
@@ -36,11 +38,11 @@ def emit_gemm(gemm: Gemm, scope: Scope) -> None:
     column_runs = [(start, stop) for start, stop in ((0, whole), (whole, columns)) if start < stop]
     groups = row_groups(rows, panel // scope.isa.lanes_of(dtype), scope.isa)
     # Kept tiles lie in the order of their use, so the next product's right operand follows this one's.
-    b_pace = -(-panel // sum(count for _, count in groups)) if len(gemm.b.origin) > 2 else 0
+    b_pace = -(-panel // sum(count for _, count in groups)) if _is_far(gemm.b.buffer) else 0
 
     first_row = 0
     for height, count in groups:
-        a_share = prefetched_rows(height, columns, panel)
+        a_share = prefetched_rows(height, columns, panel) if _is_far(gemm.a.buffer) else 0
         with code.count(live_rows.min(first_row + height * count), first_row, height) as row:
             # After the last rows comes, most likely, the next stretch of the first ones.
             next_rows = a.offset(code.select(row + height < live_rows, (row + height) * a_stride, depth), dtype)
@@ -54,6 +56,11 @@ def emit_gemm(gemm: Gemm, scope: Scope) -> None:
                     arguments = [left, a_stride, right, result, c_stride, depth, clear, next_left, next_right]
                     code.call(kernel.define(code.module, scope.isa), arguments)
         first_row += height * count
+
+
+def _is_far(buffer: Buffer) -> bool:
+    """Whether an operand may be outside the core's caches: a tensor, or one of several kept tiles."""
+    return buffer.space == "global" or (len(buffer.shape) > 2 and buffer.shape[0] is not build.ONE)
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import cache
+from pathlib import Path
 
 import llvmlite.binding as llvm
 
@@ -22,7 +23,7 @@ class InstructionSet:
     multiplies_by_lane: bool
     """Whether a multiply-add can take one lane of a vector, so that no broadcast is needed."""
     cache_ways: int
-    """The associativity of a typical first-level cache."""
+    """The associativity of the first-level cache: this processor's if it says, or else a typical one's."""
     machine: Machine
     needs: tuple[str, ...]
     runs_here: bool = False
@@ -57,6 +58,13 @@ def host_machine() -> Machine:
     return Machine(llvm.get_process_triple(), llvm.get_host_cpu_name(), flags)
 
 
+def _host_cache_ways() -> int | None:
+    try:
+        return int(Path("/sys/devices/system/cpu/cpu0/cache/index0/ways_of_associativity").read_text())
+    except (OSError, ValueError):
+        return None
+
+
 @cache
 def instruction_sets() -> dict[str, InstructionSet]:
     """By name, best first. One that this processor has is tuned for it."""
@@ -67,6 +75,7 @@ def instruction_sets() -> dict[str, InstructionSet]:
         if isa.machine.triple.startswith(architecture) and all(f"+{name}" in flags for name in isa.needs):
             disabled = ",-avx512f" if isa.name == "avx2" else ""
             isa = replace(isa, machine=replace(host, features=host.features + disabled), runs_here=True)
+            isa = replace(isa, cache_ways=_host_cache_ways() or isa.cache_ways)
         found[isa.name] = isa
     return found
 

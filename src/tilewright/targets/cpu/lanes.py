@@ -74,9 +74,9 @@ class Scope:
         """A full vector, or for a short loop the least power of two that covers it."""
         return min(self.isa.lanes, 1 << max(self.facts.interval(extent)[1] - 1, 1).bit_length())
 
-    def vectors(self, var: Var, extent: Expr) -> Iterator[Scope]:
+    def vectors(self, var: Var, extent: Expr, at_once: int = 1) -> Iterator[Scope]:
         """Emit a loop over whole vectors and then a masked tail. Each scope yielded needs the body emitted in it."""
-        code, inner, count, size = self.code, self.counting(var, extent), self.lanes_for(extent), self(extent)
+        code, inner, count, size = self.code, self.counting(var, extent), self.lanes_for(extent) * at_once, self(extent)
         whole = size.max(0) & -count
         if self.facts.interval(extent)[1] >= count:
             with code.count(whole, step=count) as self.values[var]:

@@ -73,7 +73,7 @@ class _Packer:
         )
         in_place = gemm.a.in_range() if is_usable else build.FALSE
         # Rows that are a multiple of a page apart share a cache set, and too many would evict each other.
-        if height + prefetched_rows(height, columns, panel) >= self.isa.cache_ways:
+        if height + prefetched_rows(height, columns, panel) > self.isa.cache_ways * 3 // 4:
             row_bytes = build.mul(strides(gemm.a.buffer)[gemm.a.axes[0]], compute.bytes)
             in_place = build.all_of([in_place, build.less(0, build.floormod(row_bytes, 4096))])
         in_place = simplify(in_place, self.facts)

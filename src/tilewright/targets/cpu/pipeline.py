@@ -8,6 +8,7 @@ from functools import partial
 from tilewright.ir.expressions import static_value
 from tilewright.ir.statements import Function
 from tilewright.passes.dead_code import remove_dead_code
+from tilewright.passes.fold_clears import fold_clears
 from tilewright.passes.fuse_loops import fuse_loops
 from tilewright.passes.keep_tiles import Budget, keep_tiles
 from tilewright.passes.lower_threads import lower_threads
@@ -35,6 +36,7 @@ def passes(isa: InstructionSet, report: Report) -> list[Callable[[Function], Fun
         remove_dead_code,
         partial(merge_steps, report=report, depth=PRODUCT_DEPTH),
         simplify_function,
+        fold_clears,
         trim_products,
         partial(pack_operands, report=report, isa=isa),
         partial(keep_tiles, report=report, budget=BUDGET),

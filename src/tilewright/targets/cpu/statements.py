@@ -15,7 +15,7 @@ from tilewright.targets.cpu.gemm import emit_gemm
 from tilewright.targets.cpu.lanes import LaneEvaluator, Scope
 from tilewright.targets.cpu.reduce import emit_reduce
 from tilewright.targets.cpu.transpose import emit_transpose
-from tilewright.targets.cpu.vectorize import lane_variable
+from tilewright.targets.cpu.vectorize import lane_variable, vectors_at_once
 from tilewright.targets.llvm import conversions
 from tilewright.targets.llvm.builder import POINTER, Val
 
@@ -115,7 +115,11 @@ class StatementEmitter:
         var = lane_variable(loop, scope.isa.lanes)
 
         def innermost(outer: Scope) -> None:
-            for inner in [outer] if var is None else outer.vectors(var, dict(loop.counters)[var]):
+            for inner in (
+                [outer]
+                if var is None
+                else outer.vectors(var, dict(loop.counters)[var], vectors_at_once(loop, var, scope.isa.lanes))
+            ):
                 self.block(loop.body, inner)
 
         if var is None and not any(isinstance(stmt, s.Parallel) for stmt in loop.body):

@@ -5,11 +5,12 @@ from __future__ import annotations
 from tilewright.ir import build
 from tilewright.ir.affine import Affine
 from tilewright.ir.effects import regions_read
-from tilewright.ir.expressions import Buffer, Var, static_value
+from tilewright.ir.expressions import Apply, Buffer, Expr, Var, static_value
+from tilewright.ir.operators import APPROXIMATE
 from tilewright.ir.statements import Alloc, Atomic, Attach, Break, Continue, For, Let, Parallel, Print, Region, While
-from tilewright.ir.traversal import walk
+from tilewright.ir.traversal import expressions, subexpressions, walk
 from tilewright.targets.cpu.lanes import varies
-from tilewright.targets.cpu.layout import strides
+from tilewright.targets.cpu.layout import panel_width, strides
 
 _GATHER_COST, _SCATTER_COST = 6, 12  # In contiguous accesses.
 
@@ -27,6 +28,19 @@ def lane_variable(loop: Parallel, lanes: int) -> Var | None:
         return (1 + accesses) / min(static_value(dict(loop.counters)[var]) or lanes, lanes)
 
     return min((var for var in reversed(loop.vars) if _runs_in_step(loop, var)), key=cost, default=None)
+
+
+def vectors_at_once(loop: Parallel, var: Var, lanes: int) -> int:
+    """A polynomial is one long chain of dependent steps, so a loop that has one runs two side by side."""
+    statements = list(walk(loop.body))
+    has_math = any(_has_math(expr) for stmt in statements for expr in expressions(stmt))
+    fills_panels = any(panel_width(region.buffer) for stmt in statements for region in stmt.writes)
+    is_even = Affine.of(dict(loop.counters)[var]).divisor % (2 * lanes) == 0
+    return 2 if has_math and is_even and not fills_panels else 1
+
+
+def _has_math(expr: Expr) -> bool:
+    return any(isinstance(part, Apply) and part.op in APPROXIMATE for part in subexpressions([expr]))
 
 
 def _cost(element: Region, var: Var, penalty: int) -> int:

@@ -29,7 +29,8 @@ _ERFC = (-2.6684167, -3.8072214, -1.2164017, -0.059698768, 0.013946013, -0.00237
 _LN2_HIGH = 0.693145751953125  # Few enough bits that its product with any exponent is exact.
 _LN2_LOW = math.log(2) - _LN2_HIGH
 _LOG2_E = 1 / math.log(2)
-_SHIFTER = 1.5 * 2**23  # Adding it rounds to a whole number, and leaves that number in the low bits.
+# Adding it rounds to a whole number, and leaves that number plus twice the exponent's bias in the low bits.
+_SHIFTER = 1.5 * 2**23 + 2 * 127
 
 
 def _fma(a: Val, b: Val | float, c: Val | float) -> Val:
@@ -53,7 +54,7 @@ def _exponential(x: Val, log2_base: float, mantissa: Callable[[Val, Val], Val]) 
     bits = shifted.bits_as(INT32)
     # Two factors, since 2^n alone need not be a normal number. The shifter's own bits fall off the top.
     half = bits >> 1
-    first, second = (((part + 127) << 23).bits_as(FLOAT32) for part in (half, bits - half))
+    first, second = ((part << 23).bits_as(FLOAT32) for part in (half, bits - half))
     return select(vanishes, 0.0, mantissa(x, shifted - _SHIFTER) * first * second)
 
 

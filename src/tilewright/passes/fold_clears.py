@@ -1,0 +1,43 @@
+"""Lets a product overwrite its accumulator, where that was only just set to zero.
+
+    fill(acc, 0)
+    gemm(a, b, acc)      →      gemm(a, b, acc, clear=True)
+
+Legal where both cover the same region, nothing between them touches it, and the product's operands lie elsewhere.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tilewright.ir import build
+from tilewright.ir.effects import buffers_read, buffers_written, may_exit
+from tilewright.ir.expressions import Buffer
+from tilewright.ir.facts import Facts
+from tilewright.ir.statements import Block, Fill, Function, Gemm, Stmt
+from tilewright.ir.traversal import rewrite_blocks
+
+
+def fold_clears(function: Function) -> Function:
+    return replace(function, body=rewrite_blocks(function.body, Facts(), _fold))
+
+
+def _fold(block: Block, _: Facts) -> list[Stmt]:
+    result: list[Stmt] = []
+    cleared: dict[Buffer, Fill] = {}
+    for stmt in block:
+        if isinstance(stmt, Gemm) and (fill := cleared.get(stmt.c.buffer)) and fill.target == stmt.c:
+            if stmt.c.buffer not in (stmt.a.buffer.memory, stmt.b.buffer.memory):
+                result.remove(fill)
+                stmt = replace(stmt, clear=build.TRUE)
+        if cleared:
+            touched = cleared.keys() if may_exit([stmt]) else buffers_read([stmt]) | buffers_written([stmt])
+            cleared = {tile: fill for tile, fill in cleared.items() if tile not in touched}
+        if (
+            isinstance(stmt, Fill)
+            and stmt.target.buffer.base is None
+            and stmt.value is build.const(0, stmt.value.dtype)
+        ):
+            cleared[stmt.target.buffer] = stmt
+        result.append(stmt)
+    return result
