@@ -16,6 +16,7 @@ from tilewright.ir.affine import Affine
 from tilewright.ir.dtypes import INT32, INT64, DType
 from tilewright.ir.expressions import Buffer, Const, Expr, Var
 
+MAX_RANK = 32
 MAX_SIZE = (1 << 47) - 1
 """No address space holds more, and sums and small multiples of sizes stay far from overflow."""
 
@@ -32,6 +33,8 @@ def size_symbol(name: str, kind: DType) -> Value:
 def as_extents(sizes: object, role: str) -> tuple[Expr, ...]:
     """A shape or strides, from a sequence or one integer."""
     entries = sizes if isinstance(sizes, Sequence) and not isinstance(sizes, str) else (sizes,)
+    if len(entries) > MAX_RANK:
+        raise CompileError(f"{role} cannot have more than {MAX_RANK} axes")
     extents = tuple(Affine.of(as_index(entry, f"each entry of {role}")).expr for entry in entries)
     extents = tracer().freeze(*extents) if any(extent.loads for extent in extents) else extents
     if any(isinstance(extent, Const) and not 0 <= extent.value <= MAX_SIZE for extent in extents):

@@ -10,6 +10,7 @@ from typing import Any
 from tilewright.errors import CompileError
 from tilewright.frontend import control
 from tilewright.frontend.loops import Grid, Loop, LoopNest, ParallelLoop, current_grid, only_if
+from tilewright.frontend.parameters import MAX_RANK
 from tilewright.frontend.tracer import tracer
 from tilewright.frontend.values import as_condition, as_static_int
 from tilewright.ir import build
@@ -59,8 +60,8 @@ def get_block_extents() -> list[Any]:
 
 
 def _some(extents: tuple[object, ...]) -> tuple[object, ...]:
-    if not extents:
-        raise CompileError("a loop needs at least one extent")
+    if not 1 <= len(extents) <= MAX_RANK:
+        raise CompileError(f"a loop takes from 1 to {MAX_RANK} extents, not {len(extents)}")
     return extents
 
 
