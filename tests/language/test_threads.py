@@ -297,3 +297,31 @@ def test_a_fragment_that_nothing_spreads_is_each_threads_own(run):
 
     x = whole((40, 4))
     assert_same(run(kernel, x), np.stack([(x * x).sum(1), x[:, 0] + 1]))
+
+
+@pytest.mark.parametrize(
+    "poll", [lambda flag: flag, T.atomic_load, lambda flag: T.atomic_max(flag, 0, return_prev=True)]
+)
+def test_a_hopeless_wait_ends_even_if_it_counts_its_turns(run, poll):
+    @T.prim_func
+    def kernel(Flag: T.Tensor(1, "int32"), Turns: T.Tensor(1, "int32")):
+        with T.Kernel(1, threads=1):
+            turns = T.alloc_var("int32")
+            while poll(Flag[0]) == 0:
+                turns += 1
+                Turns[0] = turns
+
+    with pytest.raises(tw.KernelError, match="spin-wait"):
+        run(kernel, np.zeros(1, np.int32))
+
+
+def test_a_long_search_is_not_a_wait(run):
+    @T.prim_func
+    def kernel(X: T.Tensor(2500, "int32"), Found: T.Tensor(1, "int32")):
+        with T.Kernel(1):
+            position = T.alloc_var("int32")
+            while X[position] < 2400:
+                position += 1
+            Found[0] = position
+
+    assert run(kernel, np.arange(2500, dtype=np.int32)).tolist() == [2400]

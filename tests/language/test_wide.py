@@ -420,3 +420,15 @@ def test_odd_spellings(run):
 
     x = whole((2, 4, 8))
     assert_same(run(kernel, x, 5), np.pad(x[0].reshape(2, 16).cumsum(1)[:, :-1] + 5, ((0, 0), (1, 0))))
+
+
+def test_a_named_element_is_a_value_and_no_longer_an_origin(run):
+    @T.prim_func
+    def kernel(X: T.Tensor(4), Out: T.Tensor((2, 4))):
+        with T.Kernel(1):
+            first = X[0]
+            T.clear(Out)
+            T.atomic_add(Out[0, :], first)
+            T.atomic_add(Out[1, :], X[0])
+
+    assert run(kernel, np.arange(1, 5, dtype="f")).tolist() == [[1, 1, 1, 1], [1, 2, 3, 4]]

@@ -8,7 +8,7 @@ from typing import Any
 from tilewright.errors import CompileError
 from tilewright.frontend.buffers import Element, Slice, Variable, WholeBuffer
 from tilewright.frontend.tracer import Scope, tracer
-from tilewright.frontend.values import Value
+from tilewright.frontend.values import Pair, Value
 from tilewright.ir.expressions import Var
 
 
@@ -24,6 +24,8 @@ def snapshot(thing: Any, name: str = "t") -> Any:
         thing.is_named = True
     elif isinstance(thing, Value):
         thing.freeze(name)
+        if isinstance(thing, Element):
+            return Pair(thing.expr, thing.dtype) if thing.dtype.is_packed else Value(thing.expr)
     elif isinstance(thing, tuple | list):
         for item in thing:
             if isinstance(item, Variable):

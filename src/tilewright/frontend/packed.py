@@ -12,7 +12,7 @@ from tilewright.errors import CompileError
 from tilewright.frontend.buffers import WholeBuffer
 from tilewright.frontend.dtypes import dtype
 from tilewright.frontend.tracer import tracer
-from tilewright.frontend.values import Value, as_value, binary, convert, select
+from tilewright.frontend.values import Pair, Value, as_value, binary, convert, select
 from tilewright.ir import build
 from tilewright.ir.dtypes import BOOL, BY_NAME, FLOAT16, FLOAT32, INT8, INT32, UINT8, UINT16
 from tilewright.ir.expressions import Buffer, Expr, Load, Space, static_value
@@ -72,18 +72,6 @@ def _encoded(value: object, kind: dtype) -> Value:
     for position, midpoint in enumerate(_FLOAT4_MIDPOINTS):  # A tie goes to the even code.
         code = code + (abs(number) >= midpoint if position % 2 else abs(number) > midpoint)
     return convert(code, UINT8)
-
-
-class Pair(Value):
-    """Two floats in one integer, the first in its low half."""
-
-    def __init__(self, expr: Expr, kind: dtype) -> None:
-        super().__init__(expr)
-        self._kind = kind
-
-    @property
-    def dtype(self) -> dtype:
-        return self._kind
 
 
 def _is_pair(thing: object) -> bool:

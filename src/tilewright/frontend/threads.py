@@ -5,11 +5,12 @@ Afterwards no `Parallel` or tile operation uses anything that differs by thread,
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Set
+from collections.abc import Iterator
 from dataclasses import replace
 
 from tilewright.errors import CompileError
 from tilewright.frontend.races import outer_variables, privatize_variables
+from tilewright.frontend.replication import replicated_fragments
 from tilewright.frontend.tracer import ThreadLayout, Tracer
 from tilewright.ir import build
 from tilewright.ir import statements as s
@@ -21,7 +22,7 @@ from tilewright.ir.uniformity import Uniformity, uses_threads
 
 
 def resolve_threads(launch: s.Launch, trace: Tracer) -> s.Launch:
-    if replicated := _replicated_fragments(launch, trace):
+    if replicated := replicated_fragments(launch, trace):
         launch = replace(launch, body=substitute(launch.body, {}, {b: replace(b, space="local") for b in replicated}))
     try:
         launch = replace(launch, body=privatize_variables(launch.body))
@@ -37,38 +38,6 @@ def resolve_threads(launch: s.Launch, trace: Tracer) -> s.Launch:
             break
     shared = (b for b in allocated(launch.body) if b.space == "local" and b not in resolver.uniformity.varying)
     return replace(launch, body=substitute(launch.body, {}, {b: replace(b, space="fragment") for b in shared}))
-
-
-def _replicated_fragments(launch: s.Launch, trace: Tracer) -> list[Buffer]:
-    """Fragments that nothing spreads over the threads, and in one element of which each stores its own value.
-
-    A GPU gives every thread a whole copy of such a fragment, and programs use that.
-    """
-    varying = Uniformity(launch).varying | {stmt.binds for stmt in walk(launch.body) if isinstance(stmt, s.Atomic)}
-    spread, scratch = {*trace.reducers, *trace.owners}, set()
-
-    def visit(block: s.Block, lanes: frozenset[Var], in_branch: bool) -> None:
-        for stmt in block:
-            differing = varying | lanes
-            if isinstance(stmt, s.Let) and differs(stmt.value, differing):
-                varying.add(stmt.var)
-            for region in (*regions_read(stmt), *stmt.writes):
-                is_collective = isinstance(stmt, s.Gemm | s.Reduce | s.Scan | s.Atomic) or region.buffer.base
-                if is_collective or any(differs(index, differing) for index in region.origin):
-                    spread.add(region.buffer.memory)
-            if isinstance(stmt, s.Store) and not in_branch and differs(stmt.value, differing):
-                scratch.add(stmt.buffer)
-            if isinstance(stmt, s.Copy) and any(differs(start, differing) for start in stmt.source.origin):
-                scratch.add(stmt.target.buffer)
-            for inner in blocks(stmt):
-                more = stmt.vars if isinstance(stmt, s.Parallel) else ()
-                visit(inner, lanes.union(more), in_branch or (isinstance(stmt, s.If) and bool(lanes)))
-
-    def differs(expr: Expr, names: Set[object]) -> bool:
-        return not names.isdisjoint([*expr.variables, *(load.buffer for load in expr.loads)])
-
-    visit(launch.body, frozenset(), False)
-    return [tile for tile in allocated(launch.body) if tile.space == "fragment" and tile in scratch - spread]
 
 
 class _Resolver:

@@ -140,6 +140,18 @@ class Value:
         return power(base, self)
 
 
+class Pair(Value):
+    """Two floats in one integer, the first in its low half."""
+
+    def __init__(self, expr: Expr, kind: dtype) -> None:
+        super().__init__(expr)
+        self._kind = kind
+
+    @property
+    def dtype(self) -> dtype:
+        return self._kind
+
+
 def _is_size(value: Value) -> bool:
     sizes = (value.wide or value.expr).variables
     return bool(sizes) and all(var.serial < 0 for var in sizes)

@@ -10,10 +10,11 @@ from tilewright.ir import build
 from tilewright.ir import statements as s
 from tilewright.ir.dtypes import INDEX
 from tilewright.ir.effects import buffers_read, buffers_written, regions_read
-from tilewright.ir.expressions import Buffer, Const, Load
+from tilewright.ir.expressions import Buffer, Const, Expr, Load
 from tilewright.ir.traversal import (
     allocated,
     bound_variables,
+    expressions,
     rewrite_launches,
     rewrite_statements,
     used_variables,
@@ -81,17 +82,15 @@ def _phase(launch: s.Launch, statements: list[s.Stmt], earlier: list[s.Stmt], ba
 
 def _is_read_first(buffer: Buffer, statements: list[s.Stmt]) -> bool:
     """Unless a statement surely overwrites all of it beforehand."""
+    conditional = {inner for stmt in walk(statements) if isinstance(stmt, s.If | s.While) for inner in walk([stmt])}
+    extents: dict[Expr, Expr] = {var: extent for stmt in walk(statements) for var, extent in stmt.counters}
     for stmt in walk(statements):
         if any(region.buffer.memory is buffer for region in regions_read(stmt)):
             return True
-        if any(region.buffer is buffer and _covers(region, statements) for region in stmt.writes):
-            return False
+        for region in (region for region in stmt.writes if region.buffer is buffer and stmt not in conditional):
+            if region.is_whole or tuple(map(extents.get, region.origin)) == buffer.shape:
+                return False
     return False
-
-
-def _covers(region: s.Region, statements: list[s.Stmt]) -> bool:
-    counters = {var: extent for stmt in walk(statements) for var, extent in stmt.counters}
-    return region.is_whole or tuple(counters.get(index) for index in region.origin) == region.buffer.shape  # type: ignore[call-overload]
 
 
 def bound_waits(function: s.Function) -> s.Function:
@@ -117,18 +116,33 @@ def bound_waits(function: s.Function) -> s.Function:
 
 
 def _is_wait(loop: s.While) -> bool:
-    """Whether only a write from elsewhere can end the loop."""
-    polls = [stmt for stmt in walk(loop.body) if _is_poll(stmt)]
-    written = {region.buffer for stmt in walk(loop.body) if stmt not in polls for region in stmt.writes}
-    if polls:
-        return all(buffer.is_private for buffer in written)
-    # With plain loads: all that the loop stores is a copy of something that it never writes.
-    read = buffers_read([loop])
-    feeds_back = buffers_read(stmt for stmt in walk(loop.body) if isinstance(stmt, s.Let) or stmt.writes) & written
-    return not feeds_back and all(b.is_private for b in written) and any(not buffer.is_private for buffer in read)
+    """Whether the loop's end hangs on memory that the loop itself does not change."""
+    deciders = _deciding_statements(loop)
+    read = {region.buffer.memory for stmt in deciders for region in regions_read(stmt)}
+    changed = {region.buffer.memory for stmt in deciders if not _is_poll(stmt) for region in stmt.writes}
+    if all(buffer.is_private for buffer in read) or not all(buffer.is_private for buffer in changed):
+        return False
+    # Plain loads make a wait only if no variable moves on, as it does in a search.
+    inputs = (region.buffer for stmt in deciders if stmt.writes or stmt.binds for region in regions_read(stmt))
+    return any(map(_is_poll, deciders)) or changed.isdisjoint(inputs)
+
+
+def _deciding_statements(loop: s.While) -> list[s.Stmt]:
+    """The loop's test and exits, and all in its body that these depend on."""
+    body = list(walk(loop.body))
+    deciders: list[s.Stmt] = [loop, *(stmt for stmt in body if isinstance(stmt, s.Break | s.Exit))]
+    for decider in deciders:
+        used = {region.buffer.memory for region in regions_read(decider)}
+        variables = {var for expr in expressions(decider) for var in expr.variables}
+        for stmt in (stmt for stmt in body if stmt not in deciders):
+            feeds = stmt.binds in variables or any(region.buffer.memory in used for region in stmt.writes)
+            if feeds or decider in walk([stmt]):
+                deciders.append(stmt)
+    return deciders
 
 
 def _is_poll(stmt: s.Stmt) -> bool:
+    """An atomic read, or an update that changes nothing when it is repeated."""
     if not isinstance(stmt, s.Atomic) or stmt.var is None:
         return False
-    return stmt.op == "load" or (stmt.op == "add" and isinstance(stmt.value, Const) and stmt.value.value == 0)
+    return isinstance(stmt.value, Const) and (stmt.op != "add" or stmt.value.value == 0)

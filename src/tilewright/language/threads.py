@@ -15,9 +15,19 @@ from typing import Any
 from tilewright.errors import CompileError
 from tilewright.frontend.buffers import Element
 from tilewright.frontend.loops import GeneratedLoop, Loop, current_grid, only_if
-from tilewright.frontend.packed import Pair, on_both_halves
+from tilewright.frontend.packed import on_both_halves
 from tilewright.frontend.tracer import tracer
-from tilewright.frontend.values import Value, as_condition, as_index, as_static_int, as_value, binary, convert, select
+from tilewright.frontend.values import (
+    Pair,
+    Value,
+    as_condition,
+    as_index,
+    as_static_int,
+    as_value,
+    binary,
+    convert,
+    select,
+)
 from tilewright.ir import build
 from tilewright.ir.dtypes import INT32, UINT32
 from tilewright.ir.expressions import Apply, Var
