@@ -81,6 +81,10 @@ class JITKernel:
         result = self._executable.launch(*args)
         return self._executable.recover(result, args) if type(result) is int else result
 
+    def __deepcopy__(self, memo: object) -> JITKernel:
+        """A kernel never changes, so a copy of a model that holds one can share it."""
+        return self
+
     def __repr__(self) -> str:
         return f"<kernel {self.prim_func.function.name}({', '.join(param.name for param in self._signature.inputs)})>"
 

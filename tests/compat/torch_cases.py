@@ -169,3 +169,8 @@ def test_products_with_an_output_or_its_dtype():
     torch.testing.assert_close(torch.mm(a.float(), a.float(), out=torch.empty(0)), exact.float())
     with pytest.raises(RuntimeError, match="dtype"):
         a @ a.float()
+
+
+def test_integers_can_be_counted():
+    counts = torch.histc(torch.tensor([0, 2, 2, 3], device="cuda"), bins=4, min=0, max=3)
+    assert counts.dtype == torch.int64 and counts.tolist() == [1, 0, 2, 1]

@@ -325,3 +325,14 @@ def test_a_long_search_is_not_a_wait(run):
             Found[0] = position
 
     assert run(kernel, np.arange(2500, dtype=np.int32)).tolist() == [2400]
+
+
+def test_threads_run_their_own_iterations_of_a_layout_in_step(run):
+    @T.prim_func
+    def kernel(X: T.Tensor((32, 3), "int32"), Out: T.Tensor((32, 3), "int32")):
+        with T.Kernel(1, threads=32):
+            for i, j in T.Parallel(32, 3, loop_layout=T.Fragment((32, 3), forward_thread_fn=lambda i, j: 31 - i)):
+                Out[i, j] = T.warp_reduce_sum(X[i, j]) * 100 + T.get_thread_binding()
+
+    x = whole((32, 3), "int32")
+    assert (run(kernel, x) == x.sum(0) * 100 + np.arange(31, -1, -1)[:, None]).all()

@@ -1,5 +1,6 @@
 """What only native code can get wrong."""
 
+import copy
 import ctypes
 import mmap
 import re
@@ -118,6 +119,7 @@ def test_each_stage_can_be_read():
     kernel = tw.compile(matmul(64, 64, 64))
     assert "gemm(a, b, acc, float32)" in kernel.get_kernel_source(stage="tile")
     assert "@llvm.fma" in kernel.get_kernel_source(stage="llvm")
+    assert copy.deepcopy(kernel) is kernel
     assert b"tilewright_entry" in kernel.get_binary()
     assert re.search(r"line \d+: merged: 4 steps", str(kernel.explain()))
     with pytest.raises(tw.ArgumentError, match="asm, llvm, tile"):

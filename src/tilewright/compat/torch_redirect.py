@@ -21,6 +21,8 @@ def redirect_torch(torch: Any) -> None:
     redirect_devices(torch)
     imitate_cuda(torch)
     widen_products(torch)
+    for owner in (torch, torch.Tensor):
+        intercept(owner, "histc", _count_integers_too)
     intercept(torch, "compile", _compile_eagerly)
     intercept(torch.jit, "script", lambda original, obj, *args, **keywords: obj)
     # A script may allow only attention back ends that the CPU lacks.
@@ -35,6 +37,13 @@ def _compile_eagerly(original: Callable[..., Any], model: Any = None, **options:
     if options.get("backend", "inductor") != "inductor":
         return original(model, **options)
     return (lambda function: function) if model is None else model
+
+
+def _count_integers_too(original: Callable[..., Any], input: Any, *args: Any, **keywords: Any) -> Any:
+    """PyTorch has `histc` of integers only for CUDA, and MoE references count their experts with it."""
+    if input.is_floating_point():
+        return original(input, *args, **keywords)
+    return original(input.double(), *args, **keywords).to(input.dtype)
 
 
 def _profile_host(original: Callable[..., None], self: object, **options: Any) -> None:

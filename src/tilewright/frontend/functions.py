@@ -43,6 +43,9 @@ class PrimFunc:
 
     __repr__ = script
 
+    def show(self) -> None:
+        print(self.script())
+
     def __call__(self, *_: object) -> NoReturn:
         raise CompileError(f"`{self.function.name}` is not compiled", "Pass it to tw.compile, and call the result.")
 

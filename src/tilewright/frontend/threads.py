@@ -14,9 +14,10 @@ from tilewright.frontend.replication import replicated_fragments
 from tilewright.frontend.tracer import ThreadLayout, Tracer
 from tilewright.ir import build
 from tilewright.ir import statements as s
+from tilewright.ir.dtypes import INDEX
 from tilewright.ir.effects import buffers_written, regions_read
 from tilewright.ir.elementwise import as_loop, nest
-from tilewright.ir.expressions import Buffer, Expr, Var
+from tilewright.ir.expressions import Buffer, Expr, Load, Var
 from tilewright.ir.traversal import allocated, blocks, map_blocks, rewrite_statements, substitute, walk
 from tilewright.ir.uniformity import Uniformity, uses_threads
 
@@ -83,16 +84,21 @@ class _Resolver:
         body = rewrite_statements(
             loop.body, lambda stmt: nest(stmt.counters, stmt.body, location) if isinstance(stmt, s.Parallel) else [stmt]
         )
+        total = build.select(
+            build.all_of(build.less(0, size) for size in loop.extents), build.product(loop.extents), build.ZERO
+        )
         if owner := self._layout(loop):
-            return nest(loop.counters, [s.If(owner(loop.vars, thread), body, location=location)], location)
-        turn, total = Var("turn"), build.product(loop.extents)
-        number = build.add(build.mul(turn, self.launch.threads), thread)
-        positions: dict[Expr, Expr] = {}
-        for var, extent, stride in zip(loop.vars, loop.extents, build.row_major_strides(loop.extents), strict=True):
-            position = build.floordiv(number, stride)
-            positions[var] = build.floormod(position, extent) if positions else position
-        is_real = build.all_of([build.less(number, total), *(build.less(0, extent) for extent in loop.extents)])
-        guarded = s.If(is_real, substitute(body, positions), location=location)
+            # Each thread looks for its next iteration, so that all of them run the body in step.
+            cursor, number = Load(Buffer("cursor", (), INDEX, "var"), ()), Var("number")
+            advance, has_more = s.Store(cursor.buffer, (), build.add(cursor, 1)), build.less(cursor, total)
+            is_foreign = build.negate(owner(list(_positions(loop, cursor).values()), thread))
+            search = s.While(build.all_of([has_more, is_foreign]), s.Block([advance]))
+            turn_body = s.Block([s.Let(number, cursor), advance, search, *substitute(body, _positions(loop, number))])
+            start = [s.Alloc(cursor.buffer), s.Store(cursor.buffer, (), build.ZERO)]
+            return s.Block([*start, search, s.While(has_more, turn_body, location=location)])
+        turn = Var("turn")
+        flat = build.add(build.mul(turn, self.launch.threads), thread)
+        guarded = s.If(build.less(flat, total), substitute(body, _positions(loop, flat)), location=location)
         return nest([(turn, build.ceildiv(total, self.launch.threads))], [guarded], location)
 
     def _layout(self, loop: s.Parallel) -> ThreadLayout | None:
@@ -104,3 +110,12 @@ class _Resolver:
             if region.origin == loop.vars and region.buffer in self.trace.owners
         ]
         return self.trace.loop_owners.get(loop.vars[0]) or (self.trace.owners[addressed[0]] if addressed else None)
+
+
+def _positions(loop: s.Parallel, number: Expr) -> dict[Expr, Expr]:
+    """The indices of a loop's `number`-th iteration, row-major."""
+    positions: dict[Expr, Expr] = {}
+    for var, extent, stride in zip(loop.vars, loop.extents, build.row_major_strides(loop.extents), strict=True):
+        position = build.floordiv(number, stride)
+        positions[var] = build.floormod(position, extent) if positions else position
+    return positions

@@ -143,7 +143,7 @@ class _Machine(State):
             if missing.any() if barrier.count is None else present % barrier.count:
                 raise self.checker.fault(
                     f"thread {np.argmax(missing)} does not reach a barrier that {present} others do",
-                    f"It is required that {barrier.requirement}. Move it out of the condition on the thread.",
+                    f"It is required that {barrier.requirement}. Threads cannot meet from different branches.",
                 )
         self.checker.barrier()
 
