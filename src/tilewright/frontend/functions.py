@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, update_wrapper
 from typing import Any, NoReturn
 
 from tilewright.errors import CompileError
@@ -108,7 +107,7 @@ class Macro:
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._source = Source(function)
-        functools.update_wrapper(self, function)
+        update_wrapper(self, function)
 
     def __get__(self, instance: object, owner: object = None) -> Any:
         return self if instance is None else partial(self, instance)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 
 from tilewright.ir import build
 from tilewright.ir.effects import buffers_read
@@ -44,7 +45,7 @@ def resolve_reducers(launch: Launch, reducers: Mapping[Buffer, Op]) -> Launch:
                 yield from as_atomic(stmt)
             else:
                 diverges = by_thread or stmt in uniformity.divergent
-                yield map_blocks(stmt, lambda inner, diverges=diverges: resolve(inner, diverges))  # type: ignore[misc]
+                yield map_blocks(stmt, partial(resolve, by_thread=diverges))
 
     return replace(launch, body=Block(resolve(launch.body, False)))
 

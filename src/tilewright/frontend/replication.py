@@ -9,7 +9,7 @@ from collections.abc import Set
 
 from tilewright.frontend.tracer import Tracer
 from tilewright.ir import statements as s
-from tilewright.ir.effects import regions_read
+from tilewright.ir.effects import regions_touched
 from tilewright.ir.expressions import Buffer, Expr, Var
 from tilewright.ir.traversal import allocated, blocks, walk
 from tilewright.ir.uniformity import Uniformity
@@ -24,7 +24,7 @@ def replicated_fragments(launch: s.Launch, trace: Tracer) -> list[Buffer]:
             differing = varying | lanes
             if isinstance(stmt, s.Let) and differs(stmt.value, differing):
                 varying.add(stmt.var)
-            for region in (*regions_read(stmt), *stmt.writes):
+            for region in regions_touched(stmt):
                 is_collective = isinstance(stmt, s.Gemm | s.Reduce | s.Scan | s.Atomic) or region.buffer.base
                 if is_collective or any(differs(index, differing) for index in region.origin):
                     spread.add(region.buffer.memory)

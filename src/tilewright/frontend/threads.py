@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 from tilewright.errors import CompileError
 from tilewright.frontend.races import outer_variables, privatize_variables
@@ -68,7 +69,7 @@ class _Resolver:
                 yield stmt
             else:
                 enclosing = stmt if stmt in self.uniformity.divergent else divergent
-                yield map_blocks(stmt, lambda inner, enclosing=enclosing: self.block(inner, enclosing))  # type: ignore[misc]
+                yield map_blocks(stmt, partial(self.block, divergent=enclosing))
 
     def _needs_its_thread(self, loop: s.Parallel) -> bool:
         exchanges = s.Shuffle | s.ThreadReduce | s.Barrier | s.Exit

@@ -124,7 +124,7 @@ class _Machine(State):
     def at_address(self, stmt: s.Attach) -> Array:
         buffer, address = stmt.buffer, int(self.value(stmt.address, "is used as an address"))
         shape, size = self.sizes(buffer.shape), buffer.dtype.bytes
-        strides = [step * size for step in self.integers(buffer.strides or build.row_major_strides(buffer.shape))]
+        strides = [step * size for step in self.integers(build.tensor_strides(buffer))]
         span = size + sum(max(extent - 1, 0) * step for extent, step in zip(shape, strides, strict=True))
         return np.ndarray(
             shape, buffer.dtype.numpy, memoryview((ctypes.c_char * span).from_address(address or 1)), strides=strides

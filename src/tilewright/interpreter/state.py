@@ -14,7 +14,7 @@ import numpy as np
 from tilewright.interpreter.checker import Checker, Taint, merged
 from tilewright.interpreter.memory import Elements, Memory, Place, Window, poisoned, within
 from tilewright.ir.dtypes import BOOL
-from tilewright.ir.effects import regions_read
+from tilewright.ir.effects import regions_touched
 from tilewright.ir.expressions import Apply, Buffer, Cast, Const, Expr, Load, Reinterpret, Select, Var
 from tilewright.ir.operators import Array, Op, convert, evaluate, reinterpret
 from tilewright.ir.printer import format_shape
@@ -33,7 +33,7 @@ class State:
         self.thread: Array = np.int64(0)
         self.scalars: dict[Buffer | Var, Tracked] = {}
         self.memories: dict[Buffer, Memory] = {}
-        touched = {region.buffer for stmt in walk(function.body) for region in (*regions_read(stmt), *stmt.writes)}
+        touched = {region.buffer for stmt in walk(function.body) for region in regions_touched(stmt)}
         self._blurred = {view.memory for view in touched if view.dtype.bits != view.memory.dtype.bits}
         for name, value in arguments.items():
             if isinstance(name, Var):

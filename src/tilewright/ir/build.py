@@ -137,6 +137,10 @@ def row_major_strides(shape: Sequence[Expr]) -> tuple[Expr, ...]:
     return tuple(product(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
+def tensor_strides(tensor: Buffer) -> tuple[Expr, ...]:
+    return tensor.strides or row_major_strides(tensor.shape)
+
+
 def with_operands(expr: Expr, operands: tuple[Expr, ...]) -> Expr:
     if operands == expr.operands:
         return expr

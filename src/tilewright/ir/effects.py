@@ -29,6 +29,10 @@ def regions_read(stmt: Stmt) -> list[Region]:
     return [*stmt.reads, *(Region(load.buffer, load.indices) for load in loads(stmt))]
 
 
+def regions_touched(stmt: Stmt) -> list[Region]:
+    return [*regions_read(stmt), *stmt.writes]
+
+
 def buffers_read(block: Iterable[Stmt]) -> set[Buffer]:
     """The owners of the memory that is read: a view counts as its base."""
     return {region.buffer.memory for stmt in walk(block) for region in regions_read(stmt)}

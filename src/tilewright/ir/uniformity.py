@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tilewright.ir import statements as s
-from tilewright.ir.effects import regions_read
+from tilewright.ir.effects import regions_touched
 from tilewright.ir.expressions import Buffer, Var
 from tilewright.ir.traversal import allocated, blocks, expressions, used_variables, walk
 
@@ -34,7 +34,7 @@ class Uniformity:
 
     def depends_on_thread(self, stmt: s.Stmt) -> bool:
         """Whether a statement itself, apart from its nested blocks, uses a varying name."""
-        touched = (region.buffer.memory for region in (*regions_read(stmt), *stmt.writes))
+        touched = (region.buffer.memory for region in regions_touched(stmt))
         return not self.varying.isdisjoint([*touched, *(var for expr in expressions(stmt) for var in expr.variables)])
 
     def _visit(self, block: s.Block, loop: s.Stmt | None, diverged: bool) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from tilewright.errors import CompileError
 from tilewright.ir import statements as s
 from tilewright.ir.dtypes import BOOL, INDEX
-from tilewright.ir.effects import regions_read
+from tilewright.ir.effects import regions_touched
 from tilewright.ir.expressions import Buffer, Var
 from tilewright.ir.traversal import blocks, expressions
 
@@ -21,7 +21,7 @@ def verify(function: s.Function) -> None:
 def _verify_block(block: s.Block, visible: set[_Name]) -> None:
     """Check a block, adding to `visible` what it binds."""
     for stmt in block:
-        regions = [*regions_read(stmt), *stmt.writes]
+        regions = regions_touched(stmt)
         used: set[_Name] = {region.buffer.memory for region in regions}
         used.update(var for expr in expressions(stmt) for var in expr.variables)
         if missing := sorted(name.name for name in used - visible):

@@ -15,7 +15,7 @@ from dataclasses import replace
 
 from tilewright.ir import build
 from tilewright.ir.affine import Affine
-from tilewright.ir.effects import Dependences, may_exit, regions_read
+from tilewright.ir.effects import Dependences, may_exit, regions_read, regions_touched
 from tilewright.ir.expressions import Buffer, Expr, Load
 from tilewright.ir.facts import Facts
 from tilewright.ir.statements import Alloc, Block, Function, Parallel, Region, Stmt, Store
@@ -59,7 +59,7 @@ def fuse_loops(function: Function, report: Report) -> Function:
 
 
 def _touched(block: Block) -> list[Region]:
-    return [region for stmt in walk(block) for region in (*regions_read(stmt), *stmt.writes)]
+    return [region for stmt in walk(block) for region in regions_touched(stmt)]
 
 
 def _fused(first: Parallel, second: Stmt, dependences: Dependences) -> Parallel | None:

@@ -15,7 +15,7 @@ from dataclasses import replace
 
 from tilewright.ir import build
 from tilewright.ir.affine import Affine
-from tilewright.ir.effects import extreme, regions_read
+from tilewright.ir.effects import extreme, regions_touched
 from tilewright.ir.expressions import Expr
 from tilewright.ir.facts import Facts
 from tilewright.ir.simplify import simplify
@@ -40,7 +40,7 @@ def _conditions(loop: Parallel, outer: Facts) -> Iterator[Expr]:
     """Tests, made once before the loop, that each settle a check which it would otherwise make for every element."""
     swept = frozenset(bound_variables([loop]))
     for stmt, facts in walk_with_facts([loop], outer):
-        for element in (*regions_read(stmt), *stmt.writes):
+        for element in regions_touched(stmt):
             for index, size in zip(element.origin, element.buffer.shape, strict=True):
                 form = Affine.of(index)
                 from_data = index.loads or (index.variables & swept).difference(facts.extents)

@@ -12,7 +12,7 @@ from tilewright.ir.dtypes import BOOL, BY_NAME
 from tilewright.ir.expressions import Buffer, Const, Expr, Var
 from tilewright.ir.operators import Array
 from tilewright.runtime.arrays import Unusable, empty_like_kind, host_view
-from tilewright.runtime.signature import Entry, Signature, entries, expected_strides
+from tilewright.runtime.signature import Entry, Signature, entries
 
 
 class BoundCall:
@@ -114,7 +114,7 @@ class BoundCall:
                 f"{s.size} is from `{s.entry.tensor.name}`" for s in self._signature.solutions if s.size in mentioned
             ]
             raise self._error(tensor, f"shape {self._show(tensor.shape)}", view.shape, "; ".join(origins))
-        wanted = expected_strides(tensor)
+        wanted = build.tensor_strides(tensor)
         for stride, size, actual in zip(wanted, view.shape, view.strides, strict=True):
             if view.size and size > 1 and self.value(stride) not in (None, actual / view.itemsize):
                 got = tuple(

@@ -11,10 +11,11 @@ import ctypes
 from itertools import combinations
 from typing import Any
 
+from tilewright.ir import build
 from tilewright.ir.dtypes import BOOL, FLOAT64, INT64, UINT32, UINT64
 from tilewright.ir.expressions import Buffer, Expr, Var
 from tilewright.runtime.records import ADDRESS, Record, structure
-from tilewright.runtime.signature import Entry, Signature, expected_strides
+from tilewright.runtime.signature import Entry, Signature
 from tilewright.runtime.unpack import KNOWN_TYPES, UNPACK, KnownTypes, PyObject, View, dlpack_code
 from tilewright.targets.cpu import abi
 from tilewright.targets.llvm import conversions
@@ -130,7 +131,7 @@ class _Launcher:
     def check_geometry(self, tensor: Buffer) -> None:
         with self.code.when(self.has(tensor)):
             has_elements = self.views[tensor]["end"].ne(0)
-            for axis, (extent, stride) in enumerate(zip(tensor.shape, expected_strides(tensor), strict=True)):
+            for axis, (extent, stride) in enumerate(zip(tensor.shape, build.tensor_strides(tensor), strict=True)):
                 size, step = (
                     self.actual(Entry(tensor, axis, False, extent)),
                     self.actual(Entry(tensor, axis, True, stride)),

@@ -41,10 +41,6 @@ def entries(tensor: Buffer) -> Iterator[Entry]:
         yield from (Entry(tensor, axis, is_stride, extent) for axis, extent in enumerate(extents))
 
 
-def expected_strides(tensor: Buffer) -> tuple[Expr, ...]:
-    return tensor.strides or build.row_major_strides(tensor.shape)
-
-
 class Signature:
     def __init__(self, function: Function, out_idx: object) -> None:
         self.function = function
@@ -102,7 +98,7 @@ def _output_positions(function: Function, out_idx: object) -> list[int]:
             problem = f"`{param.name}` is a scalar"
         elif int(position) % count in positions:
             problem = f"`{param.name}` is named twice"
-        elif expected_strides(param) != build.row_major_strides(param.shape):
+        elif build.tensor_strides(param) != build.row_major_strides(param.shape):
             problem = f"`{param.name}` is strided, so the caller must allocate it"
         if problem:
             raise CompileError(f"out_idx={out_idx!r} does not fit {function.name}: {problem}", "", function.location)

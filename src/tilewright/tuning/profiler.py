@@ -12,7 +12,7 @@ from tilewright.errors import ArgumentError
 from tilewright.ir import build
 from tilewright.ir.expressions import Buffer, Expr, Var, static_shape
 from tilewright.runtime.arrays import as_torch
-from tilewright.runtime.signature import Signature, expected_strides
+from tilewright.runtime.signature import Signature
 from tilewright.tuning.array_kinds import copy_of, wants_torch
 from tilewright.tuning.comparison import as_outputs, assert_close, assert_outputs_close
 from tilewright.tuning.supply import TensorSupplyType, check_supply_type, generate
@@ -121,7 +121,7 @@ class Profiler:
             return static_shape(tuple(build.substitute(extent, sizes) for extent in extents))
 
         shape, strides = (
-            (known(param.shape), known(expected_strides(param))) if isinstance(param, Buffer) else (None, None)
+            (known(param.shape), known(build.tensor_strides(param))) if isinstance(param, Buffer) else (None, None)
         )
         if shape is None or strides is None:
             raise ArgumentError(

@@ -47,7 +47,7 @@ def _padded_shape(tile: Buffer) -> tuple[Expr, ...]:
 def strides(buffer: Buffer) -> tuple[Expr, ...]:
     """In elements. For a matrix in panels, the last two are those within a panel."""
     if buffer.space == "global":
-        return buffer.strides or build.row_major_strides(buffer.shape)
+        return build.tensor_strides(buffer)
     steps = build.row_major_strides(_padded_shape(buffer))
     return (*steps[:-2], build.index(panel), build.ONE) if (panel := panel_width(buffer)) else steps
 
