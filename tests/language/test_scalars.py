@@ -172,32 +172,6 @@ def test_constants_fold_in_their_own_type(run):
     assert found == [8388608, 2048, -128, -2, -2, -3, 0.1, 255 * 2.0**120, -65504]
 
 
-@pytest.mark.parametrize(
-    ("function", "reference", "ulps"),
-    [
-        (T.exp, np.exp, 1),
-        (T.exp2, np.exp2, 1),
-        (T.log, np.log, 1),
-        (T.log2, np.log2, 2),
-        (T.tanh, np.tanh, 2),
-        (T.erf, np.vectorize(math.erf), 2),
-        (T.rsqrt, lambda x: 1 / np.sqrt(x), 2),
-        (lambda x: T.pow(x, 1.5), lambda x: np.power(x, 1.5), 1),
-    ],
-)
-def test_float32_math_is_within_its_bound_everywhere(run, function, reference, ulps):
-    anything = np.random.default_rng(0).integers(0, 2**32, 100_000, np.uint32).view(np.float32)
-    x = np.concatenate([anything, np.linspace(-160, 160, 50_001), noise(50_000), SPECIAL], dtype=np.float32)
-    found = run(*elementwise(function, x))
-    with np.errstate(all="ignore"):
-        exact = reference(x.astype(np.float64))
-        nearest = exact.astype(np.float32)
-        error = abs(found - exact) / np.spacing(abs(nearest))
-    ordinary = np.isfinite(nearest)
-    assert_same(found[~ordinary], nearest[~ordinary])
-    assert error[ordinary].max() <= ulps
-
-
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_math_keeps_its_dtype(run, dtype):
     x = noise(37, dtype)

@@ -48,6 +48,7 @@ class Op(StrEnum):
     TRUNC = auto()
     RINT = auto()
     SQRT = auto()
+    RSQRT = auto()
     EXP = auto()
     EXP2 = auto()
     LOG = auto()
@@ -103,6 +104,7 @@ _EXACT: dict[Op, Callable[..., Array]] = {
 }
 
 APPROXIMATE: dict[Op, Callable[..., Array]] = {
+    Op.RSQRT: lambda a: 1 / np.sqrt(a),
     Op.EXP: np.exp,
     Op.EXP2: np.exp2,
     Op.LOG: np.log,

@@ -32,6 +32,7 @@ exp2 = _of_floats(Op.EXP2, "2 to the power x.")
 log = _of_floats(Op.LOG, "The natural logarithm.")
 log2 = _of_floats(Op.LOG2, "The logarithm to base 2.")
 sqrt = _of_floats(Op.SQRT, "The square root, correctly rounded.")
+rsqrt = _of_floats(Op.RSQRT, "1 / sqrt(x).")
 tanh = _of_floats(Op.TANH, "The hyperbolic tangent.")
 log10 = _of_floats(Op.LOG10, "The logarithm to base 10.")
 log1p = _of_floats(Op.LOG1P, "log(1 + x), accurate near zero.")
@@ -50,7 +51,6 @@ def _composed(formula: Callable[[Value], Value], doc: str) -> Callable[[object],
     return function
 
 
-rsqrt = _composed(lambda x: 1 / sqrt(x), "1 / sqrt(x).")
 exp10 = _composed(lambda x: values.power(x.dtype(10), x), "10 to the power x.")
 sigmoid = _composed(lambda x: 1 / (1 + exp(-x)), "1 / (1 + exp(-x)).")
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 
@@ -11,6 +11,7 @@ import llvmlite.binding as llvm
 from tilewright.errors import DeviceError
 from tilewright.ir.dtypes import DType
 from tilewright.targets.llvm.backend import Machine
+from tilewright.targets.llvm.math import Specializations, avx512
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,8 @@ class InstructionSet:
     machine: Machine
     needs: tuple[str, ...]
     runs_here: bool = False
+    math: Specializations = field(default_factory=dict, compare=False, repr=False)
+    """Functions written in instructions of its own, which LLVM cannot emulate on another machine."""
 
     @property
     def lanes(self) -> int:
@@ -42,7 +45,7 @@ _AVX2 = ("avx2", "fma", "f16c")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 
 _BEST_FIRST = (
-    InstructionSet("avx512", 64, 32, True, False, 12, Machine(_X86, "x86-64-v4", ""), _AVX512),
+    InstructionSet("avx512", 64, 32, True, False, 12, Machine(_X86, "x86-64-v4", ""), _AVX512, math=avx512.FUNCTIONS),
     InstructionSet("avx2", 32, 16, False, False, 8, Machine(_X86, "x86-64-v3", ""), _AVX2),
     InstructionSet("neon", 16, 32, False, True, 4, Machine(_ARM, "generic", "+neon"), ()),
 )

@@ -19,6 +19,7 @@ from tilewright.targets.cpu.isa import InstructionSet
 from tilewright.targets.cpu.lanes import Scope
 from tilewright.targets.cpu.layout import CACHE_LINE, tile_bytes
 from tilewright.targets.cpu.statements import StatementEmitter
+from tilewright.targets.llvm import math
 from tilewright.targets.llvm.builder import POINTER, Code, Val, new_module
 
 _MAX_BLOCKS = 2.0**62
@@ -27,6 +28,7 @@ _MAX_BLOCKS = 2.0**62
 class KernelModule:
     def __init__(self, function: Function, isa: InstructionSet, report: Report) -> None:
         self.module: Any = new_module()
+        math.specialize(self.module, isa.math)
         self.assertions: list[Assert] = []
         self.prints: list[Print] = []
         self._function, self._isa = function, isa

@@ -1,0 +1,53 @@
+"""Float32 and float64 math as plain arithmetic, for any number of lanes and any back end.
+
+LLVM's own would call the C library for each lane, and a GPU has none. A target whose instructions do a function better
+says so for each module:
+
+    math.specialize(module, {(Op.EXP2, FLOAT32): lambda x: x.code.call("llvm.nvvm.ex2.approx.f", [x], FLOAT32)})
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from tilewright.ir.dtypes import FLOAT64, DType
+from tilewright.ir.operators import Op
+from tilewright.targets.llvm.builder import Val
+from tilewright.targets.llvm.math import exponential, logarithm, power, remainder, sigmoids, trigonometric
+from tilewright.targets.llvm.math.control import call_shared
+
+Specializations = Mapping[tuple[Op, DType], Callable[..., Val]]
+
+_PORTABLE: dict[Op, Callable[..., Val]] = {
+    Op.EXP: exponential.exp,
+    Op.EXP2: exponential.exp2,
+    Op.LOG: logarithm.log,
+    Op.LOG2: logarithm.log2,
+    Op.LOG10: logarithm.log10,
+    Op.LOG1P: logarithm.log1p,
+    Op.POW: power.power,
+    Op.RSQRT: power.rsqrt,
+    Op.TANH: sigmoids.tanh,
+    Op.ERF: sigmoids.erf,
+    Op.SIN: trigonometric.sin,
+    Op.COS: trigonometric.cos,
+    Op.TAN: trigonometric.tan,
+    Op.FMOD: remainder.fmod,
+}
+
+_specializations: WeakKeyDictionary[Any, Specializations] = WeakKeyDictionary()
+
+
+def specialize(module: Any, functions: Specializations) -> None:
+    """Have `functions` emitted in this module, in place of the portable ones."""
+    _specializations[module] = functions
+
+
+def approximate(op: Op, *args: Val) -> Val:
+    dtype = args[0].dtype
+    if special := _specializations.get(args[0].code.module, {}).get((op, dtype)):
+        return special(*args)
+    is_long = op is Op.POW or dtype is FLOAT64
+    return call_shared(op, _PORTABLE[op], *args) if is_long else _PORTABLE[op](*args)

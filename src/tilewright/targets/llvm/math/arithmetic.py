@@ -1,0 +1,87 @@
+"""The steps that the functions are made of: polynomials, a float's fields, and sums that lose nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tilewright.ir.dtypes import FLOAT32, UINT32, UINT64, DType
+from tilewright.targets.llvm.builder import Val
+
+Pair = tuple[Val, Val]
+"""A number of twice the precision: a float, and a far smaller one to add to it."""
+
+
+def fma(a: Val, b: Val | float, c: Val | float) -> Val:
+    return a.code.elementwise("fma", a, b, c)
+
+
+def polynomial(x: Val, coefficients: Sequence[Val | float]) -> Val:
+    """The coefficients are lowest degree first."""
+    total = fma(x, coefficients[-1], coefficients[-2])
+    for coefficient in reversed(coefficients[:-2]):
+        total = fma(total, x, coefficient)
+    return total
+
+
+def magnitude(x: Val) -> Val:
+    return x.code.elementwise("fabs", x)
+
+
+def with_sign_of(x: Val, size: Val) -> Val:
+    return x.code.elementwise("copysign", size, x)
+
+
+def at_most(x: Val, limit: float) -> Val:
+    """Unlike `Val.min`, this keeps a NaN."""
+    return x.code.select(x > limit, limit, x)
+
+
+def clamped(x: Val, low: float, high: float) -> Val:
+    return at_most(x.code.select(x < low, low, x), high)
+
+
+def fields(dtype: DType) -> tuple[int, int]:
+    """The number of fraction bits, and the exponent's bias."""
+    assert dtype.format
+    return dtype.format.fraction_bits, dtype.format.bias
+
+
+def bits_of(x: Val) -> Val:
+    return x.bits_as(UINT32 if x.dtype is FLOAT32 else UINT64)
+
+
+def sign_bit(x: Val) -> Val:
+    return bits_of(x) & 1 << x.dtype.bits - 1
+
+
+def flipped(x: Val, sign: Val) -> Val:
+    """-x where `sign`, an integer with no other bit, has its top bit set."""
+    return (bits_of(x) ^ sign).bits_as(x.dtype)
+
+
+def nearest_whole(x: Val, factor: float, offset: int = 0) -> tuple[Val, Val]:
+    """The whole number n nearest to x·factor, as a float, and an integer whose low bits hold n + offset."""
+    shifter = 1.5 * 2.0 ** fields(x.dtype)[0] + offset  # Its last place is worth 1, so a sum with it is rounded there.
+    shifted = x + shifter if factor == 1 else fma(x, factor, shifter)
+    return shifted - shifter, bits_of(shifted)
+
+
+def power_of_two(biased_exponent: Val, dtype: DType) -> Val:
+    """Bits above the exponent's and the sign's fall off the top."""
+    return (biased_exponent << fields(dtype)[0]).bits_as(dtype)
+
+
+def exact_sum(larger: Val, smaller: Val) -> Pair:
+    """`larger` may also be zero."""
+    total = larger + smaller
+    return total, (larger - total) + smaller
+
+
+def exact_product(a: Val, b: Val | float) -> Pair:
+    product = a * b
+    return product, fma(a, b, -product)
+
+
+def pair_product(a: Pair, b: Sequence[Val | float]) -> Pair:
+    high, low = exact_product(a[0], b[0])
+    return high, fma(a[0], b[1], fma(a[1], b[0], low))

@@ -1,0 +1,97 @@
+"""The float32 functions that AVX-512 shortens. Its instructions on exponents know denormals, infinities and NaN."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tilewright.ir.dtypes import FLOAT32, INT16, INT32
+from tilewright.ir.operators import Op
+from tilewright.targets.llvm.builder import Val
+from tilewright.targets.llvm.math import Specializations, exponential, logarithm
+from tilewright.targets.llvm.math.arithmetic import at_most, fma, magnitude, nearest_whole, polynomial, with_sign_of
+from tilewright.targets.llvm.math.coefficients import ERF_PIECES, SHIFTED_LOG, TANH_PIECES
+
+_LANES = 16
+_CURRENT_ROUNDING = 4
+_TO_NEAREST = 0b1000  # For vreduceps.
+_AROUND_ONE = 0b1111  # For vgetmantps: from 3/4 to 3/2, and NaN for a negative number.
+
+
+def _exp2(x: Val) -> Val:
+    rest = _instruction("mask.reduce.ps", x, _TO_NEAREST)
+    return _scaled(exponential.exp2_near_zero(rest), x - rest)
+
+
+def _exp(x: Val) -> Val:
+    # A huge x needs no clamp. Its polynomial is nonsense, but being of even degree is positive, and so overflows.
+    n, _ = nearest_whole(x, exponential.LOG2_E)
+    return _scaled(exponential.exp_over_power_of_two(x, n), n)
+
+
+def _scaled(mantissa: Val, n: Val) -> Val:
+    """The mask spares a softmax's masked lanes an underflow, which some processors do slowly."""
+    return n.code.select(n < -150, 0.0, _instruction("mask.scalef.ps", mantissa, n))
+
+
+def _split(x: Val) -> tuple[Val, Val]:
+    mantissa = _instruction("mask.getmant.ps", x, _AROUND_ONE)
+    return _instruction("mask.getexp.ps", x) - _instruction("mask.getexp.ps", mantissa), mantissa - 1
+
+
+def _rsqrt(x: Val) -> Val:
+    """A step of Newton's method. At zero and infinity that gives NaN, but the estimate is exact."""
+    estimate = _instruction("rsqrt14.ps", x)
+    error = fma(-x * estimate, estimate, 1)
+    return x.code.select(error.eq(error), fma(estimate * 0.5, error, estimate), estimate)
+
+
+def _odd_in_pieces(x: Val, slope: float, stretch: float, table: Sequence[Sequence[float]]) -> Val:
+    """Sixteen polynomials, four for each binade of slope·|x| + 2. A register holds one coefficient of them all."""
+    size = at_most(magnitude(x), 29.99 / slope)
+    piece = fma(size, slope, 2).bits_as(INT32) >> 21
+    centre, *coefficients = (_looked_up(row, piece) for row in table)
+    return with_sign_of(x, polynomial(fma(size, stretch, -centre), coefficients))
+
+
+def _looked_up(row: Sequence[float], index: Val) -> Val:
+    code, table = index.code, index.code.vector(row, FLOAT32)
+    found = [code.intrinsic("x86.avx512.permvar.sf.512", [table, part], FLOAT32, _LANES) for part in _registers(index)]
+    return _joined(found, index.lanes)
+
+
+def _instruction(name: str, *operands: Val | int) -> Val:
+    """An instruction with every lane on, for vectors of any length. An integer is an immediate."""
+    vectors = [operand for operand in operands if isinstance(operand, Val)]
+    code = vectors[0].code
+    immediates = [code.const(operand, INT32) for operand in operands if isinstance(operand, int)]
+    rounding = [code.const(_CURRENT_ROUNDING, INT32)] if name.startswith("mask.") else []
+    rest = [*immediates, code.const(0, FLOAT32, _LANES), code.const(-1, INT16), *rounding]
+    parts = zip(*map(_registers, vectors), strict=True)
+    results = [code.intrinsic(f"x86.avx512.{name}.512", [*part, *rest], FLOAT32, _LANES) for part in parts]
+    return _joined(results, vectors[0].lanes)
+
+
+def _registers(value: Val) -> list[Val]:
+    if value.lanes == 1 or value.lanes == _LANES:
+        return [value.splat(_LANES)]
+    zeros = value.code.const(0, value.dtype, value.lanes)
+    starts = range(0, value.lanes, _LANES)
+    return [value.shuffle([min(start + lane, value.lanes) for lane in range(_LANES)], zeros) for start in starts]
+
+
+def _joined(parts: list[Val], lanes: int) -> Val:
+    while len(parts) > 1:
+        parts = [low.shuffle(range(2 * low.lanes), high) for low, high in zip(parts[::2], parts[1::2], strict=True)]
+    (whole,) = parts
+    return whole if lanes == whole.lanes else whole.lane(0) if lanes == 1 else whole.shuffle(range(lanes))
+
+
+FUNCTIONS: Specializations = {
+    (Op.EXP, FLOAT32): _exp,
+    (Op.EXP2, FLOAT32): _exp2,
+    (Op.LOG, FLOAT32): lambda x: logarithm.short_log(*_split(x), SHIFTED_LOG[FLOAT32]),
+    (Op.LOG2, FLOAT32): lambda x: logarithm.short_log2(*_split(x), SHIFTED_LOG[FLOAT32]),
+    (Op.RSQRT, FLOAT32): _rsqrt,
+    (Op.TANH, FLOAT32): lambda x: _odd_in_pieces(x, *TANH_PIECES),
+    (Op.ERF, FLOAT32): lambda x: _odd_in_pieces(x, *ERF_PIECES),
+}
