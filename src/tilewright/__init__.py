@@ -9,6 +9,7 @@ from tilewright.errors import ArgumentError, CompileError, DeviceError, Error, K
 from tilewright.kernel import JITKernel, compile
 from tilewright.language import cdiv
 from tilewright.pass_configs import PassConfigKey
+from tilewright.schedule import Schedule
 from tilewright.settings import set_log_level
 from tilewright.sizes import next_power_of_2
 from tilewright.tuning.supply import TensorSupplyType
@@ -27,6 +28,7 @@ __all__ = [
     "JITKernel",
     "KernelError",
     "PassConfigKey",
+    "Schedule",
     "TensorSupplyType",
     "autotune",
     "autotuner",

@@ -20,6 +20,7 @@ from tilewright.kernel import JITKernel
 from tilewright.pass_configs import as_pass_configs
 from tilewright.runtime.arrays import Unusable, host_view, is_torch
 from tilewright.runtime.target import resolve_target
+from tilewright.schedule import Schedule, as_schedule
 from tilewright.settings import compatibility
 
 
@@ -35,8 +36,11 @@ class BoundMethod(functools.partial[Any]):
 class JITFunction:
     """Calling a factory gives a kernel. Calling an eager function runs its kernel on the tensors given."""
 
-    def __init__(self, function: Callable[..., Any], out_idx: object, target: object, pass_configs: object) -> None:
+    def __init__(
+        self, function: Callable[..., Any], out_idx: object, target: object, pass_configs: object, schedule: object
+    ) -> None:
         resolve_target(target)
+        self._schedule = as_schedule(schedule)
         self._pass_configs = as_pass_configs(pass_configs)
         self._source, self._out_idx, self._target = Source(function), out_idx, target
         self._eager = EagerFunction(self._source)
@@ -166,7 +170,9 @@ class JITFunction:
         key = (key, *sizes.values(), os.environ.get("TILEWRIGHT_TARGET"), compatibility.target)
         if key not in self._kernels:
             func = self._trace(arguments, sizes)
-            self._kernels[key] = JITKernel(func, self._out_idx, target=self._target, pass_configs=self._pass_configs)
+            self._kernels[key] = JITKernel(
+                func, self._out_idx, target=self._target, pass_configs=self._pass_configs, schedule=self._schedule
+            )
         return self._kernels[key]
 
 
@@ -202,10 +208,13 @@ def jit(
     pass_configs: object = None,
     debug_root_path: object = None,
     compile_flags: object = None,
+    schedule: Schedule | None = None,
 ) -> Any:
     """Decorate a function that returns a `@T.prim_func`, or is itself a kernel. The keywords are `compile`'s."""
     if func is None:
-        return lambda function: jit(function, out_idx=out_idx, target=target, pass_configs=pass_configs)
+        return lambda function: jit(
+            function, out_idx=out_idx, target=target, pass_configs=pass_configs, schedule=schedule
+        )
     if isinstance(func, PrimFunc):
-        return JITKernel(func, out_idx, target=target, pass_configs=pass_configs)
-    return JITFunction(func, out_idx, target, pass_configs)
+        return JITKernel(func, out_idx, target=target, pass_configs=pass_configs, schedule=schedule)
+    return JITFunction(func, out_idx, target, pass_configs, schedule)

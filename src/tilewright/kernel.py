@@ -13,11 +13,13 @@ from tilewright.frontend.functions import PrimFunc
 from tilewright.ir.expressions import Buffer
 from tilewright.ir.printer import format_function
 from tilewright.pass_configs import apply_pass_configs
-from tilewright.passes.pipeline import canonicalize
+from tilewright.passes.pipeline import scheduled_form
 from tilewright.passes.report import Report
+from tilewright.passes.workload import measure_work
 from tilewright.runtime.executable import Executable
 from tilewright.runtime.signature import Signature
 from tilewright.runtime.target import build_executable, resolve_target
+from tilewright.schedule import Schedule, as_schedule
 from tilewright.settings import compatibility
 from tilewright.tuning.array_kinds import as_wanted
 from tilewright.tuning.profiler import Profiler
@@ -51,13 +53,20 @@ class JITKernel:
     ref_latency: float | None = None
 
     def __init__(
-        self, func: PrimFunc, out_idx: object = None, *, target: object = None, pass_configs: object = None
+        self,
+        func: PrimFunc,
+        out_idx: object = None,
+        *,
+        target: object = None,
+        pass_configs: object = None,
+        schedule: Schedule | None = None,
     ) -> None:
         if not isinstance(func, PrimFunc):
             raise CompileError(f"expected a @T.prim_func, got {func!r}", "Call a factory first, to get its prim_func.")
         if func.outputs and out_idx is not None:
             raise CompileError("`out_idx` cannot be combined with T.empty", location=func.function.location)
         self.prim_func = func = apply_pass_configs(func, pass_configs)
+        self._schedule = as_schedule(schedule)
         self._signature = Signature(func.function, func.outputs or out_idx)
         if name := resolve_target(target):
             self._executable = self._build(name)
@@ -68,7 +77,7 @@ class JITKernel:
         return self._build("cpu")
 
     def _build(self, target: str) -> Executable:
-        executable = build_executable(self._signature, target)
+        executable = build_executable(self._signature, target, self._schedule)
         if compatibility.is_installed and not any(isinstance(param, Buffer) for param in self._signature.inputs):
             # No argument shows which kind of output is wanted, and TileLang's are PyTorch's.
             launch = executable.launch
@@ -107,7 +116,7 @@ class JITKernel:
         if stage not in _STAGES:
             raise ArgumentError(f"`stage`: expected one of {', '.join(_STAGES)}, got {stage!r}")
         if stage == "tile":
-            return format_function(canonicalize(self.prim_func.function))
+            return format_function(scheduled_form(self.prim_func.function, self._schedule))
         return self._executable.source(stage)
 
     def get_host_source(self) -> str:
@@ -125,7 +134,13 @@ class JITKernel:
 
     def explain(self) -> Report:
         """What the compiler did, by source line: `str()` it for people, or call `.to_dict()`."""
-        return self._executable.report
+        return self._explanation
+
+    @cached_property
+    def _explanation(self) -> Report:
+        report = self._executable.report
+        measure_work(self.prim_func.function, report)
+        return report
 
     def get_profiler(self, tensor_supply_type: TensorSupplyType = TensorSupplyType.Auto) -> Profiler:
         return Profiler(self, self._signature, tensor_supply_type)
@@ -140,10 +155,13 @@ def compile(
     verbose: object = None,
     pass_configs: object = None,
     compile_flags: object = None,
+    *,
+    schedule: Schedule | None = None,
 ) -> JITKernel:
     """Compile a `@T.prim_func`. The parameters at `out_idx` are allocated by each call and returned.
 
-    Without a `target`, TILEWRIGHT_TARGET or else the tensors at the call decide. The other keywords are hints, except
-    for TL_DISABLE_THREAD_STORAGE_SYNC in `pass_configs`, which leaves the barriers to the author.
+    Without a `target`, TILEWRIGHT_TARGET or else the tensors at the call decide. `schedule` steers the compiler. The
+    other keywords are hints, except for TL_DISABLE_THREAD_STORAGE_SYNC in `pass_configs`, which leaves the barriers to
+    the author.
     """
-    return JITKernel(func, out_idx, target=target, pass_configs=pass_configs)
+    return JITKernel(func, out_idx, target=target, pass_configs=pass_configs, schedule=schedule)

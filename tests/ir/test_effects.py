@@ -1,7 +1,8 @@
 import pytest
 
 import tilewright.language as T
-from tilewright.ir.effects import Dependences, accesses
+from tilewright.ir.accesses import accesses
+from tilewright.ir.dependences import Dependences
 from tilewright.ir.facts import Facts
 
 
@@ -34,5 +35,5 @@ READ_LOW, WRITE_HIGH, WRITE_MIDDLE, WRITE_OTHER, WRITE_ANYWHERE, READ_AGAIN = st
 def test_dependences_are_per_buffer_and_region(other, when_disjoint, when_overlapping):
     facts = Facts().counting(statements.function.body[0].counters)
     first, second = accesses([READ_LOW], facts), accesses([other], facts)
-    assert Dependences(disjoint=True).between(first, second, facts) == when_disjoint
-    assert Dependences(disjoint=False).between(first, second, facts) == when_overlapping
+    assert Dependences(True, frozenset()).between(first, second, facts) == when_disjoint
+    assert Dependences(False, frozenset()).between(first, second, facts) == when_overlapping

@@ -11,7 +11,6 @@ import tilewright as tw
 import tilewright.language as T
 from tilewright.ir.statements import Gemm
 from tilewright.ir.traversal import walk
-from tilewright.passes.pipeline import canonicalize
 from tilewright.passes.report import Report
 from tilewright.targets.cpu.isa import best_instruction_set
 from tilewright.targets.cpu.pipeline import passes
@@ -22,8 +21,8 @@ def check(func, *inputs, expected=None, fired=(), withheld=(), tolerance=0):
     oracle = tw.compile(func, -1, target="interpret")(*inputs)
     if expected is not None:
         assert_same(oracle, expected)
-    report, function = Report("", ""), replace(canonicalize(func.function), disjoint=True)
-    for rewrite in passes(best_instruction_set(), report):
+    report, function = Report("", ""), replace(func.function, disjoint=True)
+    for rewrite in passes(best_instruction_set(), tw.Schedule(), report):
         function, before = rewrite(function), T.PrimFunc(function).script()
         if T.PrimFunc(function).script() == before:
             continue

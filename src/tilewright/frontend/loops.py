@@ -55,7 +55,7 @@ class SerialLoop(Loop):
     start: object
     stop: object
     step: object = 1
-    num_stages: int = 0
+    num_stages: int | None = None
 
     def trace(self) -> Iterator[Value]:
         active, bounds = tracer(), (self.start, self.stop, self.step)

@@ -8,6 +8,7 @@ from __future__ import annotations
 import ctypes
 import itertools
 import math
+from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
@@ -15,7 +16,7 @@ from functools import cache
 import numpy as np
 
 from tilewright.interpreter import exchanges
-from tilewright.interpreter.state import State
+from tilewright.interpreter.state import State, Write
 from tilewright.interpreter.tiles import run_tile_operation
 from tilewright.ir import build
 from tilewright.ir import statements as s
@@ -43,6 +44,7 @@ class _Machine(State):
         self.broken: Array = np.False_
         self.ended: Array = np.False_
         self.in_parallel = False
+        self.in_flight: deque[list[Write]] = deque()
         self.launched: s.Launch | None = None
         self.written = cache(buffers_written)
         self.mentioned = cache(lambda stmt: used_variables([stmt]) | buffers_read([stmt]))
@@ -105,6 +107,13 @@ class _Machine(State):
             case s.TileOp():
                 with self.together(stmt):
                     run_tile_operation(stmt, self)
+            case s.Async():
+                self.in_flight.append([])
+                with self.deferring(self.in_flight[-1]):
+                    self.block(stmt.body)
+            case s.Wait():
+                while len(self.in_flight) > stmt.pending:
+                    self.land(self.in_flight.popleft())
             case s.Launch():
                 self.launch(stmt)
 

@@ -152,7 +152,7 @@ def with_operands(expr: Expr, operands: tuple[Expr, ...]) -> Expr:
         case Reinterpret():
             return reinterpret(operands[0], expr.dtype)
         case Load():
-            return Load(expr.buffer, operands)
+            return Load(expr.buffer, operands, expr.cache)
     return select(*operands)
 
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 
 from tilewright.ir import build
-from tilewright.ir.expressions import Expr, Load, Var
-from tilewright.ir.statements import Block, Copy, Fill, For, Parallel, Stmt, Store
+from tilewright.ir.expressions import Expr, Var
+from tilewright.ir.statements import Block, Copy, Fill, For, Parallel, Stmt
 from tilewright.location import Location
 
 
@@ -30,8 +30,7 @@ def loop_over(
 
 def as_loop(op: Copy | Fill, *, serial: bool = False) -> Stmt:
     def body(position: tuple[Var, ...]) -> list[Stmt]:
-        value = op.value if isinstance(op, Fill) else Load(op.source.buffer, op.source.indices(position))
-        buffer = op.target.buffer
-        return [Store(buffer, op.target.indices(position), build.cast(value, buffer.dtype), location=op.location)]
+        value = op.value if isinstance(op, Fill) else op.source.load(position)
+        return [op.target.store(position, value, op.location)]
 
     return loop_over(op.target.shape, body, op, serial=serial)

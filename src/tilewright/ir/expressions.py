@@ -10,7 +10,7 @@ import itertools
 import math
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 from weakref import WeakValueDictionary
 
 from tilewright.ir.dtypes import INDEX, DType
@@ -23,7 +23,7 @@ _interned: WeakValueDictionary[tuple[object, ...], Expr] = WeakValueDictionary()
 class _Interning(type):
     def __call__(cls, *fields: Any) -> Any:
         # As dictionary keys 0.0 and -0.0 would be one, and NaN would equal nothing.
-        key = (cls, *(part.hex() if isinstance(part, float) else part for part in fields))
+        key = (cls, *(part.hex() if isinstance(part, float) else part for part in fields if part is not None))
         node = _interned.get(key)
         return _interned.setdefault(key, super().__call__(*fields)) if node is None else node
 
@@ -137,12 +137,23 @@ class Select(Expr, metaclass=_Interning):
         return self.condition, self.if_true, self.if_false
 
 
+CacheOperator = Literal["ca", "cg", "cs"]
+
+
+class CachePolicy(NamedTuple):
+    """A hint on an access to a tensor: keep at all levels (ca), bypass the first (cg), or stream (cs)."""
+
+    operator: CacheOperator
+    is_automatic: bool = False
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Load(Expr, metaclass=_Interning):
     """One element, or the buffer's safe value where any index is outside its axis."""
 
     buffer: Buffer
     indices: tuple[Expr, ...]
+    cache: CachePolicy | None = None
     dtype: DType = field(init=False)
 
     def __post_init__(self) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from tilewright.ir import build
 from tilewright.ir import statements as s
 from tilewright.ir.dtypes import BOOL, FLOAT32, INDEX
-from tilewright.ir.expressions import Apply, Buffer, Cast, Const, Expr, Load, Reinterpret, Select, Var
+from tilewright.ir.expressions import Apply, Buffer, CachePolicy, Cast, Const, Expr, Load, Reinterpret, Select, Var
 from tilewright.ir.operators import Op
 
 _INFIX = {
@@ -40,6 +40,10 @@ def format_function(function: s.Function) -> str:
     return "\n".join([f"def {function.name}({params}):", *printer.block(function.body)]) + "\n"
 
 
+def _suffix(cache: CachePolicy | None) -> str:
+    return f".{cache.operator}" if cache else ""
+
+
 class _Printer:
     def __init__(self) -> None:
         self._names: dict[Var | Buffer, str] = {}
@@ -65,7 +69,7 @@ class _Printer:
                 text = str(expr.dtype.working.numpy.type(expr.value))
                 return text if expr.dtype in (INDEX, FLOAT32, BOOL) else f"{expr.dtype}({text})"
             case Load():
-                return self.element(expr.buffer, expr.indices)
+                return self.element(expr.buffer, expr.indices) + _suffix(expr.cache)
             case Cast():
                 return f"{expr.dtype}({self.expr(expr.value)})"
             case Reinterpret():
@@ -90,7 +94,8 @@ class _Printer:
                 for axis, (start, extent) in enumerate(zip(region.origin, region.extents, strict=True))
             )
             text += f"[{', '.join(parts)}]"
-        return text if list(region.axes) == sorted(region.axes) else f"{text}.axes{region.axes}"
+        text += "" if list(region.axes) == sorted(region.axes) else f".axes{region.axes}"
+        return text + _suffix(region.cache)
 
     def declaration(self, named: Var | Buffer) -> str:
         if isinstance(named, Var):
@@ -112,7 +117,7 @@ class _Printer:
                 if stmt.otherwise:
                     yield "else:"
                     yield from self.block(stmt.otherwise)
-            case s.For() | s.While() | s.Parallel() | s.Launch():
+            case s.For() | s.While() | s.Parallel() | s.Launch() | s.Async():
                 if isinstance(stmt, s.Launch) and stmt.setup:
                     yield "    once for each worker:"
                     yield from ("    " + line for line in self.block(stmt.setup))
@@ -127,7 +132,8 @@ class _Printer:
             case s.ThreadReduce():
                 return f"{self.name(stmt.var)} = thread_{stmt.op}({self.expr(stmt.value)}, {stmt.width}, {stmt.stride})"
             case s.Atomic():
-                call = f"atomic_{stmt.op}({self.element(stmt.buffer, stmt.indices)}, {self.expr(stmt.value)})"
+                ordered = "" if stmt.order == "relaxed" else f", {stmt.order}"
+                call = f"atomic_{stmt.op}({self.element(stmt.buffer, stmt.indices)}, {self.expr(stmt.value)}{ordered})"
                 return f"{self.name(stmt.var)} = {call}" if stmt.var else call
             case s.Barrier():
                 return f"barrier({stmt.among}{f', {stmt.count}' if stmt.count else ''})"
@@ -140,7 +146,7 @@ class _Printer:
             case s.Alloc():
                 return f"alloc {self.declaration(stmt.buffer)}"
             case s.Store():
-                return f"{self.element(stmt.buffer, stmt.indices)} <- {self.expr(stmt.value)}"
+                return f"{self.element(stmt.buffer, stmt.indices)}{_suffix(stmt.cache)} <- {self.expr(stmt.value)}"
             case s.If():
                 return f"if {self.expr(stmt.condition)}:"
             case s.For():
@@ -157,6 +163,12 @@ class _Printer:
                 if order := stmt.order:
                     options += f", order=({order.across}, {order.down}, width={self.expr(order.width)})"
                 return f"for {self.list(stmt.vars)} in launch({self.list(stmt.extents)}, {options}):"
+            case s.Async():
+                return "async:"
+            case s.Wait():
+                return f"wait(pending={stmt.pending})"
+            case s.Prefetch():
+                return f"prefetch({self.region(stmt.region)})"
             case s.Copy():
                 return f"copy({self.region(stmt.source)}, {self.region(stmt.target)})"
             case s.Fill():

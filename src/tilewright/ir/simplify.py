@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Iterable
 
 from tilewright.ir import build
-from tilewright.ir.affine import Affine
+from tilewright.ir.affine import Affine, atom_order
 from tilewright.ir.dtypes import INDEX, INT32
 from tilewright.ir.expressions import Apply, Cast, Const, Expr
 from tilewright.ir.facts import Facts
 from tilewright.ir.operators import Op
+
+_MAX_PRODUCTS = 4
 
 
 def simplifier(facts: Facts) -> Callable[[Expr], Expr]:
@@ -29,22 +32,68 @@ def _simplify_node(expr: Expr, facts: Facts) -> Expr:
                 return wide
         case Apply(args=(a, b)) if a.dtype is INDEX:
             expr = _simplify_operator(expr.op, a, b, facts) or expr
+        case Apply(op=Op.ADD | Op.SUB, args=(a, Const() as b)) if a.dtype.is_integer:
+            return _offset(a, b.value if expr.op is Op.ADD else -b.value)
+        case Apply(op=Op.ADD, args=(Const() as b, a)) if a.dtype.is_integer:
+            return _offset(a, b.value)
+        case Apply(op=Op.POW, args=(a, Const(value=1 | 2 as power))):
+            return a if power == 1 else build.apply(Op.MUL, a, a)
     if expr.dtype is not INDEX:
         return expr
     lowest, highest = facts.interval(expr)
-    return build.index(lowest) if lowest == highest else Affine.of(expr).expr
+    return build.index(lowest) if lowest == highest else _recombined(Affine.of(expr), facts).expr
+
+
+def _offset(value: Expr, amount: int) -> Expr:
+    """`value + amount` in a type narrower than an index, with one constant at most."""
+    match value:
+        case Apply(op=Op.ADD, args=(inner, Const(value=more))):
+            value, amount = inner, amount + more
+    return build.apply(Op.ADD, value, build.const(amount, value.dtype))
+
+
+def _recombined(form: Affine, facts: Facts) -> Affine:
+    """x // d * d + x % d is x, and x // d % m * d + x % d is x % (m·d)."""
+    for low, factor in form.terms.items():
+        if len(form.terms) < 2 or not (parts := _as_remainder(low)):
+            continue
+        x, divisor = parts
+        quotient = Affine.of(simplify(build.floordiv(x, divisor), facts))
+        if all(form.terms.get(atom) == weight * factor * divisor for atom, weight in quotient.terms.items()):
+            return _recombined(form + (Affine.of(x) - Affine.of(low) - quotient * divisor) * factor, facts)
+        for high, weight in form.terms.items():
+            if weight == factor * divisor and (digit := _as_remainder(high)) and digit[0] is quotient.expr:
+                whole = Affine.of(build.floormod(x, digit[1] * divisor))
+                return _recombined(form + (whole - Affine({low: 1, high: divisor})) * factor, facts)
+    return form
+
+
+def _as_remainder(atom: Expr) -> tuple[Expr, int] | None:
+    match atom:
+        case Apply(op=Op.FLOORMOD, args=(x, Const(value=divisor))) if 1 < divisor < 1 << 31:
+            return x, divisor
+    return None
 
 
 def _simplify_operator(op: Op, a: Expr, b: Expr, facts: Facts) -> Expr | None:
     match op, b:
         case (Op.FLOORDIV | Op.FLOORMOD, Const(value=divisor)) if divisor > 0 and facts.is_exact(a):
             return _divide(op, Affine.of(a), divisor, facts)
+        case (Op.FLOORDIV | Op.FLOORMOD, _) if facts.is_exact(a):
+            return _divide_by_factor(op, Affine.of(a), b, facts)
         case (Op.TRUNCDIV | Op.TRUNCMOD, _) if facts.interval(a)[0] >= 0 and facts.interval(b)[0] >= 0:
             return _simplify_node(build.apply(Op.FLOORDIV if op is Op.TRUNCDIV else Op.FLOORMOD, a, b), facts)
+        case (Op.SHL | Op.SHR, Const(value=bits)) if 0 <= bits < 63:
+            return _simplify_node((build.mul if op is Op.SHL else build.floordiv)(a, 1 << bits), facts)
+        case (Op.AND, Const(value=mask)) if 0 < mask < 1 << 62 and (mask + 1).bit_count() == 1:
+            return _simplify_node(build.floormod(a, mask + 1), facts)
+        case (Op.MUL, _) if not isinstance(a, Const) and not isinstance(b, Const):
+            return _multiplied_out(Affine.of(a), Affine.of(b))
         case (Op.MIN | Op.MAX, _):
             for low, high in ((a, b), (b, a)):
                 if facts.proves_at_most(low, high):
                     return low if op is Op.MIN else high
+            return build.apply(op, *sorted((a, b), key=lambda side: (isinstance(side, Const), atom_order(side))))
         case (Op.LT | Op.LE, _):
             if facts.proves_at_most(a, b, margin=int(op is Op.LT)):
                 return build.TRUE
@@ -52,6 +101,36 @@ def _simplify_operator(op: Op, a: Expr, b: Expr, facts: Facts) -> Expr | None:
                 return build.FALSE
         case (Op.EQ | Op.NE, _) if a is b or facts.proves_at_most(a, b, 1) or facts.proves_at_most(b, a, 1):
             return build.TRUE if (a is b) == (op is Op.EQ) else build.FALSE
+    return None
+
+
+def _factors(atom: Expr) -> list[Expr]:
+    is_product = isinstance(atom, Apply) and atom.op is Op.MUL
+    return [factor for operand in atom.operands for factor in _factors(operand)] if is_product else [atom]
+
+
+def _multiplied_out(a: Affine, b: Affine) -> Expr | None:
+    """A sum of products of atoms, each in one order, unless that would be long."""
+    if len(a.terms) * len(b.terms) > _MAX_PRODUCTS:
+        return None
+    total = Affine(a.terms) * b.constant + Affine(b.terms) * a.constant + a.constant * b.constant
+    for (x, m), (y, n) in itertools.product(a.terms.items(), b.terms.items()):
+        total += Affine.of(build.product(sorted(_factors(x) + _factors(y), key=atom_order))) * (m * n)
+    return total.expr
+
+
+def _divide_by_factor(op: Op, dividend: Affine, divisor: Expr, facts: Facts) -> Expr | None:
+    """(q·n + r) // n is q, where r stays below n."""
+    quotient, rest = Affine({}), Affine({}, dividend.constant)
+    for atom, weight in dividend.terms.items():
+        if divisor in (factors := _factors(atom)):
+            factors.remove(divisor)
+            quotient += Affine.of(build.product(factors)) * weight
+        else:
+            rest += Affine.of(atom) * weight
+    magnitudes = [max(map(abs, facts.interval(part))) for part in (quotient.expr, divisor)]
+    if math.prod(magnitudes) < 1 << 62 and facts.is_exact(quotient.expr) and facts.proves_in_range(rest.expr, divisor):
+        return (quotient if op is Op.FLOORDIV else rest).expr
     return None
 
 
@@ -70,6 +149,15 @@ def _divide(op: Op, dividend: Affine, divisor: int, facts: Facts) -> Expr | None
         if lowest >= 0 and highest < unit:
             coarse = Affine.of(simplify(build.apply(op, units.expr, build.index(divisor // unit)), facts))
             return (quotient + coarse if op is Op.FLOORDIV else coarse * unit + small).expr
+    match rest.expr:  # The digits of a number, however they were cut out of it.
+        case Apply(op=Op.FLOORDIV, args=(x, Const(value=inner))) if op is Op.FLOORDIV and 0 < inner * divisor < 1 << 62:
+            return (quotient + Affine.of(simplify(build.floordiv(x, inner * divisor), facts))).expr
+        case Apply(op=Op.FLOORMOD, args=(x, Const(value=outer))) if outer > 0 and outer % divisor == 0:
+            if op is Op.FLOORMOD:
+                return simplify(build.floormod(x, divisor), facts)
+            return (
+                quotient + Affine.of(simplify(build.floormod(build.floordiv(x, divisor), outer // divisor), facts))
+            ).expr
     if op is Op.FLOORMOD:
         return build.floormod(rest.expr, divisor)
     return (quotient + Affine.of(build.floordiv(rest.expr, divisor))).expr

@@ -15,7 +15,7 @@ from typing import Literal
 
 from tilewright.ir import build
 from tilewright.ir.dtypes import DType
-from tilewright.ir.expressions import Buffer, Expr, Var
+from tilewright.ir.expressions import Buffer, CachePolicy, Expr, Load, Var
 from tilewright.ir.operators import Op
 from tilewright.location import Location
 
@@ -33,6 +33,11 @@ class Region:
     origin: tuple[Expr, ...]
     axes: tuple[int, ...] = ()
     shape: tuple[Expr, ...] = ()
+    cache: CachePolicy | None = field(default=None, compare=False)
+
+    @staticmethod
+    def of(load: Load) -> Region:
+        return Region(load.buffer, load.indices, cache=load.cache)
 
     @staticmethod
     def whole(buffer: Buffer) -> Region:
@@ -53,6 +58,17 @@ class Region:
         """The buffer's indices for an element of the region."""
         offsets = dict(zip(self.axes, position, strict=True))
         return tuple(build.add(start, offsets.get(axis, 0)) for axis, start in enumerate(self.origin))
+
+    def load(self, position: Sequence[Expr] = ()) -> Load:
+        return Load(self.buffer, self.indices(position), self.cache)
+
+    def store(self, position: Sequence[Expr], value: Expr, location: Location | None) -> Store:
+        converted = build.cast(value, self.buffer.dtype)
+        return Store(self.buffer, self.indices(position), converted, self.cache, location=location)
+
+    def under(self, stack: Buffer, layer: Expr) -> Region:
+        """The same box in one layer of a buffer with an extra leading axis."""
+        return replace(self, buffer=stack, origin=(layer, *self.origin), axes=tuple(axis + 1 for axis in self.axes))
 
     def permuted(self, order: Sequence[int]) -> Region:
         return replace(self, axes=tuple(self.axes[n] for n in order), shape=tuple(self.shape[n] for n in order))
@@ -152,21 +168,26 @@ class Store(Stmt):
     buffer: Buffer
     indices: tuple[Expr, ...]
     value: Expr
+    cache: CachePolicy | None = None
 
     @property
     def writes(self) -> tuple[Region, ...]:
-        return (Region(self.buffer, self.indices),)
+        return (Region(self.buffer, self.indices, cache=self.cache),)
+
+
+MemoryOrder = Literal["relaxed", "acquire", "release", "acq_rel", "seq_cst"]
 
 
 @dataclass(frozen=True, eq=False)
 class Atomic(Stmt):
-    """An indivisible, sequentially consistent access. `var` gets the old value, or the safe one if out of range."""
+    """An indivisible access. `var` gets the old value, or the safe one if out of range."""
 
     op: Op | Literal["load", "store"]
     buffer: Buffer
     indices: tuple[Expr, ...]
     value: Expr
     var: Var | None = None
+    order: MemoryOrder = "relaxed"
 
     @property
     def binds(self) -> Var | None:
@@ -190,12 +211,12 @@ class If(Stmt):
 
 @dataclass(frozen=True, eq=False)
 class For(Stmt):
-    """A serial loop. `num_stages` asks for that many iterations' copies to be in flight; it has no meaning."""
+    """A serial loop. `num_stages` marks a `T.Pipelined` one, and asks for that many iterations' copies in flight."""
 
     var: Var
     extent: Expr
     body: Block
-    num_stages: int = 0
+    num_stages: int | None = None
 
     @property
     def counters(self) -> tuple[tuple[Var, Expr], ...]:
@@ -260,6 +281,30 @@ class Parallel(Stmt):
     @property
     def counters(self) -> tuple[tuple[Var, Expr], ...]:
         return tuple(zip(self.vars, self.extents, strict=True))
+
+
+@dataclass(frozen=True, eq=False)
+class Async(Stmt):
+    """One group of copies from tensors to shared tiles, whose elements are undefined until a `Wait` covers the group.
+
+    The body may also fill tiles, and gather with `Parallel`, under conditions. Running it on the spot is always right.
+    """
+
+    body: Block
+
+
+@dataclass(frozen=True, eq=False)
+class Wait(Stmt):
+    """Let every `Async` group land but the latest `pending`. It is no barrier."""
+
+    pending: int
+
+
+@dataclass(frozen=True, eq=False)
+class Prefetch(Stmt):
+    """A hint that a region of a tensor will soon be read."""
+
+    region: Region
 
 
 @dataclass(frozen=True, eq=False)

@@ -92,7 +92,7 @@ def map_parts(
         if isinstance(part, Buffer):
             return buffer(part)
         if isinstance(part, Region):
-            return region(Region(buffer(part.buffer), visit(part.origin), part.axes, visit(part.shape)))
+            return region(Region(buffer(part.buffer), visit(part.origin), part.axes, visit(part.shape), part.cache))
         if isinstance(part, BlockOrder):
             return replace(part, width=expr(part.width))
         return tuple(visit(item) for item in part) if type(part) is tuple else part
@@ -118,11 +118,27 @@ def substitute(
 
     def rule(expr: Expr) -> Expr:
         if isinstance(expr, Load) and expr.buffer in renamed:
-            return Load(renamed[expr.buffer], expr.indices)
+            return Load(renamed[expr.buffer], expr.indices, expr.cache)
         return values.get(expr, expr)
 
     rewrite = build.rewriter(rule)
     return rewrite_statements(block, lambda stmt: [map_parts(stmt, rewrite, lambda old: renamed.get(old, old))])
+
+
+def renewed(block: Block) -> Block:
+    """A copy of a block that binds new variables and buffers, so that it can stand beside the original."""
+    old = sorted(bound_variables(block), key=lambda var: var.serial)
+    fresh: dict[Expr, Expr] = {var: Var(var.name, var.dtype, var.limits) for var in old}
+
+    def rebind(stmt: Stmt) -> list[Stmt]:
+        bound = {name: part for name, part in vars(stmt).items() if name in _BINDING_FIELDS and part}
+        changes: dict[str, Any] = {
+            name: tuple(map(fresh.get, part)) if isinstance(part, tuple) else fresh[part]
+            for name, part in bound.items()
+        }
+        return [replace(stmt, **changes)]
+
+    return rewrite_statements(substitute(block, fresh, {old: replace(old) for old in allocated(block)}), rebind)
 
 
 def map_blocks_with_facts(stmt: S, facts: Facts, rewrite: Callable[[Block, Facts], Iterable[Stmt]]) -> S:

@@ -49,6 +49,8 @@ class Uniformity:
                 self.varying.update([stmt.buffer] if isinstance(stmt, s.Attach) else [])
             if isinstance(stmt, s.Break | s.Continue) and diverged and loop:
                 self._diverge(loop)
+            elif isinstance(stmt, s.Async):
+                self._visit(stmt.body, loop, diverged)
             elif isinstance(stmt, s.If | s.For | s.While):
                 if varies:
                     self._diverge(stmt)

@@ -1,8 +1,8 @@
-"""Atomic accesses. Every one is sequentially consistent, which satisfies any `memory_order`."""
+"""Atomic accesses. An update is relaxed, and a load or store sequentially consistent, by default."""
 
 from __future__ import annotations
 
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from tilewright.errors import CompileError
 from tilewright.frontend.buffers import Element, Slice, WholeBuffer
@@ -15,26 +15,35 @@ from tilewright.ir import build
 from tilewright.ir.dtypes import BOOL, INT32
 from tilewright.ir.expressions import Expr, Var
 from tilewright.ir.operators import Op
-from tilewright.ir.statements import Atomic
+from tilewright.ir.statements import Atomic, MemoryOrder
 
-_ORDERS = (None, "relaxed", "consume", "acquire", "release", "acq_rel", "seq_cst")
+_ORDERS: dict[object, MemoryOrder] = {**{name: name for name in get_args(MemoryOrder)}, "consume": "acquire"}
+
+
+def _order(name: str, memory_order: object, default: MemoryOrder) -> MemoryOrder:
+    if memory_order is not None and memory_order not in list(_ORDERS):
+        raise CompileError(f"{name}: `memory_order` is one of {', '.join(map(str, _ORDERS))}, not {memory_order!r}")
+    return _ORDERS.get(memory_order, default)
 
 
 def _one(
-    op: Op | Literal["load", "store"], whole: WholeBuffer, indices: tuple[Expr, ...], value: object, wanted: bool
+    op: Op | Literal["load", "store"],
+    whole: WholeBuffer,
+    indices: tuple[Expr, ...],
+    value: object,
+    wanted: bool,
+    order: MemoryOrder = "relaxed",
 ) -> Any:
     buffer = whole.buffer
     if buffer.space == "var" or whole.dtype.is_packed or (buffer.dtype is BOOL and isinstance(op, Op)):
         raise CompileError(f"an atomic {op} cannot be made on {buffer.name}, a {buffer.space} {whole.dtype}")
     indices, old = tracer().freeze(*indices), tracer().unnamed(Var("old", buffer.dtype)) if wanted else None
     tracer().settle()
-    tracer().emit(Atomic(op, buffer, indices, convert(value, buffer.dtype).expr, old))
+    tracer().emit(Atomic(op, buffer, indices, convert(value, buffer.dtype).expr, old, order))
     return old and Value(old)
 
 
-def _point(name: str, operand: object, memory_order: object = None) -> Element:
-    if memory_order not in _ORDERS:
-        raise CompileError(f"{name}: `memory_order` is one of {', '.join(filter(None, _ORDERS))}, not {memory_order!r}")
+def _point(name: str, operand: object) -> Element:
     if not isinstance(operand, Element):
         raise CompileError(f"{name} takes one element, as in `x[i]`, not {describe(operand)}")
     return operand.place()
@@ -42,18 +51,20 @@ def _point(name: str, operand: object, memory_order: object = None) -> Element:
 
 def _update(op: Op, dst: Operand, value: object, memory_order: object, return_prev: bool) -> Any:
     name, from_array = f"T.atomic_{op}", isinstance(value, WholeBuffer | Slice)
+    order = _order(name, memory_order, "relaxed")
     if return_prev or not (from_array or isinstance(dst, WholeBuffer | Slice)):
-        point = _point(name, dst, memory_order)
-        return _one(op, point.whole, point.indices, value, return_prev)
+        point = _point(name, dst)
+        return _one(op, point.whole, point.indices, value, return_prev, order)
     if isinstance(value, WholeBuffer | Slice | Element) and (
         from_array or len(value.whole.shape) >= len(squeezed(region(name, dst)).shape) > 0
     ):
         source, target = paired(name, value, dst, target_rules=True)
         with each_element(target.shape, serial=is_per_thread(value) or tracer().inside("parallel")) as position:
-            return _one(op, dst.whole, target.indices(position), Element(value.whole, source.indices(position)), False)
+            element = Element(value.whole, source.indices(position))
+            return _one(op, dst.whole, target.indices(position), element, False, order)
     target = squeezed(region(name, dst))
     with each_element(target.shape, serial=tracer().inside("parallel")) as position:
-        return _one(op, dst.whole, target.indices(position), value, False)
+        return _one(op, dst.whole, target.indices(position), value, False, order)
 
 
 def atomic_add(
@@ -86,13 +97,13 @@ def atomic_min(
 
 
 def atomic_load(src: Element, memory_order: str = "seq_cst") -> Any:
-    point = _point("T.atomic_load", src, memory_order)
-    return _one("load", point.whole, point.indices, 0, True)
+    point = _point("T.atomic_load", src)
+    return _one("load", point.whole, point.indices, 0, True, _order("T.atomic_load", memory_order, "seq_cst"))
 
 
 def atomic_store(dst: Element, src: object, memory_order: str = "seq_cst") -> None:
-    point = _point("T.atomic_store", dst, memory_order)
-    _one("store", point.whole, point.indices, src, False)
+    point = _point("T.atomic_store", dst)
+    _one("store", point.whole, point.indices, src, False, _order("T.atomic_store", memory_order, "seq_cst"))
 
 
 def _run_from(name: str, operand: object, length: int) -> list[Element]:

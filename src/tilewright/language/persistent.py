@@ -8,7 +8,7 @@ from typing import Any
 
 from tilewright.errors import CompileError
 from tilewright.frontend.loops import GeneratedLoop, Loop, SerialLoop, current_grid, only_if
-from tilewright.frontend.values import as_value
+from tilewright.frontend.values import as_static_int, as_value
 from tilewright.language import scalars
 from tilewright.language.memory import alloc_var
 
@@ -25,11 +25,12 @@ def Persistent(
     if not isinstance(domain, Sequence) or not domain:
         raise CompileError("T.Persistent takes a list of extents")
     *leading, last = domain
+    stages = max(as_static_int(num_stages, "`num_stages`"), 0) or None
     group = scalars.max(scalars.min(group_size, last), 1)
     padded = [scalars.ceildiv(last, group), *leading, group]
 
     def trace() -> Iterator[Any]:
-        for ticket in SerialLoop(index, math.prod(padded), wave_size).trace():
+        for ticket in SerialLoop(index, math.prod(padded), wave_size, stages).trace():
             which, *coordinates, within = scalars.index_to_coordinates(ticket, padded)
             coordinates.append(which * group + within)
             with only_if((coordinates[-1] < last).expr):

@@ -8,6 +8,7 @@ from typing import Any
 
 from tilewright.errors import CompileError
 from tilewright.frontend.buffers import Element, Slice, WholeBuffer
+from tilewright.frontend.caching import caching
 from tilewright.frontend.loops import each_element
 from tilewright.frontend.operands import (
     Operand,
@@ -37,15 +38,18 @@ def copy(
     prefer_instruction: object = None,
     annotations: object = None,
     loop_layout: object = None,
+    cache: str | None = None,
 ) -> None:
     """Copy between buffers, slices or origins (`x[i, j]`), converting the elements. The keywords are hints.
 
     What lies outside the source's buffer reads as zero, and what lies outside the destination's is skipped.
+    `cache` is the policy for the tensors that it touches: "ca" (keep), "cg" (bypass L1), "cs" (stream) or "auto".
     """
-    if isinstance(src, Element) and isinstance(dst, Element):
-        dst.store(src)
-    else:
-        _move(src, dst, *paired("T.copy", src, dst))
+    with caching("T.copy", cache, eviction_policy):
+        if isinstance(src, Element) and isinstance(dst, Element):
+            dst.store(src)
+        else:
+            _move(src, dst, *paired("T.copy", src, dst))
 
 
 def _move(src: Operand, dst: Operand, source: Region, target: Region) -> None:
@@ -161,7 +165,7 @@ def im2col(
     _, height, width, channels, rows, columns = sizes
     down, across = ((size + 2 * pad - dilation * (kernel - 1) - 1) // stride + 1 for size in (height, width))
     tracer().settle()
-    with each_element(col.region.shape, serial=False) as position:
+    with caching("T.im2col", None, eviction_policy), each_element(col.region.shape, serial=False) as position:
         p, q = map(Value.index, position)
         pixel, column = nhw_step * rows + p, c_step * columns + q
         tap, channel = column // channels, column % channels

@@ -15,7 +15,8 @@ from dataclasses import replace
 
 from tilewright.ir import build
 from tilewright.ir.affine import Affine
-from tilewright.ir.effects import Dependences, may_exit, regions_read, regions_touched
+from tilewright.ir.dependences import Dependences, synchronizes
+from tilewright.ir.effects import may_exit, regions_read, regions_touched
 from tilewright.ir.expressions import Buffer, Expr, Load
 from tilewright.ir.facts import Facts
 from tilewright.ir.statements import Alloc, Block, Function, Parallel, Region, Stmt, Store
@@ -34,7 +35,7 @@ _MAX_FUSED_STATEMENTS = 48
 
 
 def fuse_loops(function: Function, report: Report) -> Function:
-    dependences = Dependences(function.disjoint)
+    dependences = Dependences.of(function)
 
     def fuse(block: Block, _: Facts) -> list[Stmt]:
         result: list[Stmt] = []
@@ -65,7 +66,7 @@ def _touched(block: Block) -> list[Region]:
 def _fused(first: Parallel, second: Stmt, dependences: Dependences) -> Parallel | None:
     if not isinstance(second, Parallel) or first.extents != second.extents or may_exit(first.body + second.body):
         return None
-    if len(first.body) + len(second.body) > _MAX_FUSED_STATEMENTS:
+    if len(first.body) + len(second.body) > _MAX_FUSED_STATEMENTS or synchronizes(first.body + second.body):
         return None
     tail = substitute(second.body, dict(zip(second.vars, first.vars, strict=True)))
     fused = replace(first, body=Block(first.body + tail))

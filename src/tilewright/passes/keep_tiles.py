@@ -17,8 +17,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from tilewright.ir import build
+from tilewright.ir.dependences import Dependences
 from tilewright.ir.dtypes import INDEX
-from tilewright.ir.effects import Dependences
 from tilewright.ir.expressions import Buffer, Const, Expr, Load, Var
 from tilewright.ir.facts import Facts
 from tilewright.ir.simplify import simplify
@@ -63,7 +63,7 @@ def keep_tiles(function: Function, report: Report, budget: Budget) -> Function:
     def rule(stmt: Stmt) -> list[Stmt]:
         if not isinstance(stmt, Launch):
             return [stmt]
-        return _Keeper(stmt, Dependences(function.disjoint), budget).statements(report)
+        return _Keeper(stmt, Dependences.of(function), budget).statements(report)
 
     return replace(function, body=rewrite_statements(function.body, rule))
 
@@ -174,7 +174,7 @@ class _Home:
     slot: Expr
 
     def moved(self, region: Region) -> Region:
-        return Region(self.kept, (self.slot, *region.origin), tuple(axis + 1 for axis in region.axes), region.shape)
+        return region.under(self.kept, self.slot)
 
     def memoized(self, copy: Copy) -> tuple[list[Stmt], Stmt]:
         """A worker's setup, and the statement that copies only if the slot holds something else."""

@@ -20,8 +20,9 @@ from dataclasses import replace
 from tilewright.ir import build
 from tilewright.ir import statements as s
 from tilewright.ir.affine import Affine
+from tilewright.ir.dependences import Dependences
 from tilewright.ir.dtypes import INDEX, INT32, DType
-from tilewright.ir.effects import Dependences, jumps, regions_read
+from tilewright.ir.effects import jumps, regions_read
 from tilewright.ir.expressions import Buffer, Expr, Load, Var
 from tilewright.ir.operators import Op
 from tilewright.ir.traversal import (
@@ -43,7 +44,7 @@ _COLLECTIVE = s.Barrier | s.Shuffle | s.ThreadReduce | s.TileOp | s.Parallel | s
 def lower_threads(function: s.Function) -> s.Function:
     def lower(launch: s.Launch) -> s.Launch:
         if uses_threads(launch):
-            return replace(launch, body=_Lowering(launch, Dependences(function.disjoint)).body)
+            return replace(launch, body=_Lowering(launch, Dependences.of(function)).body)
         return replace(
             launch, body=rewrite_statements(launch.body, lambda stmt: [stmt] * (type(stmt) is not s.Barrier))
         )

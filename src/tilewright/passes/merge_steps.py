@@ -16,7 +16,8 @@ from dataclasses import replace
 
 from tilewright.ir import build
 from tilewright.ir.affine import Affine
-from tilewright.ir.effects import Dependences, buffers_read, buffers_written, may_exit
+from tilewright.ir.dependences import Dependences, synchronizes
+from tilewright.ir.effects import buffers_read, buffers_written, may_exit
 from tilewright.ir.expressions import Const, Expr, Var, static_value
 from tilewright.ir.facts import Facts
 from tilewright.ir.simplify import simplify
@@ -27,7 +28,7 @@ from tilewright.passes.report import Report
 
 def merge_steps(function: Function, report: Report, depth: int) -> Function:
     """`depth` is the inner size to aim for."""
-    dependences = Dependences(function.disjoint)
+    dependences = Dependences.of(function)
 
     def merge_loops(block: Block, facts: Facts) -> Iterator[Stmt]:
         for stmt in block:
@@ -45,7 +46,7 @@ def merge_steps(function: Function, report: Report, depth: int) -> Function:
 
 def _mergeable(loop: For, dependences: Dependences, facts: Facts) -> list[Gemm]:
     products = [stmt for stmt in loop.body if isinstance(stmt, Gemm)]
-    if not products or may_exit(loop.body):
+    if not products or may_exit(loop.body) or synchronizes(loop.body):
         return []
     inner, local = bound_variables(loop.body), allocated(loop.body)
     written = buffers_written(loop.body)

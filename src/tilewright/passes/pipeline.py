@@ -1,14 +1,107 @@
-"""The passes that every target starts with."""
+"""The passes that know no target, in order."""
 
 from __future__ import annotations
 
-from tilewright.ir.statements import Function
+import os
+import sys
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import partial
+
+from tilewright.ir import build
+from tilewright.ir.facts import Facts
+from tilewright.ir.printer import format_function
+from tilewright.ir.statements import Attach, For, Function, Launch, Stmt
+from tilewright.ir.traversal import rewrite_statements, walk
+from tilewright.passes.cache_policy import assign_cache_policies
+from tilewright.passes.carry_counters import carry_counters
+from tilewright.passes.coalesce import coalesce
 from tilewright.passes.dead_code import remove_dead_code
+from tilewright.passes.orient_tiles import orient_tiles
+from tilewright.passes.read_in_place import read_in_place
 from tilewright.passes.recognize_copies import recognize_copies
+from tilewright.passes.report import Report
 from tilewright.passes.simplify import simplify_function
+from tilewright.passes.software_pipeline import software_pipeline
+from tilewright.passes.workload import total
+from tilewright.schedule import Schedule
+
+Pass = Callable[[Function], Function]
 
 
 def canonicalize(function: Function) -> Function:
     function = simplify_function(function)
     function = remove_dead_code(function)
     return recognize_copies(function)
+
+
+def opening_passes(schedule: Schedule, report: Report) -> list[Pass]:
+    """What every target starts with."""
+    return [
+        canonicalize,
+        partial(read_in_place, report=report, between_tiles=True),
+        remove_dead_code,
+        partial(orient_tiles, report=report),
+        partial(override_stages, stages=schedule.num_stages),
+        partial(assign_cache_policies, schedule=schedule, report=report),
+    ]
+
+
+def scheduling_passes(schedule: Schedule, report: Report) -> list[Pass]:
+    """The opening, and then explicit pipelines, for a target that can copy asynchronously."""
+    return [
+        *opening_passes(schedule, report),
+        *[partial(coalesce, report=report)] * schedule.coalesce,
+        partial(count_fills, report=report),
+        partial(software_pipeline, report=report),
+        simplify_function,
+        carry_counters,
+        remove_dead_code,
+    ]
+
+
+def schedule_function(function: Function, schedule: Schedule, report: Report) -> Function:
+    return run_passes(function, scheduling_passes(schedule, report))
+
+
+def fast_variant(function: Function) -> Function:
+    """Assume that no written tensor overlaps another. A launcher cannot test that of one at a raw address."""
+    return replace(function, disjoint=not any(isinstance(stmt, Attach) for stmt in walk(function.body)))
+
+
+def scheduled_form(function: Function, schedule: Schedule) -> Function:
+    return schedule_function(fast_variant(function), schedule, Report(function.name, ""))
+
+
+def run_passes(function: Function, passes: Iterable[Pass]) -> Function:
+    """With TILEWRIGHT_DUMP_IR set, the IR goes to standard error after each."""
+    shown = None
+    for rewrite in passes:
+        function = rewrite(function)
+        if os.environ.get("TILEWRIGHT_DUMP_IR", "") not in ("", "0"):
+            name, text = getattr(rewrite, "func", rewrite).__name__, format_function(function)
+            print(f"# after {name}: no change" if text == shown else f"# after {name}\n{text}", file=sys.stderr)
+            shown = text
+    return function
+
+
+def override_stages(function: Function, stages: int | None) -> Function:
+    def rule(stmt: Stmt) -> list[Stmt]:
+        return [replace(stmt, num_stages=stages) if isinstance(stmt, For) and stmt.num_stages is not None else stmt]
+
+    return function if stages is None else replace(function, body=rewrite_statements(function.body, rule))
+
+
+def count_fills(function: Function, report: Report) -> Function:
+    """Report how often a block starts a pipeline from empty."""
+
+    def is_pipelined(stmt: Stmt) -> bool:
+        return isinstance(stmt, For) and (stmt.num_stages or 0) > 1
+
+    for launch in walk(function.body):
+        if isinstance(launch, Launch) and any(map(is_pipelined, walk(launch.body))):
+            fills = total(
+                launch.body, lambda stmt: build.index(int(is_pipelined(stmt))), Facts().counting(launch.counters)
+            )
+            report.measure(launch, pipeline_fills_per_block=fills)
+    return function

@@ -16,7 +16,8 @@ from dataclasses import dataclass, replace
 
 from tilewright.ir import build
 from tilewright.ir.affine import Affine
-from tilewright.ir.effects import Dependences, buffers_read, regions_read
+from tilewright.ir.dependences import Dependences
+from tilewright.ir.effects import buffers_read, regions_read
 from tilewright.ir.expressions import Expr, Load
 from tilewright.ir.facts import Facts
 from tilewright.ir.statements import Block, Copy, For, Function, Gemm, Reduce, Region, Stmt, While
@@ -24,15 +25,17 @@ from tilewright.ir.traversal import map_blocks, map_blocks_with_facts, map_parts
 from tilewright.passes.report import Report
 
 
-def read_in_place(function: Function, report: Report) -> Function:
-    dependences = Dependences(function.disjoint)
+def read_in_place(function: Function, report: Report, *, between_tiles: bool = False) -> Function:
+    """With `between_tiles`, only copies between tiles of one kind and type, such as transpositions, are skipped."""
+    dependences = Dependences.of(function)
     readers = Counter(buffer for stmt in walk(function.body) for buffer in {r.buffer for r in regions_read(stmt)})
 
     def forward_copies(block: Block, facts: Facts) -> Iterator[Stmt]:
         statements = list(block)
         read = [buffers_read([stmt]) for stmt in statements]
         for position, stmt in enumerate(statements):
-            if isinstance(stmt, Copy) and _can_forward(stmt, dependences, facts):
+            is_wanted = isinstance(stmt, Copy) and (not between_tiles or _is_between_tiles(stmt))
+            if isinstance(stmt, Copy) and is_wanted and _can_forward(stmt, dependences, facts):
                 tile = stmt.target.buffer
                 forwarder = _Forwarder(stmt, report, is_sole_reader=readers[tile] == 1)
                 last = max((n for n in range(position, len(read)) if tile in read[n]), default=position)
@@ -44,6 +47,11 @@ def read_in_place(function: Function, report: Report) -> Function:
             yield map_blocks_with_facts(stmt, facts, forward_copies)
 
     return replace(function, body=Block(forward_copies(function.body, Facts())))
+
+
+def _is_between_tiles(copy: Copy) -> bool:
+    source, target = copy.source.buffer, copy.target.buffer
+    return (source.space, source.dtype) == (target.space, target.dtype)
 
 
 def _can_forward(copy: Copy, dependences: Dependences, facts: Facts) -> bool:
@@ -89,8 +97,7 @@ class _Forwarder:
     def _load(self, expr: Expr, facts: Facts) -> Expr:
         if not isinstance(expr, Load) or any(index.loads for index in expr.indices):
             return expr
-        element = self._region(Region(expr.buffer, expr.indices), facts)
-        return build.cast(Load(element.buffer, element.origin), expr.dtype)
+        return build.cast(self._region(Region.of(expr), facts).load(), expr.dtype)
 
     def _region(self, read: Region, facts: Facts) -> Region:
         """The part of the copy's source that a read of its target comes from."""
@@ -105,4 +112,4 @@ class _Forwarder:
         axes = tuple(source_axes[axis] if axis in source_axes else spare.pop() for axis in read.axes)
         offsets = [(Affine.of(read.origin[axis]) - Affine.of(target.origin[axis])).expr for axis in target.axes]
         self.report.note(self.copy, "forwarded", f"{source.buffer.name} is read directly, not via {read.buffer.name}")
-        return Region(source.buffer, source.indices(offsets), axes, read.shape)
+        return Region(source.buffer, source.indices(offsets), axes, read.shape, source.cache)

@@ -13,7 +13,7 @@ from dataclasses import replace
 
 from tilewright.ir import build
 from tilewright.ir.affine import Affine
-from tilewright.ir.expressions import Buffer, Cast, Const, Expr, Load
+from tilewright.ir.expressions import Cast, Const, Load
 from tilewright.ir.statements import Block, Copy, Fill, Function, Let, Parallel, Region, Stmt, Store
 from tilewright.ir.traversal import blocks, map_blocks
 
@@ -38,17 +38,17 @@ def _as_copy(loop: Parallel) -> Copy | Fill | None:
             value = build.substitute(store.value, {let.var: let.value})
         case _:
             return None
-    if isinstance(value, Const) and (filled := _swept(store.buffer, store.indices, loop)):
+    if isinstance(value, Const) and (filled := _swept(store.writes[0], loop)):
         return Fill(filled, value, location=loop.location)
     load = value.value if isinstance(value, Cast) else value
     if not isinstance(load, Load):
         return None
-    source, target = _swept(load.buffer, load.indices, loop), _swept(store.buffer, store.indices, loop)
+    source, target = _swept(Region.of(load), loop), _swept(store.writes[0], loop)
     return Copy(source, target, location=loop.location) if source and target else None
 
 
-def _swept(buffer: Buffer, indices: tuple[Expr, ...], loop: Parallel) -> Region | None:
-    axes = []
+def _swept(element: Region, loop: Parallel) -> Region | None:
+    axes, indices = [], element.origin
     for var in loop.vars:
         steps = [Affine.of(index).step(var) for index in indices]
         if steps.count(1) != 1 or steps.count(0) != len(steps) - 1:
@@ -57,4 +57,4 @@ def _swept(buffer: Buffer, indices: tuple[Expr, ...], loop: Parallel) -> Region 
     if len(set(axes)) != len(axes) or any(index.loads for index in indices):
         return None
     origin = tuple(build.substitute(index, dict.fromkeys(loop.vars, build.ZERO)) for index in indices)
-    return Region(buffer, origin, tuple(axes), loop.extents)
+    return replace(element, origin=origin, axes=tuple(axes), shape=loop.extents)

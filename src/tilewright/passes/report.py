@@ -1,18 +1,24 @@
-"""What the passes did, by source line."""
+"""What the compiler did, by source line."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+import linecache
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
+from itertools import groupby
 
 from tilewright.ir.statements import Stmt
 
 
 @dataclass(frozen=True)
 class Remark:
+    """One with a remedy is a warning."""
+
     file: str
     line: int
     kind: str
     text: str
+    remedy: str = ""
 
 
 @dataclass
@@ -20,18 +26,46 @@ class Report:
     kernel: str
     target: str
     remarks: list[Remark] = field(default_factory=list)
+    figures: dict[tuple[str, int], dict[str, object]] = field(default_factory=dict)
+    """For each launch's place in the source, its figures by name."""
 
     def note(self, stmt: Stmt, kind: str, text: str) -> None:
-        file, line = (stmt.location.file, stmt.location.line) if stmt.location else ("", 0)
-        if (remark := Remark(file, line, kind, text)) not in self.remarks:
+        self.warn(stmt, kind, text, "")
+
+    def warn(self, stmt: Stmt, kind: str, text: str, remedy: str) -> None:
+        if (remark := Remark(*_place(stmt), kind, text, remedy)) not in self.remarks:
             self.remarks.append(remark)
 
+    def measure(self, launch: Stmt, **figures: object) -> None:
+        """A figure is a number or, where it depends on the call's sizes, a formula as text."""
+        self.figures.setdefault(_place(launch), {}).update(figures)
+
     def to_dict(self) -> dict[str, object]:
-        return {"kernel": self.kernel, "target": self.target, "remarks": [dict(vars(r)) for r in self._by_line()]}
+        return {
+            "kernel": self.kernel,
+            "target": self.target,
+            "launches": [{"file": file, "line": line, **figures} for (file, line), figures in self.figures.items()],
+            "remarks": [asdict(remark) for remark in self._by_line() if not remark.remedy],
+            "warnings": [asdict(remark) for remark in self._by_line() if remark.remedy],
+        }
 
     def __str__(self) -> str:
-        lines = (f"  line {remark.line}: {remark.kind}: {remark.text}" for remark in self._by_line())
-        return "\n".join([f"{self.kernel} on {self.target}", *lines])
+        return "\n".join([f"{self.kernel} on {self.target}", *self._lines()])
+
+    def _lines(self) -> Iterator[str]:
+        remarks = {place: list(group) for place, group in groupby(self._by_line(), lambda r: (r.file, r.line))}
+        for place in sorted({*remarks, *self.figures}):
+            yield f"  line {place[1]}: {linecache.getline(*place).strip()}".rstrip() if place[1] else "  everywhere:"
+            for name, value in self.figures.get(place, {}).items():
+                yield f"    {name.replace('_', ' ')}: {f'{value:,}' if type(value) is int else value}"
+            for remark in remarks.get(place, ()):
+                yield f"    {'warning: ' * bool(remark.remedy)}{remark.kind}: {remark.text}"
+                if remark.remedy:
+                    yield f"      {remark.remedy}"
 
     def _by_line(self) -> list[Remark]:
         return sorted(self.remarks, key=lambda remark: (remark.file, remark.line))
+
+
+def _place(stmt: Stmt) -> tuple[str, int]:
+    return (stmt.location.file, stmt.location.line) if stmt.location else ("", 0)

@@ -8,8 +8,10 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from tilewright.ir import build
+from tilewright.ir.accesses import extreme
 from tilewright.ir.affine import Affine
-from tilewright.ir.effects import Dependences, buffers_written, extreme
+from tilewright.ir.dependences import Dependences
+from tilewright.ir.effects import buffers_written
 from tilewright.ir.expressions import Expr, Var
 from tilewright.ir.facts import Facts
 from tilewright.ir.statements import (

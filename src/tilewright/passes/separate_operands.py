@@ -8,7 +8,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from tilewright.ir.effects import Dependences, access
+from tilewright.ir.accesses import access
+from tilewright.ir.dependences import Dependences
 from tilewright.ir.expressions import Buffer, static_shape
 from tilewright.ir.facts import Facts
 from tilewright.ir.statements import Alloc, Block, Copy, Function, Launch, Reduce, Region, Scan, Stmt
@@ -16,7 +17,7 @@ from tilewright.ir.traversal import rewrite_blocks, rewrite_launches
 
 
 def separate_operands(function: Function) -> Function:
-    dependences = Dependences(function.disjoint)
+    dependences = Dependences.of(function)
 
     def separate_in(launch: Launch) -> Launch:
         setup = list(launch.setup)

@@ -22,10 +22,10 @@ from tilewright.ir.traversal import map_blocks_with_facts, map_parts, walk
 
 
 def simplify_function(function: Function) -> Function:
-    return replace(function, body=_simplify_block(function.body, Facts()))
+    return replace(function, body=simplify_block(function.body, Facts()))
 
 
-def _simplify_block(block: Block, facts: Facts) -> Block:
+def simplify_block(block: Block, facts: Facts) -> Block:
     simplify = simplifier(facts)
     return Block(new for stmt in block for new in _simplify_statement(stmt, facts, simplify))
 
@@ -35,9 +35,13 @@ def _simplify_statement(old: Stmt, facts: Facts, simplify: Callable[[Expr], Expr
     if any(facts.interval(extent)[1] <= 0 for _, extent in head.counters):
         return
     if isinstance(head, If) and isinstance(head.condition, Const):
-        yield from _simplify_block(head.then if head.condition.value else head.otherwise, facts)
+        yield from simplify_block(head.then if head.condition.value else head.otherwise, facts)
         return
-    stmt = map_blocks_with_facts(head, facts, _simplify_block)
+    if isinstance(head, For) and head.num_stages is None:
+        # A pipelined loop of one trip is about to go, and the loop around it takes over its stages.
+        single = (inner for inner in head.body if isinstance(inner, For) and simplify(inner.extent) is build.ONE)
+        head = replace(head, num_stages=next((inner.num_stages for inner in single), None))
+    stmt = map_blocks_with_facts(head, facts, simplify_block)
     match stmt:
         # A counter that can only be zero has been replaced by zero in the body.
         case For() | Parallel() if all(extent is build.ONE for _, extent in stmt.counters) and _can_unwrap(stmt):

@@ -14,8 +14,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from tilewright.ir import build
+from tilewright.ir.accesses import extreme
 from tilewright.ir.affine import Affine
-from tilewright.ir.effects import extreme, regions_touched
+from tilewright.ir.effects import regions_touched
 from tilewright.ir.expressions import Expr
 from tilewright.ir.facts import Facts
 from tilewright.ir.simplify import simplify

@@ -10,9 +10,9 @@ from typing import Any
 
 from tilewright.errors import DeviceError, KernelError
 from tilewright.ir.printer import format_line
-from tilewright.ir.statements import Attach, Function, Print
-from tilewright.ir.traversal import rewrite_launches, walk
-from tilewright.passes.pipeline import canonicalize
+from tilewright.ir.statements import Function, Print
+from tilewright.ir.traversal import rewrite_launches
+from tilewright.passes.pipeline import fast_variant
 from tilewright.runtime import launcher
 from tilewright.runtime.arguments import BoundCall, allocate_outputs, first_tensor
 from tilewright.runtime.arrays import as_torch, is_torch
@@ -21,6 +21,7 @@ from tilewright.runtime.linker import link
 from tilewright.runtime.records import ADDRESS, structure
 from tilewright.runtime.signature import Signature
 from tilewright.runtime.support import support
+from tilewright.schedule import Schedule
 from tilewright.targets.cpu import abi
 from tilewright.targets.cpu.compiler import CompiledVariant
 from tilewright.targets.cpu.isa import InstructionSet, host_machine, instruction_sets
@@ -43,17 +44,16 @@ def _print(statements: list[Print], number: int, frame: int) -> None:
 
 
 def _specialized(function: Function, variant: str) -> Function:
-    function = canonicalize(function)
     if variant == "conservative":
         return rewrite_launches(function, lambda launch: replace(launch, in_order=True))
-    return replace(function, disjoint=not any(isinstance(stmt, Attach) for stmt in walk(function.body)))
+    return fast_variant(function)
 
 
 class CpuExecutable(Executable):
     default_stage = "asm"
 
-    def __init__(self, signature: Signature, isa: InstructionSet) -> None:
-        self.signature, self._isa = signature, isa
+    def __init__(self, signature: Signature, isa: InstructionSet, schedule: Schedule) -> None:
+        self.signature, self._isa, self._schedule = signature, isa, schedule
         self._variants: dict[str, CompiledVariant] = {}
         self._entries = launcher.Variants()
         self._libraries: list[object] = []
@@ -64,7 +64,8 @@ class CpuExecutable(Executable):
     def _add_variant(self, name: str) -> None:
         with LOCK:
             if name not in self._variants:
-                variant = self._variants[name] = CompiledVariant(_specialized(self.signature.function, name), self._isa)
+                function = _specialized(self.signature.function, name)
+                variant = self._variants[name] = CompiledVariant(function, self._isa, self._schedule)
                 if self._isa.runs_here:
                     printer = _Printer(partial(_print, variant.prints))
                     self._libraries.append(printer)

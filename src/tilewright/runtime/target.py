@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from tilewright.errors import CompileError
 from tilewright.runtime.executable import Executable
 from tilewright.runtime.signature import Signature
+from tilewright.schedule import Schedule
 from tilewright.settings import compatibility
 
 TARGETS = ("cpu", "cpu:avx512", "cpu:avx2", "cpu:neon", "interpret")
@@ -42,7 +43,7 @@ def canonical_target(target: object) -> str | None:
     return target
 
 
-def build_executable(signature: Signature, target: str) -> Executable:
+def build_executable(signature: Signature, target: str, schedule: Schedule) -> Executable:
     if target == "interpret":
         return Executable(signature)
     # Loading LLVM takes longer than the rest of the import, so it waits for the first compile.
@@ -50,4 +51,4 @@ def build_executable(signature: Signature, target: str) -> Executable:
     from tilewright.targets.cpu.isa import best_instruction_set, instruction_sets
 
     _, _, name = target.partition(":")
-    return CpuExecutable(signature, instruction_sets()[name] if name else best_instruction_set())
+    return CpuExecutable(signature, instruction_sets()[name] if name else best_instruction_set(), schedule)

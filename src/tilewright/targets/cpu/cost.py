@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from functools import reduce
 
 from tilewright.ir import build
+from tilewright.ir.accesses import extreme
 from tilewright.ir.affine import Affine
 from tilewright.ir.dtypes import FLOAT64
-from tilewright.ir.effects import extreme
 from tilewright.ir.expressions import Apply, Expr, Var
 from tilewright.ir.facts import Facts
 from tilewright.ir.operators import APPROXIMATE, Op

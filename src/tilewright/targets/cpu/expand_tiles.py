@@ -94,15 +94,14 @@ def starting_value(reduce: Reduce) -> Expr:
 
 def reduced_element(op: Reduce | Scan, position: tuple[Expr, ...]) -> Expr:
     dtype = op.target.buffer.dtype
-    element = build.cast(build.cast(Load(op.source.buffer, op.source.indices(position)), dtype), dtype.working)
+    element = build.cast(build.cast(op.source.load(position), dtype), dtype.working)
     return build.apply(Op.ABS, element) if isinstance(op, Reduce) and op.absolute else element
 
 
 def store_total(reduce: Reduce, position: tuple[Expr, ...], total: Expr) -> Store:
-    buffer, indices = reduce.target.buffer, reduce.target.indices(position)
     if not reduce.clear:
-        total = combined(reduce, total, build.cast(Load(buffer, indices), total.dtype))
-    return Store(buffer, indices, build.cast(total, buffer.dtype), location=reduce.location)
+        total = combined(reduce, total, build.cast(reduce.target.load(position), total.dtype))
+    return reduce.target.store(position, total, reduce.location)
 
 
 def _along_rows(op: Reduce | Scan, start: Expr, each: _Step, after: _Step) -> Stmt:
@@ -131,7 +130,7 @@ def _scan(scan: Scan) -> Stmt:
             position = (*position[:-1], build.sub(build.sub(target.shape[-1], 1), position[-1]))
         return [
             Store(total.buffer, (), build.apply(scan.op, total, reduced_element(scan, position))),
-            Store(target.buffer, target.indices(position), build.cast(total, dtype)),
+            target.store(position, total, scan.location),
         ]
 
     return _along_rows(scan, build.reduction_identity(scan.op, dtype.working), each, lambda *_: [])

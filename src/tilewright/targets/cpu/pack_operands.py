@@ -14,8 +14,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from tilewright.ir import build
+from tilewright.ir.dependences import Dependences, synchronizes
 from tilewright.ir.dtypes import DType
-from tilewright.ir.effects import Dependences, buffers_written
+from tilewright.ir.effects import buffers_written
 from tilewright.ir.expressions import Buffer
 from tilewright.ir.facts import Facts
 from tilewright.ir.simplify import simplify
@@ -28,14 +29,15 @@ from tilewright.targets.cpu.microtile import compute_type, panel_vectors, prefet
 
 
 def pack_operands(function: Function, report: Report, isa: InstructionSet) -> Function:
-    dependences = Dependences(function.disjoint)
+    dependences = Dependences.of(function)
 
     def pack_block(block: Block, facts: Facts) -> Iterator[Stmt]:
         packer = _Packer(facts, report, isa)
         for stmt in block:
             yield from packer.product(stmt) if isinstance(stmt, Gemm) else [stmt]
             if packer.copies:
-                packer.forget(buffers_written([stmt]), dependences)
+                by_others = dependences.written if synchronizes([stmt]) else ()
+                packer.forget(buffers_written([stmt]).union(by_others), dependences)
 
     return replace(function, body=rewrite_blocks(function.body, Facts(), pack_block))
 

@@ -1,0 +1,36 @@
+"""Attaches a cache policy that the kernel's author asked for to the statements that one call records."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from tilewright.frontend.tracer import tracer
+from tilewright.ir.expressions import CacheOperator, CachePolicy
+from tilewright.ir.statements import Let, Stmt
+from tilewright.ir.traversal import rewrite_statements
+from tilewright.passes.cache_policy import with_policies
+from tilewright.schedule import CACHE_CHOICES, one_of
+
+_EVICTION: dict[str, CacheOperator | None] = {"evict_normal": None, "evict_first": "cs", "evict_last": "ca"}
+
+
+@contextmanager
+def caching(name: str, cache: object, eviction_policy: object) -> Iterator[None]:
+    evicting = None
+    if eviction_policy is not None:
+        evicting = _EVICTION[one_of(f"{name}: `eviction_policy`", eviction_policy, tuple(_EVICTION))]
+    chosen = "auto" if cache is None else one_of(f"{name}: `cache`", cache, CACHE_CHOICES)
+    operator = evicting if chosen == "auto" else chosen
+    if operator is None:
+        yield
+        return
+    tracer().settle()
+    statements = tracer().scopes[-1].statements
+    start, policy = len(statements), CachePolicy(operator)
+    yield
+
+    def hinted(stmt: Stmt) -> list[Stmt]:  # A binding here loads an index, not the data.
+        return [stmt if isinstance(stmt, Let) else with_policies(stmt, lambda *_: policy)]
+
+    statements[start:] = rewrite_statements(statements[start:], hinted)

@@ -1,0 +1,94 @@
+"""Starts a pipelined loop's copies some iterations before their tiles are used.
+
+                                          alloc a[3, 128, 32]
+                                          for p in range(2):                        the prologue
+                                              async: if p < n: copy(x[p], a[p])
+    for k in range(n, num_stages=3):      for k in range(n, num_stages=3):          the steady state
+        copy(x[k], a)                 →       wait(pending=1)
+        gemm(a, b, acc)                       async: if k + 2 < n: copy(x[k + 2], a[(k + 2) % 3])
+                                              gemm(a[k % 3], b, acc)
+                                          wait(pending=0)                           the drain ends here
+
+Every iteration commits one group, even an empty one, so one count is right for every trip count. `lookahead` decides
+what is legal to move. The barriers are left to the target.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from tilewright.ir import build
+from tilewright.ir.expressions import Buffer, Expr, Load, Var
+from tilewright.ir.facts import Facts
+from tilewright.ir.statements import Alloc, Async, Atomic, Block, For, Function, If, Launch, Region, Stmt, Store, Wait
+from tilewright.ir.traversal import (
+    map_blocks,
+    map_blocks_with_facts,
+    map_parts,
+    renewed,
+    rewrite_launches,
+    rewrite_statements,
+    substitute,
+    walk,
+)
+from tilewright.passes.lookahead import Planner, excerpt
+from tilewright.passes.report import Report
+
+
+def software_pipeline(function: Function, report: Report) -> Function:
+    def pipeline_in(launch: Launch) -> Launch:
+        if not any(isinstance(stmt, For) and Planner.stages(stmt) > 1 for stmt in walk(launch.body)):
+            return launch
+        planner = Planner(function, launch, report)
+
+        def visit(block: Block, facts: Facts) -> Iterator[Stmt]:
+            for stmt in block:
+                if isinstance(stmt, For) and planner.stages(stmt) > 1 and (producers := planner.producers(stmt, facts)):
+                    tiles = sorted(set[Buffer]().union(*producers.values()), key=lambda tile: tile.name)
+                    names, stages = ", ".join(tile.name for tile in tiles), planner.stages(stmt)
+                    report.note(stmt, "pipelined", f"{stages} stages of {names}, filled {stages - 1} ahead")
+                    yield from _pipelined(stmt, set(producers), tiles, stages)
+                else:
+                    yield map_blocks_with_facts(stmt, facts, visit)
+
+        return replace(launch, body=Block(visit(launch.body, Facts().counting(launch.counters))))
+
+    return rewrite_launches(function, pipeline_in)
+
+
+def _pipelined(loop: For, producers: set[Stmt], tiles: list[Buffer], stages: int) -> Iterator[Stmt]:
+    staged = {tile: replace(tile, shape=(build.index(stages), *tile.shape)) for tile in tiles}
+    stage = build.floormod(loop.var, stages)
+    early = _in_stage(excerpt(loop.body, producers), staged, stage)
+
+    def remainder(block: Block) -> Iterator[Stmt]:
+        for stmt in block:
+            if stmt not in producers and not (isinstance(stmt, Alloc) and stmt.buffer in staged):
+                yield map_blocks(stmt, remainder)
+
+    def start(iteration: Expr) -> Async:
+        copies = renewed(substitute(early, {loop.var: iteration}))
+        return Async(Block([If(build.less(iteration, loop.extent), copies)]), location=loop.location)
+
+    rest, first = _in_stage(Block(remainder(loop.body)), staged, stage), Var("first")
+    body = [Wait(stages - 2, location=loop.location), start(build.add(loop.var, stages - 1)), *rest]
+    yield from map(Alloc, staged.values())
+    yield For(first, build.index(stages - 1), Block([start(first)]), location=loop.location)
+    yield replace(loop, body=Block(body), num_stages=stages)
+    yield Wait(0, location=loop.location)
+
+
+def _in_stage(block: Block, staged: dict[Buffer, Buffer], stage: Expr) -> Block:
+    def region(box: Region) -> Region:
+        return box.under(staged[box.buffer], stage) if box.buffer in staged else box
+
+    load = build.rewriter(lambda expr: region(Region.of(expr)).load() if isinstance(expr, Load) else expr)
+
+    def rule(stmt: Stmt) -> list[Stmt]:
+        stmt = map_parts(stmt, load, region=region)
+        if isinstance(stmt, Store | Atomic) and stmt.buffer in staged:
+            stmt = replace(stmt, buffer=staged[stmt.buffer], indices=(stage, *stmt.indices))
+        return [stmt]
+
+    return rewrite_statements(block, rule)

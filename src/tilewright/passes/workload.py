@@ -1,0 +1,81 @@
+"""Counts what a launch does, as the program states it: arithmetic, and bytes to and from tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+
+from tilewright.ir import build
+from tilewright.ir import statements as s
+from tilewright.ir.accesses import extreme
+from tilewright.ir.affine import Affine
+from tilewright.ir.effects import regions_read
+from tilewright.ir.expressions import Apply, Const, Expr
+from tilewright.ir.facts import Facts
+from tilewright.ir.printer import format_expr
+from tilewright.ir.simplify import simplify
+from tilewright.ir.traversal import blocks, bound_variables, expressions, subexpressions, walk_with_facts
+from tilewright.passes.report import Report
+from tilewright.passes.simplify import simplify_function
+
+Weight = Callable[[s.Stmt], Expr]
+
+
+def measure_work(function: s.Function, report: Report) -> None:
+    for launch, facts in walk_with_facts(simplify_function(function).body, Facts()):
+        if isinstance(launch, s.Launch):
+            report.measure(
+                launch,
+                blocks=figure(build.product(launch.extents)),
+                flops=total([launch], _operations, facts),
+                bytes_read=total([launch], lambda stmt: _tensor_bytes(dict.fromkeys(regions_read(stmt))), facts),
+                bytes_written=total([launch], lambda stmt: _tensor_bytes(stmt.writes), facts),
+            )
+
+
+def figure(count: Expr) -> int | str:
+    count = simplify(count, Facts())
+    return count.value if isinstance(count, Const) else format_expr(count)
+
+
+def total(block: Iterable[s.Stmt], weight: Weight, facts: Facts) -> int | str:
+    """The sum of a weight over every statement that runs. Loops and branches count at their heaviest."""
+    statements = list(block)
+    inner = frozenset(bound_variables(statements))
+    is_known = True
+
+    def most(count: Expr, facts: Facts) -> Expr:
+        nonlocal is_known
+        bound = extreme(Affine.of(count), 1, inner, facts)
+        if bound is None or bound.constant >= 1 << 31 > Affine.of(count).constant:  # Only a type's range bounds it.
+            is_known = False
+        return bound.expr if bound else build.ONE
+
+    def of_block(block: Iterable[s.Stmt], facts: Facts) -> Expr:
+        return sum((Affine.of(of_statement(stmt, facts)) for stmt in block), Affine({})).expr
+
+    def of_statement(stmt: s.Stmt, facts: Facts) -> Expr:
+        nonlocal is_known
+        nested = [of_block(inside, facts.counting(stmt.counters)) for inside in blocks(stmt)]
+        if all(count is build.ZERO for count in nested):
+            return most(weight(stmt), facts)
+        is_known &= not isinstance(stmt, s.While)
+        each = simplify(build.maximum(nested[0], nested[-1]), facts)
+        return build.add(weight(stmt), build.product([each, *(most(extent, facts) for _, extent in stmt.counters)]))
+
+    count = of_block(statements, facts)
+    return figure(count) if is_known else "depends on the data"
+
+
+def _operations(stmt: s.Stmt) -> Expr:
+    match stmt:
+        case s.Gemm():
+            return build.product([2, *stmt.a.shape, stmt.b.shape[1]])
+        case s.Reduce() | s.Scan():
+            return build.product(stmt.source.shape)
+    parts = (part for part in subexpressions(expressions(stmt)) if isinstance(part, Apply))
+    return build.index(sum(part.dtype.is_float for part in parts))
+
+
+def _tensor_bytes(regions: Iterable[s.Region]) -> Expr:
+    sizes = (build.product([box.buffer.dtype.bytes, *box.shape]) for box in regions if box.buffer.space == "global")
+    return sum(map(Affine.of, sizes), Affine({})).expr
