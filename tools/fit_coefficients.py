@@ -147,17 +147,16 @@ def sections():
     yield polynomials("EXP", "(e^r - 1 - r) / r² for |r| <= ln(2)/2", lambda r: (mp.expm1(r) - r) / r**2,
                       -0.3467, 0.3467, lambda r: r**2 / mp.exp(r), FLOAT32=5, FLOAT64=10)
 
-    log = {"function": lambda f: (mp.log1p(f) - f) / f**2, "weight": lambda f: f**2 / abs(mp.log1p(f)), "FLOAT32": 9}
-    yield polynomials("LOG", "(ln(1 + f) - f) / f² for √½ <= 1 + f <= √2", low=-0.293, high=0.4143, **log)
-    yield polynomials("SHIFTED_LOG", "The same for 3/4 <= 1 + f <= 3/2", low=-0.25, high=0.5, **log)
+    yield polynomials("LOG", "(ln(1 + f) - f) / f² for 3/4 <= 1 + f <= 3/2", lambda f: (mp.log1p(f) - f) / f**2,
+                      -0.25, 0.5, lambda f: f**2 / abs(mp.log1p(f)), FLOAT32=9)
     reach = 0.1716**2
     yield polynomials("ATANH", "(2 atanh(s) - 2s) / s³, in s², for |s| <= 3 - √8",
                       of_root(lambda s: 2 * (mp.atanh(s) - s) / s**3), 0, reach, lambda z: z / 2, FLOAT64=7)
     yield polynomials("ATANH_TAIL", "(2 atanh(s) - 2s - 2s³/3) / s⁵, likewise",
                       of_root(lambda s: 2 * (mp.atanh(s) - s - s**3 / 3) / s**5), 0, reach, lambda z: z**2 / 2,
                       FLOAT64=7)
-    yield polynomials("WIDE_LOG2", "2 atanh(s) / (s ln(2)), likewise, for a float32 result",
-                      of_root(lambda s: 2 * mp.atanh(s) / s / mp.ln2), 0, reach, lambda z: mp.ln2 / 2, FLOAT64=5)
+    yield polynomials("WIDE_LOG2", "2 atanh(s) / (s ln(2)), in s², for |s| <= 1/5 and a float32 result",
+                      of_root(lambda s: 2 * mp.atanh(s) / s / mp.ln2), 0, 0.04, lambda z: mp.ln2 / 2, FLOAT64=5)
 
     yield polynomials("SIN", "(sin(r) - r) / r³, in r², for |r| <= 0.8", of_root(lambda r: (mp.sin(r) - r) / r**3),
                       0, 0.64, of_root(lambda r: r**3 / mp.sin(r)), FLOAT32=3, FLOAT64=6)

@@ -189,13 +189,14 @@ def test_no_function_needs_a_library(tmp_path, machine):
         from tilewright.ir.operators import APPROXIMATE, Op
         from tilewright.targets.llvm.backend import Machine, target_machine
         from tilewright.targets.llvm.builder import Code, new_module
-        from tilewright.targets.llvm.math import approximate
+        from tilewright.targets.llvm.expressions import apply
 
         machine, module = Machine(*{machine}), new_module()
+        ops = [*APPROXIMATE, Op.SQRT, Op.FLOOR, Op.CEIL, Op.TRUNC, Op.RINT, Op.DIV, Op.COPYSIGN]
         for dtype in (FLOAT32, FLOAT64):
-            for op in APPROXIMATE:
+            for op in ops:
                 code = Code(module, f"test_{{op}}_{{dtype}}", [dtype, dtype], dtype, exported=True)
-                code.finish(approximate(op, *code.args[: 1 + (op in (Op.POW, Op.FMOD))]))
+                code.finish(apply(op, dtype, *code.args[: 1 + (op in (Op.POW, Op.FMOD, Op.DIV, Op.COPYSIGN))]))
         module.triple, module.data_layout = machine.triple, str(target_machine(machine).target_data)
         parsed = llvm.parse_assembly(str(module))
         parsed.verify()
@@ -211,6 +212,6 @@ def test_no_function_needs_a_library(tmp_path, machine):
             symbols = list(struct.iter_unpack("<4xBxH16x", elf[offset + 24 : offset + size]))
             defined = sum(info == 0x12 for info, _ in symbols)
             undefined = sum(section == 0 for _, section in symbols)
-        print(defined - 2 * len(APPROXIMATE), undefined)
+        print(defined - 2 * len(ops), undefined)
     """
     assert run_script(tmp_path, source).split() == ["0", "0"]

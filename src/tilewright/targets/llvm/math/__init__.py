@@ -47,7 +47,6 @@ def specialize(module: Any, functions: Specializations) -> None:
 
 def approximate(op: Op, *args: Val) -> Val:
     dtype = args[0].dtype
-    if special := _specializations.get(args[0].code.module, {}).get((op, dtype)):
-        return special(*args)
+    function = _specializations.get(args[0].code.module, {}).get((op, dtype), _PORTABLE[op])
     is_long = op is Op.POW or dtype is FLOAT64
-    return call_shared(op, _PORTABLE[op], *args) if is_long else _PORTABLE[op](*args)
+    return call_shared(op, function, *args) if is_long else function(*args)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
-from tilewright.ir.dtypes import FLOAT32, INT16, INT32
+from tilewright.ir.dtypes import BOOL, FLOAT32, INT16, INT32
 from tilewright.ir.operators import Op
-from tilewright.targets.llvm.builder import Val
-from tilewright.targets.llvm.math import Specializations, exponential, logarithm
+from tilewright.targets.llvm.builder import Val, llvm_type
+from tilewright.targets.llvm.math import Specializations, exponential, logarithm, power
 from tilewright.targets.llvm.math.arithmetic import at_most, fma, magnitude, nearest_whole, polynomial, with_sign_of
-from tilewright.targets.llvm.math.coefficients import ERF_PIECES, SHIFTED_LOG, TANH_PIECES
+from tilewright.targets.llvm.math.coefficients import ERF_PIECES, TANH_PIECES
 
 _LANES = 16
 _CURRENT_ROUNDING = 4
@@ -30,7 +31,7 @@ def _exp(x: Val) -> Val:
 
 def _scaled(mantissa: Val, n: Val) -> Val:
     """The mask spares a softmax's masked lanes an underflow, which some processors do slowly."""
-    return n.code.select(n < -150, 0.0, _instruction("mask.scalef.ps", mantissa, n))
+    return _instruction("mask.scalef.ps", mantissa, n, where=~(n < -150))
 
 
 def _split(x: Val) -> tuple[Val, Val]:
@@ -59,16 +60,18 @@ def _looked_up(row: Sequence[float], index: Val) -> Val:
     return _joined(found, index.lanes)
 
 
-def _instruction(name: str, *operands: Val | int) -> Val:
-    """An instruction with every lane on, for vectors of any length. An integer is an immediate."""
+def _instruction(name: str, *operands: Val | int, where: Val | None = None) -> Val:
+    """An instruction, for vectors of any length. An integer is an immediate. Lanes outside `where` give zero."""
     vectors = [operand for operand in operands if isinstance(operand, Val)]
-    code = vectors[0].code
+    code, lanes, results = vectors[0].code, vectors[0].lanes, []
     immediates = [code.const(operand, INT32) for operand in operands if isinstance(operand, int)]
     rounding = [code.const(_CURRENT_ROUNDING, INT32)] if name.startswith("mask.") else []
-    rest = [*immediates, code.const(0, FLOAT32, _LANES), code.const(-1, INT16), *rounding]
-    parts = zip(*map(_registers, vectors), strict=True)
-    results = [code.intrinsic(f"x86.avx512.{name}.512", [*part, *rest], FLOAT32, _LANES) for part in parts]
-    return _joined(results, vectors[0].lanes)
+    where = code.const(1, BOOL, lanes) if where is None else where
+    for mask, *parts in zip(*map(_registers, [where, *vectors]), strict=True):
+        mask_bits = Val(code, code.builder.bitcast(mask.ref, llvm_type(INT16)), INT16)
+        args = [*parts, *immediates, code.const(0, FLOAT32, _LANES), mask_bits, *rounding]
+        results.append(code.intrinsic(f"x86.avx512.{name}.512", args, FLOAT32, _LANES))
+    return _joined(results, lanes)
 
 
 def _registers(value: Val) -> list[Val]:
@@ -89,8 +92,11 @@ def _joined(parts: list[Val], lanes: int) -> Val:
 FUNCTIONS: Specializations = {
     (Op.EXP, FLOAT32): _exp,
     (Op.EXP2, FLOAT32): _exp2,
-    (Op.LOG, FLOAT32): lambda x: logarithm.short_log(*_split(x), SHIFTED_LOG[FLOAT32]),
-    (Op.LOG2, FLOAT32): lambda x: logarithm.short_log2(*_split(x), SHIFTED_LOG[FLOAT32]),
+    (Op.LOG, FLOAT32): partial(logarithm.log, split=_split),
+    (Op.LOG2, FLOAT32): partial(logarithm.log2, split=_split),
+    (Op.LOG10, FLOAT32): partial(logarithm.log10, split=_split),
+    (Op.LOG1P, FLOAT32): partial(logarithm.log1p, split=_split),
+    (Op.POW, FLOAT32): partial(power.power, split=_split),
     (Op.RSQRT, FLOAT32): _rsqrt,
     (Op.TANH, FLOAT32): lambda x: _odd_in_pieces(x, *TANH_PIECES),
     (Op.ERF, FLOAT32): lambda x: _odd_in_pieces(x, *ERF_PIECES),

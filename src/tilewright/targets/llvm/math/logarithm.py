@@ -1,52 +1,73 @@
-"""x is split into 2^e × (1 + f) with 1 + f near 1, so that ln(x) is e·ln(2) + f + a small remainder."""
+"""x is split into 2^e × (1 + f) with 1 + f near 1, so that ln(x) is e·ln(2) + f + a small remainder.
+
+Each function takes the way to split, since some processors have instructions for that.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable
 
-from tilewright.ir.dtypes import FLOAT32, INT32, INT64
+from tilewright.ir.dtypes import FLOAT32, FLOAT64, INT32, INT64
 from tilewright.targets.llvm.builder import Val
 from tilewright.targets.llvm.math import arithmetic
 from tilewright.targets.llvm.math.arithmetic import Pair, bits_of, exact_sum, fields, fma, pair_product, polynomial
 from tilewright.targets.llvm.math.coefficients import ATANH, ATANH_TAIL, LN_2, LOG, LOG2_E, LOG10_2, LOG10_E
 from tilewright.targets.llvm.math.control import unless
 
+Split = Callable[[Val], tuple[Val, Val]]
+"""Gives e and f. Where the logarithm is infinite, e is that and f is finite; where it is NaN, so is one of them."""
 
-def log(x: Val) -> Val:
+_LEAST_MANTISSA = {FLOAT32: 0.75, FLOAT64: math.sqrt(0.5)}
+
+
+def split_bits(x: Val) -> tuple[Val, Val]:
+    code, (fraction_bits, bias) = x.code, fields(x.dtype)
+
+    def general() -> tuple[Val, Val]:
+        is_denormal = x < 2.0 ** (1 - bias)
+        e, f = _split_normal(code.select(is_denormal, x * 2.0**fraction_bits, x))
+        special = code.select(x.eq(0), -math.inf, code.select(x < 0, math.nan, x))
+        return code.select((x > 0) & (x < math.inf), code.select(is_denormal, e - fraction_bits, e), special), f
+
+    is_not_normal = bits_of(x) - (1 << fraction_bits) >= 2 * bias << fraction_bits
+    e, f = unless(is_not_normal, _split_normal(x), general)
+    return e, f
+
+
+def _split_normal(x: Val) -> tuple[Val, Val]:
+    fraction_bits, bias = fields(x.dtype)
+    least = (bias - 2 << fraction_bits) + int(_LEAST_MANTISSA[x.dtype] * 2 ** (fraction_bits + 1))  # Its bits.
+    above = x.bits_as(INT32 if x.dtype is FLOAT32 else INT64) - least
+    mantissa = ((above & (1 << fraction_bits) - 1) + least).bits_as(x.dtype)
+    return (above >> fraction_bits).to(INT32).to(x.dtype), mantissa - 1
+
+
+def log(x: Val, split: Split = split_bits) -> Val:
     e, f = split(x)
-    if x.dtype is FLOAT32:
-        return short_log(e, f, LOG[FLOAT32])
-    return _natural(e, f, _remainder(f))
+    if x.dtype is FLOAT32:  # In which ln(2) happens to round so well that it needs no second term.
+        return fma(e, math.log(2), fma(*_remainder(f), f))
+    return _natural(e, f, e * LN_2[x.dtype][1])
 
 
-def log2(x: Val) -> Val:
-    e, f = split(x)
-    if x.dtype is FLOAT32:
-        return short_log2(e, f, LOG[FLOAT32])
-    return e + _scaled(f, LOG2_E[x.dtype][0], f * LOG2_E[x.dtype][1])
-
-
-def log10(x: Val) -> Val:
-    (e, f), (high, low) = split(x), LOG10_2[x.dtype]
-    return fma(e, high, _scaled(f, LOG10_E[x.dtype][0], fma(e, low, f * LOG10_E[x.dtype][1])))
-
-
-def log1p(x: Val) -> Val:
+def log1p(x: Val, split: Split = split_bits) -> Val:
     total = 1 + x
     e, f = split(total)
     lost = (x - (total - 1)) / total
     lost = x.code.select(lost.eq(lost), lost, 0.0)
-    return arithmetic.with_sign_of(x, _natural(e, f, _remainder(f) + lost))
+    return arithmetic.with_sign_of(x, _natural(e, f, fma(e, LN_2[x.dtype][1], lost)))
 
 
-def short_log(e: Val, f: Val, coefficients: Sequence[float]) -> Val:
-    """For float32, in which ln(2) happens to round so well that it needs no second term."""
-    return fma(e, math.log(2), fma(f * f, polynomial(f, coefficients), f))
+def log2(x: Val, split: Split = split_bits) -> Val:
+    (e, f), (high, low) = split(x), LOG2_E[x.dtype]
+    if x.dtype is FLOAT32:
+        return fma(fma(*_remainder(f), f), high, e)
+    return e + _scaled(f, high, f * low)
 
 
-def short_log2(e: Val, f: Val, coefficients: Sequence[float]) -> Val:
-    return fma(fma(f * f, polynomial(f, coefficients), f), math.log2(math.e), e)
+def log10(x: Val, split: Split = split_bits) -> Val:
+    (e, f), (two, two_low), (high, low) = split(x), LOG10_2[x.dtype], LOG10_E[x.dtype]
+    return fma(e, two, _scaled(f, high, fma(e, two_low, f * low)))
 
 
 def log_as_pair(e: Val, f: Val) -> Pair:
@@ -65,43 +86,21 @@ def log_as_pair(e: Val, f: Val) -> Pair:
     return exact_sum(total, total_low + fma(e, LN_2[f.dtype][1], whole_low) + (series_low + fma(s_low, 2, cubic_low)))
 
 
-def split(x: Val) -> tuple[Val, Val]:
-    """e and f, with √½ <= 1 + f < √2. Where the logarithm is infinite or NaN, e is that and f is finite."""
-    code, (fraction_bits, bias) = x.code, fields(x.dtype)
-
-    def general() -> tuple[Val, Val]:
-        is_denormal = x < 2.0 ** (1 - bias)
-        e, f = _split_normal(code.select(is_denormal, x * 2.0**fraction_bits, x))
-        special = code.select(x.eq(0), -math.inf, code.select(x < 0, math.nan, x))
-        return code.select((x > 0) & (x < math.inf), code.select(is_denormal, e - fraction_bits, e), special), f
-
-    is_not_normal = bits_of(x) - (1 << fraction_bits) >= 2 * bias << fraction_bits
-    e, f = unless(is_not_normal, _split_normal(x), general)
-    return e, f
-
-
-def _split_normal(x: Val) -> tuple[Val, Val]:
-    fraction_bits, bias = fields(x.dtype)
-    root_half = int((bias - 2 + math.sqrt(2)) * 2**fraction_bits)  # The bits of √½, near enough.
-    above = x.bits_as(INT32 if x.dtype is FLOAT32 else INT64) - root_half
-    mantissa = ((above & (1 << fraction_bits) - 1) + root_half).bits_as(x.dtype)
-    return (above >> fraction_bits).to(INT32).to(x.dtype), mantissa - 1
-
-
-def _remainder(f: Val) -> Val:
-    """ln(1 + f) - f. For float64, a division saves two thirds of the polynomial."""
+def _remainder(f: Val) -> tuple[Val, Val]:
+    """Two factors of ln(1 + f) - f. For float64, a division saves two thirds of the polynomial."""
     if f.dtype is FLOAT32:
-        return f * f * polynomial(f, LOG[FLOAT32])
+        return f * f, polynomial(f, LOG[FLOAT32])
     s = f / (2 + f)
     square = s * s
-    return s * fma(square, polynomial(square, ATANH[f.dtype]), -f)
+    return s, fma(square, polynomial(square, ATANH[f.dtype]), -f)
 
 
-def _natural(e: Val, f: Val, remainder: Val) -> Val:
-    high, low = LN_2[f.dtype]
-    return fma(e, high, f + fma(e, low, remainder))
+def _natural(e: Val, f: Val, small: Val) -> Val:
+    """e × the first term of ln(2), + ln(1 + f) + small."""
+    return fma(e, LN_2[f.dtype][0], f + fma(*_remainder(f), small))
 
 
 def _scaled(f: Val, factor: float, small: Val) -> Val:
     """factor × ln(1 + f) + small."""
-    return fma(f, factor, fma(_remainder(f), factor, small))
+    first, second = _remainder(f)
+    return fma(f, factor, fma(first * second, factor, small))

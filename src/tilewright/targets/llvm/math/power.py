@@ -9,14 +9,14 @@ from tilewright.targets.llvm.builder import Val
 from tilewright.targets.llvm.math.arithmetic import clamped, exact_product, fma, magnitude, polynomial, with_sign_of
 from tilewright.targets.llvm.math.coefficients import WIDE_EXP2, WIDE_LOG2
 from tilewright.targets.llvm.math.exponential import exp2_factors, exp_of_pair
-from tilewright.targets.llvm.math.logarithm import log_as_pair, split
+from tilewright.targets.llvm.math.logarithm import Split, log_as_pair, split_bits
 
 
 def rsqrt(x: Val) -> Val:
     return 1 / x.code.elementwise("sqrt", x)
 
 
-def power(x: Val, y: Val) -> Val:
+def power(x: Val, y: Val, split: Split = split_bits) -> Val:
     select, size = x.code.select, magnitude(x)
     result = (_in_float64 if x.dtype is FLOAT32 else _in_pairs)(*split(size), y)
     result = select(size.eq(1) | y.eq(0), 1.0, result)
