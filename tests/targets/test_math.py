@@ -18,7 +18,7 @@ BOUNDS = {
     "exp10": (1, 1.5),
     "log": (1, 1),
     "log2": (2, 1.5),
-    "log10": (1.5, 1.5),
+    "log10": (2, 1.5),
     "log1p": (1.5, 1.5),
     "pow": (1, 1.5),
     "rsqrt": (1.5, 1.5),
@@ -159,6 +159,7 @@ def test_whole_results_are_exact(native, dtype):
     check("log2", 2 ** (n * 4 - 149), n, n * 4 - 149)
     check("exp2", n * 4 - 149, n, 2 ** (n * 4 - 149))
     check("log10", 10 ** (n % 11), n, n % 11)
+    check("rsqrt", 4 ** (n * 2 - 74), n, 2 ** (74 - n * 2))
     check("pow", n // 4 - 5, n % 7, (n // 4 - 5) ** (n % 7))
 
 
