@@ -9,15 +9,15 @@ for _setting in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
     os.environ.pop(_setting, None)
 
 
-def in_turns(rivals, *, rounds=7, turn_seconds=0.25, batch=1):
+def in_turns(rivals, *, rounds=7, turn_seconds=0.25, batch=1, pause=0.15):
     """Each rival's seconds per call: the median over the rounds of its median within a turn."""
-    turns = [[_turn(rival, turn_seconds, batch) for rival in rivals] for _ in range(rounds)]
+    turns = [[_turn(rival, turn_seconds, batch, pause) for rival in rivals] for _ in range(rounds)]
     return [statistics.median(times) for times in zip(*turns, strict=True)]
 
 
-def _turn(rival, seconds, batch):
+def _turn(rival, seconds, batch, pause):
     # OpenBLAS's threads spin for about a tenth of a second after a call, and would take cores from the next rival.
-    time.sleep(0.15)
+    time.sleep(pause)
     rival()
     times, deadline = [], time.perf_counter() + seconds
     while not times or time.perf_counter() < deadline:

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import argparse
+import json
 import os
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import redirect_stdout
 
 from tilewright import __version__, compat
 from tilewright.compat.scripts import run_module, run_script
 from tilewright.errors import Error
+from tilewright.kernel import JITKernel, kernel_watchers
 from tilewright.runtime.target import TARGETS
 
 
@@ -17,13 +21,46 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--version", action="version", version=f"tilewright {__version__}")
     commands = parser.add_subparsers(title="commands", required=True, metavar="command")
     _add_run(commands.add_parser("run", help="run a TileLang script unchanged", allow_abbrev=False))
+    _add_explain(commands.add_parser("explain", help="say what the compiler did in a script", allow_abbrev=False))
     options = parser.parse_args(argv)
     options.command(options)
 
 
 def _add_run(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [--target TARGET] (script.py | -m module) [args ...]"
     parser.description = "Run a Python program with `tilelang` resolving to Tilewright, and the CPU as its GPU."
+    parser.set_defaults(command=_program_runner(parser))
+
+
+def _add_explain(parser: argparse.ArgumentParser) -> None:
+    parser.description = "Run a Python program as `run` does, and then explain each kernel that it made."
+    parser.add_argument("--json", action="store_true", help="print JSON, and the program's own output to stderr")
+    run = _program_runner(parser, "[--json] ")
+
+    def explain(options: argparse.Namespace) -> None:
+        kernels: list[JITKernel] = []
+        kernel_watchers.append(kernels.append)
+        try:
+            with redirect_stdout(sys.stderr if options.json else sys.stdout):
+                run(options)
+        finally:  # A program that fails or exits has still made its kernels.
+            kernel_watchers.remove(kernels.append)
+            _print_explanations(kernels, options.json)
+        if not kernels:
+            sys.exit("tilewright explain: the program made no kernel; it must call tw.compile or a @tw.jit function")
+
+    parser.set_defaults(command=explain)
+
+
+def _print_explanations(kernels: list[JITKernel], as_json: bool) -> None:
+    reports = {str(report): report for report in map(JITKernel.explain, kernels)}
+    if as_json:
+        print(json.dumps([report.to_dict() for report in reports.values()], indent=2, ensure_ascii=False))
+    elif reports:
+        print(*reports, sep="\n\n")
+
+
+def _program_runner(parser: argparse.ArgumentParser, more_usage: str = "") -> Callable[[argparse.Namespace], None]:
+    parser.usage = f"%(prog)s [--target TARGET] {more_usage}(script.py | -m module) [args ...]"
     parser.add_argument("--target", help=f"replaces every kernel's target: {', '.join(TARGETS)}")
     parser.add_argument("-m", dest="is_module", action="store_true", help="run a module, as `python -m` does")
     parser.add_argument("program", nargs=argparse.REMAINDER, help="the script or module, and then its own arguments")
@@ -40,4 +77,4 @@ def _add_run(parser: argparse.ArgumentParser) -> None:
             parser.error(str(error))
         (run_module if options.is_module else run_script)(words[0], words[1:])
 
-    parser.set_defaults(command=run)
+    return run

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -26,6 +27,9 @@ from tilewright.tuning.profiler import Profiler
 from tilewright.tuning.supply import TensorSupplyType
 
 _STAGES = ("asm", "llvm", "tile")
+
+kernel_watchers: list[Callable[[JITKernel], None]] = []
+"""Each is shown every new kernel."""
 
 
 @dataclass(frozen=True)
@@ -70,6 +74,8 @@ class JITKernel:
         self._signature = Signature(func.function, func.outputs or out_idx)
         if name := resolve_target(target):
             self._executable = self._build(name)
+        for watcher in kernel_watchers:
+            watcher(self)
 
     @cached_property
     def _executable(self) -> Executable:

@@ -121,7 +121,7 @@ def test_each_stage_can_be_read():
     assert "@llvm.fma" in kernel.get_kernel_source(stage="llvm")
     assert copy.deepcopy(kernel) is kernel
     assert b"tilewright_entry" in kernel.get_binary()
-    assert re.search(r"line \d+: merged: 4 steps", str(kernel.explain()))
+    assert re.search(r"line \d+: for step in .*\n.*\n +merged: 4 steps", str(kernel.explain()))
     with pytest.raises(tw.ArgumentError, match="asm, llvm, tile"):
         kernel.get_kernel_source(stage="c")
 

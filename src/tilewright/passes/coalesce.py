@@ -11,7 +11,7 @@ in, provided that the inner loop cannot change it. `carry_counters` removes the 
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
 from tilewright.ir import build
@@ -29,8 +29,8 @@ from tilewright.passes.report import Report
 from tilewright.passes.simplify import simplify_block
 
 
-def coalesce(function: Function, report: Report, *, linear_only: bool = False) -> Function:
-    """With `linear_only`, only nests whose indices then need no division, such as a reduction tiled twice."""
+def coalesce(function: Function, report: Report, wanted: Callable[[Stmt], bool] = lambda loop: True) -> Function:
+    """`wanted` sees each loop that would result, and may decline it."""
     dependences = Dependences.of(function)
 
     def visit(block: Block, facts: Facts) -> Iterator[Stmt]:
@@ -38,7 +38,7 @@ def coalesce(function: Function, report: Report, *, linear_only: bool = False) -
             nest = _Nest.find(stmt) if isinstance(stmt, For) else None
             if nest and (obstacle := nest.obstacle(dependences, facts)):
                 report.warn(nest.inner, "not coalesced", *obstacle)
-            elif nest and (flat := nest.flattened(facts)) and (not linear_only or _is_linear(flat[-1])):
+            elif nest and (flat := nest.flattened(facts)) and wanted(flat[-1]):
                 sizes = format_shape([nest.outer.extent, nest.inner.extent])
                 report.note(nest.inner, "coalesced", f"this loop and the one around it run as one, of {sizes} steps")
                 yield from visit(flat, facts)  # Outermost first, so that each index is a digit of the one counter.
@@ -113,6 +113,7 @@ class _Nest:
         return Block([*before, For(var, count, body, stages, location=inner.location)])
 
 
-def _is_linear(loop: Stmt) -> bool:
+def is_linear(loop: Stmt) -> bool:
+    """Whether no index divides a loop's counter, as after coalescing a reduction that was tiled twice."""
     indices = (index for stmt in walk([loop]) for region in regions_touched(stmt) for index in region.origin)
     return all(Affine.of(index).step(loop.counters[0][0]) is not None for index in indices)

@@ -65,6 +65,10 @@ def excerpt(block: s.Block, kept: set[s.Stmt]) -> s.Block:
     return pick(block)
 
 
+def is_pipelined(stmt: s.Stmt) -> bool:
+    return isinstance(stmt, s.For) and Planner.stages(stmt) > 1
+
+
 class Planner:
     """Plans the loops of one launch."""
 
@@ -115,7 +119,7 @@ class Planner:
             return "the kernel places its own barriers", "Leave TL_DISABLE_THREAD_STORAGE_SYNC off."
         if loop in self.diverged or any(isinstance(stmt, s.Exit) for stmt in walk(loop.body)):
             return "the threads may not run the loop together", "Make its bounds and exits the same for all threads."
-        if any(isinstance(stmt, s.For) and self.stages(stmt) > 1 for stmt in walk(loop.body)):
+        if any(map(is_pipelined, walk(loop.body))):
             return "a loop inside this one is pipelined", "Make this one T.serial, or move the copy into that one."
         if any(isinstance(stmt, s.Barrier) and stmt.among == "grid" for stmt in walk(loop.body)):
             return "the loop has a barrier for the whole grid", "Move the barrier out of the loop."

@@ -106,4 +106,4 @@ def _merged(loop: For, products: list[Gemm], steps: int, facts: Facts) -> Block:
     body = Block(map(lengthened, products))
     if groups is build.ONE:  # Without its loop, the product may merge again in the loop around it.
         return substitute(body, {loop.var: build.ZERO, group: build.ZERO})
-    return Block([For(group, groups, substitute(body, {loop.var: first}), location=loop.location)])
+    return Block([replace(loop, var=group, extent=groups, body=substitute(body, {loop.var: first}))])

@@ -17,6 +17,7 @@ from tilewright.passes.cache_policy import assign_cache_policies
 from tilewright.passes.carry_counters import carry_counters
 from tilewright.passes.coalesce import coalesce
 from tilewright.passes.dead_code import remove_dead_code
+from tilewright.passes.lookahead import is_pipelined
 from tilewright.passes.orient_tiles import orient_tiles
 from tilewright.passes.read_in_place import read_in_place
 from tilewright.passes.recognize_copies import recognize_copies
@@ -94,10 +95,6 @@ def override_stages(function: Function, stages: int | None) -> Function:
 
 def count_fills(function: Function, report: Report) -> Function:
     """Report how often a block starts a pipeline from empty."""
-
-    def is_pipelined(stmt: Stmt) -> bool:
-        return isinstance(stmt, For) and (stmt.num_stages or 0) > 1
-
     for launch in walk(function.body):
         if isinstance(launch, Launch) and any(map(is_pipelined, walk(launch.body))):
             fills = total(

@@ -32,19 +32,19 @@ from tilewright.ir.traversal import (
     substitute,
     walk,
 )
-from tilewright.passes.lookahead import Planner, excerpt
+from tilewright.passes.lookahead import Planner, excerpt, is_pipelined
 from tilewright.passes.report import Report
 
 
 def software_pipeline(function: Function, report: Report) -> Function:
     def pipeline_in(launch: Launch) -> Launch:
-        if not any(isinstance(stmt, For) and Planner.stages(stmt) > 1 for stmt in walk(launch.body)):
+        if not any(map(is_pipelined, walk(launch.body))):
             return launch
         planner = Planner(function, launch, report)
 
         def visit(block: Block, facts: Facts) -> Iterator[Stmt]:
             for stmt in block:
-                if isinstance(stmt, For) and planner.stages(stmt) > 1 and (producers := planner.producers(stmt, facts)):
+                if isinstance(stmt, For) and is_pipelined(stmt) and (producers := planner.producers(stmt, facts)):
                     tiles = sorted(set[Buffer]().union(*producers.values()), key=lambda tile: tile.name)
                     names, stages = ", ".join(tile.name for tile in tiles), planner.stages(stmt)
                     report.note(stmt, "pipelined", f"{stages} stages of {names}, filled {stages - 1} ahead")

@@ -20,9 +20,7 @@ def emit_atomic(stmt: Atomic, scope: Scope) -> None:
     address, spanned = evaluator.place(buffer, stmt.indices)
     only_updates = isinstance(stmt.op, Op) and stmt.var is None
     if isinstance(stmt.op, Op) and only_updates and not is_shared and address.lanes == 1 and spanned == count:
-        return evaluator.store(
-            buffer, stmt.indices, evaluator(build.apply(stmt.op, Load(buffer, stmt.indices), stmt.value))
-        )
+        return evaluator.store(stmt.writes[0], evaluator(build.apply(stmt.op, Load(buffer, stmt.indices), stmt.value)))
 
     values, mask = evaluator(stmt.value).splat(count), evaluator.mask(evaluator.in_range(buffer, stmt.indices), count)
     mask = (code.const(True, BOOL) if mask is None else mask).splat(count)

@@ -28,6 +28,8 @@ class InstructionSet:
     machine: Machine
     needs: tuple[str, ...]
     runs_here: bool = False
+    last_cache_bytes: int = 32 << 20
+    """What a program can expect to keep in the last-level cache: all of a small one, or its share of a large one."""
     math: Specializations = field(default_factory=dict, compare=False, repr=False)
     """Functions written in instructions of its own, which LLVM cannot emulate on another machine."""
 
@@ -61,9 +63,11 @@ def host_machine() -> Machine:
     return Machine(llvm.get_process_triple(), llvm.get_host_cpu_name(), flags)
 
 
-def _host_cache_ways() -> int | None:
+def _host_cache(level: int, figure: str) -> int | None:
+    """Linux lists the first level's data cache as number 0, and the second and third levels as 2 and 3."""
     try:
-        return int(Path("/sys/devices/system/cpu/cpu0/cache/index0/ways_of_associativity").read_text())
+        text = Path(f"/sys/devices/system/cpu/cpu0/cache/index{level if level > 1 else 0}/{figure}").read_text().strip()
+        return int(text.removesuffix("K")) << 10 * text.endswith("K")
     except (OSError, ValueError):
         return None
 
@@ -78,7 +82,9 @@ def instruction_sets() -> dict[str, InstructionSet]:
         if isa.machine.triple.startswith(architecture) and all(f"+{name}" in flags for name in isa.needs):
             disabled = ",-avx512f" if isa.name == "avx2" else ""
             isa = replace(isa, machine=replace(host, features=host.features + disabled), runs_here=True)
-            isa = replace(isa, cache_ways=_host_cache_ways() or isa.cache_ways)
+            last = min(_host_cache(3, "size") or isa.last_cache_bytes, isa.last_cache_bytes)
+            ways = _host_cache(1, "ways_of_associativity") or isa.cache_ways
+            isa = replace(isa, cache_ways=ways, last_cache_bytes=last)
         found[isa.name] = isa
     return found
 

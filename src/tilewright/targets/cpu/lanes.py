@@ -17,7 +17,8 @@ from tilewright.ir.expressions import Apply, Buffer, Cast, Expr, Load, Var
 from tilewright.ir.facts import Facts
 from tilewright.ir.operators import COMPARISONS, Op
 from tilewright.ir.simplify import fit_int32, narrowed, simplify
-from tilewright.targets.cpu import layout, masked
+from tilewright.ir.statements import Region
+from tilewright.targets.cpu import layout, masked, streaming
 from tilewright.targets.cpu.isa import InstructionSet
 from tilewright.targets.llvm import conversions
 from tilewright.targets.llvm.builder import Code, Loop, Val, Variable
@@ -170,7 +171,7 @@ class LaneEvaluator(Evaluator):
         offset = layout.element_offset(buffer, indices)
         if self.lanes is None or not any(map(self.varies, indices)):
             return base.offset(self.first_lane(offset), element), 1
-        if self._is_contiguous(buffer, indices):
+        if self.is_contiguous(buffer, indices):
             address = base.offset(self.first_lane(offset), element)
             self._prefetch_later_row(buffer, indices, address)
             return address, self.lanes.count
@@ -193,7 +194,7 @@ class LaneEvaluator(Evaluator):
             distance = layout.element_offset(buffer, [build.index((step or 0) * rows) for step in steps])
             address.offset(self.first_lane(distance), buffer.dtype).prefetch()
 
-    def _is_contiguous(self, buffer: Buffer, indices: tuple[Expr, ...]) -> bool:
+    def is_contiguous(self, buffer: Buffer, indices: tuple[Expr, ...]) -> bool:
         assert self.lanes is not None
         moving = [
             (self.lane_step(index), stride)
@@ -220,7 +221,8 @@ class LaneEvaluator(Evaluator):
             return self.code.select(in_range, value, self(buffer.safe_value))
         return value
 
-    def store(self, buffer: Buffer, indices: tuple[Expr, ...], value: Val) -> None:
+    def store(self, place: Region, value: Val) -> None:
+        buffer, indices = place.buffer, place.origin
         if buffer.space == "var":
             variable, mask = self.scope.variables[buffer], self.lanes.mask if self.lanes else None
             return variable.set(value if mask is None else self.code.select(mask, value, variable.get()))
@@ -230,7 +232,19 @@ class LaneEvaluator(Evaluator):
         if element is not buffer.dtype:
             value = conversions.convert(value, buffer.dtype, element)
         raw = conversions.to_stored(value, element).splat(lanes)
-        return masked.store(self.scope.isa, address, raw, self.mask(self.in_range(buffer, indices), lanes))
+        mask = self.mask(self.in_range(buffer, indices), lanes)
+        if mask is None and (wanted := self.streams(place)) is not build.FALSE:
+            return streaming.store(self(wanted), address, raw)
+        return masked.store(self.scope.isa, address, raw, mask)
+
+    def streams(self, place: Region) -> Expr:
+        """The condition on which a store of whole vectors is non-temporal."""
+        if not (self.lanes and place.cache and self.is_contiguous(place.buffer, place.origin)):
+            return build.FALSE
+        size, length = place.buffer.dtype.bytes, self.facts.extents[self.lanes.var]
+        is_long = self.facts.interval(length)[1] * size >= streaming.SHORTEST_RUN or length is place.buffer.shape[-1]
+        is_possible = self.lanes.count * size >= streaming.ALIGNMENT and (is_long or not place.cache.is_automatic)
+        return streaming.is_wanted(place, self.scope.isa) if is_possible else build.FALSE
 
 
 def _conjunction(*conditions: Val | None) -> Val | None:

@@ -11,9 +11,9 @@ from tilewright.ir.effects import buffers_read, buffers_written
 from tilewright.ir.expressions import Buffer, Var
 from tilewright.ir.facts import Facts
 from tilewright.ir.statements import MAX_WORKERS, Assert, Block, Function, Launch, Print
-from tilewright.ir.traversal import allocated, bound_variables, used_variables
+from tilewright.ir.traversal import allocated, bound_variables, used_variables, walk
 from tilewright.passes.report import Report
-from tilewright.targets.cpu import abi
+from tilewright.targets.cpu import abi, streaming
 from tilewright.targets.cpu.cost import block_nanoseconds
 from tilewright.targets.cpu.isa import InstructionSet
 from tilewright.targets.cpu.lanes import Scope
@@ -80,11 +80,15 @@ class KernelModule:
             with code.when(is_fresh.ne(0)):
                 code.call(self._routine("setup", launch.setup, names, facts, launch), values, INDEX)
         block = self._routine("block", launch.body, [*names, *launch.vars], facts.counting(launch.counters), launch)
-        with code.count(stop, first) as number:
+        outcome = code.variable(code.const(0, INDEX))
+        with code.counted(stop, first) as (number, blocks):
             status = code.call(block, [*values, *_block_indices(launch, number, scope)], INDEX)
-            with code.when(status.ne(0), likely=False):
-                code.ret(status)
-        return code.finish(0)
+            outcome.set(status)
+            code.exit_when(status.ne(0), blocks.exit)
+        stores = (region for stmt in walk(launch.body) for region in stmt.writes)
+        if any(streaming.is_wanted(region, self._isa) is not build.FALSE for region in stores):
+            code.builder.fence("seq_cst")  # Nothing else orders non-temporal stores before the task's end.
+        return code.finish(outcome.get())
 
     def _routine(self, name: str, body: Block, names: list[abi.Name], facts: Facts, launch: Launch) -> str:
         """A function with a parameter for each name, which is the way to tell LLVM what cannot overlap."""

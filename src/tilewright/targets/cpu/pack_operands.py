@@ -100,6 +100,8 @@ class _Packer:
                 f"{operand.buffer.name}_packed", shape, gemm.dtype, "shared", storage=storage, panel=panel
             )
             self.copies[key] = replace(Region.whole(tile), shape=operand.shape)
+            shaped = f"panels of {panel} columns" if panel else "rows"
+            self.report.note(gemm, "packed", f"{operand.buffer.name} is copied into {storage} {shaped}")
             statements += [Alloc(tile), Copy(operand, self.copies[key], location=gemm.location)]
         return self.copies[key]
 

@@ -41,4 +41,4 @@ def emit_reduce(reduce: Reduce, scope: Scope) -> None:
                 running.set(new)
         scope.values[total] = fold(combine, (running.get() for running in totals)).fold(combine)
         store, evaluator = store_total(reduce, position, total), LaneEvaluator(scope)
-        evaluator.store(store.buffer, store.indices, evaluator(store.value))
+        evaluator.store(store.writes[0], evaluator(store.value))

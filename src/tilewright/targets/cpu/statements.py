@@ -9,10 +9,11 @@ from tilewright.ir import statements as s
 from tilewright.ir.dtypes import INDEX
 from tilewright.ir.expressions import Expr, Var
 from tilewright.passes.report import Report
-from tilewright.targets.cpu import abi
+from tilewright.targets.cpu import abi, remarks
 from tilewright.targets.cpu.atomics import emit_atomic
 from tilewright.targets.cpu.gemm import emit_gemm
 from tilewright.targets.cpu.lanes import LaneEvaluator, Scope
+from tilewright.targets.cpu.prefetch import emit_prefetch
 from tilewright.targets.cpu.reduce import emit_reduce
 from tilewright.targets.cpu.transpose import emit_transpose
 from tilewright.targets.cpu.vectorize import lane_variable, vectors_at_once
@@ -48,7 +49,8 @@ class StatementEmitter:
                     lanes.varying.add(stmt.buffer)
             case s.Store():
                 evaluator = LaneEvaluator(scope)
-                evaluator.store(stmt.buffer, stmt.indices, evaluator(stmt.value))
+                evaluator.store(stmt.writes[0], evaluator(stmt.value))
+                remarks.on_store(stmt, evaluator, self.report)
             case s.Atomic():
                 emit_atomic(stmt, scope)
             case s.Attach():
@@ -83,8 +85,12 @@ class StatementEmitter:
                 emit_gemm(stmt, scope)
             case s.Copy():
                 emit_transpose(stmt, scope)
+                remarks.on_transpose(stmt, self.report)
+            case s.Prefetch():
+                emit_prefetch(stmt.region, scope)
             case s.Reduce():
                 emit_reduce(stmt, scope)
+                self.report.note(stmt, "vectorised", f"{scope.lanes_for(stmt.source.shape[-1])} lanes along each row")
             case _:
                 assert isinstance(stmt, s.Alloc), "tiles are placed when the launch starts"
 
@@ -122,8 +128,7 @@ class StatementEmitter:
             ):
                 self.block(loop.body, inner)
 
-        if var is None and not any(isinstance(stmt, s.Parallel) for stmt in loop.body):
-            self.report.note(loop, "scalar", "not vectorised: its iterations take different paths through a loop")
+        remarks.on_loop(loop, var, scope, self.report)
         outer = tuple(counter for counter in loop.counters if counter[0] is not var)
         self._serial(outer, replace(scope, row=outer[-1][0] if outer else scope.row), innermost)
 

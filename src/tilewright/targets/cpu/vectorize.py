@@ -44,9 +44,14 @@ def _has_math(expr: Expr) -> bool:
 
 
 def _cost(element: Region, var: Var, penalty: int) -> int:
+    return penalty if is_strided(element, var) else 1
+
+
+def is_strided(element: Region, var: Var) -> bool:
+    """Whether consecutive values of a variable address neither one place nor consecutive ones."""
     steps = (Affine.of(index).step(var) for index in element.origin)
     moving = [(step, stride) for step, stride in zip(steps, strides(element.buffer), strict=True) if step != 0]
-    return 1 if moving in ([], [(1, build.ONE)]) else penalty
+    return moving not in ([], [(1, build.ONE)])
 
 
 def _runs_in_step(loop: Parallel, var: Var) -> bool:

@@ -1,0 +1,93 @@
+"""A CPU's look-ahead: prefetches for the copies whose next place the hardware cannot guess.
+
+    for k in range(n, num_stages=2):           for k in range(n, num_stages=2):
+        page = table[k]                 →          if k + 1 < n: next = table[k + 1]; prefetch(x[next, 0 :+ 512])
+        copy(x[page, 0 :+ 512], tile)              page = table[k]; copy(x[page, 0 :+ 512], tile)
+
+Tiles that follow one another are left to the hardware's prefetcher and the micro-kernels' own. Always legal.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+
+from tilewright.ir import build
+from tilewright.ir.expressions import Var, static_shape
+from tilewright.ir.facts import Facts
+from tilewright.ir.statements import Block, Copy, For, Function, If, Launch, Let, Prefetch, Region, Stmt
+from tilewright.ir.traversal import (
+    map_blocks_with_facts,
+    renewed,
+    rewrite_launches,
+    rewrite_statements,
+    substitute,
+    walk,
+)
+from tilewright.passes.lookahead import Planner, excerpt, is_pipelined
+from tilewright.passes.report import Report
+from tilewright.targets.cpu import layout
+from tilewright.targets.cpu.lanes import Scope
+
+# Below this, out-of-order execution looks as far ahead. Above it, the hardware has time to see the stream.
+_WORTHWHILE_BYTES = range(512, 8193)
+
+
+def indirect_copies(loop: Stmt) -> list[Copy]:
+    """The copies from a tensor whose place a loop reads from memory."""
+    loaded = {stmt.var for stmt in walk([loop]) if isinstance(stmt, Let)}
+    copies = (stmt for stmt in walk([loop]) if isinstance(stmt, Copy) and stmt.source.buffer.space == "global")
+    return [copy for copy in copies if any(start.variables & loaded for start in copy.source.origin)]
+
+
+def prefetch_ahead(function: Function, report: Report) -> Function:
+    def prefetch_in(launch: Launch) -> Launch:
+        if not any(map(is_pipelined, walk(launch.body))):
+            return launch
+        planner = Planner(function, launch, report)
+
+        def visit(block: Block, facts: Facts) -> Iterator[Stmt]:
+            for stmt in block:
+                if isinstance(stmt, For) and is_pipelined(stmt) and (producers := planner.producers(stmt, facts)):
+                    yield _prefetching(stmt, [copy for copy in indirect_copies(stmt) if copy in producers], report)
+                else:
+                    yield map_blocks_with_facts(stmt, facts, visit)
+
+        return replace(launch, body=Block(visit(launch.body, Facts().counting(launch.counters))))
+
+    return rewrite_launches(function, prefetch_in)
+
+
+def _prefetching(loop: For, copies: list[Copy], report: Report) -> For:
+    copies = [copy for copy in copies if _is_worthwhile(copy.source)]
+    if not copies:
+        report.note(loop, "pipelined", "its copies can run ahead; the hardware and the micro-kernels prefetch them")
+        return loop
+    distance = Planner.stages(loop) - 1
+    names = ", ".join(dict.fromkeys(copy.source.buffer.name for copy in copies))
+    report.note(loop, "pipelined", f"the tiles of {names} are prefetched {distance} ahead")
+
+    def hint(stmt: Stmt) -> list[Stmt]:
+        return [Prefetch(stmt.source, location=stmt.location) if isinstance(stmt, Copy) else stmt]
+
+    ahead = build.add(loop.var, distance)
+    hints = renewed(substitute(rewrite_statements(excerpt(loop.body, {*copies}), hint), {loop.var: ahead}))
+    return replace(loop, body=Block([If(build.less(ahead, loop.extent), hints), *loop.body]))
+
+
+def _is_worthwhile(region: Region) -> bool:
+    shape, axis = static_shape(region.shape), layout.contiguous_axis(region)
+    return shape is not None and axis is not None and math.prod(shape) * region.buffer.dtype.bytes in _WORTHWHILE_BYTES
+
+
+def emit_prefetch(region: Region, scope: Scope) -> None:
+    scope, position, along = scope.nested(), [Var("x") for _ in region.shape], layout.contiguous_axis(region)
+    with ExitStack() as loops:
+        for axis in sorted(range(len(position)), key=lambda axis: axis == along):
+            step = layout.CACHE_LINE // region.buffer.dtype.bytes if axis == along else 1
+            # A run that starts inside a line reaches into one more.
+            stop = scope(region.shape[axis]) + (step - 1)
+            scope.values[position[axis]] = loops.enter_context(scope.code.count(stop, step=step))
+        scope.address(region.buffer, region.indices(position)).prefetch()

@@ -1,0 +1,91 @@
+"""What `explain()` says about the CPU's code."""
+
+from __future__ import annotations
+
+from functools import reduce
+
+from tilewright.ir import build
+from tilewright.ir import statements as s
+from tilewright.ir.effects import regions_read, regions_touched
+from tilewright.ir.expressions import Var
+from tilewright.ir.traversal import allocated, walk
+from tilewright.passes.report import Report
+from tilewright.passes.workload import figure
+from tilewright.schedule import Schedule
+from tilewright.targets.cpu.lanes import LaneEvaluator, Scope
+from tilewright.targets.cpu.layout import PackedTile, tile_bytes
+from tilewright.targets.cpu.vectorize import is_strided
+
+
+def on_hints(function: s.Function, schedule: Schedule, report: Report) -> s.Function:
+    """Report what was asked for and means nothing to a CPU."""
+    for stmt in walk(function.body):
+        if isinstance(stmt, s.Launch) and schedule.instruction_order != "auto":
+            report.note(stmt, "ignored", "`instruction_order`: a CPU orders its instructions as it runs them")
+        if isinstance(stmt, s.Gemm) and schedule.tf32:
+            report.note(stmt, "ignored", "`tf32`: a CPU multiplies in full precision")
+        for regions, honoured in ((regions_read(stmt), ("ca",)), (stmt.writes, ("ca", "cs"))):
+            for box in regions:
+                if box.cache and not box.cache.is_automatic and box.cache.operator not in honoured:
+                    text = (
+                        f"{box.cache.operator} on {box.buffer.name} cannot be honoured: a CPU caches it at all levels"
+                    )
+                    report.note(stmt, "ignored", text)
+    return function
+
+
+def on_memory(function: s.Function, report: Report) -> s.Function:
+    for launch in walk(function.body):
+        if isinstance(launch, s.Launch):
+            for name, block in (("tile_bytes_per_block", launch.body), ("kept_bytes_per_thread", launch.setup)):
+                sizes = [tile_bytes(tile) for tile in allocated(block) if tile.is_tile]
+                if sizes or block is launch.body:
+                    report.measure(launch, **{name: figure(reduce(build.add, sizes, build.index(0)))})
+    return function
+
+
+def on_loop(loop: s.Parallel, var: Var | None, scope: Scope, report: Report) -> None:
+    if var is None:
+        if not any(isinstance(stmt, s.Parallel) for stmt in loop.body):
+            report.warn(
+                loop,
+                "scalar",
+                "not vectorised: its iterations take different paths through a loop",
+                "Give the inner loops the same bounds in every iteration, with no `while`, `break` or `continue`.",
+            )
+        return
+    along = "" if var.name[:1] == "x" and var.name[1:].isdigit() else f" along {var.name}"
+    report.note(loop, "vectorised", f"{scope.lanes_for(dict(loop.counters)[var])} lanes{along}")
+    for stmt in walk(loop.body):
+        for element in regions_touched(stmt):
+            if is_strided(element, var) and not isinstance(element.buffer, PackedTile):
+                report.warn(
+                    stmt if stmt.location else loop,
+                    "strided",
+                    f"{element.buffer.name} is accessed an element at a time: the lanes are not neighbours in it",
+                    "Run a T.Parallel index along its contiguous axis, or T.copy it to a tile first. If a tensor's "
+                    "stride is always 1, declare it so.",
+                )
+
+
+def on_transpose(copy: s.Copy, report: Report) -> None:
+    if not isinstance(copy.target.buffer, PackedTile):
+        report.warn(
+            copy,
+            "transpose",
+            f"{copy.source.buffer.name} is transposed in registers on its way to {copy.target.buffer.name}",
+            "Unless that is the aim, give both one layout, or let T.gemm take the operand transposed.",
+        )
+
+
+def on_store(store: s.Store, evaluator: LaneEvaluator, report: Report) -> None:
+    if not store.cache or store.cache.operator != "cs":
+        return
+    streams, name = evaluator.streams(store.writes[0]), store.buffer.name
+    if streams is not build.FALSE:
+        when = "" if streams is build.TRUE else f", if it has over {evaluator.scope.isa.last_cache_bytes >> 20} MB"
+        report.note(store, "streamed", f"whole, aligned vectors go to {name} by non-temporal stores{when}")
+    elif store.cache.is_automatic:
+        report.note(store, "not streamed", f"{name} fits the cache, or is written in short runs")
+    else:
+        report.note(store, "ignored", f"cs on {name} cannot be honoured: only a vector of 16 bytes or more can stream")
