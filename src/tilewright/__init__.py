@@ -15,7 +15,7 @@ from tilewright.sizes import next_power_of_2
 from tilewright.tuning.supply import TensorSupplyType
 
 if TYPE_CHECKING:
-    from tilewright import autotuner, compat, testing
+    from tilewright import autotuner, compat, sim, testing
     from tilewright.autotuner import autotune
 
 __version__ = "0.1.0"
@@ -39,13 +39,14 @@ __all__ = [
     "next_power_of_2",
     "profiler",
     "set_log_level",
+    "sim",
     "testing",
 ]
 
 
 def __getattr__(name: str) -> Any:
     """Most programs need none of these, so they load on first use."""
-    if name in ("autotuner", "compat", "testing"):
+    if name in ("autotuner", "compat", "sim", "testing"):
         return import_module(f"tilewright.{name}")
     if name == "autotune":
         return import_module("tilewright.autotuner").autotune

@@ -1,0 +1,6 @@
+"""Runs GPU code on the processor, and checks it strictly."""
+
+from tilewright.sim.ptx.run import run_ptx
+from tilewright.sim.statistics import Statistics
+
+__all__ = ["Statistics", "run_ptx"]

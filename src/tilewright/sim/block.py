@@ -1,0 +1,156 @@
+"""Runs the threads of one block.
+
+The threads that are at the same instruction form a *strand*, and execute it in one NumPy operation. The strand that is
+furthest behind runs first and merges with any that it catches up with, which reconverges branches. That is a matter of
+speed alone: an instruction that needs a whole warp waits for it. A strand that loops while nothing changes is put to
+sleep, so that whoever it waits for can run.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from tilewright.errors import KernelError
+from tilewright.sim.barriers import Barrier
+from tilewright.sim.lanes import Lanes, first_thread
+from tilewright.sim.ordering import Ordering
+from tilewright.sim.program import Array, Fault, Instruction
+from tilewright.sim.registers import Registers
+from tilewright.sim.shared import SharedMemory
+
+if TYPE_CHECKING:
+    from tilewright.sim.launch import Launch
+
+_TIME_SLICE = 2048  # backward branches
+
+
+class Block:
+    def __init__(self, launch: Launch, index: tuple[int, int, int], registers: Registers, shared: range) -> None:
+        self.launch = launch
+        self.index = index
+        self.team = launch.team
+        self.registers = registers
+        self.ordering = Ordering(self.team)
+        self.shared = SharedMemory(shared.start, len(shared), self.ordering, launch.progress)
+        self.barriers: defaultdict[Hashable, Barrier] = defaultdict(Barrier)
+        self.live = self.team.everyone
+        self.pc = 0
+        self.steps = 0
+        self.stuck = False  # whether the last turn left everything as it was
+        self._ready = {0: self.live}  # strands, by their next instruction
+        self._asleep: dict[int, int] = {}
+        self._parked: dict[int, int] = {}  # those that wait for the rest of a warp
+        self._polled: int | None = None
+        self._loops: dict[int, tuple[int, int]] = {}  # by a loop's start: the progress last time round, and its poll
+        self._backward_branches = 0
+        self._last_turn: tuple[object, list[Array]] = (None, [])
+
+    @property
+    def instruction(self) -> Instruction:
+        return self.launch.instructions[self.pc]
+
+    def take_turn(self) -> bool:
+        """Run until every thread has ended, which returns True, or waits."""
+        self._ready, self._asleep = self._ready or self._asleep, {}
+        try:
+            while self._ready:
+                pc = min(self._ready)
+                self._run_strand(pc, self.team.lanes(self._ready.pop(pc)))
+            if not self.live:
+                self.finish()
+                return True
+        except Fault as fault:
+            raise self.error(fault) from None
+        if not self._asleep:
+            raise self.deadlock()
+        self._note_whether_stuck()
+        return False
+
+    def finish(self) -> None:
+        """An instruction set may check here that no work was left undone."""
+
+    def resume(self, pc: int, bits: int) -> None:
+        if bits:
+            self._ready[pc] = self._ready.get(pc, 0) | bits
+
+    def branch(self, target: int, bits: int) -> None:
+        if bits and target <= self.pc and self._should_sleep(target):
+            self._asleep[target] = self._asleep.get(target, 0) | bits
+        else:
+            self.resume(target, bits)
+
+    def poll(self) -> None:
+        """The running instruction reads something that another thread may be about to change."""
+        self._polled = self.pc
+
+    def exit(self, bits: int) -> None:
+        self.live &= ~bits
+        for pc in list(self._parked):
+            self.resume(pc, self._parked.pop(pc))
+        for barrier in self.barriers.values():
+            barrier.settle(self)
+
+    def rejoin(self, lanes: Lanes) -> Lanes:
+        """These lanes, and those that are parked at the running instruction."""
+        return self.team.lanes(lanes.bits | self._parked.pop(self.pc)) if self.pc in self._parked else lanes
+
+    def park(self, bits: int) -> None:
+        """Hold threads at the running instruction until more reach it, or any thread ends."""
+        if bits:
+            self._parked[self.pc] = bits
+
+    def error(self, fault: Fault) -> KernelError:
+        who = f"block {self.index}" + ("" if fault.thread is None else f", thread {fault.thread}")
+        return KernelError(f"{fault.problem}\n  {self.launch.language} {self.instruction}\n  in {who}", fault.remedy)
+
+    def deadlock(self) -> KernelError:
+        waits = [(self._loops.get(pc, (0, pc))[1], bits, "spin") for pc, bits in self._asleep.items()]
+        waits += [(pc, bits, "wait for the rest of their warp") for pc, bits in self._parked.items()]
+        waits += [(each.pc, each.bits, "wait") for barrier in self.barriers.values() for each in barrier.waiting]
+        lines = [
+            f"  {bits.bit_count()} threads, from thread {first_thread(bits)}, {verb} at "
+            f"{self.launch.language} {self.launch.instructions[pc]}"
+            for pc, bits, verb in waits
+        ]
+        return KernelError("\n".join([f"deadlock: no thread of block {self.index} can go on", *lines]))
+
+    def _run_strand(self, pc: int, lanes: Lanes) -> None:
+        instructions, executed, ready = self.launch.instructions, self.launch.executed, self._ready
+        start = pc
+        while True:
+            self.pc = pc
+            instruction = instructions[pc]
+            executed[pc] += lanes.warp_count
+            active = instruction.guard(self, lanes) if instruction.guard else lanes
+            pc += 1
+            if active.bits and instruction.run(self, active):
+                self.resume(pc, lanes.bits & ~active.bits)
+                break
+            if pc in ready:
+                ready[pc] |= lanes.bits
+                break
+        self.steps += pc - start
+        if self.steps > self.launch.step_limit:
+            problem = f"step limit: the block has run {self.launch.step_limit} instructions and may never end"
+            raise Fault(problem, first_thread(lanes.bits))
+
+    def _should_sleep(self, loop: int) -> bool:
+        self._backward_branches += 1
+        if self._polled is not None:
+            before, now = self._loops.get(loop), (self.launch.progress.changes, self._polled)
+            self._loops[loop], self._polled = now, None
+            if before == now:
+                return True
+        return self._backward_branches % _TIME_SLICE == 0
+
+    def _note_whether_stuck(self) -> None:
+        positions, values = (self.launch.progress.changes, dict(self._asleep)), list(self.registers.values)
+        old_positions, old_values = self._last_turn
+        self._last_turn = positions, values
+        self.stuck = positions == old_positions and all(
+            new is old or np.array_equal(new, old) for new, old in zip(values, old_values, strict=True)
+        )

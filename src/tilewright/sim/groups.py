@@ -1,0 +1,38 @@
+"""Asynchronous operations that each thread gathers into groups, to wait later for all but the newest few."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tilewright.sim.lanes import Lanes
+from tilewright.sim.program import Array
+
+
+@dataclass
+class _Operation:
+    awaited: int  # the threads that issued it and have not waited for it
+    groups: Array  # for each thread, the number of the group that it belongs to
+    complete: Callable[[int], None]
+
+
+class CommitGroups:
+    def __init__(self) -> None:
+        self._operations: list[_Operation] = []
+        self._committed: Array | int = 0  # by each thread
+
+    def issue(self, lanes: Lanes, complete: Callable[[int], None]) -> None:
+        """`complete` is called with some of these threads, whenever they have waited for the operation."""
+        self._operations.append(_Operation(lanes.bits, self._committed + 0 * lanes.team.lane_of, complete))
+
+    def commit(self, lanes: Lanes) -> None:
+        self._committed = self._committed + lanes.mask
+
+    def wait(self, lanes: Lanes, newest: int) -> None:
+        """Complete all but the `newest` groups. With -1, that includes what is not yet in a group."""
+        limit = self._committed - newest
+        for operation in self._operations:
+            if done := operation.awaited & lanes.bits & lanes.team.bits(operation.groups < limit):
+                operation.awaited ^= done
+                operation.complete(done)
+        self._operations = [operation for operation in self._operations if operation.awaited]

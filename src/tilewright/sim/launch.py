@@ -1,0 +1,65 @@
+"""One run of a kernel: what its blocks share, and the order in which they take turns."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from tilewright.sim.block import Block
+from tilewright.sim.lanes import team_of
+from tilewright.sim.memory import Allocation, GlobalMemory, Progress
+from tilewright.sim.program import Instruction
+from tilewright.sim.statistics import Statistics
+
+Dimensions = tuple[int, int, int]
+
+STEP_LIMIT = 10_000_000  # instructions in one block
+_RESIDENT_BLOCKS = 1024
+
+
+class Launch:
+    def __init__(
+        self,
+        language: str,
+        instructions: Sequence[Instruction],
+        threads: int,
+        warp_size: int,
+        allocations: Sequence[Allocation],
+        step_limit: int = STEP_LIMIT,
+    ) -> None:
+        self.language = language
+        self.instructions = instructions
+        self.team = team_of(threads, warp_size)
+        self.step_limit = step_limit
+        self.progress = Progress()
+        self.memory = GlobalMemory(allocations, self.progress)
+        self.statistics = Statistics()
+        self.executed = [0] * len(instructions)
+
+    def run(self, grid: Dimensions, new_block: Callable[[Dimensions], Block]) -> Statistics:
+        """Blocks run one after another. Another starts early only when those that have started are all waiting."""
+        indices = ((x, y, z) for z in range(grid[2]) for y in range(grid[1]) for x in range(grid[0]))
+        resident: list[Block] = []
+        with np.errstate(all="ignore"):
+            while True:
+                changes = self.progress.changes
+                resident = [block for block in resident if not block.take_turn()]
+                if resident and self.progress.changes != changes:
+                    continue
+                # Doubling their number keeps a barrier across the whole grid from taking quadratic time.
+                room = min(max(len(resident), 1), _RESIDENT_BLOCKS - len(resident))
+                started = [new_block(index) for index in itertools.islice(indices, room)]
+                if not started and not resident:
+                    return self._summarise()
+                if not started and all(block.stuck for block in resident):
+                    raise resident[0].deadlock()
+                resident += started
+
+    def _summarise(self) -> Statistics:
+        for instruction, count in zip(self.instructions, self.executed, strict=True):
+            if count:
+                self.statistics.executed_by_opcode[instruction.opcode] += count
+                self.statistics.executed_by_line[instruction.line] += count
+        return self.statistics

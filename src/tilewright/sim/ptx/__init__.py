@@ -1,0 +1,1 @@
+"""PTX, as NVIDIA's PTX ISA manual defines it."""

@@ -1,0 +1,114 @@
+"""Decodes a kernel once, into a flat list of closures. Calls are inlined, each with its own registers and frame."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import lru_cache
+
+import numpy as np
+
+from tilewright.errors import ArgumentError, KernelError
+from tilewright.sim.arguments import Parameter
+from tilewright.sim.lanes import Team
+from tilewright.sim.program import Fault, Instruction
+from tilewright.sim.ptx.decoder import Decoder
+from tilewright.sim.ptx.instructions.control import nothing
+from tilewright.sim.ptx.names import Names, Target
+from tilewright.sim.ptx.storage import Storage
+from tilewright.sim.ptx.syntax import Function, Label, Module, Scope, Statement, Variable
+from tilewright.sim.registers import Registers
+
+_LONGEST = 1_000_000  # instructions, after inlining
+
+
+class Kernel:
+    def __init__(self, module: Module, function: Function) -> None:
+        self.function = function
+        self.storage = Storage(module)
+        self.instructions: list[Instruction] = []
+        self.has_fence = False
+        self.returns: list[tuple[Function, Target]] = []  # the calls that are being inlined
+        self._templates: dict[Team, Registers] = {}
+        self._module_names = Names()
+        for variable in module.variables.values():
+            self._module_names.declare(variable)
+        names = Names(self._module_names)
+        for variable in function.parameters:
+            names.declare(variable)
+        if any(variable.space != "param" for variable in function.parameters):
+            raise KernelError(f"the parameters of {function.name} must be in .param memory")
+        try:
+            self.parameters = [Parameter(p.name, self.storage.offset(p), p.size) for p in function.parameters]
+        except Fault as fault:
+            raise KernelError(fault.problem) from None
+        self._add_scope(function.body or Scope(), names)
+        self._add_statement(
+            Statement(self.instructions[-1].line if self.instructions else 1, "}", None, "ret", ()), names
+        )
+
+    @property
+    def in_call(self) -> bool:
+        return bool(self.returns)
+
+    def new_registers(self, team: Team) -> Registers:
+        """Constants have their values, and all else is poison."""
+        storage = self.storage
+        if team not in self._templates:
+            zeros = {dtype: np.zeros(team.width, dtype) for dtype in set(storage.dtypes)}
+            values, flags = [zeros[dtype] for dtype in storage.dtypes], [team.everyone] * len(storage.dtypes)
+            for slot, bits in storage.constants.items():
+                values[slot], flags[slot] = np.full(team.width, bits, storage.dtypes[slot]), 0
+            self._templates[team] = Registers(team, storage.names, values, flags)
+        template = self._templates[team]
+        return Registers(team, storage.names, list(template.values), list(template.flags))
+
+    def inline(self, function: Function, arguments: list[Variable], end: Target) -> None:
+        """Append a function's body. Its results and parameters are other names for the caller's variables."""
+        if any(function is caller for caller, _ in self.returns):
+            raise Fault(f"{function.name} is recursive, which is not simulated")
+        names = Names(self._module_names)
+        for formal, actual in zip([*function.results, *function.parameters], arguments, strict=True):
+            names.symbols[formal.name] = actual
+        self.returns.append((function, end))
+        self._add_scope(function.body or Scope(), names)
+        self.returns.pop()
+        end.pc = len(self.instructions)
+
+    def _add_scope(self, scope: Scope, outer: Names) -> None:
+        names = Names(outer)
+        names.symbols |= {item.name: Target(table=item.targets) for item in scope.items if isinstance(item, Label)}
+        for item in scope.items:
+            if isinstance(item, Statement):
+                self._add_statement(item, names)
+            elif isinstance(item, Scope):
+                self._add_scope(item, names)
+            elif isinstance(item, Variable):
+                space = "local" if item.space == "param" else item.space  # a call's arguments live on the stack
+                names.declare(replace(item, space=space) if space in ("reg", "local") else item)
+            elif isinstance(target := names.symbols[item.name], Target):
+                target.pc = len(self.instructions)
+
+    def _add_statement(self, statement: Statement, names: Names) -> None:
+        pc = len(self.instructions)
+        unfinished = Instruction(statement.line, statement.text, statement.opcode, nothing)
+        self.instructions.append(unfinished)  # a call appends its function's body after itself
+        decoder = Decoder(self, names, statement)
+        try:
+            if pc > _LONGEST:
+                raise Fault("the kernel is too long to simulate")
+            step = decoder.decode()
+            guard = None if decoder.name == "call" else decoder.guard()
+        except Fault as fault:
+            raise KernelError(f"{fault.problem}\n  PTX {unfinished}") from None
+        self.instructions[pc] = Instruction(statement.line, statement.text, statement.opcode, step, guard)
+
+
+@lru_cache(maxsize=64)
+def kernel_of(module: Module, entry: str | None) -> Kernel:
+    kernels = {name: each for name, each in module.functions.items() if each.is_kernel and each.body is not None}
+    if not kernels:
+        raise ArgumentError("the PTX has no kernel (.entry)")
+    if entry not in kernels and (entry is not None or len(kernels) > 1):
+        problem = "the PTX has several kernels" if entry is None else f"the PTX has no kernel named {entry!r}"
+        raise ArgumentError(problem, f"Give one of these as `entry`: {', '.join(kernels)}.")
+    return Kernel(module, kernels[entry or next(iter(kernels))])

@@ -1,0 +1,116 @@
+"""What a launch and a block of PTX hold, beyond what every GPU's do."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from tilewright.sim.block import Block
+from tilewright.sim.groups import CommitGroups
+from tilewright.sim.launch import Dimensions, Launch
+from tilewright.sim.memory import Access, Allocation, ConstantMemory, Memory, PrivateMemory
+from tilewright.sim.program import Array
+from tilewright.sim.ptx.storage import SHARED_START, WINDOW_BITS, WINDOWS, round_up
+from tilewright.sim.registers import Poison
+from tilewright.sim.statistics import bank_conflicts, sectors
+
+if TYPE_CHECKING:
+    from tilewright.sim.ptx.kernel import Kernel
+
+WARP_SIZE = 32
+_BANKS = 32
+_SECTOR = 32
+_SPACES = list(WINDOWS)
+
+
+class PtxLaunch(Launch):
+    def __init__(
+        self,
+        kernel: Kernel,
+        grid: Dimensions,
+        block: Dimensions,
+        parameters: bytes,
+        allocations: Sequence[Allocation],
+        shared_bytes: int,
+        step_limit: int,
+    ) -> None:
+        self.kernel, self.grid, self.block, self.shared_bytes = kernel, grid, block, shared_bytes
+        storage = kernel.storage
+        end = storage.dynamic_shared_start + shared_bytes if shared_bytes else storage.sizes["shared"]
+        self.shared = range(SHARED_START, end)
+        size = len(storage.images["global"])
+        self._variables = np.empty(size + 1024, np.uint8)
+        self.variables = round_up(self._variables.ctypes.data, 1024)  # the address of the module's .global variables
+        images = {"global": self._variables[self.variables - self._variables.ctypes.data :][:size]}
+        images["global"][:] = np.frombuffer(storage.images["global"], np.uint8)
+        images["const"] = np.frombuffer(storage.images["const"], np.uint8).copy()
+        for space, place in storage.pointers:
+            images[space][place : place + 8].view(np.uint64)[0] += self.variables
+        self.constants = ConstantMemory(images["const"].tobytes(), "constant memory")
+        self.parameters = ConstantMemory(parameters, "the kernel's parameters")
+        allocations = [*allocations, Allocation(self.variables, size, True, "the module's variables")]
+        super().__init__("PTX", kernel.instructions, block[0] * block[1] * block[2], WARP_SIZE, allocations, step_limit)
+
+
+class PtxBlock(Block):
+    launch: PtxLaunch
+
+    def __init__(self, launch: PtxLaunch, index: Dimensions) -> None:
+        storage = launch.kernel.storage
+        super().__init__(launch, index, launch.kernel.new_registers(launch.team), launch.shared)
+        for slot, value in storage.inputs.items():
+            self.registers.values[slot] = np.full(self.team.width, value(self)).astype(storage.dtypes[slot])
+            self.registers.flags[slot] = 0
+        self.copies = CommitGroups()
+        self.ballots = np.zeros(self.team.width, bool)  # what each thread brought to the barrier that it waits at
+
+    @cached_property
+    def local(self) -> PrivateMemory:
+        return PrivateMemory(self.launch.kernel.storage.sizes["local"], self.team.width)
+
+    def memory(self, space: str) -> Memory:
+        if space in ("shared", "local"):
+            return self.shared if space == "shared" else self.local
+        launch = self.launch
+        return launch.memory if space == "global" else launch.constants if space == "const" else launch.parameters
+
+    def resolve(self, space: str | None, access: Access) -> Iterator[tuple[str, slice | Array, Access]]:
+        """Split an access, which may be generic, by state space. Each part comes with the rows that it has."""
+        access.check_alignment(access.size)
+        if space:
+            yield space, slice(None), access
+            return
+        windows = access.addresses >> WINDOW_BITS
+        windows[(windows < 0) | (windows >= len(_SPACES))] = 0
+        for window in np.unique(windows):
+            part = access.subset(rows := windows == window)
+            yield _SPACES[window], rows, part._replace(addresses=part.addresses - (window << WINDOW_BITS))
+
+    def load(self, space: str | None, access: Access) -> tuple[Array, Poison | None]:
+        data = np.empty((len(access.threads), access.size), np.uint8)
+        poison = None
+        for part_space, rows, part in self.resolve(space, access):
+            data[rows], found = self.memory(part_space).load(part)
+            if found:
+                poison = Poison(poison.bits if poison else np.zeros_like(data), found.origin)
+                poison.bits[rows] = found.bits
+            self.count(part_space, part)
+        return data, poison
+
+    def store(self, space: str | None, access: Access, data: Array, poison: Poison | None) -> None:
+        for part_space, rows, part in self.resolve(space, access):
+            self.memory(part_space).store(part, data[rows], poison and Poison(poison.bits[rows], poison.origin))
+            self.count(part_space, part)
+
+    def count(self, space: str, access: Access) -> None:
+        statistics, line = self.launch.statistics, access.instruction.line
+        if space == "global":
+            offsets = access.addresses - self.launch.memory.origin(int(access.addresses[0]))
+            statistics.global_sectors_by_line[line] += sectors(access.threads // WARP_SIZE, offsets, _SECTOR)
+        elif space == "shared":  # a warp is served 128 bytes at a time
+            phases = access.threads // min(WARP_SIZE, 4 * _BANKS // access.size)
+            if conflicts := bank_conflicts(phases, access.addresses, access.size, _BANKS):
+                statistics.bank_conflicts_by_line[line] += conflicts
