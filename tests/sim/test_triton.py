@@ -4,6 +4,6 @@ import pytest
 from sim.triton_checks import FIXTURES, check
 
 
-@pytest.mark.parametrize("name", sorted(path.stem for path in FIXTURES.glob("*_sm8*.ptx")))
+@pytest.mark.parametrize("name", sorted(path.stem for path in FIXTURES.glob("*.ptx")))
 def test_it_computes_the_right_result(name):
     assert check((FIXTURES / f"{name}.ptx").read_text()).executed > 0

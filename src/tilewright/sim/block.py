@@ -61,7 +61,7 @@ class Block:
                 pc = min(self._ready)
                 self._run_strand(pc, self.team.lanes(self._ready.pop(pc)))
             if not self.live:
-                self.finish()
+                self.shared.check_idle()
                 return True
         except Fault as fault:
             raise self.error(fault) from None
@@ -69,9 +69,6 @@ class Block:
             raise self.deadlock()
         self._note_whether_stuck()
         return False
-
-    def finish(self) -> None:
-        """An instruction set may check here that no work was left undone."""
 
     def resume(self, pc: int, bits: int) -> None:
         if bits:

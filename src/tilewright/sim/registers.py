@@ -120,8 +120,12 @@ class Registers:
         self._deliveries[slot] = [*others, (delivery, bits)]
         self.flags[slot] |= bits << self.team.width
 
+    def expected(self, slot: int) -> int:
+        """The threads that have neither used nor overwritten a register since `expect`."""
+        return self.flags[slot] >> self.team.width
+
     def _awaited(self, slot: int, lanes: Lanes) -> list[tuple[Delivery, int]]:
-        flagged = self.flags[slot] >> self.team.width & lanes.bits
+        flagged = self.expected(slot) & lanes.bits
         deliveries = self._deliveries.get(slot, ())
         return [(delivery, late) for delivery, bits in deliveries if (late := bits & flagged & delivery.awaited)]
 

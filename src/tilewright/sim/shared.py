@@ -78,6 +78,13 @@ class SharedMemory:
         self._readers[read.cells] -= 1
         self.races.record_read(agent, read.cells, read.instruction)
 
+    def check_idle(self) -> None:
+        """A block's memory goes to another when it ends."""
+        for read in self._reads_in_flight:
+            raise Fault(
+                f"missing wait: the block ends during the asynchronous read of shared memory at {read.instruction}"
+            )
+
     def _check_reads_in_flight(self, access: Access, cells: Array, changes: Array) -> None:
         if self._reads_in_flight and (busy := (self._readers.take(cells) != 0) & changes).any():
             row, column = np.argwhere(busy)[0]

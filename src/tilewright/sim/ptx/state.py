@@ -12,7 +12,8 @@ from tilewright.sim.block import Block
 from tilewright.sim.groups import CommitGroups
 from tilewright.sim.launch import Dimensions, Launch
 from tilewright.sim.memory import Access, Allocation, ConstantMemory, Memory, PrivateMemory
-from tilewright.sim.program import Array
+from tilewright.sim.program import Array, Fault
+from tilewright.sim.ptx.asynchrony import AsyncProxy, MBarrier, RegisterFence
 from tilewright.sim.ptx.storage import SHARED_START, WINDOW_BITS, WINDOWS, round_up
 from tilewright.sim.registers import Poison
 from tilewright.sim.statistics import bank_conflicts, sectors
@@ -65,6 +66,11 @@ class PtxBlock(Block):
             self.registers.values[slot] = np.full(self.team.width, value(self)).astype(storage.dtypes[slot])
             self.registers.flags[slot] = 0
         self.copies = CommitGroups()
+        self.bulk_stores = CommitGroups()
+        self.products = CommitGroups()
+        self.mbarriers: dict[int, MBarrier] = {}
+        self.proxy = AsyncProxy(self)
+        self.register_fence = RegisterFence()
         self.ballots = np.zeros(self.team.width, bool)  # what each thread brought to the barrier that it waits at
 
     @cached_property
@@ -88,6 +94,12 @@ class PtxBlock(Block):
         for window in np.unique(windows):
             part = access.subset(rows := windows == window)
             yield _SPACES[window], rows, part._replace(addresses=part.addresses - (window << WINDOW_BITS))
+
+    def in_shared(self, space: str | None, access: Access) -> Access:
+        (space, _, access), *others = self.resolve(space, access)
+        if space != "shared" or others:
+            raise Fault("the address is not in shared memory", access.threads[0])
+        return access
 
     def load(self, space: str | None, access: Access) -> tuple[Array, Poison | None]:
         data = np.empty((len(access.threads), access.size), np.uint8)

@@ -107,3 +107,13 @@ def fence(d: Decoder) -> Step:
     if not d.flag("mbarrier_init"):
         d.kernel.has_fence = True
     return nothing
+
+
+@instruction("fence.proxy", "membar.proxy")
+def proxy_fence(d: Decoder) -> Step:
+    kind = d.choice("async", "alias", "tensormap::generic", "async::generic")
+    if kind != "async":
+        d.modifiers.clear()
+        return nothing
+    d.needs(90)
+    return nothing if d.space() == "global" else lambda block, lanes: block.proxy.fence(lanes)

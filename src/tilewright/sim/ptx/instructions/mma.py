@@ -6,7 +6,7 @@ import numpy as np
 
 from tilewright.sim.lanes import Lanes
 from tilewright.sim.memory import Access
-from tilewright.sim.program import Array, Fault, Step
+from tilewright.sim.program import Array, Step
 from tilewright.sim.ptx.decoder import Address, Decoder, instruction
 from tilewright.sim.ptx.instructions.fragments import Fragment, multiply_add
 from tilewright.sim.ptx.instructions.warps import aligned
@@ -61,10 +61,7 @@ def _row_access(block: PtxBlock, lanes: Lanes, address: Address, count: int) -> 
     """Each of the first 8·count lanes of a warp gives the address of one row."""
     givers = block.team.lanes(lanes.bits & block.team.bits(block.team.lane_of < 8 * count))
     access = Access(block.instruction, givers.threads, address.of(block, givers), _ROW_BYTES)
-    (space, _, access), *others = block.resolve(address.space, access)
-    if space != "shared" or others:
-        raise Fault("the address is not in shared memory", access.threads[0])
-    return access
+    return block.in_shared(address.space, access)
 
 
 def _to_registers(rows: Array, count: int, transposed: bool) -> Array:

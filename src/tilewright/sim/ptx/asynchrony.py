@@ -1,0 +1,114 @@
+"""The state of sm_90's asynchronous hardware: mbarriers, and the async proxy through which it reads shared memory."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+from tilewright.sim.block import Block
+from tilewright.sim.lanes import Lanes, first_thread
+from tilewright.sim.program import Array, Fault
+from tilewright.sim.registers import Registers
+from tilewright.sim.shared import ReadInFlight
+
+MOST_ARRIVALS = 2**20 - 1
+
+
+class MBarrier:
+    """A phase ends when its arrivals and its expected bytes have all come. Its copies land when a thread sees that."""
+
+    def __init__(self, block: Block, address: int, expected: int) -> None:
+        self.expected = self.pending = expected
+        self.phase = 0
+        self._block = block
+        self._engine = block.ordering.engine(address)
+        self._bytes = 0
+        self._released = self._published = block.ordering.blank()
+        self._copies: list[Array] = []  # the cells that this phase's copies write
+        self._finished: list[Array] = []
+
+    def expect(self, size: int) -> None:
+        self._bytes += size
+        if abs(self._bytes) > MOST_ARRIVALS:
+            raise Fault(f"an mbarrier cannot count more than {MOST_ARRIVALS} bytes")
+        self._advance()
+
+    def deliver(self, cells: Array) -> None:
+        self._copies.append(cells)
+        self.expect(-cells.size)
+
+    def arrive(self, count: int, clock: Array | None) -> None:
+        if not 1 <= count <= self.pending:
+            raise Fault(f"{count} arrivals at an mbarrier whose phase has {self.pending} left of {self.expected}")
+        if clock is not None:
+            self._released = self._released.clip(clock)
+        self.pending -= count
+        self._advance()
+
+    def acquire(self, threads: Array) -> None:
+        """These threads have seen the last phase end."""
+        for cells in self._finished:
+            self._block.shared.races.land(self._engine, cells)
+        self._finished.clear()
+        self._block.ordering.acquire(threads, self._published)
+        self._block.ordering.observe(threads, self._engine)
+
+    def _advance(self) -> None:
+        self._block.launch.progress.changes += 1
+        if not self.pending and not self._bytes:
+            self.phase += 1
+            self.pending, self._published = self.expected, self._released
+            self._finished += self._copies
+            self._copies = []
+
+
+class AsyncProxy:
+    """wgmma and bulk copies see a thread's ordinary write only once a proxy fence has followed it."""
+
+    def __init__(self, block: Block) -> None:
+        self._block = block
+        self._fenced = block.ordering.blank()
+
+    def fence(self, lanes: Lanes) -> None:
+        self._fenced = self._fenced.clip(self._block.ordering.release(lanes.threads))
+
+    def begin_read(self, threads: Array, cells: Array) -> ReadInFlight:
+        shared = self._block.shared
+        read = shared.begin_read(threads, cells, self._block.instruction)
+        writers = shared.races.writer.take(cells)
+        stale = (writers < self._block.team.width) & (shared.races.written_at.take(cells) > self._fenced.take(writers))
+        if stale.any():
+            cell = cells[stale][0]
+            problem = f"missing proxy fence: it reads {shared.place(cell)}, written at {shared.races.last_write(cell)}"
+            raise Fault(problem, threads.flat[0], "fence.proxy.async must come between the two.")
+        return read
+
+    def end_reads(self, reads: list[ReadInFlight], engine_name: Hashable, waiters: Array) -> None:
+        """The first wait empties `reads`. Every waiter then knows that they are over."""
+        engine = self._block.ordering.engine(engine_name)
+        while reads:
+            self._block.shared.end_read(reads.pop(), engine)
+        self._block.ordering.observe(waiters, engine)
+
+
+class RegisterFence:
+    """wgmma.fence must come before a wgmma whose registers other instructions have used.
+
+    Compilers move such uses past the fence, and the assembler moves them back. So a fence is taken to hold until the
+    next commit, and after that only for accumulators that wgmma alone has used.
+    """
+
+    def __init__(self) -> None:
+        self._fenced = 0
+
+    def fence(self, lanes: Lanes) -> None:
+        self._fenced |= lanes.bits
+
+    def expire(self, lanes: Lanes) -> None:
+        self._fenced &= ~lanes.bits
+
+    def check(self, registers: Registers, lanes: Lanes, slots: list[int]) -> None:
+        if unfenced := lanes.bits & ~self._fenced:
+            for slot in slots:
+                if unfenced & ~registers.expected(slot):
+                    problem = f"missing wgmma.fence: another instruction may have used {registers.names[slot]}"
+                    raise Fault(problem, first_thread(unfenced))
