@@ -16,6 +16,7 @@ import numpy as np
 
 from tilewright.errors import KernelError
 from tilewright.sim.barriers import Barrier
+from tilewright.sim.global_races import WatchedMemory
 from tilewright.sim.lanes import Lanes, first_thread
 from tilewright.sim.ordering import Ordering
 from tilewright.sim.program import Array, Fault, Instruction
@@ -35,6 +36,9 @@ class Block:
         self.team = launch.team
         self.registers = registers
         self.ordering = Ordering(self.team)
+        self.global_memory = (
+            WatchedMemory(launch.memory, self.ordering) if launch.checks.global_races else launch.memory
+        )
         self.shared = SharedMemory(shared.start, len(shared), self.ordering, launch.progress)
         self.barriers: defaultdict[Hashable, Barrier] = defaultdict(Barrier)
         self.live = self.team.everyone
@@ -131,8 +135,8 @@ class Block:
                 ready[pc] |= lanes.bits
                 break
         self.steps += pc - start
-        if self.steps > self.launch.step_limit:
-            problem = f"step limit: the block has run {self.launch.step_limit} instructions and may never end"
+        if self.steps > (limit := self.launch.checks.step_limit):
+            problem = f"step limit: the block has run {limit} instructions and may never end"
             raise Fault(problem, first_thread(lanes.bits))
 
     def _should_sleep(self, loop: int) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,8 +16,12 @@ from tilewright.sim.statistics import Statistics
 
 Dimensions = tuple[int, int, int]
 
-STEP_LIMIT = 10_000_000  # instructions in one block
 _RESIDENT_BLOCKS = 1024
+
+
+class Checks(NamedTuple):
+    step_limit: int = 10_000_000  # instructions in one block
+    global_races: bool = False
 
 
 class Launch:
@@ -27,12 +32,12 @@ class Launch:
         threads: int,
         warp_size: int,
         allocations: Sequence[Allocation],
-        step_limit: int = STEP_LIMIT,
+        checks: Checks,
     ) -> None:
         self.language = language
         self.instructions = instructions
         self.team = team_of(threads, warp_size)
-        self.step_limit = step_limit
+        self.checks = checks
         self.progress = Progress()
         self.memory = GlobalMemory(allocations, self.progress)
         self.statistics = Statistics()

@@ -73,7 +73,7 @@ class Allocation(NamedTuple):
 
 
 @dataclass
-class _Region:
+class Region:
     """Allocations that overlap."""
 
     start: int
@@ -86,17 +86,17 @@ class _Region:
         return self.start + len(self.data)
 
 
-def _merge(allocations: list[Allocation]) -> _Region:
+def _merge(allocations: list[Allocation]) -> Region:
     start, end = allocations[0].address, max(each.address + each.size for each in allocations)
     data = np.frombuffer(memoryview((ctypes.c_uint8 * (end - start)).from_address(start)), np.uint8)
     name = " and ".join(dict.fromkeys(each.name for each in allocations))
     if all(each.used is None and each.writable == allocations[0].writable for each in allocations):
-        return _Region(start, data, name, _WRITABLE if allocations[0].writable else _READABLE)
+        return Region(start, data, name, _WRITABLE if allocations[0].writable else _READABLE)
     rights = np.zeros(end - start, np.uint8)
     for each in sorted(allocations, key=lambda each: each.writable):
         part = rights[each.address - start :][: each.size]
         part[slice(None) if each.used is None else each.used] = _WRITABLE if each.writable else _READABLE
-    return _Region(start, data, name, rights)
+    return Region(start, data, name, rights)
 
 
 class GlobalMemory:
@@ -117,7 +117,7 @@ class GlobalMemory:
         if (inside := self._overhang(access)) is not None:
             data[inside] = self.load(access.bytewise(inside))[0].ravel()
             return data, None
-        for region, rows, cells in self._locate(access, _READABLE):
+        for region, rows, cells in self.locate(access):
             data[rows] = region.data.take(cells)
         return data, None
 
@@ -127,7 +127,7 @@ class GlobalMemory:
             raise Fault(f"an undefined value is stored to global memory: it comes from {poison.origin}", thread)
         if (inside := self._overhang(access)) is not None and not data[~inside].any():
             access, data = access.bytewise(inside), data[inside][:, None]
-        for region, rows, cells in list(self._locate(access, _WRITABLE)):
+        for region, rows, cells in list(self.locate(access, _WRITABLE)):
             self._progress.changes += not access.atomic or bool((region.data.take(cells) != data[rows]).any())
             region.data[cells] = data[rows]
 
@@ -147,7 +147,8 @@ class GlobalMemory:
             inside[within] = np.broadcast_to(region.rights, region.data.shape)[addresses[within] - region.start]
         return inside if inside.any(axis=1).all() and not inside.all() else None
 
-    def _locate(self, access: Access, right: int) -> Iterator[tuple[_Region, slice | Array, Array]]:
+    def locate(self, access: Access, right: int = _READABLE) -> Iterator[tuple[Region, slice | Array, Array]]:
+        """Each region that an access touches, with the rows that fall in it and their bytes' offsets."""
         lowest, highest = int(access.addresses.min()), int(access.addresses.max())
         index = bisect_right(self._starts, lowest) - 1
         if index >= 0 and highest + access.size <= self._regions[index].end:
@@ -162,7 +163,7 @@ class GlobalMemory:
                 raise part.fault(outside, "out-of-range access", self._describe(int(part.addresses[outside.argmax()])))
             yield self._regions[index], rows, self._cells(self._regions[index], part, right)
 
-    def _cells(self, region: _Region, access: Access, right: int) -> Array:
+    def _cells(self, region: Region, access: Access, right: int) -> Array:
         cells = access.cells(region.start)
         if isinstance(region.rights, int) and region.rights >= right:
             return cells

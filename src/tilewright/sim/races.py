@@ -122,6 +122,13 @@ class RaceDetector:
         if lands and (repeats := ~changes | (self.writer.take(cells) != threads)).any():
             self._reads.add(threads[repeats], cells[repeats], instruction, "wrote")
 
+    def check_agreement(self, threads: Array, cells: Array, overwritten: Array) -> None:
+        """After a write: `overwritten` tells which cells do not hold what their thread wrote."""
+        if overwritten.any():
+            row, column = np.argwhere(overwritten)[0]
+            problem = f"race: threads write different values to {self.place(cells[row, column])} in this instruction"
+            raise Fault(problem, threads[row, 0])
+
     def land(self, agents: Any, cells: Array) -> None:
         self.writer[cells] = agents
         self.written_at[cells] = self.ordering.tick()

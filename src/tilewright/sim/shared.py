@@ -57,10 +57,8 @@ class SharedMemory:
             self.races.write(threads, cells, changes, access.instruction, lands)
         self._bytes.write(cells, data, poison)
         self._progress.changes += bool(differs.any())
-        if not access.atomic and (lost := (self._bytes.data.take(cells) ^ data) & defined).any():
-            row, column = np.argwhere(lost)[0]
-            problem = f"race: threads write different values to {self.place(cells[row, column])} in this instruction"
-            raise Fault(problem, access.threads[row])
+        if not access.atomic:
+            self.races.check_agreement(threads, cells, (self._bytes.data.take(cells) ^ data) & defined)
         return cells
 
     def begin_read(self, threads: Array, cells: Array, instruction: Instruction) -> ReadInFlight:

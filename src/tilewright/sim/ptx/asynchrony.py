@@ -22,6 +22,7 @@ class MBarrier:
         self._block = block
         self._engine = block.ordering.engine(address)
         self._bytes = 0
+        self._looked_at = 0
         self._released = self._published = block.ordering.blank()
         self._copies: list[Array] = []  # the cells that this phase's copies write
         self._finished: list[Array] = []
@@ -43,6 +44,13 @@ class MBarrier:
             self._released = self._released.clip(clock)
         self.pending -= count
         self._advance()
+
+    def keeps_waiting(self) -> bool:
+        """A copy takes time: the first look at a phase that it ended finds it running, so a wait must loop."""
+        waits = bool(self._finished) and self._looked_at != self.phase
+        self._looked_at = self.phase
+        self._block.launch.progress.changes += waits
+        return waits
 
     def acquire(self, threads: Array) -> None:
         """These threads have seen the last phase end."""

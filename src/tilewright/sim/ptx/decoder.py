@@ -59,6 +59,8 @@ class Decoder:
         self.names = names
         self.statement = statement
         self._before: list[Step] = []
+        self._read: list[int] = []
+        self._written: list[int] = []
         parts = statement.opcode.split(".")
         length = next((n for n in range(len(parts), 0, -1) if ".".join(parts[:n]) in INSTRUCTIONS), 0)
         self.name, self.modifiers = ".".join(parts[:length]), parts[length:]
@@ -69,6 +71,7 @@ class Decoder:
         step = INSTRUCTIONS[self.name](self)
         if self.modifiers:
             raise self.unknown(f"the modifier .{self.modifiers[0]} does not belong here, or is not simulated")
+        self.kernel.replicas.trace(self.name, self._read, self._written)
         if not self._before:
             return step
         before = self._before
@@ -147,10 +150,14 @@ class Decoder:
             return self.storage.input(operand, type.raw, SPECIAL_REGISTERS[operand])
         if (variable := self.variable(operand)) and type.bits >= 32:
             return self.storage.address(variable, operand.offset if isinstance(operand, Sum) else 0, type.raw)
-        return self._register(operand, type, wider)
+        self._read.append(self._register(operand, type, wider))
+        return self._read[-1]
 
     def target(self, operand: Operand | None, type: Type, wider: bool = False) -> int:
-        return self.scratch(type, "_") if operand in ("_", None) else self._register(operand, type, wider)
+        if operand in ("_", None):
+            return self.scratch(type, "_")
+        self._written.append(self._register(operand, type, wider))
+        return self._written[-1]
 
     def scratch(self, type: Type, name: str) -> int:
         return self.storage.slot((name, type.bits), name, type.raw)

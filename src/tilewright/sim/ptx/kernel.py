@@ -14,6 +14,7 @@ from tilewright.sim.program import Fault, Instruction
 from tilewright.sim.ptx.decoder import Decoder
 from tilewright.sim.ptx.instructions.control import nothing
 from tilewright.sim.ptx.names import Names, Target
+from tilewright.sim.ptx.replicas import Replicas
 from tilewright.sim.ptx.storage import Storage
 from tilewright.sim.ptx.syntax import Function, Label, Module, Scope, Statement, Variable
 from tilewright.sim.registers import Registers
@@ -26,6 +27,7 @@ class Kernel:
         self.function = function
         self.storage = Storage(module)
         self.instructions: list[Instruction] = []
+        self.replicas = Replicas()
         self.has_fence = False
         self.returns: list[tuple[Function, Target]] = []  # the calls that are being inlined
         self._templates: dict[Team, Registers] = {}

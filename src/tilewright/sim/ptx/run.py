@@ -8,7 +8,7 @@ from typing import Any
 
 from tilewright.errors import ArgumentError, KernelError
 from tilewright.sim.arguments import dimensions, pack_arguments, whole_number
-from tilewright.sim.launch import STEP_LIMIT, Dimensions
+from tilewright.sim.launch import Checks, Dimensions
 from tilewright.sim.memory import Allocation
 from tilewright.sim.ptx.kernel import Kernel, kernel_of
 from tilewright.sim.ptx.state import PtxBlock, PtxLaunch
@@ -51,7 +51,7 @@ def launch(
     block: int | Sequence[int],
     shared_bytes: int = 0,
     entry: str | None = None,
-    step_limit: int = STEP_LIMIT,
+    checks: Checks = Checks(),  # noqa: B008 (immutable)
 ) -> Statistics:
     """The driver's view. `parameters` are laid out as `kernel_of(module, entry).parameters` says, and pointers in them
     are host addresses within the allocations, each of which is (address, size, writable) and must stay alive."""
@@ -63,7 +63,7 @@ def launch(
         raise ArgumentError(f"the kernel has {size} bytes of parameters, but {len(parameters)} were given")
     shared_bytes = whole_number("shared_bytes", shared_bytes, 0, _MOST_SHARED)
     allowed = [Allocation(*allocation) for allocation in allocations]
-    state = PtxLaunch(kernel, grid, block, bytes(parameters[:size]), allowed, shared_bytes, step_limit)
+    state = PtxLaunch(kernel, grid, block, bytes(parameters[:size]), allowed, shared_bytes, checks)
     if len(state.shared) > _MOST_SHARED:
         raise ArgumentError(f"the kernel needs {len(state.shared)} bytes of shared memory; a block has {_MOST_SHARED}")
     return state.run(grid, lambda index: PtxBlock(state, index))

@@ -10,7 +10,7 @@ import numpy as np
 
 from tilewright.sim.block import Block
 from tilewright.sim.groups import CommitGroups
-from tilewright.sim.launch import Dimensions, Launch
+from tilewright.sim.launch import Checks, Dimensions, Launch
 from tilewright.sim.memory import Access, Allocation, ConstantMemory, Memory, PrivateMemory
 from tilewright.sim.program import Array, Fault
 from tilewright.sim.ptx.asynchrony import AsyncProxy, MBarrier, RegisterFence
@@ -36,7 +36,7 @@ class PtxLaunch(Launch):
         parameters: bytes,
         allocations: Sequence[Allocation],
         shared_bytes: int,
-        step_limit: int,
+        checks: Checks,
     ) -> None:
         self.kernel, self.grid, self.block, self.shared_bytes = kernel, grid, block, shared_bytes
         storage = kernel.storage
@@ -53,7 +53,7 @@ class PtxLaunch(Launch):
         self.constants = ConstantMemory(images["const"].tobytes(), "constant memory")
         self.parameters = ConstantMemory(parameters, "the kernel's parameters")
         allocations = [*allocations, Allocation(self.variables, size, True, "the module's variables")]
-        super().__init__("PTX", kernel.instructions, block[0] * block[1] * block[2], WARP_SIZE, allocations, step_limit)
+        super().__init__("PTX", kernel.instructions, block[0] * block[1] * block[2], WARP_SIZE, allocations, checks)
 
 
 class PtxBlock(Block):
@@ -80,8 +80,9 @@ class PtxBlock(Block):
     def memory(self, space: str) -> Memory:
         if space in ("shared", "local"):
             return self.shared if space == "shared" else self.local
-        launch = self.launch
-        return launch.memory if space == "global" else launch.constants if space == "const" else launch.parameters
+        if space == "global":
+            return self.global_memory
+        return self.launch.constants if space == "const" else self.launch.parameters
 
     def resolve(self, space: str | None, access: Access) -> Iterator[tuple[str, slice | Array, Access]]:
         """Split an access, which may be generic, by state space. Each part comes with the rows that it has."""

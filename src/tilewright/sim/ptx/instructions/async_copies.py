@@ -40,7 +40,7 @@ def copy(d: Decoder) -> Step:
                 raise Fault(f"the source's size, {length}, is more than the copy's", readers.threads[0])
             read = Access(block.instruction, readers.threads, source.of(block, readers), length)
             read.check_alignment(size)
-            data[readers.threads, :length], _ = block.launch.memory.load(read)
+            data[readers.threads, :length], _ = block.global_memory.load(read)
             block.count("global", read)
         write = Access(block.instruction, lanes.threads, destination.of(block, lanes), size)
         write.check_alignment(size)

@@ -11,6 +11,7 @@ from tilewright.sim.memory import Access
 from tilewright.sim.program import Array, Fault, Step
 from tilewright.sim.ptx.decoder import Decoder, instruction
 from tilewright.sim.ptx.operands import Operand
+from tilewright.sim.ptx.replicas import agreed
 from tilewright.sim.ptx.state import PtxBlock
 from tilewright.sim.ptx.types import IN_MEMORY, Type
 from tilewright.sim.registers import Poison
@@ -123,10 +124,12 @@ def store(d: Decoder) -> Step:
     location, origin, *_ = d.operands(2 + cache_hints(d))
     address, data = d.address(location, space), data_operand(d, origin, d.type(*IN_MEMORY), vector_length(d), False)
     size, atomic = data.size, order.name is not None
+    inexact = address.space == "shared" and not d.kernel.replicas.inexact.isdisjoint(data.slots)
 
     def run(block: PtxBlock, lanes: Lanes) -> None:
         access = Access(block.instruction, lanes.threads, address.of(block, lanes), size, atomic)
-        block.store(address.space, access, *data.read(block, lanes))
+        rows, poison = data.read(block, lanes)
+        block.store(address.space, access, agreed(access.addresses, rows) if inexact else rows, poison)
         if atomic:
             order.synchronise(block, access, reads=False, writes=True)
 

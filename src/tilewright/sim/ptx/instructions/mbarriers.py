@@ -135,9 +135,9 @@ def wait(d: Decoder) -> Step:
         phases, over = block.registers.defined(slot, lanes, "the phase"), np.zeros(block.team.width, bool)
         for barrier, group in barriers_at(block, lanes, address):
             ended = group.mask & ((phases if by_parity else phases >> 32) & 1 != barrier.phase & 1)
-            if ended.any():
+            if ended.any() and not barrier.keeps_waiting():
                 barrier.acquire(np.flatnonzero(ended))
-            over |= ended
+                over |= ended
         if not lanes.pick(over).all():
             block.poll()
         block.registers.write(target, over, lanes)
