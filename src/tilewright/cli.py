@@ -42,6 +42,9 @@ def _add_explain(parser: argparse.ArgumentParser) -> None:
         try:
             with redirect_stdout(sys.stderr if options.json else sys.stdout):
                 run(options)
+        except SystemExit as stop:
+            if stop.code:
+                raise
         finally:  # A program that fails or exits has still made its kernels.
             kernel_watchers.remove(kernels.append)
             _print_explanations(kernels, options.json)

@@ -3,10 +3,12 @@
 import itertools
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tilewright.ir import build
+from tilewright.ir.accesses import extreme
 from tilewright.ir.affine import Affine
 from tilewright.ir.dtypes import INDEX, INT32
 from tilewright.ir.expressions import Apply, Cast, Const, Var
@@ -87,3 +89,68 @@ def test_an_offset_within_a_tile_does_not_carry():
     flat = build.add(build.mul(b, 4), i)
     assert simplify(build.floordiv(flat, 8), FACTS) is build.floordiv(b, 2)
     assert simplify(build.floormod(flat, 8), FACTS) is build.add(build.mul(build.floormod(b, 2), 4), i)
+
+
+divisors = st.sampled_from([2, 3, 4, 6, 8, 12, 2**31]).map(build.index) | st.sampled_from([n, build.add(n, 1), wild])
+digits = st.recursive(
+    st.sampled_from([n, wild, b, i]) | st.builds(build.add, st.sampled_from([wild, b, i]), st.integers(-5, 5)),
+    lambda inner: (
+        st.builds(build.apply, st.sampled_from([Op.FLOORDIV, Op.FLOORMOD, Op.MUL]), inner, divisors)
+        | st.builds(lambda q, d, r: build.add(build.mul(q, d), r), inner, divisors, inner)
+    ),
+    max_leaves=4,
+)
+
+
+@quickly
+@given(digits, divisors, divisors, st.sampled_from([1, -1, 3]))
+def test_cutting_and_joining_digits_keeps_the_value(x, low, high, factor):
+    quotient, remainder = build.floordiv(x, low), build.floormod(x, low)
+    for upper in (quotient, build.floormod(quotient, high), build.floordiv(x, high)):
+        joined = build.mul(build.add(build.mul(upper, low), remainder), factor)
+        assert (values(simplify(joined, FACTS)) == values(joined)).all()
+
+
+@pytest.mark.parametrize("amounts", [(1, -1), (2**31 - 1, 5), (-(2**31), -1)])
+def test_offsets_of_a_narrow_integer_add_up_and_wrap(amounts):
+    first, second = (build.const(amount, INT32) for amount in amounts)
+    expr = build.apply(Op.SUB, build.apply(Op.ADD, first, build.cast(wild, INT32)), build.apply(Op.NEG, second))
+    assert (values(simplify(expr, FACTS)) == values(expr)).all() and simplify(expr, FACTS).depth < expr.depth
+
+
+narrow = st.recursive(
+    (st.sampled_from([n, wild, b, i]) | st.sampled_from([-3, 1, 2, 7, 30, 32]).map(build.index)).map(
+        lambda index: build.cast(index, INT32)
+    ),
+    lambda inner: st.builds(build.apply, st.sampled_from([Op.SHL, Op.SHR, Op.AND, *OPS[:3]]), inner, inner),
+    max_leaves=5,
+)
+
+
+@quickly
+@given(narrow)
+def test_widening_shifts_and_masks_keeps_the_value(expr):
+    assert (values(simplify(build.cast(expr, INDEX), FACTS)) == values(expr)).all()
+
+
+@quickly
+@given(indices, st.sampled_from([1, -1]))
+def test_an_extreme_bounds_every_value_of_the_swept_variables(expr, direction):
+    if FACTS.is_exact(expr) and (bound := extreme(Affine.of(expr), direction, frozenset({b, i}), FACTS)):
+        low, high = (expr, bound.expr)[::direction]
+        assert (values(low) <= values(high)).all() and not bound.expr.variables & {b, i}
+
+
+def test_digits_have_one_spelling():
+    x, facts = Var("x", limits=(0, 999)), Facts().counting([(i, n)])
+    div, mod = build.floordiv, build.floormod
+    for spelled, plain in [
+        (build.add(build.mul(div(x, 6), 6), mod(x, 6)), x),
+        (build.add(build.mul(mod(div(x, 3), 5), 3), mod(x, 3)), mod(x, 15)),
+        (div(div(x, 3), 5), div(x, 15)),
+        (mod(mod(x, 12), 3), mod(x, 3)),
+        (div(mod(x, 12), 3), mod(div(x, 3), 4)),
+        (div(build.add(build.mul(n, x), i), n), x),
+        (build.sub(build.mul(build.add(x, 1), n), n), build.mul(n, x)),
+    ]:
+        assert simplify(spelled, facts) is simplify(plain, facts)

@@ -13,6 +13,7 @@ from tilewright.errors import ArgumentError
 from tilewright.kernel import JITKernel
 from tilewright.pass_configs import as_pass_configs
 from tilewright.runtime.target import resolve_target
+from tilewright.schedule import Schedule, as_schedule
 
 
 class AutoTuner:
@@ -39,10 +40,13 @@ class AutoTuner:
         verbose: object = None,
         pass_configs: object = None,
         compile_flags: object = None,
+        *,
+        schedule: Schedule | None = None,
     ) -> Self:
         """The keywords of `tw.compile`."""
         resolve_target(target)
         self._out_idx, self._target, self._pass_configs = out_idx, target, as_pass_configs(pass_configs)
+        self._schedule = as_schedule(schedule)
         return self
 
     def set_profile_args(self, **options: Any) -> Self:
@@ -69,4 +73,4 @@ class AutoTuner:
         made = self._function(**parameters_of(config))
         if isinstance(made, JITKernel):
             return made
-        return JITKernel(made, self._out_idx, target=self._target, pass_configs=pass_configs)
+        return JITKernel(made, self._out_idx, target=self._target, pass_configs=pass_configs, schedule=self._schedule)

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from tilewright.frontend.buffers import Element, Slice, WholeBuffer
 from tilewright.frontend.tracer import tracer
 from tilewright.ir.expressions import CacheOperator, CachePolicy
-from tilewright.ir.statements import Let, Stmt
+from tilewright.ir.statements import Region
 from tilewright.ir.traversal import rewrite_statements
 from tilewright.passes.cache_policy import with_policies
 from tilewright.schedule import CACHE_CHOICES, one_of
@@ -16,7 +17,8 @@ _EVICTION: dict[str, CacheOperator | None] = {"evict_normal": None, "evict_first
 
 
 @contextmanager
-def caching(name: str, cache: object, eviction_policy: object) -> Iterator[None]:
+def caching(name: str, cache: object, eviction_policy: object, *operands: object) -> Iterator[None]:
+    """The policy goes on the accesses to `operands`, and not on the loads that index them."""
     evicting = None
     if eviction_policy is not None:
         evicting = _EVICTION[one_of(f"{name}: `eviction_policy`", eviction_policy, tuple(_EVICTION))]
@@ -25,12 +27,12 @@ def caching(name: str, cache: object, eviction_policy: object) -> Iterator[None]
     if operator is None:
         yield
         return
-    tracer().settle()
     statements = tracer().scopes[-1].statements
     start, policy = len(statements), CachePolicy(operator)
     yield
+    hinted = {side.whole.buffer for side in operands if isinstance(side, WholeBuffer | Slice | Element)}
 
-    def hinted(stmt: Stmt) -> list[Stmt]:  # A binding here loads an index, not the data.
-        return [stmt if isinstance(stmt, Let) else with_policies(stmt, lambda *_: policy)]
+    def choose(region: Region, writes: bool) -> CachePolicy | None:
+        return policy if region.buffer in hinted else region.cache
 
-    statements[start:] = rewrite_statements(statements[start:], hinted)
+    statements[start:] = rewrite_statements(statements[start:], lambda stmt: [with_policies(stmt, choose)])

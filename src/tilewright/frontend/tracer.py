@@ -53,7 +53,7 @@ MAX_STATEMENTS = 100_000
 
 _HOST_STATEMENTS = Let | Attach | Assert | Print | If | For | While | Break | Continue | Launch
 _PACKAGE = Path(__file__).parent.parent
-_INTERNAL = (str(_PACKAGE / "frontend"), str(_PACKAGE / "language"), str(_PACKAGE / "ir"))
+_INTERNAL = tuple(str(_PACKAGE / part) for part in ("frontend", "language", "ir", "schedule.py"))
 _active: ContextVar[Tracer | None] = ContextVar("tracer", default=None)
 
 

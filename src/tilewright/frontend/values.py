@@ -283,8 +283,14 @@ def select(condition: Expr, if_true: object, if_false: object) -> Value:
     return Value(build.select(condition, first.expr, second.expr))
 
 
+_WHOLE_POWERS = (0, 1, 2, 3, 4)  # Beyond these, the roundings add up to much more than pow's own.
+
+
 def power(base: object, exponent: object) -> Value:
     value = as_value(base)
+    known = exponent.expr.value if isinstance(exponent, Value) and isinstance(exponent.expr, Const) else exponent
+    if isinstance(known, float | np.floating) and known in _WHOLE_POWERS:
+        value, exponent = convert(base, common_type(base, exponent)), int(known)
     if isinstance(exponent, Integral) and int(exponent) >= 0:
         result = convert(1, value.expr.dtype)
         for position, bit in enumerate(f"{int(exponent):b}"):

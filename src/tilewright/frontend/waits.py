@@ -77,7 +77,8 @@ def _phase(launch: s.Launch, statements: list[s.Stmt], earlier: list[s.Stmt], ba
             "Store it in a tensor, such as a T.alloc_global, and read it again afterwards.",
             barrier.location,
         )
-    return replace(launch, body=s.Block([*map(s.Alloc, inherited), *statements]))
+    location = statements[0].location if earlier else launch.location
+    return replace(launch, body=s.Block([*map(s.Alloc, inherited), *statements]), location=location)
 
 
 def _is_read_first(buffer: Buffer, statements: list[s.Stmt]) -> bool:

@@ -228,6 +228,7 @@ class _Machine(State):
                 self.watch_threads()
             self.block(launch.body)
             self.active, self.ended = np.True_, np.False_
+            self.in_flight.clear()
         self.thread, checker.block, checker.lanes = np.int64(0), None, None
 
 

@@ -3,33 +3,46 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
+from tilewright.ir import build
 from tilewright.ir.affine import Affine
 from tilewright.ir.effects import regions_read
-from tilewright.ir.expressions import Buffer, Expr, Var
+from tilewright.ir.expressions import Apply, Buffer, Const, Expr, Var
 from tilewright.ir.facts import Facts
+from tilewright.ir.operators import Op
 from tilewright.ir.statements import Atomic, MemoryOrder, Region, Stmt
 from tilewright.ir.traversal import blocks, bound_variables
 
 
 @dataclass(frozen=True)
-class Span:
-    """Along one axis: runs of at most `length`, each `start` plus a multiple of `step`, from `first` to `last`."""
+class Runs:
+    """Runs of at most `length` elements, each at `start` plus a multiple of `step`."""
 
-    first: Affine
-    last: Affine
     start: Affine
     step: int
     length: int
 
-    def misses(self, other: Span, facts: Facts) -> bool:
+    def misses(self, other: Runs) -> bool:
+        """As even elements miss odd ones, or the left halves of tiles the right halves."""
         gap = other.start - self.start
-        if period := math.gcd(self.step, other.step, *gap.terms.values()):  # Even and odd elements, and the like.
-            if self.length <= gap.constant % period <= period - other.length:
-                return True
-        return any(facts.proves_nonnegative(b.first - a.last - 1) for a, b in ((self, other), (other, self)))
+        period = math.gcd(self.step, other.step, *gap.terms.values())
+        return period > 0 and self.length <= gap.constant % period <= period - other.length
+
+
+@dataclass(frozen=True)
+class Span:
+    """Along one axis: elements from `first` to `last`, which lie in each of `runs`."""
+
+    first: Affine
+    last: Affine
+    runs: tuple[Runs, ...]
+
+    def misses(self, other: Span, facts: Facts) -> bool:
+        return any(a.misses(b) for a in self.runs for b in other.runs) or any(
+            facts.proves_nonnegative(b.first - a.last - 1) for a, b in ((self, other), (other, self))
+        )
 
 
 @dataclass(frozen=True)
@@ -75,22 +88,43 @@ def _span(origin: Expr, extent: Expr, swept: frozenset[Var], facts: Facts) -> Sp
     if first is None or last is None or not (facts.is_exact(origin) and facts.is_exact(extent)):
         return None
     moving = {atom: factor for atom, factor in form.terms.items() if atom.loads or atom.variables & swept}
-    return Span(first, last, form - Affine(moving), math.gcd(*moving.values()), max(1, facts.interval(extent)[1]))
+    return Span(first, last, tuple(_runs(form - Affine(moving), moving, max(1, facts.interval(extent)[1]), facts)))
+
+
+def _runs(start: Affine, moving: dict[Expr, int], length: int, facts: Facts) -> Iterator[Runs]:
+    """For each cut of the moving terms: the small ones make up a run, and the large ones step from run to run."""
+    terms = sorted(moving.items(), key=lambda term: abs(term[1]))
+    for cut in range(len(terms) + 1):
+        lowest, highest = facts.form_interval(Affine(dict(terms[:cut])))
+        yield Runs(start + lowest, math.gcd(*(factor for _, factor in terms[cut:])), length + highest - lowest)
 
 
 def extreme(form: Affine, direction: int, swept: frozenset[Var], facts: Facts) -> Affine | None:
     """A bound on a form from above (direction 1) or below (-1) that is free of loads and of `swept`."""
     bound = Affine({}, form.constant)
     for atom, factor in form.terms.items():
-        upper = factor * direction > 0
-        end: Affine | None
-        if not atom.loads and not atom.variables & swept:
-            end = Affine.of(atom)
-        elif upper and isinstance(atom, Var) and atom in facts.extents and facts.is_exact(facts.extents[atom]):
-            end = extreme(Affine.of(facts.extents[atom]) - 1, 1, swept, facts)
-        else:
-            end = Affine.of(facts.interval(atom)[upper])
+        end = _extreme_of_atom(atom, 1 if factor * direction > 0 else -1, swept, facts)
         if end is None:
             return None
         bound += end * factor
     return bound if facts.is_exact(bound.expr) else None
+
+
+def _extreme_of_atom(atom: Expr, direction: int, swept: frozenset[Var], facts: Facts) -> Affine | None:
+    def is_fixed(expr: Expr) -> bool:
+        return not expr.loads and not expr.variables & swept
+
+    def of(expr: Expr) -> Affine | None:
+        return extreme(Affine.of(expr), direction, swept, facts) if facts.is_exact(expr) else None
+
+    match atom:
+        case _ if is_fixed(atom):
+            return Affine.of(atom)
+        case Var() if direction > 0 and atom in facts.extents and (extent := of(facts.extents[atom])):
+            return extent - 1
+        case Apply(op=Op.FLOORDIV, args=(x, Const() as divisor)) if divisor.value > 0 and (dividend := of(x)):
+            return Affine.of(build.floordiv(dividend.expr, divisor))
+        case Apply(op=Op.MIN | Op.MAX) if (atom.op is Op.MIN) == (direction > 0):
+            if limit := next(filter(None, map(of, sorted(atom.args, key=is_fixed, reverse=True))), None):
+                return limit
+    return Affine.of(facts.interval(atom)[direction > 0])

@@ -14,6 +14,7 @@ from tilewright.ir.facts import Facts
 from tilewright.ir.operators import Op
 
 _MAX_PRODUCTS = 4
+_MAX_WIDENED_DEPTH = 8
 
 
 def simplifier(facts: Facts) -> Callable[[Expr], Expr]:
@@ -30,18 +31,34 @@ def _simplify_node(expr: Expr, facts: Facts) -> Expr:
             lowest, highest = facts.interval(wide)
             if narrow.dtype.limits[0] <= lowest and highest <= narrow.dtype.limits[1]:
                 return wide
+        case Cast(value=Apply() as narrow) if expr.dtype is INDEX and narrow.dtype is INT32:
+            return _widened(narrow, facts) or expr
         case Apply(args=(a, b)) if a.dtype is INDEX:
             expr = _simplify_operator(expr.op, a, b, facts) or expr
         case Apply(op=Op.ADD | Op.SUB, args=(a, Const() as b)) if a.dtype.is_integer:
             return _offset(a, b.value if expr.op is Op.ADD else -b.value)
         case Apply(op=Op.ADD, args=(Const() as b, a)) if a.dtype.is_integer:
             return _offset(a, b.value)
-        case Apply(op=Op.POW, args=(a, Const(value=1 | 2 as power))):
-            return a if power == 1 else build.apply(Op.MUL, a, a)
     if expr.dtype is not INDEX:
         return expr
     lowest, highest = facts.interval(expr)
     return build.index(lowest) if lowest == highest else _recombined(Affine.of(expr), facts).expr
+
+
+def _widened(narrow: Apply, facts: Facts) -> Expr | None:
+    """Shifts and masks of indices have 32 bits. Where one cannot wrap, it is an index like any other."""
+    if narrow.loads or narrow.depth > _MAX_WIDENED_DEPTH or any(var.dtype is not INDEX for var in narrow.variables):
+        return None
+    match narrow:
+        case Apply(op=Op.SHL | Op.SHR, args=(_, Const(value=bits))) if 0 <= bits < 32:
+            pass
+        case Apply(op=Op.AND, args=(_, Const())) | Apply(op=Op.ADD | Op.SUB | Op.MUL):
+            pass
+        case _:
+            return None
+    operands = (_simplify_node(build.cast(operand, INDEX), facts) for operand in narrow.args)
+    wide = _simplify_node(build.apply(narrow.op, *operands), facts)
+    return wide if fit_int32([wide], facts) else None
 
 
 def _offset(value: Expr, amount: int) -> Expr:

@@ -76,7 +76,7 @@ def abs(x: object) -> Value:
 
 
 def pow(x: object, y: object) -> Value:
-    """x to the power y; by repeated multiplication where y is a Python integer that is not negative."""
+    """x to the power y; by repeated multiplication where y is a Python integer from 0 up, or a whole float up to 4."""
     return values.power(x, y)
 
 

@@ -45,7 +45,7 @@ def copy(
     What lies outside the source's buffer reads as zero, and what lies outside the destination's is skipped.
     `cache` is the policy for the tensors that it touches: "ca" (keep), "cg" (bypass L1), "cs" (stream) or "auto".
     """
-    with caching("T.copy", cache, eviction_policy):
+    with caching("T.copy", cache, eviction_policy, src, dst):
         if isinstance(src, Element) and isinstance(dst, Element):
             dst.store(src)
         else:
@@ -165,7 +165,7 @@ def im2col(
     _, height, width, channels, rows, columns = sizes
     down, across = ((size + 2 * pad - dilation * (kernel - 1) - 1) // stride + 1 for size in (height, width))
     tracer().settle()
-    with caching("T.im2col", None, eviction_policy), each_element(col.region.shape, serial=False) as position:
+    with caching("T.im2col", None, eviction_policy, img), each_element(col.region.shape, serial=False) as position:
         p, q = map(Value.index, position)
         pixel, column = nhw_step * rows + p, c_step * columns + q
         tap, channel = column // channels, column % channels

@@ -25,6 +25,8 @@ from tilewright.ir.simplify import simplify
 from tilewright.ir.statements import Alloc, Block, For, Function, Gemm, Let, Stmt, Store
 from tilewright.ir.traversal import bound_variables, map_parts, rewrite_blocks, rewrite_statements, walk
 
+_MOST_TRIPS = 1 << 60  # No loop gets this far, so a counter does not wrap, whatever its extent might be.
+
 
 def carry_counters(function: Function) -> Function:
     def rule(block: Block, facts: Facts) -> Iterator[Stmt]:
@@ -39,7 +41,8 @@ def carry_counters(function: Function) -> Function:
 
 class _Carrier:
     def __init__(self, loop: For, facts: Facts) -> None:
-        self.loop, self.outside, self.facts = loop, facts, facts.counting(loop.counters)
+        self.loop, self.outside = loop, facts
+        self.facts = facts.counting([(loop.var, build.minimum(loop.extent, _MOST_TRIPS))])
         self.varying = bound_variables([loop])
         self.rewritten: dict[Expr, Expr] = {}
         self.before: list[Stmt] = []

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from tilewright.ir import statements as s
 from tilewright.ir.accesses import accesses
 from tilewright.ir.dependences import Dependences
-from tilewright.ir.effects import buffers_read, buffers_written, jumps, regions_touched
+from tilewright.ir.effects import buffers_read, buffers_written, jumps, may_exit, regions_touched
 from tilewright.ir.expressions import Buffer, Var, static_value
 from tilewright.ir.facts import Facts
 from tilewright.ir.traversal import allocated, blocks, bound_variables, used_variables, walk
@@ -69,6 +69,11 @@ def is_pipelined(stmt: s.Stmt) -> bool:
     return isinstance(stmt, s.For) and Planner.stages(stmt) > 1
 
 
+def fetches_ahead(stmt: s.Stmt) -> bool:
+    """Whether this is a pipelined loop with some copy from a tensor to look ahead for."""
+    return isinstance(stmt, s.For) and is_pipelined(stmt) and any(_fetches(step.stmt) for step in steps(stmt.body))
+
+
 class Planner:
     """Plans the loops of one launch."""
 
@@ -76,6 +81,7 @@ class Planner:
         self.report, self.manual_barriers = report, function.manual_barriers
         self.dependences, self.uniformity = Dependences.of(function), Uniformity(launch)
         self.liveness = Liveness(launch.body)
+        self.attached = {stmt.buffer for stmt in walk(function.body) if isinstance(stmt, s.Attach)}
         self.per_thread = {name for name in self.uniformity.varying if isinstance(name, Var)}
         self.diverged = set(walk(self.uniformity.divergent))
 
@@ -88,18 +94,20 @@ class Planner:
         """The statements that can run ahead, with the tiles that each fills. The others get a warning."""
         order = list(steps(loop.body))
         fills = {step.stmt: tiles for step in order if (tiles := _tiles_filled(step.stmt))}
-        fetching = [stmt for stmt in fills if any(b.space == "global" for b in buffers_read([stmt]))]
-        exposed, whole = Liveness(loop.body).entry, self._loop_obstacle(loop)
+        if not (fetching := list(filter(_fetches, fills))):
+            self.report.note(loop, "not pipelined", "it fills no tile from a tensor")
+            return {}
+        whole = self._loop_obstacle(loop)
         stuck: dict[s.Stmt, Obstacle] = {}
         for position, step in enumerate(order):
             if step.stmt in fills:
                 earlier = [other.stmt for other in order[:position]]
-                others = [stmt for stmt in earlier if stmt not in fills or stmt in stuck]
+                others = excerpt(loop.body, {stmt for stmt in earlier if stmt not in fills or stmt in stuck})
                 if obstacle := (
                     whole
-                    or self._form_obstacle(step.stmt)
-                    or self._tile_obstacle(loop, fills[step.stmt], exposed, others)
-                    or self._source_obstacle(loop, step, earlier, facts)
+                    or self._form_obstacle(step.stmt, needs := excerpt(loop.body, {step.stmt}))
+                    or self._tile_obstacle(loop, fills[step.stmt], others)
+                    or self._source_obstacle(loop, needs, earlier, facts)
                 ):
                     stuck[step.stmt] = obstacle
         for stmt in fetching:
@@ -119,29 +127,31 @@ class Planner:
             return "the kernel places its own barriers", "Leave TL_DISABLE_THREAD_STORAGE_SYNC off."
         if loop in self.diverged or any(isinstance(stmt, s.Exit) for stmt in walk(loop.body)):
             return "the threads may not run the loop together", "Make its bounds and exits the same for all threads."
-        if any(map(is_pipelined, walk(loop.body))):
+        if any(map(fetches_ahead, walk(loop.body))):
             return "a loop inside this one is pipelined", "Make this one T.serial, or move the copy into that one."
-        if any(isinstance(stmt, s.Barrier) and stmt.among == "grid" for stmt in walk(loop.body)):
-            return "the loop has a barrier for the whole grid", "Move the barrier out of the loop."
         return None
 
-    def _form_obstacle(self, stmt: s.Stmt) -> Obstacle | None:
+    def _form_obstacle(self, stmt: s.Stmt, needs: s.Block) -> Obstacle | None:
         own = set(allocated([stmt]))
         for buffer in buffers_written([stmt]) - own:
             if buffer.space != "shared":
                 return f"{buffer.name} is not shared memory", "Copy into a T.alloc_shared tile first."
         if not all(isinstance(inner, _PLAIN) for inner in walk([stmt])) or any(jumps([stmt])):
             return "it does more than move data", "Do the rest in a statement of its own."
+        if not all(isinstance(inner, _PLAIN) for inner in walk(needs)):
+            return "its place comes from an atomic or an exchange", "Work the place out before the loop."
+        if used_variables(needs) & self.per_thread or buffers_read(needs) & self.uniformity.varying:
+            return "it differs from thread to thread", "Write it with T.copy or T.Parallel."
+        if isinstance(stmt, s.Store):
+            return "it moves a single element", "Write it with T.copy or T.Parallel."
         return None
 
-    def _tile_obstacle(
-        self, loop: s.For, tiles: set[Buffer], exposed: frozenset[Buffer], earlier: list[s.Stmt]
-    ) -> Obstacle | None:
+    def _tile_obstacle(self, loop: s.For, tiles: set[Buffer], earlier: s.Block) -> Obstacle | None:
         touched = {region.buffer.memory for stmt in walk(earlier) for region in regions_touched(stmt)}
         for tile in sorted(tiles, key=lambda tile: tile.name):
             if tile.strides:
                 return f"{tile.name} has a view", "Copy into a tile of the shape that is used."
-            if tile in exposed:
+            if tile in self.liveness.exposed(loop):
                 problem = f"{tile.name} may keep values from before this iteration"
                 return problem, "Fill all of it before each use, or allocate it inside the loop."
             if tile in self.liveness.after[loop]:
@@ -150,12 +160,12 @@ class Planner:
                 return f"{tile.name} is in use earlier in the iteration", "Give each copy a tile of its own."
         return None
 
-    def _source_obstacle(self, loop: s.For, step: Step, earlier: list[s.Stmt], facts: Facts) -> Obstacle | None:
-        needs = excerpt(loop.body, {step.stmt})
-        if any(not isinstance(stmt, _PLAIN) for stmt in walk(needs)):
-            return "its place comes from an atomic or an exchange", "Work the place out before the loop."
-        if used_variables(needs) & self.per_thread or buffers_read(needs) & self.uniformity.varying:
-            return "it differs from thread to thread", "Write it with T.copy or T.Parallel."
+    def _source_obstacle(self, loop: s.For, needs: s.Block, earlier: list[s.Stmt], facts: Facts) -> Obstacle | None:
+        if buffers_read(needs) & self.attached and may_exit(loop.body):
+            return (
+                "it would read a raw address that the loop may skip",
+                "Bound the loop, or put the copy under an `if`.",
+            )
         changing = (buffers_written(loop.body) | set(allocated(loop.body))) - set(allocated(needs))
         for buffer in sorted(buffers_read(needs) & changing, key=lambda buffer: buffer.name):
             if buffer.space != "global" or buffer in allocated(loop.body):
@@ -169,15 +179,17 @@ class Planner:
             return None
         if cause.order != "relaxed":
             return f"it must follow the {cause.order} access to {cause.buffer.name}", "Synchronise before the loop."
-        return (
-            f"the loop may write, in {cause.buffer.name}, what it reads",
-            "Write to a tensor that the loop does not read.",
-        )
+        remedy = "Write to a tensor that the loop does not read" + ", and use no T.make_tensor" * bool(self.attached)
+        return f"the loop may write, in {cause.buffer.name}, what it reads", f"{remedy}."
+
+
+def _fetches(stmt: s.Stmt) -> bool:
+    return bool(_tiles_filled(stmt)) and any(buffer.space == "global" for buffer in buffers_read([stmt]))
 
 
 def _tiles_filled(stmt: s.Stmt) -> set[Buffer]:
     """What a copy, a fill or a gathering loop writes, if that is only tiles and it computes on no other."""
-    if not isinstance(stmt, s.Copy | s.Fill | s.Parallel | s.For):
+    if not isinstance(stmt, s.Copy | s.Fill | s.Parallel | s.For | s.Store):
         return set()
     written = buffers_written([stmt]) - set(allocated([stmt]))
     if isinstance(stmt, s.Copy):

@@ -13,11 +13,12 @@ from tilewright.ir.facts import Facts
 from tilewright.ir.printer import format_function
 from tilewright.ir.statements import Attach, For, Function, Launch, Stmt
 from tilewright.ir.traversal import rewrite_statements, walk
-from tilewright.passes.cache_policy import assign_cache_policies
+from tilewright.passes.cache_policy import assign_cache_policies, drop_idle_hints
 from tilewright.passes.carry_counters import carry_counters
 from tilewright.passes.coalesce import coalesce
 from tilewright.passes.dead_code import remove_dead_code
-from tilewright.passes.lookahead import is_pipelined
+from tilewright.passes.expose_guards import expose_guards
+from tilewright.passes.lookahead import fetches_ahead
 from tilewright.passes.orient_tiles import orient_tiles
 from tilewright.passes.read_in_place import read_in_place
 from tilewright.passes.recognize_copies import recognize_copies
@@ -40,10 +41,12 @@ def opening_passes(schedule: Schedule, report: Report) -> list[Pass]:
     """What every target starts with."""
     return [
         canonicalize,
+        partial(drop_idle_hints, report=report),
         partial(read_in_place, report=report, between_tiles=True),
         remove_dead_code,
         partial(orient_tiles, report=report),
         partial(override_stages, stages=schedule.num_stages),
+        expose_guards,
         partial(assign_cache_policies, schedule=schedule, report=report),
     ]
 
@@ -96,9 +99,9 @@ def override_stages(function: Function, stages: int | None) -> Function:
 def count_fills(function: Function, report: Report) -> Function:
     """Report how often a block starts a pipeline from empty."""
     for launch in walk(function.body):
-        if isinstance(launch, Launch) and any(map(is_pipelined, walk(launch.body))):
+        if isinstance(launch, Launch) and any(map(fetches_ahead, walk(launch.body))):
             fills = total(
-                launch.body, lambda stmt: build.index(int(is_pipelined(stmt))), Facts().counting(launch.counters)
+                launch.body, lambda stmt: build.index(int(fetches_ahead(stmt))), Facts().counting(launch.counters)
             )
             report.measure(launch, pipeline_fills_per_block=fills)
     return function

@@ -7,7 +7,10 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from itertools import groupby
 
-from tilewright.ir.statements import Stmt
+from tilewright.ir.expressions import Var
+from tilewright.ir.statements import Launch, Stmt
+
+Place = tuple[str, int]
 
 
 @dataclass(frozen=True)
@@ -26,8 +29,8 @@ class Report:
     kernel: str
     target: str
     remarks: list[Remark] = field(default_factory=list)
-    figures: dict[tuple[str, int], dict[str, object]] = field(default_factory=dict)
-    """For each launch's place in the source, its figures by name."""
+    figures: dict[tuple[Place, Var], dict[str, object]] = field(default_factory=dict)
+    """Each launch's figures by name. Its thread variable tells it from others that were made on the same line."""
 
     def note(self, stmt: Stmt, kind: str, text: str) -> None:
         self.warn(stmt, kind, text, "")
@@ -36,15 +39,15 @@ class Report:
         if (remark := Remark(*_place(stmt), kind, text, remedy)) not in self.remarks:
             self.remarks.append(remark)
 
-    def measure(self, launch: Stmt, **figures: object) -> None:
+    def measure(self, launch: Launch, **figures: object) -> None:
         """A figure is a number or, where it depends on the call's sizes, a formula as text."""
-        self.figures.setdefault(_place(launch), {}).update(figures)
+        self.figures.setdefault((_place(launch), launch.thread), {}).update(figures)
 
     def to_dict(self) -> dict[str, object]:
         return {
             "kernel": self.kernel,
             "target": self.target,
-            "launches": [{"file": file, "line": line, **figures} for (file, line), figures in self.figures.items()],
+            "launches": [{"file": file, "line": line, **figures} for (file, line), figures in self._launches()],
             "remarks": [asdict(remark) for remark in self._by_line() if not remark.remedy],
             "warnings": [asdict(remark) for remark in self._by_line() if remark.remedy],
         }
@@ -54,18 +57,23 @@ class Report:
 
     def _lines(self) -> Iterator[str]:
         remarks = {place: list(group) for place, group in groupby(self._by_line(), lambda r: (r.file, r.line))}
-        for place in sorted({*remarks, *self.figures}):
+        for place in sorted({*remarks, *(place for place, _ in self.figures)}):
             yield f"  line {place[1]}: {linecache.getline(*place).strip()}".rstrip() if place[1] else "  everywhere:"
-            for name, value in self.figures.get(place, {}).items():
-                yield f"    {name.replace('_', ' ')}: {f'{value:,}' if type(value) is int else value}"
+            for figures in (figures for at, figures in self._launches() if at == place):
+                for name, value in figures.items():
+                    yield f"    {name.replace('_', ' ')}: {f'{value:,}' if type(value) is int else value}"
             for remark in remarks.get(place, ()):
                 yield f"    {'warning: ' * bool(remark.remedy)}{remark.kind}: {remark.text}"
                 if remark.remedy:
                     yield f"      {remark.remedy}"
 
+    def _launches(self) -> list[tuple[Place, dict[str, object]]]:
+        order = sorted(self.figures, key=lambda key: (key[1].serial, key[0]))
+        return [(place, self.figures[place, thread]) for place, thread in order]
+
     def _by_line(self) -> list[Remark]:
         return sorted(self.remarks, key=lambda remark: (remark.file, remark.line))
 
 
-def _place(stmt: Stmt) -> tuple[str, int]:
+def _place(stmt: Stmt) -> Place:
     return (stmt.location.file, stmt.location.line) if stmt.location else ("", 0)

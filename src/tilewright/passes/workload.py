@@ -11,9 +11,11 @@ from tilewright.ir.affine import Affine
 from tilewright.ir.effects import regions_read
 from tilewright.ir.expressions import Apply, Const, Expr
 from tilewright.ir.facts import Facts
+from tilewright.ir.operators import Op
 from tilewright.ir.printer import format_expr
 from tilewright.ir.simplify import simplify
-from tilewright.ir.traversal import blocks, bound_variables, expressions, subexpressions, walk_with_facts
+from tilewright.ir.traversal import blocks, bound_variables, expressions, subexpressions, walk, walk_with_facts
+from tilewright.ir.uniformity import Uniformity
 from tilewright.passes.report import Report
 from tilewright.passes.simplify import simplify_function
 
@@ -23,13 +25,25 @@ Weight = Callable[[s.Stmt], Expr]
 def measure_work(function: s.Function, report: Report) -> None:
     for launch, facts in walk_with_facts(simplify_function(function).body, Facts()):
         if isinstance(launch, s.Launch):
-            report.measure(
-                launch,
-                blocks=figure(build.product(launch.extents)),
-                flops=total([launch], _operations, facts),
-                bytes_read=total([launch], lambda stmt: _tensor_bytes(dict.fromkeys(regions_read(stmt))), facts),
-                bytes_written=total([launch], lambda stmt: _tensor_bytes(stmt.writes), facts),
-            )
+            for_each_thread = _for_each_thread(launch)
+            weights: dict[str, Weight] = {
+                "flops": _operations,
+                "bytes_read": lambda stmt: _tensor_bytes(dict.fromkeys(regions_read(stmt))),
+                "bytes_written": lambda stmt: _tensor_bytes(stmt.writes),
+            }
+            totals = {name: total([launch], for_each_thread(weight), facts) for name, weight in weights.items()}
+            report.measure(launch, blocks=figure(build.product(launch.extents)), **totals)
+
+
+def _for_each_thread(launch: s.Launch) -> Callable[[Weight], Weight]:
+    """Makes a weight count once for each thread, in the statements that the threads do not do as one."""
+    uniformity = Uniformity(launch)
+    together = {
+        inner for stmt in walk(launch.body) if isinstance(stmt, s.Parallel | s.TileOp) for inner in walk([stmt])
+    }
+    own = {stmt for stmt in walk(launch.body) if isinstance(stmt, s.Atomic) or uniformity.depends_on_thread(stmt)}
+    own -= together
+    return lambda weight: lambda stmt: build.mul(weight(stmt), launch.threads if stmt in own else 1)
 
 
 def figure(count: Expr) -> int | str:
@@ -41,13 +55,14 @@ def total(block: Iterable[s.Stmt], weight: Weight, facts: Facts) -> int | str:
     """The sum of a weight over every statement that runs. Loops and branches count at their heaviest."""
     statements = list(block)
     inner = frozenset(bound_variables(statements))
+    data = {stmt.binds for stmt in walk(statements) if stmt.binds}
     is_known = True
 
     def most(count: Expr, facts: Facts) -> Expr:
         nonlocal is_known
         bound = extreme(Affine.of(count), 1, inner, facts)
-        if bound is None or bound.constant >= 1 << 31 > Affine.of(count).constant:  # Only a type's range bounds it.
-            is_known = False
+        is_loose = bound is None or bound.constant >= 1 << 30 > Affine.of(count).constant  # From a type's range alone.
+        is_known &= not is_loose and not count.variables & data
         return bound.expr if bound else build.ONE
 
     def of_block(block: Iterable[s.Stmt], facts: Facts) -> Expr:
@@ -73,7 +88,8 @@ def _operations(stmt: s.Stmt) -> Expr:
         case s.Reduce() | s.Scan():
             return build.product(stmt.source.shape)
     parts = (part for part in subexpressions(expressions(stmt)) if isinstance(part, Apply))
-    return build.index(sum(part.dtype.is_float for part in parts))
+    is_update = isinstance(stmt, s.Atomic) and isinstance(stmt.op, Op) and stmt.buffer.dtype.is_float
+    return build.index(sum(part.dtype.is_float for part in parts) + is_update)
 
 
 def _tensor_bytes(regions: Iterable[s.Region]) -> Expr:

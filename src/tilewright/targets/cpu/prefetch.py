@@ -51,7 +51,7 @@ def prefetch_ahead(function: Function, report: Report) -> Function:
         def visit(block: Block, facts: Facts) -> Iterator[Stmt]:
             for stmt in block:
                 if isinstance(stmt, For) and is_pipelined(stmt) and (producers := planner.producers(stmt, facts)):
-                    yield _prefetching(stmt, [copy for copy in indirect_copies(stmt) if copy in producers], report)
+                    yield _prefetching(stmt, set(producers), report)
                 else:
                     yield map_blocks_with_facts(stmt, facts, visit)
 
@@ -60,20 +60,26 @@ def prefetch_ahead(function: Function, report: Report) -> Function:
     return rewrite_launches(function, prefetch_in)
 
 
-def _prefetching(loop: For, copies: list[Copy], report: Report) -> For:
-    copies = [copy for copy in copies if _is_worthwhile(copy.source)]
+def _prefetching(loop: For, producers: set[Stmt], report: Report) -> For:
+    moved = set(walk(producers))
+    indirect = [copy for copy in indirect_copies(loop) if copy in moved]
+    copies = [copy for copy in indirect if _is_worthwhile(copy.source)]
     if not copies:
-        report.note(loop, "pipelined", "its copies can run ahead; the hardware and the micro-kernels prefetch them")
+        unless = ", as a prefetch pays only for a contiguous 512 to 8,192 bytes" * bool(indirect)
+        report.note(loop, "pipelined", f"its copies can run ahead, and are left to the hardware{unless}")
         return loop
     distance = Planner.stages(loop) - 1
     names = ", ".join(dict.fromkeys(copy.source.buffer.name for copy in copies))
     report.note(loop, "pipelined", f"the tiles of {names} are prefetched {distance} ahead")
 
     def hint(stmt: Stmt) -> list[Stmt]:
-        return [Prefetch(stmt.source, location=stmt.location) if isinstance(stmt, Copy) else stmt]
+        if isinstance(stmt, Copy) and stmt in copies:
+            return [Prefetch(stmt.source, location=stmt.location)]
+        return [] if any(region.buffer.space == "shared" for region in stmt.writes) else [stmt]
 
+    needs = excerpt(loop.body, {stmt for stmt in producers if not set(copies).isdisjoint(walk([stmt]))})
     ahead = build.add(loop.var, distance)
-    hints = renewed(substitute(rewrite_statements(excerpt(loop.body, {*copies}), hint), {loop.var: ahead}))
+    hints = renewed(substitute(rewrite_statements(needs, hint), {loop.var: ahead}))
     return replace(loop, body=Block([If(build.less(ahead, loop.extent), hints), *loop.body]))
 
 

@@ -7,7 +7,7 @@ from functools import reduce
 from tilewright.ir import build
 from tilewright.ir import statements as s
 from tilewright.ir.effects import regions_read, regions_touched
-from tilewright.ir.expressions import Var
+from tilewright.ir.expressions import CachePolicy, Var
 from tilewright.ir.traversal import allocated, walk
 from tilewright.passes.report import Report
 from tilewright.passes.workload import figure
@@ -69,6 +69,8 @@ def on_loop(loop: s.Parallel, var: Var | None, scope: Scope, report: Report) -> 
 
 
 def on_transpose(copy: s.Copy, report: Report) -> None:
+    if copy.target.cache == CachePolicy("cs"):
+        report.note(copy, "ignored", f"cs on {copy.target.buffer.name} cannot be honoured: a transpose does not stream")
     if not isinstance(copy.target.buffer, PackedTile):
         report.warn(
             copy,
