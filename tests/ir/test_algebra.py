@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from tilewright.ir import build
@@ -135,6 +135,7 @@ def test_widening_shifts_and_masks_keeps_the_value(expr):
 
 @quickly
 @given(indices, st.sampled_from([1, -1]))
+@example(build.sub(build.maximum(build.apply(Op.TRUNCDIV, n, b), b), i), -1)
 def test_an_extreme_bounds_every_value_of_the_swept_variables(expr, direction):
     if FACTS.is_exact(expr) and (bound := extreme(Affine.of(expr), direction, frozenset({b, i}), FACTS)):
         low, high = (expr, bound.expr)[::direction]

@@ -34,6 +34,17 @@ def test_a_product_is_explained_line_by_line():
     assert f"  line {launch['line']}: with T.Kernel(" in str(report) and "    flops: 7,864,320\n" in str(report)
 
 
+def test_the_compilers_own_loops_get_no_warning():
+    @T.prim_func
+    def exchange(X: T.Tensor(32)):
+        with T.Kernel(1, threads=32):
+            thread = T.get_thread_binding()
+            X[thread] = T.shfl_xor(X[thread], 5)
+
+    for func in (matmul(40, 50, 70, flip_b=True), exchange):
+        assert not tw.compile(func, target="cpu").explain().to_dict()["warnings"]
+
+
 def test_run_time_sizes_give_formulas():
     (launch,) = launches(add(T.dynamic("n")))
     assert [eval(formula, {"n": 100}) for formula in work(launch)] == [2, 128, 1024, 512]

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from tilewright.ir import build
 from tilewright.ir.affine import Affine
+from tilewright.ir.dtypes import INDEX
 from tilewright.ir.effects import regions_read
 from tilewright.ir.expressions import Apply, Buffer, Const, Expr, Var
 from tilewright.ir.facts import Facts
@@ -107,7 +108,8 @@ def extreme(form: Affine, direction: int, swept: frozenset[Var], facts: Facts) -
         if end is None:
             return None
         bound += end * factor
-    return bound if facts.is_exact(bound.expr) else None
+    lowest, highest = facts.form_interval(bound)
+    return bound if INDEX.limits[0] <= lowest and highest <= INDEX.limits[1] else None
 
 
 def _extreme_of_atom(atom: Expr, direction: int, swept: frozenset[Var], facts: Facts) -> Affine | None:

@@ -57,6 +57,9 @@ def on_loop(loop: s.Parallel, var: Var | None, scope: Scope, report: Report) -> 
     along = "" if var.name[:1] == "x" and var.name[1:].isdigit() else f" along {var.name}"
     report.note(loop, "vectorised", f"{scope.lanes_for(dict(loop.counters)[var])} lanes{along}")
     for stmt in walk(loop.body):
+        is_packing = any(isinstance(box.buffer, PackedTile) for box in stmt.writes)
+        if is_packing or not (stmt.location or loop.location):  # The compiler's own work has no remedy.
+            continue
         for element in regions_touched(stmt):
             if is_strided(element, var) and not isinstance(element.buffer, PackedTile):
                 report.warn(
