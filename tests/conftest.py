@@ -11,6 +11,7 @@ from tilewright.targets.cpu.isa import best_instruction_set, instruction_sets
 from tilewright.targets.llvm.backend import Compilation
 
 NATIVE = [f"cpu:{name}" for name in instruction_sets()]
+SIMULATED = ["sim:sm_80", "sim:sm_90a"]
 
 
 @pytest.fixture(autouse=True)
@@ -43,7 +44,7 @@ def _enable(name, monkeypatch):
     return name
 
 
-@pytest.fixture(params=["interpret", *NATIVE])
+@pytest.fixture(params=["interpret", *NATIVE, *SIMULATED])
 def target(request, monkeypatch):
     return _enable(request.param, monkeypatch)
 

@@ -9,7 +9,7 @@ import pytest
 EXAMPLES = sorted(path for path in (Path(__file__).parents[1] / "examples").glob("*.py") if path.stem != "quickstart")
 
 
-@pytest.mark.parametrize("target_name", ["cpu", "interpret"])
+@pytest.mark.parametrize("target_name", ["cpu", "interpret", "sim:sm_80", "sim:sm_90a"])
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)
 def test_example_passes_its_own_check(example, target_name, monkeypatch, capsys):
     monkeypatch.setenv("TILEWRIGHT_TARGET", target_name)

@@ -1,4 +1,4 @@
-"""`pass_configs`: TileLang's compiler switches. One changes what a program means, and the others are hints."""
+"""`pass_configs`: TileLang's compiler switches. Two change what a program means, and the others are hints."""
 
 from __future__ import annotations
 
@@ -42,6 +42,9 @@ def as_pass_configs(given: object) -> Mapping[object, object]:
 
 
 def apply_pass_configs(func: PrimFunc, pass_configs: object) -> PrimFunc:
-    if as_pass_configs(pass_configs).get(PassConfigKey.TL_DISABLE_THREAD_STORAGE_SYNC):
-        return replace(func, function=replace(func.function, manual_barriers=True))
+    given = as_pass_configs(pass_configs)
+    if given.get(PassConfigKey.TL_DISABLE_THREAD_STORAGE_SYNC):
+        func = replace(func, function=replace(func.function, manual_barriers=True))
+    if given.get(PassConfigKey.TL_ENABLE_FAST_MATH):
+        func = replace(func, function=replace(func.function, fast_math=True))
     return func

@@ -142,8 +142,13 @@ def test_misaligned_views(target, offset):
     memory = np.zeros(3 * 40 * 40 * 4 + offset, np.uint8)
     a, b, c = memory[offset:].view(np.float32).reshape(3, 40, 40)
     a[:], b[:] = whole((2, 40, 40))
-    tw.compile(matmul(40, 40, 40), target=target)(a, b, c)
-    assert_same(c, a @ b)
+    kernel = tw.compile(matmul(40, 40, 40), target=target)
+    if offset % 4 and target.startswith("sim:"):  # A GPU cannot load such elements.
+        with pytest.raises(tw.ArgumentError, match="`A`: expected elements aligned to their size"):
+            kernel(a, b, c)
+    else:
+        kernel(a, b, c)
+        assert_same(c, a @ b)
 
 
 def test_a_later_load_sees_a_store_through_another_name(target):

@@ -129,9 +129,10 @@ class Let(Binding):
 
 @dataclass(frozen=True, eq=False)
 class Shuffle(Binding):
-    """`value` as the thread numbered `source`, in the same warp, has it."""
+    """`value` as the thread numbered `source`, in the same aligned run of `width` threads, has it."""
 
     source: Expr
+    width: int = 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -459,6 +460,8 @@ class Function:
     location: Location | None = None
     disjoint: bool = False
     manual_barriers: bool = False
+    fast_math: bool = False
+    """A GPU may use its approximate instructions, and fuse a product with a sum."""
     scratch: tuple[Buffer, ...] = ()
     """Tensors that last for one call, which the runtime provides."""
     pointers: tuple[Var, ...] = ()

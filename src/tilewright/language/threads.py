@@ -137,7 +137,7 @@ def _shuffle(value: object, width: object, pick: Callable[[Value, int], Any]) ->
     source = thread - thread % size + pick(thread % size, size)
     exists = (source < math.prod(current_grid().threads)).expr
     (number,) = tracer().freeze(as_index(select(exists, source, thread), "a lane"))
-    return _exchanged(value, lambda var, offered: Shuffle(var, offered, number))
+    return _exchanged(value, lambda var, offered: Shuffle(var, offered, number, max(size, WARP)))
 
 
 def shfl_sync(value: object, srcLane: Any, width: int = WARP, mask: object = ALL_LANES) -> Value:

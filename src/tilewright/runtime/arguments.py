@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from numbers import Integral, Real
 from typing import Any
 
@@ -18,8 +18,14 @@ from tilewright.runtime.signature import Entry, Signature, entries
 class BoundCall:
     """The checked inputs of one call: `values` has a NumPy view for each tensor, and a number for each other name."""
 
-    def __init__(self, signature: Signature, args: Sequence[object]) -> None:
-        self._signature = signature
+    def __init__(
+        self,
+        signature: Signature,
+        args: Sequence[object],
+        view: Callable[[object], Array] = host_view,
+        wanted: str = "NumPy array or PyTorch tensor on the CPU",
+    ) -> None:
+        self._signature, self._view, self._wanted = signature, view, wanted
         self.values: dict[Buffer | Var, Any] = {}
         if len(args) != len(signature.inputs):
             names = ", ".join(param.name for param in signature.inputs)
@@ -42,9 +48,9 @@ class BoundCall:
         dtype = param.dtype
         if param in self._signature.function.pointers and not isinstance(arg, Integral):
             try:
-                return 0 if arg is None else int(host_view(arg).ctypes.data)
+                return 0 if arg is None else int(self._view(arg).ctypes.data)
             except Unusable as what:
-                raise self._error(param, "an address, or an array on the CPU", what) from None
+                raise self._error(param, f"an address, or a {self._wanted}", what) from None
         has_item = getattr(arg, "shape", None) == () and hasattr(arg, "item") and not getattr(arg, "is_meta", False)
         number = arg.item() if has_item else arg
         kind: Any = Real if dtype.is_float else Integral
@@ -63,9 +69,9 @@ class BoundCall:
         if arg is None and param in self._signature.optional:
             return None
         try:
-            view = host_view(arg)
+            view = self._view(arg)
         except Unusable as what:
-            raise self._error(param, f"a {param.dtype} NumPy array or PyTorch tensor on the CPU", what) from None
+            raise self._error(param, f"a {param.dtype} {self._wanted}", what) from None
         if view.dtype != param.dtype.numpy and view.dtype.name not in _stand_ins(param):
             raise self._error(param, f"dtype {param.dtype}", view.dtype)
         if view.ndim != len(param.shape):
@@ -132,12 +138,14 @@ def _stand_ins(tensor: Buffer) -> list[str]:
     return ["int8", "uint8"] if dtype is BOOL or tensor.is_packed else []
 
 
-def allocate_outputs(signature: Signature, example: object, *shapes: tuple[int, ...]) -> list[Any]:
+def allocate_outputs(
+    signature: Signature, example: object, *shapes: tuple[int, ...], empty: Callable[..., Any] = empty_like_kind
+) -> list[Any]:
     """Uninitialised outputs of the same kind as `example`, the first tensor argument."""
     outputs = []
     for tensor, shape in zip(signature.allocated, shapes, strict=True):
         try:
-            outputs.append(empty_like_kind(example, shape, tensor.dtype))
+            outputs.append(empty(example, shape, tensor.dtype))
         except (MemoryError, RuntimeError, ValueError) as error:
             name = signature.function.name
             raise ArgumentError(f"{name}: cannot allocate the output `{tensor.name}` with shape {shape}") from error

@@ -8,7 +8,7 @@ from typing import Any
 from tilewright.errors import CompileError
 from tilewright.passes.report import Report
 from tilewright.runtime.arguments import BoundCall, allocate_outputs, first_tensor
-from tilewright.runtime.arrays import host_view
+from tilewright.runtime.arrays import empty_like_kind, host_view
 from tilewright.runtime.signature import Signature
 
 
@@ -36,9 +36,11 @@ class Executable:
         del outputs[len(signature.outputs) :]
         return outputs[0] if len(outputs) == 1 else outputs
 
-    def _allocate(self, call: BoundCall, args: Sequence[object]) -> list[Any]:
+    def _allocate(
+        self, call: BoundCall, args: Sequence[object], empty: Callable[..., Any] = empty_like_kind
+    ) -> list[Any]:
         shapes = (tuple(call.value(extent) or 0 for extent in tensor.shape) for tensor in self.signature.allocated)
-        return allocate_outputs(self.signature, first_tensor(self.signature, args), *shapes)
+        return allocate_outputs(self.signature, first_tensor(self.signature, args), *shapes, empty=empty)
 
     def recover(self, status: int, args: Sequence[object]) -> Any:
         raise AssertionError(f"unexpected status {status}")

@@ -4,15 +4,27 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
-from tilewright.errors import CompileError
+from tilewright.errors import CompileError, DeviceError
 from tilewright.runtime.executable import Executable
 from tilewright.runtime.signature import Signature
 from tilewright.schedule import Schedule
 from tilewright.settings import compatibility
 
-TARGETS = ("cpu", "cpu:avx512", "cpu:avx2", "cpu:neon", "interpret")
+if TYPE_CHECKING:
+    from tilewright.runtime.device import Device
+
+_NVIDIA = [f"sm_{generation}" for generation in (80, 86, 87, 89, 90, "90a", 100, 103, 110, 120, 121)]
+TARGETS = (
+    "cpu",
+    "cpu:avx512",
+    "cpu:avx2",
+    "cpu:neon",
+    "interpret",
+    *(f"{k}:{n}" for k in ("cuda", "sim") for n in _NVIDIA),
+)
 
 
 def resolve_target(target: object) -> str | None:
@@ -47,8 +59,24 @@ def build_executable(signature: Signature, target: str, schedule: Schedule) -> E
     if target == "interpret":
         return Executable(signature)
     # Loading LLVM takes longer than the rest of the import, so it waits for the first compile.
+    kind, _, name = target.partition(":")
+    if kind != "cpu":
+        return _build_for_gpu(signature, kind, name, schedule)
     from tilewright.runtime.cpu import CpuExecutable
     from tilewright.targets.cpu.isa import best_instruction_set, instruction_sets
 
-    _, _, name = target.partition(":")
     return CpuExecutable(signature, instruction_sets()[name] if name else best_instruction_set(), schedule)
+
+
+def _build_for_gpu(signature: Signature, kind: str, name: str, schedule: Schedule) -> Executable:
+    from tilewright.runtime.gpu import GpuExecutable
+    from tilewright.targets.nvidia.architectures import ARCHITECTURES
+
+    def find_device(args: Sequence[object]) -> Device:
+        if kind != "sim":
+            raise DeviceError(f"there is no driver to run {kind}:{name} code", f'Use target="sim:{name}".')
+        from tilewright.runtime.simulated import SimulatedNvidia
+
+        return SimulatedNvidia()
+
+    return GpuExecutable(signature, f"{kind}:{name}", ARCHITECTURES[name], schedule, find_device)

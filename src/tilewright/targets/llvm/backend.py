@@ -29,9 +29,12 @@ def target_machine(machine: Machine, effort: int = 2) -> Any:
 
 
 class Compilation:
-    """A module, optimised for a machine. With `optimize` off, only its locals are put in registers."""
+    """A module, optimised for a machine. With `optimize` off, only its locals are put in registers.
 
-    def __init__(self, module: Any, machine: Machine, *, optimize: bool = True) -> None:
+    With `as_text` it has assembly but no object code, which is all that some back ends can make.
+    """
+
+    def __init__(self, module: Any, machine: Machine, *, optimize: bool = True, as_text: bool = False) -> None:
         with LOCK:
             self._machine = target_machine(machine, 2 if optimize else 0)
             module.triple, module.data_layout = machine.triple, str(self._machine.target_data)
@@ -39,7 +42,10 @@ class Compilation:
                 parsed.verify()
                 self._run_passes(parsed, optimize)
                 self.text: str = str(parsed)
-                self.object_code: bytes = self._machine.emit_object(parsed)
+                if as_text:
+                    self.assembly = str(self._machine.emit_assembly(parsed))
+                else:
+                    self.object_code: bytes = self._machine.emit_object(parsed)
 
     def _run_passes(self, parsed: Any, optimize: bool) -> None:
         options = llvm.create_pipeline_tuning_options(speed_level=1)

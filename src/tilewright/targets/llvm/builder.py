@@ -114,6 +114,11 @@ class Val:
     def bits_as(self, dtype: DType) -> Val:
         return self.like(self.code.builder.bitcast(self.ref, llvm_type(dtype, self.lanes)), dtype)
 
+    def regrouped(self, dtype: DType) -> Val:
+        """The same bits, as however many lanes of another type they make."""
+        lanes = self.lanes * self.dtype.bits // dtype.bits
+        return Val(self.code, self.code.builder.bitcast(self.ref, llvm_type(dtype, lanes)), dtype, lanes)
+
     def min(self, other: Val | float) -> Val:
         return self.code.select(self < other, self, other)
 
@@ -287,6 +292,12 @@ class Code:
             ir.GlobalVariable(self.module, ir.IntType(8), name)
         return self.literal(self.module.globals[name].get_reference(), POINTER)
 
+    def shared_memory(self, name: str, alignment: int) -> Val:
+        """The 32-bit address of a GPU block's shared memory, whose size is given at the launch."""
+        if name not in self.module.globals:
+            ir.GlobalVariable(self.module, ir.ArrayType(ir.IntType(8), 0), name, addrspace=3).align = alignment
+        return self.literal(f"ptrtoint (ptr addrspace(3) {self.module.globals[name].get_reference()} to i32)", INT32)
+
     def string(self, text: str) -> Val:
         data = bytearray(text.encode() + b"\0")
         constant = ir.Constant(ir.ArrayType(ir.IntType(8), len(data)), data)
@@ -367,11 +378,12 @@ class Code:
 
     @contextmanager
     def counted(self, stop: Val | int, start: Val | int = 0, step: int = 1) -> Iterator[tuple[Val, Loop]]:
-        counter = self.variable(start if isinstance(start, Val) else self.const(start, INT64))
+        dtype = stop.dtype if isinstance(stop, Val) else INT64
+        counter = self.variable(start if isinstance(start, Val) else self.const(start, dtype))
         with self.forever() as loop:
             current = counter.get()
             self.exit_when(current >= stop, loop.exit)
-            counter.set(current.like(self.builder.add(current.ref, self.const(step, INT64).ref, flags=["nsw"])))
+            counter.set(current.like(self.builder.add(current.ref, self.const(step, dtype).ref, flags=["nsw"])))
             yield current, loop
 
     @contextmanager
@@ -411,6 +423,13 @@ def _lane_number(position: Val | int) -> Any:
 def _mangled(value: Val) -> str:
     scalar = "p0" if value.dtype is POINTER else llvm_type(value.dtype).intrinsic_name
     return f"v{value.lanes}{scalar}" if value.lanes > 1 else scalar
+
+
+def add_attribute(holder: Any, *attributes: str) -> None:
+    """To a function or an argument. llvmlite's own way takes only the attributes that it has heard of."""
+    holder.attributes._known = dict.fromkeys([*holder.attributes._known, *attributes], False)
+    for attribute in attributes:
+        holder.attributes.add(attribute)
 
 
 def new_module() -> Any:

@@ -120,12 +120,12 @@ class Evaluator:
             case Select():
                 return self.code.select(*map(self, expr.operands))
             case Apply(op=Op.FLOORDIV | Op.FLOORMOD, args=(a, Const(value=divisor))) if divisor > 0:
-                return _floor_by_constant(expr.op, self(a), divisor)
+                return floor_by_constant(expr.op, self(a), divisor)
         assert isinstance(expr, Apply)
         return apply(expr.op, expr.args[0].dtype, *map(self, expr.args))
 
 
-def _floor_by_constant(op: Op, a: Val, divisor: int) -> Val:
+def floor_by_constant(op: Op, a: Val, divisor: int) -> Val:
     if divisor.bit_count() == 1:
         return a >> divisor.bit_length() - 1 if op is Op.FLOORDIV else a & divisor - 1
     # For negative a, floor(a / d) is ~(~a / d), and ~a is not negative.

@@ -1,0 +1,116 @@
+"""A kernel compiled for a GPU: its variants, and the choice among them at each call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from numpy.lib.array_utils import byte_bounds
+
+from tilewright.errors import ArgumentError
+from tilewright.ir.expressions import Buffer, Var
+from tilewright.ir.operators import Array
+from tilewright.passes.report import Report
+from tilewright.runtime.arguments import BoundCall, first_tensor
+from tilewright.runtime.device import Device
+from tilewright.runtime.executable import Executable
+from tilewright.runtime.host import Host
+from tilewright.runtime.signature import Signature
+from tilewright.schedule import Schedule
+from tilewright.targets.gpu.alignment import VECTOR_BYTES, Hopes, Variant
+from tilewright.targets.gpu.compiler import compile_program
+from tilewright.targets.gpu.plan import Architecture
+from tilewright.targets.gpu.program import Program
+
+DeviceFinder = Callable[[Sequence[object]], Device]
+"""The device for a call with these arguments."""
+
+
+class GpuExecutable(Executable):
+    default_stage = "asm"
+
+    def __init__(
+        self,
+        signature: Signature,
+        target: str,
+        architecture: Architecture,
+        schedule: Schedule,
+        find_device: DeviceFinder,
+    ) -> None:
+        self.signature, self.architecture = signature, architecture
+        self._target, self._schedule, self._find_device = target, schedule, find_device
+        self._hopes = Hopes(signature.function)
+        self._programs: dict[Variant, Program] = {}
+        self._fast = self.program(Variant())
+        self.launch = self._launch
+
+    def program(self, variant: Variant) -> Program:
+        if variant not in self._programs:
+            self._programs[variant] = compile_program(
+                self.signature.function, self.architecture, self._schedule, variant, self._target
+            )
+        return self._programs[variant]
+
+    def _launch(self, *args: object) -> Any:
+        signature, device = self.signature, self._find_device(args)
+        call = BoundCall(signature, args, device.view, device.wanted)
+        outputs = self._allocate(call, args, device.empty)
+        values = call.values | dict(zip(signature.allocated, map(device.view, outputs), strict=True))
+        Host(self.program(self._variant(values)), device, values, first_tensor(signature, args)).run()
+        del outputs[len(signature.outputs) :]
+        return outputs[0] if len(outputs) == 1 else outputs
+
+    def _variant(self, values: Mapping[Buffer | Var, Any]) -> Variant:
+        hopes, signature = self._hopes, self.signature
+        irregular: set[Buffer | Var] = {size for size, n in hopes.multiples.items() if values.get(size, 0) % n}
+        irregular.update(unit for unit in hopes.units if values.get(unit, 1) != 1)
+        views = {tensor: values[tensor] for tensor in hopes.tensors if tensor in signature.touched}
+        for tensor, view in views.items():
+            if view.size and view.ctypes.data % view.itemsize:
+                name, got = signature.function.name, f"the address {view.ctypes.data:#x}"
+                raise ArgumentError(
+                    f"{name}: `{tensor.name}`: expected elements aligned to their size, got {got}", "Copy it."
+                )
+            if view.ctypes.data % VECTOR_BYTES or not view.size or (tensor.strides and 0 in view.strides):
+                irregular.add(tensor)
+        bounds = {tensor: byte_bounds(view) for tensor, view in views.items() if view.size}
+        written = [tensor for tensor in bounds if tensor in signature.written]
+        overlapping = any(_overlaps_itself(views[tensor]) for tensor in written if tensor.strides) or any(
+            other is not tensor and start < bounds[tensor][1] and bounds[tensor][0] < end
+            for tensor in written
+            for other, (start, end) in bounds.items()
+        )
+        return Variant(overlapping, frozenset(irregular))
+
+    @cached_property
+    def report(self) -> Report:  # type: ignore[override]
+        program = self._fast
+        resources = self.architecture.resources(program.assembly, program.kernels.values())
+        for launch, kernel in program.kernels.items():
+            if used := resources.get(kernel.name):
+                program.report.measure(launch, **vars(used))
+                if used.spilled_bytes:
+                    text = f"each thread spills {used.spilled_bytes:,} bytes of registers to memory"
+                    program.report.warn(launch, "spills", text, "Use smaller fragments, or more threads.")
+            else:
+                program.report.note(launch, "registers", "unknown, as the vendor's assembler is not installed")
+        return program.report
+
+    def source(self, stage: str) -> str:
+        return self._fast.assembly if stage == "asm" else self._fast.llvm
+
+    def binary(self) -> bytes:
+        return self.architecture.assemble(self._fast.assembly)
+
+
+def _overlaps_itself(view: Array) -> bool:
+    """Unless each axis steps past all that the finer ones reach."""
+    reach = view.itemsize
+    for stride, size in sorted(
+        (abs(stride), size) for stride, size in zip(view.strides, view.shape, strict=True) if size > 1
+    ):
+        if stride < reach:
+            return True
+        reach += stride * (size - 1)
+    return False

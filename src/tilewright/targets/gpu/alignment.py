@@ -1,0 +1,114 @@
+"""What a variant assumes of its arguments, and the alignment of accesses that follows."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from tilewright.ir import build
+from tilewright.ir.affine import Affine
+from tilewright.ir.dtypes import INDEX
+from tilewright.ir.expressions import Apply, Buffer, Cast, Const, Expr, Select, Var
+from tilewright.ir.operators import Op
+from tilewright.ir.statements import Attach, Function, Let
+from tilewright.ir.traversal import walk
+
+VECTOR_BYTES = 16
+_LARGEST = 1 << 16
+
+
+@dataclass(frozen=True)
+class Variant:
+    """The default is the fast one: no overlap, and every tensor and size as `Hopes` would have it."""
+
+    overlapping: bool = False
+    irregular: frozenset[Buffer | Var] = frozenset()
+
+
+class Hopes:
+    """Tensors start on 16 bytes, and so do their rows: sizes are `multiples`, and the last strides are `units`."""
+
+    def __init__(self, function: Function) -> None:
+        self.tensors = function.tensors
+        self.multiples: dict[Var, int] = {}
+        last_strides = (tensor.strides[-1] for tensor in self.tensors if tensor.strides)
+        self.units = [stride for stride in dict.fromkeys(last_strides) if isinstance(stride, Var)]
+        for tensor in self.tensors:
+            extents = (*tensor.shape[-1:], *(tensor.strides or ())[:-1])
+            for size in (size for size in function.sizes if any(size in extent.variables for extent in extents)):
+                if size not in self.units:
+                    per_vector = VECTOR_BYTES // tensor.dtype.bytes * (2 if tensor.is_packed else 1)
+                    self.multiples[size] = max(self.multiples.get(size, 1), per_vector)
+
+
+class Alignment:
+    def __init__(self, function: Function, variant: Variant) -> None:
+        hopes = Hopes(function)
+        self._known: dict[Expr, int] = {size: n for size, n in hopes.multiples.items() if size not in variant.irregular}
+        self._units: dict[Expr, Expr] = {unit: build.ONE for unit in hopes.units if unit not in variant.irregular}
+        self._loose = {*variant.irregular, *(stmt.buffer for stmt in walk(function.body) if isinstance(stmt, Attach))}
+        for stmt in walk(function.body):
+            if isinstance(stmt, Let) and stmt.var.dtype.is_integer:
+                self._known[stmt.var] = self.divisor(stmt.value)
+
+    def is_aligned(self, buffer: Buffer) -> bool:
+        return buffer.memory not in self._loose
+
+    def strides(self, buffer: Buffer) -> tuple[Expr, ...]:
+        return tuple(self._units.get(stride, stride) for stride in build.tensor_strides(buffer))
+
+    def divisor(self, expr: Expr) -> int:
+        """A power of two that divides an integer."""
+        if expr not in self._known:
+            self._known[expr] = math.gcd(self._divisor(expr), _LARGEST)
+        return self._known[expr]
+
+    def _divisor(self, expr: Expr) -> int:
+        match expr:
+            case Const():
+                return int(expr.value)
+            case Cast() if expr.value.dtype.is_integer:
+                return self.divisor(expr.value)
+            case Select():
+                return min(self.divisor(expr.if_true), self.divisor(expr.if_false))
+            case Apply(op=Op.ADD | Op.SUB | Op.NEG | Op.MIN | Op.MAX | Op.FLOORMOD):
+                return min(map(self.divisor, expr.args))
+            case Apply(op=Op.MUL):
+                return math.prod(map(self.divisor, expr.args))
+            case Apply(op=Op.FLOORDIV, args=(a, Const(value=by))) if by > 0 and self.divisor(a) % by == 0:
+                return int(self.divisor(a) // by)
+        return 1
+
+    def width(
+        self, buffer: Buffer, indices: tuple[Expr, ...], lane: Var, count: int, varying: Collection[object]
+    ) -> int:
+        """How many of `count` lanes one access serves. `varying` are the other names whose values differ by lane."""
+        steps = [Affine.of(index).step(lane) for index in indices]
+        if steps.count(1) != 1 or steps.count(0) != len(steps) - 1 or not self.is_aligned(buffer):
+            return 1
+        strides = self.strides(buffer)
+        if strides[steps.index(1)] is not build.ONE or any(depends_on(index, varying) for index in indices):
+            return 1
+        starts = (
+            (Affine.of(index) - Affine.of(lane) * (step or 0)).expr for index, step in zip(indices, steps, strict=True)
+        )
+        parts = (self.divisor(start) * self.divisor(stride) for start, stride in zip(starts, strides, strict=True))
+        return math.gcd(count, VECTOR_BYTES // buffer.dtype.bytes, *parts)
+
+    def is_same_for(self, condition: Expr, lane: Var, count: int, varying: Collection[object]) -> bool:
+        """Whether a condition holds for all of an aligned run of `count` lanes, or for none."""
+        if count == 1 or not depends_on(condition, {lane, *varying}):
+            return True
+        match condition:
+            case Apply(op=Op.AND | Op.OR | Op.NOT) | Select():
+                return all(self.is_same_for(part, lane, count, varying) for part in condition.operands)
+            case Apply(op=Op.LT | Op.LE, args=(a, b)) if a.dtype is INDEX and not depends_on(condition, varying):
+                gap = Affine.of(b) - Affine.of(a) + int(condition.op is Op.LE)
+                if (step := gap.step(lane)) in (1, -1):
+                    return self.divisor((gap - Affine.of(lane) * step - int(step == 1)).expr) % count == 0
+        return False
+
+
+def depends_on(expr: Expr, names: Collection[object]) -> bool:
+    return any(name in names for name in (*expr.variables, *(load.buffer for load in expr.loads)))

@@ -1,0 +1,148 @@
+"""Gives each parallel loop and each fragment a layout. It cannot fail.
+
+Products fix their accumulators'. A loop takes the layout of a fragment that it sweeps, and gives it to the others that
+it touches. When that stalls, the products' operands get theirs, and then the largest loop left gets one that suits its
+accesses to memory. Wherever two uses still disagree, the fragment goes through shared memory.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tilewright.ir import build
+from tilewright.ir import statements as s
+from tilewright.ir.effects import buffers_written, regions_read, regions_touched
+from tilewright.ir.elementwise import as_loop
+from tilewright.ir.expressions import Buffer
+from tilewright.ir.traversal import allocated, loads, map_blocks, walk, walk_with_facts
+from tilewright.targets.gpu.coalescing import coalesced_layout
+from tilewright.targets.gpu.layouts import Layout, blocked
+from tilewright.targets.gpu.nodes import Accumulate, Product, Spread
+from tilewright.targets.gpu.plan import Plan
+from tilewright.targets.gpu.products import as_stored, product_shape
+from tilewright.targets.gpu.residence import Axes, covers, loop_axes, through_shared
+from tilewright.targets.gpu.tilings import FMA
+
+
+@dataclass(frozen=True)
+class _Use:
+    fragment: Buffer
+    axes: Axes
+    writes: bool
+    accumulates: bool
+
+
+def assign_layouts(body: s.Block, plan: Plan) -> s.Block:
+    return s.Block(_Assignment(body, plan).block(body))
+
+
+class _Assignment:
+    def __init__(self, body: s.Block, plan: Plan) -> None:
+        self.plan, self.fragments = plan, plan.layouts
+        self.facts = {loop: f for loop, f in walk_with_facts(body, plan.facts) if isinstance(loop, s.Parallel)}
+        self.uses = {loop: list(_uses(loop)) for loop in self.facts}
+        self.totals = {use.fragment for uses in self.uses.values() for use in uses if use.accumulates}
+        self.loops: dict[s.Parallel, Layout] = {}
+        fragments = [tile for tile in allocated(body) if tile.space == "fragment"]
+        for tile in fragments:
+            if tile.static_size == 1:
+                self.fragments.setdefault(tile, self._plain(tile))
+        self._propagate()
+        for product in walk(body):
+            if isinstance(product, Product) and product.tiling.instruction.name != FMA:
+                for fragment, layout in _operands(product):
+                    if fragment not in self.totals:
+                        self.fragments.setdefault(fragment, layout)
+                        self._propagate()
+        for loop in sorted(self.facts, key=self._importance, reverse=True):
+            if loop not in self.loops:
+                whole = {axis for use in self.uses[loop] for axis in use.axes if axis is not None}
+                self._assign(loop, coalesced_layout(loop, self.facts[loop], plan, whole))
+                self._propagate()
+        for tile in fragments:
+            self.fragments.setdefault(tile, self._plain(tile))
+
+    def _plain(self, tile: Buffer) -> Layout:
+        shape = [self.plan.facts.interval(size)[1] for size in tile.shape]
+        return blocked(shape, range(len(shape))[::-1], 1, self.plan.architecture.lanes, self.plan.warps)
+
+    def _importance(self, loop: s.Parallel) -> tuple[int, int]:
+        tensors = (r.buffer for stmt in walk(loop.body) for r in regions_touched(stmt) if r.buffer.space == "global")
+        size = math.prod(self.facts[loop].interval(extent)[1] for extent in loop.extents)
+        return size, max((16 // tensor.dtype.bytes for tensor in tensors), default=0)
+
+    def _propagate(self) -> None:
+        known = -1
+        while known < (known := len(self.loops)):
+            for loop, uses in self.uses.items():
+                guides = [use for use in uses if use.fragment in self.fragments and covers(use.axes, loop)]
+                if guides and loop not in self.loops:
+                    guide = max(guides, key=lambda use: use.writes and not use.accumulates)
+                    axes = [guide.axes.index(axis) if axis in guide.axes else None for axis in range(len(loop.vars))]
+                    self._assign(loop, self.fragments[guide.fragment].project(axes))
+
+    def _assign(self, loop: s.Parallel, layout: Layout) -> None:
+        self.loops[loop] = layout
+        for use in self.uses[loop]:
+            extents = tuple(build.ONE if axis is None else loop.extents[axis] for axis in use.axes)
+            if use.accumulates or (use.fragment not in self.totals and extents == use.fragment.shape):
+                self.fragments.setdefault(use.fragment, layout.project(use.axes))
+
+    def block(self, block: s.Block) -> Iterator[s.Stmt]:
+        for stmt in block:
+            if isinstance(stmt, s.Parallel):
+                yield from self._spread(stmt)
+            elif isinstance(stmt, Product):
+                clashes = [tile for tile, layout in _operands(stmt) if not self.fragments[tile].holds(layout)]
+                yield from through_shared(stmt, clashes, self.plan, self._copy)
+            else:
+                yield map_blocks(stmt, self.block)
+
+    def _spread(self, loop: s.Parallel) -> Iterator[s.Stmt]:
+        layout, uses = self.loops[loop], self.uses[loop]
+        may_repeat = not layout.has_replicas or _is_repeatable(loop, self.plan)
+        clashes = {
+            use.fragment: None
+            for use in uses
+            if not self.fragments[use.fragment].holds(layout.project(use.axes))
+            or (use.writes and not use.accumulates and not may_repeat)
+        }
+        in_replicas = may_repeat and any(use.writes and use.fragment not in clashes for use in uses)
+        spread = Spread(loop.vars, loop.extents, loop.body, layout, in_replicas, location=loop.location)
+        return through_shared(spread, clashes, self.plan, self._copy)
+
+    def _copy(self, copy: s.Copy) -> Spread:
+        loop, is_filling = as_loop(copy), copy.target.buffer.space == "fragment"
+        layout = self.fragments[(copy.target if is_filling else copy.source).buffer]
+        if not isinstance(loop, s.Parallel):
+            return Spread((), (), s.Block([loop]), layout, is_filling, location=copy.location)
+        return Spread(loop.vars, loop.extents, loop.body, layout, is_filling, location=copy.location)
+
+
+def _uses(loop: s.Parallel) -> Iterator[_Use]:
+    for stmt in walk(loop.body):
+        for writes, regions in ((False, regions_read(stmt)), (True, stmt.writes)):
+            for region in (region for region in regions if region.buffer.space == "fragment"):
+                axes = loop_axes(region, loop)
+                assert axes is not None
+                accumulates = isinstance(stmt, Accumulate) and stmt.buffer is region.buffer
+                yield _Use(region.buffer, axes, writes, accumulates)
+
+
+def _operands(product: Product) -> Iterator[tuple[Buffer, Layout]]:
+    """Those that are fragments, each with the layout in which the instruction takes it."""
+    steps = product.tiling.steps(product_shape(product)[2])
+    for region, layout in ((product.a, product.tiling.a), (product.b, product.tiling.b)):
+        if region.buffer.space == "fragment":
+            yield region.buffer, as_stored(layout(steps), region)
+
+
+def _is_repeatable(loop: s.Parallel, plan: Plan) -> bool:
+    """Whether several threads that run one iteration all compute the same, while only the first changes memory."""
+    if any(isinstance(stmt, s.Atomic) and stmt.var for stmt in walk(loop.body)):
+        return False
+    written = [buffer for buffer in buffers_written(loop.body) if buffer.space in ("global", "shared")]
+    read = (load.buffer for stmt in walk(loop.body) for load in loads(stmt))
+    return not any(plan.dependences.may_alias(a, b) for a in read for b in written)

@@ -1,0 +1,262 @@
+"""Writes out each thread's own program.
+
+    for i in spread(1024):                 move(x[8 * thread], held, 8)
+        y[i] <- x[i] * 2         →         out[0] <- held[0] * 2;  ...;  out[7] <- held[7] * 2
+                                           move(out, y[8 * thread], 8)
+
+A thread's iterations are independent, so they go through the body side by side, a statement at a time. All their loads
+are then issued before any is used, and neighbours share one wide access. Conditions become predicates, except around
+statements that each iteration must run alone. Short serial loops get the same treatment where it is legal.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from tilewright.ir import build
+from tilewright.ir import statements as s
+from tilewright.ir.affine import Affine
+from tilewright.ir.dtypes import BOOL
+from tilewright.ir.effects import buffers_read, buffers_written, jumps
+from tilewright.ir.elementwise import nest
+from tilewright.ir.expressions import Buffer, Const, Expr, Var, static_value
+from tilewright.ir.operators import Op
+from tilewright.ir.simplify import simplify
+from tilewright.ir.traversal import expressions, map_parts, substitute
+from tilewright.passes.simplify import simplify_block
+from tilewright.targets.gpu.alignment import depends_on
+from tilewright.targets.gpu.nodes import Commit, Fault, Product, Spread, Uncounted
+from tilewright.targets.gpu.plan import Plan
+from tilewright.targets.gpu.products import lower_product
+from tilewright.targets.gpu.reductions import butterfly
+from tilewright.targets.gpu.scans import lower_scan
+from tilewright.targets.gpu.slots import Scope, Slot, Vector, all_slots, both
+from tilewright.targets.gpu.transfers import Transfers, bounds_check, in_memory, when
+from tilewright.targets.gpu.unrolling import serial_width, should_unroll
+
+_SLOTS_AT_ONCE = 64
+
+
+def distribute(body: s.Block, plan: Plan) -> s.Block:
+    return s.Block(_Distributor(plan).block(body, [Vector([Slot(plan)])], Scope(plan.facts)))
+
+
+class _Distributor:
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+
+    def block(self, block: Sequence[s.Stmt], vectors: list[Vector], scope: Scope) -> Iterator[s.Stmt]:
+        vectors = [vector for vector in vectors if vector.active is not build.FALSE]
+        for position, stmt in enumerate(block if vectors else ()):
+            here, rest = scope, block[position + 1 :] if scope.touched_later is not None else ()
+            if scope.touched_later is not None:
+                here = replace(scope, touched_later=scope.touched_later | buffers_read(rest) | buffers_written(rest))
+            yield from self.statement(stmt, vectors, here)
+
+    def statement(self, stmt: s.Stmt, vectors: list[Vector], scope: Scope) -> Iterator[s.Stmt]:
+        plan = self.plan
+        if isinstance(stmt, Spread | Product) and (special := plan.architecture.lower(stmt, scope.facts, plan)):
+            yield from self.block(special, vectors, scope)
+            return
+        match stmt:
+            case Spread():
+                yield from self.spread(stmt, vectors[0].slots[0], scope)
+            case Product():
+                yield from self.block(list(lower_product(stmt, plan)), vectors, scope)
+            case s.Scan():
+                yield from self.block(lower_scan(stmt, plan), vectors, scope)
+            case s.ThreadReduce():
+                masks = [stmt.stride << bit for bit in range(stmt.width.bit_length() - 1)]
+                shuffles, total = butterfly(stmt.op, stmt.value, masks, plan.thread)
+                yield from self.block([*shuffles, s.Let(stmt.var, total)], vectors, scope)
+            case s.Async():
+                yield from self.block(stmt.body, vectors, replace(scope, touched_later=frozenset()))
+                yield from [Commit()] * (not isinstance(stmt, Uncounted))
+            case s.Alloc() if not isinstance(stmt, s.Attach):
+                yield from self.allocation(stmt, vectors, scope)
+            case s.Store():
+                yield from self.store(stmt, vectors, scope)
+            case s.If():
+                yield from self.branch(stmt, vectors, scope)
+            case s.For() | s.While():
+                yield from self.loop(stmt, vectors, scope)
+            case _:
+                yield from Transfers(vectors, scope, plan).fetch(expressions(stmt))
+                yield from self.plain(stmt, vectors, scope)
+
+    def spread(self, loop: Spread, outer: Slot, scope: Scope) -> Iterator[s.Stmt]:
+        layout, thread, lane = loop.layout, self.plan.thread, Var("lane")
+        fastest = self.plan_vectors(loop)
+        width = 1 if fastest is None else min(layout.run(fastest) & -layout.run(fastest), 16)
+        widths = [width if axis == fastest else 1 for axis in range(layout.rank)]
+        runs, rounds = [Var(var.name) for var in loop.vars], [Var("round") for _ in loop.vars]
+        turns = [simplify(build.ceildiv(e, n), scope.facts) for e, n in zip(loop.extents, layout.span, strict=True)]
+        turns = [build.ONE if scope.facts.interval(count)[1] <= 1 else count for count in turns]
+        reaches = [build.mul(count, span // w) for count, span, w in zip(turns, layout.span, widths, strict=True)]
+        facts = scope.facts.counting([*zip(runs, reaches, strict=True), (lane, build.index(width))])
+        facts = facts.counting(zip(rounds, turns, strict=True))
+        split: dict[Expr, Expr] = {
+            var: build.add(build.mul(run, w), lane) if w > 1 else run
+            for var, run, w in zip(loop.vars, runs, widths, strict=True)
+        }
+        body = s.Block([s.For(Var("once"), build.ONE, loop.body)]) if any(jumps(loop.body)) else loop.body
+        is_live = build.all_of(build.less(var, extent) for var, extent in loop.counters)
+        body = simplify_block(substitute([s.If(is_live, body)], split), facts)
+
+        starts = [
+            (start + (Affine.of(turn) * span if count is not build.ONE else 0)).split(w)[0]
+            for start, turn, count, span, w in zip(
+                layout.start(thread), rounds, turns, layout.span, widths, strict=True
+            )
+        ]
+        vectors = []
+        for offset in sorted(offset for offset in layout.offsets if fastest is None or offset[fastest] % width == 0):
+            steps: dict[Expr, int] = {run: at // w for run, at, w in zip(runs, offset, widths, strict=True)}
+            values: dict[Expr, Expr] = {run: (start + steps[run]).expr for run, start in zip(runs, starts, strict=True)}
+            slots = [outer.child(values | {lane: build.index(n)}, steps | {lane: n}) for n in range(width)]
+            vectors.append(Vector(slots))
+        is_primary = layout.is_primary(thread)
+        inner = Scope(facts, lane, set(), True, is_primary if loop.in_replicas else build.TRUE, scope.touched_later)
+        batch = max(1, _SLOTS_AT_ONCE // width)
+        code = [new for n in range(0, len(vectors), batch) for new in self.block(body, vectors[n : n + batch], inner)]
+        counters = [(turn, outer(count)) for turn, count in zip(rounds, turns, strict=True) if count is not build.ONE]
+        yield from when(build.TRUE if loop.in_replicas else is_primary, nest(counters, code, loop.location))
+
+    def plan_vectors(self, loop: Spread) -> int | None:
+        """The axis along which a thread's neighbouring iterations can share accesses."""
+        return max(range(loop.layout.rank), key=lambda axis: (loop.layout.run(axis), axis), default=None)
+
+    def allocation(self, stmt: s.Alloc, vectors: list[Vector], scope: Scope) -> Iterator[s.Stmt]:
+        buffer = stmt.buffer
+        if buffer.space == "fragment":
+            yield s.Alloc(self.plan.array(buffer))
+        elif buffer.is_private:
+            scope.varying.add(buffer)
+            for slot in all_slots(vectors):
+                slot.buffers[buffer] = replace(buffer) if scope.is_copy else buffer
+                yield s.Alloc(slot.buffers[buffer])
+
+    def store(self, stmt: s.Store, vectors: list[Vector], scope: Scope) -> Iterator[s.Stmt]:
+        transfers, (point,) = Transfers(vectors, scope, self.plan), stmt.writes
+        if scope.touched_later is not None and stmt.buffer.space == "shared":
+            if stmt.buffer.memory not in scope.touched_later and (copies := transfers.copy_asynchronously(stmt)):
+                yield from copies
+                return
+            if any(load.buffer.space == "global" for load in stmt.value.loads):
+                text = f"{stmt.buffer.name} is filled through registers, and its threads wait for their loads"
+                remedy = "Copy without converting, from rows that start on 4 bytes or, better, 16."
+                self.plan.report.warn(stmt, "synchronous copy", text, remedy)
+        yield from transfers.fetch(expressions(stmt))
+        if in_memory(point):
+            yield from transfers.store(stmt)
+            return
+        for vector in vectors:
+            for slot in vector.slots:
+                place = slot.place(point)
+                yield s.Store(
+                    place.buffer,
+                    place.origin,
+                    build.select(vector.active, slot(stmt.value), place.load())
+                    if vector.active is not build.TRUE
+                    else slot(stmt.value),
+                )
+
+    def plain(self, stmt: s.Stmt, vectors: list[Vector], scope: Scope) -> Iterator[s.Stmt]:
+        is_shared = isinstance(stmt, s.Let) and not depends_on(stmt.value, {scope.lane, *scope.varying})
+        if stmt.binds and not is_shared:
+            scope.varying.add(stmt.binds)
+        for vector in vectors:
+            for slot in vector.slots[: 1 if is_shared else None]:
+                own = map_parts(stmt, slot, lambda buffer, slot=slot: slot.buffers.get(buffer, buffer))  # type: ignore[misc]
+                if stmt.binds and scope.is_copy:
+                    own = replace(own, var=replace(stmt.binds))  # type: ignore[call-arg]
+                    for sharer in vector.slots if is_shared else [slot]:
+                        sharer.values[stmt.binds] = own.binds or stmt.binds
+                if isinstance(stmt, s.Atomic) and isinstance(own, s.Atomic):
+                    check = slot(bounds_check(stmt.reads[0], scope.facts))
+                    yield from _guarded(
+                        own, both(vector.active, check, build.TRUE if own.buffer.is_private else scope.has_effects)
+                    )
+                elif isinstance(stmt, s.Binding):
+                    yield own
+                else:
+                    yield from when(
+                        both(vector.active, scope.has_effects if isinstance(stmt, s.Print | Fault) else build.TRUE),
+                        [own],
+                    )
+
+    def branch(self, stmt: s.If, vectors: list[Vector], scope: Scope) -> Iterator[s.Stmt]:
+        transfers = Transfers(vectors, scope, self.plan)
+        yield from transfers.fetch([stmt.condition])
+        if not transfers.is_same(stmt.condition, transfers.count):
+            vectors = [single for vector in vectors for single in vector.apart()]
+        tests = [transfers.simplify(vector.slots[0](stmt.condition)) for vector in vectors]
+        scopes = [scope.knowing(scope.facts.inside(stmt, side)) for side in (stmt.then, stmt.otherwise)]
+        if len(set(tests)) == 1 and not isinstance(tests[0], Const):
+            sides = (
+                s.Block(self.block(side, vectors, inner))
+                for side, inner in zip((stmt.then, stmt.otherwise), scopes, strict=True)
+            )
+            yield s.If(tests[0], *sides, location=stmt.location)
+            return
+        for position, test in enumerate(tests):
+            if test.loads:
+                tests[position] = taken = Var("taken", BOOL)
+                yield s.Let(taken, test)
+        pairs = list(zip(vectors, tests, strict=True))
+        yield from self.block(stmt.then, [vector.where(test) for vector, test in pairs], scopes[0])
+        yield from self.block(stmt.otherwise, [vector.where(build.negate(test)) for vector, test in pairs], scopes[1])
+
+    def loop(self, loop: s.For | s.While, vectors: list[Vector], scope: Scope) -> Iterator[s.Stmt]:
+        slots, inner = all_slots(vectors), scope.knowing(scope.facts.counting(loop.counters))
+        if scope.touched_later is not None:
+            inner = replace(inner, touched_later=scope.touched_later | buffers_read(loop.body))
+        for slot in slots:
+            slot.known = {}
+        limits = {slot(loop.extent if isinstance(loop, s.For) else loop.condition) for slot in slots}
+        if isinstance(loop, s.While) or len(limits) > 1 or any(jumps(loop.body)):
+            for vector in vectors:
+                for slot in vector.slots:
+                    slot.known = {}
+                    head = map_parts(loop, slot)
+                    yield from when(
+                        vector.active, [replace(head, body=s.Block(self.block(loop.body, [Vector([slot])], inner)))]
+                    )
+        elif len(vectors[0].slots) == 1 and (width := serial_width(loop, scope.facts, self.plan)) > 1:
+            yield from self.side_by_side(loop, width, vectors, scope)
+        elif should_unroll(loop, len(slots)):
+            for number in range(static_value(loop.extent) or 0):
+                copies = [
+                    Vector([slot.child({loop.var: build.index(number)}) for slot in v.slots], v.active) for v in vectors
+                ]
+                yield from self.block(loop.body, copies, replace(inner, is_copy=True))
+        else:
+            yield replace(loop, extent=limits.pop(), body=s.Block(self.block(loop.body, vectors, inner)))
+
+    def side_by_side(self, loop: s.For, width: int, vectors: list[Vector], scope: Scope) -> Iterator[s.Stmt]:
+        run, lane, count = Var(loop.var.name), Var("lane"), (static_value(loop.extent) or 0) // width
+        facts = scope.facts.counting([(run, build.index(count)), (lane, build.index(width))])
+        body = simplify_block(substitute(loop.body, {loop.var: build.add(build.mul(run, width), lane)}), facts)
+        wide = [
+            Vector([v.slots[0].child({run: build.index(number), lane: build.index(n)}) for n in range(width)], v.active)
+            for v in vectors
+            for number in range(count)
+        ]
+        changed: set[Var | Buffer] = {buffer for buffer in buffers_written(body) if buffer.is_private}
+        yield from self.block(body, wide, replace(scope, facts=facts, lane=lane, varying=changed, is_copy=True))
+
+
+def _guarded(atomic: s.Atomic, condition: Expr) -> Iterator[s.Stmt]:
+    """An atomic access with its bounds check. One of a thread's own memory is a plain access."""
+    old, place = replace(atomic.var) if atomic.var else None, atomic.reads[0]
+    access: list[s.Stmt] = [replace(atomic, var=old)]
+    if atomic.buffer.is_private:
+        new = build.apply(atomic.op, place.load(), atomic.value) if isinstance(atomic.op, Op) else atomic.value
+        access = [*([s.Let(old, place.load())] if old else []), *(place.store((), new, None) for _ in atomic.writes)]
+    if not (atomic.var and old):
+        yield from when(condition, access)
+        return
+    kept = s.Region(Buffer(old.name, (), old.dtype, "var"), ())
+    yield from (s.Alloc(kept.buffer), kept.store((), build.safe_value(atomic.buffer), None))
+    yield from (*when(condition, [*access, kept.store((), old, None)]), s.Let(atomic.var, kept.load()))

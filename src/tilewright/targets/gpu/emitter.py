@@ -1,0 +1,267 @@
+"""Emits a thread's program."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from tilewright.ir import build
+from tilewright.ir import statements as s
+from tilewright.ir.dtypes import BOOL, BY_NAME, INDEX, INT32, INT64, UINT8, UINT32, UINT64
+from tilewright.ir.expressions import Apply, Buffer, Const, Var, static_value
+from tilewright.ir.operators import Op
+from tilewright.ir.simplify import fit_int32
+from tilewright.ir.traversal import walk_with_facts
+from tilewright.location import Location
+from tilewright.targets.gpu.atomics import emit_atomic
+from tilewright.targets.gpu.evaluator import ThreadEvaluator, stored_bits
+from tilewright.targets.gpu.instructions import Instructions
+from tilewright.targets.gpu.nodes import Census, Commit, Fault, Move, Multiply, Sync, element
+from tilewright.targets.gpu.plan import Plan
+from tilewright.targets.gpu.program import RECORD_WORDS, RECORDS, Parameter
+from tilewright.targets.gpu.tilings import FMA
+from tilewright.targets.llvm import conversions
+from tilewright.targets.llvm.builder import Loop, Val
+
+
+@dataclass
+class Messages:
+    """What the numbers in the records stand for."""
+
+    assertions: list[tuple[str, Location | None]] = field(default_factory=list)
+    prints: list[s.Print] = field(default_factory=list)
+
+
+def emit_kernel(
+    launch: s.Launch, parameters: list[Parameter], instructions: Instructions, plan: Plan, messages: Messages
+) -> None:
+    code, evaluator = instructions.code, ThreadEvaluator(instructions, plan)
+    for parameter, argument in zip(parameters, instructions.arguments, strict=True):
+        if isinstance(parameter, Buffer):
+            evaluator.bind_tensor(parameter, argument)
+        elif isinstance(parameter, Var):
+            evaluator.values[parameter] = argument.ne(0) if parameter.dtype is BOOL else argument
+    evaluator.values[plan.thread] = instructions.thread().to(UINT32).to(INDEX)
+
+    def run_block(number: Val) -> None:
+        for var, index in zip(launch.vars, _block_indices(launch, number, evaluator), strict=True):
+            evaluator.values[var] = index.to(INDEX)
+        end = code.function.append_basic_block()
+        _Emitter(launch.body, evaluator, messages, end).block(launch.body)
+        code.builder.branch(end)
+        code.builder.position_at_end(end)
+
+    if launch.in_order:
+        with code.count(evaluator.short(build.product(launch.extents))) as number:
+            run_block(number.to(UINT32))
+            instructions.barrier("block")
+    else:
+        run_block(instructions.block().to(UINT32))
+    code.finish()
+
+
+def _block_indices(launch: s.Launch, number: Val, evaluator: ThreadEvaluator) -> list[Val]:
+    """The position in the grid of the block that is `number`-th in the launch's order."""
+    extents, indices = [evaluator.short(extent).to(UINT32) for extent in launch.extents], {}
+    rest = list(range(len(extents)))
+    if order := launch.order:
+        across, down, width = extents[order.across], extents[order.down], evaluator.short(order.width).to(UINT32)
+        within, number, width = number % (across * down), number // (across * down), width.min(across)
+        strip_start, within = within // (width * down) * width, within % (width * down)
+        strip_width = width.min(across - strip_start)
+        indices = {order.across: strip_start + within % strip_width, order.down: within // strip_width}
+        rest = [axis for axis in rest if axis not in indices]
+    for axis in rest:
+        indices[axis], number = number if axis == rest[-1] else number % extents[axis], number // extents[axis]
+    return [indices[axis] for axis in range(len(extents))]
+
+
+class _Emitter:
+    def __init__(self, body: s.Block, evaluator: ThreadEvaluator, messages: Messages, end: Any) -> None:
+        self.evaluator, self.code, self.instructions = evaluator, evaluator.code, evaluator.instructions
+        self.messages, self.end = messages, end
+        self.loops: list[Loop] = []
+        self.wide = {
+            stmt.buffer
+            for stmt, facts in walk_with_facts(body, evaluator.facts)
+            if isinstance(stmt, s.Store) and stmt.buffer.dtype is INDEX and not fit_int32([stmt.value], facts)
+        }
+        """The 64-bit variables that need their upper halves."""
+
+    def block(self, block: s.Block, owner: s.Stmt | None = None) -> None:
+        facts = self.evaluator.facts
+        with self.evaluator.nested(facts.inside(owner, block) if owner else facts):
+            for stmt in block:
+                self.evaluator.next_statement()
+                self.statement(stmt)
+
+    def statement(self, stmt: s.Stmt) -> None:
+        code, evaluator, instructions = self.code, self.evaluator, self.instructions
+        match stmt:
+            case s.Store():
+                self.store(stmt)
+            case Move():
+                self.move(stmt)
+            case s.Let() if stmt.var.dtype.working is stmt.var.dtype:
+                evaluator.values[stmt.var] = evaluator(stmt.value)
+            case s.Let():
+                evaluator.bind(stmt.var, evaluator.stored(stmt.value))
+            case s.Attach():
+                evaluator.bind_tensor(stmt.buffer, evaluator(stmt.address).to(INDEX))
+            case s.Alloc():
+                self.allocate(stmt.buffer)
+            case s.If():
+                with code.either(evaluator(stmt.condition)) as arms:
+                    for arm, block in zip(arms, (stmt.then, stmt.otherwise), strict=True):
+                        with arm:
+                            self.block(block, stmt)
+            case s.For():
+                stop = evaluator.short(stmt.extent) if evaluator.fits(stmt.extent) else evaluator(stmt.extent)
+                with code.counted(stop) as (counter, loop):
+                    evaluator.values[stmt.var] = counter.to(BY_NAME[f"uint{counter.dtype.bits}"]).to(INDEX)
+                    self.loop_body(stmt, loop)
+            case s.While():
+                with code.forever() as loop:
+                    self.loop_body(stmt, loop)
+            case s.Break() | s.Continue():
+                code.jump(self.loops[-1].exit if isinstance(stmt, s.Break) else self.loops[-1].repeat)
+            case s.Exit():
+                code.jump(self.end)
+            case s.Atomic():
+                old = emit_atomic(stmt, evaluator)
+                if stmt.var:
+                    evaluator.bind(stmt.var, old)
+            case s.Shuffle():
+                evaluator.bind(stmt.var, self.shuffled(stmt))
+            case Census():
+                evaluator.values[stmt.var] = instructions.census(evaluator(stmt.condition), stmt.among).to(INDEX)
+            case Sync() | s.Barrier():
+                instructions.barrier("block" if isinstance(stmt, Sync) else "warp")
+            case Commit():
+                instructions.commit_copies()
+            case s.Wait():
+                instructions.wait_for_copies(stmt.pending)
+            case Multiply():
+                self.multiply(stmt)
+            case Fault():
+                self.messages.assertions.append((stmt.message, stmt.location))
+                number = code.const(len(self.messages.assertions), UINT64)
+                instructions.compare_and_swap(
+                    evaluator.address(element(RECORDS, 0)), code.const(0, UINT64), number, "relaxed"
+                )
+            case s.Print():
+                self.print(stmt)
+            case _:
+                instructions.statement(stmt, evaluator)
+
+    def loop_body(self, stmt: s.For | s.While, loop: Loop) -> None:
+        self.loops.append(loop)
+        self.block(stmt.body, stmt)
+        self.loops.pop()
+
+    def allocate(self, buffer: Buffer) -> None:
+        """A thread's own memory starts as zeros, which padding relies on."""
+        code = self.code
+        if buffer.space == "var":
+            kind = INT32 if buffer.dtype is INDEX and buffer not in self.wide else conversions.stored_type(buffer.dtype)
+            self.evaluator.variables[buffer] = code.variable(code.const(0, kind))
+        else:
+            start, size = (
+                self.evaluator.array(buffer),
+                code.const((buffer.static_size or 1) * buffer.dtype.bytes, INT64),
+            )
+            code.intrinsic(
+                "memset", [start, code.const(0, UINT8), size, code.const(0, BOOL)], None, overloads=[start, size]
+            )
+
+    def store(self, stmt: s.Store) -> None:
+        evaluator = self.evaluator
+        if stmt.buffer.space == "var":
+            is_short = stmt.buffer.dtype is INDEX and stmt.buffer not in self.wide
+            return evaluator.variables[stmt.buffer].set((evaluator.short if is_short else evaluator.stored)(stmt.value))
+        value, (place, check) = evaluator.stored(stmt.value), evaluator.element(stmt.buffer, stmt.indices)
+        if check is not None:
+            value = self.code.select(check, value, self.code.load(place, value.dtype))
+        return self.code.store(value, place)
+
+    def move(self, move: Move) -> None:
+        evaluator, source, target = self.evaluator, move.source, move.target
+        condition, size = evaluator.predicate(move.condition), move.count * source.buffer.dtype.bytes
+        if source.buffer.is_private:
+            words = evaluator.read_words(source.buffer, static_value(source.origin[0]) or 0, move.count)
+            self.instructions.store(evaluator.address(target), words, condition)
+        elif target.buffer.is_private:
+            words = self.instructions.load(
+                evaluator.address(source), list(self.safe_words(source.buffer, size)), condition
+            )
+            evaluator.write_words(target.buffer, static_value(target.origin[0]) or 0, move.count, words)
+        else:
+            self.instructions.copy_async(evaluator.address(source), evaluator.address(target), size, condition)
+
+    def safe_words(self, buffer: Buffer, size: int) -> Iterator[Val]:
+        pattern = stored_bits(build.safe_value(buffer)).to_bytes(buffer.dtype.bytes, "little") * size
+        for start in range(0, size, 4):
+            word = pattern[start : start + min(size, 4)]
+            yield self.code.const(int.from_bytes(word, "little"), BY_NAME[f"uint{8 * len(word)}"])
+
+    def shuffled(self, stmt: s.Shuffle) -> Val:
+        value, source = self.evaluator.stored(stmt.value), self.evaluator.short(stmt.source)
+        match stmt.source:
+            case Apply(op=Op.XOR, args=(self.evaluator.plan.thread, Const(value=mask))):
+                source = mask
+        bits = BY_NAME[f"uint{value.dtype.bits}"]
+        words = value.regrouped(UINT32) if bits is UINT64 else value.bits_as(bits).to(UINT32)
+        for lane in range(words.lanes):
+            words = words.with_lane(lane, self.instructions.shuffle(words.lane(lane), source))
+        return (words if bits is UINT64 else words.to(bits)).regrouped(value.dtype)
+
+    def multiply(self, stmt: Multiply) -> None:
+        evaluator, instruction, (down, across) = self.evaluator, stmt.tiling.instruction, stmt.tiling.repeats
+        each_a, each_b, each_c = (len(layout.offsets) for layout in (instruction.a, instruction.b, instruction.c))
+
+        def operand(array: Buffer, number: int, count: int) -> list[Val]:
+            if instruction.name != FMA:
+                return evaluator.read_words(array, number * count, count)
+            return [evaluator(element(array, number * count + n).load()) for n in range(count)]
+
+        lefts, rights = (
+            [operand(stmt.a, n, each_a) for n in range(down)],
+            [operand(stmt.b, n, each_b) for n in range(across)],
+        )
+        for row in range(down):
+            for column in range(across)[:: -1 if row % 2 else 1]:  # Each shares an operand with the one before.
+                first = (row * across + column) * each_c
+                places = [evaluator.element(stmt.c, (build.index(first + n),))[0] for n in range(each_c)]
+                totals = [self.code.load(place, instruction.c_type) for place in places]
+                if instruction.name == FMA:
+                    totals = _multiply_add(lefts[row], rights[column], totals)
+                else:
+                    totals = self.instructions.multiply(instruction, lefts[row], rights[column], totals)
+                for total, place in zip(totals, places, strict=True):
+                    self.code.store(total, place)
+
+    def print(self, stmt: s.Print) -> None:
+        code, instructions, count = self.code, self.instructions, 1 + len(stmt.values)
+        self.messages.prints.append(stmt)
+        values = [
+            code.const(len(self.messages.prints), INT64),
+            *(conversions.widest(self.evaluator(v)) for v in stmt.values),
+        ]
+        counter = self.evaluator.address(element(RECORDS, 1))
+        used = instructions.atomic(Op.ADD, counter, code.const(count, INT64), INT64, "relaxed")
+        assert used is not None
+        for position, value in enumerate(values):
+            place, words = (
+                replace(counter, base=counter.base + used * 8, offset=8 * (2 + position)),
+                value.regrouped(UINT32),
+            )
+            instructions.store(place, [words.lane(0), words.lane(1)], used <= RECORD_WORDS - 2 - count)
+
+
+def _multiply_add(column: list[Val], rows: list[Val], totals: list[Val]) -> list[Val]:
+    """`rows` has as many values as `totals` for each one of `column`."""
+    for step, a in enumerate(column):
+        pairs = zip(rows[step * len(totals) :], totals, strict=False)
+        totals = [a.code.elementwise("fma", a, b, c) if a.dtype.is_float else a * b + c for b, c in pairs]
+    return totals

@@ -1,0 +1,259 @@
+"""A thread's expressions, arrays and addresses as LLVM values.
+
+An index is computed in 32 bits wherever its range allows. A narrow float stays in its stored form until arithmetic
+needs it, so moving one costs nothing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from tilewright.ir import build
+from tilewright.ir.affine import Affine
+from tilewright.ir.dtypes import BY_NAME, FLOAT32, INDEX, INT32, UINT32, DType
+from tilewright.ir.expressions import Apply, Buffer, Cast, Const, Expr, Load, Select, Var
+from tilewright.ir.facts import Facts
+from tilewright.ir.operators import COMPARISONS, Op
+from tilewright.ir.simplify import fit_int32
+from tilewright.ir.statements import Region
+from tilewright.targets.gpu.instructions import Address, Instructions
+from tilewright.targets.gpu.plan import Plan
+from tilewright.targets.gpu.shared_memory import byte_offset
+from tilewright.targets.gpu.transfers import bounds_check
+from tilewright.targets.llvm import conversions, expressions
+from tilewright.targets.llvm.builder import Val, Variable
+
+_Key = tuple[str, Expr]
+
+
+class ThreadEvaluator(expressions.Evaluator):
+    def __init__(self, instructions: Instructions, plan: Plan) -> None:
+        self.values: dict[Var, Val] = {}
+        super().__init__(instructions.code, self.values)
+        self.instructions, self.plan, self.facts = instructions, plan, plan.facts
+        self.variables: dict[Buffer, Variable] = {}
+        self.starts: dict[Buffer, Var] = {}
+        """The address of each tensor."""
+        self._stored_values: dict[Var, Val] = {}
+        self._arrays: dict[Buffer, Val] = {}
+        self._pure: dict[_Key, Val] = {}
+        self._loaded: dict[_Key, Val] = {}
+
+    @contextmanager
+    def nested(self, facts: Facts) -> Iterator[None]:
+        """What is computed inside a branch or a loop is forgotten after it."""
+        outer, count, self.facts = self.facts, len(self._pure), facts
+        yield
+        self.facts = outer
+        while len(self._pure) > count:
+            self._pure.popitem()
+
+    def next_statement(self) -> None:
+        self._loaded.clear()
+
+    def bind(self, var: Var, stored: Val) -> None:
+        self._stored_values[var], self.values[var] = stored, self.widened(stored, var.dtype)
+
+    def bind_tensor(self, tensor: Buffer, address: Val) -> None:
+        self.starts[tensor] = Var(tensor.name, serial=-2)
+        self.values[self.starts[tensor]] = address
+
+    def __call__(self, expr: Expr) -> Val:
+        known = self._loaded if expr.loads else self._pure
+        if (key := ("value", expr)) not in known:
+            known[key] = self.emit(expr)
+        return known[key]
+
+    def predicate(self, condition: Expr) -> Val | None:
+        return None if condition is build.TRUE else self(condition)
+
+    def emit(self, expr: Expr) -> Val:
+        if _is_narrow(expr.dtype) and (isinstance(expr, Load) or _rounds(expr)):
+            return self.widened(self.stored(expr), expr.dtype)
+        match expr:
+            case Apply() | Select() if expr.dtype is INDEX and self._has_short_form(expr) and self.fits(expr):
+                return self.short(expr).to(UINT32 if self.facts.interval(expr)[0] >= 0 else INT32).to(INDEX)
+            case Apply(args=(a, b)) if expr.op in COMPARISONS and a.dtype is INDEX and self.fits(a, b):
+                return expressions.apply(expr.op, INT32, self.short(a), self.short(b))
+            case Cast(value=wide) if wide.dtype is INDEX and (expr.dtype in (INT32, UINT32) or self.fits(wide)):
+                return conversions.convert(self.short(wide), INT32, expr.dtype)
+            case Apply(args=(a, *_)) if a.dtype.is_float:
+                return self._unrounded(expr)
+        return super().emit(expr)
+
+    def load(self, load: Load) -> Val:
+        return self.widened(self.stored(load), load.dtype)
+
+    def _unrounded(self, expr: Apply) -> Val:
+        dtype, is_fast = expr.args[0].dtype.working, self.plan.function.fast_math
+        if expr.op in (Op.MIN, Op.MAX):
+            return self.code.elementwise(f"{expr.op}num", *map(self, expr.args))
+        if is_fast and dtype is FLOAT32 and expr.op in self.instructions.approximations:
+            return self.instructions.approximations[expr.op](*map(self, expr.args))
+        if is_fast and expr.dtype is dtype and expr.op in (Op.ADD, Op.SUB):
+            for position, (term, rest) in enumerate((expr.args, expr.args[::-1])):
+                if isinstance(term, Apply) and term.op is Op.MUL:
+                    a, b, c = *map(self, term.args), self(rest)
+                    a, c = (a, c) if expr.op is Op.ADD else (-a, c) if position else (a, -c)
+                    return self.code.elementwise("fma", a, b, c)
+        return expressions.apply(expr.op, dtype, *map(self, expr.args))
+
+    # Indices
+
+    def fits(self, *exprs: Expr) -> bool:
+        return fit_int32(exprs, self.facts)
+
+    def _has_short_form(self, expr: Expr) -> bool:
+        match expr:
+            case Select() | Apply(op=Op.ADD | Op.SUB | Op.MUL | Op.NEG | Op.AND | Op.OR | Op.XOR):
+                return True
+            case Apply(op=Op.FLOORDIV | Op.FLOORMOD | Op.MIN | Op.MAX):
+                return self.fits(*expr.args) and (expr.op is not Op.FLOORDIV or self.fits(expr))
+        return False
+
+    def short(self, expr: Expr) -> Val:
+        """An index's low 32 bits."""
+        known = self._loaded if expr.loads else self._pure
+        if (key := ("short", expr)) not in known:
+            known[key] = self._short(expr)
+        return known[key]
+
+    def _short(self, expr: Expr) -> Val:
+        if isinstance(expr, Const):
+            return self.code.const(INT32.wrap(expr.value), INT32)
+        if not self._has_short_form(expr):
+            return self(expr).to(INT32)
+        if isinstance(expr, Select):
+            return self.code.select(self(expr.condition), self.short(expr.if_true), self.short(expr.if_false))
+        assert isinstance(expr, Apply)
+        args = [self.short(arg) for arg in expr.args]
+        if expr.op in (Op.FLOORDIV, Op.FLOORMOD):
+            dividend, divisor = (self.facts.interval(arg)[0] for arg in expr.args)
+            if dividend >= 0 and divisor > 0:
+                a, b = (arg.to(UINT32) for arg in args)
+                return (a // b if expr.op is Op.FLOORDIV else a % b).to(INT32)
+            if isinstance(constant := expr.args[1], Const) and divisor > 0:
+                return expressions.floor_by_constant(expr.op, args[0], constant.value)
+        return expressions.apply(expr.op, INT32, *args)
+
+    def address(self, point: Region) -> Address:
+        """Of an element that is in range."""
+        buffer = point.buffer
+        if buffer.space == "shared":
+            return self.shared_address(buffer, byte_offset(buffer, point.origin, self.facts))
+        offset = Affine({})
+        for index, stride in zip(point.origin, self.plan.alignment.strides(buffer), strict=True):
+            form = Affine.of(index)
+            offset += Affine.of(stride) * form.constant
+            for atom, factor in form.terms.items():
+                offset += Affine.of(build.mul(atom, stride)) * factor
+        offset = offset * buffer.dtype.bytes + Affine.of(self.starts[buffer.memory])
+        near = offset.constant if abs(offset.constant) < 1 << 31 else 0
+        is_constant = self.plan.function.disjoint and not self.plan.dependences.others_may_write(buffer)
+        return Address("global", self._sum((offset - near).expr), near, point.cache, is_constant)
+
+    def _sum(self, address: Expr) -> Val:
+        """In 64 bits all through, so that a loop can step a pointer."""
+        if not isinstance(address, Apply) or address.op not in (Op.ADD, Op.SUB, Op.MUL):
+            return self(address)
+        known = self._loaded if address.loads else self._pure
+        if (key := ("sum", address)) not in known:
+            known[key] = expressions.apply(address.op, INDEX, *map(self._sum, address.args))
+        return known[key]
+
+    def shared_address(self, tile: Buffer, offset: Affine) -> Address:
+        base = self.short((offset - offset.constant).expr) + self.instructions.shared_start()
+        return Address("shared", base, self.plan.offsets[tile.memory] + offset.constant)
+
+    # Values as they are stored
+
+    def widened(self, stored: Val, dtype: DType) -> Val:
+        special = self.instructions.widened(stored, dtype) if _is_narrow(dtype) else None
+        return conversions.from_stored(stored, dtype) if special is None else special
+
+    def narrowed(self, value: Val, dtype: DType) -> Val:
+        """Round a value of the working type."""
+        special = self.instructions.narrowed(value, dtype) if _is_narrow(dtype) else None
+        return conversions.to_stored(conversions.rounded(value, dtype), dtype) if special is None else special
+
+    def stored(self, expr: Expr) -> Val:
+        known = self._loaded if expr.loads else self._pure
+        if (key := ("stored", expr)) not in known:
+            known[key] = self._stored(expr)
+        return known[key]
+
+    def _stored(self, expr: Expr) -> Val:
+        match expr:
+            case Load(buffer=Buffer(space="var")):
+                held = self.variables[expr.buffer].get()
+                return held.to(INDEX) if expr.dtype is INDEX else held
+            case Load():
+                place, check = self.element(expr.buffer, expr.indices)
+                found = self.code.load(place, conversions.stored_type(expr.dtype))
+                return (
+                    found
+                    if check is None
+                    else self.code.select(check, found, self.stored(build.safe_value(expr.buffer)))
+                )
+            case Var() if expr in self._stored_values:
+                return self._stored_values[expr]
+            case Select() if _is_narrow(expr.dtype):
+                return self.code.select(self(expr.condition), self.stored(expr.if_true), self.stored(expr.if_false))
+            case Apply() if _is_narrow(expr.dtype):
+                return self.narrowed(self._unrounded(expr), expr.dtype)
+            case Cast() if _is_narrow(expr.dtype) and _rounds(expr):
+                return self.narrowed(self(expr.value).to(FLOAT32), expr.dtype)
+            case Const() if _is_narrow(expr.dtype):
+                return self.code.const(stored_bits(expr), conversions.stored_type(expr.dtype))
+        return conversions.to_stored(self(expr), expr.dtype)
+
+    # A thread's arrays, which LLVM keeps in registers where their indices are constants
+
+    def array(self, buffer: Buffer) -> Val:
+        if buffer not in self._arrays:
+            self._arrays[buffer] = self.code.stack((buffer.static_size or 1) * buffer.dtype.bytes)
+        return self._arrays[buffer]
+
+    def element(self, buffer: Buffer, indices: tuple[Expr, ...]) -> tuple[Val, Val | None]:
+        """A pointer that is always safe, and the condition that it is the element asked for."""
+        if len(indices) == 1 and isinstance(at := indices[0], Const) and 0 <= at.value < (buffer.static_size or 0):
+            return self.array(buffer).offset(at.value * buffer.dtype.bytes), None
+        flat: Expr = build.ZERO
+        for index, size in zip(indices, buffer.shape, strict=True):
+            flat = build.add(build.mul(flat, size), index)
+        check = bounds_check(Region(buffer, indices), self.facts)
+        place = self.array(buffer).offset(self.short(build.select(check, flat, build.ZERO)), buffer.dtype)
+        return place, self.predicate(check)
+
+    def read_words(self, buffer: Buffer, first: int, count: int) -> list[Val]:
+        words = []
+        for place, kind, lanes in self._word_places(buffer, first, count):
+            part = self.code.load(place, kind, lanes)
+            words.append(part.regrouped(BY_NAME[f"uint{kind.bits * lanes}"]))
+        return words
+
+    def write_words(self, buffer: Buffer, first: int, count: int, words: Sequence[Val]) -> None:
+        for (place, kind, _), word in zip(self._word_places(buffer, first, count), words, strict=True):
+            self.code.store(word.regrouped(kind), place)
+
+    def _word_places(self, buffer: Buffer, first: int, count: int) -> Iterator[tuple[Val, DType, int]]:
+        kind, size = conversions.stored_type(buffer.dtype), count * buffer.dtype.bytes
+        kind = UINT32 if kind.bytes > 4 else kind
+        for start in range(0, size, 4):
+            yield self.array(buffer).offset(first * buffer.dtype.bytes + start), kind, min(size, 4) // kind.bytes
+
+
+def _is_narrow(dtype: DType) -> bool:
+    return dtype.working is not dtype
+
+
+def _rounds(expr: Expr) -> bool:
+    """Whether an expression is a float32 value, rounded."""
+    return isinstance(expr, Apply) or (isinstance(expr, Cast) and FLOAT32.holds(expr.value.dtype))
+
+
+def stored_bits(constant: Const) -> int:
+    if constant is build.const(0, constant.dtype):  # The usual case, without loading `ml_dtypes`.
+        return 0
+    return int(constant.dtype.numpy.type(constant.value).view(f"u{constant.dtype.bytes}"))

@@ -1,0 +1,128 @@
+"""Writes copies, fills and assertions in simpler terms, so that later passes meet few kinds of statement.
+
+copy(x[r :+ 64], tile)      →      for i in parallel(64): tile[i] <- x[r + i]
+assert c                    →      if not c: fault; exit
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from tilewright.ir import build
+from tilewright.ir import statements as s
+from tilewright.ir.dtypes import BOOL, INDEX
+from tilewright.ir.effects import buffers_read, buffers_written
+from tilewright.ir.elementwise import as_loop, nest
+from tilewright.ir.expressions import Buffer, Load, Var
+from tilewright.ir.traversal import blocks, map_blocks, rewrite_statements, walk
+from tilewright.targets.gpu.nodes import Census, Fault
+from tilewright.targets.gpu.plan import Plan
+
+
+def expand(body: s.Block, plan: Plan) -> s.Block:
+    return s.Block(new for stmt in body for new in _expanded(stmt, plan))
+
+
+def _expanded(stmt: s.Stmt, plan: Plan) -> Iterator[s.Stmt]:
+    match stmt:
+        case s.Copy() | s.Fill():
+            yield as_loop(stmt)
+        case s.Prefetch():
+            pass  # Other warps hide the latency.
+        case s.Parallel():
+            yield from _checked(replace(stmt, body=rewrite_statements(stmt.body, _within_iteration)))
+        case s.Assert():
+            yield _unless(stmt, s.Exit())
+        case s.While():
+            yield _tested_inside(replace(stmt, body=expand(stmt.body, plan)))
+        case _:
+            yield map_blocks(stmt, lambda inner: expand(inner, plan))
+
+
+def _within_iteration(stmt: s.Stmt) -> Iterator[s.Stmt]:
+    if isinstance(stmt, s.Parallel):
+        yield from nest(stmt.counters, stmt.body, stmt.location)
+    elif not isinstance(stmt, s.Prefetch):
+        yield _tested_inside(stmt) if isinstance(stmt, s.While) else stmt
+
+
+def _tested_inside(loop: s.While) -> s.While:
+    """The test's loads then have a place in the body, before which a barrier can go."""
+    if loop.condition is build.TRUE:
+        return loop
+    leave = s.If(build.negate(loop.condition), s.Block([s.Break()]), location=loop.location)
+    return replace(loop, condition=build.TRUE, body=s.Block([leave, *loop.body]))
+
+
+def _unless(check: s.Assert, then: s.Stmt) -> s.If:
+    fault = Fault(check.message, location=check.location)
+    return s.If(build.negate(check.condition), s.Block([fault, then]), location=check.location)
+
+
+def _checked(loop: s.Parallel) -> Iterator[s.Stmt]:
+    """A thread that fails an assertion does no more of the loop, and the block ends after it."""
+    if not _has_assertion(loop):
+        yield loop
+        return
+    failed, count = Load(Buffer("failed", (), BOOL, "var"), ()), Var("failures", INDEX)
+
+    def guarded(block: s.Block) -> Iterator[s.Stmt]:
+        for position, stmt in enumerate(block):
+            if not _has_assertion(stmt):
+                yield stmt
+                continue
+            if isinstance(stmt, s.Assert):
+                yield _unless(stmt, s.Store(failed.buffer, (), build.TRUE))
+            elif isinstance(stmt, s.For | s.While):
+                yield replace(stmt, body=s.Block([s.If(failed, s.Block([s.Break()])), *guarded(stmt.body)]))
+            else:
+                yield map_blocks(stmt, guarded)
+            yield s.If(build.negate(failed), s.Block(guarded(s.Block(block[position + 1 :]))))
+            return
+
+    yield from (s.Alloc(failed.buffer), s.Store(failed.buffer, (), build.FALSE))
+    yield replace(loop, body=s.Block(guarded(loop.body)))
+    yield from (Census(count, failed, "block"), s.If(build.less(0, count), s.Block([s.Exit()])))
+
+
+def _has_assertion(stmt: s.Stmt) -> bool:
+    return any(isinstance(inner, s.Assert) for inner in walk([stmt]))
+
+
+def batch_copies(body: s.Block, plan: Plan) -> s.Block:
+    """Outside a pipeline too, neighbouring copies into shared tiles go asynchronously, which spares registers."""
+    if not plan.architecture.async_copy_bytes:
+        return body
+    result: list[s.Stmt] = []
+    batch: list[s.Stmt] = []
+    in_flight = False
+    for stmt in (*body, None):
+        joins = stmt is not None and not in_flight and _loads_tile(stmt)
+        if batch and (stmt is None or not joins or buffers_written([stmt]) & buffers_written(batch)):
+            result += [s.Async(s.Block(batch), location=batch[0].location), s.Wait(0)]
+            batch = []
+        if stmt is None:
+            break
+        if joins:
+            batch.append(stmt)
+            continue
+        if isinstance(stmt, s.Wait):
+            in_flight = stmt.pending > 0
+        elif _leaves_copies_in_flight(stmt):
+            in_flight = True
+        elif not in_flight and not isinstance(stmt, s.Parallel | s.Async) and any(blocks(stmt)):
+            stmt = map_blocks(stmt, lambda inner: batch_copies(inner, plan))
+        result.append(stmt)
+    return s.Block(result)
+
+
+def _loads_tile(stmt: s.Stmt) -> bool:
+    if not isinstance(stmt, s.Copy) or stmt.source.buffer.dtype is not stmt.target.buffer.dtype:
+        return False
+    return stmt.target.buffer.space == "shared" and all(buffer.space == "global" for buffer in buffers_read([stmt]))
+
+
+def _leaves_copies_in_flight(stmt: s.Stmt) -> bool:
+    last = next((inner for inner in reversed(list(walk([stmt]))) if type(inner) in (s.Async, s.Wait)), None)
+    return last is not None and not (isinstance(last, s.Wait) and last.pending == 0)

@@ -1,0 +1,104 @@
+"""The instructions that a vendor supplies, for one kernel's function.
+
+Data travels as words: a list of uint32 values, or one narrower integer for an access of 1 or 2 bytes.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+from tilewright.ir.dtypes import DType
+from tilewright.ir.expressions import CachePolicy
+from tilewright.ir.operators import Op
+from tilewright.ir.statements import MemoryOrder, Stmt
+from tilewright.targets.gpu.tilings import MatrixInstruction
+from tilewright.targets.llvm.builder import Code, Val
+
+if TYPE_CHECKING:
+    from tilewright.targets.gpu.evaluator import ThreadEvaluator
+
+
+@dataclass(frozen=True)
+class Address:
+    """`base` is an integer: 64 bits for a tensor, and 32 from the start of shared memory for a tile."""
+
+    space: Literal["global", "shared"]
+    base: Val
+    offset: int
+    cache: CachePolicy | None = None
+    is_constant: bool = False
+    """Nothing writes this memory while the kernel runs."""
+
+
+class Instructions(ABC):
+    code: Code
+    arguments: Sequence[Val]
+    """For each of the kernel's parameters; an address is an int64."""
+    approximations: Mapping[Op, Callable[..., Val]]
+    """The float32 operators that fast-math replaces."""
+
+    @abstractmethod
+    def thread(self) -> Val:
+        """An int32, as the block's number is."""
+
+    @abstractmethod
+    def block(self) -> Val: ...
+
+    @abstractmethod
+    def shared_start(self) -> Val: ...
+
+    @abstractmethod
+    def load(self, address: Address, fill: list[Val], condition: Val | None) -> list[Val]:
+        """As many words as `fill` has, which is the result unless the condition holds."""
+
+    @abstractmethod
+    def store(self, address: Address, words: list[Val], condition: Val | None) -> None: ...
+
+    @abstractmethod
+    def copy_async(self, source: Address, target: Address, size: int, condition: Val | None) -> None:
+        """Unless the condition holds, nothing is read and zeros are written."""
+
+    @abstractmethod
+    def commit_copies(self) -> None: ...
+
+    @abstractmethod
+    def wait_for_copies(self, pending: int) -> None: ...
+
+    @abstractmethod
+    def barrier(self, among: Literal["warp", "block"]) -> None:
+        """It also orders these threads' accesses to all memory."""
+
+    @abstractmethod
+    def census(self, condition: Val, among: Literal["warp", "block"]) -> Val: ...
+
+    @abstractmethod
+    def shuffle(self, word: Val, source: Val | int) -> Val:
+        """From the thread with that number, taken modulo the lanes. A constant is instead a mask to flip bits by."""
+
+    @abstractmethod
+    def atomic(
+        self, op: Op | Literal["load", "store"], address: Address, value: Val, dtype: DType, order: MemoryOrder
+    ) -> Val | None:
+        """On values as they are stored; gives the old one, or None where there is no such instruction."""
+
+    @abstractmethod
+    def compare_and_swap(self, address: Address, expected: Val, desired: Val, order: MemoryOrder) -> Val:
+        """The old value, of 32 or 64 bits."""
+
+    @abstractmethod
+    def multiply(self, instruction: MatrixInstruction, a: list[Val], b: list[Val], c: list[Val]) -> list[Val]:
+        """The operands are words, and the accumulators have their own type."""
+
+    def narrowed(self, value: Val, dtype: DType) -> Val | None:
+        """A float32 rounded to a narrower float, as stored; None where the portable code must do it."""
+        return None
+
+    def widened(self, stored: Val, dtype: DType) -> Val | None:
+        return None
+
+    def statement(self, stmt: Stmt, evaluator: ThreadEvaluator) -> None:
+        """One that the vendor's own passes made."""
+        raise AssertionError(f"no code for {type(stmt).__name__}")

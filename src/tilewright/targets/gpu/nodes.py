@@ -1,0 +1,121 @@
+"""The statements that a GPU's passes add to the IR."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from tilewright.ir import build
+from tilewright.ir import statements as s
+from tilewright.ir.dtypes import DType
+from tilewright.ir.expressions import Buffer, Expr, Var
+from tilewright.targets.gpu.layouts import Layout
+from tilewright.targets.gpu.tilings import Tiling
+
+
+@dataclass(frozen=True, eq=False)
+class Spread(s.Parallel):
+    """A parallel loop whose iterations a layout deals out, in as many rounds as it takes.
+
+    With `in_replicas`, all the threads that share an iteration run it, and only the first has effects on memory.
+    """
+
+    layout: Layout
+    in_replicas: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Accumulate(s.Atomic):
+    """A contribution to a fragment of totals, which start from the identity and are whole when the loop ends."""
+
+    propagate_nan: bool = False
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Product(s.Gemm):
+    """A product into a whole fragment, which has the tiling's layout."""
+
+    tiling: Tiling
+
+
+@dataclass(frozen=True, eq=False)
+class Uncounted(s.Async):
+    """A group that no `Wait` counts, since the vendor's own statements see it land."""
+
+
+@dataclass(frozen=True, eq=False)
+class Landing(s.Wait):
+    """A wait, with the whole of each buffer that the copies in flight read and write."""
+
+    sources: tuple[s.Region, ...]
+    targets: tuple[s.Region, ...]
+
+    @property
+    def reads(self) -> tuple[s.Region, ...]:
+        return self.sources
+
+    @property
+    def writes(self) -> tuple[s.Region, ...]:
+        return self.targets
+
+
+@dataclass(frozen=True, eq=False)
+class Sync(s.Stmt):
+    """The hardware's barrier, which every thread of the block reaches."""
+
+
+@dataclass(frozen=True, eq=False)
+class Census(s.Stmt):
+    """The number of threads in the warp or the block for which a condition holds. All of them take part."""
+
+    var: Var
+    condition: Expr
+    among: Literal["warp", "block"]
+
+    @property
+    def binds(self) -> Var:
+        return self.var
+
+
+@dataclass(frozen=True, eq=False)
+class Fault(s.Stmt):
+    """Tell the host that an assertion has failed."""
+
+    message: str
+
+
+@dataclass(frozen=True, eq=False)
+class Move(s.Stmt):
+    """One aligned access to `count` neighbours, from the points `source` and `target` on, with no checks.
+
+    It loads or stores a thread's array, or starts an asynchronous copy from a tensor to a shared tile. Unless
+    `condition` holds, a store does nothing and the others give the source's safe value.
+    """
+
+    source: s.Region
+    target: s.Region
+    count: int
+    condition: Expr = build.TRUE
+
+
+@dataclass(frozen=True, eq=False)
+class Commit(s.Stmt):
+    """Close a group of asynchronous copies."""
+
+
+@dataclass(frozen=True, eq=False)
+class Multiply(s.Stmt):
+    """One step along the depth of a product, on arrays in the tiling's register order."""
+
+    tiling: Tiling
+    a: Buffer
+    b: Buffer
+    c: Buffer
+
+
+def thread_array(name: str, size: int, dtype: DType) -> Buffer:
+    return Buffer(name, (build.index(size),), dtype, "local")
+
+
+def element(array: Buffer, number: int) -> s.Region:
+    return s.Region(array, (build.index(number),))

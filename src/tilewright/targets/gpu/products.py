@@ -1,0 +1,146 @@
+"""Chooses an instruction and a tiling for each product, and later writes it as steps along its depth.
+
+    gemm(a, b, acc)      →      for each step:  a_part <- a[:, step];  b_part <- b[step, :];  multiply
+
+The parts are fragments in the instruction's own layouts, which ordinary loops fill. So conversion, transposition and
+padding need no code here, and a vendor has only to recognise the loops that its special loads can do.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from tilewright.ir import build
+from tilewright.ir import statements as s
+from tilewright.ir.dtypes import DType
+from tilewright.ir.elementwise import as_loop
+from tilewright.ir.expressions import Buffer, Expr, Var, static_shape
+from tilewright.ir.printer import format_shape
+from tilewright.ir.traversal import rewrite_statements, walk
+from tilewright.targets.gpu.layouts import Layout
+from tilewright.targets.gpu.nodes import Multiply, Product, Spread
+from tilewright.targets.gpu.plan import Plan
+from tilewright.targets.gpu.tilings import FMA, Tiling, fma_instruction
+
+_MAX_UNROLLED = 512
+
+
+def product_shape(gemm: s.Gemm) -> tuple[int, int, int]:
+    sizes = static_shape((*gemm.c.shape, gemm.a.shape[1]))
+    assert sizes
+    return sizes[0], sizes[1], sizes[2]
+
+
+def operand_type(gemm: s.Gemm, operand: s.Region) -> DType:
+    """The narrowest type known to hold an operand's values."""
+    return operand.buffer.dtype if gemm.dtype.holds(operand.buffer.dtype) else gemm.dtype
+
+
+def as_stored(layout: Layout, region: s.Region) -> Layout:
+    """A layout of a region that is its whole buffer, in terms of the buffer's axes."""
+    return layout.project([region.axes.index(n) if n in region.axes else None for n in range(len(region.origin))])
+
+
+def plan_products(body: s.Block, plan: Plan) -> s.Block:
+    gemms = [stmt for stmt in walk(body) if isinstance(stmt, s.Gemm)]
+    is_chained = len(gemms) > 1 and any(gemm.a.buffer.space == "fragment" for gemm in gemms)
+    whole_rows = is_chained or any(isinstance(stmt, s.Reduce) for stmt in walk(body))
+
+    def rule(gemm: s.Stmt) -> Iterator[s.Stmt]:
+        if not isinstance(gemm, s.Gemm):
+            yield gemm
+            return
+        tiling = _tiling(gemm, whole_rows, plan)
+        _report(gemm, tiling, plan)
+        yield from _in_registers(gemm, tiling, plan)
+
+    return rewrite_statements(body, rule)
+
+
+def _tiling(gemm: s.Gemm, whole_rows: bool, plan: Plan) -> Tiling:
+    a, b, total = operand_type(gemm, gemm.a), operand_type(gemm, gemm.b), gemm.c.buffer.dtype.working
+    shape, lanes = product_shape(gemm), plan.architecture.lanes
+    for candidate in plan.architecture.matrix_instructions(gemm, plan):
+        if candidate.c_type is total and candidate.a_type.holds(a) and candidate.b_type.holds(b):
+            # Several warps that multiply together share the right operand, and gain from long rows.
+            tiling = Tiling.choose(candidate, *shape[:2], plan.threads, whole_rows or candidate.c.thread_count > lanes)
+            if plan.architecture.accepts(gemm, tiling, plan):
+                return tiling
+    return Tiling.choose(fma_instruction(total, shape, lanes, plan.warps), *shape[:2], plan.threads, whole_rows)
+
+
+def _report(gemm: s.Gemm, tiling: Tiling, plan: Plan) -> None:
+    instruction, shape = tiling.instruction, product_shape(gemm)
+    team = instruction.c.thread_count // plan.architecture.lanes
+    grid = f"{tiling.teams[0]}×{tiling.teams[1]} {'warps' if team == 1 else f'groups of {team} warps'}"
+    if instruction.name == FMA:
+        text = f"no matrix instruction multiplies {gemm.dtype} into {instruction.c_type}, so {grid} use FMA"
+        remedy = "Use 16-bit or 8-bit operands, or for float32 tw.Schedule(tf32=True)."
+        return plan.report.warn(gemm, "product", text, remedy)
+    plan.report.note(gemm, "product", f"{instruction.name} on {grid}")
+    padded = (*tiling.c.span, tiling.steps(shape[2]) * instruction.shape[2])
+    if padded != shape or tiling.copies > 1:
+        before, after = (format_shape(map(build.index, sizes)) for sizes in (shape, padded))
+        text = f"{before} is padded to {after}" if padded != shape else f"{before} is too small to share out"
+        units = format_shape(map(build.index, instruction.shape))
+        plan.report.warn(gemm, "padded", text, f"Give each of the {plan.warps // team} teams a multiple of {units}.")
+    return None
+
+
+def _in_registers(gemm: s.Gemm, tiling: Tiling, plan: Plan) -> Iterator[s.Stmt]:
+    """Unless the result is a whole fragment that suits the instruction, the sum is made in a new one."""
+    c, location, result = gemm.c, gemm.location, gemm.c.buffer
+    is_plain = result.space == "fragment" and c.is_whole and not result.strides
+    is_usable = is_plain and result.dtype is tiling.instruction.c_type and result not in (gemm.a.buffer, gemm.b.buffer)
+    if not is_usable or plan.layouts.setdefault(result, as_stored(tiling.c, c)) != as_stored(tiling.c, c):
+        c = s.Region.whole(Buffer(result.name, c.shape, tiling.instruction.c_type, "fragment"))
+        plan.layouts[c.buffer] = tiling.c
+        yield s.Alloc(c.buffer)
+        if gemm.clear is not build.TRUE:
+            yield as_loop(s.Copy(gemm.c, c, location=location))
+    if gemm.clear not in (build.TRUE, build.FALSE):
+        clear = as_loop(s.Fill(c, build.const(0, c.buffer.dtype), location=location))
+        yield s.If(gemm.clear, s.Block([clear]), location=location)
+    clears = build.TRUE if gemm.clear is build.TRUE else build.FALSE
+    yield Product(gemm.a, gemm.b, c, gemm.dtype, gemm.max_depth, clears, tiling=tiling, location=location)
+    if c is not gemm.c:
+        yield as_loop(s.Copy(c, gemm.c, location=location))
+
+
+def lower_product(product: Product, plan: Plan) -> Iterator[s.Stmt]:
+    tiling, depth = product.tiling, product_shape(product)[2]
+    instruction, steps, each = tiling.instruction, tiling.steps(depth), tiling.instruction.shape[2]
+
+    def step(start: Expr, length: int) -> Iterator[s.Stmt]:
+        a, load_a = operand_part(product, "a", start, length, tiling.a(), plan)
+        b, load_b = operand_part(product, "b", start, length, tiling.b(), plan)
+        yield from (*load_a, *load_b)
+        yield Multiply(tiling, a, b, plan.array(product.c.buffer), location=product.location)
+
+    if product.clear is build.TRUE:
+        yield s.Alloc(product.c.buffer)
+    cost = len(tiling.c.offsets) * each if instruction.name == FMA else tiling.repeats[0] * tiling.repeats[1]
+    rolled = 0
+    if cost * steps > _MAX_UNROLLED and product.a.buffer.space == product.b.buffer.space == "shared":
+        counter, rolled = Var("step"), depth // each
+        yield s.For(counter, build.index(rolled), s.Block(step(build.mul(counter, each), each)))
+    for start in range(rolled * each, depth, each):
+        yield from step(build.index(start), min(each, depth - start))
+
+
+def operand_part(
+    product: Product, side: str, start: Expr, length: int, layout: Layout, plan: Plan
+) -> tuple[Buffer, list[s.Stmt]]:
+    """A thread's array of an operand, for so much of the depth, and the statements that fill it. Padding is zero."""
+    instruction, position = product.tiling.instruction, (Var("row"), Var("column"))
+    if side == "a":
+        source, dtype, extents = product.a, instruction.a_type, (product.a.shape[0], build.index(length))
+        value = source.load((position[0], build.add(start, position[1])))
+    else:
+        source, dtype, extents = product.b, instruction.b_type, (build.index(length), product.b.shape[1])
+        value = source.load((build.add(start, position[0]), position[1]))
+    part = Buffer(side, tuple(map(build.index, layout.span)), dtype, "fragment")
+    plan.layouts[part] = layout
+    converted = build.cast(value, operand_type(product, source))
+    store = s.Region.whole(part).store(position, converted, product.location)
+    return plan.array(part), [s.Alloc(part), Spread(position, extents, s.Block([store]), layout, True)]

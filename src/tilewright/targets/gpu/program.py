@@ -1,0 +1,83 @@
+"""A compiled program: all that a runtime needs to launch it, whatever the vendor."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tilewright.ir import build
+from tilewright.ir.dtypes import BOOL, INT64, UINT8, DType
+from tilewright.ir.expressions import Buffer, Expr, Var
+from tilewright.ir.statements import Block, Launch, Print
+from tilewright.location import Location
+from tilewright.passes.report import Report
+
+MAX_BLOCKS = 2**31 - 1
+
+RECORD_WORDS = 1 << 17
+RECORDS = Buffer("records", (build.index(RECORD_WORDS),), INT64, "global")
+"""Where a kernel leaves word for the host, which zeroes it before a launch and reads it afterwards.
+
+Word 0 is 1 plus the number of a failed assertion. Word 1 counts the words that prints have claimed, from word 2 on:
+each has 1 plus its statement's number and then its values, widened to 64 bits. One that does not fit is dropped.
+"""
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """A recipe for the descriptor through which a copy engine reads boxes of a tensor. Axes come fastest first.
+
+    `strides` are in bytes, and leave out the first axis. `swizzle` is in bytes too: 0, 32, 64 or 128.
+    """
+
+    tensor: Buffer
+    element_bytes: int
+    shape: tuple[Expr, ...]
+    strides: tuple[Expr, ...]
+    box: tuple[int, ...]
+    swizzle: int
+
+
+Parameter = Buffer | Var | TensorMap
+"""A tensor's 64-bit address, a scalar of `passed_as` its type, or a descriptor by value."""
+
+
+def passed_as(dtype: DType) -> DType:
+    return UINT8 if dtype is BOOL else dtype.working
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One entry point. Its grid has one axis, with a block for each of the launch's, or one that runs them in order.
+
+    `workspace` are the tensors among its parameters that the host provides for each launch, uninitialised.
+    """
+
+    name: str
+    threads: int
+    shared_bytes: int
+    parameters: tuple[Parameter, ...]
+    workspace: tuple[Buffer, ...]
+    in_order: bool
+
+
+@dataclass(frozen=True)
+class Resources:
+    """What the vendor's assembler gave a kernel, and how many of its blocks one multiprocessor then holds."""
+
+    registers: int
+    spilled_bytes: int
+    resident_blocks: int
+    occupancy: float
+
+
+@dataclass(frozen=True)
+class Program:
+    """`host` is the function's body, in which each launch stands for its kernel."""
+
+    assembly: str
+    llvm: str
+    host: Block
+    kernels: dict[Launch, Kernel]
+    assertions: list[tuple[str, Location | None]]
+    prints: list[Print]
+    report: Report

@@ -1,0 +1,211 @@
+"""Reductions: each thread combines its own elements, a warp's lanes exchange theirs, and warps meet in shared memory.
+
+    reduce_max(x, out)      →      for i, j in parallel(m, n): accumulate(totals[i], x[i, j])
+                                   for i in parallel(m): out[i] <- totals[i]
+
+The totals take the loop's layout without its reduced axes, so every thread that held part of a row gets its total.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections import Counter
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import replace
+
+from tilewright.ir import build
+from tilewright.ir import statements as s
+from tilewright.ir.dtypes import INDEX
+from tilewright.ir.effects import regions_touched
+from tilewright.ir.elementwise import as_loop
+from tilewright.ir.expressions import Buffer, Expr, Load, Var, static_shape
+from tilewright.ir.operators import Op
+from tilewright.ir.traversal import rewrite_statements, walk
+from tilewright.targets.gpu.layouts import Digit, Layout
+from tilewright.targets.gpu.nodes import Accumulate, Spread, Sync
+from tilewright.targets.gpu.plan import Plan
+
+
+def combined(op: Op, a: Expr, b: Expr, propagate_nan: bool = False) -> Expr:
+    result = build.apply(op, a, b)
+    if propagate_nan and op in (Op.MIN, Op.MAX) and a.dtype.is_float:
+        for side in (a, b):
+            result = build.select(build.apply(Op.NE, side, side), side, result)
+    return result
+
+
+def _over(shape: tuple[Expr, ...]) -> tuple[Var, ...]:
+    return tuple(Var(f"x{axis}") for axis in range(len(shape)))
+
+
+def _loop(position: tuple[Var, ...], shape: tuple[Expr, ...], body: s.Stmt, origin: s.Stmt) -> s.Stmt:
+    position, shape = (position, shape) if position else ((Var("once"),), (build.ONE,))
+    return s.Parallel(position, shape, s.Block([body]), location=origin.location)
+
+
+def expand_reductions(body: s.Block, plan: Plan) -> s.Block:
+    def rule(stmt: s.Stmt) -> Iterator[s.Stmt]:
+        match stmt:
+            case s.Reduce():
+                yield from _reduction(stmt)
+            case s.Parallel():
+                yield from _gathered_updates(stmt)
+            case s.ThreadReduce():
+                yield from _over_threads(stmt, plan)
+            case s.Shuffle() if stmt.width > plan.architecture.lanes:
+                board = yield from _posted(stmt.value, build.const(0, stmt.value.dtype), plan)
+                yield s.Let(stmt.var, Load(board, (stmt.source,)), location=stmt.location)
+            case _:
+                yield stmt
+
+    return rewrite_statements(body, rule)
+
+
+def _reduction(reduce: s.Reduce) -> Iterator[s.Stmt]:
+    dtype, shape = reduce.target.buffer.dtype, reduce.target.shape
+    totals, position, row = Buffer("totals", shape, dtype.working, "fragment"), _over(reduce.source.shape), _over(shape)
+    value = build.cast(build.cast(reduce.source.load(position), dtype), dtype.working)
+    total: Expr = Load(totals, row)
+    if reduce.absolute:
+        value = build.apply(Op.ABS, value)
+        total = combined(reduce.op, total, build.const(0, dtype.working), reduce.propagate_nan)
+    if not reduce.clear:
+        total = combined(reduce.op, total, build.cast(reduce.target.load(row), dtype.working), reduce.propagate_nan)
+    add = Accumulate(reduce.op, totals, position[:-1], value, propagate_nan=reduce.propagate_nan)
+    yield s.Alloc(totals)
+    yield _loop(position, reduce.source.shape, add, reduce)
+    yield _loop(row, shape, reduce.target.store(row, total, reduce.location), reduce)
+
+
+def _gathered_updates(loop: s.Parallel) -> Iterator[s.Stmt]:
+    """Atomic updates of a tile that the loop's own indices address are a reduction too, with one update at its end."""
+    extents = dict[Expr, Expr](loop.counters)
+    uses = Counter(region.buffer.memory for stmt in walk(loop.body) for region in regions_touched(stmt))
+    atomics = [stmt for stmt in walk(loop.body) if isinstance(stmt, s.Atomic)]
+    before: list[s.Stmt] = []
+    after: list[s.Stmt] = []
+
+    def rule(stmt: s.Stmt) -> Iterator[s.Stmt]:
+        if type(stmt) is not s.Atomic or not isinstance(stmt.op, Op) or stmt.var or not stmt.buffer.is_tile:
+            yield stmt
+            return
+        tile, kept = stmt.buffer, tuple(dict.fromkeys(index for index in stmt.indices if index.variables))
+        alike = [other for other in atomics if other.buffer is tile and other.op is stmt.op and not other.var]
+        shape = tuple(extents[index] for index in kept if index in extents)
+        if len(shape) < len(kept) or static_shape(shape) is None or uses[tile.memory] > 2 * len(alike):
+            yield stmt
+            return
+        if any(index.loads for index in stmt.indices):
+            yield stmt
+            return
+        totals, row = Buffer("totals", shape, tile.dtype.working, "fragment"), _over(shape)
+        place = s.Region(
+            tile, tuple(build.substitute(index, dict(zip(kept, row, strict=True))) for index in stmt.indices)
+        )
+        total = combined(stmt.op, build.cast(place.load(), totals.dtype), Load(totals, row))
+        before.append(s.Alloc(totals))
+        after.append(_loop(row, shape, place.store((), total, stmt.location), loop))
+        yield Accumulate(stmt.op, totals, kept, build.cast(stmt.value, totals.dtype), location=stmt.location)
+
+    body = rewrite_statements(loop.body, rule) if atomics else loop.body
+    yield from (*before, replace(loop, body=body), *after)
+
+
+def _posted(value: Expr, absent: Expr, plan: Plan) -> Generator[s.Stmt, None, Buffer]:
+    """Statements that put each thread's value where all can read it; and that place."""
+    board = Buffer("board", (build.index(plan.threads),), value.dtype, "shared")
+    yield from (s.Alloc(board), as_loop(s.Fill(s.Region.whole(board), absent)))
+    yield from (s.Store(board, (plan.thread,), value), Sync())
+    return board
+
+
+def _over_threads(stmt: s.ThreadReduce, plan: Plan) -> Iterator[s.Stmt]:
+    """What is left for the hardware is a group of a warp's lanes, whose size and stride are powers of two."""
+    lanes, dtype = plan.architecture.lanes, stmt.var.dtype.working
+    value, width, stride = build.cast(stmt.value, dtype), stmt.width, stmt.stride
+    near = math.gcd(width, lanes // stride) if lanes % stride == 0 else 1
+    if near > 1:
+        partial = Var("partial", dtype)
+        yield replace(stmt, var=partial, value=value, width=near)
+        value = partial
+    if near < width:
+        board = yield from _posted(value, build.reduction_identity(stmt.op, dtype), plan)
+        first = build.sub(plan.thread, build.mul(build.floormod(build.floordiv(plan.thread, stride), width), stride))
+        total, step = Load(Buffer("total", (), dtype, "var"), ()), Var("step", INDEX)
+        offered = Load(board, (build.add(first, build.mul(step, stride * near)),))
+        add = s.Store(total.buffer, (), combined(stmt.op, total, offered))
+        yield from (s.Alloc(total.buffer), s.Store(total.buffer, (), build.reduction_identity(stmt.op, dtype)))
+        yield s.For(step, build.index(width // near), s.Block([add]))
+        value = total
+    yield s.Let(stmt.var, build.cast(value, stmt.var.dtype), location=stmt.location)
+
+
+def butterfly(op: Op, value: Expr, masks: Sequence[int], thread: Var, nan: bool = False) -> tuple[list[s.Stmt], Expr]:
+    """Statements that combine a value over the lanes whose numbers differ in `masks`, and the result."""
+    statements: list[s.Stmt] = []
+    for mask in masks:
+        own, other = Var("own", value.dtype), Var("other", value.dtype)
+        statements += [s.Let(own, value), s.Shuffle(other, own, build.apply(Op.XOR, thread, build.index(mask)))]
+        value = combined(op, own, other, nan)
+    return statements, value
+
+
+def finish_reductions(body: s.Block, plan: Plan) -> s.Block:
+    """Once loops have their layouts, each accumulation gets its start and its exchanges."""
+
+    def finish(loop: s.Stmt) -> Iterator[s.Stmt]:
+        additions = [stmt for stmt in walk([loop]) if isinstance(stmt, Accumulate)] if type(loop) is Spread else []
+        if not isinstance(loop, Spread) or not additions:
+            yield loop
+            return
+        for add in additions:
+            row = _over(add.buffer.shape)
+            start = s.Store(add.buffer, row, build.reduction_identity(Op(add.op), add.buffer.dtype))
+            yield Spread(row, add.buffer.shape, s.Block([start]), plan.layouts[add.buffer], True)
+        yield replace(loop, body=rewrite_statements(loop.body, _in_registers))
+        for add in additions:
+            yield from _exchanges(add, loop, plan)
+
+    return rewrite_statements(body, finish)
+
+
+def _in_registers(stmt: s.Stmt) -> Iterator[s.Stmt]:
+    if isinstance(stmt, Accumulate):
+        total = combined(Op(stmt.op), Load(stmt.buffer, stmt.indices), stmt.value, stmt.propagate_nan)
+        stmt = s.Store(stmt.buffer, stmt.indices, total, location=stmt.location)
+    yield stmt
+
+
+def _exchanges(add: Accumulate, loop: Spread, plan: Plan) -> Iterator[s.Stmt]:
+    totals, op, lanes = add.buffer, Op(add.op), plan.architecture.lanes
+    layout, row = plan.layouts[totals], _over(totals.shape)
+    kept = [loop.vars.index(index) if isinstance(index, Var) else None for index in add.indices]
+    masks: list[int] = []
+    writers: list[Digit] = []
+    warps = 1
+    for digit, weight in loop.layout.thread_digits(lanes):
+        if digit.axis is not None and digit.axis in kept:
+            writers.append(Digit(digit.size, kept.index(digit.axis), digit.stride))
+        elif digit.axis is None and loop.in_replicas:
+            writers.append(digit)
+        elif weight < lanes:
+            masks += [weight << bit for bit in range(digit.size.bit_length() - 1)]
+            writers.append(Digit(digit.size))
+        else:
+            writers.append(Digit(digit.size, len(row), warps))
+            warps *= digit.size
+    if masks:
+        shuffles, total = butterfly(op, Load(totals, row), masks, plan.thread, add.propagate_nan)
+        padded = tuple(map(build.index, layout.span))  # No lane may skip a shuffle.
+        yield Spread(row, padded, s.Block([*shuffles, s.Store(totals, row, total)]), layout, True)
+    if warps > 1:
+        plan.report.note(loop, "reduction", f"{warps} warps share each total, and combine theirs in shared memory")
+        partials, warp = Buffer("partials", (build.index(warps), *totals.shape), totals.dtype, "shared"), Var("warp")
+        post = s.Block([s.Store(partials, (warp, *row), Load(totals, row))])
+        by_warp = Layout(len(row) + 1, layout.registers, tuple(writers))
+        parts: list[Expr] = [Load(partials, (build.index(number), *row)) for number in range(warps)]
+        total = functools.reduce(lambda a, b: combined(op, a, b, add.propagate_nan), parts)
+        yield s.Alloc(partials)
+        yield Spread((*row, warp), (*totals.shape, build.index(warps)), post, by_warp, False)
+        yield Spread(row, totals.shape, s.Block([s.Store(totals, row, total)]), layout, True)

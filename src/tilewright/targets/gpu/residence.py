@@ -1,0 +1,137 @@
+"""Decides which fragments live in registers.
+
+A register can be named only by a constant, so a loop must address a fragment by its own indices, as in `f[j, i]` or
+`f[i]`. Any other fragment moves to shared memory. An accumulator stays, and is copied there for those statements alone.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+
+from tilewright.ir import build
+from tilewright.ir import statements as s
+from tilewright.ir.dtypes import BOOL
+from tilewright.ir.effects import buffers_written, may_exit, regions_read, regions_touched
+from tilewright.ir.elementwise import as_loop
+from tilewright.ir.expressions import Buffer, Var
+from tilewright.ir.traversal import blocks, map_blocks, substitute, walk
+from tilewright.ir.uniformity import Uniformity
+from tilewright.targets.gpu.nodes import Accumulate, Product
+from tilewright.targets.gpu.plan import Plan
+
+Axes = tuple[int | None, ...]
+
+_MAX_ELEMENTS_PER_THREAD = 1024
+
+
+def loop_axes(element: s.Region, loop: s.Parallel) -> Axes | None:
+    """For each axis of a tile, the loop's axis that runs along it, or None for a unit axis."""
+    axes: list[int | None] = []
+    for index, size in zip(element.origin, element.buffer.shape, strict=True):
+        if index is build.ZERO and size is build.ONE:
+            axes.append(None)
+        elif isinstance(index, Var) and index in loop.vars and (axis := loop.vars.index(index)) not in axes:
+            if build.at_most(loop.extents[axis], size) is not build.TRUE:
+                return None
+            axes.append(axis)
+        else:
+            return None
+    return tuple(axes)
+
+
+def covers(axes: Axes, loop: s.Parallel) -> bool:
+    """Whether each iteration has an element of its own."""
+    return all(axis in axes or extent is build.ONE for axis, extent in enumerate(loop.extents))
+
+
+def settle_fragments(body: s.Block, plan: Plan) -> s.Block:
+    uniformity = plan.uniformity(body)
+    uses = dict(_irregular_uses(body, uniformity))
+    pinned = {*plan.layouts, *(stmt.buffer for stmt in walk(body) if isinstance(stmt, Accumulate))}
+    evicted: dict[Buffer, tuple[s.Stmt, str]] = {}
+    for stmt in walk(body):
+        if isinstance(stmt, s.Alloc) and stmt.buffer.space == "fragment":
+            if stmt.buffer.strides:
+                evicted[stmt.buffer] = stmt, "it has a view"
+            elif (stmt.buffer.static_size or 0) > _MAX_ELEMENTS_PER_THREAD * plan.threads:
+                evicted[stmt.buffer] = stmt, "it is too large for registers"
+        for fragment in uses.get(stmt, ()):
+            evicted.setdefault(fragment, (stmt, "this does not address it by a loop's own indices"))
+
+    def visit(block: s.Block) -> Iterator[s.Stmt]:
+        for stmt in block:
+            wanted = [tile for inner in walk([stmt]) for tile in uses.get(inner, ()) if tile in pinned]
+            if not wanted:
+                yield stmt
+            elif isinstance(stmt, s.Parallel) or not any(blocks(stmt)) or not _is_anchored(stmt):
+                yield from through_shared(stmt, dict.fromkeys(wanted), plan, as_loop)
+            else:
+                if isinstance(stmt, s.If) and (own := [tile for tile in uses.get(stmt, ()) if tile in pinned]):
+                    test = s.Let(Var("test", BOOL), stmt.condition, location=stmt.location)
+                    yield from through_shared(test, own, plan, as_loop)
+                    stmt = replace(stmt, condition=test.var)
+                yield map_blocks(stmt, visit)
+
+    body = s.Block(visit(body))
+    homes = {tile: replace(tile, space="shared") for tile in evicted if tile not in pinned}
+    for tile in homes:
+        plan.report.note(evicted[tile][0], "layout", f"{tile.name} lives in shared memory, as {evicted[tile][1]}")
+    views = {region.buffer for stmt in walk(body) for region in regions_touched(stmt) if region.buffer.base in homes}
+    homes |= {view: replace(view, space="shared", base=homes[view.memory]) for view in views}
+    return substitute(body, {}, homes) if homes else body
+
+
+def _is_anchored(construct: s.Stmt) -> bool:
+    return may_exit([construct]) or any(isinstance(stmt, Product | s.Async) for stmt in walk([construct]))
+
+
+def _irregular_uses(body: s.Block, uniformity: Uniformity) -> Iterator[tuple[s.Stmt, list[Buffer]]]:
+    """Each statement that cannot reach some fragments in registers, with those."""
+    diverged = set(walk(uniformity.divergent))
+    loops = {inner: loop for loop in walk(body) if isinstance(loop, s.Parallel) for inner in walk(loop.body)}
+
+    def is_regular(stmt: s.Stmt, region: s.Region, writes: bool) -> bool:
+        if isinstance(stmt, s.Atomic) and stmt.buffer is region.buffer:
+            return isinstance(stmt, Accumulate)
+        if stmt in loops:
+            axes = loop_axes(region, loops[stmt])
+            return axes is not None and (not writes or covers(axes, loops[stmt]))
+        if isinstance(stmt, s.TileOp):
+            return isinstance(stmt, Product) and region.is_whole
+        is_scalar = region.buffer.static_size == 1 and all(index is build.ZERO for index in region.origin)
+        return is_scalar and not (writes and (stmt in diverged or uniformity.depends_on_thread(stmt)))
+
+    for stmt in walk(body):
+        touched = [*((region, False) for region in regions_read(stmt)), *((region, True) for region in stmt.writes)]
+        found = [r.buffer.memory for r, w in touched if r.buffer.space == "fragment" and not is_regular(stmt, r, w)]
+        if found:
+            yield stmt, list(dict.fromkeys(found))
+
+
+def through_shared(
+    stmt: s.Stmt, fragments: Iterable[Buffer], plan: Plan, as_copy: Callable[[s.Copy], s.Stmt]
+) -> Iterator[s.Stmt]:
+    """A statement that uses copies of some fragments in shared memory."""
+    twins = {fragment: replace(fragment, space="shared") for fragment in fragments}
+    pairs = [(s.Region.whole(fragment), s.Region.whole(twin)) for fragment, twin in twins.items()]
+    for own, twin in pairs:
+        size = (own.buffer.static_size or 0) * own.buffer.dtype.bytes
+        text = f"{own.buffer.name} is needed in another layout, so its {size:,} bytes go through shared memory"
+        plan.report.note(stmt, "layout", text)
+        yield s.Alloc(twin.buffer)
+        if not _overwrites(stmt, own.buffer):
+            yield as_copy(s.Copy(own, twin, location=stmt.location))
+    yield from substitute([stmt], {}, twins)
+    for own, twin in pairs:
+        if own.buffer in buffers_written([stmt]):
+            yield as_copy(s.Copy(twin, own, location=stmt.location))
+
+
+def _overwrites(stmt: s.Stmt, tile: Buffer) -> bool:
+    match stmt:
+        case s.Parallel(body=[s.Store() as store]) if store.buffer is tile:
+            sizes = tuple(dict(stmt.counters).get(index, build.ONE) for index in store.indices)  # type: ignore[call-overload]
+            is_read = any(region.buffer is tile for region in regions_read(store))
+            return not is_read and loop_axes(store.writes[0], stmt) is not None and sizes == tile.shape
+    return False

@@ -1,0 +1,52 @@
+"""Scans, as thread-level code on shared tiles: a thread for each row, or a warp that doubles its reach by shuffles."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+from tilewright.ir import build
+from tilewright.ir import statements as s
+from tilewright.ir.dtypes import INDEX
+from tilewright.ir.expressions import Buffer, Expr, Load, Var, static_shape
+from tilewright.targets.gpu.plan import Plan
+
+
+def lower_scan(scan: s.Scan, plan: Plan) -> list[s.Stmt]:
+    sizes, lanes, dtype = static_shape(scan.source.shape), plan.architecture.lanes, scan.target.buffer.dtype
+    assert sizes
+    rows, length, identity = math.prod(sizes[:-1]), sizes[-1], build.reduction_identity(scan.op, dtype.working)
+    is_across = scan.source.axes[-1] != len(scan.source.origin) - 1 and rows >= lanes
+    team = 1 if is_across or length <= 4 else lanes
+    turn, chunk, lane = Var("turn"), Var("chunk"), build.floormod(plan.thread, team)
+    row = build.add(build.mul(turn, plan.threads // team), build.floordiv(plan.thread, team))
+    step = build.add(build.mul(chunk, team), lane)
+    strides = build.row_major_strides(scan.source.shape[:-1])
+    position = [build.floormod(build.floordiv(row, stride), size) for stride, size in zip(strides, sizes, strict=False)]
+    position.append(build.sub(length - 1, step) if scan.reverse else step)
+    carry, total = (Load(Buffer(name, (), dtype.working, "var"), ()) for name in ("carry", "total"))
+
+    def inside(stmt: s.Stmt) -> s.Stmt:
+        return s.If(build.less(step, length), s.Block([stmt]))
+
+    def taken(source: Expr, use: Callable[[Var], s.Stmt]) -> list[s.Stmt]:
+        other = Var("other", dtype.working)
+        return [s.Shuffle(other, total, source, lanes), use(other)]
+
+    def added(reach: int) -> Callable[[Var], s.Stmt]:
+        sees = build.at_most(reach, lane)
+        return lambda other: s.Store(total.buffer, (), build.select(sees, build.apply(scan.op, other, total), total))
+
+    value = build.cast(build.cast(scan.source.load(position), dtype), dtype.working)
+    body = [s.Store(total.buffer, (), identity), inside(s.Store(total.buffer, (), value))]
+    for reach in (1 << bit for bit in range(team.bit_length() - 1) if 1 << bit < length):
+        body += taken(build.sub(plan.thread, build.index(reach)), added(reach))
+    body.append(s.Store(total.buffer, (), build.apply(scan.op, carry, total)))
+    body.append(inside(scan.target.store(position, total, scan.location)))
+    if team == 1:
+        body.append(s.Store(carry.buffer, (), total))
+    else:
+        body += taken(build.const(team - 1, INDEX), lambda last: s.Store(carry.buffer, (), last))
+    start = [s.Alloc(carry.buffer), s.Alloc(total.buffer), s.Store(carry.buffer, (), identity)]
+    one_row = s.Block([*start, s.For(chunk, build.ceildiv(length, team), s.Block(body))])
+    return [s.For(turn, build.ceildiv(rows, plan.threads // team), s.Block([s.If(build.less(row, rows), one_row)]))]

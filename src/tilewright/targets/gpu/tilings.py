@@ -1,0 +1,96 @@
+"""Matrix instructions, and how a block's warps repeat one to cover a product."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from tilewright.ir.dtypes import DType
+from tilewright.targets.gpu.layouts import Digit, Layout, divisors
+
+FMA = "fma"
+
+
+@dataclass(frozen=True)
+class MatrixInstruction:
+    """`c += a @ b` by one warp, or a few. The layouts' axes are (m, k), (k, n) and (m, n), in operand order."""
+
+    name: str
+    a_type: DType
+    b_type: DType
+    c_type: DType
+    a: Layout
+    b: Layout
+    c: Layout
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.c.span[0], self.c.span[1], self.a.span[1]
+
+
+def fma_instruction(dtype: DType, shape: tuple[int, int, int], lanes: int, warps: int) -> MatrixInstruction:
+    """Plain multiply-adds in the guise of an instruction: a warp's outer product, with operands 16 bytes at a time."""
+    rows, columns, depth = shape
+    vector = max(1, min(16 // dtype.bytes, 4))
+    steps = max(size for size in (1, 2, 4) if size <= vector and depth % size == 0)
+    width = max(size for size in (1, 2, 4) if size <= vector and columns % size == 0)
+    width = width if rows * columns >= width * lanes * warps else 1
+
+    def cost(across: int) -> tuple[int, int]:
+        down = lanes // across
+        return -(-rows // down) * -(-columns // (across * width)), abs(across - 8)
+
+    across = min(divisors(lanes), key=cost)
+    c = Layout(2, (Digit(width, 1, 1),), (Digit(across, 1, width), Digit(lanes // across, 0, 1)))
+    a, b = c.project((0, None)).extended([Digit(steps, 1, 1)]), c.project((None, 1)).extended([Digit(steps, 0, 1)])
+    return MatrixInstruction(FMA, dtype, dtype, dtype, a, b, c)
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """A grid of `teams`, each the threads of one instruction, which it repeats over its own block of the result.
+
+    Any threads left over repeat the others' work, `copies` times in all.
+    """
+
+    instruction: MatrixInstruction
+    teams: tuple[int, int]
+    repeats: tuple[int, int]
+    copies: int
+
+    @staticmethod
+    def choose(instruction: MatrixInstruction, rows: int, columns: int, threads: int, whole_rows: bool) -> Tiling:
+        """The least work for a team, then the fewest operands. `whole_rows` prefers to keep each row in one team."""
+        (m, n, _), count = instruction.shape, threads // instruction.c.thread_count
+
+        def tiling(down: int, across: int) -> Tiling:
+            repeats = -(-rows // (m * down)), -(-columns // (n * across))
+            return Tiling(instruction, (down, across), repeats, count // (down * across))
+
+        def cost(option: Tiling) -> tuple[int, ...]:
+            down, across = option.repeats
+            return down * across, option.teams[1] * whole_rows, down * m + across * n, -option.copies, option.teams[1]
+
+        return min((tiling(down, across) for down in divisors(count) for across in divisors(count // down)), key=cost)
+
+    @cached_property
+    def _teams(self) -> Layout:
+        (m, n, _), (down, across) = self.instruction.shape, self.repeats
+        teams = Digit(self.teams[0], 0, down * m), Digit(self.teams[1], 1, across * n), Digit(self.copies)
+        return Layout(2, (Digit(across, 1, n), Digit(down, 0, m)), teams)
+
+    @cached_property
+    def c(self) -> Layout:
+        return self.instruction.c.extended(self._teams.registers, self._teams.threads)
+
+    def a(self, steps: int = 1) -> Layout:
+        """The left operand of so many steps along the depth."""
+        rows = self._teams.project((0, None))
+        return self.instruction.a.extended([*rows.registers, Digit(steps, 1, self.instruction.shape[2])], rows.threads)
+
+    def b(self, steps: int = 1) -> Layout:
+        columns, depth = self._teams.project((None, 1)), Digit(steps, 0, self.instruction.shape[2])
+        return self.instruction.b.extended([*columns.registers, depth], columns.threads)
+
+    def steps(self, depth: int) -> int:
+        return -(-depth // self.instruction.shape[2])

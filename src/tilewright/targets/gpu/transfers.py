@@ -1,0 +1,125 @@
+"""Turns the loads and stores of a vector of iterations into moves, as wide as their alignment and bounds allow."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from tilewright.ir import build
+from tilewright.ir import statements as s
+from tilewright.ir.expressions import Const, Expr, Load, Select
+from tilewright.ir.facts import Facts
+from tilewright.ir.simplify import simplifier
+from tilewright.targets.gpu.alignment import depends_on
+from tilewright.targets.gpu.nodes import Move, element, thread_array
+from tilewright.targets.gpu.plan import Plan
+from tilewright.targets.gpu.slots import Scope, Slot, Vector, all_slots, both
+
+
+def in_memory(point: s.Region | Load) -> bool:
+    return point.buffer.space in ("global", "shared")
+
+
+def bounds_check(point: s.Region, facts: Facts) -> Expr:
+    """The part of being in range that is not proved."""
+    checks: list[Expr] = []
+    for index, size in zip(point.origin, point.buffer.shape, strict=True):
+        checks += [] if facts.proves_at_most(build.ZERO, index) else [build.at_most(0, index)]
+        checks += [] if facts.proves_at_most(index, size, 1) else [build.less(index, size)]
+    return build.all_of(checks)
+
+
+def when(condition: Expr, block: Iterable[s.Stmt]) -> list[s.Stmt]:
+    if isinstance(condition, Const):
+        return list(block) if condition.value else []
+    return [s.If(condition, s.Block(block))]
+
+
+class Transfers:
+    """For one statement, in some vectors of one length."""
+
+    def __init__(self, vectors: Sequence[Vector], scope: Scope, plan: Plan) -> None:
+        self.vectors, self.scope, self.plan = vectors, scope, plan
+        self.count, self.simplify = len(vectors[0].slots), simplifier(scope.facts)
+        for slot in all_slots(vectors):
+            slot.known = {}
+
+    def width(self, point: s.Region) -> int:
+        return self.plan.alignment.width(point.buffer, point.origin, self.scope.lane, self.count, self.scope.varying)
+
+    def is_same(self, condition: Expr, width: int) -> bool:
+        return self.plan.alignment.is_same_for(condition, self.scope.lane, width, self.scope.varying)
+
+    def runs(self, width: int) -> Iterator[tuple[list[Slot], Expr]]:
+        for vector in self.vectors:
+            yield from ((vector.slots[start : start + width], vector.active) for start in range(0, self.count, width))
+
+    def fetch(self, exprs: Iterable[Expr]) -> Iterator[s.Stmt]:
+        """Bring all that some expressions load from memory into registers."""
+        for load in dict.fromkeys(load for expr in exprs for load in expr.loads if in_memory(load)):
+            point = s.Region.of(load)
+            is_broadcast = not depends_on(load, {self.scope.lane, *self.scope.varying})
+            width, check = 1 if is_broadcast else self.width(point), bounds_check(point, self.scope.facts)
+            arrays: dict[object, list[Expr]] = {}
+            for run, active in self.runs(self.count if is_broadcast else width):
+                if (key := (run[0].place(point), active)) not in arrays:
+                    array = thread_array(load.buffer.name, width, load.dtype)
+                    arrays[key] = [element(array, n).load() for n in range(width)]
+                    yield from self.moves(point, element(array, 0), run[:width], active, check, is_load=True)
+                for position, slot in enumerate(run):
+                    slot.known[load] = arrays[key][position % width]
+
+    def store(self, store: s.Store) -> Iterator[s.Stmt]:
+        (point,) = store.writes
+        width, check = self.width(point), bounds_check(point, self.scope.facts)
+        for run, active in self.runs(width):
+            values = [slot(store.value) for slot in run]
+            array = values[0].buffer if isinstance(values[0], Load) and values[0].buffer.space == "local" else None
+            if (
+                array is None
+                or array.static_size != width
+                or values != [element(array, n).load() for n in range(width)]
+            ):
+                array = thread_array("outgoing", width, store.buffer.dtype)
+                yield from (s.Store(array, (build.index(n),), value) for n, value in enumerate(values))
+            yield from self.moves(
+                point, element(array, 0), run, both(active, self.scope.has_effects), check, is_load=False
+            )
+
+    def moves(
+        self, point: s.Region, held: s.Region, run: list[Slot], active: Expr, check: Expr, *, is_load: bool
+    ) -> Iterator[s.Stmt]:
+        def move(position: int, count: int, condition: Expr) -> Move:
+            sides = run[position].place(point), element(held.buffer, position)
+            return Move(sides[not is_load], sides[is_load], count, both(active, condition))
+
+        def passes(slot: Slot) -> Expr:
+            return check if check is build.TRUE else self.simplify(slot(check))
+
+        if self.is_same(check, len(run)):
+            yield move(0, len(run), passes(run[0]))
+        else:  # An edge may cut through it.
+            singly = s.Block(move(position, 1, passes(slot)) for position, slot in enumerate(run))
+            yield s.If(both(passes(run[0]), passes(run[-1])), s.Block([move(0, len(run), build.TRUE)]), singly)
+
+    def copy_asynchronously(self, store: s.Store) -> list[s.Stmt] | None:
+        """For a store of a tensor's element, or of zero in its place."""
+        wanted: Expr = build.TRUE
+        value, zero = store.value, build.const(0, store.value.dtype)
+        if isinstance(value, Select) and value.if_false is zero:
+            wanted, value = value.condition, value.if_true
+        if not isinstance(value, Load) or value.buffer.space != "global" or build.safe_value(value.buffer) is not zero:
+            return None
+        source, (target,) = s.Region.of(value), store.writes
+        readable = both(wanted, bounds_check(source, self.scope.facts))
+        writable, width = bounds_check(target, self.scope.facts), min(self.width(source), self.width(target))
+        while width > 1 and not (self.is_same(readable, width) and self.is_same(writable, width)):
+            width //= 2
+        if width * value.dtype.bytes not in self.plan.architecture.async_copy_bytes:
+            return None
+        result = list(self.fetch([wanted, *source.origin, *target.origin]))
+        for (slot, *_), active in self.runs(width):
+            move = Move(
+                slot.place(source), slot.place(target), width, self.simplify(slot(readable)), location=store.location
+            )
+            result += when(both(active, self.scope.has_effects, self.simplify(slot(writable))), [move])
+        return result

@@ -1,0 +1,126 @@
+"""The generations of NVIDIA's GPUs. The limits are from the CUDA programming guide's tables."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from tilewright.ir.dtypes import FLOAT32
+from tilewright.ir.facts import Facts
+from tilewright.ir.statements import Gemm, Stmt
+from tilewright.targets.gpu import pipeline
+from tilewright.targets.gpu.converge import converge
+from tilewright.targets.gpu.distribute import distribute
+from tilewright.targets.gpu.instructions import Instructions
+from tilewright.targets.gpu.nodes import Product, Spread
+from tilewright.targets.gpu.plan import Architecture, Pass, Plan
+from tilewright.targets.gpu.program import Kernel, Parameter, Resources
+from tilewright.targets.gpu.tilings import MatrixInstruction, Tiling
+from tilewright.targets.llvm.backend import Machine
+from tilewright.targets.nvidia import ptxas, tma, wgmma
+from tilewright.targets.nvidia.instructions import PtxInstructions
+from tilewright.targets.nvidia.matrix_moves import load_matrices, store_matrices
+from tilewright.targets.nvidia.mma import mma, type_choices
+
+_RESERVED_SHARED = 1024
+_LATER_VERSIONS = {r"mma\.sync\S*\.e[45]m[23]\.": 8.4, r"cvt\S*\.e[45]m[23]x2": 8.1}
+"""What sm_89 and sm_90 got only after their first PTX."""
+
+
+@dataclass(frozen=True)
+class NvidiaArchitecture(Architecture):
+    generation: int
+    resident_warps: int
+    resident_blocks: int
+
+    @property
+    def is_hopper(self) -> bool:
+        return self.name == "sm_90a"
+
+    def passes(self) -> list[Pass]:
+        if not self.is_hopper:
+            return [*pipeline.EXPAND, *pipeline.LAY_OUT, *pipeline.SYNCHRONIZE, converge, distribute]
+        return [
+            tma.select_tensor_copies,
+            *pipeline.EXPAND,
+            *pipeline.LAY_OUT,
+            wgmma.overlap_products,
+            *pipeline.SYNCHRONIZE,
+            tma.place_rings,
+            converge,
+            tma.fence_proxies,
+            wgmma.bind_group,
+            distribute,
+        ]
+
+    def matrix_instructions(self, gemm: Gemm, plan: Plan) -> Iterator[MatrixInstruction]:
+        for types in type_choices(self.generation, plan.schedule.tf32 and gemm.dtype is FLOAT32):
+            if self.is_hopper and plan.threads % wgmma.GROUP_THREADS == 0:
+                yield wgmma.wgmma(*types)
+            yield mma(*types)
+
+    def accepts(self, gemm: Gemm, tiling: Tiling, plan: Plan) -> bool:
+        return not wgmma.is_grouped(tiling) or wgmma.suits(gemm, tiling, plan)
+
+    def lower(self, stmt: Spread | Product, facts: Facts, plan: Plan) -> list[Stmt] | None:
+        if isinstance(stmt, Product):
+            return wgmma.lower_group_product(stmt, plan) if wgmma.is_grouped(stmt.tiling) else None
+        return load_matrices(stmt, facts, plan) or (
+            store_matrices(stmt, facts, plan) if self.generation >= 90 else None
+        )
+
+    def instructions(self, module: Any, name: str, parameters: list[Parameter], plan: Plan) -> Instructions:
+        return PtxInstructions(module, name, parameters, plan.threads, self.generation)
+
+    def finished(self, assembly: str) -> str:
+        """With the lowest version that serves, so that older drivers load it. LLVM cannot see into inline assembly."""
+        assembly = re.sub(r"\t// (begin|end) inline asm\n", "", assembly)
+        needed = [version for pattern, version in _LATER_VERSIONS.items() if re.search(pattern, assembly)]
+        return re.sub(
+            r"\.version (\S+)", lambda found: f".version {max([float(found[1]), *needed])}", assembly, count=1
+        )
+
+    def assemble(self, assembly: str) -> bytes:
+        return ptxas.assemble(assembly, self.name).cubin
+
+    def resources(self, assembly: str, kernels: Iterable[Kernel]) -> dict[str, Resources]:
+        if ptxas.find_ptxas() is None:
+            return {}
+        assembled = ptxas.assemble(assembly, self.name)
+        return {kernel.name: self._resources(kernel, *assembled.usage(kernel.name)) for kernel in kernels}
+
+    def _resources(self, kernel: Kernel, registers: int, spilled: int) -> Resources:
+        """Each of a multiprocessor's four parts has 16,384 registers, which it gives a warp 256 at a time."""
+        warps, by_registers = kernel.threads // self.lanes, 4 * (16384 // (-(-registers // 8) * 256))
+        by_memory = (self.max_shared_bytes + _RESERVED_SHARED) // (
+            -(-kernel.shared_bytes // 128) * 128 + _RESERVED_SHARED
+        )
+        blocks = min(self.resident_blocks, min(self.resident_warps, by_registers) // warps, by_memory)
+        return Resources(registers, spilled, blocks, blocks * warps / self.resident_warps)
+
+
+def _architecture(name: str, ptx: str, version: int, shared_kb: int, warps: int, blocks: int) -> NvidiaArchitecture:
+    machine = Machine("nvptx64-nvidia-cuda", ptx, f"+ptx{version}")
+    generation = int(name.removeprefix("sm_").removesuffix("a"))
+    return NvidiaArchitecture(name, machine, 32, 1024, shared_kb << 10, (4, 8, 16), generation, warps, blocks)
+
+
+# PTX for sm_90, without the "a", runs on every later GPU.
+ARCHITECTURES = {
+    row[0]: _architecture(*row)
+    for row in [
+        ("sm_80", "sm_80", 70, 163, 64, 32),
+        ("sm_86", "sm_86", 71, 99, 48, 16),
+        ("sm_87", "sm_87", 74, 163, 48, 16),
+        ("sm_89", "sm_89", 78, 99, 48, 24),
+        ("sm_90", "sm_90", 78, 227, 64, 32),
+        ("sm_90a", "sm_90a", 80, 227, 64, 32),
+        ("sm_100", "sm_90", 78, 227, 64, 32),
+        ("sm_103", "sm_90", 78, 227, 64, 32),
+        ("sm_110", "sm_90", 78, 227, 48, 24),
+        ("sm_120", "sm_90", 78, 99, 48, 24),
+        ("sm_121", "sm_90", 78, 99, 48, 24),
+    ]
+}

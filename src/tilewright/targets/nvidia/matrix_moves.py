@@ -1,0 +1,136 @@
+"""`ldmatrix` and `stmatrix`, for any loop that moves a fragment in a matrix instruction's layout.
+
+Each moves up to four matrices of 8 rows by 16 bytes. Every lane gives the address of one row, and has one word of
+each matrix: lane 4r + c has word c of row r or, transposed, element r of rows 2c and 2c + 1.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from tilewright.ir import build
+from tilewright.ir import statements as s
+from tilewright.ir.affine import Affine
+from tilewright.ir.dtypes import UINT32
+from tilewright.ir.expressions import Buffer, Expr, Load, static_shape
+from tilewright.ir.facts import Facts
+from tilewright.ir.traversal import bound_variables
+from tilewright.targets.gpu.coalescing import vector_width
+from tilewright.targets.gpu.evaluator import ThreadEvaluator
+from tilewright.targets.gpu.layouts import Digit, Layout, Offset, digit_of
+from tilewright.targets.gpu.nodes import Spread
+from tilewright.targets.gpu.plan import Plan
+from tilewright.targets.gpu.residence import loop_axes
+from tilewright.targets.gpu.transfers import bounds_check
+from tilewright.targets.nvidia.assembly import Assembly, braced
+from tilewright.targets.nvidia.memory import operand
+
+
+@dataclass(frozen=True, eq=False)
+class MatrixMove(s.Stmt):
+    """`row` is this lane's, and `registers` say where in `array` each matrix's word starts."""
+
+    row: s.Region
+    array: Buffer
+    registers: tuple[int, ...]
+    is_transposed: bool
+    is_store: bool
+
+
+def load_matrices(loop: Spread, facts: Facts, plan: Plan) -> list[s.Stmt] | None:
+    match loop.body:
+        case [s.Store(buffer=Buffer(space="fragment"), value=Load(buffer=Buffer(space="shared")) as load) as store]:
+            return _moves(loop, s.Region.of(load), store.writes[0], facts, plan, is_store=False)
+    return None
+
+
+def store_matrices(loop: Spread, facts: Facts, plan: Plan) -> list[s.Stmt] | None:
+    *bindings, store = loop.body
+    if not isinstance(store, s.Store) or store.buffer.space != "shared" or loop.layout.has_replicas:
+        return None
+    if not all(isinstance(stmt, s.Let) for stmt in bindings) or static_shape(loop.extents) is None:
+        return None
+    held = s.Region(Buffer("outgoing", loop.extents, store.buffer.dtype, "fragment"), loop.vars)
+    plan.layouts[held.buffer] = loop.layout
+    if (moves := _moves(loop, store.writes[0], held, facts, plan, is_store=True)) is None:
+        return None
+    return [replace(loop, body=s.Block([*bindings, held.store((), store.value, store.location)])), *moves]
+
+
+def _moves(
+    loop: Spread, point: s.Region, held: s.Region, facts: Facts, plan: Plan, *, is_store: bool
+) -> list[s.Stmt] | None:
+    size, layout, extents = point.buffer.dtype.bytes, loop.layout, static_shape(loop.extents)
+    digits = list(layout.thread_digits(32))
+    (quads, _), (rows, _), *_ = *digits, (Digit(1), 0)
+    if size > 4 or extents is None or quads.axis is None or rows.axis is None:
+        return None
+    word, inside = 4 // size, facts.counting(loop.counters)
+    if (quads.size, quads.stride, rows.size, rows.stride) != (4, word, 8, 1) or quads.axis == rows.axis:
+        return None
+    if any(index.loads or index.variables & bound_variables(loop.body) for index in point.origin):
+        return None
+    along = next(
+        (a for a in (quads.axis, rows.axis) if vector_width(point, loop.vars[a], inside, plan) == 4 * word), None
+    )
+    if along is None or (along == rows.axis and size != 2) or bounds_check(point, inside) is not build.TRUE:
+        return None
+
+    axes, fragment = loop_axes(held, loop), plan.layouts[held.buffer]
+    assert axes is not None
+
+    def register(offset: Offset, step: int = 0) -> int:
+        return fragment.offsets[
+            tuple(0 if axis is None else offset[axis] + step * (axis == quads.axis) for axis in axes)
+        ]
+
+    corners = [at for at in layout.offsets if at[quads.axis] % word == 0 and all(map(int.__lt__, at, extents))]
+    reach = Layout(layout.rank, (Digit(word, quads.axis, 1),), layout.threads).span
+    if any(span < extent for span, extent in zip(layout.span, extents, strict=True)):
+        return None
+    for corner in corners:
+        if any(at + length > extent for at, length, extent in zip(corner, reach, extents, strict=True)):
+            return None
+        if register(corner) % word or register(corner, word - 1) != register(corner) + word - 1:
+            return None
+
+    start = list(
+        Layout(layout.rank, (), (Digit(32), *(digit for digit, weight in digits if weight >= 32))).start(plan.thread)
+    )
+    start[rows.axis if along == quads.axis else quads.axis] += Affine.of(digit_of(plan.thread, 1, 8))
+    moves: list[s.Stmt] = []
+    for group in _groups(corners):
+        values: dict[Expr, Expr] = {}
+        for axis, var in enumerate(loop.vars):
+            position = start[axis] + group[0][axis]
+            for bit in range(len(group).bit_length() - 1):
+                position += Affine.of(digit_of(plan.thread, 8 << bit, 2)) * (group[1 << bit][axis] - group[0][axis])
+            values[var] = position.expr
+        row = s.Region(point.buffer, tuple(build.substitute(index, values) for index in point.origin))
+        moves.append(
+            MatrixMove(row, plan.array(held.buffer), tuple(map(register, group)), along == rows.axis, is_store)
+        )
+    return moves
+
+
+def _groups(corners: list[Offset]) -> Iterator[list[Offset]]:
+    """Four matrices go together if they make a parallelogram, so that a lane's address is linear in its number."""
+    while corners:
+        is_linear = len(corners) >= 4 and all(a + d == b + c for a, b, c, d in zip(*corners[:4], strict=True))
+        count = 4 if is_linear else min(2, len(corners))
+        yield corners[:count]
+        corners = corners[count:]
+
+
+def emit_matrix_move(move: MatrixMove, evaluator: ThreadEvaluator) -> None:
+    asm, address, word = Assembly(evaluator.code), evaluator.address(move.row), 4 // move.array.dtype.bytes
+    form = f"matrix.sync.aligned.m8n8.x{len(move.registers)}{'.trans' * move.is_transposed}.shared.b16"
+    if move.is_store:
+        words = [evaluator.read_words(move.array, first, word)[0] for first in move.registers]
+        asm.emit(f"st{form} {operand(asm, address)}, {braced(map(asm.input, words))};", is_collective=True)
+        return
+    results = braced(asm.output(UINT32) for _ in move.registers)
+    words = asm.emit(f"ld{form} {results}, {operand(asm, address)};", is_collective=True)
+    for first, loaded in zip(move.registers, words, strict=True):
+        evaluator.write_words(move.array, first, word, [loaded])

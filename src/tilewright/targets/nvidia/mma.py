@@ -1,0 +1,44 @@
+"""The warp-wide matrix instructions, `mma.sync`. All make a 16×8 result from 32 bytes of depth."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from tilewright.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8, INT32, UINT8, UINT32, DType
+from tilewright.targets.gpu.layouts import Digit, Layout
+from tilewright.targets.gpu.tilings import MatrixInstruction
+from tilewright.targets.llvm.builder import Val
+from tilewright.targets.nvidia.assembly import Assembly, braced, computed
+from tilewright.targets.nvidia.numbers import FLOAT8_GENERATION, FLOAT8_NAMES
+
+TYPE_NAMES = {FLOAT16: "f16", BFLOAT16: "bf16", FLOAT32: "tf32", INT8: "s8", UINT8: "u8", **FLOAT8_NAMES}
+TOTAL_NAMES = {FLOAT32: "f32", INT32: "s32"}
+
+ACCUMULATOR = Layout(2, (Digit(2, 1, 1), Digit(2, 0, 8)), (Digit(4, 1, 2), Digit(8, 0, 1)))
+
+
+def type_choices(generation: int, allows_tf32: bool) -> Iterator[tuple[DType, DType, DType]]:
+    """Of the two operands and the total, fastest first."""
+    if generation >= FLOAT8_GENERATION:
+        yield from ((a, b, FLOAT32) for a in FLOAT8_NAMES for b in FLOAT8_NAMES)
+    yield from ((dtype, dtype, INT32) for dtype in (INT8, UINT8))
+    yield from ((dtype, dtype, FLOAT32) for dtype in (FLOAT16, BFLOAT16, *[FLOAT32] * allows_tf32))
+
+
+def mma(a: DType, b: DType, total: DType) -> MatrixInstruction:
+    word = 4 // a.bytes
+    left = Layout(2, (Digit(word, 1, 1), Digit(2, 0, 8), Digit(2, 1, 4 * word)), (Digit(4, 1, word), Digit(8, 0, 1)))
+    right = Layout(2, (Digit(word, 0, 1), Digit(2, 0, 4 * word)), (Digit(4, 0, word), Digit(8, 1, 1)))
+    types = ".".join([TOTAL_NAMES[total], TYPE_NAMES[a], TYPE_NAMES[b], TOTAL_NAMES[total]])
+    return MatrixInstruction(
+        f"mma.sync.aligned.m16n8k{8 * word}.row.col.{types}", a, b, total, left, right, ACCUMULATOR
+    )
+
+
+def emit_mma(instruction: MatrixInstruction, a: list[Val], b: list[Val], c: list[Val]) -> list[Val]:
+    if instruction.a_type is FLOAT32:  # The instruction itself would truncate.
+        a, b = ([computed("cvt.rna.tf32.f32", UINT32, word.bits_as(FLOAT32)) for word in side] for side in (a, b))
+    asm = Assembly(c[0].code)
+    totals = braced(map(asm.update, c))
+    left, right = braced(map(asm.input, a)), braced(map(asm.input, b))
+    return asm.emit(f"{instruction.name} {totals}, {left}, {right}, {totals};", is_collective=True)
