@@ -310,6 +310,21 @@ def partly_filled(t, k):
 
 
 @T.macro
+def partly_filled_and_all_updated(t, k):
+    T.copy(t.X[k, 0:2, :], t.a[0:2, :])
+    for i, j in T.Parallel(4, 4):
+        t.a[i, j] = -t.a[i, j]
+    use(t)
+
+
+def into_nibbles(t, k):
+    small = T.alloc_shared((4, 4), "int4")
+    T.copy(t.X[k, :, :], small)
+    T.copy(small, t.a)
+    use(t)
+
+
+@T.macro
 def filled_but_for_one_element(t, k):
     for i in T.Parallel(16):
         t.a[i // 4, T.min(i, 14) % 4] = t.X[k, i // 4, T.min(i, 14) % 4]
@@ -400,6 +415,8 @@ def with_a_leaving_thread(t, k):
     [
         (carried, "a may keep values from before this iteration Fill all of it"),
         (partly_filled, "a may keep values"),
+        (partly_filled_and_all_updated, "a may keep values"),
+        (into_nibbles, "half a byte at a time Copy into a tile of 8 bits"),
         (filled_but_for_one_element, "a may keep values"),
         (sometimes_refreshed, "a may keep values"),
         (guarded_twice_across_a_change, "a may keep values"),

@@ -73,13 +73,14 @@ def _replaced(block: Block) -> list[Live]:
     found: list[Live] = []
     written: dict[Buffer, list[Sweep]] = {}
     for stmt in reversed(block):
-        if written:
-            seen = set(written) if any(jumps([stmt])) else buffers_read([stmt])
-            written = {tile: sweeps for tile, sweeps in written.items() if tile not in seen}
         sweeps = list(sure_writes([stmt]))
+        read = buffers_read([stmt]) if written or sweeps else set()
+        if written and any(jumps([stmt])):
+            written = {}
         for sweep in sweeps:
             written.setdefault(sweep.region.buffer, []).append(sweep)
-        whole = (tile for tile in {sweep.region.buffer for sweep in sweeps} if covers(written[tile], tile))
+        written = {tile: later for tile, later in written.items() if tile not in read}
+        whole = (tile for tile in {sweep.region.buffer for sweep in sweeps} - read if covers(written[tile], tile))
         found.append(frozenset([stmt.buffer] if isinstance(stmt, Alloc) else whole))
     return found
 

@@ -136,6 +136,8 @@ class Planner:
         for buffer in buffers_written([stmt]) - own:
             if buffer.space != "shared":
                 return f"{buffer.name} is not shared memory", "Copy into a T.alloc_shared tile first."
+            if buffer.is_packed:
+                return f"{buffer.name} is written half a byte at a time", "Copy into a tile of 8 bits or more."
         if not all(isinstance(inner, _PLAIN) for inner in walk([stmt])) or any(jumps([stmt])):
             return "it does more than move data", "Do the rest in a statement of its own."
         if not all(isinstance(inner, _PLAIN) for inner in walk(needs)):
@@ -194,5 +196,6 @@ def _tiles_filled(stmt: s.Stmt) -> set[Buffer]:
     written = buffers_written([stmt]) - set(allocated([stmt]))
     if isinstance(stmt, s.Copy):
         return written if stmt.source.buffer.space == "global" and stmt.target.buffer.is_tile else set()
-    is_gather = all(tile.space == "shared" for tile in written) and not written & buffers_read([stmt])
+    is_update = any(not tile.is_packed for tile in written & buffers_read([stmt]))
+    is_gather = all(tile.space == "shared" for tile in written) and not is_update
     return written if is_gather else set()
