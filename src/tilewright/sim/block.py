@@ -45,6 +45,7 @@ class Block:
         self.pc = 0
         self.steps = 0
         self.stuck = False  # whether the last turn left everything as it was
+        self.polls = 0  # how often a loop has come round after a poll
         self._ready = {0: self.live}  # strands, by their next instruction
         self._asleep: dict[int, int] = {}
         self._parked: dict[int, int] = {}  # those that wait for the rest of a warp
@@ -142,6 +143,7 @@ class Block:
     def _should_sleep(self, loop: int) -> bool:
         self._backward_branches += 1
         if self._polled is not None:
+            self.polls += 1
             before, now = self._loops.get(loop), (self.launch.progress.changes, self._polled)
             self._loops[loop], self._polled = now, None
             if before == now:

@@ -17,10 +17,12 @@ from tilewright.sim.statistics import Statistics
 Dimensions = tuple[int, int, int]
 
 _RESIDENT_BLOCKS = 1024
+_PATIENCE = 1024  # a block that has polled this often is taken to be waiting, even though it changes memory
+_IDLE_TURNS = 100_000  # loops that count their polls never repeat a state, so they are given up on
 
 
 class Checks(NamedTuple):
-    step_limit: int = 10_000_000  # instructions in one block
+    step_limit: int = 5_000_000  # instructions in one block
     global_races: bool = False
 
 
@@ -47,18 +49,21 @@ class Launch:
         """Blocks run one after another. Another starts early only when those that have started are all waiting."""
         indices = ((x, y, z) for z in range(grid[2]) for y in range(grid[1]) for x in range(grid[0]))
         resident: list[Block] = []
+        idle_turns = 0
         with np.errstate(all="ignore"):
             while True:
                 changes = self.progress.changes
                 resident = [block for block in resident if not block.take_turn()]
-                if resident and self.progress.changes != changes:
+                idle = self.progress.changes == changes
+                idle_turns = idle_turns + len(resident) if idle and resident else 0
+                if not idle and any(block.polls < _PATIENCE for block in resident):
                     continue
                 # Doubling their number keeps a barrier across the whole grid from taking quadratic time.
                 room = min(max(len(resident), 1), _RESIDENT_BLOCKS - len(resident))
                 started = [new_block(index) for index in itertools.islice(indices, room)]
                 if not started and not resident:
                     return self._summarise()
-                if not started and all(block.stuck for block in resident):
+                if not started and (idle_turns > _IDLE_TURNS or all(block.stuck for block in resident)):
                     raise resident[0].deadlock()
                 resident += started
 

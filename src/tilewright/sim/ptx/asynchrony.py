@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable
 
 from tilewright.sim.block import Block
-from tilewright.sim.lanes import Lanes, first_thread
+from tilewright.sim.lanes import Lanes
 from tilewright.sim.program import Array, Fault
 from tilewright.sim.registers import Registers
 from tilewright.sim.shared import ReadInFlight
@@ -99,24 +99,27 @@ class AsyncProxy:
 
 
 class RegisterFence:
-    """wgmma.fence must come before a wgmma whose registers other instructions have used.
+    """wgmma.fence must come between a wgmma and any other instruction that writes its registers.
 
-    Compilers move such uses past the fence, and the assembler moves them back. So a fence is taken to hold until the
-    next commit, and after that only for accumulators that wgmma alone has used.
+    Compilers move such writes past the fence, and the assembler moves them back. So any are allowed until the next
+    commit. After that, a register must be as the fence or a wgmma left it.
     """
 
     def __init__(self) -> None:
-        self._fenced = 0
+        self._open = 0  # the threads that have fenced since they last committed
+        self._values: dict[int, list[Array]] = {}  # of each warp's registers, at its last fence
 
-    def fence(self, lanes: Lanes) -> None:
-        self._fenced |= lanes.bits
+    def fence(self, registers: Registers, lanes: Lanes) -> None:
+        self._open |= lanes.bits
+        self._values |= dict.fromkeys(lanes.warps.tolist(), list(registers.values))
 
-    def expire(self, lanes: Lanes) -> None:
-        self._fenced &= ~lanes.bits
+    def commit(self, lanes: Lanes) -> None:
+        self._open &= ~lanes.bits
 
     def check(self, registers: Registers, lanes: Lanes, slots: list[int]) -> None:
-        if unfenced := lanes.bits & ~self._fenced:
+        for warp in lanes.team.lanes(lanes.bits & ~self._open).warps.tolist():
+            own, fenced = lanes.team.lanes(lanes.team.warp_bits[warp]), self._values.get(warp)
             for slot in slots:
-                if unfenced & ~registers.expected(slot):
-                    problem = f"missing wgmma.fence: another instruction may have used {registers.names[slot]}"
-                    raise Fault(problem, first_thread(unfenced))
+                unchanged = fenced is not None and (own.pick(fenced[slot]) == own.pick(registers.values[slot])).all()
+                if not unchanged and own.bits & ~registers.expected(slot):
+                    raise Fault(f"missing wgmma.fence before this use of {registers.names[slot]}", own.threads[0])

@@ -43,10 +43,9 @@ class Kernel:
             self.parameters = [Parameter(p.name, self.storage.offset(p), p.size) for p in function.parameters]
         except Fault as fault:
             raise KernelError(fault.problem) from None
-        self._add_scope(function.body or Scope(), names)
-        self._add_statement(
-            Statement(self.instructions[-1].line if self.instructions else 1, "}", None, "ret", ()), names
-        )
+        body = function.body or Scope()
+        self._add_scope(body, names)
+        self._add_statement(Statement(body.last_line, "}", None, "ret", ()), names)
 
     @property
     def in_call(self) -> bool:

@@ -46,6 +46,7 @@ class Variable:
 @dataclass
 class Scope:
     items: list[Statement | Label | Variable | Scope] = field(default_factory=list)
+    last_line: int = 0
 
 
 @dataclass(eq=False)
@@ -140,7 +141,7 @@ def _add_to_body(scopes: list[Scope], kind: str, text: str, line: int) -> None:
         items.append(scope := Scope())
         scopes.append(scope)
     elif text == "}":
-        scopes.pop()
+        scopes.pop().last_line = line
     elif kind == "label":
         _, table, targets = text.partition(".branchtargets")
         items.append(Label(text.split(":")[0].strip(), parse_operands(targets[:-1]) if table else None))

@@ -11,7 +11,7 @@ from tilewright.sim.memory import Access, apply_in_turn
 from tilewright.sim.program import Array, Fault, Step
 from tilewright.sim.ptx.decoder import Decoder, instruction
 from tilewright.sim.ptx.instructions.bits import LOGIC
-from tilewright.sim.ptx.instructions.floats import extremum, flushing
+from tilewright.sim.ptx.instructions.floats import canonical, extremum, flushing
 from tilewright.sim.ptx.instructions.loads import cache_hints, data_operand, memory_order, vector_length
 from tilewright.sim.ptx.state import PtxBlock
 from tilewright.sim.ptx.types import BITS, FLOATS, Type
@@ -36,9 +36,7 @@ def updater(operation: str, type: Type, space: str) -> Function:
         if operation not in ("add", "min", "max"):
             raise Fault(f"there is no atomic .{operation} of .{type.name}")
 
-        def add(a: Array, b: Array) -> Array:
-            return format.encode(format.decode(a) + format.decode(b))
-
+        add = canonical(lambda a, b: format.encode(format.decode(a) + format.decode(b)), format)
         function = extremum(format, operation) if operation != "add" else add
         if format is FLOAT32 and space == "global":
             function = flushing(function, format)

@@ -112,8 +112,8 @@ def fence(d: Decoder) -> Step:
 @instruction("fence.proxy", "membar.proxy")
 def proxy_fence(d: Decoder) -> Step:
     kind = d.choice("async", "alias", "tensormap::generic", "async::generic")
+    orders_shared = kind.startswith("async") and d.space() != "global"
     if kind != "async":
         d.modifiers.clear()
-        return nothing
-    d.needs(90)
-    return nothing if d.space() == "global" else lambda block, lanes: block.proxy.fence(lanes)
+    d.needs(70 if kind == "alias" else 90)
+    return (lambda block, lanes: block.proxy.fence(lanes)) if orders_shared else nothing

@@ -10,7 +10,7 @@ from tilewright.sim.elementwise import Function, elementwise, moved_by
 from tilewright.sim.formats import FLOAT32, TFLOAT32, Format, Rounding
 from tilewright.sim.program import Array, Step
 from tilewright.sim.ptx.decoder import Decoder, instruction
-from tilewright.sim.ptx.instructions.floats import ROUNDINGS, clamping
+from tilewright.sim.ptx.instructions.floats import ROUNDINGS, canonical, clamping
 from tilewright.sim.ptx.types import B32, FLOATS, INTEGERS, S32, Type
 from tilewright.sim.registers import smear
 from tilewright.sim.rounding import from_integer
@@ -54,7 +54,8 @@ def convert(d: Decoder) -> Step:
 def _scalar_conversion(d: Decoder, result: Type, source: Type) -> Function:
     """Between the types' `element` dtypes."""
     if source.format and result.format:
-        return clamping(d, _between_floats(d, result.format, source.format), result.format)
+        function = canonical(_between_floats(d, result.format, source.format), result.format)
+        return clamping(d, function, result.format)
     if source.format:
         return _float_to_integer(d, result.element, source.format)
     if format := result.format:

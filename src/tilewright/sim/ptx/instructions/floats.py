@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from tilewright.sim.elementwise import Function, by_element, elementwise
-from tilewright.sim.formats import FLOAT32, Format, Rounding
+from tilewright.sim.formats import FLOAT32, FLOAT64, Format, Rounding
 from tilewright.sim.program import Array, Step
 from tilewright.sim.ptx.decoder import Decoder, instruction
 from tilewright.sim.ptx.types import FLOATS, Type
@@ -30,10 +30,24 @@ def float_arithmetic(d: Decoder) -> Step:
     format = type.format
     assert format is not None
     function, arity = _on_bits(d, format) or _on_numbers(d, format)
+    function = function if d.name in ("neg", "abs", "copysign") else canonical(function, format)
     function = flushing(function, format) if d.flag("ftz") else function
     function = clamping(d, function, format)
     target, sources = d.plain(type, *[type] * arity)
     return elementwise(_packed(function, type), target, sources, by_element(format.storage))
+
+
+def canonical(function: Function, format: Format) -> Function:
+    """Below float64, every NaN that is computed has all its bits set but the sign, whatever the host would give."""
+    if format.native is None or format is FLOAT64:
+        return function
+
+    def run(*operands: Array) -> Array:
+        bits: Array = function(*operands)
+        is_nan = np.isnan(bits.view(format.native))
+        return np.where(is_nan, format.nan, bits) if np.count_nonzero(is_nan) else bits
+
+    return run
 
 
 def flushing(function: Function, format: Format) -> Function:

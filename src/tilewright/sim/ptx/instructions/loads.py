@@ -98,7 +98,7 @@ def data_operand(d: Decoder, operand: Operand, type: Type, count: int, written: 
 @instruction("ld", "ldu")
 def load(d: Decoder) -> Step:
     space, order = d.space(), memory_order(d, "acquire", "volatile")
-    rereads = d.option("ca", "cg", "cs", "lu", "cv") in ("cg", "cv")
+    d.option("ca", "cg", "cs", "lu", "cv")
     for modifier in ("weak", "mmio", "nc"):
         d.flag(modifier)
     destination, location, *_ = d.operands(2 + cache_hints(d))
@@ -109,8 +109,6 @@ def load(d: Decoder) -> Step:
         access = Access(block.instruction, lanes.threads, address.of(block, lanes), size, atomic)
         if atomic:
             order.synchronise(block, access, reads=True, writes=False)
-        elif rereads:
-            block.poll()
         data.write(block, lanes, *block.load(address.space, access))
 
     return run

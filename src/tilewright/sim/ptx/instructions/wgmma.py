@@ -128,7 +128,7 @@ def multiply(d: Decoder) -> Step:
 @instruction("wgmma.fence")
 def fence(d: Decoder) -> Step:
     d.needs(90, specific=True)
-    return aligned(d, lambda block, lanes: block.register_fence.fence(lanes))
+    return aligned(d, lambda block, lanes: block.register_fence.fence(block.registers, lanes))
 
 
 @instruction("wgmma.commit_group")
@@ -137,7 +137,7 @@ def commit(d: Decoder) -> Step:
 
     def run(block: PtxBlock, lanes: Lanes) -> None:
         block.products.commit(lanes)
-        block.register_fence.expire(lanes)
+        block.register_fence.commit(lanes)
 
     return aligned(d, run)
 
