@@ -41,9 +41,9 @@ def test_a_named_barrier_orders_only_those_that_meet_at_it():
 
 
 def test_order_is_passed_on_from_warp_to_warp():
-    body = """shr.u32 %r2, %t, 5; setp.eq.u32 %p0, %r2, 0; setp.eq.u32 %p1, %r2, 1; setp.eq.u32 %p2, %r2, 2; mov.u32 %r0, 0;
-    @%p0 st.shared.u32 [%mine], %t; @%p0 bar.arrive 1, 64; @%p1 bar.sync 1, 64; @%p1 bar.arrive 2, 64; @%p2 bar.sync 2, 64;
-    @%p2 ld.shared.u32 %r0, [%mine+-256]; // here"""
+    body = """shr.u32 %r2, %t, 5; setp.eq.u32 %p0, %r2, 0; setp.eq.u32 %p1, %r2, 1; setp.eq.u32 %p2, %r2, 2;
+    mov.u32 %r0, 0; @%p0 st.shared.u32 [%mine], %t; @%p0 bar.arrive 1, 64; @%p1 bar.sync 1, 64;
+    @%p1 bar.arrive 2, 64; @%p2 bar.sync 2, 64; @%p2 ld.shared.u32 %r0, [%mine+-256]; // here"""
     assert results(body, threads=96)[64:] == list(range(32))
     faults("race", body.replace("@%p1 bar.sync 1", "@%p1 bar.arrive 1"), threads=96)
 
@@ -62,14 +62,16 @@ def test_writes_of_one_value_are_no_race():
 
 
 def test_copies_of_a_sum_may_differ_by_a_fused_rounding():
-    body = """cvt.rn.f32.u32 %r1, %t; sin.approx.f32 %r1, %r1; mul.f32 %r2, %r1, %r1; shfl.sync.bfly.b32 %r3, %r2, 1, 31, -1;
-    fma.rn.f32 %r0, %r1, %r1, %r3; and.b32 %r4, %mine, -8; st.shared.f32 [%r4], %r0;"""
+    body = """cvt.rn.f32.u32 %r1, %t; sin.approx.f32 %r1, %r1; mul.f32 %r2, %r1, %r1;
+    shfl.sync.bfly.b32 %r3, %r2, 1, 31, -1; fma.rn.f32 %r0, %r1, %r1, %r3;
+    and.b32 %r4, %mine, -8; st.shared.f32 [%r4], %r0;"""
     sums = results(body)
     assert sums[::2] != sums[1::2]
 
 
 def test_atomics_race_only_with_plain_accesses():
-    body = "st.shared.u32 [%s], 0; bar.sync 0; red.shared.add.u32 [%s], 1; red.shared.max.u32 [%s], 9; {}\nld.shared.u32 %r0, [%s]; // here"
+    body = """st.shared.u32 [%s], 0; bar.sync 0; red.shared.add.u32 [%s], 1; red.shared.max.u32 [%s], 9; {}
+    ld.shared.u32 %r0, [%s]; // here"""
     assert results(body.format("bar.sync 0;")) == [64] * 64
     faults("race: it reads .* updated at", body.format(""))
 
@@ -96,13 +98,22 @@ def test_a_copy_lands_at_the_wait_that_covers_it():
         ("outside the 4096 bytes of shared memory", "st.shared.u32 [%s+4096], 1;"),
         ("outside the 8 bytes of local memory", ".local .b32 stack[2]; st.local.u32 [stack+8], 1;"),
         ("outside the 8 bytes of the kernel's parameters", "ld.param.u32 %r0, [array0+8];"),
-        ("undefined value .* uninitialised shared memory", "ld.shared.u32 %r1, [%s]; add.u32 %r0, %r1, 1; st.u32 [%a0], %r0;"),
-        ("undefined value .* %r5, an uninitialised", "st.shared.u32 [%mine], %r5; ld.shared.u32 %r0, [%mine]; st.u32 [%a0], %r0;"),
-        ("undefined value .* took no part", "setp.eq.u32 %p1, %t, 3; @%p1 exit; shfl.sync.idx.b32 %r0, %t, 3, 31, -1; st.u32 [%a0], %r0;"),
+        (
+            "undefined value .* uninitialised shared memory",
+            "ld.shared.u32 %r1, [%s]; add.u32 %r0, %r1, 1; st.u32 [%a0], %r0;",
+        ),
+        (
+            "undefined value .* %r5, an uninitialised",
+            "st.shared.u32 [%mine], %r5; ld.shared.u32 %r0, [%mine]; st.u32 [%a0], %r0;",
+        ),
+        (
+            "undefined value .* took no part",
+            "setp.eq.u32 %p1, %t, 3; @%p1 exit; shfl.sync.idx.b32 %r0, %t, 3, 31, -1; st.u32 [%a0], %r0;",
+        ),
         ("the address is undefined", "ld.global.u32 %r0, [%d5];"),
         ("the guard predicate is undefined", "setp.eq.u32 %p1, %r5, 0; @%p1 exit;"),
     ],
-)  # fmt: skip
+)
 def test_bad_accesses(pattern, body):
     faults(pattern, body + " // here")
 
@@ -153,8 +164,9 @@ def test_races_in_global_memory_are_found_on_request():
 
 @pytest.mark.parametrize(
     "load, stride, conflicts",
-    [("u32 %r0", 4, 0), ("u32 %r0", 0, 0), ("u32 %r0", 8, 1), ("u32 %r0", 128, 31), ("u32 %r0", 132, 0), ("u8 %r0", 1, 0),
-     ("u64 %d0", 8, 0), ("u64 %d0", 16, 2), ("v2.u64 {%d0, %d1}", 16, 0), ("v2.u64 {%d0, %d1}", 64, 12)],
+    [("u32 %r0", 4, 0), ("u32 %r0", 0, 0), ("u32 %r0", 8, 1), ("u32 %r0", 128, 31), ("u32 %r0", 132, 0),
+     ("u8 %r0", 1, 0), ("u64 %d0", 8, 0), ("u64 %d0", 16, 2), ("v2.u64 {%d0, %d1}", 16, 0),
+     ("v2.u64 {%d0, %d1}", 64, 12)],
 )  # fmt: skip
 def test_bank_conflicts(load, stride, conflicts):
     statistics = run(f"mad.lo.u32 %r1, %t, {stride}, %s;\nld.shared.{load}, [%r1];", shared=16384)
@@ -167,3 +179,18 @@ def test_sectors_and_counts(stride, start, sectors):
     statistics = run(body, np.zeros(1024, np.int32), blocks=3)
     assert statistics.global_sectors == statistics.global_sectors_by_line[11] == 6 * sectors
     assert statistics.executed_by_opcode["ld.global.u32"] == statistics.executed_by_line[11] == 6
+
+
+def test_atomics_keep_poison_bit_by_bit():
+    nibbles = """shl.b32 %r1, %t, 2; shl.b32 %r2, 15, %r1; not.b32 %r2, %r2; shl.b32 %r3, %t, %r1;
+    red.shared.and.b32 [%s], %r2; red.shared.or.b32 [%s], %r3; bar.sync 0; ld.shared.{} %r0, [%s];
+    st.global.b32 [%own0], %r0; // here"""
+    assert results(nibbles.format("u16"), threads=4) == [0x3210] * 4
+    faults("undefined value", nibbles.format("u32"), threads=4)
+    swaps = """add.u32 %r1, %s, %t; st.shared.u8 [%r1], %t; bar.sync 0; ld.shared.b32 %r2, [%s]; bar.sync 0;
+    shl.b32 %r3, %t, 3; shl.b32 %r3, 16, %r3;
+    again: or.b32 %r4, %r2, %r3; atom.shared.cas.b32 %r5, [%s], %r2, %r4;
+    setp.ne.b32 %p1, %r5, %r2; mov.b32 %r2, %r5; @%p1 bra again; bar.sync 0; ld.shared.{} %r0, [%s];
+    st.global.b32 [%own0], %r0; // here"""
+    assert results(swaps.format("u16"), threads=2) == [0x1110] * 2
+    faults("undefined value", swaps.format("u32"), threads=2)

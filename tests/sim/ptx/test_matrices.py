@@ -24,21 +24,25 @@ def transfer(opcode, array, first, count, prefix="%r"):
     return " ".join(lines)
 
 
+def in_pairs(i):
+    return GROUP + 8 * (i >= 2), 2 * PLACE + i % 2
+
+
 # The manual's formulas for the row and column of a lane's element i, in A and in B.
 @pytest.mark.parametrize(
     "form, dtype, result, in_a, in_b",
     [
-        ("m16n8k8.row.col.f16.f16.f16.f16", "f2", "f2", lambda i: (GROUP + 8 * (i >= 2), 2 * PLACE + i % 2), lambda i: 2 * PLACE + i),
+        ("m16n8k8.row.col.f16.f16.f16.f16", "f2", "f2", in_pairs, lambda i: 2 * PLACE + i),
         ("m16n8k4.row.col.f32.tf32.tf32.f32", "f4", "f4", lambda i: (GROUP + 8 * i, PLACE), lambda i: PLACE + 0 * i),
         ("m8n8k4.row.col.f64.f64.f64.f64", "f8", "f8", lambda i: (GROUP + 0 * i, PLACE), lambda i: PLACE + 0 * i),
         ("m8n8k16.row.col.s32.u8.u8.s32", "u1", "i4", lambda i: (GROUP, 4 * PLACE + i), lambda i: 4 * PLACE + i),
     ],
-)  # fmt: skip
+)
 def test_mma(form, dtype, result, in_a, in_b):
     m, n, k = map(int, form.split(".")[0][1:].replace("n", "k").split("k"))
     random, i = np.random.default_rng(0), np.arange(m * n // 32)
     a, b = (random.integers(0, 200 if dtype == "u1" else 9, shape) for shape in ((m, k), (k, n)))
-    c, in_c = random.integers(-9, 9, (m, n)), (GROUP + 8 * (i >= 2), 2 * PLACE + i % 2)
+    c, in_c = random.integers(-9, 9, (m, n)), in_pairs(i)
     arrays = [a[in_a(np.arange(m * k // 32))].astype(dtype), b[in_b(np.arange(k * n // 32)), GROUP].astype(dtype)]
     arrays = [np.ascontiguousarray(array) for array in [*arrays, c[in_c].astype(result)]]
     prefix, size = ("%d", 8) if dtype == "f8" else ("%r", 4)
@@ -50,14 +54,16 @@ def test_mma(form, dtype, result, in_a, in_b):
 
 
 def test_poison_spoils_only_its_row_of_a_product():
-    body = """mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%r0, %r1, %r2, %r3}, {0, %r9}, {0}, {1.0, 1.0, 1.0, 1.0};"""
+    body = """mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%r0, %r1, %r2, %r3},
+    {0, %r9}, {0}, {1.0, 1.0, 1.0, 1.0};"""
     assert results(body) == [0x3F800000] * 64
     faults("undefined value", body + "st.global.b32 [%own0], %r2; // here")
 
 
 def test_transposing_matrices():
     tile = np.arange(64, dtype=np.uint16).reshape(8, 8)
-    stored = "mad.lo.u32 %r2, %t, 16, %s; stmatrix.sync.aligned.m8n8.x1.trans.shared.b16 [%r2], {%r1}; ld.shared.b32 %r0, [%mine];"
+    stored = """mad.lo.u32 %r2, %t, 16, %s; stmatrix.sync.aligned.m8n8.x1.trans.shared.b16 [%r2], {%r1};
+    ld.shared.b32 %r0, [%mine];"""
     for body in (stored, "movmatrix.sync.aligned.m8n8.trans.b16 %r0, %r1;"):
         assert results(f"ld.global.b32 %r1, [%own1]; {body}", tile, threads=32) == tile.T.ravel().view("u4").tolist()
 
@@ -77,12 +83,17 @@ def test_wgmma_without_a_swizzle(transposed):
     body = f"""{BEGIN.format(2560)} {FETCH.format(0, 1, 2048)} {FETCH.format(2048, 2, 512)} {WAIT}
     shr.u32 %r9, %s, 4; cvt.u64.u32 %d1, %r9; or.b64 %d1, %d1, {16 << 32 | 8 << 16}; add.u64 %d2, %d1, 128;
     wgmma.fence.sync.aligned;
-    wgmma.mma_async.sync.aligned.m64n16k16.f32.f16.f16 {registers(0, 8)}, %d1, %d2, 0, -1, 1, {transposed}, {transposed};
+    wgmma.mma_async.sync.aligned.m64n16k16.f32.f16.f16 {registers(0, 8)},
+        %d1, %d2, 0, -1, 1, {transposed}, {transposed};
     wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0; {transfer("st", 0, 0, 8)}"""
     run(body, out, *cores, threads=128, shared=8200)
     t, i = np.arange(128)[:, None], np.arange(8)
     rows, columns = t // 32 * 16 + t % 32 // 4 + i // 2 % 2 * 8, i // 4 * 8 + t % 4 * 2 + i % 2
     np.testing.assert_array_equal(out, -(a @ b.T)[rows, columns])
+    early = "add.f32 %r20, %r0, %r0; wgmma.commit_group.sync.aligned;"
+    run(body.replace("wgmma.commit_group.sync.aligned;", early), out, *cores, threads=128, shared=8200)
+    with pytest.raises(tw.KernelError, match="missing wait: %r0"):
+        run(body.replace("wgmma.commit_group.sync.aligned;", ""), out, *cores, threads=128, shared=8200)
     with pytest.raises(tw.KernelError, match="needs sm_90a, not sm_90"):
         run(body, out, *cores, threads=128, shared=8200, target="sm_90")
 
@@ -116,7 +127,8 @@ def test_a_bulk_reduction():
 
 def fetch_box(tensor, corner, words):
     body = f"""{BEGIN.format(4 * words)} mov.u64 %d1, map; cvta.param.u64 %d1, %d1;
-    @%p0 cp.async.bulk.tensor.3d.shared::cluster.global.tile.mbarrier::complete_tx::bytes [%s], [%d1, {{{corner}}}], [%s+8192];
+    @%p0 cp.async.bulk.tensor.3d.shared::cluster.global.tile.mbarrier::complete_tx::bytes
+        [%s], [%d1, {{{corner}}}], [%s+8192];
     {WAIT} ld.shared.u32 %r0, [%mine]; st.global.u32 [%own0], %r0;"""
     source = kernel(body, 1, shared=8200).replace("array0)", "array0, .param .align 64 .b8 map[128])")
     tw.sim.run_ptx(source, grid=1, block=words, args=[out := np.zeros(words, np.float32), tensor])

@@ -40,7 +40,8 @@ def test_indices_in_three_dimensions():
     assert out.tolist() == list(range(30)) * 6
 
 
-TWICE = """.func (.param .b32 out) twice(.param .b32 in, .param .b64 place) { .reg .b32 %r<2>; .reg .b64 %d; .reg .pred %p;
+TWICE = """.func (.param .b32 out) twice(.param .b32 in, .param .b64 place) {
+.reg .b32 %r<2>; .reg .b64 %d; .reg .pred %p;
 ld.param.b32 %r0, [in]; ld.param.b64 %d, [place]; st.b32 [%d], %r0; st.param.b32 [out], 0;
 setp.gt.u32 %p, %r0, 50; @%p ret; add.u32 %r1, %r0, %r0; st.param.b32 [out], %r1; ret; }"""
 
@@ -180,7 +181,8 @@ def test_the_lanes_of_a_warp_may_contend_for_a_lock():
 
 
 def test_a_bounded_poll_is_no_deadlock():
-    body = "mov.u32 %r0, 0; again: ld.volatile.u32 %r1, [%a0]; add.u32 %r0, %r0, 1; setp.lt.u32 %p1, %r0, 50; @%p1 bra again;"
+    body = """mov.u32 %r0, 0;
+    again: ld.volatile.u32 %r1, [%a0]; add.u32 %r0, %r0, 1; setp.lt.u32 %p1, %r0, 50; @%p1 bra again;"""
     assert results(body, threads=1) == [50]
 
 

@@ -7,7 +7,7 @@ from collections.abc import Hashable
 from tilewright.sim.block import Block
 from tilewright.sim.lanes import Lanes
 from tilewright.sim.program import Array, Fault
-from tilewright.sim.registers import Registers
+from tilewright.sim.registers import Delivery, Registers
 from tilewright.sim.shared import ReadInFlight
 
 MOST_ARRIVALS = 2**20 - 1
@@ -98,25 +98,33 @@ class AsyncProxy:
         self._block.ordering.observe(waiters, engine)
 
 
-class RegisterFence:
-    """wgmma.fence must come between a wgmma and any other instruction that writes its registers.
+class ProductRegisters:
+    """The rules for the registers of wgmma: a fence must come before it, and a wait before its result is used.
 
-    Compilers move such writes past the fence, and the assembler moves them back. So any are allowed until the next
-    commit. After that, a register must be as the fence or a wgmma left it.
+    From the fence to the commit, compilers break both rules and the assembler puts that right: it moves writes back
+    over the fence, and waits for a result that is read. So the rules hold from the commit on.
     """
 
     def __init__(self) -> None:
         self._open = 0  # the threads that have fenced since they last committed
-        self._values: dict[int, list[Array]] = {}  # of each warp's registers, at its last fence
+        self._values: dict[int, tuple[Array, ...]] = {}  # of each warp's registers, at its last fence
+        self._uncommitted: list[tuple[Delivery, int]] = []
 
     def fence(self, registers: Registers, lanes: Lanes) -> None:
         self._open |= lanes.bits
-        self._values |= dict.fromkeys(lanes.warps.tolist(), list(registers.values))
+        self._values |= dict.fromkeys(lanes.warps.tolist(), tuple(registers.values))
+
+    def issue(self, delivery: Delivery, lanes: Lanes) -> None:
+        self._uncommitted.append((delivery, lanes.bits))
 
     def commit(self, lanes: Lanes) -> None:
         self._open &= ~lanes.bits
+        for delivery, bits in self._uncommitted:
+            delivery.awaited |= bits & lanes.bits
+        self._uncommitted = [(each, rest) for each, bits in self._uncommitted if (rest := bits & ~lanes.bits)]
 
     def check(self, registers: Registers, lanes: Lanes, slots: list[int]) -> None:
+        """A register must be as the fence or a wgmma left it."""
         for warp in lanes.team.lanes(lanes.bits & ~self._open).warps.tolist():
             own, fenced = lanes.team.lanes(lanes.team.warp_bits[warp]), self._values.get(warp)
             for slot in slots:

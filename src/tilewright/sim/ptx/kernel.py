@@ -28,6 +28,7 @@ class Kernel:
         self.storage = Storage(module)
         self.instructions: list[Instruction] = []
         self.replicas = Replicas()
+        self.swap_results: set[int] = set()  # the registers that atom.cas writes
         self.has_fence = False
         self.returns: list[tuple[Function, Target]] = []  # the calls that are being inlined
         self._templates: dict[Team, Registers] = {}

@@ -13,7 +13,7 @@ from tilewright.sim.groups import CommitGroups
 from tilewright.sim.launch import Checks, Dimensions, Launch
 from tilewright.sim.memory import Access, Allocation, ConstantMemory, Memory, PrivateMemory
 from tilewright.sim.program import Array, Fault
-from tilewright.sim.ptx.asynchrony import AsyncProxy, MBarrier, RegisterFence
+from tilewright.sim.ptx.asynchrony import AsyncProxy, MBarrier, ProductRegisters
 from tilewright.sim.ptx.storage import SHARED_START, WINDOW_BITS, WINDOWS, round_up
 from tilewright.sim.registers import Poison
 from tilewright.sim.statistics import bank_conflicts, sectors
@@ -70,7 +70,7 @@ class PtxBlock(Block):
         self.products = CommitGroups()
         self.mbarriers: dict[int, MBarrier] = {}
         self.proxy = AsyncProxy(self)
-        self.register_fence = RegisterFence()
+        self.product_registers = ProductRegisters()
         self.ballots = np.zeros(self.team.width, bool)  # what each thread brought to the barrier that it waits at
 
     @cached_property

@@ -15,7 +15,7 @@ from tilewright.sim.program import Array, Fault, Step
 from tilewright.sim.ptx import tensor_maps
 from tilewright.sim.ptx.decoder import Address, Decoder, instruction
 from tilewright.sim.ptx.instructions.async_copies import MOST_GROUPS
-from tilewright.sim.ptx.instructions.atomics import OPERATIONS, update, updater
+from tilewright.sim.ptx.instructions.atomics import OPERATIONS, Update
 from tilewright.sim.ptx.instructions.loads import SCOPES, cache_hints
 from tilewright.sim.ptx.instructions.mbarriers import barriers_at
 from tilewright.sim.ptx.instructions.warps import aligned
@@ -123,7 +123,7 @@ def _store(block: PtxBlock, thread: Lanes, box: _Box, source: Access, reduction:
     data = data.reshape(-1, box.type.size)[box.inside]
     poison = poison and Poison(poison.bits.reshape(-1, box.type.size)[box.inside], poison.origin)
     if reduction:
-        update(block, "global", access._replace(atomic=True), updater(reduction, box.type, "global"), [data], poison)
+        Update(reduction, box.type, "global").apply(block, access._replace(atomic=True), [(data, poison)])
         block.count("global", access)
     else:
         block.store("global", access, data, poison)

@@ -61,7 +61,9 @@ def set_predicate(d: Decoder) -> Step:
     compare, (combine, sources) = _comparison(d, type), _sources(d, type)
     first, second = d.pair(d.statement.operands[0])
     if not combine and second is None and type.count == 1:
-        return elementwise(compare, d.target(first, PRED), sources)
+        # A loop that swaps a byte tests the whole word around it, and works whatever the other bytes hold.
+        rule = None if d.kernel.swap_results.isdisjoint(sources) else lambda values, _: np.zeros(len(values[0]), bool)
+        return elementwise(compare, d.target(first, PRED), sources, rule)
 
     def function(a: Array, b: Array, *c: Array) -> list[Array]:
         truth = compare(a, b)

@@ -39,12 +39,12 @@ def float_arithmetic(d: Decoder) -> Step:
 
 def canonical(function: Function, format: Format) -> Function:
     """Below float64, every NaN that is computed has all its bits set but the sign, whatever the host would give."""
-    if format.native is None or format is FLOAT64:
+    if (native := format.native) is None or format is FLOAT64:
         return function
 
     def run(*operands: Array) -> Array:
         bits: Array = function(*operands)
-        is_nan = np.isnan(bits.view(format.native))
+        is_nan = np.isnan(bits.view(native))
         return np.where(is_nan, format.nan, bits) if np.count_nonzero(is_nan) else bits
 
     return run

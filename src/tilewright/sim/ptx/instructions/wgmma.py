@@ -106,7 +106,8 @@ def multiply(d: Decoder) -> Step:
         else:
             z = Matrices(np.zeros(()))
         total.write(block, group, multiply_add(x._replace(values=sign * x.values), y, z, integers), saturates)
-        delivery = Delivery(group.bits, f"the wgmma at line {block.instruction.line}")
+        delivery = Delivery(0, f"the wgmma at line {block.instruction.line}")
+        block.product_registers.issue(delivery, group)
         for slot in total.slots:
             block.registers.expect(slot, delivery, group.bits)
 
@@ -117,7 +118,7 @@ def multiply(d: Decoder) -> Step:
         block.products.issue(group, complete)
 
     def run(block: PtxBlock, lanes: Lanes) -> None:
-        block.register_fence.check(block.registers, lanes, registers)
+        block.product_registers.check(block.registers, lanes, registers)
         block.ordering.join_warps(lanes)
         for first in lanes.threads[::_THREADS].tolist():
             run_group(block, block.team.lanes((1 << _THREADS) - 1 << first))
@@ -128,7 +129,7 @@ def multiply(d: Decoder) -> Step:
 @instruction("wgmma.fence")
 def fence(d: Decoder) -> Step:
     d.needs(90, specific=True)
-    return aligned(d, lambda block, lanes: block.register_fence.fence(block.registers, lanes))
+    return aligned(d, lambda block, lanes: block.product_registers.fence(block.registers, lanes))
 
 
 @instruction("wgmma.commit_group")
@@ -137,7 +138,7 @@ def commit(d: Decoder) -> Step:
 
     def run(block: PtxBlock, lanes: Lanes) -> None:
         block.products.commit(lanes)
-        block.register_fence.commit(lanes)
+        block.product_registers.commit(lanes)
 
     return aligned(d, run)
 
@@ -146,4 +147,12 @@ def commit(d: Decoder) -> Step:
 def wait(d: Decoder) -> Step:
     d.needs(90, specific=True)
     newest = d.integer(d.operands(1)[0], MOST_GROUPS)
-    return aligned(d, lambda block, lanes: block.products.wait(lanes, newest))
+
+    def run(block: PtxBlock, lanes: Lanes) -> None:
+        if (
+            not newest
+        ):  # products that were never committed are not covered by this wait, so their results may not be used
+            block.product_registers.commit(lanes)
+        block.products.wait(lanes, newest)
+
+    return aligned(d, run)
