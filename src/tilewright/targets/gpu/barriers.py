@@ -191,11 +191,12 @@ def _widened(touch: _Touch, values: Mapping[Expr, Expr], swept: frozenset[Var], 
     changing = swept.union(values)
 
     def widened(span: Span | None) -> Span | None:
-        if span is None or not any(end.expr.variables & changing for end in (span.first, span.last, span.start)):
-            return span
+        if span is None:
+            return None
+        runs = tuple(run for run in span.runs if not run.start.expr.variables & changing)
         ends = ((Affine.of(build.substitute(end.expr, values)), way) for end, way in ((span.first, -1), (span.last, 1)))
         first, last = (extreme(end, way, swept, facts) for end, way in ends)
-        return None if first is None or last is None else Span(first, last, first, 1, 1)
+        return None if first is None or last is None else Span(first, last, runs)
 
     is_stale = touch.owner is not None and any(term.variables & changing for term in touch.owner.terms)
     box = replace(touch.access, spans=tuple(map(widened, touch.access.spans)))

@@ -61,7 +61,7 @@ class _Distributor:
             return
         match stmt:
             case Spread():
-                yield from self.spread(stmt, vectors[0].slots[0], scope)
+                yield from self.spread(stmt, vectors[0].slots[0], vectors[0].active, scope)
             case Product():
                 yield from self.block(list(lower_product(stmt, plan)), vectors, scope)
             case s.Scan():
@@ -85,9 +85,9 @@ class _Distributor:
                 yield from Transfers(vectors, scope, plan).fetch(expressions(stmt))
                 yield from self.plain(stmt, vectors, scope)
 
-    def spread(self, loop: Spread, outer: Slot, scope: Scope) -> Iterator[s.Stmt]:
+    def spread(self, loop: Spread, outer: Slot, active: Expr, scope: Scope) -> Iterator[s.Stmt]:
         layout, thread, lane = loop.layout, self.plan.thread, Var("lane")
-        fastest = self.plan_vectors(loop)
+        fastest = max(range(layout.rank), key=lambda axis: (layout.run(axis), axis), default=None)
         width = 1 if fastest is None else min(layout.run(fastest) & -layout.run(fastest), 16)
         widths = [width if axis == fastest else 1 for axis in range(layout.rank)]
         runs, rounds = [Var(var.name) for var in loop.vars], [Var("round") for _ in loop.vars]
@@ -115,17 +115,13 @@ class _Distributor:
             steps: dict[Expr, int] = {run: at // w for run, at, w in zip(runs, offset, widths, strict=True)}
             values: dict[Expr, Expr] = {run: (start + steps[run]).expr for run, start in zip(runs, starts, strict=True)}
             slots = [outer.child(values | {lane: build.index(n)}, steps | {lane: n}) for n in range(width)]
-            vectors.append(Vector(slots))
+            vectors.append(Vector(slots, active))
         is_primary = layout.is_primary(thread)
         inner = Scope(facts, lane, set(), True, is_primary if loop.in_replicas else build.TRUE, scope.touched_later)
         batch = max(1, _SLOTS_AT_ONCE // width)
         code = [new for n in range(0, len(vectors), batch) for new in self.block(body, vectors[n : n + batch], inner)]
         counters = [(turn, outer(count)) for turn, count in zip(rounds, turns, strict=True) if count is not build.ONE]
         yield from when(build.TRUE if loop.in_replicas else is_primary, nest(counters, code, loop.location))
-
-    def plan_vectors(self, loop: Spread) -> int | None:
-        """The axis along which a thread's neighbouring iterations can share accesses."""
-        return max(range(loop.layout.rank), key=lambda axis: (loop.layout.run(axis), axis), default=None)
 
     def allocation(self, stmt: s.Alloc, vectors: list[Vector], scope: Scope) -> Iterator[s.Stmt]:
         buffer = stmt.buffer
@@ -193,7 +189,9 @@ class _Distributor:
             vectors = [single for vector in vectors for single in vector.apart()]
         tests = [transfers.simplify(vector.slots[0](stmt.condition)) for vector in vectors]
         scopes = [scope.knowing(scope.facts.inside(stmt, side)) for side in (stmt.then, stmt.otherwise)]
-        if len(set(tests)) == 1 and not isinstance(tests[0], Const):
+        # Without a branch around them, copies can be issued among the instructions before and after.
+        only_copies = scope.touched_later is not None and all(isinstance(x, Spread | s.Let) for x in stmt.then)
+        if len(set(tests)) == 1 and not isinstance(tests[0], Const) and not (only_copies and not stmt.otherwise):
             sides = (
                 s.Block(self.block(side, vectors, inner))
                 for side, inner in zip((stmt.then, stmt.otherwise), scopes, strict=True)

@@ -197,7 +197,8 @@ class _Emitter:
             )
             evaluator.write_words(target.buffer, static_value(target.origin[0]) or 0, move.count, words)
         else:
-            self.instructions.copy_async(evaluator.address(source), evaluator.address(target), size, condition)
+            places = evaluator.address(source), evaluator.address(target)
+            self.instructions.copy_async(*places, size, condition, evaluator.predicate(move.wanted))
 
     def safe_words(self, buffer: Buffer, size: int) -> Iterator[Val]:
         pattern = stored_bits(build.safe_value(buffer)).to_bytes(buffer.dtype.bytes, "little") * size

@@ -58,8 +58,8 @@ class Instructions(ABC):
     def store(self, address: Address, words: list[Val], condition: Val | None) -> None: ...
 
     @abstractmethod
-    def copy_async(self, source: Address, target: Address, size: int, condition: Val | None) -> None:
-        """Unless the condition holds, nothing is read and zeros are written."""
+    def copy_async(self, source: Address, target: Address, size: int, reads: Val | None, runs: Val | None) -> None:
+        """Unless it `reads` it writes zeros, and unless it `runs` it does nothing."""
 
     @abstractmethod
     def commit_copies(self) -> None: ...

@@ -89,13 +89,15 @@ class Move(s.Stmt):
     """One aligned access to `count` neighbours, from the points `source` and `target` on, with no checks.
 
     It loads or stores a thread's array, or starts an asynchronous copy from a tensor to a shared tile. Unless
-    `condition` holds, a store does nothing and the others give the source's safe value.
+    `condition` holds, a store does nothing and the others give the source's safe value. A copy is skipped unless it
+    is `wanted`.
     """
 
     source: s.Region
     target: s.Region
     count: int
     condition: Expr = build.TRUE
+    wanted: Expr = build.TRUE
 
 
 @dataclass(frozen=True, eq=False)

@@ -118,8 +118,6 @@ class Transfers:
             return None
         result = list(self.fetch([wanted, *source.origin, *target.origin]))
         for (slot, *_), active in self.runs(width):
-            move = Move(
-                slot.place(source), slot.place(target), width, self.simplify(slot(readable)), location=store.location
-            )
-            result += when(both(active, self.scope.has_effects, self.simplify(slot(writable))), [move])
+            runs = both(active, self.scope.has_effects, self.simplify(slot(writable)))
+            result.append(Move(slot.place(source), slot.place(target), width, self.simplify(slot(readable)), runs))
         return result

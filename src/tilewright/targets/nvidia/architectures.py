@@ -17,6 +17,7 @@ from tilewright.targets.gpu.instructions import Instructions
 from tilewright.targets.gpu.nodes import Product, Spread
 from tilewright.targets.gpu.plan import Architecture, Pass, Plan
 from tilewright.targets.gpu.program import Kernel, Parameter, Resources
+from tilewright.targets.gpu.sink_copies import sink_copies
 from tilewright.targets.gpu.tilings import MatrixInstruction, Tiling
 from tilewright.targets.llvm.backend import Machine
 from tilewright.targets.nvidia import ptxas, tma, wgmma
@@ -41,7 +42,7 @@ class NvidiaArchitecture(Architecture):
 
     def passes(self) -> list[Pass]:
         if not self.is_hopper:
-            return [*pipeline.EXPAND, *pipeline.LAY_OUT, *pipeline.SYNCHRONIZE, converge, distribute]
+            return [*pipeline.EXPAND, *pipeline.LAY_OUT, *pipeline.SYNCHRONIZE, sink_copies, converge, distribute]
         return [
             tma.select_tensor_copies,
             *pipeline.EXPAND,
@@ -51,8 +52,9 @@ class NvidiaArchitecture(Architecture):
             tma.place_rings,
             converge,
             tma.fence_proxies,
-            wgmma.bind_group,
+            tma.elect_starters,
             distribute,
+            wgmma.bind_warp,
         ]
 
     def matrix_instructions(self, gemm: Gemm, plan: Plan) -> Iterator[MatrixInstruction]:

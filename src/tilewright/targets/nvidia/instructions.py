@@ -55,8 +55,8 @@ class PtxInstructions(Instructions):
     def store(self, address: Address, words: list[Val], condition: Val | None) -> None:
         memory.store(address, words, condition)
 
-    def copy_async(self, source: Address, target: Address, size: int, condition: Val | None) -> None:
-        memory.copy_async(source, target, size, condition)
+    def copy_async(self, source: Address, target: Address, size: int, reads: Val | None, runs: Val | None) -> None:
+        memory.copy_async(source, target, size, reads, runs)
 
     def commit_copies(self) -> None:
         statement(self.code, "cp.async.commit_group;")
@@ -108,6 +108,8 @@ class PtxInstructions(Instructions):
                 wgmma.emit_group_order(stmt, evaluator)
             case tma.Signal():
                 tma.emit_signal(stmt, self._maps, evaluator)
+            case tma.Elect():
+                tma.emit_election(stmt, evaluator)
             case tma.ProxyFence():
                 Assembly(self.code).emit("fence.proxy.async.shared::cta;")
             case _:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Literal
 
 from tilewright.ir.dtypes import BFLOAT16, BY_NAME, FLOAT16, UINT8, UINT16, UINT32, DType
+from tilewright.ir.expressions import CachePolicy
 from tilewright.ir.operators import Op
 from tilewright.ir.statements import MemoryOrder
 from tilewright.targets.gpu.instructions import Address
@@ -46,16 +47,13 @@ def store(address: Address, words: list[Val], condition: Val | None) -> None:
     asm.emit(f"{asm.guard(condition)}st.{address.space}{operator}{_shape(words)} {operand(asm, address)}, {values};")
 
 
-def copy_async(source: Address, target: Address, size: int, condition: Val | None) -> None:
-    """Only a 16-byte copy can bypass the first cache. One that fills a shared tile has no use for it unless told."""
-    code, policy = source.base.code, source.cache
-    asm, keeps = (
-        Assembly(code),
-        size < 16 or (policy is not None and policy.operator == "ca" and not policy.is_automatic),
-    )
-    read = "" if condition is None else f", {asm.input(code.select(condition, code.const(size, UINT32), 0))}"
+def copy_async(source: Address, target: Address, size: int, reads: Val | None, runs: Val | None) -> None:
+    """Only a 16-byte copy can bypass the first cache. A tile in shared memory has no use for that cache unless told."""
+    code, asm = source.base.code, Assembly(source.base.code)
+    operator = "ca" if size < 16 or source.cache == CachePolicy("ca") else "cg"
+    read = "" if reads is None else f", {asm.input(code.select(reads, code.const(size, UINT32), 0))}"
     places = f"{operand(asm, target)}, {operand(asm, source)}"
-    asm.emit(f"cp.async.{'ca' if keeps else 'cg'}.shared.global {places}, {size}{read};")
+    asm.emit(f"{asm.guard(runs)}cp.async.{operator}.shared.global {places}, {size}{read};")
 
 
 def _ordering(address: Address, order: MemoryOrder, strongest: str) -> str:

@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 
 from tilewright.ir import build
 from tilewright.ir import statements as s
-from tilewright.ir.dtypes import INDEX, INT32, UINT64
+from tilewright.ir.dtypes import BOOL, INDEX, INT32, UINT64
 from tilewright.ir.effects import buffers_written, regions_touched
 from tilewright.ir.expressions import Buffer, Expr, Load, Var, static_shape
 from tilewright.ir.facts import Facts
@@ -29,7 +29,7 @@ from tilewright.targets.gpu.shared_memory import byte_offset, overlap, panel_byt
 from tilewright.targets.llvm.builder import Val
 from tilewright.targets.nvidia.assembly import Assembly, braced
 from tilewright.targets.nvidia.memory import operand
-from tilewright.targets.nvidia.wgmma import reads_in_place
+from tilewright.targets.nvidia.wgmma import WARP, reads_in_place
 
 _LARGEST_BOX = 256
 _HIGHEST_RANK = 5
@@ -74,6 +74,17 @@ class TensorCopy(Signal):
 @dataclass(frozen=True, eq=False)
 class ProxyFence(s.Stmt):
     """Shows this thread's writes to shared memory to the copy engine and the matrix units."""
+
+
+@dataclass(frozen=True, eq=False)
+class Elect(s.Stmt):
+    """True in one lane of the warp."""
+
+    var: Var
+
+    @property
+    def binds(self) -> Var:
+        return self.var
 
 
 def select_tensor_copies(body: s.Block, plan: Plan) -> s.Block:
@@ -276,6 +287,25 @@ def fence_proxies(body: s.Block, plan: Plan) -> s.Block:
     return s.Block(visit(body)) if watched or operands else body
 
 
+def elect_starters(body: s.Block, plan: Plan) -> s.Block:
+    """The assembler knows that an elected lane is alone, and would otherwise wrap each copy in a loop over lanes."""
+
+    def rule(stmt: s.Stmt) -> Iterator[s.Stmt]:
+        is_start = isinstance(stmt, s.If) and stmt.condition is build.equal(plan.thread, 0)
+        if is_start and any(isinstance(inner, TensorCopy) for inner in walk([stmt])):
+            chosen = Var("chosen", BOOL)
+            alone = replace(stmt, condition=chosen)  # type: ignore[call-arg]
+            stmt = s.If(build.equal(build.cast(WARP, INDEX), 0), s.Block([Elect(chosen), alone]))
+        yield stmt
+
+    return rewrite_statements(body, rule)
+
+
+def emit_election(stmt: Elect, evaluator: ThreadEvaluator) -> None:
+    asm = Assembly(evaluator.code)
+    (evaluator.values[stmt.var],) = asm.emit(f"elect.sync _|{asm.output(BOOL)}, 0xffffffff;", is_collective=True)
+
+
 def emit_signal(stmt: Signal, maps: dict[TensorMap, Val], evaluator: ThreadEvaluator) -> None:
     asm = Assembly(evaluator.code)
     if isinstance(stmt, TensorCopy):
@@ -286,6 +316,8 @@ def emit_signal(stmt: Signal, maps: dict[TensorMap, Val], evaluator: ThreadEvalu
             asm.emit(f"mbarrier.init.shared.b64 {barrier}, 1;")
         case Expect(arrives=False):
             asm.emit(f"mbarrier.expect_tx.relaxed.cta.shared.b64 {barrier}, {stmt.size};")
+        case Expect(size=0):
+            asm.emit(f"mbarrier.arrive.shared.b64 _, {barrier};")
         case Expect():
             asm.emit(f"mbarrier.arrive.expect_tx.shared.b64 _, {barrier}, {stmt.size};")
         case Await():

@@ -10,7 +10,7 @@ from tilewright.ir import statements as s
 from tilewright.ir.dtypes import FLOAT32, INDEX, INT32, UINT32, UINT64, DType
 from tilewright.ir.effects import regions_touched
 from tilewright.ir.expressions import Buffer, Expr, Var
-from tilewright.ir.traversal import rewrite_statements, walk
+from tilewright.ir.traversal import rewrite_statements, used_variables
 from tilewright.targets.gpu.evaluator import ThreadEvaluator
 from tilewright.targets.gpu.layouts import Digit
 from tilewright.targets.gpu.nodes import Product, element
@@ -23,7 +23,7 @@ from tilewright.targets.nvidia.assembly import Assembly, braced, statement
 from tilewright.targets.nvidia.mma import TOTAL_NAMES, TYPE_NAMES, mma
 
 GROUP_THREADS = 128
-_GROUP = Var("warpgroup", INT32, (0, 7))
+WARP = Var("warp", INT32, (0, 31))
 _MOST_COLUMNS = 256
 _SWIZZLE_CODES = {128: 1, 64: 2, 32: 3}
 
@@ -130,7 +130,7 @@ def reads_in_place(product: Product, plan: Plan) -> list[s.Region]:
 def lower_group_product(product: Product, plan: Plan) -> list[s.Stmt]:
     tiling, depth, totals = product.tiling, product_shape(product)[2], plan.array(product.c.buffer)
     instruction, (down, across), width = tiling.instruction, tiling.repeats, _width(tiling)
-    each, group = instruction.shape[2], build.cast(_GROUP, INDEX)
+    each, group = instruction.shape[2], build.floordiv(build.cast(WARP, INDEX), 4)
     top = build.mul(build.floormod(group, tiling.teams[0]), 64 * down) if tiling.teams[0] > 1 else build.ZERO
     left = build.mul(build.floordiv(group, tiling.teams[0]), 8 * across) if tiling.teams[1] > 1 else build.ZERO
     held, loading = None, list[s.Stmt]()
@@ -190,15 +190,11 @@ def _is_bookkeeping(stmt: s.Stmt) -> bool:
     return isinstance(stmt, s.Let) and all(region.buffer.space == "var" for region in regions_touched(stmt))
 
 
-def bind_group(body: s.Block, plan: Plan) -> s.Block:
-    """A shuffle shows the assembler that the group's number is the same throughout a warp."""
-    if not any(
-        isinstance(stmt, Product) and is_grouped(stmt.tiling) and stmt.tiling.teams != (1, 1) for stmt in walk(body)
-    ):
+def bind_warp(body: s.Block, plan: Plan) -> s.Block:
+    """A shuffle shows the assembler that `WARP` is the same throughout a warp, and so can be in a uniform register."""
+    if WARP not in used_variables(body):
         return body
-    return s.Block(
-        [s.Shuffle(_GROUP, build.cast(build.floordiv(plan.thread, GROUP_THREADS), INT32), build.ZERO), *body]
-    )
+    return s.Block([s.Shuffle(WARP, build.cast(build.floordiv(plan.thread, 32), INT32), build.ZERO), *body])
 
 
 def emit_group_multiply(stmt: GroupMultiply, evaluator: ThreadEvaluator) -> None:
