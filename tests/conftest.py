@@ -32,7 +32,7 @@ def _enable(name, monkeypatch):
     """An instruction set that this processor lacks is compiled for, and then run with LLVM emulating its vectors."""
     isa = instruction_sets().get(name.removeprefix("cpu:"))
     if isa and not isa.runs_here:
-        emulated = replace(isa, machine=best_instruction_set().machine, runs_here=True, math={})
+        emulated = replace(isa, machine=best_instruction_set().machine, runs_here=True, math={}, extensions=frozenset())
         monkeypatch.setattr("tilewright.targets.cpu.isa.best_instruction_set", lambda best=best_instruction_set(): best)
         monkeypatch.setitem(instruction_sets(), isa.name, emulated)
 

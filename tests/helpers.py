@@ -84,3 +84,20 @@ def run_script(tmp_path, source, **options):
     done = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=120, **options)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+_ROUNDING = {"float32": 2e-5, "complex64": 2e-6, "float16": 2e-3, "bfloat16": 1.6e-2}
+
+
+def assert_near(actual, expected, dtype="float32"):
+    """As close to a float64 result as `dtype` should get, relative to the result's own size."""
+    assert (actual.shape, actual.dtype.name) == (expected.shape, dtype)
+    scale = np.abs(expected[np.isfinite(expected)]).max(initial=1e-30)
+    np.testing.assert_allclose(actual.astype(expected.dtype), expected, rtol=0, atol=_ROUNDING[dtype] * scale)
+
+
+def exact(array):
+    """An array as a float64 PyTorch tensor, for a reference."""
+    import torch
+
+    return None if array is None else torch.from_numpy(array.astype(np.float64))

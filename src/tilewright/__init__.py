@@ -15,7 +15,7 @@ from tilewright.sizes import next_power_of_2
 from tilewright.tuning.supply import TensorSupplyType
 
 if TYPE_CHECKING:
-    from tilewright import autotuner, compat, sim, testing
+    from tilewright import autotuner, compat, ops, sim, testing
     from tilewright.autotuner import autotune
 
 __version__ = "0.1.0"
@@ -37,6 +37,7 @@ __all__ = [
     "compile",
     "jit",
     "next_power_of_2",
+    "ops",
     "profiler",
     "set_log_level",
     "sim",
@@ -46,7 +47,7 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     """Most programs need none of these, so they load on first use."""
-    if name in ("autotuner", "compat", "sim", "testing"):
+    if name in ("autotuner", "compat", "ops", "sim", "testing"):
         return import_module(f"tilewright.{name}")
     if name == "autotune":
         return import_module("tilewright.autotuner").autotune

@@ -22,6 +22,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     commands = parser.add_subparsers(title="commands", required=True, metavar="command")
     _add_run(commands.add_parser("run", help="run a TileLang script unchanged", allow_abbrev=False))
     _add_explain(commands.add_parser("explain", help="say what the compiler did in a script", allow_abbrev=False))
+    _add_bench(commands.add_parser("bench", help="time the operators against the libraries here"), argv is None)
     options = parser.parse_args(argv)
     options.command(options)
 
@@ -52,6 +53,34 @@ def _add_explain(parser: argparse.ArgumentParser) -> None:
             sys.exit("tilewright explain: the program made no kernel; it must call tw.compile or a @tw.jit function")
 
     parser.set_defaults(command=explain)
+
+
+def _add_bench(parser: argparse.ArgumentParser, owns_process: bool) -> None:
+    def positive(text: str) -> int:
+        if int(text) < 1:
+            raise ValueError
+        return int(text)
+
+    parser.description = "Check each operator against float64, then time it in turns with NumPy, PyTorch and SciPy."
+    parser.add_argument("operators", nargs="*", help="such as matmul or conv2d; all by default")
+    parser.add_argument("--match", default="", metavar="TEXT", help="only the cases whose name contains this")
+    parser.add_argument("--rounds", type=positive, default=7, metavar="N", help="turns for each side (default: 7)")
+    parser.add_argument("--conv-shapes", metavar="FILE", help="a CSV file of convolutions, in place of ResNet-50's")
+    parser.add_argument("--conv-batch", type=positive, default=1, metavar="N", help="images at once (default: 1)")
+    parser.add_argument("--json", metavar="FILE", help="write the results as JSON")
+    parser.add_argument("--chart", metavar="FILE", help="draw them, as .svg, .png or .pdf")
+
+    def run(options: argparse.Namespace) -> None:
+        from tilewright.bench.command import bench, restart_if_openblas_is_held_back
+
+        if owns_process:
+            restart_if_openblas_is_held_back()
+        try:
+            bench(options)
+        except Error as error:
+            sys.exit(f"tilewright bench: {error}")
+
+    parser.set_defaults(command=run)
 
 
 def _print_explanations(kernels: list[JITKernel], as_json: bool) -> None:

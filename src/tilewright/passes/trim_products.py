@@ -9,6 +9,7 @@ they are dropped only where nothing uses them. That is found backwards from the 
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -83,7 +84,10 @@ def _trim_depth(gemm: Gemm, facts: Facts) -> Gemm:
            ((a, a.axes[1]), (b, b.axes[0]))):  # fmt: skip
         return gemm
     left = build.maximum(_remaining(a, a.axes[1]), _remaining(b, b.axes[0]))
-    depth = simplify(build.clamp(left, 0, a.shape[1]), facts)
+    # Instructions for narrow types take a word's worth of the depth at a time.
+    unit = math.gcd(max(1, 32 // gemm.dtype.bits), Affine.of(a.shape[1]).divisor)
+    words = build.clamp(build.ceildiv(left, unit), 0, build.floordiv(a.shape[1], unit))
+    depth = simplify(build.mul(words, unit), facts)
     return replace(gemm, a=replace(a, shape=(a.shape[0], depth)), b=replace(b, shape=(depth, b.shape[1])))
 
 

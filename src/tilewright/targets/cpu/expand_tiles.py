@@ -1,7 +1,7 @@
 """Writes tile operations as parallel loops, except where a special routine does better.
 
-What remains afterwards: products, reductions along contiguous memory, and transposing copies that are in range and a
-whole number of vectors on both axes.
+What remains afterwards: products, reductions along contiguous memory, copies that interleave rows, and transposing
+copies that are in range and a whole number of vectors on both axes.
 """
 
 from __future__ import annotations
@@ -30,7 +30,8 @@ from tilewright.ir.statements import (
     Store,
 )
 from tilewright.ir.traversal import rewrite_blocks
-from tilewright.targets.cpu.layout import contiguous_axis
+from tilewright.targets.cpu.copies import transposes
+from tilewright.targets.cpu.layout import contiguous_axis, interleaved_rows
 
 _Step = Callable[[Load, tuple[Expr, ...]], list[Stmt]]
 
@@ -39,8 +40,10 @@ def expand_tiles(function: Function, lanes: int) -> Function:
     def expand(block: Block, facts: Facts) -> Iterator[Stmt]:
         for stmt in block:
             match stmt:
-                case Copy() if _transposes(stmt):
+                case Copy() if transposes(stmt):
                     yield from _transposition(stmt, lanes, facts)
+                case Copy() if interleaved_rows(stmt.target.buffer) > 1:
+                    yield If(stmt.source.in_range(), Block([stmt]), Block([stmt]), location=stmt.location)
                 case Copy() | Fill():
                     yield as_loop(stmt)
                 case Reduce() if contiguous_axis(stmt.source) != len(stmt.target.shape):
@@ -53,18 +56,14 @@ def expand_tiles(function: Function, lanes: int) -> Function:
     return replace(function, body=rewrite_blocks(function.body, Facts(), expand))
 
 
-def _transposes(copy: Copy) -> bool:
-    axes = {contiguous_axis(copy.source), contiguous_axis(copy.target)}
-    return len(axes) == 2 and None not in axes
-
-
 def _transposition(copy: Copy, lanes: int, facts: Facts) -> Iterator[Stmt]:
     in_range = simplify(build.all_of([copy.source.in_range(), copy.target.in_range()]), facts)
     core, margins = copy, []
-    for axis in (contiguous_axis(copy.source), contiguous_axis(copy.target)):
+    sides = (copy.source, lanes * interleaved_rows(copy.target.buffer)), (copy.target, lanes)
+    for axis, step in ((contiguous_axis(region), step) for region, step in sides):
         assert axis is not None
         extent = core.source.shape[axis]
-        whole = simplify(build.mul(build.floordiv(build.maximum(extent, 0), lanes), lanes), facts)
+        whole = simplify(build.mul(build.floordiv(build.maximum(extent, 0), step), step), facts)
         margins.append(as_loop(_part(core, axis, whole, simplify(build.sub(extent, whole), facts))))
         core = _part(core, axis, build.ZERO, whole)
     yield If(in_range, Block([core, *margins]), Block([as_loop(copy)]), location=copy.location)

@@ -30,6 +30,8 @@ class InstructionSet:
     runs_here: bool = False
     last_cache_bytes: int = 32 << 20
     """What a program can expect to keep in the last-level cache: all of a small one, or its share of a large one."""
+    extensions: frozenset[str] = frozenset()
+    """The dot-product instructions that this processor has for these vectors."""
     math: Specializations = field(default_factory=dict, compare=False, repr=False)
     """Functions written in instructions of its own, which LLVM cannot emulate on another machine."""
 
@@ -45,6 +47,11 @@ class InstructionSet:
 _X86, _ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 _AVX2 = ("avx2", "fma", "f16c")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
+
+_EXTENSIONS = {
+    "avx512": {"avx512bf16": "avx512bf16", "vnni": "avx512vnni", "pmaddwd": "avx512bw"},
+    "avx2": {"vnni": "avxvnni", "pmaddwd": "avx2"},
+}
 
 _BEST_FIRST = (
     InstructionSet("avx512", 64, 32, True, False, 12, Machine(_X86, "x86-64-v4", ""), _AVX512, math=avx512.FUNCTIONS),
@@ -80,11 +87,14 @@ def instruction_sets() -> dict[str, InstructionSet]:
     found = {}
     for isa in _BEST_FIRST:
         if isa.machine.triple.startswith(architecture) and all(f"+{name}" in flags for name in isa.needs):
-            disabled = ",-avx512f" if isa.name == "avx2" else ""
+            # LLVM 22 can loop for ever while it lowers a shuffle of bytes to VBMI, which nothing here needs.
+            disabled = {"avx2": ",-avx512f", "avx512": ",-avx512vbmi"}.get(isa.name, "")
             isa = replace(isa, machine=replace(host, features=host.features + disabled), runs_here=True)
             last = min(_host_cache(3, "size") or isa.last_cache_bytes, isa.last_cache_bytes)
             ways = _host_cache(1, "ways_of_associativity") or isa.cache_ways
             isa = replace(isa, cache_ways=ways, last_cache_bytes=last)
+            present = (name for name, flag in _EXTENSIONS.get(isa.name, {}).items() if f"+{flag}" in flags)
+            isa = replace(isa, extensions=frozenset(present))
         found[isa.name] = isa
     return found
 

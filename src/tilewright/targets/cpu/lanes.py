@@ -203,7 +203,7 @@ class LaneEvaluator(Evaluator):
         ]
         if panel := layout.panel_width(buffer):  # No vector may straddle two panels.
             start = Affine.of(indices[-1]) - Affine.of(self.lanes.var)
-            if panel % self.lanes.count or start.divisor % self.lanes.count:
+            if panel % self.lanes.count or start.divisor % self.lanes.count or layout.interleaved_rows(buffer) > 1:
                 return False
         return moving == [(1, build.ONE)]
 

@@ -10,24 +10,30 @@ from tilewright.ir import build
 from tilewright.ir.dtypes import DType
 from tilewright.ir.expressions import Buffer, Const, Expr
 from tilewright.ir.statements import Region
+from tilewright.targets.cpu.dots import Multiplier
 
 CACHE_LINE = 64
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class PackedTile(Buffer):
-    """A product's operand, held as `storage` so that the copy into it does the widening.
+    """A product's operand, held as its multiplier wants it, so that the copy into it does the widening.
 
     With a `panel` width, each matrix (the last two axes) is cut into strips of that many columns, and the strips are
-    stored one after another: a micro-kernel then reads its strip from start to end.
+    stored one after another: a micro-kernel then reads its strip from start to end. Where the multiplier takes several
+    rows at once, a strip's rows are interleaved in such groups.
     """
 
-    storage: DType = field(kw_only=True)
+    multiplier: Multiplier = field(kw_only=True)
     panel: int | None = field(default=None, kw_only=True)
 
 
+def interleaved_rows(buffer: Buffer) -> int:
+    return buffer.multiplier.group if isinstance(buffer, PackedTile) and buffer.panel else 1
+
+
 def storage_type(buffer: Buffer) -> DType:
-    return buffer.storage if isinstance(buffer, PackedTile) else buffer.dtype
+    return buffer.multiplier.storage if isinstance(buffer, PackedTile) else buffer.dtype
 
 
 def panel_width(buffer: Buffer) -> int | None:
@@ -56,7 +62,11 @@ def element_offset(buffer: Buffer, indices: Sequence[Expr]) -> Expr:
     parts = list(map(build.mul, indices, strides(buffer)))
     if panel := panel_width(buffer):
         strip = build.mul(build.floordiv(indices[-1], panel), build.mul(buffer.shape[-2], panel))
-        parts[-1] = build.add(strip, build.floormod(indices[-1], panel))
+        parts[-1] = build.add(strip, build.mul(build.floormod(indices[-1], panel), group := interleaved_rows(buffer)))
+        if group > 1:
+            parts[-2] = build.add(
+                build.mul(build.floordiv(indices[-2], group), group * panel), build.floormod(indices[-2], group)
+            )
     return reduce(build.add, parts, build.index(0))
 
 

@@ -45,3 +45,9 @@ def panel_vectors(rows: int, columns: int, dtype: DType, isa: InstructionSet) ->
     # The packing loops write `isa.lanes` elements at a time, and must not straddle two panels.
     unit = isa.lanes // isa.lanes_of(dtype)
     return min(range(unit, max(unit, min(total, isa.registers // 4)) + 1, unit), key=cycles)
+
+
+def column_runs(columns: int, panel: int) -> list[tuple[int, int]]:
+    """The whole panels, and then what is left."""
+    whole = columns - columns % panel
+    return [(start, stop) for start, stop in ((0, whole), (whole, columns)) if start < stop]

@@ -4,48 +4,63 @@
     gemm(a[m, k], b[k, n], acc)   →   if a[m, k] is in range: gemm(a[m, k], b_packed, acc)
                                       else: alloc a_packed; copy(a[m, k], a_packed); gemm(a_packed, b_packed, acc)
 
-The right operand is always packed into panels. The left one and the result are used where they lie if they have the
-type of the arithmetic and contiguous rows. Products that share an operand share its copy.
+The right operand is packed into panels, unless a few rows are all that would ever use it. The left one and the result
+are used where they lie if they have the type of the arithmetic and contiguous rows. Products that share an operand
+share its copy.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import dataclass, field, replace
 
 from tilewright.ir import build
+from tilewright.ir.affine import Affine
 from tilewright.ir.dependences import Dependences, synchronizes
 from tilewright.ir.dtypes import DType
 from tilewright.ir.effects import buffers_written
-from tilewright.ir.expressions import Buffer
+from tilewright.ir.expressions import Buffer, Const, Expr
 from tilewright.ir.facts import Facts
 from tilewright.ir.simplify import simplify
-from tilewright.ir.statements import Alloc, Block, Copy, Function, Gemm, If, Region, Stmt
-from tilewright.ir.traversal import rewrite_blocks
+from tilewright.ir.statements import Alloc, Block, Copy, Function, Gemm, If, Launch, Region, Stmt
+from tilewright.ir.traversal import rewrite_blocks, rewrite_launches
 from tilewright.passes.report import Report
+from tilewright.passes.reuse import Origins
+from tilewright.targets.cpu.dots import Multiplier, multiplier, plain
 from tilewright.targets.cpu.isa import InstructionSet
-from tilewright.targets.cpu.layout import PackedTile, strides
+from tilewright.targets.cpu.layout import PackedTile, contiguous_axis, strides
 from tilewright.targets.cpu.microtile import compute_type, panel_vectors, prefetched_rows, row_groups
+
+_THIN_ROWS = 16
 
 
 def pack_operands(function: Function, report: Report, isa: InstructionSet) -> Function:
     dependences = Dependences.of(function)
 
-    def pack_block(block: Block, facts: Facts) -> Iterator[Stmt]:
-        packer = _Packer(facts, report, isa)
-        for stmt in block:
-            yield from packer.product(stmt) if isinstance(stmt, Gemm) else [stmt]
-            if packer.copies:
-                by_others = dependences.written if synchronizes([stmt]) else ()
-                packer.forget(buffers_written([stmt]).union(by_others), dependences)
+    def pack_launch(launch: Launch) -> Launch:
+        origins, grid = Origins(launch.body), {var for var, extent in launch.counters if extent is not build.ONE}
 
-    return replace(function, body=rewrite_blocks(function.body, Facts(), pack_block))
+        def pack_block(block: Block, facts: Facts) -> Iterator[Stmt]:
+            packer = _Packer(facts, report, isa, lambda region: grid <= origins.of(*region.origin))
+            for stmt in block:
+                yield from packer.product(stmt) if isinstance(stmt, Gemm) else [stmt]
+                if packer.copies:
+                    by_others = dependences.written if synchronizes([stmt]) else ()
+                    packer.forget(buffers_written([stmt]).union(by_others), dependences)
+
+        return replace(launch, body=rewrite_blocks(launch.body, Facts().counting(launch.counters), pack_block))
+
+    return rewrite_launches(function, pack_launch)
 
 
+@dataclass
 class _Packer:
-    def __init__(self, facts: Facts, report: Report, isa: InstructionSet) -> None:
-        self.facts, self.report, self.isa = facts, report, isa
-        self.copies: dict[tuple[Region, DType, DType, int | None], Region] = {}
+    facts: Facts
+    report: Report
+    isa: InstructionSet
+    is_private: Callable[[Region], bool]
+    """Whether no other block reads a region."""
+    copies: dict[tuple[Region, DType, Multiplier, int | None], Region] = field(default_factory=dict, init=False)
 
     def forget(self, written: set[Buffer], dependences: Dependences) -> None:
         for key in list(self.copies):
@@ -62,48 +77,69 @@ class _Packer:
             yield from self.product(replace(gemm, c=total))
             yield Copy(total, gemm.c, location=gemm.location)
             return
+        b = gemm.b
+        is_thin = self.facts.interval(gemm.c.shape[0])[1] <= _THIN_ROWS and b.buffer.space == "global"
+        is_usable = is_thin and b.buffer.dtype is gemm.dtype and contiguous_axis(b) is not None and self.is_private(b)
+        yield from self._either(b.in_range() if is_usable else build.FALSE, gemm, _Packer._thin, _Packer._with_panels)
+
+    def _either(self, condition: Expr, gemm: Gemm, first: _Way, second: _Way) -> Iterator[Stmt]:
+        condition = simplify(condition, self.facts)
+        if isinstance(condition, Const):
+            yield from (first if condition.value else second)(self, gemm)
+        else:  # What one side copies is not there for what follows.
+            yield If(condition, *(Block(way(replace(self), gemm)) for way in (first, second)), location=gemm.location)
+
+    def _thin(self, gemm: Gemm) -> Iterator[Stmt]:
+        self.report.note(gemm, "product", f"few rows, so {gemm.b.buffer.name} is read where it lies")
+        yield from self._packing_left(gemm, plain(gemm.c.buffer.dtype))
+
+    def _with_panels(self, gemm: Gemm) -> Iterator[Stmt]:
+        compute, isa = gemm.c.buffer.dtype, self.isa
+        unit = multiplier(gemm.dtype, compute, isa)
+        if Affine.of(gemm.a.shape[1]).divisor % unit.group:
+            unit = plain(compute)
         rows, columns = (self.facts.interval(extent)[1] for extent in gemm.c.shape)
-        vectors = panel_vectors(rows, columns, compute, self.isa)
-        panel, height = vectors * self.isa.lanes_of(compute), row_groups(rows, vectors, self.isa)[0][0]
-        self.report.note(gemm, "product", f"{height}×{panel} {compute} micro-kernel")
-        statements: list[Stmt] = []
-        gemm = replace(gemm, b=self._packed(gemm, gemm.b, panel, statements))
-        yield from statements
+        vectors = panel_vectors(rows, columns, compute, isa)
+        panel, height = vectors * isa.lanes_of(compute), row_groups(rows, vectors, isa)[0][0]
+        self.report.note(gemm, "product", f"{height}×{panel} {unit.name} micro-kernel")
+        gemm = replace(gemm, b=(yield from self._packed(gemm, gemm.b, unit, panel)))
 
+        a = gemm.a
         is_usable = (
-            _is_plain(gemm.a, compute) and gemm.dtype is compute and gemm.a.buffer.memory is not gemm.c.buffer.memory
+            _is_plain(a, unit.storage) and gemm.dtype is unit.storage and a.buffer.memory is not gemm.c.buffer.memory
         )
-        in_place = gemm.a.in_range() if is_usable else build.FALSE
+        in_place = a.in_range() if is_usable else build.FALSE
         # Rows that are a multiple of a page apart share a cache set, and too many would evict each other.
-        if height + prefetched_rows(height, columns, panel) > self.isa.cache_ways * 3 // 4:
-            row_bytes = build.mul(strides(gemm.a.buffer)[gemm.a.axes[0]], compute.bytes)
+        if height + prefetched_rows(height, columns, panel) > isa.cache_ways * 3 // 4:
+            row_bytes = build.mul(strides(a.buffer)[a.axes[0]], unit.storage.bytes)
             in_place = build.all_of([in_place, build.less(0, build.floormod(row_bytes, 4096))])
-        in_place = simplify(in_place, self.facts)
-        if in_place is build.TRUE:
-            yield gemm
-            return
-        fallback: list[Stmt] = []
-        packer = self if in_place is build.FALSE else _Packer(self.facts, self.report, self.isa)
-        fallback.append(replace(gemm, a=packer._packed(gemm, gemm.a, None, fallback)))
-        if in_place is build.FALSE:
-            yield from fallback
-        else:
-            yield If(in_place, Block([gemm]), Block(fallback), location=gemm.location)
+        yield from self._either(
+            in_place, gemm, lambda *_: iter([gemm]), lambda packer, _: packer._packing_left(gemm, unit)
+        )
 
-    def _packed(self, gemm: Gemm, operand: Region, panel: int | None, statements: list[Stmt]) -> Region:
-        storage = compute_type(gemm.c.buffer.dtype)
-        key = (operand, gemm.dtype, storage, panel)
+    def _packing_left(self, gemm: Gemm, unit: Multiplier) -> Iterator[Stmt]:
+        packed = yield from self._packed(gemm, gemm.a, unit, None)
+        yield replace(gemm, a=packed)
+
+    def _packed(
+        self, gemm: Gemm, operand: Region, unit: Multiplier, panel: int | None
+    ) -> Generator[Stmt, None, Region]:
+        key = (operand, gemm.dtype, unit, panel)
         if key not in self.copies:
-            depth = build.index(max(1, min(gemm.max_depth, self.facts.interval(gemm.a.shape[1])[1])))
+            most = max(1, min(gemm.max_depth, self.facts.interval(gemm.a.shape[1])[1]))
+            depth = build.index(-(-most // unit.group) * unit.group)
             shape = (depth, operand.shape[1]) if panel else (operand.shape[0], depth)
             tile = PackedTile(
-                f"{operand.buffer.name}_packed", shape, gemm.dtype, "shared", storage=storage, panel=panel
+                f"{operand.buffer.name}_packed", shape, gemm.dtype, "shared", multiplier=unit, panel=panel
             )
             self.copies[key] = replace(Region.whole(tile), shape=operand.shape)
             shaped = f"panels of {panel} columns" if panel else "rows"
-            self.report.note(gemm, "packed", f"{operand.buffer.name} is copied into {storage} {shaped}")
-            statements += [Alloc(tile), Copy(operand, self.copies[key], location=gemm.location)]
+            self.report.note(gemm, "packed", f"{operand.buffer.name} is copied into {unit.storage} {shaped}")
+            yield from (Alloc(tile), Copy(operand, self.copies[key], location=gemm.location))
         return self.copies[key]
+
+
+_Way = Callable[[_Packer, Gemm], Iterator[Stmt]]
 
 
 def _is_plain(matrix: Region, dtype: DType) -> bool:

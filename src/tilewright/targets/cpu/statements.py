@@ -11,11 +11,11 @@ from tilewright.ir.expressions import Expr, Var
 from tilewright.passes.report import Report
 from tilewright.targets.cpu import abi, remarks
 from tilewright.targets.cpu.atomics import emit_atomic
+from tilewright.targets.cpu.copies import emit_copy
 from tilewright.targets.cpu.gemm import emit_gemm
 from tilewright.targets.cpu.lanes import LaneEvaluator, Scope
 from tilewright.targets.cpu.prefetch import emit_prefetch
 from tilewright.targets.cpu.reduce import emit_reduce
-from tilewright.targets.cpu.transpose import emit_transpose
 from tilewright.targets.cpu.vectorize import lane_variable, vectors_at_once
 from tilewright.targets.llvm import conversions
 from tilewright.targets.llvm.builder import POINTER, Val
@@ -84,7 +84,7 @@ class StatementEmitter:
             case s.Gemm():
                 emit_gemm(stmt, scope)
             case s.Copy():
-                emit_transpose(stmt, scope)
+                emit_copy(stmt, scope)
                 remarks.on_transpose(stmt, self.report)
             case s.Prefetch():
                 emit_prefetch(stmt.region, scope)

@@ -15,9 +15,16 @@ from typing import Any
 
 from llvmlite import ir
 
-from tilewright.ir.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, DType
+from tilewright.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, DType
 
 POINTER = DType("ptr", "uint", 64)
+
+
+class _BFloatType(ir.Type):  # type: ignore[misc]
+    """llvmlite has none. Only intrinsics take it: arithmetic is in float32."""
+
+    def _to_string(self) -> str:
+        return "bfloat"
 
 
 @cache
@@ -27,6 +34,8 @@ def llvm_type(dtype: DType | None, lanes: int = 1) -> Any:
     special = {None: ir.VoidType, POINTER: ir.PointerType, FLOAT16: ir.HalfType, FLOAT32: ir.FloatType}
     if dtype is None or dtype in special:
         return special[dtype]()
+    if dtype is BFLOAT16:
+        return _BFloatType()
     assert dtype is FLOAT64 or not dtype.is_float, f"LLVM holds no {dtype}"
     return ir.DoubleType() if dtype is FLOAT64 else ir.IntType(1 if dtype is BOOL else dtype.bits)
 
@@ -110,6 +119,11 @@ class Val:
             name = "trunc" if dtype.bits < source.bits else "sext" if source.kind == "int" else "zext"
         target = llvm_type(dtype, self.lanes)
         return self.like(self.code.append(ir.CastInstr(self.code.builder.block, name, self.ref, target)), dtype)
+
+    def regrouped(self, dtype: DType) -> Val:
+        """The same bits, in as many lanes of another width as they fill."""
+        lanes = self.lanes * self.dtype.bits // dtype.bits
+        return Val(self.code, self.code.builder.bitcast(self.ref, llvm_type(dtype, lanes)), dtype, lanes)
 
     def bits_as(self, dtype: DType) -> Val:
         return self.like(self.code.builder.bitcast(self.ref, llvm_type(dtype, self.lanes)), dtype)

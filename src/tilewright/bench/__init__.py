@@ -1,0 +1,1 @@
+"""`tilewright bench`: the operators against the fastest library on this machine."""

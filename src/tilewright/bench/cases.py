@@ -1,0 +1,201 @@
+"""The work that is compared. Both sides write into an existing array where the peer can; otherwise both allocate."""
+
+from __future__ import annotations
+
+import csv
+import math
+import os
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tilewright import ops
+from tilewright.bench import references
+from tilewright.bench.case import Case, Contest, noise, optional, tensors
+from tilewright.bench.references import wide
+from tilewright.bench.timing import Rival
+from tilewright.errors import ArgumentError
+
+OPERATORS = (
+    "matmul",
+    "attention",
+    "conv2d",
+    "add",
+    "layer_norm",
+    "rms_norm",
+    "softmax",
+    "transpose",
+    "layer_norm_backward",
+    "fft",
+)
+
+_CONV_COLUMNS = (
+    "height width in_channels out_channels filter_h filter_w stride_h stride_w pad_h pad_w dilation_h dilation_w groups"
+)
+
+
+def _pytorch(make: Callable[[Any], Callable[[], object]]) -> list[Rival]:
+    return [Rival("PyTorch", make(torch))] if (torch := optional("torch")) else []
+
+
+def _matmul(batch: tuple[int, ...], m: int, n: int, k: int, dtype: str = "float32", flip: bool = False) -> Contest:
+    a, b = noise(*batch, m, k, dtype=dtype), noise(n, k, dtype=dtype).T if flip else noise(*batch, k, n, dtype=dtype)
+    out = np.zeros((*batch, m, n), "int32" if dtype == "int8" else dtype)
+    peers = [Rival("NumPy", partial(np.matmul, a, b, out=out), lingers=True)] * (dtype == "float32")
+    peers += _pytorch(
+        lambda torch: partial(torch._int_mm if dtype == "int8" else torch.matmul, *tensors(a, b), out=tensors(out)[0])
+    )
+    return Contest(partial(ops.matmul, a, b, out=out), lambda: wide(a) @ wide(b), peers, 2 * out.size * k, dtype=dtype)
+
+
+def _linear_gelu(m: int, n: int, k: int) -> Contest:
+    a, b, bias, out = noise(m, k), noise(k, n) / math.sqrt(k), noise(n), noise(m, n)
+
+    def steps(torch: Any, is_numpys: bool) -> Callable[[], object]:
+        ta, tb, tbias, tout = tensors(a, b, bias, out)
+
+        def run() -> None:
+            np.add(np.matmul(a, b, out=out), bias, out=out) if is_numpys else torch.addmm(tbias, ta, tb, out=tout)
+            torch.ops.aten.gelu_(tout)
+
+        return run
+
+    peers = _pytorch(partial(steps, is_numpys=False))
+    peers += [Rival("NumPy and PyTorch", steps(optional("torch"), True), lingers=True) for _ in peers]
+    ours = partial(ops.matmul, a, b, bias=bias, activation="gelu", out=out)
+    return Contest(ours, lambda: references.gelu(wide(a) @ wide(b) + bias), peers, 2 * m * n * k)
+
+
+def _attention(heads: int, length: int, dim: int, causal: bool) -> Contest:
+    q, k, v = noise(3, 1, heads, length, dim) * 2
+    peers = _pytorch(
+        lambda torch: partial(torch.nn.functional.scaled_dot_product_attention, *tensors(q, k, v), is_causal=causal)
+    )
+    flops = 4 * heads * length * length * dim / (1 + causal)
+    return Contest(
+        partial(ops.attention, q, k, v, causal=causal),
+        lambda: references.attention(wide(q), wide(k), wide(v), causal),
+        peers,
+        flops,
+    )
+
+
+def _conv2d(batch: int, shape: tuple[int, ...]) -> Contest:
+    height, width, channels, filters, *rest, groups = shape
+    taps, stride, padding, dilation = zip(rest[::2], rest[1::2], strict=True)
+    x, w = noise(batch, height, width, channels), noise(*taps, channels // groups, filters)
+    options: dict[str, Any] = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
+
+    def channels_last(torch: Any) -> Callable[[], object]:
+        image, weights = tensors(x, np.ascontiguousarray(w.transpose(3, 0, 1, 2)))
+        return partial(torch.conv2d, image.permute(0, 3, 1, 2), weights.permute(0, 3, 1, 2), **options)
+
+    ours = partial(ops.conv2d, x, w, **options)
+    flops = 2 * ours().size * math.prod(w.shape[:3])
+    return Contest(ours, lambda: references.conv2d(wide(x), wide(w), **options), _pytorch(channels_last), flops)
+
+
+def _resnet50() -> Iterator[tuple[int, ...]]:
+    """Its distinct convolutions."""
+
+    def layer(size: int, channels: int, filters: int, taps: int = 1, stride: int = 1) -> tuple[int, ...]:
+        return size, size, channels, filters, taps, taps, stride, stride, taps // 2, taps // 2, 1, 1, 1
+
+    yield from (layer(224, 3, 64, 7, 2), layer(56, 64, 64))
+    for size, width in ((56, 64), (28, 128), (14, 256), (7, 512)):
+        if width > 64:
+            yield layer(2 * size, 2 * width, width)
+            yield from (layer(2 * size, width, width, 3, 2), layer(2 * size, 2 * width, 4 * width, 1, 2))
+        yield from (layer(size, width, width, 3), layer(size, width, 4 * width), layer(size, 4 * width, width))
+
+
+def read_conv_shapes(path: str) -> list[tuple[int, ...]]:
+    try:
+        with open(path, newline="", encoding="utf-8-sig") as file:
+            return [tuple(int(row[name]) for name in _CONV_COLUMNS.split()) for row in csv.DictReader(file)]
+    except (OSError, KeyError, TypeError, ValueError) as error:
+        remedy = f"It is a CSV file of integers, with the columns {_CONV_COLUMNS.replace(' ', ', ')}."
+        raise ArgumentError(f"cannot read convolution shapes from {path}: {error!r}", remedy) from None
+
+
+def copies(size: int) -> list[Rival]:
+    """Plain copies that move `size` bytes in all, half in and half out."""
+    source, target = np.ones((2, size // 8), np.float32)
+    return [Rival("NumPy's copy", partial(np.copyto, target, source))] + [
+        Rival("PyTorch's copy", rival.call)
+        for rival in _pytorch(lambda _: partial(tensors(target)[0].copy_, *tensors(source)))
+    ]
+
+
+def _memory_bound(operator: str, size: int) -> Contest:
+    x, other, out = noise(3, size, size)
+    weight, bias = noise(2, size)
+    arguments, reference = {
+        "add": ((other,), lambda: wide(x) + other),
+        "layer_norm": ((weight, bias), lambda: references.normalized(wide(x))[0] * weight + bias),
+        "rms_norm": ((weight,), lambda: references.normalized(wide(x), centred=False)[0] * weight),
+        "softmax": ((), lambda: references.softmax(wide(x))),
+        "transpose": ((), lambda: wide(x).T),
+    }[operator]
+    moved = x.nbytes * (3 if operator == "add" else 2)
+    return Contest(partial(getattr(ops, operator), x, *arguments, out=out), reference, copies(moved), bytes=moved)
+
+
+def _layer_norm_backward(size: int) -> Contest:
+    (dy, x), weight = noise(2, size, size), noise(size)
+
+    def native(torch: Any) -> Callable[[], object]:
+        tdy, tx, tweight = tensors(dy, x, weight)
+        _, *statistics = torch.native_layer_norm(tx, [size], tweight, tweight, 1e-5)
+        return partial(
+            torch.ops.aten.native_layer_norm_backward, tdy, tx, [size], *statistics, tweight, tweight, [True] * 3
+        )
+
+    # With tensors, both sides get their results from one allocator.
+    ours = partial(ops.layer_norm_backward, *(tensors(dy, x, weight) if optional("torch") else (dy, x, weight)))
+    return Contest(
+        ours, lambda: references.layer_norm_backward(*map(wide, (dy, x, weight))), _pytorch(native), bytes=3 * x.nbytes
+    )
+
+
+def _fft(rows: int, n: int, peer: str) -> Contest:
+    x = noise(rows, 2 * n).view(np.complex64)
+    peers = _pytorch(lambda torch: partial(torch.fft.fft, torch.from_numpy(x))) * (peer == "PyTorch")
+    if peer == "SciPy" and (scipy_fft := optional("scipy.fft")):
+        peers.append(Rival(peer, partial(scipy_fft.fft, x, workers=os.cpu_count())))
+    return Contest(partial(ops.fft, x), lambda: np.fft.fft(wide(x)), peers, bytes=2 * x.nbytes)
+
+
+def cases(conv_shapes: list[tuple[int, ...]], conv_batch: int) -> Iterator[Case]:
+    for n in (256, 512, 1024, 2048, 4096):
+        yield Case("matmul", f"{n}³", 0.95, partial(_matmul, (), n, n, n))
+    yield Case("matmul", "8 × (1024×512×2048)", 0.95, partial(_matmul, (8,), 1024, 512, 2048))
+    for flip in (False, True):
+        for m, n in ((1, 4096), (4, 4096), (16, 4096), (1, 1024), (8, 1024)):
+            yield Case("matmul", f"{m}×{n}×{n}{', b transposed' * flip}", 0.9, partial(_matmul, (), m, n, n, flip=flip))
+    for dtype in ("bfloat16", "int8"):
+        for n in (1024, 2048):
+            yield Case("matmul", f"{n}³, {dtype}", 0.9, partial(_matmul, (), n, n, n, dtype))
+    for sizes in ((1024, 1024, 1024), (1024, 3072, 768)):
+        yield Case("matmul", "{}×{}×{}, bias and GELU".format(*sizes), 1.05, partial(_linear_gelu, *sizes))
+    for heads, length, dim in ((8, 1024, 64), (4, 2048, 128), (2, 4096, 64), (2, 4096, 128)):
+        for causal in (False, True):
+            name = f"{heads} heads, {length}×{dim}{', causal' * causal}"
+            yield Case("attention", name, 1.5, partial(_attention, heads, length, dim, causal))
+    for shape in conv_shapes or _resnet50():
+        name = "{}×{}×{}×{} → {}, {}×{}".format(conv_batch, *shape)
+        options = zip(("stride", "dilation", "groups"), (max(shape[6:8]), max(shape[10:12]), shape[12]), strict=True)
+        yield Case(
+            "conv2d",
+            name + "".join(f", {what} {n}" for what, n in options if n > 1),
+            0.6,
+            partial(_conv2d, conv_batch, shape),
+        )
+    for operator, goal in {"add": 0.8, "layer_norm": 0.8, "rms_norm": 0.8, "softmax": 0.75, "transpose": 0.6}.items():
+        yield Case(operator, "4096²", goal, partial(_memory_bound, operator, 4096))
+    yield Case("layer_norm_backward", "4096²", 1.5, partial(_layer_norm_backward, 4096))
+    for rows, n in ((256, 4096), (1024, 1024)):
+        for peer, goal in (("SciPy", 1.0), ("PyTorch", 0.7)):
+            yield Case("fft", f"{rows} × {n}", goal, partial(_fft, rows, n, peer))

@@ -1,0 +1,64 @@
+"""Runs the comparison and writes its results."""
+
+from __future__ import annotations
+
+import json
+import os
+import platform
+import sys
+from argparse import Namespace
+from dataclasses import asdict
+from pathlib import Path
+
+from tqdm import tqdm
+
+from tilewright.bench import output
+from tilewright.bench.case import optional, run
+from tilewright.bench.cases import OPERATORS, cases, read_conv_shapes
+from tilewright.bench.limits import limit
+from tilewright.errors import ArgumentError
+from tilewright.runtime.threads import thread_count
+from tilewright.targets.cpu.isa import best_instruction_set, host_machine
+
+_SLOWING_OPENBLAS = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
+
+
+def bench(options: Namespace) -> None:
+    for name in set(options.operators) - {*OPERATORS, "ops"}:
+        raise ArgumentError(f"there is no benchmark for {name!r}", f"The operators are {', '.join(OPERATORS)}.")
+    if options.chart and not optional("matplotlib"):
+        raise ArgumentError("--chart needs matplotlib", 'Install it with `pip install "tilewright[bench]"`.')
+    for path in filter(None, (options.json, options.chart)):
+        if not os.access(Path(path).parent, os.W_OK) or Path(path).is_dir():
+            raise ArgumentError(f"cannot write {path}")
+    wanted = set(options.operators) - {"ops"} or OPERATORS
+    shapes = read_conv_shapes(options.conv_shapes) if options.conv_shapes else []
+    chosen = [
+        case for case in cases(shapes, options.conv_batch) if case.operator in wanted and options.match in case.name
+    ]
+    if not chosen:
+        raise ArgumentError(f"no case's name contains {options.match!r}")
+
+    machine = f"{thread_count()} threads of {host_machine().cpu} ({best_instruction_set().name}), {platform.system()}"
+    versions = {
+        name: module.__version__ for name in ("tilewright", "numpy", "torch", "scipy") if (module := optional(name))
+    }
+    print(f"{machine}; {', '.join(map(' '.join, versions.items()))}\n\n{output.HEADER}", flush=True)
+    results = []
+    try:
+        for case in tqdm(chosen, unit="case", leave=False, disable=None):
+            results.append(run(case, limit, options.rounds, 0.04))
+            tqdm.write(output.row(results[-1]))
+    finally:  # What was measured before an interruption is kept.
+        print("", *output.summary(results), sep="\n")
+        if options.json:
+            document = {"machine": machine, "versions": versions, "results": list(map(asdict, results))}
+            Path(options.json).write_text(json.dumps(document, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+        if options.chart and results:
+            output.draw(results, machine, options.chart)
+
+
+def restart_if_openblas_is_held_back() -> None:
+    """OpenBLAS reads these settings as NumPy is imported, which has already happened."""
+    if [name for name in _SLOWING_OPENBLAS if os.environ.pop(name, None) is not None]:
+        os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])

@@ -1,0 +1,32 @@
+"""The operator library: each operator is one tile program in the public language, for every target.
+
+Operators take NumPy arrays or PyTorch tensors of any size and strides, in float32, float16 or bfloat16. They accumulate
+in float32, and return the inputs' kind and dtype, in `out` if it is given. A kernel compiles on first use; row counts,
+batch sizes and sequence lengths rarely cause another compile.
+"""
+
+from tilewright.ops._attention import attention
+from tilewright.ops._attention_backward import attention_backward
+from tilewright.ops._conv2d import conv2d
+from tilewright.ops._elementwise import add, transpose
+from tilewright.ops._fft import fft, ifft
+from tilewright.ops._matmul import matmul
+from tilewright.ops._moe import moe
+from tilewright.ops._norms import layer_norm, layer_norm_backward, rms_norm
+from tilewright.ops._softmax import softmax
+
+__all__ = [
+    "add",
+    "attention",
+    "attention_backward",
+    "conv2d",
+    "fft",
+    "ifft",
+    "layer_norm",
+    "layer_norm_backward",
+    "matmul",
+    "moe",
+    "rms_norm",
+    "softmax",
+    "transpose",
+]

@@ -1,0 +1,181 @@
+"""Direct convolution of NHWC images."""
+
+import math
+from numbers import Integral
+from typing import Any, NamedTuple
+
+import tilewright.language as T
+from tilewright.ops import tiles
+from tilewright.ops._matmul import plan_product
+from tilewright.ops.activations import ACTIVATIONS, check_activation
+from tilewright.ops.dispatch import Call, Plan, dispatch
+from tilewright.ops.operands import Declaration, show
+
+Pair = int | tuple[int, int] | list[int]
+
+
+def conv2d(
+    x: Any,
+    w: Any,
+    *,
+    stride: Pair = 1,
+    padding: Pair = 0,
+    dilation: Pair = 1,
+    groups: int = 1,
+    bias: Any = None,
+    activation: str | None = None,
+    out: Any = None,
+    target: str | None = None,
+) -> Any:
+    """`activation(x ⋆ w + bias)`, as PyTorch's `conv2d` has it, but with other layouts.
+
+    `x` and the result are (batch, height, width, channels); `w` is (height, width, channels / groups, filters).
+    """
+    options = tuple(tuple(pair) if type(pair) is list else pair for pair in (stride, padding, dilation))
+    return dispatch("conv2d", _plan, (x, w, bias), (*options, groups, activation), out, target)
+
+
+class Window(NamedTuple):
+    """How the filter moves along one axis of the image."""
+
+    stride: int
+    padding: int
+    dilation: int
+
+    def position(self, output: Any, tap: Any) -> Any:
+        return output * self.stride + tap * self.dilation - self.padding
+
+    def outputs(self, size: int, taps: int) -> int:
+        return (size + 2 * self.padding - self.dilation * (taps - 1) - 1) // self.stride + 1
+
+
+def program(
+    x: Declaration,
+    w: Declaration,
+    bias: Declaration | None,
+    y: Declaration,
+    down: Window,
+    across: Window,
+    size: tuple[int, int],
+    groups: int,
+    activation: str | None,
+    tile: tiles.Tile,
+) -> Any:
+    """A product whose rows are output pixels and whose depth is the filter's taps and channels.
+
+    An image's row is one axis, and `across` counts its elements. Where taps side by side make one run in it, they come
+    here as one long tap. The padding is what lies outside the tensor.
+    """
+
+    @T.prim_func
+    def conv2d(X: x.type, W: w.type, Bias: (bias or y).type, Y: y.type):
+        (height, width, run, _), filters = W.shape, Y.shape[-1]
+        grid = T.ceildiv(filters, tile.columns), T.ceildiv(Y.shape[0], tile.rows), groups
+        with T.Kernel(*grid, threads=tile.threads) as (bx, by, group):
+            patches = T.alloc_shared((tile.rows, tile.depth), x.dtype)
+            weights = T.alloc_shared((tile.depth, tile.columns), x.dtype)
+            acc = T.alloc_fragment((tile.rows, tile.columns), "float32")
+            pixel, first = by * tile.rows, bx * tile.columns
+
+            T.clear(acc)
+            for r, s in T.grid(height, width):
+                for step in T.Pipelined(T.ceildiv(run, tile.depth), num_stages=tile.stages):
+                    for i, j in T.Parallel(tile.rows, tile.depth):
+                        image, row, column = (
+                            (pixel + i) // math.prod(size),
+                            (pixel + i) // size[1] % size[0],
+                            (pixel + i) % size[1],
+                        )
+                        channel = step * tile.depth + j
+                        element = X[image, down.position(row, r), across.position(column, s) + group * run + channel]
+                        patches[i, j] = T.if_then_else(channel < run, element, 0)
+                    T.copy(W[r, s, step * tile.depth, group * filters + first], weights)
+                    T.gemm(patches, weights, acc)
+            if bias or activation:
+                for i, j in T.Parallel(tile.rows, tile.columns):
+                    acc[i, j] = ACTIVATIONS[activation](
+                        acc[i, j] + Bias[group * filters + first + j] if bias else acc[i, j]
+                    )
+            T.copy(acc, Y[pixel : pixel + tile.rows, group, first : first + tile.columns])
+
+    return conv2d
+
+
+def depthwise_program(
+    x: Declaration,
+    w: Declaration,
+    bias: Declaration | None,
+    y: Declaration,
+    down: Window,
+    across: Window,
+    activation: str | None,
+    tile: tiles.Tile,
+) -> Any:
+    """With one filter for each channel there is no product to make: channels go side by side."""
+
+    @T.prim_func
+    def depthwise_conv2d(X: x.type, W: w.type, Bias: (bias or y).type, Y: y.type):
+        images, rows, columns, channels = Y.shape
+        grid = T.ceildiv(channels, tile.columns), T.ceildiv(columns, tile.rows), images * rows
+        with T.Kernel(*grid, threads=tile.threads) as (bx, by, bz):
+            image, row = bz // rows, bz % rows
+            for i, j in T.Parallel(tile.rows, tile.columns):
+                column, channel = by * tile.rows + i, bx * tile.columns + j
+                total = T.alloc_var("float32", Bias[channel] if bias else 0)
+                for r, s in T.grid(*W.shape[:2]):
+                    element = X[image, down.position(row, r), across.position(column, s), channel]
+                    total += T.float32(element) * T.float32(W[r, s, 0, channel])
+                Y[image, row, column, channel] = ACTIVATIONS[activation](total)
+
+    return depthwise_conv2d
+
+
+def _pair(call: Call, name: str, value: Any, least: int) -> list[int]:
+    pair = list(value) if isinstance(value, tuple | list) else [value] * 2
+    if len(pair) != 2 or not all(
+        isinstance(n, Integral) and not isinstance(n, bool) and least <= int(n) < 1 << 31 for n in pair
+    ):
+        raise call.error(f"`{name}`: expected an integer of at least {least}, or a pair of them, got {value!r}")
+    return list(map(int, pair))
+
+
+def _plan(call: Call, stride: Any, padding: Any, dilation: Any, groups: Any, activation: str | None) -> Plan:
+    x, w, bias = call.inputs("x w bias?")
+    check_activation(call, activation)
+    pairs = _pair(call, "stride", stride, 1), _pair(call, "padding", padding, 0), _pair(call, "dilation", dilation, 1)
+    down, across = map(Window, *pairs)
+    shapes = f"`x` is {show(x.shape)} and `w` is {show(w.shape)}"
+    layouts = "`x` is (batch, height, width, channels), and `w` is (height, width, channels / groups, filters)."
+    if len(x.shape) != 4 or len(w.shape) != 4 or not all(w.shape[:2]):
+        raise call.error(shapes, layouts)
+    (images, height, width, channels), (taps_down, taps_across, depth, filters) = x.shape, w.shape
+    if not isinstance(groups, Integral) or int(groups) < 1 or filters % groups:
+        raise call.error(f"`groups`: expected a positive integer that divides the {filters} filters, got {groups!r}")
+    if depth * (groups := int(groups)) != channels:
+        raise call.error(f"the channels differ: {shapes}, with groups={groups}", layouts)
+    size = down.outputs(height, taps_down), across.outputs(width, taps_across)
+    if min(size) < 1:
+        raise call.error(f"the dilated filter is larger than the padded image: {shapes}")
+    call.require(bias, (filters,), "one entry for each filter")
+    (y,) = call.outputs(x.dtype, out=(images, *size, filters))
+
+    if (taps_down, taps_across, groups) == (1, 1, 1) and pairs[:2] == ([1, 1], [0, 0]):
+        return plan_product(call, x.as_rows(), w.as_rows(), bias, y.as_rows(), activation)
+    bias = bias and bias.contiguous()
+    declared_bias = bias and bias.declared()
+    if depth == 1 and filters == groups > 1:
+        x, w, y = (operand.contiguous_along(-1) for operand in (x, w, y))
+        declared = x.declared(["images"]), w.declared(), declared_bias, y.declared(["images"])
+        kernel = call.kernel(
+            depthwise_program, *declared, down, across, activation, tiles.depthwise(call.on_gpu, filters)
+        )
+        return call.plan(kernel, [x, w, bias, y])
+
+    x = x.reshaped(images, height, width * channels).contiguous_along(-1)
+    y = y.reshaped(images * math.prod(size), groups, filters // groups).contiguous_along(-1)
+    if groups == 1 and across.dilation == 1:
+        w = w.reshaped(taps_down, 1, taps_across * depth, filters)
+    w, across = w.contiguous_along(-1, -2), Window(*(number * channels for number in across))
+    tile = tiles.conv2d(call.on_gpu, math.prod(size), filters // groups, w.shape[2], x.element_bytes)
+    declared = x.declared(["images"]), w.declared(), declared_bias, y.declared(["pixels"])
+    return call.plan(call.kernel(program, *declared, down, across, size, groups, activation, tile), [x, w, bias, y])

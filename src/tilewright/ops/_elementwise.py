@@ -1,0 +1,95 @@
+"""Operators that only move memory: a sum, and a transposition."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+import tilewright.language as T
+from tilewright.ops import tiles
+from tilewright.ops.dispatch import Call, Plan, dispatch
+from tilewright.ops.operands import Declaration, Operand, show
+
+
+def add(a: Any, b: Any, *, out: Any = None, target: str | None = None) -> Any:
+    """`a + b`, with NumPy's broadcasting."""
+    return dispatch("add", _plan_add, (a, b), (), out, target)
+
+
+def transpose(x: Any, *, out: Any = None, target: str | None = None) -> Any:
+    """A copy of `x` with its last two axes exchanged."""
+    return dispatch("transpose", _plan_transpose, (x,), (), out, target)
+
+
+def add_program(a: Declaration, b: Declaration, c: Declaration, tile: tiles.Tile) -> Any:
+    @T.prim_func
+    def add(A: a.type, B: b.type, C: c.type):
+        *batch, rows, columns = C.shape
+        grid = T.ceildiv(columns, tile.columns), T.ceildiv(rows, tile.rows), math.prod(batch)
+        with T.Kernel(*grid, threads=tile.threads) as (bx, by, bz):
+            for i, j in T.Parallel(tile.rows, tile.columns):
+                at = [*T.index_to_coordinates(bz, batch), by * tile.rows + i, bx * tile.columns + j]
+                C[at] = A[a.broadcast(at)] + B[b.broadcast(at)]
+
+    return add
+
+
+def transpose_program(x: Declaration, y: Declaration, tile: tiles.Tile) -> Any:
+    @T.prim_func
+    def transpose(X: x.type, Y: y.type):
+        batch, rows, columns = X.shape
+        with T.Kernel(T.ceildiv(columns, tile.columns), T.ceildiv(rows, tile.rows), batch, threads=tile.threads) as (
+            bx,
+            by,
+            bz,
+        ):
+            square = T.alloc_shared((tile.rows, tile.columns), x.dtype)
+            T.copy(X[bz, by * tile.rows, bx * tile.columns], square)
+            for j, i in T.Parallel(tile.columns, tile.rows):
+                Y[bz, bx * tile.columns + j, by * tile.rows + i] = square[i, j]
+
+    return transpose
+
+
+def _merged(operands: list[Operand]) -> list[Operand]:
+    """Views with as few axes as all of them allow, and at least two. The last operand is the result."""
+    rank = max(2, *(len(x.shape) for x in operands))
+    operands = [x.reshaped(*(1,) * (rank - len(x.shape)), *x.shape) for x in operands]
+    for axis in reversed(range(rank - 1)):
+        full = math.prod(operands[-1].shape[axis : axis + 2])
+        shapes = [(*x.shape[:axis], math.prod(x.shape[axis : axis + 2]), *x.shape[axis + 2 :]) for x in operands]
+        if all(shape[axis] in (1, full) and x.can_view(shape) for x, shape in zip(operands, shapes, strict=True)):
+            operands = [x.reshaped(*shape) for x, shape in zip(operands, shapes, strict=True)]
+    return [x.reshaped(1, *x.shape) if len(x.shape) == 1 else x for x in operands]
+
+
+def _plan_add(call: Call) -> Plan:
+    a, b = call.inputs("a b")
+    try:
+        shape = np.broadcast_shapes(a.shape, b.shape)
+    except ValueError:
+        raise call.error(f"the shapes do not broadcast: `a` is {show(a.shape)} and `b` is {show(b.shape)}") from None
+    views = _merged([a, b, *call.outputs(a.dtype, out=shape)])
+    shape = views[-1].shape
+    declared = [
+        x.declared([f"n{axis}" if size == shape[axis] != 1 else None for axis, size in enumerate(x.shape)])
+        for x in views
+    ]
+    is_crossed = len({x.is_transposed() for x in declared}) > 1
+    tile = (
+        tiles.transpose(call.on_gpu)
+        if is_crossed
+        else tiles.elementwise(call.on_gpu, shape[-1] if shape[-2] > 1 else 1 << 30)
+    )
+    return call.plan(call.kernel(add_program, *declared, tile), views)
+
+
+def _plan_transpose(call: Call) -> Plan:
+    (x,) = call.inputs("x")
+    if len(x.shape) < 2:
+        raise call.error(f"`x` is {show(x.shape)}", "It needs at least two axes.")
+    *batch, rows, columns = x.shape
+    (y,) = call.outputs(x.dtype, out=(*batch, columns, rows))
+    x, y = x.reshaped(math.prod(batch), rows, columns), y.reshaped(math.prod(batch), columns, rows)
+    declared = x.declared(["batch", "rows", "columns"]), y.declared(["batch", "columns", "rows"])
+    return call.plan(call.kernel(transpose_program, *declared, tiles.transpose(call.on_gpu)), [x, y])

@@ -1,0 +1,156 @@
+"""A mixture-of-experts layer as one kernel: routing, each expert's products on its own tokens, and the weighted sum."""
+
+from numbers import Integral
+from typing import Any
+
+import tilewright.language as T
+from tilewright.ops import tiles
+from tilewright.ops.activations import ACTIVATIONS, check_activation
+from tilewright.ops.dispatch import Call, Plan, dispatch
+from tilewright.ops.operands import Declaration, show
+
+
+def moe(
+    x: Any,
+    router: Any,
+    w_up: Any,
+    w_down: Any,
+    *,
+    w_gate: Any = None,
+    top_k: int = 2,
+    activation: str | None = "silu",
+    out: Any = None,
+    target: str | None = None,
+) -> Any:
+    """Each token goes to the `top_k` experts with the greatest `x @ router`, weighted by the softmax of those scores.
+
+    Expert e gives `activation(x @ w_up[e]) @ w_down[e]`, or with a gate `(activation(x @ w_gate[e]) * (x @ w_up[e])) @
+    w_down[e]`. `x` is (..., dim), `router` (dim, experts), `w_up` and `w_gate` (experts, dim, hidden), and `w_down`
+    (experts, hidden, dim). A tie goes to the lower expert, and no token is dropped.
+    """
+    return dispatch("moe", _plan, (x, router, w_up, w_down, w_gate), (top_k, activation), out, target)
+
+
+@T.macro
+def _products(load: Any, weights: list[Any], at: tuple[Any, ...], columns: int, tile: tiles.Tile) -> list[Any]:
+    """The rows that `load(i, k)` gives, times some columns of each of the weights. `at` is (expert, column)."""
+    left = T.alloc_shared((tile.rows, tile.depth), weights[0].dtype)
+    rights = [T.alloc_shared((tile.depth, columns), left.dtype) for _ in weights]
+    results = [T.alloc_fragment((tile.rows, columns), "float32") for _ in weights]
+    for result in results:
+        T.clear(result)
+    for step in T.Pipelined(T.ceildiv(weights[0].shape[-2], tile.depth), num_stages=tile.stages):
+        for i, k in T.Parallel(tile.rows, tile.depth):
+            left[i, k] = load(i, step * tile.depth + k)
+        for weight, right, result in zip(weights, rights, results, strict=True):
+            T.copy(weight[(*at[:-1], step * tile.depth, at[-1])], right)
+            T.gemm(left, right, result)
+    return results
+
+
+def program(
+    x: Declaration,
+    router: Declaration,
+    up: Declaration,
+    down: Declaration,
+    gate: Declaration | None,
+    y: Declaration,
+    top_k: int,
+    activation: str | None,
+    tile: tiles.Tile,
+) -> Any:
+    """A token's choice number c is the job `token * top_k + c`. Each expert has a list of its jobs."""
+    rows, columns = tile.rows, tile.columns
+
+    @T.prim_func
+    def moe(X: x.type, Router: router.type, Up: up.type, Down: down.type, Gate: (gate or up).type, Y: y.type):
+        tokens, (experts, dim, hidden) = X.shape[0], Up.shape
+        Counts, Jobs = T.alloc_global((experts,), "int32"), T.alloc_global((experts, tokens), "int32")
+        Shares = T.alloc_global((tokens, top_k), "float32")
+        Hidden, Parts = (
+            T.alloc_global((tokens * top_k, hidden), x.dtype),
+            T.alloc_global((tokens * top_k, dim), "float32"),
+        )
+
+        with T.Kernel(1):
+            T.clear(Counts)
+
+        with T.Kernel(T.ceildiv(tokens, rows), threads=tile.threads) as block:
+            padded = T.ceildiv(experts, 16) * 16
+            (logits,) = _products(lambda i, k: X[block * rows + i, k], [Router], (0,), padded, tile)
+            scores, taken = T.alloc_shared((rows, padded), "float32"), T.alloc_shared((rows, padded), "int32")
+            T.copy(logits, scores)
+            T.clear(taken)
+            for i in T.Parallel(rows):
+                token, chosen = block * rows + i, []
+                for choice in list(range(top_k)):
+                    best: Any = T.alloc_var("int32", -1)
+                    score: Any = T.alloc_var("float32")
+                    for e in T.serial(experts):
+                        if taken[i, e] == 0 and (best < 0 or scores[i, e] > score):
+                            best, score = e, scores[i, e]
+                    taken[i, best] = 1
+                    chosen.append(score + 0)
+                    if token < tokens:
+                        Jobs[best, T.atomic_add(Counts[best], 1, return_prev=True)] = token * top_k + choice
+                odds = [T.exp(score - chosen[0]) for score in chosen]
+                for choice, odd in enumerate(odds):
+                    Shares[token, choice] = odd / sum(odds)
+
+        @T.macro
+        def jobs_of(expert: Any, block: Any) -> Any:
+            """Past the end of the list, a job that is out of range: it reads zeros, and its stores are dropped."""
+            jobs = T.alloc_shared(rows, "int32")
+            for i in T.Parallel(rows):
+                jobs[i] = T.if_then_else(block * rows + i < Counts[expert], Jobs[expert, block * rows + i], -1)
+            return jobs
+
+        with T.Kernel(T.ceildiv(hidden, columns), T.ceildiv(tokens, rows), experts, threads=tile.threads) as (
+            bx,
+            by,
+            expert,
+        ):
+            if by * rows < Counts[expert]:
+                jobs, weights = jobs_of(expert, by), [Gate, Up] if gate else [Up]
+                first, *second = _products(
+                    lambda i, k: X[jobs[i] // top_k, k], weights, (expert, bx * columns), columns, tile
+                )
+                for i, j in T.Parallel(rows, columns):
+                    value = ACTIVATIONS[activation](first[i, j])
+                    Hidden[jobs[i], bx * columns + j] = value * second[0][i, j] if gate else value
+
+        with T.Kernel(T.ceildiv(dim, columns), T.ceildiv(tokens, rows), experts, threads=tile.threads) as (
+            bx,
+            by,
+            expert,
+        ):
+            if by * rows < Counts[expert]:
+                jobs = jobs_of(expert, by)
+                (part,) = _products(lambda i, k: Hidden[jobs[i], k], [Down], (expert, bx * columns), columns, tile)
+                for i, j in T.Parallel(rows, columns):
+                    Parts[jobs[i], bx * columns + j] = part[i, j]
+
+        with T.Kernel(tokens) as token:
+            for j in T.Parallel(dim):
+                Y[token, j] = sum(Shares[token, choice] * Parts[token * top_k + choice, j] for choice in range(top_k))
+
+    return moe
+
+
+def _plan(call: Call, top_k: Any, activation: str | None) -> Plan:
+    x, router, up, down, gate = call.inputs("x router w_up w_down w_gate?")
+    check_activation(call, activation)
+    if not x.shape or len(up.shape) != 3 or up.shape[1] != x.shape[-1]:
+        problem = f"`x` is {show(x.shape)} and `w_up` is {show(up.shape)}"
+        raise call.error(problem, "They are (..., dim) and (experts, dim, hidden).")
+    experts, dim, hidden = up.shape
+    call.require(router, (dim, experts), "(dim, experts)")
+    call.require(down, (experts, hidden, dim), "(experts, hidden, dim)")
+    call.require(gate, up.shape, "the shape of `w_up`")
+    if not isinstance(top_k, Integral) or not 1 <= int(top_k) <= experts:
+        raise call.error(f"`top_k`: expected an integer from 1 to the {experts} experts, got {top_k!r}")
+    x, y = (matrix.as_rows().contiguous_along(-1) for matrix in (x, *call.outputs(x.dtype, out=x.shape)))
+    weights = [weight and weight.contiguous_along(-1, -2) for weight in (router, up, down, gate)]
+    declared = x.declared(["tokens"]), *(weight and weight.declared() for weight in weights), y.declared(["tokens"])
+    kernel = call.kernel(program, *declared, int(top_k), activation, tiles.moe(call.on_gpu, x.element_bytes))
+    return call.plan(kernel, [x, *weights, y])

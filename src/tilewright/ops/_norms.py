@@ -1,0 +1,187 @@
+"""Layer norm, its gradients, and RMS norm, over the last axis."""
+
+import math
+from numbers import Real
+from typing import Any
+
+import tilewright.language as T
+from tilewright.ops import tiles
+from tilewright.ops.dispatch import Call, Plan, dispatch
+from tilewright.ops.operands import Declaration, Operand
+
+
+def layer_norm(x: Any, weight: Any, bias: Any, eps: float = 1e-5, *, out: Any = None, target: str | None = None) -> Any:
+    """`(x - mean) / √(variance + eps) * weight + bias`. `weight` and `bias` may be None."""
+    return dispatch("layer_norm", _plan, (x, weight, bias), (eps, True), out, target)
+
+
+def rms_norm(x: Any, weight: Any, eps: float = 1e-5, *, out: Any = None, target: str | None = None) -> Any:
+    """`x / √(mean(x²) + eps) * weight`. `weight` may be None."""
+    return dispatch("rms_norm", _plan, (x, weight, None), (eps, False), out, target)
+
+
+def layer_norm_backward(
+    dy: Any, x: Any, weight: Any, eps: float = 1e-5, *, out: Any = None, target: str | None = None
+) -> Any:
+    """`(dx, dweight, dbias)` for `layer_norm(x, weight, bias, eps)`, given the gradient of its result."""
+    return dispatch("layer_norm_backward", _plan_backward, (dy, x, weight), (eps,), out, target)
+
+
+class _Rows:
+    """A tile of rows, and their statistics. A row that fits the tile is read once; a longer one, on each pass."""
+
+    def __init__(self, X: Any, first: Any, tile: tiles.Tile) -> None:
+        self.X, self.first, self.length = X, first, X.shape[1]
+        self.pieces = T.ceildiv(self.length, tile.columns)
+        self.x, self.terms = (T.alloc_fragment((tile.rows, tile.columns), "float32") for _ in range(2))
+        self.origin, self.mean, self.scale = (T.alloc_fragment(tile.rows, "float32") for _ in range(3))
+
+    @T.macro
+    def load(self, piece: Any, *, again: bool = True) -> None:
+        """Elements count from their row's origin. That subtraction is exact where a large mean would swamp the rest."""
+        if self.pieces > 1 or not again:
+            for i, j in T.Parallel(*self.x.shape):
+                column = piece * self.x.shape[1] + j
+                self.x[i, j] = T.if_then_else(column < self.length, self.X[self.first + i, column] - self.origin[i], 0)
+
+    @T.macro
+    def average(self, term: Any, result: Any, *, again: bool = True) -> None:
+        """Each row's mean of `term(i, j, column)`."""
+        T.clear(result)
+        for piece in T.serial(self.pieces):
+            self.load(piece, again=again)
+            for i, j in T.Parallel(*self.x.shape):
+                column = piece * self.x.shape[1] + j
+                self.terms[i, j] = T.if_then_else(column < self.length, term(i, j, column), 0)
+            T.reduce_sum(self.terms, result, dim=1, clear=False)
+        for i in T.Parallel(self.x.shape[0]):
+            result[i] /= self.length
+
+    @T.macro
+    def measure(self, eps: Any, centred: bool) -> None:
+        for i in T.Parallel(self.x.shape[0]):
+            self.origin[i] = self.X[self.first + i, 0] if centred else 0
+        if centred:
+            self.average(lambda i, j, _: self.x[i, j], self.mean, again=False)
+        else:
+            T.clear(self.mean)
+        self.average(lambda i, j, _: (self.x[i, j] - self.mean[i]) ** 2, self.scale, again=centred)
+        for i in T.Parallel(self.x.shape[0]):
+            self.scale[i] = T.rsqrt(self.scale[i] + eps)
+
+    def normalized(self, i: Any, j: Any) -> Any:
+        return (self.x[i, j] - self.mean[i]) * self.scale[i]
+
+
+def program(
+    x: Declaration,
+    weight: Declaration | None,
+    bias: Declaration | None,
+    y: Declaration,
+    centred: bool,
+    tile: tiles.Tile,
+) -> Any:
+    @T.prim_func
+    def norm(X: x.type, Weight: (weight or x).type, Bias: (bias or x).type, Y: y.type, eps: T.float32):
+        with T.Kernel(T.ceildiv(X.shape[0], tile.rows), threads=tile.threads) as block:
+            rows = _Rows(X, block * tile.rows, tile)
+            rows.measure(eps, centred)
+            for piece in T.serial(rows.pieces):
+                rows.load(piece)
+                for i, j in T.Parallel(tile.rows, tile.columns):
+                    column = piece * tile.columns + j
+                    scaled = rows.normalized(i, j) * Weight[column] if weight else rows.normalized(i, j)
+                    Y[rows.first + i, column] = scaled + Bias[column] if bias else scaled
+
+    return norm
+
+
+def backward_program(
+    dy: Declaration,
+    x: Declaration,
+    weight: Declaration | None,
+    dx: Declaration,
+    sums: Declaration,
+    tile: tiles.Tile,
+    parts: int,
+) -> Any:
+    """At most `parts` blocks share the rows. Each sums its own for the parameters, and a last launch sums those."""
+
+    @T.prim_func
+    def layer_norm_backward(
+        DY: dy.type,
+        X: x.type,
+        Weight: (weight or x).type,
+        DX: dx.type,
+        DWeight: sums.type,
+        DBias: sums.type,
+        eps: T.float32,
+    ):
+        count, length = X.shape
+        blocks = T.min(T.ceildiv(count, 16 * tile.rows), parts)
+        steps = T.ceildiv(count, T.max(blocks, 1) * tile.rows)
+        Partial = T.alloc_global((blocks, 2, tile.rows, length), "float32")
+
+        with T.Kernel(blocks, threads=tile.threads) as block:
+            for k, i, j in T.Parallel(2, tile.rows, length):
+                Partial[block, k, i, j] = 0
+            for step in T.serial(steps):
+                rows = _Rows(X, (block * steps + step) * tile.rows, tile)
+                drift, stretch = (T.alloc_fragment(tile.rows, "float32") for _ in range(2))
+
+                def gradient(i: Any, column: Any, first: Any = rows.first) -> Any:
+                    return T.float32(DY[first + i, column]) * (T.float32(Weight[column]) if weight else 1)
+
+                rows.measure(eps, True)
+                rows.average(lambda i, j, column: gradient(i, column), drift)
+                rows.average(lambda i, j, column, rows=rows: gradient(i, column) * rows.normalized(i, j), stretch)
+                for piece in T.serial(rows.pieces):
+                    rows.load(piece)
+                    for i, j in T.Parallel(tile.rows, tile.columns):
+                        row, column, normalized = rows.first + i, piece * tile.columns + j, rows.normalized(i, j)
+                        if row < count:
+                            Partial[block, 0, i, column] += DY[row, column] * normalized
+                            Partial[block, 1, i, column] += DY[row, column]
+                            DX[row, column] = (gradient(i, column) - drift[i] - normalized * stretch[i]) * rows.scale[i]
+
+        with T.Kernel(T.ceildiv(length, 256), threads=tile.threads) as block:
+            for j in T.Parallel(256):
+                for k, result in enumerate((DWeight, DBias)):
+                    total = T.alloc_var("float32")
+                    for part, i in T.grid(blocks, tile.rows):
+                        total += Partial[part, k, i, block * 256 + j]
+                    result[block * 256 + j] = total
+
+    return layer_norm_backward
+
+
+def _checked(call: Call, x: Operand, parameters: list[Operand | None], eps: object) -> list[Operand | None]:
+    if not x.shape:
+        raise call.error("`x` is a scalar, and has no last axis")
+    if not isinstance(eps, Real) or not 0 <= float(eps) < math.inf:
+        raise call.error(f"`eps`: expected a number of at least 0, got {eps!r}")
+    for parameter in parameters:
+        call.require(parameter, x.shape[-1:], "the length of the last axis of `x`")
+    return [parameter and parameter.contiguous() for parameter in parameters]
+
+
+def _plan(call: Call, eps: float, centred: bool) -> Plan:
+    x, *parameters = call.inputs("x weight? bias?")
+    weight, bias = _checked(call, x, parameters, eps)
+    x, y = (matrix.as_rows().contiguous_along(-1) for matrix in (x, *call.outputs(x.dtype, out=x.shape)))
+    declared = x.declared(["rows"]), weight and weight.declared(), bias and bias.declared(), y.declared(["rows"])
+    kernel = call.kernel(program, *declared, centred, tiles.rows(call.on_gpu, x.shape[1]))
+    return call.plan(kernel, [x, weight, bias, y], float(eps))
+
+
+def _plan_backward(call: Call, eps: float) -> Plan:
+    dy, x, weight = call.inputs("dy x weight?")
+    (weight,) = _checked(call, x, [weight], eps)
+    call.require(dy, x.shape, "the shape of `x`")
+    dx, *sums = call.outputs(x.dtype, dx=x.shape, dweight=x.shape[-1:], dbias=x.shape[-1:])
+    dy, x, dx = (matrix.as_rows().contiguous_along(-1) for matrix in (dy, x, dx))
+    sums = [vector.contiguous() for vector in sums]
+    declared = dy.declared(["rows"]), x.declared(["rows"]), weight and weight.declared(), dx.declared(["rows"])
+    tile, parts = tiles.rows(call.on_gpu, x.shape[1]), tiles.partial_sums(call.on_gpu)
+    kernel = call.kernel(backward_program, *declared, sums[0].declared(), tile, parts)
+    return call.plan(kernel, [dy, x, weight, dx, *sums], float(eps))

@@ -1,0 +1,56 @@
+"""Softmax over the last axis."""
+
+from typing import Any
+
+import tilewright.language as T
+from tilewright.ops import tiles
+from tilewright.ops.dispatch import Call, Plan, dispatch
+from tilewright.ops.operands import Declaration
+
+
+def softmax(x: Any, *, out: Any = None, target: str | None = None) -> Any:
+    """`exp(x) / sum(exp(x))` over the last axis, whose length may change from call to call."""
+    return dispatch("softmax", _plan, (x,), (), out, target)
+
+
+def program(x: Declaration, y: Declaration, tile: tiles.Tile, fits: bool) -> Any:
+    """A row that `fits` the tile is read once. A longer one goes in pieces, with its total relative to its peak."""
+
+    @T.prim_func
+    def softmax(X: x.type, Y: y.type):
+        pieces = 1 if fits else T.ceildiv(X.shape[1], tile.columns)
+        with T.Kernel(T.ceildiv(X.shape[0], tile.rows), threads=tile.threads) as block:
+            T.annotate_safe_value({X: -T.infinity(x.dtype)})
+            values, first = T.alloc_fragment((tile.rows, tile.columns), "float32"), block * tile.rows
+            peak, old_peak, total = (T.alloc_fragment(tile.rows, "float32") for _ in range(3))
+
+            T.fill(peak, T.min_value("float32"))
+            T.clear(total)
+            for piece in T.serial(pieces):
+                T.copy(X[first, piece * tile.columns], values)
+                T.copy(peak, old_peak)
+                T.reduce_max(values, peak, dim=1, clear=False)
+                for i in T.Parallel(tile.rows):
+                    total[i] *= T.exp(old_peak[i] - peak[i])
+                for i, j in T.Parallel(tile.rows, tile.columns):
+                    values[i, j] = T.exp(values[i, j] - peak[i])
+                T.reduce_sum(values, total, dim=1, clear=False)
+
+            for i in T.Parallel(tile.rows):
+                total[i] = 1 / total[i]
+            for piece in T.serial(pieces):
+                for i, j in T.Parallel(tile.rows, tile.columns):
+                    column = piece * tile.columns + j
+                    weight = values[i, j] if fits else T.exp(X[first + i, column] - peak[i])
+                    Y[first + i, column] = weight * total[i]
+
+    return softmax
+
+
+def _plan(call: Call) -> Plan:
+    (x,) = call.inputs("x")
+    if not x.shape:
+        raise call.error("`x` is a scalar, and has no last axis")
+    x, y = (matrix.as_rows().contiguous_along(-1) for matrix in (x, *call.outputs(x.dtype, out=x.shape)))
+    tile, axes = tiles.rows(call.on_gpu, tiles.length_bucket(x.shape[1])), ("rows", "length")
+    return call.plan(call.kernel(program, x.declared(axes), y.declared(axes), tile, x.shape[1] <= tile.columns), [x, y])

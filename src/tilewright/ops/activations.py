@@ -1,0 +1,22 @@
+"""The functions that `activation=` names."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import tilewright.language as T
+from tilewright.ops.dispatch import Call
+
+ACTIVATIONS: dict[str | None, Callable[[Any], Any]] = {
+    None: lambda x: x,
+    "relu": lambda x: T.if_then_else(x < 0, 0, x),  # T.max would lose a NaN.
+    "gelu": lambda x: 0.5 * x * (1 + T.erf(x * math.sqrt(0.5))),
+    "silu": lambda x: x * T.sigmoid(x),
+}
+
+
+def check_activation(call: Call, activation: object) -> None:
+    if activation not in list(ACTIVATIONS):
+        raise call.error(f"`activation` is one of {', '.join(map(repr, ACTIVATIONS))}, not {activation!r}")

@@ -1,0 +1,93 @@
+"""What an operator does to NumPy arrays and PyTorch tensors outside its kernel. None of them computes."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tilewright.errors import ArgumentError
+from tilewright.ops.operands import Operand, Shape, row_major
+from tilewright.runtime.arrays import is_torch
+
+
+def is_array(thing: object) -> bool:
+    return isinstance(thing, np.ndarray) or is_torch(thing)
+
+
+def is_dense(array: Any) -> bool:
+    return isinstance(array, np.ndarray) or (array.layout is sys.modules["torch"].strided and not array.is_nested)
+
+
+def fingerprint(array: Any) -> object:
+    """Equal for two arguments only if one plan serves both."""
+    if type(array) is np.ndarray:
+        return array.shape, array.strides, array.dtype
+    if array is None:
+        return None
+    if isinstance(array, np.ndarray):
+        return fingerprint(array.view(np.ndarray))
+    return array.shape, array.stride(), array.dtype, array.device
+
+
+def place(array: Any) -> str:
+    return "a NumPy array" if isinstance(array, np.ndarray) else f"a PyTorch tensor on {array.device}"
+
+
+def is_on_gpu(array: Any) -> bool:
+    return not isinstance(array, np.ndarray) and array.device.type != "cpu"
+
+
+def describe(name: str, array: Any) -> Operand:
+    """Strides that no kernel takes, such as negative ones, make it a staged operand."""
+    if not isinstance(array, np.ndarray):
+        return Operand(name, tuple(array.shape), array.stride(), str(array.dtype).removeprefix("torch."))
+    dtype = array.dtype.name if array.dtype.isnative else f"byte-swapped {array.dtype.name}"
+    if any(stride < 0 or stride % max(array.itemsize, 1) for stride in array.strides):
+        return Operand(name, array.shape, row_major(array.shape), dtype, is_staged=True)
+    return Operand(name, array.shape, tuple(stride // max(array.itemsize, 1) for stride in array.strides), dtype)
+
+
+def dtype_for(example: Any, name: str) -> Any:
+    if isinstance(example, np.ndarray):
+        return example.dtype if example.dtype.name == name else np.dtype(name)
+    return getattr(sys.modules["torch"], name)
+
+
+def allocator(example: Any, shape: Shape, dtype: str) -> Callable[[], Any]:
+    if isinstance(example, np.ndarray):
+        return partial(np.empty, shape, dtype_for(example, dtype))
+    return partial(sys.modules["torch"].empty, shape, dtype=dtype_for(example, dtype), device=example.device)
+
+
+def beside(example: Any, table: Any) -> Any:
+    """A NumPy array of constants, where a kernel that takes `example` can read it."""
+    return sys.modules["torch"].from_numpy(table).to(example.device) if is_on_gpu(example) else table
+
+
+def contiguous(array: Any) -> Any:
+    return np.ascontiguousarray(array) if isinstance(array, np.ndarray) else array.contiguous()
+
+
+def assign(operator: str, target: Any, source: Any) -> None:
+    if isinstance(target, np.ndarray):
+        if not target.flags.writeable:
+            raise ArgumentError(f"{operator}: `out` is read-only")
+        target[...] = source
+    else:
+        target.detach().copy_(source)
+
+
+def address_test(first: Any, second: Any) -> Callable[[Any, Any], bool]:
+    """A quick test of whether two arrays that are laid out as these are may share memory."""
+    if isinstance(first, np.ndarray):
+        return np.may_share_memory
+    low, high = (
+        (sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)) + 1)
+        * tensor.element_size()
+        for tensor in (first, second)
+    )
+    return lambda a, b: -low < a.data_ptr() - b.data_ptr() < high

@@ -1,0 +1,196 @@
+"""From an operator's call to its kernel's.
+
+A planner checks the arguments and chooses a program, once for each combination of shapes, strides and options. Later
+calls find its plan by a dictionary look-up. Plans are many and cheap; the kernels behind them are few.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+from functools import cache, partial
+from operator import methodcaller
+from typing import Any
+
+from tilewright.errors import ArgumentError
+from tilewright.kernel import JITKernel
+from tilewright.ops import arrays
+from tilewright.ops.operands import Declaration, Operand, Shape, row_major, show
+from tilewright.runtime.target import resolve_target
+from tilewright.settings import compatibility
+
+FLOATS = ("float32", "float16", "bfloat16")
+
+Plan = Callable[[tuple[Any, ...], Any], Any]
+"""Takes the tensors and `out`, and gives the result."""
+Planner = Callable[..., Plan]
+
+_MAX_PLANS = 4096
+_plans: dict[Hashable, Plan] = {}
+
+
+def dispatch(
+    name: str, planner: Planner, tensors: tuple[Any, ...], options: tuple[Any, ...], out: Any, target: Any
+) -> Any:
+    key: Hashable
+    try:
+        outs = tuple(map(arrays.fingerprint, out)) if type(out) is tuple else arrays.fingerprint(out)
+        where = target or os.environ.get("TILEWRIGHT_TARGET"), compatibility.target
+        key = (name, options, where, outs, *map(arrays.fingerprint, tensors))
+        plan = _plans.get(key)
+    except (AttributeError, TypeError, RuntimeError):  # Not a tensor, or an option with no hash: the planner decides.
+        key = plan = None
+    if plan is None:
+        again = partial(dispatch, name, planner, options=options, out=None, target=target)
+        plan = planner(Call(name, tensors, out, target, again), *options)
+        if len(_plans) >= _MAX_PLANS:
+            _plans.clear()
+        if key is not None:
+            _plans[key] = plan
+    return plan(tensors, out)
+
+
+@cache
+def compiled(program: Callable[..., Any], parameters: tuple[Hashable, ...], target: str | None) -> JITKernel:
+    return JITKernel(program(*parameters), target=target)
+
+
+class Call:
+    """One call, as its planner sees it."""
+
+    def __init__(
+        self, name: str, tensors: tuple[Any, ...], out: Any, target: object, again: Callable[[tuple[Any, ...]], Any]
+    ) -> None:
+        """`again` repeats the call on other tensors, with no `out`."""
+        self._again = again
+        self.name, self.tensors, self.out, self.target = name, tensors, out, resolve_target(target)
+        self._inputs: list[Operand | None] = []
+        self._outputs: list[Operand] = []
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.target.startswith(("cuda", "hip", "sim")) if self.target else arrays.is_on_gpu(self.tensors[0])
+
+    def error(self, problem: str, remedy: str = "") -> ArgumentError:
+        return ArgumentError(f"{self.name}: {problem}", remedy)
+
+    def inputs(self, names: str, dtypes: Sequence[str] = FLOATS) -> list[Any]:
+        """An operand for each tensor; all have one dtype. One whose name ends in "?" may be None."""
+        for name, tensor in zip(names.split(), self.tensors, strict=True):
+            is_absent = tensor is None and name.endswith("?")
+            self._inputs.append(None if is_absent else self._describe(name.removesuffix("?"), tensor))
+        first, *others = filter(None, self._inputs)
+        if first.dtype not in dtypes:
+            raise self.error(f"`{first.name}` is {first.dtype}", f"It takes {', '.join(dtypes)}.")
+        for other in others:
+            if other.dtype != first.dtype and (first.dtype, other.name) != ("int8", "bias"):
+                raise self.error(
+                    f"`{first.name}` is {first.dtype} and `{other.name}` is {other.dtype}", "Give them one dtype."
+                )
+        return self._inputs
+
+    def _describe(self, name: str, tensor: Any) -> Operand:
+        if not arrays.is_array(tensor) or not arrays.is_dense(tensor):
+            raise self.error(f"`{name}`: expected a NumPy array or a dense PyTorch tensor, got {type(tensor).__name__}")
+        if arrays.place(tensor) != arrays.place(self.tensors[0]):
+            raise self.error(
+                f"`{name}` is {arrays.place(tensor)}, but the first argument is {arrays.place(self.tensors[0])}"
+            )
+        return arrays.describe(name, tensor)
+
+    def require(self, operand: Operand | None, shape: Shape, meaning: str) -> None:
+        if operand and operand.shape != shape:
+            raise self.error(f"`{operand.name}` is {show(operand.shape)}, and should be {show(shape)}: {meaning}")
+
+    def outputs(self, dtype: str, **shapes: Shape) -> list[Operand]:
+        """The results, as `out` has them or as they will be allocated. With several, `out` is a tuple."""
+        if self.out is not None and len(shapes) > 1 and (type(self.out) is not tuple or len(self.out) != len(shapes)):
+            raise self.error(f"`out`: expected a tuple ({', '.join(shapes)})")
+        for position, (name, shape) in enumerate(shapes.items()):
+            result = Operand(name, shape, row_major(shape), dtype)
+            if self.out is not None:
+                result = self._describe(name, self.out[position] if len(shapes) > 1 else self.out)
+                self.require(result, shape, "the result's shape")
+                if result.dtype != dtype:
+                    raise self.error(f"`{name}` is {result.dtype}, and the result is {dtype}")
+                if (
+                    any(size > 1 and not stride for size, stride in zip(shape, result.strides, strict=True))
+                    and result.size
+                ):
+                    raise self.error(f"`{name}` is a broadcast view, whose elements share memory")
+            self._outputs.append(result)
+        return self._outputs
+
+    def kernel(self, program: Callable[..., Any], *parameters: Hashable) -> JITKernel | None:
+        """None where the results are empty."""
+        if not any(result.size for result in self._outputs):
+            return None
+        reach = max(
+            (n for found in (*self._inputs, *self._outputs) if found for n in (found.size, *found.strides)), default=0
+        )
+        if reach >= 1 << 31:
+            parameters = tuple(replace(p, index_type="int64") if isinstance(p, Declaration) else p for p in parameters)
+        return compiled(program, parameters, self.target)
+
+    def plan(self, run: Callable[..., Any] | None, views: Sequence[Operand | None], *scalars: object) -> Plan:
+        """`run` takes these views of the inputs and outputs, and then the scalars. It is None if there is no work."""
+        example, count = self.tensors[0], len(self._inputs)
+        steps = [
+            (position, step)
+            for position, (given, view) in enumerate(zip((*self._inputs, *self._outputs), views, strict=True))
+            if given and view
+            for step in _steps(given, view, example, is_input=position < count)
+        ]
+        allocators = [arrays.allocator(example, result.shape, result.dtype) for result in self._outputs]
+        is_single = len(allocators) == 1
+
+        def launch(tensors: tuple[Any, ...], out: Any) -> Any:
+            if out is None:
+                out = allocators[0]() if is_single else tuple(allocate() for allocate in allocators)
+            arguments = [*tensors, out] if is_single else [*tensors, *out]
+            if run is not None:
+                for position, step in steps:
+                    arguments[position] = step(arguments[position])
+                run(*arguments, *scalars)
+            return out
+
+        return (
+            launch
+            if self.out is None
+            else self._guarded(launch, any(view and view.is_staged for view in views[count:]))
+        )
+
+    def _guarded(self, launch: Plan, is_staged: bool) -> Plan:
+        """Where `out` has strides that the kernel cannot take, or may overlap an input, the result is copied to it."""
+        is_single, name = len(self._outputs) == 1, self.name
+        outs = [self.out] if is_single else self.out
+        tests = [
+            (i, o, arrays.address_test(tensor, out))
+            for i, tensor in enumerate(self.tensors)
+            for o, out in enumerate(outs)
+            if tensor is not None
+        ]
+        again = self._again
+
+        def guarded(tensors: tuple[Any, ...], out: Any) -> Any:
+            outs = (out,) if is_single else out
+            for i, o, overlaps in tests:
+                if is_staged or overlaps(tensors[i], outs[o]):
+                    results = again(tensors)
+                    for target, result in zip(outs, (results,) if is_single else results, strict=True):
+                        arrays.assign(name, target, result)
+                    return out
+            return launch(tensors, out)
+
+        return guarded
+
+
+def _steps(given: Operand, view: Operand, example: Any, *, is_input: bool) -> list[Callable[[Any], Any]]:
+    """How an argument becomes the view that the kernel takes."""
+    steps: list[Callable[[Any], Any]] = [arrays.contiguous] * (view.is_staged and is_input)
+    if view.shape != given.shape or (steps and not given.shape):
+        steps.append(methodcaller("reshape", view.shape))
+    if view.dtype != given.dtype:
+        steps.append(methodcaller("view", arrays.dtype_for(example, view.dtype)))
+    return steps

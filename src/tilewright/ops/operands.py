@@ -1,0 +1,119 @@
+"""What an operator knows of a tensor while it plans a call, and how its kernel declares that tensor."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import tilewright.language as T
+
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Declaration:
+    """A kernel parameter's type. A name stands for a size that is read at each call."""
+
+    shape: tuple[int | str, ...]
+    dtype: str
+    strides: tuple[int | str, ...] | None = None
+    index_type: str = "int32"
+
+    @property
+    def type(self) -> Any:
+        def sizes(entries: tuple[int | str, ...]) -> list[Any]:
+            return [T.dynamic(entry, self.index_type) if isinstance(entry, str) else entry for entry in entries]
+
+        return T.Tensor(sizes(self.shape), self.dtype, strides=self.strides and sizes(self.strides))
+
+    def broadcast(self, indices: Sequence[Any]) -> list[Any]:
+        """The leading indices of the element that stands at these in a larger tensor."""
+        return [0 if size == 1 else index for size, index in zip(self.shape, indices, strict=False)]
+
+    def is_transposed(self) -> bool:
+        return self.strides is not None and self.strides[-1] != 1 and self.shape[-1] != 1
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A view of an argument or a result. `is_staged` says that the kernel needs a contiguous stand-in for it."""
+
+    name: str
+    shape: Shape
+    strides: Shape
+    dtype: str
+    is_staged: bool = False
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def element_bytes(self) -> int:
+        return int(T.dtype(self.dtype).bits) // 8
+
+    @property
+    def is_contiguous(self) -> bool:
+        pairs = zip(self.shape, self.strides, row_major(self.shape), strict=True)
+        return not self.size or all(size == 1 or stride == wanted for size, stride, wanted in pairs)
+
+    def contiguous(self) -> Operand:
+        return self if self.is_contiguous else self.staged()
+
+    def staged(self) -> Operand:
+        return replace(self, strides=row_major(self.shape), is_staged=True)
+
+    def contiguous_along(self, *axes: int) -> Operand:
+        """With unit stride along one of these axes."""
+        return self if any(self.strides[axis] == 1 or self.shape[axis] == 1 for axis in axes) else self.contiguous()
+
+    def can_view(self, shape: Shape) -> bool:
+        return self._strides_as(shape) is not None
+
+    def reshaped(self, *shape: int) -> Operand:
+        strides = self._strides_as(shape)
+        return self.staged().reshaped(*shape) if strides is None else replace(self, shape=shape, strides=strides)
+
+    def as_rows(self) -> Operand:
+        """A matrix with the last axis as its rows' elements."""
+        return self.reshaped(math.prod(self.shape[:-1]), self.shape[-1])
+
+    def _strides_as(self, shape: Shape) -> Shape | None:
+        if self.is_contiguous:
+            return row_major(shape)
+        runs: list[list[int]] = []  # Innermost first: the size and stride of each group of axes that could be one.
+        for size, stride in reversed([pair for pair in zip(self.shape, self.strides, strict=True) if pair[0] > 1]):
+            if runs and stride == math.prod(runs[-1]):
+                runs[-1][0] *= size
+            else:
+                runs.append([size, stride])
+        strides = []
+        for size in reversed(shape):
+            if size > 1 and runs[0][0] % size:
+                return None
+            strides.append(runs[0][1] if size > 1 else 0)
+            if size > 1:
+                runs[:1] = [[runs[0][0] // size, runs[0][1] * size]] * (runs[0][0] > size)
+        return tuple(reversed(strides))
+
+    def declared(self, names: Sequence[str | None] = ()) -> Declaration:
+        """The leading axes that have names are dynamic. So are the strides other than 1, unless it is contiguous."""
+        labels = [*names, *[None] * len(self.shape)]
+        shape = tuple(label or size for label, size in zip(labels, self.shape, strict=False))
+        if self.is_contiguous:
+            return Declaration(shape, self.dtype)
+        # A dynamic axis that happens to have one element must not be mistaken for the contiguous one.
+        steps = zip(self.shape, self.strides, strict=True)
+        units = [axis for axis, (size, stride) in enumerate(steps) if stride == 1 and size > 1]
+        strides = (1 if axis in units else f"{self.name}_stride{axis}" for axis in range(len(shape)))
+        return Declaration(shape, self.dtype, tuple(strides))
+
+
+def row_major(shape: Shape) -> Shape:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def show(shape: Shape) -> str:
+    return "×".join(map(str, shape)) or "a scalar"

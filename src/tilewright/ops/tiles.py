@@ -1,0 +1,101 @@
+"""Tile sizes: all that differs between the targets. A size that varies from call to call goes into a bucket first."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from tilewright.sizes import next_power_of_2
+
+
+class Tile(NamedTuple):
+    rows: int
+    columns: int
+    depth: int = 1
+    threads: int = 128
+    stages: int = 2
+
+
+def bucket(size: int, most: int, least: int = 1) -> int:
+    return min(max(next_power_of_2(max(size, 1)), least), most)
+
+
+def even_split(size: int, most: int, unit: int = 1) -> int:
+    """The tile, a multiple of `unit`, that covers a size in as few steps as `most` allows, wasting the least."""
+    size = max(size, 1)
+    steps = -(-size // most)
+    exact = (size // count for count in range(steps, 2 * steps + 1) if size % (count * unit) == 0)
+    return size if steps == 1 else next(exact, -(-size // (steps * unit)) * unit)
+
+
+def matmul(on_gpu: bool, m: int, n: int, k: int, element_bytes: int, b_is_transposed: bool) -> Tile:
+    if on_gpu:
+        return Tile(
+            bucket(m, 128, 16), bucket(n, 128, 16), bucket(k, 64 // element_bytes, 32 // element_bytes), stages=3
+        )
+    if m > 16:
+        return Tile(
+            bucket(m, 128), even_split(n, 128, 64), even_split(k + -k % (4 // element_bytes), 1024 // element_bytes, 16)
+        )
+    # A few rows cannot repay a copy of the other operand, which is read in long runs where it lies.
+    if b_is_transposed:
+        return Tile(bucket(m, 16), even_split(n, 48, 8), even_split(k, 4096 if m <= 2 else 1024, 64))
+    return Tile(bucket(m, 16), even_split(n, min(max(n // 4, 128), 1024), 64), even_split(k, 256, 16))
+
+
+def conv2d(on_gpu: bool, pixels: int, filters: int, run: int, element_bytes: int) -> Tile:
+    if on_gpu:
+        return Tile(64, bucket(filters, 64, 16), bucket(run, 64 // element_bytes, 16), stages=3)
+    return Tile(
+        96 if pixels > 384 else 48 if pixels > 24 else 24, even_split(filters, 256, 64), even_split(run, 384, 16)
+    )
+
+
+def depthwise(on_gpu: bool, channels: int) -> Tile:
+    return Tile(16, bucket(channels, 64) if on_gpu else even_split(channels, 256, 16))
+
+
+def attention(on_gpu: bool, queries: int, keys: int, dim: int, element_bytes: int) -> Tile:
+    """Rows are queries, and columns are keys."""
+    if on_gpu:
+        return Tile(bucket(queries, 64, 16), 64 if dim * element_bytes <= 256 else 32)
+    return Tile(96 if queries > 32 else 32 if queries > 4 else 4 if queries > 1 else 1, 192 if keys > 256 else 64)
+
+
+def attention_backward(on_gpu: bool) -> Tile:
+    return Tile(32, 32) if on_gpu else Tile(128, 128)
+
+
+def rows(on_gpu: bool, length: int) -> Tile:
+    """For work along rows: several short ones at a time, or a long one in pieces."""
+    columns = bucket(length, 4096) if on_gpu else even_split(length, 1 << 15, 16)
+    return Tile(max(1, min(2048 // columns, 64)), columns, threads=256 if columns > 2048 else 128)
+
+
+def partial_sums(on_gpu: bool) -> int:
+    """How many blocks share a sum over rows."""
+    return 512 if on_gpu else 64
+
+
+def length_bucket(length: int) -> int:
+    """Powers of two, and the halfway points between the longer ones."""
+    power = bucket(length, 1 << 15, 16)
+    return power * 3 // 4 if 64 <= length <= power * 3 // 4 else power
+
+
+def elementwise(on_gpu: bool, length: int) -> Tile:
+    size = 1024 if on_gpu else 8192
+    columns = bucket(length, size, 16)
+    return Tile(size // columns, columns)
+
+
+def transpose(on_gpu: bool) -> Tile:
+    return Tile(32, 32) if on_gpu else Tile(256, 64)
+
+
+def fft_points(on_gpu: bool) -> tuple[int, int]:
+    """How many points a block likes to hold, and the most that it can."""
+    return (1024, 2048) if on_gpu else (1024, 1 << 14)
+
+
+def moe(on_gpu: bool, element_bytes: int) -> Tile:
+    return Tile(32, 64, 64 // element_bytes) if on_gpu else Tile(96, 128, 128)

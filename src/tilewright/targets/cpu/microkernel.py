@@ -1,0 +1,148 @@
+"""The innermost loop of a product.
+
+A micro-kernel keeps a few rows of one panel of the result in registers. For each step of the depth it loads one row of
+the right operand's panel, and multiplies that by one broadcast word from each of its rows of the left operand.
+"""
+
+from __future__ import annotations
+
+from llvmlite import ir
+from dataclasses import dataclass
+from typing import Any
+
+from tilewright.ir.dtypes import BOOL, INDEX, DType
+from tilewright.targets.cpu import layout, masked
+from tilewright.targets.cpu.dots import Multiplier
+from tilewright.targets.cpu.isa import InstructionSet
+from tilewright.targets.llvm import conversions
+from tilewright.targets.llvm.builder import POINTER, Code, Val
+
+UNROLL = 4
+
+
+@dataclass(frozen=True)
+class Operands:
+    """A call's arguments. Strides count elements, and the depth words. A biased multiplier's sums begin at `start`."""
+
+    a: Val
+    a_stride: Val
+    b: Val
+    b_stride: Val
+    c: Val
+    c_stride: Val
+    depth: Val
+    clear: Val
+    next_a: Val
+    next_b: Val
+    start: Val
+
+
+_PARAMETERS = [POINTER, INDEX, POINTER, INDEX, POINTER, INDEX, INDEX, BOOL, POINTER, POINTER, POINTER]
+
+
+@dataclass(frozen=True)
+class MicroKernel:
+    """The right operand is a panel of this width or, with a `tensor` type, rows of a tensor that are converted as read.
+
+    Each call prefetches its share of what later calls read: `a_share` rows, and `b_pace` words a step.
+    """
+
+    multiplier: Multiplier
+    total: DType
+    rows: int
+    columns: int
+    has_even_depth: bool
+    panel: int | None = None
+    tensor: DType | None = None
+    a_share: int = 0
+    b_pace: int = 0
+
+    def call(self, operands: Operands, isa: InstructionSet) -> None:
+        code = operands.a.code
+        code.call(self._define(code.module, isa), list(vars(operands).values()))
+
+    def _define(self, module: Any, isa: InstructionSet) -> str:
+        name = f"product_{self.rows}x{self.columns}_{self.multiplier.storage}"
+        name += f".{self.panel or self.tensor}.{self.has_even_depth:d}.{self.a_share}.{self.b_pace}"
+        if name in module.globals:
+            return name
+        code = Code(module, name, _PARAMETERS, None)
+        code.function.attributes.add("noinline")
+        given, unit, word, lanes = Operands(*code.args), self.multiplier, self.multiplier.word, isa.lanes_of(self.total)
+        starts = range(0, self.columns, lanes)
+        masks = {start: lane_mask(code, self.columns - start, lanes) for start in starts}
+        firsts = {
+            start: code.load(given.start.offset(start, word), word, lanes)
+            if unit.left_bias
+            else code.const(0, self.total, lanes)
+            for start in starts
+        }
+        totals = {(row, start): code.variable(firsts[start]) for row in range(self.rows) for start in starts}
+        a_rows = [given.a.offset(given.a_stride * row, unit.storage) for row in range(self.rows)]
+        b_type, b_stride = self.tensor or word, self.panel or given.b_stride
+
+        bias = _opaque(code.const(unit.left_bias, word, lanes)) if unit.left_bias else None
+
+        def right(row: Val, start: int) -> Val:
+            if self.tensor:
+                return load_as(isa, row.offset(start, b_type), b_type, word, lanes, masks[start])
+            return code.load(row.offset(start, word), word, lanes)
+
+        def steps(k: Val, count: int) -> None:
+            sums = {cell: total.get() for cell, total in totals.items()}
+            lefts, rights = [row.offset(k, word) for row in a_rows], given.b.offset(k * b_stride, b_type)
+            at_once = min(count, lanes) if isa.multiplies_by_lane else 1
+            loaded: dict[int, Val] = {}
+            for step in range(count):
+                vectors = [right(rights.offset(step * b_stride, b_type), start) for start in starts]
+                if self.tensor:
+                    _prefetch(given.next_b.offset((k + step) * b_stride, b_type), self.b_pace * b_type.bytes)
+                for row in range(self.rows):
+                    if step % at_once == 0:
+                        loaded[row] = code.load(lefts[row].offset(step, word), word, at_once)
+                    left = loaded[row].lane(step % at_once).splat(lanes)
+                    left = left if bias is None else left ^ bias
+                    for start, vector in zip(starts, vectors, strict=True):
+                        sums[row, start] = unit.step(left, vector, sums[row, start])
+            for cell, total in totals.items():
+                total.set(sums[cell])
+
+        unrolled = given.depth & -UNROLL
+        with code.count(unrolled, step=UNROLL) as k:
+            for row in range(self.a_share):
+                given.next_a.offset(given.a_stride * row + k * unit.group, unit.storage).prefetch()
+            if not self.tensor:
+                _prefetch(given.next_b.offset(k * self.b_pace, word), self.b_pace * UNROLL * word.bytes)
+            steps(k, UNROLL)
+        if not self.has_even_depth:
+            with code.count(given.depth, unrolled) as k:
+                steps(k, 1)
+
+        places = {(row, start): given.c.offset(given.c_stride * row + start, self.total) for row, start in totals}
+        with code.when(~given.clear):
+            for cell, total in totals.items():
+                total.set(total.get() + masked.load(isa, places[cell], self.total, lanes, masks[cell[1]]))
+        for cell, total in totals.items():
+            masked.store(isa, places[cell], total.get(), masks[cell[1]])
+        return code.finish()
+
+
+def _opaque(constant: Val) -> Val:
+    """If LLVM knew its value, it would apply it before the broadcast, which could then no longer come from memory."""
+    kind = ir.FunctionType(constant.ref.type, [constant.ref.type])
+    return constant.like(constant.code.builder.asm(kind, "", "=v,0", [constant.ref], False))
+
+
+def _prefetch(address: Val, size: int) -> None:
+    for line in range(0, size, layout.CACHE_LINE):
+        address.offset(line).prefetch()
+
+
+def lane_mask(code: Code, count: int, lanes: int) -> Val | None:
+    """The first `count` lanes, or None if that is all of them."""
+    return None if count >= lanes else code.vector([lane < count for lane in range(lanes)], BOOL)
+
+
+def load_as(isa: InstructionSet, address: Val, stored: DType, wanted: DType, lanes: int, mask: Val | None) -> Val:
+    raw = masked.load(isa, address, conversions.stored_type(stored), lanes, mask)
+    return conversions.convert(conversions.from_stored(raw, stored), stored, wanted)

@@ -1,0 +1,80 @@
+import tracemalloc
+
+import numpy as np
+import pytest
+import torch
+from helpers import assert_near, exact, noise
+
+from tilewright import ops
+
+
+def operands(batch, heads, key_heads, queries, keys, dim, value_dim, dtype):
+    shapes = (batch, heads, queries, dim), (batch, key_heads, keys, dim), (batch, key_heads, keys, value_dim)
+    return [noise(shape, dtype, seed) for seed, shape in enumerate(shapes)]
+
+
+def reference(q, k, v, causal=False, scale=None):
+    k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
+    scores = q @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
+    hidden = torch.ones(scores.shape[-2:], dtype=torch.bool).triu(1) & causal
+    return scores.masked_fill(hidden, -torch.inf).softmax(-1) @ v
+
+
+def check_backward(arrays, dtype, target=None, **options):
+    leaves = [exact(x).requires_grad_() for x in arrays]
+    result = reference(*leaves, **options)
+    dout = noise(result.shape, dtype, 3)
+    result.backward(exact(dout))
+    for found, leaf in zip(ops.attention_backward(dout, *arrays, target=target, **options), leaves, strict=True):
+        assert_near(found, leaf.grad.numpy(), dtype)
+
+
+@pytest.mark.parametrize(("dtype", "causal"), [("float32", False), ("float16", True)])
+def test_grouped_heads_on_each_target(target, dtype, causal):
+    arrays = operands(1, 2, 1, 70, 75, 32, 32, dtype)
+    assert_near(
+        ops.attention(*arrays, causal=causal, target=target), reference(*map(exact, arrays), causal).numpy(), dtype
+    )
+
+
+def test_gradients_on_each_target(target):
+    check_backward(operands(1, 2, 1, 40, 37, 16, 16, "float16"), "float16", target, causal=True)
+
+
+CASES = [
+    ((2, 4, 2, 300, 450, 64, 40), "float32", {}),
+    ((1, 2, 2, 450, 300, 24, 24), "float32", {"causal": True, "scale": -0.3}),
+    ((1, 3, 1, 260, 260, 64, 64), "bfloat16", {"causal": True}),
+    ((2, 4, 1, 1, 500, 33, 33), "float32", {"scale": 0}),
+]
+
+
+@pytest.mark.parametrize(("sizes", "dtype", "options"), CASES)
+def test_sequences_of_several_tiles(sizes, dtype, options):
+    arrays = operands(*sizes, dtype)
+    assert_near(ops.attention(*arrays, **options), reference(*map(exact, arrays), **options).numpy(), dtype)
+
+
+@pytest.mark.parametrize(("sizes", "dtype", "options"), CASES[:3])
+def test_gradients_over_several_tiles(sizes, dtype, options):
+    check_backward(operands(*sizes, dtype), dtype, **options)
+
+
+def test_heads_that_are_views_and_scores_that_would_overflow():
+    fused = noise((2, 50, 3, 4, 16)) * 30
+    q, k, v = (fused[:, :, part].transpose(0, 2, 1, 3) for part in range(3))
+    np.testing.assert_allclose(ops.attention(q, k, v), reference(*map(exact, (q, k, v))), atol=0.02)
+
+
+def test_no_keys_give_zeros():
+    assert not ops.attention(*operands(1, 1, 1, 3, 0, 8, 8, "float32")).any()
+
+
+def test_no_matrix_of_scores_is_allocated():
+    arrays = operands(1, 1, 1, 2048, 2048, 8, 8, "float32")
+    ops.attention(*arrays)
+    tracemalloc.start()
+    ops.attention(*arrays)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 2 * arrays[0].nbytes

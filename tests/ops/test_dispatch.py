@@ -1,0 +1,97 @@
+"""What all operators share: kinds of array, `out=`, compiling rarely, and errors."""
+
+import numpy as np
+import pytest
+import torch
+from helpers import assert_same, noise, whole
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import tilewright as tw
+from tilewright import ops
+from tilewright.ops import arrays, dispatch
+
+A, B = whole((20, 20)), whole((20, 20), seed=1)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_tensors_give_tensors(dtype):
+    a, b = torch.tensor(A, dtype=dtype), torch.tensor(B, dtype=dtype)
+    assert torch.equal(ops.matmul(a.T, b), a.T @ b)
+    assert ops.matmul(a, b, out=a) is a
+    assert torch.equal(a, torch.from_numpy(A @ B).to(dtype))
+
+
+@pytest.mark.parametrize("view", [lambda x: x[:20, :20], lambda x: x[:20, :20].T, lambda x: x[::-2, ::2]])
+def test_a_strided_out_is_filled_and_nothing_beside_it(view):
+    found, expected = np.zeros((2, 40, 40), "float32")
+    out, view(expected)[...] = view(found), A @ B
+    assert ops.matmul(A, B, out=out) is out
+    assert_same(found, expected)
+
+
+def test_an_out_that_overlaps_an_input_gets_the_result_of_the_old_values():
+    ops.transpose(A, out=np.empty_like(A))  # The plan is made for an `out` that is apart.
+    x = A.copy()
+    ops.transpose(x, out=x)
+    assert_same(x, A.T)
+
+
+def test_new_sizes_rarely_compile():
+    for rows in range(130, 170):
+        ops.matmul(whole((rows, 20)), B)
+        ops.layer_norm(whole((rows, 20)), None, None)
+        ops.softmax(whole((3, rows)))
+        ops.attention(*[whole((rows % 3 + 1, 2, rows, 8))] * 3)
+    assert dispatch.compiled.cache_info().currsize == 4
+
+
+@settings(max_examples=300, deadline=None, derandomize=True, database=None)
+@given(st.permutations(range(3)), st.lists(st.sampled_from([1, 2]), min_size=3, max_size=3), st.data())
+def test_a_reshape_is_a_view_exactly_where_numpys_is(order, steps, data):
+    x = np.zeros((4, 2, 6), "float32")[tuple(slice(None, None, step) for step in steps)].transpose(order)
+    shape = data.draw(st.sampled_from([(-1,), (x.shape[0], -1), (-1, x.shape[2]), (1, 2, -1), (-1, 1, 2)]))
+    expected = x.reshape(shape)
+    found = arrays.describe("x", x).reshaped(*expected.shape)
+    assert found.is_staged != np.shares_memory(x, expected)
+    assert all(n == 1 or 4 * a == b for n, a, b in zip(found.shape, found.strides, expected.strides, strict=True))
+
+
+IMAGE, FILTER, HEADS = noise((1, 4, 4, 6)), noise((3, 3, 6, 4)), noise((1, 3, 4, 8))
+FROZEN = np.broadcast_to(np.zeros((20, 20), "float32"), (20, 20))
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: ops.matmul(A, B[:7]), "matmul: the inner sizes differ: `a` is 20×20 and `b` is 7×20"),
+        (lambda: ops.matmul(A, B.astype("float16")), "`a` is float32 and `b` is float16"),
+        (lambda: ops.matmul(A.astype(float), B.astype(float)), "`a` is float64"),
+        (lambda: ops.matmul(A, torch.from_numpy(B)), "`b` is a PyTorch tensor on cpu, but .* a NumPy array"),
+        (lambda: ops.matmul(A.tolist(), B), "`a`: expected a NumPy array .* got list"),
+        (lambda: ops.matmul(A, None), "`b`: expected"),
+        (lambda: ops.matmul(torch.eye(2).to_sparse(), torch.eye(2)), "dense"),
+        (lambda: ops.matmul(A, B, bias=A[0, :3]), "`bias` is 3, and should be 20"),
+        (lambda: ops.matmul(A, B, activation="tanh"), "one of None, 'relu', 'gelu', 'silu'"),
+        (lambda: ops.matmul(A, B, out=A[:3]), "`out` is 3×20, and should be 20×20"),
+        (lambda: ops.matmul(A, B, out=A.astype("float16")), "`out` is float16"),
+        (lambda: ops.matmul(A, B, out=FROZEN), "matmul: .*read-only"),
+        (lambda: ops.matmul(A, B, out=np.broadcast_to(A[0], A.shape)), "broadcast view"),
+        (lambda: ops.matmul(noise((2, 3, 3)), noise((3, 3, 3))), "batch axes do not broadcast"),
+        (lambda: ops.conv2d(IMAGE, FILTER, groups=2), "conv2d: the channels differ"),
+        (lambda: ops.conv2d(IMAGE, FILTER, stride=(1, 0)), "`stride`: expected an integer of at least 1"),
+        (lambda: ops.conv2d(IMAGE, FILTER, dilation=2), "larger than the padded image"),
+        (lambda: ops.attention(HEADS, HEADS[:, :2], HEADS[:, :2]), "3 heads of `q` are not a multiple"),
+        (lambda: ops.attention(HEADS[0], HEADS[0], HEADS[0]), r"\(batch, head, sequence, dim\)"),
+        (lambda: ops.layer_norm(A, A[0, :3], None), "`weight` is 3, and should be 20"),
+        (lambda: ops.rms_norm(A, A[0], -1), "`eps`"),
+        (lambda: ops.layer_norm_backward(A, A, A[0], out=A), r"a tuple \(dx, dweight, dbias\)"),
+        (lambda: ops.fft(A), "complex64"),
+        (lambda: ops.transpose(A[0]), "two axes"),
+        (lambda: ops.add(A, A[0, :3]), "do not broadcast"),
+        (lambda: ops.moe(A, A[:, :2], noise((2, 20, 3)), noise((2, 3, 20)), top_k=3), "`top_k`"),
+    ],
+)
+def test_mismatches_are_explained_in_the_operators_terms(call, message):
+    with pytest.raises(tw.ArgumentError, match=message):
+        call()

@@ -1,0 +1,70 @@
+import numpy as np
+import pytest
+import torch
+from helpers import assert_near, assert_same, exact, noise, whole
+
+from tilewright import ops
+
+ACTIVATIONS = {"relu": torch.relu, "gelu": torch.nn.functional.gelu, "silu": torch.nn.functional.silu}
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+@pytest.mark.parametrize("rows", [3, 37])
+def test_a_ragged_product_with_a_bias_and_an_activation(target, dtype, rows):
+    a, b, bias = noise((rows, 75), dtype), noise((75, 70), dtype, 1), noise(70, dtype, 2)
+    expected = ACTIVATIONS["gelu"](exact(a) @ exact(b) + exact(bias)).numpy()
+    assert_near(ops.matmul(a, b, bias=bias, activation="gelu", target=target), expected, dtype)
+
+
+@pytest.mark.parametrize(("m", "n", "k"), [(2, 40, 64), (33, 50, 101)])
+@pytest.mark.parametrize("flip", [False, True])
+def test_int8_is_exact_at_its_extremes(target, m, n, k, flip):
+    a, b = (
+        np.random.default_rng(s).choice([-128, 127, -1, 5], shape).astype("int8")
+        for s, shape in enumerate([(m, k), (k, n)])
+    )
+    bias = whole(n, "int32")
+    found = ops.matmul(a, b.T.copy().T if flip else b, bias=bias, activation="relu", target=target)
+    assert_same(found, np.maximum(a.astype("int32") @ b.astype("int32") + bias, 0))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16", "int8"])
+@pytest.mark.parametrize(("m", "n", "k"), [(1, 1100, 520), (7, 197, 4200), (16, 256, 130), (150, 320, 1030)])
+@pytest.mark.parametrize("flips", ["nn", "nt", "tn"])
+def test_every_path_at_sizes_of_several_tiles(dtype, m, n, k, flips):
+    a, b = whole((m, k), dtype), whole((k, n), dtype, 1)
+    expected = (a.astype("float32") @ b.astype("float32")).astype("int32" if dtype == "int8" else dtype)
+    assert_same(
+        ops.matmul(*(x.T.copy().T if flip == "t" else x for x, flip in zip((a, b), flips, strict=True))), expected
+    )
+
+
+@pytest.mark.parametrize(
+    ("left", "right"),
+    [
+        ((2, 1, 5, 7), (3, 7, 4)),
+        ((3, 5, 7), (7, 4)),
+        ((5, 7), (2, 7, 4)),
+        ((7,), (2, 7, 4)),
+        ((2, 5, 7), (7,)),
+        ((7,), (7,)),
+        ((5, 0), (0, 4)),
+        ((0, 7), (7, 4)),
+        ((0, 5, 7), (1, 7, 4)),
+    ],
+)
+def test_batches_and_vectors_follow_numpy(left, right):
+    a, b = whole(left), whole(right, seed=1)
+    assert_same(ops.matmul(a, b), a @ b)
+
+
+def test_a_batch_on_each_target(target):
+    a, b = whole((2, 1, 20, 24), "float16"), whole((3, 24, 18), "float16", 1)
+    assert_same(ops.matmul(a, b, target=target), a @ b)
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_activations_keep_a_nan_in_its_row(activation):
+    a, b = noise((20, 9)), noise((9, 11), seed=1)
+    a[3, 4] = np.nan
+    assert_near(ops.matmul(a, b, activation=activation), ACTIVATIONS[activation](exact(a) @ exact(b)).numpy())

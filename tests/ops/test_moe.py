@@ -1,0 +1,31 @@
+import pytest
+import torch
+from helpers import assert_near, exact, noise
+
+from tilewright import ops
+
+
+def check(tokens, dim, hidden, experts, top_k, dtype, is_gated, target=None, router_scale=1):
+    x, router = noise((2, tokens, dim), dtype), noise((dim, experts), dtype, 1) * router_scale
+    up, gate, down = (
+        noise((experts, *shape), dtype, seed) / 4 for seed, shape in enumerate([(dim, hidden)] * 2 + [(hidden, dim)])
+    )
+    up, gate, down = (w.astype(dtype) for w in (up, gate, down))
+    scores, chosen = (
+        part[..., :top_k] for part in (exact(x) @ exact(router)).sort(dim=-1, descending=True, stable=True)
+    )
+    inner = torch.einsum("btd,edh->bteh", exact(x), exact(gate if is_gated else up))
+    inner = torch.nn.functional.silu(inner) * (torch.einsum("btd,edh->bteh", exact(x), exact(up)) if is_gated else 1)
+    every = torch.einsum("bteh,ehd->bted", inner, exact(down))
+    expected = (every.take_along_dim(chosen[..., None], 2) * scores.softmax(-1)[..., None]).sum(2)
+    found = ops.moe(x, router, up, down, w_gate=gate if is_gated else None, top_k=top_k, target=target)
+    assert_near(found, expected.numpy(), dtype)
+
+
+def test_on_each_target(target):
+    check(20, 32, 48, 4, 2, "float16", True, target)
+
+
+@pytest.mark.parametrize(("top_k", "is_gated", "router_scale"), [(3, True, 1), (1, False, 1), (2, True, 0)])
+def test_several_tiles_and_ties(top_k, is_gated, router_scale):
+    check(150, 140, 200, 5, top_k, "float32", is_gated, router_scale=router_scale)
