@@ -6,9 +6,10 @@ the right operand's panel, and multiplies that by one broadcast word from each o
 
 from __future__ import annotations
 
-from llvmlite import ir
 from dataclasses import dataclass
 from typing import Any
+
+from llvmlite import ir
 
 from tilewright.ir.dtypes import BOOL, INDEX, DType
 from tilewright.targets.cpu import layout, masked

@@ -128,11 +128,6 @@ class Val:
     def bits_as(self, dtype: DType) -> Val:
         return self.like(self.code.builder.bitcast(self.ref, llvm_type(dtype, self.lanes)), dtype)
 
-    def regrouped(self, dtype: DType) -> Val:
-        """The same bits, as however many lanes of another type they make."""
-        lanes = self.lanes * self.dtype.bits // dtype.bits
-        return Val(self.code, self.code.builder.bitcast(self.ref, llvm_type(dtype, lanes)), dtype, lanes)
-
     def min(self, other: Val | float) -> Val:
         return self.code.select(self < other, self, other)
 
