@@ -16,6 +16,8 @@ DTYPES = {
     "bf16": ml_dtypes.bfloat16,
     "fp8e4nv": ml_dtypes.float8_e4m3fn,
     "fp8e5": ml_dtypes.float8_e5m2,
+    "fp8e4b8": ml_dtypes.float8_e4m3fnuz,
+    "fp8e5b16": ml_dtypes.float8_e5m2fnuz,
     "i8": np.int8,
     "i32": np.int32,
 }
@@ -49,7 +51,8 @@ class Case:
     def launch(self, grid, *args):
         scratch = np.zeros(np.prod(grid) * self.info["scratch"], np.uint8)
         args = [np.int32(arg) if isinstance(arg, int) else arg for arg in args]
-        self.statistics = tw.sim.run_ptx(
+        run = tw.sim.run_amdgcn if ".amdgcn_target" in self.source else tw.sim.run_ptx
+        self.statistics = run(
             self.source,
             grid=grid,
             block=self.info["threads"],

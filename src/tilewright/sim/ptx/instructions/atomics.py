@@ -6,79 +6,35 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tilewright.sim.elementwise import Function, bitwise, carried_upwards
+from tilewright.sim.atomics import ON_INTEGERS, AtomicUpdate, Bytes
 from tilewright.sim.formats import FLOAT32
 from tilewright.sim.lanes import Lanes
-from tilewright.sim.memory import Access, apply_in_turn
-from tilewright.sim.program import Array, Fault, Step
+from tilewright.sim.memory import Access
+from tilewright.sim.program import Fault, Step
 from tilewright.sim.ptx.decoder import Decoder, instruction
-from tilewright.sim.ptx.instructions.bits import LOGIC
 from tilewright.sim.ptx.instructions.floats import canonical, extremum, flushing
 from tilewright.sim.ptx.instructions.loads import cache_hints, data_operand, memory_order, vector_length
 from tilewright.sim.ptx.state import PtxBlock
 from tilewright.sim.ptx.types import BITS, FLOATS, Type
-from tilewright.sim.registers import Poison, smear
+from tilewright.sim.registers import Poison
 
-_ON_INTEGERS: dict[str, Function] = LOGIC | {
-    "add": np.add,
-    "min": np.minimum,
-    "max": np.maximum,
-    "inc": lambda old, limit: np.where(old >= limit, 0, old + 1),
-    "dec": lambda old, limit: np.where((old == 0) | (old > limit), limit, old - 1),
-    "exch": lambda old, new: new,
-    "cas": lambda old, expected, new: np.where((old == expected).all(axis=1, keepdims=True), new, old),
-}
-OPERATIONS = tuple(_ON_INTEGERS)
-
-Bytes = tuple[Array, Poison | None]
+OPERATIONS = tuple(ON_INTEGERS)
 
 
-class Update:
-    """An atomic operation on rows of bytes."""
-
+class Update(AtomicUpdate):
     def __init__(self, operation: str, type: Type, space: str) -> None:
-        self._operation, self._element, self._space = operation, type.element, space
-        self._function = _ON_INTEGERS[operation]
+        self._space, function = space, None
         if format := type.format:
             if operation not in ("add", "min", "max"):
                 raise Fault(f"there is no atomic .{operation} of .{type.name}")
             add = canonical(lambda a, b: format.encode(format.decode(a) + format.decode(b)), format)
-            self._function = add if operation == "add" else extremum(format, operation)
+            function = add if operation == "add" else extremum(format, operation)
             if format is FLOAT32 and space == "global":
-                self._function = flushing(self._function, format)
-        carries = operation == "add" and not format
-        self._rule = bitwise(self._function) if operation in (*LOGIC, "exch") else carried_upwards if carries else None
+                function = flushing(function, format)
+        super().__init__(operation, type.element, function)
 
     def apply(self, block: PtxBlock, access: Access, operands: Sequence[Bytes]) -> Bytes:
-        """Returns what each thread found."""
-        memory = block.memory(self._space)
-        inputs = [memory.load(access), *operands]
-        origin = next((poison.origin for _, poison in inputs if poison), None)
-        # Each row is a value, and then its poison if there is any.
-        old, *rest = (
-            np.stack([data, poison.bits if poison else np.zeros_like(data)] if origin else [data], 1).view(
-                self._element
-            )
-            for data, poison in inputs
-        )
-        turns = apply_in_turn(access.addresses, old, lambda now, rows: self._combine(now, *(x[rows] for x in rest)))
-        found, new = (
-            (rows[:, 0].view(np.uint8), Poison(rows[:, 1].view(np.uint8), origin) if origin else None) for rows in turns
-        )
-        memory.store(access, *new)
-        return found
-
-    def _combine(self, *inputs: Array) -> Array:
-        values, poison = [rows[:, 0] for rows in inputs], [rows[:, -1] for rows in inputs]
-        result = self._function(*values)
-        if inputs[0].shape[1] == 1:
-            return np.asarray(result[:, None])
-        if self._operation == "cas":  # the undefined part of a word is handed back as it was found
-            swapped = (values[0] == values[1]).all(axis=1, keepdims=True)
-            spoiled = np.where(swapped, poison[2] & (poison[0] | ~poison[1]), poison[0])
-        else:
-            spoiled = self._rule(values, poison) if self._rule else smear(poison[0] | poison[1] != 0, self._element)
-        return np.stack([result, spoiled], 1)
+        return self.apply_to(block.memory(self._space), access, operands)
 
 
 @instruction("atom", "red")

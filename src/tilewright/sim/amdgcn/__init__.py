@@ -1,0 +1,1 @@
+"""The AMDGCN simulator, for gfx942 and gfx950."""

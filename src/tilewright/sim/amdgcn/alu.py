@@ -1,0 +1,197 @@
+"""Turns a function of arrays into a scalar or vector ALU instruction, in whichever encoding it is written.
+
+A signature such as "u32 mask = u32 u32" gives the types of the results and of the operands, in the order of the text.
+A type that is followed by `@` is not in the text: `bool@scc` is that register, and `f32@0` is the first operand again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cache, reduce
+from typing import Any
+
+import numpy as np
+
+from tilewright.sim.amdgcn import dpp
+from tilewright.sim.amdgcn.decoder import HANDLERS, Decoder
+from tilewright.sim.amdgcn.operands import SELECTS, Field, Source, Target, Type, denormal_mode, source, target, type_of
+from tilewright.sim.amdgcn.slots import SHUFFLED, VGPRS
+from tilewright.sim.amdgcn.state import AmdBlock
+from tilewright.sim.elementwise import Function, Rule
+from tilewright.sim.lanes import Lanes
+from tilewright.sim.program import Array, Fault, Step
+from tilewright.sim.registers import Poison, smear
+
+_HALVES = (SELECTS["WORD_0"], SELECTS["WORD_1"])
+
+
+def define(
+    names: str, signature: str, function: Function, rule: Rule | None = None, gfx950: bool = False, **options: Any
+) -> None:
+    def handler(d: Decoder) -> Step:
+        if gfx950:
+            d.needs_gfx950()
+        return alu(d, signature, function, rule, **options)
+
+    HANDLERS.update(dict.fromkeys(names.split(), handler))
+
+
+@cache
+def _parse(signature: str) -> tuple[list[tuple[Type, str]], int, int]:
+    """Each operand's type and place, the number of results, and the number of operands in the text."""
+    operands, count = [], 0
+    for entry in signature.replace("=", " ").split():
+        name, _, place = entry.partition("@")
+        operands.append((type_of(name), place or str(count)))
+        count += not place
+    return operands, len(signature.split("=")[0].split()), count
+
+
+def alu(
+    d: Decoder,
+    signature: str,
+    function: Function,
+    rule: Rule | None = None,
+    *,
+    keeps_half: bool = False,
+    sets_scc: bool = False,
+    fields: dict[int, Field] | None = None,
+    rounds: bool = False,
+) -> Step:
+    """A 16-bit result clears the other half of its register, unless it `keeps_half`. With `sets_scc`, SCC tells whether
+    the last result is not zero. `fields` replaces op_sel, by the operands' places in the signature. A function that
+    `rounds` obeys the rounding mode."""
+    operands, results, count = _parse(signature)
+    texts = d.operands(count)
+    operands = [(type, texts[int(place)] if place.isdigit() else place) for type, place in operands]
+    inputs, is_vector = operands[results:], d.name[0] == "v"
+    low, high, negate_low, negate_high = [0] * 4, [1] * 4, [0] * 4, [0] * 4
+    unused = "PRESERVE" if keeps_half else "PAD"
+    if fields is None:
+        fields = {}
+        if d.encoding == "sdwa":
+            selects = {0: "dst_sel", results: "src0_sel", results + 1: "src1_sel"}
+            fields = {i: _select(d, name) for i, name in selects.items()}
+            unused = d.modifiers.pop("dst_unused", "UNUSED_PRESERVE").removeprefix("UNUSED_")
+        elif d.name.startswith(("v_pk_", "v_dot")):
+            low, high, negate_low, negate_high = d.bits("op_sel"), d.bits("op_sel_hi", 1), *map(d.bits, _NEGATIONS)
+        elif keeps_half or "op_sel" in d.modifiers:
+            chosen = d.bits("op_sel")
+            halves = {0: chosen[min(len(inputs), 3)]} | dict(enumerate(chosen[: len(inputs)], results))
+            fields = {i: _HALVES[half] for i, half in halves.items() if operands[i][0].bits == 16}
+    lanes_of: Callable[[AmdBlock, Lanes], Lanes] = AmdBlock.active if is_vector else lambda block, waves: waves
+    shuffled = None
+    if d.encoding == "dpp":
+        if not inputs or inputs[0][0].bits > 32:
+            raise Fault("DPP is simulated for 32-bit operands only")
+        lanes_of, shuffled = dpp.shuffle(d, d.registers(inputs[0][1].strip("-|"), 1, "v")[0]), SHUFFLED
+    sources = [
+        source(
+            d,
+            text,
+            type,
+            fields.get(results + i),
+            (low[i], high[i]),
+            (negate_low[i], negate_high[i]) if type.packed else (),
+            None if i else shuffled,
+        )
+        for i, (type, text) in enumerate(inputs)
+    ]
+    files = "va" if is_vector else "s"
+    targets = [target(d, text, type, files, fields.get(i), unused) for i, (type, text) in enumerate(operands[:results])]
+    types = [type for type, _ in operands[:results]]
+    function = _with_output_modifiers(d, function, types[0], rounds)
+    if sets_scc:
+        targets.append(target(d, "scc", type_of("bool"), "s"))
+    return _step(function, rule, sources, targets, types, lanes_of)
+
+
+_NEGATIONS = ("neg_lo", "neg_hi")
+
+
+def _select(d: Decoder, name: str) -> Field:
+    if (text := d.modifiers.pop(name, "DWORD")) not in SELECTS:
+        raise Fault(f"there is no {name}:{text}")
+    return SELECTS[text]
+
+
+def _with_output_modifiers(d: Decoder, function: Function, type: Type, rounds: bool) -> Function:
+    clamps = d.flag("clamp")
+    if not (format := type.format):
+        if not clamps:
+            return function
+        if type.bits > 32 or type.dtype.kind == "b" or "_co_" in d.name:
+            raise Fault(f"clamp is not simulated for {d.name}")
+        limits = np.iinfo(type.dtype)
+        return lambda *xs: function(*(x.astype(np.int64) for x in xs)).clip(limits.min, limits.max)
+    scale = d.option("mul", (1, 2, 4), 1) / d.option("div", (1, 2), 1)
+    flushes = not denormal_mode(d, type) & 2
+    if d.mode(0 if type.bits == 32 else 2, 2) and not rounds:
+        raise Fault(f"{d.name} is simulated only when rounding to nearest")
+    if not (clamps or flushes or scale != 1):
+        return function
+
+    def modified(*operands: Array) -> Any:
+        result = function(*operands)
+        x, *others = result if isinstance(result, tuple) else (result,)
+        x = x.astype(type.dtype) * type.dtype.type(scale)
+        x = np.where(x > 0, np.minimum(x, 1), 0) if clamps else x
+        return format.flush(x.view(type.raw)).view(type.dtype) if flushes else x, *others
+
+    return modified
+
+
+def _step(
+    function: Function,
+    rule: Rule | None,
+    sources: Sequence[Source],
+    targets: Sequence[Target],
+    types: Sequence[Type],
+    lanes_of: Callable[[AmdBlock, Lanes], Lanes],
+) -> Step:
+    getters = [each.value for each in sources]
+    written = [slot for each in targets for slot in each.slots]
+    read = [slot for each in sources for slot in each.slots] + [each.slots[0] for each in targets if each.merges]
+    sets_scc, always_runs = len(targets) > len(types), min(written) < VGPRS
+
+    def run(block: AmdBlock, waves: Lanes) -> None:
+        lanes, registers = lanes_of(block, waves), block.registers
+        if not lanes.bits and not always_runs:
+            return
+        values, flags = registers.values, registers.flags
+        flagged = 0
+        for slot in read:
+            flagged |= flags[slot]
+        results = function(*[get(values) for get in getters])
+        results = [
+            result.astype(type.dtype, copy=False).view(type.raw)
+            for result, type in zip(results if isinstance(results, tuple) else (results,), types, strict=True)
+        ]
+        if sets_scc:
+            results.append(results[-1] != 0)
+        words = [word for i, each in enumerate(targets) for word in each.place(results[i], values, lanes)]
+        poisons: Sequence[Poison | None] = [None] * len(written)
+        if flagged & lanes.flags and (origin := registers.poisoned(read, lanes)):
+            poison = {slot: registers.poison_bits(slot) for slot in read}
+            spoiled = _spoiled(rule, [s.pick(values) for s in sources], [s.pick(poison) for s in sources], types)
+            if sets_scc:  # one defined bit that is set settles it
+                spoiled.append((spoiled[-1] != 0) & (results[-2] & ~spoiled[-1] == 0))
+            poisons = [
+                Poison(bits, origin) for i, t in enumerate(targets) for bits in t.place(spoiled[i], poison, lanes)
+            ]
+        block.check_overwrite(written, lanes)
+        for slot, word, undefined in zip(written, words, poisons, strict=True):
+            registers.write(slot, word, lanes if slot >= VGPRS else waves, undefined)
+
+    return run
+
+
+def _spoiled(rule: Rule | None, values: list[Array], poison: list[Array], types: Sequence[Type]) -> list[Array]:
+    """A rule gives the poison of the first results. Any poison in an operand spoils the others whole."""
+    ruled = rule(values, poison) if rule else ()
+    ruled = ruled if isinstance(ruled, tuple) else (ruled,)
+    spoiled = [bits.astype(type.raw) for bits, type in zip(ruled, types, strict=False)]
+    for type in types[len(ruled) :]:
+        anywhere: Any = reduce(np.logical_or, poison, np.zeros((2, 1), bool))
+        spoiled.append(smear(anywhere if type.packed else anywhere.any(axis=0), type.raw))
+    return spoiled

@@ -1,0 +1,89 @@
+"""The memory operations that a wave has issued and not waited for.
+
+vmcnt counts vector memory operations, which end in order. lgkmcnt counts LDS operations, which do too, and scalar
+loads, which do not: only a wait for zero covers those. Data moves at once, but nobody may use it before the wait.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from tilewright.sim.groups import CommitGroups
+from tilewright.sim.lanes import Lanes
+from tilewright.sim.memory import Access
+from tilewright.sim.program import Fault, Instruction
+from tilewright.sim.registers import Delivery
+
+if TYPE_CHECKING:
+    from tilewright.sim.amdgcn.state import AmdBlock
+
+
+@dataclass
+class _LdsAccess:
+    access: Access
+    writes: bool
+    awaited: int
+
+
+class Counters:
+    def __init__(self, block: AmdBlock) -> None:
+        self._block = block
+        self.vector, self.lds, self.scalar = CommitGroups(), CommitGroups(), CommitGroups()
+        self._loaded_by: dict[int, CommitGroups] = {}
+        self._lds_accesses: list[_LdsAccess] = []
+        self._overtaken: set[Instruction] = set()  # LDS instructions that a barrier did not wait for
+
+    def wait(self, waves: Lanes, vmcnt: int | None, lgkmcnt: int | None) -> None:
+        if vmcnt is not None:
+            self.vector.wait(waves, vmcnt)
+        if lgkmcnt is not None:
+            self.lds.wait(waves, lgkmcnt)
+            self._lds_accesses = [each for each in self._lds_accesses if each.awaited]
+        if lgkmcnt == 0:
+            self.scalar.wait(waves, -1)
+
+    def load(self, counter: CommitGroups, slots: Sequence[int], lanes: Lanes, write: Callable[[], None]) -> None:
+        """Call `write`, and hold back the registers that it writes until their wait."""
+        block = self._block
+        if counter is self.scalar or any(self._loaded_by.get(slot, counter) is not counter for slot in slots):
+            unordered = [slot for slot in slots if counter is self.scalar or self._loaded_by.get(slot) is not counter]
+            block.check_overwrite(unordered, lanes)
+        write()
+        delivery = Delivery(lanes.bits, f"the load at {block.instruction}")
+        for slot in slots:
+            block.registers.expect(slot, delivery, lanes.bits)
+            self._loaded_by[slot] = counter
+
+        def complete(bits: int) -> None:
+            delivery.awaited &= ~bits
+
+        counter.issue(lanes, complete)
+
+    def access_lds(self, access: Access, lanes: Lanes, writes: bool) -> None:
+        entry = _LdsAccess(access, writes, lanes.bits)
+        self._lds_accesses.append(entry)
+
+        def complete(bits: int) -> None:
+            entry.awaited &= ~bits
+
+        self.lds.issue(lanes, complete)
+
+    def pass_barrier(self, waves: Lanes) -> None:
+        """A barrier waits for no memory operation, so for other waves those still under way come after it."""
+        shared = self._block.shared
+        for entry in self._lds_accesses:
+            if late := entry.awaited & waves.bits:
+                access = entry.access.subset(self._block.team.mask(late).take(entry.access.threads))
+                if entry.writes:
+                    shared.races.land(access.threads[:, None], shared.cells(access))
+                else:
+                    shared.races.record_read(access.threads[:, None], shared.cells(access), access.instruction)
+                self._overtaken.add(access.instruction)
+
+    def explain(self, fault: Fault) -> Fault:
+        if fault.problem.startswith("race") and any(fault.problem.endswith(str(each)) for each in self._overtaken):
+            remedy = "s_barrier does not wait for the LDS: s_waitcnt lgkmcnt must cover that access first."
+            return Fault(f"missing wait before a barrier, and so a {fault.problem}", fault.thread, remedy)
+        return fault
