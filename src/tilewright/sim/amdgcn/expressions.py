@@ -35,7 +35,7 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Gt: operator.gt,
 }
 _FUNCTIONS: dict[str, Callable[..., int]] = {
-    "max": lambda *values: max(values),
+    "max": lambda *values: int(np.max(values)),
     "or": lambda *values: int(np.bitwise_or.reduce(values)),
     "alignto": round_up,
     "totalnumvgprs": lambda agprs, vgprs: round_up(vgprs, 4) + agprs if agprs else vgprs,
