@@ -6,9 +6,8 @@ import ast
 import operator
 import re
 from collections.abc import Callable
+from functools import reduce
 from typing import Any
-
-import numpy as np
 
 from tilewright.sim.program import Fault
 
@@ -35,10 +34,10 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Gt: operator.gt,
 }
 _FUNCTIONS: dict[str, Callable[..., int]] = {
-    "max": lambda *values: int(np.max(values)),
-    "or": lambda *values: int(np.bitwise_or.reduce(values)),
+    "max": lambda *values: max(values),
+    "or": lambda *values: reduce(operator.or_, values),
     "alignto": round_up,
-    "totalnumvgprs": lambda agprs, vgprs: round_up(vgprs, 4) + agprs if agprs else vgprs,
+    "totalnumvgprs": lambda *counts: round_up(counts[1], 4 if counts[0] else 1) + counts[0],  # AGPRs, VGPRs
     "extrasgprs": lambda *uses: 6,
 }
 

@@ -76,6 +76,13 @@ class AmdBlock(Block):
             self._exec = low, high, int.from_bytes(mask_bytes(low, high).tobytes(), "little")
         return self.team.lanes(self._exec[2] & waves.bits)
 
+    def in_order(self, waves: Lanes) -> None:
+        """A wave's memory accesses take effect in order, so its lanes need no barrier between them."""
+        if self.team.warp_count == 1:
+            self.ordering.join_block()  # which says the same, and is far quicker to check
+        else:
+            self.ordering.converge(waves)
+
     def by_value(self, values: Array, waves: Lanes) -> Iterator[tuple[int, Lanes]]:
         """Group waves by a scalar."""
         for value in sorted(set(values[::WAVE_SIZE].take(waves.warps).tolist())):

@@ -41,7 +41,7 @@ def _accesses(
     def run(block: AmdBlock, waves: Lanes) -> None:
         if (lanes := block.active(waves)).bits:
             base = lanes.pick(block.registers.defined(slot, lanes, "the address"))
-            block.ordering.converge(waves)
+            block.in_order(waves)
             accesses = [
                 Access(block.instruction, lanes.threads, (base + at).astype(np.int64), size, atomic) for at in offsets
             ]

@@ -65,7 +65,7 @@ def _counter(block: AmdBlock, part: Part) -> CommitGroups:
 def _step(addressing: Addressing, perform: Perform, atomic: bool) -> Step:
     def run(block: AmdBlock, waves: Lanes) -> None:
         lanes, in_lds = block.active(waves), 0
-        block.ordering.converge(waves)
+        block.in_order(waves)
         for part in addressing.parts(block, lanes) if lanes.bits else ():
             addresses = part.lanes.pick(part.addresses)
             perform(block, part, Access(block.instruction, part.lanes.threads, addresses, part.size, atomic))
