@@ -144,14 +144,16 @@ def test_views_are_checked_element_by_element():
     assert results("st.global.u32 [%own2+256], 5; ld.global.u32 %r0, [%own1];", frozen, matrix) == [5] * 64
 
 
-def launch_with(checks, body, array):
+def launch_with(checks, body, array, blocks=1):
     module = parse(kernel(body, 1))
-    launch(module, *pack_arguments(kernel_of(module, None).parameters, [array]), grid=1, block=64, checks=checks)
+    launch(module, *pack_arguments(kernel_of(module, None).parameters, [array]), grid=blocks, block=64, checks=checks)
 
 
-def test_the_step_limit():
+def test_an_endless_block_reaches_the_step_limit_before_others_start():
+    started, body = np.zeros(1, np.int32), "red.add.u32 [%a0], 1; again: add.u32 %t, %t, 1; bra again;"
     with pytest.raises(tw.KernelError, match=r"step limit(.|\n)*bra again"):
-        launch_with(Checks(step_limit=9000), "again: add.u32 %t, %t, 1; bra again;", np.zeros(1))
+        launch_with(Checks(step_limit=30000), body, started, blocks=50)
+    assert started[0] == 64
 
 
 def test_races_in_global_memory_are_found_on_request():

@@ -56,14 +56,14 @@ class Launch:
                 resident = [block for block in resident if not block.take_turn()]
                 idle = self.progress.changes == changes
                 idle_turns = idle_turns + len(resident) if idle and resident else 0
-                if not idle and any(block.polls < _PATIENCE for block in resident):
+                if any(not block.stuck and block.polls < (1 if idle else _PATIENCE) for block in resident):
                     continue
                 # Doubling their number keeps a barrier across the whole grid from taking quadratic time.
                 room = min(max(len(resident), 1), _RESIDENT_BLOCKS - len(resident))
                 started = [new_block(index) for index in itertools.islice(indices, room)]
                 if not started and not resident:
                     return self._summarise()
-                if not started and (idle_turns > _IDLE_TURNS or all(block.stuck for block in resident)):
+                if idle and not started and (idle_turns > _IDLE_TURNS or all(block.stuck for block in resident)):
                     raise resident[0].deadlock()
                 resident += started
 
