@@ -44,7 +44,7 @@ class AmdLaunch(Launch):
         checks: Checks,
     ) -> None:
         self.kernel = kernel
-        self.shared = range(kernel.descriptor.lds_size + shared_bytes)
+        self.shared = range(round_up(kernel.descriptor.lds_size + shared_bytes, 4))  # narrow atomics use whole words
         self.dispatch = abi.Dispatch(kernel.module, kernel.descriptor, grid, block, parameters, shared_bytes)
         threads = round_up(math.prod(block), WAVE_SIZE)
         allocations = [*allocations, *self.dispatch.allocations]

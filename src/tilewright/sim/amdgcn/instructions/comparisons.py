@@ -6,11 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.sim.amdgcn.alu import define
+from tilewright.sim.amdgcn.alu import alu, define
+from tilewright.sim.amdgcn.decoder import Decoder, instruction
+from tilewright.sim.amdgcn.idioms import ends_swap_loop
 from tilewright.sim.amdgcn.instructions.bits import equality
 from tilewright.sim.amdgcn.instructions.floats import is_signalling
 from tilewright.sim.elementwise import Function, Rule
-from tilewright.sim.program import Array
+from tilewright.sim.program import Array, Step
 
 
 def _negation(relation: Function) -> Function:
@@ -46,3 +48,9 @@ for _n in (16, 32, 64):
         _define(f"{_name}_f{_n}", f"f{_n} f{_n}", _relation)
     # Its operand is read as bits, since the mode flushes none.
     _define(f"class_f{_n}", f"u{_n} u32", lambda x, classes: _is_of_class(x.view(f"f{x.itemsize}"), classes))
+
+
+@instruction("v_cmp_eq_u32", "v_cmp_ne_u32")
+def compare_words(d: Decoder) -> Step:
+    rule = (lambda values, poison: np.zeros_like(poison[0])) if ends_swap_loop(d.kernel.module, d.pc) else equality
+    return alu(d, "mask = u32 u32", _ON_INTEGERS[d.name.split("_")[2]], rule)

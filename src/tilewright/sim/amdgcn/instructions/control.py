@@ -26,7 +26,7 @@ _LARGEST_COUNTS = {"vmcnt": 63, "lgkmcnt": 15, "expcnt": 7}
 
 
 @instruction("s_nop", "v_nop", "s_setprio", "s_wakeup", "s_icache_inv", "s_dcache_inv", "s_dcache_wb")
-@instruction("s_dcache_inv_vol", "s_dcache_wb_vol", "buffer_wbl2", "buffer_inv", "s_ttracedata")
+@instruction("s_dcache_inv_vol", "s_dcache_wb_vol", "buffer_wbl2", "buffer_inv", "s_ttracedata", "s_sendmsg")
 def hint(d: Decoder) -> Step:
     d.operands(0, 1)
     d.flag("sc1")

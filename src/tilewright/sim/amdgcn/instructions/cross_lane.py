@@ -11,16 +11,16 @@ import numpy as np
 from tilewright.sim.amdgcn.alu import alu
 from tilewright.sim.amdgcn.architecture import WAVE_SIZE
 from tilewright.sim.amdgcn.decoder import Decoder, instruction
+from tilewright.sim.amdgcn.idioms import indexed_operands
 from tilewright.sim.amdgcn.instructions.bits import moving, unchanged
 from tilewright.sim.amdgcn.operands import source_slots, type_of
-from tilewright.sim.amdgcn.slots import AGPRS, M0, VGPRS
+from tilewright.sim.amdgcn.slots import AGPRS, FILES, M0, VGPRS
 from tilewright.sim.amdgcn.state import AmdBlock
 from tilewright.sim.lanes import Lanes
 from tilewright.sim.program import Array, Fault, Step
 from tilewright.sim.registers import Poison, smear
 
 _LANE = np.arange(WAVE_SIZE)
-_INDEXED_RUN = 64  # how far back a move looks for s_set_gpr_idx_on
 
 
 @instruction("v_readlane_b32", "v_readfirstlane_b32")
@@ -153,16 +153,30 @@ def end_indexing(d: Decoder) -> Step:
     return lambda block, waves: None
 
 
+@instruction(*(f"s_movrel{side}_b{bits}" for side in "sd" for bits in (32, 64)))
+def move_relative(d: Decoder) -> Step:
+    (result, origin), type = d.operands(2), type_of(f"u{d.name[-2:]}")
+    targets, sources = d.registers(result, type.bits // 32, "s"), source_slots(d, origin, type, "s")
+
+    def run(block: AmdBlock, waves: Lanes) -> None:
+        for index, part in block.by_value(block.registers.defined(M0, waves, "the register index"), waves):
+            moved = [slot + index for slot in (sources if "rels" in d.name else targets)]
+            if moved[-1] not in FILES["s"]:
+                raise Fault(f"the register index {index} is out of range", part.threads[0])
+            to, of = (targets, moved) if "rels" in d.name else (moved, sources)
+            block.rearrange(to, of, part, part, lambda *words: words)
+
+    return run
+
+
 @instruction("v_mov_b32")
 def move(d: Decoder) -> Step:
     """Between s_set_gpr_idx_on and _off, which compilers put around nothing but moves, M0 is added to a register."""
-    earlier = reversed(d.kernel.module.statements[max(d.pc - _INDEXED_RUN, 0) : d.pc])
-    switch = next((each for each in earlier if not each.opcode.startswith(("v_mov_b32", "s_nop", "s_wait"))), None)
-    if not switch or switch.opcode != "s_set_gpr_idx_on":
+    if not (indexed := indexed_operands(d.kernel.module).get(d.pc)):
         return alu(d, "u32 = u32", *moving(unchanged))
     result, origin = d.operands(2)
     target, source = d.registers(result, 1, "v")[0], source_slots(d, origin, type_of("u32"))[0]
-    moves_target, moves_source = "DST" in switch.rest, "SRC0" in switch.rest and VGPRS <= source < AGPRS
+    moves_target, moves_source = "DST" in indexed, "SRC0" in indexed and VGPRS <= source < AGPRS
 
     def run(block: AmdBlock, waves: Lanes) -> None:
         for index, part in block.by_value(block.registers.defined(M0, waves, "the register index") & 0xFF, waves):

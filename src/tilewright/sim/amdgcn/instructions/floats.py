@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from functools import reduce
+import math
+from functools import cache, reduce
 from typing import Any
 
 import numpy as np
@@ -73,6 +74,21 @@ def _sine(turns: Array) -> Any:
     return np.where(turns == 0, turns, np.sin(2 * np.pi * (turns - halves / 2)) * (1 - 2 * (halves % 2)) + 0.0)
 
 
+@cache
+def _two_over_pi() -> int:
+    """Its first 1,200 bits, by Machin's formula."""
+    one = 1 << 1300
+    fifth, small = (sum((-1) ** k * (one // (n ** (2 * k + 1) * (2 * k + 1))) for k in range(300)) for n in (5, 239))
+    return int((one << 1201) // (16 * fifth - 4 * small))
+
+
+def _reduction_factor(x: float, segment: int) -> float:
+    """53 bits of 2/π, counting from the first that matters to x·2/π modulo 4."""
+    exponent = math.frexp(x)[1] + 1022
+    shift = 53 * (segment & 31) + max(exponent - 1077, 0)
+    return math.ldexp(_two_over_pi() << shift >> 1200 - 53 & 2**53 - 1, 128 * (exponent >= 1968) - 53 - shift)
+
+
 def _dot(a: Array, b: Array, c: Array) -> Any:
     if a.dtype == np.uint16:
         a, b = BFLOAT16.decode(a), BFLOAT16.decode(b)
@@ -112,6 +128,7 @@ for _t in ("f16", "f32", "f64"):
 
 define("v_rcp_iflag_f32", "f32 = f32", _approximation(np.reciprocal))
 define("v_mul_legacy_f32", "f32 = f32 f32", lambda a, b: np.where((a == 0) | (b == 0), 0, a * b))
+define("v_trig_preop_f64", "f64 = f64 u32", np.frompyfunc(_reduction_factor, 2, 1))
 define("v_fmac_f32", "f32 = f32 f32 f32@0", fma)
 define("v_fmac_f64", "f64 = f64 f64 f64@0", fma)
 define("v_fmaak_f32 v_fmamk_f32", "f32 = f32 f32 f32", fma)

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from tilewright.sim.amdgcn.decoder import Decoder, instruction
+from tilewright.sim.amdgcn.idioms import polling_reads, starts_swap_loop
 from tilewright.sim.amdgcn.instructions.transfers import (
     Atomic,
     Shape,
     deliver,
     mapped,
     shapes,
-    starts_swap_loop,
 )
 from tilewright.sim.amdgcn.state import AmdBlock
 from tilewright.sim.lanes import Lanes, first_thread
@@ -63,14 +63,18 @@ def _read(block: AmdBlock, lanes: Lanes, access: Access) -> tuple[Array, Poison 
 def read(d: Decoder) -> Step:
     shape, (result, address) = _READS[d.name.split("_", 2)[2]], d.operands(2)
     slots = d.registers(result, shape.words * (2 if "read2" in d.name else 1), "va")
+    polls = d.pc in polling_reads(d.kernel.module)
 
     def perform(block: AmdBlock, lanes: Lanes, accesses: list[Access]) -> None:
+        if polls:
+            block.ordering.signal(accesses[0].threads, accesses[0].addresses, acquires=True, releases=False)
+            block.poll()
         for i, access in enumerate(accesses):
             words, poison = mapped(shape.widen, *_read(block, lanes, access))
             deliver(block, block.counters.lds, slots[i * shape.words :][: shape.words], lanes, words, poison)
 
-    is_guess = d.name in ("ds_read_b32", "ds_read_b64") and starts_swap_loop(d, "ds_cmpst")
-    return _accesses(d, address, shape.size, perform, atomic=is_guess)
+    is_guess = d.name in ("ds_read_b32", "ds_read_b64") and starts_swap_loop(d.kernel.module, d.pc, "ds_cmpst")
+    return _accesses(d, address, shape.size, perform, atomic=is_guess or polls)
 
 
 @instruction("ds_read_b64_tr_b16", "ds_read_b64_tr_b8", "ds_read_b64_tr_b4")
@@ -98,12 +102,15 @@ def read_transposed(d: Decoder) -> Step:
 def write(d: Decoder) -> Step:
     shape, (address, *texts) = _WRITES[d.name.split("_", 2)[2]], d.operands(3 if "write2" in d.name else 2)
     sources = [d.registers(text, shape.words, "va") for text in texts]
+    may_be_polled = bool(polling_reads(d.kernel.module))
 
     def perform(block: AmdBlock, lanes: Lanes, accesses: list[Access]) -> None:
         for slots, access in zip(sources, accesses, strict=True):
             block.shared.store(access, *mapped(shape.narrow, *block.registers.gather(slots, lanes)))
             block.count("lds", access, reads=False)
             block.counters.access_lds(access, lanes, writes=True)
+            if may_be_polled:
+                block.ordering.signal(access.threads, access.addresses, acquires=False, releases=True)
 
     return _accesses(d, address, shape.size, perform)
 

@@ -9,7 +9,8 @@ import numpy as np
 from tilewright.sim.amdgcn import slots
 from tilewright.sim.amdgcn.architecture import WAVE_SIZE
 from tilewright.sim.amdgcn.decoder import Decoder, instruction
-from tilewright.sim.amdgcn.instructions.transfers import deliver, mapped, starts_swap_loop
+from tilewright.sim.amdgcn.idioms import starts_swap_loop
+from tilewright.sim.amdgcn.instructions.transfers import deliver, mapped
 from tilewright.sim.amdgcn.state import AmdBlock
 from tilewright.sim.lanes import Lanes
 from tilewright.sim.memory import Access
@@ -44,7 +45,7 @@ def load(d: Decoder) -> Step:
     offsets = range(-(1 << 20), 1 << 20)
     offset = d.option("offset", offsets) if register else d.integer(added, offsets)
     d.flag("glc")
-    is_guess = len(targets) == 1 and starts_swap_loop(d, "cmpswap")
+    is_guess = len(targets) == 1 and starts_swap_loop(d.kernel.module, d.pc, "cmpswap")
 
     def run(block: AmdBlock, waves: Lanes) -> None:
         addresses = block.defined64(pair, waves, "the address") + offset
@@ -55,5 +56,17 @@ def load(d: Decoder) -> Step:
         access.check_alignment(4)
         loaded = mapped(lambda rows: rows.view(np.uint32).repeat(WAVE_SIZE, axis=0), *_read(block, access))
         deliver(block, block.counters.scalar, targets, waves, *loaded)
+
+    return run
+
+
+@instruction("s_memtime", "s_memrealtime")
+def clock(d: Decoder) -> Step:
+    """Time is the number of instructions that the block has run."""
+    targets = d.registers(d.operands(1)[0], 2, "s")
+
+    def run(block: AmdBlock, waves: Lanes) -> None:
+        words = np.full((len(waves.threads), 1), block.steps, np.uint64).view(np.uint32)
+        deliver(block, block.counters.scalar, targets, waves, words, None)
 
     return run

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilewright.sim.amdgcn.decoder import Decoder
 from tilewright.sim.amdgcn.state import AmdBlock
 from tilewright.sim.atomics import AtomicUpdate, Bytes
 from tilewright.sim.elementwise import Function
@@ -17,8 +16,6 @@ from tilewright.sim.lanes import Lanes
 from tilewright.sim.memory import Access
 from tilewright.sim.program import Array
 from tilewright.sim.registers import Poison
-
-_LOOP_LENGTH = 64  # instructions
 
 
 class Shape(NamedTuple):
@@ -60,15 +57,6 @@ def deliver(
     block: AmdBlock, counter: CommitGroups, slots: Sequence[int], lanes: Lanes, words: Array, poison: Poison | None
 ) -> None:
     block.counters.load(counter, slots, lanes, lambda: block.registers.scatter(slots, words, lanes, poison))
-
-
-def starts_swap_loop(d: Decoder, swap: str) -> bool:
-    """Compilers build other atomics from a loop of compare-and-swap, and take its first guess from an ordinary load.
-    That load may race, and may take in the bytes around a narrow element, as the swap itself does."""
-    for statement in d.kernel.module.statements[d.pc + 1 : d.pc + _LOOP_LENGTH]:
-        if swap in statement.opcode or statement.opcode == "s_barrier":
-            return swap in statement.opcode
-    return False
 
 
 _OTHER_ATOMICS: dict[str, Function] = {

@@ -8,6 +8,7 @@ from itertools import product
 import numpy as np
 
 from tilewright.sim.amdgcn.decoder import Decoder, instruction
+from tilewright.sim.amdgcn.idioms import starts_swap_loop
 from tilewright.sim.amdgcn.instructions.addressing import Addressing, Part, buffer_addressing, flat_addressing
 from tilewright.sim.amdgcn.instructions.transfers import (
     Atomic,
@@ -15,7 +16,6 @@ from tilewright.sim.amdgcn.instructions.transfers import (
     deliver,
     mapped,
     shapes,
-    starts_swap_loop,
 )
 from tilewright.sim.amdgcn.slots import M0
 from tilewright.sim.amdgcn.state import AmdBlock
@@ -103,7 +103,11 @@ def load(d: Decoder) -> Step:
     def perform(block: AmdBlock, part: Part, access: Access) -> None:
         deliver(block, _counter(block, part), slots, part.lanes, *_read(block, part, access, shape))
 
-    return _step(addressing, perform, _is_coherent(d) or (shape.size in (4, 8) and starts_swap_loop(d, "cmpswap")))
+    return _step(
+        addressing,
+        perform,
+        _is_coherent(d) or (shape.size in (4, 8) and starts_swap_loop(d.kernel.module, d.pc, "cmpswap")),
+    )
 
 
 @instruction(*(f"{space}_load_lds_{name}" for space, name in product(("global", "scratch"), _LOADS)))
