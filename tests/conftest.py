@@ -1,4 +1,4 @@
-"""The `run` fixture: a test that takes it runs on the interpreter and with every instruction set's code."""
+"""The `run` fixture: its tests run on the interpreter, with every instruction set, and on simulated GPUs."""
 
 from dataclasses import replace
 
@@ -8,6 +8,7 @@ import tilewright as tw
 from tilewright.ir.verifier import verify
 from tilewright.targets.cpu import compiler, pipeline
 from tilewright.targets.cpu.isa import best_instruction_set, instruction_sets
+from tilewright.targets.gpu.compiler import compile_program
 from tilewright.targets.llvm.backend import Compilation
 
 NATIVE = [f"cpu:{name}" for name in instruction_sets()]
@@ -28,8 +29,17 @@ def verified_passes(monkeypatch):
     monkeypatch.delenv("TILEWRIGHT_TARGET", raising=False)
 
 
+def _compile_and_assemble(function, architecture, *options):
+    """The vendor's assembler must take whatever the simulator runs."""
+    program = compile_program(function, architecture, *options)
+    assert not program.kernels or architecture.assemble(program.assembly).startswith(b"\x7fELF")
+    return program
+
+
 def _enable(name, monkeypatch):
     """An instruction set that this processor lacks is compiled for, and then run with LLVM emulating its vectors."""
+    if name.startswith("sim:"):
+        monkeypatch.setattr("tilewright.runtime.gpu.compile_program", _compile_and_assemble)
     isa = instruction_sets().get(name.removeprefix("cpu:"))
     if isa and not isa.runs_here:
         emulated = replace(isa, machine=best_instruction_set().machine, runs_here=True, math={}, extensions=frozenset())
@@ -46,6 +56,11 @@ def _enable(name, monkeypatch):
 
 @pytest.fixture(params=["interpret", *NATIVE, *SIMULATED])
 def target(request, monkeypatch):
+    return _enable(request.param, monkeypatch)
+
+
+@pytest.fixture(params=SIMULATED)
+def gpu(request, monkeypatch):
     return _enable(request.param, monkeypatch)
 
 

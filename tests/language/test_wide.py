@@ -49,10 +49,7 @@ def test_float8_products_may_mix_formats_and_take_pytorch_tensors(run):
 
 
 @pytest.mark.parametrize("dtype", ["int4", "uint4", "float4_e2m1fn"])
-def test_four_bit_values_go_two_to_a_byte(run, target, dtype):
-    if target.startswith("sim:"):
-        pytest.xfail("the simulator takes a word to be undefined after an atomic `and` has defined a part of it")
-
+def test_four_bit_values_go_two_to_a_byte(run, dtype):
     @T.prim_func
     def kernel(X: T.Tensor((6, 22)), Packed: T.Tensor((6, 22), dtype), Back: T.Tensor((6, 22)), Gram: T.Tensor((6, 6))):
         with T.Kernel(22) as b:

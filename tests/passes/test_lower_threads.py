@@ -78,12 +78,13 @@ class Generator:
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_random_programs(seed, tmp_path):
+@pytest.mark.parametrize("target_name", ["cpu", "sim:sm_80"])
+def test_random_programs(target_name, seed, tmp_path):
     generator, script = Generator(seed), tmp_path / "program.py"
     body = [line for _ in range(2) for line in generator.block([], 3, False)]
     script.write_text(TEMPLATE.format(threads=generator.threads, body="\n".join(f"        {line}" for line in body)))
     func, x = runpy.run_path(str(script))["kernel"], np.arange(generator.threads, dtype=np.int32) * 7 % 13
     native, oracle = np.zeros((2, 2, 7, generator.threads), np.int32)
     tw.compile(func, target="interpret")(x, oracle)
-    tw.compile(func, target="cpu")(x, native)
+    tw.compile(func, target=target_name)(x, native)
     assert_same(native, oracle)

@@ -124,6 +124,8 @@ def _compile(
         emit_kernel(lowered, parameters, architecture.instructions(module, name, parameters, plan), plan, messages)
         kernels[original] = Kernel(name, plan.threads, plan.shared_bytes, tuple(parameters), workspace, launch.in_order)
         report.measure(launch, threads=plan.threads, shared_bytes=plan.shared_bytes)
+        if schedule.instruction_order != "auto" and not architecture.orders_instructions:
+            report.note(launch, "ignored", "`instruction_order`: this GPU's own assembler orders the instructions")
         if launch.in_order:
             text = "one block of threads runs the blocks, one after another"
             report.warn(launch, "in order", text, "Avoid waits between blocks, and copies that overlap themselves.")

@@ -77,6 +77,11 @@ class _Distributor:
                 yield from self.allocation(stmt, vectors, scope)
             case s.Store():
                 yield from self.store(stmt, vectors, scope)
+            case s.Atomic(op=Op.ADD, var=None, order="relaxed") if stmt.buffer.space == "global" and (
+                widest := plan.architecture.widest_addition(stmt.buffer.dtype)
+            ):
+                transfers = Transfers(vectors, scope, plan)
+                yield from (*transfers.fetch(expressions(stmt)), *transfers.store(stmt.writes[0], stmt.value, widest))
             case s.If():
                 yield from self.branch(stmt, vectors, scope)
             case s.For() | s.While():
@@ -145,7 +150,7 @@ class _Distributor:
                 self.plan.report.warn(stmt, "synchronous copy", text, remedy)
         yield from transfers.fetch(expressions(stmt))
         if in_memory(point):
-            yield from transfers.store(stmt)
+            yield from transfers.store(point, stmt.value)
             return
         for vector in vectors:
             for slot in vector.slots:
@@ -162,25 +167,19 @@ class _Distributor:
         is_shared = isinstance(stmt, s.Let) and not depends_on(stmt.value, {scope.lane, *scope.varying})
         if stmt.binds and not is_shared:
             scope.varying.add(stmt.binds)
+        is_visible = isinstance(stmt, s.Print | Fault) or any(map(in_memory, stmt.reads))
         for vector in vectors:
+            runs = both(vector.active, scope.has_effects) if is_visible else vector.active
             for slot in vector.slots[: 1 if is_shared else None]:
-                own = map_parts(stmt, slot, lambda buffer, slot=slot: slot.buffers.get(buffer, buffer))  # type: ignore[misc]
+                own = map_parts(stmt, slot, slot.buffer)
                 if stmt.binds and scope.is_copy:
-                    own = replace(own, var=replace(stmt.binds))  # type: ignore[call-arg]
+                    own = replace(own, var=(fresh := replace(stmt.binds)))  # type: ignore[call-arg]
                     for sharer in vector.slots if is_shared else [slot]:
-                        sharer.values[stmt.binds] = own.binds or stmt.binds
-                if isinstance(stmt, s.Atomic) and isinstance(own, s.Atomic):
-                    check = slot(bounds_check(stmt.reads[0], scope.facts))
-                    yield from _guarded(
-                        own, both(vector.active, check, build.TRUE if own.buffer.is_private else scope.has_effects)
-                    )
-                elif isinstance(stmt, s.Binding):
-                    yield own
+                        sharer.values[stmt.binds] = fresh
+                if isinstance(own, s.Atomic):
+                    yield from _guarded(own, both(runs, slot(bounds_check(stmt.reads[0], scope.facts))))
                 else:
-                    yield from when(
-                        both(vector.active, scope.has_effects if isinstance(stmt, s.Print | Fault) else build.TRUE),
-                        [own],
-                    )
+                    yield from [own] if isinstance(own, s.Binding) else when(runs, [own])
 
     def branch(self, stmt: s.If, vectors: list[Vector], scope: Scope) -> Iterator[s.Stmt]:
         transfers = Transfers(vectors, scope, self.plan)

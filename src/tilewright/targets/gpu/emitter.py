@@ -190,7 +190,10 @@ class _Emitter:
         condition, size = evaluator.predicate(move.condition), move.count * source.buffer.dtype.bytes
         if source.buffer.is_private:
             words = evaluator.read_words(source.buffer, static_value(source.origin[0]) or 0, move.count)
-            self.instructions.store(evaluator.address(target), words, condition)
+            if move.adds:
+                self.instructions.add(evaluator.address(target), words, target.buffer.dtype, condition)
+            else:
+                self.instructions.store(evaluator.address(target), words, condition)
         elif target.buffer.is_private:
             words = self.instructions.load(
                 evaluator.address(source), list(self.safe_words(source.buffer, size)), condition

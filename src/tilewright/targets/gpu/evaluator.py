@@ -74,8 +74,11 @@ class ThreadEvaluator(expressions.Evaluator):
         match expr:
             case Apply() | Select() if expr.dtype is INDEX and self._has_short_form(expr) and self.fits(expr):
                 return self.short(expr).to(UINT32 if self.facts.interval(expr)[0] >= 0 else INT32).to(INDEX)
-            case Apply(args=(a, b)) if expr.op in COMPARISONS and a.dtype is INDEX and self.fits(a, b):
-                return expressions.apply(expr.op, INT32, self.short(a), self.short(b))
+            case Apply(args=(a, b)) if expr.op in COMPARISONS and a.dtype is INDEX:
+                ends = [*self.facts.interval(a), *self.facts.interval(b)]
+                for dtype in (INT32, UINT32):
+                    if dtype.limits[0] <= min(ends) and max(ends) <= dtype.limits[1]:
+                        return expressions.apply(expr.op, dtype, self.short(a).to(dtype), self.short(b).to(dtype))
             case Cast(value=wide) if wide.dtype is INDEX and (expr.dtype in (INT32, UINT32) or self.fits(wide)):
                 return conversions.convert(self.short(wide), INT32, expr.dtype)
             case Apply(args=(a, *_)) if a.dtype.is_float:

@@ -12,9 +12,9 @@ from dataclasses import replace
 from tilewright.ir import build
 from tilewright.ir import statements as s
 from tilewright.ir.dtypes import BOOL, INDEX
-from tilewright.ir.effects import buffers_read, buffers_written
+from tilewright.ir.effects import buffers_written
 from tilewright.ir.elementwise import as_loop, nest
-from tilewright.ir.expressions import Buffer, Load, Var
+from tilewright.ir.expressions import Buffer, CachePolicy, Load, Var
 from tilewright.ir.traversal import blocks, map_blocks, rewrite_statements, walk
 from tilewright.targets.gpu.nodes import Census, Fault
 from tilewright.targets.gpu.plan import Plan
@@ -120,7 +120,8 @@ def batch_copies(body: s.Block, plan: Plan) -> s.Block:
 def _loads_tile(stmt: s.Stmt) -> bool:
     if not isinstance(stmt, s.Copy) or stmt.source.buffer.dtype is not stmt.target.buffer.dtype:
         return False
-    return stmt.target.buffer.space == "shared" and all(buffer.space == "global" for buffer in buffers_read([stmt]))
+    is_streamed = stmt.source.cache == CachePolicy("cs")  # Only a plain load can be told so exactly.
+    return (stmt.source.buffer.space, stmt.target.buffer.space) == ("global", "shared") and not is_streamed
 
 
 def _leaves_copies_in_flight(stmt: s.Stmt) -> bool:

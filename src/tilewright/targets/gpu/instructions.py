@@ -92,6 +92,10 @@ class Instructions(ABC):
     def multiply(self, instruction: MatrixInstruction, a: list[Val], b: list[Val], c: list[Val]) -> list[Val]:
         """The operands are words, and the accumulators have their own type."""
 
+    def add(self, address: Address, words: list[Val], dtype: DType, condition: Val | None) -> None:
+        """Atomically for each element, in no order with anything else."""
+        raise AssertionError("`widest_addition` offered this")
+
     def narrowed(self, value: Val, dtype: DType) -> Val | None:
         """A float32 rounded to a narrower float, as stored; None where the portable code must do it."""
         return None

@@ -90,7 +90,7 @@ class Move(s.Stmt):
 
     It loads or stores a thread's array, or starts an asynchronous copy from a tensor to a shared tile. Unless
     `condition` holds, a store does nothing and the others give the source's safe value. A copy is skipped unless it
-    is `wanted`.
+    is `wanted`. A store that `adds` does so atomically, element by element.
     """
 
     source: s.Region
@@ -98,6 +98,7 @@ class Move(s.Stmt):
     count: int
     condition: Expr = build.TRUE
     wanted: Expr = build.TRUE
+    adds: bool = False
 
 
 @dataclass(frozen=True, eq=False)

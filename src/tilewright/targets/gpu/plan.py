@@ -5,10 +5,11 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from tilewright.ir import build
 from tilewright.ir.dependences import Dependences
+from tilewright.ir.dtypes import DType
 from tilewright.ir.expressions import Buffer, Var
 from tilewright.ir.facts import Facts
 from tilewright.ir.simplify import simplify
@@ -41,6 +42,8 @@ class Architecture(ABC):
     max_shared_bytes: int
     async_copy_bytes: tuple[int, ...]
     """The sizes in which a thread can copy from a tensor to a shared tile without waiting."""
+    orders_instructions: ClassVar[bool] = False
+    """Whether it heeds `Schedule.instruction_order`."""
 
     @abstractmethod
     def passes(self) -> list[Pass]:
@@ -57,6 +60,10 @@ class Architecture(ABC):
     @abstractmethod
     def instructions(self, module: Any, name: str, parameters: list[Parameter], plan: Plan) -> Instructions:
         """Start a kernel's function in an LLVM module."""
+
+    def widest_addition(self, dtype: DType) -> int:
+        """The most bytes that `Instructions.add` takes; zero if it does not take this type."""
+        return 0
 
     def lower(self, stmt: Spread | Product, facts: Facts, plan: Plan) -> list[Stmt] | None:
         """Other statements that do the same with special instructions, where there are such."""

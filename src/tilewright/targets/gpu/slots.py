@@ -39,10 +39,13 @@ class Slot:
             self.known[expr] = found
         return found
 
+    def buffer(self, buffer: Buffer) -> Buffer:
+        return self.buffers.get(buffer, buffer)
+
     def place(self, point: Region) -> Region:
         buffer = point.buffer
         if buffer.space != "fragment":
-            return Region(self.buffers.get(buffer, buffer), tuple(map(self, point.origin)), cache=point.cache)
+            return Region(self.buffer(buffer), tuple(map(self, point.origin)), cache=point.cache)
         forms = map(Affine.of, point.origin)
         offset = tuple(form.constant + sum(n * self.offsets[var] for var, n in form.terms.items()) for form in forms)
         return element(self.plan.array(buffer), self.plan.layouts[buffer].offsets[offset])

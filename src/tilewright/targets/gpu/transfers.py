@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Literal
 
 from tilewright.ir import build
 from tilewright.ir import statements as s
-from tilewright.ir.expressions import Const, Expr, Load, Select
+from tilewright.ir.expressions import Buffer, CachePolicy, Const, Expr, Load, Select
 from tilewright.ir.facts import Facts
 from tilewright.ir.simplify import simplifier
-from tilewright.targets.gpu.alignment import depends_on
+from tilewright.targets.gpu.alignment import VECTOR_BYTES, depends_on
 from tilewright.targets.gpu.nodes import Move, element, thread_array
 from tilewright.targets.gpu.plan import Plan
 from tilewright.targets.gpu.slots import Scope, Slot, Vector, all_slots, both
+
+_Kind = Literal["load", "store", "add"]
 
 
 def in_memory(point: s.Region | Load) -> bool:
@@ -32,6 +35,14 @@ def when(condition: Expr, block: Iterable[s.Stmt]) -> list[s.Stmt]:
     if isinstance(condition, Const):
         return list(block) if condition.value else []
     return [s.If(condition, s.Block(block))]
+
+
+def _array_of(values: list[Expr]) -> Buffer | None:
+    """The array whose elements these are, if they are all of one, in order."""
+    match values[0]:
+        case Load(buffer=Buffer(space="local") as array) if array.shape == (build.index(len(values)),):
+            return array if values == [element(array, n).load() for n in range(len(values))] else None
+    return None
 
 
 class Transfers:
@@ -64,33 +75,29 @@ class Transfers:
                 if (key := (run[0].place(point), active)) not in arrays:
                     array = thread_array(load.buffer.name, width, load.dtype)
                     arrays[key] = [element(array, n).load() for n in range(width)]
-                    yield from self.moves(point, element(array, 0), run[:width], active, check, is_load=True)
+                    yield from self.moves("load", point, array, run[:width], active, check)
                 for position, slot in enumerate(run):
                     slot.known[load] = arrays[key][position % width]
 
-    def store(self, store: s.Store) -> Iterator[s.Stmt]:
-        (point,) = store.writes
+    def store(self, point: s.Region, value: Expr, widest_addition: int = 0) -> Iterator[s.Stmt]:
+        """Or add atomically, up to so many bytes at a time."""
         width, check = self.width(point), bounds_check(point, self.scope.facts)
+        width = min(width, widest_addition // value.dtype.bytes or width)
         for run, active in self.runs(width):
-            values = [slot(store.value) for slot in run]
-            array = values[0].buffer if isinstance(values[0], Load) and values[0].buffer.space == "local" else None
-            if (
-                array is None
-                or array.static_size != width
-                or values != [element(array, n).load() for n in range(width)]
-            ):
-                array = thread_array("outgoing", width, store.buffer.dtype)
-                yield from (s.Store(array, (build.index(n),), value) for n, value in enumerate(values))
-            yield from self.moves(
-                point, element(array, 0), run, both(active, self.scope.has_effects), check, is_load=False
-            )
+            values = [slot(value) for slot in run]
+            if (array := _array_of(values)) is None:
+                array = thread_array("outgoing", width, value.dtype)
+                yield from (element(array, n).store((), each, None) for n, each in enumerate(values))
+            kind: _Kind = "add" if widest_addition else "store"
+            yield from self.moves(kind, point, array, run, both(active, self.scope.has_effects), check)
 
     def moves(
-        self, point: s.Region, held: s.Region, run: list[Slot], active: Expr, check: Expr, *, is_load: bool
+        self, kind: _Kind, point: s.Region, array: Buffer, run: list[Slot], active: Expr, check: Expr
     ) -> Iterator[s.Stmt]:
         def move(position: int, count: int, condition: Expr) -> Move:
-            sides = run[position].place(point), element(held.buffer, position)
-            return Move(sides[not is_load], sides[is_load], count, both(active, condition))
+            far, near = run[position].place(point), element(array, position)
+            source, target = (far, near) if kind == "load" else (near, far)
+            return Move(source, target, count, both(active, condition), adds=kind == "add")
 
         def passes(slot: Slot) -> Expr:
             return check if check is build.TRUE else self.simplify(slot(check))
@@ -116,6 +123,9 @@ class Transfers:
             width //= 2
         if width * value.dtype.bytes not in self.plan.architecture.async_copy_bytes:
             return None
+        if source.cache == CachePolicy("cg") and width * value.dtype.bytes < VECTOR_BYTES:
+            text = f"only a copy of {VECTOR_BYTES} bytes can bypass L1, and these are of {width * value.dtype.bytes}"
+            self.plan.report.warn(store, "cache", text, "Start each row on 16 bytes, and give each thread as many.")
         result = list(self.fetch([wanted, *source.origin, *target.origin]))
         for (slot, *_), active in self.runs(width):
             runs = both(active, self.scope.has_effects, self.simplify(slot(writable)))

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from tilewright.ir.dtypes import FLOAT32
+from tilewright.ir.dtypes import FLOAT32, DType
 from tilewright.ir.facts import Facts
 from tilewright.ir.statements import Gemm, Stmt
 from tilewright.targets.gpu import pipeline
@@ -16,18 +16,24 @@ from tilewright.targets.gpu.distribute import distribute
 from tilewright.targets.gpu.instructions import Instructions
 from tilewright.targets.gpu.nodes import Product, Spread
 from tilewright.targets.gpu.plan import Architecture, Pass, Plan
+from tilewright.targets.gpu.products import product_shape
 from tilewright.targets.gpu.program import Kernel, Parameter, Resources
 from tilewright.targets.gpu.sink_copies import sink_copies
 from tilewright.targets.gpu.tilings import MatrixInstruction, Tiling
 from tilewright.targets.llvm.backend import Machine
-from tilewright.targets.nvidia import ptxas, tma, wgmma
+from tilewright.targets.nvidia import memory, ptxas, tma, wgmma
 from tilewright.targets.nvidia.instructions import PtxInstructions
 from tilewright.targets.nvidia.matrix_moves import load_matrices, store_matrices
-from tilewright.targets.nvidia.mma import mma, type_choices
+from tilewright.targets.nvidia.mma import interleaved, mma, type_choices
 
 _RESERVED_SHARED = 1024
-_LATER_VERSIONS = {r"mma\.sync\S*\.e[45]m[23]\.": 8.4, r"cvt\S*\.e[45]m[23]x2": 8.1}
-"""What sm_89 and sm_90 got only after their first PTX."""
+_LATER_VERSIONS = {
+    r"mma\.sync\S*\.e[45]m[23]\.": 8.4,
+    r"cvt\S*\.e[45]m[23]x2|red\S*\.v[24]\.": 8.1,
+    r"cp\.async\.c.*\], \d+, %p": 7.5,
+    "createpolicy": 7.4,
+}
+"""The instructions that an architecture got only after its first PTX."""
 
 
 @dataclass(frozen=True)
@@ -61,10 +67,22 @@ class NvidiaArchitecture(Architecture):
         for types in type_choices(self.generation, plan.schedule.tf32 and gemm.dtype is FLOAT32):
             if self.is_hopper and plan.threads % wgmma.GROUP_THREADS == 0:
                 yield wgmma.wgmma(*types)
+            if (
+                gemm.b.buffer.space == "shared"
+                and gemm.b.axes[1] == len(gemm.b.origin) - 1
+                and gemm.b.buffer.dtype.bytes != 2
+            ):
+                yield interleaved(mma(*types))
             yield mma(*types)
 
     def accepts(self, gemm: Gemm, tiling: Tiling, plan: Plan) -> bool:
-        return not wgmma.is_grouped(tiling) or wgmma.suits(gemm, tiling, plan)
+        if wgmma.is_grouped(tiling):
+            return wgmma.suits(gemm, tiling, plan)
+        (rows, columns, _), is_interleaved = product_shape(gemm), tiling.instruction.shape[1] > 8
+        return not is_interleaved or (tiling.c.span == (rows, columns) and tiling.copies == 1)
+
+    def widest_addition(self, dtype: DType) -> int:
+        return memory.widest_addition(dtype, self.generation)
 
     def lower(self, stmt: Spread | Product, facts: Facts, plan: Plan) -> list[Stmt] | None:
         if isinstance(stmt, Product):

@@ -92,6 +92,9 @@ class PtxInstructions(Instructions):
     def multiply(self, instruction: MatrixInstruction, a: list[Val], b: list[Val], c: list[Val]) -> list[Val]:
         return emit_mma(instruction, a, b, c)
 
+    def add(self, address: Address, words: list[Val], dtype: DType, condition: Val | None) -> None:
+        memory.add(address, words, dtype, condition)
+
     def narrowed(self, value: Val, dtype: DType) -> Val | None:
         return numbers.narrowed(value, dtype, self._generation)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Literal
 
-from tilewright.ir.dtypes import BFLOAT16, BY_NAME, FLOAT16, UINT8, UINT16, UINT32, DType
+from tilewright.ir.dtypes import BFLOAT16, BY_NAME, FLOAT16, FLOAT32, UINT8, UINT16, UINT64, DType
 from tilewright.ir.expressions import CachePolicy
 from tilewright.ir.operators import Op
 from tilewright.ir.statements import MemoryOrder
@@ -28,15 +28,12 @@ def _shape(words: list[Val]) -> str:
 
 def load(address: Address, fill: list[Val], condition: Val | None) -> list[Val]:
     asm, policy = Assembly(address.base.code), address.cache
-    operator = f".{policy.operator}" if policy else ""
+    name = f"ld.{address.space}" + (f".{policy.operator}" if policy else "")
     if address.is_constant and (policy is None or policy.is_automatic):
-        # The read-only path caches at all levels, and lets the assembler move the load past stores.
-        operator = operator.removesuffix(".ca") + ".nc"
+        name += ".nc"  # The assembler may then move the load past stores.
     registers = [_in_register(word) for word in fill]
     results = vector([asm.output(word.dtype) if condition is None else asm.update(word) for word in registers])
-    words = asm.emit(
-        f"{asm.guard(condition)}ld.{address.space}{operator}{_shape(fill)} {results}, {operand(asm, address)};"
-    )
+    words = asm.emit(f"{asm.guard(condition)}{name}{_shape(fill)} {results}, {operand(asm, address)};")
     return [word.to(fill[0].dtype) for word in words]
 
 
@@ -48,12 +45,31 @@ def store(address: Address, words: list[Val], condition: Val | None) -> None:
 
 
 def copy_async(source: Address, target: Address, size: int, reads: Val | None, runs: Val | None) -> None:
-    """Only a 16-byte copy can bypass the first cache. A tile in shared memory has no use for that cache unless told."""
+    """Only a 16-byte copy can bypass the first cache, and none can stream but by a hint to the second."""
     code, asm = source.base.code, Assembly(source.base.code)
-    operator = "ca" if size < 16 or source.cache == CachePolicy("ca") else "cg"
-    read = "" if reads is None else f", {asm.input(code.select(reads, code.const(size, UINT32), 0))}"
-    places = f"{operand(asm, target)}, {operand(asm, source)}"
-    asm.emit(f"{asm.guard(runs)}cp.async.{operator}.shared.global {places}, {size}{read};")
+    name = f"cp.async.{'ca' if size < 16 or (source.cache and source.cache.operator == 'ca') else 'cg'}.shared.global"
+    operands = [operand(asm, target), operand(asm, source), str(size)]
+    if reads is not None:
+        operands.append(asm.input(~reads))
+    if source.cache == CachePolicy("cs"):
+        making = Assembly(code)
+        (policy,) = making.emit(f"createpolicy.fractional.L2::evict_first.b64 {making.output(UINT64)};", is_pure=True)
+        name, operands = f"{name}.L2::cache_hint", [*operands, asm.input(policy)]
+    asm.emit(f"{asm.guard(runs)}{name} {', '.join(operands)};")
+
+
+def widest_addition(dtype: DType, generation: int) -> int:
+    if generation >= 90 and dtype in (FLOAT32, FLOAT16, BFLOAT16):
+        return 16
+    return 4 if dtype in (FLOAT32, FLOAT16) else 0
+
+
+def add(address: Address, words: list[Val], dtype: DType, condition: Val | None) -> None:
+    asm, kind = Assembly(address.base.code), {FLOAT32: "f32", FLOAT16: "f16", BFLOAT16: "bf16"}[dtype]
+    name = "red.relaxed.gpu.global.add" + ".noftz" * (dtype.bits == 16) + f".v{len(words)}" * (len(words) > 1)
+    values = vector([asm.input(word) for word in words])
+    kind += "x2" * (words[0].dtype.bits > dtype.bits)
+    asm.emit(f"{asm.guard(condition)}{name}.{kind} {operand(asm, address)}, {values};")
 
 
 def _ordering(address: Address, order: MemoryOrder, strongest: str) -> str:

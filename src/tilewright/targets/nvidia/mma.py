@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
-from tilewright.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8, INT32, UINT8, UINT32, DType
+from tilewright.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8, INT32, UINT8, DType
 from tilewright.targets.gpu.layouts import Digit, Layout
 from tilewright.targets.gpu.tilings import MatrixInstruction
 from tilewright.targets.llvm.builder import Val
-from tilewright.targets.nvidia.assembly import Assembly, braced, computed
+from tilewright.targets.nvidia.assembly import Assembly, braced
 from tilewright.targets.nvidia.numbers import FLOAT8_GENERATION, FLOAT8_NAMES
 
 TYPE_NAMES = {FLOAT16: "f16", BFLOAT16: "bf16", FLOAT32: "tf32", INT8: "s8", UINT8: "u8", **FLOAT8_NAMES}
@@ -35,10 +36,27 @@ def mma(a: DType, b: DType, total: DType) -> MatrixInstruction:
     )
 
 
+def interleaved(single: MatrixInstruction) -> MatrixInstruction:
+    """Four side by side, whose columns alternate, so that a thread can load its part of a row of `b` at once.
+
+    That is for a `b` that is contiguous along its rows, which `ldmatrix` can turn only if its elements have 16 bits.
+    """
+
+    def widened(layout: Layout) -> Layout:
+        registers, threads = (
+            tuple(replace(digit, stride=4 * digit.stride) if digit.axis == 1 else digit for digit in digits)
+            for digits in (layout.registers, layout.threads)
+        )
+        return Layout(2, (*registers, Digit(4, 1, 1)), threads)
+
+    return replace(single, b=widened(single.b), c=widened(single.c))
+
+
 def emit_mma(instruction: MatrixInstruction, a: list[Val], b: list[Val], c: list[Val]) -> list[Val]:
-    if instruction.a_type is FLOAT32:  # The instruction itself would truncate.
-        a, b = ([computed("cvt.rna.tf32.f32", UINT32, word.bits_as(FLOAT32)) for word in side] for side in (a, b))
-    asm = Assembly(c[0].code)
-    totals = braced(map(asm.update, c))
-    left, right = braced(map(asm.input, a)), braced(map(asm.input, b))
-    return asm.emit(f"{instruction.name} {totals}, {left}, {right}, {totals};", is_collective=True)
+    results: list[Val] = []
+    for part in range(len(c) // 4):
+        asm = Assembly(c[0].code)
+        totals = braced(map(asm.update, c[4 * part : 4 * part + 4]))
+        left, right = braced(map(asm.input, a)), braced(map(asm.input, b[2 * part : 2 * part + 2]))
+        results += asm.emit(f"{instruction.name} {totals}, {left}, {right}, {totals};", is_collective=True)
+    return results

@@ -103,7 +103,8 @@ def select_tensor_copies(body: s.Block, plan: Plan) -> s.Block:
         for loop in [
             stmt for stmt in statements if isinstance(stmt, s.For) and any(type(x) is s.Wait for x in stmt.body)
         ]:
-            if not loop.num_stages:
+            # A block must not end while the engine is still writing to its memory.
+            if not loop.num_stages or any(isinstance(stmt, s.Assert) for stmt in walk(loop.body)):
                 continue
             at = statements.index(loop)
             first = max(n for n in range(at) if any(isinstance(x, s.Async) for x in walk([statements[n]])))

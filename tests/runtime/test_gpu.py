@@ -1,0 +1,61 @@
+"""The host's side of a GPU call: variants, launches and records."""
+
+import numpy as np
+import pytest
+from gpus import executed, product, simulate
+from helpers import assert_same, whole
+
+import tilewright as tw
+import tilewright.language as T
+
+HOPPER = "sim:sm_90a"
+
+
+def test_each_call_gets_the_variant_that_its_sizes_and_addresses_allow():
+    kernel = tw.compile(product(*T.dynamic("m, n, k"), flips=(False, True)), -1, target=HOPPER)
+    for m, k, offset, copies in ((70, 40, 0, 2), (3, 40, 0, 2), (70, 40, 1, 1), (70, 0, 0, 0)):
+        a, b = whole(m * k + 1, "float16")[offset:][: m * k].reshape(m, k), whole((16, k), "float16", 1)
+        c, statistics = simulate(kernel, a, b)
+        assert_same(c, a.astype("f") @ b.T.astype("f"))
+        assert executed(statistics, "cp.async.bulk") == copies * -(-m // 64) * -(-k // 32)
+    assert len(kernel._executable._programs) == 3
+
+
+def test_strides_are_hoped_to_end_in_one():
+    @T.prim_func
+    def kernel(X: T.StridedTensor((8, 64), T.dynamic("down, across")), Out: T.Tensor((8, 64))):
+        with T.Kernel(1):
+            T.copy(X, Out)
+
+    compiled, x = tw.compile(kernel, -1, target=HOPPER), whole((64, 128))
+    for view, is_wide in ((x[::2, :64][:8], True), (x[:8, ::2], False), (np.broadcast_to(x[0, :64], (8, 64)), False)):
+        found, statistics = simulate(compiled, view)
+        assert_same(found, view)
+        assert bool(executed(statistics, "ld.global.*v4")) == is_wide
+
+
+def test_a_grid_may_be_long_on_any_axis_but_not_past_the_hardwares_limit():
+    @T.prim_func
+    def kernel(rows: T.int32, columns: T.int32, Out: T.Tensor(1)):
+        with T.Kernel(columns, rows) as (bx, by):
+            Out[bx + by] = 1
+
+    compiled, out = tw.compile(kernel, target=HOPPER), np.zeros(1, "f")
+    compiled(-1, -1, out)
+    with pytest.raises(tw.DeviceError, match="at most 2,147,483,647 blocks on a GPU, and this one has 4,294,967,296"):
+        compiled(2**16, 2**16, out)
+    assert not out.any()
+
+
+def test_prints_that_do_not_fit_are_dropped_with_a_note(capsys, monkeypatch):
+    for module in ("runtime.host", "targets.gpu.emitter"):
+        monkeypatch.setattr(f"tilewright.{module}.RECORD_WORDS", 9)
+
+    @T.prim_func
+    def kernel(X: T.Tensor(5, "int8")):
+        with T.Kernel(1, threads=5):
+            T.print(X[T.get_thread_binding()])
+
+    tw.compile(kernel, target=HOPPER)(np.arange(-1, 4, dtype=np.int8))
+    *lines, note = capsys.readouterr().out.splitlines()
+    assert lines == ["-1", "0", "1"] and "more was printed" in note

@@ -1,0 +1,202 @@
+"""What every GPU's lowering does: layouts, shared memory, barriers and wide accesses."""
+
+import numpy as np
+import pytest
+from gpus import executed, figures, product, remarks, simulate
+from helpers import assert_same, refused, whole
+from kernels import add, attention
+
+import tilewright as tw
+import tilewright.language as T
+
+AMPERE = "sim:sm_80"
+
+
+def test_a_product_has_one_barrier_a_step_no_bank_conflicts_and_whole_sectors(gpu):
+    kernel = tw.compile(product(128, 64, 256, total="float16"), -1, target=gpu)
+    a, b = whole((128, 256), "float16"), whole((256, 64), "float16", 1)
+    c, statistics = simulate(kernel, a, b)
+    assert_same(c, (a.astype("f") @ b.astype("f")).astype("float16"))
+    assert statistics.bank_conflicts == 0
+    assert executed(statistics, "bar.sync") <= 2 * 4 * (8 + 3)
+    assert executed(statistics, "st.global") == executed(statistics, r"st.global.*v4") == 128 * 64 * 2 // (32 * 16)
+    assert figures(kernel)["shared_bytes"] < 3 * 2 * 64 * 32 * 2 + 32  # The result passes through the dead tiles.
+
+
+def test_attention_keeps_its_weights_and_statistics_in_registers(gpu):
+    kernel = tw.compile(attention(1, 128, 32, 64, dtype="float16"), -1, target=gpu)
+    q, k, v = whole((3, 1, 128, 32), "float16") / 4
+    found, statistics = simulate(kernel, q, k, v)
+    scores = np.exp(q.astype(float) @ k.mT) * np.tri(128)
+    np.testing.assert_allclose(found, scores / scores.sum(-1, keepdims=True) @ v, atol=2e-3)
+    assert not remarks(kernel, "layout") and not remarks(kernel, "reduction") and executed(statistics, "shfl.sync.bfly")
+    assert statistics.bank_conflicts == 0 and figures(kernel)["spilled_bytes"] == 0
+
+
+def test_uses_that_disagree_meet_in_shared_memory_and_the_cost_is_reported():
+    @T.prim_func
+    def kernel(X: T.Tensor((32, 32), "float16"), Out: T.Tensor((32, 32))):
+        with T.Kernel(1):
+            x, acc = T.alloc_shared((32, 32), "float16"), T.alloc_fragment((32, 32), "float32")
+            shifted = T.alloc_fragment((32, 32), "float32")
+            T.copy(X, x)
+            T.copy(X, shifted)
+            T.gemm(x, x, acc, clear_accum=True)
+            for i, j in T.Parallel(32, 32):
+                Out[i, j] = acc[i, j] + acc[j, i] + shifted[i, 31 - j]
+
+    compiled, x = tw.compile(kernel, -1, target=AMPERE), whole((32, 32), "float16")
+    square = x.astype("f") @ x.astype("f")
+    assert_same(compiled(x), square + square.T + x[:, ::-1])
+    assert sorted(remarks(compiled, "layout")) == [
+        "acc is needed in another layout, so its 4,096 bytes go through shared memory",
+        "shifted lives in shared memory, as this does not address it by a loop's own indices",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("tile", "dtype", "kind", "text"),
+    [
+        ((20, 12, 24), "float16", "padded", "20×12×24 is padded to 32×16×32"),
+        ((32, 32, 8), "float32", "product", "use FMA"),
+    ],
+)
+def test_shapes_and_types_that_suit_no_instruction_are_explained(tile, dtype, kind, text):
+    kernel = tw.compile(product(40, 24, 48, tile, (dtype, dtype)), -1, target=AMPERE)
+    a, b = whole((40, 48), dtype), whole((48, 24), dtype, 1)
+    assert_same(kernel(a, b), a.astype("f") @ b.astype("f"))
+    assert text in remarks(kernel, kind)[0]
+
+
+def test_stages_that_do_not_fit_are_dropped_and_tiles_that_do_not_fit_are_refused():
+    kernel = tw.compile(product(64, 64, 1024, (64, 64, 128), stages=5), -1, target="sim:sm_86")
+    a, b = whole((64, 1024), "float16"), whole((1024, 64), "float16", 1)
+    assert_same(kernel(a, b), a.astype("f") @ b.astype("f"))
+    assert remarks(kernel, "stages") == ["5 stages do not fit in shared memory, so at most 3 are used"]
+
+    with refused("needs 262,144 bytes of shared memory, and on sm_80 it can have 166,912"):
+
+        @T.prim_func
+        def large(X: T.Tensor((256, 256))):
+            with T.Kernel(1):  # here
+                tile = T.alloc_shared((256, 256), "float32")
+                T.copy(X, tile)
+                for i, j in T.Parallel(256, 256):
+                    X[i, j] = tile[j, i] + tile[i, j]
+
+        tw.compile(large, target="cuda:sm_80")
+
+
+def test_only_a_program_that_counts_its_threads_is_held_to_the_hardwares_limit():
+    def kernel(counts):
+        @T.prim_func
+        def kernel(Out: T.Tensor(2048, "int32")):
+            with T.Kernel(1, threads=2048):
+                for i in T.Parallel(2048):
+                    Out[i] = T.get_thread_binding() if counts else i
+
+        return tw.compile(kernel, -1, target=AMPERE)
+
+    assert_same(kernel(False)(), np.arange(2048, dtype=np.int32))
+    with pytest.raises(tw.CompileError, match="at most 1024 threads, not 2048"):
+        kernel(True)
+
+
+@pytest.mark.parametrize(("size", "offset", "wide"), [(2048, 0, 4), (2045, 0, 4), (2048, 1, 0)])
+def test_accesses_are_16_bytes_wide_wherever_alignment_and_edges_allow(size, offset, wide):
+    kernel = tw.compile(add(T.dynamic("n"), "float16", 1024), target=AMPERE)
+    a, b, c = (row[offset : offset + size] for row in whole((3, 2056), "float16"))
+    _, statistics = simulate(kernel, a, b, c)
+    assert_same(c, a + b)
+    assert executed(statistics, r"st.global.*v4") == 2 * wide
+
+
+def test_a_threads_own_short_loops_use_wide_accesses_and_registers():
+    @T.prim_func
+    def kernel(X: T.Tensor((64, 8)), Out: T.Tensor((64, 8))):
+        with T.Kernel(1, threads=64):
+            tx, mine, total = T.get_thread_binding(), T.alloc_local(8, "float32"), T.alloc_var("float32")
+            for i in T.vectorized(8):
+                mine[i] = X[tx, i]
+            for i in range(8):
+                total += mine[i]
+                mine[i] = total
+            for i in T.vectorized(8):
+                Out[tx, i] = mine[7 - i]
+            for i in range(4):  # Each iteration needs the one before.
+                Out[tx, i + 1] += Out[tx, i]
+
+    x = whole((64, 8))
+    found, statistics = simulate(tw.compile(kernel, -1, target=AMPERE), x)
+    expected = x.cumsum(1)[:, ::-1]
+    expected[:, :5] = expected[:, :5].cumsum(1)
+    assert_same(found, expected)
+    assert executed(statistics, r"(ld|st).global.*v4") == 8
+    assert not executed(statistics, r"(ld|st).local|bar")
+
+
+def test_a_threads_own_cells_and_separate_iterations_need_no_barrier():
+    @T.prim_func
+    def kernel(X: T.Tensor((4, 256)), Out: T.Tensor((4, 256))):
+        with T.Kernel(1, threads=64):
+            running = T.alloc_shared(256, "float32")
+            for i in T.Parallel(256):
+                running[i] = X[0, i] * 2
+            for row in range(4):
+                for i in T.Parallel(256):
+                    running[i] += X[row, i]
+                    Out[row, i] = running[i]
+
+    x = whole((4, 256))
+    found, statistics = simulate(tw.compile(kernel, -1, target=AMPERE), x)
+    assert_same(found, x.cumsum(0) + 2 * x[0])
+    assert not executed(statistics, "bar")
+
+
+def test_a_failed_assertion_in_a_parallel_loop_ends_the_block_before_its_next_store(gpu):
+    @T.prim_func
+    def kernel(X: T.Tensor(300, "int32"), Out: T.Tensor(300, "int32")):
+        with T.Kernel(1):
+            for i in T.Parallel(300):
+                while X[i] != 0:
+                    assert X[i] > 0, "it would never end"
+                    X[i] -= 1
+            T.fill(Out, 1)
+
+    compiled, out = tw.compile(kernel, target=gpu), np.zeros(300, np.int32)
+    with pytest.raises(tw.KernelError, match="it would never end"):
+        compiled(np.arange(300, dtype=np.int32) % 3 - (np.arange(300) == 201), out)
+    assert not out.any()
+    compiled(np.arange(300, dtype=np.int32) % 3, out)
+    assert out.all()
+
+
+def test_exchanges_wider_than_a_warp(gpu):
+    @T.prim_func
+    def kernel(X: T.Tensor(192, "float64"), Out: T.Tensor((2, 192), "float64")):
+        with T.Kernel(1, threads=(96, 2)):
+            tx = T.get_thread_binding(1) * 96 + T.get_thread_binding(0)
+            Out[0, tx] = T.shfl_xor(X[tx], 33, width=64)
+            with T.attr(T.comm_reducer(lambda a, b: a + b, [T.float64(0)]), "reduce_scope", 0):
+                T.tvm_thread_allreduce(1, X[tx], True, Out[1, tx], T.get_thread_binding(0))
+
+    x = whole(192, "float64")
+    assert_same(tw.compile(kernel, -1, target=gpu)(x), [x[np.arange(192) ^ 33], x.reshape(2, 96).sum(1).repeat(96)])
+
+
+def test_blocks_in_strips_cover_a_ragged_grid():
+    kernel = tw.compile(product(48, 88, 16, (16, 8, 16), threads=32), -1, target=AMPERE)
+    a, b = whole((48, 16), "float16"), whole((16, 88), "float16", 1)
+    assert_same(kernel(a, b), a.astype("f") @ b.astype("f"))
+    assert "strips 8 wide" in remarks(kernel, "order")[0]
+
+
+def test_an_offset_past_two_to_the_31(gpu):
+    @T.prim_func
+    def kernel(X: T.Tensor((2**16, 2**16), "uint8"), row: T.int32, Out: T.Tensor(64, "uint8")):
+        with T.Kernel(1):
+            T.copy(X[row, 2**16 - 64 :], Out)
+
+    x = np.zeros((2**16, 2**16), np.uint8)  # Only the pages that are touched take memory.
+    x[-2, -64:] = np.arange(64)
+    assert_same(tw.compile(kernel, -1, target=gpu)(x, 2**16 - 2), x[-2, -64:])

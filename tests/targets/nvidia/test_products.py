@@ -1,0 +1,127 @@
+"""Matrix instructions, and the copies that feed them."""
+
+import itertools
+
+import pytest
+from gpus import executed, figures, product, remarks, simulate
+from helpers import assert_same, noise, whole
+
+import tilewright as tw
+import tilewright.language as T
+
+E4, E5 = "float8_e4m3fn", "float8_e5m2"
+FLIPS = list(itertools.product([False, True], repeat=2))
+
+
+def check(target, sizes, *, schedule=None, **options):
+    """Run a product, and give the kernel and its statistics."""
+    (m, n, k), dtypes = sizes, options.get("dtypes", ("float16",) * 2)
+    kernel = tw.compile(product(m, n, k, **options), -1, target=target, schedule=schedule)
+    a, b = (abs(x) if "uint" in t else x for x, t in zip((whole((m, k)), whole((k, n), seed=1)), dtypes, strict=True))
+    sides = zip((a, b), dtypes, options.get("flips", FLIPS[0]), strict=True)
+    c, statistics = simulate(kernel, *((x.T if flip else x).astype(t, order="C") for x, t, flip in sides))
+    assert_same(c, (a @ b).astype(c.dtype))
+    return kernel, statistics
+
+
+@pytest.mark.parametrize(
+    ("architecture", "dtypes", "flip", "instruction"),
+    [
+        ("sm_80", ("bfloat16",) * 2, False, r"mma.*m16n8k16.*bf16"),
+        ("sm_80", ("float32",) * 2, False, r"mma.*m16n8k8.*tf32"),
+        ("sm_80", ("int8",) * 2, False, r"mma.*m16n8k32.*s8"),
+        ("sm_86", ("uint8",) * 2, True, r"mma.*m16n8k32.*u8"),
+        ("sm_86", (E4, E5), True, r"mma.*m16n8k16.*f16"),
+        ("sm_89", (E4, E5), False, r"mma.*m16n8k32.*e4m3.e5m2"),
+        ("sm_120", (E5, E5), True, r"mma.*m16n8k32.*e5m2.e5m2"),
+        ("sm_90a", ("bfloat16",) * 2, False, r"wgmma.*m64n64k16.*bf16"),
+        ("sm_90a", ("float32",) * 2, True, r"wgmma.*m64n64k8.*tf32"),
+        ("sm_90a", ("int8",) * 2, True, r"wgmma.*m64n64k32.*s8"),
+        ("sm_90a", (E5, E4), True, r"wgmma.*m64n64k32.*e5m2.e4m3"),
+        ("sm_90a", ("int8",) * 2, False, r"mma.*m16n8k32.*s8"),
+    ],
+)
+def test_each_type_has_its_instruction(architecture, dtypes, flip, instruction):
+    options = {"dtypes": dtypes, "total": "int32" if "int" in dtypes[0] else "float32", "flips": (False, flip)}
+    kernel, statistics = check(f"sim:{architecture}", (64, 64, 96), schedule=tw.Schedule(tf32=True), **options)
+    assert executed(statistics, instruction) and not executed(statistics, "fma")
+    assert figures(kernel)["spilled_bytes"] == 0
+
+
+def test_float32_keeps_its_precision_unless_tf32_is_allowed():
+    a, b = noise((2, 32, 32))
+    program, exact = product(32, 32, 32, (32, 32, 16), ("float32",) * 2), a.astype(float) @ b
+    errors = [
+        abs(tw.compile(program, -1, target="sim:sm_80", schedule=tw.Schedule(tf32=t))(a, b) - exact).max()
+        for t in (False, True)
+    ]
+    assert errors[0] < 1e-5 < errors[1] < 3e-2
+
+
+@pytest.mark.parametrize("flips", FLIPS)
+def test_either_operand_may_be_transposed_with_no_plain_loads_and_no_conflicts(gpu, flips):
+    _, statistics = check(gpu, (120, 56, 72), flips=flips)
+    assert not executed(statistics, r"ld\.(shared|global)") and statistics.bank_conflicts == 0
+    assert executed(statistics, "wgmma.mma" if "90a" in gpu else "ldmatrix")
+
+
+@pytest.mark.parametrize(
+    ("tile", "threads", "flips", "columns"),
+    [
+        ((128, 256, 16), 256, FLIPS[0], 256),
+        ((64, 128, 64), 256, FLIPS[2], 64),
+        ((64, 24, 128), 128, FLIPS[1], 24),
+        pytest.param((64, 48, 16), 128, FLIPS[0], 48, marks=pytest.mark.slow),
+        pytest.param((192, 96, 32), 384, FLIPS[2], 96, marks=pytest.mark.slow),
+        pytest.param((512, 16, 16), 256, FLIPS[1], 16, marks=pytest.mark.slow),
+        pytest.param((64, 384, 16), 128, FLIPS[3], 192, marks=pytest.mark.slow),
+    ],
+)
+def test_warp_groups_with_every_swizzle(tile, threads, flips, columns):
+    kernel, statistics = check("sim:sm_90a", (*tile[:2], 3 * tile[2]), tile=tile, threads=threads, flips=flips)
+    assert executed(statistics, rf"wgmma.*m64n{columns}k16") and executed(statistics, "cp.async.bulk.tensor")
+    assert remarks(kernel, "overlapped") and "wgmma.wait_group.sync.aligned 1;" in kernel.get_kernel_source()
+
+
+@pytest.mark.parametrize(("depth", "copy"), [(96, "cp.async.bulk.tensor"), (92, "cp.async.ca"), (91, "ld.global")])
+def test_copies_fall_back_as_alignment_goes(depth, copy):
+    kernel, statistics = check("sim:sm_90a", (64, 64, depth), flips=FLIPS[1])
+    ways = {way for way in ("cp.async.bulk.tensor", "cp.async.ca", "ld.global") if executed(statistics, way)}
+    assert ways == {copy} and executed(statistics, "wgmma.mma")
+    assert ("rows do not start on 16 bytes" in remarks(kernel, "copy")[0]) == (depth != 96)
+
+
+@pytest.mark.parametrize("stages", [2, 4])
+def test_a_pipeline_restarts_with_any_trip_count_and_may_break(gpu, stages):
+    @T.prim_func
+    def kernel(X: T.Tensor((6, 16, 32)), Scale: T.Tensor((6, 32)), Out: T.Tensor((6, 16, 32))):
+        with T.Kernel(1):
+            x, scale, total = (
+                T.alloc_shared((16, 32), "float32"),
+                T.alloc_shared(32, "float32"),
+                T.alloc_fragment((16, 32), "float32"),
+            )
+            for count in range(6):
+                T.clear(total)
+                for k in T.Pipelined(count, num_stages=stages):
+                    T.copy(X[k, :, :], x)
+                    T.copy(Scale[k, :], scale)
+                    for i, j in T.Parallel(16, 32):
+                        total[i, j] += x[15 - i, j] * scale[j]
+                    if k == 3:
+                        break
+                T.copy(total, Out[count, :, :])
+
+    x, scale = whole((6, 16, 32)), whole((6, 32), seed=1)
+    found, statistics = simulate(tw.compile(kernel, -1, target=gpu), x, scale)
+    assert_same(found, [(x[:, ::-1] * scale[:, None])[: min(count, 4)].sum(0) for count in range(6)])
+    assert executed(statistics, "cp.async.c") and bool(executed(statistics, "cp.async.bulk")) == ("90a" in gpu)
+
+
+def test_the_quickstarts_tile_spills_nothing(gpu):
+    kernel = tw.compile(
+        product(4096, 4096, 4096, (128, 128, 32), total="float16"), -1, target=gpu.replace("sim", "cuda")
+    )
+    found, is_hopper = figures(kernel), "90a" in gpu
+    assert found["spilled_bytes"] == 0 and 128 < found["registers"] <= (168 if is_hopper else 255)
+    assert (found["resident_blocks"], found["occupancy"]) == ((3, 12 / 64) if is_hopper else (2, 8 / 64))
