@@ -27,6 +27,7 @@ def test_it_computes_the_right_result(name):
         ("matmul_fp16_gfx942", r"lgkmcnt\(0\)", "lgkmcnt(1)", "missing wait: s"),
         ("matmul_bf16_gfx950", r"s_barrier", "", "race"),
         ("matmul_bf16_gfx950", r"vmcnt\(2\)", "vmcnt(3)", "missing wait: it reads shared memory"),
+        ("scans_gfx942", r"(ds_add_u32.*\n.*\n)s_waitcnt.*", r"\1", "missing wait before a barrier"),
         ("attention_gfx950", r"s_barrier", "", "race"),
     ],
 )

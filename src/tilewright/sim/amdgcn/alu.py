@@ -116,7 +116,7 @@ def _select(d: Decoder, name: str) -> Field:
 
 
 def _with_output_modifiers(d: Decoder, function: Function, type: Type, rounds: bool) -> Function:
-    clamps = d.flag("clamp")
+    clamps = d.name[0] == "v" and d.flag("clamp")
     if not (format := type.format):
         if not clamps:
             return function

@@ -10,6 +10,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from tilewright.sim.groups import CommitGroups
 from tilewright.sim.lanes import Lanes
 from tilewright.sim.memory import Access
@@ -47,9 +49,8 @@ class Counters:
     def load(self, counter: CommitGroups, slots: Sequence[int], lanes: Lanes, write: Callable[[], None]) -> None:
         """Call `write`, and hold back the registers that it writes until their wait."""
         block = self._block
-        if counter is self.scalar or any(self._loaded_by.get(slot, counter) is not counter for slot in slots):
-            unordered = [slot for slot in slots if counter is self.scalar or self._loaded_by.get(slot) is not counter]
-            block.check_overwrite(unordered, lanes)
+        unordered = [slot for slot in slots if counter is self.scalar or self._loaded_by.get(slot) is not counter]
+        block.check_overwrite(unordered, lanes)
         write()
         delivery = Delivery(lanes.bits, f"the load at {block.instruction}")
         for slot in slots:
@@ -76,10 +77,13 @@ class Counters:
         for entry in self._lds_accesses:
             if late := entry.awaited & waves.bits:
                 access = entry.access.subset(self._block.team.mask(late).take(entry.access.threads))
-                if entry.writes:
-                    shared.races.land(access.threads[:, None], shared.cells(access))
+                threads, cells = access.threads[:, None], shared.cells(access)
+                if access.atomic:
+                    shared.races.update(threads, cells, np.zeros(cells.shape, bool), access.instruction)
+                elif entry.writes:
+                    shared.races.land(threads, cells)
                 else:
-                    shared.races.record_read(access.threads[:, None], shared.cells(access), access.instruction)
+                    shared.races.record_read(threads, cells, access.instruction)
                 self._overtaken.add(access.instruction)
 
     def explain(self, fault: Fault) -> Fault:

@@ -53,7 +53,7 @@ class Decoder:
                 self.modifiers[name] = value
 
     def decode(self) -> Step:
-        if self.name not in HANDLERS:
+        if self.name not in HANDLERS or (self.encoding and self.name[0] != "v"):
             raise Fault(f"unknown instruction {self.statement.opcode}")
         step = HANDLERS[self.name](self)
         for name in self.modifiers:

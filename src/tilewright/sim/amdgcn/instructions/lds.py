@@ -131,6 +131,7 @@ def atomic(d: Decoder) -> Step:
 
     def perform(block: AmdBlock, lanes: Lanes, accesses: list[Access]) -> None:
         found = update.apply(block, "lds", accesses[0], [block.registers.gather(each, lanes) for each in sources])
+        block.counters.access_lds(accesses[0], lanes, writes=True)
         if results:
             deliver(block, block.counters.lds, results, lanes, *found)
 
