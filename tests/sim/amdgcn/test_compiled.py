@@ -164,3 +164,13 @@ def test_preloaded_arguments():
     for text in (source, source.replace(prologue, "")):
         run(text, out := np.zeros(128, np.int32), np.uint8(200), np.int32(1000))
         assert out.tolist() == [1200] * 128
+
+
+def test_entry_chooses_among_kernels():
+    other = "define amdgpu_kernel void @other(i32 %n, global* %out) { store i32 %n, global* %out |> ret void }"
+    source, out = compiled("global* %out", "store i32 1, global* %out", other), np.zeros(2, np.int32)
+    tw.sim.run_amdgcn(source, grid=1, block=1, args=[out], entry="kernel")
+    tw.sim.run_amdgcn(source, grid=1, block=1, args=[np.int32(5), out[1:]], entry="other")
+    assert out.tolist() == [1, 5]
+    with pytest.raises(tw.ArgumentError, match="several kernels"):
+        run(source, out)

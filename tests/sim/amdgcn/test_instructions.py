@@ -186,3 +186,9 @@ def test_a_scaled_product_of_float8_and_float4():
     name, extra = "v_mfma_scale_f32_16x16x128_f8f6f4", ", 0x80, 0x8100 op_sel:[0,1,0] op_sel_hi:[0,0,0] blgp:4"
     result = multiplied(name, left, right[:, ::2] | right[:, 1::2] << 4, 4, extra, "gfx950")
     np.testing.assert_array_equal(result.reshape(4, 16, 4).swapaxes(1, 2).reshape(16, 16), 8 * a @ b.T + 1)
+
+
+def test_a_far_branch():
+    body = """v_mov_b32 v2, 1 |> s_getpc_b64 s[8:9] |> .Lfrom: s_add_u32 s8, s8, (.Lto-.Lfrom)&4294967295
+    s_addc_u32 s9, s9, (.Lto-.Lfrom)>>32 |> s_setpc_b64 s[8:9] |> v_mov_b32 v2, 2 |> .Lto:"""
+    assert results(body) == [1] * 64
