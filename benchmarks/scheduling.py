@@ -14,7 +14,7 @@ import tilewright as tw
 import tilewright.language as T
 
 RANDOM = np.random.default_rng(0)
-in_turns = partial(timing.in_turns, rounds=31, turn_seconds=0.01, pause=0)
+in_turns = partial(timing.in_turns, rounds=31, turn_seconds=0.01, pause=False)
 
 
 def noise(*shape):

@@ -5,8 +5,9 @@ from pathlib import Path
 
 import pytest
 
-# The quickstart is left out because it is large and times itself.
-EXAMPLES = sorted(path for path in (Path(__file__).parents[1] / "examples").glob("*.py") if path.stem != "quickstart")
+FOLDER = Path(__file__).parents[1] / "examples"
+# These two are large and time themselves.
+EXAMPLES = sorted(path for path in FOLDER.glob("*.py") if path.stem not in ("quickstart", "transformer"))
 
 
 @pytest.mark.parametrize("target_name", ["cpu", "interpret", "sim:sm_80", "sim:sm_90a"])
@@ -15,3 +16,10 @@ def test_example_passes_its_own_check(example, target_name, monkeypatch, capsys)
     monkeypatch.setenv("TILEWRIGHT_TARGET", target_name)
     runpy.run_path(str(example), run_name="__main__")
     assert len(capsys.readouterr().out.splitlines()) == 1
+
+
+def test_a_small_transformer_matches_pytorch(capsys):
+    runpy.run_path(str(FOLDER / "transformer.py"))["main"](
+        vocabulary=50, context=40, width=32, heads=2, layers=2, repeats=1
+    )
+    assert "match PyTorch's" in capsys.readouterr().out

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -24,6 +25,12 @@ class Compatibility:
 
 
 compatibility = Compatibility()
+_ENVIRONMENT, _TARGET_KEY = vars(os.environ)["_data"], os.environ.encodekey("TILEWRIGHT_TARGET")
+
+
+def target_setting() -> object:
+    """TILEWRIGHT_TARGET in some form, for a cache's key. `os.environ.get` would take longer than a kernel's call."""
+    return _ENVIRONMENT.get(_TARGET_KEY)
 
 
 def set_log_level(level: int | str) -> None:

@@ -68,3 +68,11 @@ def test_activations_keep_a_nan_in_its_row(activation):
     a, b = noise((20, 9)), noise((9, 11), seed=1)
     a[3, 4] = np.nan
     assert_near(ops.matmul(a, b, activation=activation), ACTIVATIONS[activation](exact(a) @ exact(b)).numpy())
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int8"])
+@pytest.mark.parametrize(("m", "n", "k"), [(2, 43, 70), (8, 43, 70), (70, 1, 43)])
+def test_thin_products_with_each_instruction_set(native, dtype, m, n, k):
+    a, b = whole((m, k), dtype), whole((n, k), dtype, 1).T
+    expected = (a.astype("float32") @ b.astype("float32")).astype("int32" if dtype == "int8" else dtype)
+    assert_same(ops.matmul(a, b, target=native), expected)

@@ -28,6 +28,8 @@ def bench(options: Namespace) -> None:
         raise ArgumentError(f"there is no benchmark for {name!r}", f"The operators are {', '.join(OPERATORS)}.")
     if options.chart and not optional("matplotlib"):
         raise ArgumentError("--chart needs matplotlib", 'Install it with `pip install "tilewright[bench]"`.')
+    if options.chart and Path(options.chart).suffix.lower() not in (".svg", ".png", ".pdf"):
+        raise ArgumentError(f"--chart: expected a .svg, .png or .pdf file, got {options.chart}")
     for path in filter(None, (options.json, options.chart)):
         if not os.access(Path(path).parent, os.W_OK) or Path(path).is_dir():
             raise ArgumentError(f"cannot write {path}")

@@ -87,12 +87,25 @@ def attend(
 
 
 def program(
-    q: Declaration, k: Declaration, v: Declaration, out: Declaration, causal: bool, sign: int, tile: tiles.Tile
+    q: Declaration,
+    k: Declaration,
+    v: Declaration,
+    out: Declaration,
+    causal: bool,
+    sign: int,
+    tile: tiles.Tile,
+    is_short: bool,
 ) -> Any:
+    """With `is_short`, one tile spans all the queries."""
+
     @T.prim_func
     def attention(Q: q.type, K: k.type, V: v.type, Out: out.type, scale: T.float32):
         batches, heads, queries, dim = Q.shape
-        with T.Kernel(T.ceildiv(queries, tile.rows), heads, batches, threads=tile.threads) as (bx, head, batch):
+        with T.Kernel(1 if is_short else T.ceildiv(queries, tile.rows), heads, batches, threads=tile.threads) as (
+            bx,
+            head,
+            batch,
+        ):
             q_tile, first = T.alloc_shared((tile.rows, dim), q.dtype), bx * tile.rows
             load_queries(Q, (batch, head, first, 0), q_tile, sign)
             acc, _ = attend(q_tile, K, V, (batch, head // (heads // K.shape[1]), first), scale, causal, tile)
@@ -136,4 +149,6 @@ def _plan(call: Call, causal: bool, scale: float | None) -> Plan:
     views = q, k, v, out = [x.contiguous_along(-1) for x in (q, k, v, out)]
     tile = tiles.attention(call.on_gpu, q.shape[2], k.shape[2], max(q.shape[3], v.shape[3]), q.element_bytes)
     declared = q.declared(QUERY_AXES), k.declared(KEY_AXES), v.declared(KEY_AXES), out.declared(QUERY_AXES)
-    return call.plan(call.kernel(program, *declared, bool(causal), sign, tile), views, factor * LOG2_E)
+    return call.plan(
+        call.kernel(program, *declared, bool(causal), sign, tile, q.shape[2] <= tile.rows), views, factor * LOG2_E
+    )

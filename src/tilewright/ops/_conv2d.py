@@ -49,54 +49,58 @@ class Window(NamedTuple):
         return (size + 2 * self.padding - self.dilation * (taps - 1) - 1) // self.stride + 1
 
 
+class Geometry(NamedTuple):
+    """An image's row is one axis, and `across` counts its elements. A tap reads a `run` of them.
+
+    Taps side by side that make one run count as one long tap. A step of the reduction takes `fold` taps at once.
+    """
+
+    down: Window
+    across: Window
+    size: tuple[int, int]
+    run: int
+    fold: tuple[int, int]
+    groups: int
+
+
 def program(
     x: Declaration,
     w: Declaration,
     bias: Declaration | None,
     y: Declaration,
-    down: Window,
-    across: Window,
-    size: tuple[int, int],
-    groups: int,
+    geometry: Geometry,
     activation: str | None,
     tile: tiles.Tile,
 ) -> Any:
-    """A product whose rows are output pixels and whose depth is the filter's taps and channels.
-
-    An image's row is one axis, and `across` counts its elements. Where taps side by side make one run in it, they come
-    here as one long tap. The padding is what lies outside the tensor.
-    """
+    """A product whose rows are output pixels, and whose depth is taps and channels. Outside `X` is padding."""
+    down, across, (rows, columns), run, fold, groups = geometry
+    piece = tile.depth // math.prod(fold)
 
     @T.prim_func
     def conv2d(X: x.type, W: w.type, Bias: (bias or y).type, Y: y.type):
-        (height, width, run, _), filters = W.shape, Y.shape[-1]
-        grid = T.ceildiv(filters, tile.columns), T.ceildiv(Y.shape[0], tile.rows), groups
+        pixels, _, filters = Y.shape
+        grid = T.ceildiv(filters, tile.columns), T.ceildiv(pixels, tile.rows), groups
         with T.Kernel(*grid, threads=tile.threads) as (bx, by, group):
             patches = T.alloc_shared((tile.rows, tile.depth), x.dtype)
             weights = T.alloc_shared((tile.depth, tile.columns), x.dtype)
             acc = T.alloc_fragment((tile.rows, tile.columns), "float32")
-            pixel, first = by * tile.rows, bx * tile.columns
+            first_pixel, first_filter = by * tile.rows, group * filters + bx * tile.columns
 
             T.clear(acc)
-            for r, s in T.grid(height, width):
-                for step in T.Pipelined(T.ceildiv(run, tile.depth), num_stages=tile.stages):
-                    for i, j in T.Parallel(tile.rows, tile.depth):
-                        image, row, column = (
-                            (pixel + i) // math.prod(size),
-                            (pixel + i) // size[1] % size[0],
-                            (pixel + i) % size[1],
-                        )
-                        channel = step * tile.depth + j
-                        element = X[image, down.position(row, r), across.position(column, s) + group * run + channel]
-                        patches[i, j] = T.if_then_else(channel < run, element, 0)
-                    T.copy(W[r, s, step * tile.depth, group * filters + first], weights)
+            for r, s in T.grid(*W.shape[:2]):
+                for step in T.Pipelined(T.ceildiv(run, piece), num_stages=tile.stages):
+                    for i, dr, ds, j in T.Parallel(tile.rows, *fold, piece):
+                        pixel, channel = first_pixel + i, step * piece + j
+                        row = down.position(pixel // columns % rows, r * fold[0] + dr)
+                        start = across.position(pixel % columns, s * fold[1] + ds) + group * run
+                        element = X[pixel // (rows * columns), row, start + channel]
+                        patches[i, (dr * fold[1] + ds) * piece + j] = T.if_then_else(channel < run, element, 0)
+                    T.copy(W[r, s, step * tile.depth, first_filter], weights)
                     T.gemm(patches, weights, acc)
             if bias or activation:
                 for i, j in T.Parallel(tile.rows, tile.columns):
-                    acc[i, j] = ACTIVATIONS[activation](
-                        acc[i, j] + Bias[group * filters + first + j] if bias else acc[i, j]
-                    )
-            T.copy(acc, Y[pixel : pixel + tile.rows, group, first : first + tile.columns])
+                    acc[i, j] = ACTIVATIONS[activation](acc[i, j] + Bias[first_filter + j] if bias else acc[i, j])
+            T.copy(acc, Y[first_pixel : first_pixel + tile.rows, group, bx * tile.columns : (bx + 1) * tile.columns])
 
     return conv2d
 
@@ -173,9 +177,11 @@ def _plan(call: Call, stride: Any, padding: Any, dilation: Any, groups: Any, act
 
     x = x.reshaped(images, height, width * channels).contiguous_along(-1)
     y = y.reshaped(images * math.prod(size), groups, filters // groups).contiguous_along(-1)
-    if groups == 1 and across.dilation == 1:
-        w = w.reshaped(taps_down, 1, taps_across * depth, filters)
-    w, across = w.contiguous_along(-1, -2), Window(*(number * channels for number in across))
+    is_dense = groups == 1 and across.dilation == 1
+    taps, run = ((taps_down, 1), taps_across * depth) if is_dense else ((taps_down, taps_across), depth)
+    fold = tiles.folded_taps(call.on_gpu, taps, run)
+    w = w.reshaped(taps[0] // fold[0], taps[1] // fold[1], math.prod(fold) * run, filters).contiguous_along(-1, -2)
+    geometry = Geometry(down, Window(*(number * channels for number in across)), size, run, fold, groups)
     tile = tiles.conv2d(call.on_gpu, math.prod(size), filters // groups, w.shape[2], x.element_bytes)
     declared = x.declared(["images"]), w.declared(), declared_bias, y.declared(["pixels"])
-    return call.plan(call.kernel(program, *declared, down, across, size, groups, activation, tile), [x, w, bias, y])
+    return call.plan(call.kernel(program, *declared, geometry, activation, tile), [x, w, bias, y])

@@ -10,6 +10,8 @@ from tilewright.ops import tiles
 from tilewright.ops.dispatch import Call, Plan, dispatch
 from tilewright.ops.operands import Declaration, Operand, show
 
+_SMALL = 256  # For so few elements, making views of fewer axes takes longer than it saves.
+
 
 def add(a: Any, b: Any, *, out: Any = None, target: str | None = None) -> Any:
     """`a + b`, with NumPy's broadcasting."""
@@ -24,11 +26,11 @@ def transpose(x: Any, *, out: Any = None, target: str | None = None) -> Any:
 def add_program(a: Declaration, b: Declaration, c: Declaration, tile: tiles.Tile) -> Any:
     @T.prim_func
     def add(A: a.type, B: b.type, C: c.type):
-        *batch, rows, columns = C.shape
+        *batch, rows, columns = [1, *C.shape]
         grid = T.ceildiv(columns, tile.columns), T.ceildiv(rows, tile.rows), math.prod(batch)
         with T.Kernel(*grid, threads=tile.threads) as (bx, by, bz):
             for i, j in T.Parallel(tile.rows, tile.columns):
-                at = [*T.index_to_coordinates(bz, batch), by * tile.rows + i, bx * tile.columns + j]
+                _, *at = [*T.index_to_coordinates(bz, batch), by * tile.rows + i, bx * tile.columns + j]
                 C[at] = A[a.broadcast(at)] + B[b.broadcast(at)]
 
     return add
@@ -37,30 +39,25 @@ def add_program(a: Declaration, b: Declaration, c: Declaration, tile: tiles.Tile
 def transpose_program(x: Declaration, y: Declaration, tile: tiles.Tile) -> Any:
     @T.prim_func
     def transpose(X: x.type, Y: y.type):
-        batch, rows, columns = X.shape
-        with T.Kernel(T.ceildiv(columns, tile.columns), T.ceildiv(rows, tile.rows), batch, threads=tile.threads) as (
-            bx,
-            by,
-            bz,
-        ):
-            square = T.alloc_shared((tile.rows, tile.columns), x.dtype)
-            T.copy(X[bz, by * tile.rows, bx * tile.columns], square)
+        *batch, rows, columns = X.shape
+        grid = T.ceildiv(columns, tile.columns), T.ceildiv(rows, tile.rows), math.prod(batch)
+        with T.Kernel(*grid, threads=tile.threads) as (bx, by, bz):
+            square, at = T.alloc_shared((tile.rows, tile.columns), x.dtype), T.index_to_coordinates(bz, batch)
+            T.copy(X[(*at, by * tile.rows, bx * tile.columns)], square)
             for j, i in T.Parallel(tile.columns, tile.rows):
-                Y[bz, bx * tile.columns + j, by * tile.rows + i] = square[i, j]
+                Y[(*at, bx * tile.columns + j, by * tile.rows + i)] = square[i, j]
 
     return transpose
 
 
 def _merged(operands: list[Operand]) -> list[Operand]:
-    """Views with as few axes as all of them allow, and at least two. The last operand is the result."""
-    rank = max(2, *(len(x.shape) for x in operands))
-    operands = [x.reshaped(*(1,) * (rank - len(x.shape)), *x.shape) for x in operands]
-    for axis in reversed(range(rank - 1)):
+    """Views with as few axes as all of them allow. The last operand is the result."""
+    for axis in reversed(range(len(operands[-1].shape) - 1)):
         full = math.prod(operands[-1].shape[axis : axis + 2])
         shapes = [(*x.shape[:axis], math.prod(x.shape[axis : axis + 2]), *x.shape[axis + 2 :]) for x in operands]
         if all(shape[axis] in (1, full) and x.can_view(shape) for x, shape in zip(operands, shapes, strict=True)):
             operands = [x.reshaped(*shape) for x, shape in zip(operands, shapes, strict=True)]
-    return [x.reshaped(1, *x.shape) if len(x.shape) == 1 else x for x in operands]
+    return operands
 
 
 def _plan_add(call: Call) -> Plan:
@@ -69,18 +66,19 @@ def _plan_add(call: Call) -> Plan:
         shape = np.broadcast_shapes(a.shape, b.shape)
     except ValueError:
         raise call.error(f"the shapes do not broadcast: `a` is {show(a.shape)} and `b` is {show(b.shape)}") from None
-    views = _merged([a, b, *call.outputs(a.dtype, out=shape)])
-    shape = views[-1].shape
-    declared = [
-        x.declared([f"n{axis}" if size == shape[axis] != 1 else None for axis, size in enumerate(x.shape)])
-        for x in views
+    views = [
+        x.reshaped(*(1,) * (max(len(shape), 1) - len(x.shape)), *x.shape)
+        for x in (a, b, *call.outputs(a.dtype, out=shape))
     ]
-    is_crossed = len({x.is_transposed() for x in declared}) > 1
-    tile = (
-        tiles.transpose(call.on_gpu)
-        if is_crossed
-        else tiles.elementwise(call.on_gpu, shape[-1] if shape[-2] > 1 else 1 << 30)
-    )
+    if views[-1].size > _SMALL:
+        views = _merged(views)
+    shape = views[-1].shape
+    names = ([f"n{axis}" if size == shape[axis] else None for axis, size in enumerate(x.shape)] for x in views)
+    declared = [x.declared(axes) for x, axes in zip(views, names, strict=True)]
+    if len(shape) > 1 and any(x.is_transposed() for x in declared):
+        tile = tiles.transpose(call.on_gpu)
+    else:
+        tile = tiles.elementwise(call.on_gpu, shape[-1] if len(shape) > 1 and math.prod(shape) > _SMALL else None)
     return call.plan(call.kernel(add_program, *declared, tile), views)
 
 
@@ -90,6 +88,6 @@ def _plan_transpose(call: Call) -> Plan:
         raise call.error(f"`x` is {show(x.shape)}", "It needs at least two axes.")
     *batch, rows, columns = x.shape
     (y,) = call.outputs(x.dtype, out=(*batch, columns, rows))
-    x, y = x.reshaped(math.prod(batch), rows, columns), y.reshaped(math.prod(batch), columns, rows)
-    declared = x.declared(["batch", "rows", "columns"]), y.declared(["batch", "columns", "rows"])
+    axes = [f"batch{axis}" for axis in range(len(batch))]
+    declared = x.declared([*axes, "rows", "columns"]), y.declared([*axes, "columns", "rows"])
     return call.plan(call.kernel(transpose_program, *declared, tiles.transpose(call.on_gpu)), [x, y])

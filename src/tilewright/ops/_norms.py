@@ -33,7 +33,7 @@ class _Rows:
     def __init__(self, X: Any, first: Any, tile: tiles.Tile) -> None:
         self.X, self.first, self.length = X, first, X.shape[1]
         self.pieces = T.ceildiv(self.length, tile.columns)
-        self.x, self.terms = (T.alloc_fragment((tile.rows, tile.columns), "float32") for _ in range(2))
+        self.x = T.alloc_fragment((tile.rows, tile.columns), "float32")
         self.origin, self.mean, self.scale = (T.alloc_fragment(tile.rows, "float32") for _ in range(3))
 
     @T.macro
@@ -47,13 +47,14 @@ class _Rows:
     @T.macro
     def average(self, term: Any, result: Any, *, again: bool = True) -> None:
         """Each row's mean of `term(i, j, column)`."""
+        terms = T.alloc_fragment(self.x.shape, "float32")
         T.clear(result)
         for piece in T.serial(self.pieces):
             self.load(piece, again=again)
             for i, j in T.Parallel(*self.x.shape):
                 column = piece * self.x.shape[1] + j
-                self.terms[i, j] = T.if_then_else(column < self.length, term(i, j, column), 0)
-            T.reduce_sum(self.terms, result, dim=1, clear=False)
+                terms[i, j] = T.if_then_else(column < self.length, term(i, j, column), 0)
+            T.reduce_sum(terms, result, dim=1, clear=False)
         for i in T.Parallel(self.x.shape[0]):
             result[i] /= self.length
 

@@ -1,5 +1,6 @@
 """Softmax over the last axis."""
 
+import math
 from typing import Any
 
 import tilewright.language as T
@@ -11,6 +12,11 @@ from tilewright.ops.operands import Declaration
 def softmax(x: Any, *, out: Any = None, target: str | None = None) -> Any:
     """`exp(x) / sum(exp(x))` over the last axis, whose length may change from call to call."""
     return dispatch("softmax", _plan, (x,), (), out, target)
+
+
+def _exp(x: Any) -> Any:
+    """The product's rounding grows with -x, where the result no longer counts. It is quicker than T.exp."""
+    return T.exp2(x * math.log2(math.e))
 
 
 def program(x: Declaration, y: Declaration, tile: tiles.Tile, fits: bool) -> Any:
@@ -31,9 +37,9 @@ def program(x: Declaration, y: Declaration, tile: tiles.Tile, fits: bool) -> Any
                 T.copy(peak, old_peak)
                 T.reduce_max(values, peak, dim=1, clear=False)
                 for i in T.Parallel(tile.rows):
-                    total[i] *= T.exp(old_peak[i] - peak[i])
+                    total[i] *= _exp(old_peak[i] - peak[i])
                 for i, j in T.Parallel(tile.rows, tile.columns):
-                    values[i, j] = T.exp(values[i, j] - peak[i])
+                    values[i, j] = _exp(values[i, j] - peak[i])
                 T.reduce_sum(values, total, dim=1, clear=False)
 
             for i in T.Parallel(tile.rows):
@@ -41,7 +47,7 @@ def program(x: Declaration, y: Declaration, tile: tiles.Tile, fits: bool) -> Any
             for piece in T.serial(pieces):
                 for i, j in T.Parallel(tile.rows, tile.columns):
                     column = piece * tile.columns + j
-                    weight = values[i, j] if fits else T.exp(X[first + i, column] - peak[i])
+                    weight = values[i, j] if fits else _exp(X[first + i, column] - peak[i])
                     Y[first + i, column] = weight * total[i]
 
     return softmax

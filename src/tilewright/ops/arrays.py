@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from collections.abc import Callable
 from functools import partial
+from operator import methodcaller
 from typing import Any
 
 import numpy as np
 
 from tilewright.errors import ArgumentError
 from tilewright.ops.operands import Operand, Shape, row_major
-from tilewright.runtime.arrays import is_torch
+from tilewright.runtime.arrays import empty_tensor, is_torch
 
 
 def is_array(thing: object) -> bool:
@@ -24,13 +26,9 @@ def is_dense(array: Any) -> bool:
 
 def fingerprint(array: Any) -> object:
     """Equal for two arguments only if one plan serves both."""
-    if type(array) is np.ndarray:
-        return array.shape, array.strides, array.dtype
-    if array is None:
-        return None
     if isinstance(array, np.ndarray):
-        return fingerprint(array.view(np.ndarray))
-    return array.shape, array.stride(), array.dtype, array.device
+        return array.shape, array.strides, array.dtype
+    return array is None or (array.shape, array.stride(), array.dtype, array.is_cpu or array.device)
 
 
 def place(array: Any) -> str:
@@ -60,7 +58,17 @@ def dtype_for(example: Any, name: str) -> Any:
 def allocator(example: Any, shape: Shape, dtype: str) -> Callable[[], Any]:
     if isinstance(example, np.ndarray):
         return partial(np.empty, shape, dtype_for(example, dtype))
-    return partial(sys.modules["torch"].empty, shape, dtype=dtype_for(example, dtype), device=example.device)
+    kind = dtype_for(example, dtype)
+    if math.prod(shape) < 1 << 18 and shape:  # Sizes given one by one are parsed sooner, which only small calls notice.
+        return partial(sys.modules["torch"].empty, *shape, dtype=kind, device=example.device)
+    return partial(empty_tensor, shape, kind, example.device)
+
+
+def reshaper(example: Any, shape: Shape) -> Callable[[Any], Any]:
+    """For a shape that a view can have. These spellings are the quickest, and take no notice of a subclass."""
+    if isinstance(example, np.ndarray):
+        return lambda array: np.asarray(array).reshape(shape)
+    return methodcaller("view", *shape)
 
 
 def beside(example: Any, table: Any) -> Any:

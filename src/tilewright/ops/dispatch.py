@@ -6,19 +6,19 @@ calls find its plan by a dictionary look-up. Plans are many and cheap; the kerne
 
 from __future__ import annotations
 
-import os
+import operator
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from functools import cache, partial
-from operator import methodcaller
 from typing import Any
 
 from tilewright.errors import ArgumentError
 from tilewright.kernel import JITKernel
 from tilewright.ops import arrays
+from tilewright.ops.arrays import fingerprint
 from tilewright.ops.operands import Declaration, Operand, Shape, row_major, show
 from tilewright.runtime.target import resolve_target
-from tilewright.settings import compatibility
+from tilewright.settings import compatibility, target_setting
 
 FLOATS = ("float32", "float16", "bfloat16")
 
@@ -35,9 +35,8 @@ def dispatch(
 ) -> Any:
     key: Hashable
     try:
-        outs = tuple(map(arrays.fingerprint, out)) if type(out) is tuple else arrays.fingerprint(out)
-        where = target or os.environ.get("TILEWRIGHT_TARGET"), compatibility.target
-        key = (name, options, where, outs, *map(arrays.fingerprint, tensors))
+        outs = out is None or (tuple(map(fingerprint, out)) if type(out) is tuple else fingerprint(out))
+        key = (name, options, target or target_setting(), compatibility.target, outs, *map(fingerprint, tensors))
         plan = _plans.get(key)
     except (AttributeError, TypeError, RuntimeError):  # Not a tensor, or an option with no hash: the planner decides.
         key = plan = None
@@ -147,7 +146,7 @@ class Call:
 
         def launch(tensors: tuple[Any, ...], out: Any) -> Any:
             if out is None:
-                out = allocators[0]() if is_single else tuple(allocate() for allocate in allocators)
+                out = allocators[0]() if is_single else tuple(map(operator.call, allocators))
             arguments = [*tensors, out] if is_single else [*tensors, *out]
             if run is not None:
                 for position, step in steps:
@@ -190,7 +189,7 @@ def _steps(given: Operand, view: Operand, example: Any, *, is_input: bool) -> li
     """How an argument becomes the view that the kernel takes."""
     steps: list[Callable[[Any], Any]] = [arrays.contiguous] * (view.is_staged and is_input)
     if view.shape != given.shape or (steps and not given.shape):
-        steps.append(methodcaller("reshape", view.shape))
+        steps.append(arrays.reshaper(example, view.shape))
     if view.dtype != given.dtype:
-        steps.append(methodcaller("view", arrays.dtype_for(example, view.dtype)))
+        steps.append(operator.methodcaller("view", arrays.dtype_for(example, view.dtype)))
     return steps

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from tilewright.runtime.threads import thread_count
 from tilewright.sizes import next_power_of_2
 
 
@@ -27,26 +28,40 @@ def even_split(size: int, most: int, unit: int = 1) -> int:
     return size if steps == 1 else next(exact, -(-size // (steps * unit)) * unit)
 
 
-def matmul(on_gpu: bool, m: int, n: int, k: int, element_bytes: int, b_is_transposed: bool) -> Tile:
+def matmul(on_gpu: bool, batch: int, m: int, n: int, k: int, element_bytes: int, b_is_transposed: bool) -> Tile:
     if on_gpu:
         return Tile(
             bucket(m, 128, 16), bucket(n, 128, 16), bucket(k, 64 // element_bytes, 32 // element_bytes), stages=3
         )
+    k += -k % (4 // element_bytes) * (m > 4)  # Instructions for narrow types take a word of the depth at a time.
     if m > 16:
-        return Tile(
-            bucket(m, 128), even_split(n, 128, 64), even_split(k + -k % (4 // element_bytes), 1024 // element_bytes, 16)
-        )
+        rows = bucket(m, 128)
+        while rows > 32 and batch * -(-m // rows) * -(-n // 128) < thread_count():
+            rows //= 2
+        return Tile(rows, even_split(n, 128, 64), even_split(k, 1024 // element_bytes, 16))
     # A few rows cannot repay a copy of the other operand, which is read in long runs where it lies.
     if b_is_transposed:
         return Tile(bucket(m, 16), even_split(n, 48, 8), even_split(k, 4096 if m <= 2 else 1024, 64))
-    return Tile(bucket(m, 16), even_split(n, min(max(n // 4, 128), 1024), 64), even_split(k, 256, 16))
+    share = max(256, -(-n // thread_count()))
+    return Tile(bucket(m, 16), even_split(n, min(share, 2048, 8192 // bucket(m, 16)), 64), even_split(k, 256, 16))
+
+
+_CONV_DEPTH = 640
+
+
+def folded_taps(on_gpu: bool, taps: tuple[int, int], run: int) -> tuple[int, int]:
+    """How many taps, down and across, make one step of a convolution: several, where each alone is a short product."""
+    fitting = (fold for fold in (taps, (1, taps[1])) if fold[0] * fold[1] * run <= _CONV_DEPTH and run and not on_gpu)
+    return next(fitting, (1, 1))
 
 
 def conv2d(on_gpu: bool, pixels: int, filters: int, run: int, element_bytes: int) -> Tile:
     if on_gpu:
         return Tile(64, bucket(filters, 64, 16), bucket(run, 64 // element_bytes, 16), stages=3)
     return Tile(
-        96 if pixels > 384 else 48 if pixels > 24 else 24, even_split(filters, 256, 64), even_split(run, 384, 16)
+        96 if pixels > 384 else 48 if pixels > 24 else 24,
+        even_split(filters, 256, 64),
+        even_split(run, _CONV_DEPTH, 16),
     )
 
 
@@ -82,14 +97,15 @@ def length_bucket(length: int) -> int:
     return power * 3 // 4 if 64 <= length <= power * 3 // 4 else power
 
 
-def elementwise(on_gpu: bool, length: int) -> Tile:
+def elementwise(on_gpu: bool, length: int | None) -> Tile:
+    """Rows of a known, short length go several to a tile."""
     size = 1024 if on_gpu else 8192
-    columns = bucket(length, size, 16)
+    columns = bucket(length or size, size, 16)
     return Tile(size // columns, columns)
 
 
 def transpose(on_gpu: bool) -> Tile:
-    return Tile(32, 32) if on_gpu else Tile(256, 64)
+    return Tile(32, 32) if on_gpu else Tile(256, 256)
 
 
 def fft_points(on_gpu: bool) -> tuple[int, int]:

@@ -4,7 +4,8 @@
     for i in parallel(n): b[i] <- t[i] + 1      →           t <- a[i] * 2;  b[i] <- t + 1
 
 Legal where the extents are equal and every dependence between the loops joins an iteration to its twin: both
-accesses have the same indices, and no two iterations share those.
+accesses have the same indices, and no two iterations share those. A few statements between them may move
+out of the way: before the first loop, or after the second, whichever they are independent of.
 """
 
 from __future__ import annotations
@@ -12,11 +13,12 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain, product, starmap
 
 from tilewright.ir import build
 from tilewright.ir.affine import Affine
 from tilewright.ir.dependences import Dependences, synchronizes
-from tilewright.ir.effects import may_exit, regions_read, regions_touched
+from tilewright.ir.effects import buffers_read, buffers_written, may_exit, regions_read, regions_touched
 from tilewright.ir.expressions import Buffer, Expr, Load
 from tilewright.ir.facts import Facts
 from tilewright.ir.statements import Alloc, Block, Function, Parallel, Region, Stmt, Store
@@ -27,11 +29,13 @@ from tilewright.ir.traversal import (
     rewrite_blocks,
     rewrite_statements,
     substitute,
+    used_variables,
     walk,
 )
 from tilewright.passes.report import Report
 
 _MAX_FUSED_STATEMENTS = 48
+_MAX_BETWEEN = 12
 
 
 def fuse_loops(function: Function, report: Report) -> Function:
@@ -40,12 +44,14 @@ def fuse_loops(function: Function, report: Report) -> Function:
     def fuse(block: Block, _: Facts) -> list[Stmt]:
         result: list[Stmt] = []
         for stmt in block:
-            previous = result[-1] if result else None
-            if isinstance(previous, Parallel) and isinstance(stmt, Alloc):
-                result.insert(-1, stmt)
-            elif isinstance(previous, Parallel) and (fused := _fused(previous, stmt, dependences)):
-                report.note(stmt, "fused", "runs in the same loop as the statement before it")
-                result[-1] = fused
+            nearby = (
+                range(len(result) - 1, max(len(result) - _MAX_BETWEEN, 0) - 1, -1) if isinstance(stmt, Parallel) else ()
+            )
+            at = next((n for n in nearby if _are_alike(result[n], stmt)), None)
+            if at is not None and (joined := _joined(result[at], result[at + 1 :], stmt, dependences)):
+                if stmt.location and (first := result[at].location):
+                    report.note(stmt, "fused", f"runs in the same loop as line {first.line}")
+                result[at:] = joined
             else:
                 result.append(stmt)
         return result
@@ -63,8 +69,33 @@ def _touched(block: Block) -> list[Region]:
     return [region for stmt in walk(block) for region in regions_touched(stmt)]
 
 
-def _fused(first: Parallel, second: Stmt, dependences: Dependences) -> Parallel | None:
-    if not isinstance(second, Parallel) or first.extents != second.extents or may_exit(first.body + second.body):
+def _are_alike(first: Stmt, second: Stmt) -> bool:
+    return isinstance(first, Parallel) and isinstance(second, Parallel) and first.extents == second.extents
+
+
+def _joined(first: Stmt, between: list[Stmt], second: Stmt, dependences: Dependences) -> list[Stmt] | None:
+    assert isinstance(first, Parallel) and isinstance(second, Parallel)
+    before: list[Stmt] = []
+    after: list[Stmt] = []
+    for stmt in between:
+        (before if _commute([first, *after], stmt, dependences) else after).append(stmt)
+    fused = _fused(first, second, dependences) if _commute(after, second, dependences) else None
+    return [*before, fused, *after] if fused else None
+
+
+def _commute(earlier: list[Stmt], later: Stmt, dependences: Dependences) -> bool:
+    both = [*earlier, later]
+    if earlier and (may_exit(both) or synchronizes(both) or used_variables([later]) & bound_variables(earlier)):
+        return False
+    (first_written, first_read), (written, read) = (
+        (buffers_written(side).union(allocated(side)), buffers_read(side)) for side in (earlier, [later])
+    )
+    pairs = chain(product(first_written, written | read), product(first_read, written))
+    return not any(starmap(dependences.may_alias, pairs))
+
+
+def _fused(first: Parallel, second: Parallel, dependences: Dependences) -> Parallel | None:
+    if may_exit(first.body + second.body):
         return None
     if len(first.body) + len(second.body) > _MAX_FUSED_STATEMENTS or synchronizes(first.body + second.body):
         return None

@@ -5,6 +5,8 @@
         t[i] <- x[r + i]              →       else:
                                                   for i in parallel(128): t[i] <- x[r + i]
 
+The second loop stops at the edge if it only stores to one place that ends there.
+Where the rows lie irregularly, as in a gather, each row is tested for itself.
 Always legal: both sides are the same loop, and the facts of the first let a target drop its checks.
 """
 
@@ -16,12 +18,12 @@ from dataclasses import replace
 from tilewright.ir import build
 from tilewright.ir.accesses import extreme
 from tilewright.ir.affine import Affine
-from tilewright.ir.effects import regions_touched
-from tilewright.ir.expressions import Expr
+from tilewright.ir.effects import buffers_read, buffers_written, may_exit, regions_touched
+from tilewright.ir.expressions import Buffer, Expr, Var
 from tilewright.ir.facts import Facts
 from tilewright.ir.simplify import simplify
-from tilewright.ir.statements import Block, Function, If, Parallel, Stmt
-from tilewright.ir.traversal import bound_variables, map_blocks_with_facts, walk_with_facts
+from tilewright.ir.statements import Alloc, Block, For, Function, If, Let, Parallel, Prefetch, Stmt, Store
+from tilewright.ir.traversal import allocated, bound_variables, map_blocks_with_facts, substitute, walk, walk_with_facts
 
 
 def split_edges(function: Function) -> Function:
@@ -29,12 +31,87 @@ def split_edges(function: Function) -> Function:
         for stmt in block:
             if not isinstance(stmt, Parallel):
                 yield map_blocks_with_facts(stmt, facts, split)
-            elif (condition := build.all_of(dict.fromkeys(_conditions(stmt, facts)))) is build.TRUE:
-                yield stmt
+            elif _gathers_rows(stmt, facts):
+                row = replace(stmt, vars=stmt.vars[-1:], extents=stmt.extents[-1:])
+                rows = replace(stmt, vars=stmt.vars[:-1], extents=stmt.extents[:-1])
+                yield replace(rows, body=Block(_by_row(row, facts.counting(rows.counters), buffers_written([stmt]))))
             else:
-                yield If(condition, Block([stmt]), Block([stmt]), location=stmt.location)
+                yield _versioned(stmt, facts)
 
     return replace(function, body=Block(split(function.body, Facts())))
+
+
+def _versioned(loop: Parallel, facts: Facts) -> Stmt:
+    condition = build.all_of(dict.fromkeys(_conditions(loop, facts)))
+    return (
+        loop
+        if condition is build.TRUE
+        else If(condition, Block([loop]), Block([_trimmed(loop, facts)]), location=loop.location)
+    )
+
+
+def _trimmed(loop: Parallel, facts: Facts) -> Parallel:
+    """Without the iterations past a tensor's end, where all that they would do is a store that is dropped."""
+    statements, inner = list(walk(loop.body)), bound_variables([loop])
+    stores = {box for stmt in statements for box in stmt.writes if box.buffer.space != "var"}
+    is_plain = all(isinstance(stmt, Let | Alloc | Store | If | For | Prefetch) for stmt in statements)
+    if (
+        not is_plain
+        or len(stores) != 1
+        or not buffers_written(loop.body) <= {*allocated(loop.body), *(box.buffer for box in stores)}
+    ):
+        return loop
+    (store,), extents = stores, dict(loop.counters)
+    for index, size in zip(store.origin, store.buffer.shape, strict=True):
+        for var in index.variables.intersection(loop.vars):
+            left = (Affine.of(size) - Affine.of(index) + Affine.of(var)).expr
+            is_exact = facts.counting(loop.counters).is_exact(index) and facts.is_exact(left)
+            if is_exact and not left.loads and not left.variables & inner:
+                extents[var] = simplify(build.minimum(extents[var], left), facts)
+    return replace(loop, extents=tuple(extents.values()))
+
+
+def _gathers_rows(loop: Parallel, facts: Facts) -> bool:
+    """Whether the last variable runs along a tensor's rows, which the others pick in a way that is not linear."""
+    (*outer, last), inner = loop.vars, bound_variables(loop.body)
+    if not outer or may_exit(loop.body) or any(isinstance(stmt, Parallel) for stmt in walk(loop.body)):
+        return False
+    for stmt, known in walk_with_facts([loop], facts):
+        for element in (box for box in regions_touched(stmt) if box.buffer.space == "global" and box.origin):
+            *leading, along = (Affine.of(index).step(last) for index in element.origin)
+            unproved = (
+                i
+                for i, size in zip(element.origin, element.buffer.shape, strict=True)
+                if not known.proves_in_range(i, size)
+            )
+            is_irregular = any(
+                i.variables & inner or any(Affine.of(i).step(var) is None for var in outer) for i in unproved
+            )
+            if along == 1 and all(step == 0 for step in leading) and is_irregular:
+                return True
+    return False
+
+
+def _by_row(row: Parallel, facts: Facts, written: set[Buffer]) -> Iterator[Stmt]:
+    """What a row's elements all load alike is loaded first, so that it can be tested."""
+    body, varying = list(row.body), bound_variables([row])
+    while (
+        body
+        and isinstance(let := body[0], Let)
+        and not let.value.variables & varying
+        and not buffers_read([let]) & written
+    ):
+        varying.remove(let.var)
+        yield body.pop(0)
+    indices = (index for stmt in walk(body) for element in regions_touched(stmt) for index in element.origin)
+    shared = (load for index in indices for load in index.loads if not load.variables & varying)
+    names: dict[Expr, Var] = {
+        load: Var("row", load.dtype)
+        for load in shared
+        if not any(x.buffer.memory in written or x.buffer.space == "var" for x in load.loads)
+    }
+    yield from (Let(name, load) for load, name in names.items())
+    yield _versioned(replace(row, body=substitute(body, names)), facts)
 
 
 def _conditions(loop: Parallel, outer: Facts) -> Iterator[Expr]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import mmap
 import sys
 from typing import Any
 
@@ -9,6 +11,8 @@ import numpy as np
 
 from tilewright.ir.dtypes import BY_NAME, DType
 from tilewright.ir.operators import Array
+
+_HUGE_PAGE = 2 << 20
 
 
 class Unusable(Exception):
@@ -59,8 +63,18 @@ def empty_like_kind(example: object, shape: tuple[int, ...], dtype: DType) -> An
     """An uninitialised PyTorch tensor if `example` is one, and otherwise a NumPy array."""
     if type(example) is not np.ndarray and is_torch(example):
         torch = sys.modules["torch"]
-        return torch.empty(shape, dtype=getattr(torch, dtype.name), device="cpu")
+        return empty_tensor(shape, getattr(torch, dtype.name), "cpu")
     return np.empty(shape, dtype.numpy)
+
+
+def empty_tensor(shape: tuple[int, ...], dtype: object, device: object) -> Any:
+    """A large tensor asks for huge pages, as NumPy's arrays do: faulting in small ones outlasts most kernels."""
+    tensor = sys.modules["torch"].empty(shape, dtype=dtype, device=device)
+    if tensor.nbytes >= 2 * _HUGE_PAGE and sys.platform == "linux" and tensor.is_cpu:
+        start = -(-tensor.data_ptr() // _HUGE_PAGE) * _HUGE_PAGE
+        size = (tensor.data_ptr() + tensor.nbytes - start) // _HUGE_PAGE * _HUGE_PAGE
+        ctypes.pythonapi.madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
+    return tensor
 
 
 def as_torch(array: Array) -> Any:

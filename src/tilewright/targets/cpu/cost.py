@@ -16,6 +16,7 @@ from tilewright.ir.statements import Block, Gemm, If, Launch, Parallel, Stmt, Ti
 from tilewright.ir.traversal import blocks, bound_variables, expressions, subexpressions
 
 _UNKNOWN_TRIPS = 1e6
+_ROWS_PER_READ = 6  # Reading a product's right operand takes about as long as multiplying this many rows by it.
 _OPERATION_NS, _MATH_OPERATIONS = 0.15, 20
 
 
@@ -42,7 +43,9 @@ def block_nanoseconds(launch: Launch, lanes: int) -> Expr:
         nested = [of_block(block, facts.counting(stmt.counters)) for block in blocks(stmt)]
         match stmt:
             case Gemm():
-                return times((*stmt.a.shape, stmt.b.shape[1]), number(_OPERATION_NS / lanes), facts)
+                return times(
+                    (build.add(stmt.a.shape[0], _ROWS_PER_READ), *stmt.b.shape), number(_OPERATION_NS / lanes), facts
+                )
             case TileOp():
                 return times(stmt.reads[0].shape, number(4 * _OPERATION_NS / lanes), facts)
             case If():
@@ -53,11 +56,11 @@ def block_nanoseconds(launch: Launch, lanes: int) -> Expr:
                 return times(stmt.extents, build.apply(Op.DIV, nested[0], number(lanes)), facts)
         if nested:
             return times(tuple(extent for _, extent in stmt.counters), nested[0], facts)
-        return number(_OPERATION_NS * (1 + _operations(expressions(stmt))))
+        return number(_OPERATION_NS * (1 + operations(expressions(stmt))))
 
     return of_block(launch.body, Facts().counting(launch.counters))
 
 
-def _operations(exprs: Iterable[Expr]) -> int:
+def operations(exprs: Iterable[Expr]) -> int:
     nodes = (expr for expr in subexpressions(exprs) if not isinstance(expr, Var))
     return sum(_MATH_OPERATIONS if isinstance(expr, Apply) and expr.op in APPROXIMATE else 1 for expr in nodes)

@@ -38,23 +38,18 @@ def plain(total: DType) -> Multiplier:
 
 def multiplier(operands: DType, total: DType, isa: InstructionSet) -> Multiplier:
     """The fastest that this processor has."""
-    if (operands, total) == (BFLOAT16, FLOAT32) and "avx512bf16" in isa.extensions:
-        return _BFLOAT16_PAIRS
-    if (operands, total) == (INT8, INT32) and "vnni" in isa.extensions:
-        return _BYTE_QUADS
-    if operands in (INT8, UINT8, INT16) and total is INT32 and "pmaddwd" in isa.extensions:
-        return _SHORT_PAIRS
-    return plain(total)
+    fitting = (unit for name, takes, unit in _FASTEST_FIRST if name in isa.extensions and (operands, total) in takes)
+    return next(fitting, plain(total))
 
 
-def _bfloat16_pairs(a: Val, b: Val, total: Val) -> Val:
-    operands = [total, a.regrouped(BFLOAT16), b.regrouped(BFLOAT16)]
-    return a.code.intrinsic("x86.avx512bf16.dpbf16ps.512", operands, FLOAT32, total.lanes)
+def _accumulating(intrinsic: str, element: DType) -> Callable[[Val, Val, Val], Val]:
+    """An intrinsic that takes the total first. Its name may have a place for the vector's bits."""
 
+    def step(a: Val, b: Val, total: Val) -> Val:
+        operands = [total, a.regrouped(element), b.regrouped(element)]
+        return a.code.intrinsic(intrinsic.format(32 * total.lanes), operands, total.dtype, total.lanes)
 
-def _byte_quads(a: Val, b: Val, total: Val) -> Val:
-    operands = [total, a.regrouped(INT8), b.regrouped(INT8)]
-    return a.code.intrinsic(f"x86.avx512.vpdpbusd.{32 * total.lanes}", operands, INT32, total.lanes)
+    return step
 
 
 def _short_pairs(a: Val, b: Val, total: Val) -> Val:
@@ -62,6 +57,14 @@ def _short_pairs(a: Val, b: Val, total: Val) -> Val:
     return total + a.code.intrinsic(name, [a.regrouped(INT16), b.regrouped(INT16)], INT32, total.lanes)
 
 
-_BFLOAT16_PAIRS = Multiplier("bfloat16 dot-product", BFLOAT16, INT32, _bfloat16_pairs)
-_BYTE_QUADS = Multiplier("VNNI", INT8, INT32, _byte_quads, left_bias=INT32.wrap(0x80808080))
-_SHORT_PAIRS = Multiplier("int16 dot-product", INT16, INT32, _short_pairs)
+def _dot(name: str, element: DType, intrinsic: str, left_bias: int = 0) -> Multiplier:
+    return Multiplier(name, element, INT32, _accumulating(intrinsic, element), left_bias)
+
+
+_FASTEST_FIRST = (
+    ("avx512bf16", [(BFLOAT16, FLOAT32)], _dot("AVX512-BF16", BFLOAT16, "x86.avx512bf16.dpbf16ps.{}")),
+    ("vnni", [(INT8, INT32)], _dot("VNNI", INT8, "x86.avx512.vpdpbusd.{}", INT32.wrap(0x80808080))),
+    ("pmaddwd", [(kind, INT32) for kind in (INT8, UINT8, INT16)], Multiplier("PMADDWD", INT16, INT32, _short_pairs)),
+    ("bfdot", [(BFLOAT16, FLOAT32)], _dot("BFDOT", BFLOAT16, "aarch64.neon.bfdot.v4f32.v8bf16")),
+    ("sdot", [(INT8, INT32)], _dot("SDOT", INT8, "aarch64.neon.sdot.v4i32.v16i8")),
+)

@@ -1,22 +1,25 @@
 """Writes tile operations as parallel loops, except where a special routine does better.
 
-What remains afterwards: products, reductions along contiguous memory, copies that interleave rows, and transposing
-copies that are in range and a whole number of vectors on both axes.
+A reduction along contiguous memory becomes a loop of atomic updates, which can then fuse with the loop that computes
+its elements. What remains afterwards: products, copies that interleave rows, and transposing copies that are in range
+and a whole number of vectors on both axes.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from tilewright.ir import build
 from tilewright.ir.elementwise import as_loop, loop_over
-from tilewright.ir.expressions import Buffer, Expr, Load, Var
+from tilewright.ir.expressions import Buffer, Expr, Load, Var, static_shape
 from tilewright.ir.facts import Facts
 from tilewright.ir.operators import Op
 from tilewright.ir.simplify import simplify
 from tilewright.ir.statements import (
     Alloc,
+    Atomic,
     Block,
     Copy,
     Fill,
@@ -33,6 +36,8 @@ from tilewright.ir.traversal import rewrite_blocks
 from tilewright.targets.cpu.copies import transposes
 from tilewright.targets.cpu.layout import contiguous_axis, interleaved_rows
 
+_MAX_STAGED = 1 << 16  # Elements.
+
 _Step = Callable[[Load, tuple[Expr, ...]], list[Stmt]]
 
 
@@ -40,6 +45,8 @@ def expand_tiles(function: Function, lanes: int) -> Function:
     def expand(block: Block, facts: Facts) -> Iterator[Stmt]:
         for stmt in block:
             match stmt:
+                case Copy() if transposes(stmt) and _needs_staging(stmt):
+                    yield from expand(_staged(stmt), facts)
                 case Copy() if transposes(stmt):
                     yield from _transposition(stmt, lanes, facts)
                 case Copy() if interleaved_rows(stmt.target.buffer) > 1:
@@ -48,12 +55,29 @@ def expand_tiles(function: Function, lanes: int) -> Function:
                     yield as_loop(stmt)
                 case Reduce() if contiguous_axis(stmt.source) != len(stmt.target.shape):
                     yield _reduction_across_rows(stmt)
+                case Reduce():
+                    yield from _reduction_along_rows(stmt)
                 case Scan():
                     yield _scan(stmt)
                 case _:
                     yield stmt
 
     return replace(function, body=rewrite_blocks(function.body, Facts(), expand))
+
+
+def _needs_staging(copy: Copy) -> bool:
+    """A square of vectors is a short piece of many rows. A tensor takes long runs far better, and they can stream."""
+    shape = static_shape(copy.target.shape)
+    return copy.target.buffer.space == "global" and shape is not None and math.prod(shape) <= _MAX_STAGED
+
+
+def _staged(copy: Copy) -> Block:
+    order = sorted(range(len(copy.target.shape)), key=lambda axis: axis == contiguous_axis(copy.target))
+    source, target = copy.source.permuted(order), copy.target.permuted(order)
+    tile = Region.whole(Buffer(target.buffer.name, target.shape, target.buffer.dtype, "shared"))
+    return Block(
+        [Alloc(tile.buffer), replace(copy, source=source, target=tile), replace(copy, source=tile, target=target)]
+    )
 
 
 def _transposition(copy: Copy, lanes: int, facts: Facts) -> Iterator[Stmt]:
@@ -77,29 +101,29 @@ def _part(copy: Copy, axis: int, start: Expr, extent: Expr) -> Copy:
     return replace(copy, source=cut(copy.source), target=cut(copy.target))
 
 
-def combined(reduce: Reduce, total: Expr, value: Expr) -> Expr:
+def _combined(reduce: Reduce, total: Expr, value: Expr) -> Expr:
     """One step of a reduction. `total` is NaN only if a NaN has propagated into it."""
     if reduce.op not in (Op.MIN, Op.MAX):
         return build.apply(reduce.op, total, value)
     wins = build.apply(Op.LT, *((total, value) if reduce.op is Op.MAX else (value, total)))
     if reduce.propagate_nan:
-        wins = build.apply(Op.OR, wins, build.apply(Op.NE, value, value))
+        wins = build.apply(Op.OR, wins, _is_nan(value))
     return build.select(wins, value, total)
 
 
-def starting_value(reduce: Reduce) -> Expr:
+def _starting_value(reduce: Reduce) -> Expr:
     return build.reduction_identity(Op.ADD if reduce.absolute else reduce.op, reduce.target.buffer.dtype.working)
 
 
-def reduced_element(op: Reduce | Scan, position: tuple[Expr, ...]) -> Expr:
+def _reduced_element(op: Reduce | Scan, position: tuple[Expr, ...]) -> Expr:
     dtype = op.target.buffer.dtype
     element = build.cast(build.cast(op.source.load(position), dtype), dtype.working)
     return build.apply(Op.ABS, element) if isinstance(op, Reduce) and op.absolute else element
 
 
-def store_total(reduce: Reduce, position: tuple[Expr, ...], total: Expr) -> Store:
+def _store_total(reduce: Reduce, position: tuple[Expr, ...], total: Expr) -> Store:
     if not reduce.clear:
-        total = combined(reduce, total, build.cast(reduce.target.load(position), total.dtype))
+        total = _combined(reduce, total, build.cast(reduce.target.load(position), total.dtype))
     return reduce.target.store(position, total, reduce.location)
 
 
@@ -116,9 +140,34 @@ def _along_rows(op: Reduce | Scan, start: Expr, each: _Step, after: _Step) -> St
 
 def _reduction_across_rows(reduce: Reduce) -> Stmt:
     def each(total: Load, position: tuple[Expr, ...]) -> list[Stmt]:
-        return [Store(total.buffer, (), combined(reduce, total, reduced_element(reduce, position)))]
+        return [Store(total.buffer, (), _combined(reduce, total, _reduced_element(reduce, position)))]
 
-    return _along_rows(reduce, starting_value(reduce), each, lambda total, row: [store_total(reduce, row, total)])
+    return _along_rows(reduce, _starting_value(reduce), each, lambda total, row: [_store_total(reduce, row, total)])
+
+
+def _reduction_along_rows(reduce: Reduce) -> Iterator[Stmt]:
+    start, shape, place = _starting_value(reduce), reduce.target.shape, reduce.location
+    totals, nans = (Region.whole(Buffer(name, shape, start.dtype, "fragment")) for name in ("totals", "nans"))
+    keeps_nan = reduce.propagate_nan and start.dtype.is_float
+    zero = build.const(0, start.dtype)
+
+    def update(position: tuple[Var, ...]) -> Iterator[Stmt]:
+        element, row = _reduced_element(reduce, position), position[:-1]
+        yield Atomic(reduce.op, totals.buffer, row, element, location=place)
+        if keeps_nan:
+            yield Atomic(Op.ADD, nans.buffer, row, build.select(_is_nan(element), element, zero), location=place)
+
+    def finish(row: tuple[Var, ...]) -> list[Stmt]:
+        total, nan = totals.load(row), nans.load(row)
+        return [_store_total(reduce, row, build.select(_is_nan(nan), nan, total) if keeps_nan else total)]
+
+    for tile, first in ((totals, start), (nans, zero))[: 1 + keeps_nan]:
+        yield from (Alloc(tile.buffer), as_loop(Fill(tile, first)))
+    yield from (loop_over(reduce.source.shape, update, reduce), loop_over(shape, finish, Stmt()))
+
+
+def _is_nan(value: Expr) -> Expr:
+    return build.apply(Op.NE, value, value)
 
 
 def _scan(scan: Scan) -> Stmt:
@@ -128,7 +177,7 @@ def _scan(scan: Scan) -> Stmt:
         if scan.reverse:
             position = (*position[:-1], build.sub(build.sub(target.shape[-1], 1), position[-1]))
         return [
-            Store(total.buffer, (), build.apply(scan.op, total, reduced_element(scan, position))),
+            Store(total.buffer, (), build.apply(scan.op, total, _reduced_element(scan, position))),
             target.store(position, total, scan.location),
         ]
 

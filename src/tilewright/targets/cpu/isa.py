@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
@@ -51,7 +52,9 @@ _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 _EXTENSIONS = {
     "avx512": {"avx512bf16": "avx512bf16", "vnni": "avx512vnni", "pmaddwd": "avx512bw"},
     "avx2": {"vnni": "avxvnni", "pmaddwd": "avx2"},
+    "neon": {"bfdot": "bf16", "sdot": "dotprod"},
 }
+_ARM_FEATURES = {"asimddp": "dotprod", "bf16": "bf16"}  # As Linux names them, and as LLVM does.
 
 _BEST_FIRST = (
     InstructionSet("avx512", 64, 32, True, False, 12, Machine(_X86, "x86-64-v4", ""), _AVX512, math=avx512.FUNCTIONS),
@@ -66,6 +69,10 @@ def host_machine() -> Machine:
         features = llvm.get_host_cpu_features()
     except RuntimeError:  # LLVM cannot ask on every system; the processor's name then implies them.
         features = {}
+    if llvm.get_process_triple().startswith("aarch64"):  # LLVM does not ask for these.
+        with suppress(OSError):
+            listed = Path("/proc/cpuinfo").read_text().split()
+            features = {**features, **{name: True for word, name in _ARM_FEATURES.items() if word in listed}}
     flags = ",".join(f"{'+' if present else '-'}{name}" for name, present in sorted(features.items()))
     return Machine(llvm.get_process_triple(), llvm.get_host_cpu_name(), flags)
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from tilewright.ir import build
 from tilewright.ir.affine import Affine
-from tilewright.ir.dtypes import INDEX, INT32, UINT64
+from tilewright.ir.dtypes import INDEX, INT32, UINT32, UINT64
 from tilewright.ir.expressions import Apply, Buffer, Cast, Expr, Load, Var
 from tilewright.ir.facts import Facts
 from tilewright.ir.operators import COMPARISONS, Op
@@ -115,7 +115,7 @@ class LaneEvaluator(Evaluator):
             if expr.loads:
                 return super().emit(expr)
             if expr not in self.scope.known:
-                self.scope.known[expr] = super().emit(expr)
+                self.scope.known[expr] = self._scalar(expr)
             return self.scope.known[expr]
         if not self.varies(expr):
             return self.first_lane(expr)
@@ -133,6 +133,15 @@ class LaneEvaluator(Evaluator):
                     return self(build.apply(expr.op, narrowed(a, self.facts), narrowed(b, self.facts)))
                 if (mask := self._linear_comparison(expr.op, a, b)) is not None:
                     return mask
+        return super().emit(expr)
+
+    def _scalar(self, expr: Expr) -> Val:
+        """A division is much shorter where nothing is negative, and shorter still in 32 bits."""
+        if isinstance(expr, Apply) and expr.op in (Op.FLOORDIV, Op.FLOORMOD) and expr.dtype is INDEX:
+            (lowest, highest), (least, most) = map(self.facts.interval, expr.args)
+            if lowest >= 0 and least > 0:
+                a, b = (self(arg).to(UINT32 if max(highest, most) < 1 << 32 else UINT64) for arg in expr.args)
+                return (a // b if expr.op is Op.FLOORDIV else a % b).to(INDEX)
         return super().emit(expr)
 
     def _linear_comparison(self, op: Op, a: Expr, b: Expr) -> Val | None:

@@ -77,10 +77,20 @@ class _Packer:
             yield from self.product(replace(gemm, c=total))
             yield Copy(total, gemm.c, location=gemm.location)
             return
+        if gemm.c.shape[1] is build.ONE and _is_plain(flipped := gemm.c.permuted((1, 0)), compute):
+            # One column is one row of the transposed product.
+            a, b, live = gemm.b.permuted((1, 0)), gemm.a.permuted((1, 0)), gemm.live and gemm.live[::-1]
+            gemm = replace(gemm, a=a, b=b, c=flipped, live=live)
         b = gemm.b
-        is_thin = self.facts.interval(gemm.c.shape[0])[1] <= _THIN_ROWS and b.buffer.space == "global"
+        # Interleaving a panel's rows pays sooner, as it unlocks a faster multiplier.
+        most = _THIN_ROWS // (self._multiplier(gemm).group if contiguous_axis(b) == 1 else 1)
+        is_thin = self.facts.interval(gemm.c.shape[0])[1] <= most and b.buffer.space == "global"
         is_usable = is_thin and b.buffer.dtype is gemm.dtype and contiguous_axis(b) is not None and self.is_private(b)
         yield from self._either(b.in_range() if is_usable else build.FALSE, gemm, _Packer._thin, _Packer._with_panels)
+
+    def _multiplier(self, gemm: Gemm) -> Multiplier:
+        unit = multiplier(gemm.dtype, gemm.c.buffer.dtype, self.isa)
+        return plain(gemm.c.buffer.dtype) if Affine.of(gemm.a.shape[1]).divisor % unit.group else unit
 
     def _either(self, condition: Expr, gemm: Gemm, first: _Way, second: _Way) -> Iterator[Stmt]:
         condition = simplify(condition, self.facts)
@@ -91,13 +101,12 @@ class _Packer:
 
     def _thin(self, gemm: Gemm) -> Iterator[Stmt]:
         self.report.note(gemm, "product", f"few rows, so {gemm.b.buffer.name} is read where it lies")
-        yield from self._packing_left(gemm, plain(gemm.c.buffer.dtype))
+        unit = self._multiplier(gemm)
+        has_words = contiguous_axis(gemm.b) == 0 and unit.storage is gemm.dtype and not unit.left_bias
+        yield from self._packing_left(gemm, unit if has_words else plain(gemm.c.buffer.dtype))
 
     def _with_panels(self, gemm: Gemm) -> Iterator[Stmt]:
-        compute, isa = gemm.c.buffer.dtype, self.isa
-        unit = multiplier(gemm.dtype, compute, isa)
-        if Affine.of(gemm.a.shape[1]).divisor % unit.group:
-            unit = plain(compute)
+        compute, isa, unit = gemm.c.buffer.dtype, self.isa, self._multiplier(gemm)
         rows, columns = (self.facts.interval(extent)[1] for extent in gemm.c.shape)
         vectors = panel_vectors(rows, columns, compute, isa)
         panel, height = vectors * isa.lanes_of(compute), row_groups(rows, vectors, isa)[0][0]

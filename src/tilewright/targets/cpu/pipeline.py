@@ -26,6 +26,7 @@ from tilewright.targets.cpu import remarks
 from tilewright.targets.cpu.expand_tiles import expand_tiles
 from tilewright.targets.cpu.isa import InstructionSet
 from tilewright.targets.cpu.layout import tile_bytes
+from tilewright.targets.cpu.overlap import overlap_reads
 from tilewright.targets.cpu.pack_operands import pack_operands
 from tilewright.targets.cpu.prefetch import indirect_copies, prefetch_ahead
 
@@ -57,6 +58,8 @@ def passes(isa: InstructionSet, schedule: Schedule, report: Report) -> list[Pass
         partial(expand_tiles, lanes=isa.lanes),
         simplify_function,
         partial(fuse_loops, report=report),
+        remove_dead_code,
+        partial(overlap_reads, report=report),
         split_edges,
         simplify_function,
         carry_counters,

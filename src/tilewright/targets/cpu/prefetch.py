@@ -89,6 +89,11 @@ def _is_worthwhile(region: Region) -> bool:
 
 
 def emit_prefetch(region: Region, scope: Scope) -> None:
+    if scope.lanes:  # One element for each lane, side by side.
+        first = replace(scope, lanes=None).address(region.buffer, region.origin)
+        for line in range(0, scope.lanes.count * region.buffer.dtype.bytes, layout.CACHE_LINE):
+            first.offset(line).prefetch()
+        return
     scope, position, along = scope.nested(), [Var("x") for _ in region.shape], layout.contiguous_axis(region)
     with ExitStack() as loops:
         for axis in sorted(range(len(position)), key=lambda axis: axis == along):

@@ -1,44 +1,65 @@
-"""Reductions along contiguous memory: vectors are combined first, and their lanes last."""
+"""Atomic updates of one place by a whole vector loop: vectors are combined in registers, and their lanes at the end."""
 
 from __future__ import annotations
 
-from contextlib import ExitStack
-from functools import reduce as fold
+from collections import Counter
+from dataclasses import replace
+from functools import reduce
 
+from tilewright.ir import build
+from tilewright.ir.effects import regions_touched
 from tilewright.ir.expressions import Var
-from tilewright.ir.statements import Reduce
-from tilewright.targets.cpu.expand_tiles import combined, reduced_element, starting_value, store_total
-from tilewright.targets.cpu.lanes import LaneEvaluator, Scope
-from tilewright.targets.llvm.builder import Val, Variable
-from tilewright.targets.llvm.expressions import Evaluator
+from tilewright.ir.operators import Op
+from tilewright.ir.statements import Atomic, Parallel
+from tilewright.ir.traversal import bound_variables, walk
+from tilewright.targets.cpu.atomics import emit_atomic
+from tilewright.targets.cpu.lanes import Scope
+from tilewright.targets.llvm.builder import Val
+from tilewright.targets.llvm.expressions import apply
 
 _CHAINS = 4  # Independent running totals, to cover the latency of an addition.
 
 
-def emit_reduce(reduce: Reduce, scope: Scope) -> None:
-    code, dtype, length = scope.code, reduce.target.buffer.dtype.working, reduce.source.shape[-1]
-    total, value, step = Var("total", dtype), Var("value", dtype), Var("r")
-    position = tuple(Var("x") for _ in reduce.target.shape)
+def reductions_in(loop: Parallel, var: Var) -> list[Atomic]:
+    """The updates that every value of `var` makes to the same place, which nothing else in the loop touches."""
+    inner = bound_variables(loop.body) | {var}
+    touches = Counter(region.buffer.memory for stmt in walk(loop.body) for region in regions_touched(stmt))
 
-    def combine(a: Val, b: Val) -> Val:
-        return Evaluator(code, {total: a, value: b})(combined(reduce, total, value))
+    def is_plain_update(stmt: Atomic) -> bool:
+        is_steady = not any(index.loads or index.variables & inner for index in stmt.indices)
+        is_alone = stmt.buffer.is_tile and touches[stmt.buffer.memory] == 2 and not stmt.var
+        return isinstance(stmt.op, Op) and is_steady and is_alone and stmt.buffer.dtype.working is stmt.buffer.dtype
 
-    with ExitStack() as loops:
-        for var, extent in zip(position, reduce.target.shape, strict=True):
-            scope.values[var] = loops.enter_context(code.count(scope(extent)))
-            scope = scope.counting(var, extent)
-        identity, lanes = scope(starting_value(reduce)), scope.lanes_for(length)
-        chains = _CHAINS if scope.facts.interval(length)[1] >= 4 * _CHAINS * lanes else 1
-        totals: list[Variable] = [code.variable(identity.splat(lanes)) for _ in range(chains)]
-        for inner in scope.vectors(step, length):
-            assert inner.lanes
-            element = inner(reduced_element(reduce, (*position, step)))
-            if inner.lanes.mask is not None:
-                element = code.select(inner.lanes.mask, element, identity)
-            # The totals take turns, which needs no unrolling.
-            oldest, *others = (running.get() for running in totals)
-            for running, new in zip(totals, [*others, combine(oldest, element)], strict=True):
-                running.set(new)
-        scope.values[total] = fold(combine, (running.get() for running in totals)).fold(combine)
-        store, evaluator = store_total(reduce, position, total), LaneEvaluator(scope)
-        evaluator.store(store.writes[0], evaluator(store.value))
+    return [stmt for stmt in loop.body if isinstance(stmt, Atomic) and is_plain_update(stmt)]
+
+
+class Totals:
+    """The running totals that stand in for one such update."""
+
+    def __init__(self, update: Atomic, scope: Scope, lanes: int, length: int) -> None:
+        assert isinstance(update.op, Op)
+        self.update, self.op, self.dtype = update, update.op, update.buffer.dtype
+        self.identity = scope(build.reduction_identity(self.op, self.dtype))
+        chains = (
+            max(1, _CHAINS * scope.isa.lanes // max(lanes, scope.isa.lanes)) if length >= 16 * scope.isa.lanes else 1
+        )
+        self.totals = [scope.code.variable(self.identity.splat(lanes)) for _ in range(chains)]
+
+    def _combine(self, total: Val, value: Val) -> Val:
+        if self.op in (Op.MIN, Op.MAX):  # A total is never NaN, so one comparison passes over a value that is.
+            return value.max(total) if self.op is Op.MAX else value.min(total)
+        return apply(self.op, self.dtype, total, value)
+
+    def add(self, scope: Scope) -> None:
+        assert scope.lanes
+        value, mask = scope(self.update.value), scope.lanes.mask
+        value = value if mask is None else scope.code.select(mask, value, self.identity)
+        # The totals take turns, which needs no unrolling.
+        oldest, *others = (running.get() for running in self.totals)
+        for running, new in zip(self.totals, [*others, self._combine(oldest, value)], strict=True):
+            running.set(new)
+
+    def finish(self, scope: Scope) -> None:
+        total = Var("total", self.dtype)
+        scope.values[total] = reduce(self._combine, (running.get() for running in self.totals)).fold(self._combine)
+        emit_atomic(replace(self.update, value=total), scope)

@@ -15,7 +15,7 @@ from tilewright.targets.cpu.copies import emit_copy
 from tilewright.targets.cpu.gemm import emit_gemm
 from tilewright.targets.cpu.lanes import LaneEvaluator, Scope
 from tilewright.targets.cpu.prefetch import emit_prefetch
-from tilewright.targets.cpu.reduce import emit_reduce
+from tilewright.targets.cpu.reduce import Totals, reductions_in
 from tilewright.targets.cpu.vectorize import lane_variable, vectors_at_once
 from tilewright.targets.llvm import conversions
 from tilewright.targets.llvm.builder import POINTER, Val
@@ -88,9 +88,6 @@ class StatementEmitter:
                 remarks.on_transpose(stmt, self.report)
             case s.Prefetch():
                 emit_prefetch(stmt.region, scope)
-            case s.Reduce():
-                emit_reduce(stmt, scope)
-                self.report.note(stmt, "vectorised", f"{scope.lanes_for(stmt.source.shape[-1])} lanes along each row")
             case _:
                 assert isinstance(stmt, s.Alloc), "tiles are placed when the launch starts"
 
@@ -121,16 +118,22 @@ class StatementEmitter:
         var = lane_variable(loop, scope.isa.lanes)
 
         def innermost(outer: Scope) -> None:
-            for inner in (
-                [outer]
-                if var is None
-                else outer.vectors(var, dict(loop.counters)[var], vectors_at_once(loop, var, scope.isa.lanes))
-            ):
-                self.block(loop.body, inner)
+            self.block(loop.body, outer) if var is None else self._vector_loop(loop, var, outer)
 
         remarks.on_loop(loop, var, scope, self.report)
         outer = tuple(counter for counter in loop.counters if counter[0] is not var)
         self._serial(outer, replace(scope, row=outer[-1][0] if outer else scope.row), innermost)
+
+    def _vector_loop(self, loop: s.Parallel, var: Var, scope: Scope) -> None:
+        extent, at_once = dict(loop.counters)[var], vectors_at_once(loop, var, scope.isa.lanes)
+        lanes, length = scope.lanes_for(extent) * at_once, scope.facts.interval(extent)[1]
+        totals: dict[s.Stmt, Totals] = {stmt: Totals(stmt, scope, lanes, length) for stmt in reductions_in(loop, var)}
+        for inner in scope.vectors(var, extent, at_once):
+            for stmt in loop.body:
+                totals[stmt].add(inner) if stmt in totals else self.statement(stmt, inner)
+        for total in totals.values():
+            with scope.code.when(scope(extent) > 0):
+                total.finish(scope.nested())
 
 
 def _active(condition: Val, scope: Scope) -> Val:

@@ -12,7 +12,6 @@ from tilewright.ir.affine import Affine
 from tilewright.ir.dtypes import INT32
 from tilewright.ir.statements import Gemm
 from tilewright.targets.cpu import layout, masked
-from tilewright.targets.cpu.dots import plain
 from tilewright.targets.cpu.lanes import Scope
 from tilewright.targets.cpu.microkernel import UNROLL, MicroKernel, Operands, load_as
 from tilewright.targets.cpu.microtile import column_runs, panel_vectors, row_groups
@@ -39,6 +38,9 @@ class _Product:
         self.a_stride, self.c_stride = (scope(layout.strides(side.buffer)[side.axes[0]]) for side in (gemm.a, gemm.c))
         self.b_stride = scope(layout.strides(gemm.b.buffer)[gemm.b.axes[layout.contiguous_axis(gemm.b) == 0]])
         self.depth_divisor, self.lanes = Affine.of(gemm.a.shape[1]).divisor, scope.isa.lanes_of(self.dtype)
+        assert isinstance(gemm.a.buffer, layout.PackedTile)
+        self.unit = gemm.a.buffer.multiplier
+        self.prefetches = self.rows > 2  # With less arithmetic between the loads, the hardware keeps ahead by itself.
 
     def by_sweeps(self) -> None:
         code, dtype, b_type = self.code, self.dtype, self.b_type
@@ -54,13 +56,13 @@ class _Product:
                     for height, count in row_groups(self.rows, vectors, self.isa):
                         size = min(width, stop - start)
                         kernel = MicroKernel(
-                            plain(dtype),
+                            self.unit,
                             dtype,
                             height,
                             size,
                             is_even,
                             tensor=b_type,
-                            b_pace=size,
+                            b_pace=size * self.prefetches,
                         )
                         with code.count(self.live_rows.min(first_row + height * count), first_row, height) as row:
                             left, result = self.a.offset(row * self.a_stride + k, dtype), self._result(row, column)
@@ -84,29 +86,31 @@ class _Product:
 
     def _dots(self, row: Val, column: Val, height: int, width: int) -> None:
         code, isa, dtype, b_type, lanes = self.code, self.isa, self.dtype, self.b_type, self.lanes
-        lefts = [self.a.offset((row + n) * self.a_stride, dtype) for n in range(height)]
+        unit = self.unit
+        read_as, depth = b_type if unit.group == 1 else unit.word, self.depth // unit.group
+        lefts = [self.a.offset((row + n) * self.a_stride, unit.storage) for n in range(height)]
         rights = [self.b.offset((column + n) * self.b_stride, b_type) for n in range(width)]
         totals = [[code.variable(code.const(0, dtype, lanes)) for _ in rights] for _ in lefts]
         # Between them, the groups of rows fetch the next columns.
-        share = -(-width * height // self.rows)
+        share = -(-width * height // self.rows) * self.prefetches
         first_ahead = column + width + (row // height * share).min(width - share)
         aheads = [self.b.offset((first_ahead + n) * self.b_stride, b_type) for n in range(share)]
 
         def step(k: Val, mask: Val | None) -> None:
-            vectors = [load_as(isa, right.offset(k, b_type), b_type, dtype, lanes, mask) for right in rights]
+            vectors = [load_as(isa, right.offset(k, read_as), read_as, unit.word, lanes, mask) for right in rights]
             for left, running in zip(lefts, totals, strict=True):
-                vector = masked.load(isa, left.offset(k, dtype), dtype, lanes, mask)
+                vector = masked.load(isa, left.offset(k, unit.word), unit.word, lanes, mask)
                 for other, total in zip(vectors, running, strict=True):
-                    total.set(plain(dtype).step(vector, other, total.get()))
+                    total.set(unit.step(vector, other, total.get()))
 
-        whole = self.depth & -lanes
+        whole = depth & -lanes
         with code.count(whole, step=lanes) as k:
             for ahead in aheads:
-                ahead.offset(k, b_type).prefetch()
+                ahead.offset(k, read_as).prefetch()
             step(k, None)
-        if self.depth_divisor % lanes:
-            with code.when(whole < self.depth):
-                step(whole, code.vector(range(lanes), INT32) < (self.depth - whole).to(INT32))
+        if self.depth_divisor % (lanes * unit.group):
+            with code.when(whole < depth):
+                step(whole, code.vector(range(lanes), INT32) < (depth - whole).to(INT32))
         for n, running in enumerate(totals):
             place, sums = self._result(row + n, column), _lane_sums([total.get() for total in running])
             code.store(code.select(self.clear, sums, sums + code.load(place, dtype, width)), place)
