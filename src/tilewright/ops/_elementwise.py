@@ -26,7 +26,7 @@ def transpose(x: Any, *, out: Any = None, target: str | None = None) -> Any:
 def add_program(a: Declaration, b: Declaration, c: Declaration, tile: tiles.Tile) -> Any:
     @T.prim_func
     def add(A: a.type, B: b.type, C: c.type):
-        *batch, rows, columns = [1, *C.shape]
+        *batch, rows, columns = (1, *tuple(C.shape))  # A vector is one row.
         grid = T.ceildiv(columns, tile.columns), T.ceildiv(rows, tile.rows), math.prod(batch)
         with T.Kernel(*grid, threads=tile.threads) as (bx, by, bz):
             for i, j in T.Parallel(tile.rows, tile.columns):
