@@ -47,7 +47,7 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     """Most programs need none of these, so they load on first use."""
-    if name in ("autotuner", "compat", "ops", "sim", "testing"):
+    if name in ("autotuner", "compat", "ops", "sim", "testing", "torch"):
         return import_module(f"tilewright.{name}")
     if name == "autotune":
         return import_module("tilewright.autotuner").autotune

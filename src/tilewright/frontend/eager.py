@@ -85,8 +85,22 @@ class EagerFunction:
         has_tensors = any(isinstance(annotation, TensorType | Placeholder) for annotation in self._annotations.values())
         return "Kernel" in mentioned or has_outputs or has_tensors or bool(self._declared)
 
+    @property
+    def result_count(self) -> int:
+        match self.source.tree.body[-1]:
+            case ast.Return(value=ast.Tuple(elts=results) | ast.List(elts=results)):
+                return len(results)
+            case ast.Return(value=ast.expr()):
+                return 1
+        return 0
+
     def size_sources(self, compile_time: Mapping[str, object]) -> dict[str, list[SizeSource]]:
-        """For each `T.const` size, the places that could supply it."""
+        return self.declarations(compile_time)[1]
+
+    def declarations(
+        self, compile_time: Mapping[str, object]
+    ) -> tuple[dict[str, Buffer | Var], dict[str, list[SizeSource]]]:
+        """The run-time parameters, and for each `T.const` size the places that could supply it."""
         with tracing(self.source.location) as active:
             symbols: dict[str, object] = {}
             active.constants = symbols
@@ -102,7 +116,7 @@ class EagerFunction:
                     f"the T.const size `{name}` is not an entry of any parameter's shape or strides",
                     "Use it by itself in an annotation, or make it a parameter of the function.",
                 )
-            return found
+            return frame.params, found
 
     def trace(self, compile_time: Mapping[str, object], sizes: Mapping[str, int]) -> PrimFunc:
         with tracing(self.source.location) as active:

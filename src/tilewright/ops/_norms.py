@@ -24,7 +24,12 @@ def layer_norm_backward(
     dy: Any, x: Any, weight: Any, eps: float = 1e-5, *, out: Any = None, target: str | None = None
 ) -> Any:
     """`(dx, dweight, dbias)` for `layer_norm(x, weight, bias, eps)`, given the gradient of its result."""
-    return dispatch("layer_norm_backward", _plan_backward, (dy, x, weight), (eps,), out, target)
+    return dispatch("layer_norm_backward", _plan_backward, (dy, x, weight), (eps, True), out, target)
+
+
+def rms_norm_backward(dy: Any, x: Any, weight: Any, eps: float) -> Any:
+    """As `layer_norm_backward`. The last result is what a bias would get."""
+    return dispatch("rms_norm_backward", _plan_backward, (dy, x, weight), (eps, False), None, None)
 
 
 class _Rows:
@@ -103,6 +108,7 @@ def backward_program(
     weight: Declaration | None,
     dx: Declaration,
     sums: Declaration,
+    centred: bool,
     tile: tiles.Tile,
     parts: int,
 ) -> Any:
@@ -133,8 +139,8 @@ def backward_program(
                 def gradient(i: Any, column: Any, first: Any = rows.first) -> Any:
                     return T.float32(DY[first + i, column]) * (T.float32(Weight[column]) if weight else 1)
 
-                rows.measure(eps, True)
-                rows.average(lambda i, j, column: gradient(i, column), drift)
+                rows.measure(eps, centred)
+                rows.average(lambda i, j, column: gradient(i, column) if centred else 0.0, drift)
                 rows.average(lambda i, j, column, rows=rows: gradient(i, column) * rows.normalized(i, j), stretch)
                 for piece in T.serial(rows.pieces):
                     rows.load(piece)
@@ -175,7 +181,7 @@ def _plan(call: Call, eps: float, centred: bool) -> Plan:
     return call.plan(kernel, [x, weight, bias, y], float(eps))
 
 
-def _plan_backward(call: Call, eps: float) -> Plan:
+def _plan_backward(call: Call, eps: float, centred: bool) -> Plan:
     dy, x, weight = call.inputs("dy x weight?")
     (weight,) = _checked(call, x, [weight], eps)
     call.require(dy, x.shape, "the shape of `x`")
@@ -184,5 +190,5 @@ def _plan_backward(call: Call, eps: float) -> Plan:
     sums = [vector.contiguous() for vector in sums]
     declared = dy.declared(["rows"]), x.declared(["rows"]), weight and weight.declared(), dx.declared(["rows"])
     tile, parts = tiles.rows(call.on_gpu, x.shape[1]), tiles.partial_sums(call.on_gpu)
-    kernel = call.kernel(backward_program, *declared, sums[0].declared(), tile, parts)
+    kernel = call.kernel(backward_program, *declared, sums[0].declared(), centred, tile, parts)
     return call.plan(kernel, [dy, x, weight, dx, *sums], float(eps))

@@ -14,6 +14,11 @@ def softmax(x: Any, *, out: Any = None, target: str | None = None) -> Any:
     return dispatch("softmax", _plan, (x,), (), out, target)
 
 
+def softmax_backward(dy: Any, y: Any) -> Any:
+    """The gradient of `x`, given `y = softmax(x)` and its gradient."""
+    return dispatch("softmax_backward", _plan_backward, (dy, y), (), None, None)
+
+
 def _exp(x: Any) -> Any:
     """The product's rounding grows with -x, where the result no longer counts. It is quicker than T.exp."""
     return T.exp2(x * math.log2(math.e))
@@ -51,6 +56,34 @@ def program(x: Declaration, y: Declaration, tile: tiles.Tile, fits: bool) -> Any
                     Y[first + i, column] = weight * total[i]
 
     return softmax
+
+
+def backward_program(dy: Declaration, y: Declaration, dx: Declaration, tile: tiles.Tile) -> Any:
+    @T.prim_func
+    def softmax_backward(DY: dy.type, Y: y.type, DX: dx.type):
+        pieces = T.ceildiv(Y.shape[1], tile.columns)
+        with T.Kernel(T.ceildiv(Y.shape[0], tile.rows), threads=tile.threads) as block:
+            terms, mean = T.alloc_fragment((tile.rows, tile.columns), "float32"), T.alloc_fragment(tile.rows, "float32")
+            T.clear(mean)
+            for piece in T.serial(pieces):
+                for i, j in T.Parallel(tile.rows, tile.columns):
+                    at = block * tile.rows + i, piece * tile.columns + j
+                    terms[i, j] = T.float32(DY[at]) * T.float32(Y[at])
+                T.reduce_sum(terms, mean, dim=1, clear=False)
+            for piece in T.serial(pieces):
+                for i, j in T.Parallel(tile.rows, tile.columns):
+                    at = block * tile.rows + i, piece * tile.columns + j
+                    DX[at] = (DY[at] - mean[i]) * Y[at]
+
+    return softmax_backward
+
+
+def _plan_backward(call: Call) -> Plan:
+    dy, y = call.inputs("dy y")
+    call.require(dy, y.shape, "the shape of `y`")
+    views = [matrix.as_rows().contiguous_along(-1) for matrix in (dy, y, *call.outputs(y.dtype, dx=y.shape))]
+    tile = tiles.rows(call.on_gpu, tiles.length_bucket(y.shape[-1]))
+    return call.plan(call.kernel(backward_program, *(view.declared(("rows", "length")) for view in views), tile), views)
 
 
 def _plan(call: Call) -> Plan:

@@ -13,7 +13,7 @@ import numpy as np
 
 from tilewright.errors import ArgumentError
 from tilewright.ops.operands import Operand, Shape, row_major
-from tilewright.runtime.arrays import empty_tensor, is_torch
+from tilewright.runtime.arrays import empty_tensor, is_torch, warn_of_gradient
 
 
 def is_array(thing: object) -> bool:
@@ -69,6 +69,16 @@ def reshaper(example: Any, shape: Shape) -> Callable[[Any], Any]:
     if isinstance(example, np.ndarray):
         return lambda array: np.asarray(array).reshape(shape)
     return methodcaller("view", *shape)
+
+
+def bits(operator: str, name: str, dtype: Any, is_input: bool, array: Any) -> Any:
+    """A view as another dtype, which shows the kernel neither a wish for a gradient nor a lazy conjugation."""
+    if is_torch(array):
+        warn_of_gradient(operator, name, array)
+        if array.is_conj() and not is_input:
+            raise ArgumentError(f"{operator}: `{name}` is a conjugate view")
+        array = array.resolve_conj()
+    return array.view(dtype)
 
 
 def beside(example: Any, table: Any) -> Any:

@@ -139,7 +139,7 @@ class Call:
             (position, step)
             for position, (given, view) in enumerate(zip((*self._inputs, *self._outputs), views, strict=True))
             if given and view
-            for step in _steps(given, view, example, is_input=position < count)
+            for step in _steps(self.name, given, view, example, is_input=position < count)
         ]
         allocators = [arrays.allocator(example, result.shape, result.dtype) for result in self._outputs]
         is_single = len(allocators) == 1
@@ -185,11 +185,13 @@ class Call:
         return guarded
 
 
-def _steps(given: Operand, view: Operand, example: Any, *, is_input: bool) -> list[Callable[[Any], Any]]:
+def _steps(
+    operator_name: str, given: Operand, view: Operand, example: Any, *, is_input: bool
+) -> list[Callable[[Any], Any]]:
     """How an argument becomes the view that the kernel takes."""
     steps: list[Callable[[Any], Any]] = [arrays.contiguous] * (view.is_staged and is_input)
     if view.shape != given.shape or (steps and not given.shape):
         steps.append(arrays.reshaper(example, view.shape))
     if view.dtype != given.dtype:
-        steps.append(operator.methodcaller("view", arrays.dtype_for(example, view.dtype)))
+        steps.append(partial(arrays.bits, operator_name, given.name, arrays.dtype_for(example, view.dtype), is_input))
     return steps

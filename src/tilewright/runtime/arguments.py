@@ -11,7 +11,7 @@ from tilewright.ir import build
 from tilewright.ir.dtypes import BOOL, BY_NAME
 from tilewright.ir.expressions import Buffer, Const, Expr, Var
 from tilewright.ir.operators import Array
-from tilewright.runtime.arrays import Unusable, empty_like_kind, host_view
+from tilewright.runtime.arrays import Unusable, empty_like_kind, host_view, warn_of_gradient
 from tilewright.runtime.signature import Entry, Signature, entries
 
 
@@ -36,6 +36,8 @@ class BoundCall:
             )
         for param, arg in zip(signature.inputs, args, strict=True):
             self.values[param] = self._tensor(param, arg) if isinstance(param, Buffer) else self._scalar(param, arg)
+            if param in signature.touched or isinstance(param, Var):
+                warn_of_gradient(signature.function.name, param.name, arg)
         self._solve_sizes()
         for param in signature.inputs:
             if isinstance(param, Buffer) and self.values[param] is not None:

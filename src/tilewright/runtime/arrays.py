@@ -5,6 +5,9 @@ from __future__ import annotations
 import ctypes
 import mmap
 import sys
+import traceback
+import warnings
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -22,6 +25,19 @@ class Unusable(Exception):
 def is_torch(thing: object) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(thing, torch.Tensor)
+
+
+def warn_of_gradient(kernel: str, name: str, thing: Any) -> None:
+    if is_torch(thing) and thing.requires_grad and sys.modules["torch"].is_grad_enabled():
+        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+        inside = sum(
+            1 for _ in takewhile(lambda frame: frame.f_globals.get("__name__", "").startswith("tilewright."), frames)
+        )
+        warnings.warn(
+            f"{kernel}: `{name}` requires a gradient, and none will flow through this call. Use tilewright.torch to "
+            "give it a backward, or call it under torch.no_grad() if none is wanted.",
+            stacklevel=inside + 1,
+        )
 
 
 def host_view(thing: Any) -> Array:

@@ -56,8 +56,9 @@ class Support:
         self._types.describe_tensor = (ctypes.c_void_p * 7).from_address(table)[_DESCRIBE_TENSOR]
         if ctypes.c_uint32.from_address(table).value != _DLPACK_MAJOR or not self._types.describe_tensor:
             return
-        self._is_neg = torch.Tensor.is_neg
-        self._types.is_neg, self._types.tensor = id(self._is_neg), id(torch.Tensor)
+        self._kept = torch.Tensor.is_neg, sys.intern("requires_grad"), torch.is_grad_enabled
+        self._types.is_neg, self._types.requires_grad, self._types.is_grad_enabled = map(id, self._kept)
+        self._types.tensor = id(torch.Tensor)
 
 
 _support = cache(Support)

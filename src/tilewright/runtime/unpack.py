@@ -15,9 +15,12 @@ from tilewright.targets.llvm.builder import POINTER, Code, Val
 UNPACK, KNOWN_TYPES = "tilewright_unpack", "tilewright_types"
 
 KnownTypes = structure(
-    "KnownTypes", **dict.fromkeys(["ndarray", "tensor", "describe_tensor", "is_neg", *BY_NAME], ADDRESS)
+    "KnownTypes",
+    **dict.fromkeys(
+        ["ndarray", "tensor", "describe_tensor", "is_neg", "requires_grad", "is_grad_enabled", *BY_NAME], ADDRESS
+    ),
 )
-"""NumPy's array type, PyTorch's tensor type with two of its functions, and the class of each NumPy dtype.
+"""NumPy's array type, PyTorch's tensor type with what is asked of a tensor, and the class of each NumPy dtype.
 
 Those of a library that has not been imported yet are null.
 """
@@ -93,8 +96,14 @@ def define_unpack(module: Any) -> None:
     tensor = Record(_DLTensor, code.stack(ctypes.sizeof(_DLTensor)))
     decline(code.call(known["describe_tensor"], [argument, tensor.address], INT32).ne(0))
     decline(tensor["device"].ne(_DLPACK_CPU) | tensor["rank"].to(INT64).ne(rank) | tensor["dtype"].ne(dlpack_dtype))
-    negated = code.call("PyObject_CallOneArg", [known["is_neg"], argument], POINTER)  # DLPack does not say.
-    code.call("Py_DecRef", [negated])
-    decline(negated.ne(code.address_of("_Py_FalseStruct")))
+
+    def holds(answer: Val) -> Val:
+        code.call("Py_DecRef", [answer])
+        return answer.ne(code.address_of("_Py_FalseStruct"))
+
+    # DLPack says neither of these.
+    decline(holds(code.call("PyObject_CallOneArg", [known["is_neg"], argument], POINTER)))
+    with code.when(holds(code.call("PyObject_GetAttr", [argument, known["requires_grad"]], POINTER))):
+        decline(holds(code.call("PyObject_CallNoArgs", [known["is_grad_enabled"]], POINTER)))
     accept(tensor["data"].offset(tensor["offset"]), tensor["shape"], tensor["strides"], code.const(0, INT64))
     code.finish(0)

@@ -1,0 +1,150 @@
+"""The operators that training needs, each a PyTorch custom operator whose backward is made of others."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from tilewright import ops
+from tilewright.ops._norms import rms_norm_backward
+from tilewright.ops._softmax import softmax_backward
+from tilewright.torch.registration import register_backward
+
+_ACTIVATIONS = {"relu": torch.relu, "gelu": torch.nn.functional.gelu, "silu": torch.nn.functional.silu}
+_ACTIVATION_GRADIENTS = {
+    "relu": lambda grad, x: grad * (x > 0),
+    "gelu": torch.ops.aten.gelu_backward,
+    "silu": torch.ops.aten.silu_backward,
+}
+
+
+def _define(
+    name: str,
+    schema: str,
+    run: Callable[..., Any],
+    infer: Callable[..., Any],
+    backward: Callable[..., Any] | None = None,
+    keeps_result: bool = False,
+) -> Any:
+    registered = torch.library.custom_op(f"tilewright::{name}", run, mutates_args=(), schema=schema)
+    registered.register_fake(infer)
+    if backward:
+        register_backward(registered, backward, name, keeps_result)
+    return registered
+
+
+def _like(tensor: Any, *_: object) -> Any:
+    return tensor.new_empty(tensor.shape)
+
+
+def matmul(a: Any, b: Any, *, bias: Any = None, activation: str | None = None) -> Any:
+    """`ops.matmul`. Where a gradient is wanted, PyTorch applies the activation, as it needs what came before that."""
+    wants_gradient = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (a, b, bias))
+    if wants_gradient and activation in _ACTIVATIONS:
+        return _ACTIVATIONS[activation](_matmul(a, b, bias, None))
+    return _matmul(a, b, bias, activation)
+
+
+def _product_like(a: Any, b: Any, *_: object) -> Any:
+    shape = *torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), *a.shape[-2:-1], *(b.shape[-1:] if b.dim() > 1 else ())
+    return a.new_empty(shape, dtype=torch.int32 if a.dtype is torch.int8 else a.dtype)
+
+
+def _matmul_gradients(grad: Any, _: None, a: Any, b: Any, bias: Any, activation: str | None) -> tuple[Any, ...]:
+    if activation is not None:  # Only a direct call of the registered operator gets here.
+        grad = _ACTIVATION_GRADIENTS[activation](grad, _matmul(a, b, bias, None))
+    left, right = a if a.dim() > 1 else a[None], b if b.dim() > 1 else b[:, None]
+    grad = grad if b.dim() > 1 else grad[..., None]
+    grad = grad if a.dim() > 1 else grad[..., None, :]
+    da = db = None
+    if a.requires_grad:
+        da = matmul(grad, right.mT).sum_to_size(left.shape).reshape(a.shape)
+    if b.requires_grad:
+        # For one matrix of weights, a batch is more rows, and no gradient is made for each of its members.
+        rows, grads = (left.flatten(0, -2), grad.flatten(0, -2)) if right.dim() == 2 else (left, grad)
+        db = matmul(rows.mT, grads).sum_to_size(right.shape).reshape(b.shape)
+    return da, db, None if bias is None else grad.sum_to_size(bias.shape), None
+
+
+_matmul = _define(
+    "matmul",
+    "(Tensor a, Tensor b, Tensor? bias, str? activation) -> Tensor",
+    lambda a, b, bias, activation: ops.matmul(a, b, bias=bias, activation=activation),
+    _product_like,
+    _matmul_gradients,
+)
+
+
+def layer_norm(x: Any, weight: Any, bias: Any, eps: float = 1e-5) -> Any:
+    """`ops.layer_norm`."""
+    return _layer_norm(x, weight, bias, eps)
+
+
+def rms_norm(x: Any, weight: Any, eps: float = 1e-5) -> Any:
+    """`ops.rms_norm`."""
+    return _rms_norm(x, weight, eps)
+
+
+def _norm_gradients(centred: bool, grad: Any, x: Any, eps: float, *parameters: Any) -> tuple[Any, ...]:
+    dx, *sums = _norm_backward(grad, x, parameters[0], eps, centred)
+    return dx, *(None if given is None else found for given, found in zip(parameters, sums, strict=False)), None
+
+
+_norm_backward = _define(
+    "norm_backward",
+    "(Tensor dy, Tensor x, Tensor? weight, float eps, bool centred) -> (Tensor, Tensor, Tensor)",
+    lambda dy, x, weight, eps, centred: (ops.layer_norm_backward if centred else rms_norm_backward)(dy, x, weight, eps),
+    lambda _, x, *__: (_like(x), x.new_empty(x.shape[-1:]), x.new_empty(x.shape[-1:])),
+)
+_layer_norm = _define(
+    "layer_norm",
+    "(Tensor x, Tensor? weight, Tensor? bias, float eps) -> Tensor",
+    ops.layer_norm,
+    _like,
+    lambda grad, _, x, weight, bias, eps: _norm_gradients(True, grad, x, eps, weight, bias),
+)
+_rms_norm = _define(
+    "rms_norm",
+    "(Tensor x, Tensor? weight, float eps) -> Tensor",
+    ops.rms_norm,
+    _like,
+    lambda grad, _, x, weight, eps: _norm_gradients(False, grad, x, eps, weight),
+)
+
+
+def softmax(x: Any) -> Any:
+    """`ops.softmax`."""
+    return _softmax(x)
+
+
+_softmax_backward = _define("softmax_backward", "(Tensor dy, Tensor y) -> Tensor", softmax_backward, _like)
+_softmax = _define(
+    "softmax",
+    "(Tensor x) -> Tensor",
+    ops.softmax,
+    _like,
+    lambda grad, y, _: _softmax_backward(grad, y),
+    keeps_result=True,
+)
+
+
+def attention(q: Any, k: Any, v: Any, *, causal: bool = False, scale: float | None = None) -> Any:
+    """`ops.attention`."""
+    return _attention(q, k, v, causal, scale)
+
+
+_attention_backward = _define(
+    "attention_backward",
+    "(Tensor dout, Tensor q, Tensor k, Tensor v, bool causal, float? scale) -> (Tensor, Tensor, Tensor)",
+    lambda dout, q, k, v, causal, scale: ops.attention_backward(dout, q, k, v, causal=causal, scale=scale),
+    lambda _, q, k, v, *__: (_like(q), _like(k), _like(v)),
+)
+_attention = _define(
+    "attention",
+    "(Tensor q, Tensor k, Tensor v, bool causal, float? scale) -> Tensor",
+    lambda q, k, v, causal, scale: ops.attention(q, k, v, causal=causal, scale=scale),
+    lambda q, _, v, *__: q.new_empty((*q.shape[:-1], v.shape[-1])),
+    lambda grad, _, *args: (*_attention_backward(grad, *args), None, None),
+)

@@ -1,0 +1,100 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+import tilewright.torch as twt
+
+
+def leaves(*shapes):
+    torch.manual_seed(0)
+    return [torch.randn(shape, requires_grad=True) for shape in shapes]
+
+
+def sdpa(q, k, v):
+    return functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+
+
+CASES = {
+    "linear": (
+        [(2, 5, 8), (8, 6), (6,)],
+        lambda a, b, c: twt.matmul(a, b, bias=c, activation="gelu"),
+        lambda a, b, c: functional.gelu(a @ b + c),
+    ),
+    "fused": (
+        [(5, 8), (8, 6)],
+        lambda a, b: torch.ops.tilewright.matmul(a, b, None, "silu"),
+        lambda a, b: functional.silu(a @ b),
+    ),
+    "broadcast": ([(2, 1, 5, 8), (3, 8, 6)], twt.matmul, torch.matmul),
+    "vector": ([(8,), (2, 8, 6)], twt.matmul, torch.matmul),
+    "dot": ([(8,), (8,)], twt.matmul, torch.matmul),
+    "layer_norm": ([(2, 5, 8), (8,), (8,)], twt.layer_norm, lambda x, w, b: functional.layer_norm(x, (8,), w, b)),
+    "rms_norm": ([(2, 5, 8), (8,)], twt.rms_norm, lambda x, w: functional.rms_norm(x, (8,), w, 1e-5)),
+    "softmax": ([(2, 5, 8)], twt.softmax, lambda x: x.softmax(-1)),
+    "attention": ([(2, 2, 5, 8), (2, 1, 5, 8), (2, 1, 5, 8)], lambda *qkv: twt.attention(*qkv, causal=True), sdpa),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_values_and_gradients_are_pytorchs(name):
+    shapes, *functions = CASES[name]
+    inputs, found = leaves(*shapes), []
+    for function in functions:
+        result = function(*inputs)
+        found.append([result, *torch.autograd.grad(result.sin().sum(), inputs)])
+    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "case", "options"),
+    [
+        ("matmul", "linear", ["relu"]),
+        ("layer_norm", "layer_norm", [1e-5]),
+        ("rms_norm", "rms_norm", [1e-5]),
+        ("softmax", "softmax", []),
+        ("attention", "attention", [True, None]),
+    ],
+)
+def test_opcheck(name, case, options):
+    outcome = torch.library.opcheck(getattr(torch.ops.tilewright, name).default, (*leaves(*CASES[case][0]), *options))
+    assert set(outcome.values()) == {"SUCCESS"}
+
+
+class Transformer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.words, self.norm, self.last_norm = nn.Embedding(16, 16), nn.LayerNorm(16), nn.RMSNorm(16, 1e-5)
+        self.qkv, self.up, self.down = nn.Linear(16, 48), nn.Linear(16, 48), nn.Linear(48, 16)
+
+    def forward(self, tokens, ours):
+        def linear(x, layer, activation=None):
+            if ours:
+                return twt.matmul(x, layer.weight.T, bias=layer.bias, activation=activation)
+            return functional.gelu(layer(x)) if activation else layer(x)
+
+        x = self.words(tokens)
+        normal = twt.layer_norm(x, self.norm.weight, self.norm.bias) if ours else self.norm(x)
+        q, k, v = linear(normal, self.qkv).unflatten(-1, (3, 2, 8)).permute(2, 0, 3, 1, 4)
+        x = x + (twt.attention(q, k, v, causal=True) if ours else sdpa(q, k, v)).transpose(1, 2).flatten(2)
+        normal = twt.rms_norm(x, self.last_norm.weight) if ours else self.last_norm(x)
+        logits = x + linear(linear(normal, self.up, "gelu"), self.down)
+        chances = twt.softmax(logits) if ours else logits.softmax(-1)
+        return functional.nll_loss(chances[:, :-1].log().mT, tokens[:, 1:])
+
+
+def test_a_compiled_transformer_trains_to_pytorchs_loss():
+    torch.manual_seed(0)
+    first, tokens, losses = Transformer(), torch.randint(16, (4, 12)), {True: [], False: []}
+    for ours, history in losses.items():
+        model = copy.deepcopy(first)
+        optimizer = torch.optim.SGD(model.parameters(), 0.3)
+        step = torch.compile(model, fullgraph=True, backend="aot_eager") if ours else model
+        for _ in range(40):
+            optimizer.zero_grad()
+            (loss := step(tokens, ours)).backward()
+            optimizer.step()
+            history.append(loss.item())
+    assert losses[True] == pytest.approx(losses[False], rel=1e-3) and losses[True][-1] < losses[True][0] / 2
