@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from tilewright.errors import ArgumentError, CompileError
@@ -72,7 +72,8 @@ class JITKernel:
         self.prim_func = func = apply_pass_configs(func, pass_configs)
         self._schedule = as_schedule(schedule)
         self._signature = Signature(func.function, func.outputs or out_idx)
-        if name := resolve_target(target):
+        self._target = resolve_target(target)
+        if name := self._target:
             self._executable = self._build(name)
         for watcher in kernel_watchers:
             watcher(self)
@@ -99,6 +100,11 @@ class JITKernel:
     def __deepcopy__(self, memo: object) -> JITKernel:
         """A kernel never changes, so a copy of a model that holds one can share it."""
         return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        rebuild = partial(JITKernel, target=self._target, schedule=self._schedule)
+        tuning = {"config": self.config, "latency": self.latency, "ref_latency": self.ref_latency}
+        return rebuild, (self.prim_func, None if self.prim_func.outputs else self.out_idx), tuning
 
     def __repr__(self) -> str:
         return f"<kernel {self.prim_func.function.name}({', '.join(param.name for param in self._signature.inputs)})>"

@@ -21,6 +21,7 @@ from tilewright.frontend.values import describe
 from tilewright.frontend.waits import bound_waits, split_at_grid_barriers
 from tilewright.ir import build
 from tilewright.ir.affine import atom_order
+from tilewright.ir.encoding import decode, encode
 from tilewright.ir.expressions import Buffer, Var
 from tilewright.ir.facts import Facts
 from tilewright.ir.printer import format_function
@@ -45,8 +46,15 @@ class PrimFunc:
     def show(self) -> None:
         print(self.script())
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _decoded, (encode(self.function)[0], self.outputs)
+
     def __call__(self, *_: object) -> NoReturn:
         raise CompileError(f"`{self.function.name}` is not compiled", "Pass it to tw.compile, and call the result.")
+
+
+def _decoded(document: dict[str, Any], outputs: tuple[int, ...]) -> PrimFunc:
+    return PrimFunc(decode(document)[0], outputs)
 
 
 def prim_func(function: Callable[..., Any]) -> PrimFunc:
