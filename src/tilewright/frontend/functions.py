@@ -79,6 +79,7 @@ def finish(active: Tracer, source: Source, params: Sequence[Buffer | Var]) -> Fu
         tuple(sorted(sizes, key=atom_order)),
         body,
         source.location,
+        fast_math=active.fast_math,
         scratch=tuple(active.scratch),
         pointers=tuple(active.pointers),
     )

@@ -90,6 +90,7 @@ class Tracer:
         """Those of the open `T.If` statements."""
         self.combiner: Callable[[Any, Any], Any] | None = None
         """That of the innermost `T.attr` with a reducer."""
+        self.fast_math = False
         self.lazy_depth = 0
         self._root = root
         self._unnamed: set[Var | Buffer] = set()

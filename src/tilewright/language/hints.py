@@ -1,4 +1,4 @@
-"""Hints. None changes what a kernel computes, except that a fragment's layout says which thread has each element."""
+"""Hints. None changes what a kernel computes, but for fast math, and a layout that says which thread has an element."""
 
 from __future__ import annotations
 
@@ -58,11 +58,18 @@ def annotate_layout(layout_map: Mapping[WholeBuffer, object]) -> None:
             tracer().owners[buffer.buffer] = layout.holds
 
 
+def annotate_pass_configs(configs: Mapping[str, object]) -> None:
+    """`{"tl.enable_fast_math": True}` lets a GPU approximate throughout the function. Other keys are hints."""
+    if not isinstance(configs, Mapping):
+        raise CompileError(f"T.annotate_pass_configs takes a dict, not {describe(configs)}")
+    tracer().fast_math |= bool(configs.get("tl.enable_fast_math"))
+
+
 def _hint(*args: object, **keywords: object) -> None:
     """A hint for a GPU's code generator."""
 
 
 use_swizzle = assume = annotate_l2_hit_ratio = annotate_min_blocks_per_sm = annotate_compile_flags = _hint
 set_max_nreg = inc_max_nreg = dec_max_nreg = no_set_max_nreg = disable_warp_group_reg_alloc = _hint
-annotate_producer_reg_dealloc = annotate_consumer_reg_alloc = annotate_pass_configs = func_attr = _hint
+annotate_producer_reg_dealloc = annotate_consumer_reg_alloc = func_attr = _hint
 annotate_restrict_buffers = _hint  # Every call checks for overlap anyway.

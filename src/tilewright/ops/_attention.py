@@ -6,6 +6,7 @@ from typing import Any
 
 import tilewright.language as T
 from tilewright.ops import tiles
+from tilewright.ops.activations import approximate_for
 from tilewright.ops.dispatch import Call, Plan, dispatch
 from tilewright.ops.operands import Declaration, Operand, show
 
@@ -101,11 +102,9 @@ def program(
     @T.prim_func
     def attention(Q: q.type, K: k.type, V: v.type, Out: out.type, scale: T.float32):
         batches, heads, queries, dim = Q.shape
-        with T.Kernel(1 if is_short else T.ceildiv(queries, tile.rows), heads, batches, threads=tile.threads) as (
-            bx,
-            head,
-            batch,
-        ):
+        approximate_for(q.dtype)
+        query_blocks = 1 if is_short else T.ceildiv(queries, tile.rows)
+        with T.Kernel(query_blocks, heads, batches, threads=tile.threads) as (bx, head, batch):
             q_tile, first = T.alloc_shared((tile.rows, dim), q.dtype), bx * tile.rows
             load_queries(Q, (batch, head, first, 0), q_tile, sign)
             acc, _ = attend(q_tile, K, V, (batch, head // (heads // K.shape[1]), first), scale, causal, tile)

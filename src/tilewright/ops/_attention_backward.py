@@ -5,6 +5,7 @@ from typing import Any
 import tilewright.language as T
 from tilewright.ops import tiles
 from tilewright.ops._attention import KEY_AXES, LOG2_E, QUERY_AXES, attend, check, key_steps, load_queries, mask
+from tilewright.ops.activations import approximate_for
 from tilewright.ops.dispatch import Call, Plan, dispatch
 from tilewright.ops.operands import Declaration
 
@@ -60,6 +61,7 @@ def program(
         DOut: dout.type, Q: q.type, K: k.type, V: v.type, DQ: dq.type, DK: dk.type, DV: dv.type, scale: T.float32
     ):
         (batches, heads, queries, dim), (_, key_heads, keys, value_dim) = Q.shape, V.shape
+        approximate_for(q.dtype)
         LogTotal, Delta = (T.alloc_global((batches, heads, queries), "float32") for _ in range(2))
 
         def operand_tiles() -> list[Any]:
@@ -133,5 +135,11 @@ def _plan(call: Call, causal: bool, scale: float | None) -> Plan:
     views = [x.contiguous_along(-1) for x in (dout, q, k, v, *results)]
     axes = QUERY_AXES, QUERY_AXES, KEY_AXES, KEY_AXES, QUERY_AXES, KEY_AXES, KEY_AXES
     declared = [view.declared(names) for view, names in zip(views, axes, strict=True)]
-    kernel = call.kernel(program, *declared, bool(causal), sign, tiles.attention_backward(call.on_gpu))
+    kernel = call.kernel(
+        program,
+        *declared,
+        bool(causal),
+        sign,
+        tiles.attention_backward(call.on_gpu, max(q.shape[3], v.shape[3]), q.element_bytes),
+    )
     return call.plan(kernel, views, factor)

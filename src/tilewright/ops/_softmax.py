@@ -5,6 +5,7 @@ from typing import Any
 
 import tilewright.language as T
 from tilewright.ops import tiles
+from tilewright.ops.activations import approximate_for
 from tilewright.ops.dispatch import Call, Plan, dispatch
 from tilewright.ops.operands import Declaration
 
@@ -29,6 +30,7 @@ def program(x: Declaration, y: Declaration, tile: tiles.Tile, fits: bool) -> Any
 
     @T.prim_func
     def softmax(X: x.type, Y: y.type):
+        approximate_for(x.dtype)
         pieces = 1 if fits else T.ceildiv(X.shape[1], tile.columns)
         with T.Kernel(T.ceildiv(X.shape[0], tile.rows), threads=tile.threads) as block:
             T.annotate_safe_value({X: -T.infinity(x.dtype)})

@@ -20,3 +20,8 @@ ACTIVATIONS: dict[str | None, Callable[[Any], Any]] = {
 def check_activation(call: Call, activation: object) -> None:
     if activation not in list(ACTIVATIONS):
         raise call.error(f"`activation` is one of {', '.join(map(repr, ACTIVATIONS))}, not {activation!r}")
+
+
+def approximate_for(dtype: str) -> None:
+    """A GPU's own exponential is several times faster, and errs by far less than a 16-bit result can show."""
+    T.annotate_pass_configs({"tl.enable_fast_math": T.dtype(dtype).bits == 16})

@@ -28,11 +28,25 @@ def even_split(size: int, most: int, unit: int = 1) -> int:
     return size if steps == 1 else next(exact, -(-size // (steps * unit)) * unit)
 
 
+def _gpu_product(batch: int, m: int, n: int, k: int, element_bytes: int) -> Tile:
+    """The largest tile that still gives each of about a hundred multiprocessors a block."""
+    blocks = batch * -(-m // 128) * -(-n // 128) if min(m, n) > 64 else 0
+
+    def depth(row_bytes: int) -> int:
+        return bucket(k, row_bytes // element_bytes, 32 // element_bytes)
+
+    if element_bytes == 4 and blocks >= 100:  # With no matrix instruction, 8×8 results to a thread.
+        return Tile(128, 64, depth(64), stages=3)
+    if blocks >= 200 and n >= 256:
+        return Tile(128, 256, depth(128), threads=256, stages=3)
+    if blocks >= 100:
+        return Tile(128, 128, depth(64), stages=4)
+    return Tile(bucket(m, 64, 16), bucket(n, 64, 16), depth(128), stages=4)
+
+
 def matmul(on_gpu: bool, batch: int, m: int, n: int, k: int, element_bytes: int, b_is_transposed: bool) -> Tile:
     if on_gpu:
-        return Tile(
-            bucket(m, 128, 16), bucket(n, 128, 16), bucket(k, 64 // element_bytes, 32 // element_bytes), stages=3
-        )
+        return _gpu_product(batch, m, n, k, element_bytes)
     k += -k % (4 // element_bytes) * (m > 4)  # Instructions for narrow types take a word of the depth at a time.
     if m > 16:
         rows = bucket(m, 128)
@@ -57,7 +71,9 @@ def folded_taps(on_gpu: bool, taps: tuple[int, int], run: int) -> tuple[int, int
 
 def conv2d(on_gpu: bool, pixels: int, filters: int, run: int, element_bytes: int) -> Tile:
     if on_gpu:
-        return Tile(64, bucket(filters, 64, 16), bucket(run, 64 // element_bytes, 16), stages=3)
+        rows = 128 if pixels >= 512 else 64  # Of one image, since the batch may change from call to call.
+        columns = -(-even_split(filters, 256 // element_bytes, 32) // 16) * 16
+        return Tile(rows, columns, bucket(run, 64 // element_bytes, 16), stages=4)
     return Tile(
         96 if pixels > 384 else 48 if pixels > 24 else 24,
         even_split(filters, 256, 64),
@@ -72,12 +88,16 @@ def depthwise(on_gpu: bool, channels: int) -> Tile:
 def attention(on_gpu: bool, queries: int, keys: int, dim: int, element_bytes: int) -> Tile:
     """Rows are queries, and columns are keys."""
     if on_gpu:
+        if element_bytes == 2 and dim <= 128 and queries > 64:  # 16 whole rows to a warp.
+            return Tile(128, 64, threads=256, stages=3 if dim <= 64 else 2)
         return Tile(bucket(queries, 64, 16), 64 if dim * element_bytes <= 256 else 32)
     return Tile(96 if queries > 32 else 32 if queries > 4 else 4 if queries > 1 else 1, 192 if keys > 256 else 64)
 
 
-def attention_backward(on_gpu: bool) -> Tile:
-    return Tile(32, 32) if on_gpu else Tile(128, 128)
+def attention_backward(on_gpu: bool, dim: int, element_bytes: int) -> Tile:
+    if on_gpu:
+        return Tile(64, 64 if dim <= 64 else 32) if element_bytes == 2 and dim <= 128 else Tile(32, 32)
+    return Tile(128, 128)
 
 
 def rows(on_gpu: bool, length: int) -> Tile:
@@ -105,7 +125,7 @@ def elementwise(on_gpu: bool, length: int | None) -> Tile:
 
 
 def transpose(on_gpu: bool) -> Tile:
-    return Tile(32, 32) if on_gpu else Tile(256, 256)
+    return Tile(64, 64, threads=256) if on_gpu else Tile(256, 256)
 
 
 def fft_points(on_gpu: bool) -> tuple[int, int]:
@@ -114,4 +134,4 @@ def fft_points(on_gpu: bool) -> tuple[int, int]:
 
 
 def moe(on_gpu: bool, element_bytes: int) -> Tile:
-    return Tile(32, 64, 64 // element_bytes) if on_gpu else Tile(96, 128, 128)
+    return Tile(64, 64, 128 // element_bytes, stages=3) if on_gpu else Tile(96, 128, 128)

@@ -111,6 +111,24 @@ def test_accesses_are_16_bytes_wide_wherever_alignment_and_edges_allow(size, off
     assert executed(statistics, r"st.global.*v4") == 2 * wide
 
 
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_a_transposition_is_wide_on_both_sides_and_spreads_over_the_banks(dtype):
+    @T.prim_func
+    def kernel(X: T.Tensor((64, 64), dtype), Out: T.Tensor((64, 64), dtype)):
+        with T.Kernel(1):
+            square = T.alloc_shared((64, 64), dtype)
+            T.copy(X, square)
+            for j, i in T.Parallel(64, 64):
+                Out[j, i] = square[i, j]
+
+    x = whole((64, 64), dtype)
+    found, statistics = simulate(tw.compile(kernel, -1, target=AMPERE), x)
+    assert_same(found, x.T)
+    assert executed(statistics, r"(ld|st|cp.async).*global") == 2 * x.nbytes // (32 * 16)
+    # Sixteen lanes down a column of float32 have only eight chunks to fall in.
+    assert statistics.bank_conflicts == (executed(statistics, "ld.shared") if dtype == "float32" else 0)
+
+
 def test_a_threads_own_short_loops_use_wide_accesses_and_registers():
     @T.prim_func
     def kernel(X: T.Tensor((64, 8)), Out: T.Tensor((64, 8))):

@@ -27,18 +27,20 @@ class Variant:
 
 
 class Hopes:
-    """Tensors start on 16 bytes, and so do their rows: sizes are `multiples`, and the last strides are `units`."""
+    """Tensors start on 16 bytes, and so do their rows: some sizes are `multiples`, and some strides are `units`."""
 
     def __init__(self, function: Function) -> None:
         self.tensors = function.tensors
         self.multiples: dict[Var, int] = {}
-        last_strides = (tensor.strides[-1] for tensor in self.tensors if tensor.strides)
-        self.units = [stride for stride in dict.fromkeys(last_strides) if isinstance(stride, Var)]
-        for tensor in self.tensors:
-            extents = (*tensor.shape[-1:], *(tensor.strides or ())[:-1])
-            for size in (size for size in function.sizes if any(size in extent.variables for extent in extents)):
-                if size not in self.units:
-                    per_vector = VECTOR_BYTES // tensor.dtype.bytes * (2 if tensor.is_packed else 1)
+        strides = {tensor: build.tensor_strides(tensor) for tensor in self.tensors if tensor.shape}
+        lasts = dict.fromkeys(steps[-1] for steps in strides.values() if build.ONE not in steps)
+        self.units = [size for size in function.sizes if size in lasts]
+        for tensor, steps in strides.items():
+            inner = max(axis for axis, step in enumerate(steps) if step is build.ONE or build.ONE not in steps)
+            extents = (tensor.shape[inner], *steps[:inner], *steps[inner + 1 :])
+            per_vector = VECTOR_BYTES // tensor.dtype.bytes * (2 if tensor.is_packed else 1)
+            for size in function.sizes:
+                if size not in self.units and any(size in extent.variables for extent in extents):
                     self.multiples[size] = max(self.multiples.get(size, 1), per_vector)
 
 

@@ -117,11 +117,13 @@ class _Emitter:
                         with arm:
                             self.block(block, stmt)
             case s.For():
+                evaluator.hoist(stmt)
                 stop = evaluator.short(stmt.extent) if evaluator.fits(stmt.extent) else evaluator(stmt.extent)
                 with code.counted(stop) as (counter, loop):
                     evaluator.values[stmt.var] = counter.to(BY_NAME[f"uint{counter.dtype.bits}"]).to(INDEX)
                     self.loop_body(stmt, loop)
             case s.While():
+                evaluator.hoist(stmt)
                 with code.forever() as loop:
                     self.loop_body(stmt, loop)
             case s.Break() | s.Continue():

@@ -16,10 +16,12 @@ from tilewright.ir.expressions import Apply, Buffer, Cast, Const, Expr, Load, Se
 from tilewright.ir.facts import Facts
 from tilewright.ir.operators import COMPARISONS, Op
 from tilewright.ir.simplify import fit_int32
-from tilewright.ir.statements import Region
+from tilewright.ir.statements import For, Region, While
+from tilewright.ir.traversal import bound_variables, subexpressions, walk
+from tilewright.ir.traversal import expressions as statement_expressions
 from tilewright.targets.gpu.instructions import Address, Instructions
 from tilewright.targets.gpu.plan import Plan
-from tilewright.targets.gpu.shared_memory import byte_offset
+from tilewright.targets.gpu.shared_memory import Swizzle, byte_offset
 from tilewright.targets.gpu.transfers import bounds_check
 from tilewright.targets.llvm import conversions, expressions
 from tilewright.targets.llvm.builder import Val, Variable
@@ -48,6 +50,18 @@ class ThreadEvaluator(expressions.Evaluator):
         self.facts = outer
         while len(self._pure) > count:
             self._pure.popitem()
+
+    def hoist(self, loop: For | While) -> None:
+        """Divide by run-time values ahead of a loop. LLVM will not, for fear of a trap."""
+        inner = bound_variables([loop])
+        for expr in subexpressions(expr for stmt in walk(loop.body) for expr in statement_expressions(stmt)):
+            match expr:
+                case Apply(op=Op.FLOORDIV | Op.FLOORMOD, args=(_, divisor)) if (
+                    expr.dtype is INDEX and divisor.variables
+                ):
+                    if not expr.loads and not expr.variables & inner:
+                        self(expr)
+                        self.short(expr)
 
     def next_statement(self) -> None:
         self._loaded.clear()
@@ -144,7 +158,7 @@ class ThreadEvaluator(expressions.Evaluator):
         """Of an element that is in range."""
         buffer = point.buffer
         if buffer.space == "shared":
-            return self.shared_address(buffer, byte_offset(buffer, point.origin, self.facts))
+            return self._in_tile(point, "skewed" if buffer in self.plan.skewed else "standard")
         offset = Affine({})
         for index, stride in zip(point.origin, self.plan.alignment.strides(buffer), strict=True):
             form = Affine.of(index)
@@ -165,9 +179,14 @@ class ThreadEvaluator(expressions.Evaluator):
             known[key] = expressions.apply(address.op, INDEX, *map(self._sum, address.args))
         return known[key]
 
-    def shared_address(self, tile: Buffer, offset: Affine) -> Address:
+    def corner_address(self, point: Region) -> Address:
+        """For an instruction that applies a tile's swizzle itself."""
+        return self._in_tile(point, None)
+
+    def _in_tile(self, point: Region, swizzle: Swizzle | None) -> Address:
+        offset = byte_offset(point.buffer, point.origin, self.facts, swizzle)
         base = self.short((offset - offset.constant).expr) + self.instructions.shared_start()
-        return Address("shared", base, self.plan.offsets[tile.memory] + offset.constant)
+        return Address("shared", base, self.plan.offsets[point.buffer.memory] + offset.constant)
 
     # Values as they are stored
 

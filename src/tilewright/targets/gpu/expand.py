@@ -15,7 +15,7 @@ from tilewright.ir.dtypes import BOOL, INDEX
 from tilewright.ir.effects import buffers_written
 from tilewright.ir.elementwise import as_loop, nest
 from tilewright.ir.expressions import Buffer, CachePolicy, Load, Var
-from tilewright.ir.traversal import blocks, map_blocks, rewrite_statements, walk
+from tilewright.ir.traversal import blocks, map_blocks, rewrite_statements, substitute, walk
 from tilewright.targets.gpu.nodes import Census, Fault
 from tilewright.targets.gpu.plan import Plan
 
@@ -32,6 +32,8 @@ def _expanded(stmt: s.Stmt, plan: Plan) -> Iterator[s.Stmt]:
             pass  # Other warps hide the latency.
         case s.Parallel():
             yield from _checked(replace(stmt, body=rewrite_statements(stmt.body, _within_iteration)))
+        case s.Async():
+            yield replace(stmt, body=rewrite_statements(expand(stmt.body, plan), _without_bindings))
         case s.Assert():
             yield _unless(stmt, s.Exit())
         case s.While():
@@ -45,6 +47,16 @@ def _within_iteration(stmt: s.Stmt) -> Iterator[s.Stmt]:
         yield from nest(stmt.counters, stmt.body, stmt.location)
     elif not isinstance(stmt, s.Prefetch):
         yield _tested_inside(stmt) if isinstance(stmt, s.While) else stmt
+
+
+def _without_bindings(loop: s.Stmt) -> Iterator[s.Stmt]:
+    """A copy can go asynchronously only if one store has its load in plain sight."""
+    if isinstance(loop, s.Parallel) and loop.body and isinstance(loop.body[-1], s.Store):
+        body = loop.body
+        while all(isinstance(stmt, s.Let) for stmt in body[:-1]) and isinstance(first := body[0], s.Let):
+            body = substitute(body[1:], {first.var: first.value})
+        loop = replace(loop, body=body)
+    yield loop
 
 
 def _tested_inside(loop: s.While) -> s.While:

@@ -13,7 +13,7 @@ from tilewright.targets.gpu.plan import Pass, Plan
 from tilewright.targets.gpu.products import plan_products
 from tilewright.targets.gpu.reductions import expand_reductions, finish_reductions
 from tilewright.targets.gpu.residence import settle_fragments
-from tilewright.targets.gpu.shared_memory import mark_landings, place_tiles
+from tilewright.targets.gpu.shared_memory import mark_landings, place_tiles, skew_tiles
 
 
 def simplify(body: Block, plan: Plan) -> Block:
@@ -26,5 +26,5 @@ EXPAND: list[Pass] = [batch_copies, expand, plan_products, expand_reductions, si
 LAY_OUT: list[Pass] = [settle_fragments, assign_layouts, finish_reductions, stage_stores]
 """Afterwards every parallel loop and every fragment has a layout."""
 
-SYNCHRONIZE: list[Pass] = [mark_landings, place_tiles, count_once, place_barriers]
+SYNCHRONIZE: list[Pass] = [mark_landings, skew_tiles, place_tiles, count_once, place_barriers]
 """Afterwards every shared tile has an address, and every dependence between threads a barrier."""

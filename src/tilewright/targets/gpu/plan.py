@@ -108,6 +108,7 @@ class Plan:
     offsets: dict[Buffer, int] = field(default_factory=dict)
     """Of the shared tiles, in bytes."""
     shared_bytes: int = 0
+    skewed: set[Buffer] = field(default_factory=set)
     parameters: list[Parameter] = field(default_factory=list)
     """What the vendor's statements need from the host, besides tensors and scalars."""
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from typing import Literal
 
 from tilewright.ir import build
 from tilewright.ir import statements as s
@@ -18,11 +19,14 @@ from tilewright.ir.expressions import Buffer, Expr, static_shape
 from tilewright.ir.facts import Facts
 from tilewright.ir.operators import Op
 from tilewright.ir.traversal import blocks, map_blocks, walk
-from tilewright.targets.gpu.nodes import Landing
+from tilewright.targets.gpu.nodes import Landing, Spread
 from tilewright.targets.gpu.plan import Plan
 
 SWIZZLE_ROWS = 8
 _LINE = 128
+
+Swizzle = Literal["standard", "skewed"]
+"""A skewed one also mixes in the number of each group of eight rows, for threads that are 2, 4 or 8 rows apart."""
 
 
 def tile_shape(tile: Buffer) -> tuple[int, ...]:
@@ -43,7 +47,7 @@ def panel_bytes(tile: Buffer) -> int:
     return math.gcd(shape[-1] * tile.dtype.bytes, _LINE)
 
 
-def byte_offset(tile: Buffer, indices: Sequence[Expr], facts: Facts, *, swizzled: bool = True) -> Affine:
+def byte_offset(tile: Buffer, indices: Sequence[Expr], facts: Facts, swizzle: Swizzle | None = "standard") -> Affine:
     """Of an element that is in range. Whatever the swizzle leaves alone stays affine, so constants can be split off."""
     shape, size, panel = tile_shape(tile), tile.dtype.bytes, panel_bytes(tile)
     forms = [Affine.of(index) for index in indices]
@@ -54,8 +58,9 @@ def byte_offset(tile: Buffer, indices: Sequence[Expr], facts: Facts, *, swizzled
         return offset
     number, column = _divided(forms[-1], panel // size, facts)
     column *= size
-    if swizzled:
-        phase, _ = _divided(_divided(forms[-2], SWIZZLE_ROWS, facts)[1], _LINE // panel, facts)
+    group, row = _divided(forms[-2], SWIZZLE_ROWS, facts)
+    for part in {None: [], "standard": [row], "skewed": [row, _divided(group, SWIZZLE_ROWS, facts)[1]]}[swizzle]:
+        phase, _ = _divided(part, _LINE // panel, facts)
         column = Affine.of(build.apply(Op.XOR, column.expr, (phase * 16).expr))
     return offset + (number * shape[-2] + forms[-2]) * panel + column
 
@@ -88,6 +93,23 @@ def mark_landings(body: s.Block, plan: Plan) -> s.Block:
             in_flight = in_flight + groups
 
     return s.Block(visit(body, []))
+
+
+def skew_tiles(body: s.Block, plan: Plan) -> s.Block:
+    """Those of which a thread takes several rows at a time, as in a transposition, and that only loops touch."""
+    in_loops: set[s.Stmt] = set()
+    for loop in (stmt for stmt in walk(body) if isinstance(stmt, Spread)):
+        in_loops.update(walk(loop.body))
+        runs = {
+            var
+            for axis, var in enumerate(loop.vars)
+            if loop.layout.run(axis) > 1 and loop.layout.threads[0].axis == axis
+        }
+        elements = (region for stmt in walk(loop.body) for region in regions_touched(stmt) if len(region.origin) > 1)
+        plan.skewed |= {r.buffer for r in elements if r.buffer.space == "shared" and r.origin[-2].variables & runs}
+    others = (stmt for stmt in walk(body) if stmt not in in_loops and not isinstance(stmt, Landing))
+    plan.skewed -= {region.buffer for stmt in others for region in regions_touched(stmt)}
+    return body
 
 
 def place_tiles(body: s.Block, plan: Plan) -> s.Block:

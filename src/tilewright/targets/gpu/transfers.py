@@ -112,8 +112,8 @@ class Transfers:
         """For a store of a tensor's element, or of zero in its place."""
         wanted: Expr = build.TRUE
         value, zero = store.value, build.const(0, store.value.dtype)
-        if isinstance(value, Select) and value.if_false is zero:
-            wanted, value = value.condition, value.if_true
+        while isinstance(value, Select) and value.if_false is zero:
+            wanted, value = both(wanted, value.condition), value.if_true
         if not isinstance(value, Load) or value.buffer.space != "global" or build.safe_value(value.buffer) is not zero:
             return None
         source, (target,) = s.Region.of(value), store.writes

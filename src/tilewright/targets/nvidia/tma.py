@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 
 from tilewright.ir import build
 from tilewright.ir import statements as s
-from tilewright.ir.dtypes import BOOL, INDEX, INT32, UINT64
+from tilewright.ir.dtypes import BOOL, INDEX, UINT64
 from tilewright.ir.effects import buffers_written, regions_touched
 from tilewright.ir.expressions import Buffer, Expr, Load, Var, static_shape
 from tilewright.ir.facts import Facts
@@ -25,7 +25,7 @@ from tilewright.targets.gpu.evaluator import ThreadEvaluator
 from tilewright.targets.gpu.nodes import Landing, Product, Spread, Sync, Uncounted
 from tilewright.targets.gpu.plan import Plan
 from tilewright.targets.gpu.program import TensorMap
-from tilewright.targets.gpu.shared_memory import byte_offset, overlap, panel_bytes, tile_shape
+from tilewright.targets.gpu.shared_memory import overlap, panel_bytes, tile_shape
 from tilewright.targets.llvm.builder import Val
 from tilewright.targets.nvidia.assembly import Assembly, braced
 from tilewright.targets.nvidia.memory import operand
@@ -137,40 +137,37 @@ def _suitable_tiles(groups: list[s.Async], inner: set[Var], plan: Plan) -> set[B
 
 def _obstacle(copy: s.Copy, inner: set[Var], plan: Plan) -> str | None:
     source, target, alignment = copy.source, copy.target, plan.alignment
-    tensor, tile, rank = source.buffer, target.buffer, len(source.origin)
-    if (
-        tensor.space != "global"
-        or tensor.dtype is not tile.dtype
-        or build.safe_value(tensor) is not build.const(0, tile.dtype)
-    ):
+    tensor, tile = source.buffer, target.buffer
+    if tensor.space != "global" or not plan.function.disjoint or plan.dependences.others_may_write(tensor):
+        return f"{tensor.name} may be written"
+    if tensor.dtype is not tile.dtype or build.safe_value(tensor) is not build.const(0, tile.dtype):
         return "TMA cannot convert, or pad with anything but zero"
     if source.cache and not source.cache.is_automatic:
         return "it has a cache operator"
-    if not plan.function.disjoint or plan.dependences.others_may_write(tensor):
-        return f"{tensor.name} may be written"
-    is_matrix = (
-        panel_bytes(tile)
-        and target.extents[-2:] == tile.shape[-2:]
-        and len(target.axes) == 2
-        and plan.is_inside(target)
-    )
-    if not is_matrix or rank > _HIGHEST_RANK or tile_shape(tile)[-2] % _box_rows(tile):
+    is_matrix = len(target.axes) == 2 and target.extents[-2:] == tile.shape[-2:] and plan.is_inside(target)
+    if not is_matrix or not panel_bytes(tile) or tile_shape(tile)[-2] % _box_rows(tile):
         return "it is not a whole matrix with rows of a multiple of 32 bytes, 8 at a time"
-    *strides, last = alignment.strides(tensor)
-    if last is not build.ONE or source.axes[target.axes.index(len(tile.shape) - 1)] != rank - 1:
+    first, *others = _map_axes(_in_tile_order(copy)[0])
+    strides = alignment.strides(tensor)
+    if strides[first] is not build.ONE:
         return "it is transposed on the way"
-    if not alignment.is_aligned(tensor) or any(
-        alignment.divisor(n) * tile.dtype.bytes % 16 for n in (*strides, source.origin[-1])
-    ):
+    starts = (source.origin[first], *(strides[axis] for axis in others))
+    if not alignment.is_aligned(tensor) or any(alignment.divisor(n) * tile.dtype.bytes % 16 for n in starts):
         return "its rows do not start on 16 bytes"
-    geometry = (*tensor.shape, *strides)
-    if (
-        build.ZERO in geometry
-        or any(n.variables & inner for n in geometry)
-        or any(Facts().interval(n)[1] > INT32.limits[1] for n in tensor.shape)
-    ):
+    is_known = all(n is not build.ZERO and not n.variables & inner for n in (*tensor.shape, *strides))
+    if not is_known or len(strides) > _HIGHEST_RANK or any(Facts().interval(n)[1] >= 2**31 for n in tensor.shape):
         return "its tensor's size is out of TMA's range"
     return None
+
+
+def _in_tile_order(copy: s.Copy) -> tuple[s.Region, s.Region]:
+    order = sorted(range(2), key=copy.target.axes.__getitem__)
+    return copy.source.permuted(order), copy.target.permuted(order)
+
+
+def _map_axes(source: s.Region) -> list[int]:
+    """A tensor's axes in its descriptor's order: the contiguous one, and then the others from the last."""
+    return sorted(range(len(source.origin)), key=lambda axis: (axis != source.axes[1], -axis))
 
 
 def _box_rows(tile: Buffer) -> int:
@@ -243,12 +240,12 @@ class _Ring:
 
     def tensor_copy(self, copy: s.Copy, barrier: s.Region) -> TensorCopy:
         tile, tensor, size = copy.target.buffer, copy.source.buffer, copy.source.buffer.dtype.bytes
-        order = [copy.target.axes.index(len(tile.shape) - n) for n in (2, 1)]
-        source, target = copy.source.permuted(order), copy.target.permuted(order)
+        source, target = _in_tile_order(copy)
+        axes, steps = _map_axes(source), self.plan.alignment.strides(tensor)
         sizes = dict(zip(source.axes, (_box_rows(tile), panel_bytes(tile) // size), strict=True))
-        box = tuple(sizes.get(axis, 1) for axis in reversed(range(len(tensor.shape))))
-        strides = tuple(build.mul(stride, size) for stride in self.plan.alignment.strides(tensor)[-2::-1])
-        recipe = TensorMap(tensor.memory, size, tensor.shape[::-1], strides, box, panel_bytes(tile))
+        shape, box = tuple(tensor.shape[axis] for axis in axes), tuple(sizes.get(axis, 1) for axis in axes)
+        strides = tuple(build.mul(steps[axis], size) for axis in axes[1:])
+        recipe = TensorMap(tensor.memory, size, shape, strides, box, panel_bytes(tile))
         self.plan.parameters += [recipe] * (recipe not in self.plan.parameters)
         self.plan.report.note(copy, "copy", f"{tile.name} is filled by TMA")
         return TensorCopy(barrier, source, target, recipe, location=copy.location)
@@ -333,10 +330,8 @@ def _emit_copy(copy: TensorCopy, descriptor: Val, evaluator: ThreadEvaluator) ->
     for row in range(0, rows, _box_rows(tile)):
         for column in range(0, columns, copy.map.box[0]):
             asm, position = Assembly(evaluator.code), (build.index(row), build.index(column))
-            offset = byte_offset(tile, copy.target.indices(position), evaluator.facts, swizzled=False)
-            target = operand(asm, evaluator.shared_address(tile, offset))
-            indices = (
-                n if evaluator.fits(n) else build.clamp(n, -(2**31), 2**31 - 16) for n in copy.source.indices(position)
-            )
-            source = f"[{asm.input(descriptor)}, {braced([asm.input(evaluator.short(n)) for n in indices][::-1])}]"
+            target = operand(asm, evaluator.corner_address(s.Region(tile, copy.target.indices(position))))
+            indices = [copy.source.indices(position)[axis] for axis in _map_axes(copy.source)]
+            coordinates = (n if evaluator.fits(n) else build.clamp(n, -(2**31), 2**31 - 16) for n in indices)
+            source = f"[{asm.input(descriptor)}, {braced(asm.input(evaluator.short(n)) for n in coordinates)}]"
             asm.emit(f"{name} {target}, {source}, {operand(asm, evaluator.address(copy.barrier))};")

@@ -16,7 +16,7 @@ from tilewright.targets.gpu.layouts import Digit
 from tilewright.targets.gpu.nodes import Product, element
 from tilewright.targets.gpu.plan import Plan
 from tilewright.targets.gpu.products import operand_part, product_shape
-from tilewright.targets.gpu.shared_memory import SWIZZLE_ROWS, byte_offset, panel_bytes, tile_shape
+from tilewright.targets.gpu.shared_memory import SWIZZLE_ROWS, panel_bytes, tile_shape
 from tilewright.targets.gpu.tilings import MatrixInstruction, Tiling
 from tilewright.targets.llvm.builder import Val
 from tilewright.targets.nvidia.assembly import Assembly, braced, statement
@@ -221,7 +221,7 @@ def emit_group_multiply(stmt: GroupMultiply, evaluator: ThreadEvaluator) -> None
 def _descriptor(corner: s.Region, is_transposed: bool, evaluator: ThreadEvaluator) -> Val:
     """In units of 16 bytes: the address, the step between panels, and the step between groups of 8 rows."""
     tile, panel = corner.buffer, panel_bytes(corner.buffer)
-    address = evaluator.shared_address(tile, byte_offset(tile, corner.origin, evaluator.facts, swizzled=False))
+    address = evaluator.corner_address(corner)
     leading = tile_shape(tile)[-2] * panel // 16 if is_transposed else 1
     low = ((address.base.to(UINT32) >> 4) & 0x3FFF) + (address.offset // 16 + (leading << 16))
     return low.to(UINT64) | (SWIZZLE_ROWS * panel // 16 << 32 | _SWIZZLE_CODES[panel] << 62)

@@ -1,0 +1,52 @@
+"""The tiles that large problems get on a GPU."""
+
+import numpy as np
+import pytest
+from helpers import assert_same, whole
+
+import tilewright as tw
+from tilewright import ops
+from tilewright.ops import dispatch, tiles
+
+
+def empty(*shape, dtype="float16"):
+    return np.empty(shape, dtype)
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    ("operator", "arguments", "options"),
+    [
+        (ops.attention, [empty(1, 2, 2048, 128)] * 3, {"causal": True}),
+        (ops.conv2d, [empty(2, 56, 56, 128), empty(3, 3, 128, 256)], {"padding": 1, "activation": "relu"}),
+        slow(ops.matmul, [empty(4096, 1024), empty(4096, 1024).T], {"activation": "gelu"}),
+        slow(ops.matmul, [empty(1536, 1024, dtype="bfloat16"), empty(1024, 1536, dtype="bfloat16")], {}),
+        slow(ops.conv2d, [empty(2, 24, 16, 96), empty(1, 3, 96, 96)], {"padding": (0, 2), "dilation": 2}),
+        *(slow(ops.attention, [empty(1, 2, 2048, dim)] * 3, {}) for dim in (64, 256)),
+        *(slow(ops.attention_backward, [empty(1, 2, 2048, dim)] * 4, {"causal": True}) for dim in (64, 128)),
+    ],
+)
+def test_nothing_spills_and_every_copy_is_asynchronous(gpu, monkeypatch, operator, arguments, options):
+    class Compiled(Exception):
+        pass
+
+    def compile_only(program, parameters, target):
+        raise Compiled(tw.compile(program(*parameters), target=target))
+
+    with monkeypatch.context() as patch, pytest.raises(Compiled) as caught:
+        patch.setattr(dispatch, "compiled", compile_only)
+        operator(*arguments, **options, target=gpu)
+    report = caught.value.args[0].explain().to_dict()
+    assert {launch["spilled_bytes"] for launch in report["launches"]} == {0}
+    assert not [warning for warning in report["warnings"] if warning["kind"] in ("synchronous copy", "stages")]
+
+
+@pytest.mark.parametrize("size", [4096, slow(1536)])
+def test_a_large_products_tile_on_a_small_one(gpu, monkeypatch, size):
+    tile = tiles.matmul(True, 1, size, size, size, 2, True)
+    monkeypatch.setattr(tiles, "matmul", lambda *_: tile)
+    a, b = whole((100, 200), "float16"), whole((264, 200), "float16", 1).T
+    assert_same(ops.matmul(a, b, target=gpu), (a.astype("f") @ b.astype("f")).astype("float16"))
