@@ -1,11 +1,14 @@
 """The `run` fixture: its tests run on the interpreter, with every instruction set, and on simulated GPUs."""
 
+import re
 from dataclasses import replace
 
 import pytest
 
 import tilewright as tw
 from tilewright.ir.verifier import verify
+from tilewright.sim.launch import Checks
+from tilewright.sim.ptx.run import launch
 from tilewright.targets.cpu import compiler, pipeline
 from tilewright.targets.cpu.isa import best_instruction_set, instruction_sets
 from tilewright.targets.gpu.compiler import compile_program
@@ -36,10 +39,25 @@ def _compile_and_assemble(function, architecture, *options):
     return program
 
 
+def _launch_watching_tensors(module, parameters, allocations, **options):
+    """The simulator runs warps in step, so only this check can show that a barrier for a tensor is missing."""
+    checks = Checks(global_races=all(allocation.size < 1 << 24 for allocation in allocations))
+    return launch(module, parameters, allocations, checks=checks, **options)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Hopper's code differs from Ampere's mainly in products and pipelines, so its other tests can wait."""
+    for item in items:
+        if "sim:sm_90a" in item.name and not re.search(r"gpu|nvidia|ops|tiles|examples", item.nodeid.split("::")[0]):
+            item.add_marker(pytest.mark.slow)
+
+
 def _enable(name, monkeypatch):
     """An instruction set that this processor lacks is compiled for, and then run with LLVM emulating its vectors."""
     if name.startswith("sim:"):
         monkeypatch.setattr("tilewright.runtime.gpu.compile_program", _compile_and_assemble)
+        monkeypatch.setattr("tilewright.runtime.simulated.launch", _launch_watching_tensors)
     isa = instruction_sets().get(name.removeprefix("cpu:"))
     if isa and not isa.runs_here:
         emulated = replace(isa, machine=best_instruction_set().machine, runs_here=True, math={}, extensions=frozenset())

@@ -96,7 +96,8 @@ class _Placer:
                 return self.loop(stmt, facts, owner)
             case s.Async():
                 steps = self.block(stmt.body, facts, owner, [])
-                return replace(_summary(replace(stmt, body=_statements(steps)), steps), pending=[])
+                group = _summary(replace(stmt, body=_statements(steps)), steps)
+                return replace(group, pending=[touch for touch in group.pending if not touch.access.writes])
         touches = list(self.touches(stmt, facts, owner))
         return _Step(stmt, [] if isinstance(stmt, Landing) else touches, touches, touches)
 

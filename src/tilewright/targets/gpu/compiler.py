@@ -29,11 +29,12 @@ from tilewright.passes.report import Report
 from tilewright.passes.separate_operands import separate_operands
 from tilewright.schedule import Schedule
 from tilewright.targets.gpu.alignment import Alignment, Variant
-from tilewright.targets.gpu.emitter import Messages, emit_kernel
+from tilewright.targets.gpu.grid import emit_kernel
 from tilewright.targets.gpu.nodes import Fault
 from tilewright.targets.gpu.plan import Architecture, Plan
 from tilewright.targets.gpu.program import RECORDS, Kernel, Parameter, Program
 from tilewright.targets.gpu.rasterize import rasterize
+from tilewright.targets.gpu.records import Messages
 from tilewright.targets.gpu.shared_memory import tile_bytes
 from tilewright.targets.llvm.backend import Compilation
 from tilewright.targets.llvm.builder import new_module

@@ -16,13 +16,11 @@ from dataclasses import replace
 
 from tilewright.ir import build
 from tilewright.ir import statements as s
-from tilewright.ir.affine import Affine
 from tilewright.ir.dtypes import BOOL
-from tilewright.ir.effects import buffers_read, buffers_written, jumps
+from tilewright.ir.effects import buffers_written, jumps
 from tilewright.ir.elementwise import nest
 from tilewright.ir.expressions import Buffer, Const, Expr, Var, static_value
 from tilewright.ir.operators import Op
-from tilewright.ir.simplify import simplify
 from tilewright.ir.traversal import expressions, map_parts, substitute
 from tilewright.passes.simplify import simplify_block
 from tilewright.targets.gpu.alignment import depends_on
@@ -31,6 +29,7 @@ from tilewright.targets.gpu.plan import Plan
 from tilewright.targets.gpu.products import lower_product
 from tilewright.targets.gpu.reductions import butterfly
 from tilewright.targets.gpu.scans import lower_scan
+from tilewright.targets.gpu.shares import Share
 from tilewright.targets.gpu.slots import Scope, Slot, Vector, all_slots, both
 from tilewright.targets.gpu.transfers import Transfers, bounds_check, in_memory, when
 from tilewright.targets.gpu.unrolling import serial_width, should_unroll
@@ -49,10 +48,7 @@ class _Distributor:
     def block(self, block: Sequence[s.Stmt], vectors: list[Vector], scope: Scope) -> Iterator[s.Stmt]:
         vectors = [vector for vector in vectors if vector.active is not build.FALSE]
         for position, stmt in enumerate(block if vectors else ()):
-            here, rest = scope, block[position + 1 :] if scope.touched_later is not None else ()
-            if scope.touched_later is not None:
-                here = replace(scope, touched_later=scope.touched_later | buffers_read(rest) | buffers_written(rest))
-            yield from self.statement(stmt, vectors, here)
+            yield from self.statement(stmt, vectors, scope.before(block, position + 1))
 
     def statement(self, stmt: s.Stmt, vectors: list[Vector], scope: Scope) -> Iterator[s.Stmt]:
         plan = self.plan
@@ -61,7 +57,7 @@ class _Distributor:
             return
         match stmt:
             case Spread():
-                yield from self.spread(stmt, vectors[0].slots[0], vectors[0].active, scope)
+                yield from self.spread(stmt, vectors[0], scope)
             case Product():
                 yield from self.block(list(lower_product(stmt, plan)), vectors, scope)
             case s.Scan():
@@ -90,43 +86,13 @@ class _Distributor:
                 yield from Transfers(vectors, scope, plan).fetch(expressions(stmt))
                 yield from self.plain(stmt, vectors, scope)
 
-    def spread(self, loop: Spread, outer: Slot, active: Expr, scope: Scope) -> Iterator[s.Stmt]:
-        layout, thread, lane = loop.layout, self.plan.thread, Var("lane")
-        fastest = max(range(layout.rank), key=lambda axis: (layout.run(axis), axis), default=None)
-        width = 1 if fastest is None else min(layout.run(fastest) & -layout.run(fastest), 16)
-        widths = [width if axis == fastest else 1 for axis in range(layout.rank)]
-        runs, rounds = [Var(var.name) for var in loop.vars], [Var("round") for _ in loop.vars]
-        turns = [simplify(build.ceildiv(e, n), scope.facts) for e, n in zip(loop.extents, layout.span, strict=True)]
-        turns = [build.ONE if scope.facts.interval(count)[1] <= 1 else count for count in turns]
-        reaches = [build.mul(count, span // w) for count, span, w in zip(turns, layout.span, widths, strict=True)]
-        facts = scope.facts.counting([*zip(runs, reaches, strict=True), (lane, build.index(width))])
-        facts = facts.counting(zip(rounds, turns, strict=True))
-        split: dict[Expr, Expr] = {
-            var: build.add(build.mul(run, w), lane) if w > 1 else run
-            for var, run, w in zip(loop.vars, runs, widths, strict=True)
-        }
-        body = s.Block([s.For(Var("once"), build.ONE, loop.body)]) if any(jumps(loop.body)) else loop.body
-        is_live = build.all_of(build.less(var, extent) for var, extent in loop.counters)
-        body = simplify_block(substitute([s.If(is_live, body)], split), facts)
-
-        starts = [
-            (start + (Affine.of(turn) * span if count is not build.ONE else 0)).split(w)[0]
-            for start, turn, count, span, w in zip(
-                layout.start(thread), rounds, turns, layout.span, widths, strict=True
-            )
-        ]
-        vectors = []
-        for offset in sorted(offset for offset in layout.offsets if fastest is None or offset[fastest] % width == 0):
-            steps: dict[Expr, int] = {run: at // w for run, at, w in zip(runs, offset, widths, strict=True)}
-            values: dict[Expr, Expr] = {run: (start + steps[run]).expr for run, start in zip(runs, starts, strict=True)}
-            slots = [outer.child(values | {lane: build.index(n)}, steps | {lane: n}) for n in range(width)]
-            vectors.append(Vector(slots, active))
-        is_primary = layout.is_primary(thread)
-        inner = Scope(facts, lane, set(), True, is_primary if loop.in_replicas else build.TRUE, scope.touched_later)
-        batch = max(1, _SLOTS_AT_ONCE // width)
+    def spread(self, loop: Spread, outer: Vector, scope: Scope) -> Iterator[s.Stmt]:
+        share, is_primary = Share(loop, scope.facts, self.plan), loop.layout.is_primary(self.plan.thread)
+        has_effects, runs = (is_primary, build.TRUE) if loop.in_replicas else (build.TRUE, is_primary)
+        inner = Scope(share.facts, share.lane, set(), True, has_effects, scope.touched_later)
+        body, vectors, batch = share.body(), share.vectors(outer), max(1, _SLOTS_AT_ONCE // share.width)
         code = [new for n in range(0, len(vectors), batch) for new in self.block(body, vectors[n : n + batch], inner)]
-        counters = [(turn, outer(count)) for turn, count in zip(rounds, turns, strict=True) if count is not build.ONE]
-        yield from when(build.TRUE if loop.in_replicas else is_primary, nest(counters, code, loop.location))
+        yield from when(runs, nest(share.rounds, code, loop.location))
 
     def allocation(self, stmt: s.Alloc, vectors: list[Vector], scope: Scope) -> Iterator[s.Stmt]:
         buffer = stmt.buffer
@@ -155,13 +121,7 @@ class _Distributor:
         for vector in vectors:
             for slot in vector.slots:
                 place = slot.place(point)
-                yield s.Store(
-                    place.buffer,
-                    place.origin,
-                    build.select(vector.active, slot(stmt.value), place.load())
-                    if vector.active is not build.TRUE
-                    else slot(stmt.value),
-                )
+                yield s.Store(place.buffer, place.origin, build.select(vector.active, slot(stmt.value), place.load()))
 
     def plain(self, stmt: s.Stmt, vectors: list[Vector], scope: Scope) -> Iterator[s.Stmt]:
         is_shared = isinstance(stmt, s.Let) and not depends_on(stmt.value, {scope.lane, *scope.varying})
@@ -207,8 +167,7 @@ class _Distributor:
 
     def loop(self, loop: s.For | s.While, vectors: list[Vector], scope: Scope) -> Iterator[s.Stmt]:
         slots, inner = all_slots(vectors), scope.knowing(scope.facts.counting(loop.counters))
-        if scope.touched_later is not None:
-            inner = replace(inner, touched_later=scope.touched_later | buffers_read(loop.body))
+        inner = inner.before(loop.body, 0)
         for slot in slots:
             slot.known = {}
         limits = {slot(loop.extent if isinstance(loop, s.For) else loop.condition) for slot in slots}
@@ -216,10 +175,8 @@ class _Distributor:
             for vector in vectors:
                 for slot in vector.slots:
                     slot.known = {}
-                    head = map_parts(loop, slot)
-                    yield from when(
-                        vector.active, [replace(head, body=s.Block(self.block(loop.body, [Vector([slot])], inner)))]
-                    )
+                    head, body = map_parts(loop, slot), s.Block(self.block(loop.body, [Vector([slot])], inner))
+                    yield from when(vector.active, [replace(head, body=body)])
         elif len(vectors[0].slots) == 1 and (width := serial_width(loop, scope.facts, self.plan)) > 1:
             yield from self.side_by_side(loop, width, vectors, scope)
         elif should_unroll(loop, len(slots)):

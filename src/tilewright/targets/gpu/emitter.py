@@ -3,81 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tilewright.ir import build
 from tilewright.ir import statements as s
 from tilewright.ir.dtypes import BOOL, BY_NAME, INDEX, INT32, INT64, UINT8, UINT32, UINT64
-from tilewright.ir.expressions import Apply, Buffer, Const, Var, static_value
+from tilewright.ir.expressions import Apply, Buffer, Const
 from tilewright.ir.operators import Op
 from tilewright.ir.simplify import fit_int32
 from tilewright.ir.traversal import walk_with_facts
-from tilewright.location import Location
 from tilewright.targets.gpu.atomics import emit_atomic
 from tilewright.targets.gpu.evaluator import ThreadEvaluator, stored_bits
-from tilewright.targets.gpu.instructions import Instructions
 from tilewright.targets.gpu.nodes import Census, Commit, Fault, Move, Multiply, Sync, element
-from tilewright.targets.gpu.plan import Plan
-from tilewright.targets.gpu.program import RECORD_WORDS, RECORDS, Parameter
+from tilewright.targets.gpu.records import Messages
 from tilewright.targets.gpu.tilings import FMA
 from tilewright.targets.llvm import conversions
 from tilewright.targets.llvm.builder import Loop, Val
 
 
-@dataclass
-class Messages:
-    """What the numbers in the records stand for."""
-
-    assertions: list[tuple[str, Location | None]] = field(default_factory=list)
-    prints: list[s.Print] = field(default_factory=list)
-
-
-def emit_kernel(
-    launch: s.Launch, parameters: list[Parameter], instructions: Instructions, plan: Plan, messages: Messages
-) -> None:
-    code, evaluator = instructions.code, ThreadEvaluator(instructions, plan)
-    for parameter, argument in zip(parameters, instructions.arguments, strict=True):
-        if isinstance(parameter, Buffer):
-            evaluator.bind_tensor(parameter, argument)
-        elif isinstance(parameter, Var):
-            evaluator.values[parameter] = argument.ne(0) if parameter.dtype is BOOL else argument
-    evaluator.values[plan.thread] = instructions.thread().to(UINT32).to(INDEX)
-
-    def run_block(number: Val) -> None:
-        for var, index in zip(launch.vars, _block_indices(launch, number, evaluator), strict=True):
-            evaluator.values[var] = index.to(INDEX)
-        end = code.function.append_basic_block()
-        _Emitter(launch.body, evaluator, messages, end).block(launch.body)
-        code.builder.branch(end)
-        code.builder.position_at_end(end)
-
-    if launch.in_order:
-        with code.count(evaluator.short(build.product(launch.extents))) as number:
-            run_block(number.to(UINT32))
-            instructions.barrier("block")
-    else:
-        run_block(instructions.block().to(UINT32))
-    code.finish()
-
-
-def _block_indices(launch: s.Launch, number: Val, evaluator: ThreadEvaluator) -> list[Val]:
-    """The position in the grid of the block that is `number`-th in the launch's order."""
-    extents, indices = [evaluator.short(extent).to(UINT32) for extent in launch.extents], {}
-    rest = list(range(len(extents)))
-    if order := launch.order:
-        across, down, width = extents[order.across], extents[order.down], evaluator.short(order.width).to(UINT32)
-        within, number, width = number % (across * down), number // (across * down), width.min(across)
-        strip_start, within = within // (width * down) * width, within % (width * down)
-        strip_width = width.min(across - strip_start)
-        indices = {order.across: strip_start + within % strip_width, order.down: within // strip_width}
-        rest = [axis for axis in rest if axis not in indices]
-    for axis in rest:
-        indices[axis], number = number if axis == rest[-1] else number % extents[axis], number // extents[axis]
-    return [indices[axis] for axis in range(len(extents))]
-
-
-class _Emitter:
+class Emitter:
     def __init__(self, body: s.Block, evaluator: ThreadEvaluator, messages: Messages, end: Any) -> None:
         self.evaluator, self.code, self.instructions = evaluator, evaluator.code, evaluator.instructions
         self.messages, self.end = messages, end
@@ -147,13 +91,9 @@ class _Emitter:
             case Multiply():
                 self.multiply(stmt)
             case Fault():
-                self.messages.assertions.append((stmt.message, stmt.location))
-                number = code.const(len(self.messages.assertions), UINT64)
-                instructions.compare_and_swap(
-                    evaluator.address(element(RECORDS, 0)), code.const(0, UINT64), number, "relaxed"
-                )
+                self.messages.emit_fault(stmt, evaluator)
             case s.Print():
-                self.print(stmt)
+                self.messages.emit_print(stmt, evaluator)
             case _:
                 instructions.statement(stmt, evaluator)
 
@@ -191,7 +131,7 @@ class _Emitter:
         evaluator, source, target = self.evaluator, move.source, move.target
         condition, size = evaluator.predicate(move.condition), move.count * source.buffer.dtype.bytes
         if source.buffer.is_private:
-            words = evaluator.read_words(source.buffer, static_value(source.origin[0]) or 0, move.count)
+            words = evaluator.read_words(source, move.count)
             if move.adds:
                 self.instructions.add(evaluator.address(target), words, target.buffer.dtype, condition)
             else:
@@ -200,7 +140,7 @@ class _Emitter:
             words = self.instructions.load(
                 evaluator.address(source), list(self.safe_words(source.buffer, size)), condition
             )
-            evaluator.write_words(target.buffer, static_value(target.origin[0]) or 0, move.count, words)
+            evaluator.write_words(target, move.count, words)
         else:
             places = evaluator.address(source), evaluator.address(target)
             self.instructions.copy_async(*places, size, condition, evaluator.predicate(move.wanted))
@@ -228,7 +168,7 @@ class _Emitter:
 
         def operand(array: Buffer, number: int, count: int) -> list[Val]:
             if instruction.name != FMA:
-                return evaluator.read_words(array, number * count, count)
+                return evaluator.read_words(element(array, number * count), count)
             return [evaluator(element(array, number * count + n).load()) for n in range(count)]
 
         lefts, rights = (
@@ -237,8 +177,7 @@ class _Emitter:
         )
         for row in range(down):
             for column in range(across)[:: -1 if row % 2 else 1]:  # Each shares an operand with the one before.
-                first = (row * across + column) * each_c
-                places = [evaluator.element(stmt.c, (build.index(first + n),))[0] for n in range(each_c)]
+                places = evaluator.registers(element(stmt.c, (row * across + column) * each_c), each_c)
                 totals = [self.code.load(place, instruction.c_type) for place in places]
                 if instruction.name == FMA:
                     totals = _multiply_add(lefts[row], rights[column], totals)
@@ -246,23 +185,6 @@ class _Emitter:
                     totals = self.instructions.multiply(instruction, lefts[row], rights[column], totals)
                 for total, place in zip(totals, places, strict=True):
                     self.code.store(total, place)
-
-    def print(self, stmt: s.Print) -> None:
-        code, instructions, count = self.code, self.instructions, 1 + len(stmt.values)
-        self.messages.prints.append(stmt)
-        values = [
-            code.const(len(self.messages.prints), INT64),
-            *(conversions.widest(self.evaluator(v)) for v in stmt.values),
-        ]
-        counter = self.evaluator.address(element(RECORDS, 1))
-        used = instructions.atomic(Op.ADD, counter, code.const(count, INT64), INT64, "relaxed")
-        assert used is not None
-        for position, value in enumerate(values):
-            place, words = (
-                replace(counter, base=counter.base + used * 8, offset=8 * (2 + position)),
-                value.regrouped(UINT32),
-            )
-            instructions.store(place, [words.lane(0), words.lane(1)], used <= RECORD_WORDS - 2 - count)
 
 
 def _multiply_add(column: list[Val], rows: list[Val], totals: list[Val]) -> list[Val]:

@@ -1,102 +1,40 @@
-"""A thread's expressions, arrays and addresses as LLVM values.
+"""A thread's expressions and arrays as LLVM values.
 
-An index is computed in 32 bits wherever its range allows. A narrow float stays in its stored form until arithmetic
-needs it, so moving one costs nothing.
+A narrow float stays in its stored form until arithmetic needs it, so moving one costs nothing.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 
 from tilewright.ir import build
-from tilewright.ir.affine import Affine
-from tilewright.ir.dtypes import BY_NAME, FLOAT32, INDEX, INT32, UINT32, DType
-from tilewright.ir.expressions import Apply, Buffer, Cast, Const, Expr, Load, Select, Var
-from tilewright.ir.facts import Facts
-from tilewright.ir.operators import COMPARISONS, Op
-from tilewright.ir.simplify import fit_int32
-from tilewright.ir.statements import For, Region, While
-from tilewright.ir.traversal import bound_variables, subexpressions, walk
-from tilewright.ir.traversal import expressions as statement_expressions
-from tilewright.targets.gpu.instructions import Address, Instructions
+from tilewright.ir.dtypes import BY_NAME, FLOAT32, INDEX, UINT32, DType
+from tilewright.ir.expressions import Apply, Buffer, Cast, Const, Expr, Load, Select, Var, static_shape
+from tilewright.ir.operators import Op
+from tilewright.ir.statements import Region
+from tilewright.targets.gpu.indices import IndexEvaluator
+from tilewright.targets.gpu.instructions import Instructions
 from tilewright.targets.gpu.plan import Plan
-from tilewright.targets.gpu.shared_memory import Swizzle, byte_offset
 from tilewright.targets.gpu.transfers import bounds_check
 from tilewright.targets.llvm import conversions, expressions
 from tilewright.targets.llvm.builder import Val, Variable
 
-_Key = tuple[str, Expr]
 
-
-class ThreadEvaluator(expressions.Evaluator):
+class ThreadEvaluator(IndexEvaluator):
     def __init__(self, instructions: Instructions, plan: Plan) -> None:
-        self.values: dict[Var, Val] = {}
-        super().__init__(instructions.code, self.values)
-        self.instructions, self.plan, self.facts = instructions, plan, plan.facts
+        super().__init__(instructions, plan)
         self.variables: dict[Buffer, Variable] = {}
-        self.starts: dict[Buffer, Var] = {}
-        """The address of each tensor."""
         self._stored_values: dict[Var, Val] = {}
         self._arrays: dict[Buffer, Val] = {}
-        self._pure: dict[_Key, Val] = {}
-        self._loaded: dict[_Key, Val] = {}
-
-    @contextmanager
-    def nested(self, facts: Facts) -> Iterator[None]:
-        """What is computed inside a branch or a loop is forgotten after it."""
-        outer, count, self.facts = self.facts, len(self._pure), facts
-        yield
-        self.facts = outer
-        while len(self._pure) > count:
-            self._pure.popitem()
-
-    def hoist(self, loop: For | While) -> None:
-        """Divide by run-time values ahead of a loop. LLVM will not, for fear of a trap."""
-        inner = bound_variables([loop])
-        for expr in subexpressions(expr for stmt in walk(loop.body) for expr in statement_expressions(stmt)):
-            match expr:
-                case Apply(op=Op.FLOORDIV | Op.FLOORMOD, args=(_, divisor)) if (
-                    expr.dtype is INDEX and divisor.variables
-                ):
-                    if not expr.loads and not expr.variables & inner:
-                        self(expr)
-                        self.short(expr)
-
-    def next_statement(self) -> None:
-        self._loaded.clear()
 
     def bind(self, var: Var, stored: Val) -> None:
         self._stored_values[var], self.values[var] = stored, self.widened(stored, var.dtype)
 
-    def bind_tensor(self, tensor: Buffer, address: Val) -> None:
-        self.starts[tensor] = Var(tensor.name, serial=-2)
-        self.values[self.starts[tensor]] = address
-
-    def __call__(self, expr: Expr) -> Val:
-        known = self._loaded if expr.loads else self._pure
-        if (key := ("value", expr)) not in known:
-            known[key] = self.emit(expr)
-        return known[key]
-
-    def predicate(self, condition: Expr) -> Val | None:
-        return None if condition is build.TRUE else self(condition)
-
     def emit(self, expr: Expr) -> Val:
         if _is_narrow(expr.dtype) and (isinstance(expr, Load) or _rounds(expr)):
             return self.widened(self.stored(expr), expr.dtype)
-        match expr:
-            case Apply() | Select() if expr.dtype is INDEX and self._has_short_form(expr) and self.fits(expr):
-                return self.short(expr).to(UINT32 if self.facts.interval(expr)[0] >= 0 else INT32).to(INDEX)
-            case Apply(args=(a, b)) if expr.op in COMPARISONS and a.dtype is INDEX:
-                ends = [*self.facts.interval(a), *self.facts.interval(b)]
-                for dtype in (INT32, UINT32):
-                    if dtype.limits[0] <= min(ends) and max(ends) <= dtype.limits[1]:
-                        return expressions.apply(expr.op, dtype, self.short(a).to(dtype), self.short(b).to(dtype))
-            case Cast(value=wide) if wide.dtype is INDEX and (expr.dtype in (INT32, UINT32) or self.fits(wide)):
-                return conversions.convert(self.short(wide), INT32, expr.dtype)
-            case Apply(args=(a, *_)) if a.dtype.is_float:
-                return self._unrounded(expr)
+        if isinstance(expr, Apply) and expr.args[0].dtype.is_float:
+            return self._unrounded(expr)
         return super().emit(expr)
 
     def load(self, load: Load) -> Val:
@@ -116,78 +54,6 @@ class ThreadEvaluator(expressions.Evaluator):
                     return self.code.elementwise("fma", a, b, c)
         return expressions.apply(expr.op, dtype, *map(self, expr.args))
 
-    # Indices
-
-    def fits(self, *exprs: Expr) -> bool:
-        return fit_int32(exprs, self.facts)
-
-    def _has_short_form(self, expr: Expr) -> bool:
-        match expr:
-            case Select() | Apply(op=Op.ADD | Op.SUB | Op.MUL | Op.NEG | Op.AND | Op.OR | Op.XOR):
-                return True
-            case Apply(op=Op.FLOORDIV | Op.FLOORMOD | Op.MIN | Op.MAX):
-                return self.fits(*expr.args) and (expr.op is not Op.FLOORDIV or self.fits(expr))
-        return False
-
-    def short(self, expr: Expr) -> Val:
-        """An index's low 32 bits."""
-        known = self._loaded if expr.loads else self._pure
-        if (key := ("short", expr)) not in known:
-            known[key] = self._short(expr)
-        return known[key]
-
-    def _short(self, expr: Expr) -> Val:
-        if isinstance(expr, Const):
-            return self.code.const(INT32.wrap(expr.value), INT32)
-        if not self._has_short_form(expr):
-            return self(expr).to(INT32)
-        if isinstance(expr, Select):
-            return self.code.select(self(expr.condition), self.short(expr.if_true), self.short(expr.if_false))
-        assert isinstance(expr, Apply)
-        args = [self.short(arg) for arg in expr.args]
-        if expr.op in (Op.FLOORDIV, Op.FLOORMOD):
-            dividend, divisor = (self.facts.interval(arg)[0] for arg in expr.args)
-            if dividend >= 0 and divisor > 0:
-                a, b = (arg.to(UINT32) for arg in args)
-                return (a // b if expr.op is Op.FLOORDIV else a % b).to(INT32)
-            if isinstance(constant := expr.args[1], Const) and divisor > 0:
-                return expressions.floor_by_constant(expr.op, args[0], constant.value)
-        return expressions.apply(expr.op, INT32, *args)
-
-    def address(self, point: Region) -> Address:
-        """Of an element that is in range."""
-        buffer = point.buffer
-        if buffer.space == "shared":
-            return self._in_tile(point, "skewed" if buffer in self.plan.skewed else "standard")
-        offset = Affine({})
-        for index, stride in zip(point.origin, self.plan.alignment.strides(buffer), strict=True):
-            form = Affine.of(index)
-            offset += Affine.of(stride) * form.constant
-            for atom, factor in form.terms.items():
-                offset += Affine.of(build.mul(atom, stride)) * factor
-        offset = offset * buffer.dtype.bytes + Affine.of(self.starts[buffer.memory])
-        near = offset.constant if abs(offset.constant) < 1 << 31 else 0
-        is_constant = self.plan.function.disjoint and not self.plan.dependences.others_may_write(buffer)
-        return Address("global", self._sum((offset - near).expr), near, point.cache, is_constant)
-
-    def _sum(self, address: Expr) -> Val:
-        """In 64 bits all through, so that a loop can step a pointer."""
-        if not isinstance(address, Apply) or address.op not in (Op.ADD, Op.SUB, Op.MUL):
-            return self(address)
-        known = self._loaded if address.loads else self._pure
-        if (key := ("sum", address)) not in known:
-            known[key] = expressions.apply(address.op, INDEX, *map(self._sum, address.args))
-        return known[key]
-
-    def corner_address(self, point: Region) -> Address:
-        """For an instruction that applies a tile's swizzle itself."""
-        return self._in_tile(point, None)
-
-    def _in_tile(self, point: Region, swizzle: Swizzle | None) -> Address:
-        offset = byte_offset(point.buffer, point.origin, self.facts, swizzle)
-        base = self.short((offset - offset.constant).expr) + self.instructions.shared_start()
-        return Address("shared", base, self.plan.offsets[point.buffer.memory] + offset.constant)
-
     # Values as they are stored
 
     def widened(self, stored: Val, dtype: DType) -> Val:
@@ -200,10 +66,7 @@ class ThreadEvaluator(expressions.Evaluator):
         return conversions.to_stored(conversions.rounded(value, dtype), dtype) if special is None else special
 
     def stored(self, expr: Expr) -> Val:
-        known = self._loaded if expr.loads else self._pure
-        if (key := ("stored", expr)) not in known:
-            known[key] = self._stored(expr)
-        return known[key]
+        return self._once("stored", expr, self._stored)
 
     def _stored(self, expr: Expr) -> Val:
         match expr:
@@ -213,11 +76,9 @@ class ThreadEvaluator(expressions.Evaluator):
             case Load():
                 place, check = self.element(expr.buffer, expr.indices)
                 found = self.code.load(place, conversions.stored_type(expr.dtype))
-                return (
-                    found
-                    if check is None
-                    else self.code.select(check, found, self.stored(build.safe_value(expr.buffer)))
-                )
+                if check is None:
+                    return found
+                return self.code.select(check, found, self.stored(build.safe_value(expr.buffer)))
             case Var() if expr in self._stored_values:
                 return self._stored_values[expr]
             case Select() if _is_narrow(expr.dtype):
@@ -248,22 +109,24 @@ class ThreadEvaluator(expressions.Evaluator):
         place = self.array(buffer).offset(self.short(build.select(check, flat, build.ZERO)), buffer.dtype)
         return place, self.predicate(check)
 
-    def read_words(self, buffer: Buffer, first: int, count: int) -> list[Val]:
-        words = []
-        for place, kind, lanes in self._word_places(buffer, first, count):
-            part = self.code.load(place, kind, lanes)
-            words.append(part.regrouped(BY_NAME[f"uint{kind.bits * lanes}"]))
-        return words
+    def registers(self, first: Region, count: int) -> list[Val]:
+        """Pointers to so many elements of an array, from one whose index is a constant."""
+        (start,), size = static_shape(first.origin) or (), first.buffer.dtype.bytes
+        return [self.array(first.buffer).offset(number * size) for number in range(start, start + count)]
 
-    def write_words(self, buffer: Buffer, first: int, count: int, words: Sequence[Val]) -> None:
-        for (place, kind, _), word in zip(self._word_places(buffer, first, count), words, strict=True):
+    def read_words(self, first: Region, count: int) -> list[Val]:
+        parts = (self.code.load(place, kind, lanes) for place, kind, lanes in self._word_places(first, count))
+        return [part.regrouped(BY_NAME[f"uint{part.dtype.bits * part.lanes}"]) for part in parts]
+
+    def write_words(self, first: Region, count: int, words: Sequence[Val]) -> None:
+        for (place, kind, _), word in zip(self._word_places(first, count), words, strict=True):
             self.code.store(word.regrouped(kind), place)
 
-    def _word_places(self, buffer: Buffer, first: int, count: int) -> Iterator[tuple[Val, DType, int]]:
-        kind, size = conversions.stored_type(buffer.dtype), count * buffer.dtype.bytes
-        kind = UINT32 if kind.bytes > 4 else kind
-        for start in range(0, size, 4):
-            yield self.array(buffer).offset(first * buffer.dtype.bytes + start), kind, min(size, 4) // kind.bytes
+    def _word_places(self, first: Region, count: int) -> Iterator[tuple[Val, DType, int]]:
+        (start,), dtype = static_shape(first.origin) or (), first.buffer.dtype
+        kind, size = UINT32 if dtype.bytes > 4 else conversions.stored_type(dtype), count * dtype.bytes
+        for offset in range(start * dtype.bytes, start * dtype.bytes + size, 4):
+            yield self.array(first.buffer).offset(offset), kind, min(size, 4) // kind.bytes
 
 
 def _is_narrow(dtype: DType) -> bool:

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from tilewright.ir import build
 from tilewright.ir.affine import Affine
+from tilewright.ir.effects import buffers_read, buffers_written
 from tilewright.ir.expressions import Buffer, Expr, Load, Var
 from tilewright.ir.facts import Facts
-from tilewright.ir.statements import Region
+from tilewright.ir.statements import Region, Stmt
 from tilewright.targets.gpu.nodes import element
 from tilewright.targets.gpu.plan import Plan
 
@@ -78,6 +79,13 @@ class Scope:
     """False in a replica."""
     touched_later: frozenset[Buffer] | None = None
     """Within a group of asynchronous copies, the tiles that the rest of the group touches."""
+
+    def before(self, block: Sequence[Stmt], start: int) -> Scope:
+        """For what runs ahead of a block's statements from `start` on."""
+        if self.touched_later is None:
+            return self
+        rest = block[start:]
+        return replace(self, touched_later=self.touched_later | buffers_read(rest) | buffers_written(rest))
 
     def knowing(self, facts: Facts) -> Scope:
         return replace(self, facts=facts)

@@ -21,10 +21,15 @@ from tilewright.targets.gpu.program import Kernel, Parameter, Resources
 from tilewright.targets.gpu.sink_copies import sink_copies
 from tilewright.targets.gpu.tilings import MatrixInstruction, Tiling
 from tilewright.targets.llvm.backend import Machine
-from tilewright.targets.nvidia import memory, ptxas, tma, wgmma
+from tilewright.targets.nvidia import memory, ptxas, wgmma
 from tilewright.targets.nvidia.instructions import PtxInstructions
 from tilewright.targets.nvidia.matrix_moves import load_matrices, store_matrices
 from tilewright.targets.nvidia.mma import interleaved, mma, type_choices
+from tilewright.targets.nvidia.overlap_products import overlap_products
+from tilewright.targets.nvidia.proxy_fences import fence_proxies
+from tilewright.targets.nvidia.rings import place_rings
+from tilewright.targets.nvidia.tma import select_tensor_copies
+from tilewright.targets.nvidia.warp_roles import bind_warp, elect_starters
 
 _RESERVED_SHARED = 1024
 _LATER_VERSIONS = {
@@ -50,17 +55,17 @@ class NvidiaArchitecture(Architecture):
         if not self.is_hopper:
             return [*pipeline.EXPAND, *pipeline.LAY_OUT, *pipeline.SYNCHRONIZE, sink_copies, converge, distribute]
         return [
-            tma.select_tensor_copies,
+            select_tensor_copies,
             *pipeline.EXPAND,
             *pipeline.LAY_OUT,
-            wgmma.overlap_products,
+            overlap_products,
             *pipeline.SYNCHRONIZE,
-            tma.place_rings,
+            place_rings,
             converge,
-            tma.fence_proxies,
-            tma.elect_starters,
+            fence_proxies,
+            elect_starters,
             distribute,
-            wgmma.bind_warp,
+            bind_warp,
         ]
 
     def matrix_instructions(self, gemm: Gemm, plan: Plan) -> Iterator[MatrixInstruction]:

@@ -19,7 +19,7 @@ from tilewright.ir.traversal import bound_variables
 from tilewright.targets.gpu.coalescing import vector_width
 from tilewright.targets.gpu.evaluator import ThreadEvaluator
 from tilewright.targets.gpu.layouts import Digit, Layout, Offset, digit_of
-from tilewright.targets.gpu.nodes import Spread
+from tilewright.targets.gpu.nodes import Spread, element
 from tilewright.targets.gpu.plan import Plan
 from tilewright.targets.gpu.residence import loop_axes
 from tilewright.targets.gpu.transfers import bounds_check
@@ -127,10 +127,10 @@ def emit_matrix_move(move: MatrixMove, evaluator: ThreadEvaluator) -> None:
     asm, address, word = Assembly(evaluator.code), evaluator.address(move.row), 4 // move.array.dtype.bytes
     form = f"matrix.sync.aligned.m8n8.x{len(move.registers)}{'.trans' * move.is_transposed}.shared.b16"
     if move.is_store:
-        words = [evaluator.read_words(move.array, first, word)[0] for first in move.registers]
+        words = [evaluator.read_words(element(move.array, first), word)[0] for first in move.registers]
         asm.emit(f"st{form} {operand(asm, address)}, {braced(map(asm.input, words))};", is_collective=True)
         return
     results = braced(asm.output(UINT32) for _ in move.registers)
     words = asm.emit(f"ld{form} {results}, {operand(asm, address)};", is_collective=True)
     for first, loaded in zip(move.registers, words, strict=True):
-        evaluator.write_words(move.array, first, word, [loaded])
+        evaluator.write_words(element(move.array, first), word, [loaded])

@@ -7,10 +7,8 @@ from dataclasses import dataclass, replace
 
 from tilewright.ir import build
 from tilewright.ir import statements as s
-from tilewright.ir.dtypes import FLOAT32, INDEX, INT32, UINT32, UINT64, DType
-from tilewright.ir.effects import regions_touched
-from tilewright.ir.expressions import Buffer, Expr, Var
-from tilewright.ir.traversal import rewrite_statements, used_variables
+from tilewright.ir.dtypes import FLOAT32, INDEX, UINT32, UINT64, DType
+from tilewright.ir.expressions import Buffer, Expr
 from tilewright.targets.gpu.evaluator import ThreadEvaluator
 from tilewright.targets.gpu.layouts import Digit
 from tilewright.targets.gpu.nodes import Product, element
@@ -21,9 +19,9 @@ from tilewright.targets.gpu.tilings import MatrixInstruction, Tiling
 from tilewright.targets.llvm.builder import Val
 from tilewright.targets.nvidia.assembly import Assembly, braced, statement
 from tilewright.targets.nvidia.mma import TOTAL_NAMES, TYPE_NAMES, mma
+from tilewright.targets.nvidia.warp_roles import WARP
 
 GROUP_THREADS = 128
-WARP = Var("warp", INT32, (0, 31))
 _MOST_COLUMNS = 256
 _SWIZZLE_CODES = {128: 1, 64: 2, 32: 3}
 
@@ -106,12 +104,8 @@ def _is_transposed(operand: s.Region) -> bool:
 def _is_readable(operand: s.Region, dtype: DType, width: int, plan: Plan) -> bool:
     """Whether descriptors can name an operand's pieces, each `width` long and 32 bytes deep."""
     tile, rank = operand.buffer, len(operand.origin)
-    if (
-        tile.space != "shared"
-        or tile.dtype is not dtype
-        or not panel_bytes(tile)
-        or sorted(operand.axes) != [rank - 2, rank - 1]
-    ):
+    is_matrix = sorted(operand.axes) == [rank - 2, rank - 1]
+    if tile.space != "shared" or tile.dtype is not dtype or not is_matrix or not panel_bytes(tile):
         return False
     unit = panel_bytes(tile) if _is_transposed(operand) else 32
     if _is_transposed(operand) and (dtype.bytes != 2 or width * dtype.bytes % unit):
@@ -148,10 +142,8 @@ def lower_group_product(product: Product, plan: Plan) -> list[s.Stmt]:
                 a = corner(product.a, build.add(top, 64 * row), start)
                 a = a if held is None else element(held, (step * down + row) * len(instruction.a.offsets))
                 for column in range(0, 8 * across, width):
-                    b, c = (
-                        corner(product.b, start, build.add(left, column)),
-                        element(totals, (8 * row * across + column) // 2),
-                    )
+                    b = corner(product.b, start, build.add(left, column))
+                    c = element(totals, (8 * row * across + column) // 2)
                     yield GroupMultiply(instruction, a, b, c, width, transposed, overwrites)
 
     inputs = (*[totals] * (product.clear is not build.TRUE), *([held] if held else []))
@@ -159,59 +151,17 @@ def lower_group_product(product: Product, plan: Plan) -> list[s.Stmt]:
     return [*loading, GroupFence(inputs), *multiplies(), GroupCommit(), *wait]
 
 
-def overlap_products(body: s.Block, plan: Plan) -> s.Block:
-    """Lets one iteration's products run while the next one's start, where a pipelined loop does nothing else.
-
-    wait; async: copies; gemm      →      wait; start gemm; let the one before finish; async: copies
-    """
-
-    def rule(loop: s.Stmt) -> Iterator[s.Stmt]:
-        groups = [stmt for stmt in loop.body if isinstance(stmt, s.Async)] if isinstance(loop, s.For) else []
-        if not isinstance(loop, s.For) or not loop.num_stages or len(groups) != 1:
-            yield loop
-            return
-        position = loop.body.index(groups[0])
-        rest = [stmt for stmt in loop.body[position + 1 :] if not _is_bookkeeping(stmt)]
-        products = [stmt for stmt in rest if isinstance(stmt, Product) and len(reads_in_place(stmt, plan)) == 2]
-        if not products or products != rest or any(product.clear is build.TRUE for product in products):
-            yield loop
-            return
-        plan.report.note(products[0], "overlapped", "runs on while the next iteration waits for its tiles")
-        operands = tuple(dict.fromkeys(s.Region.whole(side.buffer) for p in products for side in (p.a, p.b)))
-        wait = ProductWait(len(products), tuple(dict.fromkeys(product.c.buffer for product in products)), operands)
-        started = [OpenProduct(**vars(stmt)) if stmt in products else stmt for stmt in loop.body[position + 1 :]]
-        yield replace(loop, body=s.Block([*loop.body[:position], *started, wait, groups[0]]))
-        yield replace(wait, pending=0)
-
-    return rewrite_statements(body, rule)
-
-
-def _is_bookkeeping(stmt: s.Stmt) -> bool:
-    return isinstance(stmt, s.Let) and all(region.buffer.space == "var" for region in regions_touched(stmt))
-
-
-def bind_warp(body: s.Block, plan: Plan) -> s.Block:
-    """A shuffle shows the assembler that `WARP` is the same throughout a warp, and so can be in a uniform register."""
-    if WARP not in used_variables(body):
-        return body
-    return s.Block([s.Shuffle(WARP, build.cast(build.floordiv(plan.thread, 32), INT32), build.ZERO), *body])
-
-
 def emit_group_multiply(stmt: GroupMultiply, evaluator: ThreadEvaluator) -> None:
     code, instruction, asm = evaluator.code, stmt.instruction, Assembly(evaluator.code)
-    first = evaluator.facts.interval(stmt.c.origin[0])[0]
-    places = [evaluator.element(stmt.c.buffer, (build.index(first + n),))[0] for n in range(stmt.columns // 2)]
-    kind = instruction.c_type
+    kind, places = instruction.c_type, evaluator.registers(stmt.c, stmt.columns // 2)
     totals = braced([asm.output(kind) if stmt.overwrites else asm.update(code.load(place, kind)) for place in places])
-    if stmt.a.buffer.is_private:
-        words = evaluator.read_words(
-            stmt.a.buffer, evaluator.facts.interval(stmt.a.origin[0])[0], len(instruction.a.offsets)
-        )
-        left, flags = braced(map(asm.input, words)), stmt.transposed[1:]
+    if is_held := stmt.a.buffer.is_private:
+        left = braced(map(asm.input, evaluator.read_words(stmt.a, len(instruction.a.offsets))))
     else:
-        left, flags = asm.input(_descriptor(stmt.a, stmt.transposed[0], evaluator)), stmt.transposed  # type: ignore[assignment]
+        left = asm.input(_descriptor(stmt.a, stmt.transposed[0], evaluator))
     right = asm.input(_descriptor(stmt.b, stmt.transposed[1], evaluator))
-    options = [not stmt.overwrites, *[True, True] * kind.is_float, *(flags if instruction.a_type.bytes == 2 else ())]
+    signs, turns = [True, True] * kind.is_float, stmt.transposed[is_held:] if instruction.a_type.bytes == 2 else ()
+    options = [not stmt.overwrites, *signs, *turns]
     name = instruction.name.replace("wgmma.m64", f"wgmma.mma_async.sync.aligned.m64n{stmt.columns}")
     text = f"{name} {totals}, {left}, {right}, {', '.join(str(int(option)) for option in options)};"
     for total, place in zip(asm.emit(text, is_collective=True), places, strict=True):
@@ -238,9 +188,9 @@ def emit_group_order(stmt: GroupFence | GroupCommit | ProductWait, evaluator: Th
         text, arrays = f"wgmma.wait_group.sync.aligned {stmt.pending};", [*map(evaluator.plan.array, stmt.totals)]
     held = [(array, array.static_size or 0) for array in arrays]
     for array, count in held:
-        for word in evaluator.read_words(array, 0, count):
+        for word in evaluator.read_words(element(array, 0), count):
             asm.update(word)
     words = iter(asm.emit(text, is_collective=True))
     for array, count in held:
-        evaluator.write_words(array, 0, count, [next(words) for _ in range(count * array.dtype.bytes // 4)])
+        evaluator.write_words(element(array, 0), count, [next(words) for _ in range(count * array.dtype.bytes // 4)])
     return None
