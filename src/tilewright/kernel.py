@@ -141,7 +141,7 @@ class JITKernel:
         return "\n".join([*lines, f"run {self.prim_func.function.name}", f"return {outputs or '[]'}", ""])
 
     def get_binary(self) -> bytes:
-        """The fast variant's object file."""
+        """The fast variant's object file, or its cubin."""
         return self._executable.binary()
 
     def explain(self) -> Report:
@@ -173,7 +173,7 @@ def compile(
     """Compile a `@T.prim_func`. The parameters at `out_idx` are allocated by each call and returned.
 
     Without a `target`, TILEWRIGHT_TARGET or else the tensors at the call decide. `schedule` steers the compiler. The
-    other keywords are hints, except for TL_DISABLE_THREAD_STORAGE_SYNC in `pass_configs`, which leaves the barriers to
-    the author.
+    other keywords are hints, except for two keys of `pass_configs`: TL_DISABLE_THREAD_STORAGE_SYNC leaves the barriers
+    to the author, and TL_ENABLE_FAST_MATH lets a GPU approximate.
     """
     return JITKernel(func, out_idx, target=target, pass_configs=pass_configs, schedule=schedule)

@@ -1,4 +1,4 @@
-"""Random thread-level programs, natively against the interpreter, which runs the threads in step without cuts."""
+"""Random thread-level programs, compiled against the interpreter, which runs the threads in step without cuts."""
 
 import itertools
 import random
@@ -77,8 +77,13 @@ class Generator:
         return lines
 
 
-@pytest.mark.parametrize("seed", range(20))
-@pytest.mark.parametrize("target_name", ["cpu", "sim:sm_80"])
+@pytest.mark.parametrize(
+    ("target_name", "seed"),
+    [
+        *(("cpu", seed) for seed in range(20)),
+        *(pytest.param("sim:sm_80", seed, marks=[pytest.mark.slow] * (seed >= 8)) for seed in range(60)),
+    ],
+)
 def test_random_programs(target_name, seed, tmp_path):
     generator, script = Generator(seed), tmp_path / "program.py"
     body = [line for _ in range(2) for line in generator.block([], 3, False)]

@@ -17,14 +17,8 @@ if TYPE_CHECKING:
     from tilewright.runtime.device import Device
 
 _NVIDIA = [f"sm_{generation}" for generation in (80, 86, 87, 89, 90, "90a", 100, 103, 110, 120, 121)]
-TARGETS = (
-    "cpu",
-    "cpu:avx512",
-    "cpu:avx2",
-    "cpu:neon",
-    "interpret",
-    *(f"{k}:{n}" for k in ("cuda", "sim") for n in _NVIDIA),
-)
+_ON_THE_HOST = ("cpu", "cpu:avx512", "cpu:avx2", "cpu:neon", "interpret")
+TARGETS = (*_ON_THE_HOST, *(f"{kind}:{name}" for kind in ("cuda", "sim") for name in _NVIDIA))
 
 
 def resolve_target(target: object) -> str | None:
@@ -51,7 +45,8 @@ def canonical_target(target: object) -> str | None:
     if target in ("c", "llvm"):
         return "cpu"
     if not isinstance(target, str) or target not in TARGETS:
-        raise CompileError(f"{origin}={target!r} is not available", f"The targets are auto, {', '.join(TARGETS)}.")
+        names = f"auto, {', '.join(_ON_THE_HOST)}, and cuda: or sim: followed by one of {', '.join(_NVIDIA)}"
+        raise CompileError(f"{origin}={target!r} is not available", f"The targets are {names}.")
     return target
 
 

@@ -1,9 +1,11 @@
 """What every GPU's lowering does: layouts, shared memory, barriers and wide accesses."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 from gpus import executed, figures, product, remarks, simulate
-from helpers import assert_same, refused, whole
+from helpers import assert_same, refused, run_script, whole
 from kernels import add, attention
 
 import tilewright as tw
@@ -169,6 +171,35 @@ def test_a_threads_own_cells_and_separate_iterations_need_no_barrier():
     found, statistics = simulate(tw.compile(kernel, -1, target=AMPERE), x)
     assert_same(found, x.cumsum(0) + 2 * x[0])
     assert not executed(statistics, "bar")
+
+
+def test_a_tensor_that_one_loop_writes_and_the_next_reads_needs_its_barrier(gpu, monkeypatch):
+    @T.prim_func
+    def kernel(X: T.Tensor(256), Out: T.Tensor(256)):
+        with T.Kernel(1):
+            for i in T.Parallel(256):
+                X[i] += 1
+            for i in T.Parallel(256):
+                Out[i] = X[255 - i]
+
+    x = whole(256)
+    assert_same(tw.compile(kernel, -1, target=gpu)(x.copy()), x[::-1] + 1)
+    monkeypatch.setattr("tilewright.targets.gpu.barriers._Placer.conflict", lambda *_: False)
+    with pytest.raises(tw.KernelError, match="race"):
+        tw.compile(kernel, -1, target=gpu)(x)
+
+
+def test_the_code_does_not_depend_on_what_was_compiled_before(tmp_path):
+    script = f"""
+        import sys
+        sys.path.insert(0, {str(Path(__file__).parents[2])!r})
+        import tilewright as tw
+        from kernels import attention
+        print(tw.compile(attention(1, 128, 16, 64, dtype="float16"), -1, target="cuda:sm_90a").get_kernel_source())
+    """
+    tw.compile(add(64), target="cuda:sm_90a")
+    here = tw.compile(attention(1, 128, 16, 64, dtype="float16"), -1, target="cuda:sm_90a").get_kernel_source()
+    assert run_script(tmp_path, script) == here + "\n"
 
 
 def test_a_failed_assertion_in_a_parallel_loop_ends_the_block_before_its_next_store(gpu):
