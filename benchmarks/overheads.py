@@ -58,7 +58,18 @@ def add(A: T.Tensor(64), B: T.Tensor(64), C: T.Tensor(64)):
             C[i] = A[i] + B[i]
 
 
-def call_row(library, goal):
+@tw.jit
+def eager_add(A, B, C, block=64, dtype=T.float32):
+    N = T.const("N")
+    A: T.Tensor(N, dtype)
+    B: T.Tensor(N, dtype)
+    C: T.Tensor(N, dtype)
+    with T.Kernel(T.ceildiv(N, block)) as b:
+        for i in T.Parallel(block):
+            C[b * block + i] = A[b * block + i] + B[b * block + i]
+
+
+def call_rows(library, goal):
     kernel, a, b, c = (
         tw.compile(add),
         library.ones(64, dtype=library.float32),
@@ -69,6 +80,10 @@ def call_row(library, goal):
     ours, theirs = in_turns([lambda: kernel(a, b, c), lambda: library.add(a, b, out=c)], turn_seconds=0.1, batch=1000)
     measured = f"{ours * 1e6:.2f} µs, {ours / theirs:.2f}× `{library.__name__}.add(out=)`"
     print(f"| A checked call, three {library.__name__} arrays of 64 | {measured} | {goal}× |")
+    calls = [lambda: kernel(a, b, c), lambda: eager_add(a, b, c), lambda: eager_add(a, b, c, block=32, dtype="float32")]
+    own, *eager = in_turns(calls, turn_seconds=0.1, batch=1000)
+    measured = "; ".join(f"{(time - own) * 1e6:.2f} µs more" for time in eager)
+    print(f"| The same through an eager `@tw.jit` function; with two keywords | {measured} | 5 µs more |")
 
 
 def main():
@@ -80,12 +95,12 @@ def main():
         (grown,) = in_a_new_process(SCRATCH.format(sizes=(m, n, k)))
         goal = f"{4 * (m * k + k * n) / 2**20:.0f} MiB + a few a thread"
         print(f"| Scratch memory, {m}×{n}×{k} in float16 | {grown / 2**20:.0f} MiB | {goal} |")
-    call_row(np, 3)
+    call_rows(np, 3)
     try:
         import torch
     except ImportError:
         return
-    call_row(torch, 2)
+    call_rows(torch, 2)
 
 
 if __name__ == "__main__":

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import copy
-import dataclasses
 import functools
-import os
 from collections.abc import Callable, Hashable, Mapping
 from functools import cached_property
 from numbers import Integral
@@ -18,10 +16,11 @@ from tilewright.frontend.functions import PrimFunc
 from tilewright.frontend.source import Source
 from tilewright.kernel import JITKernel
 from tilewright.pass_configs import as_pass_configs
-from tilewright.runtime.arrays import Unusable, host_view, is_torch
+from tilewright.runtime.arrays import Unusable, host_view
 from tilewright.runtime.target import resolve_target
 from tilewright.schedule import Schedule, as_schedule
-from tilewright.settings import compatibility
+from tilewright.settings import compatibility, target_setting
+from tilewright.shortcuts import Shortcut, cache_key
 
 
 class BoundMethod(functools.partial[Any]):
@@ -46,6 +45,7 @@ class JITFunction:
         self._eager = EagerFunction(self._source)
         self._kernels: dict[Hashable, JITKernel] = {}
         self._size_sources: dict[Hashable, dict[str, list[SizeSource]]] = {}
+        self._shortcuts: dict[Hashable, Shortcut] = {}
         self._captures: Captures | None = None
         functools.update_wrapper(self, function)
 
@@ -53,12 +53,33 @@ class JITFunction:
         return self if instance is None else BoundMethod(self, instance)
 
     def __call__(self, *args: object, **keywords: object) -> Any:
+        shortcut = self._shortcuts.get((len(args), *keywords))
+        if shortcut and self._captures and not self._captures.have_changed():
+            values = (*args, *keywords.values(), *shortcut.defaults)
+            if action := shortcut.find(values):
+                return action(values)
+        return self._call_and_remember(args, keywords)
+
+    def _call_and_remember(self, args: tuple[object, ...], keywords: dict[str, object]) -> Any:
         arguments = self._bind(args, keywords)
-        kernel = self._kernel(arguments, {})
-        if not self._eager.is_kernel:
-            return kernel
-        result = kernel(*(arguments[param.name] for param in kernel._signature.inputs))
-        return result if kernel.prim_func.outputs or self._out_idx is not None else None
+        key, kernel = self._key(self._compile_time(arguments)), self._kernel(arguments, {})
+        if (shortcut := self._shortcuts.get(spelling := (len(args), *keywords))) is None:
+            shortcut = Shortcut(self._source.signature.parameters, self._run_time, len(args), keywords)
+            self._shortcuts[spelling] = shortcut
+        has_result = bool(kernel.prim_func.outputs) or self._out_idx is not None
+        action = shortcut.runner(kernel, has_result=has_result) if self._eager.is_kernel else lambda values: kernel
+        values = (*args, *keywords.values(), *shortcut.defaults)
+        shortcut.remember(values, self._sources(key, self._compile_time(arguments)).values(), action)
+        return action(values)
+
+    def __reduce__(self) -> str:
+        """It is pickled by name, as a function is."""
+        return self._source.function.__qualname__
+
+    def __copy__(self) -> JITFunction:
+        copied = object.__new__(JITFunction)
+        vars(copied).update(vars(self), _kernels={}, _shortcuts={})
+        return copied
 
     def compile(self, *args: object, **keywords: object) -> JITKernel:
         """The kernel, without running it. An eager function's sizes, given by name, can stand for its tensors."""
@@ -75,7 +96,7 @@ class JITFunction:
     def _variant(self, pass_configs: object) -> JITFunction:
         """The same function with more `pass_configs`, and a cache of its own."""
         variant = copy.copy(self)
-        variant._pass_configs, variant._kernels = {**self._pass_configs, **as_pass_configs(pass_configs)}, {}
+        variant._pass_configs = {**self._pass_configs, **as_pass_configs(pass_configs)}
         return variant
 
     def _error(self, problem: str, remedy: str = "") -> ArgumentError:
@@ -113,7 +134,7 @@ class JITFunction:
 
     def _key(self, compile_time: Mapping[str, object]) -> Hashable:
         try:
-            return tuple(map(_cache_key, compile_time.values()))
+            return tuple(map(cache_key, compile_time.values()))
         except TypeError as error:
             remedy = "Pass numbers, strings, and lists or dicts of them. Annotate a tensor with T.Tensor(shape, dtype)."
             raise self._error(f"a compile-time argument cannot be cached: {error}", remedy) from None
@@ -121,19 +142,23 @@ class JITFunction:
     def _specialize(self, arguments: Mapping[str, Any], given: Mapping[str, int]) -> tuple[Hashable, dict[str, int]]:
         """The key of the compile-time arguments, and the values of the `T.const` sizes."""
         if self._captures is None or self._captures.have_changed():
-            self._captures, self._kernels, self._size_sources = Captures(self._source.function), {}, {}
+            self._kernels, self._size_sources, self._shortcuts = {}, {}, {}
+            self._captures = Captures(self._source.function)
         compile_time = self._compile_time(arguments)
         key = self._key(compile_time)
         if not self._eager.is_kernel:
             return key, {}
-        if key not in self._size_sources:
-            self._size_sources[key] = self._eager.size_sources(compile_time)
-        sources = self._size_sources[key]
+        sources = self._sources(key, compile_time)
         for name in given.keys() - sources.keys():
             raise self._error(f"`{name}` is neither a parameter nor a T.const size")
         return key, {
             name: given[name] if name in given else self._size(name, sources[name], arguments) for name in sources
         }
+
+    def _sources(self, key: Hashable, compile_time: Mapping[str, object]) -> dict[str, list[SizeSource]]:
+        if key not in (known := self._size_sources):
+            known[key] = self._eager.size_sources(compile_time) if self._eager.is_kernel else {}
+        return known[key]
 
     def _size(self, name: str, sources: list[SizeSource], arguments: Mapping[str, Any]) -> int:
         for source in sources:
@@ -167,34 +192,14 @@ class JITFunction:
 
     def _kernel(self, arguments: Mapping[str, Any], given_sizes: Mapping[str, int]) -> JITKernel:
         key, sizes = self._specialize(arguments, given_sizes)
-        key = (key, *sizes.values(), os.environ.get("TILEWRIGHT_TARGET"), compatibility.target)
-        if key not in self._kernels:
+        key = (key, *sizes.values(), target_setting(), compatibility.target)
+        if key not in (kernels := self._kernels):
             func = self._trace(arguments, sizes)
-            self._kernels[key] = JITKernel(
+            made = JITKernel(
                 func, self._out_idx, target=self._target, pass_configs=self._pass_configs, schedule=self._schedule
             )
-        return self._kernels[key]
-
-
-def _cache_key(value: object) -> Any:
-    """Tells apart what Python calls equal but a kernel does not: 1, 1.0 and True, or 0.0 and -0.0."""
-    match value:
-        case str():
-            return value
-        case float():
-            return type(value), value.hex()
-        case list() | tuple():
-            return type(value), *map(_cache_key, value)
-        case dict():
-            return dict, *map(_cache_key, value.items())
-        case set():
-            return frozenset(map(_cache_key, value))
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return type(value), *(_cache_key(getattr(value, field.name)) for field in dataclasses.fields(value))
-    if is_torch(value):
-        raise TypeError("it is a tensor")
-    hash(value)
-    return type(value), value
+            kernels.setdefault(key, made)  # Threads that race all get the same one.
+        return kernels[key]
 
 
 def jit(

@@ -9,6 +9,7 @@ import dis
 import sysconfig
 from collections.abc import Callable, Iterator
 from functools import partial
+from operator import call, is_not
 from types import CellType, CodeType, FunctionType
 
 from tilewright.frontend.functions import Macro
@@ -18,17 +19,19 @@ _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "
 
 class Captures:
     def __init__(self, function: FunctionType) -> None:
-        self._seen: list[tuple[Callable[[], object], object]] = []
+        self._readers: list[Callable[[], object]] = []
+        self._values: list[object] = []
         pending = [function]
         for current in pending:
             for read in _readers(current):
-                self._seen.append((read, value := read()))
+                self._readers.append(read)
+                self._values.append(value := read())
                 helper = getattr(value, "__wrapped__", None) if isinstance(value, Macro) else value
                 if isinstance(helper, FunctionType) and helper not in pending and not _is_library_code(helper):
                     pending.append(helper)
 
     def have_changed(self) -> bool:
-        return any(read() is not value for read, value in self._seen)
+        return any(map(is_not, map(call, self._readers), self._values))
 
 
 def _is_library_code(function: FunctionType) -> bool:

@@ -1,0 +1,125 @@
+"""The quick way from a `@tw.jit` function's arguments to a kernel that an earlier call found.
+
+Binding arguments to a signature takes many times as long as a small kernel. But calls that are spelled alike, with as
+many positional arguments and the same keywords, bind alike. So a shortcut knows each argument by its position among the
+call's values, and needs only two look-ups: by the compile-time values, and then by the tensors' `T.const` sizes.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from inspect import Parameter
+from operator import itemgetter
+from typing import Any
+
+from tilewright.frontend.dtypes import dtype
+from tilewright.frontend.eager import SizeSource
+from tilewright.kernel import JITKernel
+from tilewright.runtime.arrays import is_torch
+from tilewright.settings import compatibility, target_setting
+
+Values = tuple[Any, ...]
+Action = Callable[[Values], Any]
+"""Does the rest of the call."""
+
+_Place = tuple[int, int, bool]
+"""A tensor's position among the values, an axis, and whether the size is its stride."""
+
+_PLAIN = frozenset({int, bool, type(None)})
+
+
+def cache_key(value: Any) -> Any:
+    """Tells apart what Python calls equal but a kernel does not: 1, 1.0 and True, or 0.0 and -0.0."""
+    if type(value) in _PLAIN:
+        return type(value), value
+    match value:
+        case str():
+            return value
+        case float():
+            return type(value), value.hex()
+        case list() | tuple():
+            return type(value), *map(cache_key, value)
+        case dict():
+            return dict, *map(cache_key, value.items())
+        case set():
+            return frozenset(map(cache_key, value))
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return type(value), *(cache_key(getattr(value, field.name)) for field in dataclasses.fields(value))
+    if is_torch(value):
+        raise TypeError("it is a tensor")
+    hash(value)
+    return type(value), value
+
+
+class Shortcut:
+    """For one spelling. A call's values are its positional arguments, then its keywords' and then `defaults`."""
+
+    def __init__(
+        self, parameters: Mapping[str, Parameter], run_time: Collection[str], count: int, keywords: Collection[str]
+    ) -> None:
+        # What goes to `*args` or `**keywords` has no name, and is known at compile time.
+        positional = [name for name, p in parameters.items() if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+        by_keyword = [name for name, p in parameters.items() if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+        given = [*(positional + [""] * count)[:count], *(name if name in by_keyword else "" for name in keywords)]
+        defaults = {
+            name: parameter.default
+            for name, parameter in parameters.items()
+            if name not in given and parameter.default is not parameter.empty
+            if name in run_time or type(parameter.default) not in (*_PLAIN, float, str, dtype)  # It may be mutable.
+        }
+        self._names, self.defaults = [*given, *defaults], tuple(defaults.values())
+        self._compile_time = _picker([position for position, name in enumerate(self._names) if name not in run_time])
+        self._routes: dict[Hashable, tuple[list[_Place], dict[Hashable, Action]]] = {}
+
+    def find(self, values: Values) -> Action | None:
+        try:
+            places, actions = self._routes[self._key(values)]
+            return actions[_sizes(places, values)]
+        except (LookupError, AttributeError, TypeError, RuntimeError):  # The long way explains what is wrong.
+            return None
+
+    def remember(self, values: Values, sources: Collection[Sequence[SizeSource]], action: Action) -> None:
+        """Each size is read from the first of its sources that is given. The kernel checks the others."""
+        places = []
+        for candidates in sources:
+            found = ((self._names.index(source.parameter), source.axis, source.is_stride) for source in candidates)
+            places.append(next(place for place in found if values[place[0]] is not None))
+        try:
+            sizes = _sizes(places, values)
+        except (AttributeError, TypeError):  # A DLPack array need not show its shape or strides.
+            return
+        route = self._routes.get(key := self._key(values))
+        if route is None or route[0] != places:
+            route = self._routes[key] = places, {}
+        route[1][sizes] = action
+
+    def runner(self, kernel: JITKernel, *, has_result: bool) -> Action:
+        inputs = _picker([self._names.index(param.name) for param in kernel._signature.inputs])
+        call = kernel.__call__
+
+        def run(values: Values) -> Any:
+            result = call(*inputs(values))
+            return result if has_result else None
+
+        return run
+
+    def _key(self, values: Values) -> Hashable:
+        return target_setting(), compatibility.target, *map(cache_key, self._compile_time(values))
+
+
+def _sizes(places: list[_Place], values: Values) -> Hashable:
+    sizes = []
+    for position, axis, is_stride in places:
+        tensor = values[position]
+        if not is_stride:
+            sizes.append(tensor.shape[axis])
+        else:
+            sizes.append(tensor.stride(axis) if is_torch(tensor) else tensor.strides[axis] // tensor.itemsize)
+    return tuple(sizes)
+
+
+def _picker(positions: Sequence[int]) -> Callable[[Values], Values]:
+    if len(positions) > 1:
+        return itemgetter(*positions)
+    return itemgetter(slice(positions[0], positions[0] + 1) if positions else slice(0))
