@@ -59,3 +59,27 @@ def test_prints_that_do_not_fit_are_dropped_with_a_note(capsys, monkeypatch):
     tw.compile(kernel, target=HOPPER)(np.arange(-1, 4, dtype=np.int8))
     *lines, note = capsys.readouterr().out.splitlines()
     assert lines == ["-1", "0", "1"] and "more was printed" in note
+
+
+@pytest.mark.parametrize(
+    ("reach", "view", "blocks"), [(0, "same", 4), (1, "same", 1), (0, "beside", 4), (0, "shifted", 1)]
+)
+def test_blocks_take_turns_only_if_an_overlap_may_matter(reach, view, blocks):
+    matrix = T.StridedTensor((4, 64), (128, 1))
+
+    @T.prim_func
+    def kernel(X: matrix, Y: matrix, Out: matrix):
+        with T.Kernel(4, threads=32) as b:
+            for i in T.Parallel(64):
+                Out[b, i] = X[b - reach, i] + Y[b, i]
+
+    def call(target):
+        memory = whole((5, 128))
+        x, out = memory[:4, :64], {"same": memory[:4, :64], "beside": memory[:4, 64:], "shifted": memory[1:, :64]}[view]
+        return memory, tw.compile(kernel, target=target), (x, x, out)
+
+    (expected, on_cpu, cpu_args), (found, on_gpu, gpu_args) = call("cpu"), call(HOPPER)
+    on_cpu(*cpu_args)
+    _, statistics = simulate(on_gpu, *gpu_args)
+    assert_same(found, expected)
+    assert executed(statistics, "ret") == blocks

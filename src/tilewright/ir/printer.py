@@ -175,6 +175,7 @@ class _Printer:
                 return f"fill({self.region(stmt.target)}, {self.expr(stmt.value)})"
             case s.Gemm():
                 options = "" if stmt.clear is build.FALSE else f", clear={self.expr(stmt.clear)}"
+                options += ", tf32" * stmt.allows_tf32
                 options += f", live=({self.list(stmt.live)})" if stmt.live else ""
                 return f"gemm({', '.join(map(self.region, (stmt.a, stmt.b, stmt.c)))}, {stmt.dtype}{options})"
             case s.Reduce():

@@ -345,6 +345,7 @@ class Gemm(TileOp):
 
     The inner size may be known only at run time, and is then at most `max_depth`.
     `live` says that only so many leading rows and columns of `c` are ever used; the rest may get any value.
+    With `allows_tf32`, a GPU may cut float32 operands to 10 bits of fraction.
     """
 
     a: Region
@@ -354,6 +355,7 @@ class Gemm(TileOp):
     max_depth: int
     clear: Expr = build.FALSE
     live: tuple[Expr, Expr] | None = None
+    allows_tf32: bool = False
 
     @property
     def reads(self) -> tuple[Region, ...]:

@@ -132,7 +132,8 @@ def gemm(
     if BOOL in (dtype, accumulator) or (dtype.is_float and not accumulator.is_float):
         raise CompileError(f"T.gemm: products of {dtype} cannot accumulate in {accumulator}")
     (clear,) = tracer().freeze(as_condition(clear_accum))
-    tracer().emit(Gemm(a, b, c, dtype, static_value(a.shape[1]) or 0, clear))
+    allows_tf32 = "tfloat32" in (A.whole.dtype, B.whole.dtype)
+    tracer().emit(Gemm(a, b, c, dtype, static_value(a.shape[1]) or 0, clear, allows_tf32=allows_tf32))
 
 
 def _unpacked(operand: Operand) -> Operand:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from numpy.lib.array_utils import byte_bounds
+import numpy as np
 
 from tilewright.errors import ArgumentError
 from tilewright.ir.expressions import Buffer, Var
@@ -25,6 +26,9 @@ from tilewright.targets.gpu.program import Program
 
 DeviceFinder = Callable[[Sequence[object]], Device]
 """The device for a call with these arguments."""
+
+_OVERLAP_EFFORT = 1000
+"""NumPy's steps to show that interleaved arrays are apart, after which they are taken to overlap."""
 
 
 class GpuExecutable(Executable):
@@ -74,14 +78,20 @@ class GpuExecutable(Executable):
                 )
             if view.ctypes.data % VECTOR_BYTES or not view.size or (tensor.strides and 0 in view.strides):
                 irregular.add(tensor)
-        bounds = {tensor: byte_bounds(view) for tensor, view in views.items() if view.size}
-        written = [tensor for tensor in bounds if tensor in signature.written]
-        overlapping = any(_overlaps_itself(views[tensor]) for tensor in written if tensor.strides) or any(
-            other is not tensor and start < bounds[tensor][1] and bounds[tensor][0] < end
-            for tensor in written
-            for other, (start, end) in bounds.items()
-        )
-        return Variant(overlapping, frozenset(irregular))
+        overlaps = [
+            (tensor, earlier)
+            for earlier, tensor in itertools.combinations(views, 2)
+            if (earlier in signature.written or tensor in signature.written)
+            and np.may_share_memory(views[earlier], views[tensor], max_work=_OVERLAP_EFFORT)  # type: ignore[arg-type]
+        ]
+        if any(_overlaps_itself(view) for t, view in views.items() if t.strides and t in signature.written):
+            return Variant(True, frozenset(irregular))
+        if not overlaps or not all(_is_same(views[a], views[b]) for a, b in overlaps):
+            return Variant(bool(overlaps), frozenset(irregular))
+        shared = [tensor for tensor in views if any(tensor in pair for pair in overlaps)]
+        shared.sort(key=lambda tensor: tensor not in signature.written)
+        firsts = {tensor: next(t for t in shared if _is_same(views[t], views[tensor])) for tensor in shared}
+        return Variant(True, frozenset(irregular), tuple(pair for pair in firsts.items() if pair[0] is not pair[1]))
 
     @cached_property
     def report(self) -> Report:  # type: ignore[override]
@@ -102,6 +112,10 @@ class GpuExecutable(Executable):
 
     def binary(self) -> bytes:
         return self.architecture.assemble(self._fast.assembly)
+
+
+def _is_same(a: Array, b: Array) -> bool:
+    return bool((a.ctypes.data, a.dtype, a.shape, a.strides) == (b.ctypes.data, b.dtype, b.shape, b.strides))
 
 
 def _overlaps_itself(view: Array) -> bool:

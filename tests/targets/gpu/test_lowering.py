@@ -220,6 +220,20 @@ def test_a_failed_assertion_in_a_parallel_loop_ends_the_block_before_its_next_st
     assert out.all()
 
 
+def test_narrow_atomics_reach_the_last_bytes_of_shared_memory():
+    @T.prim_func
+    def kernel(X: T.Tensor(200, "int32"), Counts: T.Tensor(21, "uint8")):
+        with T.Kernel(1):
+            counts = T.alloc_shared(21, "uint8")
+            T.clear(counts)
+            for i in T.Parallel(200):
+                T.atomic_add(counts[X[i]], 1)
+            T.copy(counts, Counts)
+
+    x = np.arange(200, dtype=np.int32) % 21
+    assert tw.compile(kernel, -1, target=AMPERE)(x).tolist() == np.bincount(x, minlength=22)[:21].tolist()
+
+
 def test_exchanges_wider_than_a_warp(gpu):
     @T.prim_func
     def kernel(X: T.Tensor(192, "float64"), Out: T.Tensor((2, 192), "float64")):

@@ -48,6 +48,14 @@ def test_each_type_has_its_instruction(architecture, dtypes, flip, instruction):
     assert figures(kernel)["spilled_bytes"] == 0
 
 
+def test_tfloat32_tiles_need_no_schedule():
+    kernel = tw.compile(product(16, 8, 8, (16, 8, 8), ("tfloat32",) * 2, threads=32), -1, target="sim:sm_80")
+    a, b = whole((16, 8)), whole((8, 8), seed=1)
+    c, statistics = simulate(kernel, a, b)
+    assert_same(c, a @ b)
+    assert executed(statistics, "mma.*tf32") == 1
+
+
 def test_float32_keeps_its_precision_unless_tf32_is_allowed():
     a, b = noise((2, 32, 32))
     program, exact = product(32, 32, 32, (32, 32, 16), ("float32",) * 2), a.astype(float) @ b

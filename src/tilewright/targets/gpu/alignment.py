@@ -20,10 +20,14 @@ _LARGEST = 1 << 16
 
 @dataclass(frozen=True)
 class Variant:
-    """The default is the fast one: no overlap, and every tensor and size as `Hopes` would have it."""
+    """The default is the fast one: no overlap, and every tensor and size as `Hopes` would have it.
+
+    Where the only overlap is of tensors that are the same array, `aliases` pairs each with one that stands for it.
+    """
 
     overlapping: bool = False
     irregular: frozenset[Buffer | Var] = frozenset()
+    aliases: tuple[tuple[Buffer, Buffer], ...] = ()
 
 
 class Hopes:

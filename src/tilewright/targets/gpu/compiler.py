@@ -28,6 +28,7 @@ from tilewright.passes.pipeline import fast_variant, schedule_function
 from tilewright.passes.report import Report
 from tilewright.passes.separate_operands import separate_operands
 from tilewright.schedule import Schedule
+from tilewright.targets.gpu.aliases import merge_aliases
 from tilewright.targets.gpu.alignment import Alignment, Variant
 from tilewright.targets.gpu.grid import emit_kernel
 from tilewright.targets.gpu.nodes import Fault
@@ -50,10 +51,11 @@ def compile_program(
     function: s.Function, architecture: Architecture, schedule: Schedule, variant: Variant, target: str
 ) -> Program:
     """Where shared memory runs out, the optional uses of it go first, and then one stage after another."""
-    if variant.overlapping:
+    merged = merge_aliases(function, dict(variant.aliases)) if variant.aliases else None
+    if variant.overlapping and not merged:
         function = rewrite_launches(function, lambda launch: replace(launch, in_order=True))
     else:
-        function = fast_variant(function)
+        function = fast_variant(merged or function)
     loops = [stmt for stmt in walk(function.body) if isinstance(stmt, s.For) and stmt.num_stages is not None]
     asked = max(
         (loop.num_stages or 0 if schedule.num_stages is None else schedule.num_stages for loop in loops), default=0

@@ -123,7 +123,8 @@ def place_tiles(body: s.Block, plan: Plan) -> s.Block:
             if offset + tile_bytes(tile) > plan.offsets[rival]:
                 offset = max(offset, -(-(plan.offsets[rival] + tile_bytes(rival)) // alignment) * alignment)
         plan.offsets[tile] = offset
-        plan.shared_bytes = max(plan.shared_bytes, offset + tile_bytes(tile))
+        whole_words = -(-tile_bytes(tile) // 4) * 4  # A narrow atomic works on the word around its element.
+        plan.shared_bytes = max(plan.shared_bytes, offset + whole_words)
     return body
 
 

@@ -69,7 +69,7 @@ class NvidiaArchitecture(Architecture):
         ]
 
     def matrix_instructions(self, gemm: Gemm, plan: Plan) -> Iterator[MatrixInstruction]:
-        for types in type_choices(self.generation, plan.schedule.tf32 and gemm.dtype is FLOAT32):
+        for types in type_choices(self.generation, gemm.dtype is FLOAT32 and (gemm.allows_tf32 or plan.schedule.tf32)):
             if self.is_hopper and plan.threads % wgmma.GROUP_THREADS == 0:
                 yield wgmma.wgmma(*types)
             if (
