@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
@@ -9,13 +10,15 @@ import tilewright as tw
 from tilewright.ir.verifier import verify
 from tilewright.sim.launch import Checks
 from tilewright.sim.ptx.run import launch
+from tilewright.sim.amdgcn.run import launch as launch_amdgcn
 from tilewright.targets.cpu import compiler, pipeline
 from tilewright.targets.cpu.isa import best_instruction_set, instruction_sets
 from tilewright.targets.gpu.compiler import compile_program
 from tilewright.targets.llvm.backend import Compilation
 
 NATIVE = [f"cpu:{name}" for name in instruction_sets()]
-SIMULATED = ["sim:sm_80", "sim:sm_90a"]
+NVIDIA = ["sim:sm_80", "sim:sm_90a"]
+SIMULATED = [*NVIDIA, "sim:gfx942"]
 
 
 @pytest.fixture(autouse=True)
@@ -35,11 +38,11 @@ def verified_passes(monkeypatch):
 def _compile_and_assemble(function, architecture, *options):
     """The vendor's assembler must take whatever the simulator runs."""
     program = compile_program(function, architecture, *options)
-    assert not program.kernels or architecture.assemble(program.assembly).startswith(b"\x7fELF")
+    assert not program.kernels or architecture.assemble(program).startswith(b"\x7fELF")
     return program
 
 
-def _launch_watching_tensors(module, parameters, allocations, **options):
+def _launch_watching_tensors(launch, module, parameters, allocations, **options):
     """The simulator runs warps in step, so only this check can show that a barrier for a tensor is missing."""
     checks = Checks(global_races=all(allocation.size < 1 << 24 for allocation in allocations))
     return launch(module, parameters, allocations, checks=checks, **options)
@@ -57,7 +60,8 @@ def _enable(name, monkeypatch):
     """An instruction set that this processor lacks is compiled for, and then run with LLVM emulating its vectors."""
     if name.startswith("sim:"):
         monkeypatch.setattr("tilewright.runtime.gpu.compile_program", _compile_and_assemble)
-        monkeypatch.setattr("tilewright.runtime.simulated.launch", _launch_watching_tensors)
+        monkeypatch.setattr("tilewright.runtime.simulated.launch", partial(_launch_watching_tensors, launch))
+        monkeypatch.setattr("tilewright.sim.amdgcn.run.launch", partial(_launch_watching_tensors, launch_amdgcn))
     isa = instruction_sets().get(name.removeprefix("cpu:"))
     if isa and not isa.runs_here:
         emulated = replace(isa, machine=best_instruction_set().machine, runs_here=True, math={}, extensions=frozenset())
@@ -79,6 +83,11 @@ def target(request, monkeypatch):
 
 @pytest.fixture(params=SIMULATED)
 def gpu(request, monkeypatch):
+    return _enable(request.param, monkeypatch)
+
+
+@pytest.fixture(params=NVIDIA)
+def nvidia(request, monkeypatch):
     return _enable(request.param, monkeypatch)
 
 

@@ -37,8 +37,13 @@ def product(
 
 def simulate(kernel, *args):
     """A call's result, and the simulator's statistics for its last launch."""
-    found, launch = [], simulated.launch
-    with mock.patch.object(simulated, "launch", lambda *given, **options: found.append(launch(*given, **options))):
+    found = []
+
+    def watched(module):
+        launch = module.launch
+        return mock.patch.object(module, "launch", lambda *given, **options: found.append(launch(*given, **options)))
+
+    with watched(simulated), watched(simulated.amdgcn_run):
         return kernel(*args), found[-1]
 
 

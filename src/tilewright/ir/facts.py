@@ -178,6 +178,8 @@ def _operator_interval(op: Op, a: Interval, b: Interval) -> Interval | None:
             return max(a[0], b[0]), max(a[1], b[1])
         case Op.SHR if a[0] >= 0 and b[0] >= 0:
             return 0, a[1] >> b[0]
+        case Op.XOR | Op.OR if a[0] >= 0 and b[0] >= 0:
+            return 0, (1 << max(a[1], b[1]).bit_length()) - 1
         case Op.AND if a[0] >= 0 or b[0] >= 0:
             return 0, min(highest for lowest, highest in (a, b) if lowest >= 0)
     return None

@@ -167,6 +167,8 @@ class _Printer:
                 return "async:"
             case s.Wait():
                 return f"wait(pending={stmt.pending})"
+            case s.ScheduleBarrier():
+                return "schedule_barrier()"
             case s.Prefetch():
                 return f"prefetch({self.region(stmt.region)})"
             case s.Copy():

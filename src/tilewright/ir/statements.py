@@ -309,6 +309,11 @@ class Prefetch(Stmt):
 
 
 @dataclass(frozen=True, eq=False)
+class ScheduleBarrier(Stmt):
+    """A hint that the instruction scheduler should move nothing across this point."""
+
+
+@dataclass(frozen=True, eq=False)
 class TileOp(Stmt):
     """An operation on whole regions. It reads all of its operands before it writes."""
 

@@ -16,8 +16,8 @@ from tilewright.language.declarations import (
 from tilewright.language.hints import (
     Fragment, Layout, annotate_compile_flags, annotate_consumer_reg_alloc, annotate_l2_hit_ratio, annotate_layout,
     annotate_min_blocks_per_sm, annotate_pass_configs, annotate_producer_reg_dealloc, annotate_restrict_buffers,
-    assume, dec_max_nreg, disable_warp_group_reg_alloc, func_attr, inc_max_nreg, no_set_max_nreg, set_max_nreg,
-    use_swizzle,
+    assume, dec_max_nreg, disable_warp_group_reg_alloc, func_attr, inc_max_nreg, no_set_max_nreg, schedule_barrier,
+    set_max_nreg, use_swizzle,
 )
 from tilewright.language.loops import (
     Else, If, Kernel, Parallel, Pipelined, Then, get_block_binding, get_block_bindings, get_block_extent,
@@ -89,9 +89,9 @@ __all__ = [  # noqa: RUF022
     "max_value", "min", "min2", "min_value", "mul2", "nearbyint", "no_set_max_nreg", "parallel", "pdl_sync",
     "pdl_trigger", "popcount", "pow", "prim_func", "print", "ptr", "ptx_commit_group", "ptx_wait_group", "reduce",
     "reduce_absmax", "reduce_abssum", "reduce_bitand", "reduce_bitor", "reduce_bitxor", "reduce_max", "reduce_min",
-    "reduce_sum", "reducer_init", "reducer_update", "reinterpret", "reshape", "round", "rsqrt", "serial",
-    "set_max_nreg", "shfl_down", "shfl_sync", "shfl_up", "shfl_xor", "shift_left", "shift_right", "short", "sigmoid",
-    "sin", "sqrt", "sub2", "symbolic", "sync_grid", "sync_threads", "sync_warp", "tan", "tanh", "tfloat32",
+    "reduce_sum", "reducer_init", "reducer_update", "reinterpret", "reshape", "round", "rsqrt", "schedule_barrier",
+    "serial", "set_max_nreg", "shfl_down", "shfl_sync", "shfl_up", "shfl_xor", "shift_left", "shift_right", "short",
+    "sigmoid", "sin", "sqrt", "sub2", "symbolic", "sync_grid", "sync_threads", "sync_warp", "tan", "tanh", "tfloat32",
     "thread_binding", "thread_return", "transpose", "trunc", "truncdiv", "truncmod", "tvm_thread_allreduce",
     "tvm_warp_shuffle", "tvm_warp_shuffle_down", "tvm_warp_shuffle_up", "uint", "uint16", "uint32", "uint4", "uint64",
     "uint8", "unroll", "use_swizzle", "vectorized", "view", "warp_reduce_bitand", "warp_reduce_bitor",

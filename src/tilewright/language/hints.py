@@ -13,6 +13,7 @@ from tilewright.frontend.values import Value, as_index, describe
 from tilewright.ir import build
 from tilewright.ir.expressions import Expr
 from tilewright.ir.operators import Op
+from tilewright.ir.statements import ScheduleBarrier
 
 
 @dataclass
@@ -63,6 +64,11 @@ def annotate_pass_configs(configs: Mapping[str, object]) -> None:
     if not isinstance(configs, Mapping):
         raise CompileError(f"T.annotate_pass_configs takes a dict, not {describe(configs)}")
     tracer().fast_math |= bool(configs.get("tl.enable_fast_math"))
+
+
+def schedule_barrier() -> None:
+    """On an AMD GPU, no instruction is moved across this point. It is no barrier between threads."""
+    tracer().emit(ScheduleBarrier())
 
 
 def _hint(*args: object, **keywords: object) -> None:

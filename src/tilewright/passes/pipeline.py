@@ -11,7 +11,7 @@ from functools import partial
 from tilewright.ir import build
 from tilewright.ir.facts import Facts
 from tilewright.ir.printer import format_function
-from tilewright.ir.statements import Attach, For, Function, Launch, Stmt
+from tilewright.ir.statements import Attach, For, Function, Launch, ScheduleBarrier, Stmt
 from tilewright.ir.traversal import rewrite_statements, walk
 from tilewright.passes.cache_policy import assign_cache_policies, drop_idle_hints
 from tilewright.passes.carry_counters import carry_counters
@@ -24,7 +24,7 @@ from tilewright.passes.read_in_place import read_in_place
 from tilewright.passes.recognize_copies import recognize_copies
 from tilewright.passes.report import Report
 from tilewright.passes.simplify import simplify_function
-from tilewright.passes.software_pipeline import software_pipeline
+from tilewright.passes.software_pipeline import Form, asynchronous, software_pipeline
 from tilewright.passes.workload import total
 from tilewright.schedule import Schedule
 
@@ -51,21 +51,21 @@ def opening_passes(schedule: Schedule, report: Report) -> list[Pass]:
     ]
 
 
-def scheduling_passes(schedule: Schedule, report: Report) -> list[Pass]:
+def scheduling_passes(schedule: Schedule, report: Report, form: Form = asynchronous) -> list[Pass]:
     """The opening, and then explicit pipelines, for a target that can copy asynchronously."""
     return [
         *opening_passes(schedule, report),
         *[partial(coalesce, report=report)] * schedule.coalesce,
         partial(count_fills, report=report),
-        partial(software_pipeline, report=report),
+        partial(software_pipeline, report=report, form=form),
         simplify_function,
         carry_counters,
         remove_dead_code,
     ]
 
 
-def schedule_function(function: Function, schedule: Schedule, report: Report) -> Function:
-    return run_passes(function, scheduling_passes(schedule, report))
+def schedule_function(function: Function, schedule: Schedule, report: Report, form: Form = asynchronous) -> Function:
+    return run_passes(function, scheduling_passes(schedule, report, form))
 
 
 def fast_variant(function: Function) -> Function:
@@ -87,6 +87,18 @@ def run_passes(function: Function, passes: Iterable[Pass]) -> Function:
             print(f"# after {name}: no change" if text == shown else f"# after {name}\n{text}", file=sys.stderr)
             shown = text
     return function
+
+
+def drop_schedule_barriers(function: Function, report: Report) -> Function:
+    """For a target that leaves the order of instructions to others."""
+
+    def rule(stmt: Stmt) -> list[Stmt]:
+        if not isinstance(stmt, ScheduleBarrier):
+            return [stmt]
+        report.note(stmt, "ignored", "`T.schedule_barrier`: only AMD GPUs' instructions are put in order")
+        return []
+
+    return replace(function, body=rewrite_statements(function.body, rule))
 
 
 def override_stages(function: Function, stages: int | None) -> Function:

@@ -10,13 +10,13 @@
                                           wait(pending=0)                           the drain ends here
 
 Every iteration commits one group, even an empty one, so one count is right for every trip count. `lookahead` decides
-what is legal to move. The barriers are left to the target.
+what is legal to move. The barriers are left to the target, which may also bring a form of its own.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 
 from tilewright.ir import build
 from tilewright.ir.expressions import Buffer, Expr, Load, Var
@@ -36,7 +36,60 @@ from tilewright.passes.lookahead import Planner, excerpt, is_pipelined
 from tilewright.passes.report import Report
 
 
-def software_pipeline(function: Function, report: Report) -> Function:
+@dataclass(frozen=True)
+class Pipeline:
+    """A loop whose `producers` may fill its `tiles` up to `stages - 1` iterations early. `facts` hold before it."""
+
+    loop: For
+    producers: set[Stmt]
+    tiles: list[Buffer]
+    stages: int
+    facts: Facts
+    threads: int
+
+    @property
+    def early(self) -> Block:
+        return excerpt(self.loop.body, self.producers)
+
+    @property
+    def rest(self) -> Block:
+        def remainder(block: Block) -> Iterator[Stmt]:
+            for stmt in block:
+                if stmt not in self.producers and not (isinstance(stmt, Alloc) and stmt.buffer in self.tiles):
+                    yield map_blocks(stmt, remainder)
+
+        return Block(remainder(self.loop.body))
+
+    def at(self, block: Block, iteration: Expr) -> Block:
+        return renewed(substitute(block, {self.loop.var: iteration}))
+
+    def copies_at(self, block: Block, iteration: Expr) -> Block:
+        return Block([If(build.less(iteration, self.loop.extent), self.at(block, iteration))])
+
+
+Form = Callable[[Pipeline], Iterable[Stmt]]
+"""Writes a pipeline out."""
+
+
+def asynchronous(pipeline: Pipeline, copies_at: Callable[[Block, Expr], Block] | None = None) -> Iterator[Stmt]:
+    loop, stages, copies_at = pipeline.loop, pipeline.stages, copies_at or pipeline.copies_at
+    staged = {tile: replace(tile, shape=(build.index(stages), *tile.shape)) for tile in pipeline.tiles}
+    early, rest = (in_stage(part, staged, build.floormod(loop.var, stages)) for part in (pipeline.early, pipeline.rest))
+
+    def start(iteration: Expr) -> Async:
+        return Async(copies_at(early, iteration), location=loop.location)
+
+    first, body = (
+        Var("first"),
+        [Wait(stages - 2, location=loop.location), start(build.add(loop.var, stages - 1)), *rest],
+    )
+    yield from map(Alloc, staged.values())
+    yield For(first, build.index(stages - 1), Block([start(first)]), location=loop.location)
+    yield replace(loop, body=Block(body), num_stages=stages)
+    yield Wait(0, location=loop.location)
+
+
+def software_pipeline(function: Function, report: Report, form: Form = asynchronous) -> Function:
     def pipeline_in(launch: Launch) -> Launch:
         if not any(map(is_pipelined, walk(launch.body))):
             return launch
@@ -48,7 +101,7 @@ def software_pipeline(function: Function, report: Report) -> Function:
                     tiles = sorted(set[Buffer]().union(*producers.values()), key=lambda tile: tile.name)
                     names, stages = ", ".join(tile.name for tile in tiles), planner.stages(stmt)
                     report.note(stmt, "pipelined", f"{stages} stages of {names}, filled {stages - 1} ahead")
-                    yield from _pipelined(stmt, set(producers), tiles, stages)
+                    yield from form(Pipeline(stmt, set(producers), tiles, stages, facts, launch.threads))
                 else:
                     yield map_blocks_with_facts(stmt, facts, visit)
 
@@ -57,29 +110,7 @@ def software_pipeline(function: Function, report: Report) -> Function:
     return rewrite_launches(function, pipeline_in)
 
 
-def _pipelined(loop: For, producers: set[Stmt], tiles: list[Buffer], stages: int) -> Iterator[Stmt]:
-    staged = {tile: replace(tile, shape=(build.index(stages), *tile.shape)) for tile in tiles}
-    stage = build.floormod(loop.var, stages)
-    early = _in_stage(excerpt(loop.body, producers), staged, stage)
-
-    def remainder(block: Block) -> Iterator[Stmt]:
-        for stmt in block:
-            if stmt not in producers and not (isinstance(stmt, Alloc) and stmt.buffer in staged):
-                yield map_blocks(stmt, remainder)
-
-    def start(iteration: Expr) -> Async:
-        copies = renewed(substitute(early, {loop.var: iteration}))
-        return Async(Block([If(build.less(iteration, loop.extent), copies)]), location=loop.location)
-
-    rest, first = _in_stage(Block(remainder(loop.body)), staged, stage), Var("first")
-    body = [Wait(stages - 2, location=loop.location), start(build.add(loop.var, stages - 1)), *rest]
-    yield from map(Alloc, staged.values())
-    yield For(first, build.index(stages - 1), Block([start(first)]), location=loop.location)
-    yield replace(loop, body=Block(body), num_stages=stages)
-    yield Wait(0, location=loop.location)
-
-
-def _in_stage(block: Block, staged: dict[Buffer, Buffer], stage: Expr) -> Block:
+def in_stage(block: Block, staged: dict[Buffer, Buffer], stage: Expr) -> Block:
     def region(box: Region) -> Region:
         return box.under(staged[box.buffer], stage) if box.buffer in staged else box
 

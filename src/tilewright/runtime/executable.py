@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tilewright.errors import CompileError
+from tilewright.passes.pipeline import drop_schedule_barriers
 from tilewright.passes.report import Report
 from tilewright.runtime.arguments import BoundCall, allocate_outputs, first_tensor
 from tilewright.runtime.arrays import empty_like_kind, host_view
@@ -25,6 +26,7 @@ class Executable:
     def __init__(self, signature: Signature) -> None:
         self.signature = signature
         self.report = Report(signature.function.name, "interpret")
+        drop_schedule_barriers(signature.function, self.report)
         self.launch = self._interpret
 
     def _interpret(self, *args: object) -> Any:

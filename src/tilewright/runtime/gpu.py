@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -19,7 +20,7 @@ from tilewright.runtime.executable import Executable
 from tilewright.runtime.host import Host
 from tilewright.runtime.signature import Signature
 from tilewright.schedule import Schedule
-from tilewright.targets.gpu.alignment import VECTOR_BYTES, Hopes, Variant
+from tilewright.targets.gpu.alignment import SHORT_REACH, VECTOR_BYTES, Hopes, Variant
 from tilewright.targets.gpu.compiler import compile_program
 from tilewright.targets.gpu.plan import Architecture
 from tilewright.targets.gpu.program import Program
@@ -78,6 +79,8 @@ class GpuExecutable(Executable):
                 )
             if view.ctypes.data % VECTOR_BYTES or not view.size or (tensor.strides and 0 in view.strides):
                 irregular.add(tensor)
+        is_vast = self.architecture.has_short_offsets and any(map(_is_vast, views.values()))
+        variant = Variant(irregular=frozenset(irregular), is_vast=is_vast)
         overlaps = [
             (tensor, earlier)
             for earlier, tensor in itertools.combinations(views, 2)
@@ -85,13 +88,13 @@ class GpuExecutable(Executable):
             and np.may_share_memory(views[earlier], views[tensor], max_work=_OVERLAP_EFFORT)  # type: ignore[arg-type]
         ]
         if any(_overlaps_itself(view) for t, view in views.items() if t.strides and t in signature.written):
-            return Variant(True, frozenset(irregular))
+            return replace(variant, overlapping=True)
         if not overlaps or not all(_is_same(views[a], views[b]) for a, b in overlaps):
-            return Variant(bool(overlaps), frozenset(irregular))
+            return replace(variant, overlapping=bool(overlaps))
         shared = [tensor for tensor in views if any(tensor in pair for pair in overlaps)]
         shared.sort(key=lambda tensor: tensor not in signature.written)
         firsts = {tensor: next(t for t in shared if _is_same(views[t], views[tensor])) for tensor in shared}
-        return Variant(True, frozenset(irregular), tuple(pair for pair in firsts.items() if pair[0] is not pair[1]))
+        return replace(variant, overlapping=True, aliases=tuple((a, b) for a, b in firsts.items() if a is not b))
 
     @cached_property
     def report(self) -> Report:  # type: ignore[override]
@@ -111,7 +114,12 @@ class GpuExecutable(Executable):
         return self._fast.assembly if stage == "asm" else self._fast.llvm
 
     def binary(self) -> bytes:
-        return self.architecture.assemble(self._fast.assembly)
+        return self.architecture.assemble(self._fast)
+
+
+def _is_vast(view: Array) -> bool:
+    reaches = [stride * (size - 1) for stride, size in zip(view.strides, view.shape, strict=True) if size]
+    return min(reaches, default=0) < 0 or sum(reaches) + view.itemsize >= SHORT_REACH
 
 
 def _is_same(a: Array, b: Array) -> bool:

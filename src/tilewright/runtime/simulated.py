@@ -11,6 +11,9 @@ from tilewright.ir.statements import Attach
 from tilewright.ir.traversal import walk
 from tilewright.runtime.arrays import empty_like_kind, host_view
 from tilewright.runtime.device import Argument, BoundTensorMap, Device
+from tilewright.sim.amdgcn import kernel as amdgcn_kernel
+from tilewright.sim.amdgcn import run as amdgcn_run
+from tilewright.sim.amdgcn import syntax as amdgcn_syntax
 from tilewright.sim.arguments import Structure, pack_arguments
 from tilewright.sim.memory import Allocation
 from tilewright.sim.ptx.kernel import kernel_of
@@ -45,17 +48,35 @@ class SimulatedNvidia(SimulatedDevice):
         module = parse(program.assembly)
         values = [_encoded(value) if isinstance(value, BoundTensorMap) else value for value in arguments]
         parameters, allocations = pack_arguments(kernel_of(module, kernel.name).parameters, values)
-        if any(isinstance(stmt, Attach) for stmt in walk(program.host)):  # Nothing can check a raw address.
-            allocations = [_ANYWHERE]
         launch(
             module,
             parameters,
-            allocations,
+            _reachable(program, allocations),
             grid=blocks,
             block=kernel.threads,
             shared_bytes=kernel.shared_bytes,
             entry=kernel.name,
         )
+
+
+class SimulatedAmd(SimulatedDevice):
+    def launch(self, program: Program, kernel: Kernel, blocks: int, arguments: Sequence[Argument]) -> None:
+        module = amdgcn_syntax.parse(program.assembly)
+        parameters, allocations = pack_arguments(amdgcn_kernel.kernel_of(module, kernel.name).parameters, arguments)
+        amdgcn_run.launch(
+            module,
+            parameters,
+            _reachable(program, allocations),
+            grid=blocks,
+            block=kernel.threads,
+            shared_bytes=kernel.shared_bytes,
+            entry=kernel.name,
+        )
+
+
+def _reachable(program: Program, allocations: Sequence[Allocation]) -> Sequence[Allocation]:
+    """Nothing can check a raw address."""
+    return [_ANYWHERE] if any(isinstance(stmt, Attach) for stmt in walk(program.host)) else allocations
 
 
 def _encoded(bound: BoundTensorMap) -> Structure:

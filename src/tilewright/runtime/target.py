@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -15,10 +16,13 @@ from tilewright.settings import compatibility
 
 if TYPE_CHECKING:
     from tilewright.runtime.device import Device
+    from tilewright.targets.gpu.plan import Architecture
 
 _NVIDIA = [f"sm_{generation}" for generation in (80, 86, 87, 89, 90, "90a", 100, 103, 110, 120, 121)]
+_AMD = ["gfx942", "gfx950"]
 _ON_THE_HOST = ("cpu", "cpu:avx512", "cpu:avx2", "cpu:neon", "interpret")
-TARGETS = (*_ON_THE_HOST, *(f"{kind}:{name}" for kind in ("cuda", "sim") for name in _NVIDIA))
+_GPUS = {"cuda": _NVIDIA, "hip": _AMD, "sim": [*_NVIDIA, *_AMD]}
+TARGETS = (*_ON_THE_HOST, *(f"{kind}:{name}" for kind, names in _GPUS.items() for name in names))
 
 
 def resolve_target(target: object) -> str | None:
@@ -45,7 +49,8 @@ def canonical_target(target: object) -> str | None:
     if target in ("c", "llvm"):
         return "cpu"
     if not isinstance(target, str) or target not in TARGETS:
-        names = f"auto, {', '.join(_ON_THE_HOST)}, and cuda: or sim: followed by one of {', '.join(_NVIDIA)}"
+        gpus = (f"{kind}: or sim: followed by one of {', '.join(_GPUS[kind])}" for kind in ("cuda", "hip"))
+        names = f"auto, {', '.join(_ON_THE_HOST)}; {'; and '.join(gpus)}"
         raise CompileError(f"{origin}={target!r} is not available", f"The targets are {names}.")
     return target
 
@@ -65,13 +70,18 @@ def build_executable(signature: Signature, target: str, schedule: Schedule) -> E
 
 def _build_for_gpu(signature: Signature, kind: str, name: str, schedule: Schedule) -> Executable:
     from tilewright.runtime.gpu import GpuExecutable
-    from tilewright.targets.nvidia.architectures import ARCHITECTURES
 
     def find_device(args: Sequence[object]) -> Device:
         if kind != "sim":
             raise DeviceError(f"there is no driver to run {kind}:{name} code", f'Use target="sim:{name}".')
-        from tilewright.runtime.simulated import SimulatedNvidia
+        from tilewright.runtime.simulated import SimulatedAmd, SimulatedNvidia
 
-        return SimulatedNvidia()
+        return SimulatedAmd() if name in _AMD else SimulatedNvidia()
 
-    return GpuExecutable(signature, f"{kind}:{name}", ARCHITECTURES[name], schedule, find_device)
+    return GpuExecutable(signature, f"{kind}:{name}", _architecture(name), schedule, find_device)
+
+
+def _architecture(name: str) -> Architecture:
+    vendor = importlib.import_module(f"tilewright.targets.{'amd' if name in _AMD else 'nvidia'}.architectures")
+    found: Architecture = vendor.ARCHITECTURES[name]
+    return found

@@ -90,6 +90,8 @@ def _merge(allocations: list[Allocation]) -> Region:
     start, end = allocations[0].address, max(each.address + each.size for each in allocations)
     data = np.frombuffer(memoryview((ctypes.c_uint8 * (end - start)).from_address(start)), np.uint8)
     name = " and ".join(dict.fromkeys(each.name for each in allocations))
+    if any(each.writable and each.used is None and each.size == end - start for each in allocations):
+        return Region(start, data, name, _WRITABLE)
     if all(each.used is None and each.writable == allocations[0].writable for each in allocations):
         return Region(start, data, name, _WRITABLE if allocations[0].writable else _READABLE)
     rights = np.zeros(end - start, np.uint8)

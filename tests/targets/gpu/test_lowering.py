@@ -14,8 +14,8 @@ import tilewright.language as T
 AMPERE = "sim:sm_80"
 
 
-def test_a_product_has_one_barrier_a_step_no_bank_conflicts_and_whole_sectors(gpu):
-    kernel = tw.compile(product(128, 64, 256, total="float16"), -1, target=gpu)
+def test_a_product_has_one_barrier_a_step_no_bank_conflicts_and_whole_sectors(nvidia):
+    kernel = tw.compile(product(128, 64, 256, total="float16"), -1, target=nvidia)
     a, b = whole((128, 256), "float16"), whole((256, 64), "float16", 1)
     c, statistics = simulate(kernel, a, b)
     assert_same(c, (a.astype("f") @ b.astype("f")).astype("float16"))
@@ -31,7 +31,11 @@ def test_attention_keeps_its_weights_and_statistics_in_registers(gpu):
     found, statistics = simulate(kernel, q, k, v)
     scores = np.exp(q.astype(float) @ k.mT) * np.tri(128)
     np.testing.assert_allclose(found, scores / scores.sum(-1, keepdims=True) @ v, atol=2e-3)
-    assert not remarks(kernel, "layout") and not remarks(kernel, "reduction") and executed(statistics, "shfl.sync.bfly")
+    assert (
+        not remarks(kernel, "layout")
+        and not remarks(kernel, "reduction")
+        and executed(statistics, "shfl.sync.bfly|ds_swizzle")
+    )
     assert statistics.bank_conflicts == 0 and figures(kernel)["spilled_bytes"] == 0
 
 

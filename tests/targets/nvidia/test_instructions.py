@@ -36,9 +36,9 @@ def test_cache_operators_reach_scalar_and_vector_accesses(load, store):
         ("cs", 64, "cg.shared.global.L2::cache_hint"),
     ],
 )
-def test_cache_operators_reach_asynchronous_copies(gpu, policy, depth, expected):
+def test_cache_operators_reach_asynchronous_copies(nvidia, policy, depth, expected):
     program = product(16, 8, depth, (16, 8, 32), ("float16",) * 2, flips=(False, True), threads=32)
-    kernel = tw.compile(program, -1, target=gpu, schedule=tw.Schedule(load_cache=policy))
+    kernel = tw.compile(program, -1, target=nvidia, schedule=tw.Schedule(load_cache=policy))
     a, b = whole((16, depth), "float16"), whole((8, depth), "float16", 1)
     c, statistics = simulate(kernel, a, b)
     assert_same(c, a.astype("f") @ b.T.astype("f"))
@@ -51,7 +51,7 @@ def test_cache_operators_reach_asynchronous_copies(gpu, policy, depth, expected)
 @pytest.mark.parametrize(
     ("dtype", "ampere", "hopper"), [("float32", "f32", "v4.f32"), ("float16", "f16x2", "v4.f16x2")]
 )
-def test_neighbouring_atomic_additions_go_together(gpu, dtype, ampere, hopper):
+def test_neighbouring_atomic_additions_go_together(nvidia, dtype, ampere, hopper):
     @T.prim_func
     def kernel(X: T.Tensor((3, 1024), dtype), Out: T.Tensor(1021, dtype)):
         with T.Kernel(3) as b:
@@ -59,9 +59,9 @@ def test_neighbouring_atomic_additions_go_together(gpu, dtype, ampere, hopper):
                 T.atomic_add(Out[i], X[b, i])
 
     x, out = whole((3, 1024), dtype), np.ones(1021, dtype)
-    _, statistics = simulate(tw.compile(kernel, target=gpu), x, out)
+    _, statistics = simulate(tw.compile(kernel, target=nvidia), x, out)
     assert_same(out, x.sum(0)[:1021] + 1)
-    assert executed(statistics, rf"red.*add(.noftz)?.{hopper if '90a' in gpu else ampere}$")
+    assert executed(statistics, rf"red.*add(.noftz)?.{hopper if '90a' in nvidia else ampere}$")
 
 
 @pytest.mark.parametrize("is_fast", [False, True])

@@ -67,10 +67,10 @@ def test_float32_keeps_its_precision_unless_tf32_is_allowed():
 
 
 @pytest.mark.parametrize("flips", FLIPS)
-def test_either_operand_may_be_transposed_with_no_plain_loads_and_no_conflicts(gpu, flips):
-    _, statistics = check(gpu, (120, 56, 72), flips=flips)
+def test_either_operand_may_be_transposed_with_no_plain_loads_and_no_conflicts(nvidia, flips):
+    _, statistics = check(nvidia, (120, 56, 72), flips=flips)
     assert not executed(statistics, r"ld\.(shared|global)") and statistics.bank_conflicts == 0
-    assert executed(statistics, "wgmma.mma" if "90a" in gpu else "ldmatrix")
+    assert executed(statistics, "wgmma.mma" if "90a" in nvidia else "ldmatrix")
 
 
 @pytest.mark.parametrize(
@@ -100,7 +100,7 @@ def test_copies_fall_back_as_alignment_goes(depth, copy):
 
 
 @pytest.mark.parametrize("stages", [2, 4])
-def test_a_pipeline_restarts_with_any_trip_count_and_may_break(gpu, stages):
+def test_a_pipeline_restarts_with_any_trip_count_and_may_break(nvidia, stages):
     @T.prim_func
     def kernel(X: T.Tensor((6, 16, 32)), Scale: T.Tensor((6, 32)), Out: T.Tensor((6, 16, 32))):
         with T.Kernel(1):
@@ -121,15 +121,15 @@ def test_a_pipeline_restarts_with_any_trip_count_and_may_break(gpu, stages):
                 T.copy(total, Out[count, :, :])
 
     x, scale = whole((6, 16, 32)), whole((6, 32), seed=1)
-    found, statistics = simulate(tw.compile(kernel, -1, target=gpu), x, scale)
+    found, statistics = simulate(tw.compile(kernel, -1, target=nvidia), x, scale)
     assert_same(found, [(x[:, ::-1] * scale[:, None])[: min(count, 4)].sum(0) for count in range(6)])
-    assert executed(statistics, "cp.async.c") and bool(executed(statistics, "cp.async.bulk")) == ("90a" in gpu)
+    assert executed(statistics, "cp.async.c") and bool(executed(statistics, "cp.async.bulk")) == ("90a" in nvidia)
 
 
-def test_the_quickstarts_tile_spills_nothing(gpu):
+def test_the_quickstarts_tile_spills_nothing(nvidia):
     kernel = tw.compile(
-        product(4096, 4096, 4096, (128, 128, 32), total="float16"), -1, target=gpu.replace("sim", "cuda")
+        product(4096, 4096, 4096, (128, 128, 32), total="float16"), -1, target=nvidia.replace("sim", "cuda")
     )
-    found, is_hopper = figures(kernel), "90a" in gpu
+    found, is_hopper = figures(kernel), "90a" in nvidia
     assert found["spilled_bytes"] == 0 and 128 < found["registers"] <= (168 if is_hopper else 255)
     assert (found["resident_blocks"], found["occupancy"]) == ((3, 12 / 64) if is_hopper else (2, 8 / 64))

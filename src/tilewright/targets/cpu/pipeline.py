@@ -14,7 +14,7 @@ from tilewright.passes.fuse_loops import fuse_loops
 from tilewright.passes.keep_tiles import Budget, keep_tiles
 from tilewright.passes.lower_threads import lower_threads
 from tilewright.passes.merge_steps import merge_steps
-from tilewright.passes.pipeline import Pass, count_fills, opening_passes
+from tilewright.passes.pipeline import Pass, count_fills, drop_schedule_barriers, opening_passes
 from tilewright.passes.read_in_place import read_in_place
 from tilewright.passes.report import Report
 from tilewright.passes.separate_operands import separate_operands
@@ -36,6 +36,7 @@ BUDGET = Budget(8 << 20, 4 << 20, lambda tile: static_value(tile_bytes(tile)) or
 
 def passes(isa: InstructionSet, schedule: Schedule, report: Report) -> list[Pass]:
     return [
+        partial(drop_schedule_barriers, report=report),
         *opening_passes(schedule, report),
         partial(remarks.on_hints, schedule=schedule, report=report),
         partial(_count_fills, schedule=schedule, report=report),

@@ -9,12 +9,13 @@ from dataclasses import dataclass
 from tilewright.ir import build
 from tilewright.ir.affine import Affine
 from tilewright.ir.dtypes import INDEX
-from tilewright.ir.expressions import Apply, Buffer, Cast, Const, Expr, Select, Var
+from tilewright.ir.expressions import Apply, Buffer, Cast, Const, Expr, Select, Var, static_shape
 from tilewright.ir.operators import Op
 from tilewright.ir.statements import Attach, Function, Let
 from tilewright.ir.traversal import walk
 
 VECTOR_BYTES = 16
+SHORT_REACH = 1 << 31
 _LARGEST = 1 << 16
 
 
@@ -28,6 +29,8 @@ class Variant:
     overlapping: bool = False
     irregular: frozenset[Buffer | Var] = frozenset()
     aliases: tuple[tuple[Buffer, Buffer], ...] = ()
+    is_vast: bool = False
+    """Some tensor runs backwards, or spans `SHORT_REACH` bytes or more."""
 
 
 class Hopes:
@@ -54,12 +57,21 @@ class Alignment:
         self._known: dict[Expr, int] = {size: n for size, n in hopes.multiples.items() if size not in variant.irregular}
         self._units: dict[Expr, Expr] = {unit: build.ONE for unit in hopes.units if unit not in variant.irregular}
         self._loose = {*variant.irregular, *(stmt.buffer for stmt in walk(function.body) if isinstance(stmt, Attach))}
+        self._short = set() if variant.is_vast else set(hopes.tensors)
         for stmt in walk(function.body):
             if isinstance(stmt, Let) and stmt.var.dtype.is_integer:
                 self._known[stmt.var] = self.divisor(stmt.value)
 
     def is_aligned(self, buffer: Buffer) -> bool:
         return buffer.memory not in self._loose
+
+    def is_short(self, tensor: Buffer) -> bool:
+        """Whether no stride is negative, and every element lies within `SHORT_REACH` bytes of the first."""
+        shape, strides = static_shape(tensor.shape), static_shape(self.strides(tensor))
+        if shape is None or strides is None:
+            return tensor.memory in self._short
+        last = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+        return min(strides, default=0) >= 0 and (last + 1) * tensor.dtype.bytes < SHORT_REACH
 
     def strides(self, buffer: Buffer) -> tuple[Expr, ...]:
         return tuple(self._units.get(stride, stride) for stride in build.tensor_strides(buffer))

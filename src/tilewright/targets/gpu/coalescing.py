@@ -61,6 +61,14 @@ def _contiguous_axis(element: s.Region, loop: s.Parallel, plan: Plan) -> int | N
     return None
 
 
+def vector_axis(loop: Spread, plan: Plan) -> int | None:
+    """The axis of a thread's longest run; of several, one that moves along contiguous memory."""
+    runs = [loop.layout.run(axis) for axis in range(loop.layout.rank)]
+    has_choice = sum(run > 1 for run in runs) > 1
+    along = {_contiguous_axis(access, loop, plan) for access in memory_accesses(loop.body)} if has_choice else set()
+    return max(range(len(runs)), key=lambda axis: (runs[axis] > 1 and axis in along, runs[axis], axis), default=None)
+
+
 def coalesced_layout(loop: s.Parallel, facts: Facts, plan: Plan, whole: Collection[int] = ()) -> Layout:
     """The axes in `whole` are covered in one round."""
     shape = [max(1, min(facts.interval(extent)[1], _LONG_AXIS)) for extent in loop.extents]

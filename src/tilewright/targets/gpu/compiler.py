@@ -24,7 +24,7 @@ from tilewright.ir.traversal import (
 )
 from tilewright.ir.uniformity import uses_threads
 from tilewright.passes.fold_clears import fold_clears
-from tilewright.passes.pipeline import fast_variant, schedule_function
+from tilewright.passes.pipeline import drop_schedule_barriers, fast_variant, schedule_function
 from tilewright.passes.report import Report
 from tilewright.passes.separate_operands import separate_operands
 from tilewright.schedule import Schedule
@@ -37,7 +37,6 @@ from tilewright.targets.gpu.program import RECORDS, Kernel, Parameter, Program
 from tilewright.targets.gpu.rasterize import rasterize
 from tilewright.targets.gpu.records import Messages
 from tilewright.targets.gpu.shared_memory import tile_bytes
-from tilewright.targets.llvm.backend import Compilation
 from tilewright.targets.llvm.builder import new_module
 
 _LARGEST_TEMPORARY = 32 << 10
@@ -91,12 +90,15 @@ def _compile(
     report: Report,
     is_frugal: bool,
 ) -> Program:
-    function = separate_operands(fold_clears(schedule_function(function, schedule, report)))
+    function = function if architecture.orders_instructions else drop_schedule_barriers(function, report)
+    form = architecture.pipeline_form(Alignment(function, variant), report)
+    function = separate_operands(fold_clears(schedule_function(function, schedule, report, form)))
     module, messages, alignment = new_module(), Messages(), Alignment(function, variant)
     launches = [
         (launch, facts) for launch, facts in walk_with_facts(function.body, Facts()) if isinstance(launch, s.Launch)
     ]
     kernels: dict[s.Launch, Kernel] = {}
+    plans: dict[s.Launch, Plan] = {}
     for number, (original, facts) in enumerate(launches):
         launch, workspace = _with_workspace(rasterize(original, report))
         thread = replace(launch.thread, limits=(0, _thread_count(launch, architecture) - 1))
@@ -104,7 +106,7 @@ def _compile(
         present = launch.threads if uses_threads(launch) else _thread_count(launch, architecture)
         body, facts = substitute(launch.body, {launch.thread: thread}), facts.counting(launch.counters)
         loops = facts.counting(counter for stmt in walk(body) for counter in stmt.counters)
-        plan = Plan(
+        plans[original] = plan = Plan(
             architecture,
             function,
             schedule,
@@ -132,16 +134,8 @@ def _compile(
         if launch.in_order:
             text = "one block of threads runs the blocks, one after another"
             report.warn(launch, "in order", text, "Avoid waits between blocks, and copies that overlap themselves.")
-    code = Compilation(module, architecture.machine, as_text=True)
-    return Program(
-        architecture.finished(code.assembly),
-        code.text,
-        function.body,
-        kernels,
-        messages.assertions,
-        messages.prints,
-        report,
-    )
+    assembly, llvm = architecture.generate(module, plans)
+    return Program(assembly, llvm, function.body, kernels, messages.assertions, messages.prints, report)
 
 
 def _thread_count(launch: s.Launch, architecture: Architecture) -> int:

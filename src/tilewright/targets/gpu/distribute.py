@@ -21,10 +21,11 @@ from tilewright.ir.effects import buffers_written, jumps
 from tilewright.ir.elementwise import nest
 from tilewright.ir.expressions import Buffer, Const, Expr, Var, static_value
 from tilewright.ir.operators import Op
-from tilewright.ir.traversal import expressions, map_parts, substitute
+from tilewright.ir.traversal import expressions, map_parts, substitute, walk
 from tilewright.passes.simplify import simplify_block
 from tilewright.targets.gpu.alignment import depends_on
-from tilewright.targets.gpu.nodes import Commit, Fault, Product, Spread, Uncounted
+from tilewright.targets.gpu.coalescing import vector_axis
+from tilewright.targets.gpu.nodes import Commit, Fault, Preload, Product, Spread, Uncounted
 from tilewright.targets.gpu.plan import Plan
 from tilewright.targets.gpu.products import lower_product
 from tilewright.targets.gpu.reductions import butterfly
@@ -71,6 +72,8 @@ class _Distributor:
                 yield from [Commit()] * (not isinstance(stmt, Uncounted))
             case s.Alloc() if not isinstance(stmt, s.Attach):
                 yield from self.allocation(stmt, vectors, scope)
+            case s.Store() if stmt.buffer in scope.preloaded:
+                yield from Transfers(vectors, scope, plan).preload(stmt)
             case s.Store():
                 yield from self.store(stmt, vectors, scope)
             case s.Atomic(op=Op.ADD, var=None, order="relaxed") if stmt.buffer.space == "global" and (
@@ -78,6 +81,8 @@ class _Distributor:
             ):
                 transfers = Transfers(vectors, scope, plan)
                 yield from (*transfers.fetch(expressions(stmt)), *transfers.store(stmt.writes[0], stmt.value, widest))
+            case Preload():
+                yield from self.branch(stmt, vectors, replace(scope, preloaded=_filled_once(stmt.then)))
             case s.If():
                 yield from self.branch(stmt, vectors, scope)
             case s.For() | s.While():
@@ -89,7 +94,7 @@ class _Distributor:
     def spread(self, loop: Spread, outer: Vector, scope: Scope) -> Iterator[s.Stmt]:
         share, is_primary = Share(loop, scope.facts, self.plan), loop.layout.is_primary(self.plan.thread)
         has_effects, runs = (is_primary, build.TRUE) if loop.in_replicas else (build.TRUE, is_primary)
-        inner = Scope(share.facts, share.lane, set(), True, has_effects, scope.touched_later)
+        inner = Scope(share.facts, share.lane, set(), True, has_effects, scope.touched_later, scope.preloaded)
         body, vectors, batch = share.body(), share.vectors(outer), max(1, _SLOTS_AT_ONCE // share.width)
         code = [new for n in range(0, len(vectors), batch) for new in self.block(body, vectors[n : n + batch], inner)]
         yield from when(runs, nest(share.rounds, code, loop.location))
@@ -149,7 +154,8 @@ class _Distributor:
         tests = [transfers.simplify(vector.slots[0](stmt.condition)) for vector in vectors]
         scopes = [scope.knowing(scope.facts.inside(stmt, side)) for side in (stmt.then, stmt.otherwise)]
         # Without a branch around them, copies can be issued among the instructions before and after.
-        only_copies = scope.touched_later is not None and all(isinstance(x, Spread | s.Let) for x in stmt.then)
+        is_early = scope.touched_later is not None or bool(scope.preloaded)
+        only_copies = is_early and all(isinstance(x, Spread | s.Let) for x in stmt.then)
         if len(set(tests)) == 1 and not isinstance(tests[0], Const) and not (only_copies and not stmt.otherwise):
             sides = (
                 s.Block(self.block(side, vectors, inner))
@@ -199,6 +205,12 @@ class _Distributor:
         ]
         changed: set[Var | Buffer] = {buffer for buffer in buffers_written(body) if buffer.is_private}
         yield from self.block(body, wide, replace(scope, facts=facts, lane=lane, varying=changed, is_copy=True))
+
+
+def _filled_once(block: s.Block) -> frozenset[Buffer]:
+    stores = [stmt.buffer for stmt in walk(block) if isinstance(stmt, s.Store) and stmt.buffer.space == "fragment"]
+    repeated = buffers_written(stmt for stmt in walk(block) if isinstance(stmt, s.For))
+    return frozenset(fragment for fragment in stores if stores.count(fragment) == 1) - repeated
 
 
 def _guarded(atomic: s.Atomic, condition: Expr) -> Iterator[s.Stmt]:

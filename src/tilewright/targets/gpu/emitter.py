@@ -132,7 +132,9 @@ class Emitter:
         condition, size = evaluator.predicate(move.condition), move.count * source.buffer.dtype.bytes
         if source.buffer.is_private:
             words = evaluator.read_words(source, move.count)
-            if move.adds:
+            if target.buffer.is_private:
+                evaluator.write_words(target, move.count, words)
+            elif move.adds:
                 self.instructions.add(evaluator.address(target), words, target.buffer.dtype, condition)
             else:
                 self.instructions.store(evaluator.address(target), words, condition)

@@ -120,17 +120,23 @@ class IndexEvaluator(expressions.Evaluator):
         """Of an element that is in range."""
         buffer = point.buffer
         if buffer.space == "shared":
-            return self._in_tile(point, "skewed" if buffer in self.plan.skewed else "standard")
+            if own := self.plan.swizzles.get(buffer):
+                return self.in_tile(buffer, own(byte_offset(buffer, point.origin, self.facts, None), self.facts))
+            swizzle: Swizzle = "skewed" if buffer in self.plan.skewed else "standard"
+            return self.in_tile(buffer, byte_offset(buffer, point.origin, self.facts, swizzle))
         offset = Affine({})
         for index, stride in zip(point.origin, self.plan.alignment.strides(buffer), strict=True):
             form = Affine.of(index)
             offset += Affine.of(stride) * form.constant
             for atom, factor in form.terms.items():
                 offset += Affine.of(build.mul(atom, stride)) * factor
-        offset = offset * buffer.dtype.bytes + Affine.of(self._starts[buffer.memory])
+        offset *= buffer.dtype.bytes
         near = offset.constant if abs(offset.constant) < 1 << 31 else 0
         is_constant = self.plan.function.disjoint and not self.plan.dependences.others_may_write(buffer)
-        return Address("global", self._sum((offset - near).expr), near, point.cache, is_constant)
+        return Address("global", self.in_tensor(buffer, offset - near), near, point.cache, is_constant)
+
+    def in_tensor(self, tensor: Buffer, offset: Affine) -> Val:
+        return self._sum((offset + Affine.of(self._starts[tensor.memory])).expr)
 
     def _sum(self, address: Expr) -> Val:
         """In 64 bits all through, so that a loop can step a pointer."""
@@ -141,9 +147,8 @@ class IndexEvaluator(expressions.Evaluator):
 
     def corner_address(self, point: Region) -> Address:
         """For an instruction that applies a tile's swizzle itself."""
-        return self._in_tile(point, None)
+        return self.in_tile(point.buffer, byte_offset(point.buffer, point.origin, self.facts, None))
 
-    def _in_tile(self, point: Region, swizzle: Swizzle | None) -> Address:
-        offset = byte_offset(point.buffer, point.origin, self.facts, swizzle)
+    def in_tile(self, tile: Buffer, offset: Affine) -> Address:
         base = self.short((offset - offset.constant).expr) + self.instructions.shared_start()
-        return Address("shared", base, self.plan.offsets[point.buffer.memory] + offset.constant)
+        return Address("shared", base, self.plan.offsets[tile.memory] + offset.constant)

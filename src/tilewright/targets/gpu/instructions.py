@@ -57,9 +57,9 @@ class Instructions(ABC):
     @abstractmethod
     def store(self, address: Address, words: list[Val], condition: Val | None) -> None: ...
 
-    @abstractmethod
     def copy_async(self, source: Address, target: Address, size: int, reads: Val | None, runs: Val | None) -> None:
         """Unless it `reads` it writes zeros, and unless it `runs` it does nothing."""
+        raise AssertionError("`async_copy_bytes` offered this")
 
     @abstractmethod
     def commit_copies(self) -> None: ...

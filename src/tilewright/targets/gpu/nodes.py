@@ -44,6 +44,11 @@ class Uncounted(s.Async):
 
 
 @dataclass(frozen=True, eq=False)
+class Preload(s.If):
+    """Loads into fragments, whose other elements are undefined afterwards. So it needs no branch, and no waiting."""
+
+
+@dataclass(frozen=True, eq=False)
 class Landing(s.Wait):
     """A wait, with the whole of each buffer that the copies in flight read and write."""
 
@@ -88,7 +93,7 @@ class Fault(s.Stmt):
 class Move(s.Stmt):
     """One aligned access to `count` neighbours, from the points `source` and `target` on, with no checks.
 
-    It loads or stores a thread's array, or starts an asynchronous copy from a tensor to a shared tile. Unless
+    It reads or writes a thread's array, or starts an asynchronous copy from a tensor to a shared tile. Unless
     `condition` holds, a store does nothing and the others give the source's safe value. A copy is skipped unless it
     is `wanted`. A store that `adds` does so atomically, element by element.
     """
@@ -99,6 +104,14 @@ class Move(s.Stmt):
     condition: Expr = build.TRUE
     wanted: Expr = build.TRUE
     adds: bool = False
+
+    @property
+    def reads(self) -> tuple[s.Region, ...]:
+        return (self.source,)
+
+    @property
+    def writes(self) -> tuple[s.Region, ...]:
+        return (self.target,)
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from tilewright.ir import build
+from tilewright.ir.affine import Affine
 from tilewright.ir.dependences import Dependences
 from tilewright.ir.dtypes import DType
 from tilewright.ir.expressions import Buffer, Var
@@ -16,13 +17,14 @@ from tilewright.ir.simplify import simplify
 from tilewright.ir.statements import Block, Function, Gemm, Launch, Region, Stmt
 from tilewright.ir.uniformity import Uniformity
 from tilewright.passes.report import Report
+from tilewright.passes.software_pipeline import Form, asynchronous
 from tilewright.schedule import Schedule
 from tilewright.targets.gpu.alignment import Alignment
 from tilewright.targets.gpu.layouts import Layout
 from tilewright.targets.gpu.nodes import Product, Spread, thread_array
-from tilewright.targets.gpu.program import Kernel, Parameter, Resources
+from tilewright.targets.gpu.program import Kernel, Parameter, Program, Resources
 from tilewright.targets.gpu.tilings import MatrixInstruction, Tiling
-from tilewright.targets.llvm.backend import Machine
+from tilewright.targets.llvm.backend import Compilation, Machine
 
 if TYPE_CHECKING:
     from tilewright.targets.gpu.instructions import Instructions
@@ -44,6 +46,11 @@ class Architecture(ABC):
     """The sizes in which a thread can copy from a tensor to a shared tile without waiting."""
     orders_instructions: ClassVar[bool] = False
     """Whether it heeds `Schedule.instruction_order`."""
+    has_short_offsets: ClassVar[bool] = False
+    """Whether it gains by knowing that a tensor spans less than 2 GB."""
+
+    def pipeline_form(self, alignment: Alignment, report: Report) -> Form:
+        return asynchronous
 
     @abstractmethod
     def passes(self) -> list[Pass]:
@@ -69,12 +76,17 @@ class Architecture(ABC):
         """Other statements that do the same with special instructions, where there are such."""
         return None
 
+    def generate(self, module: Any, plans: dict[Launch, Plan]) -> tuple[str, str]:
+        """The assembly, and the LLVM IR that it is made from."""
+        code = Compilation(module, self.machine, as_text=True)
+        return self.finished(code.assembly), code.text
+
     def finished(self, assembly: str) -> str:
         """LLVM's text, as the driver should get it."""
         return assembly
 
     @abstractmethod
-    def assemble(self, assembly: str) -> bytes:
+    def assemble(self, program: Program) -> bytes:
         """The binary that a driver loads."""
 
     @abstractmethod
@@ -107,6 +119,8 @@ class Plan:
     arrays: dict[Buffer, Buffer] = field(default_factory=dict)
     offsets: dict[Buffer, int] = field(default_factory=dict)
     """Of the shared tiles, in bytes."""
+    swizzles: dict[Buffer, Callable[[Affine, Facts], Affine]] = field(default_factory=dict)
+    """For the tiles that do not have the usual one: from an element's offset with no swizzle to its true offset."""
     shared_bytes: int = 0
     skewed: set[Buffer] = field(default_factory=set)
     parameters: list[Parameter] = field(default_factory=list)

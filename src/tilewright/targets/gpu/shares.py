@@ -18,6 +18,7 @@ from tilewright.ir.facts import Facts
 from tilewright.ir.simplify import simplify
 from tilewright.ir.traversal import substitute
 from tilewright.passes.simplify import simplify_block
+from tilewright.targets.gpu.coalescing import vector_axis
 from tilewright.targets.gpu.nodes import Spread
 from tilewright.targets.gpu.plan import Plan
 from tilewright.targets.gpu.slots import Vector
@@ -39,7 +40,7 @@ class _Axis:
 class Share:
     def __init__(self, loop: Spread, facts: Facts, plan: Plan) -> None:
         self.loop, self.plan, self.lane, layout = loop, plan, Var("lane"), loop.layout
-        fastest = max(range(layout.rank), key=lambda axis: (layout.run(axis), axis), default=None)
+        fastest = vector_axis(loop, plan)
         self.width = 1 if fastest is None else math.gcd(layout.run(fastest), _WIDEST)
         self.axes: list[_Axis] = []
         for axis, ((var, extent), span) in enumerate(zip(loop.counters, layout.span, strict=True)):

@@ -79,6 +79,8 @@ class Scope:
     """False in a replica."""
     touched_later: frozenset[Buffer] | None = None
     """Within a group of asynchronous copies, the tiles that the rest of the group touches."""
+    preloaded: frozenset[Buffer] = frozenset()
+    """Within a `Preload`, the fragments whose old values nobody wants."""
 
     def before(self, block: Sequence[Stmt], start: int) -> Scope:
         """For what runs ahead of a block's statements from `start` on."""

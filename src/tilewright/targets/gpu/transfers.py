@@ -37,12 +37,24 @@ def when(condition: Expr, block: Iterable[s.Stmt]) -> list[s.Stmt]:
     return [s.If(condition, s.Block(block))]
 
 
-def _array_of(values: list[Expr]) -> Buffer | None:
-    """The array whose elements these are, if they are all of one, in order."""
+def _run_of(values: list[Expr]) -> tuple[Buffer, int] | None:
+    """The array and the first element, if these are an aligned run of its elements. They can then move as words."""
     match values[0]:
-        case Load(buffer=Buffer(space="local") as array) if array.shape == (build.index(len(values)),):
-            return array if values == [element(array, n).load() for n in range(len(values))] else None
+        case Load(buffer=Buffer(space="local", shape=(Const(value=size),)) as array, indices=(Const(value=first),)):
+            is_run = values == [element(array, first + n).load() for n in range(len(values))]
+            return (array, first) if is_run and first % len(values) == 0 and 0 <= first <= size - len(values) else None
     return None
+
+
+def _gathered(value: Expr) -> tuple[Load, Expr] | None:
+    """For a value that is a tensor's element or else zero: the element, and when it is wanted."""
+    wanted: Expr = build.TRUE
+    zero = build.const(0, value.dtype)
+    while isinstance(value, Select) and value.if_false is zero:
+        wanted, value = both(wanted, value.condition), value.if_true
+    if not isinstance(value, Load) or value.buffer.space != "global" or build.safe_value(value.buffer) is not zero:
+        return None
+    return value, wanted
 
 
 class Transfers:
@@ -75,7 +87,7 @@ class Transfers:
                 if (key := (run[0].place(point), active)) not in arrays:
                     array = thread_array(load.buffer.name, width, load.dtype)
                     arrays[key] = [element(array, n).load() for n in range(width)]
-                    yield from self.moves("load", point, array, run[:width], active, check)
+                    yield from self.moves("load", point, (array, 0), run[:width], active, check)
                 for position, slot in enumerate(run):
                     slot.known[load] = arrays[key][position % width]
 
@@ -85,17 +97,17 @@ class Transfers:
         width = min(width, widest_addition // value.dtype.bytes or width)
         for run, active in self.runs(width):
             values = [slot(value) for slot in run]
-            if (array := _array_of(values)) is None:
-                array = thread_array("outgoing", width, value.dtype)
-                yield from (element(array, n).store((), each, None) for n, each in enumerate(values))
+            if (held := _run_of(values)) is None:
+                held = thread_array("outgoing", width, value.dtype), 0
+                yield from (element(held[0], n).store((), each, None) for n, each in enumerate(values))
             kind: _Kind = "add" if widest_addition else "store"
-            yield from self.moves(kind, point, array, run, both(active, self.scope.has_effects), check)
+            yield from self.moves(kind, point, held, run, both(active, self.scope.has_effects), check)
 
     def moves(
-        self, kind: _Kind, point: s.Region, array: Buffer, run: list[Slot], active: Expr, check: Expr
+        self, kind: _Kind, point: s.Region, held: tuple[Buffer, int], run: list[Slot], active: Expr, check: Expr
     ) -> Iterator[s.Stmt]:
         def move(position: int, count: int, condition: Expr) -> Move:
-            far, near = run[position].place(point), element(array, position)
+            far, near = run[position].place(point), element(held[0], held[1] + position)
             source, target = (far, near) if kind == "load" else (near, far)
             return Move(source, target, count, both(active, condition), adds=kind == "add")
 
@@ -108,14 +120,27 @@ class Transfers:
             singly = s.Block(move(position, 1, passes(slot)) for position, slot in enumerate(run))
             yield s.If(both(passes(run[0]), passes(run[-1])), s.Block([move(0, len(run), build.TRUE)]), singly)
 
+    def preload(self, store: s.Store) -> Iterator[s.Stmt]:
+        """Into a fragment, with no arithmetic on what is loaded if its conditions can be the load's own."""
+        value, transfers = store.value, self
+        if (gather := _gathered(value)) and self.is_same(gather[1], self.count):
+            value, wanted = gather
+            yield from self.fetch([wanted])
+            vectors = [vector.where(self.simplify(vector.slots[0](wanted))) for vector in self.vectors]
+            transfers = Transfers(vectors, self.scope, self.plan)
+        yield from transfers.fetch([value])
+        for vector in self.vectors:
+            places, values = [slot.place(store.writes[0]) for slot in vector.slots], [x(value) for x in vector.slots]
+            source, target = _run_of(values), _run_of([place.load() for place in places])
+            if source and target:
+                yield Move(element(*source), element(*target), self.count)
+            else:
+                yield from (place.store((), each, None) for place, each in zip(places, values, strict=True))
+
     def copy_asynchronously(self, store: s.Store) -> list[s.Stmt] | None:
-        """For a store of a tensor's element, or of zero in its place."""
-        wanted: Expr = build.TRUE
-        value, zero = store.value, build.const(0, store.value.dtype)
-        while isinstance(value, Select) and value.if_false is zero:
-            wanted, value = both(wanted, value.condition), value.if_true
-        if not isinstance(value, Load) or value.buffer.space != "global" or build.safe_value(value.buffer) is not zero:
+        if not (gather := _gathered(store.value)):
             return None
+        value, wanted = gather
         source, (target,) = s.Region.of(value), store.writes
         readable = both(wanted, bounds_check(source, self.scope.facts))
         writable, width = bounds_check(target, self.scope.facts), min(self.width(source), self.width(target))

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, cached_property
 from threading import RLock
-from typing import Any
+from typing import Any, TypeVar
 
 import llvmlite.binding as llvm
 
 LOCK = RLock()
 """Target machines are shared, and are not safe to use from two threads at once."""
+
+Output = TypeVar("Output")
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,7 @@ def target_machine(machine: Machine, effort: int = 2) -> Any:
 class Compilation:
     """A module, optimised for a machine. With `optimize` off, only its locals are put in registers.
 
-    With `as_text` it has assembly but no object code, which is all that some back ends can make.
+    With `as_text` it has no object code, which some back ends cannot make.
     """
 
     def __init__(self, module: Any, machine: Machine, *, optimize: bool = True, as_text: bool = False) -> None:
@@ -42,9 +45,7 @@ class Compilation:
                 parsed.verify()
                 self._run_passes(parsed, optimize)
                 self.text: str = str(parsed)
-                if as_text:
-                    self.assembly = str(self._machine.emit_assembly(parsed))
-                else:
+                if not as_text:
                     self.object_code: bytes = self._machine.emit_object(parsed)
 
     def _run_passes(self, parsed: Any, optimize: bool) -> None:
@@ -62,5 +63,18 @@ class Compilation:
 
     @cached_property
     def assembly(self) -> str:
-        with LOCK, llvm.create_context() as context, llvm.parse_assembly(self.text, context) as parsed:
-            return str(self._machine.emit_assembly(parsed))
+        return str(_emitted(self.text, self._machine.emit_assembly))
+
+
+def _emitted(text: str, emit: Callable[[Any], Output]) -> Output:
+    with LOCK, llvm.create_context() as context, llvm.parse_assembly(text, context) as parsed:
+        return emit(parsed)
+
+
+def assembly_of(text: str, machine: Machine) -> str:
+    """For LLVM IR that is already optimised."""
+    return str(_emitted(text, target_machine(machine, 2).emit_assembly))
+
+
+def object_code_of(text: str, machine: Machine) -> bytes:
+    return bytes(_emitted(text, target_machine(machine, 2).emit_object))

@@ -261,15 +261,18 @@ class Code:
         return first.like(self.builder.select(condition.ref, first.ref, second.ref))
 
     def variable(self, initial: Val) -> Variable:
-        slot = self._entry.alloca(llvm_type(initial.dtype, initial.lanes))
+        slot = self._slot(llvm_type(initial.dtype, initial.lanes))
         variable = Variable(self, slot, initial.dtype, initial.lanes)
         variable.set(initial)
         return variable
 
     # Memory
 
+    def _slot(self, kind: Any) -> Any:
+        return self._entry.alloca(kind)
+
     def stack(self, size: int) -> Val:
-        slot = self._entry.alloca(ir.ArrayType(ir.IntType(64), -(-size // 8)))
+        slot = self._slot(ir.ArrayType(ir.IntType(64), -(-size // 8)))
         slot.type = llvm_type(POINTER)
         return Val(self, slot, POINTER)
 

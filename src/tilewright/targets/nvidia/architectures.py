@@ -17,7 +17,7 @@ from tilewright.targets.gpu.instructions import Instructions
 from tilewright.targets.gpu.nodes import Product, Spread
 from tilewright.targets.gpu.plan import Architecture, Pass, Plan
 from tilewright.targets.gpu.products import product_shape
-from tilewright.targets.gpu.program import Kernel, Parameter, Resources
+from tilewright.targets.gpu.program import Kernel, Parameter, Program, Resources
 from tilewright.targets.gpu.sink_copies import sink_copies
 from tilewright.targets.gpu.tilings import MatrixInstruction, Tiling
 from tilewright.targets.llvm.backend import Machine
@@ -107,8 +107,8 @@ class NvidiaArchitecture(Architecture):
             r"\.version (\S+)", lambda found: f".version {max([float(found[1]), *needed])}", assembly, count=1
         )
 
-    def assemble(self, assembly: str) -> bytes:
-        return ptxas.assemble(assembly, self.name).cubin
+    def assemble(self, program: Program) -> bytes:
+        return ptxas.assemble(program.assembly, self.name).cubin
 
     def resources(self, assembly: str, kernels: Iterable[Kernel]) -> dict[str, Resources]:
         if ptxas.find_ptxas() is None:

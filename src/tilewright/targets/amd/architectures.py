@@ -1,0 +1,115 @@
+"""The generations of AMD's GPUs. The limits are from the CDNA 3 and CDNA 4 instruction set manuals."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from tilewright.ir.dtypes import FLOAT32, DType
+from tilewright.ir.facts import Facts
+from tilewright.ir.statements import Block, Gemm, Stmt
+from tilewright.ir.traversal import walk
+from tilewright.passes.report import Report
+from tilewright.passes.software_pipeline import Form, Pipeline
+from tilewright.targets.amd import memory, mfma
+from tilewright.targets.amd.buffers import use_buffers
+from tilewright.targets.amd.direct_loads import can_load_directly, direct_pipeline, expand_direct_copies
+from tilewright.targets.amd.instructions import CENSUS_BYTES, LANES, GcnInstructions
+from tilewright.targets.amd.linker import link
+from tilewright.targets.amd.listing import Usage, usage
+from tilewright.targets.amd.pipelines import sink_writes, through_registers
+from tilewright.targets.amd.swizzles import Banks, choose_swizzles
+from tilewright.targets.amd.transposed_reads import read_transposed
+from tilewright.targets.amd.turn_operands import turn_operands
+from tilewright.targets.gpu import pipeline
+from tilewright.targets.gpu.alignment import Alignment
+from tilewright.targets.gpu.converge import converge
+from tilewright.targets.gpu.distribute import distribute
+from tilewright.targets.gpu.instructions import Instructions
+from tilewright.targets.gpu.nodes import Census, Product, Spread
+from tilewright.targets.gpu.plan import Architecture, Pass, Plan
+from tilewright.targets.gpu.products import product_shape
+from tilewright.targets.gpu.program import Kernel, Parameter, Program, Resources
+from tilewright.targets.gpu.tilings import MatrixInstruction
+from tilewright.targets.llvm.backend import Machine, object_code_of
+
+
+@dataclass(frozen=True)
+class AmdArchitecture(Architecture):
+    generation: int
+    lds_granule: int
+    banks: Banks
+
+    orders_instructions = True
+    has_short_offsets = True
+
+    def pipeline_form(self, alignment: Alignment, report: Report) -> Form:
+        def form(loop: Pipeline) -> Iterator[Stmt]:
+            threads = min(-(-loop.threads // LANES) * LANES, self.max_threads)
+            if self.generation >= 4 and can_load_directly(loop, alignment, threads):
+                report.note(loop.loop, "stages", "all are in the LDS, and the loads go straight there")
+                return direct_pipeline(loop)
+            return through_registers(loop, report)
+
+        return form
+
+    def passes(self) -> list[Pass]:
+        return [
+            *[turn_operands] * (self.generation < 4),
+            *pipeline.EXPAND,
+            *pipeline.LAY_OUT,
+            *pipeline.SYNCHRONIZE,
+            sink_writes,
+            converge,
+            _reserve_census,
+            distribute,
+            partial(choose_swizzles, banks=self.banks),
+            expand_direct_copies,
+            use_buffers,
+        ]
+
+    def matrix_instructions(self, gemm: Gemm, plan: Plan) -> Iterator[MatrixInstruction]:
+        allows_tf32 = plan.schedule.tf32 and gemm.dtype is FLOAT32
+        is_chained = gemm.a.buffer.space == "fragment" and bool(plan.layouts)
+        return mfma.candidates(self.name, product_shape(gemm)[2], allows_tf32, is_chained)
+
+    def lower(self, stmt: Spread | Product, facts: Facts, plan: Plan) -> list[Stmt] | None:
+        return read_transposed(stmt, facts, plan) if self.generation >= 4 and isinstance(stmt, Spread) else None
+
+    def widest_addition(self, dtype: DType) -> int:
+        return memory.widest_addition(dtype)
+
+    def instructions(self, module: Any, name: str, parameters: list[Parameter], plan: Plan) -> Instructions:
+        return GcnInstructions(module, name, parameters, plan, ['"amdgpu-agpr-alloc"="0"'])
+
+    def assemble(self, program: Program) -> bytes:
+        return link(object_code_of(program.llvm, self.machine), self.name)
+
+    def resources(self, assembly: str, kernels: Iterable[Kernel]) -> dict[str, Resources]:
+        return {kernel.name: self._resources(kernel, usage(assembly, kernel.name)) for kernel in kernels}
+
+    def _resources(self, kernel: Kernel, used: Usage) -> Resources:
+        """Each of a compute unit's four SIMDs has 512 vector registers for a lane, and holds up to 8 waves."""
+        waves, by_registers = kernel.threads // LANES, min(8, 512 // max(8, -(-used.registers // 8) * 8))
+        by_memory = self.max_shared_bytes // max(1, -(-kernel.shared_bytes // self.lds_granule) * self.lds_granule)
+        blocks = min(4 * by_registers // waves, by_memory, 32 if waves == 1 else 16)
+        return Resources(used.registers, used.spilled_bytes, blocks, blocks * waves / 32)
+
+
+def _reserve_census(body: Block, plan: Plan) -> Block:
+    if any(isinstance(stmt, Census) and stmt.among == "block" for stmt in walk(body)):
+        plan.shared_bytes += -plan.shared_bytes % 16 + CENSUS_BYTES
+    return body
+
+
+ARCHITECTURES = {
+    name: AmdArchitecture(
+        name, Machine("amdgcn-amd-amdhsa", name, ""), LANES, 1024, lds_kb << 10, (), generation, granule, banks
+    )
+    for name, generation, lds_kb, granule, banks in (
+        ("gfx942", 3, 64, 512, Banks(128, (0, 1, 2, 3, 1, 0, 3, 2))),
+        ("gfx950", 4, 160, 1280, Banks(256, (0, 1, 1, 0, 1, 0, 0, 1))),
+    )
+}

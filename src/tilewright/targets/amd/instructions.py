@@ -1,0 +1,145 @@
+"""A kernel's function in LLVM's AMDGPU intrinsics. Inline assembly is never used: it would abort object emission."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+from tilewright.ir.dtypes import BOOL, INDEX, INT32, UINT32, UINT64, DType
+from tilewright.ir.expressions import Var
+from tilewright.ir.operators import Op
+from tilewright.ir.statements import MemoryOrder, ScheduleBarrier, Stmt
+from tilewright.targets.amd import numbers
+from tilewright.targets.amd.buffers import BufferMove, emit_buffer_move
+from tilewright.targets.amd.code import KernelCode
+from tilewright.targets.amd.direct_loads import DirectLoad, LoadWait, emit_direct_load
+from tilewright.targets.amd.memory import Memory
+from tilewright.targets.amd.mfma import Mfma, emit_mfma
+from tilewright.targets.amd.transposed_reads import TransposedRead, emit_transposed_read
+from tilewright.targets.gpu.evaluator import ThreadEvaluator
+from tilewright.targets.gpu.instructions import Address, Instructions
+from tilewright.targets.gpu.plan import Plan
+from tilewright.targets.gpu.program import Parameter, passed_as
+from tilewright.targets.gpu.tilings import MatrixInstruction
+from tilewright.targets.llvm.builder import Val, add_attribute
+
+LANES = 64
+CENSUS_BYTES = 64
+"""At the end of the LDS, a word for each wave."""
+
+_MOST_VECTOR, _MOST_LDS = 63, 15
+_DPP_FLIPS = {1: [0xB1], 2: [0x4E], 4: [0x141, 0x1B], 8: [0x128]}
+"""The moves within 16 lanes that flip a bit of the lane's number: quad_perm, row_half_mirror and row_ror."""
+_UNUSED_INPUTS = (
+    "dispatch-ptr queue-ptr dispatch-id implicitarg-ptr workitem-id-y workitem-id-z workgroup-id-y workgroup-id-z "
+    "cluster-id-x cluster-id-y cluster-id-z lds-kernel-id hostcall-ptr heap-ptr multigrid-sync-arg default-queue "
+    "completion-action flat-scratch-init"
+)
+
+
+class GcnInstructions(Instructions):
+    approximations = numbers.APPROXIMATIONS
+    code: KernelCode
+
+    def __init__(self, module: Any, name: str, parameters: list[Parameter], plan: Plan, attributes: list[str]) -> None:
+        types = [passed_as(p.dtype) if isinstance(p, Var) else INDEX for p in parameters]
+        self.code, self._plan = KernelCode(module, name, types, None, exported=True), plan
+        self.code.function.calling_convention = "amdgpu_kernel"
+        size = f'"amdgpu-flat-work-group-size"="{plan.threads},{plan.threads}"'
+        unused = (f'"amdgpu-no-{name}"' for name in _UNUSED_INPUTS.split())
+        add_attribute(self.code.function, "convergent", size, '"uniform-work-group-size"="true"', *unused, *attributes)
+        self.arguments, self._memory = self.code.args, Memory(self.code)
+        self._first_lane = self.code.amdgcn("readfirstlane.i32", [self.thread()], INT32)
+
+    def thread(self) -> Val:
+        return self.code.amdgcn("workitem.id.x", [], INT32)
+
+    def block(self) -> Val:
+        return self.code.amdgcn("workgroup.id.x", [], INT32)
+
+    def shared_start(self) -> Val:
+        return self.code.const(0, INT32)
+
+    def load(self, address: Address, fill: list[Val], condition: Val | None) -> list[Val]:
+        return self._memory.load(address, fill, condition)
+
+    def store(self, address: Address, words: list[Val], condition: Val | None) -> None:
+        self._memory.store(address, words, condition)
+
+    def add(self, address: Address, words: list[Val], dtype: DType, condition: Val | None) -> None:
+        self._memory.add(address, words, dtype, condition)
+
+    def commit_copies(self) -> None:
+        """Memory operations end in order, so a count of them says which groups have landed."""
+
+    def wait_for_copies(self, pending: int) -> None:
+        """For writes to the LDS, the barrier that follows does the waiting."""
+
+    def barrier(self, among: Literal["warp", "block"]) -> None:
+        """A block's waves share their L1, so only the LDS is waited for. A wider fence would wait for direct loads."""
+        self.code.write('fence syncscope("wavefront") release')
+        if among == "block":
+            self._wait(lds=0)
+        self.code.amdgcn("s.barrier" if among == "block" else "wave.barrier", [])
+        self.code.write('fence syncscope("wavefront") acquire')
+
+    def _wait(self, vector: int = _MOST_VECTOR, lds: int = _MOST_LDS) -> None:
+        self.code.amdgcn("s.waitcnt", [vector >> 4 << 14 | lds << 8 | 0x70 | vector & 15])
+
+    def census(self, condition: Val, among: Literal["warp", "block"]) -> Val:
+        """A wave counts as one warp, so that both of its halves leave a loop together."""
+        code, memory, plan = self.code, self._memory, self._plan
+        count = code.elementwise("ctpop", code.amdgcn("ballot.i64", [condition], UINT64)).to(UINT32)
+        if among == "warp":
+            return count
+        board = plan.shared_bytes - CENSUS_BYTES
+        memory.store(memory.shared((self.thread() >> 6 << 2) + board), [count], (self.thread() & LANES - 1).eq(0))
+        self.barrier("block")
+        counts = [memory.load(memory.shared(board + 4 * wave), [count], None)[0] for wave in range(plan.warps)]
+        self.barrier("block")
+        return code.amdgcn("readfirstlane.i32", [sum(counts[1:], counts[0])], UINT32)
+
+    def shuffle(self, word: Val, source: Val | int) -> Val:
+        code = self.code
+        if isinstance(source, Val):
+            return code.amdgcn("ds.bpermute", [(source & LANES - 1) << 2, word], UINT32)
+        if source in _DPP_FLIPS:
+            for control in _DPP_FLIPS[source]:
+                operands: list[Val | int] = [code.literal("poison", UINT32), word, control, 15, 15, code.const(1, BOOL)]
+                word = code.amdgcn("update.dpp.i32", operands, UINT32)
+            return word
+        if 0 <= source < 32:
+            return code.amdgcn("ds.swizzle", [word, source << 10 | 31], UINT32)
+        return self.shuffle(word, self.thread() ^ source)
+
+    def atomic(
+        self, op: Op | Literal["load", "store"], address: Address, value: Val, dtype: DType, order: MemoryOrder
+    ) -> Val | None:
+        return self._memory.atomic(op, address, value, dtype, order)
+
+    def compare_and_swap(self, address: Address, expected: Val, desired: Val, order: MemoryOrder) -> Val:
+        return self._memory.compare_and_swap(address, expected, desired, order)
+
+    def multiply(self, instruction: MatrixInstruction, a: list[Val], b: list[Val], c: list[Val]) -> list[Val]:
+        assert isinstance(instruction, Mfma)
+        return emit_mfma(instruction, a, b, c, self.code)
+
+    def narrowed(self, value: Val, dtype: DType) -> Val | None:
+        return numbers.narrowed(value, dtype, self._plan.architecture.name)
+
+    def widened(self, stored: Val, dtype: DType) -> Val | None:
+        return numbers.widened(stored, dtype, self._plan.architecture.name)
+
+    def statement(self, stmt: Stmt, evaluator: ThreadEvaluator) -> None:
+        match stmt:
+            case BufferMove():
+                emit_buffer_move(stmt, self.code, evaluator)
+            case TransposedRead():
+                emit_transposed_read(stmt, self._memory, evaluator)
+            case DirectLoad():
+                emit_direct_load(stmt, self._first_lane, self._memory, evaluator)
+            case LoadWait():
+                self._wait(vector=min(stmt.count, _MOST_VECTOR - 1))
+            case ScheduleBarrier():
+                self.code.amdgcn("sched.barrier", [0])
+            case _:
+                super().statement(stmt, evaluator)

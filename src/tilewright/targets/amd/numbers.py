@@ -1,0 +1,50 @@
+"""Conversions that the hardware has, and its approximate math."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+from tilewright.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, INT32, UINT8, UINT16, DType
+from tilewright.ir.operators import Op
+from tilewright.targets.amd.mfma import FLOAT8_NAMES
+from tilewright.targets.llvm.builder import Val
+
+
+def narrowed(value: Val, dtype: DType, architecture: str) -> Val | None:
+    code = value.code
+    if dtype is FLOAT16 or (dtype is BFLOAT16 and architecture == "gfx950"):
+        return value.to(dtype).bits_as(UINT16)
+    if name := FLOAT8_NAMES[architecture].get(dtype):
+        assert dtype.format
+        inside = code.select(value > dtype.format.largest, dtype.format.largest, value)
+        inside = code.select(inside < -dtype.format.largest, -dtype.format.largest, inside)
+        operands = [inside, inside, code.const(0, INT32), code.const(0, BOOL)]
+        return code.intrinsic(f"amdgcn.cvt.pk.{name}.f32", operands, INT32).to(UINT8)
+    return None
+
+
+def widened(stored: Val, dtype: DType, architecture: str) -> Val | None:
+    if name := FLOAT8_NAMES[architecture].get(dtype):
+        return stored.code.intrinsic(f"amdgcn.cvt.f32.{name}", [stored.to(INT32), stored.code.const(0, INT32)], FLOAT32)
+    return None
+
+
+def _approximate(name: str) -> Callable[[Val], Val]:
+    return lambda x: x.code.elementwise(f"amdgcn.{name}", x)
+
+
+_exp2, _log2, _sin, _cos, _reciprocal = map(_approximate, ("exp2", "log", "sin", "cos", "rcp"))
+
+APPROXIMATIONS: dict[Op, Callable[..., Val]] = {
+    Op.EXP2: _exp2,
+    Op.EXP: lambda x: _exp2(x * math.log2(math.e)),
+    Op.LOG2: _log2,
+    Op.LOG: lambda x: _log2(x) * math.log(2),
+    Op.LOG10: lambda x: _log2(x) * math.log10(2),
+    Op.SIN: lambda x: _sin(x * (1 / math.tau)),
+    Op.COS: lambda x: _cos(x * (1 / math.tau)),
+    Op.SQRT: _approximate("sqrt"),
+    Op.RSQRT: _approximate("rsq"),
+    Op.DIV: lambda a, b: a * _reciprocal(b),
+}
