@@ -8,9 +8,9 @@ import pytest
 
 import tilewright as tw
 from tilewright.ir.verifier import verify
+from tilewright.sim.amdgcn.run import launch as launch_amdgcn
 from tilewright.sim.launch import Checks
 from tilewright.sim.ptx.run import launch
-from tilewright.sim.amdgcn.run import launch as launch_amdgcn
 from tilewright.targets.cpu import compiler, pipeline
 from tilewright.targets.cpu.isa import best_instruction_set, instruction_sets
 from tilewright.targets.gpu.compiler import compile_program

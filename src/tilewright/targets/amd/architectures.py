@@ -7,15 +7,20 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from llvmlite import ir
+
+from tilewright.errors import CompileError
 from tilewright.ir.dtypes import FLOAT32, DType
 from tilewright.ir.facts import Facts
-from tilewright.ir.statements import Block, Gemm, Stmt
-from tilewright.ir.traversal import walk
+from tilewright.ir.statements import Block, Gemm, Launch, Stmt
+from tilewright.ir.traversal import allocated, walk
 from tilewright.passes.report import Report
 from tilewright.passes.software_pipeline import Form, Pipeline
+from tilewright.schedule import Schedule
 from tilewright.targets.amd import memory, mfma
 from tilewright.targets.amd.buffers import use_buffers
 from tilewright.targets.amd.direct_loads import can_load_directly, direct_pipeline, expand_direct_copies
+from tilewright.targets.amd.generate import NO_AGPRS, generate
 from tilewright.targets.amd.instructions import CENSUS_BYTES, LANES, GcnInstructions
 from tilewright.targets.amd.linker import link
 from tilewright.targets.amd.listing import Usage, usage
@@ -34,6 +39,11 @@ from tilewright.targets.gpu.products import product_shape
 from tilewright.targets.gpu.program import Kernel, Parameter, Program, Resources
 from tilewright.targets.gpu.tilings import MatrixInstruction
 from tilewright.targets.llvm.backend import Machine, object_code_of
+
+_CODE_OBJECT = 500
+"""Version 5, which every ROCm that knows these GPUs loads."""
+_MOST_SCRATCH = 112 << 10
+"""A lane can have just under 128 kB, and some is left for spills."""
 
 
 @dataclass(frozen=True)
@@ -65,6 +75,7 @@ class AmdArchitecture(Architecture):
             converge,
             _reserve_census,
             distribute,
+            _check_scratch,
             partial(choose_swizzles, banks=self.banks),
             expand_direct_copies,
             use_buffers,
@@ -82,7 +93,17 @@ class AmdArchitecture(Architecture):
         return memory.widest_addition(dtype)
 
     def instructions(self, module: Any, name: str, parameters: list[Parameter], plan: Plan) -> Instructions:
-        return GcnInstructions(module, name, parameters, plan, ['"amdgpu-agpr-alloc"="0"'])
+        # LLVM does not see the size of the LDS, and would save registers for waves that cannot be resident.
+        least, most = (-(-blocks * plan.warps // 4) for blocks in (1, self._blocks_by_lds(plan.shared_bytes)))
+        occupancy = f'"amdgpu-waves-per-eu"="{least},{min(most, 8)}"'
+        return GcnInstructions(module, name, parameters, plan, [occupancy, NO_AGPRS])
+
+    def generate(
+        self, module: Any, kernels: dict[Launch, Kernel], schedule: Schedule, report: Report
+    ) -> tuple[str, str]:
+        number = ir.IntType(32)
+        module.add_named_metadata("llvm.module.flags", [number(1), "amdhsa_code_object_version", number(_CODE_OBJECT)])
+        return generate(module, kernels, schedule.instruction_order, report, self)
 
     def assemble(self, program: Program) -> bytes:
         return link(object_code_of(program.llvm, self.machine), self.name)
@@ -93,9 +114,23 @@ class AmdArchitecture(Architecture):
     def _resources(self, kernel: Kernel, used: Usage) -> Resources:
         """Each of a compute unit's four SIMDs has 512 vector registers for a lane, and holds up to 8 waves."""
         waves, by_registers = kernel.threads // LANES, min(8, 512 // max(8, -(-used.registers // 8) * 8))
-        by_memory = self.max_shared_bytes // max(1, -(-kernel.shared_bytes // self.lds_granule) * self.lds_granule)
-        blocks = min(4 * by_registers // waves, by_memory, 32 if waves == 1 else 16)
+        blocks = min(4 * by_registers // waves, self._blocks_by_lds(kernel.shared_bytes), 32 if waves == 1 else 16)
         return Resources(used.registers, used.spilled_bytes, blocks, blocks * waves / 32)
+
+    def _blocks_by_lds(self, shared_bytes: int) -> int:
+        return self.max_shared_bytes // max(1, -(-shared_bytes // self.lds_granule) * self.lds_granule)
+
+
+def _check_scratch(body: Block, plan: Plan) -> Block:
+    """LLVM would end the process."""
+    sizes = {array: (array.static_size or 1) * array.dtype.bytes for array in allocated(body) if array.space == "local"}
+    if (needed := sum(size for size in sizes.values() if size > 64)) > _MOST_SCRATCH:
+        raise CompileError(
+            f"a thread's arrays take {needed:,} bytes, and on {plan.architecture.name} they can take {_MOST_SCRATCH:,}",
+            f"Make {max(sizes, key=sizes.__getitem__).name} smaller, or keep it in a tensor.",
+            plan.function.location,
+        )
+    return body
 
 
 def _reserve_census(body: Block, plan: Plan) -> Block:

@@ -15,7 +15,7 @@ from tilewright.ir import build
 from tilewright.ir import statements as s
 from tilewright.ir.affine import Affine
 from tilewright.ir.dtypes import BY_NAME, INT16, INT64, UINT32
-from tilewright.ir.expressions import Apply, Buffer, CachePolicy, Const, Expr, Select, static_value
+from tilewright.ir.expressions import Apply, Buffer, CachePolicy, Const, Expr, Select
 from tilewright.ir.facts import Facts
 from tilewright.ir.operators import Op
 from tilewright.ir.traversal import rewrite_blocks

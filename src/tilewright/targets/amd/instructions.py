@@ -47,6 +47,8 @@ class GcnInstructions(Instructions):
         size = f'"amdgpu-flat-work-group-size"="{plan.threads},{plan.threads}"'
         unused = (f'"amdgpu-no-{name}"' for name in _UNUSED_INPUTS.split())
         add_attribute(self.code.function, "convergent", size, '"uniform-work-group-size"="true"', *unused, *attributes)
+        for argument in self.code.args:  # As many as fit are in scalar registers when the wave starts.
+            add_attribute(argument.ref, "inreg")
         self.arguments, self._memory = self.code.args, Memory(self.code)
         self._first_lane = self.code.amdgcn("readfirstlane.i32", [self.thread()], INT32)
 

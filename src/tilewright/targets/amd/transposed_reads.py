@@ -11,7 +11,7 @@ from tilewright.ir import build
 from tilewright.ir import statements as s
 from tilewright.ir.affine import Affine
 from tilewright.ir.dtypes import INT16, INT32, UINT32
-from tilewright.ir.expressions import Buffer, Expr, Load, static_shape, static_value
+from tilewright.ir.expressions import Buffer, Expr, Load, static_shape
 from tilewright.ir.facts import Facts
 from tilewright.targets.amd.code import overload, parts_of
 from tilewright.targets.amd.memory import Memory

@@ -98,7 +98,6 @@ def _compile(
         (launch, facts) for launch, facts in walk_with_facts(function.body, Facts()) if isinstance(launch, s.Launch)
     ]
     kernels: dict[s.Launch, Kernel] = {}
-    plans: dict[s.Launch, Plan] = {}
     for number, (original, facts) in enumerate(launches):
         launch, workspace = _with_workspace(rasterize(original, report))
         thread = replace(launch.thread, limits=(0, _thread_count(launch, architecture) - 1))
@@ -106,7 +105,7 @@ def _compile(
         present = launch.threads if uses_threads(launch) else _thread_count(launch, architecture)
         body, facts = substitute(launch.body, {launch.thread: thread}), facts.counting(launch.counters)
         loops = facts.counting(counter for stmt in walk(body) for counter in stmt.counters)
-        plans[original] = plan = Plan(
+        plan = Plan(
             architecture,
             function,
             schedule,
@@ -134,7 +133,7 @@ def _compile(
         if launch.in_order:
             text = "one block of threads runs the blocks, one after another"
             report.warn(launch, "in order", text, "Avoid waits between blocks, and copies that overlap themselves.")
-    assembly, llvm = architecture.generate(module, plans)
+    assembly, llvm = architecture.generate(module, kernels, schedule, report)
     return Program(assembly, llvm, function.body, kernels, messages.assertions, messages.prints, report)
 
 

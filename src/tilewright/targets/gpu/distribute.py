@@ -24,7 +24,6 @@ from tilewright.ir.operators import Op
 from tilewright.ir.traversal import expressions, map_parts, substitute, walk
 from tilewright.passes.simplify import simplify_block
 from tilewright.targets.gpu.alignment import depends_on
-from tilewright.targets.gpu.coalescing import vector_axis
 from tilewright.targets.gpu.nodes import Commit, Fault, Preload, Product, Spread, Uncounted
 from tilewright.targets.gpu.plan import Plan
 from tilewright.targets.gpu.products import lower_product

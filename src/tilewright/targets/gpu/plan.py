@@ -76,7 +76,9 @@ class Architecture(ABC):
         """Other statements that do the same with special instructions, where there are such."""
         return None
 
-    def generate(self, module: Any, plans: dict[Launch, Plan]) -> tuple[str, str]:
+    def generate(
+        self, module: Any, kernels: dict[Launch, Kernel], schedule: Schedule, report: Report
+    ) -> tuple[str, str]:
         """The assembly, and the LLVM IR that it is made from."""
         code = Compilation(module, self.machine, as_text=True)
         return self.finished(code.assembly), code.text
