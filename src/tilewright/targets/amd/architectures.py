@@ -82,7 +82,7 @@ class AmdArchitecture(Architecture):
         ]
 
     def matrix_instructions(self, gemm: Gemm, plan: Plan) -> Iterator[MatrixInstruction]:
-        allows_tf32 = plan.schedule.tf32 and gemm.dtype is FLOAT32
+        allows_tf32 = gemm.dtype is FLOAT32 and (gemm.allows_tf32 or plan.schedule.tf32)
         is_chained = gemm.a.buffer.space == "fragment" and bool(plan.layouts)
         return mfma.candidates(self.name, product_shape(gemm)[2], allows_tf32, is_chained)
 
