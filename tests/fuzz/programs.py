@@ -202,7 +202,8 @@ class _Writer:
             *[None] * 9,
             [f"{each}{target}[i, j] {self.one_of('=', '+=')} {self.value(counters)}"],
             [
-                f"{each}if {self.one_of('i < j', 'tmp[i, j] > 0', 'y + i < M')}:\n        acc[i, j] += {self.value(counters)}"
+                f"{each}if {self.one_of('i < j', 'tmp[i, j] > 0', 'y + i < M')}:\n"
+                f"        acc[i, j] += {self.value(counters)}"
             ],
             [f"{each}acc[i, j] += T.clamp(tmp[i, j], -99, 99)"],
             [
@@ -231,7 +232,8 @@ class _Writer:
             [f"T.fill({target}[0 : (bm + 1) // 2, bn // 2 : bn], {self.pick.randint(-3, 3)})"],
             ["for i, j in T.Parallel(bm, bk):\n    a[i, j] = -a[i, j]"],
             [
-                f"{each}total = T.alloc_var(wide)\n    for t in T.serial({self.one_of('3', 'i % 3')}):\n        total += Bias[x + j - t]\n    acc[i, j] += total"
+                f"{each}total = T.alloc_var(wide)\n    for t in T.serial({self.one_of('3', 'i % 3')}):\n"
+                "        total += Bias[x + j - t]\n    acc[i, j] += total"
             ],
         )
         return list(map(Step, texts)) if texts else self.product(counters)

@@ -65,13 +65,13 @@ def _with_less(steps):
             yield from ((*before, replace(step, body=body), *after) for body in _with_less(step.body) if body)
 
 
-def failure(seed, targets):
+def failure(seed, targets, shrinking=True):
     """A script that shows what is wrong with this seed's program, or None."""
     program = generate(seed)
     if found := fault(program, targets):
-        target, problem = found
+        (target, problem), shown = found, shrink(program, *found) if shrinking else program
         check = f"for pair in zip(run({target!r}), run('interpret')):\n    np.testing.assert_array_equal(*pair)\n"
-        return f"# Seed {seed} on {target} gives {problem}\n{shrink(program, *found).script()}\n\n{check}"
+        return f"# Seed {seed} on {target} gives {problem}\n{shown.script()}\n\n{check}"
     return None
 
 
@@ -80,10 +80,11 @@ def main():
     parser.add_argument("targets", nargs="+")
     parser.add_argument("--seeds", nargs=2, type=int, default=(0, 100), metavar=("FIRST", "STOP"))
     parser.add_argument("--folder", type=Path, default=Path(), help="where the failing scripts go")
+    parser.add_argument("--whole", action="store_true", help="do not shrink them")
     options, failures = parser.parse_args(), 0
     for seed in range(*options.seeds):
         print(f"seed {seed}", end="\r", file=sys.stderr)
-        if script := failure(seed, options.targets):
+        if script := failure(seed, options.targets, not options.whole):
             (options.folder / f"failure_{seed}.py").write_text(script)
             print(script.splitlines()[0], flush=True)
             failures += 1
