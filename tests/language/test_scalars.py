@@ -194,3 +194,9 @@ def test_index_arithmetic_is_exact_and_data_arithmetic_wraps(run):
     a = np.arange(20, dtype=np.int32)
     wrapped = a * np.int32(1_000_000_007)
     assert_same(run(kernel, a), np.array([a.astype(np.int64) * 1_000_000_007 // 3, wrapped // 3, wrapped % 20]))
+
+
+def test_an_8_bit_infinity_survives_what_does_not_round(run):
+    a, b = (np.array(values, "float8_e5m2") for values in ([np.inf, -np.inf, 2], [np.inf, 1, np.inf]))
+    found = formulas_of(run, [T.min, T.max, lambda x, _: -x, lambda x, _: T.abs(x)], a, b, "float32")
+    assert_same(found, np.stack([np.minimum(a, b), np.maximum(a, b), -a, abs(a)]).astype("float32"))

@@ -68,6 +68,8 @@ class Op(StrEnum):
 
 
 COMPARISONS = frozenset({Op.LT, Op.LE, Op.EQ, Op.NE})
+NEVER_ROUND = COMPARISONS | {Op.MIN, Op.MAX, Op.NEG, Op.ABS, Op.FLOOR, Op.CEIL, Op.TRUNC, Op.RINT}
+"""Their operands' type holds their result, so an infinity stays one even where arithmetic saturates."""
 
 _EXACT: dict[Op, Callable[..., Array]] = {
     Op.ADD: np.add,
@@ -130,7 +132,7 @@ def evaluate(op: Op, dtype: DType, *operands: Array) -> Array:
     """Apply `op` to operands of type `dtype`. Call it with NumPy's floating-point warnings off."""
     meaning, working = (APPROXIMATE[op], FLOAT64) if op in APPROXIMATE else (_EXACT[op], dtype.working)
     result = meaning(*(np.asarray(operand, working.numpy) for operand in operands))
-    return result if op in COMPARISONS else convert(result, working, dtype)
+    return result if op in NEVER_ROUND else convert(result, working, dtype)
 
 
 def convert(value: Array, source: DType, target: DType) -> Array:

@@ -17,6 +17,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import cache
 
 from tilewright.ir import build
 from tilewright.ir.expressions import Buffer, Expr, Load, Var
@@ -30,7 +31,6 @@ from tilewright.ir.traversal import (
     rewrite_launches,
     rewrite_statements,
     substitute,
-    walk,
 )
 from tilewright.passes.lookahead import Planner, excerpt, is_pipelined
 from tilewright.passes.report import Report
@@ -56,7 +56,7 @@ class Pipeline:
         def remainder(block: Block) -> Iterator[Stmt]:
             for stmt in block:
                 if stmt not in self.producers and not (isinstance(stmt, Alloc) and stmt.buffer in self.tiles):
-                    yield map_blocks(stmt, remainder)
+                    yield map_blocks(_unstaged(stmt), remainder)
 
         return Block(remainder(self.loop.body))
 
@@ -91,23 +91,26 @@ def asynchronous(pipeline: Pipeline, copies_at: Callable[[Block, Expr], Block] |
 
 def software_pipeline(function: Function, report: Report, form: Form = asynchronous) -> Function:
     def pipeline_in(launch: Launch) -> Launch:
-        if not any(map(is_pipelined, walk(launch.body))):
-            return launch
-        planner = Planner(function, launch, report)
+        planner = cache(lambda: Planner(function, launch, report))
 
         def visit(block: Block, facts: Facts) -> Iterator[Stmt]:
             for stmt in block:
-                if isinstance(stmt, For) and is_pipelined(stmt) and (producers := planner.producers(stmt, facts)):
+                if isinstance(stmt, For) and is_pipelined(stmt) and (producers := planner().producers(stmt, facts)):
                     tiles = sorted(set[Buffer]().union(*producers.values()), key=lambda tile: tile.name)
-                    names, stages = ", ".join(tile.name for tile in tiles), planner.stages(stmt)
+                    names, stages = ", ".join(tile.name for tile in tiles), Planner.stages(stmt)
                     report.note(stmt, "pipelined", f"{stages} stages of {names}, filled {stages - 1} ahead")
                     yield from form(Pipeline(stmt, set(producers), tiles, stages, facts, launch.threads))
                 else:
-                    yield map_blocks_with_facts(stmt, facts, visit)
+                    yield map_blocks_with_facts(_unstaged(stmt), facts, visit)
 
         return replace(launch, body=Block(visit(launch.body, Facts().counting(launch.counters))))
 
     return rewrite_launches(function, pipeline_in)
+
+
+def _unstaged(stmt: Stmt) -> Stmt:
+    """Afterwards, a loop that has stages was pipelined, and a target can rely on that."""
+    return replace(stmt, num_stages=0) if isinstance(stmt, For) and stmt.num_stages else stmt
 
 
 def in_stage(block: Block, staged: dict[Buffer, Buffer], stage: Expr) -> Block:

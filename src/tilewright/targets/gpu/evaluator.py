@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from tilewright.ir import build
 from tilewright.ir.dtypes import BY_NAME, FLOAT32, INDEX, UINT32, DType
 from tilewright.ir.expressions import Apply, Buffer, Cast, Const, Expr, Load, Select, Var, static_shape
-from tilewright.ir.operators import Op
+from tilewright.ir.operators import NEVER_ROUND, Op
 from tilewright.ir.statements import Region
 from tilewright.targets.gpu.indices import IndexEvaluator
 from tilewright.targets.gpu.instructions import Instructions
@@ -83,7 +83,7 @@ class ThreadEvaluator(IndexEvaluator):
                 return self._stored_values[expr]
             case Select() if _is_narrow(expr.dtype):
                 return self.code.select(self(expr.condition), self.stored(expr.if_true), self.stored(expr.if_false))
-            case Apply() if _is_narrow(expr.dtype):
+            case Apply() if _is_narrow(expr.dtype) and _rounds(expr):
                 return self.narrowed(self._unrounded(expr), expr.dtype)
             case Cast() if _is_narrow(expr.dtype) and _rounds(expr):
                 return self.narrowed(self(expr.value).to(FLOAT32), expr.dtype)
@@ -135,7 +135,9 @@ def _is_narrow(dtype: DType) -> bool:
 
 def _rounds(expr: Expr) -> bool:
     """Whether an expression is a float32 value, rounded."""
-    return isinstance(expr, Apply) or (isinstance(expr, Cast) and FLOAT32.holds(expr.value.dtype))
+    if isinstance(expr, Apply):  # Rounding what is exact is harmless, unless it would saturate an infinity.
+        return not (expr.op in NEVER_ROUND and expr.dtype.is_float8)
+    return isinstance(expr, Cast) and FLOAT32.holds(expr.value.dtype)
 
 
 def stored_bits(constant: Const) -> int:

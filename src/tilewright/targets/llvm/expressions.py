@@ -8,7 +8,7 @@ from functools import partial
 
 from tilewright.ir.dtypes import BOOL, DType
 from tilewright.ir.expressions import Apply, Cast, Const, Expr, Load, Reinterpret, Select, Var
-from tilewright.ir.operators import APPROXIMATE, COMPARISONS, Op
+from tilewright.ir.operators import APPROXIMATE, NEVER_ROUND, Op
 from tilewright.targets.llvm import conversions, math
 from tilewright.targets.llvm.builder import Code, Val
 
@@ -81,12 +81,11 @@ _OPERATORS: dict[Op, Callable[..., Val]] = {
     Op.COPYSIGN: lambda a, b: a.code.elementwise("copysign", a, b),
     **{op: partial(math.approximate, op) for op in APPROXIMATE},
 }
-_NEVER_ROUND = {*COMPARISONS, Op.MIN, Op.MAX, Op.NEG, Op.ABS, Op.FLOOR, Op.CEIL, Op.TRUNC, Op.RINT}
 
 
 def apply(op: Op, dtype: DType, *args: Val) -> Val:
     result = _OPERATORS[op](*args[0].code.unify(*args))
-    return result if op in _NEVER_ROUND else conversions.rounded(result, dtype)
+    return result if op in NEVER_ROUND else conversions.rounded(result, dtype)
 
 
 class Evaluator:
