@@ -1,31 +1,17 @@
 """What only native code can get wrong."""
 
 import copy
-import ctypes
-import mmap
 import re
 from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import assert_same, run_script, whole
+from helpers import against_a_guard_page, assert_same, run_script, whole
 from kernels import add, attention, matmul
 
 import tilewright as tw
 import tilewright.language as T
 from tilewright.targets.cpu.isa import instruction_sets
-
-
-def against_a_guard_page(array, at_end):
-    """A copy that touches an inaccessible page on one side."""
-    size = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
-    memory = np.frombuffer(mmap.mmap(-1, size + 2 * mmap.PAGESIZE), np.uint8)
-    for start in (0, mmap.PAGESIZE + size):
-        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + start), mmap.PAGESIZE, 0) == 0
-    start = mmap.PAGESIZE + (size - array.nbytes) * at_end
-    copy = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
-    copy[...] = array
-    return copy
 
 
 @T.prim_func
