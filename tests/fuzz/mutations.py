@@ -16,8 +16,8 @@ from fuzz.programs import generate
 import tilewright as tw
 
 _WORD = re.compile(r"T\.\w+|\w+|[-+*/%<>]+")
-_STRANGERS = """0 -1 1.5 True None 'x' [] () 2**31 2**70 10**6 float('nan') bm A Table T.float64 T.int4 T.bool / // ** << &
-T.exp T.copy T.Parallel T.serial T.alloc_local T.get_thread_binding()"""
+_STRANGERS = """0 -1 1.5 True None 'x' [] () 2**31 2**70 10**6 float('nan') bm A Table T.float64 T.int4 T.bool
+/ // ** << & T.exp T.copy T.Parallel T.serial T.alloc_local T.get_thread_binding()"""
 
 
 def mutated(seed):
