@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from gpus import executed, figures, product, remarks, simulate
-from helpers import assert_same, refused, run_script, whole
+from helpers import assert_same, noise, refused, run_script, whole
 from kernels import add, attention
 
 import tilewright as tw
@@ -72,6 +72,29 @@ def test_shapes_and_types_that_suit_no_instruction_are_explained(tile, dtype, ki
     a, b = whole((40, 48), dtype), whole((48, 24), dtype, 1)
     assert_same(kernel(a, b), a.astype("f") @ b.astype("f"))
     assert text in remarks(kernel, kind)[0]
+
+
+@pytest.mark.parametrize(
+    ("length", "group", "stays"), [(512, 128, True), (96, 48, True), (96, 2, False), (80, 32, False)]
+)
+def test_a_value_for_each_group_of_a_row_stays_in_registers_if_the_groups_fit(length, group, stays):
+    count = tw.cdiv(length, group)
+
+    @T.prim_func
+    def kernel(X: T.Tensor((6, length), "float16"), Out: T.Tensor((6, length)), Peaks: T.Tensor((6, count))):
+        with T.Kernel(1):
+            x, peaks = T.alloc_fragment((6, count * group), "float32"), T.alloc_fragment((6, count), "float32")
+            T.copy(X[0, 0], x)
+            T.reduce_absmax(T.reshape(x, (6, count, group)), peaks, dim=2)
+            for i, j in T.Parallel(6, length):
+                Out[i, j] = x[i, j] * peaks[i, j // group]
+            T.copy(peaks, Peaks)
+
+    compiled, x = tw.compile(kernel, [1, 2], target=AMPERE), (noise((6, length)) * 9).round().astype("float16")
+    (out, peaks), statistics = simulate(compiled, x)
+    assert_same(peaks, np.maximum.reduceat(abs(x), range(0, length, group), 1).astype("f"))
+    assert_same(out, x * peaks.repeat(group, 1)[:, :length])
+    assert (not executed(statistics, r"\w+.shared")) == stays
 
 
 def test_stages_that_do_not_fit_are_dropped_and_tiles_that_do_not_fit_are_refused():

@@ -12,6 +12,7 @@ from tilewright.targets.gpu.expand import batch_copies, expand
 from tilewright.targets.gpu.plan import Pass, Plan
 from tilewright.targets.gpu.products import plan_products
 from tilewright.targets.gpu.reductions import expand_reductions, finish_reductions
+from tilewright.targets.gpu.refine_fragments import refine_fragments
 from tilewright.targets.gpu.residence import settle_fragments
 from tilewright.targets.gpu.shared_memory import mark_landings, place_tiles, skew_tiles
 
@@ -23,7 +24,7 @@ def simplify(body: Block, plan: Plan) -> Block:
 EXPAND: list[Pass] = [batch_copies, expand, plan_products, expand_reductions, simplify]
 """Afterwards the only tile operations are products and scans."""
 
-LAY_OUT: list[Pass] = [settle_fragments, assign_layouts, finish_reductions, stage_stores]
+LAY_OUT: list[Pass] = [refine_fragments, settle_fragments, assign_layouts, finish_reductions, stage_stores]
 """Afterwards every parallel loop and every fragment has a layout."""
 
 SYNCHRONIZE: list[Pass] = [mark_landings, skew_tiles, place_tiles, count_once, place_barriers]
