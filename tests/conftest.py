@@ -5,9 +5,11 @@ from dataclasses import replace
 from functools import partial
 
 import pytest
+from hardware import GPU, launch_on_copies
 
 import tilewright as tw
 from tilewright.ir.verifier import verify
+from tilewright.runtime.simulated import SimulatedDevice
 from tilewright.sim.amdgcn.run import launch as launch_amdgcn
 from tilewright.sim.launch import Checks
 from tilewright.sim.ptx.run import launch
@@ -19,6 +21,7 @@ from tilewright.targets.llvm.backend import Compilation
 NATIVE = [f"cpu:{name}" for name in instruction_sets()]
 NVIDIA = ["sim:sm_80", "sim:sm_90a"]
 SIMULATED = [*NVIDIA, "sim:gfx942"]
+HARDWARE = [pytest.param("hardware", marks=pytest.mark.gpu)] if GPU else []
 
 
 @pytest.fixture(autouse=True)
@@ -52,12 +55,18 @@ def _launch_watching_tensors(launch, module, parameters, allocations, **options)
 def pytest_collection_modifyitems(items):
     """Hopper's code differs from Ampere's mainly in products and pipelines, so its other tests can wait."""
     for item in items:
+        if GPU is None and item.get_closest_marker("gpu"):
+            item.add_marker(pytest.mark.skip(reason="there is no GPU"))
         if "sim:sm_90a" in item.name and not re.search(r"gpu|nvidia|ops|tiles|examples", item.nodeid.split("::")[0]):
             item.add_marker(pytest.mark.slow)
 
 
 def _enable(name, monkeypatch):
     """An instruction set that this processor lacks is compiled for, and then run with LLVM emulating its vectors."""
+    if name == "hardware":
+        for device in SimulatedDevice.__subclasses__():
+            monkeypatch.setattr(device, "launch", launch_on_copies)
+        return f"sim:{GPU.architecture.name}"
     if name.startswith("sim:"):
         monkeypatch.setattr("tilewright.runtime.gpu.compile_program", _compile_and_assemble)
         monkeypatch.setattr("tilewright.runtime.simulated.launch", partial(_launch_watching_tensors, launch))
@@ -76,7 +85,7 @@ def _enable(name, monkeypatch):
     return name
 
 
-@pytest.fixture(params=["interpret", *NATIVE, *SIMULATED])
+@pytest.fixture(params=["interpret", *NATIVE, *SIMULATED, *HARDWARE])
 def target(request, monkeypatch):
     return _enable(request.param, monkeypatch)
 

@@ -16,7 +16,8 @@ from tilewright.frontend.functions import PrimFunc
 from tilewright.frontend.source import Source
 from tilewright.kernel import JITKernel
 from tilewright.pass_configs import as_pass_configs
-from tilewright.runtime.arrays import Unusable, host_view
+from tilewright.runtime.arrays import Unusable
+from tilewright.runtime.drivers.libraries import view_anywhere
 from tilewright.runtime.target import resolve_target
 from tilewright.schedule import Schedule, as_schedule
 from tilewright.settings import compatibility, target_setting
@@ -165,7 +166,7 @@ class JITFunction:
             if (tensor := arguments.get(source.parameter)) is None:
                 continue
             try:
-                array = host_view(tensor) if source.is_stride or not hasattr(tensor, "shape") else tensor
+                array = view_anywhere(tensor) if source.is_stride or not hasattr(tensor, "shape") else tensor
             except Unusable as what:
                 raise self._error(
                     f"`{source.parameter}`: expected a NumPy array or PyTorch tensor, got {what}"

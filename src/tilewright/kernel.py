@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 from tilewright.errors import ArgumentError, CompileError
@@ -17,9 +17,10 @@ from tilewright.pass_configs import apply_pass_configs
 from tilewright.passes.pipeline import scheduled_form
 from tilewright.passes.report import Report
 from tilewright.passes.workload import measure_work
-from tilewright.runtime.executable import Executable
+from tilewright.runtime.arguments import given_tensors
+from tilewright.runtime.executable import DECLINED, Executable, decline
 from tilewright.runtime.signature import Signature
-from tilewright.runtime.target import build_executable, resolve_target
+from tilewright.runtime.target import build_executable, concrete_target, resolve_target
 from tilewright.schedule import Schedule, as_schedule
 from tilewright.settings import compatibility
 from tilewright.tuning.array_kinds import as_wanted
@@ -30,6 +31,16 @@ _STAGES = ("asm", "llvm", "tile")
 
 kernel_watchers: list[Callable[[JITKernel], None]] = []
 """Each is shown every new kernel."""
+
+
+class _Undecided(Executable):
+    """Stands in until the first call's tensors show where a kernel is to run."""
+
+    def __init__(self) -> None:
+        self.launch = decline
+
+
+_UNDECIDED: Executable = _Undecided()
 
 
 @dataclass(frozen=True)
@@ -72,16 +83,24 @@ class JITKernel:
         self.prim_func = func = apply_pass_configs(func, pass_configs)
         self._schedule = as_schedule(schedule)
         self._signature = Signature(func.function, func.outputs or out_idx)
-        self._target = resolve_target(target)
-        if name := self._target:
-            self._executable = self._build(name)
+        self._target, self._executables = resolve_target(target), dict[str, Executable]()
+        self._latest = self._executable_for(()) if self._target else _UNDECIDED
+        self._explained: set[Executable] = set()
         for watcher in kernel_watchers:
             watcher(self)
 
-    @cached_property
+    @property
     def _executable(self) -> Executable:
-        """With no target named, compiling waits until the code is needed. Every usable tensor is on the CPU."""
-        return self._build("cpu")
+        """That of the latest call. With no target named, compiling waits until the code is needed."""
+        if self._latest is _UNDECIDED:
+            self._latest = self._executable_for(())
+        return self._latest
+
+    def _executable_for(self, args: Sequence[object]) -> Executable:
+        target = concrete_target(self._target, given_tensors(self._signature, args))
+        if target not in self._executables:
+            self._executables[target] = self._build(target)
+        return self._executables[target]
 
     def _build(self, target: str) -> Executable:
         executable = build_executable(self._signature, target, self._schedule)
@@ -94,8 +113,14 @@ class JITKernel:
     def __call__(self, *args: object, **keywords: object) -> Any:
         if keywords:
             raise ArgumentError(f"{self.prim_func.function.name}: arguments are positional, got `{min(keywords)}=`")
-        result = self._executable.launch(*args)
-        return self._executable.recover(result, args) if type(result) is int else result
+        executable = self._latest
+        result = executable.launch(*args)
+        if type(result) is not int:
+            return result
+        if result == DECLINED and (suited := self._executable_for(args)) is not executable:
+            executable = self._latest = suited
+            result = executable.launch(*args)
+        return executable.recover(result, args) if type(result) is int else result
 
     def __deepcopy__(self, memo: object) -> JITKernel:
         """A kernel never changes, so a copy of a model that holds one can share it."""
@@ -146,16 +171,14 @@ class JITKernel:
 
     def explain(self) -> Report:
         """What the compiler did, by source line: `str()` it for people, or call `.to_dict()`."""
-        return self._explanation
-
-    @cached_property
-    def _explanation(self) -> Report:
-        report = self._executable.report
-        measure_work(self.prim_func.function, report)
-        return report
+        executable = self._executable
+        if executable not in self._explained:
+            measure_work(self.prim_func.function, executable.report)
+            self._explained.add(executable)
+        return executable.report
 
     def get_profiler(self, tensor_supply_type: TensorSupplyType = TensorSupplyType.Auto) -> Profiler:
-        return Profiler(self, self._signature, tensor_supply_type)
+        return Profiler(self, self._signature, tensor_supply_type, lambda: self._executable.home())
 
 
 def compile(

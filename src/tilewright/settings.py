@@ -22,6 +22,8 @@ class Compatibility:
     """Replaces every kernel's own."""
     redirects_gpu_target: Callable[[], bool] = lambda: False
     """Asked each time that a kernel names a GPU as its target."""
+    default_target: Callable[[], str] = lambda: "cpu"
+    """For a kernel that names none, and has no tensors to follow."""
 
 
 compatibility = Compatibility()

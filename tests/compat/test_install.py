@@ -11,7 +11,7 @@ def test_nothing_changes_until_it_is_asked_for(tmp_path):
         zeros = torch.zeros
         assert not importlib.util.find_spec("tilelang")
         with pytest.raises(tw.CompileError, match="not available"):
-            tw.jit(target="cuda")(lambda: None)
+            tw.jit(target="cuda -arch=sm_90")(lambda: None)
         with pytest.raises(tw.CompileError, match="not available"):
             tw.compat.install("tpu")
         assert not importlib.util.find_spec("tilelang") and type(zeros).__name__ == "builtin_function_or_method"

@@ -15,6 +15,7 @@ from tilewright.decorator import BoundMethod, JITFunction, jit
 from tilewright.errors import ArgumentError
 from tilewright.frontend.functions import PrimFunc
 from tilewright.kernel import JITKernel
+from tilewright.runtime.drivers.libraries import place_of
 from tilewright.settings import compatibility
 
 
@@ -138,7 +139,7 @@ def _geometry(value: Any) -> Hashable:
     if not hasattr(value, "shape"):
         return value is None
     strides = value.stride() if hasattr(value, "stride") else getattr(value, "strides", None)
-    return tuple(value.shape), strides, str(value.dtype)
+    return tuple(value.shape), strides, str(value.dtype), place_of(value)
 
 
 def autotune(

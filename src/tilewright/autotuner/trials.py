@@ -11,6 +11,7 @@ from typing import Any
 from tilewright.autotuner.options import Options
 from tilewright.ir.expressions import Buffer
 from tilewright.kernel import JITKernel
+from tilewright.runtime.drivers.libraries import first_place
 from tilewright.runtime.signature import entries
 from tilewright.tuning.array_kinds import copy_of
 from tilewright.tuning.comparison import as_outputs, assert_outputs_close
@@ -36,6 +37,7 @@ class Trial:
     def __init__(self, kernel: JITKernel, options: Options, call_inputs: Sequence[object] | None) -> None:
         self._options, self._types = options, _input_types(kernel)
         self._inputs = _choose_inputs(kernel, options, call_inputs)
+        self._is_on_gpu = first_place(self._inputs) is not None  # Then the wall clock sees only the launch.
         self.ref_latency: float | None = None
         self._expected: list[Any] | None = None
         if options.ref_prog is not None:
@@ -46,7 +48,7 @@ class Trial:
                 # A reference that returns nothing works in place. Timing it would change what it wrote.
                 in_place = [args[position] for position in written_positions(kernel._signature)]
                 self._expected = list(map(copy_of, as_outputs(result) or in_place))
-            if self.ref_latency < options.rep:
+            if self._is_on_gpu or self.ref_latency < options.rep:
                 self.ref_latency = self._time(reference)
 
     def suits(self, kernel: JITKernel) -> bool:
@@ -63,9 +65,8 @@ class Trial:
             assert_outputs_close(outputs, self._expected, options.rtol, options.atol, options.max_mismatched_ratio)
         call = partial(kernel, *args)
         _, once_ms = timed(call)
-        if once_ms > options.rep or (options.early_stop and once_ms > best_ms * options.early_stop_factor):
-            return once_ms
-        return self._time(call)
+        is_enough = once_ms > options.rep or (options.early_stop and once_ms > best_ms * options.early_stop_factor)
+        return once_ms if is_enough and not self._is_on_gpu else self._time(call)
 
     def _time(self, call: partial[Any]) -> float:
         return float(do_bench(call, self._options.warmup, self._options.rep, backend=self._options.backend))

@@ -26,7 +26,7 @@ def install(target: str | None = None) -> None:
         return
     aliases.install()
     compatibility.is_installed, compatibility.target = True, forced
-    compatibility.redirects_gpu_target = device.redirects_target
+    compatibility.redirects_gpu_target, compatibility.default_target = device.redirects_target, device.default_target
     when_imported("torch", redirect_torch)
     when_imported("multiprocessing.spawn", lambda spawn: intercept(spawn, "get_preparation_data", _prepare_child))
 

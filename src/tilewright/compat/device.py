@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
+from tilewright.runtime.drivers.places import VENDORS, Place, gpu_at
 from tilewright.settings import compatibility
 from tilewright.tuning.array_kinds import wants_torch
 
@@ -19,6 +20,8 @@ def get_num_sms(device_id: object = 0) -> int:
     """Enough for a persistent kernel to fill every core, and for scripts that divide it or set a few aside."""
     from tilewright.runtime.threads import thread_count
 
+    if (vendor := compatibility.default_target()) in VENDORS:
+        return gpu_at(Place(vendor, device_id if isinstance(device_id, int) else 0)).properties.multiprocessors
     return max(thread_count(), 16)
 
 
@@ -46,18 +49,34 @@ class DeviceProperties:
 
 def stands_in(torch: Any) -> bool:
     """Whether the CPU plays the GPU: PyTorch has none, or every kernel is sent to a target on the host."""
-    return compatibility.target not in (None, "auto") or torch is None or not torch.accelerator.is_available()
+    if compatibility.target not in (None, "auto"):
+        return compatibility.target.partition(":")[0] not in VENDORS
+    return torch is None or not (torch.version.cuda or torch.version.hip) or not torch.accelerator.is_available()
+
+
+def _torch() -> Any:
+    """A script may name a target before it imports PyTorch."""
+    return sys.modules["torch"] if wants_torch() else None
+
+
+def default_target() -> str:
+    """TileLang's kernels are for the GPU, where there is one."""
+    if stands_in(torch := _torch()):
+        return "cpu"
+    if compatibility.target not in (None, "auto"):
+        return compatibility.target.partition(":")[0]
+    return "hip" if torch.version.hip else "cuda"
 
 
 def redirects_target() -> bool:
-    if is_redirected := stands_in(sys.modules.get("torch")):
+    if is_redirected := stands_in(_torch()):
         announce()
     return is_redirected
 
 
 def cuda_capability() -> tuple[int, int] | None:
     """That of the NVIDIA GPU which the program sees, real or not."""
-    torch = sys.modules["torch"] if wants_torch() else None
+    torch = _torch()
     if compatibility.is_installed and stands_in(torch):
         return CAPABILITY
     return torch.cuda.get_device_capability() if torch and torch.version.cuda and torch.cuda.is_available() else None

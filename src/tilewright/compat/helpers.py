@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from tilewright.compat.device import cuda_capability
 from tilewright.errors import ArgumentError
 from tilewright.frontend.dtypes import dtype
+from tilewright.settings import compatibility
 
 _Function = TypeVar("_Function")
 
@@ -49,4 +50,4 @@ def determine_torch_fp8_type(fp8_format: str = "e4m3") -> Any:
 
 
 def determine_target(target: object = "auto", return_object: bool = False) -> object:
-    return ("cuda" if cuda_capability() else "cpu") if target == "auto" else target
+    return ("cuda" if cuda_capability() else compatibility.default_target()) if target == "auto" else target

@@ -1,6 +1,6 @@
 """The operator library: each operator is one tile program in the public language, for every target.
 
-Operators take NumPy arrays or PyTorch tensors of any size and strides, in float32, float16 or bfloat16. They accumulate
+Operators take NumPy, CuPy or PyTorch arrays of any size and strides, in float32, float16 or bfloat16. They accumulate
 in float32, and return the inputs' kind and dtype, in `out` if it is given. A kernel compiles on first use; row counts,
 batch sizes and sequence lengths rarely cause another compile.
 """

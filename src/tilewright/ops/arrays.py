@@ -1,4 +1,4 @@
-"""What an operator does to NumPy arrays and PyTorch tensors outside its kernel. None of them computes."""
+"""What an operator does to NumPy's, CuPy's and PyTorch's arrays outside its kernel. None of them computes."""
 
 from __future__ import annotations
 
@@ -13,35 +13,42 @@ import numpy as np
 
 from tilewright.errors import ArgumentError
 from tilewright.ops.operands import Operand, Shape, row_major
-from tilewright.runtime.arrays import empty_tensor, is_torch, warn_of_gradient
+from tilewright.runtime.arrays import empty_tensor, is_cupy, is_torch, warn_of_gradient
+from tilewright.runtime.drivers.libraries import view_anywhere
+from tilewright.runtime.drivers.views import span
 
 
 def is_array(thing: object) -> bool:
-    return isinstance(thing, np.ndarray) or is_torch(thing)
+    return isinstance(thing, np.ndarray) or is_torch(thing) or is_cupy(thing)
 
 
 def is_dense(array: Any) -> bool:
-    return isinstance(array, np.ndarray) or (array.layout is sys.modules["torch"].strided and not array.is_nested)
+    return not is_torch(array) or (array.layout is sys.modules["torch"].strided and not array.is_nested)
 
 
 def fingerprint(array: Any) -> object:
     """Equal for two arguments only if one plan serves both."""
     if isinstance(array, np.ndarray):
         return array.shape, array.strides, array.dtype
-    return array is None or (array.shape, array.stride(), array.dtype, array.is_cpu or array.device)
+    try:
+        return array is None or (array.shape, array.stride(), array.dtype, array.is_cpu or array.device)
+    except AttributeError:
+        return type(array), array.shape, array.strides, array.dtype, array.data.device_id
 
 
 def place(array: Any) -> str:
+    if is_cupy(array):
+        return f"a CuPy array on GPU {array.data.device_id}"
     return "a NumPy array" if isinstance(array, np.ndarray) else f"a PyTorch tensor on {array.device}"
 
 
 def is_on_gpu(array: Any) -> bool:
-    return not isinstance(array, np.ndarray) and array.device.type != "cpu"
+    return array.device.type != "cpu" if is_torch(array) else is_cupy(array)
 
 
 def describe(name: str, array: Any) -> Operand:
     """Strides that no kernel takes, such as negative ones, make it a staged operand."""
-    if not isinstance(array, np.ndarray):
+    if is_torch(array):
         return Operand(name, tuple(array.shape), array.stride(), str(array.dtype).removeprefix("torch."))
     dtype = array.dtype.name if array.dtype.isnative else f"byte-swapped {array.dtype.name}"
     if any(stride < 0 or stride % max(array.itemsize, 1) for stride in array.strides):
@@ -50,7 +57,7 @@ def describe(name: str, array: Any) -> Operand:
 
 
 def dtype_for(example: Any, name: str) -> Any:
-    if isinstance(example, np.ndarray):
+    if not is_torch(example):
         return example.dtype if example.dtype.name == name else np.dtype(name)
     return getattr(sys.modules["torch"], name)
 
@@ -59,16 +66,24 @@ def allocator(example: Any, shape: Shape, dtype: str) -> Callable[[], Any]:
     if isinstance(example, np.ndarray):
         return partial(np.empty, shape, dtype_for(example, dtype))
     kind = dtype_for(example, dtype)
+    if is_cupy(example):
+        return partial(_in_cupy, example.device, "empty", shape, kind)
     if math.prod(shape) < 1 << 18 and shape:  # Sizes given one by one are parsed sooner, which only small calls notice.
         return partial(sys.modules["torch"].empty, *shape, dtype=kind, device=example.device)
     return partial(empty_tensor, shape, kind, example.device)
+
+
+def _in_cupy(device: Any, function: str, *args: object) -> Any:
+    """CuPy works on its current device, wherever the arguments are."""
+    with device:
+        return getattr(sys.modules["cupy"], function)(*args)
 
 
 def reshaper(example: Any, shape: Shape) -> Callable[[Any], Any]:
     """For a shape that a view can have. These spellings are the quickest, and take no notice of a subclass."""
     if isinstance(example, np.ndarray):
         return lambda array: np.asarray(array).reshape(shape)
-    return methodcaller("view", *shape)
+    return methodcaller("view", *shape) if is_torch(example) else methodcaller("reshape", shape)
 
 
 def bits(operator: str, name: str, dtype: Any, is_input: bool, array: Any) -> Any:
@@ -83,10 +98,14 @@ def bits(operator: str, name: str, dtype: Any, is_input: bool, array: Any) -> An
 
 def beside(example: Any, table: Any) -> Any:
     """A NumPy array of constants, where a kernel that takes `example` can read it."""
+    if is_cupy(example):
+        return _in_cupy(example.device, "asarray", table)
     return sys.modules["torch"].from_numpy(table).to(example.device) if is_on_gpu(example) else table
 
 
 def contiguous(array: Any) -> Any:
+    if is_cupy(array):
+        return _in_cupy(array.device, "ascontiguousarray", array)
     return np.ascontiguousarray(array) if isinstance(array, np.ndarray) else array.contiguous()
 
 
@@ -95,6 +114,8 @@ def assign(operator: str, target: Any, source: Any) -> None:
         if not target.flags.writeable:
             raise ArgumentError(f"{operator}: `out` is read-only")
         target[...] = source
+    elif is_cupy(target):
+        _in_cupy(target.device, "copyto", target, source)
     else:
         target.detach().copy_(source)
 
@@ -103,6 +124,9 @@ def address_test(first: Any, second: Any) -> Callable[[Any, Any], bool]:
     """A quick test of whether two arrays that are laid out as these are may share memory."""
     if isinstance(first, np.ndarray):
         return np.may_share_memory
+    if is_cupy(first):
+        (start, size), (other, other_size) = (span(view_anywhere(array)) for array in (first, second))
+        return lambda a, b: -size < a.data.ptr + start - b.data.ptr - other < other_size
     low, high = (
         (sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)) + 1)
         * tensor.element_size()

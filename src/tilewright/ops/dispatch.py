@@ -91,7 +91,9 @@ class Call:
 
     def _describe(self, name: str, tensor: Any) -> Operand:
         if not arrays.is_array(tensor) or not arrays.is_dense(tensor):
-            raise self.error(f"`{name}`: expected a NumPy array or a dense PyTorch tensor, got {type(tensor).__name__}")
+            raise self.error(
+                f"`{name}`: expected a NumPy array or a dense PyTorch or CuPy one, got {type(tensor).__name__}"
+            )
         if arrays.place(tensor) != arrays.place(self.tensors[0]):
             raise self.error(
                 f"`{name}` is {arrays.place(tensor)}, but the first argument is {arrays.place(self.tensors[0])}"

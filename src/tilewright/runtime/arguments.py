@@ -154,7 +154,11 @@ def allocate_outputs(
     return outputs
 
 
-def first_tensor(signature: Signature, args: Sequence[object]) -> object:
-    given = zip(signature.inputs, args, strict=True)
+def given_tensors(signature: Signature, args: Sequence[object]) -> list[object]:
+    given = zip(signature.inputs, args, strict=False)  # A wrong count is for `BoundCall` to report.
     tensors = (arg for param, arg in given if isinstance(param, Buffer) or param in signature.function.pointers)
-    return next((tensor for tensor in tensors if tensor is not None and not isinstance(tensor, Integral)), None)
+    return [tensor for tensor in tensors if tensor is not None and not isinstance(tensor, Integral)]
+
+
+def first_tensor(signature: Signature, args: Sequence[object]) -> object:
+    return next(iter(given_tensors(signature, args)), None)

@@ -27,6 +27,11 @@ def is_torch(thing: object) -> bool:
     return torch is not None and isinstance(thing, torch.Tensor)
 
 
+def is_cupy(thing: object) -> bool:
+    cupy = sys.modules.get("cupy")
+    return cupy is not None and isinstance(thing, cupy.ndarray)
+
+
 def warn_of_gradient(kernel: str, name: str, thing: Any) -> None:
     if is_torch(thing) and thing.requires_grad and sys.modules["torch"].is_grad_enabled():
         frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
@@ -55,22 +60,30 @@ def host_view(thing: Any) -> Array:
         raise Unusable(f"a {type(thing).__name__} that is not in the CPU's memory ({error})") from error
 
 
-def _view_of_torch(tensor: Any) -> Array:
-    torch, name = sys.modules["torch"], str(tensor.dtype).removeprefix("torch.")
+def torch_element_type(tensor: Any) -> DType:
+    """That of a tensor on any device, if its memory simply holds its elements."""
+    name = str(tensor.dtype).removeprefix("torch.")
     name = "uint8" if name == "float4_e2m1fn_x2" else name
-    if tensor.device.type != "cpu":
-        raise Unusable(f"a tensor on the device {tensor.device}")
-    if tensor.layout is not torch.strided or tensor.is_nested:
+    if tensor.layout is not sys.modules["torch"].strided or tensor.is_nested:
         raise Unusable(f"a {'nested' if tensor.is_nested else tensor.layout} tensor")
     if name not in BY_NAME:
         raise Unusable(f"a tensor of dtype {name}")
     if tensor.is_neg():
         raise Unusable("a lazily negated view (use `.resolve_neg()`)")
     try:
-        if tensor.numel() and not tensor.data_ptr():
+        if not tensor.data_ptr() and tensor.numel():
             raise Unusable("a tensor that has no memory")
-        bits = tensor.detach().view(getattr(torch, f"int{BY_NAME[name].bits}"))
-        return bits.numpy().view(BY_NAME[name].numpy)
+    except (RuntimeError, TypeError) as error:
+        raise Unusable(f"a {type(tensor).__name__} whose memory cannot be reached") from error
+    return BY_NAME[name]
+
+
+def _view_of_torch(tensor: Any) -> Array:
+    if tensor.device.type != "cpu":
+        raise Unusable(f"a tensor on the device {tensor.device}")
+    dtype = torch_element_type(tensor)
+    try:
+        return tensor.detach().view(getattr(sys.modules["torch"], f"int{dtype.bits}")).numpy().view(dtype.numpy)
     except (RuntimeError, TypeError) as error:
         raise Unusable(f"a {type(tensor).__name__} whose memory cannot be reached") from error
 

@@ -16,7 +16,7 @@ from tilewright.passes.pipeline import fast_variant
 from tilewright.runtime import launcher
 from tilewright.runtime.arguments import BoundCall, allocate_outputs, first_tensor
 from tilewright.runtime.arrays import as_torch, is_torch
-from tilewright.runtime.executable import Executable
+from tilewright.runtime.executable import DECLINED, Executable, decline
 from tilewright.runtime.linker import link
 from tilewright.runtime.records import ADDRESS, structure
 from tilewright.runtime.signature import Signature
@@ -59,7 +59,7 @@ class CpuExecutable(Executable):
         self._libraries: list[object] = []
         self._add_variant("fast")
         self.report = self._variants["fast"].report
-        self.launch = self._native_launcher() if isa.runs_here else lambda *args: launcher.DECLINED
+        self.launch = self._native_launcher() if isa.runs_here else decline
 
     def _add_variant(self, name: str) -> None:
         with LOCK:
@@ -88,7 +88,7 @@ class CpuExecutable(Executable):
         return _new_function(ctypes.addressof(method), allocate, None)
 
     def recover(self, status: int, args: Sequence[object]) -> Any:
-        if status == launcher.DECLINED:
+        if status == DECLINED:
             return self._launch_checked(args)
         if status == launcher.NEEDS_CONSERVATIVE:
             self._add_variant("conservative")
@@ -113,9 +113,7 @@ class CpuExecutable(Executable):
 
     def _relaunch(self, args: Sequence[object]) -> Any:
         result = self.launch(*args)
-        assert type(result) is not int or result != launcher.DECLINED, (
-            "the launcher declined arguments that passed the checks"
-        )
+        assert type(result) is not int or result != DECLINED, "the launcher declined arguments that passed the checks"
         return self.recover(result, args) if type(result) is int else result
 
     def source(self, stage: str) -> str:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tilewright.errors import CompileError
 from tilewright.passes.pipeline import drop_schedule_barriers
@@ -11,6 +12,19 @@ from tilewright.passes.report import Report
 from tilewright.runtime.arguments import BoundCall, allocate_outputs, first_tensor
 from tilewright.runtime.arrays import empty_like_kind, host_view
 from tilewright.runtime.signature import Signature
+
+if TYPE_CHECKING:
+    from tilewright.runtime.drivers.gpu import Gpu
+
+DECLINED = -2
+"""What `launch` gives, having done nothing, for a call that it has no quick way to run."""
+
+latest_launch = threading.local()
+"""For timers. Each launch that is not on the CPU sets `where`: to its GPU and stream, or to what imitated it."""
+
+
+def decline(*args: object) -> int:
+    return DECLINED
 
 
 class Executable:
@@ -35,6 +49,7 @@ class Executable:
         signature, call = self.signature, BoundCall(self.signature, args)
         outputs = self._allocate(call, args)
         run(signature.function, call.values | dict(zip(signature.allocated, map(host_view, outputs), strict=True)))
+        latest_launch.where = "the interpreter"
         del outputs[len(signature.outputs) :]
         return outputs[0] if len(outputs) == 1 else outputs
 
@@ -43,6 +58,10 @@ class Executable:
     ) -> list[Any]:
         shapes = (tuple(call.value(extent) or 0 for extent in tensor.shape) for tensor in self.signature.allocated)
         return allocate_outputs(self.signature, first_tensor(self.signature, args), *shapes, empty=empty)
+
+    def home(self) -> Gpu | None:
+        """The GPU on which to make inputs for it; None for the host's memory."""
+        return None
 
     def recover(self, status: int, args: Sequence[object]) -> Any:
         raise AssertionError(f"unexpected status {status}")

@@ -58,7 +58,10 @@ class GpuExecutable(Executable):
         return self._programs[variant]
 
     def _launch(self, *args: object) -> Any:
-        signature, device = self.signature, self._find_device(args)
+        return self.run(self._find_device(args), args)
+
+    def run(self, device: Device, args: Sequence[object]) -> Any:
+        signature = self.signature
         call = BoundCall(signature, args, device.view, device.wanted)
         outputs = self._allocate(call, args, device.empty)
         values = call.values | dict(zip(signature.allocated, map(device.view, outputs), strict=True))

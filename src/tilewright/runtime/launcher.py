@@ -1,8 +1,8 @@
 """Generates a kernel's launcher: a CPython function that checks the arguments, picks a variant and runs it.
 
-It returns the outputs, or an integer: a kernel's status (see `targets.cpu.abi`) or one of the two below. The fast
-variant needs every tensor aligned to its elements, and every written one clear of all others. The conservative variant
-assumes neither, and runs its blocks one at a time, in order.
+It returns the outputs, or an integer: a kernel's status (see `targets.cpu.abi`), DECLINED or NEEDS_CONSERVATIVE. The
+fast variant needs every tensor aligned to its elements, and every written one clear of all others. The conservative
+variant assumes neither, and runs its blocks one at a time, in order.
 """
 
 from __future__ import annotations
@@ -14,16 +14,18 @@ from typing import Any
 from tilewright.ir import build
 from tilewright.ir.dtypes import BOOL, FLOAT64, INT64, UINT32, UINT64
 from tilewright.ir.expressions import Buffer, Expr, Var
+from tilewright.runtime.dlpack import dlpack_code
+from tilewright.runtime.executable import DECLINED
 from tilewright.runtime.records import ADDRESS, Record, structure
 from tilewright.runtime.signature import Entry, Signature
-from tilewright.runtime.unpack import KNOWN_TYPES, UNPACK, KnownTypes, PyObject, View, dlpack_code
+from tilewright.runtime.unpack import KNOWN_TYPES, UNPACK, KnownTypes, PyObject, View
 from tilewright.targets.cpu import abi
 from tilewright.targets.llvm import conversions
 from tilewright.targets.llvm.builder import POINTER, Code, Val, new_module
 from tilewright.targets.llvm.expressions import Evaluator
 
 LAUNCHER, VARIANTS = "tilewright_launcher", "tilewright_variants"
-DECLINED, NEEDS_CONSERVATIVE = -2, -3
+NEEDS_CONSERVATIVE = -3
 CONSERVATIVE_STATUS = 1 << 32
 """Added to the number of an assertion that failed in the conservative variant."""
 

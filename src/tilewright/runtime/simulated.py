@@ -11,6 +11,7 @@ from tilewright.ir.statements import Attach
 from tilewright.ir.traversal import walk
 from tilewright.runtime.arrays import empty_like_kind, host_view
 from tilewright.runtime.device import Argument, BoundTensorMap, Device
+from tilewright.runtime.executable import latest_launch
 from tilewright.sim.amdgcn import kernel as amdgcn_kernel
 from tilewright.sim.amdgcn import run as amdgcn_run
 from tilewright.sim.amdgcn import syntax as amdgcn_syntax
@@ -29,6 +30,9 @@ _SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
 
 class SimulatedDevice(Device):
     wanted = "NumPy array or PyTorch tensor on the CPU"
+
+    def __init__(self) -> None:
+        latest_launch.where = "the simulator"
 
     def view(self, tensor: object) -> Array:
         return host_view(tensor)

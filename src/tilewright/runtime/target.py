@@ -8,7 +8,9 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from tilewright.errors import CompileError, DeviceError
+from tilewright.errors import CompileError
+from tilewright.runtime.drivers.libraries import place_of
+from tilewright.runtime.drivers.places import VENDORS, current_gpu, gpu_at
 from tilewright.runtime.executable import Executable
 from tilewright.runtime.signature import Signature
 from tilewright.schedule import Schedule
@@ -22,22 +24,23 @@ _NVIDIA = [f"sm_{generation}" for generation in (80, 86, 87, 89, 90, "90a", 100,
 _AMD = ["gfx942", "gfx950"]
 _ON_THE_HOST = ("cpu", "cpu:avx512", "cpu:avx2", "cpu:neon", "interpret")
 _GPUS = {"cuda": _NVIDIA, "hip": _AMD, "sim": [*_NVIDIA, *_AMD]}
-TARGETS = (*_ON_THE_HOST, *(f"{kind}:{name}" for kind, names in _GPUS.items() for name in names))
+TARGETS = (*_ON_THE_HOST, *VENDORS, *(f"{kind}:{name}" for kind, names in _GPUS.items() for name in names))
 
 
 def resolve_target(target: object) -> str | None:
     """A target's canonical name; None where the tensors at the call decide."""
     if compatibility.target is not None:
         target = compatibility.target
-    elif _names_a_gpu(target) and compatibility.redirects_gpu_target():
-        target = None
+    elif compatibility.is_installed and (vendor := _vendor_named(target)):
+        target = None if compatibility.redirects_gpu_target() else target if target in TARGETS else vendor
     return canonical_target(target)
 
 
-def _names_a_gpu(target: object) -> bool:
+def _vendor_named(target: object) -> str | None:
     """As TileLang spells one: "cuda", "cuda -arch=sm_90" or {"kind": "hip", "mcpu": "gfx942"}."""
     kind = target.get("kind") if isinstance(target, Mapping) else target
-    return isinstance(kind, str) and bool(re.match(r"\s*(cuda|cutedsl|hip|rocm)\b", kind, re.IGNORECASE))
+    found = re.match(r"\s*(?:(cuda|cutedsl)|hip|rocm)\b", kind, re.IGNORECASE) if isinstance(kind, str) else None
+    return None if found is None else "cuda" if found[1] else "hip"
 
 
 def canonical_target(target: object) -> str | None:
@@ -50,9 +53,20 @@ def canonical_target(target: object) -> str | None:
         return "cpu"
     if not isinstance(target, str) or target not in TARGETS:
         gpus = (f"{kind}: or sim: followed by one of {', '.join(_GPUS[kind])}" for kind in ("cuda", "hip"))
-        names = f"auto, {', '.join(_ON_THE_HOST)}; {'; and '.join(gpus)}"
+        names = f"auto, {', '.join([*_ON_THE_HOST, *VENDORS])}; {'; and '.join(gpus)}"
         raise CompileError(f"{origin}={target!r} is not available", f"The targets are {names}.")
     return target
+
+
+def concrete_target(target: str | None, tensors: Sequence[object]) -> str:
+    """What to compile for a call with these tensors: the first that is on a GPU settles what `target` leaves open."""
+    if target is None and not tensors:
+        target = compatibility.default_target()
+    if target is not None and target not in VENDORS:
+        return target
+    places = (place for place in map(place_of, tensors) if place and target in (None, place.vendor))
+    gpu = gpu_at(place) if (place := next(places, None)) else current_gpu(target) if target else None
+    return f"{gpu.vendor}:{gpu.architecture.name}" if gpu else "cpu"
 
 
 def build_executable(signature: Signature, target: str, schedule: Schedule) -> Executable:
@@ -71,9 +85,12 @@ def build_executable(signature: Signature, target: str, schedule: Schedule) -> E
 def _build_for_gpu(signature: Signature, kind: str, name: str, schedule: Schedule) -> Executable:
     from tilewright.runtime.gpu import GpuExecutable
 
+    if kind != "sim":
+        from tilewright.runtime.drivers.executable import DriverExecutable
+
+        return DriverExecutable(signature, kind, _architecture(name), schedule)
+
     def find_device(args: Sequence[object]) -> Device:
-        if kind != "sim":
-            raise DeviceError(f"there is no driver to run {kind}:{name} code", f'Use target="sim:{name}".')
         from tilewright.runtime.simulated import SimulatedAmd, SimulatedNvidia
 
         return SimulatedAmd() if name in _AMD else SimulatedNvidia()

@@ -8,7 +8,8 @@ from __future__ import annotations
 import ctypes
 from typing import Any
 
-from tilewright.ir.dtypes import BOOL, BY_NAME, INT32, INT64, UINT32, DType
+from tilewright.ir.dtypes import BOOL, BY_NAME, INT32, INT64, UINT32
+from tilewright.runtime.dlpack import DLTensor
 from tilewright.runtime.records import ADDRESS, WORD, Record, structure
 from tilewright.targets.llvm.builder import POINTER, Code, Val
 
@@ -34,20 +35,8 @@ _Array = structure(
     descriptor=ADDRESS, flags=ctypes.c_int32,
 )  # fmt: skip
 _Descriptor = structure("Descriptor", object=PyObject, scalar=ADDRESS, codes=ctypes.c_char * 2, order=ctypes.c_int8)
-_DLTensor = structure(
-    "DLTensor", data=ADDRESS, device=ctypes.c_int32, device_number=ctypes.c_int32, rank=ctypes.c_int32,
-    dtype=ctypes.c_uint32, shape=ADDRESS, strides=ADDRESS, offset=WORD,
-)  # fmt: skip
 
 _NUMPY_WRITEABLE, _DLPACK_CPU = 0x400, 1
-_DLPACK_KINDS = {"int": 0, "uint": 1, "float": 2, "bfloat16": 4, "bool": 6}
-_DLPACK_KINDS |= {"float8_e4m3fn": 10, "float8_e4m3fnuz": 11, "float8_e5m2": 12, "float8_e5m2fnuz": 13}
-
-
-def dlpack_code(dtype: DType) -> int:
-    """DLPack's kind, width and lane count (one), as they lie in memory."""
-    kind = _DLPACK_KINDS.get(dtype.name) or _DLPACK_KINDS[dtype.kind]
-    return kind | dtype.bits << 8 | 1 << 16
 
 
 def define_unpack(module: Any) -> None:
@@ -93,7 +82,7 @@ def define_unpack(module: Any) -> None:
 
     decline(known["tensor"].eq(0))
     decline(code.call("PyType_IsSubtype", [kind, known["tensor"]], INT32).eq(0))
-    tensor = Record(_DLTensor, code.stack(ctypes.sizeof(_DLTensor)))
+    tensor = Record(DLTensor, code.stack(ctypes.sizeof(DLTensor)))
     decline(code.call(known["describe_tensor"], [argument, tensor.address], INT32).ne(0))
     decline(tensor["device"].ne(_DLPACK_CPU) | tensor["rank"].to(INT64).ne(rank) | tensor["dtype"].ne(dlpack_dtype))
 

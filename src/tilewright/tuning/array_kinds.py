@@ -11,6 +11,9 @@ from typing import Any
 import numpy as np
 
 from tilewright.runtime.arrays import as_torch, is_torch
+from tilewright.runtime.drivers.libraries import place_of
+from tilewright.runtime.drivers.places import gpu_at
+from tilewright.runtime.drivers.transfers import to_gpu, to_host
 from tilewright.settings import compatibility
 
 
@@ -54,6 +57,8 @@ def copy_of(value: Any) -> Any:
         span = sum((size - 1) * step for size, step in zip(value.shape, value.stride(), strict=True)) + 1
         memory = value.detach().as_strided((span if value.numel() else 0,), (1,)).clone()
         return memory.as_strided(value.shape, value.stride())
+    if place := place_of(value):
+        return to_gpu(to_host(value), gpu_at(place), value)
     if not isinstance(value, np.ndarray):
         return np.from_dlpack(value).copy() if hasattr(value, "__dlpack__") else value
     if value.flags.c_contiguous:

@@ -10,6 +10,8 @@ import numpy as np
 from tilewright.errors import Error
 from tilewright.ir.operators import Array
 from tilewright.runtime.arrays import is_torch
+from tilewright.runtime.drivers.libraries import place_of
+from tilewright.runtime.drivers.transfers import to_host
 
 _CHUNK = 1 << 18
 """Elements compared at a time, so that comparing in float64 takes little memory."""
@@ -38,7 +40,7 @@ def assert_close(
 
     Shapes and dtypes must match, where FP8 counts as float32. Devices, layouts and strides are never compared.
     """
-    a, b = (tensor if is_torch(tensor) else np.asarray(tensor) for tensor in (tensor_a, tensor_b))
+    a, b = map(_readable, (tensor_a, tensor_b))
     shape = tuple(a.shape)
     if shape != tuple(b.shape):
         raise Mismatch(f"{base_name} has shape {shape}, and {ref_name} has {tuple(b.shape)}")
@@ -76,6 +78,10 @@ def assert_outputs_close(
     for number, (a, b) in enumerate(zip(actual, expected, strict=True)):
         if b is not None:
             assert_close(a, b, rtol, atol, max_mismatched_ratio, base_name=f"output {number}")
+
+
+def _readable(tensor: Any) -> Any:
+    return tensor if is_torch(tensor) else to_host(tensor) if place_of(tensor) else np.asarray(tensor)
 
 
 def _dtype_name(tensor: Any) -> str:

@@ -12,6 +12,8 @@ from tilewright.errors import ArgumentError
 from tilewright.ir import build
 from tilewright.ir.expressions import Buffer, Expr, Var, static_shape
 from tilewright.runtime.arrays import as_torch
+from tilewright.runtime.drivers.gpu import Gpu
+from tilewright.runtime.drivers.transfers import to_gpu
 from tilewright.runtime.signature import Signature
 from tilewright.tuning.array_kinds import copy_of, wants_torch
 from tilewright.tuning.comparison import as_outputs, assert_close, assert_outputs_close
@@ -22,9 +24,15 @@ from tilewright.tuning.timing import do_bench
 class Profiler:
     """From `kernel.get_profiler()`. Each method generates the kernel's inputs unless it is given `input_tensors`."""
 
-    def __init__(self, kernel: Callable[..., Any], signature: Signature, supply_type: TensorSupplyType) -> None:
+    def __init__(
+        self,
+        kernel: Callable[..., Any],
+        signature: Signature,
+        supply_type: TensorSupplyType,
+        home: Callable[[], Gpu | None],
+    ) -> None:
         check_supply_type("tensor_supply_type", supply_type)
-        self.func, self._signature, self._supply_type = kernel, signature, supply_type
+        self.func, self._signature, self._supply_type, self._home = kernel, signature, supply_type, home
 
     def __call__(self, *args: object) -> Any:
         """Call the kernel, on generated inputs if none are given."""
@@ -77,7 +85,7 @@ class Profiler:
         return_mode: str = "mean",
         dynamic_symbolic_constraints: Mapping[str, int] | None = None,
     ) -> Any:
-        """Milliseconds for a whole call of `func`, by default the kernel, by the wall clock and with warm caches.
+        """Milliseconds for a call of `func`, by default the kernel, timed as by `tilewright.profiler.do_bench`.
 
         `warmup` and `rep` are budgets in milliseconds, which `n_warmup` and `n_repeat` replace with counts. Several
         `quantiles` give a list. `dynamic_symbolic_constraints` gives the T.dynamic sizes for generated inputs.
@@ -114,6 +122,8 @@ class Profiler:
         sizes = {str(name): size for name, size in (dynamic_symbolic_constraints or {}).items()}
         values: dict[Expr, Expr] = {var: build.index(sizes[var.name]) for var in function.sizes if var.name in sizes}
         arrays = [self._generate(p, values) for p in (function.params if with_output else self._signature.inputs)]
+        if gpu := self._home():
+            return [to_gpu(array, gpu) for array in arrays]
         return list(map(as_torch, arrays)) if wants_torch(consumer) else arrays
 
     def _generate(self, param: Buffer | Var, sizes: dict[Expr, Expr]) -> Any:

@@ -12,6 +12,9 @@ import numpy as np
 from tilewright.errors import ArgumentError
 from tilewright.ir.dtypes import BFLOAT16, BY_NAME, FLOAT16, FLOAT32, INT8, DType
 from tilewright.ir.operators import Array
+from tilewright.runtime.drivers.places import VENDORS, current_gpu
+from tilewright.runtime.drivers.transfers import to_gpu
+from tilewright.settings import compatibility
 from tilewright.tuning.array_kinds import as_wanted
 
 
@@ -44,7 +47,9 @@ def get_tensor_supply(supply_type: TensorSupplyType = TensorSupplyType.Integer) 
     def supply(param: Any) -> Any:
         if param.is_scalar() or not all(isinstance(size, int) for size in param.shape):
             raise ArgumentError(f"cannot generate `{param.name}`, which is a scalar or has a dynamic size")
-        return as_wanted(generate(supply_type, tuple(param.shape), BY_NAME[param.dtype]))
+        array = generate(supply_type, tuple(param.shape), BY_NAME[param.dtype])
+        vendor = compatibility.default_target()
+        return to_gpu(array, current_gpu(vendor)) if vendor in VENDORS else as_wanted(array)
 
     return supply
 

@@ -1,9 +1,10 @@
-"""Times a function by the wall clock."""
+"""Times a function: by the wall clock, or by a GPU's own."""
 
 from __future__ import annotations
 
 import math
 import time
+import warnings
 from collections.abc import Callable, Sequence
 from numbers import Real
 from typing import Any
@@ -11,7 +12,9 @@ from typing import Any
 import numpy as np
 
 from tilewright.errors import ArgumentError
+from tilewright.runtime.executable import latest_launch
 from tilewright.settings import compatibility
+from tilewright.tuning.gpu_timing import event_times, finishing, named_place, stream_to_time
 
 _SUMMARIES: dict[str, Callable[[list[float]], Any]] = {"min": min, "max": max, "mean": np.mean, "median": np.median}
 _BACKENDS = ("event", "cupti", "cudagraph")
@@ -33,24 +36,38 @@ def do_bench(
     device: object = None,
     cache_size: int = 256,
 ) -> Any:
-    """Milliseconds for a whole call of `fn`, by the wall clock and with warm caches.
+    """Milliseconds for a call of `fn`.
+
+    On the CPU that is the whole call, by the wall clock and with warm caches. On a GPU it is the time between two
+    events, after `cache_size` MiB were written to flush the L2 cache. `device` names the GPU, where `fn` neither
+    launches a Tilewright kernel nor takes or returns a tensor that shows it.
 
     `warmup` and `rep` are budgets in milliseconds, which `_n_warmup` and `_n_repeat` replace with counts. Several
-    `quantiles` give a list. `fast_flush`, `backend`, `device` and `cache_size` say how to time a GPU, and are hints.
+    `quantiles` give a list. `fast_flush` and `backend` are hints.
     """
     if not callable(fn):
         raise ArgumentError(f"do_bench: expected a function to time, got a {type(fn).__name__}")
-    check_amounts(warmup=warmup, rep=rep, n_warmup=_n_warmup, n_repeat=_n_repeat)
+    check_amounts(warmup=warmup, rep=rep, n_warmup=_n_warmup, n_repeat=_n_repeat, cache_size=cache_size)
     for name, given, choices in (("return_mode", return_mode, _SUMMARIES), ("backend", backend, _BACKENDS)):
         if given not in choices:
             raise ArgumentError(f"`{name}`: expected one of {', '.join(choices)}, got {given!r}")
     if not all(0 <= quantile <= 1 for quantile in quantiles or ()):
         raise ArgumentError(f"`quantiles`: expected numbers from 0 to 1, got {quantiles!r}")
 
-    _, first_ms = timed(fn)  # This one may compile. If it is slow, it is warm-up enough.
-    if _n_warmup or first_ms < warmup:
-        _time_calls(fn, warmup - first_ms, _n_warmup)
-    times = _time_calls(fn, rep, _n_repeat)
+    named, latest_launch.where = named_place(device), None
+    result, first_ms = timed(fn)  # This one may compile. If it is slow, it is warm-up enough.
+    if isinstance(latest_launch.where, str):
+        problem = (
+            f"this time is that of {latest_launch.where} on the CPU, and says nothing of compiled code or of a GPU"
+        )
+        warnings.warn(f"do_bench: {problem}", stacklevel=2)
+    if where := stream_to_time(named, fn, result):
+        times = event_times(fn, *where, int(cache_size * 2**20), (warmup, _n_warmup), (rep, _n_repeat))
+    else:
+        fn = finishing(fn)
+        if _n_warmup or first_ms < warmup:
+            _time_calls(fn, warmup - first_ms, _n_warmup)
+        times = _time_calls(fn, rep, _n_repeat)
     if quantiles:
         found = np.quantile(times, quantiles).tolist()
         return found if len(found) > 1 else found[0]

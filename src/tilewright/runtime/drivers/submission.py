@@ -1,0 +1,116 @@
+"""One call's work on a GPU: the `Device` that a program's host part drives.
+
+The work goes to the stream of the first tensor that names one. Where another tensor belongs to another stream, each of
+the two waits for the other, before and after. Where a tensor names none, its library cannot be told of our work, and so
+the call waits for it to end.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tilewright.errors import DeviceError
+from tilewright.ir.dtypes import DType
+from tilewright.ir.operators import Array
+from tilewright.runtime.arrays import Unusable, is_torch
+from tilewright.runtime.device import Argument, BoundTensorMap, Device
+from tilewright.runtime.drivers.gpu import DEFAULT_STREAM, Gpu
+from tilewright.runtime.drivers.libraries import KnownLibrary, Sizes, default_library, library_of, place_of
+from tilewright.runtime.drivers.places import Place
+from tilewright.runtime.drivers.starter import Starter, starter
+from tilewright.targets.gpu.plan import Architecture
+from tilewright.targets.gpu.program import Kernel, Program
+
+
+class Started(NamedTuple):
+    program: Program
+    kernel: Kernel
+    start: Starter
+    blocks: int
+    arguments: Sequence[Argument]
+
+
+class Submission(Device):
+    """It notes its `allocators` and `launches`, from which a like call is replayed."""
+
+    def __init__(self, gpu: Gpu, architecture: Architecture, tensors: Sequence[object]) -> None:
+        self.gpu, self._architecture, self._place = gpu, architecture, Place(gpu.vendor, gpu.index)
+        self.allocators: list[Callable[[], Any]] = []
+        self.launches: list[Started] = []
+        self._others: set[int | None] = set()
+        here = [(library_of(tensor), tensor) for tensor in tensors if place_of(tensor) == self._place]
+        streams = (library.stream(tensor, gpu.index) for library, tensor in here or [(self._default, None)] if library)
+        self.stream = next((stream for stream in streams if stream is not None), DEFAULT_STREAM)
+
+    @property
+    def _default(self) -> Any:
+        return default_library(self.gpu.vendor)
+
+    @property
+    def wanted(self) -> str:
+        return f"tensor on {self._place}"
+
+    def view(self, tensor: object) -> Array:
+        library = library_of(tensor)
+        if library is None or (place := library.place(tensor)) != self._place:
+            raise Unusable(_described(tensor, place if library else None))
+        stream = library.stream(tensor, self.gpu.index)
+        if stream != self.stream and stream not in self._others:
+            self._refuse_capture(f"a {type(tensor).__name__} that is not on the stream being captured")
+            if stream is not None:
+                self.gpu.order(stream, self.stream)
+            self._others.add(stream)
+        return library.view(tensor, self.stream)
+
+    def empty(self, example: object, shape: Sizes, dtype: DType) -> Any:
+        library = library_of(example) or self._default
+        if not isinstance(library, KnownLibrary):
+            self._refuse_capture("allocating a tensor that is neither PyTorch's nor CuPy's")
+        strides = tuple(math.prod(max(size, 1) for size in shape[axis + 1 :]) for axis in range(len(shape)))
+        self.allocators.append(library.allocator(example, self.gpu, shape, strides, dtype))
+        return self.allocators[-1]()
+
+    def launch(self, program: Program, kernel: Kernel, blocks: int, arguments: Sequence[Argument]) -> None:
+        start = starter(self.gpu, self._architecture, program, kernel)
+        start(blocks, self.stream, list(map(self._passed, arguments)))
+        self.launches.append(Started(program, kernel, start, blocks, arguments))
+
+    def _passed(self, argument: Argument) -> object:
+        if isinstance(argument, BoundTensorMap):
+            return self.gpu.encode(argument, argument.tensor.ctypes.data)
+        if isinstance(argument, np.generic):
+            return argument.item()
+        return argument.ctypes.data
+
+    def clear(self, tensor: Array) -> None:
+        self._refuse_capture("a kernel that asserts or prints, which the host must wait for,")
+        self.gpu.clear(tensor.ctypes.data, tensor.nbytes, self.stream)
+
+    def read(self, tensor: Array) -> Array:
+        contents = np.empty(tensor.shape, tensor.dtype)
+        self.gpu.download(contents.ctypes.data, tensor.ctypes.data, contents.nbytes, self.stream)
+        return contents
+
+    def finish(self) -> None:
+        for stream in self._others:
+            if stream is None:
+                self.gpu.synchronize(self.stream)
+            else:
+                self.gpu.order(self.stream, stream)
+
+    def _refuse_capture(self, what: str) -> None:
+        """Before the driver does, which would spoil the capture."""
+        if self.gpu.is_capturing(self.stream):
+            raise DeviceError(f"{what} cannot be captured in a graph", "Make this call outside the capture.")
+
+
+def _described(thing: Any, place: Place | None) -> str:
+    if place or is_torch(thing):
+        return f"a tensor on {place or thing.device}"
+    if isinstance(thing, np.ndarray):
+        return "a NumPy array, which is on the CPU"
+    return "None" if thing is None else f"a {type(thing).__name__}" + " that is not on a GPU" * bool(library_of(thing))

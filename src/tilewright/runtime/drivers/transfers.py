@@ -1,0 +1,42 @@
+"""Copies between the host and a GPU that keep an array's strides, for the profiler. A kernel's call never copies."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from tilewright.ir.dtypes import BY_NAME
+from tilewright.ir.operators import Array
+from tilewright.runtime.drivers.gpu import DEFAULT_STREAM, Gpu
+from tilewright.runtime.drivers.libraries import default_library, library_of, place_of
+from tilewright.runtime.drivers.places import gpu_at
+from tilewright.runtime.drivers.views import span
+
+
+def _located(tensor: object) -> tuple[Gpu, Array, int]:
+    library, place = library_of(tensor), place_of(tensor)
+    assert library and place
+    stream = library.stream(tensor, place.number) or DEFAULT_STREAM
+    return gpu_at(place), library.view(tensor, stream), stream
+
+
+def to_host(tensor: object) -> Array:
+    gpu, view, stream = _located(tensor)
+    start, size = span(view)
+    memory = np.empty(size, np.uint8)
+    if size:
+        gpu.download(memory.ctypes.data, view.ctypes.data + start, size, stream)
+    return np.ndarray(view.shape, view.dtype, memory, -start, view.strides if size else None)
+
+
+def to_gpu(array: Array, gpu: Gpu, example: object = None) -> Any:
+    """A tensor of `example`'s kind."""
+    if min(array.strides, default=0) < 0:
+        array = array.copy()
+    library, strides = library_of(example) or default_library(gpu.vendor), [n // array.itemsize for n in array.strides]
+    tensor = library.allocator(example, gpu, array.shape, tuple(strides), BY_NAME[array.dtype.name])()
+    _, view, stream = _located(tensor)
+    if array.size:
+        gpu.upload(view.ctypes.data, array.ctypes.data, span(array)[1], stream)
+    return tensor

@@ -1,0 +1,43 @@
+"""Runs this folder's tests against the stand-in, each vendor's in a process of its own."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from gpus import product
+from hardware import GPU
+
+import tilewright as tw
+
+pytestmark = pytest.mark.skipif(GPU is not None, reason="a process has room for one driver")
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="the stand-in is built with a C compiler")
+@pytest.mark.parametrize("vendor", ["cuda", "hip"])
+def test_against_the_stand_in(vendor):
+    pytest.importorskip({"cuda": "cuda.bindings", "hip": "rocm.bindings"}[vendor])
+    folder = Path(__file__).parent
+    wide = folder.parents[1] / "ops/test_elementwise.py"
+    command = [sys.executable, "-m", "pytest", "-q", "-m", "gpu and not slow", "-p", "no:cacheprovider", folder, wide]
+    done = subprocess.run(command, env=os.environ | {"STAND_IN": vendor}, capture_output=True, text=True, check=False)
+    assert done.returncode == 0 and " passed" in done.stdout, done.stdout[-6000:] + done.stderr[-2000:]
+
+
+@pytest.mark.parametrize(
+    ("vendor", "architecture", "message"),
+    [
+        ("cuda", "sm_80", "there is no NVIDIA driver|finds no GPU"),
+        ("hip", "gfx942", "there is no HIP runtime|finds no GPU"),
+    ],
+)
+def test_with_no_gpu_a_named_architecture_compiles_and_nothing_runs(vendor, architecture, message):
+    with pytest.raises(tw.DeviceError, match=message):
+        tw.compile(product(64, 64, 32), -1, target=vendor)
+    kernel = tw.compile(product(64, 64, 32), -1, target=f"{vendor}:{architecture}")
+    assert architecture in kernel.get_kernel_source()
+    with pytest.raises(tw.DeviceError, match=message):
+        kernel(np.ones((64, 32), np.float16), np.ones((32, 64), np.float16))
