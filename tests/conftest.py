@@ -10,6 +10,7 @@ from hardware import GPU, launch_on_copies
 import tilewright as tw
 from tilewright.ir.verifier import verify
 from tilewright.runtime.simulated import SimulatedDevice
+from tilewright.settings import disk_cache
 from tilewright.sim.amdgcn.run import launch as launch_amdgcn
 from tilewright.sim.launch import Checks
 from tilewright.sim.ptx.run import launch
@@ -22,6 +23,25 @@ NATIVE = [f"cpu:{name}" for name in instruction_sets()]
 NVIDIA = ["sim:sm_80", "sim:sm_90a"]
 SIMULATED = [*NVIDIA, "sim:gfx942"]
 HARDWARE = [pytest.param("hardware", marks=pytest.mark.gpu)] if GPU else []
+
+
+@pytest.fixture(autouse=True, scope="session")
+def own_cache_folder(tmp_path_factory):
+    """For the processes that tests start."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TILEWRIGHT_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        for setting in ("TILEWRIGHT_CACHE_MB", "TILEWRIGHT_FORBID_COMPILE"):
+            patch.delenv(setting, raising=False)
+        patch.setattr(disk_cache, "is_enabled", False)  # Tests patch the compiler, which a cache's key cannot see.
+        yield
+
+
+@pytest.fixture
+def cache_folder(tmp_path, monkeypatch):
+    """Turns the cache on, in an empty folder."""
+    monkeypatch.setenv("TILEWRIGHT_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(disk_cache, "is_enabled", True)
+    return tmp_path / "cache" / "kernels"
 
 
 @pytest.fixture(autouse=True)

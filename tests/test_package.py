@@ -19,7 +19,7 @@ def test_the_quickstart_runs_from_a_wheel_with_no_compiler_and_no_pytorch(tmp_pa
     site = tmp_path / "site"
     zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(site)
     assert (site / "tilewright" / "py.typed").exists()
-    for dependency in ("llvmlite", "ml_dtypes", "numpy"):
+    for dependency in ("llvmlite", "ml_dtypes", "numpy", "platformdirs"):
         for path in Path(sysconfig.get_path("platlib")).glob(f"{dependency}*"):
             (site / path.name).symlink_to(path)
     environment = os.environ | {"PATH": "", "PYTHONPATH": str(site)}

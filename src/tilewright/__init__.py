@@ -10,15 +10,14 @@ from tilewright.kernel import JITKernel, compile
 from tilewright.language import cdiv
 from tilewright.pass_configs import PassConfigKey
 from tilewright.schedule import Schedule
-from tilewright.settings import set_log_level
+from tilewright.settings import clear_cache, disable_cache, enable_cache, set_log_level
 from tilewright.sizes import next_power_of_2
 from tilewright.tuning.supply import TensorSupplyType
+from tilewright.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from tilewright import autotuner, compat, ops, sim, testing
     from tilewright.autotuner import autotune
-
-__version__ = "0.1.0"
 
 __all__ = [
     "ArgumentError",
@@ -33,8 +32,11 @@ __all__ = [
     "autotune",
     "autotuner",
     "cdiv",
+    "clear_cache",
     "compat",
     "compile",
+    "disable_cache",
+    "enable_cache",
     "jit",
     "next_power_of_2",
     "ops",

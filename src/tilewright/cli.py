@@ -13,6 +13,7 @@ from tilewright import __version__, compat
 from tilewright.compat.scripts import run_module, run_script
 from tilewright.errors import Error
 from tilewright.kernel import JITKernel, kernel_watchers
+from tilewright.runtime.storage import command as cache_command
 from tilewright.runtime.target import TARGETS
 
 
@@ -23,6 +24,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     _add_run(commands.add_parser("run", help="run a TileLang script unchanged", allow_abbrev=False))
     _add_explain(commands.add_parser("explain", help="say what the compiler did in a script", allow_abbrev=False))
     _add_bench(commands.add_parser("bench", help="time the operators against the libraries here"), argv is None)
+    _add_cache(commands.add_parser("cache", help="describe or empty the disk cache"))
     options = parser.parse_args(argv)
     options.command(options)
 
@@ -79,6 +81,18 @@ def _add_bench(parser: argparse.ArgumentParser, owns_process: bool) -> None:
             bench(options)
         except Error as error:
             sys.exit(f"tilewright bench: {error}")
+
+    parser.set_defaults(command=run)
+
+
+def _add_cache(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("action", choices=["info", "clear"])
+
+    def run(options: argparse.Namespace) -> None:
+        try:
+            getattr(cache_command, options.action)()
+        except Error as error:
+            sys.exit(f"tilewright cache: {error}")
 
     parser.set_defaults(command=run)
 

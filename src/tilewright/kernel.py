@@ -20,6 +20,7 @@ from tilewright.passes.workload import measure_work
 from tilewright.runtime.arguments import given_tensors
 from tilewright.runtime.executable import DECLINED, Executable, decline
 from tilewright.runtime.signature import Signature
+from tilewright.runtime.storage.parts import Parts
 from tilewright.runtime.target import build_executable, concrete_target, resolve_target
 from tilewright.schedule import Schedule, as_schedule
 from tilewright.settings import compatibility
@@ -83,6 +84,7 @@ class JITKernel:
         self.prim_func = func = apply_pass_configs(func, pass_configs)
         self._schedule = as_schedule(schedule)
         self._signature = Signature(func.function, func.outputs or out_idx)
+        self._parts = Parts(self._signature, self._schedule)
         self._target, self._executables = resolve_target(target), dict[str, Executable]()
         self._latest = self._executable_for(()) if self._target else _UNDECIDED
         self._explained: set[Executable] = set()
@@ -103,7 +105,7 @@ class JITKernel:
         return self._executables[target]
 
     def _build(self, target: str) -> Executable:
-        executable = build_executable(self._signature, target, self._schedule)
+        executable = build_executable(self._parts, target)
         if compatibility.is_installed and not any(isinstance(param, Buffer) for param in self._signature.inputs):
             # No argument shows which kind of output is wanted, and TileLang's are PyTorch's.
             launch = executable.launch

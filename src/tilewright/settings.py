@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import logging
 import os
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from importlib import import_module
 
 from tilewright.errors import ArgumentError
 
@@ -26,13 +28,39 @@ class Compatibility:
     """For a kernel that names none, and has no tensors to follow."""
 
 
-compatibility = Compatibility()
+@dataclass
+class DiskCache:
+    is_enabled: bool = True
+
+
+compatibility, disk_cache = Compatibility(), DiskCache()
+IMPORTED_AT = time.time_ns()
+"""The source may have changed since."""
 _ENVIRONMENT, _TARGET_KEY = vars(os.environ)["_data"], os.environ.encodekey("TILEWRIGHT_TARGET")
 
 
 def target_setting() -> object:
     """TILEWRIGHT_TARGET in some form, for a cache's key. `os.environ.get` would take longer than a kernel's call."""
     return _ENVIRONMENT.get(_TARGET_KEY)
+
+
+def is_set(variable: str) -> bool:
+    return os.environ.get(variable, "").strip() not in ("", "0")
+
+
+def enable_cache() -> None:
+    """Keep compiled kernels on disk, which is the default."""
+    disk_cache.is_enabled = True
+
+
+def disable_cache() -> None:
+    """Neither read nor write the disk cache from now on, in this process."""
+    disk_cache.is_enabled = False
+
+
+def clear_cache() -> None:
+    """Remove every entry from the disk cache. Kernels that are in use are not affected."""
+    import_module("tilewright.runtime.storage.cache").clear()
 
 
 def set_log_level(level: int | str) -> None:

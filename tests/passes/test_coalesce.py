@@ -62,7 +62,7 @@ def test_a_direct_convolution_fills_its_pipeline_once(channels, coalesce):
     for report in (scheduled.report, compiled.explain()):
         assert report.to_dict()["launches"][0]["pipeline_fills_per_block"] == (1 if coalesce else 9)
     assert len(hot_loops(scheduled.function)) == (1 if coalesce else 3)
-    for function in (scheduled.function, compiled._executable._variants["fast"].lowered):
+    for function in (scheduled.function, compiled._executable.lowered().lowered):
         assert not divisions(hot_loops(function)[-1])
 
 

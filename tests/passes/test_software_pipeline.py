@@ -554,6 +554,6 @@ def test_the_cpu_prefetches_indirect_copies_of_a_size_that_gains(width, rows, pr
     table, compiled = whole((9, width)), tw.compile(kernel, -1, target="cpu")
     chosen = np.where((TABLE % 9 == TABLE)[:, None], table[TABLE % 9], 0)
     assert_same(compiled(table, TABLE), chosen.reshape(-1, rows, width).sum(0))
-    lowered = compiled._executable._variants["fast"].lowered
+    lowered = compiled._executable.lowered().lowered
     assert any(isinstance(stmt, Prefetch) for stmt in walk(lowered.body)) == prefetches
     assert ("prefetched 2 ahead" if prefetches else "left to the hardware") in said(compiled.explain(), "pipelined")

@@ -103,6 +103,61 @@ def test_pytorchs_threads_are_shared_and_a_forked_child_gets_its_own(tmp_path):
 
 
 @on_linux
+@pytest.mark.slow
+def test_pytorchs_team_keeps_its_size(tmp_path):
+    """OpenMP would end a thread, and start another, each time that the size changed."""
+    script = """
+        import torch
+        torch.set_num_threads(len(os.sched_getaffinity(0)) + 1)
+        teams = set()
+        for _ in range(5):
+            torch.ones(1 << 22).exp()
+            multiply()
+            teams.add(frozenset(os.listdir("/proc/self/task")))
+        print(len(teams))
+    """
+    assert run_script(tmp_path, PRELUDE + script, env=os.environ | {"TILEWRIGHT_NUM_THREADS": ""}).strip() == "1"
+
+
+@on_linux
+def test_a_forked_child_follows_its_own_affinity_and_can_compile_whatever_its_parent_was_doing(tmp_path):
+    script = """
+        import signal, threading
+        multiply()
+
+        def compile_for_ever():
+            for size in range(1, 10**6):
+                tw.compile(add(size)).explain()
+
+        threading.Thread(target=compile_for_ever, daemon=True).start()
+        for turn in range(6):
+            if (child := os.fork()) == 0:
+                signal.alarm(15)
+                os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+                multiply()
+                x = np.ones(100 + turn, "f")
+                assert (tw.compile(add(len(x), block=32), -1)(x, x) == 2).all()
+                os._exit(len(os.listdir("/proc/self/task")))
+            print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)
+        os._exit(0)
+    """
+    assert run_script(tmp_path, PRELUDE + script, env=os.environ | {"TILEWRIGHT_NUM_THREADS": ""}).split() == ["1"] * 6
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_a_kernel_can_be_sent_to_a_worker_which_compiles_nothing(tmp_path, method):
+    script = f"""
+        import multiprocessing
+        if __name__ == "__main__":
+            multiply()
+            os.environ.update(TILEWRIGHT_FORBID_COMPILE="1", TILEWRIGHT_CACHE_MB="0")
+            with multiprocessing.get_context({method!r}).Pool(1) as pool:
+                print((pool.apply(product, (a, a)) == expected).all())
+    """
+    assert run_script(tmp_path, PRELUDE + script).strip() == "True"
+
+
+@on_linux
 def test_running_out_of_scratch_memory_is_an_error(tmp_path):
     script = """
         import resource

@@ -24,10 +24,6 @@ def layout_helper(name: str) -> Any:
     return lambda *args, **keywords: LayoutHint(name)
 
 
-def control_disk_cache() -> None:
-    """Enabling, disabling and clearing are all the same: kernels are cached only in the process."""
-
-
 def simplify_prim_func(function: _Function) -> _Function:
     """Every kernel is simplified when it is compiled."""
     return function

@@ -13,9 +13,7 @@ def _from(module: str, *names: str, **renamed: str) -> dict[str, str]:
     }
 
 
-_CACHE = _from(
-    ".compat.helpers", **dict.fromkeys(["enable_cache", "disable_cache", "clear_cache"], "control_disk_cache")
-)
+_CACHE = _from("", "enable_cache", "disable_cache", "clear_cache")
 _JIT = _from("", "jit", "compile", "JITKernel") | _from(".decorator", JITImpl="JITFunction")
 _TUNER = _from(".autotuner", "autotune", "AutoTuner", "AutotuneResult", "set_autotune_inputs")
 _PROFILER = _from(".profiler", "Profiler", "TensorSupplyType", "do_bench")

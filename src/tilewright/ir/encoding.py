@@ -56,6 +56,7 @@ KINDS: dict[str, type] = {
     "async": s.Async,
     "wait": s.Wait,
     "prefetch": s.Prefetch,
+    "schedule_barrier": s.ScheduleBarrier,
     "copy": s.Copy,
     "fill": s.Fill,
     "gemm": s.Gemm,

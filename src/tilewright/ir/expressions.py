@@ -8,8 +8,10 @@ from __future__ import annotations
 
 import itertools
 import math
+import os
 from dataclasses import dataclass, field
 from functools import cached_property
+from threading import RLock
 from typing import Any, Literal, NamedTuple
 from weakref import WeakValueDictionary
 
@@ -18,14 +20,26 @@ from tilewright.ir.operators import Op, result_type
 
 _serials = itertools.count()
 _interned: WeakValueDictionary[tuple[object, ...], Expr] = WeakValueDictionary()
+_interning = RLock()
+os.register_at_fork(before=_interning.acquire, after_in_parent=_interning.release, after_in_child=_interning.release)
 
 
 class _Interning(type):
     def __call__(cls, *fields: Any) -> Any:
-        # As dictionary keys 0.0 and -0.0 would be one, and NaN would equal nothing.
-        key = (cls, *(part.hex() if isinstance(part, float) else part for part in fields if part is not None))
-        node = _interned.get(key)
-        return _interned.setdefault(key, super().__call__(*fields)) if node is None else node
+        key = (cls, *[_key_part(part) for part in fields if part is not None])
+        if (node := _interned.get(key)) is not None:
+            return node
+        with _interning:
+            return _interned.setdefault(key, super().__call__(*fields))
+
+
+def _key_part(part: object) -> object:
+    """A key that held an operand would keep its node alive for ever, through what the operand has memoised."""
+    if type(part) is tuple:
+        return tuple(map(id, part))
+    if isinstance(part, (Expr, Buffer)):
+        return id(part)
+    return part.hex() if isinstance(part, float) else part  # 0.0 and -0.0 would be one, and NaN would equal nothing.
 
 
 class Expr:

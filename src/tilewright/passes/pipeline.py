@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import sys
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -27,6 +26,7 @@ from tilewright.passes.simplify import simplify_function
 from tilewright.passes.software_pipeline import Form, asynchronous, software_pipeline
 from tilewright.passes.workload import total
 from tilewright.schedule import Schedule
+from tilewright.settings import is_set
 
 Pass = Callable[[Function], Function]
 
@@ -82,7 +82,7 @@ def run_passes(function: Function, passes: Iterable[Pass]) -> Function:
     shown = None
     for rewrite in passes:
         function = rewrite(function)
-        if os.environ.get("TILEWRIGHT_DUMP_IR", "") not in ("", "0"):
+        if is_set("TILEWRIGHT_DUMP_IR"):
             name, text = getattr(rewrite, "func", rewrite).__name__, format_function(function)
             print(f"# after {name}: no change" if text == shown else f"# after {name}\n{text}", file=sys.stderr)
             shown = text

@@ -4,28 +4,30 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tilewright.errors import DeviceError, KernelError
 from tilewright.ir.printer import format_line
-from tilewright.ir.statements import Function, Print
-from tilewright.ir.traversal import rewrite_launches
-from tilewright.passes.pipeline import fast_variant
-from tilewright.runtime import launcher
+from tilewright.ir.statements import Print
+from tilewright.passes.report import Report
+from tilewright.runtime import native
 from tilewright.runtime.arguments import BoundCall, allocate_outputs, first_tensor
 from tilewright.runtime.arrays import as_torch, is_torch
 from tilewright.runtime.executable import DECLINED, Executable, decline
 from tilewright.runtime.linker import link
-from tilewright.runtime.records import ADDRESS, structure
-from tilewright.runtime.signature import Signature
+from tilewright.runtime.native import ADDRESS, ObjectCode, structure
+from tilewright.runtime.processor import this_processor
+from tilewright.runtime.storage import fingerprint
+from tilewright.runtime.storage.parts import Parts
 from tilewright.runtime.support import support
-from tilewright.schedule import Schedule
 from tilewright.targets.cpu import abi
-from tilewright.targets.cpu.compiler import CompiledVariant
-from tilewright.targets.cpu.isa import InstructionSet, host_machine, instruction_sets
-from tilewright.targets.llvm.backend import LOCK, Compilation
+
+if TYPE_CHECKING:
+    from tilewright.targets.cpu.compiler import CompiledVariant
+    from tilewright.targets.cpu.isa import InstructionSet
+
+_PARTS = ("fast", "conservative", "launcher", "support")
 
 _Method = structure("Method", name=ctypes.c_char_p, function=ADDRESS, flags=ctypes.c_int32, doc=ctypes.c_char_p)
 _METH_FASTCALL = 0x80
@@ -37,50 +39,89 @@ _new_function = ctypes.PYFUNCTYPE(ctypes.py_object, ADDRESS, ctypes.py_object, A
 _Printer = ctypes.CFUNCTYPE(None, ctypes.c_int64, ADDRESS)
 
 
-def _print(statements: list[Print], number: int, frame: int) -> None:
+def _print(statements: Sequence[Print], number: int, frame: int) -> None:
     stmt = statements[number]
     kinds = ({"float": ctypes.c_double, "int": ctypes.c_int64}.get(v.dtype.kind, ctypes.c_uint64) for v in stmt.values)
     print(format_line(stmt, [kind.from_address(frame + 8 * slot).value for slot, kind in enumerate(kinds)]))  # type: ignore[attr-defined]
 
 
-def _specialized(function: Function, variant: str) -> Function:
-    if variant == "conservative":
-        return rewrite_launches(function, lambda launch: replace(launch, in_order=True))
-    return fast_variant(function)
-
-
 class CpuExecutable(Executable):
     default_stage = "asm"
 
-    def __init__(self, signature: Signature, isa: InstructionSet, schedule: Schedule) -> None:
-        self.signature, self._isa, self._schedule = signature, isa, schedule
-        self._variants: dict[str, CompiledVariant] = {}
-        self._entries = launcher.Variants()
+    def __init__(self, parts: Parts, target: str) -> None:
+        self.signature, self._parts, self._target = parts.signature, parts, target
+        self._processor = this_processor()
+        self._isa_name = target.partition(":")[2] or self._processor.best
+        self._runs_here = self._isa_name in self._processor.instruction_sets
+        self._entries = native.Variants()
         self._libraries: list[object] = []
-        self._add_variant("fast")
-        self.report = self._variants["fast"].report
-        self.launch = self._native_launcher() if isa.runs_here else decline
+        self._report: Report | None = None
+        self._code("fast")
+        self.launch = decline
+        if self._runs_here:
+            self._support = support(partial(self._code, "support"))
+            parts.held[target].setdefault("support", self._support.code)
+            self._add_variant("fast")
+            self.launch = self._native_launcher()
+
+    def _code(self, name: str) -> ObjectCode:
+        compile, tuned_for = lambda: self._compile(name, self._isa()), fingerprint.processor()
+        return self._parts.get(self._target, name, compile, tuned_for, is_common=name == "support")
+
+    def _isa(self) -> InstructionSet:
+        from tilewright.targets.cpu import isa
+
+        return isa.instruction_sets()[self._isa_name] if self._isa_name else isa.best_instruction_set()
+
+    def _compile(self, name: str, isa: InstructionSet) -> ObjectCode:
+        from tilewright.runtime import cpu_parts
+
+        if name == "support":
+            return cpu_parts.support_code(isa)
+        if name == "launcher":
+            return cpu_parts.launcher_code(self.signature, isa)
+        variant = cpu_parts.lower(name, self.signature, isa, self._parts.schedule)
+        if name == "fast" and not self._report:
+            self._report = variant.report
+        return cpu_parts.variant_code(variant, isa)
+
+    def lowered(self) -> CompiledVariant:
+        """The fast variant, taken through the passes again. Stored code comes with no report."""
+        from tilewright.runtime import cpu_parts
+
+        return cpu_parts.lower("fast", self.signature, self._isa(), self._parts.schedule)
+
+    @property
+    def report(self) -> Report:  # type: ignore[override]
+        self._report = self._report or self.lowered().report
+        return self._report
+
+    def all_parts(self) -> dict[str, object]:
+        """Where the target names an instruction set, the code is for every processor that has it."""
+        if self._target == "cpu" or self._parts.saved_for:
+            return {name: self._code(name) for name in _PARTS}
+        from tilewright.targets.cpu.isa import portable_instruction_set
+
+        isa, target = portable_instruction_set(self._isa().name), f"{self._target} on any processor"
+        parts = Parts(self.signature, self._parts.schedule)
+        return {name: parts.get(target, name, partial(self._compile, name, isa)) for name in _PARTS}
 
     def _add_variant(self, name: str) -> None:
-        with LOCK:
-            if name not in self._variants:
-                function = _specialized(self.signature.function, name)
-                variant = self._variants[name] = CompiledVariant(function, self._isa, self._schedule)
-                if self._isa.runs_here:
-                    printer = _Printer(partial(_print, variant.prints))
-                    self._libraries.append(printer)
-                    imports = {abi.PRINT: ctypes.cast(printer, ADDRESS).value or 0}
-                    setattr(self._entries, name, self._load(variant.code, abi.ENTRY, imports))
+        code = self._code(name)
+        printer = _Printer(partial(_print, code.prints))
+        self._libraries.append(printer)
+        imports = {abi.PRINT: ctypes.cast(printer, ADDRESS).value or 0}
+        setattr(self._entries, name, self._load(code, abi.ENTRY, imports))
 
-    def _load(self, code: Compilation, symbol: str, imports: dict[str, int]) -> int:
-        library = link(code.object_code, support().symbols | imports, [symbol])
+    def _load(self, code: ObjectCode, symbol: str, imports: dict[str, int]) -> int:
+        library = link(code.binary, self._support.symbols | imports, [symbol])
         self._libraries.append(library)
         return int(library[symbol])
 
     def _native_launcher(self) -> Any:
-        support().learn_types()
-        code = Compilation(launcher.launcher_module(self.signature), host_machine(), optimize=False)
-        address = self._load(code, launcher.LAUNCHER, {launcher.VARIANTS: ctypes.addressof(self._entries)})
+        self._support.refresh()
+        imports = {native.VARIANTS: ctypes.addressof(self._entries)}
+        address = self._load(self._code("launcher"), native.LAUNCHER, imports)
         method = _Method(b"launch", address, _METH_FASTCALL, None)
         allocate = partial(allocate_outputs, self.signature)
         # The function holds `allocate`, and through it everything that its code points to.
@@ -90,22 +131,22 @@ class CpuExecutable(Executable):
     def recover(self, status: int, args: Sequence[object]) -> Any:
         if status == DECLINED:
             return self._launch_checked(args)
-        if status == launcher.NEEDS_CONSERVATIVE:
+        if status == native.NEEDS_CONSERVATIVE:
             self._add_variant("conservative")
             return self._relaunch(args)
         if status == abi.OUT_OF_MEMORY:
             raise KernelError(f"{self.signature.function.name}: there is not enough memory for its tiles")
-        is_conservative, number = divmod(status, launcher.CONSERVATIVE_STATUS)
-        failed = self._variants["conservative" if is_conservative else "fast"].assertions[number - 1]
-        raise KernelError(f"assertion failed: {failed.message}", location=failed.location)
+        is_conservative, number = divmod(status, native.CONSERVATIVE_STATUS)
+        message, location = self._code("conservative" if is_conservative else "fast").assertions[number - 1]
+        raise KernelError(f"assertion failed: {message}", location=location)
 
     def _launch_checked(self, args: Sequence[object]) -> Any:
         """Explain what is wrong with the arguments or, if nothing is, run on plain views of them."""
-        if not self._isa.runs_here:
-            usable = ", ".join(f'"cpu:{name}"' for name, isa in instruction_sets().items() if isa.runs_here)
-            raise DeviceError(f"this processor cannot run {self._isa.name} code", f'Use target="cpu" or {usable}.')
+        if not self._runs_here:
+            usable = ", ".join(f'"cpu:{name}"' for name in self._processor.instruction_sets)
+            raise DeviceError(f"this processor cannot run {self._isa_name} code", f'Use target="cpu" or {usable}.')
         call = BoundCall(self.signature, args)
-        support().learn_types()
+        self._support.refresh()
         result = self._relaunch([call.values[param] for param in self.signature.inputs])
         if not is_torch(first_tensor(self.signature, args)):
             return result
@@ -117,8 +158,10 @@ class CpuExecutable(Executable):
         return self.recover(result, args) if type(result) is int else result
 
     def source(self, stage: str) -> str:
-        code = self._variants["fast"].code
-        return code.assembly if stage == "asm" else code.text
+        from tilewright.targets.llvm.backend import assembly_of
+
+        code = self._code("fast")
+        return assembly_of(code.llvm, code.machine) if stage == "asm" else code.llvm
 
     def binary(self) -> bytes:
-        return self._variants["fast"].code.object_code
+        return self._code("fast").binary

@@ -66,6 +66,10 @@ class Executable:
     def recover(self, status: int, args: Sequence[object]) -> Any:
         raise AssertionError(f"unexpected status {status}")
 
+    def all_parts(self) -> dict[str, object]:
+        """By name, the compiled code that serves any call."""
+        return {}
+
     def source(self, stage: str) -> str:
         raise CompileError(f'the interpreter has no "{stage}" stage', 'Ask for stage="tile", or use target="cpu".')
 

@@ -3,59 +3,92 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
 from tilewright.errors import ArgumentError
+from tilewright.ir import statements as s
 from tilewright.ir.expressions import Buffer, Var
 from tilewright.ir.operators import Array
+from tilewright.ir.traversal import map_blocks, walk
 from tilewright.passes.report import Report
 from tilewright.runtime.arguments import BoundCall, first_tensor
 from tilewright.runtime.device import Device
 from tilewright.runtime.executable import Executable
 from tilewright.runtime.host import Host
-from tilewright.runtime.signature import Signature
-from tilewright.schedule import Schedule
+from tilewright.runtime.native import for_printing
+from tilewright.runtime.storage.parts import Parts
+from tilewright.settings import logger
 from tilewright.targets.gpu.alignment import SHORT_REACH, VECTOR_BYTES, Hopes, Variant
 from tilewright.targets.gpu.compiler import compile_program
 from tilewright.targets.gpu.plan import Architecture
 from tilewright.targets.gpu.program import Program
+from tilewright.targets.llvm.backend import object_code_of
 
 DeviceFinder = Callable[[Sequence[object]], Device]
 """The device for a call with these arguments."""
 
 _OVERLAP_EFFORT = 1000
 """NumPy's steps to show that interleaved arrays are apart, after which they are taken to overlap."""
+_GENERAL = {False: "unaligned", True: "conservative"}
+"""By whether arguments may overlap, the names of the variants that assume nothing else."""
 
 
 class GpuExecutable(Executable):
     default_stage = "asm"
 
-    def __init__(
-        self,
-        signature: Signature,
-        target: str,
-        architecture: Architecture,
-        schedule: Schedule,
-        find_device: DeviceFinder,
-    ) -> None:
-        self.signature, self.architecture = signature, architecture
-        self._target, self._schedule, self._find_device = target, schedule, find_device
-        self._hopes = Hopes(signature.function)
+    def __init__(self, parts: Parts, target: str, architecture: Architecture, find_device: DeviceFinder) -> None:
+        self.signature, self.architecture = parts.signature, architecture
+        self._parts, self._target, self._find_device = parts, target, find_device
+        self._hopes = Hopes(self.signature.function)
         self._programs: dict[Variant, Program] = {}
+        self._compiled: Program | None = None
         self._fast = self.program(Variant())
         self.launch = self._launch
 
     def program(self, variant: Variant) -> Program:
+        """A saved kernel cannot hold a variant for each mix of irregular arguments. It has two that assume nothing."""
         if variant not in self._programs:
-            self._programs[variant] = compile_program(
-                self.signature.function, self.architecture, self._schedule, variant, self._target
-            )
+            held, name = self._parts.held.get(self._target, {}), self._name(variant)
+            stand_in = None if name in held else held.get(_GENERAL[variant.overlapping])
+            if stand_in and variant.aliases:
+                logger.warning(
+                    "%s was not saved with a variant for working in place, so its blocks will run one at a time. "
+                    "Make such a call before saving it.",
+                    self.signature.function.name,
+                )
+            self._programs[variant] = stand_in or self._parts.get(self._target, name, partial(self._compile, variant))
         return self._programs[variant]
+
+    def _name(self, variant: Variant) -> str:
+        function = self.signature.function
+        number = [*function.params, *function.scratch, *function.sizes].index
+        aliases = [(number(tensor), number(same)) for tensor, same in variant.aliases]
+        numbered = vars(variant) | {"irregular": sorted(map(number, variant.irregular)), "aliases": aliases}
+        return ", ".join(f"{name}={value}" for name, value in numbered.items() if value) or "fast"
+
+    def _compile_whole(self, variant: Variant) -> Program:
+        return compile_program(self.signature.function, self.architecture, self._parts.schedule, variant, self._target)
+
+    def _compile(self, variant: Variant) -> Program:
+        program = self._compile_whole(variant)
+        if variant == Variant():
+            self._compiled = program
+        if self._target.startswith("hip:"):
+            program = replace(program, object_code=object_code_of(program.llvm, self.architecture.machine))
+        return _for_running(program)
+
+    def all_parts(self) -> dict[str, object]:
+        held = dict(self._parts.held[self._target])
+        parts = Parts(self.signature, self._parts.schedule)  # Apart, or this kernel would take to the stand-ins.
+        for overlapping, name in _GENERAL.items():
+            if name not in held:
+                held[name] = parts.get(self._target, name, partial(self._compile, self._hopes.abandoned(overlapping)))
+        return held
 
     def _launch(self, *args: object) -> Any:
         return self.run(self._find_device(args), args)
@@ -101,17 +134,20 @@ class GpuExecutable(Executable):
 
     @cached_property
     def report(self) -> Report:  # type: ignore[override]
-        program = self._fast
+        """A stored program has none, so it is compiled again."""
+        program = self._compiled or self._compile_whole(Variant())
+        report = program.report
+        assert report
         resources = self.architecture.resources(program.assembly, program.kernels.values())
         for launch, kernel in program.kernels.items():
             if used := resources.get(kernel.name):
-                program.report.measure(launch, **vars(used))
+                report.measure(launch, **vars(used))
                 if used.spilled_bytes:
                     text = f"each thread spills {used.spilled_bytes:,} bytes of registers to memory"
-                    program.report.warn(launch, "spills", text, "Use smaller fragments, or more threads.")
+                    report.warn(launch, "spills", text, "Use smaller fragments, or more threads.")
             else:
-                program.report.note(launch, "registers", "unknown, as the vendor's assembler is not installed")
-        return program.report
+                report.note(launch, "registers", "unknown, as the vendor's assembler is not installed")
+        return report
 
     def source(self, stage: str) -> str:
         return self._fast.assembly if stage == "asm" else self._fast.llvm
@@ -127,6 +163,23 @@ def _is_vast(view: Array) -> bool:
 
 def _is_same(a: Array, b: Array) -> bool:
     return bool((a.ctypes.data, a.dtype, a.shape, a.strides) == (b.ctypes.data, b.dtype, b.shape, b.strides))
+
+
+def _for_running(program: Program) -> Program:
+    """Without the launches' statements, but for those that show a simulator where raw addresses are used."""
+    kernels = {}
+
+    def emptied(block: s.Block) -> Iterator[s.Stmt]:
+        for stmt in block:
+            if isinstance(stmt, s.Launch):
+                raw = s.Block(inner for inner in walk(stmt.body) if isinstance(inner, s.Attach))
+                kernels[launch := replace(stmt, setup=s.Block(), body=raw)] = program.kernels[stmt]
+                yield launch
+            else:
+                yield map_blocks(stmt, emptied)
+
+    host, prints = s.Block(emptied(program.host)), list(map(for_printing, program.prints))
+    return replace(program, host=host, kernels=kernels, prints=prints, report=None)
 
 
 def _overlaps_itself(view: Array) -> bool:

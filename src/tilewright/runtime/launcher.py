@@ -16,20 +16,25 @@ from tilewright.ir.dtypes import BOOL, FLOAT64, INT64, UINT32, UINT64
 from tilewright.ir.expressions import Buffer, Expr, Var
 from tilewright.runtime.dlpack import dlpack_code
 from tilewright.runtime.executable import DECLINED
-from tilewright.runtime.records import ADDRESS, Record, structure
+from tilewright.runtime.native import (
+    CONSERVATIVE_STATUS,
+    KNOWN_TYPES,
+    LAUNCHER,
+    NEEDS_CONSERVATIVE,
+    UNPACK,
+    VARIANTS,
+    KnownTypes,
+    Variants,
+    View,
+)
+from tilewright.runtime.records import Record
 from tilewright.runtime.signature import Entry, Signature
-from tilewright.runtime.unpack import KNOWN_TYPES, UNPACK, KnownTypes, PyObject, View
+from tilewright.runtime.unpack import PyObject
 from tilewright.targets.cpu import abi
+from tilewright.targets.cpu.frames import write_frame
 from tilewright.targets.llvm import conversions
 from tilewright.targets.llvm.builder import POINTER, Code, Val, new_module
 from tilewright.targets.llvm.expressions import Evaluator
-
-LAUNCHER, VARIANTS = "tilewright_launcher", "tilewright_variants"
-NEEDS_CONSERVATIVE = -3
-CONSERVATIVE_STATUS = 1 << 32
-"""Added to the number of an assertion that failed in the conservative variant."""
-
-Variants = structure("Variants", fast=ADDRESS, conservative=ADDRESS)
 
 
 def launcher_module(signature: Signature) -> Any:
@@ -170,7 +175,7 @@ class _Launcher:
         self.status.set(NEEDS_CONSERVATIVE)
         self.decline(entry.eq(0))
         names = abi.entry_names(signature.function)
-        frame = abi.write_frame(code, [self.values[n] if isinstance(n, Var) else self.views[n]["data"] for n in names])
+        frame = write_frame(code, [self.values[n] if isinstance(n, Var) else self.views[n]["data"] for n in names])
         status = code.call(entry, [frame], INT64)
         self.status.set(code.select(is_hard & (status > 0), status + CONSERVATIVE_STATUS, status))
         self.decline(status.ne(0))

@@ -7,16 +7,9 @@ from collections.abc import Iterable, Mapping
 from functools import cache
 from typing import Any
 
-import llvmlite.binding as llvm
-
-from tilewright.targets.llvm.backend import LOCK
+from tilewright.runtime import elf
 
 _library_numbers = itertools.count()
-
-
-@cache
-def _linker() -> Any:
-    return llvm.create_lljit_compiler(use_jit_link=True)
 
 
 def link(object_code: bytes, imports: Mapping[str, int], exports: Iterable[str]) -> Any:
@@ -24,10 +17,25 @@ def link(object_code: bytes, imports: Mapping[str, int], exports: Iterable[str])
 
     Symbols that are not in `imports` are looked up in the process, which has CPython's and the C library's.
     """
+    if elf.is_loadable(object_code):
+        return elf.Image(object_code, imports)
+    import llvmlite.binding as llvm
+
+    from tilewright.targets.llvm.backend import LOCK
+
     builder = llvm.JITLibraryBuilder().add_object_img(object_code).add_current_process()
     for name, address in imports.items():
         builder.import_symbol(name, address)
     for name in exports:
         builder.export_symbol(name)
     with LOCK:
-        return builder.link(_linker(), f"tilewright{next(_library_numbers)}")
+        return builder.link(_llvm_linker(), f"tilewright{next(_library_numbers)}")
+
+
+@cache
+def _llvm_linker() -> Any:
+    import llvmlite.binding as llvm
+
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    return llvm.create_lljit_compiler(use_jit_link=True)

@@ -1,4 +1,4 @@
-"""C structures that both Python and generated code use."""
+"""Generated code's access to C structures."""
 
 from __future__ import annotations
 
@@ -6,15 +6,10 @@ import ctypes
 from dataclasses import dataclass
 
 from tilewright.ir.dtypes import INT8, INT32, INT64, UINT32, DType
+from tilewright.runtime.native import WORD
 from tilewright.targets.llvm.builder import POINTER, Val
 
-WORD, ADDRESS = ctypes.c_int64, ctypes.c_void_p
-
 _TYPES: dict[object, DType] = {WORD: INT64, ctypes.c_int32: INT32, ctypes.c_uint32: UINT32, ctypes.c_int8: INT8}
-
-
-def structure(name: str, /, **fields: type) -> type[ctypes.Structure]:
-    return type(name, (ctypes.Structure,), {"_fields_": list(fields.items())})
 
 
 @dataclass(frozen=True)

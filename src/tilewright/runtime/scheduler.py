@@ -10,14 +10,13 @@ import ctypes
 from typing import Any
 
 from tilewright.ir.dtypes import FLOAT64, INT32, INT64
-from tilewright.runtime.records import ADDRESS, WORD, Record, structure
+from tilewright.runtime.native import ADDRESS, POOL, WORD, Helper, Pool, structure
+from tilewright.runtime.records import Record
 from tilewright.targets.cpu import abi
 from tilewright.targets.llvm.builder import POINTER, Code, Val
 
-POOL, HELPER_MAIN = "tilewright_pool", "tilewright_helper"
+HELPER_MAIN = "tilewright_helper"
 
-Pool = structure("Pool", threads=WORD, busy=WORD, helpers=ADDRESS, openmp=ADDRESS, arena=WORD)
-Helper = structure("Helper", state=WORD, job=ADDRESS, alarm=ADDRESS, padding=ctypes.c_char * 104)
 _Job = structure(
     "Job", task=ADDRESS, frame=ADDRESS, workers=WORD, grain=WORD, shares=ADDRESS, share_bytes=WORD, joined=WORD,
     status=WORD,
@@ -57,7 +56,17 @@ def _define_plan(module: Any) -> None:
     code = Code(module, abi.PLAN, [INT64, FLOAT64], INT64, exported=True)
     blocks, block_ns = code.args
     most = blocks.min(_pool(code)["threads"])
-    code.finish(_whole(blocks.to(FLOAT64) * block_ns / _NS_PER_WORKER, most))
+    workers = _whole(blocks.to(FLOAT64) * block_ns / _NS_PER_WORKER, most)
+    with code.when((workers > 1) & _pool(code)["openmp"].ne(0)):
+        code.ret(workers.min(_team_size(code)))
+    code.finish(workers)
+
+
+def _team_size(code: Code) -> Val:
+    """That of PyTorch's operators, if it has a team: OpenMP ends and restarts threads whenever the size changes."""
+    pool = _pool(code)
+    theirs = code.call(pool["openmp_threads"], [], INT32).to(INT64)
+    return code.select((theirs > 1) & pool["is_fixed"].eq(0), theirs, theirs.max(pool["threads"]))
 
 
 def _share(job: Record, worker: Val) -> Record:
@@ -110,8 +119,8 @@ def _define_dispatch(module: Any) -> None:
     pool, job = _pool(code), Record(_Job, code.args[0])
     with code.when(job["workers"] > 1), code.when(code.compare_and_swap(pool.at("busy"), 0, 1)):
         with code.either(pool["openmp"].ne(0)) as (shared, own):
-            with shared:  # Always the whole team: the runtime ends and restarts threads when the size changes.
-                team = [pool["threads"].to(INT32), code.const(0, INT32)]
+            with shared:
+                team = [_team_size(code).to(INT32), code.const(0, INT32)]
                 code.call(pool["openmp"], [code.address_of("work"), job.address, *team])
             with own:
                 _run_on_helpers(code, pool, job)

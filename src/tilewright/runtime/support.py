@@ -1,43 +1,48 @@
-"""The native code that all CPU kernels share. It is compiled once in a process, and stays."""
+"""The native code that all CPU kernels share. It is loaded once in a process, and stays."""
 
 from __future__ import annotations
 
 import ctypes
+import os
 import sys
-from functools import cache
+from collections.abc import Callable
+from threading import RLock
 
 import numpy as np
 
 from tilewright.ir.dtypes import BY_NAME
 from tilewright.runtime.linker import link
-from tilewright.runtime.scheduler import POOL, Pool, define_scheduler
+from tilewright.runtime.native import KNOWN_TYPES, POOL, UNPACK, KnownTypes, ObjectCode, Pool
 from tilewright.runtime.threads import ThreadPool, allocate_forever
-from tilewright.runtime.unpack import KNOWN_TYPES, UNPACK, KnownTypes, define_unpack
 from tilewright.targets.cpu import abi
-from tilewright.targets.cpu.isa import host_machine
-from tilewright.targets.llvm.backend import LOCK, Compilation
-from tilewright.targets.llvm.builder import new_module
 
 _EXPORTS = (abi.PLAN, abi.RUN, UNPACK)
 _DLPACK_MAJOR, _DESCRIBE_TENSOR = 1, 5  # The version of the exchange table that is known, and a function's slot in it.
 
 
 class Support:
-    def __init__(self) -> None:
-        self.pool = ThreadPool()
+    def __init__(self, code: ObjectCode) -> None:
+        self.code, self.pool = code, ThreadPool()
         self._types = KnownTypes.from_address(allocate_forever(ctypes.sizeof(KnownTypes)))
-        self._types.ndarray = id(np.ndarray)
-        module = new_module()
-        define_scheduler(module, has_huge_pages=sys.platform == "linux")
-        define_unpack(module)
         state = {POOL: ctypes.addressof(self.pool.state), KNOWN_TYPES: ctypes.addressof(self._types)}
-        library = link(Compilation(module, host_machine(), optimize=False).object_code, state, _EXPORTS)
+        library = link(code.binary, state, _EXPORTS)
         threads = {abi.THREADS: ctypes.addressof(self.pool.state) + Pool.threads.offset}
         self.symbols = state | threads | {name: library[name] for name in _EXPORTS}
-        library.detach()  # Helper threads run this code until the process ends.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))  # Helper threads run this code until the process ends.
+        self._lock = RLock()
+        os.register_at_fork(after_in_child=self._after_fork)
 
-    def learn_types(self) -> None:
+    def _after_fork(self) -> None:
+        """With the array types forgotten, the child's first call is declined, and so comes to `refresh`."""
+        self._lock = RLock()
+        self._types.ndarray = self._types.tensor = None
+        self.pool.after_fork()
+
+    def refresh(self) -> None:
         """Let launchers read the arrays of whatever has been imported by now."""
+        with self._lock:
+            self.pool.refresh()
+        self._types.ndarray = id(np.ndarray)
         for name, dtype in BY_NAME.items():
             if dtype.is_in_numpy:
                 setattr(self._types, name, id(type(dtype.numpy)))
@@ -61,9 +66,9 @@ class Support:
         self._types.tensor = id(torch.Tensor)
 
 
-_support = cache(Support)
+_loaded: dict[None, Support] = {}
 
 
-def support() -> Support:
-    with LOCK:
-        return _support()
+def support(code: Callable[[], ObjectCode]) -> Support:
+    """The first kernel brings the code. Where two threads race to be first, one's copy is never used."""
+    return _loaded.get(None) or _loaded.setdefault(None, Support(code()))

@@ -12,8 +12,7 @@ from tilewright.errors import CompileError
 from tilewright.runtime.drivers.libraries import place_of
 from tilewright.runtime.drivers.places import VENDORS, current_gpu, gpu_at
 from tilewright.runtime.executable import Executable
-from tilewright.runtime.signature import Signature
-from tilewright.schedule import Schedule
+from tilewright.runtime.storage.parts import Parts
 from tilewright.settings import compatibility
 
 if TYPE_CHECKING:
@@ -69,33 +68,31 @@ def concrete_target(target: str | None, tensors: Sequence[object]) -> str:
     return f"{gpu.vendor}:{gpu.architecture.name}" if gpu else "cpu"
 
 
-def build_executable(signature: Signature, target: str, schedule: Schedule) -> Executable:
+def build_executable(parts: Parts, target: str) -> Executable:
     if target == "interpret":
-        return Executable(signature)
-    # Loading LLVM takes longer than the rest of the import, so it waits for the first compile.
+        return Executable(parts.signature)
     kind, _, name = target.partition(":")
     if kind != "cpu":
-        return _build_for_gpu(signature, kind, name, schedule)
+        return _build_for_gpu(parts, kind, name)
     from tilewright.runtime.cpu import CpuExecutable
-    from tilewright.targets.cpu.isa import best_instruction_set, instruction_sets
 
-    return CpuExecutable(signature, instruction_sets()[name] if name else best_instruction_set(), schedule)
+    return CpuExecutable(parts, target)
 
 
-def _build_for_gpu(signature: Signature, kind: str, name: str, schedule: Schedule) -> Executable:
+def _build_for_gpu(parts: Parts, kind: str, name: str) -> Executable:
     from tilewright.runtime.gpu import GpuExecutable
 
     if kind != "sim":
         from tilewright.runtime.drivers.executable import DriverExecutable
 
-        return DriverExecutable(signature, kind, _architecture(name), schedule)
+        return DriverExecutable(parts, kind, _architecture(name))
 
     def find_device(args: Sequence[object]) -> Device:
         from tilewright.runtime.simulated import SimulatedAmd, SimulatedNvidia
 
         return SimulatedAmd() if name in _AMD else SimulatedNvidia()
 
-    return GpuExecutable(signature, f"{kind}:{name}", _architecture(name), schedule, find_device)
+    return GpuExecutable(parts, f"{kind}:{name}", _architecture(name), find_device)
 
 
 def _architecture(name: str) -> Architecture:

@@ -10,19 +10,32 @@ from __future__ import annotations
 import ctypes
 import os
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 from tilewright.errors import DeviceError
-from tilewright.runtime.scheduler import Helper, Pool
+from tilewright.runtime.native import Helper, Pool
+from tilewright.runtime.quotas import cpu_quota
 
 _MAX_THREADS = 4096
 _FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC, in the flags of Linux's /proc/self/stat.
 
 
 def thread_count() -> int:
+    return _chosen_count() or min(usable_cores(), _quota() or _MAX_THREADS, _MAX_THREADS)
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+_quota = cache(cpu_quota)
+
+
+def _chosen_count() -> int | None:
     setting = os.environ.get("TILEWRIGHT_NUM_THREADS", "").strip()
     if not setting:
-        return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        return None
     if not setting.isdecimal() or not 1 <= int(setting) <= _MAX_THREADS:
         raise DeviceError(f"TILEWRIGHT_NUM_THREADS must be a number from 1 to {_MAX_THREADS}, not {setting!r}")
     return int(setting)
@@ -33,24 +46,31 @@ class ThreadPool:
 
     def __init__(self) -> None:
         self.state = Pool.from_address(allocate_forever(ctypes.sizeof(Pool)))
-        self.state.threads = thread_count()
-        self._is_forked = False
-        self._reset()
-        os.register_at_fork(after_in_child=self._after_fork)
+        self._is_forked = self._needs_count = False
+        self._count()
 
-    def _reset(self) -> None:
-        self.state.helpers = allocate_forever(ctypes.sizeof(Helper) * self.state.threads)
-        self.state.busy, self.state.openmp = 0, None
+    def _count(self) -> None:
+        threads = thread_count()
+        self.state.helpers = allocate_forever(ctypes.sizeof(Helper) * threads)
+        self.state.is_fixed, self.state.threads = _chosen_count() is not None, threads
 
-    def _after_fork(self) -> None:
-        self._is_forked = True
-        self._reset()
+    def after_fork(self) -> None:
+        """The helpers are gone. A worker process often sets its affinity next, so `refresh` does the counting."""
+        self._is_forked = self._needs_count = True
+        self.state.threads, self.state.busy, self.state.openmp = 1, 0, None
+
+    def refresh(self) -> None:
+        if self._needs_count:
+            self._count()
+            self._needs_count = False
 
     def adopt_openmp(self, library: str) -> None:
         """Use the OpenMP runtime that a loaded library links to, if it has one."""
         if not self._is_forked and not _was_forked_before_import():
             with suppress(AttributeError, OSError):
-                self.state.openmp = ctypes.cast(ctypes.CDLL(library).GOMP_parallel, ctypes.c_void_p).value
+                found = ctypes.CDLL(library)
+                self.state.openmp_threads = ctypes.cast(found.omp_get_max_threads, ctypes.c_void_p).value
+                self.state.openmp = ctypes.cast(found.GOMP_parallel, ctypes.c_void_p).value
 
 
 def allocate_forever(size: int) -> int:

@@ -8,26 +8,11 @@ from __future__ import annotations
 import ctypes
 from typing import Any
 
-from tilewright.ir.dtypes import BOOL, BY_NAME, INT32, INT64, UINT32
+from tilewright.ir.dtypes import BOOL, INT32, INT64, UINT32
 from tilewright.runtime.dlpack import DLTensor
-from tilewright.runtime.records import ADDRESS, WORD, Record, structure
+from tilewright.runtime.native import ADDRESS, KNOWN_TYPES, UNPACK, KnownTypes, View, structure
+from tilewright.runtime.records import Record
 from tilewright.targets.llvm.builder import POINTER, Code, Val
-
-UNPACK, KNOWN_TYPES = "tilewright_unpack", "tilewright_types"
-
-KnownTypes = structure(
-    "KnownTypes",
-    **dict.fromkeys(
-        ["ndarray", "tensor", "describe_tensor", "is_neg", "requires_grad", "is_grad_enabled", *BY_NAME], ADDRESS
-    ),
-)
-"""NumPy's array type, PyTorch's tensor type with what is asked of a tensor, and the class of each NumPy dtype.
-
-Those of a library that has not been imported yet are null.
-"""
-
-View = structure("View", data=ADDRESS, shape=ADDRESS, start=WORD, end=WORD, is_irregular=WORD, strides=WORD)
-"""What `UNPACK` finds. `strides` has an entry for each axis, in elements. The bytes lie from `start` up to `end`."""
 
 PyObject = structure("PyObject", head=ctypes.c_char * (object.__basicsize__ - 8), type=ADDRESS)
 _Array = structure(

@@ -14,17 +14,16 @@ from tilewright.runtime.drivers.replay import Replays
 from tilewright.runtime.drivers.submission import Submission
 from tilewright.runtime.executable import decline
 from tilewright.runtime.gpu import GpuExecutable
-from tilewright.runtime.signature import Signature
-from tilewright.schedule import Schedule
+from tilewright.runtime.storage.parts import Parts
 from tilewright.targets.gpu.plan import Architecture
 
 
 class DriverExecutable(GpuExecutable):
     """`launch` only replays. A call unlike all earlier ones is checked and run by `recover`."""
 
-    def __init__(self, signature: Signature, vendor: str, architecture: Architecture, schedule: Schedule) -> None:
-        super().__init__(signature, f"{vendor}:{architecture.name}", architecture, schedule, self._submission)
-        self._vendor, self._replays, self.launch = vendor, Replays(signature), decline
+    def __init__(self, parts: Parts, vendor: str, architecture: Architecture) -> None:
+        super().__init__(parts, f"{vendor}:{architecture.name}", architecture, self._submission)
+        self._vendor, self._replays, self.launch = vendor, Replays(parts.signature), decline
         self._latest: Gpu | None = None
 
     def home(self) -> Gpu:

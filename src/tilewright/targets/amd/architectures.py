@@ -106,7 +106,7 @@ class AmdArchitecture(Architecture):
         return generate(module, kernels, schedule.instruction_order, report, self)
 
     def assemble(self, program: Program) -> bytes:
-        return link(object_code_of(program.llvm, self.machine), self.name)
+        return link(program.object_code or object_code_of(program.llvm, self.machine), self.name)
 
     def resources(self, assembly: str, kernels: Iterable[Kernel]) -> dict[str, Resources]:
         return {kernel.name: self._resources(kernel, usage(assembly, kernel.name)) for kernel in kernels}

@@ -14,11 +14,8 @@ type. Every result is a status: zero, a failed assertion's number, or `OUT_OF_ME
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from tilewright.ir.expressions import Buffer, Var
 from tilewright.ir.statements import Function
-from tilewright.targets.llvm.builder import POINTER, Code, Val
 
 ENTRY, PRINT, PLAN, RUN = "tilewright_entry", "tilewright_print", "tilewright_plan", "tilewright_run"
 THREADS = "tilewright_threads"
@@ -29,15 +26,3 @@ Name = Buffer | Var
 
 def entry_names(function: Function) -> list[Name]:
     return [*function.params, *function.scratch, *function.sizes]
-
-
-def write_frame(code: Code, values: Sequence[Val]) -> Val:
-    frame = code.stack(8 * len(values))
-    for slot, value in enumerate(values):
-        code.store(value, frame.offset(8 * slot))
-    return frame
-
-
-def read_frame(frame: Val, names: Sequence[Name]) -> list[Val]:
-    types = (name.dtype.working if isinstance(name, Var) else POINTER for name in names)
-    return [frame.code.load(frame.offset(8 * slot), dtype) for slot, dtype in enumerate(types)]

@@ -18,4 +18,7 @@ class CompiledVariant:
         self.lowered = function = run_passes(function, passes(isa, schedule, self.report))
         emitted = KernelModule(function, isa, self.report)
         self.assertions, self.prints = emitted.assertions, emitted.prints
-        self.code = Compilation(emitted.module, isa.machine)
+        self._module, self._machine = emitted.module, isa.machine
+
+    def compile(self) -> Compilation:
+        return Compilation(self._module, self._machine)

@@ -106,6 +106,13 @@ def instruction_sets() -> dict[str, InstructionSet]:
     return found
 
 
+def portable_instruction_set(name: str) -> InstructionSet:
+    """For code that runs on every processor that has it."""
+    (isa,) = (isa for isa in _BEST_FIRST if isa.name == name)
+    features = [*filter(None, [isa.machine.features]), *(f"+{feature}" for feature in isa.needs)]
+    return replace(isa, machine=replace(isa.machine, features=",".join(features)))
+
+
 def best_instruction_set() -> InstructionSet:
     for isa in instruction_sets().values():
         if isa.runs_here:

@@ -15,6 +15,7 @@ from tilewright.ir.traversal import allocated, bound_variables, used_variables, 
 from tilewright.passes.report import Report
 from tilewright.targets.cpu import abi, streaming
 from tilewright.targets.cpu.cost import block_nanoseconds
+from tilewright.targets.cpu.frames import read_frame, write_frame
 from tilewright.targets.cpu.isa import InstructionSet
 from tilewright.targets.cpu.lanes import Scope
 from tilewright.targets.cpu.layout import CACHE_LINE, tile_bytes
@@ -36,7 +37,7 @@ class KernelModule:
         code = Code(self.module, abi.ENTRY, [POINTER], INDEX, exported=True)
         (frame,) = code.args
         names = abi.entry_names(function)
-        host = self._scope(code, Facts(), names, abi.read_frame(frame, names))
+        host = self._scope(code, Facts(), names, read_frame(frame, names))
         host.values[MAX_WORKERS] = code.load(code.address_of(abi.THREADS), INDEX)
         self._emitter.block(function.body, host)
         code.finish(0)
@@ -64,7 +65,7 @@ class KernelModule:
         captured: dict[abi.Name, Val] = {tensor: at for tensor, at in host.addresses.items() if tensor in touched}
         captured |= {var: value for var, value in host.values.items() if var in free}
         task = code.address_of(self._task(launch, list(captured), host.facts))
-        frame = abi.write_frame(code, list(captured.values()))
+        frame = write_frame(code, list(captured.values()))
         status = code.call(abi.RUN, [task, frame, blocks, cost, workers, _place_tiles(launch, host)[1]], INDEX)
         with code.when(status.ne(0), likely=False):
             code.ret(status)
@@ -72,7 +73,7 @@ class KernelModule:
     def _task(self, launch: Launch, captured: list[abi.Name], facts: Facts) -> str:
         code = Code(self.module, self.module.get_unique_name("task"), [POINTER, POINTER, INDEX, INDEX, INDEX], INDEX)
         frame, scratch, first, stop, is_fresh = code.args
-        values = abi.read_frame(frame, captured)
+        values = read_frame(frame, captured)
         scope = self._scope(code, facts, captured, values)
         offsets, _ = _place_tiles(launch, scope)
         names, values = [*captured, *offsets], [*values, *(scratch.offset(offset) for offset in offsets.values())]

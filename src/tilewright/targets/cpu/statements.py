@@ -12,6 +12,7 @@ from tilewright.passes.report import Report
 from tilewright.targets.cpu import abi, remarks
 from tilewright.targets.cpu.atomics import emit_atomic
 from tilewright.targets.cpu.copies import emit_copy
+from tilewright.targets.cpu.frames import write_frame
 from tilewright.targets.cpu.gemm import emit_gemm
 from tilewright.targets.cpu.lanes import LaneEvaluator, Scope
 from tilewright.targets.cpu.prefetch import emit_prefetch
@@ -57,7 +58,7 @@ class StatementEmitter:
                 scope.addresses[stmt.buffer] = scope(stmt.address).to(POINTER)
             case s.Print():
                 self.prints.append(stmt)
-                frame = abi.write_frame(code, [conversions.widest(scope(value)) for value in stmt.values])
+                frame = write_frame(code, [conversions.widest(scope(value)) for value in stmt.values])
                 code.call(abi.PRINT, [code.const(len(self.prints) - 1, INDEX), frame])
             case s.Exit():
                 code.ret(0)

@@ -50,6 +50,10 @@ class Hopes:
                 if size not in self.units and any(size in extent.variables for extent in extents):
                     self.multiples[size] = max(self.multiples.get(size, 1), per_vector)
 
+    def abandoned(self, overlapping: bool) -> Variant:
+        """The variant that assumes none of this."""
+        return Variant(overlapping, frozenset([*self.tensors, *self.multiples, *self.units]), is_vast=True)
+
 
 class Alignment:
     def __init__(self, function: Function, variant: Variant) -> None:

@@ -80,4 +80,7 @@ class Program:
     kernels: dict[Launch, Kernel]
     assertions: list[tuple[str, Location | None]]
     prints: list[Print]
-    report: Report
+    report: Report | None
+    """None once it has been stored."""
+    object_code: bytes | None = None
+    """For a driver that cannot compile the assembly itself, so that running it takes only a link."""

@@ -2,25 +2,21 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cache, cached_property
 from threading import RLock
 from typing import Any, TypeVar
 
 import llvmlite.binding as llvm
 
+from tilewright.targets.machine import Machine as Machine
+
 LOCK = RLock()
 """Target machines are shared, and are not safe to use from two threads at once."""
+os.register_at_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release)
 
 Output = TypeVar("Output")
-
-
-@dataclass(frozen=True)
-class Machine:
-    triple: str
-    cpu: str
-    features: str
 
 
 @cache
@@ -59,7 +55,9 @@ class Compilation:
                 passes.add_sroa_pass()
                 passes.add_simplify_cfg_pass()
             passes.run(parsed, builder)
-            passes.close()
+            # llvmlite's `close` misses this method, as the class has its bases in the wrong order, and leaks 60 KB.
+            llvm.NewPassManager._dispose(passes)
+            passes.detach()
 
     @cached_property
     def assembly(self) -> str:

@@ -1,0 +1,79 @@
+"""What the runtime and its generated code agree on. Loading compiled code needs only this, and none of the compiler.
+
+Saved kernels hold such code, with the `ABI` number of their day. Raise that whenever old code would no longer work
+with this file, with `targets/cpu/abi.py`, or with what the runtime makes of a `targets/gpu/program.py`.
+"""
+
+from __future__ import annotations
+
+import ctypes
+from dataclasses import dataclass, replace
+
+from tilewright.ir import build
+from tilewright.ir.dtypes import BY_NAME
+from tilewright.ir.statements import Print
+from tilewright.location import Location
+from tilewright.targets.machine import Machine
+
+ABI = 1
+
+WORD, ADDRESS = ctypes.c_int64, ctypes.c_void_p
+
+LAUNCHER, UNPACK = "tilewright_launcher", "tilewright_unpack"
+POOL, KNOWN_TYPES, VARIANTS = "tilewright_pool", "tilewright_types", "tilewright_variants"
+
+NEEDS_CONSERVATIVE = -3
+CONSERVATIVE_STATUS = 1 << 32
+"""Added to the number of an assertion that failed in the conservative variant."""
+
+
+def structure(name: str, /, **fields: type) -> type[ctypes.Structure]:
+    return type(name, (ctypes.Structure,), {"_fields_": list(fields.items())})
+
+
+Pool = structure(
+    "Pool", threads=WORD, busy=WORD, helpers=ADDRESS, arena=WORD, openmp=ADDRESS, openmp_threads=ADDRESS, is_fixed=WORD
+)
+"""The OpenMP fields are `GOMP_parallel` and `omp_get_max_threads`, or null. The user chose a fixed thread count."""
+
+Helper = structure("Helper", state=WORD, job=ADDRESS, alarm=ADDRESS, padding=ctypes.c_char * 104)
+Variants = structure("Variants", fast=ADDRESS, conservative=ADDRESS)
+
+KnownTypes = structure(
+    "KnownTypes",
+    **dict.fromkeys(
+        ["ndarray", "tensor", "describe_tensor", "is_neg", "requires_grad", "is_grad_enabled", *BY_NAME], ADDRESS
+    ),
+)
+"""NumPy's array type, PyTorch's tensor type with what is asked of a tensor, and the class of each NumPy dtype.
+
+Those of a library that has not been imported yet are null.
+"""
+
+View = structure("View", data=ADDRESS, shape=ADDRESS, start=WORD, end=WORD, is_irregular=WORD, strides=WORD)
+"""What `UNPACK` finds. `strides` has an entry for each axis, in elements. The bytes lie from `start` up to `end`."""
+
+
+@dataclass(frozen=True)
+class ObjectCode:
+    """An object file. That of a kernel's variant comes with its LLVM IR, and with what its statuses and prints mean."""
+
+    machine: Machine
+    binary: bytes
+    llvm: str = ""
+    assertions: tuple[tuple[str, Location | None], ...] = ()
+    prints: tuple[Print, ...] = ()
+
+
+def for_printing(stmt: Print) -> Print:
+    """The runtime needs only the types of its values."""
+    return replace(stmt, values=tuple(build.const(0, value.dtype) for value in stmt.values))
+
+
+@dataclass(frozen=True)
+class Processor:
+    """This one. `best` is None where it has none of the instruction sets."""
+
+    machine: Machine
+    instruction_sets: tuple[str, ...]
+    best: str | None

@@ -1,0 +1,1 @@
+"""Compiled code that outlasts a process: the disk cache, and saved kernels."""

@@ -1,0 +1,89 @@
+"""Neither calls nor discarded kernels leave memory behind."""
+
+import ctypes
+import gc
+import sys
+import weakref
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from kernels import add
+
+import tilewright as tw
+import tilewright.language as T
+
+pytestmark = pytest.mark.skipif(not hasattr(ctypes.CDLL(None), "mallinfo2"), reason="asks glibc")
+
+
+class _Heap(ctypes.Structure):
+    _fields_ = [(name, ctypes.c_size_t) for name in "a b c d mapped e f used g h".split()]  # noqa: SIM905
+
+
+def in_use():
+    """Bytes from `malloc`, Python's small blocks, and executable mappings' bytes."""
+    gc.collect()
+    sys._clear_type_cache()
+    heap = ctypes.CFUNCTYPE(_Heap)(("mallinfo2", ctypes.CDLL(None)))()
+    spans = [line.split()[0].split("-") for line in Path("/proc/self/maps").read_text().splitlines() if "xp " in line]
+    code = sum(int(end, 16) - int(start, 16) for start, end in spans)
+    return np.array([heap.used + heap.mapped, sys.getallocatedblocks(), code])
+
+
+def growth(action, count):
+    for number in range(max(count // 10, 3)):
+        action(count + number)
+    before = in_use()
+    for number in range(count):
+        action(number)
+    return in_use() - before
+
+
+@tw.jit
+def scaled(X, factor: T.float32):
+    N = T.const("N")
+    X: T.Tensor(N, "float32")
+    Y = T.empty(N, "float32")
+    with T.Kernel(1):
+        assert factor >= 0
+        for i in T.Parallel(N):
+            Y[i] = X[i] * factor
+    return Y
+
+
+@pytest.mark.parametrize("count", [20_000, pytest.param(1_000_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("library", [np, torch])
+def test_calls_leak_nothing(library, count):
+    x = library.ones(8, dtype=library.float32)
+
+    def call(number):
+        assert scaled(x, number * 1.0)[7] == number
+        if number % 20 == 0:
+            scaled(x, np.float32(2))  # The checks in Python convert this.
+            for bad in ((x, -1.0), (x, "two")):
+                with pytest.raises(tw.Error):
+                    scaled(*bad)
+
+    references = sys.getrefcount(x)
+    assert (growth(call, count) <= [16_000, 200, 0]).all()
+    assert sys.getrefcount(x) == references
+
+
+@pytest.mark.parametrize("count", [20, pytest.param(1000, marks=pytest.mark.slow)])
+def test_discarded_kernels_leak_nothing(count):
+    def use(number):
+        x = np.ones(number + 1, "f")
+        assert (tw.compile(add(number + 1), -1)(x, x) == 2).all()
+
+    # llvmlite never frees the 1.5 KB of callbacks that it makes for each pass builder, and a kernel takes two.
+    assert (growth(use, count) <= [100_000 + 3_100 * count, 1000, 0]).all()
+
+
+def test_a_discarded_gpu_kernel_is_freed():
+    kernel, x = tw.compile(add(8), -1, target="sim:sm_80"), np.ones(8, "f")
+    kernel(x, x)
+    executable = weakref.ref(kernel._executable)
+    del kernel
+    gc.collect()
+    assert executable() is None
