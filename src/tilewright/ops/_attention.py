@@ -146,7 +146,9 @@ def _plan(call: Call, causal: bool, scale: float | None) -> Plan:
     sign, factor = check(call, q, k, v, causal, scale)
     (out,) = call.outputs(q.dtype, out=(*q.shape[:3], v.shape[3]))
     views = q, k, v, out = [x.contiguous_along(-1) for x in (q, k, v, out)]
-    tile = tiles.attention(call.on_gpu, q.shape[2], k.shape[2], max(q.shape[3], v.shape[3]), q.element_bytes)
+    dim = max(q.shape[3], v.shape[3])
+    tile = tiles.attention(call.on_gpu, q.shape[2], k.shape[2], dim, q.element_bytes)
+    tile = tiles.attention_for_amd(tile, dim, q.element_bytes, is_backward=False) if call.on_amd else tile
     declared = q.declared(QUERY_AXES), k.declared(KEY_AXES), v.declared(KEY_AXES), out.declared(QUERY_AXES)
     return call.plan(
         call.kernel(program, *declared, bool(causal), sign, tile, q.shape[2] <= tile.rows), views, factor * LOG2_E

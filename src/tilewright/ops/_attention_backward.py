@@ -135,11 +135,13 @@ def _plan(call: Call, causal: bool, scale: float | None) -> Plan:
     views = [x.contiguous_along(-1) for x in (dout, q, k, v, *results)]
     axes = QUERY_AXES, QUERY_AXES, KEY_AXES, KEY_AXES, QUERY_AXES, KEY_AXES, KEY_AXES
     declared = [view.declared(names) for view, names in zip(views, axes, strict=True)]
+    dim = max(q.shape[3], v.shape[3])
+    tile = tiles.attention_backward(call.on_gpu, dim, q.element_bytes)
     kernel = call.kernel(
         program,
         *declared,
         bool(causal),
         sign,
-        tiles.attention_backward(call.on_gpu, max(q.shape[3], v.shape[3]), q.element_bytes),
+        tiles.attention_for_amd(tile, dim, q.element_bytes, is_backward=True) if call.on_amd else tile,
     )
     return call.plan(kernel, views, factor)

@@ -183,5 +183,6 @@ def _plan(call: Call, stride: Any, padding: Any, dilation: Any, groups: Any, act
     w = w.reshaped(taps[0] // fold[0], taps[1] // fold[1], math.prod(fold) * run, filters).contiguous_along(-1, -2)
     geometry = Geometry(down, Window(*(number * channels for number in across)), size, run, fold, groups)
     tile = tiles.conv2d(call.on_gpu, math.prod(size), filters // groups, w.shape[2], x.element_bytes)
+    tile = tiles.product_for_amd(tile, x.element_bytes) if call.on_amd else tile
     declared = x.declared(["images"]), w.declared(), declared_bias, y.declared(["pixels"])
     return call.plan(call.kernel(program, *declared, geometry, activation, tile), [x, w, bias, y])

@@ -7,6 +7,7 @@ calls find its plan by a dictionary look-up. Plans are many and cheap; the kerne
 from __future__ import annotations
 
 import operator
+import sys
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from functools import cache, partial
@@ -70,6 +71,12 @@ class Call:
     @property
     def on_gpu(self) -> bool:
         return self.target.startswith(("cuda", "hip", "sim")) if self.target else arrays.is_on_gpu(self.tensors[0])
+
+    @property
+    def on_amd(self) -> bool:
+        if self.target:
+            return self.target.startswith(("hip", "sim:gfx"))
+        return self.on_gpu and bool(sys.modules["torch"].version.hip)
 
     def error(self, problem: str, remedy: str = "") -> ArgumentError:
         return ArgumentError(f"{self.name}: {problem}", remedy)

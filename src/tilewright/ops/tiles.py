@@ -7,6 +7,8 @@ from typing import NamedTuple
 from tilewright.runtime.threads import thread_count
 from tilewright.sizes import next_power_of_2
 
+_AMD_BYTES = 64 << 10
+
 
 class Tile(NamedTuple):
     rows: int
@@ -135,3 +137,23 @@ def fft_points(on_gpu: bool) -> tuple[int, int]:
 
 def moe(on_gpu: bool, element_bytes: int) -> Tile:
     return Tile(64, 64, 128 // element_bytes, stages=3) if on_gpu else Tile(96, 128, 128)
+
+
+def product_for_amd(tile: Tile, element_bytes: int) -> Tile:
+    """A wave has 64 lanes, and two blocks should share the 64 kB, so that one multiplies while the other waits."""
+    rows, columns = min(tile.rows, 128), min(tile.columns, 128)
+    stages = 3 if (rows + columns) * tile.depth * element_bytes <= _AMD_BYTES // 4 else 2
+    return Tile(rows, columns, tile.depth, 256 if rows * columns >= 64 * 64 else tile.threads, stages)
+
+
+def attention_for_amd(tile: Tile, dim: int, element_bytes: int, *, is_backward: bool) -> Tile:
+    """Halved until it fits, with a wave for every 16 rows."""
+
+    def needed(rows: int, columns: int) -> int:
+        gradients = rows * (dim + 2 * columns) * element_bytes + 8 * rows
+        return (rows + 2 * columns) * dim * element_bytes + gradients * is_backward
+
+    rows, columns = tile.rows, tile.columns
+    while needed(rows, columns) > _AMD_BYTES and rows * columns > 1:
+        rows, columns = (rows // 2, columns) if rows > columns else (rows, columns // 2)
+    return Tile(rows, columns, threads=bucket(4 * rows, 256, 64))

@@ -37,7 +37,7 @@ from tilewright.targets.gpu.nodes import Census, Product, Spread
 from tilewright.targets.gpu.plan import Architecture, Pass, Plan
 from tilewright.targets.gpu.products import product_shape
 from tilewright.targets.gpu.program import Kernel, Parameter, Program, Resources
-from tilewright.targets.gpu.tilings import MatrixInstruction
+from tilewright.targets.gpu.tilings import MatrixInstruction, Tiling, interleaved
 from tilewright.targets.llvm.backend import Machine, object_code_of
 
 _CODE_OBJECT = 500
@@ -84,7 +84,16 @@ class AmdArchitecture(Architecture):
     def matrix_instructions(self, gemm: Gemm, plan: Plan) -> Iterator[MatrixInstruction]:
         allows_tf32 = gemm.dtype is FLOAT32 and (gemm.allows_tf32 or plan.schedule.tf32)
         is_chained = gemm.a.buffer.space == "fragment" and bool(plan.layouts)
-        return mfma.candidates(self.name, product_shape(gemm)[2], allows_tf32, is_chained)
+        b = gemm.b.buffer
+        is_across = b.space == "shared" and gemm.b.axes[1] == len(b.shape) - 1
+        for candidate in mfma.candidates(self.name, product_shape(gemm)[2], allows_tf32, is_chained):
+            if is_across and not (self.generation >= 4 and b.dtype is candidate.b_type and b.dtype.bytes <= 2):
+                yield interleaved(candidate)
+            yield candidate
+
+    def accepts(self, gemm: Gemm, tiling: Tiling, plan: Plan) -> bool:
+        is_exact = tiling.c.span == product_shape(gemm)[:2] and tiling.copies == 1
+        return is_exact or tiling.instruction.shape[1] == mfma.SIDE
 
     def lower(self, stmt: Spread | Product, facts: Facts, plan: Plan) -> list[Stmt] | None:
         return read_transposed(stmt, facts, plan) if self.generation >= 4 and isinstance(stmt, Spread) else None

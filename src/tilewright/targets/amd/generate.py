@@ -11,7 +11,7 @@ from tilewright.ir.statements import Launch
 from tilewright.passes.report import Report
 from tilewright.targets.amd.issue_model import mfma_cycles, modelled_cycles
 from tilewright.targets.amd.listing import KINDS, main_loop, switches, usage
-from tilewright.targets.amd.order import NAMED_ORDERS, Order, steered
+from tilewright.targets.amd.order import Order, steered
 from tilewright.targets.gpu.program import Kernel
 from tilewright.targets.llvm.backend import Compilation, assembly_of
 
@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 NO_AGPRS = '"amdgpu-agpr-alloc"="0"'
 """An accumulator in AGPRs must be copied out for any other arithmetic, so they are used only if the VGPRs run out."""
+_CANDIDATES = ("llvm", "interleaved")
+"""Grouping leaves the matrix core idle while memory operations issue, so it is not worth a third compile."""
 
 
 def generate(
@@ -41,7 +43,7 @@ def generate(
     def best(kernel: Kernel) -> Order:
         if not main_loop(assembled(llvm), kernel.name):
             return "llvm"
-        return min(NAMED_ORDERS, key=lambda order: _cost(assembled(in_order(llvm, order)), kernel, gpu))
+        return min(_CANDIDATES, key=lambda order: _cost(assembled(in_order(llvm, order)), kernel, gpu))
 
     orders = {kernel.name: best(kernel) if asked == "auto" else asked for kernel in kernels.values()}
     llvm = steered(llvm, orders)

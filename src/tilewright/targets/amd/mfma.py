@@ -93,9 +93,12 @@ def _instruction(native: _Native, count: int, run: int) -> Mfma:
 
 
 def emit_mfma(instruction: Mfma, a: list[Val], b: list[Val], c: list[Val], code: KernelCode) -> list[Val]:
-    native, totals = instruction.native, code.joined(c)
+    native, results = instruction.native, []
     each = native.count * native.a.bytes // 4
-    for start in range(0, len(a), each):
-        right, left = (code.joined(words[start : start + each]).regrouped(native.carrier) for words in (b, a))
-        totals = code.amdgcn(f"mfma.{native.intrinsic}", [right, left, totals, *native.options], native.total, 4)
-    return parts_of(totals)
+    for part in range(len(c) // 4):  # An interleaved one has several.
+        totals, column = code.joined(c[4 * part : 4 * part + 4]), b[len(a) * part :]
+        for start in range(0, len(a), each):
+            right, left = (code.joined(words[start : start + each]).regrouped(native.carrier) for words in (column, a))
+            totals = code.amdgcn(f"mfma.{native.intrinsic}", [right, left, totals, *native.options], native.total, 4)
+        results += parts_of(totals)
+    return results

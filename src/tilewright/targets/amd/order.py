@@ -85,11 +85,14 @@ def _interleaved(operations: list[str]) -> Iterator[Group]:
     first = sum(latest == 0 for _, latest in queue)
     yield from _runs([kind for kind, _ in queue[:first]])
     queue, placed = queue[first:], 0
+    first_fill = next((n for n, (kind, _) in enumerate(queue) if kind != "ds_read"), -1)
     size = max(2, -(-len(queue) // min(_MOST_GROUPS, max(1, total // 2))))
     for start in range(0, len(queue), size):
         even = total * 3 // 4 * min(start + size, len(queue)) // len(queue)
         due = max(placed, min(even, *(latest for _, latest in queue[start:])))
         yield "mfma", due - placed
+        if start <= first_fill < start + size:
+            yield "valu", _ALL
         yield from _runs([kind for kind, _ in queue[start : start + size]])
         placed = due
     yield "mfma", total - placed
@@ -110,4 +113,3 @@ _PLANS: dict[str, Callable[[list[str]], Iterator[Group]]] = {
     "grouped": _grouped,
     "interleaved": _interleaved,
 }
-NAMED_ORDERS = tuple(_PLANS)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import TypeVar
 
 from tilewright.ir.dtypes import DType
 from tilewright.targets.gpu.layouts import Digit, Layout, divisors
@@ -26,6 +27,25 @@ class MatrixInstruction:
     @property
     def shape(self) -> tuple[int, int, int]:
         return self.c.span[0], self.c.span[1], self.a.span[1]
+
+
+Instruction = TypeVar("Instruction", bound=MatrixInstruction)
+
+
+def interleaved(single: Instruction) -> Instruction:
+    """Four side by side, whose columns alternate, so that a thread can load its part of a row of `b` at once.
+
+    That is for a `b` that is contiguous along its rows, where no instruction can turn it as it loads.
+    """
+
+    def widened(layout: Layout) -> Layout:
+        registers, threads = (
+            tuple(replace(digit, stride=4 * digit.stride) if digit.axis == 1 else digit for digit in digits)
+            for digits in (layout.registers, layout.threads)
+        )
+        return Layout(2, (*registers, Digit(4, 1, 1)), threads)
+
+    return replace(single, b=widened(single.b), c=widened(single.c))
 
 
 def fma_instruction(dtype: DType, shape: tuple[int, int, int], lanes: int, warps: int) -> MatrixInstruction:

@@ -95,13 +95,15 @@ class Transfers:
         """Or add atomically, up to so many bytes at a time."""
         width, check = self.width(point), bounds_check(point, self.scope.facts)
         width = min(width, widest_addition // value.dtype.bytes or width)
+        moves: list[s.Stmt] = []
         for run, active in self.runs(width):
             values = [slot(value) for slot in run]
             if (held := _run_of(values)) is None:
                 held = thread_array("outgoing", width, value.dtype), 0
                 yield from (element(held[0], n).store((), each, None) for n, each in enumerate(values))
             kind: _Kind = "add" if widest_addition else "store"
-            yield from self.moves(kind, point, held, run, both(active, self.scope.has_effects), check)
+            moves += self.moves(kind, point, held, run, both(active, self.scope.has_effects), check)
+        yield from moves
 
     def moves(
         self, kind: _Kind, point: s.Region, held: tuple[Buffer, int], run: list[Slot], active: Expr, check: Expr

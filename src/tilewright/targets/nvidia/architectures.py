@@ -19,12 +19,12 @@ from tilewright.targets.gpu.plan import Architecture, Pass, Plan
 from tilewright.targets.gpu.products import product_shape
 from tilewright.targets.gpu.program import Kernel, Parameter, Program, Resources
 from tilewright.targets.gpu.sink_copies import sink_copies
-from tilewright.targets.gpu.tilings import MatrixInstruction, Tiling
+from tilewright.targets.gpu.tilings import MatrixInstruction, Tiling, interleaved
 from tilewright.targets.llvm.backend import Machine
 from tilewright.targets.nvidia import memory, ptxas, wgmma
 from tilewright.targets.nvidia.instructions import PtxInstructions
 from tilewright.targets.nvidia.matrix_moves import load_matrices, store_matrices
-from tilewright.targets.nvidia.mma import interleaved, mma, type_choices
+from tilewright.targets.nvidia.mma import mma, type_choices
 from tilewright.targets.nvidia.overlap_products import overlap_products
 from tilewright.targets.nvidia.proxy_fences import fence_proxies
 from tilewright.targets.nvidia.rings import place_rings

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 from tilewright.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8, INT32, UINT8, DType
 from tilewright.targets.gpu.layouts import Digit, Layout
@@ -34,22 +33,6 @@ def mma(a: DType, b: DType, total: DType) -> MatrixInstruction:
     return MatrixInstruction(
         f"mma.sync.aligned.m16n8k{8 * word}.row.col.{types}", a, b, total, left, right, ACCUMULATOR
     )
-
-
-def interleaved(single: MatrixInstruction) -> MatrixInstruction:
-    """Four side by side, whose columns alternate, so that a thread can load its part of a row of `b` at once.
-
-    That is for a `b` that is contiguous along its rows, which `ldmatrix` can turn only if its elements have 16 bits.
-    """
-
-    def widened(layout: Layout) -> Layout:
-        registers, threads = (
-            tuple(replace(digit, stride=4 * digit.stride) if digit.axis == 1 else digit for digit in digits)
-            for digits in (layout.registers, layout.threads)
-        )
-        return Layout(2, (*registers, Digit(4, 1, 1)), threads)
-
-    return replace(single, b=widened(single.b), c=widened(single.c))
 
 
 def emit_mma(instruction: MatrixInstruction, a: list[Val], b: list[Val], c: list[Val]) -> list[Val]:
