@@ -23,6 +23,8 @@ NATIVE = [f"cpu:{name}" for name in instruction_sets()]
 NVIDIA = ["sim:sm_80", "sim:sm_90a"]
 SIMULATED = [*NVIDIA, "sim:gfx942"]
 HARDWARE = [pytest.param("hardware", marks=pytest.mark.gpu)] if GPU else []
+ORDERED = [f"sim:{name} {order}" for name in ("gfx942", "gfx950") for order in ("grouped", "interleaved", "llvm")]
+SWEEP = [pytest.param(name, marks=pytest.mark.slow) for name in ("sim:gfx950", *ORDERED)]
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -58,10 +60,12 @@ def verified_passes(monkeypatch):
     monkeypatch.delenv("TILEWRIGHT_TARGET", raising=False)
 
 
-def _compile_and_assemble(function, architecture, *options):
-    """The vendor's assembler must take whatever the simulator runs."""
-    program = compile_program(function, architecture, *options)
-    assert not program.kernels or architecture.assemble(program).startswith(b"\x7fELF")
+def _compile_and_assemble(order, function, architecture, schedule, *options):
+    """NVIDIA's assembler must take whatever the simulator runs."""
+    schedule = replace(schedule, instruction_order=order) if order else schedule
+    program = compile_program(function, architecture, schedule, *options)
+    if program.kernels and architecture.name.startswith("sm_"):
+        assert architecture.assemble(program).startswith(b"\x7fELF")
     return program
 
 
@@ -79,6 +83,18 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="there is no GPU"))
         if "sim:sm_90a" in item.name and not re.search(r"gpu|nvidia|ops|tiles|examples", item.nodeid.split("::")[0]):
             item.add_marker(pytest.mark.slow)
+        if "sim:gfx942" in item.name and re.search(r"_wait_|examples", item.nodeid):  # They run for long.
+            item.add_marker(pytest.mark.slow)
+    items[:] = filter(_is_swept, items)
+
+
+def _is_swept(item):
+    """An instruction order changes only code with MFMAs. gfx950 has its own products, copies and conversions."""
+    name = item.callspec.params.get("target") if hasattr(item, "callspec") else None
+    has_products = re.search(r"ops/test_(attention|conv2d|matmul|moe)", item.nodeid)
+    if name == "sim:gfx950":
+        return not has_products and re.search(r"ops/|test_products|test_conver", item.nodeid)
+    return has_products if isinstance(name, str) and name in ORDERED else True
 
 
 def _enable(name, monkeypatch):
@@ -87,8 +103,9 @@ def _enable(name, monkeypatch):
         for device in SimulatedDevice.__subclasses__():
             monkeypatch.setattr(device, "launch", launch_on_copies)
         return f"sim:{GPU.architecture.name}"
+    name, _, order = name.partition(" ")
     if name.startswith("sim:"):
-        monkeypatch.setattr("tilewright.runtime.gpu.compile_program", _compile_and_assemble)
+        monkeypatch.setattr("tilewright.runtime.gpu.compile_program", partial(_compile_and_assemble, order))
         monkeypatch.setattr("tilewright.runtime.simulated.launch", partial(_launch_watching_tensors, launch))
         monkeypatch.setattr("tilewright.sim.amdgcn.run.launch", partial(_launch_watching_tensors, launch_amdgcn))
     isa = instruction_sets().get(name.removeprefix("cpu:"))
@@ -105,7 +122,7 @@ def _enable(name, monkeypatch):
     return name
 
 
-@pytest.fixture(params=["interpret", *NATIVE, *SIMULATED, *HARDWARE])
+@pytest.fixture(params=["interpret", *NATIVE, *SIMULATED, *SWEEP, *HARDWARE])
 def target(request, monkeypatch):
     return _enable(request.param, monkeypatch)
 

@@ -3,6 +3,8 @@
 import re
 from unittest import mock
 
+from helpers import assert_same, whole
+
 import tilewright as tw
 import tilewright.language as T
 from tilewright.runtime import simulated
@@ -45,6 +47,17 @@ def simulate(kernel, *args):
 
     with watched(simulated), watched(simulated.amdgcn_run):
         return kernel(*args), found[-1]
+
+
+def check(target, sizes, *, schedule=None, **options):
+    """Run a product, and give the kernel and its statistics."""
+    (m, n, k), dtypes = sizes, options.get("dtypes", ("float16",) * 2)
+    kernel = tw.compile(product(m, n, k, **options), -1, target=target, schedule=schedule)
+    a, b = (abs(x) if "uint" in t else x for x, t in zip((whole((m, k)), whole((k, n), seed=1)), dtypes, strict=True))
+    sides = zip((a, b), dtypes, options.get("flips", (False, False)), strict=True)
+    c, statistics = simulate(kernel, *((x.T if flip else x).astype(t.replace("tfloat", "float"), order="C") for x, t, flip in sides))
+    assert_same(c, (a @ b).astype(c.dtype))
+    return kernel, statistics
 
 
 def executed(statistics, pattern):

@@ -157,8 +157,8 @@ class GpuExecutable(Executable):
 
 
 def _is_vast(view: Array) -> bool:
-    reaches = [stride * (size - 1) for stride, size in zip(view.strides, view.shape, strict=True) if size]
-    return min(reaches, default=0) < 0 or sum(reaches) + view.itemsize >= SHORT_REACH
+    last = sum(stride * (size - 1) for stride, size in zip(view.strides, view.shape, strict=True))
+    return last + view.itemsize >= SHORT_REACH
 
 
 def _is_same(a: Array, b: Array) -> bool:

@@ -3,7 +3,7 @@
 import itertools
 
 import pytest
-from gpus import executed, figures, product, remarks, simulate
+from gpus import check, executed, figures, product, remarks, simulate
 from helpers import assert_same, noise, whole
 
 import tilewright as tw
@@ -11,17 +11,6 @@ import tilewright.language as T
 
 E4, E5 = "float8_e4m3fn", "float8_e5m2"
 FLIPS = list(itertools.product([False, True], repeat=2))
-
-
-def check(target, sizes, *, schedule=None, **options):
-    """Run a product, and give the kernel and its statistics."""
-    (m, n, k), dtypes = sizes, options.get("dtypes", ("float16",) * 2)
-    kernel = tw.compile(product(m, n, k, **options), -1, target=target, schedule=schedule)
-    a, b = (abs(x) if "uint" in t else x for x, t in zip((whole((m, k)), whole((k, n), seed=1)), dtypes, strict=True))
-    sides = zip((a, b), dtypes, options.get("flips", FLIPS[0]), strict=True)
-    c, statistics = simulate(kernel, *((x.T if flip else x).astype(t, order="C") for x, t, flip in sides))
-    assert_same(c, (a @ b).astype(c.dtype))
-    return kernel, statistics
 
 
 @pytest.mark.parametrize(

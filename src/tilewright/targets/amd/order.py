@@ -21,6 +21,7 @@ _OPERATIONS = {
     "barrier": r"@llvm\.amdgcn\.s\.barrier",
     "vmem_read": r"@llvm\.amdgcn\.raw\.ptr\.buffer\.load",
     "ds_read": r"= load .*addrspace\(3\)|@llvm\.amdgcn\.ds\.read",
+    "address": r"= getelementptr .*addrspace\(3\).* i32 %",
     "ds_write": r"  store .*addrspace\(3\)",
 }
 _OPERATION = re.compile("|".join(f"(?P<{kind}>{pattern})" for kind, pattern in _OPERATIONS.items()))
@@ -53,7 +54,8 @@ def steered(llvm: str, orders: Mapping[str, Order]) -> str:
 
 def _phases(operations: list[str]) -> Iterator[list[str]]:
     """Between barriers, which only the arithmetic can cross."""
-    return (list(phase) for ends, phase in itertools.groupby(operations, "barrier".__eq__) if not ends)
+    kinds = (kind for kind in operations if kind != "address")
+    return (list(phase) for ends, phase in itertools.groupby(kinds, "barrier".__eq__) if not ends)
 
 
 def _grouped(operations: list[str]) -> Iterator[Group]:
@@ -83,9 +85,11 @@ def _interleaved(operations: list[str]) -> Iterator[Group]:
                 fills += [kind] * count
         queue += [*reads, *((kind, seen) for kind in _alternating(fills))]
     first = sum(latest == 0 for _, latest in queue)
+    # Not every VALU instruction may come first: those that shuffle the loaded data would wait for it there.
+    yield "valu", operations[: operations.index("mfma")].count("address")
     yield from _runs([kind for kind, _ in queue[:first]])
     queue, placed = queue[first:], 0
-    first_fill = next((n for n, (kind, _) in enumerate(queue) if kind != "ds_read"), -1)
+    first_fill = next((n for n, (kind, _) in enumerate(queue) if kind == "ds_write"), -1)
     size = max(2, -(-len(queue) // min(_MOST_GROUPS, max(1, total // 2))))
     for start in range(0, len(queue), size):
         even = total * 3 // 4 * min(start + size, len(queue)) // len(queue)

@@ -98,7 +98,7 @@ def choose_swizzles(body: s.Block, plan: Plan, banks: Banks) -> s.Block:
     for tile, found in patterns.items():
         gaps: Counter[tuple[int, int]] = Counter()
         for (offset_of, size, is_read), weight in found.items():
-            offsets = np.broadcast_to(_by_lane(offset_of, plan.thread), plan.architecture.lanes).tolist()
+            offsets = np.broadcast_to(by_lane(offset_of, plan.thread), plan.architecture.lanes).tolist()
             served = sorted({(banks.phase(lane, size, is_read), at - at % size) for lane, at in enumerate(offsets)})
             for _, phase in itertools.groupby(served, operator.itemgetter(0)):
                 for (_, a), (_, b) in itertools.combinations(phase, 2):
@@ -119,10 +119,10 @@ def _accesses(stmt: s.Stmt) -> Iterator[tuple[s.Region, int, bool]]:
                 yield point, stmt.count * point.buffer.dtype.bytes, is_read
 
 
-def _by_lane(index: Expr, thread: Var) -> Array:
+def by_lane(index: Expr, thread: Var) -> Array:
     """In the first wave, with all else at zero."""
     if isinstance(index, Apply):
-        return evaluate(index.op, index.args[0].dtype, *(_by_lane(arg, thread) for arg in index.args))
+        return evaluate(index.op, index.args[0].dtype, *(by_lane(arg, thread) for arg in index.args))
     if index is thread:
         return np.arange(64)
     return np.asarray(index.value if isinstance(index, Const) else 0, index.dtype.working.numpy)

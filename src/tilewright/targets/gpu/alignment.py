@@ -30,7 +30,7 @@ class Variant:
     irregular: frozenset[Buffer | Var] = frozenset()
     aliases: tuple[tuple[Buffer, Buffer], ...] = ()
     is_vast: bool = False
-    """Some tensor runs backwards, or spans `SHORT_REACH` bytes or more."""
+    """Some tensor spans `SHORT_REACH` bytes or more."""
 
 
 class Hopes:
