@@ -7,11 +7,11 @@ import tilewright.language as T
 
 
 @tw.jit(out_idx=-1)  # The last parameter, C, is allocated by the call and returned.
-def matmul_relu(M, N, K, block_M=128, block_N=128, block_K=32, dtype=T.float16):
+def matmul_relu(M, N, K, block_M=128, block_N=128, block_K=32, dtype=T.float16, threads=128):
     @T.prim_func
     def kernel(A: T.Tensor((M, K), dtype), B: T.Tensor((K, N), dtype), C: T.Tensor((M, N), dtype)):
         # One block for each tile of C.
-        with T.Kernel(T.ceildiv(N, block_N), T.ceildiv(M, block_M), threads=128) as (bx, by):
+        with T.Kernel(T.ceildiv(N, block_N), T.ceildiv(M, block_M), threads=threads) as (bx, by):
             a_tile = T.alloc_shared((block_M, block_K), dtype)
             b_tile = T.alloc_shared((block_K, block_N), dtype)
             acc = T.alloc_fragment((block_M, block_N), T.float32)

@@ -55,7 +55,7 @@ def test_switches_see_through_scalar_instructions_but_not_through_mfmas():
 def test_the_model_lets_mfmas_cover_a_loads_latency():
     load, wait, products = "buffer_load_dwordx4", "s_waitcnt vmcnt(0)", ["v_mfma_f32_16x16x16_f16"] * 40
     assert modelled_cycles(loop_of(load, *products, wait), 128, 1) == 40 * 16
-    assert modelled_cycles(loop_of(load, wait, *products), 128, 1) == 16 + 500 + 4 + 39 * 16 + 4 + 4
+    assert modelled_cycles(loop_of(load, wait, *products), 128, 1) == 16 + 320 + 4 + 39 * 16 + 4 + 4
 
 
 def pinned(is_pinned):

@@ -15,14 +15,15 @@ from tilewright.targets.amd.listing import MEMORY, Instruction
 _ISSUE = 4
 _TRANSCENDENTAL = 16
 _L1_BYTES = 64
-_LDS_LATENCY, _MEMORY_LATENCY = 64, 500
+_LDS_LATENCY, _MEMORY_LATENCY = 20, 320
 _QUEUE = 2
 _SWITCH = 4
 _SIZES = {"128": 16, "96": 12, "64": 8, "x4": 16, "x3": 12, "x2": 8}
 
 
 def mfma_cycles(name: str) -> int:
-    return 32 if name.endswith(("_f32", "_f64", "f8f6f4")) else 16
+    cycles = 32 if name.endswith(("_f32", "_f64", "f8f6f4")) else 16
+    return 2 * cycles if "32x32" in name else cycles
 
 
 def _bytes_per_lane(name: str) -> int:

@@ -18,6 +18,7 @@ _MASKS = {"valu": 0x2, "salu": 0x4, "mfma": 0x8, "vmem": 0x10, "vmem_read": 0x20
 _MASKS |= {"ds": 0x80, "ds_read": 0x100, "ds_write": 0x200}
 _OPERATIONS = {
     "mfma": r"@llvm\.amdgcn\.mfma",
+    "drain": r"@llvm\.amdgcn\.s\.waitcnt\(i32 3952\)",  # vmcnt(0)
     "barrier": r"@llvm\.amdgcn\.s\.barrier",
     "vmem_read": r"@llvm\.amdgcn\.raw\.ptr\.buffer\.load",
     "ds_read": r"= load .*addrspace\(3\)|@llvm\.amdgcn\.ds\.read",
@@ -54,7 +55,7 @@ def steered(llvm: str, orders: Mapping[str, Order]) -> str:
 
 def _phases(operations: list[str]) -> Iterator[list[str]]:
     """Between barriers, which only the arithmetic can cross."""
-    kinds = (kind for kind in operations if kind != "address")
+    kinds = (kind for kind in operations if kind not in ("address", "drain"))
     return (list(phase) for ends, phase in itertools.groupby(kinds, "barrier".__eq__) if not ends)
 
 
@@ -62,15 +63,15 @@ def _grouped(operations: list[str]) -> Iterator[Group]:
     """The addresses, then every memory operation, then the MFMAs that cover their latency."""
     yield "valu", _ALL
     for phase in _phases(operations):
-        counts = Counter(phase)
-        yield from ((kind, counts[kind]) for kind in ("ds_read", "ds_write", "vmem_read"))
+        yield from ((kind, count) for kind, count in Counter(phase).items() if kind != "mfma")
     yield "mfma", operations.count("mfma")
 
 
 def _interleaved(operations: list[str]) -> Iterator[Group]:
     """The first operands, then the other memory operations a few at a time between MFMAs.
 
-    A read comes a step before its use. The last quarter of the MFMAs cover the last writes.
+    A read comes a step before its use. The last quarter of the MFMAs cover the last writes. Direct loads that must
+    land within one iteration cannot be put off.
     """
     total, queue, seen = operations.count("mfma"), [], 0
     for phase in _phases(operations):
@@ -83,8 +84,11 @@ def _interleaved(operations: list[str]) -> Iterator[Group]:
                 step_start, seen = seen, seen + count
             else:
                 fills += [kind] * count
-        queue += [*reads, *((kind, seen) for kind in _alternating(fills))]
-    first = sum(latest == 0 for _, latest in queue)
+        if "drain" in operations:
+            queue += [*((kind, 0) for kind in fills), *reads]
+        else:
+            queue += [*reads, *((kind, seen) for kind in _alternating(fills))]
+    first = next((n for n, (_, latest) in enumerate(queue) if latest), len(queue))
     # Not every VALU instruction may come first: those that shuffle the loaded data would wait for it there.
     yield "valu", operations[: operations.index("mfma")].count("address")
     yield from _runs([kind for kind, _ in queue[:first]])

@@ -1,0 +1,78 @@
+"""The main loop of the quickstart's program at 4096³, under each instruction order and beside Triton's. It needs no GPU.
+
+pip install triton && python benchmarks/amdgcn.py
+
+Counts are for the work of one 128×128×32 step, which on gfx942 is 16 MFMAs of 32×32×8 or 32 of 16×16×16. A switch is a
+vector ALU instruction next to a memory instruction, with only scalar ones between. The cycles are a model's estimate.
+"""
+
+import re
+import sys
+import time
+from pathlib import Path
+
+import triton
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+import tilewright as tw
+from tilewright.targets.amd.architectures import ARCHITECTURES
+from tilewright.targets.amd.issue_model import modelled_cycles
+from tilewright.targets.amd.listing import main_loop, switches, usage
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
+from quickstart import matmul_relu
+
+SIZE, TILE, WAVES, STAGES = 4096, (128, 128, 32), 4, 2
+BY_HAND = [("ds_read", 12), ("mfma", 4), ("valu", 8), ("ds_write", 10), ("vmem", 4), ("mfma", 28)]
+
+
+@triton.jit
+def triton_matmul_relu(a, b, c, S: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr):
+    rows, columns = tl.program_id(1) * BM + tl.arange(0, BM), tl.program_id(0) * BN + tl.arange(0, BN)
+    left, right = a + rows[:, None] * S + tl.arange(0, BK), b + tl.arange(0, BK)[:, None] * S + columns
+    total = tl.zeros((BM, BN), tl.float32)
+    for _ in range(S // BK):
+        total = tl.dot(tl.load(left), tl.load(right), total)
+        left, right = left + BK, right + BK * S
+    tl.store(c + rows[:, None] * S + columns, tl.maximum(total, 0).to(tl.float16))
+
+
+def tritons(architecture):
+    """With the promises that its launcher makes for aligned tensors of under 2 GB."""
+    constants = dict(zip(("S", "BM", "BN", "BK"), (SIZE, *TILE), strict=True))
+    signature = dict.fromkeys("abc", "*fp16") | dict.fromkeys(constants, "constexpr")
+    promises = {(n,): [["tt.divisibility", 16], ["tt.pointer_range", 32]] for n in range(3)}
+    source, options = ASTSource(triton_matmul_relu, signature, constants, promises), {"num_warps": WAVES, "num_stages": STAGES}
+    return triton.compile(source, target=GPUTarget("hip", architecture, 64), options=options).asm["amdgcn"]
+
+
+def ours(architecture, order):
+    program = matmul_relu.get_tir(SIZE, SIZE, SIZE, *TILE, threads=64 * WAVES)
+    schedule = tw.Schedule(num_stages=STAGES, instruction_order=order)
+    return tw.compile(program, -1, target=f"hip:{architecture}", schedule=schedule).get_kernel_source()
+
+
+def show(label, architecture, assembly, seconds=None):
+    name = re.search(r"\.amdhsa_kernel (\w+)", assembly)[1]
+    loop, used = main_loop(assembly, name), usage(assembly, name)
+    shapes = [re.search(r"(\d+)x(\d+)x(\d+)", each.name).groups() for each in loop if each.kind == "mfma"]
+    steps = sum(int(m) * int(n) * int(k) for m, n, k in shapes) * WAVES / (TILE[0] * TILE[1] * TILE[2])
+    cycles = modelled_cycles(loop, ARCHITECTURES[architecture].banks.line, WAVES)
+    counts = (f"{count / steps:10.4g}" for count in (switches(loop), len(loop) - len(shapes), cycles))
+    print(f"{label:14}", *counts, f"{used.registers:10}", f"{used.spilled_bytes:10}", f"{seconds:10.2f}" if seconds else "")
+
+
+def main():
+    for architecture in ARCHITECTURES:
+        print(f"{architecture:14}", *(f"{title:>10}" for title in ("switches", "others", "cycles", "registers", "spills", "seconds")))
+        for order in ("auto", "grouped", "interleaved", "llvm", BY_HAND):
+            start = time.process_time()
+            assembly = ours(architecture, order)
+            show("by hand" if order is BY_HAND else order, architecture, assembly, time.process_time() - start)
+        show(f"Triton {triton.__version__}", architecture, tritons(architecture))
+
+
+if __name__ == "__main__":
+    main()
