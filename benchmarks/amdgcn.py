@@ -44,7 +44,10 @@ def tritons(architecture):
     constants = dict(zip(("S", "BM", "BN", "BK"), (SIZE, *TILE), strict=True))
     signature = dict.fromkeys("abc", "*fp16") | dict.fromkeys(constants, "constexpr")
     promises = {(n,): [["tt.divisibility", 16], ["tt.pointer_range", 32]] for n in range(3)}
-    source, options = ASTSource(triton_matmul_relu, signature, constants, promises), {"num_warps": WAVES, "num_stages": STAGES}
+    source, options = (
+        ASTSource(triton_matmul_relu, signature, constants, promises),
+        {"num_warps": WAVES, "num_stages": STAGES},
+    )
     return triton.compile(source, target=GPUTarget("hip", architecture, 64), options=options).asm["amdgcn"]
 
 
@@ -61,12 +64,21 @@ def show(label, architecture, assembly, seconds=None):
     steps = sum(int(m) * int(n) * int(k) for m, n, k in shapes) * WAVES / (TILE[0] * TILE[1] * TILE[2])
     cycles = modelled_cycles(loop, ARCHITECTURES[architecture].banks.line, WAVES)
     counts = (f"{count / steps:10.4g}" for count in (switches(loop), len(loop) - len(shapes), cycles))
-    print(f"{label:14}", *counts, f"{used.registers:10}", f"{used.spilled_bytes:10}", f"{seconds:10.2f}" if seconds else "")
+    print(
+        f"{label:14}",
+        *counts,
+        f"{used.registers:10}",
+        f"{used.spilled_bytes:10}",
+        f"{seconds:10.2f}" if seconds else "",
+    )
 
 
 def main():
     for architecture in ARCHITECTURES:
-        print(f"{architecture:14}", *(f"{title:>10}" for title in ("switches", "others", "cycles", "registers", "spills", "seconds")))
+        print(
+            f"{architecture:14}",
+            *(f"{title:>10}" for title in ("switches", "others", "cycles", "registers", "spills", "seconds")),
+        )
         for order in ("auto", "grouped", "interleaved", "llvm", BY_HAND):
             start = time.process_time()
             assembly = ours(architecture, order)

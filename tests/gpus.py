@@ -55,7 +55,9 @@ def check(target, sizes, *, schedule=None, **options):
     kernel = tw.compile(product(m, n, k, **options), -1, target=target, schedule=schedule)
     a, b = (abs(x) if "uint" in t else x for x, t in zip((whole((m, k)), whole((k, n), seed=1)), dtypes, strict=True))
     sides = zip((a, b), dtypes, options.get("flips", (False, False)), strict=True)
-    c, statistics = simulate(kernel, *((x.T if flip else x).astype(t.replace("tfloat", "float"), order="C") for x, t, flip in sides))
+    c, statistics = simulate(
+        kernel, *((x.T if flip else x).astype(t.replace("tfloat", "float"), order="C") for x, t, flip in sides)
+    )
     assert_same(c, (a @ b).astype(c.dtype))
     return kernel, statistics
 

@@ -7,7 +7,6 @@ calls find its plan by a dictionary look-up. Plans are many and cheap; the kerne
 from __future__ import annotations
 
 import operator
-import sys
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from functools import cache, partial
@@ -18,7 +17,7 @@ from tilewright.kernel import JITKernel
 from tilewright.ops import arrays
 from tilewright.ops.arrays import fingerprint
 from tilewright.ops.operands import Declaration, Operand, Shape, row_major, show
-from tilewright.runtime.target import resolve_target
+from tilewright.runtime.target import concrete_target, resolve_target
 from tilewright.settings import compatibility, target_setting
 
 FLOATS = ("float32", "float16", "bfloat16")
@@ -74,9 +73,7 @@ class Call:
 
     @property
     def on_amd(self) -> bool:
-        if self.target:
-            return self.target.startswith(("hip", "sim:gfx"))
-        return self.on_gpu and bool(sys.modules["torch"].version.hip)
+        return self.on_gpu and "gfx" in concrete_target(self.target, self.tensors)
 
     def error(self, problem: str, remedy: str = "") -> ArgumentError:
         return ArgumentError(f"{self.name}: {problem}", remedy)

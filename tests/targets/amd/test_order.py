@@ -4,7 +4,6 @@ import itertools
 import re
 
 import numpy as np
-import pytest
 from gpus import check, figures, remarks
 from helpers import assert_same, whole
 

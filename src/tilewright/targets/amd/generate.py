@@ -46,11 +46,12 @@ def generate(
         return min(_CANDIDATES, key=lambda order: _cost(assembled(in_order(llvm, order)), kernel, gpu))
 
     orders = {kernel.name: best(kernel) if asked == "auto" else asked for kernel in kernels.values()}
-    llvm = steered(llvm, orders)
+    llvm, unsteered = steered(llvm, orders), llvm
     for launch, kernel in kernels.items():
         report.measure(launch, **_figures(assembled(llvm), kernel, orders[kernel.name], gpu))
-        if asked != "auto" and "v_mfma" not in assembled(llvm):
-            report.note(launch, "ignored", "`instruction_order`: there are no MFMAs to order the rest around")
+        if asked not in ("auto", "llvm") and llvm == unsteered:
+            cause = "the code with MFMAs is too long to steer" if "amdgcn.mfma" in llvm else "there are no MFMAs"
+            report.note(launch, "ignored", f"`instruction_order`: {cause}")
     return assembled(llvm), llvm
 
 

@@ -30,7 +30,8 @@ _END = re.compile(r"  (br|ret|switch|unreachable)\b|  .*@llvm\.amdgcn\.sched\.ba
 _GROUP = "@llvm.amdgcn.sched.group.barrier"
 _ALL = 1024
 _MOST_GROUPS = 24
-"""Of memory operations in one stretch. The scheduler's time grows quickly with their number."""
+_LONGEST = 2000
+"""The groups of memory operations, and the lines, in one stretch. The scheduler's time grows with the cube of its size."""
 
 
 def steered(llvm: str, orders: Mapping[str, Order]) -> str:
@@ -38,14 +39,15 @@ def steered(llvm: str, orders: Mapping[str, Order]) -> str:
     lines: list[str] = []
     operations: list[str] = []
     order: Order = "llvm"
+    start = 0
     for line in llvm.splitlines():
         if line.startswith("define"):
             order = next((order for name, order in orders.items() if re.search(rf'@"?{name}"?\(', line)), "llvm")
         elif _END.match(line):
-            if "mfma" in operations:
+            if "mfma" in operations and len(lines) - start <= _LONGEST:
                 groups = _PLANS[order](operations) if isinstance(order, str) else order
                 lines += (f"  call void {_GROUP}(i32 {_MASKS[kind]}, i32 {n}, i32 0)" for kind, n in groups if n)
-            operations = []
+            operations, start = [], len(lines)
         elif line.startswith("  ") and (found := _OPERATION.search(line)):
             operations.append(str(found.lastgroup))
         lines.append(line)
