@@ -1,6 +1,6 @@
-"""The main loop of the quickstart's program at 4096³, under each instruction order and beside Triton's. It needs no GPU.
+"""The main loop of the quickstart's program at 4096³, under each instruction order and beside Triton's.
 
-pip install triton && python benchmarks/amdgcn.py
+pip install triton && python benchmarks/amdgcn.py  # It needs no GPU.
 
 Counts are for the work of one 128×128×32 step, which on gfx942 is 16 MFMAs of 32×32×8 or 32 of 16×16×16. A switch is a
 vector ALU instruction next to a memory instruction, with only scalar ones between. The cycles are a model's estimate.

@@ -158,7 +158,7 @@ class GpuExecutable(Executable):
 
 def _is_vast(view: Array) -> bool:
     last = sum(stride * (size - 1) for stride, size in zip(view.strides, view.shape, strict=True))
-    return last + view.itemsize >= SHORT_REACH
+    return bool(last + view.itemsize >= SHORT_REACH)
 
 
 def _is_same(a: Array, b: Array) -> bool:

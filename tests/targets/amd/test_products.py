@@ -59,6 +59,13 @@ def test_either_operand_may_be_transposed_with_wide_accesses_and_no_conflicts(am
     assert bool(executed(statistics, "ds_write")) == (amd == "sim:gfx942")
 
 
+def test_bytes_are_transposed_with_two_permutations_a_word():
+    options = {"tile": (64, 128, 64), "dtypes": ("int8",) * 2, "total": "int32", "stages": 2, "schedule": UNSTEERED}
+    kernel, statistics = check("sim:gfx942", (64, 128, 256), **options)
+    assert figures(kernel)["main_loop"]["valu"] <= 2 * (64 * 128 // 4 // 128) + 2
+    assert statistics.bank_conflicts == 0
+
+
 @pytest.mark.parametrize(("stages", "copies", "barriers"), [(1, 1, 2), (2, 1, 2), (3, 2, 1), (6, 2, 1)])
 def test_one_stage_is_in_registers(stages, copies, barriers):
     kernel, statistics = check("sim:gfx942", (64, 64, 16 * 32), stages=stages, schedule=UNSTEERED)

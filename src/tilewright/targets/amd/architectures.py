@@ -24,6 +24,7 @@ from tilewright.targets.amd.generate import NO_AGPRS, generate
 from tilewright.targets.amd.instructions import CENSUS_BYTES, LANES, GcnInstructions
 from tilewright.targets.amd.linker import link
 from tilewright.targets.amd.listing import Usage, usage
+from tilewright.targets.amd.pack_bytes import pack_bytes
 from tilewright.targets.amd.pipelines import sink_writes, through_registers
 from tilewright.targets.amd.swizzles import Banks, choose_swizzles
 from tilewright.targets.amd.transposed_reads import read_transposed
@@ -79,6 +80,7 @@ class AmdArchitecture(Architecture):
             partial(choose_swizzles, banks=self.banks),
             expand_direct_copies,
             use_buffers,
+            pack_bytes,
         ]
 
     def matrix_instructions(self, gemm: Gemm, plan: Plan) -> Iterator[MatrixInstruction]:

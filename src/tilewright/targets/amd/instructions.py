@@ -14,6 +14,7 @@ from tilewright.targets.amd.code import KernelCode
 from tilewright.targets.amd.direct_loads import DirectLoad, LoadWait, emit_direct_load
 from tilewright.targets.amd.memory import Memory
 from tilewright.targets.amd.mfma import Mfma, emit_mfma
+from tilewright.targets.amd.pack_bytes import Pack, emit_pack
 from tilewright.targets.amd.transposed_reads import TransposedRead, emit_transposed_read
 from tilewright.targets.gpu.evaluator import ThreadEvaluator
 from tilewright.targets.gpu.instructions import Address, Instructions
@@ -135,6 +136,8 @@ class GcnInstructions(Instructions):
         match stmt:
             case BufferMove():
                 emit_buffer_move(stmt, self.code, evaluator)
+            case Pack():
+                emit_pack(stmt, self.code, evaluator)
             case TransposedRead():
                 emit_transposed_read(stmt, self._memory, evaluator)
             case DirectLoad():

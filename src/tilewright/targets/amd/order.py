@@ -31,7 +31,7 @@ _GROUP = "@llvm.amdgcn.sched.group.barrier"
 _ALL = 1024
 _MOST_GROUPS = 24
 _LONGEST = 2000
-"""The groups of memory operations, and the lines, in one stretch. The scheduler's time grows with the cube of its size."""
+"""Groups of memory operations, and lines, in one stretch. The scheduler's time grows steeply with both."""
 
 
 def steered(llvm: str, orders: Mapping[str, Order]) -> str:
