@@ -15,7 +15,7 @@ from tilewright.bench.timing import Rival, in_turns, let_blas_sleep
 from tilewright.errors import KernelError
 from tilewright.runtime.arrays import as_torch, host_view
 
-_TOLERANCES = {"float32": 2e-5, "complex64": 2e-6, "float16": 2e-3, "bfloat16": 1.6e-2, "int32": 0}
+TOLERANCES = {"float32": 2e-5, "complex64": 2e-6, "float16": 2e-3, "bfloat16": 1.6e-2, "int32": 0}
 """Relative to the largest element of the float64 result."""
 
 
@@ -113,7 +113,7 @@ def _check(case: Case, found: Any, expected: Any) -> None:
         ours = host_view(ours)
         error, allowed = (
             np.abs(ours.astype(exact.dtype) - exact).max(),
-            _TOLERANCES[ours.dtype.name] * np.abs(exact).max(),
+            TOLERANCES[ours.dtype.name] * np.abs(exact).max(),
         )
         if not error <= allowed:
             raise KernelError(
