@@ -27,6 +27,11 @@ class Compatibility:
     default_target: Callable[[], str] = lambda: "cpu"
     """For a kernel that names none, and has no tensors to follow."""
 
+    @property
+    def is_on_cpu(self) -> bool:
+        """Whether the CPU is standing in for the program's GPU."""
+        return self.is_installed and self.default_target() == "cpu"
+
 
 @dataclass
 class DiskCache:

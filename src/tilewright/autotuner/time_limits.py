@@ -22,7 +22,7 @@ def search_seconds() -> float:
     """After this long, a search that has a working candidate starts no other."""
     setting = os.environ.get("TILEWRIGHT_TUNING_SECONDS", "").strip()
     if not setting:
-        return _GPU_SCRIPT_SECONDS if compatibility.is_installed else math.inf
+        return _GPU_SCRIPT_SECONDS if compatibility.is_on_cpu else math.inf
     with suppress(ValueError):
         if float(setting) >= 0:
             return float(setting)

@@ -28,7 +28,7 @@ def named_place(device: object) -> Place | None:
     found = re.fullmatch(r"cpu|None|(cuda|hip)(?::(\d+))?|(\d+)", str(device))
     if not found:
         raise ArgumentError(f'`device`: expected a name such as "cuda:0" or "cpu", got {device!r}')
-    if not any(found.groups()) or (compatibility.is_installed and compatibility.default_target() == "cpu"):
+    if not any(found.groups()) or compatibility.is_on_cpu:
         return None
     vendor = "hip" if "hip" in (found[1], torch_vendor()) else "cuda"
     number = found[2] or found[3]

@@ -4,10 +4,10 @@ import multiprocessing
 
 import pytest
 import torch
-
-import tilewright as tw
 from hardware import GPU
 from on_gpu import assert_equal, axpy, tensor
+
+import tilewright as tw
 
 pytestmark = pytest.mark.gpu
 

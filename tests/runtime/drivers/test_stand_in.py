@@ -21,8 +21,19 @@ pytestmark = pytest.mark.skipif(GPU is not None, reason="a process has room for 
 def test_against_the_stand_in(vendor):
     pytest.importorskip({"cuda": "cuda.bindings", "hip": "rocm.bindings"}[vendor])
     folder = Path(__file__).parent
-    wide = folder.parents[1] / "ops/test_elementwise.py"
-    command = [sys.executable, "-m", "pytest", "-q", "-m", "gpu and not slow", "-p", "no:cacheprovider", folder, wide]
+    on_copies = folder.parents[1] / "ops/test_elementwise.py"
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "-m",
+        "gpu and not slow",
+        "-p",
+        "no:cacheprovider",
+        folder,
+        on_copies,
+    ]
     done = subprocess.run(command, env=os.environ | {"STAND_IN": vendor}, capture_output=True, text=True, check=False)
     assert done.returncode == 0 and " passed" in done.stdout, done.stdout[-6000:] + done.stderr[-2000:]
 

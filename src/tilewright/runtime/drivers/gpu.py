@@ -20,7 +20,11 @@ DEFAULT_STREAM = 0
 
 # Both vendors use these numbers.
 _FAULTS = (700, 710, 714, 715, 716, 717, 718, 719)
-_CAPTURE_ERRORS = range(900, 909)
+_REMEDIES = {
+    2: "The GPU's memory is full.",
+    3: "A process that was forked after its parent used the GPU cannot use it. Start it by spawning.",
+    **dict.fromkeys(range(900, 909), "A graph is being captured."),
+}
 _EVENT_WITHOUT_TIMING = 2
 
 
@@ -28,9 +32,7 @@ def failure(call: str, status: int, name: str) -> Error:
     if status in _FAULTS:
         problem = f"a kernel faulted on the GPU, in this call or an earlier one: {call} gave {name} ({status})"
         return KernelError(problem, 'The process cannot use the GPU again. Look for the fault with target="interpret".')
-    return DeviceError(
-        f"{call} failed with {name} ({status})", "A graph is being captured." * (status in _CAPTURE_ERRORS)
-    )
+    return DeviceError(f"{call} failed with {name} ({status})", _REMEDIES.get(status, ""))
 
 
 @dataclass(frozen=True)
