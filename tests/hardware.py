@@ -10,6 +10,7 @@ import stand_in
 from numpy.lib.array_utils import byte_bounds
 
 import tilewright as tw
+from stand_in.model import MEMORY_BYTES
 from tilewright.ir.statements import Attach
 from tilewright.ir.traversal import walk
 from tilewright.runtime.device import BoundTensorMap
@@ -50,6 +51,8 @@ def launch_on_copies(device, program, kernel, blocks, arguments):
             ranges[-1][1] = max(ranges[-1][1], end)
         else:
             ranges.append([start, end])
+    if stand_in.machine and any(end - start > MEMORY_BYTES for start, end in ranges):
+        pytest.skip("the stand-in has too little memory")
     submission, copies = Submission(GPU, GPU.architecture, []), []
     for start, end in ranges:
         memory = Memory(GPU, end - start + 256)

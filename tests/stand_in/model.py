@@ -13,6 +13,7 @@ from stand_in.library import Int, Refusal, numbers, put, require
 INVALID_VALUE, OUT_OF_MEMORY, INVALID_DEVICE, INVALID_HANDLE, NOT_FOUND, NOT_READY = 1, 2, 101, 400, 500, 600
 ILLEGAL_ADDRESS, CAPTURE_UNSUPPORTED, CAPTURE_INVALIDATED, CAPTURE_ISOLATION = 700, 900, 901, 905
 RELAXED = 2
+MEMORY_BYTES = 1 << 30
 
 LAUNCH_MS, CLEAR_MS = 2.0, 5.0
 """What work adds to the clock that events read. They mean nothing."""
@@ -169,7 +170,7 @@ class Machine:
         gpu = self.current()
         self.is_unsafe_in_captures()
         require(size, INVALID_VALUE, "no bytes")
-        require(size <= 1 << 30, OUT_OF_MEMORY, f"{size} bytes")
+        require(size <= MEMORY_BYTES, OUT_OF_MEMORY, f"{size} bytes")
         put(result, self.new_memory(gpu, size).ctypes.data)
 
     def free(self, address):
