@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 import stand_in
 from numpy.lib.array_utils import byte_bounds
+from stand_in.model import MEMORY_BYTES
 
 import tilewright as tw
-from stand_in.model import MEMORY_BYTES
 from tilewright.ir.statements import Attach
 from tilewright.ir.traversal import walk
 from tilewright.runtime.device import BoundTensorMap
