@@ -17,8 +17,9 @@ pytestmark = pytest.mark.skipif(GPU is not None, reason="a process has room for 
 
 
 @pytest.mark.skipif(not shutil.which("cc"), reason="the stand-in is built with a C compiler")
+@pytest.mark.parametrize("marks", ["gpu and not slow", pytest.param("gpu and slow", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("vendor", ["cuda", "hip"])
-def test_against_the_stand_in(vendor):
+def test_against_the_stand_in(vendor, marks):
     pytest.importorskip({"cuda": "cuda.bindings", "hip": "rocm.bindings"}[vendor])
     folder = Path(__file__).parent
     on_copies = folder.parents[1] / "ops/test_elementwise.py"
@@ -28,7 +29,7 @@ def test_against_the_stand_in(vendor):
         "pytest",
         "-q",
         "-m",
-        "gpu and not slow",
+        marks,
         "-p",
         "no:cacheprovider",
         folder,
