@@ -158,7 +158,11 @@ def measure(func, inputs, products, expected):
     kernel(*inputs, ours)
     rounding = float(ml_dtypes.finfo(ours.dtype).eps)
     np.testing.assert_allclose(ours.astype(np.float32), expected, rtol=rounding, atol=1e-5 * abs(expected).max())
-    times = in_turns([lambda: kernel(*inputs, ours), lambda: [np.matmul(a, b, out=theirs) for a, b in products]])
+    times = in_turns(
+        [lambda: kernel(*inputs, ours), lambda: [np.matmul(a, b, out=theirs) for a, b in products]],
+        rounds=5,
+        turn_seconds=0.08,
+    )
     return [sum(2 * a.size * b.shape[1] for a, b in products) / seconds / 1e9 for seconds in times]
 
 

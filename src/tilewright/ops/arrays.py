@@ -123,7 +123,7 @@ def assign(operator: str, target: Any, source: Any) -> None:
 def address_test(first: Any, second: Any) -> Callable[[Any, Any], bool]:
     """A quick test of whether two arrays that are laid out as these are may share memory."""
     if isinstance(first, np.ndarray):
-        return np.may_share_memory
+        return lambda a, b: a is b or (not (a.flags.owndata and b.flags.owndata) and np.may_share_memory(a, b))
     if is_cupy(first):
         (start, size), (other, other_size) = (span(view_anywhere(array)) for array in (first, second))
         return lambda a, b: -size < a.data.ptr + start - b.data.ptr - other < other_size
