@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from tilewright import profiler
 from tilewright.decorator import jit
 from tilewright.errors import ArgumentError, CompileError, DeviceError, Error, KernelError
-from tilewright.kernel import JITKernel, compile
+from tilewright.kernel import JITKernel, compile, load
 from tilewright.language import cdiv
 from tilewright.pass_configs import PassConfigKey
 from tilewright.schedule import Schedule
@@ -38,6 +38,7 @@ __all__ = [
     "disable_cache",
     "enable_cache",
     "jit",
+    "load",
     "next_power_of_2",
     "ops",
     "profiler",

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 from tilewright.errors import ArgumentError, CompileError
@@ -20,7 +20,8 @@ from tilewright.passes.workload import measure_work
 from tilewright.runtime.arguments import given_tensors
 from tilewright.runtime.executable import DECLINED, Executable, decline
 from tilewright.runtime.signature import Signature
-from tilewright.runtime.storage.parts import Parts
+from tilewright.runtime.storage.parts import Code, Parts
+from tilewright.runtime.storage.saved import SavedKernel
 from tilewright.runtime.target import build_executable, concrete_target, resolve_target
 from tilewright.schedule import Schedule, as_schedule
 from tilewright.settings import compatibility
@@ -29,6 +30,7 @@ from tilewright.tuning.profiler import Profiler
 from tilewright.tuning.supply import TensorSupplyType
 
 _STAGES = ("asm", "llvm", "tile")
+_TUNING = ("config", "latency", "ref_latency")
 
 kernel_watchers: list[Callable[[JITKernel], None]] = []
 """Each is shown every new kernel."""
@@ -76,6 +78,8 @@ class JITKernel:
         target: object = None,
         pass_configs: object = None,
         schedule: Schedule | None = None,
+        _code: Code | None = None,
+        _saved_for: Sequence[str] = (),
     ) -> None:
         if not isinstance(func, PrimFunc):
             raise CompileError(f"expected a @T.prim_func, got {func!r}", "Call a factory first, to get its prim_func.")
@@ -84,7 +88,7 @@ class JITKernel:
         self.prim_func = func = apply_pass_configs(func, pass_configs)
         self._schedule = as_schedule(schedule)
         self._signature = Signature(func.function, func.outputs or out_idx)
-        self._parts = Parts(self._signature, self._schedule)
+        self._parts = Parts(self._signature, self._schedule, _code, _saved_for)
         self._target, self._executables = resolve_target(target), dict[str, Executable]()
         self._latest = self._executable_for(()) if self._target else _UNDECIDED
         self._explained: set[Executable] = set()
@@ -129,9 +133,23 @@ class JITKernel:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        rebuild = partial(JITKernel, target=self._target, schedule=self._schedule)
-        tuning = {"config": self.config, "latency": self.latency, "ref_latency": self.ref_latency}
-        return rebuild, (self.prim_func, None if self.prim_func.outputs else self.out_idx), tuning
+        """It takes along whatever code it has so far."""
+        return _unpickled, (self._saved(self._parts.held, {}).to_bytes(),), self._tuning()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the kernel, with the code for any call, for `tw.load`. A file that is there is replaced whole."""
+        if not self._executables:
+            self._latest = self._executable_for(())
+        used = {target: executable.all_parts() for target, executable in list(self._executables.items())}
+        code = {target: self._parts.held[target] for target in self._parts.saved_for} | used
+        self._saved(code, self._tuning()).write(path)
+
+    def _tuning(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _TUNING}
+
+    def _saved(self, code: Code, tuning: dict[str, Any]) -> SavedKernel:
+        func = self.prim_func
+        return SavedKernel(func.function, self._schedule, self.out_idx, bool(func.outputs), self._target, tuning, code)
 
     def __repr__(self) -> str:
         return f"<kernel {self.prim_func.function.name}({', '.join(param.name for param in self._signature.inputs)})>"
@@ -202,3 +220,29 @@ def compile(
     to the author, and TL_ENABLE_FAST_MATH lets a GPU approximate.
     """
     return JITKernel(func, out_idx, target=target, pass_configs=pass_configs, schedule=schedule)
+
+
+def load(path: str | os.PathLike[str], *, target: object = None) -> JITKernel:
+    """Read a kernel that `save` wrote, in this release or an earlier one. It holds native code, so trust its source.
+
+    A file for other hardware is refused. With a `target`, whatever the file lacks for that is compiled.
+    """
+    saved = SavedKernel.read(path)
+    if target is not None:
+        return _restored(saved, target, saved.usable_code(required=False))
+    code = saved.usable_code(required=True)
+    return _restored(saved, next(iter(code)) if len(code) == 1 else saved.target, code, list(code))
+
+
+def _unpickled(data: bytes) -> JITKernel:
+    """Pickles name this function, and a model's may be kept for years."""
+    saved = SavedKernel.from_bytes(data, "a pickled kernel")
+    return _restored(saved, saved.target, saved.usable_code(required=False))
+
+
+def _restored(saved: SavedKernel, target: object, code: Code, saved_for: Sequence[str] = ()) -> JITKernel:
+    func = PrimFunc(saved.function, tuple(saved.out_idx) if saved.is_eager else ())
+    out_idx = None if saved.is_eager else saved.out_idx
+    kernel = JITKernel(func, out_idx, target=target, schedule=saved.schedule, _code=code, _saved_for=saved_for)
+    vars(kernel).update({name: saved.tuning.get(name) for name in _TUNING})
+    return kernel

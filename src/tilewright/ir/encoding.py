@@ -1,6 +1,7 @@
 """The IR as JSON. Saved kernels hold it, so what one release writes, every later one must read.
 
-A new node needs a line in `KINDS`, and a new field needs a default that means what the IR meant without it.
+docs/saved-kernels.md defines the encoding, and a test holds the IR to the names there. A new node needs a line in
+`KINDS`, and a new field needs a default that means what the IR meant without it.
 """
 
 from __future__ import annotations

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from tilewright.errors import CompileError, DeviceError
@@ -16,6 +16,8 @@ from tilewright.targets.gpu import program
 from tilewright.targets.machine import Machine
 
 Part = TypeVar("Part")
+Code = Mapping[str, Mapping[str, Any]]
+"""Compiled parts, by target and name."""
 
 COMPILED = Vocabulary(
     {
@@ -38,10 +40,12 @@ class Parts:
     within its file or to another, is found again, and its errors point to where it now is.
     """
 
-    def __init__(self, signature: Signature, schedule: Schedule) -> None:
+    def __init__(
+        self, signature: Signature, schedule: Schedule, code: Code | None = None, saved_for: Sequence[str] = ()
+    ) -> None:
         self.signature, self.schedule = signature, schedule
-        self.held: dict[str, dict[str, Any]] = {}
-        self.saved_for: list[str] = []
+        self.held = {target: dict(parts) for target, parts in (code or {}).items()}
+        self.saved_for = saved_for
         """The only targets that a loaded kernel may be used on."""
         self._encoded: tuple[Json, Tables] | None = None
 
