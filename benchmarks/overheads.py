@@ -3,9 +3,12 @@
 python benchmarks/overheads.py
 """
 
+import os
 import statistics
 import subprocess
 import sys
+import tempfile
+import time
 from pathlib import Path
 
 from timing import in_turns  # isort: skip
@@ -25,10 +28,14 @@ imported = time.perf_counter()
 from quickstart import matmul_relu, np
 a = np.ones((1024, 1024), np.float16)
 ready = time.perf_counter()
-c = matmul_relu(1024, 1024, 1024)(a, a)
+kernel = {}
+traced = time.perf_counter()
+kernel.get_binary()
+loaded = time.perf_counter()
+c = kernel(a, a)
 called = time.perf_counter()
 assert (c == 1024).all() and "torch" not in sys.modules
-print(imported - start, called - ready)
+print(imported - start, traced - ready, loaded - ready, called - ready)
 """
 
 SCRATCH = """
@@ -47,8 +54,28 @@ assert (c == k).all()
 """
 
 
-def in_a_new_process(script):
-    return [float(word) for word in subprocess.check_output([sys.executable, "-c", script], cwd=EXAMPLES).split()]
+def in_a_new_process(script, **settings):
+    printed = subprocess.check_output([sys.executable, "-c", script], cwd=EXAMPLES, env=os.environ | settings)
+    return [float(word) for word in printed.split()]
+
+
+def start_up(kernel, folders):
+    times = (in_a_new_process(START_UP.format(kernel), TILEWRIGHT_CACHE_DIR=folder) for folder in folders)
+    return map(statistics.median, zip(*times, strict=True))
+
+
+def start_up_rows(folder, count=9):
+    factory, folders = "matmul_relu(1024, 1024, 1024)", [f"{folder}/{number}" for number in range(count)]
+    importing, _, _, compiling = start_up(factory, folders)
+    print(f"| `import tilewright`, NumPy included | {importing:.2f} s | 0.3 s |")
+    print(f"| The quickstart's first call: tracing, loading LLVM, compiling, running | {compiling:.2f} s | 0.5 s |")
+    _, tracing, loading, _ = start_up(factory, folders)
+    measured = f"{loading * 1e3:.0f} ms, of which {tracing * 1e3:.0f} is tracing"
+    print(f"| The same kernel made ready from the disk cache, in a new process | {measured} | 30 ms |")
+    saved = f"{folder}/quickstart.twk"
+    in_a_new_process(f"from quickstart import *; {factory}.save({saved!r})", TILEWRIGHT_CACHE_DIR=folders[0])
+    _, _, loading, _ = start_up(f"tilewright.load({saved!r})", folders)
+    print(f"| The same from `tw.load` | {loading * 1e3:.0f} ms | |")
 
 
 @T.prim_func
@@ -86,11 +113,32 @@ def call_rows(library, goal):
     print(f"| The same through an eager `@tw.jit` function; with two keywords | {measured} | 5 µs more |")
 
 
+def after_pytorch_row(torch):
+    """The operator touches little memory, so that the figure shows a contest for the cores and not for their caches."""
+    sys.path.insert(0, str(EXAMPLES))
+    from quickstart import matmul_relu
+
+    kernel = tw.compile(matmul_relu.get_tir(384, 384, 384, dtype=T.float32))
+    (a, c), x = torch.ones(2, 384, 384), torch.ones(1 << 16)
+
+    def seconds(before):
+        before()
+        start = time.perf_counter()
+        kernel(a, a, c)
+        return time.perf_counter() - start
+
+    preludes = (lambda: kernel(a, a, c), lambda: torch.add(x, 0, out=x))
+    turns = [[statistics.median(seconds(before) for _ in range(100)) for before in preludes] for _ in range(9)]
+    assert (c == 384).all()
+    alone, after = map(statistics.median, zip(*turns, strict=True))
+    measured = f"{after * 1e6:.0f} µs against {alone * 1e6:.0f}: {after / alone - 1:+.0%}"
+    print(f"| A threaded 384³ product straight after a threaded PyTorch operator | {measured} | +10% |")
+
+
 def main():
     print("| Cost | Measured | Goal, at most |\n|---|---|---|")
-    importing, compiling = map(statistics.median, zip(*(in_a_new_process(START_UP) for _ in range(9)), strict=True))
-    print(f"| `import tilewright`, NumPy included | {importing:.2f} s | 0.3 s |")
-    print(f"| The quickstart's first call: tracing, loading LLVM, compiling, running | {compiling:.2f} s | 0.5 s |")
+    with tempfile.TemporaryDirectory() as folder:
+        start_up_rows(folder)
     for m, n, k in [(1024, 1024, 1024), (4096, 4096, 4096), (256, 256, 32768)] * (sys.platform == "linux"):
         (grown,) = in_a_new_process(SCRATCH.format(sizes=(m, n, k)))
         goal = f"{4 * (m * k + k * n) / 2**20:.0f} MiB + a few a thread"
@@ -101,6 +149,7 @@ def main():
     except ImportError:
         return
     call_rows(torch, 2)
+    after_pytorch_row(torch)
 
 
 if __name__ == "__main__":

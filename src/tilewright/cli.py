@@ -8,6 +8,7 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
+from importlib import import_module
 
 from tilewright import __version__, compat
 from tilewright.compat.scripts import run_module, run_script
@@ -25,6 +26,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     _add_explain(commands.add_parser("explain", help="say what the compiler did in a script", allow_abbrev=False))
     _add_bench(commands.add_parser("bench", help="time the operators against the libraries here"), argv is None)
     _add_cache(commands.add_parser("cache", help="describe or empty the disk cache"))
+    doctor = commands.add_parser("doctor", help="say what this machine has, and how to get what it lacks")
+    doctor.set_defaults(command=lambda options: sys.exit(import_module("tilewright.doctor").doctor()))
     options = parser.parse_args(argv)
     options.command(options)
 

@@ -81,6 +81,10 @@ class CudaGpu(Gpu):
         return int(CudaGpu.call("DeviceGetCount"))
 
     @staticmethod
+    def driver() -> str:
+        return f"a driver for CUDA {_version(CudaGpu.call('DriverGetVersion'))}"
+
+    @staticmethod
     def current_index() -> int:
         return int(CudaGpu.call("CtxGetDevice")) if int(CudaGpu.call("CtxGetCurrent")) else 0
 

@@ -64,6 +64,11 @@ class Gpu(ABC):
 
     @staticmethod
     @abstractmethod
+    def driver() -> str:
+        """Its name and version, for people."""
+
+    @staticmethod
+    @abstractmethod
     def current_index() -> int: ...
 
     @staticmethod

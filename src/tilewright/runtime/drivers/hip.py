@@ -129,6 +129,11 @@ class HipGpu(Gpu):
         return int(HipGpu.call("DeviceGetCount"))
 
     @staticmethod
+    def driver() -> str:
+        _runtime().hipRuntimeGetVersion(ctypes.byref(number := c_int()))
+        return f"the HIP runtime {number.value // 10_000_000}.{number.value // 100_000 % 100}"
+
+    @staticmethod
     def current_index() -> int:
         return int(HipGpu.call("CtxGetDevice"))
 
