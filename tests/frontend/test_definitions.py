@@ -1,6 +1,7 @@
 """The places where a kernel may be defined: notebook cells, closures, methods, and beside other modules' macros."""
 
 import importlib
+import runpy
 import textwrap
 
 import numpy as np
@@ -165,3 +166,29 @@ def test_a_macro_from_another_module_sees_its_own_globals(tmp_path, monkeypatch,
             Y[0] = total
 
     assert_same(run(main, whole(5)), np.maximum(whole(5), 0).sum(keepdims=True) + 1050)
+
+
+def test_a_kernel_ends_where_python_says_whatever_is_indented_less(tmp_path):
+    source = '''
+import tilewright.language as T
+if True:
+    @T.prim_func
+    def ragged(
+        A: T.Tensor(3, "int32"),
+    ):
+        """It goes on
+at the margin."""
+        with T.Kernel(1):
+            A[0] = (1 +
+1)
+# So does this.
+
+            A[1] = \\
+3
+            A[2] = 4
+    after = 0
+'''
+    (path := tmp_path / "ragged.py").write_text(source)
+    func = runpy.run_path(str(path))["ragged"]
+    assert tw.compile(func, 0, target="interpret")().tolist() == [2, 3, 4]
+    assert func.function.body[0].body[-1].location.line == 17

@@ -72,6 +72,8 @@ class EagerFunction:
     @cached_property
     def is_kernel(self) -> bool:
         """False for a factory: a function that makes a `@T.prim_func`."""
+        if "prim_func" in self.source.function.__code__.co_names:  # The usual factory, known without parsing it.
+            return False
         try:
             mentioned = set(_mentioned(self.source.tree))
         except CompileError:  # A factory needs no source of its own.

@@ -8,9 +8,9 @@ import inspect
 import linecache
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property, lru_cache
 from itertools import pairwise
-from tokenize import TokenError
 from traceback import walk_stack
 from types import CellType, CodeType, FunctionType
 from typing import Any
@@ -85,21 +85,34 @@ def _enclosing_locals(code: CodeType) -> dict[str, object]:
 def _parse(code: CodeType, location: Location) -> ast.FunctionDef:
     try:
         linecache.checkcache(code.co_filename)
-        lines = inspect.getblock(linecache.getlines(code.co_filename)[code.co_firstlineno - 1 :])
-        indented = lines[0][0].isspace()
-        # Dedenting would move the columns, and change multi-line strings.
-        module = ast.parse("if True:\n" * indented + "".join(lines))
+        module = _first_statement(linecache.getlines(code.co_filename), code.co_firstlineno - 1)
         definition = next(node for node in ast.walk(module) if isinstance(node, ast.FunctionDef))
         if definition.name != code.co_name:
             raise OSError("the file has changed")
-    except (OSError, IndexError, SyntaxError, StopIteration, TokenError) as error:
+    except (OSError, IndexError, SyntaxError, StopIteration) as error:
         raise CompileError(
             f"the source of `{code.co_name}` cannot be read, and Tilewright traces a kernel from its source",
             "Define it in a file or a notebook cell, not at the plain Python prompt, in `python -c` or through `exec`. "
             "If its file has changed, import it again.",
             location,
         ) from error
-    return ast.increment_lineno(definition, code.co_firstlineno - 1 - indented)
+    return definition
+
+
+def _first_statement(lines: list[str], start: int) -> ast.Module:
+    """It ends at the first line that is indented no further, and before which it is complete.
+
+    `inspect.getblock` would do, but its tokenizer takes a sixth of the time in which a cached kernel is made ready.
+    """
+    depth = len(lines[start]) - len(lines[start].lstrip())
+    # Dedenting would move the columns, and change multi-line strings.
+    opening = "\n" * (start - 1) + "if True:\n" if depth else "\n" * start
+    for end in range(start + 1, len(lines)):
+        text = lines[end].lstrip()
+        if text and not text.startswith("#") and len(lines[end]) - len(text) <= depth:
+            with suppress(SyntaxError):
+                return ast.parse(opening + "".join(lines[start:end]))
+    return ast.parse(opening + "".join(lines[start:]))
 
 
 @lru_cache(maxsize=256)
