@@ -108,9 +108,9 @@ def test_a_dlpack_array_is_told_the_stream(kernel):
     y = tensor(64)
     torch.cuda.synchronize()
     with torch.cuda.stream(side):
-        result = kernel(y, 2, x)
+        later = kernel(y, 2, x)
     assert x.streams[-1] == side.cuda_stream
-    assert_equal(result, 3 * y)  # On another stream: the call has waited, as the exporter cannot be told to.
+    assert_equal(later, 3 * y)  # On another stream: the call has waited, as the exporter cannot be told to.
 
 
 def test_outputs_are_made_through_an_array_namespace(kernel):
