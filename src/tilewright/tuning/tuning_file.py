@@ -1,0 +1,155 @@
+"""The tuning file: the winners of searches, as JSON that a team can commit. docs/tuning-file.md defines the format."""
+
+from __future__ import annotations
+
+import fcntl
+import json
+import math
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import MISSING, asdict, dataclass, fields
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tilewright.errors import ArgumentError
+
+FORMAT, VERSION = "tilewright-tuning", 1
+SETTING = "TILEWRIGHT_TUNING_FILE"
+
+
+class Key(NamedTuple):
+    kernel: str
+    arguments: str
+    hardware: str
+
+
+@dataclass(frozen=True)
+class Entry:
+    kernel: str
+    arguments: str
+    hardware: str
+    config: dict[str, Any]
+    milliseconds: float
+    reference_milliseconds: float | None = None
+    fingerprint: str | None = None
+
+    @property
+    def key(self) -> Key:
+        return Key(self.kernel, self.arguments, self.hardware)
+
+
+def configured_path() -> str | None:
+    return os.environ.get(SETTING, "").strip() or None
+
+
+def read(path: str | os.PathLike[str]) -> Mapping[Key, Entry]:
+    """A file that is missing or empty has no entries."""
+    try:
+        return _parse(Path(path).read_bytes(), os.fspath(path))
+    except FileNotFoundError:
+        return {}
+    except OSError as error:
+        raise ArgumentError(f"cannot read the tuning file {path}: {error.strerror}") from None
+
+
+def add(path: str | os.PathLike[str], *entries: Entry) -> None:
+    """Add or replace entries, and keep those that others have saved meanwhile. Readers never see half a file."""
+    file = Path(os.path.realpath(path))
+    draft = file.with_name(f".{file.name}.new")
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with _locked(file):
+            content = _format({**read(path), **{entry.key: entry for entry in entries}})
+            try:
+                with draft.open("wb") as stream:
+                    stream.write(content)
+                    stream.flush()
+                    os.fsync(stream.fileno())
+                shutil.copymode(file, draft)
+                draft.replace(file)
+            except BaseException:
+                draft.unlink(missing_ok=True)
+                raise
+    except OSError as error:
+        raise ArgumentError(f"cannot write the tuning file {path}: {error.strerror}") from None
+
+
+@contextmanager
+def _locked(file: Path) -> Iterator[None]:
+    """The file is its own lock, so that nothing else appears beside it. A writer may replace it while others wait."""
+    while True:
+        with file.open("ab") as stream:
+            fcntl.flock(stream, fcntl.LOCK_EX)
+            try:
+                if os.path.samestat(os.fstat(stream.fileno()), file.stat()):
+                    yield
+                    return
+            finally:
+                fcntl.flock(stream, fcntl.LOCK_UN)
+
+
+def _format(entries: Mapping[Key, Entry]) -> bytes:
+    """Sorted, with a line for each field, so that differences and merges are small."""
+
+    def lines(entry: Entry) -> str:
+        present = {name: value for name, value in asdict(entry).items() if value is not None}
+        pairs = (
+            f'"{name}": {json.dumps(value, ensure_ascii=False, sort_keys=True)}' for name, value in present.items()
+        )
+        return "\n    {\n      " + ",\n      ".join(pairs) + "\n    }"
+
+    listed = ",".join(lines(entries[key]) for key in sorted(entries))
+    text = f'{{\n  "format": "{FORMAT}",\n  "version": {VERSION},\n  "entries": [{listed}\n  ]\n}}\n'
+    return text.encode(errors="backslashreplace")  # A lone surrogate becomes JSON's own escape for it.
+
+
+@lru_cache(maxsize=4)
+def _parse(content: bytes, path: str) -> dict[Key, Entry]:
+    def damaged(problem: object) -> ArgumentError:
+        return ArgumentError(f"the tuning file {path} is damaged: {problem}", "Mend it, or delete it and tune again.")
+
+    if not content:
+        return {}
+    try:
+        document = json.loads(content.decode("utf-8-sig"))
+    except (ValueError, RecursionError) as error:
+        raise damaged(error) from None
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        raise ArgumentError(f'{path} is not a tuning file: it lacks "format": "{FORMAT}"', "Name another file.")
+    version = document.get("version")
+    if type(version) is not int or version < 1:
+        raise damaged(f'its "version" is {json.dumps(version)}')
+    if version > VERSION:
+        raise ArgumentError(
+            f"the tuning file {path} has version {version}, and this Tilewright reads up to {VERSION}",
+            "Upgrade Tilewright, or name another file.",
+        )
+    if document.keys() != {"format", "version", "entries"} or not isinstance(document["entries"], list):
+        raise damaged('it should have "format", "version" and a list of "entries", and nothing else')
+    entries: dict[Key, Entry] = {}
+    for number, item in enumerate(document["entries"], 1):
+        if problem := next(_problems(item), None):
+            raise damaged(f"entry {number} {problem}")
+        if (entry := Entry(**item)).key in entries:
+            raise damaged(f"entry {number} has the kernel, arguments and hardware of an earlier one")
+        entries[entry.key] = entry
+    return entries
+
+
+def _problems(item: object) -> Iterator[str]:
+    if not isinstance(item, dict):
+        yield "is not an object"
+        return
+    known = {field.name: field.default is MISSING for field in fields(Entry)}
+    yield from (f'lacks "{name}"' for name, is_required in known.items() if is_required and name not in item)
+    for name, value in item.items():
+        if name not in known:
+            yield f'has the unknown field "{name}"'
+        elif name.endswith("milliseconds"):
+            if type(value) not in (int, float) or not 0 <= value < math.inf:
+                yield f'has "{name}": {json.dumps(value)}, which is not a time'
+        elif not isinstance(value, dict if name == "config" else str):
+            yield f'has a "{name}" that is not {"an object" if name == "config" else "a string"}'

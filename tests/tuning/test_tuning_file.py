@@ -1,0 +1,127 @@
+import enum
+import json
+import os
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import tilewright as tw
+import tilewright.language as T
+from tilewright.tuning import tuning_file
+from tilewright.tuning.notation import spelled, tensor_type
+from tilewright.tuning.tuning_file import Entry
+
+SAMPLE = Path(__file__).parent / "samples" / "tuning-v1.json"
+TEXT = SAMPLE.read_text(encoding="utf-8")
+ENTRY = Entry("größe", "n=1", "cpu on a test", {"b": [1, 2], "a": None}, 1.5)
+
+
+def test_the_sample_of_version_1_opens():
+    add, matmul = tuning_file.read(SAMPLE).values()
+    assert add.config == {"block": 1024, "schedule": {"store_cache": "cs"}}
+    assert (add.milliseconds, add.reference_milliseconds, add.fingerprint) == (0.0021, 0.0034, "6f1c0a9d2b7e4c35")
+    assert (matmul.kernel, matmul.config["rows"], matmul.fingerprint) == ("ops.matmul", 24, None)
+
+
+@pytest.mark.parametrize("text", [TEXT, "\ufeff" + TEXT.replace("\n", "\r\n"), json.dumps(json.loads(TEXT))])
+def test_saving_again_gives_the_same_bytes(tmp_path, text):
+    (path := tmp_path / "t.json").write_bytes(text.encode())
+    assert tuning_file.read(path) == tuning_file.read(SAMPLE)
+    tuning_file.add(path, *reversed(tuning_file.read(path).values()))
+    assert path.read_bytes() == TEXT.encode()
+
+
+def test_an_entry_is_replaced_and_the_others_stay(tmp_path):
+    path = tmp_path / "new folder" / "t.json"
+    assert tuning_file.read(path) == {}
+    other, faster = replace(ENTRY, hardware="another \udc80"), replace(ENTRY, milliseconds=1)
+    for entry in (ENTRY, other, faster):
+        tuning_file.add(path, entry)
+    assert list(tuning_file.read(path).values()) == [other, faster]
+    assert "größe" in path.read_text(encoding="utf-8") and os.listdir(path.parent) == ["t.json"]
+
+
+def test_links_and_permissions_are_kept(tmp_path):
+    (real := tmp_path / "real.json").touch()
+    real.chmod(0o640)
+    (link := tmp_path / "link.json").symlink_to(real)
+    tuning_file.add(link, ENTRY)
+    assert link.is_symlink() and real.stat().st_mode & 0o777 == 0o640 and ENTRY.key in tuning_file.read(real)
+
+
+def test_writers_at_once_lose_nothing(tmp_path):
+    """A lock belongs to an open file, so threads contend for it as processes do."""
+
+    def write(number):
+        tuning_file.add(tmp_path / "t.json", entry := replace(ENTRY, arguments=f"n={number}"))
+        return entry.key in tuning_file.read(tmp_path / "t.json")
+
+    with ThreadPoolExecutor(8) as pool:
+        assert all(pool.map(write, range(40)))
+    assert len(tuning_file.read(tmp_path / "t.json")) == 40
+
+
+def test_a_full_disk_leaves_the_file_as_it_was(tmp_path, monkeypatch):
+    def fail(_):
+        raise OSError(28, "No space left on device")
+
+    (path := tmp_path / "t.json").write_text(TEXT)
+    monkeypatch.setattr(os, "fsync", fail)
+    with pytest.raises(tw.ArgumentError, match=r"cannot write .* No space"):
+        tuning_file.add(path, ENTRY)
+    assert path.read_text() == TEXT and os.listdir(tmp_path) == ["t.json"]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (TEXT[:200], "damaged: .* line 8"),
+        ("<<<<<<< HEAD\n" + TEXT, "damaged: .* line 1"),
+        ("\udcff", "damaged: 'utf-8'"),
+        ("[" * 100_000, "damaged"),
+        ('{"name": "my-package"}', "not a tuning file"),
+        (TEXT.replace('"version": 1', '"version": 2, "more": 1'), "version 2, and this Tilewright reads up to 1"),
+        (TEXT.replace('"version": 1', '"version": "1"'), 'its "version" is "1"'),
+        (TEXT.replace('"entries"', '"items"'), 'a list of "entries"'),
+        (TEXT.replace('"entries": [', '"entries": [3,'), "entry 1 is not an object"),
+        (TEXT.replace('"kernel": "ops.matmul",', ""), 'entry 2 lacks "kernel"'),
+        (TEXT.replace('"fingerprint"', '"fingerprnt"'), 'entry 1 has the unknown field "fingerprnt"'),
+        (TEXT.replace("0.019", "NaN"), "NaN, which is not a time"),
+        (TEXT.replace('"add"', "[]"), '"kernel" that is not a string'),
+        (json.dumps(json.loads(TEXT) | {"entries": json.loads(TEXT)["entries"] * 2}), "entry 3 .* an earlier one"),
+    ],
+    ids=range(14),
+)
+def test_a_damaged_file_is_named_and_left_alone(tmp_path, text, message):
+    (path := tmp_path / "t.json").write_bytes(content := text.encode(errors="surrogateescape"))
+    for use in (tuning_file.read, lambda path: tuning_file.add(path, ENTRY)):
+        with pytest.raises(tw.ArgumentError, match=message) as raised:
+            use(path)
+        assert str(path) in str(raised.value) and path.read_bytes() == content
+
+
+def test_a_folder_is_no_tuning_file(tmp_path):
+    with pytest.raises(tw.ArgumentError, match="cannot read"):
+        tuning_file.read(tmp_path)
+
+
+def test_values_are_spelled_alike_in_every_process():
+    values = [
+        np.int8(3),
+        True,
+        0.5,
+        -np.inf,
+        (1, None),
+        {"b", "a"},
+        T.float16,
+        enum.Enum("E", "Row").Row,
+        len,
+        object(),
+    ]
+    assert (
+        spelled(values) == '[3, true, 0.5, "-inf", [1, null], ["a", "b"], "float16", "Row", "len", "<object object>"]'
+    )
+    assert tensor_type("torch.float32", (64, 80), (1, 64)) == "float32[64, 80] strides [1, 64]"
