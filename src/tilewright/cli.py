@@ -11,6 +11,7 @@ from contextlib import redirect_stdout
 from importlib import import_module
 
 from tilewright import __version__, compat
+from tilewright.bench import tune
 from tilewright.compat.scripts import run_module, run_script
 from tilewright.errors import Error
 from tilewright.kernel import JITKernel, kernel_watchers
@@ -28,6 +29,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     _add_cache(commands.add_parser("cache", help="describe or empty the disk cache"))
     doctor = commands.add_parser("doctor", help="say what this machine has, and how to get what it lacks")
     doctor.set_defaults(command=lambda options: sys.exit(import_module("tilewright.doctor").doctor()))
+    tune.add_arguments(commands.add_parser("tune", help="tune the operators for this machine", allow_abbrev=False))
     options = parser.parse_args(argv)
     options.command(options)
 

@@ -94,10 +94,11 @@ class JITFunction:
     def get_kernel_source(self, *args: object, **keywords: object) -> str:
         return self.compile(*args, **keywords).get_kernel_source()
 
-    def _variant(self, pass_configs: object) -> JITFunction:
-        """The same function with more `pass_configs`, and a cache of its own."""
+    def _variant(self, pass_configs: object, schedule: Schedule) -> JITFunction:
+        """The same function with more `pass_configs`, another schedule, and a cache of its own."""
         variant = copy.copy(self)
         variant._pass_configs = {**self._pass_configs, **as_pass_configs(pass_configs)}
+        variant._schedule = schedule
         return variant
 
     def _error(self, problem: str, remedy: str = "") -> ArgumentError:

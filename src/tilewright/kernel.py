@@ -11,7 +11,7 @@ from tilewright.errors import ArgumentError, CompileError
 from tilewright.frontend.buffers import size_value
 from tilewright.frontend.dtypes import dtype
 from tilewright.frontend.functions import PrimFunc
-from tilewright.ir.expressions import Buffer
+from tilewright.ir.expressions import Buffer, Var
 from tilewright.ir.printer import format_function
 from tilewright.pass_configs import apply_pass_configs
 from tilewright.passes.pipeline import scheduled_form
@@ -54,6 +54,11 @@ class KernelParam:
     dtype: dtype
     shape: list[Any]
     _is_scalar: bool = field(default=False, repr=False)
+
+    @classmethod
+    def of(cls, param: Buffer | Var) -> KernelParam:
+        shape = list(map(size_value, param.shape)) if isinstance(param, Buffer) else []
+        return cls(param.name, dtype(param.dtype), shape, not isinstance(param, Buffer))
 
     def is_scalar(self) -> bool:
         return self._is_scalar
@@ -160,12 +165,7 @@ class JITKernel:
 
     @property
     def params(self) -> list[KernelParam]:
-        return [
-            KernelParam(param.name, dtype(param.dtype), list(map(size_value, param.shape)))
-            if isinstance(param, Buffer)
-            else KernelParam(param.name, dtype(param.dtype), [], True)
-            for param in self.prim_func.function.params
-        ]
+        return list(map(KernelParam.of, self.prim_func.function.params))
 
     def get_kernel_source(self, kernel_only: bool = True, *, stage: str | None = None) -> str:
         """The fast variant as assembly ("asm", the default), LLVM IR ("llvm") or tile IR ("tile")."""
@@ -198,7 +198,11 @@ class JITKernel:
         return executable.report
 
     def get_profiler(self, tensor_supply_type: TensorSupplyType = TensorSupplyType.Auto) -> Profiler:
-        return Profiler(self, self._signature, tensor_supply_type, lambda: self._executable.home())
+        return Profiler(self, self._signature, tensor_supply_type, self._latest_used)
+
+    def _latest_used(self) -> tuple[str, Executable]:
+        latest = self._executable
+        return next(item for item in self._executables.items() if item[1] is latest)
 
 
 def compile(

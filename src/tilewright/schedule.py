@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Literal, TypeVar, get_args
 
@@ -55,6 +55,15 @@ def as_schedule(schedule: object) -> Schedule:
     if schedule is not None and not isinstance(schedule, Schedule):
         raise CompileError(f"`schedule`: expected a tw.Schedule, got {schedule!r}", "Write tw.Schedule(num_stages=2).")
     return schedule or Schedule()
+
+
+def changed_schedule(base: Schedule, changes: object) -> Schedule:
+    """`changes` is a dict of some options, a whole schedule, or None."""
+    if not isinstance(changes, Mapping):
+        return base if changes is None else as_schedule(changes)
+    for name in changes:
+        one_of("An option of a schedule", name, tuple(vars(base)))
+    return replace(base, **changes)
 
 
 def one_of(what: str, value: object, choices: tuple[Choice, ...]) -> Choice:

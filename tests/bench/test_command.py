@@ -44,7 +44,7 @@ SMALL = [
 
 @pytest.mark.parametrize("prepare", SMALL)
 def test_each_kind_of_case_agrees_with_its_reference_and_has_a_peer(prepare, monkeypatch):
-    monkeypatch.setattr("tilewright.bench.timing._BLAS_SPIN_SECONDS", 0)
+    monkeypatch.setattr("tilewright.tuning.turns._BLAS_SPIN_SECONDS", 0)
     assert run(Case("", "", 1, prepare), lambda _: 1, 1, 0).ratio > 0
 
 

@@ -1,3 +1,4 @@
+import re
 import time
 
 import numpy as np
@@ -5,63 +6,35 @@ import pytest
 import torch
 from helpers import assert_same, whole
 from kernels import add
+from searches import BLOCKS, QUICK, Scripted, block_of, tuned_add
 
 import tilewright as tw
 import tilewright.language as T
-from tilewright.autotuner import AutoTuner, set_autotune_inputs, trials
-
-QUICK = {"warmup": 0, "rep": 1}
-BLOCKS = [{"block": 4}, {"block": 8}, {"block": 16}]
+from tilewright.autotuner import AutoTuner, set_autotune_inputs
 
 
-def tuned_add(configs=BLOCKS, **options):
-    """A tuned factory, and the list of what it has traced. Block 0 does not compile, and a `short` one is wrong."""
-    traced = []
-
-    @tw.autotune(configs=configs, **QUICK, **options)
-    @tw.jit(out_idx=-1)
-    def factory(n, block=2, short=0, label=None):
-        traced.append((n, block))
-        vector = T.Tensor((n,))
-
-        @T.prim_func
-        def main(A: vector, B: vector, C: vector):
-            with T.Kernel(T.ceildiv(n, block)) as b:
-                for i in T.Parallel(block):
-                    C[b * block + i] = A[b * block + i] + B[b * block + i] - short
-
-        return main
-
-    return factory, traced
-
-
-@pytest.fixture
-def latencies(monkeypatch):
-    """Candidates that pass their check take these milliseconds, in order."""
-    given, measure = [], trials.Trial.measure
-    monkeypatch.setattr(trials.Trial, "measure", lambda *args: measure(*args) and given.pop(0))
-    return given
-
-
-def test_the_fastest_correct_candidate_wins(latencies):
-    latencies += [3, 1, 2]
-    factory, traced = tuned_add([{"block": 0}, {"block": 32, "short": 1}, *BLOCKS], ref_prog=np.add)
+def test_the_fastest_correct_candidate_wins():
+    factory, traced = tuned_add(
+        [{"block": 0}, {"block": 32, "short": 1}, *BLOCKS],
+        ref_prog=np.add,
+        executor=Scripted({32: 0.1, 4: 3, 8: 1, 16: 2}),
+    )
     kernel = factory(20)
     assert (kernel.config, kernel.latency) == ({"block": 8}, 1) and kernel.ref_latency > 0
     assert_same(kernel(whole(20), whole(20, seed=1)), whole(20) + whole(20, seed=1))
-    assert factory(n=20) is kernel and len(traced) == 5
+    assert factory(n=20) is kernel and [block for _, block in traced] == [0, 32, 4, 8, 16, 8]
 
 
 def test_another_shape_is_another_search():
     factory, traced = tuned_add()
     assert factory(20) is not factory(24)
-    assert traced == [(n, block) for n in (20, 24) for block in (4, 8, 16)]
+    assert set(traced) == {(n, block) for n in (20, 24) for block in (4, 8, 16)}
 
 
 def test_unspecialised_names_share_a_search():
     factory, traced = tuned_add(do_not_specialize=["n"])
     first, second = factory(20), factory(24)
-    assert traced[3:] == [(24, first.config["block"])] and second.config == first.config
+    assert traced[4:] == [(24, first.config["block"])] and second.config == first.config
     assert_same(second(whole(24), whole(24)), whole(24) * 2)
 
 
@@ -85,6 +58,19 @@ def test_a_candidate_may_bring_pass_configs():
     factory, _ = tuned_add([{"block": 4, "pass_configs": {"tl.disable_thread_storage_sync": True}}])
     assert factory(8).prim_func.function.manual_barriers
     assert not factory(8, block=4).prim_func.function.manual_barriers
+
+
+def test_schedules_are_searched():
+    configs = [{"block": 4}, {"block": 8, "schedule": tw.Schedule(coalesce=False)}]
+    executor = Scripted(lambda job: 1 if job.recipe.schedule == tw.Schedule(3, False, store_cache="cs") else 2)
+    schedules = {"num_stages": [2, 3], "store_cache": ["ca", "cs"]}
+    kernel = tuned_add(configs, schedules=schedules, executor=executor, target="sim:sm_80")[0](8)
+    assert len({(block_of(job), job.recipe.schedule) for job in executor.jobs}) == 8
+    assert kernel.config == {"block": 8, "schedule": tw.Schedule(3, False, store_cache="cs")}
+    assert "st.global.cs" in kernel.get_kernel_source()
+    for bad in ({"configs": [{"schedule": {"stages": 2}}]}, {"schedules": {"load_cache": ["fast"]}}):
+        with pytest.raises(tw.CompileError, match="is one of"):
+            tuned_add(**bad)
 
 
 @pytest.mark.parametrize("kind", [np.array, torch.tensor])
@@ -166,7 +152,7 @@ def test_checks_can_be_skipped_or_replaced():
     assert tuned_add([{"short": 0}, *wrong], ref_prog=np.add, manual_check_prog=off_by_one)[0](8).config == wrong[0]
 
 
-def test_a_candidate_that_hangs_is_skipped():
+def test_a_candidate_that_hangs_while_it_is_traced_is_skipped():
     def make(block):
         time.sleep(600 * (block == 4))
         return add(8, block=block)
@@ -177,23 +163,26 @@ def test_a_candidate_that_hangs_is_skipped():
 
 def test_a_search_out_of_time_keeps_the_best_so_far(monkeypatch, caplog):
     monkeypatch.setenv("TILEWRIGHT_TUNING_SECONDS", "0")
-    assert tuned_add([{"block": 0}, *BLOCKS])[0](8).config == {"block": 4}
-    assert "stopped after 2 of 4" in caplog.text
+    assert tuned_add([{"block": 0}, *({"block": n} for n in range(1, 20))])[0](8).config["block"] <= 9
+    assert re.search(r"stopped after \d+ of 20", caplog.text)
     monkeypatch.setenv("TILEWRIGHT_TUNING_SECONDS", "soon")
     with pytest.raises(tw.ArgumentError, match="TILEWRIGHT_TUNING_SECONDS"):
         tuned_add()[0](8)
 
 
-def test_the_object_form(latencies):
-    latencies += [2, 3, 1]
+def test_the_object_form():
     result = (
         AutoTuner.from_kernel(kernel=lambda block=None: add(20, block=block), configs=BLOCKS)
         .set_compile_args(out_idx=[-1], target="auto")
         .set_profile_args(supply_type=tw.TensorSupplyType.Integer, ref_prog=torch.add, backend="cupti")
-        .run(**QUICK)
+        .run(executor=Scripted({4: 2, 8: 3, 16: 1}), **QUICK)
     )
     assert (result.config, result.latency) == ({"block": 16}, 1) and result.ref_latency > 0
-    assert result.func is result.kernel.prim_func and result.libcode == result.kernel.get_kernel_source()
+    assert (
+        result.hardware.startswith("cpu:")
+        and result.func is result.kernel.prim_func
+        and result.libcode == result.kernel.get_kernel_source()
+    )
     assert_same(result.kernel(whole(20), whole(20)), whole(20) * 2)
 
 
@@ -205,6 +194,11 @@ def test_the_object_form(latencies):
         ({"configs": [{"blocks": 4}]}, "`blocks` is not a parameter"),
         ({"configs": lambda m: BLOCKS * m, "ref_prog": 3}, "`ref_prog`"),
         ({"configs": lambda m, k: BLOCKS}, "cannot take the arguments"),
+        ({"schedules": {"num_stages": 2}}, "a dict of lists"),
+        ({"executor": 4}, "concurrent.futures.Executor"),
+        ({"tuning_file": 3}, "expected a path"),
+        ({"supply_prog": lambda _: [whole(8)]}, r"takes \(A, B\), and is tuned on 1"),
+        ({"supply_prog": lambda _: [lambda: 0] * 2}, "expected tensors and numbers"),
         ({"reps": 4}, "`reps` is not an option"),
     ],
 )

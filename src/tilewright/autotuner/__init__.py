@@ -1,7 +1,7 @@
 """Searches a kernel's compile-time parameters for the fastest."""
 
 from tilewright.autotuner.decorator import autotune
-from tilewright.autotuner.search import AutotuneResult
+from tilewright.autotuner.problem import AutotuneResult
 from tilewright.autotuner.trials import set_autotune_inputs
 from tilewright.autotuner.tuner import AutoTuner
 

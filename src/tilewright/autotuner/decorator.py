@@ -4,19 +4,25 @@ from __future__ import annotations
 
 import functools
 import inspect
-import os
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
-from tilewright.autotuner.options import Config, Options, checked_configs, parameters_of
-from tilewright.autotuner.search import AutotuneResult, search
+from tilewright.autotuner.candidates import Config, Recipe, Space
+from tilewright.autotuner.options import Options
+from tilewright.autotuner.problem import Winner
+from tilewright.autotuner.recall import best_candidate
 from tilewright.decorator import BoundMethod, JITFunction, jit
 from tilewright.errors import ArgumentError
 from tilewright.frontend.functions import PrimFunc
 from tilewright.kernel import JITKernel
-from tilewright.runtime.drivers.libraries import place_of
-from tilewright.settings import compatibility
+from tilewright.runtime.arrays import Unusable
+from tilewright.runtime.drivers.libraries import place_of, view_anywhere
+from tilewright.runtime.signature import Signature
+from tilewright.settings import compatibility, target_setting
+from tilewright.shortcuts import cache_key
+from tilewright.tuning.notation import spelled, tensor_type
 
 
 @dataclass(frozen=True)
@@ -25,7 +31,7 @@ class _Choice:
 
     function: JITFunction
     keywords: Config
-    result: AutotuneResult | None
+    result: Winner | None
     config: Config
 
     def label(self, kernel: JITKernel) -> JITKernel:
@@ -41,8 +47,11 @@ class TunedFunction:
     def __init__(self, function: JITFunction, configs: Any, options: Options, unspecialized: Iterable[str]) -> None:
         self._function, self._options, self._unspecialized = function, options, frozenset(unspecialized)
         self._signature = function._source.signature
-        self._configs = configs if callable(configs) else checked_configs(configs, function)
+        self._configs = configs if callable(configs) else Space(function, configs, options.schedules)
         self._choices: dict[Hashable, _Choice] = {}
+        self._by_spelling: dict[Hashable, _Choice] = {}
+        parameters = self._signature.parameters.values()
+        self._positional = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
         functools.update_wrapper(self, function, updated=())
 
     def __get__(self, instance: object, owner: object = None) -> Any:
@@ -66,18 +75,35 @@ class TunedFunction:
         return self.compile(*args, **keywords).get_kernel_source()
 
     def _choose(self, args: tuple[object, ...], keywords: dict[str, object]) -> _Choice:
+        """Binding the arguments takes longer than a small kernel, so calls that are spelled alike skip it."""
+        run_time, named = self._function._run_time, chain(zip(self._positional, args, strict=False), keywords.items())
+        try:
+            values = [_geometry(value) if name in run_time else cache_key(value) for name, value in named]
+            spelling = (
+                target_setting(),
+                compatibility.target,
+                *keywords,
+                *values,
+                cache_key(args[len(self._positional) :]),
+            )
+            choice = self._by_spelling.get(spelling)
+        except TypeError:  # The long way explains what is wrong.
+            return self._bind_and_choose(args, keywords)
+        return choice or self._by_spelling.setdefault(spelling, self._bind_and_choose(args, keywords))
+
+    def _bind_and_choose(self, args: tuple[object, ...], keywords: dict[str, object]) -> _Choice:
         given = self._given(args, keywords)
         parameters = self._signature.parameters.values()
         arguments = {p.name: p.default for p in parameters if p.default is not p.empty} | given
         key = self._key(arguments)
         choice = self._choices.get(key)
-        if choice and choice.config.keys().isdisjoint(given):
+        if choice and choice.keywords.keys().isdisjoint(given):
             return choice
-        configs = self._candidates(args, keywords, arguments)
-        tuned = dict.fromkeys(name for config in configs for name in config)
+        space = self._candidates(args, keywords, arguments)
+        tuned = dict.fromkeys(name for config in space.configs for name in config)
         if not tuned.keys().isdisjoint(given):
             return _Choice(self._function, {}, None, {name: arguments[name] for name in tuned if name in arguments})
-        self._choices[key] = self._search(configs, args, keywords, arguments)
+        self._choices[key] = self._search(space, args, keywords, arguments)
         return self._choices[key]
 
     def _given(self, args: tuple[object, ...], keywords: dict[str, object]) -> dict[str, object]:
@@ -94,12 +120,12 @@ class TunedFunction:
             for name, value in sorted(arguments.items())
             if name not in self._unspecialized
         }
-        return *described, self._function._key(described), os.environ.get("TILEWRIGHT_TARGET"), compatibility.target
+        return *described, self._function._key(described), target_setting(), compatibility.target
 
     def _candidates(
         self, args: tuple[object, ...], keywords: dict[str, object], arguments: Mapping[str, object]
-    ) -> Sequence[Config]:
-        if isinstance(self._configs, list):
+    ) -> Space:
+        if isinstance(self._configs, Space):
             return self._configs
         wanted = inspect.signature(self._configs)
         by_name = {name: value for name, value in arguments.items() if name in wanted.parameters}
@@ -109,37 +135,60 @@ class TunedFunction:
                 wanted.bind(*positional, **named)
             except TypeError:
                 continue
-            return checked_configs(self._configs(*positional, **named), self._function)
+            return Space(self._function, self._configs(*positional, **named), self._options.schedules)
         raise ArgumentError(f"`configs`: a function of {wanted} cannot take the arguments {', '.join(arguments)}")
 
     def _search(
         self,
-        configs: Sequence[Config],
+        space: Space,
         args: tuple[object, ...],
         keywords: dict[str, object],
         arguments: Mapping[str, object],
     ) -> _Choice:
-        # Each candidate has a cache of its own, so that the losers' code is freed when the search ends.
-        variants = {id(config): self._function._variant(config.get("pass_configs")) for config in configs}
+        function = self._function
 
-        def build(config: Config) -> JITKernel:
-            return variants[id(config)].compile(*args, **keywords, **parameters_of(config))
+        def variant(config: Config) -> JITFunction:
+            return function._variant(space.pass_configs(config), space.schedule(config, function._schedule))
 
-        def call_inputs(kernel: JITKernel) -> list[object] | None:
-            names = [param.name for param in kernel._signature.inputs]
-            is_call = self._function._eager.is_kernel and all(name in arguments for name in names)
+        def call_inputs(signature: Signature) -> list[object] | None:
+            names = [param.name for param in signature.inputs]
+            is_call = function._eager.is_kernel and all(name in arguments for name in names)
             return [arguments[name] for name in names] if is_call else None
 
-        result = search(build, configs, self._options, call_inputs)
-        return _Choice(variants[id(result.config)], parameters_of(result.config), result, result.config)
+        tuned = {name for config in space.configs for name in config}
+        described = {
+            name: text
+            for name, value in arguments.items()
+            if name not in tuned and name not in self._unspecialized
+            if (text := _tensor_type(value) if name in function._run_time else spelled(value))
+        }
+        winner = best_candidate(
+            function,
+            dict(sorted(described.items())),
+            space.configs,
+            lambda config: Recipe.traced(variant(config), *args, **keywords, **space.parameters(config)),
+            self._options,
+            call_inputs,
+            is_specialized=not self._unspecialized,
+        )
+        return _Choice(variant(winner.config), space.parameters(winner.config), winner, winner.config)
 
 
 def _geometry(value: Any) -> Hashable:
-    """What a run-time argument adds to the key: a tensor's type, and nothing for a scalar."""
+    """What a run-time argument adds to the key: a tensor's type and place, and nothing for a scalar."""
     if not hasattr(value, "shape"):
         return value is None
     strides = value.stride() if hasattr(value, "stride") else getattr(value, "strides", None)
-    return tuple(value.shape), strides, str(value.dtype), place_of(value)
+    return tuple(value.shape), strides, value.dtype, place_of(value)
+
+
+def _tensor_type(value: Any) -> str:
+    try:
+        view = view_anywhere(value)
+    except Unusable:
+        return ""
+    strides = None if view.flags.c_contiguous else [step // view.itemsize for step in view.strides]
+    return tensor_type(view.dtype.name, view.shape, strides)
 
 
 def autotune(
@@ -153,7 +202,8 @@ def autotune(
 
     `configs` is a list of dicts, or a function of the call's arguments that returns one. The other keywords are
     `warmup`, `rep`, `timeout`, `supply_type`, `supply_prog`, `ref_prog`, `rtol`, `atol`, `max_mismatched_ratio`,
-    `skip_check`, `manual_check_prog`, `early_stop`, `early_stop_factor` and `cache_input_tensors`.
+    `skip_check`, `manual_check_prog`, `early_stop`, `early_stop_factor`, `cache_input_tensors`, `schedules`,
+    `executor`, `tuning_file` and `progress`.
     """
     checked = Options().updated(options)
     candidates = list(configs) if isinstance(configs, Iterator) else configs

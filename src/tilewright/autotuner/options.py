@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Callable, Iterable, Mapping
+import os
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Executor
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
+from tilewright.autotuner.candidates import combinations
 from tilewright.errors import ArgumentError
 from tilewright.tuning.supply import TensorSupplyType, check_supply_type
 from tilewright.tuning.timing import check_amounts
-
-Config = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -34,34 +34,30 @@ class Options:
     cache_input_tensors: bool = False
     """A hint: candidates with the same parameter types always share their inputs."""
     backend: str = "event"
+    """A hint too."""
+    schedules: Mapping[str, Sequence[Any]] | None = None
+    executor: Executor | None = None
+    tuning_file: str | os.PathLike[str] | None = None
+    progress: bool | None = None
 
     def __post_init__(self) -> None:
         check_supply_type("supply_type", self.supply_type)
-        check_amounts(warmup=self.warmup, rep=self.rep, timeout=self.timeout or 0, rtol=self.rtol, atol=self.atol)
+        amounts = ("warmup", "rep", "rtol", "atol", "max_mismatched_ratio", "early_stop_factor")
+        check_amounts(timeout=self.timeout or 0, **{name: getattr(self, name) for name in amounts})
         for name in ("ref_prog", "supply_prog", "manual_check_prog"):
             if (program := getattr(self, name)) is not None and not callable(program):
                 raise ArgumentError(f"`{name}`: expected a function, got a {type(program).__name__}")
+        if not isinstance(self.executor, Executor | None):
+            raise ArgumentError(
+                f"`executor`: expected a concurrent.futures.Executor, got a {type(self.executor).__name__}",
+                "A Dask client gives one with `client.get_executor()`.",
+            )
+        if not isinstance(self.tuning_file, str | os.PathLike | None):
+            raise ArgumentError(f"`tuning_file`: expected a path, got {self.tuning_file!r}")
+        combinations(self.schedules)
 
     def updated(self, changes: Mapping[str, Any]) -> Options:
         names = [option.name for option in fields(self)]
         for name in changes.keys() - names:
             raise ArgumentError(f"`{name}` is not an option of the autotuner", f"They are {', '.join(names)}.")
         return replace(self, **changes)
-
-
-def checked_configs(configs: object, function: Callable[..., Any]) -> list[Config]:
-    """The candidates as a list of dicts, whose keys are parameters of `function` or "pass_configs"."""
-    listed = list(configs) if isinstance(configs, Iterable) else []
-    if not listed or not all(isinstance(config, Mapping) for config in listed):
-        raise ArgumentError(f"`configs`: expected a list of one or more dicts, got {configs!r}")
-    parameters = inspect.signature(function).parameters
-    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-        for name in {name for config in listed for name in config} - {*parameters, "pass_configs"}:
-            raise ArgumentError(
-                f"`configs`: `{name}` is not a parameter of the tuned function", f"It has {', '.join(parameters)}."
-            )
-    return list(map(dict, listed))
-
-
-def parameters_of(config: Config) -> Config:
-    return {name: value for name, value in config.items() if name != "pass_configs"}

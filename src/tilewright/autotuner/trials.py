@@ -1,22 +1,31 @@
-"""Checks and times one candidate, never on tensors that belong to the caller and that it could change."""
+"""The inputs that candidates run on, and the reference's answer. The caller's own tensors are only ever read."""
 
 from __future__ import annotations
 
+import pickle
+import statistics
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import partial
+from numbers import Integral
 from typing import Any
 
 from tilewright.autotuner.options import Options
+from tilewright.autotuner.snapshot import Snapshot, of_kind, on_host
+from tilewright.errors import ArgumentError, DeviceError
 from tilewright.ir.expressions import Buffer
-from tilewright.kernel import JITKernel
-from tilewright.runtime.drivers.libraries import first_place
-from tilewright.runtime.signature import entries
+from tilewright.ir.statements import Attach
+from tilewright.ir.traversal import walk
+from tilewright.kernel import KernelParam
+from tilewright.runtime.arguments import first_tensor
+from tilewright.runtime.signature import Signature, entries
 from tilewright.tuning.array_kinds import copy_of
-from tilewright.tuning.comparison import as_outputs, assert_outputs_close
-from tilewright.tuning.profiler import copying, written_positions
-from tilewright.tuning.timing import do_bench, timed
+from tilewright.tuning.comparison import as_outputs
+from tilewright.tuning.hardware import Site
+from tilewright.tuning.in_place import written_positions
+from tilewright.tuning.supply import generate_arguments
+from tilewright.tuning.timing import Stopwatch
 
 enclosing_inputs: ContextVar[list[Any] | None] = ContextVar("enclosing_inputs", default=None)
 
@@ -34,60 +43,75 @@ def set_autotune_inputs(*tensors: Any) -> Iterator[None]:
 class Trial:
     """One set of inputs and the reference's answer, for all candidates that have the same parameter types."""
 
-    def __init__(self, kernel: JITKernel, options: Options, call_inputs: Sequence[object] | None) -> None:
-        self._options, self._types = options, _input_types(kernel)
-        self._inputs = _choose_inputs(kernel, options, call_inputs)
-        self._is_on_gpu = first_place(self._inputs) is not None  # Then the wall clock sees only the launch.
+    def __init__(
+        self, signature: Signature, site: Site, options: Options, call_inputs: Sequence[object] | None
+    ) -> None:
+        self._options, self._types = options, _input_types(signature)
+        inputs = _choose_inputs(signature, site, options, call_inputs)
+        if len(inputs) != len(signature.inputs):
+            names = ", ".join(param.name for param in signature.inputs)
+            raise ArgumentError(f"{signature.function.name} takes ({names}), and is tuned on {len(inputs)} arguments")
+        self._example = first_tensor(signature, inputs)
+        self.has_addresses = _has_addresses(signature, inputs)
+        if self.has_addresses and inputs is call_inputs:
+            raise ArgumentError(
+                f"{signature.function.name} is given raw addresses, and tuning cannot copy what lies behind them",
+                "Give it memory that it may overwrite, with `set_autotune_inputs` or `supply_prog`.",
+            )
+        snapshot = Snapshot(inputs)
         self.ref_latency: float | None = None
         self._expected: list[Any] | None = None
         if options.ref_prog is not None:
-            args = list(map(copy_of, self._inputs))
-            reference = partial(options.ref_prog, *args)
-            result, self.ref_latency = timed(reference)
+            args = list(map(of_kind, inputs, snapshot.restore()))
+            watch = Stopwatch(partial(options.ref_prog, *args))
             if not options.skip_check:
                 # A reference that returns nothing works in place. Timing it would change what it wrote.
-                in_place = [args[position] for position in written_positions(kernel._signature)]
-                self._expected = list(map(copy_of, as_outputs(result) or in_place))
-            if self._is_on_gpu or self.ref_latency < options.rep:
-                self.ref_latency = self._time(reference)
+                in_place = [args[position] for position in written_positions(signature)]
+                self._expected = list(map(copy_of, as_outputs(watch.first_result) or in_place))
+            self.ref_latency = watch.first_ms
+            if watch.is_on_gpu or watch.first_ms < options.rep:
+                watch.times(options.warmup)
+                self.ref_latency = statistics.median(watch.times(options.rep))
+        self.checks_here = self._expected is not None and options.manual_check_prog is not None
+        sent = None if self._expected is None or self.checks_here else list(map(on_host, self._expected))
+        try:
+            self.data = pickle.dumps((snapshot, sent), pickle.HIGHEST_PROTOCOL)
+        except (pickle.PicklingError, AttributeError, TypeError) as error:
+            raise ArgumentError(f"expected tensors and numbers to tune {signature.function.name} on: {error}") from None
 
-    def suits(self, kernel: JITKernel) -> bool:
-        return _input_types(kernel) == self._types
+    def suits(self, signature: Signature) -> bool:
+        return _input_types(signature) == self._types
 
-    def measure(self, kernel: JITKernel, best_ms: float) -> float:
-        """The kernel's milliseconds a call. It raises if the kernel fails or gives a wrong answer."""
-        options, written = self._options, written_positions(kernel._signature)
-        args = copying(self._inputs, written)
-        outputs = as_outputs(kernel(*args)) or [args[position] for position in written]
-        if self._expected is not None and options.manual_check_prog is not None:
-            options.manual_check_prog(outputs, self._expected)
-        elif self._expected is not None:
-            assert_outputs_close(outputs, self._expected, options.rtol, options.atol, options.max_mismatched_ratio)
-        call = partial(kernel, *args)
-        _, once_ms = timed(call)
-        is_enough = once_ms > options.rep or (options.early_stop and once_ms > best_ms * options.early_stop_factor)
-        return once_ms if is_enough and not self._is_on_gpu else self._time(call)
-
-    def _time(self, call: partial[Any]) -> float:
-        return float(do_bench(call, self._options.warmup, self._options.rep, backend=self._options.backend))
+    def check(self, outputs: list[Any]) -> None:
+        assert self._options.manual_check_prog
+        self._options.manual_check_prog([of_kind(self._example, output) for output in outputs], self._expected)
 
 
-def _input_params(kernel: JITKernel) -> list[Any]:
-    return [param for position, param in enumerate(kernel.params) if position not in kernel.out_idx]
-
-
-def _input_types(kernel: JITKernel) -> list[object]:
+def _input_types(signature: Signature) -> list[object]:
     return [
         (param.dtype, [str(entry.expected) for entry in entries(param)] if isinstance(param, Buffer) else None)
-        for param in kernel._signature.inputs
+        for param in signature.inputs
     ]
 
 
-def _choose_inputs(kernel: JITKernel, options: Options, call_inputs: Sequence[object] | None) -> Sequence[object]:
+def _choose_inputs(
+    signature: Signature, site: Site, options: Options, call_inputs: Sequence[object] | None
+) -> Sequence[object]:
     if (enclosing := enclosing_inputs.get()) is not None:
         return enclosing
     if options.supply_prog is not None:
-        return as_outputs(options.supply_prog(_input_params(kernel)))
+        return as_outputs(options.supply_prog(list(map(KernelParam.of, signature.inputs))))
     if call_inputs is not None:
         return call_inputs
-    return kernel.get_profiler(options.supply_type)._get_inputs(consumer=options.ref_prog)
+    gpu = None
+    with suppress(DeviceError):  # The GPUs may all be the executor's.
+        gpu = site.gpu() if options.ref_prog else None
+    return generate_arguments(signature, options.supply_type, gpu, consumer=options.ref_prog)
+
+
+def _has_addresses(signature: Signature, inputs: Sequence[object]) -> bool:
+    """Whether the kernel reaches memory other than through the tensors that it is given."""
+    given = zip(signature.inputs, inputs, strict=True)
+    tensors = {param for param, arg in given if param in signature.function.pointers and not isinstance(arg, Integral)}
+    attached = (stmt for stmt in walk(signature.function.body) if isinstance(stmt, Attach))
+    return any(stmt.address.variables.isdisjoint(tensors) for stmt in attached)

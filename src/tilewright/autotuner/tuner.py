@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import partial
 from typing import Any, Self
 
-from tilewright.autotuner.options import Config, Options, checked_configs, parameters_of
-from tilewright.autotuner.search import AutotuneResult, search
+from tilewright.autotuner.candidates import Config, Recipe, Space
+from tilewright.autotuner.options import Options
+from tilewright.autotuner.problem import AutotuneResult
+from tilewright.autotuner.recall import best_candidate
 from tilewright.autotuner.trials import enclosing_inputs
 from tilewright.decorator import JITFunction
-from tilewright.errors import ArgumentError
+from tilewright.errors import ArgumentError, CompileError
+from tilewright.frontend.functions import PrimFunc
 from tilewright.kernel import JITKernel
-from tilewright.pass_configs import as_pass_configs
+from tilewright.pass_configs import apply_pass_configs, as_pass_configs
 from tilewright.runtime.target import resolve_target
 from tilewright.schedule import Schedule, as_schedule
 
@@ -23,7 +28,7 @@ class AutoTuner:
         if not callable(fn):
             raise ArgumentError(f"AutoTuner: expected a function that makes a kernel, got a {type(fn).__name__}")
         self._function = fn
-        self.configs = checked_configs(configs() if callable(configs) else configs, fn)
+        self.configs = Space(fn, configs() if callable(configs) else configs, None).configs
         self._options = Options(timeout=180)
         self.set_compile_args()
 
@@ -62,15 +67,21 @@ class AutoTuner:
         """Search. The defaults are those of `set_profile_args`, or else 25 ms, 100 ms and 180 s."""
         budgets = {"warmup": warmup, "rep": rep, "timeout": timeout}
         options |= {name: budget for name, budget in budgets.items() if budget is not None}
-        return search(self._build, self.configs, self._options.updated(options))
+        chosen = self._options.updated(options)
+        space = Space(self._function, self.configs, chosen.schedules)
+        winner = best_candidate(self._function, {}, space.configs, partial(self._trace, space), chosen)
+        return AutotuneResult(winner.label(self._trace(space, winner.config).build()), *winner)
 
     __call__ = run
 
-    def _build(self, config: Config) -> JITKernel:
-        pass_configs = {**self._pass_configs, **as_pass_configs(config.get("pass_configs"))}
+    def _trace(self, space: Space, config: Config) -> Recipe:
         if isinstance(self._function, JITFunction):
-            return self._function._variant(pass_configs).compile(**parameters_of(config))
-        made = self._function(**parameters_of(config))
-        if isinstance(made, JITKernel):
-            return made
-        return JITKernel(made, self._out_idx, target=self._target, pass_configs=pass_configs, schedule=self._schedule)
+            recipe = Recipe.traced(self._function, **space.parameters(config))
+        elif isinstance(made := self._function(**space.parameters(config)), JITKernel):
+            recipe = Recipe.of(made)
+        elif isinstance(made, PrimFunc):
+            recipe = Recipe(made, self._out_idx, resolve_target(self._target), self._schedule)
+        else:
+            raise CompileError(f"expected a @T.prim_func or a kernel, got {made!r}")
+        func = apply_pass_configs(recipe.func, {**self._pass_configs, **space.pass_configs(config)})
+        return replace(recipe, func=func, schedule=space.schedule(config, recipe.schedule))

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.bench.timing import Rival, in_turns, let_blas_sleep
 from tilewright.errors import KernelError
 from tilewright.runtime.arrays import as_torch, host_view
+from tilewright.tuning.turns import Rival, in_turns, let_blas_sleep
 
 TOLERANCES = {"float32": 2e-5, "complex64": 2e-6, "float16": 2e-3, "bfloat16": 1.6e-2, "int32": 0}
 """Relative to the largest element of the float64 result."""

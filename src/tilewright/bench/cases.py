@@ -6,7 +6,7 @@ import csv
 import math
 import os
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -15,8 +15,9 @@ from tilewright import ops
 from tilewright.bench import references
 from tilewright.bench.case import Case, Contest, noise, optional, tensors
 from tilewright.bench.references import wide
-from tilewright.bench.timing import Rival
 from tilewright.errors import ArgumentError
+from tilewright.tuning.limits import bytes_per_second, operations_per_second
+from tilewright.tuning.turns import Rival
 
 OPERATORS = (
     "matmul",
@@ -129,6 +130,16 @@ def copies(size: int) -> list[Rival]:
     ]
 
 
+def limit(contest: Contest) -> float:
+    """In operations or bytes a second."""
+    return operations_per_second(contest.dtype) if contest.flops else _fastest_copy(int(contest.bytes))
+
+
+@cache
+def _fastest_copy(size: int) -> float:
+    return bytes_per_second(size, copies(size))
+
+
 def _memory_bound(operator: str, size: int) -> Contest:
     x, other, out = noise(3, size, size)
     weight, bias = noise(2, size)
@@ -166,6 +177,16 @@ def _fft(rows: int, n: int, peer: str) -> Contest:
     if peer == "SciPy" and (scipy_fft := optional("scipy.fft")):
         peers.append(Rival(peer, partial(scipy_fft.fft, x, workers=os.cpu_count())))
     return Contest(partial(ops.fft, x), lambda: np.fft.fft(wide(x)), peers, bytes=2 * x.nbytes)
+
+
+def chosen_cases(operators: list[str], match: str, conv_shapes: str | None, conv_batch: int) -> list[Case]:
+    for name in set(operators) - {*OPERATORS, "ops"}:
+        raise ArgumentError(f"there is no benchmark for {name!r}", f"The operators are {', '.join(OPERATORS)}.")
+    wanted, shapes = set(operators) - {"ops"} or OPERATORS, read_conv_shapes(conv_shapes) if conv_shapes else []
+    chosen = [case for case in cases(shapes, conv_batch) if case.operator in wanted and match in case.name]
+    if not chosen:
+        raise ArgumentError(f"no case's name contains {match!r}")
+    return chosen
 
 
 def cases(conv_shapes: list[tuple[int, ...]], conv_batch: int) -> Iterator[Case]:

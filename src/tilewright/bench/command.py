@@ -14,8 +14,7 @@ from tqdm import tqdm
 
 from tilewright.bench import output
 from tilewright.bench.case import optional, run
-from tilewright.bench.cases import OPERATORS, cases, read_conv_shapes
-from tilewright.bench.limits import limit
+from tilewright.bench.cases import chosen_cases, limit
 from tilewright.errors import ArgumentError
 from tilewright.runtime.threads import thread_count
 from tilewright.targets.cpu.isa import best_instruction_set, host_machine
@@ -24,8 +23,7 @@ _SLOWING_OPENBLAS = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
 
 
 def bench(options: Namespace) -> None:
-    for name in set(options.operators) - {*OPERATORS, "ops"}:
-        raise ArgumentError(f"there is no benchmark for {name!r}", f"The operators are {', '.join(OPERATORS)}.")
+    chosen = chosen_cases(options.operators, options.match, options.conv_shapes, options.conv_batch)
     if options.chart and not optional("matplotlib"):
         raise ArgumentError("--chart needs matplotlib", 'Install it with `pip install "tilewright[bench]"`.')
     if options.chart and Path(options.chart).suffix.lower() not in (".svg", ".png", ".pdf"):
@@ -33,13 +31,6 @@ def bench(options: Namespace) -> None:
     for path in filter(None, (options.json, options.chart)):
         if not os.access(Path(path).parent, os.W_OK) or Path(path).is_dir():
             raise ArgumentError(f"cannot write {path}")
-    wanted = set(options.operators) - {"ops"} or OPERATORS
-    shapes = read_conv_shapes(options.conv_shapes) if options.conv_shapes else []
-    chosen = [
-        case for case in cases(shapes, options.conv_batch) if case.operator in wanted and options.match in case.name
-    ]
-    if not chosen:
-        raise ArgumentError(f"no case's name contains {options.match!r}")
 
     machine = f"{thread_count()} threads of {host_machine().cpu} ({best_instruction_set().name}), {platform.system()}"
     versions = {

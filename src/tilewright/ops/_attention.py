@@ -149,6 +149,7 @@ def _plan(call: Call, causal: bool, scale: float | None) -> Plan:
     dim = max(q.shape[3], v.shape[3])
     tile = tiles.attention(call.on_gpu, q.shape[2], k.shape[2], dim, q.element_bytes)
     tile = tiles.attention_for_amd(tile, dim, q.element_bytes, is_backward=False) if call.on_amd else tile
+    tile = call.tile(tile, "rows columns")
     declared = q.declared(QUERY_AXES), k.declared(KEY_AXES), v.declared(KEY_AXES), out.declared(QUERY_AXES)
     return call.plan(
         call.kernel(program, *declared, bool(causal), sign, tile, q.shape[2] <= tile.rows), views, factor * LOG2_E

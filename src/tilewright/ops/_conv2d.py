@@ -170,9 +170,8 @@ def _plan(call: Call, stride: Any, padding: Any, dilation: Any, groups: Any, act
     if depth == 1 and filters == groups > 1:
         x, w, y = (operand.contiguous_along(-1) for operand in (x, w, y))
         declared = x.declared(["images"]), w.declared(), declared_bias, y.declared(["images"])
-        kernel = call.kernel(
-            depthwise_program, *declared, down, across, activation, tiles.depthwise(call.on_gpu, filters)
-        )
+        tile = call.tile(tiles.depthwise(call.on_gpu, filters), "rows columns")
+        kernel = call.kernel(depthwise_program, *declared, down, across, activation, tile)
         return call.plan(kernel, [x, w, bias, y])
 
     x = x.reshaped(images, height, width * channels).contiguous_along(-1)
@@ -182,7 +181,8 @@ def _plan(call: Call, stride: Any, padding: Any, dilation: Any, groups: Any, act
     fold = tiles.folded_taps(call.on_gpu, taps, run)
     w = w.reshaped(taps[0] // fold[0], taps[1] // fold[1], math.prod(fold) * run, filters).contiguous_along(-1, -2)
     geometry = Geometry(down, Window(*(number * channels for number in across)), size, run, fold, groups)
-    tile = tiles.conv2d(call.on_gpu, math.prod(size), filters // groups, w.shape[2], x.element_bytes)
+    tile = tiles.conv2d(call.on_gpu, images, math.prod(size), filters // groups, w.shape[2], x.element_bytes)
     tile = tiles.product_for_amd(tile, x.element_bytes) if call.on_amd else tile
+    tile = call.tile(tile, "rows columns depth" if fold == (1, 1) else "rows columns")  # Folded taps fill the depth.
     declared = x.declared(["images"]), w.declared(), declared_bias, y.declared(["pixels"])
     return call.plan(call.kernel(program, *declared, geometry, activation, tile), [x, w, bias, y])

@@ -79,7 +79,7 @@ def _plan_add(call: Call) -> Plan:
         tile = tiles.transpose(call.on_gpu)
     else:
         tile = tiles.elementwise(call.on_gpu, shape[-1] if len(shape) > 1 and math.prod(shape) > _SMALL else None)
-    return call.plan(call.kernel(add_program, *declared, tile), views)
+    return call.plan(call.kernel(add_program, *declared, call.tile(tile, "rows columns")), views)
 
 
 def _plan_transpose(call: Call) -> Plan:
@@ -90,4 +90,5 @@ def _plan_transpose(call: Call) -> Plan:
     (y,) = call.outputs(x.dtype, out=(*batch, columns, rows))
     axes = [f"batch{axis}" for axis in range(len(batch))]
     declared = x.declared([*axes, "rows", "columns"]), y.declared([*axes, "columns", "rows"])
-    return call.plan(call.kernel(transpose_program, *declared, tiles.transpose(call.on_gpu)), [x, y])
+    tile = call.tile(tiles.transpose(call.on_gpu), "rows columns")
+    return call.plan(call.kernel(transpose_program, *declared, tile), [x, y])

@@ -177,7 +177,7 @@ def _plan(call: Call, eps: float, centred: bool) -> Plan:
     weight, bias = _checked(call, x, parameters, eps)
     x, y = (matrix.as_rows().contiguous_along(-1) for matrix in (x, *call.outputs(x.dtype, out=x.shape)))
     declared = x.declared(["rows"]), weight and weight.declared(), bias and bias.declared(), y.declared(["rows"])
-    kernel = call.kernel(program, *declared, centred, tiles.rows(call.on_gpu, x.shape[1]))
+    kernel = call.kernel(program, *declared, centred, call.tile(tiles.rows(call.on_gpu, x.shape[1]), "rows"))
     return call.plan(kernel, [x, weight, bias, y], float(eps))
 
 
@@ -189,6 +189,6 @@ def _plan_backward(call: Call, eps: float, centred: bool) -> Plan:
     dy, x, dx = (matrix.as_rows().contiguous_along(-1) for matrix in (dy, x, dx))
     sums = [vector.contiguous() for vector in sums]
     declared = dy.declared(["rows"]), x.declared(["rows"]), weight and weight.declared(), dx.declared(["rows"])
-    tile, parts = tiles.rows(call.on_gpu, x.shape[1]), tiles.partial_sums(call.on_gpu)
+    tile, parts = call.tile(tiles.rows(call.on_gpu, x.shape[1]), "rows"), tiles.partial_sums(call.on_gpu)
     kernel = call.kernel(backward_program, *declared, sums[0].declared(), centred, tile, parts)
     return call.plan(kernel, [dy, x, weight, dx, *sums], float(eps))

@@ -93,5 +93,5 @@ def _plan(call: Call) -> Plan:
     if not x.shape:
         raise call.error("`x` is a scalar, and has no last axis")
     x, y = (matrix.as_rows().contiguous_along(-1) for matrix in (x, *call.outputs(x.dtype, out=x.shape)))
-    tile, axes = tiles.rows(call.on_gpu, tiles.length_bucket(x.shape[1])), ("rows", "length")
+    tile, axes = call.tile(tiles.rows(call.on_gpu, tiles.length_bucket(x.shape[1])), "rows"), ("rows", "length")
     return call.plan(call.kernel(program, x.declared(axes), y.declared(axes), tile, x.shape[1] <= tile.columns), [x, y])

@@ -7,18 +7,22 @@ calls find its plan by a dictionary look-up. Plans are many and cheap; the kerne
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 from tilewright.errors import ArgumentError
 from tilewright.kernel import JITKernel
-from tilewright.ops import arrays
+from tilewright.ops import arrays, tuned
 from tilewright.ops.arrays import fingerprint
 from tilewright.ops.operands import Declaration, Operand, Shape, row_major, show
+from tilewright.ops.tiles import Tile
 from tilewright.runtime.target import concrete_target, resolve_target
+from tilewright.schedule import Schedule, changed_schedule
 from tilewright.settings import compatibility, target_setting
+from tilewright.tuning.hardware import Site
+from tilewright.tuning.tuning_file import configured_path
 
 FLOATS = ("float32", "float16", "bfloat16")
 
@@ -28,6 +32,9 @@ Planner = Callable[..., Plan]
 
 _MAX_PLANS = 4096
 _plans: dict[Hashable, Plan] = {}
+
+call_watchers: list[Callable[[Call], None]] = []
+"""Each is shown every call that is about to be planned."""
 
 
 def dispatch(
@@ -41,8 +48,10 @@ def dispatch(
     except (AttributeError, TypeError, RuntimeError):  # Not a tensor, or an option with no hash: the planner decides.
         key = plan = None
     if plan is None:
-        again = partial(dispatch, name, planner, options=options, out=None, target=target)
-        plan = planner(Call(name, tensors, out, target, again), *options)
+        call = Call(name, planner, tensors, options, out, target)
+        for watcher in call_watchers:
+            watcher(call)
+        plan = planner(call, *options)
         if len(_plans) >= _MAX_PLANS:
             _plans.clear()
         if key is not None:
@@ -51,19 +60,20 @@ def dispatch(
 
 
 @cache
-def compiled(program: Callable[..., Any], parameters: tuple[Hashable, ...], target: str | None) -> JITKernel:
-    return JITKernel(program(*parameters), target=target)
+def compiled(
+    program: Callable[..., Any], parameters: tuple[Hashable, ...], target: str | None, schedule: Schedule
+) -> JITKernel:
+    return JITKernel(program(*parameters), target=target, schedule=schedule)
 
 
 class Call:
     """One call, as its planner sees it."""
 
     def __init__(
-        self, name: str, tensors: tuple[Any, ...], out: Any, target: object, again: Callable[[tuple[Any, ...]], Any]
+        self, name: str, planner: Planner, tensors: tuple[Any, ...], options: tuple[Any, ...], out: Any, target: object
     ) -> None:
-        """`again` repeats the call on other tensors, with no `out`."""
-        self._again = again
-        self.name, self.tensors, self.out, self.target = name, tensors, out, resolve_target(target)
+        self.name, self.planner, self.tensors, self.options = name, planner, tensors, options
+        self.out, self.target = out, resolve_target(target)
         self._inputs: list[Operand | None] = []
         self._outputs: list[Operand] = []
 
@@ -127,6 +137,24 @@ class Call:
             self._outputs.append(result)
         return self._outputs
 
+    @property
+    def arguments(self) -> str:
+        return tuned.described(self._inputs, self.planner, self.options)
+
+    @property
+    def site(self) -> Site:
+        return Site.of(self.target, self.tensors)
+
+    @cached_property
+    def config(self) -> Mapping[str, Any]:
+        """What the tuning file has for this call, if there is one."""
+        path = configured_path()
+        return tuned.stored_config(path, self.name, self.arguments, self.site) if path else {}
+
+    def tile(self, own: Tile, free: str) -> Tile:
+        """The tuned tile, or else `own`. The program must be right for any value of the sizes named in `free`."""
+        return own._replace(**{name: self.config[name] for name in (*free.split(), "threads") if name in self.config})
+
     def kernel(self, program: Callable[..., Any], *parameters: Hashable) -> JITKernel | None:
         """None where the results are empty."""
         if not any(result.size for result in self._outputs):
@@ -136,7 +164,10 @@ class Call:
         )
         if reach >= 1 << 31:
             parameters = tuple(replace(p, index_type="int64") if isinstance(p, Declaration) else p for p in parameters)
-        return compiled(program, parameters, self.target)
+        return self._compiled(program, parameters, changed_schedule(Schedule(), self.config.get("schedule")))
+
+    def _compiled(self, program: Callable[..., Any], parameters: tuple[Hashable, ...], schedule: Schedule) -> JITKernel:
+        return compiled(program, parameters, self.target, schedule)
 
     def plan(self, run: Callable[..., Any] | None, views: Sequence[Operand | None], *scalars: object) -> Plan:
         """`run` takes these views of the inputs and outputs, and then the scalars. It is None if there is no work."""
@@ -176,7 +207,7 @@ class Call:
             for o, out in enumerate(outs)
             if tensor is not None
         ]
-        again = self._again
+        again = partial(dispatch, name, self.planner, options=self.options, out=None, target=self.target)
 
         def guarded(tensors: tuple[Any, ...], out: Any) -> Any:
             outs = (out,) if is_single else out

@@ -71,16 +71,17 @@ def folded_taps(on_gpu: bool, taps: tuple[int, int], run: int) -> tuple[int, int
     return next(fitting, (1, 1))
 
 
-def conv2d(on_gpu: bool, pixels: int, filters: int, run: int, element_bytes: int) -> Tile:
+def conv2d(on_gpu: bool, images: int, pixels: int, filters: int, run: int, element_bytes: int) -> Tile:
     if on_gpu:
         rows = 128 if pixels >= 512 else 64  # Of one image, since the batch may change from call to call.
         columns = -(-even_split(filters, 256 // element_bytes, 32) // 16) * 16
         return Tile(rows, columns, bucket(run, 64 // element_bytes, 16), stages=4)
-    return Tile(
-        96 if pixels > 384 else 48 if pixels > 24 else 24,
-        even_split(filters, 256, 64),
-        even_split(run, _CONV_DEPTH, 16),
-    )
+    columns = even_split(filters, 256, 64)
+    if images * pixels <= 96 and run * filters >= 1 << 15:  # Packing the weights dominates: threads share it evenly.
+        threads = thread_count()
+        shares = -(-filters // (columns * threads)) * threads
+        columns = min(columns, max(-(-filters // (shares * 16)) * 16, 64))
+    return Tile(96 if pixels > 384 else 48 if pixels > 24 else 24, columns, even_split(run, _CONV_DEPTH, 16))
 
 
 def depthwise(on_gpu: bool, channels: int) -> Tile:

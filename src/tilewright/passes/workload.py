@@ -2,19 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 
 from tilewright.ir import build
 from tilewright.ir import statements as s
 from tilewright.ir.accesses import extreme
 from tilewright.ir.affine import Affine
 from tilewright.ir.effects import regions_read
-from tilewright.ir.expressions import Apply, Const, Expr
+from tilewright.ir.expressions import Apply, Buffer, Const, Expr
 from tilewright.ir.facts import Facts
 from tilewright.ir.operators import Op
 from tilewright.ir.printer import format_expr
 from tilewright.ir.simplify import simplify
-from tilewright.ir.traversal import blocks, bound_variables, expressions, subexpressions, walk, walk_with_facts
+from tilewright.ir.traversal import (
+    blocks,
+    bound_variables,
+    expressions,
+    subexpressions,
+    substitute,
+    walk,
+    walk_with_facts,
+)
 from tilewright.ir.uniformity import Uniformity
 from tilewright.passes.report import Report
 from tilewright.passes.simplify import simplify_function
@@ -33,6 +42,32 @@ def measure_work(function: s.Function, report: Report) -> None:
             }
             totals = {name: total([launch], for_each_thread(weight), facts) for name, weight in weights.items()}
             report.measure(launch, blocks=figure(build.product(launch.extents)), **totals)
+
+
+def work_of_call(function: s.Function, values: Mapping[Expr, Expr]) -> tuple[int | None, int]:
+    """Operations, None if the data decides; and the bytes that must move: each element at most once each way."""
+    function = simplify_function(replace(function, body=substitute(function.body, values)))
+    weighers = {stmt: _for_each_thread(stmt) for stmt in walk(function.body) if isinstance(stmt, s.Launch)}
+    owners = {stmt: weigher for launch, weigher in weighers.items() for stmt in walk(launch.body)}
+
+    def count(weight: Weight) -> int | None:
+        found = total(function.body, lambda stmt: owners[stmt](weight)(stmt) if stmt in owners else build.ZERO, Facts())
+        return found if isinstance(found, int) else None
+
+    def moved(tensor: Buffer, regions: Callable[[s.Stmt], Iterable[s.Region]]) -> int:
+        size = figure(build.substitute(build.product([tensor.dtype.bytes, *tensor.shape]), values))
+        traffic = count(lambda stmt: _tensor_bytes({box for box in regions(stmt) if box.buffer is tensor}))
+        return min((amount for amount in (size, traffic) if isinstance(amount, int)), default=0)
+
+    directions: list[Callable[[s.Stmt], Iterable[s.Region]]] = [regions_read, lambda stmt: stmt.writes]
+    touched = {
+        (box.buffer, regions)
+        for stmt in owners
+        for regions in directions
+        for box in regions(stmt)
+        if box.buffer.space == "global"
+    }
+    return count(_operations), sum(moved(tensor, regions) for tensor, regions in touched)
 
 
 def _for_each_thread(launch: s.Launch) -> Callable[[Weight], Weight]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from tilewright.errors import DeviceError, KernelError
@@ -24,6 +24,7 @@ from tilewright.runtime.support import support
 from tilewright.targets.cpu import abi
 
 if TYPE_CHECKING:
+    from tilewright.runtime.entry_clock import EntryClock
     from tilewright.targets.cpu.compiler import CompiledVariant
     from tilewright.targets.cpu.isa import InstructionSet
 
@@ -156,6 +157,13 @@ class CpuExecutable(Executable):
         result = self.launch(*args)
         assert type(result) is not int or result != DECLINED, "the launcher declined arguments that passed the checks"
         return self.recover(result, args) if type(result) is int else result
+
+    @cached_property
+    def clock(self) -> EntryClock:
+        from tilewright.runtime.entry_clock import EntryClock
+
+        self._libraries.append(clock := EntryClock(self._entries))
+        return clock
 
     def source(self, stage: str) -> str:
         from tilewright.targets.llvm.backend import assembly_of

@@ -54,7 +54,13 @@ def finishing(function: Callable[[], object]) -> Callable[[], object]:
 
 
 def event_times(
-    function: Callable[[], object], gpu: Gpu, stream: int, flushed_bytes: int, warmup: Budget, timing: Budget
+    function: Callable[[], object],
+    gpu: Gpu,
+    stream: int,
+    flushed_bytes: int,
+    warmup: Budget,
+    timing: Budget,
+    prepare: Callable[[], object],
 ) -> list[float]:
     """Each call's milliseconds. The flush also gives the host time to queue the call before its first event is due."""
     if gpu.is_capturing(stream):
@@ -67,6 +73,7 @@ def event_times(
             pairs = list(zip(events[::2], events[1::2], strict=True))
             gpu.call("EventRecord", origin, stream)
             for start, end in pairs:
+                prepare()
                 if flushed_bytes:
                     gpu.call("MemsetD8Async", ballast.address, 0, flushed_bytes, stream)
                 gpu.call("EventRecord", start, stream)

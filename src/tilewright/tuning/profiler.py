@@ -4,21 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
-
-import numpy as np
+from typing import TYPE_CHECKING, Any
 
 from tilewright.errors import ArgumentError
-from tilewright.ir import build
-from tilewright.ir.expressions import Buffer, Expr, Var, static_shape
-from tilewright.runtime.arrays import as_torch
-from tilewright.runtime.drivers.gpu import Gpu
-from tilewright.runtime.drivers.transfers import to_gpu
+from tilewright.runtime.executable import Executable
 from tilewright.runtime.signature import Signature
-from tilewright.tuning.array_kinds import copy_of, wants_torch
 from tilewright.tuning.comparison import as_outputs, assert_close, assert_outputs_close
-from tilewright.tuning.supply import TensorSupplyType, check_supply_type, generate
-from tilewright.tuning.timing import do_bench
+from tilewright.tuning.in_place import copying, written_positions
+from tilewright.tuning.supply import TensorSupplyType, check_supply_type, generate_arguments
+from tilewright.tuning.timing import check_amounts, do_bench
+
+if TYPE_CHECKING:
+    from tilewright.tuning.profile import Profile
 
 
 class Profiler:
@@ -29,10 +26,10 @@ class Profiler:
         kernel: Callable[..., Any],
         signature: Signature,
         supply_type: TensorSupplyType,
-        home: Callable[[], Gpu | None],
+        latest_used: Callable[[], tuple[str, Executable]],
     ) -> None:
         check_supply_type("tensor_supply_type", supply_type)
-        self.func, self._signature, self._supply_type, self._home = kernel, signature, supply_type, home
+        self.func, self._signature, self._supply_type, self._latest_used = kernel, signature, supply_type, latest_used
 
     def __call__(self, *args: object) -> Any:
         """Call the kernel, on generated inputs if none are given."""
@@ -97,6 +94,27 @@ class Profiler:
         call = partial(self.func if func is None else func, *input_tensors)
         return do_bench(call, warmup, rep, n_warmup, n_repeat, quantiles, backend=backend, return_mode=return_mode)
 
+    def profile(
+        self,
+        input_tensors: Sequence[object] | None = None,
+        *,
+        warmup: float = 25,
+        rep: float = 100,
+        flops: int | None = None,
+        bytes: int | None = None,
+        dynamic_symbolic_constraints: Mapping[str, int] | None = None,
+    ) -> Profile:
+        """The kernel's own time and a whole call's, with rates and the roofline. The inputs stay unchanged.
+
+        `flops` and `bytes` replace the counts that are made from the program.
+        """
+        from tilewright.tuning.profiling import profile_of
+
+        check_amounts(warmup=warmup, rep=rep, flops=flops or 0, bytes=bytes or 0)
+        inputs = self._get_inputs(False, dynamic_symbolic_constraints) if input_tensors is None else input_tensors
+        args = copying(inputs, written_positions(self._signature))
+        return profile_of(self.func, self._signature, self._latest_used, args, (warmup, rep), flops, bytes)
+
     def _run_both(self, reference: Callable[..., Any], given: Sequence[object] | None) -> tuple[list[Any], list[Any]]:
         if not callable(reference):
             raise ArgumentError(f"`reference_program`: expected a function, got a {type(reference).__name__}")
@@ -118,37 +136,7 @@ class Profiler:
         consumer: object = None,
     ) -> list[Any]:
         """Generated arguments for `consumer`. TileLang scripts call this too, by this name."""
-        function = self._signature.function
-        sizes = {str(name): size for name, size in (dynamic_symbolic_constraints or {}).items()}
-        values: dict[Expr, Expr] = {var: build.index(sizes[var.name]) for var in function.sizes if var.name in sizes}
-        arrays = [self._generate(p, values) for p in (function.params if with_output else self._signature.inputs)]
-        if gpu := self._home():
-            return [to_gpu(array, gpu) for array in arrays]
-        return list(map(as_torch, arrays)) if wants_torch(consumer) else arrays
-
-    def _generate(self, param: Buffer | Var, sizes: dict[Expr, Expr]) -> Any:
-        def known(extents: tuple[Expr, ...]) -> tuple[int, ...] | None:
-            return static_shape(tuple(build.substitute(extent, sizes) for extent in extents))
-
-        shape, strides = (
-            (known(param.shape), known(build.tensor_strides(param))) if isinstance(param, Buffer) else (None, None)
+        sizes = dynamic_symbolic_constraints
+        return generate_arguments(
+            self._signature, self._supply_type, self._latest_used()[1].home(), sizes, with_output, consumer
         )
-        if shape is None or strides is None:
-            raise ArgumentError(
-                f"{self._signature.function.name}: cannot generate `{param.name}`, "
-                "which is a scalar or has a dynamic size",
-                "Pass `input_tensors`, or give the sizes in `dynamic_symbolic_constraints`. "
-                "When tuning, use `set_autotune_inputs` or `supply_prog`.",
-            )
-        span = 1 + sum(max(size - 1, 0) * stride for size, stride in zip(shape, strides, strict=True))
-        memory = generate(self._supply_type, (span,), param.dtype)
-        return np.ndarray(shape, memory.dtype, memory, strides=[step * memory.itemsize for step in strides])
-
-
-def written_positions(signature: Signature) -> list[int]:
-    """Which arguments of a call the kernel writes in place."""
-    return [position for position, param in enumerate(signature.inputs) if param in signature.written]
-
-
-def copying(args: Sequence[object], positions: Sequence[int]) -> list[Any]:
-    return [copy_of(arg) if position in positions else arg for position, arg in enumerate(args)]

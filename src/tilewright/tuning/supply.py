@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from enum import Enum
 from functools import cache
 from typing import Any
@@ -10,12 +10,17 @@ from typing import Any
 import numpy as np
 
 from tilewright.errors import ArgumentError
+from tilewright.ir import build
 from tilewright.ir.dtypes import BFLOAT16, BY_NAME, FLOAT16, FLOAT32, INT8, DType
+from tilewright.ir.expressions import Buffer, Expr, Var, static_shape
 from tilewright.ir.operators import Array
+from tilewright.runtime.arrays import as_torch
+from tilewright.runtime.drivers.gpu import Gpu
 from tilewright.runtime.drivers.places import VENDORS, current_gpu
 from tilewright.runtime.drivers.transfers import to_gpu
+from tilewright.runtime.signature import Signature
 from tilewright.settings import compatibility
-from tilewright.tuning.array_kinds import as_wanted
+from tilewright.tuning.array_kinds import as_wanted, wants_torch
 
 
 class TensorSupplyType(Enum):
@@ -52,6 +57,41 @@ def get_tensor_supply(supply_type: TensorSupplyType = TensorSupplyType.Integer) 
         return to_gpu(array, current_gpu(vendor)) if vendor in VENDORS else as_wanted(array)
 
     return supply
+
+
+def generate_arguments(
+    signature: Signature,
+    kind: TensorSupplyType,
+    gpu: Gpu | None,
+    sizes: Mapping[str, int] | None = None,
+    with_outputs: bool = False,
+    consumer: object = None,
+) -> list[Any]:
+    """On a GPU, or else of the kind that `consumer` wants. `sizes` are the dynamic ones, by name."""
+    function, named = signature.function, {str(name): size for name, size in (sizes or {}).items()}
+    values: dict[Expr, Expr] = {var: build.index(named[var.name]) for var in function.sizes if var.name in named}
+
+    def known(extents: tuple[Expr, ...]) -> tuple[int, ...] | None:
+        return static_shape(tuple(build.substitute(extent, values) for extent in extents))
+
+    def argument(param: Buffer | Var) -> Array:
+        shape, strides = (
+            (known(param.shape), known(build.tensor_strides(param))) if isinstance(param, Buffer) else (None, None)
+        )
+        if shape is None or strides is None:
+            raise ArgumentError(
+                f"{function.name}: cannot generate `{param.name}`, which is a scalar or has a dynamic size",
+                "Pass `input_tensors`, or give the sizes in `dynamic_symbolic_constraints`. "
+                "When tuning, use `set_autotune_inputs` or `supply_prog`.",
+            )
+        span = 1 + sum(max(size - 1, 0) * stride for size, stride in zip(shape, strides, strict=True))
+        memory = generate(kind, (span,), param.dtype)
+        return np.ndarray(shape, memory.dtype, memory, strides=[step * memory.itemsize for step in strides])
+
+    arrays = list(map(argument, function.params if with_outputs else signature.inputs))
+    if gpu:
+        return [to_gpu(array, gpu) for array in arrays]
+    return list(map(as_torch, arrays)) if wants_torch(consumer) else arrays
 
 
 @cache

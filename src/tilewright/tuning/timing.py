@@ -14,7 +14,7 @@ import numpy as np
 from tilewright.errors import ArgumentError
 from tilewright.runtime.executable import latest_launch
 from tilewright.settings import compatibility
-from tilewright.tuning.gpu_timing import event_times, finishing, named_place, stream_to_time
+from tilewright.tuning.gpu_timing import Budget, event_times, finishing, named_place, stream_to_time
 
 _SUMMARIES: dict[str, Callable[[list[float]], Any]] = {"min": min, "max": max, "mean": np.mean, "median": np.median}
 _BACKENDS = ("event", "cupti", "cudagraph")
@@ -54,20 +54,16 @@ def do_bench(
     if not all(0 <= quantile <= 1 for quantile in quantiles or ()):
         raise ArgumentError(f"`quantiles`: expected numbers from 0 to 1, got {quantiles!r}")
 
-    named, latest_launch.where = named_place(device), None
-    result, first_ms = timed(fn)  # This one may compile. If it is slow, it is warm-up enough.
-    if isinstance(latest_launch.where, str):
-        problem = (
-            f"this time is that of {latest_launch.where} on the CPU, and says nothing of compiled code or of a GPU"
-        )
+    watch = Stopwatch(fn, device, cache_size)
+    if watch.imitator:
+        problem = f"this time is that of {watch.imitator} on the CPU, and says nothing of compiled code or of a GPU"
         warnings.warn(f"do_bench: {problem}", stacklevel=2)
-    if where := stream_to_time(named, fn, result):
-        times = event_times(fn, *where, int(cache_size * 2**20), (warmup, _n_warmup), (rep, _n_repeat))
+    if watch.is_on_gpu:
+        times = watch.on_gpu((warmup, _n_warmup), (rep, _n_repeat))
     else:
-        fn = finishing(fn)
-        if _n_warmup or first_ms < warmup:
-            _time_calls(fn, warmup - first_ms, _n_warmup)
-        times = _time_calls(fn, rep, _n_repeat)
+        if _n_warmup or watch.first_ms < warmup:  # A slow first call is warm-up enough.
+            watch.times(warmup - watch.first_ms, _n_warmup)
+        times = watch.times(rep, _n_repeat)
     if quantiles:
         found = np.quantile(times, quantiles).tolist()
         return found if len(found) > 1 else found[0]
@@ -80,6 +76,38 @@ def check_amounts(**amounts: Any) -> None:
             raise ArgumentError(f"`{name}`: expected a number that is not negative, got {amount!r}")
 
 
+class Stopwatch:
+    """Calls a function once, which may compile and shows where it runs, and then times further calls.
+
+    `prepare` comes before each of those, and is not timed.
+    """
+
+    def __init__(
+        self,
+        function: Callable[[], Any],
+        device: object = None,
+        cache_size: float = 256,
+        prepare: Callable[[], object] = lambda: None,
+    ) -> None:
+        named, latest_launch.where = named_place(device), None
+        self.first_result, self.first_ms = timed(function)
+        self.imitator = latest_launch.where if isinstance(latest_launch.where, str) else None
+        self.stream = stream_to_time(named, function, self.first_result)
+        self.is_on_gpu = self.stream is not None
+        self._function = function if self.is_on_gpu else finishing(function)
+        self._flushed_bytes, self._prepare = int(cache_size * 2**20), prepare
+
+    def times(self, budget_ms: float = 0, count: int = 0) -> list[float]:
+        """The milliseconds of `count` calls, or else of as many as fit the budget, and at least one."""
+        if self.is_on_gpu:
+            return self.on_gpu((0, 0), (budget_ms, count))
+        return wall_times(self._function, self._prepare, budget_ms, count)
+
+    def on_gpu(self, warmup: Budget, timing: Budget) -> list[float]:
+        assert self.stream
+        return event_times(self._function, *self.stream, self._flushed_bytes, warmup, timing, self._prepare)
+
+
 def timed(function: Callable[[], Any]) -> tuple[Any, float]:
     """One call's result, and its milliseconds."""
     start = time.perf_counter()
@@ -87,9 +115,12 @@ def timed(function: Callable[[], Any]) -> tuple[Any, float]:
     return result, (time.perf_counter() - start) * 1e3
 
 
-def _time_calls(function: Callable[[], object], budget_ms: float, count: int) -> list[float]:
+def wall_times(
+    function: Callable[[], object], prepare: Callable[[], object], budget_ms: float, count: int = 0
+) -> list[float]:
     limit_ms = min(math.inf if count else budget_ms, _GPU_SCRIPT_LIMIT_MS if compatibility.is_installed else math.inf)
-    deadline, times = time.perf_counter() + limit_ms / 1e3, [timed(function)[1]]
-    while len(times) < (count or math.inf) and time.perf_counter() < deadline:
+    deadline, times = time.perf_counter() + limit_ms / 1e3, list[float]()
+    while not times or (len(times) < (count or math.inf) and time.perf_counter() < deadline):
+        prepare()
         times.append(timed(function)[1])
     return times

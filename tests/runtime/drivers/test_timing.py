@@ -1,5 +1,7 @@
 """The profiler and the autotuner on a GPU."""
 
+from dataclasses import astuple
+
 import pytest
 import torch
 from gpus import product
@@ -9,7 +11,9 @@ from stand_in.model import LAUNCH_MS
 
 import tilewright as tw
 import tilewright.language as T
+from tilewright.autotuner import sandbox, search
 from tilewright.profiler import do_bench
+from tilewright.tuning import limits
 
 
 @pytest.mark.gpu
@@ -47,8 +51,21 @@ def test_other_functions_are_timed_where_they_work(machine):
 
 
 @pytest.mark.gpu
-def test_a_search_runs_on_the_gpu_of_the_call():
-    @tw.autotune(configs=[{"launches": 8}, {"launches": 1}], warmup=0, rep=0)
+def test_a_profile_has_the_events_time_and_the_gpus_limits(machine, monkeypatch):
+    small = {"_GPU_PRODUCT": (16, 16, 16), "_GPU_STEPS": 2, "_GPU_BLOCKS_EACH": 1e-3, "_GPU_COPY_BYTES": 4096}
+    for name, value in small.items():
+        monkeypatch.setattr(limits, name, value)
+    profile = tw.compile(product(64, 64, 32), -1, target=GPU.vendor).get_profiler().profile(warmup=0, rep=0)
+    assert profile.kernel.median == LAUNCH_MS and profile.flops == 2 * 64 * 64 * 32 and "Stand-in" in profile.hardware
+    assert astuple(profile.roofline) == pytest.approx((4 * 16**3 / LAUNCH_MS * 1e3, 8192 / LAUNCH_MS * 1e3))
+
+
+@pytest.mark.gpu
+def test_a_search_runs_on_the_gpu_of_the_call(monkeypatch):
+    monkeypatch.setattr(sandbox, "_PROGRAM", f"import hardware; {sandbox._PROGRAM}")  # Workers need the stand-in too.
+    monkeypatch.setattr(search, "_MAX_WORKERS", 1)
+
+    @tw.autotune(configs=[{"launches": 8}, {"launches": 1}], warmup=0, rep=0, ref_prog=lambda x: -x)
     @tw.jit
     def negate(X: T.Tensor((8,), T.float32), launches=0):
         Y = T.empty((8,), T.float32)

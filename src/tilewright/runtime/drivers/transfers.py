@@ -36,7 +36,13 @@ def to_gpu(array: Array, gpu: Gpu, example: object = None) -> Any:
         array = array.copy()
     library, strides = library_of(example) or default_library(gpu.vendor), [n // array.itemsize for n in array.strides]
     tensor = library.allocator(example, gpu, array.shape, tuple(strides), BY_NAME[array.dtype.name])()
-    _, view, stream = _located(tensor)
-    if array.size:
-        gpu.upload(view.ctypes.data, array.ctypes.data, span(array)[1], stream)
+    upload(tensor, array)
     return tensor
+
+
+def upload(tensor: object, array: Array) -> None:
+    """The two have the same shape and strides."""
+    gpu, view, stream = _located(tensor)
+    if array.size:
+        start, size = span(array)
+        gpu.upload(view.ctypes.data + start, array.ctypes.data + start, size, stream)

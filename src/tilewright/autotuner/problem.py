@@ -1,0 +1,57 @@
+"""What there is to search, and what a search finds."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tilewright.autotuner.candidates import Config, Recipe
+from tilewright.frontend.functions import PrimFunc
+from tilewright.kernel import JITKernel
+from tilewright.runtime.signature import Signature
+from tilewright.tuning.hardware import Site
+
+
+@dataclass(frozen=True)
+class Problem:
+    """`trace` makes a candidate's program, and `call_inputs` gives the caller's own arguments for it, if any."""
+
+    kernel: str
+    arguments: str
+    site: Site
+    configs: Sequence[Config]
+    trace: Callable[[Config], Recipe]
+    call_inputs: Callable[[Signature], Sequence[object] | None] = lambda _: None
+    has_incumbent: bool = False
+    """The first candidate is in the final, and wins unless it is clearly beaten. Its time is the reference's."""
+
+
+class Winner(NamedTuple):
+    config: Config
+    latency: float
+    ref_latency: float | None
+    hardware: str
+
+    def label(self, kernel: JITKernel) -> JITKernel:
+        kernel.config, kernel.latency, kernel.ref_latency = self.config, self.latency, self.ref_latency
+        return kernel
+
+
+@dataclass(frozen=True)
+class AutotuneResult:
+    """The winner of a search. Latencies are in milliseconds on `hardware`; `ref_latency` needs a reference."""
+
+    kernel: JITKernel
+    config: Config
+    latency: float
+    ref_latency: float | None
+    hardware: str
+
+    @property
+    def func(self) -> PrimFunc:
+        return self.kernel.prim_func
+
+    @property
+    def libcode(self) -> str:
+        return self.kernel.get_kernel_source()

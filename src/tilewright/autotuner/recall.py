@@ -1,0 +1,114 @@
+"""Finds a function's best candidate: in the tuning file if it is there and still applies, or else by a search."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from tilewright.autotuner.candidates import Config, Recipe, digest
+from tilewright.autotuner.options import Options
+from tilewright.autotuner.problem import Problem, Winner
+from tilewright.autotuner.search import search
+from tilewright.autotuner.time_limits import time_limit
+from tilewright.autotuner.trials import enclosing_inputs
+from tilewright.errors import ArgumentError, DeviceError
+from tilewright.ir.expressions import Buffer
+from tilewright.ir.printer import format_expr
+from tilewright.runtime.signature import Signature
+from tilewright.settings import logger
+from tilewright.tuning import tuning_file
+from tilewright.tuning.hardware import Site, is_imitation
+from tilewright.tuning.notation import argument_list, plain, spelled, tensor_type
+from tilewright.tuning.tuning_file import Entry, Key
+
+
+def best_candidate(
+    function: Callable[..., Any],
+    arguments: Mapping[str, str],
+    configs: Sequence[Config],
+    trace: Callable[[Config], Recipe],
+    options: Options,
+    call_inputs: Callable[[Signature], Sequence[object] | None] = lambda _: None,
+    *,
+    is_specialized: bool = True,
+) -> Winner:
+    """`arguments` are those of the call, spelled. Unless `is_specialized`, other programs share the result."""
+    trace = _remembering(trace, options.timeout)
+    first = next(_traceable(configs, trace), None)
+    # Sizes may come from a closure or a global, where only the traced program shows them.
+    shapes = _parameter_types(first) if first and is_specialized else {}
+    tensors = enclosing_inputs.get() or (first and call_inputs(first.signature())) or ()
+    name = getattr(function, "__qualname__", type(function).__qualname__).replace(".<locals>", "")
+    described = argument_list((key, text) for key, text in {**arguments, **shapes, **arguments}.items())
+    problem = Problem(name, described, Site.of(first.target if first else None, tensors), configs, trace, call_inputs)
+
+    def fingerprint(config: Config) -> str:
+        return digest(configs, trace(config).digest() if is_specialized else None)
+
+    path = options.tuning_file or tuning_file.configured_path()
+    if path and (entries := tuning_file.read(path)):
+        for entry in filter(None, (entries.get(Key(name, described, kind)) for kind in _kinds(problem.site, options))):
+            for config in (config for config in configs if spelled(config) == spelled(entry.config)):
+                if any(_traceable([config], trace)) and entry.fingerprint in (None, fingerprint(config)):
+                    return Winner(config, entry.milliseconds, entry.reference_milliseconds, entry.hardware)
+    winner = search(problem, options)
+    if is_imitation(problem.site.target):
+        logger.warning("tilewright: %s was tuned by the speed of %s, which is no GPU's", name, winner.hardware)
+    if path:
+        try:
+            tuning_file.add(path, entry_for(problem, winner, fingerprint(winner.config)))
+        except ArgumentError as error:  # The search is worth more than its record.
+            logger.warning("tilewright: %s", error)
+    return winner
+
+
+def entry_for(problem: Problem, winner: Winner, fingerprint: str | None = None) -> Entry:
+    latency, reference = (time and float(f"{time:.4g}") for time in (winner.latency, winner.ref_latency))
+    config = plain(winner.config)
+    return Entry(problem.kernel, problem.arguments, winner.hardware, config, latency or 0, reference, fingerprint)
+
+
+def _kinds(site: Site, options: Options) -> Iterator[str]:
+    """This machine's hardware, and then the executor's."""
+    with suppress(DeviceError):
+        yield site.hardware()
+    if options.executor:
+        yield options.executor.submit(Site(site.target).hardware).result()
+
+
+def _remembering(trace: Callable[[Config], Recipe], seconds: float | None) -> Callable[[Config], Recipe]:
+    """Each candidate is traced once, under the time limit."""
+    traced: dict[int, Recipe | Exception] = {}
+
+    def remembered(config: Config) -> Recipe:
+        if id(config) not in traced:
+            try:
+                with time_limit(seconds):
+                    (recipe := trace(config)).signature()
+                traced[id(config)] = recipe
+            except Exception as error:
+                traced[id(config)] = error
+        if isinstance(found := traced[id(config)], Exception):
+            raise found
+        return found
+
+    return remembered
+
+
+def _traceable(configs: Sequence[Config], trace: Callable[[Config], Recipe]) -> Iterator[Recipe]:
+    for config in configs:
+        with suppress(Exception):
+            yield trace(config)
+
+
+def _parameter_types(recipe: Recipe) -> dict[str, str]:
+    return {
+        param.name: tensor_type(
+            param.dtype.name,
+            list(map(format_expr, param.shape)),
+            list(map(format_expr, param.strides)) if param.strides else None,
+        )
+        for param in recipe.func.function.params
+        if isinstance(param, Buffer)
+    }
