@@ -61,6 +61,7 @@ def test_a_profile_has_the_events_time_and_the_gpus_limits(machine, monkeypatch)
 
 
 @pytest.mark.gpu
+@pytest.mark.slow
 def test_a_search_runs_on_the_gpu_of_the_call(monkeypatch):
     monkeypatch.setattr(sandbox, "_PROGRAM", f"import hardware; {sandbox._PROGRAM}")  # Workers need the stand-in too.
     monkeypatch.setattr(search, "_MAX_WORKERS", 1)
