@@ -1,8 +1,7 @@
 """Loads LLVM's position-independent x86-64 ELF objects, which use only a few kinds of relocation.
 
-LLVM's own linker would do, but loading LLVM takes as long as all the rest of a cached kernel's first call, and that
-linker never frees all of a library. Here an object is one mapping: its sections, then a slot for each symbol that it
-reaches indirectly.
+LLVM's own linker would do, but loading LLVM takes as long as all the rest of a cached kernel's first call. Here an
+object is one mapping: its sections, then a slot for each symbol that it reaches indirectly.
 """
 
 from __future__ import annotations
@@ -16,7 +15,7 @@ from typing import NamedTuple
 
 from tilewright.errors import DeviceError
 
-_SYMBOL_TABLE, _RELOCATIONS, _ZEROS = 2, 4, 8
+_SYMBOL_TABLE, _RELOCATIONS = 2, 4
 _WRITABLE, _ALLOCATED = 1, 2
 _ABSOLUTE, _RELATIVE, _CALL = 1, 2, 4
 _THROUGH_SLOT = (9, 41, 42, 43)
@@ -41,14 +40,16 @@ class _Section(NamedTuple):
     entry_size: int
 
 
-def is_loadable(binary: bytes) -> bool:
-    return binary.startswith(b"\x7fELF\x02\x01") and binary[18:20] == b"\x3e\x00"
+class Unsupported(Exception):
+    """The object is for another system, or has variables or a rare kind of relocation."""
 
 
 class Image(dict[str, int]):
     """The addresses of an object's symbols. The code is unloaded when this is dropped."""
 
     def __init__(self, binary: bytes, imports: Mapping[str, int]) -> None:
+        if not binary.startswith(b"\x7fELF\x02\x01") or binary[18:20] != b"\x3e\x00":
+            raise Unsupported
         start, count = struct.unpack_from("<Q12xH", binary, 40)
         sections = list(map(_Section._make, struct.iter_unpack("<IIQQQQIIQQ", binary[start : start + 64 * count])))
         contents = [binary[section.offset : section.offset + section.size] for section in sections]
@@ -58,7 +59,8 @@ class Image(dict[str, int]):
         places, end = {}, 0
         for number, section in enumerate(sections):
             if section.flags & _ALLOCATED:
-                assert not section.flags & _WRITABLE and section.kind != _ZEROS, "generated code has no variables"
+                if section.flags & _WRITABLE:
+                    raise Unsupported
                 places[number] = end + -end % max(section.alignment, 1)
                 end = places[number] + section.size
         slots = end + -end % _SLOT_BYTES
@@ -85,10 +87,11 @@ class Image(dict[str, int]):
                         struct.pack_into("<Q", memory, at, addresses[symbol] + addend)
                     elif kind in _THROUGH_SLOT:
                         struct.pack_into("<i", memory, at, slot + len(_JUMP) + addend - at)
-                    else:
-                        assert kind in (_RELATIVE, _CALL), f"unknown relocation {kind}"
+                    elif kind in (_RELATIVE, _CALL):
                         is_far = kind == _CALL and symbols[symbol][1] not in places
                         struct.pack_into("<i", memory, at, (slot if is_far else addresses[symbol] - base) + addend - at)
+                    else:
+                        raise Unsupported
 
         if _process.mprotect(ctypes.c_void_p(base), ctypes.c_size_t(len(memory)), mmap.PROT_READ | mmap.PROT_EXEC):
             raise DeviceError(f"this process may not run generated code: {os.strerror(ctypes.get_errno())}")

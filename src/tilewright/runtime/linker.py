@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -17,7 +18,7 @@ def link(object_code: bytes, imports: Mapping[str, int], exports: Iterable[str])
 
     Symbols that are not in `imports` are looked up in the process, which has CPython's and the C library's.
     """
-    if elf.is_loadable(object_code):
+    with suppress(elf.Unsupported):
         return elf.Image(object_code, imports)
     import llvmlite.binding as llvm
 
