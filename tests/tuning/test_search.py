@@ -3,13 +3,14 @@
 import fcntl
 import json
 import logging
+import multiprocessing
 import os
 import pickle
 import signal
 import subprocess
 import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
@@ -289,6 +290,13 @@ def test_a_bad_tuning_file_costs_no_search(tmp_path, caplog):
     executor = Scripted(lambda job: path.write_text("{"))
     assert tuned_add(BLOCKS[:1], tuning_file=path, executor=executor)[0](8).config == BLOCKS[0]
     assert "damaged" in caplog.text and path.read_text() == "{"
+
+
+@pytest.mark.slow
+def test_a_crash_does_not_break_a_process_pool():
+    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
+        assert tune_troubled("crash", None, executor=pool).config == {"trouble": None}
+        assert pool.submit(abs, -1).result() == 1
 
 
 @pytest.mark.slow

@@ -167,5 +167,6 @@ def _check_and_time(memory: dict[str, Any], site: Site, data: bytes, rules: Rule
         times += watch.times(count=_GLANCES - 1)
     if (least := min(times)) > min(too_slow, rules.rep):
         return Outcome("dropped" if least > too_slow else "timed", site.hardware(), least, outputs=returned)
-    watch.times(rules.warmup)
+    if (warmup := rules.warmup - watch.first_ms - sum(times)) > 0:
+        watch.times(warmup)
     return Outcome("timed", site.hardware(), statistics.median(watch.times(rules.rep)), outputs=returned)

@@ -41,6 +41,8 @@ def _tune(parser: ArgumentParser, options: Namespace) -> None:
         options.words = words + options.words
     if not options.words:
         parser.error("name a script, some operators, or `ops` for all of them")
+    if options.conv_batch < 1:
+        parser.error("--conv-batch is at least 1")
     path = os.path.abspath(options.file or tuning_file.configured_path() or _DEFAULT_FILE)
     is_configured = path == os.path.abspath(tuning_file.configured_path() or "")
     try:
