@@ -14,6 +14,7 @@ from on_gpu import assert_equal, axpy, checked, n, tensor
 
 import tilewright as tw
 import tilewright.language as T
+from tilewright.doctor import doctor
 from tilewright.runtime.drivers.executable import DriverExecutable
 from tilewright.runtime.drivers.places import Place, gpu_at
 
@@ -273,3 +274,18 @@ def test_operators_take_gpu_tensors():
     assert_equal(a, 2 * tensor((24, 16), "float16"))
     signal = torch.view_as_complex(tensor((2, 16, 2)))
     torch.testing.assert_close(tw.ops.fft(signal).cpu(), torch.fft.fft(signal.cpu()))
+
+
+def test_the_doctor_finds_the_gpu(capsys):
+    assert doctor() == 0
+    printed = capsys.readouterr().out
+    assert GPU.driver() in printed and str(GPU) in printed and f"{GPU.vendor}:{GPU.architecture.name}" in printed
+
+
+def test_a_saved_kernel_runs_with_no_compile(tmp_path, monkeypatch):
+    tw.compile(axpy, -1, target=GPU.vendor).save(path := tmp_path / "axpy.twk")
+    monkeypatch.setenv("TILEWRIGHT_FORBID_COMPILE", "1")
+    kernel = tw.load(path)
+    for size in (64, 61):
+        x, y = tensor(size), tensor(size, seed=1)
+        assert_equal(kernel(x, 2, y), 2 * x + y)
