@@ -74,6 +74,7 @@ def show(label, architecture, assembly, seconds=None):
 
 
 def main():
+    tw.disable_cache()
     for architecture in ARCHITECTURES:
         print(
             f"{architecture:14}",

@@ -73,6 +73,12 @@ def test_one_stage_is_in_registers(stages, copies, barriers):
     assert executed(statistics, "s_barrier") // 2 in range(16 * barriers, 16 * barriers + 3)
 
 
+@pytest.mark.slow
+def test_more_loads_in_flight_than_the_counter_holds():
+    kernel, _ = check("sim:gfx942", (64, 64, 131), tile=(64, 64, 64), flips=(False, True), threads=64, stages=2)
+    assert figures(kernel)["main_loop"]["vmem_read"] > 64
+
+
 def test_direct_loads_stay_in_flight_across_barriers():
     kernel, statistics = check("sim:gfx950", (64, 64, 6 * 32), stages=4, threads=256)
     lines = kernel.get_kernel_source().splitlines()

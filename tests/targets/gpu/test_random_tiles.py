@@ -140,5 +140,11 @@ def test_random_programs(gpu, seed, tmp_path):
     ]
     expected = tw.compile(func, [3, 4, 5], target="interpret")(*inputs)
     assert max(abs(array).max() for array in expected) < 2**24
-    for found, wanted in zip(tw.compile(func, [3, 4, 5], target=gpu)(*inputs), expected, strict=True):
+    try:
+        kernel = tw.compile(func, [3, 4, 5], target=gpu)
+    except tw.CompileError as error:
+        if "on gfx942 it can have 65,536" in str(error):
+            pytest.skip("its tiles do not fit in the LDS")
+        raise
+    for found, wanted in zip(kernel(*inputs), expected, strict=True):
         assert_same(found, wanted)

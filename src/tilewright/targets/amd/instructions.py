@@ -27,7 +27,8 @@ LANES = 64
 CENSUS_BYTES = 64
 """At the end of the LDS, a word for each wave."""
 
-_MOST_VECTOR, _MOST_LDS = 63, 15
+_MOST_UNDER_WAY = 62
+"""A count of 63 means no wait, yet LLVM takes it for one, and then leaves out its own for all earlier loads."""
 _DPP_FLIPS = {1: [0xB1], 2: [0x4E], 4: [0x141, 0x1B], 8: [0x128]}
 """The moves within 16 lanes that flip a bit of the lane's number: quad_perm, row_half_mirror and row_ror."""
 _UNUSED_INPUTS = (
@@ -81,12 +82,13 @@ class GcnInstructions(Instructions):
         """A block's waves share their L1, so only the LDS is waited for. A wider fence would wait for direct loads."""
         self.code.write('fence syncscope("wavefront") release')
         if among == "block":
-            self._wait(lds=0)
+            self._wait(_MOST_UNDER_WAY)
         self.code.amdgcn("s.barrier" if among == "block" else "wave.barrier", [])
         self.code.write('fence syncscope("wavefront") acquire')
 
-    def _wait(self, vector: int = _MOST_VECTOR, lds: int = _MOST_LDS) -> None:
-        self.code.amdgcn("s.waitcnt", [vector >> 4 << 14 | lds << 8 | 0x70 | vector & 15])
+    def _wait(self, under_way: int) -> None:
+        """For the LDS, and for all but so many accesses to tensors."""
+        self.code.amdgcn("s.waitcnt", [under_way >> 4 << 14 | 0x70 | under_way & 15])
 
     def census(self, condition: Val, among: Literal["warp", "block"]) -> Val:
         """A wave counts as one warp, so that both of its halves leave a loop together."""
@@ -143,7 +145,7 @@ class GcnInstructions(Instructions):
             case DirectLoad():
                 emit_direct_load(stmt, self._first_lane, self._memory, evaluator)
             case LoadWait():
-                self._wait(vector=min(stmt.count, _MOST_VECTOR - 1))
+                self._wait(min(stmt.count, _MOST_UNDER_WAY))
             case ScheduleBarrier():
                 self.code.amdgcn("sched.barrier", [0])
             case _:

@@ -18,7 +18,7 @@ _MASKS = {"valu": 0x2, "salu": 0x4, "mfma": 0x8, "vmem": 0x10, "vmem_read": 0x20
 _MASKS |= {"ds": 0x80, "ds_read": 0x100, "ds_write": 0x200}
 _OPERATIONS = {
     "mfma": r"@llvm\.amdgcn\.mfma",
-    "drain": r"@llvm\.amdgcn\.s\.waitcnt\(i32 3952\)",  # vmcnt(0)
+    "drain": r"@llvm\.amdgcn\.s\.waitcnt\(i32 112\)",  # vmcnt(0)
     "barrier": r"@llvm\.amdgcn\.s\.barrier",
     "vmem_read": r"@llvm\.amdgcn\.raw\.ptr\.buffer\.load",
     "ds_read": r"= load .*addrspace\(3\)|@llvm\.amdgcn\.ds\.read",
