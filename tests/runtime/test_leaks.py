@@ -72,9 +72,10 @@ def test_calls_leak_nothing(library, count):
 
 @pytest.mark.parametrize("count", [20, pytest.param(1000, marks=pytest.mark.slow)])
 def test_discarded_kernels_leak_nothing(count):
+    x = np.ones(2000, "f")  # Of one size, as NumPy keeps freed memory for each small size.
+
     def use(number):
-        x = np.ones(number + 1, "f")
-        assert (tw.compile(add(number + 1), -1)(x, x) == 2).all()
+        assert (tw.compile(add(len(x), block=number + 1), -1)(x, x) == 2).all()
 
     # llvmlite never frees the 1.5 KB of callbacks that it makes for each pass builder, and a kernel takes two.
     assert (growth(use, count) <= [100_000 + 3_100 * count, 1000, 0]).all()
