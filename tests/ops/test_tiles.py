@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 from helpers import assert_same, whole
 
-import tilewright as tw
 from tilewright import ops
 from tilewright.ops import dispatch, tiles
 
@@ -33,8 +32,8 @@ def test_nothing_spills_and_every_copy_is_asynchronous(gpu, monkeypatch, operato
     class Compiled(Exception):
         pass
 
-    def compile_only(program, parameters, target):
-        raise Compiled(tw.compile(program(*parameters), target=target))
+    def compile_only(*given, compiled=dispatch.compiled):
+        raise Compiled(compiled(*given))
 
     with monkeypatch.context() as patch, pytest.raises(Compiled) as caught:
         patch.setattr(dispatch, "compiled", compile_only)
