@@ -11,7 +11,8 @@ from helpers import run_script
 
 import tilewright as tw
 from tilewright.ir import build
-from tilewright.passes import fuse_loops, lookahead, trim_products
+from tilewright.ir.dependences import Dependences
+from tilewright.passes import lookahead, trim_products
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -25,7 +26,7 @@ def test_a_random_program_matches_the_interpreter(target, seed):
 @pytest.mark.parametrize(
     ("owner", "name", "wrong", "target"),
     [
-        (fuse_loops, "_belongs_to_one_iteration", lambda *_: True, "cpu"),
+        (Dependences, "overwrites", lambda *_: False, "cpu"),
         (
             trim_products,
             "_remaining",
@@ -34,7 +35,7 @@ def test_a_random_program_matches_the_interpreter(target, seed):
         ),
         (lookahead.Planner, "_tile_obstacle", lambda *_: None, "sim:sm_80"),
     ],
-    ids=["fusion", "trimming", "pipelining"],
+    ids=["forwarding", "trimming", "pipelining"],
 )
 def test_a_planted_fault_is_found_and_shrunk_to_a_script_that_fails(owner, name, wrong, target, monkeypatch, tmp_path):
     monkeypatch.setattr(owner, name, wrong)

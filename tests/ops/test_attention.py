@@ -78,3 +78,9 @@ def test_no_matrix_of_scores_is_allocated():
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < 2 * arrays[0].nbytes
+
+
+@pytest.mark.slow
+def test_wide_float32_heads_fit_the_smallest_shared_memory():
+    arrays = operands(1, 1, 1, 70, 40, 256, 256, "float32")
+    assert_near(ops.attention(*arrays, target="sim:sm_86"), reference(*map(exact, arrays)).numpy())

@@ -73,6 +73,8 @@ FROZEN = np.broadcast_to(np.zeros((20, 20), "float32"), (20, 20))
         (lambda: ops.matmul(torch.eye(2).to_sparse(), torch.eye(2)), "dense"),
         (lambda: ops.matmul(A, B, bias=A[0, :3]), "`bias` is 3, and should be 20"),
         (lambda: ops.matmul(A, B, activation="tanh"), "one of None, 'relu', 'gelu', 'silu'"),
+        (lambda: ops.matmul(A, B, activation=A), "`activation` is one of"),
+        (lambda: ops.attention(HEADS, HEADS, HEADS, causal=A), "`causal`: expected True or False"),
         (lambda: ops.matmul(A, B, out=A[:3]), "`out` is 3×20, and should be 20×20"),
         (lambda: ops.matmul(A, B, out=A.astype("float16")), "`out` is float16"),
         (lambda: ops.matmul(A, B, out=FROZEN), "matmul: .*read-only"),

@@ -1,8 +1,10 @@
 """Attention by online softmax: one tile of scores at a time, so that memory grows only with the sequence."""
 
 import math
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any
+
+import numpy as np
 
 import tilewright.language as T
 from tilewright.ops import tiles
@@ -133,7 +135,7 @@ def check(call: Call, q: Operand, k: Operand, v: Operand, causal: object, scale:
         )
     if q.shape[1] % max(k.shape[1], 1) or (q.shape[1] and not k.shape[1]):
         raise call.error(f"the {q.shape[1]} heads of `q` are not a multiple of the {k.shape[1]} heads of `k` and `v`")
-    if causal not in (True, False):
+    if not isinstance(causal, Integral | np.bool_) or causal not in (True, False):
         raise call.error(f"`causal`: expected True or False, got {causal!r}")
     if scale is not None and not (isinstance(scale, Real) and math.isfinite(scale)):
         raise call.error(f"`scale`: expected a finite number or None, got {scale!r}")

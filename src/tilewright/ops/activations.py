@@ -18,7 +18,7 @@ ACTIVATIONS: dict[str | None, Callable[[Any], Any]] = {
 
 
 def check_activation(call: Call, activation: object) -> None:
-    if activation not in list(ACTIVATIONS):
+    if not isinstance(activation, str | None) or activation not in ACTIVATIONS:
         raise call.error(f"`activation` is one of {', '.join(map(repr, ACTIVATIONS))}, not {activation!r}")
 
 

@@ -93,6 +93,8 @@ def attention(on_gpu: bool, queries: int, keys: int, dim: int, element_bytes: in
     if on_gpu:
         if element_bytes == 2 and dim <= 128 and queries > 64:  # 16 whole rows to a warp.
             return Tile(128, 64, threads=256, stages=3 if dim <= 64 else 2)
+        if dim * element_bytes > 512:  # Some GPUs have only 99 KiB of shared memory.
+            return Tile(bucket(queries, 32, 16), 16)
         return Tile(bucket(queries, 64, 16), 64 if dim * element_bytes <= 256 else 32)
     return Tile(96 if queries > 32 else 32 if queries > 4 else 4 if queries > 1 else 1, 192 if keys > 256 else 64)
 
