@@ -22,13 +22,13 @@ from pathlib import Path
 
 import torch
 from gpu_cases import BLAS, cases
-from tilewright.bench.timing import Rival, in_turns
 
 import tilewright as tw
 from tilewright.bench.case import TOLERANCES, optional
 from tilewright.profiler import do_bench
 from tilewright.runtime.drivers.libraries import torch_vendor
 from tilewright.runtime.drivers.places import current_gpu
+from tilewright.tuning.turns import Rival, in_turns
 
 OURS = "Tilewright"
 MATMUL_GOAL = 0.9
