@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import itertools
 import sys
 import weakref
 from pathlib import Path
@@ -31,13 +32,19 @@ def in_use():
     return np.array([heap.used + heap.mapped, sys.getallocatedblocks(), code])
 
 
-def growth(action, count):
-    for number in range(max(count // 10, 3)):
-        action(count + number)
-    before = in_use()
-    for number in range(count):
+def assert_grows_at_most(limits, action, count):
+    """A leak shows in every run of `count` actions. A table that the process shares grows in one, and then has room."""
+    numbers, growths = itertools.count(), []
+    for number in itertools.islice(numbers, max(count // 10, 3)):
         action(number)
-    return in_use() - before
+    for _ in range(3):
+        before = in_use()
+        for number in itertools.islice(numbers, count):
+            action(number)
+        growths.append(in_use() - before)
+        if (np.min(growths, axis=0) <= limits).all():
+            return
+    pytest.fail(f"the memory grew by {growths}, and {limits} is allowed")
 
 
 @tw.jit
@@ -66,7 +73,7 @@ def test_calls_leak_nothing(library, count):
                     scaled(*bad)
 
     references = sys.getrefcount(x)
-    assert (growth(call, count) <= [16_000, 200, 0]).all()
+    assert_grows_at_most([16_000, 200, 0], call, count)
     assert sys.getrefcount(x) == references
 
 
@@ -78,7 +85,7 @@ def test_discarded_kernels_leak_nothing(count):
         assert (tw.compile(add(len(x), block=number + 1), -1)(x, x) == 2).all()
 
     # llvmlite never frees the 1.5 KB of callbacks that it makes for each pass builder, and a kernel takes two.
-    assert (growth(use, count) <= [100_000 + 3_100 * count, 1000, 0]).all()
+    assert_grows_at_most([100_000 + 3_100 * count, 1000, 0], use, count)
 
 
 def test_a_discarded_gpu_kernel_is_freed():
@@ -88,3 +95,9 @@ def test_a_discarded_gpu_kernel_is_freed():
     del kernel
     gc.collect()
     assert executable() is None
+
+
+def test_a_leak_would_be_noticed():
+    kept = []
+    with pytest.raises(pytest.fail.Exception, match="grew"):
+        assert_grows_at_most([16_000, 200, 0], lambda _: kept.append(bytearray(1000)), 100)
