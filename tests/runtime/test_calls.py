@@ -91,6 +91,7 @@ class Foreign:
         lambda a: torch.nn.Parameter(torch.tensor(a)),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*requires a gradient")
 def test_unusual_but_valid_arguments(checker, disguise):
     a = noise((3, 4))
     found = tw.compile(scale, -1, target=checker)(disguise(a.copy()), np.int64(1), torch.tensor(2.0))

@@ -120,7 +120,12 @@ def test_pytorchs_team_keeps_its_size(tmp_path):
 
 
 @on_linux
-def test_a_forked_child_follows_its_own_affinity_and_can_compile_whatever_its_parent_was_doing(tmp_path):
+@pytest.mark.parametrize("is_cached", [False, True])
+def test_a_forked_child_follows_its_own_affinity_and_can_compile_whatever_its_parent_was_doing(tmp_path, is_cached):
+    """After a hit in the cache, the other thread has yet to import the compiler."""
+    environment = os.environ | {"TILEWRIGHT_NUM_THREADS": "", "TILEWRIGHT_CACHE_DIR": str(tmp_path / "cache")}
+    if is_cached:
+        run_script(tmp_path, PRELUDE + "        multiply()", env=environment)
     script = """
         import signal, threading
         multiply()
@@ -141,7 +146,7 @@ def test_a_forked_child_follows_its_own_affinity_and_can_compile_whatever_its_pa
             print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)
         os._exit(0)
     """
-    assert run_script(tmp_path, PRELUDE + script, env=os.environ | {"TILEWRIGHT_NUM_THREADS": ""}).split() == ["1"] * 6
+    assert run_script(tmp_path, PRELUDE + script, env=environment).split() == ["1"] * 6
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])

@@ -68,8 +68,7 @@ class Op(StrEnum):
 
 
 COMPARISONS = frozenset({Op.LT, Op.LE, Op.EQ, Op.NE})
-NEVER_ROUND = COMPARISONS | {Op.MIN, Op.MAX, Op.NEG, Op.ABS, Op.FLOOR, Op.CEIL, Op.TRUNC, Op.RINT}
-"""Their operands' type holds their result, so an infinity stays one even where arithmetic saturates."""
+_SELECTING = frozenset({Op.MIN, Op.MAX, Op.NEG, Op.ABS, Op.FLOOR, Op.CEIL, Op.TRUNC, Op.RINT})
 
 _EXACT: dict[Op, Callable[..., Array]] = {
     Op.ADD: np.add,
@@ -128,11 +127,17 @@ def result_type(op: Op, operand: DType) -> DType:
     return BOOL if op in COMPARISONS else operand
 
 
+def rounds(op: Op, dtype: DType) -> bool:
+    """Whether a result must be fitted to its type. An exact one is left alone, so that an 8-bit infinity stays one."""
+    lacks_minus_zero = dtype.format is not None and dtype.format.nan_is_minus_zero
+    return op not in COMPARISONS and (op not in _SELECTING or lacks_minus_zero)
+
+
 def evaluate(op: Op, dtype: DType, *operands: Array) -> Array:
     """Apply `op` to operands of type `dtype`. Call it with NumPy's floating-point warnings off."""
     meaning, working = (APPROXIMATE[op], FLOAT64) if op in APPROXIMATE else (_EXACT[op], dtype.working)
     result = meaning(*(np.asarray(operand, working.numpy) for operand in operands))
-    return result if op in NEVER_ROUND else convert(result, working, dtype)
+    return convert(result, working, dtype) if rounds(op, dtype) else result
 
 
 def convert(value: Array, source: DType, target: DType) -> Array:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import sys
 from functools import cached_property
-from threading import RLock
+from threading import RLock, get_ident
+
+_IMPORTED_LATE = ("tilewright", "llvmlite", "platformdirs")
 
 
 def renew_property_locks() -> None:
@@ -14,3 +16,14 @@ def renew_property_locks() -> None:
         for member in vars(owner).values():
             if isinstance(member, cached_property):
                 vars(member)["lock"] = RLock()
+
+
+def forget_unfinished_imports() -> None:
+    """The compiler is imported on first use. If another thread was doing that, the child must start it again."""
+    locks = getattr(sys.modules["importlib._bootstrap"], "_module_locks", {})
+    owners = {name: getattr(lock(), "owner", None) for name, lock in list(locks.items())}
+    gone = {owner for name, owner in owners.items() if name.partition(".")[0] in _IMPORTED_LATE} - {get_ident()}
+    for name in (name for name, owner in owners.items() if owner in gone):
+        locks.pop(name, None)
+        if getattr(getattr(sys.modules.get(name), "__spec__", None), "_initializing", False):
+            del sys.modules[name]

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from tilewright.ir import build
 from tilewright.ir.dtypes import BY_NAME, FLOAT32, INDEX, UINT32, DType
 from tilewright.ir.expressions import Apply, Buffer, Cast, Const, Expr, Load, Select, Var, static_shape
-from tilewright.ir.operators import NEVER_ROUND, Op
+from tilewright.ir.operators import Op, rounds
 from tilewright.ir.statements import Region
 from tilewright.targets.gpu.indices import IndexEvaluator
 from tilewright.targets.gpu.instructions import Instructions
@@ -136,7 +136,7 @@ def _is_narrow(dtype: DType) -> bool:
 def _rounds(expr: Expr) -> bool:
     """Whether an expression is a float32 value, rounded."""
     if isinstance(expr, Apply):  # Rounding what is exact is harmless, unless it would saturate an infinity.
-        return not (expr.op in NEVER_ROUND and expr.dtype.is_float8)
+        return rounds(expr.op, expr.dtype) or not expr.dtype.is_float8
     return isinstance(expr, Cast) and FLOAT32.holds(expr.value.dtype)
 
 

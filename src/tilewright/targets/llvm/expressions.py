@@ -8,7 +8,7 @@ from functools import partial
 
 from tilewright.ir.dtypes import BOOL, DType
 from tilewright.ir.expressions import Apply, Cast, Const, Expr, Load, Reinterpret, Select, Var
-from tilewright.ir.operators import APPROXIMATE, NEVER_ROUND, Op
+from tilewright.ir.operators import APPROXIMATE, Op, rounds
 from tilewright.targets.llvm import conversions, math
 from tilewright.targets.llvm.builder import Code, Val
 
@@ -85,7 +85,7 @@ _OPERATORS: dict[Op, Callable[..., Val]] = {
 
 def apply(op: Op, dtype: DType, *args: Val) -> Val:
     result = _OPERATORS[op](*args[0].code.unify(*args))
-    return result if op in NEVER_ROUND else conversions.rounded(result, dtype)
+    return conversions.rounded(result, dtype) if rounds(op, dtype) else result
 
 
 class Evaluator:
