@@ -5,8 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from llvmlite import ir
-
 from tilewright.ir.dtypes import BFLOAT16, FLOAT8_E4M3FN, FLOAT8_E5M2, FLOAT16, FLOAT32, UINT8, UINT16, UINT32, DType
 from tilewright.ir.operators import Op
 from tilewright.targets.llvm.builder import Val
@@ -16,20 +14,10 @@ FLOAT8_NAMES = {FLOAT8_E4M3FN: "e4m3", FLOAT8_E5M2: "e5m2"}
 FLOAT8_GENERATION = 89
 
 
-class _BFloat(ir.Type):  # type: ignore[misc]
-    def _to_string(self) -> str:
-        return "bfloat"
-
-
 def narrowed(value: Val, dtype: DType, generation: int) -> Val | None:
     """LLVM's own truncations, since it makes one instruction of two that fill a word."""
-    code = value.code
-    if dtype is FLOAT16:
-        return value.to(FLOAT16).bits_as(UINT16)
-    if dtype is BFLOAT16:
-        return value.like(code.append(ir.CastInstr(code.builder.block, "fptrunc", value.ref, _BFloat()))).bits_as(
-            UINT16
-        )
+    if dtype in (FLOAT16, BFLOAT16):
+        return value.to(dtype).bits_as(UINT16)
     if dtype in FLOAT8_NAMES and generation >= FLOAT8_GENERATION:
         return computed(f"cvt.rn.satfinite.{FLOAT8_NAMES[dtype]}x2.f32", UINT16, value, value).to(UINT8)
     return None
