@@ -123,7 +123,7 @@ def test_code_does_not_depend_on_what_was_compiled_before(tmp_path):
         print(sorted(hashlib.sha256(tw.compile(make()).get_binary()).hexdigest() for make in makers))
     """
     first, second = (
-        run_script(tmp_path, script.format(tests=str(Path(__file__).parent.parent), step=s)) for s in (1, -1)
+        run_script(tmp_path, script.format(tests=str(Path(__file__).parents[2]), step=s)) for s in (1, -1)
     )
     assert first == second
 

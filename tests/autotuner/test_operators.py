@@ -19,7 +19,7 @@ from tilewright.tuning import tuning_file
 from tilewright.tuning.hardware import Site
 from tilewright.tuning.tuning_file import Entry
 
-SAMPLE = Path(__file__).parent / "samples" / "tuning-v1.json"
+SAMPLE = Path(__file__).parents[1] / "tuning" / "samples" / "tuning-v1.json"
 
 
 @pytest.fixture
