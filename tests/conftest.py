@@ -92,8 +92,6 @@ def _is_swept(item):
     """What AMD's sweeps keep. An order changes only code with MFMAs; gfx950 has its own products and conversions."""
     name = item.callspec.params.get("target") if hasattr(item, "callspec") else None
     has_products = re.search(r"ops/test_(attention|conv2d|matmul|moe)", item.nodeid)
-    if "test_random_tiles" in item.nodeid and "gfx" in item.name:
-        return item.callspec.params["seed"] < 20
     if name == "sim:gfx950":
         return not has_products and re.search(r"ops/|test_products|test_conver", item.nodeid)
     return has_products if isinstance(name, str) and name in ORDERED else True

@@ -1,8 +1,6 @@
 """What several test files share."""
 
-import ctypes
 import inspect
-import mmap
 import subprocess
 import sys
 import textwrap
@@ -103,15 +101,3 @@ def exact(array):
     import torch
 
     return None if array is None else torch.from_numpy(array.astype(np.float64))
-
-
-def against_a_guard_page(array, at_end):
-    """A copy that touches an inaccessible page on one side."""
-    size = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
-    memory = np.frombuffer(mmap.mmap(-1, size + 2 * mmap.PAGESIZE), np.uint8)
-    for start in (0, mmap.PAGESIZE + size):
-        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + start), mmap.PAGESIZE, 0) == 0
-    start = mmap.PAGESIZE + (size - array.nbytes) * at_end
-    copy = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
-    copy[...] = array
-    return copy

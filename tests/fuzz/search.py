@@ -4,52 +4,102 @@ cd tests && python -m fuzz.search --seeds 0 5000 cpu:avx2 sim:sm_80
 """
 
 import argparse
+import multiprocessing
 import runpy
+import signal
 import sys
 import tempfile
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 from fuzz.programs import generate
+from fuzz.tensors import differences
 
-_PLAINEST = {"schedule": {}, "dynamic": "", "threads": 128, "dtype": "float32"}
+import tilewright as tw
+
+SAME, TOO_LARGE, INVALID = "the same result", "too much shared memory", "an invalid program"
+_PLAINEST = {
+    "schedule": {},
+    "dynamic": "",
+    "threads": 128,
+    "dtype": "float32",
+    "safe": 0,
+    "poisoned": False,
+    "aliased": False,
+}
+_MOST_SECONDS = 120
 
 
-def fault(program, targets):
-    """The first target that goes wrong and how, or None. The interpreter's own refusal is raised."""
+def outcomes(program, targets):
+    """What each target gives: SAME, TOO_LARGE or a fault. If the interpreter refuses the program, all give INVALID."""
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "program.py")).write_text(program.script())
-        run = runpy.run_path(str(path))["run"]
-        expected = run("interpret")
-        for target in targets:
-            try:
-                if not all(map(np.array_equal, run(target), expected)):
-                    return target, "a wrong result"
-            except Exception as error:
-                return target, f"{type(error).__name__}: {str(error).splitlines()[0] if str(error) else ''}"
-    return None
-
-
-def shrink(program, target, problem):
-    """Simplify for as long as the same kind of fault remains."""
-
-    def fails_alike(candidate):
         try:
-            found = fault(candidate, [target])
-        except Exception:  # Taking a loop away may leave its counter undefined.
-            return False
-        return found is not None and found[1].split(":")[0] == problem.split(":")[0]
+            run = runpy.run_path(str(path))["run"]
+            expected = run("interpret")
+        except tw.Error as error:
+            return dict.fromkeys(targets, f"{INVALID}: {error.problem}")
+        return {target: _outcome(run, target, expected) for target in targets}
 
-    while simpler := next(filter(fails_alike, _simplifications(program)), None):
-        program = simpler
-    return program
+
+def _outcome(run, target, expected):
+    try:
+        wrong = differences(run(target), expected)
+    except Exception as error:
+        if isinstance(error, tw.CompileError) and "it can have" in error.problem:
+            return TOO_LARGE
+        return f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+    return f"a wrong result: in {', '.join(wrong)}" if wrong else SAME
+
+
+class Isolated:
+    """`outcomes` in another process, so that a stray access or a hang is an outcome too."""
+
+    def __init__(self):
+        self._pool = None
+
+    def __call__(self, program, targets):
+        self._pool = self._pool or ProcessPoolExecutor(1, multiprocessing.get_context("fork"))
+        try:
+            return self._pool.submit(_outcomes_in_time, program, targets).result()
+        except BrokenProcessPool:
+            self._pool = None
+        if len(targets) == 1:
+            return {targets[0]: "a crash or a hang"}
+        return {target: self(program, [target])[target] for target in targets}
+
+
+def _outcomes_in_time(program, targets):
+    signal.setitimer(signal.ITIMER_PROF, _MOST_SECONDS)  # Its signal ends the process, even inside native code.
+    return outcomes(program, targets)
+
+
+def _kind(outcome):
+    return outcome.partition(":")[0]
+
+
+def shrink(program, target, fault, judge=outcomes):
+    """Simplify for as long as the same kind of fault remains."""
+    position, has_shrunk = 0, False
+    while True:
+        candidates = list(_simplifications(program))
+        if position >= len(candidates):
+            if not has_shrunk:
+                return program
+            position, has_shrunk = 0, False
+        elif _kind(judge(candidates[position], [target])[target]) == _kind(fault):
+            program, has_shrunk = candidates[position], True
+        else:
+            position += 1
 
 
 def _simplifications(program):
     yield from (replace(program, steps=steps) for steps in _with_less(program.steps))
-    for name in program.layouts:
-        yield replace(program, layouts={other: layout for other, layout in program.layouts.items() if other != name})
+    if program.layouts:
+        yield replace(program, layouts={})
     plainest = _PLAINEST | {size: min(program.settings[size], program.settings["b" + size]) for size in "mnk"}
     for name, value in plainest.items():
         if program.settings[name] != value:
@@ -61,18 +111,14 @@ def _with_less(steps):
         before, after = steps[:position], steps[position + 1 :]
         yield (*before, *after)
         if step.body:
-            yield (*before, *step.body, *after)
+            if not any(line.strip() in ("break", "continue") for line in step.lines()):
+                yield (*before, *step.body, *after)
             yield from ((*before, replace(step, body=body), *after) for body in _with_less(step.body) if body)
 
 
-def failure(seed, targets, shrinking=True):
-    """A script that shows what is wrong with this seed's program, or None."""
-    program = generate(seed)
-    if found := fault(program, targets):
-        (target, problem), shown = found, shrink(program, *found) if shrinking else program
-        check = f"for pair in zip(run({target!r}), run('interpret')):\n    np.testing.assert_array_equal(*pair)\n"
-        return f"# Seed {seed} on {target} gives {problem}\n{shown.script()}\n\n{check}"
-    return None
+def failing_script(program, target, fault):
+    check = f"from fuzz.tensors import differences\nassert not differences(run({target!r}), run('interpret'))\n"
+    return f"# On {target} this gives {fault}\n{program.script()}\n\n{check}"
 
 
 def main():
@@ -81,15 +127,22 @@ def main():
     parser.add_argument("--seeds", nargs=2, type=int, default=(0, 100), metavar=("FIRST", "STOP"))
     parser.add_argument("--folder", type=Path, default=Path(), help="where the failing scripts go")
     parser.add_argument("--whole", action="store_true", help="do not shrink them")
-    options, failures = parser.parse_args(), 0
+    tw.disable_cache()
+    options, judge, tally = parser.parse_args(), Isolated(), Counter()
     for seed in range(*options.seeds):
         print(f"seed {seed}", end="\r", file=sys.stderr)
-        if script := failure(seed, options.targets, not options.whole):
-            (options.folder / f"failure_{seed}.py").write_text(script)
-            print(script.splitlines()[0], flush=True)
-            failures += 1
-    print(f"{failures} of {len(range(*options.seeds))} programs failed")
-    sys.exit(bool(failures))
+        program = generate(seed)
+        found = judge(program, options.targets)
+        tally.update((target, _kind(outcome)) for target, outcome in found.items())
+        for fault, target in {
+            fault: target for target, fault in found.items() if fault not in (SAME, TOO_LARGE)
+        }.items():
+            print(f"Seed {seed} on {target} gives {fault}", flush=True)
+            shown = program if options.whole or _kind(fault) == INVALID else shrink(program, target, fault, judge)
+            (options.folder / f"failure_{seed}.py").write_text(failing_script(shown, target, fault))
+    for (target, kind), count in sorted(tally.items()):
+        print(f"{target}: {count} gave {kind}")
+    sys.exit(any(kind not in (SAME, TOO_LARGE) for _, kind in tally))
 
 
 if __name__ == "__main__":

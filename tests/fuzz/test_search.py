@@ -2,11 +2,12 @@
 
 import os
 import runpy
+import sys
 
 import pytest
 from fuzz.mutations import crash
 from fuzz.programs import generate
-from fuzz.search import failure
+from fuzz.search import SAME, TOO_LARGE, failing_script, outcomes, shrink
 from helpers import run_script
 
 import tilewright as tw
@@ -19,7 +20,7 @@ from tilewright.passes import lookahead, trim_products
 def test_a_random_program_matches_the_interpreter(target, seed):
     if target == "interpret":
         pytest.skip("it is the oracle")
-    assert failure(seed, [target]) is None
+    assert outcomes(generate(seed), [target])[target] in (SAME, TOO_LARGE)
 
 
 @pytest.mark.slow
@@ -39,7 +40,9 @@ def test_a_random_program_matches_the_interpreter(target, seed):
 )
 def test_a_planted_fault_is_found_and_shrunk_to_a_script_that_fails(owner, name, wrong, target, monkeypatch, tmp_path):
     monkeypatch.setattr(owner, name, wrong)
-    script = next(filter(None, (failure(seed, [target]) for seed in range(100))))
+    found = ((program, outcomes(program, [target])[target]) for program in map(generate, range(100)))
+    program, fault = next(pair for pair in found if pair[1] not in (SAME, TOO_LARGE))
+    script = failing_script(shrink(program, target, fault), target, fault)
     (tmp_path / "failure.py").write_text(script)
     assert len(script.splitlines()) < 75
     with pytest.raises((AssertionError, tw.Error)):
@@ -69,7 +72,8 @@ def test_the_order_of_compiling_does_not_change_the_code(tmp_path):
                 tmp_path,
                 source.format(order),
                 cwd=tmp_path,
-                env=os.environ | {"TILEWRIGHT_CACHE_DIR": str(tmp_path / str(order[0]))},
+                env=os.environ
+                | {"PYTHONPATH": os.pathsep.join(sys.path), "TILEWRIGHT_CACHE_DIR": str(tmp_path / str(order[0]))},
             ).splitlines()
         )
         for order in ((2, 4, 7), (7, 4, 2))

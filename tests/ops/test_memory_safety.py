@@ -1,7 +1,8 @@
 """Operators on tensors that start or end at an unmapped page. The paths that read in place are the ones at risk."""
 
 import pytest
-from helpers import against_a_guard_page, assert_same, whole
+from guard_pages import against_a_guard_page
+from helpers import assert_same, whole
 
 from tilewright import ops
 from tilewright.targets.cpu.isa import instruction_sets

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import against_a_guard_page, assert_same, run_script, whole
+from guard_pages import against_a_guard_page
+from helpers import assert_same, run_script, whole
 from kernels import add, attention, matmul
 
 import tilewright as tw
@@ -122,9 +123,7 @@ def test_code_does_not_depend_on_what_was_compiled_before(tmp_path):
         makers = [lambda: attention(2, 45, T.dynamic("k") * 0 + 24), lambda: matmul(*T.dynamic("m n k"))][::{step}]
         print(sorted(hashlib.sha256(tw.compile(make()).get_binary()).hexdigest() for make in makers))
     """
-    first, second = (
-        run_script(tmp_path, script.format(tests=str(Path(__file__).parents[2]), step=s)) for s in (1, -1)
-    )
+    first, second = (run_script(tmp_path, script.format(tests=str(Path(__file__).parents[2]), step=s)) for s in (1, -1))
     assert first == second
 
 
