@@ -12,27 +12,31 @@ from tilewright.sim.program import Array
 @dataclass
 class _Operation:
     awaited: int  # the threads that issued it and have not waited for it
-    groups: Array  # for each thread, the number of the group that it belongs to
+    groups: Array | int  # for each thread, the number of the group that it belongs to
     complete: Callable[[int], None]
 
 
 class CommitGroups:
     def __init__(self) -> None:
         self._operations: list[_Operation] = []
-        self._committed: Array | int = 0  # by each thread
+        self._committed: Array | int = 0  # by each thread; one number for as long as they all agree
 
     def issue(self, lanes: Lanes, complete: Callable[[int], None]) -> None:
         """`complete` is called with some of these threads, whenever they have waited for the operation."""
-        self._operations.append(_Operation(lanes.bits, self._committed + 0 * lanes.team.lane_of, complete))
+        self._operations.append(_Operation(lanes.bits, self._committed, complete))
 
     def commit(self, lanes: Lanes) -> None:
-        self._committed = self._committed + lanes.mask
+        self._committed = self._committed + (1 if lanes.full else lanes.mask)
 
     def wait(self, lanes: Lanes, newest: int) -> None:
         """Complete all but the `newest` groups. With -1, that includes what is not yet in a group."""
         limit = self._committed - newest
         for operation in self._operations:
-            if done := operation.awaited & lanes.bits & lanes.team.bits(operation.groups < limit):
+            is_due = operation.groups < limit
+            due = lanes.bits & (-is_due if isinstance(is_due, bool) else lanes.team.bits(is_due))
+            if not due:  # nor is any later one
+                break
+            if done := operation.awaited & due:
                 operation.awaited ^= done
                 operation.complete(done)
         self._operations = [operation for operation in self._operations if operation.awaited]

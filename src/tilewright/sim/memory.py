@@ -6,11 +6,13 @@ import ctypes
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from tilewright.sim.program import Array, Fault, Instruction
+from tilewright.sim.reductions import greatest, least, some
 from tilewright.sim.registers import Poison
 
 _READABLE, _WRITABLE = 1, 2
@@ -31,15 +33,17 @@ class Access(NamedTuple):
 
     def cells(self, start: int) -> Array:
         """The offset from `start` of each byte."""
-        cells: Array = (self.addresses - start)[:, None] + np.arange(self.size)
+        cells: Array = self.addresses.repeat(self.size).reshape(-1, self.size)
+        cells += _byte_numbers(len(cells), self.size)
+        cells -= start
         return cells
 
     def check_alignment(self, alignment: int) -> None:
-        if np.bitwise_or.reduce(self.addresses) & alignment - 1:
+        if some(self.addresses & alignment - 1):
             raise self.fault(self.addresses % alignment != 0, "misaligned access", f"is not a multiple of {alignment}")
 
     def check_range(self, start: int, end: int, memory: str) -> None:
-        if self.addresses.min() < start or self.addresses.max() > end - self.size:
+        if least(self.addresses) < start or greatest(self.addresses) > end - self.size:
             outside = (self.addresses < start) | (self.addresses > end - self.size)
             extent = f"the {end - start} bytes of {memory}" + (f", which start at {start:#x}" if start else "")
             raise self.fault(outside, "out-of-range access", f"is outside {extent}")
@@ -47,6 +51,12 @@ class Access(NamedTuple):
     def fault(self, where: Array, kind: str, why: str) -> Fault:
         i = where.argmax()
         return Fault(f"{kind}: {self.size} bytes at {int(self.addresses[i]) % 2**64:#x}, which {why}", self.threads[i])
+
+
+@lru_cache(maxsize=256)
+def _byte_numbers(rows: int, size: int) -> Array:
+    """Broadcasting one short row would take twice as long."""
+    return np.tile(np.arange(size), (rows, 1))
 
 
 class Memory(Protocol):
@@ -142,6 +152,8 @@ class GlobalMemory:
         read as zero and must stay so. Returns which bytes are inside, if this is such an access."""
         if not access.atomic or access.size != 4:
             return None
+        if (region := self._holder(access)) and isinstance(region.rights, int):
+            return None
         addresses = access.cells(0)
         inside = np.zeros(addresses.shape, bool)
         for region in self._regions:
@@ -151,10 +163,8 @@ class GlobalMemory:
 
     def locate(self, access: Access, right: int = _READABLE) -> Iterator[tuple[Region, slice | Array, Array]]:
         """Each region that an access touches, with the rows that fall in it and their bytes' offsets."""
-        lowest, highest = int(access.addresses.min()), int(access.addresses.max())
-        index = bisect_right(self._starts, lowest) - 1
-        if index >= 0 and highest + access.size <= self._regions[index].end:
-            yield self._regions[index], slice(None), self._cells(self._regions[index], access, right)
+        if region := self._holder(access):
+            yield region, slice(None), self._cells(region, access, right)
             return
         indices = np.searchsorted(self._starts, access.addresses, "right") - 1
         for index in np.unique(indices):
@@ -164,6 +174,12 @@ class GlobalMemory:
             if index < 0 or outside.any():
                 raise part.fault(outside, "out-of-range access", self._describe(int(part.addresses[outside.argmax()])))
             yield self._regions[index], rows, self._cells(self._regions[index], part, right)
+
+    def _holder(self, access: Access) -> Region | None:
+        """The region that all of an access is in, if there is one."""
+        index = bisect_right(self._starts, least(access.addresses)) - 1
+        is_inside = index >= 0 and greatest(access.addresses) + access.size <= self._regions[index].end
+        return self._regions[index] if is_inside else None
 
     def _cells(self, region: Region, access: Access, right: int) -> Array:
         cells = access.cells(region.start)
@@ -212,7 +228,7 @@ class PoisonedBytes:
 
     def read(self, cells: Array, instruction: Instruction) -> tuple[Array, Poison | None]:
         data, defined = self.data.take(cells), self.defined.take(cells)
-        if defined.min() == 0xFF:
+        if least(defined) == 0xFF:
             return data, None
         stored = self._stored.take(cells).any()
         return data, Poison(~defined, self._origin if stored else f"uninitialised {self._name}, read at {instruction}")
@@ -249,6 +265,8 @@ def apply_in_turn(addresses: Array, old: Array, combine: Callable[[Array, Array]
 
     Returns the value that each row found, and the value that its address ends with.
     """
+    if len(set(addresses.tolist())) == len(addresses):
+        return old, combine(old, np.arange(len(old))).astype(old.dtype, copy=False)
     _, first, group = np.unique(addresses, return_index=True, return_inverse=True)
     order = np.argsort(group, kind="stable")
     turn = np.arange(len(order)) - np.searchsorted(group[order], group[order])

@@ -16,6 +16,7 @@ import numpy as np
 
 from tilewright.sim.lanes import Lanes, Team
 from tilewright.sim.program import Array
+from tilewright.sim.reductions import every
 
 _ENGINES = 96
 _SEPARATE_FLAGS = 8
@@ -48,9 +49,9 @@ class Ordering:
     def sees(self, threads: Array, agents: Any, times: Any) -> Array:
         """The arguments broadcast against each other."""
         seen: Array = (threads == agents) & (times <= self.now) | (times <= self.floor)
-        if self._acquired and not seen.all():
+        if self._acquired and not every(seen):
             seen = seen | (self._seen[threads, agents] >= times)
-        if not seen.all():
+        if not every(seen):
             warps = self.team.warp_of[threads]
             seen = seen | (warps == self._warp_of_agent[agents]) & (times <= self._warp_floor[warps])
         return seen

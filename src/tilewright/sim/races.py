@@ -17,6 +17,7 @@ import numpy as np
 
 from tilewright.sim.ordering import Ordering
 from tilewright.sim.program import Array, Fault, Instruction
+from tilewright.sim.reductions import every, greatest, some
 
 IN_FLIGHT = np.iinfo(np.int32).max  # the time of an asynchronous write that nobody has waited for
 _REMEMBERED = 4096
@@ -53,7 +54,7 @@ class _Trail:
     def touching(self, cells: Array) -> Iterator[tuple[int, _Access, Array, Array]]:
         """Each access to these cells since the last block-wide barrier, with the cells in common and its agents."""
         floor = self.ordering.floor
-        if self.end <= floor or (latest := self.latest.take(cells)).max() <= floor:
+        if self.end <= floor or greatest(latest := self.latest.take(cells)) <= floor:
             return
         wanted = np.zeros(len(self.latest), bool)
         wanted[cells] = True
@@ -61,15 +62,22 @@ class _Trail:
         queue = sorted(-time for time in visited)
         while queue and (time := -heapq.heappop(queue)) > floor and (access := self._accesses.get(time)):
             hit = wanted.take(access.cells)
-            yield time, access, access.cells[hit], np.broadcast_to(access.agents, hit.shape)[hit]
+            yield time, access, access.cells[hit], _for_each(hit, access.agents)[hit]
             for earlier in set(_distinct(access.previous[hit])) - visited:
                 visited.add(earlier)
                 heapq.heappush(queue, -earlier)
 
 
+def _for_each(cells: Array, agents: Any) -> Array:
+    """Quicker than `np.broadcast_to`, and so is all that reads the result."""
+    spread = np.empty(cells.shape, np.int64)
+    spread[...] = agents
+    return spread
+
+
 def _distinct(times: Array) -> list[int]:
     first = int(times.flat[0])
-    return [first] if (times == first).all() else np.unique(times).tolist()
+    return [first] if every(times == first) else np.unique(times).tolist()
 
 
 class RaceDetector:
@@ -98,16 +106,16 @@ class RaceDetector:
 
     def update(self, threads: Array, cells: Array, changes: Array, instruction: Instruction) -> None:
         """An atomic write, which conflicts with all but other atomic accesses."""
-        if changes.any():
-            changers, changed = np.broadcast_to(threads, cells.shape)[changes], cells[changes]
+        if some(changes):
+            changers, changed = _for_each(cells, threads)[changes], cells[changes]
             self._check_writes(changers, changed, "updates")
             self._check_trail(self._reads, changers, changed, "updates")
         self._updates.add(threads, cells, instruction, "updated")
 
     def write(self, threads: Array, cells: Array, changes: Array, instruction: Instruction, lands: bool = True) -> None:
         """`changes` tells which cells get a new value. Unless it `lands`, the write stays in flight until `land`."""
-        threads = np.broadcast_to(threads, cells.shape)
-        changers, changed = (threads, cells) if changes.all() else (threads[changes], cells[changes])
+        threads = _for_each(cells, threads)
+        changers, changed = (threads, cells) if every(changes) else (threads[changes], cells[changes])
         if changed.size:
             self._check_writes(changers, changed, "writes")
             for trail in (self._reads, self._updates):
@@ -119,12 +127,12 @@ class RaceDetector:
         self.written_at[owned] = self.ordering.tick() if lands else IN_FLIGHT
         self._written_by[owned] = instruction.line
         self._instructions[instruction.line] = instruction
-        if lands and (repeats := ~changes | (self.writer.take(cells) != threads)).any():
+        if lands and some(repeats := ~changes | (self.writer.take(cells) != threads)):
             self._reads.add(threads[repeats], cells[repeats], instruction, "wrote")
 
     def check_agreement(self, threads: Array, cells: Array, overwritten: Array) -> None:
         """After a write: `overwritten` tells which cells do not hold what their thread wrote."""
-        if overwritten.any():
+        if some(overwritten):
             row, column = np.argwhere(overwritten)[0]
             problem = f"race: threads write different values to {self.place(cells[row, column])} in this instruction"
             raise Fault(problem, threads[row, 0])
@@ -138,10 +146,10 @@ class RaceDetector:
 
     def _check_writes(self, threads: Array, cells: Array, verb: str) -> None:
         times = self.written_at.take(cells)
-        if times.max() <= self.ordering.floor:
+        if greatest(times) <= self.ordering.floor:
             return
         unseen = ~self.ordering.sees(threads, self.writer.take(cells), times)
-        if not unseen.any():
+        if not some(unseen):
             return
         threads, cells = (np.broadcast_to(array, unseen.shape)[unseen] for array in (threads, cells))
         if verb == "reads" and self.written_at[cells].max() != IN_FLIGHT:
@@ -167,10 +175,10 @@ class RaceDetector:
         for time, access, shared, agents in trail.touching(cells):
             if accessor is None:  # of the threads that touch one cell, the first and the last stand for all
                 accessor = np.zeros((2, len(trail.latest)), np.int16)
-                all_threads, all_cells = (array.ravel() for array in np.broadcast_arrays(threads, cells))
+                all_threads, all_cells = _for_each(cells, threads).ravel(), cells.ravel()
                 accessor[0, all_cells], accessor[1, all_cells[::-1]] = all_threads, all_threads[::-1]
             accessors = accessor.take(shared, axis=1)
-            if not (seen := self.ordering.sees(accessors, agents, time)).all():
+            if not every(seen := self.ordering.sees(accessors, agents, time)):
                 row, i = np.argwhere(~seen)[0]
                 raise self._race(accessors[row, i], verb, shared[i], agents[i], access.verb, access.instruction)
 

@@ -17,7 +17,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tilewright.sim.lanes import Lanes, Team, first_thread
-from tilewright.sim.program import Array, Fault
+from tilewright.sim.program import Array, Fault, Instruction
 
 
 class Poison(NamedTuple):
@@ -30,7 +30,8 @@ class Delivery:
     """Asynchronous work that writes registers. A wait takes its threads out of `awaited`."""
 
     awaited: int
-    description: str
+    kind: str
+    instruction: Instruction
 
 
 def smear(where: Array, dtype: np.dtype) -> Array:
@@ -131,7 +132,8 @@ class Registers:
 
     def _check_delivered(self, slot: int, lanes: Lanes) -> None:
         for delivery, late in self._awaited(slot, lanes):
-            problem = f"missing wait: {self.names[slot]} is used while it is being written by {delivery.description}"
+            writer = f"{delivery.kind} at {delivery.instruction}"
+            problem = f"missing wait: {self.names[slot]} is used while it is being written by {writer}"
             raise Fault(problem, first_thread(late))
         self.flags[slot] &= ~(lanes.bits << self.team.width)
 

@@ -15,6 +15,7 @@ import numpy as np
 
 from tilewright.sim.formats import FLOAT64, Format, Rounding
 from tilewright.sim.program import Array
+from tilewright.sim.reductions import some
 
 
 def fused_multiply_add(a: Array, b: Array, c: Array, format: Format, rounding: Rounding) -> Array:
@@ -63,6 +64,8 @@ def _two_sum(a: Array, b: Array) -> tuple[Array, Array]:
 
 
 def _to_odd(nearest: Array, error: Array) -> Array:
+    if not some(error):
+        return nearest
     moves = (np.abs(error) > 0) & (nearest.view(np.int64) & 1 == 0)
     return np.where(moves, np.nextafter(nearest, np.copysign(np.inf, error)), nearest)
 

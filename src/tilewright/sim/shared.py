@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from tilewright.sim.memory import Access, PoisonedBytes, Progress
 from tilewright.sim.ordering import Ordering
 from tilewright.sim.program import Array, Fault, Instruction
 from tilewright.sim.races import RaceDetector
+from tilewright.sim.reductions import some
 from tilewright.sim.registers import Poison
 
 
@@ -18,6 +20,14 @@ from tilewright.sim.registers import Poison
 class ReadInFlight:
     cells: Array
     instruction: Instruction
+
+
+def _whole_rows(marks: Array) -> Array:
+    """Marks every byte of each row that has a marked one."""
+    size = marks.shape[1]
+    words = marks.view(f"u{min(size & -size, 8)}")
+    rows: Array = reduce(np.bitwise_or, words.T) != 0
+    return rows.repeat(size).reshape(marks.shape)
 
 
 class SharedMemory:
@@ -49,14 +59,14 @@ class SharedMemory:
         cells, threads = self.cells(access), access.threads[:, None]
         defined = np.uint8(0xFF) if poison is None else ~poison.bits
         differs = ((self._bytes.data.take(cells) ^ data) & defined != 0) | (self._bytes.defined.take(cells) != defined)
-        changes = np.broadcast_to(differs.any(axis=1, keepdims=True), cells.shape)
+        changes = _whole_rows(differs)
         self._check_reads_in_flight(access, cells, changes)
         if access.atomic:
             self.races.update(threads, cells, changes, access.instruction)
         else:
             self.races.write(threads, cells, changes, access.instruction, lands)
         self._bytes.write(cells, data, poison)
-        self._progress.changes += bool(differs.any())
+        self._progress.changes += some(differs)
         if not access.atomic:
             self.races.check_agreement(threads, cells, (self._bytes.data.take(cells) ^ data) & defined)
         return cells

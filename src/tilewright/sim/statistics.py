@@ -37,13 +37,14 @@ class Statistics:
 
 def bank_conflicts(phases: Array, addresses: Array, size: int, banks: int) -> int:
     """The extra passes that accesses need. Those of one phase are served together, a 4-byte word from each bank."""
-    unit = max(size, 4)
-    return _bank_conflicts((phases << 32 | addresses // unit).tobytes(), banks * 4 // unit)
+    return _bank_conflicts((phases << 32 | addresses).tobytes(), max(size, 4), banks)
 
 
 @lru_cache(maxsize=4096)  # every block, and every step of a loop, repeats the same few patterns
-def _bank_conflicts(pattern: bytes, columns: int) -> int:
-    phases, units = np.divmod(np.unique(np.frombuffer(pattern, np.int64)), 1 << 32)
+def _bank_conflicts(pattern: bytes, unit: int, banks: int) -> int:
+    phases, addresses = np.divmod(np.frombuffer(pattern, np.int64), 1 << 32)
+    phases, units = np.divmod(np.unique(phases << 32 | addresses // unit), 1 << 32)
+    columns = banks * 4 // unit
     depth = np.bincount(phases * columns + units % columns, minlength=(phases[-1] + 1) * columns)
     passes = depth.reshape(-1, columns).max(axis=1)
     return int(passes.sum() - np.count_nonzero(passes))

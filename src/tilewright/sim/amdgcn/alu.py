@@ -153,24 +153,26 @@ def _step(
     written = [slot for each in targets for slot in each.slots]
     read = [slot for each in sources for slot in each.slots] + [each.slots[0] for each in targets if each.merges]
     sets_scc, always_runs = len(targets) > len(types), min(written) < VGPRS
+    no_poison: Sequence[Poison | None] = [None] * len(written)
 
     def run(block: AmdBlock, waves: Lanes) -> None:
         lanes, registers = lanes_of(block, waves), block.registers
         if not lanes.bits and not always_runs:
             return
         values, flags = registers.values, registers.flags
-        flagged = 0
-        for slot in read:
+        flagged, operands, results, words = 0, [], [], list[Array]()
+        for slot in read:  # On this path, loops are much quicker than comprehensions and `zip`.
             flagged |= flags[slot]
-        results = function(*[get(values) for get in getters])
-        results = [
-            result.astype(type.dtype, copy=False).view(type.raw)
-            for result, type in zip(results if isinstance(results, tuple) else (results,), types, strict=True)
-        ]
+        for get in getters:
+            operands.append(get(values))
+        computed = function(*operands)
+        for i, result in enumerate(computed if isinstance(computed, tuple) else (computed,)):
+            results.append(types[i].bits_of(result))
         if sets_scc:
             results.append(results[-1] != 0)
-        words = [word for i, each in enumerate(targets) for word in each.place(results[i], values, lanes)]
-        poisons: Sequence[Poison | None] = [None] * len(written)
+        for i, each in enumerate(targets):
+            words += each.place(results[i], values, lanes)
+        poisons = no_poison
         if flagged & lanes.flags and (origin := registers.poisoned(read, lanes)):
             poison = {slot: registers.poison_bits(slot) for slot in read}
             spoiled = _spoiled(rule, [s.pick(values) for s in sources], [s.pick(poison) for s in sources], types)
@@ -180,8 +182,8 @@ def _step(
                 Poison(bits, origin) for i, t in enumerate(targets) for bits in t.place(spoiled[i], poison, lanes)
             ]
         block.check_overwrite(written, lanes)
-        for slot, word, undefined in zip(written, words, poisons, strict=True):
-            registers.write(slot, word, lanes if slot >= VGPRS else waves, undefined)
+        for i, slot in enumerate(written):
+            registers.write(slot, words[i], lanes if slot >= VGPRS else waves, poisons[i])
 
     return run
 

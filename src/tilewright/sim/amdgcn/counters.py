@@ -52,7 +52,7 @@ class Counters:
         unordered = [slot for slot in slots if counter is self.scalar or self._loaded_by.get(slot) is not counter]
         block.check_overwrite(unordered, lanes)
         write()
-        delivery = Delivery(lanes.bits, f"the load at {block.instruction}")
+        delivery = Delivery(lanes.bits, "the load", block.instruction)
         for slot in slots:
             block.registers.expect(slot, delivery, lanes.bits)
             self._loaded_by[slot] = counter

@@ -41,6 +41,10 @@ class Type(NamedTuple):
     raw: np.dtype
     format: Format | None
 
+    def bits_of(self, numbers: Array) -> Array:
+        numbers = numbers if numbers.dtype is self.dtype else numbers.astype(self.dtype)
+        return numbers if self.dtype is self.raw else numbers.view(self.raw)
+
 
 @cache
 def type_of(name: str) -> Type:

@@ -140,6 +140,9 @@ class Decoder:
 
     def source(self, operand: Operand, type: Type, wider: bool = False) -> int:
         """`wider` allows a register with more bits than the type, as ld, st and cvt do."""
+        if (slot := self.names.slots.get((operand, type.bits))) is not None:
+            self._read.append(slot)
+            return slot
         if isinstance(operand, int | Real):
             return self.storage.constant(literal_bits(operand, type), type.raw)
         if isinstance(operand, Not) and type is PRED:
@@ -221,4 +224,7 @@ class Decoder:
             bits == min(type.bits, 64) or (wider and bits > type.bits)
         ):
             raise Fault(f"{operand} is a .{register.type.name} register, which cannot hold a .{type.name} operand")
-        return self.storage.slot((register, operand), str(operand), register.type.raw)
+        slot = self.names.slots[operand, register.type.bits] = self.storage.slot(
+            (register, operand), str(operand), register.type.raw
+        )
+        return slot

@@ -28,9 +28,11 @@ class Names:
     def __init__(self, outer: Names | None = None) -> None:
         self.outer = outer
         self.symbols: dict[str, Variable | Target] = {}
+        self.slots: dict[tuple[object, int], int] = {}  # of the registers that have been found, by name and width
         self._numbered: dict[str, Variable] = {}
 
     def declare(self, variable: Variable) -> None:
+        self.slots.clear()
         if variable.numbered is None:
             self.symbols[variable.name] = variable
         else:

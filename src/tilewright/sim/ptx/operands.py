@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import struct
 from dataclasses import dataclass
+from functools import lru_cache
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ Operand = str | int | Real | Sum | Not | Group
 
 NAME = r"[A-Za-z_$%][\w$]*"
 _TOKEN = re.compile(rf"{NAME}(?:\.[a-z]+)?|0[xXfFdD][0-9a-fA-F]+U?|\d+\.\d*(?:[eE][-+]?\d+)?|\d+[eE][-+]?\d+|\d\w*|\S")
+_SIMPLE = re.compile(r" ?(?:[%-]?\w+|\[[%\w]+(?:\+\d+)?\])")
 _CLOSING = {"{": "}", "[": "]", "(": ")"}
 _OPERATORS = [
     {"+": int.__add__, "-": int.__sub__},
@@ -44,6 +46,14 @@ _OPERATORS = [
 
 
 def parse_operands(text: str) -> tuple[Operand, ...]:
+    parts = text.split(",")
+    if all(map(_SIMPLE.fullmatch, parts)):  # as most are, and the same ones recur
+        return tuple([_parsed(part)[0] for part in parts])
+    return _parsed(text)
+
+
+@lru_cache(maxsize=8192)
+def _parsed(text: str) -> tuple[Operand, ...]:
     tokens = ["", *reversed(_TOKEN.findall(text))]
     return _list(tokens, "")
 

@@ -15,6 +15,7 @@ from tilewright.sim.amdgcn.operands import SELECTS, type_of
 from tilewright.sim.elementwise import Function
 from tilewright.sim.formats import BFLOAT16, FLOAT32, Rounding
 from tilewright.sim.program import Array, Step
+from tilewright.sim.reductions import some
 from tilewright.sim.rounding import fused_multiply_add
 
 
@@ -32,9 +33,9 @@ def _extreme(is_maximum: bool, keeps_nan: bool = False) -> Function:
     """-0 is less than +0. A quiet NaN gives way to a number, unless the instruction `keeps_nan`."""
 
     def function(a: Array, b: Array) -> Any:
-        first = np.where(a == b, np.signbit(a) != is_maximum, a > b if is_maximum else a < b)
+        first = (a > b if is_maximum else a < b) | (a == b) & (np.signbit(a) != is_maximum)
         result = np.where(first, a, b)
-        if not (nans := np.isnan(a) | np.isnan(b)).any():
+        if not some(nans := np.isnan(a) | np.isnan(b)):
             return result
         spoiled = nans if keeps_nan else is_signalling(a) | is_signalling(b)
         return np.where(spoiled, np.nan, np.where(np.isnan(b), a, result))

@@ -106,7 +106,7 @@ def multiply(d: Decoder) -> Step:
         else:
             z = Matrices(np.zeros(()))
         total.write(block, group, multiply_add(x._replace(values=sign * x.values), y, z, integers), saturates)
-        delivery = Delivery(0, f"the wgmma at line {block.instruction.line}")
+        delivery = Delivery(0, "the wgmma", block.instruction)
         block.product_registers.issue(delivery, group)
         for slot in total.slots:
             block.registers.expect(slot, delivery, group.bits)
