@@ -4,11 +4,15 @@ import re
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import pytest
+from guard_pages import against_a_guard_page, call_guarded
 from hardware import GPU, launch_on_copies
 
 import tilewright as tw
 from tilewright.ir.verifier import verify
+from tilewright.runtime import cpu
+from tilewright.runtime.arrays import empty_like_kind
 from tilewright.runtime.simulated import SimulatedDevice
 from tilewright.settings import disk_cache
 from tilewright.sim.amdgcn.run import launch as launch_amdgcn
@@ -20,11 +24,12 @@ from tilewright.targets.gpu.compiler import compile_program
 from tilewright.targets.llvm.backend import Compilation
 
 NATIVE = [f"cpu:{name}" for name in instruction_sets()]
+GUARDED_BEFORE = [f"cpu:{name} before" for name, isa in instruction_sets().items() if isa.runs_here]
 NVIDIA = ["sim:sm_80", "sim:sm_90a"]
 SIMULATED = [*NVIDIA, "sim:gfx942"]
 HARDWARE = [pytest.param("hardware", marks=pytest.mark.gpu)] if GPU else []
 ORDERED = [f"sim:{name} {order}" for name in ("gfx942", "gfx950") for order in ("grouped", "interleaved", "llvm")]
-SWEEP = [pytest.param(name, marks=pytest.mark.slow) for name in ("sim:gfx950", *ORDERED)]
+SWEEP = [pytest.param(name, marks=pytest.mark.slow) for name in (*GUARDED_BEFORE, "sim:gfx950", *ORDERED)]
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -75,6 +80,20 @@ def _launch_watching_tensors(launch, module, parameters, allocations, **options)
     return launch(module, parameters, allocations, checks=checks, **options)
 
 
+def _guard_tensors(monkeypatch, at_end):
+    """Native code gets its NumPy arguments and outputs beside an inaccessible page."""
+    make_launcher = cpu.CpuExecutable._native_launcher
+
+    def empty(*description):
+        output = empty_like_kind(*description)
+        return against_a_guard_page(output, at_end) if type(output) is np.ndarray and output.size else output
+
+    monkeypatch.setattr(cpu, "allocate_outputs", partial(cpu.allocate_outputs, empty=empty))
+    monkeypatch.setattr(
+        cpu.CpuExecutable, "_native_launcher", lambda self: partial(call_guarded, make_launcher(self), at_end)
+    )
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Hopper's code differs from Ampere's mainly in products and pipelines, so its other tests can wait."""
@@ -98,14 +117,19 @@ def _is_swept(item):
 
 
 def _enable(name, monkeypatch):
-    """An instruction set that this processor lacks is compiled for, and then run with LLVM emulating its vectors."""
+    """An instruction set that this processor lacks is compiled for, and then run with LLVM emulating its vectors.
+
+    A word may follow the target: the side of a CPU tensor that is guarded, or AMD's instruction order.
+    """
     if name == "hardware":
         for device in SimulatedDevice.__subclasses__():
             monkeypatch.setattr(device, "launch", launch_on_copies)
         return f"sim:{GPU.architecture.name}"
-    name, _, order = name.partition(" ")
+    name, _, option = name.partition(" ")
+    if name.startswith("cpu:"):
+        _guard_tensors(monkeypatch, at_end=option != "before")
     if name.startswith("sim:"):
-        monkeypatch.setattr("tilewright.runtime.gpu.compile_program", partial(_compile_and_assemble, order))
+        monkeypatch.setattr("tilewright.runtime.gpu.compile_program", partial(_compile_and_assemble, option))
         monkeypatch.setattr("tilewright.runtime.simulated.launch", partial(_launch_watching_tensors, launch))
         monkeypatch.setattr("tilewright.sim.amdgcn.run.launch", partial(_launch_watching_tensors, launch_amdgcn))
     isa = instruction_sets().get(name.removeprefix("cpu:"))

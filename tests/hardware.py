@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import stand_in
+from guard_pages import spans
 from numpy.lib.array_utils import byte_bounds
 from stand_in.model import MEMORY_BYTES
 
@@ -45,12 +46,7 @@ def launch_on_copies(device, program, kernel, blocks, arguments):
         pytest.skip("the test passes an address in the host's memory")
     views = [each.tensor if isinstance(each, BoundTensorMap) else each for each in arguments]
     views = [view for view in views if isinstance(view, np.ndarray) and view.size]
-    ranges = []
-    for start, end in sorted(map(byte_bounds, views)):
-        if ranges and start < ranges[-1][1]:
-            ranges[-1][1] = max(ranges[-1][1], end)
-        else:
-            ranges.append([start, end])
+    ranges = spans(views)
     if stand_in.machine and any(end - start > MEMORY_BYTES for start, end in ranges):
         pytest.skip("the stand-in has too little memory")
     submission, copies = Submission(GPU, GPU.architecture, []), []

@@ -62,7 +62,7 @@ class Tensors:
 
 
 def _any_values(random, count, dtype):
-    if dtype == bool:
+    if dtype.kind == "b":
         return random.random(count) < 0.5
     if "float" in dtype.name:
         odd = [*_ODD_FLOATS, ml_dtypes.finfo(dtype).max, ml_dtypes.finfo(dtype).smallest_subnormal]

@@ -1,6 +1,7 @@
 """What a step is, and what it may refer to.
 
-A block owns rows `y` to `y + bm` and columns `x` to `x + bn` of the tensors that it writes, and may read the others anywhere.
+A block owns rows `y` to `y + bm` and columns `x` to `x + bn` of the tensors that it writes.
+It may read the others anywhere.
 """
 
 import random
