@@ -15,9 +15,16 @@ _SIZES = [1, 3, 7, 8, 16, 17, 24, 32, 33, 48, 64, 70, 96]
 _TILE_SIZES = [1, 2, 5, 8, 12, 16, 16, 24, 32, 32, 40]
 _TENSORS = {
     **{name: (shape, "dtype") for name, shape in {"A": "mk", "At": "km", "B": "kn", "Bt": "nk", "W": "nn"}.items()},
-    "Bias": ("n", "dtype"), "Narrow": ("mn", "dtype"), "D": ("mn", "wide"), "Sums": ("n", "wide"),
-    "U": ("mn", "u"), "V": ("mn", "v"), "R": ("mn", "r"), "Table": ((16,), "'int32'"),
-    "C": ("mn", "wide"), "Depth": ("k", "wide"),
+    "Bias": ("n", "dtype"),
+    "Narrow": ("mn", "dtype"),
+    "D": ("mn", "wide"),
+    "Sums": ("n", "wide"),
+    "U": ("mn", "u"),
+    "V": ("mn", "v"),
+    "R": ("mn", "r"),
+    "Table": ((16,), "'int32'"),
+    "C": ("mn", "wide"),
+    "Depth": ("k", "wide"),
 }
 _OPERAND_TILES = {
     "a": "bm, bk",

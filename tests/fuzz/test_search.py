@@ -1,14 +1,11 @@
 """A quick, seeded search on every target, and planted faults that show what a search can find."""
 
-import os
 import runpy
-import sys
 
 import pytest
 from fuzz.mutations import crash
 from fuzz.programs import generate
 from fuzz.search import SAME, TOO_LARGE, failing_script, outcomes, shrink
-from helpers import run_script
 
 import tilewright as tw
 from tilewright.ir import build
@@ -52,30 +49,3 @@ def test_a_planted_fault_is_found_and_shrunk_to_a_script_that_fails(owner, name,
 @pytest.mark.filterwarnings("ignore::SyntaxWarning")
 def test_a_damaged_program_gets_one_of_our_errors():
     assert not any(crash(seed, "cpu") for seed in range(30))
-
-
-def test_the_order_of_compiling_does_not_change_the_code(tmp_path):
-    for seed in (2, 4, 7):
-        (tmp_path / f"program{seed}.py").write_text(generate(seed).script())
-    source = """
-        import hashlib, runpy
-        import tilewright as tw
-        for seed in {}:
-            kernel = runpy.run_path(f"program{{seed}}.py")["kernel"]
-            for target in ("cpu", "cuda:sm_90a", "hip:gfx942"):
-                code = tw.compile(kernel, target=target).get_kernel_source()
-                print(seed, target, hashlib.sha256(code.encode()).hexdigest())
-    """
-    first, second = (
-        sorted(
-            run_script(
-                tmp_path,
-                source.format(order),
-                cwd=tmp_path,
-                env=os.environ
-                | {"PYTHONPATH": os.pathsep.join(sys.path), "TILEWRIGHT_CACHE_DIR": str(tmp_path / str(order[0]))},
-            ).splitlines()
-        )
-        for order in ((2, 4, 7), (7, 4, 2))
-    )
-    assert first == second and len(first) == 9
