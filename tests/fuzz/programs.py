@@ -14,17 +14,22 @@ from fuzz.steps.scope import EACH, Scope, nest, steps
 _SIZES = [1, 3, 7, 8, 16, 17, 24, 32, 33, 48, 64, 70, 96]
 _TILE_SIZES = [1, 2, 5, 8, 12, 16, 16, 24, 32, 32, 40]
 _TENSORS = {
-    **{name: (shape, "dtype") for name, shape in {"A": "mk", "At": "km", "B": "kn", "Bt": "nk", "W": "nn"}.items()},
+    "A": ("mk", "dtype"),
+    "At": ("km", "dtype"),
+    "B": ("kn", "dtype"),
+    "Bt": ("nk", "dtype"),
+    "W": ("nn", "dtype"),
     "Bias": ("n", "dtype"),
+    "Image": ((2, 5, 6, "k"), "dtype"),
     "Narrow": ("mn", "dtype"),
-    "D": ("mn", "wide"),
-    "Sums": ("n", "wide"),
     "U": ("mn", "u"),
     "V": ("mn", "v"),
     "R": ("mn", "r"),
     "Table": ((16,), "'int32'"),
+    "Sums": ("n", "wide"),
+    "D": ("mn", "wide"),
     "C": ("mn", "wide"),
-    "Depth": ("k", "wide"),
+    "Depth": ("k", "wide"),  # Every program has these two, which give the sizes.
 }
 _OPERAND_TILES = {
     "a": "bm, bk",
@@ -51,6 +56,16 @@ _RESULTS = {
     "mine": "T.atomic_add(Sums[x + tx % bn], T.clamp(mine, -99, 99))",
     "acc": "T.copy(acc, C[y, x])",
 }
+_GRIDS = {
+    "plain": "with T.Kernel(across, down, threads=threads) as (bx, by):",
+    "swizzled": "with T.Kernel(down, across, threads=threads) as (by, bx):\n    T.use_swizzle(2)",
+    "flat": "with T.Kernel(across * down, threads=threads) as block:\n    by, bx = block // across, block % across",
+    "persistent": "with T.Kernel(2, threads=threads) as me:\n    for by, bx in T.Persistent([down, across], 2, me):",
+}
+_SECOND_LAUNCH = """\
+with T.Kernel(down) as block:
+    for i, j in T.Parallel(bm, 4):
+        T.atomic_add(Depth[j], T.clamp(C[block * bm + i, N - 1 - j], -9, 9))"""
 _SCRIPT = """\
 import tilewright.language as T
 from fuzz.tensors import Tensors
@@ -65,8 +80,7 @@ M, N, K = tensors.extents.values()
 def kernel(
 {parameters}
 ):
-    with T.Kernel(T.ceildiv(N, bn), T.ceildiv(M, bm), threads=threads) as (bx, by):
-        y, x = by * bm, bx * bn
+    across, down = T.ceildiv(N, bn), T.ceildiv(M, bm)
 {body}
 
 
@@ -85,7 +99,7 @@ class Program:
     steps: tuple
 
     def script(self):
-        body, used = [line for step in self.steps for line in step.lines()], _names(self.steps)
+        used, grid = _names(self.steps), self.settings["grid"]
         declared = [line for name, line in _VARIABLES.items() if name in used]
         declared += [
             f"{name} = T.alloc_{self.spaces[name]}(({shape}), {kind}); T.fill({name}, 1)"
@@ -96,13 +110,16 @@ class Program:
         tensors = {name: form for name, form in _TENSORS.items() if name in used or name in ("C", "Depth")}
         if self.settings["safe"] and (bounded := [name for name in ("A", "B", "Bias") if name in used]):
             declared.append(f"T.annotate_safe_value({{{bounded[0]}: safe}})")
+        body = [line for step in steps("y, x = by * bm, bx * bn", *declared, *self.steps) for line in step.lines()]
+        launches = [*_GRIDS[grid].splitlines(), *("    " * (1 + (grid == "persistent")) + line for line in body)]
+        launches += _SECOND_LAUNCH.splitlines() * self.settings["twice"]
         return _SCRIPT.format(
             settings="; ".join(f"{name} = {value!r}" for name, value in self.settings.items()),
             layouts={name: layout for name, layout in self.layouts.items() if name in tensors},
             parameters="\n".join(
                 f"    {name}: tensors.declare({name!r}, {shape!r}, {kind})," for name, (shape, kind) in tensors.items()
             ),
-            body="\n".join(" " * 8 + line for line in [*declared, *body]),
+            body="\n".join("    " + line for line in launches),
         )
 
 
@@ -145,12 +162,17 @@ def _settings(pick):
         settings["bm"] = 64  # Hopper's products need as many rows.
     for size, most_tiles in (("m", 2), ("n", 2), ("k", 4)):
         settings[size] = min(settings[size], most_tiles * settings["b" + size] + (not is_round))
+    if pick.random() < 0.1:  # Most grids are small, for the simulators' sake.
+        size = pick.choice("mnk")
+        settings[size] = pick.randint(5, 9) * settings["b" + size] - (not is_round)
     counts = [32, 64, 128, 128, 256] if is_round else [20, 32, 64, 96, 128, 160, 384]
     return settings | {
         "threads": pick.choice([count for count in counts if count * 32 >= settings["bm"] * settings["bn"]]),
         "dtype": pick.choice([*["float16"] * 4, *["bfloat16", "float32", "int8"] * 2, "float8_e4m3fn", "float64"]),
         **{name: pick.choice(scalars.DTYPES) for name in "uvr"},
         "dynamic": "".join(name for name in "mnk" if pick.random() < 0.25),
+        "grid": pick.choice(["plain"] * 9 + list(_GRIDS)),
+        "twice": pick.random() < 0.05,
         "safe": pick.choice([0] * 7 + [2]),
         "poisoned": pick.random() < 0.15,
         "aliased": pick.random() < 0.1,

@@ -4,6 +4,7 @@ cd tests && python -m fuzz.search --seeds 0 5000 cpu:avx2 sim:sm_80
 """
 
 import argparse
+import gc
 import multiprocessing
 import runpy
 import signal
@@ -26,6 +27,8 @@ _PLAINEST = {
     "dynamic": "",
     "threads": 128,
     "dtype": "float32",
+    "grid": "plain",
+    "twice": False,
     "safe": 0,
     "poisoned": False,
     "aliased": False,
@@ -128,6 +131,7 @@ def main():
     parser.add_argument("--folder", type=Path, default=Path(), help="where the failing scripts go")
     parser.add_argument("--whole", action="store_true", help="do not shrink them")
     tw.disable_cache()
+    gc.set_threshold(100_000)  # Collecting is otherwise a good part of the time.
     options, judge, tally = parser.parse_args(), Isolated(), Counter()
     for seed in range(*options.seeds):
         print(f"seed {seed}", end="\r", file=sys.stderr)

@@ -65,6 +65,12 @@ def ring_product(scope):
     )
 
 
+def convolution(scope):
+    window = f"{scope.one_of(1, 2, 3)}, {scope.one_of(1, 2)}, {scope.one_of(1, 2)}, {scope.one_of(0, 1, 2)}"
+    depth = scope.counters[-1] if scope.counters else "0"
+    return steps(f"T.im2col(Image, a, by, {depth}, {window})", f"T.copy(B[{depth} * bk, x], b)", "T.gemm(a, b, acc)")
+
+
 def changed_operand(scope):
     return steps(
         scope.one_of(
@@ -76,4 +82,14 @@ def changed_operand(scope):
     )
 
 
-WRITERS = [product, product, main_loop, main_loop, second_product, partial_product, ring_product, changed_operand]
+WRITERS = [
+    product,
+    product,
+    main_loop,
+    main_loop,
+    second_product,
+    partial_product,
+    ring_product,
+    convolution,
+    changed_operand,
+]
