@@ -6,12 +6,13 @@ import subprocess
 import sys
 import sysconfig
 import zipfile
+from doctest import ELLIPSIS, OutputChecker
 from pathlib import Path
 
 import pytest
 from helpers import run_script
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).resolve().parent.parent
 
 
 def test_the_quickstart_runs_from_a_wheel_with_no_compiler_and_no_pytorch(tmp_path):
@@ -28,11 +29,37 @@ def test_the_quickstart_runs_from_a_wheel_with_no_compiler_and_no_pytorch(tmp_pa
     assert "matches NumPy" in printed and printed.count("GFLOP/s") == 2
 
 
-PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in page.read_text()]
+MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+@pytest.mark.parametrize("page", [page for page in MANUAL if blocks(page, "python")], ids=lambda page: page.name)
 def test_the_manuals_code_runs(tmp_path, page):
-    source = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+    """A block marked `text` is what the code prints, with ... for what is left out."""
+    source = "\n".join(blocks(page, "python"))
     assert "assert" in source
-    run_script(tmp_path, source)
+    printed = run_script(tmp_path, source)
+    for shown in blocks(page, "text"):
+        assert OutputChecker().check_output(f"...{shown}...", printed, ELLIPSIS), printed
+
+
+def prose(page):
+    return re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+def test_the_manuals_links_lead_somewhere_and_the_readme_has_every_page():
+    links = [
+        (page, (page.parent / path).resolve() if path else page, anchor)
+        for page in MANUAL
+        for path, anchor in re.findall(r"\]\((?!\w+://)([^)#\s]*)#?([^)\s]*)\)", prose(page))
+    ]
+    assert not [(page.name, to, at) for page, to, at in links if not to.exists() or (at and at not in anchors(to))]
+    assert {to for page, to, _ in links if page.name == "README.md"} >= set(MANUAL[1:])
