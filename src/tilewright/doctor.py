@@ -54,6 +54,8 @@ def doctor() -> int:
         except Error as error:
             status = 1
             _show(Finding(f"FAILED: {error.problem}", error.remedy))
+        except BrokenPipeError:
+            raise
         except (ImportError, OSError) as error:
             status = 1
             _show(Finding(f"FAILED: {error}", "Install Tilewright again, in a new virtual environment."))

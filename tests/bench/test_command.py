@@ -67,3 +67,16 @@ def test_a_wrong_result_is_never_timed(monkeypatch):
 def test_bad_options_are_refused_before_any_work(words, message):
     with pytest.raises(SystemExit, match=message):
         main(["bench", *words])
+
+
+@pytest.mark.parametrize(("rows", "message"), [("", "it has none"), ("9,8,6,4,3,2,2,1,0,0,1,2,0", "`groups` is 0")])
+def test_a_file_with_no_usable_convolution_is_refused(tmp_path, rows, message):
+    (tmp_path / "shapes.csv").write_text(f"{SHAPES}\n{rows}")
+    with pytest.raises(SystemExit, match=message):
+        main(["bench", "conv2d", "--conv-shapes", str(tmp_path / "shapes.csv")])
+
+
+def test_with_numpy_alone_a_transform_is_compared_once_with_numpys(monkeypatch):
+    monkeypatch.setattr(cases, "optional", lambda module: None)
+    (case,) = cases.chosen_cases(["fft"], "256 ×", None, 1)
+    assert [peer.name for peer in case.prepare().peers] == ["NumPy"]

@@ -113,12 +113,22 @@ def _resnet50() -> Iterator[tuple[int, ...]]:
 
 
 def read_conv_shapes(path: str) -> list[tuple[int, ...]]:
+    problem = f"cannot read convolution shapes from {path}"
+    remedy = (
+        f"It is a CSV file of positive integers, with the columns {_CONV_COLUMNS.replace(' ', ', ')}; a pad may be 0."
+    )
     try:
         with open(path, newline="", encoding="utf-8-sig") as file:
-            return [tuple(int(row[name]) for name in _CONV_COLUMNS.split()) for row in csv.DictReader(file)]
-    except (OSError, KeyError, TypeError, ValueError) as error:
-        remedy = f"It is a CSV file of integers, with the columns {_CONV_COLUMNS.replace(' ', ', ')}."
-        raise ArgumentError(f"cannot read convolution shapes from {path}: {error!r}", remedy) from None
+            rows = [{name: int(row[name]) for name in _CONV_COLUMNS.split()} for row in csv.DictReader(file)]
+    except (OSError, KeyError, TypeError, ValueError, csv.Error) as error:
+        raise ArgumentError(f"{problem}: {error!r}", remedy) from None
+    if not rows:
+        raise ArgumentError(f"{problem}: it has none", remedy)
+    for number, row in enumerate(rows, 1):
+        for name, value in row.items():
+            if value < (0 if name.startswith("pad") else 1):
+                raise ArgumentError(f"{problem}: `{name}` is {value} in row {number}", remedy)
+    return [tuple(row.values()) for row in rows]
 
 
 def copies(size: int) -> list[Rival]:
@@ -176,6 +186,8 @@ def _fft(rows: int, n: int, peer: str) -> Contest:
     peers = _pytorch(lambda torch: partial(torch.fft.fft, torch.from_numpy(x))) * (peer == "PyTorch")
     if peer == "SciPy" and (scipy_fft := optional("scipy.fft")):
         peers.append(Rival(peer, partial(scipy_fft.fft, x, workers=os.cpu_count())))
+    elif peer == "SciPy":
+        peers.append(Rival("NumPy", partial(np.fft.fft, x)))
     return Contest(partial(ops.fft, x), lambda: np.fft.fft(wide(x)), peers, bytes=2 * x.nbytes)
 
 
@@ -219,4 +231,5 @@ def cases(conv_shapes: list[tuple[int, ...]], conv_batch: int) -> Iterator[Case]
     yield Case("layer_norm_backward", "4096²", 1.5, partial(_layer_norm_backward, 4096))
     for rows, n in ((256, 4096), (1024, 1024)):
         for peer, goal in (("SciPy", 1.0), ("PyTorch", 0.7)):
-            yield Case("fft", f"{rows} × {n}", goal, partial(_fft, rows, n, peer))
+            if peer == "SciPy" or optional("torch"):
+                yield Case("fft", f"{rows} × {n}", goal, partial(_fft, rows, n, peer))

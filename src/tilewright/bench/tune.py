@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from tilewright.errors import ArgumentError, Error
+from tilewright.bench.options import add_case_options
+from tilewright.errors import ArgumentError
 from tilewright.tuning import tuning_file
 
 if TYPE_CHECKING:
@@ -23,9 +24,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.usage = "%(prog)s [options] (operator ... | script.py [args ...])"
     parser.add_argument("--file", help=f"default: {tuning_file.SETTING}, or else {_DEFAULT_FILE}")
     parser.add_argument("--again", action="store_true", help="also tune the calls that the file already has")
-    parser.add_argument("--match", default="", metavar="TEXT", help="only the benchmark's cases whose name has this")
-    parser.add_argument("--conv-shapes", metavar="FILE", help="a CSV file of convolutions, in place of ResNet-50's")
-    parser.add_argument("--conv-batch", type=int, default=1, metavar="N", help="images at once (default: 1)")
+    add_case_options(parser)
     parser.add_argument("words", nargs="*", metavar="operator", help="tune the shapes of `tilewright bench`; or `ops`")
     parser.add_argument("rest", nargs=REMAINDER, metavar="script.py", help="run it, and tune the calls that it makes")
     parser.set_defaults(command=lambda options: _tune(parser, options))
@@ -41,8 +40,6 @@ def _tune(parser: ArgumentParser, options: Namespace) -> None:
         options.words = words + options.words
     if not options.words:
         parser.error("name a script, some operators, or `ops` for all of them")
-    if options.conv_batch < 1:
-        parser.error("--conv-batch is at least 1")
     path = os.path.abspath(options.file or tuning_file.configured_path() or _DEFAULT_FILE)
     is_configured = path == os.path.abspath(tuning_file.configured_path() or "")
     try:
@@ -55,8 +52,6 @@ def _tune(parser: ArgumentParser, options: Namespace) -> None:
                 run_script(options.words[0], [*options.words[1:], *options.rest])
             for case in cases:
                 case.prepare().ours()
-    except Error as error:
-        sys.exit(f"tilewright tune: {error}")
     except KeyboardInterrupt:
         print(f"tilewright tune: interrupted. What was finished is in {path}; run it again to go on.", file=sys.stderr)
         sys.exit(130)
