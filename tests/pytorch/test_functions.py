@@ -3,8 +3,10 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 from torch.nn import functional
 
+import tilewright as tw
 import tilewright.torch as twt
 
 
@@ -61,6 +63,14 @@ def test_values_and_gradients_are_pytorchs(name):
 def test_opcheck(name, case, options):
     outcome = torch.library.opcheck(getattr(torch.ops.tilewright, name).default, (*leaves(*CASES[case][0]), *options))
     assert set(outcome.values()) == {"SUCCESS"}
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
+def test_forward_mode_is_refused_and_not_taken_for_zero():
+    x = torch.ones(2, 8)
+    with pytest.raises(tw.ArgumentError, match="no forward-mode derivative"), forward_ad.dual_level():
+        twt.softmax(forward_ad.make_dual(x, x))
+    assert (twt.softmax(x) == 1 / 8).all()
 
 
 class Transformer(nn.Module):

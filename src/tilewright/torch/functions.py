@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,7 +9,7 @@ import torch
 from tilewright import ops
 from tilewright.ops._norms import rms_norm_backward
 from tilewright.ops._softmax import softmax_backward
-from tilewright.torch.registration import register_backward
+from tilewright.torch.registration import define
 
 _ACTIVATIONS = {"relu": torch.relu, "gelu": torch.nn.functional.gelu, "silu": torch.nn.functional.silu}
 _ACTIVATION_GRADIENTS = {
@@ -20,28 +19,15 @@ _ACTIVATION_GRADIENTS = {
 }
 
 
-def _define(
-    name: str,
-    schema: str,
-    run: Callable[..., Any],
-    infer: Callable[..., Any],
-    backward: Callable[..., Any] | None = None,
-    keeps_result: bool = False,
-) -> Any:
-    registered = torch.library.custom_op(f"tilewright::{name}", run, mutates_args=(), schema=schema)
-    registered.register_fake(infer)
-    if backward:
-        register_backward(registered, backward, name, keeps_result)
-    return registered
-
-
 def _like(tensor: Any, *_: object) -> Any:
     return tensor.new_empty(tensor.shape)
 
 
 def matmul(a: Any, b: Any, *, bias: Any = None, activation: str | None = None) -> Any:
     """`ops.matmul`. Where a gradient is wanted, PyTorch applies the activation, as it needs what came before that."""
-    wants_gradient = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (a, b, bias))
+    wants_gradient = torch.is_grad_enabled() and any(
+        isinstance(x, torch.Tensor) and x.requires_grad for x in (a, b, bias)
+    )
     if wants_gradient and activation in _ACTIVATIONS:
         return _ACTIVATIONS[activation](_matmul(a, b, bias, None))
     return _matmul(a, b, bias, activation)
@@ -68,8 +54,8 @@ def _matmul_gradients(grad: Any, _: None, a: Any, b: Any, bias: Any, activation:
     return da, db, None if bias is None else grad.sum_to_size(bias.shape), None
 
 
-_matmul = _define(
-    "matmul",
+_matmul = define(
+    "tilewright::matmul",
     "(Tensor a, Tensor b, Tensor? bias, str? activation) -> Tensor",
     lambda a, b, bias, activation: ops.matmul(a, b, bias=bias, activation=activation),
     _product_like,
@@ -92,21 +78,21 @@ def _norm_gradients(centred: bool, grad: Any, x: Any, eps: float, *parameters: A
     return dx, *(None if given is None else found for given, found in zip(parameters, sums, strict=False)), None
 
 
-_norm_backward = _define(
-    "norm_backward",
+_norm_backward = define(
+    "tilewright::norm_backward",
     "(Tensor dy, Tensor x, Tensor? weight, float eps, bool centred) -> (Tensor, Tensor, Tensor)",
     lambda dy, x, weight, eps, centred: (ops.layer_norm_backward if centred else rms_norm_backward)(dy, x, weight, eps),
     lambda _, x, *__: (_like(x), x.new_empty(x.shape[-1:]), x.new_empty(x.shape[-1:])),
 )
-_layer_norm = _define(
-    "layer_norm",
+_layer_norm = define(
+    "tilewright::layer_norm",
     "(Tensor x, Tensor? weight, Tensor? bias, float eps) -> Tensor",
     ops.layer_norm,
     _like,
     lambda grad, _, x, weight, bias, eps: _norm_gradients(True, grad, x, eps, weight, bias),
 )
-_rms_norm = _define(
-    "rms_norm",
+_rms_norm = define(
+    "tilewright::rms_norm",
     "(Tensor x, Tensor? weight, float eps) -> Tensor",
     ops.rms_norm,
     _like,
@@ -119,9 +105,9 @@ def softmax(x: Any) -> Any:
     return _softmax(x)
 
 
-_softmax_backward = _define("softmax_backward", "(Tensor dy, Tensor y) -> Tensor", softmax_backward, _like)
-_softmax = _define(
-    "softmax",
+_softmax_backward = define("tilewright::softmax_backward", "(Tensor dy, Tensor y) -> Tensor", softmax_backward, _like)
+_softmax = define(
+    "tilewright::softmax",
     "(Tensor x) -> Tensor",
     ops.softmax,
     _like,
@@ -135,14 +121,14 @@ def attention(q: Any, k: Any, v: Any, *, causal: bool = False, scale: float | No
     return _attention(q, k, v, causal, scale)
 
 
-_attention_backward = _define(
-    "attention_backward",
+_attention_backward = define(
+    "tilewright::attention_backward",
     "(Tensor dout, Tensor q, Tensor k, Tensor v, bool causal, float? scale) -> (Tensor, Tensor, Tensor)",
     lambda dout, q, k, v, causal, scale: ops.attention_backward(dout, q, k, v, causal=causal, scale=scale),
     lambda _, q, k, v, *__: (_like(q), _like(k), _like(v)),
 )
-_attention = _define(
-    "attention",
+_attention = define(
+    "tilewright::attention",
     "(Tensor q, Tensor k, Tensor v, bool causal, float? scale) -> Tensor",
     lambda q, k, v, causal, scale: ops.attention(q, k, v, causal=causal, scale=scale),
     lambda q, _, v, *__: q.new_empty((*q.shape[:-1], v.shape[-1])),

@@ -57,10 +57,31 @@ def custom_op(name: str, kernel: object, *, backward: Callable[..., Any] | None 
         return adapter.as_results(_empty_outputs(adapter.signature_for(args), args))
 
     mutated = [f"arg{position}" for position in adapter.mutated]
-    registered = torch.library.custom_op(name, run, mutates_args=mutated, schema=adapter.schema())
+    return define(name, adapter.schema(), run, infer, backward, mutated=mutated, keeps_result=True)
+
+
+def define(
+    name: str,
+    schema: str,
+    run: Callable[..., Any],
+    infer: Callable[..., Any],
+    backward: Callable[..., Any] | None = None,
+    *,
+    mutated: Sequence[str] = (),
+    keeps_result: bool = False,
+) -> Any:
+    """Without `keeps_result`, `backward` gets None for a single result, which may then be freed or changed in place."""
+
+    def run_unless_forward_mode(*args: Any) -> Any:
+        # PyTorch takes a custom operator's forward derivative to be zero, and has no public way to see a tangent here.
+        if getattr(torch.autograd.forward_ad, "_current_level", -1) >= 0:
+            raise ArgumentError(f"{name}: it has no forward-mode derivative", "Differentiate it with `backward`.")
+        return run(*args)
+
+    registered = torch.library.custom_op(name, run_unless_forward_mode, mutates_args=mutated, schema=schema)
     registered.register_fake(infer)
     if backward:
-        register_backward(registered, backward, name)
+        _register_backward(registered, backward, name, keeps_result)
     return registered
 
 
@@ -178,9 +199,7 @@ def _empty_outputs(signature: Signature, args: Sequence[Any]) -> list[Any]:
     ]
 
 
-def register_backward(registered: Any, backward: Callable[..., Any], name: str, keeps_result: bool = True) -> None:
-    """Without `keeps_result`, `backward` gets None for a single result, which may then be freed or changed in place."""
-
+def _register_backward(registered: Any, backward: Callable[..., Any], name: str, keeps_result: bool) -> None:
     def save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         ctx.is_single, ctx.count = not isinstance(output, tuple), len(inputs)
         values = [*inputs, *([output if keeps_result else None] if ctx.is_single else output)]
