@@ -13,6 +13,7 @@ import tilewright.language as T
 
 INTEGERS = ["int8", "uint8", "int16", "int32", "uint32", "int64", "uint64"]
 FLOATS = ["float16", "bfloat16", "float32", "float64"]
+FLOAT8 = ["float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz"]
 SPECIAL = [0.0, -0.0, 1.0, -1.5, 2.5, 1e-40, 6e-8, 65520.0, 3e9, -3e9, 1e30, math.inf, -math.inf, math.nan]
 
 
@@ -200,3 +201,35 @@ def test_an_8_bit_infinity_survives_what_does_not_round(run):
     a, b = (np.array(values, "float8_e5m2") for values in ([np.inf, -np.inf, 2], [np.inf, 1, np.inf]))
     found = formulas_of(run, [T.min, T.max, lambda x, _: -x, lambda x, _: T.abs(x)], a, b, "float32")
     assert_same(found, np.stack([np.minimum(a, b), np.maximum(a, b), -a, abs(a)]).astype("float32"))
+
+
+@pytest.mark.parametrize("dtype", FLOAT8)
+def test_float8_decodes_every_code_and_saturates(run, dtype):
+    codes = np.arange(256, dtype=np.uint8).view(dtype)
+    values = codes.astype(np.float32)
+    assert_same(run(*elementwise(T.float32, codes)), values)
+    assert_same(run(*elementwise(lambda x: x, codes)), codes)
+    ladder = np.sort(values[np.isfinite(values)])
+    ties = (ladder[1:] + ladder[:-1]) / 2
+    x = np.concatenate([values, ties, np.nextafter(ties, 0), np.nextafter(ties, 1e9), [1e9, -np.inf, 1e-30]], dtype="f")
+    found, expected = run(*elementwise(T.dtype(dtype), x)), x.clip(ladder[0], ladder[-1]).astype(dtype)
+    assert_same(found, expected)
+    assert (found.view(np.uint8) == expected.view(np.uint8))[~np.isnan(x)].all()
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int32", "uint64"])
+def test_the_remaining_integer_functions(run, dtype):
+    bits = np.iinfo(dtype).bits
+    meanings = {
+        lambda a, b: T.popcount(a): lambda a: (a % 2**bits).bit_count(),
+        lambda a, b: T.clz(a): lambda a: bits - (a % 2**bits).bit_length(),
+        lambda a, b: T.bitwise_xor(T.bitwise_or(T.bitwise_and(T.bitwise_not(a), 12), 1), 5): lambda a: (
+            (~a & 12 | 1) ^ 5
+        ),
+        lambda a, b: T.shift_right(T.shift_left(a & 7, 4), 1): lambda a: (a & 7) << 3,
+        lambda a, b: T.index_to_coordinates(T.int32(a & 63), [4, 2, 8])[1]: lambda a: (a & 63) // 8 % 2,
+    }
+    a = np.array([0, 1, 6, 77, 127, -1, -128]).astype(dtype)
+    assert formulas_of(run, list(meanings), a, a, "int32").tolist() == [
+        list(map(f, a.tolist())) for f in meanings.values()
+    ]

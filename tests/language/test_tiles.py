@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 from helpers import assert_same, noise, refused, whole
 from kernels import attention, matmul
 
@@ -254,3 +255,46 @@ def test_a_tile_operation_cannot_be_inside_parallel():
             with T.Kernel(1):
                 for i in T.Parallel(8):
                     T.clear(X[i, :])  # here
+
+
+def test_float8_products_may_mix_formats_and_take_pytorch_tensors(run):
+    @T.prim_func
+    def kernel(
+        A: T.Tensor((9, 20), T.float8_e4m3), B: T.Tensor((7, 20), T.float8_e5m2), C: T.Tensor((9, 7), T.tfloat32)
+    ):
+        with T.Kernel(1):
+            a, b = T.alloc_shared((9, 20), A.dtype), T.alloc_shared((7, 20), B.dtype)
+            acc = T.alloc_fragment((9, 7), "float32")
+            T.copy(A, a)
+            T.async_copy(B, b)
+            T.ptx_commit_group()
+            T.ptx_wait_group(0)
+            T.gemm_v1(a, b, acc, transpose_B=True, clear_accum=True)
+            T.copy(acc, C)
+
+    a, b = torch.tensor(whole((9, 20))), torch.tensor(whole((7, 20)))
+    assert torch.equal(run(kernel, a.to(torch.float8_e4m3fn), b.to(torch.float8_e5m2)), a @ b.T)
+    assert torch.equal(
+        run(kernel, a.to(torch.float8_e4m3fn).view(torch.float8_e4m3fnuz), b.to(torch.float8_e5m2)), a @ b.T
+    )
+
+
+@pytest.mark.parametrize("channels", [8, 3])
+def test_im2col_makes_a_convolution(run, channels):
+    x, w = whole((2, 9, 8, channels)), whole((3, 3, channels, 5), seed=1)
+    reference = torch.conv2d(torch.tensor(x).permute(0, 3, 1, 2), torch.tensor(w).permute(3, 2, 0, 1), None, 2, 1, 2)
+    expected = reference.permute(0, 2, 3, 1).numpy()
+
+    @T.prim_func
+    def kernel(X: T.Tensor(x.shape), W: T.Tensor(w.shape), Out: T.Tensor(expected.shape)):
+        with T.Kernel(T.ceildiv(expected.size // 5, 16)) as b:
+            patch, weights = T.alloc_shared((16, 4), "float32"), T.alloc_shared((4, 5), "float32")
+            acc = T.alloc_fragment((16, 5), "float32")
+            T.clear(acc)
+            for k in T.Pipelined(T.ceildiv(9 * channels, 4)):
+                T.c2d_im2col(X, patch, b, k, 3, 2, 2, 1)
+                T.copy(T.reshape(W, (9 * channels, 5))[k * 4, 0], weights)
+                T.gemm(patch, weights, acc)
+            T.copy(acc, T.reshape(Out, (expected.size // 5, 5))[b * 16, 0])
+
+    assert_same(run(kernel, x, w), expected)

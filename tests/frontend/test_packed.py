@@ -1,0 +1,60 @@
+"""Types that share a word: 4-bit values and pairs of floats."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from helpers import assert_same, noise
+
+import tilewright.language as T
+
+
+@pytest.mark.parametrize("dtype", ["int4", "uint4", "float4_e2m1fn"])
+def test_four_bit_values_go_two_to_a_byte(run, dtype):
+    @T.prim_func
+    def kernel(X: T.Tensor((6, 22)), Packed: T.Tensor((6, 22), dtype), Back: T.Tensor((6, 22)), Gram: T.Tensor((6, 6))):
+        with T.Kernel(22) as b:
+            for i in T.Parallel(6):
+                Packed[i, b] = X[i, b]
+        with T.Kernel(1):
+            tile, acc = T.alloc_shared((6, 22), dtype), T.alloc_fragment((6, 6), "float32")
+            T.copy(Packed, tile)
+            T.copy(tile, Back)
+            T.gemm(tile, tile, acc, transpose_B=True, clear_accum=True)
+            T.copy(acc, Gram)
+
+    x = (np.arange(132, dtype="f").reshape(6, 22) % 61 - 30) / 4
+    x = x if dtype == "float4_e2m1fn" else np.trunc(abs(x) * 2 if dtype == "uint4" else x)
+    expected = x.astype(getattr(ml_dtypes, dtype))
+    codes, values = expected.view(np.uint8) & 15, expected.astype("f")
+    packed, back, gram = run(kernel, x)
+    assert_same(packed, codes[:, 0::2] | codes[:, 1::2] << 4)
+    assert_same(back, values)
+    assert_same(gram, values @ values.T)
+
+
+def test_two_lane_math(run):
+    @T.prim_func
+    def kernel(X: T.Tensor(24, "bfloat16"), Words: T.Tensor(12, "uint32"), Out: T.Tensor(24, "bfloat16")):
+        with T.Kernel(1):
+            pairs, out = T.view(X, (12,), T.bfloat16x2), T.view(Out, (12,), "bfloat16x2")
+            for i in T.Parallel(12):
+                other = T.reinterpret(Words[i], "bfloat16x2")
+                out[i] = T.add2(T.max2(T.abs2(pairs[i]), other), T.bfloat16x2(1))
+
+    x, y = noise((2, 24), "bfloat16")
+    assert_same(run(kernel, x, y.view(np.uint32)), np.maximum(abs(x), y) + np.ones_like(x))
+
+
+@pytest.mark.parametrize("pair", [T.float16x2, T.float32x2])
+def test_the_other_two_lane_operations(run, pair):
+    half = pair.removesuffix("x2")
+
+    @T.prim_func
+    def kernel(X: T.Tensor((2, 10), half), Out: T.Tensor(10, half)):
+        with T.Kernel(1):
+            x, out = T.view(X, (2, 5), pair), T.view(Out, (5,), pair)
+            for i in T.Parallel(5):
+                out[i] = T.min2(T.mul2(x[0, i], x[1, i]), T.sub2(x[0, i], x[1, i]))
+
+    x = noise((2, 10), half)
+    assert_same(run(kernel, x), np.minimum(x[0] * x[1], x[0] - x[1]))

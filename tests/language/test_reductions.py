@@ -1,0 +1,111 @@
+"""Reductions, scans and reducers."""
+
+import numpy as np
+import pytest
+from helpers import assert_same, whole
+
+import tilewright.language as T
+
+
+@pytest.mark.parametrize("space", [T.alloc_shared, T.alloc_local])
+def test_the_remaining_reductions(run, space):
+    operations = [T.reduce_absmax, T.reduce_abssum, T.reduce_bitand, T.reduce_bitor, T.reduce_bitxor]
+
+    @T.prim_func
+    def kernel(X: T.Tensor((2, 3, 19), "int32"), Out: T.Tensor((6, 3), "int32")):
+        with T.Kernel(1):
+            tile, result = space((2, 3, 19), "int32"), space(3, "int32")
+            T.copy(X, tile)
+            for row, operation in enumerate(operations):
+                operation(tile[1, :, :], result, dim=2)
+                T.copy(result, Out[row, :])
+            T.reduce(tile[0, :, :], result, "sum", -1, False)
+            T.copy(result, Out[5, :])
+
+    x = whole((2, 3, 19), "int32") * 4 + 1
+    bitwise = [op.reduce(x[1], 1) for op in (np.bitwise_and, np.bitwise_or, np.bitwise_xor)]
+    assert (
+        run(kernel, x).tolist()
+        == np.array([abs(x[1]).max(1), abs(x[1]).sum(1), *bitwise, bitwise[2] + x[0].sum(1)]).tolist()
+    )
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_scans(run, reverse):
+    @T.prim_func
+    def kernel(X: T.Tensor((11, 19)), Out: T.Tensor((2, 11, 19))):
+        with T.Kernel(1):
+            tile, peaks = T.alloc_shared((11, 19), "float32"), T.alloc_fragment((11, 19), "float16")
+            T.copy(X, tile)
+            T.cummax(tile, peaks, dim=-1, reverse=reverse)
+            T.cumsum(tile, reverse=reverse)
+            T.copy(tile, Out[0, :, :])
+            T.copy(peaks, Out[1, :, :])
+
+    x, step = whole((11, 19)), -1 if reverse else 1
+    assert_same(
+        run(kernel, x), np.stack([x[::step].cumsum(0)[::step], np.maximum.accumulate(x[:, ::step], 1)[:, ::step]])
+    )
+
+
+def test_reducers_count_each_element_once(run):
+    @T.prim_func
+    def kernel(X: T.Tensor((5, 37), "float16"), Out: T.Tensor((3, 37))):
+        with T.Kernel(1, threads=256):
+            rows = T.alloc_reducer(5, "float32", replication="all")
+            peak, columns = T.alloc_reducer(1, "float32", op="max"), T.alloc_reducer(37, "float32")
+            result = T.alloc_fragment(37, "float32")
+            T.clear(Out)
+            T.clear(rows)
+            T.fill(peak, -T.infinity("float32"))
+            T.reducer_init(columns, 100)
+            for i, j in T.Parallel(5, 37):
+                rows[i] += X[i, j] * 2
+                peak[0] = T.max(X[i, j], peak[0])
+                T.reducer_update(columns[j], X[i, j])
+            T.finalize_reducer(rows)
+            T.finalize_reducer(peak)
+            T.finalize_reducer(columns, result)
+            T.copy(rows, Out[0, 0])
+            T.copy(peak, Out[1, 0])
+            T.copy(result, Out[2, :])
+
+    x, expected = whole((5, 37), "float16"), np.zeros((3, 37), "f")
+    expected[0, :5], expected[1, 0], expected[2] = 2 * x.sum(1), x.max(), x.sum(0) + 100
+    assert_same(run(kernel, x), expected)
+
+
+def test_a_reducer_may_be_updated_in_any_way_and_by_threads(run):
+    @T.prim_func
+    def kernel(X: T.Tensor(40), Out: T.Tensor(4)):
+        with T.Kernel(1, threads=40):
+            chained, by_thread = T.alloc_reducer(1, "float32"), T.alloc_reducer(1, "float32")
+            peak = T.alloc_reducer(1, "float32", "max")
+            for reducer in (chained, by_thread, peak, Out):
+                T.clear(reducer)
+            for i in T.Parallel(40):
+                chained[0] = 1 + chained[0] - X[i] + 2
+            for i in T.Parallel(40):
+                if X[i] > peak[0]:
+                    peak[0] = X[i]
+            by_thread[0] += X[T.get_thread_binding()]
+            for i in T.Parallel(1):
+                T.atomic_add(Out[3 + i], 1)
+            T.atomic_add(Out[3:4], 1)
+            Out[0], Out[1], Out[2] = chained[0], by_thread[0], peak[0]
+
+    x = whole(40)
+    assert run(kernel, x).tolist() == [120 - x.sum(), x.sum(), x.max(), 2]
+
+
+def test_an_odd_reduction(run):
+    @T.prim_func
+    def kernel(Out: T.Tensor(1)):
+        with T.Kernel(1, threads=128):
+            numbers, total = T.alloc_fragment(48, "float32"), T.alloc_fragment(1, "float32")
+            for i in T.Parallel(48):
+                numbers[i] = i + 1
+            T.reduce_sum(numbers, total)
+            T.copy(total, Out)
+
+    assert run(kernel).tolist() == [1176]
