@@ -1,5 +1,7 @@
 """Python inside a kernel."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from helpers import assert_same, noise, refused
@@ -371,3 +373,124 @@ def test_what_python_would_silently_call_false_is_refused(test):
             with T.Kernel(8) as b:
                 if test(A, b):
                     A[b] = 1
+
+
+def interpreted(kernel, *args):
+    return tw.compile(kernel, -1, target="interpret")(*args).tolist()
+
+
+def test_a_name_bound_inside_a_test_is_the_functions_own():
+    @T.prim_func
+    def kernel(A: Integers, Out: T.Tensor(3, "int32")):
+        with T.Kernel(1):
+            size, at, total = 1, T.alloc_var("int32"), T.alloc_var("int32")
+            if size > 0 and (size := size * 5) > 2:
+                Out[0] = size
+            while (item := A[at]) < 3:
+                total += item
+                at += 1
+            Out[1], Out[2] = total, A[1] > 0 and (other := A[2]) > 1 and other < 3
+
+    assert interpreted(kernel, np.arange(8, dtype=np.int32)) == [5, 3, 1]
+    with refused("`y` was bound inside a run-time `and`"):
+
+        @T.prim_func
+        def conditional(A: Integers):
+            with T.Kernel(1):
+                y = 1
+                A[0] = A[1] > 0 and (y := 2) > A[2]
+                A[3] = y  # here
+
+
+def test_a_variable_taken_from_any_container_is_read_and_not_renamed():
+    @T.prim_func
+    def kernel(Out: T.Tensor(4, "int32")):
+        with T.Kernel(1):
+            named, nested = {"a": T.alloc_var("int32", 1)}, [[T.alloc_var("int32", 2)]]
+            holder, v = SimpleNamespace(count=T.alloc_var("int32", 3)), T.alloc_var("int32")
+            first = named["a"]
+            second, third = nested[0][0], holder.count
+            for _ in range(1):
+                v = named["a"]
+            named["a"] = nested[0][0] = holder.count[0] = 9
+            Out[0], Out[1], Out[2], Out[3] = first, second, third, v
+
+    assert interpreted(kernel) == [1, 2, 3, 1]
+
+
+def test_a_value_is_read_before_a_lazy_operand_writes():
+    @T.prim_func
+    def kernel(A: Integers, Out: T.Tensor(2, "int64")):
+        with T.Kernel(2, threads=1) as b:
+            if b == 1:
+                Out[0] = 0 < A[1] <= T.atomic_add(A[1], 5, return_prev=True)
+                Out[1] = b * 2**30 * 4 if A[2] > 0 else (T.atomic_add(A[3], 1), b)[1]
+
+    assert interpreted(kernel, np.arange(8, dtype=np.int32)) == [1, 2**32]
+
+
+def test_a_rebinding_cannot_carry_from_one_side_of_an_if_to_the_other():
+    with refused("`x` is read and then rebound"):
+
+        @T.prim_func
+        def kernel(A: Integers):
+            with T.Kernel(1):
+                x = 0
+                for i in range(8):
+                    if A[i] > 0:
+                        x = 5
+                    else:
+                        A[i] = x  # here
+
+
+def test_a_python_list_cannot_accumulate_under_another_name():
+    @T.macro
+    def count(totals):
+        totals[0] += 1
+
+    with pytest.raises(tw.CompileError, match="list is updated inside a run-time loop"):
+
+        @T.prim_func
+        def kernel(A: Integers):
+            with T.Kernel(1):
+                totals = [0]
+                for _ in range(8):
+                    count(totals)
+
+
+def test_a_jump_that_would_act_on_another_loop_is_refused():
+    with refused("only its last axis"):
+
+        @T.prim_func
+        def in_grid(A: Integers):
+            with T.Kernel(1):
+                for _ in T.grid(2, 2):
+                    T.loop_break()  # here
+
+    with refused("`continue` has no meaning in T.thread_binding"):
+
+        @T.prim_func
+        def in_binding(A: Integers):
+            with T.Kernel(1):
+                for i in range(8):
+                    for _ in T.thread_binding(4, "threadIdx.x"):
+                        continue  # here
+                    A[i] = 1
+
+
+def test_a_statement_in_an_if_block_needs_a_side():
+    with refused("belongs under T.Then"):
+
+        @T.prim_func
+        def kernel(A: Integers):
+            with T.Kernel(1), T.If(A[0] > 0):
+                A[1] = 1  # here
+
+
+def test_int_and_float_lose_nothing_of_their_own_kind():
+    @T.prim_func
+    def kernel(wide: T.int64, unsigned: T.uint32, precise: T.float64, Out: T.Tensor(4, "float64")):
+        with T.Kernel(1):
+            Out[0], Out[1], Out[2], Out[3] = int(wide), int(unsigned), float(precise), int(-precise * 25)
+
+    assert interpreted(kernel, 2**40 + 1, 2**31, 0.1) == [2**40 + 1, 2**31, 0.1, -2]

@@ -192,3 +192,20 @@ at the margin."""
     func = runpy.run_path(str(path))["ragged"]
     assert tw.compile(func, 0, target="interpret")().tolist() == [2, 3, 4]
     assert func.function.body[0].body[-1].location.line == 17
+
+
+def test_an_edit_of_only_a_declaration_is_seen(tmp_path):
+    source = """
+        import tilewright as tw, tilewright.language as T
+
+        @tw.jit(target="interpret")
+        def ones(X):
+            X: T.Tensor({})
+            Y = T.empty(X.shape)
+            with T.Kernel(1):
+                T.fill(Y, 1)
+            return Y
+    """
+    for size in (3, 4):
+        (path := tmp_path / "edited.py").write_text(textwrap.dedent(source.format(size)) + "#" * size)
+        assert runpy.run_path(str(path))["ones"](whole(size)).tolist() == [1] * size

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from helpers import assert_same, noise
 
+import tilewright as tw
 import tilewright.language as T
 
 
@@ -58,3 +59,42 @@ def test_the_other_two_lane_operations(run, pair):
 
     x = noise((2, 10), half)
     assert_same(run(kernel, x), np.minimum(x[0] * x[1], x[0] - x[1]))
+
+
+def test_a_pair_may_be_chosen_and_shuffled_and_has_a_safe_value(run):
+    @T.prim_func
+    def kernel(X: T.Tensor(8, "float16"), Codes: T.Tensor(2, "int4"), Out: T.Tensor(8, "float16"), Past: T.Tensor(2)):
+        with T.Kernel(1, threads=4):
+            x, out, i = T.view(X, (4,), "float16x2"), T.view(Out, (4,), "float16x2"), T.get_thread_binding()
+            T.annotate_safe_value({x: 2.5, Codes: -3})
+            out[i] = T.shfl_xor(x[i] if i < 2 else x[i + 1], 1)
+            Past[0], Past[1] = Codes[2], Codes[3]
+
+    out, past = run(kernel, np.arange(8, dtype="e"), np.zeros(1, np.uint8))
+    assert (out.tolist(), past.tolist()) == ([2, 3, 0, 1, 2.5, 2.5, 6, 7], [-3, -3])
+
+
+@pytest.mark.parametrize(
+    "operation",
+    [
+        lambda pairs, nibbles, plain: pairs[0, 0] + pairs[0, 1],
+        lambda pairs, nibbles, plain: abs(pairs[0, 0]),
+        lambda pairs, nibbles, plain: T.exp(pairs[0, 0]),
+        lambda pairs, nibbles, plain: T.if_then_else(plain[0, 0] > 0, pairs[0, 0], 1),
+        lambda pairs, nibbles, plain: T.warp_reduce_sum(pairs[0, 0]),
+        lambda pairs, nibbles, plain: T.atomic_add(plain[0, 0], pairs[0, 0]),
+        lambda pairs, nibbles, plain: T.cumsum(pairs),
+        lambda pairs, nibbles, plain: T.cummax(nibbles, plain),
+        lambda pairs, nibbles, plain: T.reduce_sum(plain, nibbles[0, :]),
+        lambda pairs, nibbles, plain: T.gemm(pairs, pairs, plain),
+        lambda pairs, nibbles, plain: T.gemm(plain, plain, nibbles),
+        lambda pairs, nibbles, plain: T.alloc_reducer(2, "float16x2"),
+    ],
+)
+def test_the_word_that_holds_packed_values_is_never_taken_for_a_number(operation):
+    with pytest.raises(tw.CompileError, match=r"float16x2|int4"):
+
+        @T.prim_func
+        def kernel():
+            with T.Kernel(1):
+                operation(*(T.alloc_shared((4, 4), dtype) for dtype in ("float16x2", "int4", "int32")))

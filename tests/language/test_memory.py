@@ -1,6 +1,5 @@
 """Views and safe values."""
 
-
 import numpy as np
 from helpers import assert_same, noise, whole
 

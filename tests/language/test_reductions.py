@@ -109,3 +109,35 @@ def test_an_odd_reduction(run):
             T.copy(total, Out)
 
     assert run(kernel).tolist() == [1176]
+
+
+def test_a_threads_own_reduction_follows_the_rules_of_a_blocks(run):
+    @T.prim_func
+    def kernel(X: T.Tensor((3, 3), "float16"), Out: T.Tensor((3, 3), "float16")):
+        with T.Kernel(1, threads=2):
+            own, result = T.alloc_local((3, 3), "float16"), T.alloc_local(3, "float16")
+            T.copy(X, own)
+            T.reduce_max(own, result, nan_propagate=True)
+            T.copy(result, Out[0, :])
+            T.reduce_max(own, result)
+            T.copy(result, Out[1, :])
+            T.reduce_sum(own, own[2, :])
+            T.copy(own[2, :], Out[2, :])
+
+    x = np.array([[2048, 1, 1], [1, np.nan, 2], [3, 4, 5]], "e")
+    assert_same(run(kernel, x), np.stack([x.max(1), np.nanmax(x, 1), x.sum(1, "f").astype("e")]))
+
+
+def test_booleans_are_counted_by_a_warp_and_scanned_by_a_maximum(run):
+    @T.prim_func
+    def kernel(X: T.Tensor(32, "bool"), Count: T.Tensor(1, "int32"), Seen: T.Tensor(32, "bool")):
+        with T.Kernel(1, threads=32):
+            tile = T.alloc_shared(32, "bool")
+            Count[0] = T.warp_reduce_sum(X[T.get_thread_binding()])
+            T.copy(X, tile)
+            T.cummax(tile)
+            T.copy(tile, Seen)
+
+    x = np.arange(32) % 5 == 3
+    count, seen = run(kernel, x)
+    assert count[0] == x.sum() and seen.tolist() == np.maximum.accumulate(x).tolist()

@@ -233,3 +233,14 @@ def test_the_remaining_integer_functions(run, dtype):
     assert formulas_of(run, list(meanings), a, a, "int32").tolist() == [
         list(map(f, a.tolist())) for f in meanings.values()
     ]
+
+
+def test_narrow_operands_do_not_narrow_a_power_or_a_comparison():
+    @T.prim_func
+    def kernel(bits: T.uint8, Out: T.Tensor(4, "int64")):
+        with T.Kernel(1):
+            for i in range(4, 5):
+                Out[0], Out[1] = 2**bits, bits ** T.int32(3)
+                Out[2], Out[3] = i * 2**30 < T.int8(3), bits < T.int32(2**30) * 4
+
+    assert tw.compile(kernel, -1, target="interpret")(9).tolist() == [512, 729, 0, 1]

@@ -336,3 +336,22 @@ def test_threads_run_their_own_iterations_of_a_layout_in_step(run):
 
     x = whole((32, 3), "int32")
     assert (run(kernel, x) == x.sum(0) * 100 + np.arange(31, -1, -1)[:, None]).all()
+
+
+def test_a_copy_by_elements_reads_everything_before_it_writes(run):
+    @T.prim_func
+    def kernel(X: T.Tensor((2, 4), "int32"), Out: T.Tensor((3, 2, 4), "int32")):
+        with T.Kernel(1, threads=2):
+            own, rows = T.alloc_local(4, "int32"), T.alloc_shared((2, 4), "int32")
+            nibbles, tx = T.alloc_shared((2, 4), "int4"), T.get_thread_binding()
+            T.copy(X[tx, :], own)
+            T.copy(X, rows)
+            T.copy(X, nibbles)
+            T.copy(own[0:3], own[1:4])
+            T.copy(rows[tx, 0:3], rows[tx, 1:4])
+            T.copy(nibbles[:, 0:3], nibbles[:, 1:4])
+            T.copy(own, Out[0, tx, :])
+            T.copy(rows, Out[1, :, :])
+            T.copy(nibbles, Out[2, :, :])
+
+    assert run(kernel, np.arange(8, dtype=np.int32).reshape(2, 4)).tolist() == [[[0, 0, 1, 2], [4, 4, 5, 6]]] * 3

@@ -230,7 +230,7 @@ def test_nan_wins_a_maximum_only_on_request(run, propagate, dim):
         (lambda X, a, b, h: T.fill(a, a[8, 0]), "outside axis 0"),
         (lambda X, a, b, h: T.fill(a, b), "expected a scalar"),
         (lambda X, a, b, h: T.alloc_shared((T.dynamic("n"), 4), "float32"), "known while compiling"),
-        (lambda X, a, b, h: T.alloc_shared((2**20, 2**20), "float32"), "a tile holds"),
+        (lambda X, a, b, h: T.alloc_shared((2**20, 2**20), "float32"), "limit is 256 MiB"),
         (lambda X, a, b, h: T.alloc_shared((1,) * 70, "float32"), "more than 32 axes"),
         (lambda X, a, b, h: T.gemm(a[5:9, :], b[0:4, :], b[0:4, :]), "reaches outside"),
         (lambda X, a, b, h: T.copy(a), "missing 1 required"),

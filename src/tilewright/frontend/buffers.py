@@ -28,6 +28,7 @@ class Element(Value):
     def __init__(self, whole: WholeBuffer, indices: tuple[Expr, ...]) -> None:
         super().__init__(whole.load(indices))
         self.whole, self.buffer, self.indices = whole, whole.buffer, indices
+        self.is_pair = whole.dtype.is_pair
 
     @property
     def dtype(self) -> dtype:
@@ -109,6 +110,9 @@ class _Array:
     def _refuse_arithmetic(self, *_: object) -> NoReturn:
         raise CompileError(f"{self!r} is not a scalar", self.scalar_remedy)
 
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"a buffer has no `.{name}`; it has `.shape` and `.dtype`, and T's functions work on it")
+
     def __eq__(self, other: object) -> bool:
         return self._refuse_arithmetic() if is_scalar(other) else self is other
 
@@ -124,7 +128,7 @@ class Slice(_Array):
         self.whole, self.region = whole, region
 
     def __repr__(self) -> str:
-        return f"a {format_shape(self.region.shape)} slice of {self.name}"
+        return f"a {_sized(self.region.shape)} slice of {self.name}"
 
     __bool__ = _Array._refuse_arithmetic
 
@@ -168,14 +172,14 @@ class WholeBuffer(_Array):
         active.emit(Store(self.buffer, indices, self.element_dtype(value).expr))
 
     def __repr__(self) -> str:
-        return f"the {format_shape(self.region.shape)} {'tile' if self.buffer.is_tile else 'tensor'} {self.name}"
+        return f"the {_sized(self.region.shape)} {'tile' if self.buffer.is_tile else 'tensor'} {self.name}"
 
     def __getitem__(self, subscript: object) -> Element | Slice:
         parts = subscript if isinstance(subscript, tuple | list) else (subscript,)
-        if len(parts) != len(self.buffer.shape) or any(part is Ellipsis for part in parts):
+        if len(parts) != len(self.buffer.shape):
             raise CompileError(
-                f"{self.name} has {len(self.buffer.shape)} axes, and the subscript does not name each of them",
-                "Give one index or slice per axis.",
+                f"{self.name} has {_axes(len(self.buffer.shape))}, and the subscript names {_axes(len(parts))}",
+                "Give one index or slice per axis, and no `...`.",
             )
         axes = tuple(axis for axis, part in enumerate(parts) if isinstance(part, slice))
         if not axes:
@@ -216,6 +220,14 @@ class WholeBuffer(_Array):
         if isinstance(extent, Const) and extent.value < 0:
             raise CompileError(f"this slice of {self.name} ends before it starts")
         return extent
+
+
+def _axes(count: int) -> str:
+    return "1 axis" if count == 1 else f"{count} axes"
+
+
+def _sized(shape: tuple[Expr, ...]) -> str:
+    return format_shape(shape) + "-element" * (len(shape) == 1)
 
 
 def size_value(size: Expr) -> int | Value:

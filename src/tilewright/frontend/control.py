@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import builtins
-from collections.abc import Callable, Iterable, Iterator
+import math
+from collections.abc import Callable, Iterable, Iterator, Sized
 from functools import reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 from tilewright.errors import CompileError
 from tilewright.frontend.buffers import Slice, Variable
-from tilewright.frontend.loops import Loop, LoopNest, SerialLoop
+from tilewright.frontend.loops import Loop, SerialLoop
 from tilewright.frontend.names import Names, current_value, snapshot
 from tilewright.frontend.tracer import Scope, tracer
-from tilewright.frontend.values import Value, as_boolean, as_condition, binary, common_type, convert, select
+from tilewright.frontend.values import Value, alternatives, as_boolean, as_condition, binary, convert, select
 from tilewright.ir import build
-from tilewright.ir.dtypes import BOOL, FLOAT32, INT32
+from tilewright.ir.dtypes import BOOL, FLOAT32, INT32, DType
 from tilewright.ir.expressions import Buffer, Const, Expr, Load
 from tilewright.ir.operators import Op
 from tilewright.ir.statements import Alloc, Assert, Block, Break, Continue, If, Store, While
@@ -58,6 +59,8 @@ def jump(kind: type[Break | Continue]) -> None:
         raise CompileError(f"`{kind.__name__.lower()}` is not inside a run-time loop of this launch")
     if kind is Break and loops[-1].kind == "parallel":
         raise CompileError("`break` has no meaning in T.Parallel, whose iterations are unordered", "Use `if`.")
+    if kind is Break and loops[-1].axes > 1:
+        raise CompileError("`break` in T.grid would leave only its last axis", "Write the loops out with T.serial.")
     tracer().emit(kind())
 
 
@@ -65,19 +68,25 @@ def _choice(condition: Expr, if_true: tuple[object, Block], if_false: tuple[obje
     """A conditional expression. Where a side takes statements to compute, as a shuffle does, it is a branch."""
     if not (if_true[1] or if_false[1]):
         return select(condition, if_true[0], if_false[0])
-    result = Buffer("chosen", (), common_type(if_true[0], if_false[0]), "var")
-    sides = (
-        Block([*made, Store(result, (), convert(value, result.dtype).expr)]) for value, made in (if_true, if_false)
-    )
+    first, second, as_result = alternatives(if_true[0], if_false[0])
+    result = Buffer("chosen", (), first.dtype, "var")
+    sides = (Block([*made, Store(result, (), value)]) for value, made in ((first, if_true[1]), (second, if_false[1])))
     tracer().emit(Alloc(result))
     tracer().emit(If(condition, *sides))
-    return Value(Load(result, ()))
+    return as_result(Load(result, ()))
 
 
 def _held(value: object) -> Any:
     if isinstance(value, Variable) and not value.is_named:
         return value
     return tuple(map(_held, value)) if type(value) is tuple else snapshot(current_value(value))
+
+
+class _OpenLoop(NamedTuple):
+    iterable: object
+    scope: Scope
+    turns: int
+    """How many times its body is sure to be traced."""
 
 
 class Frame(Names):
@@ -88,7 +97,7 @@ class Frame(Names):
     def __init__(self) -> None:
         super().__init__()
         self._depth = len(tracer().scopes)
-        self._loops: list[tuple[object, Scope]] = []
+        self._loops: list[_OpenLoop] = []
 
     def declare(self, name: str, annotation: object, value: object) -> Any:
         """`name: annotation` for a parameter. Only an eager function gives it a meaning."""
@@ -100,12 +109,23 @@ class Frame(Names):
             raise CompileError("slices cannot be assigned several at once", "Move one at a time, through a tile.")
         return _held(value)
 
-    def loop(self, iterable: Iterable[object]) -> Iterator[object]:
-        """Trace a run-time loop's body once; unroll anything else."""
+    def fetched(self, value: object) -> Any:
+        """An item or attribute on the right of an assignment. A variable found there is read, and not renamed."""
+        return current_value(value)
+
+    def loop(self, iterable: Iterable[object], may_skip: bool) -> Iterator[object]:
+        """Trace a run-time loop's body once; unroll anything else. `may_skip` says that the body has a jump."""
         if isinstance(iterable, Value):
             raise CompileError(f"cannot loop over the scalar `{iterable}`", "Use `range` or T.serial.")
-        self._loops.append((iterable, tracer().scopes[-1]))
-        yield from iterable.trace() if isinstance(iterable, Loop) else iterable
+        turns = len(iterable) if isinstance(iterable, Sized) and not may_skip else 1
+        self._loops.append(_OpenLoop(iterable, tracer().scopes[-1], turns))
+        if isinstance(iterable, Loop):
+            yield from iterable.trace()
+        else:
+            tracer().expect_expansions(math.prod(loop.turns for loop in self._loops))
+            for item in iterable:
+                tracer().expand()
+                yield item
         self._loops.pop()
 
     def while_loop(self, test: Thunk) -> Iterator[None]:
@@ -125,17 +145,19 @@ class Frame(Names):
         if scope.statements:  # Computing the test takes statements, so it moves into the body.
             active.emit(If(build.negate(condition), Block([Break()])))
             condition = build.TRUE
-        self._loops.append((Loop(), scope))
+        self._loops.append(_OpenLoop(Loop(), scope, 1))
         yield
         self._loops.pop()
         active.emit(While(condition, active.close(scope), location=location))
 
     def leaves_python_loop(self, keyword: str) -> bool:
         """Record a `break` or `continue`, or return True to let Python do it in an unrolled loop."""
-        iterable, scope = self._loops[-1]
-        if isinstance(iterable, LoopNest) and keyword == "break" and len(iterable.extents) > 1:
-            raise CompileError("`break` in T.grid would leave only its last axis", "Write the loops out with T.serial.")
+        iterable, scope, _ = self._loops[-1]
         if isinstance(iterable, Loop):
+            if iterable.runs_once:
+                raise CompileError(
+                    f"`{keyword}` has no meaning in T.thread_binding, which does not repeat", "Use `if`."
+                )
             jump(Break if keyword == "break" else Continue)
             return False
         if tracer().scopes[-1] is not scope:
@@ -196,13 +218,19 @@ class Frame(Names):
                     return reduce(lambda a, b: binary(Op(function.__name__), a, b), args)
                 return function(args)
             if function in _CONVERSIONS and len(args) == 1 and is_run_time(args[0]):
-                return convert(args[0], _CONVERSIONS[function])
+                return convert(args[0], _converted_type(args[0].expr.dtype, _CONVERSIONS[function]))
             return function(*args, **keywords)
 
         return call
 
 
-_CONVERSIONS: dict[object, Any] = {int: INT32, float: FLOAT32, bool: BOOL}
+_CONVERSIONS: dict[object, DType] = {int: INT32, float: FLOAT32, bool: BOOL}
+
+
+def _converted_type(own: DType, usual: DType) -> DType:
+    """As in Python, `int` of an integer and `float` of a float lose nothing."""
+    is_same_kind = (own.is_integer and usual.is_integer) or (own.is_float and usual.is_float)
+    return own if is_same_kind and not usual.holds(own) else usual
 
 
 def serial(start: object, stop: object = None, step: object = None) -> SerialLoop:

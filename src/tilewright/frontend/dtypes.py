@@ -78,6 +78,10 @@ class dtype(str):
         return self in _STORED_AS and self != "tfloat32"
 
     @property
+    def is_pair(self) -> bool:
+        return self.endswith("x2")
+
+    @property
     def bits(self) -> int:
         return 4 if _STORED_AS.get(self) == "uint8" else self.storage.bits
 

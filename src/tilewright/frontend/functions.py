@@ -11,18 +11,20 @@ from typing import Any, NoReturn
 from tilewright.errors import CompileError
 from tilewright.frontend.buffers import Element, Variable
 from tilewright.frontend.control import Frame
+from tilewright.frontend.limits import MAX_EXPRESSION_DEPTH, MAX_EXPRESSION_SIZE
 from tilewright.frontend.names import current_value
 from tilewright.frontend.parameters import Ref, make_parameter
+from tilewright.frontend.phases import split_at_grid_barriers
 from tilewright.frontend.reducers import resolve_reducers
 from tilewright.frontend.source import Source
 from tilewright.frontend.threads import resolve_threads
 from tilewright.frontend.tracer import Tracer, tracer, tracing
 from tilewright.frontend.values import describe
-from tilewright.frontend.waits import bound_waits, split_at_grid_barriers
+from tilewright.frontend.waits import bound_waits
 from tilewright.ir import build
 from tilewright.ir.affine import atom_order
 from tilewright.ir.encoding import decode, encode
-from tilewright.ir.expressions import Buffer, Var
+from tilewright.ir.expressions import Buffer, Expr, Var
 from tilewright.ir.facts import Facts
 from tilewright.ir.printer import format_function
 from tilewright.ir.statements import Block, Function, Let, Stmt, Store
@@ -101,14 +103,21 @@ def _rejoin_stores(body: Block) -> Block:
         for stmt in block:
             while isinstance(stmt, Store) and result and isinstance(let := result[-1], Let):
                 is_only_use = uses[let.var] == 1 and let.var in used_variables([stmt])
-                if let.location != stmt.location or not is_only_use or let.value.depth + stmt.value.depth > 100:
+                if let.location != stmt.location or not is_only_use:
                     break
-                stmt = map_parts(stmt, partial(build.substitute, values={let.var: let.value}))
+                joined = map_parts(stmt, partial(build.substitute, values={let.var: let.value}))
+                if any(_is_too_large(expr) for expr in expressions(joined)):
+                    break
+                stmt = joined
                 result.pop()
             result.append(stmt)
         return result
 
     return rewrite_blocks(body, Facts(), rejoin)
+
+
+def _is_too_large(expr: Expr) -> bool:
+    return expr.depth > 2 * MAX_EXPRESSION_DEPTH or expr.tree_size > 2 * MAX_EXPRESSION_SIZE
 
 
 class Macro:
@@ -122,15 +131,19 @@ class Macro:
         return self if instance is None else partial(self, instance)
 
     def __call__(self, *args: object, **keywords: object) -> Any:
-        if tracer().lazy_depth:
+        if tracer().inside("lazy"):
             raise CompileError(
                 "a macro cannot be called in the lazy part of a run-time `and`, `or` or conditional",
                 "Call it beforehand, or use an `if` statement.",
             )
-        bound = self._source.signature.bind(*args, **keywords)
+        try:
+            bound = self._source.signature.bind(*args, **keywords)
+        except TypeError as error:
+            raise CompileError(f"the macro `{self._source.function.__name__}`: {error}") from None
         bound.apply_defaults()
         values = [self._passed(name, value) for name, value in bound.arguments.items()]
-        return self._source.rewritten()(Frame(), *values)
+        with tracer().calling_macro():
+            return self._source.rewritten()(Frame(), *values)
 
     def _passed(self, name: str, value: object) -> object:
         annotation = self._source.signature.parameters[name].annotation

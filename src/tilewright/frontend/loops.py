@@ -39,6 +39,8 @@ def _counters(extents: Sequence[object], role: str) -> tuple[tuple[Var, ...], tu
 class Loop:
     """What `T.serial` and its kin return."""
 
+    runs_once = False
+
     def trace(self) -> Iterator[Any]:
         """Yield the loop's indices once, and record the statements that the body makes meanwhile."""
         raise NotImplementedError
@@ -81,6 +83,7 @@ class LoopNest(Loop):
         active = tracer()
         variables, extents, values = _counters(self.extents, "a loop's extent")
         location, scope = active.here(), active.open("loop")
+        scope.axes = len(values)
         yield values if len(values) > 1 else _OnlyIndex(values[0])
         active.emit(nest(list(zip(variables, extents, strict=True)), active.close(scope), location)[0])
 
@@ -127,6 +130,7 @@ class Grid:
     def __init__(self, blocks: Sequence[object], threads: tuple[int, ...]) -> None:
         self.blocks, self.threads = blocks, threads
         self.thread = Var("thread", limits=(0, math.prod(threads) - 1))
+        self.tile_bytes = 0
 
     def thread_index(self, axis: int) -> Value:
         extents = (*self.threads, 1, 1)[:3]
@@ -160,6 +164,7 @@ class GeneratedLoop(Loop):
     """A loop made of others: `trace` is a generator that opens them, yields once, and closes them."""
 
     trace: Callable[[], Iterator[Any]]
+    runs_once: bool = False
 
 
 @contextmanager

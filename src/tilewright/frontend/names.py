@@ -8,14 +8,23 @@ from typing import Any
 from tilewright.errors import CompileError
 from tilewright.frontend.buffers import Element, Slice, Variable, WholeBuffer
 from tilewright.frontend.tracer import Scope, tracer
-from tilewright.frontend.values import Pair, Value
+from tilewright.frontend.values import Value, of_same_type
 from tilewright.ir.expressions import Var
+
+_PLACES = {"branch": "a run-time `if`", "launch": "T.Kernel", "lazy": "a run-time `and`, `or` or conditional"}
 
 
 def _remedy(name: str, value: object) -> str:
     if isinstance(value, WholeBuffer | Slice):
         return "Allocate the tile once, beforehand. To alternate between tiles, index one larger tile."
     return f"Make it with `{name} = T.alloc_var(dtype, init)` beforehand; assignments to it then store."
+
+
+def _not_carried(name: str, value: object) -> CompileError:
+    return CompileError(
+        f"`{name}` is read and then rebound in a run-time loop, but no binding carries to the next iteration",
+        _remedy(name, value),
+    )
 
 
 def snapshot(thing: Any, name: str = "t") -> Any:
@@ -25,7 +34,7 @@ def snapshot(thing: Any, name: str = "t") -> Any:
     elif isinstance(thing, Value):
         thing.freeze(name)
         if isinstance(thing, Element):
-            return Pair(thing.expr, thing.dtype) if thing.dtype.is_packed else Value(thing.expr)
+            return of_same_type(thing, thing.expr)
     elif isinstance(thing, tuple | list):
         for item in thing:
             if isinstance(item, Variable):
@@ -43,7 +52,17 @@ class _Binding:
     scope: Scope
     expires: bool
     previous: _Binding | None
+    is_assigned: bool = False
+    """False for a loop's index, which nobody expects to carry."""
     read_in_loops: set[Scope] = field(default_factory=set)
+
+    @property
+    def in_force(self) -> _Binding:
+        """Under `else`, the binding from before the `if`."""
+        binding = self
+        while binding.previous and _is_on_the_other_side(binding.scope):
+            binding = binding.previous
+        return binding
 
 
 class Names:
@@ -53,30 +72,31 @@ class Names:
         self._bindings: dict[str, _Binding] = {}
 
     def read(self, name: str, value: object) -> Any:
-        binding = self._bindings.get(name)
-        if binding and binding.value is value:
-            while binding.previous and _is_on_the_other_side(binding.scope):
-                binding = binding.previous
+        latest = self._bindings.get(name)
+        if latest and latest.value is value:
+            binding = latest.in_force
             value = binding.value
             if binding.expires and not binding.scope.is_open:
-                place = {"branch": "a run-time `if`", "launch": "T.Kernel"}.get(binding.scope.kind, "a run-time loop")
+                place = _PLACES.get(binding.scope.kind, "a run-time loop")
                 raise CompileError(f"`{name}` was bound inside {place}, and is read after it", _remedy(name, value))
-            binding.read_in_loops.update(_scopes_since(binding.scope, ("loop", "parallel")))
+            loops = _scopes_since(binding.scope, ("loop", "parallel"))
+            if latest.is_assigned and latest is not binding and any(map(latest.scope.is_within, loops)):
+                raise _not_carried(name, value)
+            binding.read_in_loops.update(loops)
         return current_value(value)
 
     def assign(self, name: str, value: object) -> Any:
         """`name = value`: a store if the name holds a variable, otherwise a new binding."""
         allocation = _is_allocation(value)
-        old = self._bindings.get(name)
+        old = self._bindings[name].in_force if name in self._bindings else None
         if old and isinstance(old.value, Variable) and old.scope.is_open and not allocation:
             old.value.store(value)
-            return old.value
+            return self._bindings[name].value
         if old and any(loop.is_open for loop in old.read_in_loops) and not _same(old.value, value):
-            raise CompileError(
-                f"`{name}` is read and then rebound in a run-time loop, but no binding carries to the next iteration",
-                _remedy(name, value),
-            )
-        return self.bind(name, value if allocation else current_value(value))
+            raise _not_carried(name, value)
+        value = self.bind(name, value if allocation else current_value(value))
+        self._bindings[name].is_assigned = True
+        return value
 
     def bind(self, name: str, value: object) -> Any:
         value = snapshot(value, name)
@@ -85,14 +105,17 @@ class Names:
         elif isinstance(value, Value) and isinstance(counter := value.wide or value.expr, Var):
             tracer().offer_name(counter, name)
         old, scope = self._bindings.get(name), tracer().scopes[-1]
+        if isinstance(value, list | dict):
+            tracer().homes.setdefault(id(value), (value, scope))
         if old and _same(old.value, value) and old.scope.is_open:
             old.value = value
         else:
             # A Python value outlives its scope, unless which value the name has would depend on the run.
             changes = old is not None and scope.kind != "launch" and (old.scope is not scope or old.expires)
             is_run_time = isinstance(value, Value | WholeBuffer | Slice)
+            is_conditional = scope.kind in ("branch", "lazy")
             previous = old.previous if old and old.scope is scope else old
-            self._bindings[name] = _Binding(value, scope, changes or is_run_time or scope.kind == "branch", previous)
+            self._bindings[name] = _Binding(value, scope, changes or is_run_time or is_conditional, previous)
         return value
 
     def container(self, name: str | None, target: Any) -> Any:
@@ -103,8 +126,10 @@ class Names:
             return target
         if isinstance(target, Value | Slice):
             raise CompileError(f"`{target}` cannot be subscripted", "Index the whole buffer, with one index per axis.")
-        binding = self._bindings.get(name or "")
+        binding, homes = self._bindings.get(name or ""), tracer().homes
         born = binding.scope if binding else tracer().scopes[0]
+        for container in (binding and binding.value, target):  # The name may be an alias, or a macro's parameter.
+            born = homes[id(container)][1] if binding and id(container) in homes else born
         return _Container(target, frozen=bool(_scopes_since(born, ("loop", "parallel", "branch"))))
 
 

@@ -26,6 +26,12 @@ def region(operation: str, operand: object) -> Region:
     raise CompileError(f"{operation} takes buffers and slices of them, not {describe(operand)}")
 
 
+def point(operation: str, operand: object) -> Element:
+    if not isinstance(operand, Element):
+        raise CompileError(f"{operation} takes one element, as in `x[i]`, not {describe(operand)}")
+    return operand.place()
+
+
 def is_per_thread(*operands: Operand) -> bool:
     """Whether an operation is each thread's own business, and not the block's."""
     return any(operand.whole.buffer.is_private for operand in operands)
@@ -35,7 +41,7 @@ def goes_by_elements(*operands: Operand) -> bool:
     return is_per_thread(*operands) or any(operand.whole.dtype.is_packed for operand in operands)
 
 
-def tile_region(operation: str, operand: object) -> Region:
+def tile_region(operation: str, operand: Operand) -> Region:
     found = region(operation, operand)
     if not found.buffer.is_tile:
         raise CompileError(
@@ -44,7 +50,7 @@ def tile_region(operation: str, operand: object) -> Region:
         )
     if static_shape(found.shape) is None:
         raise CompileError(f"{operation}: the shape {format_shape(found.shape)} must be known while compiling")
-    for start, extent, size in zip(found.origin, found.extents, operand.whole.region.shape, strict=True):  # type: ignore[attr-defined]
+    for start, extent, size in zip(found.origin, found.extents, operand.whole.region.shape, strict=True):
         if build.FALSE in (build.at_most(0, start), build.at_most(build.add(start, extent), size)):
             raise CompileError(f"{operation}: {describe(operand)} reaches outside that tile")
     return found
@@ -59,7 +65,7 @@ def squeezed(box: Region) -> Region:
     return box.permuted([axis for axis, extent in enumerate(box.shape) if extent is not build.ONE])
 
 
-def matrix(operation: str, operand: object, transposed: bool) -> Region:
+def matrix(operation: str, operand: Operand, transposed: bool) -> Region:
     """The last two axes of a tile or slice, or its only two sliced ones."""
     box = tile_region(operation, operand)
     rank = len(box.origin)
@@ -72,12 +78,12 @@ def matrix(operation: str, operand: object, transposed: bool) -> Region:
     return box.permuted((1, 0)) if transposed else box
 
 
-def _spanning(point: Region, extents: tuple[Expr, ...]) -> Region:
+def _spanning(origin: Region, extents: tuple[Expr, ...]) -> Region:
     """The region that starts at a point and borrows `extents` for its last axes."""
-    rank = len(point.origin)
+    rank = len(origin.origin)
     if len(extents) > rank:
         extents = tuple(extent for extent in extents if extent is not build.ONE)[-rank:] if rank else ()
-    return replace(point, axes=tuple(range(rank - len(extents), rank)), shape=extents)
+    return replace(origin, axes=tuple(range(rank - len(extents), rank)), shape=extents)
 
 
 def paired(operation: str, src: object, dst: object, *, target_rules: bool = False) -> tuple[Region, Region]:

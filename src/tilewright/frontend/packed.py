@@ -5,12 +5,14 @@ A 4-bit element reads as an int8 or, for float4, a float16. The even one of a by
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeGuard
 
 from tilewright.errors import CompileError
 from tilewright.frontend.buffers import WholeBuffer
 from tilewright.frontend.dtypes import dtype
+from tilewright.frontend.limits import MAX_SIZE
 from tilewright.frontend.tracer import tracer
 from tilewright.frontend.values import Pair, Value, as_value, binary, convert, select
 from tilewright.ir import build
@@ -26,6 +28,8 @@ _FLOAT4_MIDPOINTS = (0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0)  # Between 0, 0.5, 1
 def new_buffer(
     name: str, shape: tuple[Expr, ...], kind: dtype, space: Space, strides: tuple[Expr, ...] | None = None
 ) -> WholeBuffer:
+    if math.prod(static_value(extent) or 1 for extent in shape) > MAX_SIZE and build.ZERO not in shape:
+        raise CompileError(f"a buffer holds fewer than 2⁴⁷ elements, not {format_shape(shape)}")
     if kind.bits > 4:
         return WholeBuffer(Buffer(name, shape, kind.storage, space, strides), kind)
     if strides or not shape or (static_value(shape[-1]) or 0) % 2:
@@ -74,12 +78,12 @@ def _encoded(value: object, kind: dtype) -> Value:
     return convert(code, UINT8)
 
 
-def _is_pair(thing: object) -> bool:
-    return isinstance(thing, Value) and thing.dtype.endswith("x2")
+def _is_pair(thing: object) -> TypeGuard[Value]:
+    return isinstance(thing, Value) and thing.is_pair
 
 
 def halves(thing: object) -> tuple[Value, Value]:
-    if not (isinstance(thing, Value) and _is_pair(thing)):
+    if not _is_pair(thing):
         return as_value(thing), as_value(thing)
     half, word = BY_NAME[thing.dtype.removesuffix("x2")], Value(thing.expr)
     low, high = (convert(part, BY_NAME[f"uint{half.bits}"]).expr for part in (word, word >> half.bits))
@@ -96,7 +100,7 @@ def _joined(parts: tuple[object, object], kind: dtype) -> Pair:
 
 
 def on_both_halves(function: Callable[..., Any], *operands: object) -> Pair:
-    kind = next((as_value(operand).dtype for operand in operands if _is_pair(operand)), None)
+    kind = next((operand.dtype for operand in operands if _is_pair(operand)), None)
     if kind is None:
         raise CompileError("two-lane math takes float16x2, bfloat16x2 or float32x2", "Use T.reinterpret or T.view.")
     low, high = (function(*parts) for parts in zip(*map(halves, operands), strict=True))
@@ -109,11 +113,12 @@ def cast(value: object, kind: dtype) -> Value:
         return _decoded(_encoded(value, kind), kind)
     if kind.is_packed:
         return _joined(halves(value), kind)
-    if _is_pair(value):
-        raise CompileError(
-            f"a {as_value(value).dtype} is two values, and cannot become one {kind}", "Use T.reinterpret."
-        )
     return convert(value, kind.storage)
+
+
+def stored_throughout(value: object, kind: dtype) -> Expr:
+    """What each unit of a buffer's memory holds where all of its elements are `value`."""
+    return (_encoded(value, kind) * convert(0x11, UINT8) if kind.bits == 4 else cast(value, kind)).expr
 
 
 def reinterpreted(value: Value, kind: dtype) -> Value:

@@ -9,16 +9,13 @@ from functools import cache
 from tilewright.errors import CompileError
 from tilewright.frontend.buffers import WholeBuffer
 from tilewright.frontend.dtypes import dtype, element_type
+from tilewright.frontend.limits import MAX_RANK, MAX_SIZE
 from tilewright.frontend.packed import new_buffer
 from tilewright.frontend.tracer import tracer
 from tilewright.frontend.values import Value, as_index, describe
 from tilewright.ir.affine import Affine
 from tilewright.ir.dtypes import INT32, INT64, DType
 from tilewright.ir.expressions import Buffer, Const, Expr, Var
-
-MAX_RANK = 32
-MAX_SIZE = (1 << 47) - 1
-"""No address space holds more, and sums and small multiples of sizes stay far from overflow."""
 
 
 @cache

@@ -16,15 +16,34 @@ from tilewright.ir.traversal import allocated, blocks, loads, rewrite_statements
 def refuse_accumulation(loop: Parallel, reducers: Container[Buffer]) -> None:
     """Refuse `total[i] += x[i, j]`: an update of one element that every `j` is certain to make."""
     repeated = [var for var, extent in loop.counters if not (isinstance(extent, Const) and extent.value <= 1)]
-    definitions: dict[Expr, Expr] = {}
-    opaque = {stmt.binds for stmt in walk(loop.body) if not isinstance(stmt, Let)}
+    definitions: dict[Var, Expr] = {}
+    loaded: set[Load] = set()
+    counters: dict[Var, frozenset[Var]] = {var: frozenset([var]) for var in repeated}
+    counters |= {stmt.binds: frozenset(repeated) for stmt in walk(loop.body) if stmt.binds}
+
+    def sources(expr: Expr) -> frozenset[Var]:
+        """The loop's variables that a value may depend on."""
+        if any(load.buffer.is_private for load in expr.loads):
+            return frozenset(repeated)
+        return frozenset().union(*(counters.get(var, ()) for var in expr.variables))
+
+    def uses(value: Expr, load: Load) -> bool:
+        parts, seen = [value], set[Var]()
+        for part in parts:
+            if load in part.loads:
+                return True
+            fresh = [var for var in part.variables if var in definitions and var not in seen and load in loaded]
+            seen.update(fresh)
+            parts += [definitions[var] for var in fresh]
+        return False
 
     def check(block: Block, controlling: frozenset[Var]) -> None:
         for stmt in block:
             if any(jumps([stmt])):
                 return
             if isinstance(stmt, Let):
-                definitions[stmt.var] = stmt.value
+                definitions[stmt.var], counters[stmt.var] = stmt.value, sources(stmt.value)
+                loaded.update(stmt.value.loads)
             elif isinstance(stmt, If):
                 for branch in blocks(stmt):
                     check(branch, controlling | sources(stmt.condition))
@@ -33,31 +52,13 @@ def refuse_accumulation(loop: Parallel, reducers: Container[Buffer]) -> None:
             elif isinstance(stmt, Store) and not stmt.buffer.is_private and stmt.buffer not in reducers:
                 addressing = controlling.union(*map(sources, stmt.indices))
                 racing = [var for var in repeated if var not in addressing]
-                if racing and Load(stmt.buffer, stmt.indices) in reads(stmt.value):
+                if racing and uses(stmt.value, Load(stmt.buffer, stmt.indices)):
                     raise CompileError(
                         f"every iteration over `{racing[0].name}` updates the same element of {stmt.buffer.name}, "
                         "and the iterations of T.Parallel are unordered",
                         f"Loop over `{racing[0].name}` with T.serial, or fill a tile and use T.reduce_sum.",
                         stmt.location,
                     )
-
-    def closure(expr: Expr) -> list[Expr]:
-        found = [expr]
-        for known in found:
-            found += [
-                definitions[var] for var in known.variables if var in definitions and definitions[var] not in found
-            ]
-        return found
-
-    def reads(expr: Expr) -> list[Load]:
-        return [load for part in closure(expr) for load in part.loads]
-
-    def sources(expr: Expr) -> frozenset[Var]:
-        if any(load.buffer.is_private for load in reads(expr)) or any(
-            part.variables & opaque for part in closure(expr)
-        ):
-            return frozenset(repeated)
-        return frozenset().union(*(part.variables for part in closure(expr)))
 
     check(loop.body, frozenset())
 

@@ -37,7 +37,7 @@ def resolve_reducers(launch: Launch, reducers: Mapping[Buffer, Op]) -> Launch:
             if isinstance(stmt, Parallel):
                 loop = replace(stmt, body=rewrite_statements(stmt.body, as_atomic))
                 stored = {inner.buffer for inner in walk(loop.body) if isinstance(inner, Store)}
-                if stored.intersection(reducers) & buffers_read(loop.body):
+                if any(buffer in reducers for buffer in stored & buffers_read(loop.body)):
                     serial = rewrite_statements([stmt], _serially)
                     loop = Parallel((Var("once"),), (build.ONE,), serial, location=stmt.location)
                 yield loop

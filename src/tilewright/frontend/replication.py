@@ -5,8 +5,6 @@ A GPU gives every thread a whole copy of such a fragment, and programs use that.
 
 from __future__ import annotations
 
-from collections.abc import Set
-
 from tilewright.frontend.tracer import Tracer
 from tilewright.ir import statements as s
 from tilewright.ir.effects import regions_touched
@@ -16,28 +14,30 @@ from tilewright.ir.uniformity import Uniformity
 
 
 def replicated_fragments(launch: s.Launch, trace: Tracer) -> list[Buffer]:
+    if not (fragments := [tile for tile in allocated(launch.body) if tile.space == "fragment"]):
+        return []
     varying = Uniformity(launch).varying | {stmt.binds for stmt in walk(launch.body) if isinstance(stmt, s.Atomic)}
     spread, scratch = {*trace.reducers, *trace.owners}, set()
 
     def visit(block: s.Block, lanes: frozenset[Var], in_branch: bool) -> None:
         for stmt in block:
-            differing = varying | lanes
-            if isinstance(stmt, s.Let) and differs(stmt.value, differing):
+            if isinstance(stmt, s.Let) and differs(stmt.value, lanes):
                 varying.add(stmt.var)
             for region in regions_touched(stmt):
                 is_collective = isinstance(stmt, s.Gemm | s.Reduce | s.Scan | s.Atomic) or region.buffer.base
-                if is_collective or any(differs(index, differing) for index in region.origin):
+                if is_collective or any(differs(index, lanes) for index in region.origin):
                     spread.add(region.buffer.memory)
-            if isinstance(stmt, s.Store) and not in_branch and differs(stmt.value, differing):
+            if isinstance(stmt, s.Store) and not in_branch and differs(stmt.value, lanes):
                 scratch.add(stmt.buffer)
-            if isinstance(stmt, s.Copy) and any(differs(start, differing) for start in stmt.source.origin):
+            if isinstance(stmt, s.Copy) and any(differs(start, lanes) for start in stmt.source.origin):
                 scratch.add(stmt.target.buffer)
             for inner in blocks(stmt):
                 more = stmt.vars if isinstance(stmt, s.Parallel) else ()
                 visit(inner, lanes.union(more), in_branch or (isinstance(stmt, s.If) and bool(lanes)))
 
-    def differs(expr: Expr, names: Set[object]) -> bool:
-        return not names.isdisjoint([*expr.variables, *(load.buffer for load in expr.loads)])
+    def differs(expr: Expr, lanes: frozenset[Var]) -> bool:
+        names = [*expr.variables, *(load.buffer for load in expr.loads)]
+        return not (varying.isdisjoint(names) and lanes.isdisjoint(names))
 
     visit(launch.body, frozenset(), False)
-    return [tile for tile in allocated(launch.body) if tile.space == "fragment" and tile in scratch - spread]
+    return [tile for tile in fragments if tile in scratch and tile not in spread]

@@ -60,6 +60,14 @@ def _lambda(body: ast.expr, *parameters: str) -> ast.Lambda:
     return ast.Lambda(ast.arguments([], [ast.arg(name) for name in parameters], None, [], [], None, []), body)
 
 
+def _thunk(body: ast.expr) -> ast.expr:
+    """A function that evaluates `body` once. A lambda, unlike a generator, would hide what `:=` binds."""
+    if not any(isinstance(node, ast.NamedExpr) for node in ast.walk(body)):
+        return _lambda(body)
+    once = ast.comprehension(ast.Name("__once__", ast.Store()), ast.Tuple([ast.Constant(None)], ast.Load()), [], 0)
+    return ast.Attribute(ast.GeneratorExp(body, [once]), "__next__", ast.Load())
+
+
 def _placed(new: Node, old: ast.AST) -> Node:
     """Give the parts of `new` that have no position that of `old`."""
     if not hasattr(new, "lineno"):
@@ -92,9 +100,10 @@ class _Rewriter(ast.NodeTransformer):
 
     @contextmanager
     def _shadowing(self, names: Iterable[str]) -> Iterator[None]:
-        outer, self._locals = self._locals, self._locals.difference(names)
+        hidden = self._locals.intersection(names)
+        self._locals -= hidden
         yield
-        self._locals = outer
+        self._locals |= hidden
 
     def _bind(self, target: ast.expr, value: ast.expr, method: str = "assign") -> list[ast.stmt]:
         """Statements that give `value` to an assignment target."""
@@ -122,8 +131,14 @@ class _Rewriter(ast.NodeTransformer):
         container = _frame("container", root.id if isinstance(root, ast.Name) else None, self.visit(target.value))
         return ast.Subscript(container, self.visit(target.slice), ast.Store())
 
+    def _right_side(self, node: ast.expr, target: ast.expr) -> ast.expr:
+        if isinstance(node, ast.Tuple) and isinstance(target, ast.Tuple | ast.List):
+            return _placed(ast.Tuple([self._right_side(item, target) for item in node.elts], ast.Load()), node)
+        value: ast.expr = self.visit(node)
+        return _frame("fetched", value) if isinstance(node, ast.Subscript | ast.Attribute) else value
+
     def visit_Assign(self, node: ast.Assign) -> list[ast.stmt]:
-        value = self.visit(node.value)
+        value = self._right_side(node.value, node.targets[0])
         if len(node.targets) == 1 and isinstance(node.targets[0], ast.Name | ast.Subscript):
             return self._bind(node.targets[0], value)
         held = next(self._temporaries)
@@ -145,13 +160,13 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_AnnAssign(self, node: ast.AnnAssign) -> list[ast.stmt]:
         if node.value:
-            return self._bind(node.target, self.visit(node.value))
+            return self._bind(node.target, self._right_side(node.value, node.target))
         if isinstance(node.target, ast.Name) and (name := node.target.id) in self._parameters:
             return [_assign(name, _frame("declare", name, self.visit(node.annotation), _load(name)))]
         return [ast.Pass()]
 
     def visit_NamedExpr(self, node: ast.NamedExpr) -> ast.expr:
-        return ast.NamedExpr(node.target, _frame("assign", node.target.id, self.visit(node.value)))
+        return ast.NamedExpr(node.target, _frame("assign", node.target.id, self._right_side(node.value, node.target)))
 
     def visit_If(self, node: ast.If) -> list[ast.stmt]:
         branch = next(self._temporaries)
@@ -170,13 +185,14 @@ class _Rewriter(ast.NodeTransformer):
         return ast.For(ast.Name(item, ast.Store()), iterable, [*bindings, *self.block(node.body)], [])
 
     def visit_For(self, node: ast.For) -> ast.stmt:
+        may_skip = any(isinstance(inner, ast.Break | ast.Continue | ast.Return) for inner in ast.walk(node))
         iterable = self.visit(node.iter)
         if isinstance(iterable, ast.Call) and isinstance(iterable.func, ast.Name):
             iterable.func = _placed(_frame("iterable", iterable.func), iterable.func)
-        return self._loop(node, _frame("loop", iterable), node.target)
+        return self._loop(node, _frame("loop", iterable, ast.Constant(may_skip)), node.target)
 
     def visit_While(self, node: ast.While) -> ast.stmt:
-        return self._loop(node, _frame("while_loop", _lambda(self.visit(node.test))), None)
+        return self._loop(node, _frame("while_loop", _thunk(self.visit(node.test))), None)
 
     def visit_Break(self, node: ast.Break | ast.Continue) -> ast.stmt:
         return ast.If(_frame("leaves_python_loop", type(node).__name__.lower()), [node], [])
@@ -198,7 +214,7 @@ class _Rewriter(ast.NodeTransformer):
     def visit_Assert(self, node: ast.Assert) -> ast.stmt:
         source = ast.unparse(node.test)
         message = self.visit(node.msg) if node.msg else ast.Constant(None)
-        return ast.Expr(_frame("check", self.visit(node.test), source, _lambda(message)))
+        return ast.Expr(_frame("check", self.visit(node.test), source, _thunk(message)))
 
     def visit_Nonlocal(self, node: ast.Nonlocal) -> list[ast.stmt]:
         return [node, *(ast.Expr(_frame("bind", name, _load(name))) for name in node.names)]
@@ -213,12 +229,12 @@ class _Rewriter(ast.NodeTransformer):
         return node
 
     def visit_IfExp(self, node: ast.IfExp) -> ast.expr:
-        return _frame("choose", self.visit(node.test), _lambda(self.visit(node.body)), _lambda(self.visit(node.orelse)))
+        return _frame("choose", self.visit(node.test), _thunk(self.visit(node.body)), _thunk(self.visit(node.orelse)))
 
     def visit_BoolOp(self, node: ast.BoolOp) -> ast.expr:
         *leading, result = map(self.visit, node.values)
         for value in reversed(leading):
-            result = _frame("connect", type(node.op).__name__.lower(), value, _lambda(result))
+            result = _frame("connect", type(node.op).__name__.lower(), value, _thunk(result))
         assert isinstance(result, ast.expr)
         return result
 
@@ -230,7 +246,7 @@ class _Rewriter(ast.NodeTransformer):
             return self.generic_visit(node)
         links: list[ast.expr] = []
         for op, operand in zip(node.ops, node.comparators, strict=True):
-            links += [_lambda(ast.Compare(_load("a"), [op], [_load("b")]), "a", "b"), _lambda(self.visit(operand))]
+            links += [_lambda(ast.Compare(_load("a"), [op], [_load("b")]), "a", "b"), _thunk(self.visit(operand))]
         return _frame("compare", self.visit(node.left), *links)
 
     def visit_Lambda(self, node: ast.Lambda) -> ast.AST:

@@ -59,7 +59,8 @@ class Source:
 
     def rewritten(self, select: Selection = _whole_body) -> Callable[..., Any]:
         """A function that takes a `Frame` and then a value for each parameter, in order."""
-        code = _compile(self.function.__code__, self.location, tuple(self._cells), select)
+        original = self.function.__code__
+        code = _compile(original, id(original), self.location, tuple(self._cells), select)
         closure = tuple(self._cells[name] for name in code.co_freevars)
         return FunctionType(code, self.function.__globals__, closure=closure)
 
@@ -116,7 +117,10 @@ def _first_statement(lines: list[str], start: int) -> ast.Module:
 
 
 @lru_cache(maxsize=256)
-def _compile(code: CodeType, location: Location, free_names: tuple[str, ...], select: Selection) -> CodeType:
+def _compile(
+    code: CodeType, identity: int, location: Location, free_names: tuple[str, ...], select: Selection
+) -> CodeType:
+    """`identity` is in the key because code leaves out the body's annotations, and so may equal an edit of itself."""
     definition = _parse(code, location)
     _mangle_private_names(definition, code.co_qualname)
     parameters = parameter_names(definition.args)

@@ -15,10 +15,11 @@ from tilewright.frontend.replication import replicated_fragments
 from tilewright.frontend.tracer import ThreadLayout, Tracer
 from tilewright.ir import build
 from tilewright.ir import statements as s
+from tilewright.ir.accesses import may_overlap
 from tilewright.ir.dtypes import INDEX
 from tilewright.ir.effects import buffers_written, regions_read
 from tilewright.ir.elementwise import as_loop, nest
-from tilewright.ir.expressions import Buffer, Expr, Load, Var
+from tilewright.ir.expressions import Buffer, Expr, Load, Var, static_shape
 from tilewright.ir.traversal import allocated, blocks, map_blocks, rewrite_statements, substitute, walk
 from tilewright.ir.uniformity import Uniformity, uses_threads
 
@@ -62,7 +63,7 @@ class _Resolver:
                 if not isinstance(stmt, s.Copy | s.Fill):
                     raise CompileError("the threads disagree about this tile operation's operands", "", stmt.location)
                 self.changed = True
-                yield as_loop(stmt, serial=True)
+                yield from self._in_each_thread(stmt)
             elif isinstance(stmt, s.Attach) and self.uniformity.depends_on_thread(stmt):
                 raise CompileError("T.make_tensor needs an address that all threads share", "", stmt.location)
             elif isinstance(stmt, s.Parallel) or not any(blocks(stmt)):
@@ -70,6 +71,14 @@ class _Resolver:
             else:
                 enclosing = stmt if stmt in self.uniformity.divergent else divergent
                 yield map_blocks(stmt, partial(self.block, divergent=enclosing))
+
+    def _in_each_thread(self, op: s.Copy | s.Fill) -> list[s.Stmt]:
+        if isinstance(op, s.Copy) and static_shape(op.source.shape):
+            if may_overlap(op.source, op.target, self.trace.facts):
+                staged = s.Region.whole(Buffer("staged", op.source.shape, op.source.buffer.dtype, "local"))
+                halves = (replace(op, target=staged), replace(op, source=staged))
+                return [s.Alloc(staged.buffer), *(as_loop(half, serial=True) for half in halves)]
+        return [as_loop(op, serial=True)]
 
     def _needs_its_thread(self, loop: s.Parallel) -> bool:
         exchanges = s.Shuffle | s.ThreadReduce | s.Barrier | s.Exit

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
-from pathlib import Path
-from traceback import walk_stack, walk_tb
-from types import CodeType, FrameType, TracebackType
+from types import FrameType
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 from weakref import WeakValueDictionary
 
 from tilewright.errors import CompileError, Error
+from tilewright.frontend.limits import MAX_EXPANSIONS, MAX_MACRO_DEPTH, MAX_NESTING, MAX_STATEMENTS
+from tilewright.frontend.locating import Locator
 from tilewright.ir import build
 from tilewright.ir.expressions import Apply, Buffer, Cast, Expr, Var
 from tilewright.ir.facts import Facts
@@ -45,15 +44,12 @@ if TYPE_CHECKING:
 ThreadLayout = Callable[[Sequence[Expr], Expr], Expr]
 """Given an index and a thread's number, the condition that the thread holds that element."""
 
-ScopeKind = Literal["function", "launch", "branch", "loop", "parallel"]
+ScopeKind = Literal["function", "launch", "branch", "loop", "parallel", "lazy"]
+"""A lazy scope is a side of a run-time `and`, `or` or conditional expression."""
+
 Named = TypeVar("Named", Var, Buffer)
 
-MAX_NESTING = 48
-MAX_STATEMENTS = 100_000
-
 _HOST_STATEMENTS = Let | Attach | Assert | Print | If | For | While | Break | Continue | Launch
-_PACKAGE = Path(__file__).parent.parent
-_INTERNAL = tuple(str(_PACKAGE / part) for part in ("frontend", "language", "ir", "schedule.py"))
 _active: ContextVar[Tracer | None] = ContextVar("tracer", default=None)
 
 
@@ -65,10 +61,17 @@ class Scope:
     is_open: bool = True
     alternative: Scope | None = None
     """For the first side of a branch, the other side."""
+    axes: int = 1
+    """For a loop, how many it stands for."""
+    unsettled: WeakValueDictionary[int, Value] = field(default_factory=WeakValueDictionary)
+    """The values made here whose loads have not been."""
 
     @property
     def block(self) -> Block:
         return Block(self.statements)
+
+    def is_within(self, outer: Scope) -> bool:
+        return self is outer or (self.parent is not None and self.parent.is_within(outer))
 
 
 class Tracer:
@@ -91,18 +94,20 @@ class Tracer:
         self.combiner: Callable[[Any, Any], Any] | None = None
         """That of the innermost `T.attr` with a reducer."""
         self.fast_math = False
-        self.lazy_depth = 0
-        self._root = root
+        self.homes: dict[int, tuple[object, Scope]] = {}
+        """Each Python list or dictionary by its identity, with the scope in which it first had a name."""
+        self.locator = Locator(root)
         self._unnamed: set[Var | Buffer] = set()
-        self._emitted = 0
-        self._unsettled: WeakValueDictionary[int, Value] = WeakValueDictionary()
+        self._emitted = self._expansions = self._macro_depth = 0
 
     def inside(self, kind: ScopeKind) -> bool:
         return any(scope.kind == kind for scope in self.scopes)
 
     def open(self, kind: ScopeKind) -> Scope:
         if len(self.scopes) > MAX_NESTING:
-            raise CompileError(f"loops and branches nest more than {MAX_NESTING} deep")
+            raise CompileError(
+                f"loops and branches nest more than {MAX_NESTING} deep", "Each `elif` is one level: write `if` instead."
+            )
         self.settle()
         self.scopes.append(Scope(kind, self.scopes[-1]))
         return self.scopes[-1]
@@ -111,8 +116,33 @@ class Tracer:
         if self.scopes.pop() is not scope:
             raise CompileError("a run-time loop or branch was left by an exception or a jump that Python made")
         scope.is_open = False
-        self._unsettled.clear()
         return scope.block
+
+    def expand(self) -> None:
+        """Count a turn of an unrolled loop, or a call of a macro."""
+        self._expansions += 1
+        self.expect_expansions(self._expansions)
+
+    def expect_expansions(self, count: int) -> None:
+        if count > MAX_EXPANSIONS:
+            raise CompileError(
+                f"the kernel unrolls over {MAX_EXPANSIONS:,} iterations and calls of macros",
+                "Use a run-time loop: T.serial.",
+            )
+
+    @contextmanager
+    def calling_macro(self) -> Iterator[None]:
+        self.expand()
+        if self._macro_depth == MAX_MACRO_DEPTH:
+            raise CompileError(
+                f"macros call each other more than {MAX_MACRO_DEPTH} deep",
+                "Both sides of a run-time `if` are traced, so a recursion must end on a compile-time value.",
+            )
+        self._macro_depth += 1
+        try:
+            yield
+        finally:
+            self._macro_depth -= 1
 
     def emit(self, stmt: Stmt) -> None:
         self._emitted += 1
@@ -131,30 +161,29 @@ class Tracer:
 
     def aside(self, thunk: Callable[[], Any]) -> tuple[Any, Block]:
         """What a thunk gives, and the statements that it makes, which are not yet recorded."""
-        statements, outer = self.scopes[-1].statements, self._unsettled
-        start, self._unsettled = len(statements), WeakValueDictionary()
-        self.lazy_depth += 1
-        result = thunk()
-        self.lazy_depth -= 1
-        self._unsettled, made = outer, Block(statements[start:])
-        del statements[start:]
-        return result, made
+        self.scopes.append(scope := Scope("lazy", self.scopes[-1]))
+        return thunk(), self.close(scope)
 
     def watch(self, value: Value) -> None:
-        self._unsettled[id(value)] = value
+        if self.scopes:  # A layout's function may be called after the body has ended.
+            self.scopes[-1].unsettled[id(value)] = value
 
     def forget(self, value: Value) -> None:
-        self._unsettled.pop(id(value), None)
+        for scope in self.scopes:
+            scope.unsettled.pop(id(value), None)
 
     def settle(self) -> None:
         """Before anything can write, read what the values that Python still holds were going to read.
 
         A load is otherwise made where it is used, which keeps most of them inside the statements that use them.
         """
-        pending = list(self._unsettled.values())
-        self._unsettled.clear()
-        for value in pending:
-            value.freeze()
+        scopes = self.scopes
+        for depth, scope in enumerate(scopes):
+            if scope.unsettled:  # Each is read in its own scope, ahead of any lazy one that is open.
+                self.scopes = scopes[: depth + 1]
+                for value in list(scope.unsettled.values()):
+                    value.freeze()
+                self.scopes = scopes
 
     def let(self, value: Expr, name: str = "t") -> Var:
         var = Var(name, value.dtype)
@@ -190,12 +219,7 @@ class Tracer:
             amend(named, name=name)
 
     def here(self) -> Location | None:
-        frames = []
-        for frame, _ in walk_stack(sys._getframe()):
-            if frame is self._root:
-                break
-            frames.append((frame.f_code, frame.f_lasti))
-        return _locate(reversed(frames))
+        return self.locator.here()
 
 
 def amend(named: Var | Buffer, **changes: Any) -> None:
@@ -226,40 +250,26 @@ def tracing(fallback: Location) -> Iterator[Tracer]:
     try:
         yield active
     except Error as error:
-        error.location = error.location or _raised_at(error.__traceback__) or fallback
+        error.location = error.location or active.locator.raised_at(error.__traceback__) or fallback
         raise
     except Exception as error:
-        location = None if isinstance(error, RecursionError) else _raised_at(error.__traceback__)
-        kind = _FailedAssertion if isinstance(error, AssertionError) else CompileError
-        raise kind(f"{type(error).__name__}: {error}".removesuffix(": "), location=location or fallback) from error
+        raise _translated(error, active.locator.raised_at(error.__traceback__) or fallback) from error
     finally:
         _active.reset(token)
 
 
-def _raised_at(traceback: TracebackType | None) -> Location | None:
-    sites = []
-    for frame, _ in walk_tb(traceback):
-        assert traceback is not None
-        sites.append((frame.f_code, traceback.tb_lasti))
-        traceback = traceback.tb_next
-    return _locate(sites)
+def _translated(error: Exception, location: Location) -> CompileError:
+    if isinstance(error, RecursionError):
+        remedy = "End the recursion on a compile-time value, or split the expression into several statements."
+        return CompileError("calls or expressions nest deeper than Python allows", remedy, location)
+    if isinstance(error, MemoryError):
+        return CompileError("the kernel's Python code ran out of memory while it was traced", location=location)
+    kind = _FailedAssertion if isinstance(error, AssertionError) else CompileError
+    remedy = next((remedy for sign, remedy in _REMEDIES.items() if sign in str(error)), "")
+    return kind(f"{type(error).__name__}: {error}".removesuffix(": "), remedy, location)
 
 
-def _locate(sites: Iterable[tuple[CodeType, int]]) -> Location | None:
-    """The chain of calls through the user's code, given each frame's code and instruction, outermost first."""
-    location = None
-    for code, offset in sites:
-        if code.co_filename.startswith(_INTERNAL) or code.co_filename.endswith("contextlib.py"):
-            continue
-        line, last_line, start, end = _positions(code)[offset // 2]
-        name = code.co_name
-        if location and name.startswith("<") and location.file == code.co_filename and location.line == line:
-            name, location = location.function, location.caller
-        end = end if last_line == line else None
-        location = Location(code.co_filename, line or code.co_firstlineno, name, start, end, location)
-    return location
-
-
-@lru_cache(maxsize=64)
-def _positions(code: CodeType) -> list[tuple[int | None, int | None, int | None, int | None]]:
-    return list(code.co_positions())
+_REMEDIES = {
+    "does not support ufuncs": "NumPy's functions cannot take a kernel's values: use T's, such as T.exp.",
+    "values to unpack": "A loop or T.Kernel gives one index for each of its extents.",
+}

@@ -8,6 +8,7 @@ index above 2³¹ finds its element, and a hash of loaded integers still wraps.
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from numbers import Integral, Real
 from typing import Any
 
@@ -16,13 +17,13 @@ import numpy as np
 from tilewright.errors import CompileError
 from tilewright.frontend.dtypes import dtype
 from tilewright.frontend.dtypes import dtype as _dtype
+from tilewright.frontend.limits import MAX_EXPRESSION_DEPTH, MAX_EXPRESSION_SIZE
 from tilewright.frontend.tracer import is_tracing, tracer
 from tilewright.ir import build
 from tilewright.ir.dtypes import BOOL, BY_NAME, FLOAT16, FLOAT32, FLOAT64, INDEX, INT32, INT64, UINT64, DType
 from tilewright.ir.expressions import Const, Expr
 from tilewright.ir.operators import COMPARISONS, Op
 
-_MAX_DEPTH = 40
 _RING = (Op.ADD, Op.SUB, Op.MUL)
 _DIVISIONS = (Op.FLOORDIV, Op.FLOORMOD, Op.TRUNCDIV, Op.TRUNCMOD)
 _BITWISE = (Op.AND, Op.OR, Op.XOR, Op.SHL, Op.SHR)
@@ -44,9 +45,10 @@ class Value:
     """
 
     __array_ufunc__ = None
+    is_pair = False
 
     def __init__(self, expr: Expr, wide: Expr | None = None, *, is_index: bool = False) -> None:
-        if max(expr.depth, wide.depth if wide else 0) > _MAX_DEPTH and is_tracing():
+        if (_is_unwieldy(expr) or (wide and _is_unwieldy(wide))) and is_tracing():
             expr, wide = tracer().let(expr), wide and tracer().let(wide)
         self.expr, self.wide, self.is_index = expr, wide, is_index
         if expr.loads and is_tracing():
@@ -124,12 +126,12 @@ class Value:
         return self
 
     def __invert__(self) -> Value:
-        if self.expr.dtype.is_float:
+        if as_value(self).expr.dtype.is_float:
             raise CompileError(f"`~` takes an integer or a boolean, not {self.dtype}")
         return Value(build.apply(Op.NOT, self.expr))
 
     def __abs__(self) -> Value:
-        if self.is_index:
+        if as_value(self).is_index:
             return binary(Op.MAX, self, -self)
         return self if self.expr.dtype.kind in ("uint", "bool") else Value(build.apply(Op.ABS, self.expr))
 
@@ -143,6 +145,8 @@ class Value:
 class Pair(Value):
     """Two floats in one integer, the first in its low half."""
 
+    is_pair = True
+
     def __init__(self, expr: Expr, kind: dtype) -> None:
         super().__init__(expr)
         self._kind = kind
@@ -150,6 +154,10 @@ class Pair(Value):
     @property
     def dtype(self) -> dtype:
         return self._kind
+
+
+def _is_unwieldy(expr: Expr) -> bool:
+    return expr.depth > MAX_EXPRESSION_DEPTH or expr.tree_size > MAX_EXPRESSION_SIZE
 
 
 def _is_size(value: Value) -> bool:
@@ -168,6 +176,11 @@ def _is_int_literal(thing: object) -> bool:
 def as_value(thing: object) -> Value:
     """A Python integer counts as int32, or wider if it must, and a Python float as float32."""
     match thing:
+        case Value(is_pair=True):
+            raise CompileError(
+                f"a {thing.dtype} is two values, and one is needed here",
+                "Use T.add2, T.max2 and their kin, or T.reinterpret.",
+            )
         case Value():
             return thing
         case bool() | np.bool_():
@@ -182,6 +195,15 @@ def as_value(thing: object) -> Value:
         case Real():
             return Value(build.const(float(thing), FLOAT32))
     raise CompileError(f"expected a scalar, got {describe(thing)}", getattr(thing, "scalar_remedy", ""))
+
+
+def as_value_or_pair(thing: object) -> Value:
+    """For an operation that only moves bits."""
+    return thing if isinstance(thing, Value) else as_value(thing)
+
+
+def of_same_type(model: Value, expr: Expr) -> Value:
+    return Pair(expr, model.dtype) if model.is_pair else Value(expr)
 
 
 def describe(thing: object) -> str:
@@ -213,6 +235,12 @@ def as_static_int(thing: object, role: str, remedy: str = "") -> int:
     if not isinstance(expr, Const):
         raise CompileError(f"{role} must be known while compiling, and `{thing}` is not", remedy)
     return int(expr.value)
+
+
+def as_integer(thing: object, role: str) -> Any:
+    """An integer, whether Python's or a run-time one, as it was given."""
+    as_index(thing, role)
+    return thing
 
 
 def as_condition(thing: object) -> Expr:
@@ -265,9 +293,9 @@ def binary(op: Op, a: object, b: object) -> Value:
     left, right = convert(a, common), convert(b, common)
     if common is not INT32 or op in _BITWISE:
         return Value(build.apply(op, left.expr, right.expr))
-    if op in COMPARISONS and (left.is_index or right.is_index):
+    if op in COMPARISONS and (indices := [side for side in (left, right) if side.is_index]):
         # Beside data, a literal is better left narrow.
-        if left.is_index == right.is_index or not any(isinstance(side.expr, Const) for side in (left, right)):
+        if len(indices) == 2 or indices[0].wide is not _widened_constant(indices[0].expr):
             return Value(build.apply(op, convert(left, INDEX).expr, convert(right, INDEX).expr))
     if left.wide and right.wide and left.is_index and right.is_index:
         return Value.index(build.apply(op, left.wide, right.wide))
@@ -275,12 +303,24 @@ def binary(op: Op, a: object, b: object) -> Value:
     return Value(build.apply(op, left.expr, right.expr), wide)
 
 
-def select(condition: Expr, if_true: object, if_false: object) -> Value:
-    common = common_type(if_true, if_false)
-    first, second = convert(if_true, common), convert(if_false, common)
+def _widened_constant(expr: Expr) -> Expr | None:
+    return build.cast(expr, INDEX) if isinstance(expr, Const) else None
+
+
+def alternatives(a: object, b: object) -> tuple[Expr, Expr, Callable[[Expr], Value]]:
+    """Two values in their common type, and how to make a value of whichever is chosen."""
+    if isinstance(a, Value) and isinstance(b, Value) and a.is_pair and a.dtype == b.dtype:
+        return a.expr, b.expr, partial(of_same_type, a)
+    common = common_type(a, b)
+    first, second = convert(a, common), convert(b, common)
     if first.wide and second.wide and first.is_index and second.is_index:
-        return Value.index(build.select(condition, first.wide, second.wide))
-    return Value(build.select(condition, first.expr, second.expr))
+        return first.wide, second.wide, Value.index
+    return first.expr, second.expr, Value
+
+
+def select(condition: Expr, if_true: object, if_false: object) -> Value:
+    first, second, as_result = alternatives(if_true, if_false)
+    return as_result(build.select(condition, first, second))
 
 
 _WHOLE_POWERS = (0, 1, 2, 3, 4)  # Beyond these, the roundings add up to much more than pow's own.
@@ -291,6 +331,8 @@ def power(base: object, exponent: object) -> Value:
     known = exponent.expr.value if isinstance(exponent, Value) and isinstance(exponent.expr, Const) else exponent
     if isinstance(known, float | np.floating) and known in _WHOLE_POWERS:
         value, exponent = convert(base, common_type(base, exponent)), int(known)
+    elif isinstance(exponent, Value) and isinstance(known, int) and known >= 0 and not value.expr.dtype.is_float:
+        value, exponent = convert(base, common_type(base, exponent)), known
     if isinstance(exponent, Integral) and int(exponent) >= 0:
         result = convert(1, value.expr.dtype)
         for position, bit in enumerate(f"{int(exponent):b}"):
@@ -299,7 +341,7 @@ def power(base: object, exponent: object) -> Value:
                 result = result * value if position else value
         return result
     if _is_int_literal(base) and base == 2 and as_value(exponent).expr.dtype.is_integer:
-        return binary(Op.SHL, 1, exponent)
+        return binary(Op.SHL, as_value(1), exponent)
     if not (common := common_type(base, exponent)).is_float:
         raise CompileError("an integer's exponent must be a constant that is not negative", "Cast the base to a float.")
     return binary(Op.POW, base if common is FLOAT64 else value, exponent)

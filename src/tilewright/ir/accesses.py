@@ -83,6 +83,14 @@ def access(
     return Access(region.buffer, tuple(spans), writes, order)
 
 
+def may_overlap(a: Region, b: Region, facts: Facts) -> bool:
+    """Whether two regions of one buffer's memory may share an element."""
+    if a.buffer is not b.buffer:
+        return a.buffer.memory is b.buffer.memory
+    spans = zip(access(a, facts).spans, access(b, facts).spans, strict=True)
+    return not any(first and second and first.misses(second, facts) for first, second in spans)
+
+
 def _span(origin: Expr, extent: Expr, swept: frozenset[Var], facts: Facts) -> Span | None:
     form = Affine.of(origin)
     first, last = extreme(form, -1, swept, facts), extreme(form + Affine.of(extent) - 1, 1, swept, facts)

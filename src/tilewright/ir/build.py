@@ -9,7 +9,8 @@ from functools import reduce
 
 import numpy as np
 
-from tilewright.ir.dtypes import BOOL, FLOAT64, INDEX, DType
+from tilewright.ir import operators
+from tilewright.ir.dtypes import BOOL, FLOAT8_E5M2, FLOAT64, INDEX, DType
 from tilewright.ir.expressions import Apply, Buffer, Cast, Const, Expr, Load, Reinterpret, Select, static_value
 from tilewright.ir.operators import APPROXIMATE, Array, Op, convert, evaluate, result_type
 
@@ -27,7 +28,8 @@ def const(value: float, dtype: DType) -> Const:
 
 
 def _from_numpy(value: Array, dtype: DType) -> Const:
-    return Const(float(value) if dtype.is_float else value.item(), dtype)
+    """All NaNs are one node, so they must be one value: otherwise the first one made would lend the rest its sign."""
+    return Const(math.nan if value != value else float(value) if dtype.is_float else value.item(), dtype)
 
 
 TRUE, FALSE = Const(True, BOOL), Const(False, BOOL)
@@ -68,18 +70,22 @@ def _integer_identity(op: Op, a: Expr, b: Expr) -> Expr | None:
 def cast(value: Expr, dtype: DType) -> Expr:
     if value.dtype is dtype:
         return value
+    if isinstance(value, Const) and value.dtype.is_integer and dtype.is_integer:
+        return const(value.value, dtype)
     if isinstance(value, Const):
         with np.errstate(all="ignore"):
             return _from_numpy(convert(value.value, value.dtype, dtype), dtype)
     if isinstance(value, Cast) and value.dtype.holds(value.value.dtype):
         source = value.value.dtype
-        # Through a float, an integer would saturate where it otherwise wraps.
-        if source.is_float == value.dtype.is_float:
+        # Through a float, an integer would saturate where it otherwise wraps, and so would an 8-bit infinity.
+        if source.is_float == value.dtype.is_float and not (source is dtype is FLOAT8_E5M2):
             return cast(value.value, dtype)
     return Cast(value, dtype)
 
 
 def reinterpret(value: Expr, dtype: DType) -> Expr:
+    if isinstance(value, Const) and value.dtype.is_float and dtype.is_integer and not math.isnan(value.value):
+        return _from_numpy(operators.reinterpret(value.value, value.dtype, dtype), dtype)
     return value if value.dtype is dtype else Reinterpret(value, dtype)
 
 

@@ -54,6 +54,11 @@ class Expr:
         return 1 + max((operand.depth for operand in self.operands), default=0)
 
     @cached_property
+    def tree_size(self) -> int:
+        """The number of nodes, counting a shared one wherever it occurs."""
+        return 1 + sum(operand.tree_size for operand in self.operands)
+
+    @cached_property
     def variables(self) -> frozenset[Var]:
         return frozenset().union(*(operand.variables for operand in self.operands))
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 from tilewright.errors import CompileError
 from tilewright.ir import statements as s
@@ -15,16 +16,16 @@ _Name = Var | Buffer
 
 
 def verify(function: s.Function) -> None:
-    _verify_block(function.body, {*function.params, *function.scratch, *function.sizes, s.MAX_WORKERS})
+    _verify_block(function.body, dict.fromkeys([*function.params, *function.scratch, *function.sizes, s.MAX_WORKERS]))
 
 
-def _verify_block(block: s.Block, visible: set[_Name]) -> None:
+def _verify_block(block: s.Block, visible: dict[_Name, None]) -> None:
     """Check a block, adding to `visible` what it binds."""
     for stmt in block:
         regions = regions_touched(stmt)
         used: set[_Name] = {region.buffer.memory for region in regions}
         used.update(var for expr in expressions(stmt) for var in expr.variables)
-        if missing := sorted(name.name for name in used - visible):
+        if missing := sorted(name.name for name in used if name not in visible):
             raise CompileError(
                 f"`{missing[0]}` is used where it has no value",
                 "A value or tile ends with the loop, run-time `if` or T.Kernel that made it: to carry a scalar out, "
@@ -33,18 +34,25 @@ def _verify_block(block: s.Block, visible: set[_Name]) -> None:
             )
         for problem in _broken_invariants(stmt, regions):
             raise CompileError(f"internal error: {problem}", "Please report this kernel.", stmt.location)
-        inner = {*visible, *(var for var, _ in stmt.counters)} if any(True for _ in blocks(stmt)) else visible
+        counters = [var for var, _ in stmt.counters]
         if isinstance(stmt, s.Launch):
-            inner.add(stmt.thread)
-            _verify_block(stmt.setup, inner)
-            _verify_block(stmt.body, inner)
+            with _scope(visible, [*counters, stmt.thread]):
+                _verify_block(s.Block([*stmt.setup, *stmt.body]), visible)
         else:
             for nested in blocks(stmt):
-                _verify_block(nested, set(inner))
-        if isinstance(stmt, s.Alloc):
-            visible.add(stmt.buffer)
-        elif stmt.binds:
-            visible.add(stmt.binds)
+                with _scope(visible, counters):
+                    _verify_block(nested, visible)
+        if name := stmt.buffer if isinstance(stmt, s.Alloc) else stmt.binds:
+            visible[name] = None
+
+
+@contextmanager
+def _scope(visible: dict[_Name, None], bound: Iterable[_Name]) -> Iterator[None]:
+    count = len(visible)
+    visible.update(dict.fromkeys(bound))
+    yield
+    while len(visible) > count:
+        visible.popitem()
 
 
 def _broken_invariants(stmt: s.Stmt, regions: list[s.Region]) -> Iterator[str]:

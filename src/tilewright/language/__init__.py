@@ -30,6 +30,7 @@ from tilewright.language.math import (
 from tilewright.language.memory import (
     alloc_fragment, alloc_local, alloc_shared, alloc_var, annotate_safe_value, reshape, view,
 )
+from tilewright.language.pairs import abs2, add2, max2, min2, mul2, sub2
 from tilewright.language.persistent import Persistent, PersistentTileScheduler
 from tilewright.language.reductions import (
     all_of, alloc_reducer, any_of, cummax, cumsum, finalize_reducer, reduce, reduce_absmax, reduce_abssum,
@@ -41,15 +42,18 @@ from tilewright.language.scalars import (
     reinterpret, shift_left, shift_right, truncdiv, truncmod,
 )
 from tilewright.language.threads import (
-    abs2, add2, all_sync, any_sync, async_copy, attr, ballot_sync, comm_reducer, evaluate, get_lane_idx,
-    get_thread_binding, get_thread_bindings, get_thread_extent, get_thread_extents, get_warp_idx, max2, min2, mul2,
-    pdl_sync, pdl_trigger, ptx_commit_group, ptx_wait_group, shfl_down, shfl_sync, shfl_up, shfl_xor, sub2, sync_grid,
-    sync_threads, sync_warp, thread_binding, thread_return, tvm_thread_allreduce, tvm_warp_shuffle,
-    tvm_warp_shuffle_down, tvm_warp_shuffle_up, warp_reduce_bitand, warp_reduce_bitor, warp_reduce_max,
-    warp_reduce_min, warp_reduce_sum,
+    all_sync, any_sync, async_copy, attr, ballot_sync, comm_reducer, evaluate, get_lane_idx, get_thread_binding,
+    get_thread_bindings, get_thread_extent, get_thread_extents, get_warp_idx, pdl_sync, pdl_trigger, ptx_commit_group,
+    ptx_wait_group, shfl_down, shfl_sync, shfl_up, shfl_xor, sync_grid, sync_threads, sync_warp, thread_binding,
+    thread_return, tvm_thread_allreduce, tvm_warp_shuffle, tvm_warp_shuffle_down, tvm_warp_shuffle_up,
+    warp_reduce_bitand, warp_reduce_bitor, warp_reduce_max, warp_reduce_min, warp_reduce_sum,
 )
 from tilewright.language.tiles import GemmWarpPolicy, clear, copy, fill, gemm, im2col, transpose
 from tilewright.language.vendor import lookup as __getattr__  # noqa: F401
+
+for _name, _member in list(globals().items()):  # Python's messages name a function, and so does `help`.
+    if "<locals>" in getattr(_member, "__qualname__", ""):
+        _member.__name__ = _member.__qualname__ = _name
 
 bool = dtype("bool")
 int4, int8, int16, int32, int64 = map(dtype, ("int4", "int8", "int16", "int32", "int64"))

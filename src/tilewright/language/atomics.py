@@ -7,10 +7,10 @@ from typing import Any, Literal, get_args
 from tilewright.errors import CompileError
 from tilewright.frontend.buffers import Element, Slice, WholeBuffer
 from tilewright.frontend.loops import each_element
-from tilewright.frontend.operands import Operand, is_per_thread, paired, region, squeezed
+from tilewright.frontend.operands import Operand, is_per_thread, paired, point, region, squeezed
 from tilewright.frontend.packed import halves
 from tilewright.frontend.tracer import tracer
-from tilewright.frontend.values import Value, convert, describe
+from tilewright.frontend.values import Value, convert
 from tilewright.ir import build
 from tilewright.ir.dtypes import BOOL, INT32
 from tilewright.ir.expressions import Expr, Var
@@ -43,18 +43,12 @@ def _one(
     return old and Value(old)
 
 
-def _point(name: str, operand: object) -> Element:
-    if not isinstance(operand, Element):
-        raise CompileError(f"{name} takes one element, as in `x[i]`, not {describe(operand)}")
-    return operand.place()
-
-
 def _update(op: Op, dst: Operand, value: object, memory_order: object, return_prev: bool) -> Any:
     name, from_array = f"T.atomic_{op}", isinstance(value, WholeBuffer | Slice)
     order = _order(name, memory_order, "relaxed")
     if return_prev or not (from_array or isinstance(dst, WholeBuffer | Slice)):
-        point = _point(name, dst)
-        return _one(op, point.whole, point.indices, value, return_prev, order)
+        element = point(name, dst)
+        return _one(op, element.whole, element.indices, value, return_prev, order)
     if isinstance(value, WholeBuffer | Slice | Element) and (
         from_array or len(value.whole.shape) >= len(squeezed(region(name, dst)).shape) > 0
     ):
@@ -97,19 +91,20 @@ def atomic_min(
 
 
 def atomic_load(src: Element, memory_order: str = "seq_cst") -> Any:
-    point = _point("T.atomic_load", src)
-    return _one("load", point.whole, point.indices, 0, True, _order("T.atomic_load", memory_order, "seq_cst"))
+    element = point("T.atomic_load", src)
+    return _one("load", element.whole, element.indices, 0, True, _order("T.atomic_load", memory_order, "seq_cst"))
 
 
 def atomic_store(dst: Element, src: object, memory_order: str = "seq_cst") -> None:
-    point = _point("T.atomic_store", dst)
-    _one("store", point.whole, point.indices, src, False, _order("T.atomic_store", memory_order, "seq_cst"))
+    element = point("T.atomic_store", dst)
+    _one("store", element.whole, element.indices, src, False, _order("T.atomic_store", memory_order, "seq_cst"))
 
 
-def _run_from(name: str, operand: object, length: int) -> list[Element]:
+def _run_from(name: str, operand: Operand, length: int) -> list[Element]:
     """Consecutive elements along the last axis, from a point or the start of a slice."""
     start = region(name, operand)
-    assert isinstance(operand, Operand)
+    if not start.origin:
+        raise CompileError(f"{name} takes {length} consecutive elements, and `{start.buffer.name}` is one scalar")
     places = ((*start.origin[:-1], build.add(start.origin[-1], offset)) for offset in range(length))
     return [Element(operand.whole, indices) for indices in places]
 
@@ -136,6 +131,5 @@ def atomic_addx4(dst: Operand, value: Any, return_prev: bool = False) -> Any:
 def dp4a(A: Operand, B: Operand, C: Operand) -> None:
     """Add the dot product of four consecutive pairs of 8-bit integers to the element `C`."""
     pairs = zip(_run_from("T.dp4a", A, 4), _run_from("T.dp4a", B, 4), strict=True)
-    (total,) = _run_from("T.dp4a", C, 1) if C.whole.shape else (C,)
-    assert isinstance(total, Element)
+    total = C if isinstance(C, Element) else _run_from("T.dp4a", C, 1)[0]
     total.store(sum((convert(a, INT32) * convert(b, INT32) for a, b in pairs), total))

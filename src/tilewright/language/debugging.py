@@ -5,14 +5,14 @@ from __future__ import annotations
 from tilewright.frontend.buffers import Element, Slice, WholeBuffer
 from tilewright.frontend.loops import each_element
 from tilewright.frontend.tracer import tracer
-from tilewright.frontend.values import as_condition, as_value
+from tilewright.frontend.values import as_condition, as_value_or_pair
 from tilewright.ir.statements import Assert, Print
 
 
 def device_assert(condition: object, msg: str = "", no_stack_info: bool = False) -> None:
     """End the launch with a `KernelError` unless the condition holds."""
     tracer().settle()
-    tracer().emit(Assert(as_condition(condition), msg or "T.device_assert"))
+    tracer().emit(Assert(as_condition(condition), str(msg) if msg else "T.device_assert"))
 
 
 def print(obj: object = None, msg: str = "", warp_group_id: int = 0, warp_id: int = 0) -> None:
@@ -24,7 +24,7 @@ def print(obj: object = None, msg: str = "", warp_group_id: int = 0, warp_id: in
     prefix = f"{label}: " if label else ""
     if not isinstance(obj, WholeBuffer | Slice):
         tracer().settle()
-        return tracer().emit(Print(prefix + "{}", (as_value(obj).expr,)))
+        return tracer().emit(Print(prefix + "{}", (as_value_or_pair(obj).expr,)))
     with each_element(obj.region.shape, serial=True) as position:
         indices = obj.region.indices(position)
         text = f"{prefix}{obj.name}[{', '.join('{}' for _ in indices)}] = {{}}"

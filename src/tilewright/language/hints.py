@@ -9,11 +9,13 @@ from typing import Any
 from tilewright.errors import CompileError
 from tilewright.frontend.buffers import WholeBuffer
 from tilewright.frontend.tracer import tracer
-from tilewright.frontend.values import Value, as_index, describe
+from tilewright.frontend.values import Value, as_index, as_static_int, describe
 from tilewright.ir import build
 from tilewright.ir.expressions import Expr
 from tilewright.ir.operators import Op
 from tilewright.ir.statements import ScheduleBarrier
+
+_MAX_REPLICAS = 1024  # No GPU has more threads in a block.
 
 
 @dataclass
@@ -38,20 +40,27 @@ class Fragment:
         replicate: int = 1,
         forward_index_fn: Callable[..., Any] | None = None,
     ) -> None:
-        thread_of: Any = (lambda *indices: forward_fn(*indices)[0]) if forward_fn else forward_thread_fn
-        if thread_of is None:
-            raise CompileError("T.Fragment needs `forward_fn` or `forward_thread_fn`")
-        self.shape, self._thread_of, self._replicas = shape, thread_of, replicate
+        thread_of = forward_thread_fn if forward_fn is None else forward_fn
+        if not callable(thread_of):
+            raise CompileError("T.Fragment needs a function as `forward_fn` or `forward_thread_fn`")
+        self.shape, self._thread_of, self._replicas = shape, thread_of, as_static_int(replicate, "`replicate`")
+        if not 1 <= self._replicas <= _MAX_REPLICAS:
+            raise CompileError(f"T.Fragment's `replicate` is from 1 to {_MAX_REPLICAS}, not {replicate}")
 
     def holds(self, position: Sequence[Expr], thread: Expr) -> Expr:
-        condition: Expr = build.FALSE
-        for replica in range(self._replicas):
-            owner = self._thread_of(*map(Value.index, position), *[replica] * (self._replicas > 1))
-            condition = build.apply(Op.OR, condition, build.equal(as_index(owner, "a layout's thread"), thread))
-        return condition
+        def any_of(replicas: range) -> Expr:
+            if (half := len(replicas) // 2) > 0:
+                return build.apply(Op.OR, any_of(replicas[:half]), any_of(replicas[half:]))
+            owner = self._thread_of(*map(Value.index, position), *[replicas[0]] * (self._replicas > 1))
+            first = owner[0] if isinstance(owner, tuple | list) and owner else owner
+            return build.equal(as_index(first, "a layout's thread"), thread)
+
+        return any_of(range(self._replicas))
 
 
 def annotate_layout(layout_map: Mapping[WholeBuffer, object]) -> None:
+    if not isinstance(layout_map, Mapping):
+        raise CompileError(f"T.annotate_layout takes a dict of buffers and layouts, not {describe(layout_map)}")
     for buffer, layout in layout_map.items():
         if not isinstance(buffer, WholeBuffer):
             raise CompileError(f"T.annotate_layout takes buffers as keys, not {describe(buffer)}")

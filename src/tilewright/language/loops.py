@@ -9,12 +9,12 @@ from typing import Any
 
 from tilewright.errors import CompileError
 from tilewright.frontend import control
+from tilewright.frontend.limits import MAX_RANK, MAX_THREADS
 from tilewright.frontend.loops import Grid, Loop, LoopNest, ParallelLoop, current_grid, only_if
-from tilewright.frontend.parameters import MAX_RANK
 from tilewright.frontend.tracer import tracer
 from tilewright.frontend.values import as_condition, as_static_int
 from tilewright.ir import build
-from tilewright.ir.statements import Break
+from tilewright.ir import statements as s
 from tilewright.language.hints import Fragment
 
 
@@ -26,8 +26,8 @@ def Kernel(
         raise CompileError("T.Kernel's `prelude` and `cluster_dims` are vendor-specific, and not supported")
     counts = threads if isinstance(threads, Sequence) else (128 if threads is None else threads,)
     shape = tuple(as_static_int(count, "`threads`") for count in counts)
-    if math.prod(shape) > 1 << 16:
-        raise CompileError(f"a block cannot have {math.prod(shape)} threads")
+    if math.prod(shape) > MAX_THREADS:
+        raise CompileError(f"a block has at most {MAX_THREADS:,} threads, not {math.prod(shape):,}")
     if not 1 <= len(blocks) <= 3:
         raise CompileError(f"T.Kernel takes one to three grid extents, not {len(blocks)}")
     if not 1 <= len(shape) <= 3 or min(shape) < 1:
@@ -126,16 +126,21 @@ def grid(*extents: object) -> Loop:
 
 def loop_break() -> None:
     """Leave the innermost run-time loop."""
-    control.jump(Break)
+    control.jump(s.Break)
 
 
 @contextmanager
 def If(condition: object) -> Iterator[None]:
     """A run-time `if`, whose sides are `with T.Then():` and `with T.Else():`."""
     (test,) = tracer().freeze(as_condition(condition))
+    made, sides = tracer().scopes[-1].statements, (test, build.negate(test))
+    start = len(made)
     tracer().conditions.append(test)
     yield
     tracer().conditions.pop()
+    for stmt in made[start:]:
+        if not isinstance(stmt, s.Let | s.Alloc) and not (isinstance(stmt, s.If) and stmt.condition in sides):
+            raise CompileError("a statement in T.If belongs under T.Then or T.Else", location=stmt.location)
 
 
 def _side(taken: bool) -> AbstractContextManager[None]:

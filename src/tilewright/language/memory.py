@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 
 from tilewright.errors import CompileError
 from tilewright.frontend.buffers import Variable, WholeBuffer
 from tilewright.frontend.dtypes import dtype as Dtype
 from tilewright.frontend.dtypes import element_type
-from tilewright.frontend.packed import new_buffer
+from tilewright.frontend.limits import MAX_TILE_BYTES
+from tilewright.frontend.loops import current_grid
+from tilewright.frontend.packed import new_buffer, stored_throughout
 from tilewright.frontend.parameters import as_extents
 from tilewright.frontend.tracer import amend, tracer
-from tilewright.frontend.values import convert, describe
+from tilewright.frontend.values import describe
 from tilewright.ir import build
-from tilewright.ir.expressions import Buffer, Const, Space
+from tilewright.ir.expressions import Buffer, Const, Space, static_shape
 from tilewright.ir.printer import format_shape
 from tilewright.ir.statements import Alloc, Assert
-
-MAX_TILE_ELEMENTS = 1 << 30
 
 
 def _tile(shape: object, dtype: object, space: Space) -> WholeBuffer:
@@ -28,11 +29,18 @@ def _tile(shape: object, dtype: object, space: Space) -> WholeBuffer:
             f"a tile's shape must be known while compiling, and {format_shape(buffer.shape)} is not",
             "Loop over tiles of a constant size.",
         )
-    if not 0 < buffer.static_size <= MAX_TILE_ELEMENTS:
-        raise CompileError(f"a tile holds from 1 to 2³⁰ elements, not {format_shape(buffer.shape)}")
+    if buffer.static_size == 0:
+        raise CompileError(f"a tile cannot be empty, as one of {format_shape(buffer.shape)} would be")
     if tracer().inside("parallel") and space != "local":
         raise CompileError("a tile belongs to the block, and cannot be allocated inside T.Parallel", "Move it above.")
     tracer().emit(Alloc(tracer().unnamed(buffer)))
+    grid = current_grid()
+    grid.tile_bytes += buffer.static_size * buffer.dtype.bytes * (math.prod(grid.threads) if space == "local" else 1)
+    if grid.tile_bytes > MAX_TILE_BYTES:
+        raise CompileError(
+            f"a block's tiles take {grid.tile_bytes:,} bytes with this one; the limit is {MAX_TILE_BYTES >> 20} MiB",
+            "Loop over smaller tiles, or keep the data in a T.alloc_global. Each thread has its own local arrays.",
+        )
     return tile
 
 
@@ -67,6 +75,8 @@ def view(src: WholeBuffer, shape: object = None, dtype: object = None) -> WholeB
         raise CompileError(f"a view is of a whole tensor, shared tile or fragment, not {describe(src)}")
     old, kind = src.buffer, src.dtype if dtype is None else Dtype(dtype)
     extents = src.region.shape if shape is None else as_extents(shape, "a view's shape")
+    if old.is_tile and static_shape(extents) is None:
+        raise CompileError(f"a view of a tile needs a shape that is known while compiling, not {format_shape(extents)}")
     if old.strides not in (None, build.row_major_strides(old.shape)):
         raise CompileError(f"{src.name} is strided, so it has no row-major view")
     same_size = build.equal(build.product([*extents, kind.bits]), build.product([*src.region.shape, src.dtype.bits]))
@@ -90,10 +100,12 @@ def reshape(src: WholeBuffer, shape: object) -> WholeBuffer:
 
 def annotate_safe_value(values: Mapping[WholeBuffer, object]) -> None:
     """Say what reading outside each tensor gives, in place of zero, throughout the function."""
+    if not isinstance(values, Mapping):
+        raise CompileError(f"T.annotate_safe_value takes a dict of tensors and values, not {describe(values)}")
     for tensor, value in values.items():
         if not isinstance(tensor, WholeBuffer):
             raise CompileError(f"T.annotate_safe_value takes tensors as keys, not {describe(tensor)}")
-        constant = convert(value, tensor.buffer.dtype).expr
+        constant = stored_throughout(value, tensor.dtype)
         if not isinstance(constant, Const):
             raise CompileError(f"the safe value of {tensor.name} must be known while compiling")
         if tensor.buffer.safe_value not in (None, constant):

@@ -8,7 +8,7 @@ from typing import Any
 
 from tilewright.errors import CompileError
 from tilewright.frontend.loops import GeneratedLoop, Loop, SerialLoop, current_grid, only_if
-from tilewright.frontend.values import as_static_int, as_value
+from tilewright.frontend.values import as_integer, as_static_int, as_value
 from tilewright.language import scalars
 from tilewright.language.memory import alloc_var
 
@@ -59,6 +59,8 @@ class PersistentTileScheduler:
     ) -> None:
         if cluster_size != 1:
             raise CompileError("T.PersistentTileScheduler's `cluster_size` is vendor-specific, and not supported")
+        for count in (num_m_tiles, num_n_tiles, swizzle_size, 1 if num_workers is None else num_workers):
+            as_integer(count, "each of T.PersistentTileScheduler's counts")
         self._extents = (num_m_tiles, num_n_tiles) if column_major else (num_n_tiles, num_m_tiles)
         self._workers = math.prod(current_grid().blocks) if num_workers is None else num_workers  # type: ignore[arg-type]
         self._strip, self._column_major = swizzle_size, column_major

@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 from tilewright.errors import CompileError
 from tilewright.frontend.buffers import Element, WholeBuffer
+from tilewright.frontend.dtypes import dtype as Dtype
 from tilewright.frontend.loops import each_element
-from tilewright.frontend.operands import Operand, all_axes, is_per_thread, region, squeezed, tile_region
+from tilewright.frontend.operands import Operand, all_axes, is_per_thread, point, region, squeezed, tile_region
 from tilewright.frontend.tracer import tracer
-from tilewright.frontend.values import Value, as_condition, as_static_int, binary, convert, describe
+from tilewright.frontend.values import Value, as_condition, as_static_int, binary, convert, describe, select
 from tilewright.ir import build
+from tilewright.ir.accesses import may_overlap
 from tilewright.ir.dtypes import BOOL
 from tilewright.ir.operators import Op
 from tilewright.ir.printer import format_shape
 from tilewright.ir.statements import Reduce, Region, Scan
-from tilewright.language.memory import alloc_fragment, alloc_var
-from tilewright.language.tiles import copy, fill
+from tilewright.language.memory import alloc_fragment, alloc_local, alloc_var
+from tilewright.language.tiles import copy, fill, move
 
 _OPS = {"sum": Op.ADD, "max": Op.MAX, "min": Op.MIN, "bitand": Op.AND, "bitor": Op.OR, "bitxor": Op.XOR}
 _BITWISE = (Op.AND, Op.OR, Op.XOR)
@@ -28,6 +30,14 @@ def _operator(name: str, kind: object, allowed: list[str]) -> Op:
     if not isinstance(kind, str) or kind not in allowed:
         raise CompileError(f"{name}: {kind!r} is not one of {', '.join(allowed)}")
     return _OPS[kind.removeprefix("abs")]
+
+
+def _for_types(name: str, op: Op, source: Dtype, target: Dtype) -> Op:
+    """The operator that combines elements of one type into another."""
+    is_senseless = op in _BITWISE if target.storage.is_float else target.storage is BOOL and op is Op.ADD
+    if is_senseless or source.is_packed or target.is_packed:
+        raise CompileError(f"{name} cannot combine {source} into {target}", "T.copy to a tile of another dtype.")
+    return {Op.MAX: Op.OR, Op.MIN: Op.AND}.get(op, op) if target.storage is BOOL else op
 
 
 def _axis_last(name: str, box: Region, dim: object) -> Region:
@@ -59,16 +69,14 @@ def reduce(
     """
     name, op = f"T.reduce_{reduce_type}", _operator("T.reduce", reduce_type, [*_OPS, "abssum", "absmax"])
     given, result = tile_region(name, buffer), tile_region(name, out)
-    source, target, dtype = _axis_last(name, given, dim), squeezed(result), result.buffer.dtype
+    source, target = _axis_last(name, given, dim), squeezed(result)
     if source.shape[:-1] != target.shape:
         raise CompileError(
             f"{name}: {given.buffer.name} is {format_shape(given.extents)}, "
             f"but {result.buffer.name} is {format_shape(result.extents)}",
             f"Give the result the input's shape with axis {source.axes[-1]} removed or set to 1.",
         )
-    if (dtype.is_float and op in _BITWISE) or (dtype is BOOL and op is Op.ADD) or buffer.whole.dtype.is_packed:
-        raise CompileError(f"{name} cannot reduce {buffer.whole.dtype} into {dtype}")
-    op = {Op.MAX: Op.OR, Op.MIN: Op.AND}.get(op, op) if dtype is BOOL else op
+    op = _for_types(name, op, buffer.whole.dtype, out.whole.dtype)
     reduction = Reduce(op, source, target, bool(clear), bool(nan_propagate), reduce_type.startswith("abs"))
     if is_per_thread(buffer, out):
         _reduce_in_thread(reduction, buffer.whole, out.whole)
@@ -78,13 +86,25 @@ def reduce(
 
 def _reduce_in_thread(reduction: Reduce, source: WholeBuffer, target: WholeBuffer) -> None:
     dtype, op = target.buffer.dtype, reduction.op
+    if may_overlap(reduction.source, reduction.target, tracer().facts):
+        staged = alloc_local(tuple(map(Value, reduction.source.shape)), source.dtype)
+        move(source, staged, reduction.source, staged.region)
+        reduction, source = replace(reduction, source=staged.region), staged
+
+    def include(total: Element, value: Value) -> None:
+        combined = binary(op, total, value)
+        if reduction.propagate_nan and dtype.is_float:
+            combined = select(((total != total) | (value != value)).expr, math.nan, combined)
+        total.store(combined)
+
     with each_element(reduction.target.shape, serial=True) as row:
-        total = alloc_var(dtype, Value(build.reduction_identity(Op.ADD if reduction.absolute else op, dtype)))
+        start = build.reduction_identity(Op.ADD if reduction.absolute else op, dtype.working)
+        total = alloc_var(dtype.working, Value(start))
         if not reduction.clear:
-            total.store(binary(op, total, Element(target, reduction.target.indices(row))))
+            include(total, Element(target, reduction.target.indices(row)))
         with each_element(reduction.source.shape[-1:], serial=True) as step:
             element = convert(Element(source, reduction.source.indices((*row, *step))), dtype)
-            total.store(binary(op, total, abs(element) if reduction.absolute else element))
+            include(total, abs(element) if reduction.absolute else element)
         target.store(reduction.target.indices(row), total.current())
 
 
@@ -124,12 +144,15 @@ def reduce_abssum(buffer: Operand, out: Operand, dim: int = -1, batch: int = 1, 
 
 
 def _scan(name: str, op: Op, src: Operand, dst: Operand | None, dim: int, reverse: bool) -> None:
-    given, result = tile_region(name, src), tile_region(name, src if dst is None else dst)
-    if given.extents != result.extents or is_per_thread(src, src if dst is None else dst):
+    dst = src if dst is None else dst
+    given, result = tile_region(name, src), tile_region(name, dst)
+    if given.extents != result.extents or is_per_thread(src, dst):
         raise CompileError(
             f"{name} takes shared tiles or fragments of one shape, not {describe(src)} and {describe(dst)}"
         )
-    tracer().emit(Scan(op, _axis_last(name, given, dim), _axis_last(name, result, dim), bool(reverse)))
+    source = _axis_last(name, given, dim)
+    target = replace(result, axes=source.axes, shape=source.shape)
+    tracer().emit(Scan(_for_types(name, op, src.whole.dtype, dst.whole.dtype), source, target, bool(reverse)))
 
 
 def cumsum(src: Operand, dst: Operand | None = None, dim: int = 0, reverse: bool = False) -> None:
@@ -162,12 +185,13 @@ def all_of(x: Operand) -> Value:
 def alloc_reducer(shape: object, dtype: object, op: str = "sum", replication: object = None) -> WholeBuffer:
     """A tile that many `T.Parallel` iterations may update: with `r[i] += x`, or with `T.reducer_update`."""
     reducer = alloc_fragment(shape, dtype)
-    tracer().reducers[reducer.buffer] = _operator("T.alloc_reducer", op, list(_OPS))
+    combine = _operator("T.alloc_reducer", op, list(_OPS))
+    tracer().reducers[reducer.buffer] = _for_types("T.alloc_reducer", combine, reducer.dtype, reducer.dtype)
     return reducer
 
 
-def _reducer_op(name: str, operand: Any) -> Op:
-    op = tracer().reducers.get(getattr(operand, "buffer", None))  # type: ignore[arg-type]
+def _reducer_op(name: str, operand: object) -> Op:
+    op = tracer().reducers.get(operand.buffer) if isinstance(operand, WholeBuffer | Element) else None
     if op is None:
         raise CompileError(f"{name} takes a T.alloc_reducer, not {describe(operand)}")
     return op
@@ -181,6 +205,7 @@ def reducer_init(r: WholeBuffer, init: object = None) -> None:
 
 def reducer_update(element: Element, value: object) -> None:
     """Contribute a value to one element of a reducer."""
+    element = point("T.reducer_update", element)
     element.store(binary(_reducer_op("T.reducer_update", element), element, element.dtype(value)))
 
 

@@ -6,7 +6,6 @@ import builtins
 import math
 import operator
 from collections.abc import Callable, Sequence
-from functools import partial
 from numbers import Integral
 from typing import Any
 
@@ -50,8 +49,8 @@ def ceildiv(a: Any, b: Any) -> Any:
             raise CompileError(f"T.ceildiv takes integers and a divisor that is not zero; got {a!r} and {b!r}")
         return -(-int(a) // int(b))
     dividend, divisor = as_value(a), as_value(b)
-    if dividend.is_index and divisor.is_index and isinstance(divisor.expr, Const) and divisor.expr.value > 0:
-        return (dividend + (divisor.expr.value - 1)) // divisor
+    if dividend.is_index and divisor.is_index and isinstance(divisor.wide, Const) and divisor.wide.value > 0:
+        return (dividend + (divisor - 1)) // divisor
     quotient = floordiv(a, b)
     return quotient + if_then_else(floormod(a, b) != 0, quotient.dtype(1), quotient.dtype(0))
 
@@ -101,7 +100,7 @@ def reinterpret(value: object, dtype: object) -> Value:
     """The same bits as another type of the same width. The arguments may come in either order."""
     if not is_scalar(value):
         value, dtype = dtype, value
-    return reinterpreted(as_value(value), Dtype(dtype))
+    return reinterpreted(values.as_value_or_pair(value), Dtype(dtype))
 
 
 def Select(cond: object, t: object, f: object) -> Value:
@@ -113,9 +112,12 @@ def _logical(op: Op) -> Callable[[object, object], Value]:
     return lambda a, b: Value(build.apply(op, *(as_boolean(side, f"an operand of {op}") for side in (a, b))))
 
 
+def _bitwise(op: Op) -> Callable[[object, object], Value]:
+    return lambda a, b: binary(op, a, b)
+
+
 And, Or = _logical(Op.AND), _logical(Op.OR)
-bitwise_and, bitwise_or, bitwise_xor = (partial(binary, op) for op in (Op.AND, Op.OR, Op.XOR))
-shift_left, shift_right = partial(binary, Op.SHL), partial(binary, Op.SHR)
+bitwise_and, bitwise_or, bitwise_xor, shift_left, shift_right = map(_bitwise, (Op.AND, Op.OR, Op.XOR, Op.SHL, Op.SHR))
 
 
 def Not(a: object) -> Value:
@@ -145,8 +147,10 @@ def clz(x: object) -> Value:
 
 def index_to_coordinates(index: Any, shape: Sequence[Any]) -> list[Any]:
     """A flat index split row-major."""
+    if not isinstance(shape, Sequence):
+        raise CompileError(f"T.index_to_coordinates takes a list of extents, not {values.describe(shape)}")
     coordinates = []
     for extent in reversed(shape):
-        coordinates.append(index % extent)
-        index = index // extent
+        coordinates.append(floormod(index, extent))
+        index = floordiv(index, extent)
     return coordinates[::-1]

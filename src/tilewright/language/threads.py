@@ -15,21 +15,23 @@ from typing import Any
 from tilewright.errors import CompileError
 from tilewright.frontend.buffers import Element
 from tilewright.frontend.loops import GeneratedLoop, Loop, current_grid, only_if
-from tilewright.frontend.packed import on_both_halves
+from tilewright.frontend.operands import point
 from tilewright.frontend.tracer import tracer
 from tilewright.frontend.values import (
-    Pair,
     Value,
     as_condition,
     as_index,
+    as_integer,
     as_static_int,
     as_value,
+    as_value_or_pair,
     binary,
     convert,
+    of_same_type,
     select,
 )
 from tilewright.ir import build
-from tilewright.ir.dtypes import INT32, UINT32
+from tilewright.ir.dtypes import BOOL, INT32, UINT32
 from tilewright.ir.expressions import Apply, Var
 from tilewright.ir.facts import Facts
 from tilewright.ir.operators import Op
@@ -70,18 +72,18 @@ def _thread() -> Value:
 
 
 def get_lane_idx(warp_size: int | None = None) -> Any:
-    return _thread() % (warp_size or WARP)
+    return binary(Op.FLOORMOD, _thread(), warp_size or WARP)
 
 
 def get_warp_idx(warp_size: int | None = None) -> Any:
-    return _thread() // (warp_size or WARP)
+    return binary(Op.FLOORDIV, _thread(), warp_size or WARP)
 
 
 def thread_binding(start: Any, stop: Any = None, thread: Any = None, *, annotations: object = None) -> Loop:
     """A loop whose index is an axis of the threads or blocks, such as `"threadIdx.x"`."""
     if isinstance(stop, str):
         stop, thread = None, stop
-    first, stop = (0, start) if stop is None else (start, stop)
+    first, stop = (as_integer(end, "a loop's bound") for end in ((0, start) if stop is None else (start, stop)))
     kind, _, letter = str(thread).partition(".")
     if kind not in ("threadIdx", "blockIdx") or letter not in ("x", "y", "z"):
         raise CompileError(f'T.thread_binding takes an axis such as "threadIdx.x", not {thread!r}')
@@ -94,7 +96,7 @@ def thread_binding(start: Any, stop: Any = None, thread: Any = None, *, annotati
         with only_if(simplify((index < stop).expr, Facts())):
             yield index
 
-    return GeneratedLoop(trace)
+    return GeneratedLoop(trace, runs_once=True)
 
 
 def sync_threads(barrier_id: object = None, arrive_count: object = None) -> None:
@@ -123,10 +125,10 @@ def thread_return() -> None:
 
 def _exchanged(value: object, make: Callable[[Var, Any], Shuffle | ThreadReduce]) -> Value:
     tracer().settle()
-    offered = as_value(value)
+    offered = as_value_or_pair(value)
     result = tracer().unnamed(Var("exchanged", offered.expr.dtype))
     tracer().emit(make(result, offered.expr))
-    return Pair(result, offered.dtype) if offered.dtype.is_packed else Value(result)
+    return of_same_type(offered, result)
 
 
 def _shuffle(value: object, width: object, pick: Callable[[Value, int], Any]) -> Value:
@@ -174,14 +176,20 @@ tvm_warp_shuffle, tvm_warp_shuffle_up, tvm_warp_shuffle_down = map(_mask_first, 
 
 
 def _over_threads(op: Op, value: object, width: int = WARP, stride: int = 1) -> Value:
-    if op in (Op.AND, Op.OR) and as_value(value).expr.dtype.is_float:
-        raise CompileError(f"a bitwise reduction takes integers, not {as_value(value).dtype}")
+    kind = as_value(value).expr.dtype
+    if op in (Op.AND, Op.OR) and kind.is_float:
+        raise CompileError(f"a bitwise reduction takes integers, not {kind}")
+    if kind is BOOL and op not in (Op.AND, Op.OR):  # As `+` does, this counts them.
+        value = convert(value, INT32)
     return _exchanged(value, lambda var, offered: ThreadReduce(var, offered, op, width, stride))
 
 
-warp_reduce_sum, warp_reduce_max, warp_reduce_min, warp_reduce_bitand, warp_reduce_bitor = (
-    partial(_over_threads, op) for op in (Op.ADD, Op.MAX, Op.MIN, Op.AND, Op.OR)
-)
+def _over_warp(op: Op) -> Callable[[object], Value]:
+    return lambda value: _over_threads(op, value)
+
+
+_COMMUTATIVE = (Op.ADD, Op.MAX, Op.MIN, Op.AND, Op.OR)
+warp_reduce_sum, warp_reduce_max, warp_reduce_min, warp_reduce_bitand, warp_reduce_bitor = map(_over_warp, _COMMUTATIVE)
 
 
 def ballot_sync(predicate: object, mask: Any = ALL_LANES) -> Any:
@@ -235,10 +243,8 @@ def tvm_thread_allreduce(
     extents, identity = get_thread_extents(), Value(build.reduction_identity(combined.op, kind))
     offered = select(as_condition(condition), value, identity)
     width, stride = math.prod(extents[axis] for axis in axes), math.prod(extents[: axes[0]])
-    out_element.place().store(_over_threads(combined.op, offered, width, stride))
+    point("T.tvm_thread_allreduce", out_element).store(_over_threads(combined.op, offered, width, stride))
 
-
-_COMMUTATIVE = (Op.ADD, Op.MAX, Op.MIN, Op.AND, Op.OR)
 
 async_copy = copy
 
@@ -256,8 +262,3 @@ def pdl_sync() -> None:
 
 
 pdl_trigger = pdl_sync
-
-abs2 = partial(on_both_halves, abs)
-add2, sub2, mul2, max2, min2 = (
-    partial(on_both_halves, partial(binary, op)) for op in (Op.ADD, Op.SUB, Op.MUL, Op.MAX, Op.MIN)
-)

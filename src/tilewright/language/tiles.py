@@ -9,6 +9,7 @@ from typing import Any
 from tilewright.errors import CompileError
 from tilewright.frontend.buffers import Element, Slice, WholeBuffer
 from tilewright.frontend.caching import caching
+from tilewright.frontend.dtypes import dtype as Dtype
 from tilewright.frontend.loops import each_element
 from tilewright.frontend.operands import (
     Operand,
@@ -20,12 +21,13 @@ from tilewright.frontend.operands import (
     squeezed,
 )
 from tilewright.frontend.tracer import tracer
-from tilewright.frontend.values import Value, as_condition, describe, select
+from tilewright.frontend.values import Value, as_condition, as_index, describe, select
+from tilewright.ir.accesses import may_overlap
 from tilewright.ir.dtypes import BOOL, FLOAT32
-from tilewright.ir.expressions import static_value
+from tilewright.ir.expressions import static_shape, static_value
 from tilewright.ir.printer import format_shape
 from tilewright.ir.statements import Copy, Fill, Gemm, Region
-from tilewright.language.memory import alloc_shared
+from tilewright.language.memory import alloc_local, alloc_shared
 
 
 def copy(
@@ -49,13 +51,20 @@ def copy(
         if isinstance(src, Element) and isinstance(dst, Element):
             dst.store(src)
         else:
-            _move(src, dst, *paired("T.copy", src, dst))
+            move(src, dst, *paired("T.copy", src, dst))
 
 
-def _move(src: Operand, dst: Operand, source: Region, target: Region) -> None:
+def move(src: Operand, dst: Operand, source: Region, target: Region) -> None:
+    """Copy between regions of one shape."""
     if not goes_by_elements(src, dst):
         return tracer().emit(Copy(source, target))
-    with each_element(target.shape, serial=is_per_thread(src, dst)) as position:
+    per_thread = is_per_thread(src, dst)
+    if source != target and may_overlap(source, target, tracer().facts) and static_shape(source.shape):
+        allocate = alloc_local if per_thread else alloc_shared
+        staged = allocate(tuple(map(Value, source.shape)), _unpacked_type(src.whole.dtype))
+        move(src, staged, source, staged.region)
+        src, source = staged, staged.region
+    with each_element(target.shape, serial=per_thread) as position:
         return dst.whole.store(target.indices(position), Element(src.whole, source.indices(position)))
 
 
@@ -65,7 +74,7 @@ def transpose(src: Operand, dst: Operand) -> None:
     rank = len(source.shape)
     if rank < 2 or (source := source.permuted([*range(rank - 2), rank - 1, rank - 2])).shape != target.shape:
         raise CompileError(f"T.transpose: {describe(dst)} is not {describe(src)} with its last two axes exchanged")
-    _move(src, dst, source, target)
+    move(src, dst, source, target)
 
 
 def fill(buffer: Operand, value: object) -> None:
@@ -129,18 +138,23 @@ def gemm(
             f"T.gemm: {a.buffer.name} is {dtype} and {b.buffer.name} is {b.buffer.dtype}",
             "T.copy one of them into a tile of the other's dtype.",
         )
-    if BOOL in (dtype, accumulator) or (dtype.is_float and not accumulator.is_float):
-        raise CompileError(f"T.gemm: products of {dtype} cannot accumulate in {accumulator}")
+    is_packed = any(operand.whole.dtype.is_packed for operand in (A, B, C))
+    if is_packed or BOOL in (dtype, accumulator) or (dtype.is_float and not accumulator.is_float):
+        raise CompileError(f"T.gemm: products of {A.whole.dtype} cannot accumulate in {C.whole.dtype}")
     (clear,) = tracer().freeze(as_condition(clear_accum))
     allows_tf32 = "tfloat32" in (A.whole.dtype, B.whole.dtype)
     tracer().emit(Gemm(a, b, c, dtype, static_value(a.shape[1]) or 0, clear, allows_tf32=allows_tf32))
+
+
+def _unpacked_type(kind: Dtype) -> str:
+    return kind if kind.bits > 4 else "float16" if kind == "float4_e2m1fn" else "int8"
 
 
 def _unpacked(operand: Operand) -> Operand:
     """A 4-bit tile's values in a tile of whole bytes."""
     if not isinstance(operand, WholeBuffer | Slice) or operand.dtype.bits > 4:
         return operand
-    wide = alloc_shared(operand.shape, "float16" if operand.dtype == "float4_e2m1fn" else "int8")
+    wide = alloc_shared(operand.shape, _unpacked_type(operand.dtype))
     copy(operand, wide)
     return wide
 
@@ -157,11 +171,13 @@ def im2col(
     eviction_policy: object = None,
 ) -> None:
     """Fill a tile of a convolution's patch matrix from an NHWC image. The steps count tiles."""
-    if not (isinstance(img, WholeBuffer) and isinstance(col, WholeBuffer)) or (len(img.shape), len(col.shape)) != (
-        4,
-        2,
-    ):
+    if [len(operand.shape) for operand in (img, col) if isinstance(operand, WholeBuffer)] != [4, 2]:
         raise CompileError(f"T.im2col takes an NHWC tensor and a matrix tile, not {describe(img)} and {describe(col)}")
+    steps = {"kernel": kernel, "stride": stride, "dilation": dilation}
+    for name, value in {**steps, "nhw_step": nhw_step, "c_step": c_step, "pad": pad}.items():
+        known = static_value(as_index(value, f"T.im2col's `{name}`"))
+        if name in steps and known is not None and known < 1:
+            raise CompileError(f"T.im2col's `{name}` must be positive, not {known}")
     sizes: Sequence[Any] = (*img.shape, *col.shape)
     _, height, width, channels, rows, columns = sizes
     down, across = ((size + 2 * pad - dilation * (kernel - 1) - 1) // stride + 1 for size in (height, width))

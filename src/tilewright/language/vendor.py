@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from fnmatch import fnmatchcase
 from typing import NoReturn
 
@@ -43,4 +44,11 @@ def lookup(name: str) -> _Refused:
     for feature, patterns in _FEATURES.items():
         if any(fnmatchcase(name, pattern) for pattern in patterns.split()):
             return _Refused(name, feature)
-    raise AttributeError(f"the language has no `T.{name}`")
+    raise AttributeError(f"the language has no `T.{name}`{'' if name.startswith('__') else _suggestion(name)}")
+
+
+def _suggestion(name: str) -> str:
+    from difflib import get_close_matches
+
+    near = get_close_matches(name, sys.modules["tilewright.language"].__all__, 1, 0.8)
+    return f"; did you mean `T.{near[0]}`?" if near else ""
