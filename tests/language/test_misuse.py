@@ -3,6 +3,8 @@
 import ast
 import random
 
+import pytest
+
 import tilewright as tw
 import tilewright.language as T
 
