@@ -116,6 +116,12 @@ def test_stages_that_do_not_fit_are_dropped_and_tiles_that_do_not_fit_are_refuse
         tw.compile(large, target="cuda:sm_80")
 
 
+@pytest.mark.slow
+def test_the_search_for_stages_that_fit_starts_from_the_most_that_a_loop_can_have():
+    kernel = tw.compile(product(64, 64, 1 << 20, stages=10**6), -1, target="cuda:sm_80")
+    assert remarks(kernel, "stages") == ["32 stages do not fit in shared memory, so at most 20 are used"]
+
+
 def test_only_a_program_that_counts_its_threads_is_held_to_the_hardwares_limit():
     def kernel(counts):
         @T.prim_func
@@ -290,3 +296,74 @@ def test_an_offset_past_two_to_the_31(gpu):
     x = np.zeros((2**16, 2**16), np.uint8)  # Only the pages that are touched take memory.
     x[-2, -64:] = np.arange(64)
     assert_same(tw.compile(kernel, -1, target=gpu)(x, 2**16 - 2), x[-2, -64:])
+
+
+def test_one_statements_stores_in_different_iterations_keep_their_order(gpu):
+    def program(place):
+        @T.prim_func
+        def kernel(Out: T.Tensor(512, "int32")):
+            with T.Kernel(1):
+                tile, tx = T.alloc_shared(512, "int32"), T.get_thread_binding()
+                T.clear(tile)
+                for i, j in T.grid(2, 2):
+                    tile[place(tx, 2 * i + j)] = tx
+                T.copy(tile, Out)
+
+        return kernel
+
+    for place, is_apart in ((lambda tx, n: tx + 40 * n, False), (lambda tx, n: 4 * tx + n, True)):
+        found, statistics = simulate(tw.compile(program(place), -1, target=gpu))
+        expected, threads = np.zeros(512, np.int32), np.arange(128)
+        for n in range(4):
+            expected[place(threads, n)] = threads
+        assert_same(found, expected)
+        assert (executed(statistics, "bar.sync|s_barrier") == 2 * (2 if "gfx" in gpu else 4)) == is_apart
+
+
+def test_a_sum_over_several_warps_needs_no_lane_in_particular(gpu):
+    @T.prim_func
+    def kernel(X: T.Tensor(128), Out: T.Tensor(128)):
+        with T.Kernel(1):
+            tx = T.get_thread_binding()
+            Out[tx] = 0
+            if tx % 32 > 2:
+                with T.attr(T.comm_reducer(lambda a, b: a + b, [T.float32(0)]), "reduce_scope", 0):
+                    T.tvm_thread_allreduce(1, X[tx], True, Out[tx], tx)
+
+    x, is_present = whole(128) + 4, np.arange(128) % 32 > 2
+    assert_same(tw.compile(kernel, -1, target=gpu)(x), x[is_present].sum() * is_present)
+
+
+def test_every_thread_sees_a_product_of_one_element(gpu):
+    @T.prim_func
+    def kernel(X: T.Tensor((1, 32), "float16"), Out: T.Tensor(128)):
+        with T.Kernel(1):
+            x, acc = T.alloc_shared((1, 32), "float16"), T.alloc_fragment((1, 1), "float32")
+            T.copy(X, x)
+            T.gemm(x, x, acc, transpose_B=True, clear_accum=True)
+            norm = acc[0, 0]
+            for i in T.Parallel(128):
+                Out[i] = norm + i
+
+    x = whole((1, 32), "float16")
+    assert_same(tw.compile(kernel, -1, target=gpu)(x), np.arange(128, dtype="f") + (x * x).sum())
+
+
+def test_an_element_that_no_atomic_update_reaches_is_left_as_it_is(gpu):
+    @T.prim_func
+    def kernel(X: T.Tensor((2, 64)), Out: T.Tensor((2, 2))):
+        with T.Kernel(1):
+            peak, total = T.alloc_shared(2, "float32"), T.alloc_shared(2, "float32")
+            T.copy(Out[0, :], peak)
+            T.copy(Out[1, :], total)
+            for i, j in T.Parallel(2, 64):
+                if X[i, j] > 0:
+                    T.atomic_max(peak[i], X[i, j])
+                    T.atomic_add(total[i], X[i, j])
+            T.copy(peak, Out[0, :])
+            T.copy(total, Out[1, :])
+
+    x, out = whole((2, 64)) * np.float32([[0], [1]]), np.float32([[np.nan] * 2, [-0.0] * 2])
+    tw.compile(kernel, target=gpu)(x, out)
+    assert_same(out, np.float32([[np.nan, 3], [0, x[x > 0].sum()]]))
+    assert np.signbit(out[1, 0])

@@ -104,3 +104,8 @@ def test_without_ptxas_there_is_ptx_but_no_cubin(monkeypatch):
     assert "not installed" in remarks(kernel, "registers")[0] and "instruction_order" in remarks(kernel, "ignored")[0]
     with pytest.raises(tw.CompileError, match="pip install nvidia-cuda-nvcc"):
         kernel.get_binary()
+
+
+def test_wide_accesses_to_shared_memory_need_no_later_version():
+    source = tw.compile(product(64, 64, 64, dtypes=("float32",) * 2), -1, target="cuda:sm_80").get_kernel_source()
+    assert "ld.shared.v4" in source and ".version 7.0\n" in source

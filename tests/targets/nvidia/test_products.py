@@ -2,6 +2,7 @@
 
 import itertools
 
+import numpy as np
 import pytest
 from gpus import check, executed, figures, product, remarks, simulate
 from helpers import assert_same, noise, whole
@@ -122,3 +123,62 @@ def test_the_quickstarts_tile_spills_nothing(nvidia):
     found, is_hopper = figures(kernel), "90a" in nvidia
     assert found["spilled_bytes"] == 0 and 128 < found["registers"] <= (168 if is_hopper else 255)
     assert (found["resident_blocks"], found["occupancy"]) == ((3, 12 / 64) if is_hopper else (2, 8 / 64))
+
+
+@pytest.mark.parametrize(("threads", "columns"), [(512, 128), pytest.param(1024, 64, marks=pytest.mark.slow)])
+def test_a_large_block_gets_instructions_that_fit_its_threads_registers(threads, columns):
+    kernel = tw.compile(product(256, 256, 16, (256, 256, 16), threads=threads), -1, target="cuda:sm_90a")
+    assert f"m64n{columns}k16" in kernel.get_kernel_source() and kernel.get_binary().startswith(b"\x7fELF")
+
+
+def test_an_iteration_that_skips_its_tiles_still_keeps_up_with_the_copy_engine():
+    @T.prim_func
+    def kernel(Wanted: T.Tensor(16, "int32"), X: T.Tensor((16, 32, 32)), Out: T.Tensor((32, 32))):
+        with T.Kernel(1):
+            x, total = T.alloc_shared((32, 32), "float32"), T.alloc_fragment((32, 32), "float32")
+            T.clear(total)
+            for k in T.Pipelined(16, num_stages=2):
+                if Wanted[k] > 0:
+                    T.copy(X[k, :, :], x)
+                    for i, j in T.Parallel(32, 32):
+                        total[i, j] += x[31 - i, j]
+                    T.sync_threads()
+            T.copy(total, Out)
+
+    x, wanted = whole((16, 32, 32)), np.eye(16, dtype=np.int32)[-1]
+    found, statistics = simulate(tw.compile(kernel, -1, target="sim:sm_90a"), wanted, x)
+    assert_same(found, x[-1, ::-1])
+    # The simulator's warps run in step, so only the count shows that none can fall behind.
+    assert executed(statistics, "cp.async.bulk") and executed(statistics, "bar.sync") >= 16 * 4
+
+
+def test_a_pipeline_does_not_wait_for_a_thread_that_failed_an_assertion():
+    @T.prim_func
+    def kernel(Counts: T.Tensor(128, "int32"), X: T.Tensor((4, 8, 32)), Out: T.Tensor((4, 8, 32))):
+        with T.Kernel(1):
+            assert Counts[T.get_thread_binding()] > 0, "a count is empty"
+            x = T.alloc_shared((8, 32), "float32")
+            for k in T.Pipelined(4, num_stages=2):
+                T.copy(X[k, :, :], x)
+                for i, j in T.Parallel(8, 32):
+                    Out[k, i, j] = x[7 - i, j]
+
+    with pytest.raises(tw.KernelError, match="a count is empty"):
+        tw.compile(kernel, -1, target="sim:sm_90a")(np.arange(128, dtype=np.int32), whole((4, 8, 32)))
+
+
+@pytest.mark.slow
+def test_more_tensor_maps_than_4_kb_of_parameters_hold():
+    @T.prim_func
+    def kernel(X: T.Tensor((2, 256, 16)), Out: T.Tensor((2, 36, 8))):
+        with T.Kernel(1):
+            for n, shape in enumerate(itertools.product(range(8, 152, 8), (8, 16))):
+                x = T.alloc_shared(shape, "float32")
+                for k in T.Pipelined(2, num_stages=2):
+                    T.copy(X[k, 0, 0], x)
+                    for i in T.Parallel(8):
+                        Out[k, n, i] = x[i, 7 - i]
+
+    compiled, x = tw.compile(kernel, -1, target="sim:sm_90a"), whole((2, 256, 16))
+    assert_same(compiled(x), x[:, None, range(8), range(7, -1, -1)].repeat(36, 1))
+    assert compiled.get_kernel_source().count("[128]") == 36 and compiled.get_binary().startswith(b"\x7fELF")

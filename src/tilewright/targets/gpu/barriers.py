@@ -12,10 +12,10 @@ from dataclasses import dataclass, field, replace
 
 from tilewright.ir import build
 from tilewright.ir import statements as s
-from tilewright.ir.accesses import Access, Span, access, extreme
+from tilewright.ir.accesses import Access, Runs, Span, access, extreme
 from tilewright.ir.affine import Affine
 from tilewright.ir.effects import jumps, regions_read
-from tilewright.ir.expressions import Expr, Var
+from tilewright.ir.expressions import Const, Expr, Var
 from tilewright.ir.facts import Facts
 from tilewright.ir.traversal import bound_variables, walk_with_facts
 from tilewright.targets.gpu.converge import lone_thread
@@ -172,10 +172,19 @@ class _Placer:
         if a.buffer.space == b.buffer.space == "shared" and a.buffer.memory is not b.buffer.memory:
             return (a.writes or b.writes) and overlap(a.buffer, b.buffer, self.plan)
         if first.by_thread and second.by_thread:
-            rewrites = first.stmt is second.stmt and a.writes and b.writes and isinstance(first.stmt, s.Store)
-            if rewrites or self.plan.function.manual_barriers or "global" in (a.buffer.space, b.buffer.space):
+            if (
+                _repeats(first, second)
+                or self.plan.function.manual_barriers
+                or "global" in (a.buffer.space, b.buffer.space)
+            ):
                 return False
         return not _commute(first, second) and self.plan.dependences.conflict(a, b, facts)
+
+
+def _repeats(first: _Touch, second: _Touch) -> bool:
+    """Whether both are one statement's stores of a constant."""
+    is_constant = isinstance(first.stmt, s.Store) and isinstance(first.stmt.value, Const)
+    return is_constant and first.stmt is second.stmt and first.access.writes and second.access.writes
 
 
 def _commute(first: _Touch, second: _Touch) -> bool:
@@ -191,13 +200,20 @@ def _widened(touch: _Touch, values: Mapping[Expr, Expr], swept: frozenset[Var], 
     """A touch as seen from another iteration, or from outside its loop."""
     changing = swept.union(values)
 
+    def moved(form: Affine) -> Affine:
+        return Affine.of(build.substitute(form.expr, values)) if values else form
+
+    def lengthened(runs: Runs) -> Runs:
+        start = moved(runs.start)
+        moving = Affine({atom: factor for atom, factor in start.terms.items() if atom.variables & swept})
+        lowest, highest = facts.form_interval(moving)
+        return Runs(start - moving + lowest, runs.step, runs.length + highest - lowest)
+
     def widened(span: Span | None) -> Span | None:
         if span is None:
             return None
-        runs = tuple(run for run in span.runs if not run.start.expr.variables & changing)
-        ends = ((Affine.of(build.substitute(end.expr, values)), way) for end, way in ((span.first, -1), (span.last, 1)))
-        first, last = (extreme(end, way, swept, facts) for end, way in ends)
-        return None if first is None or last is None else Span(first, last, runs)
+        first, last = (extreme(moved(end), way, swept, facts) for end, way in ((span.first, -1), (span.last, 1)))
+        return None if first is None or last is None else Span(first, last, tuple(map(lengthened, span.runs)))
 
     is_stale = touch.owner is not None and any(term.variables & changing for term in touch.owner.terms)
     box = replace(touch.access, spans=tuple(map(widened, touch.access.spans)))

@@ -27,7 +27,7 @@ from tilewright.passes.fold_clears import fold_clears
 from tilewright.passes.pipeline import drop_schedule_barriers, fast_variant, schedule_function
 from tilewright.passes.report import Report
 from tilewright.passes.separate_operands import separate_operands
-from tilewright.schedule import Schedule
+from tilewright.schedule import MAX_STAGES, Schedule
 from tilewright.targets.gpu.aliases import merge_aliases
 from tilewright.targets.gpu.alignment import Alignment, Variant
 from tilewright.targets.gpu.grid import emit_kernel
@@ -56,9 +56,8 @@ def compile_program(
     else:
         function = fast_variant(merged or function)
     loops = [stmt for stmt in walk(function.body) if isinstance(stmt, s.For) and stmt.num_stages is not None]
-    asked = max(
-        (loop.num_stages or 0 if schedule.num_stages is None else schedule.num_stages for loop in loops), default=0
-    )
+    wishes = (loop.num_stages or 0 if schedule.num_stages is None else schedule.num_stages for loop in loops)
+    asked = min(max(wishes, default=0), MAX_STAGES)
     attempts = [(stages, is_frugal) for stages in range(max(asked, 1), 0, -1) for is_frugal in (False, True)]
     for stages, is_frugal in attempts:
         report = Report(function.name, target)

@@ -24,10 +24,11 @@ class Spread(s.Parallel):
     in_replicas: bool
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Accumulate(s.Atomic):
-    """A contribution to a fragment of totals, which start from the identity and are whole when the loop ends."""
+    """A contribution to a fragment of totals, which are whole when the loop ends. Every thread begins from `start`."""
 
+    start: Expr
     propagate_nan: bool = False
 
 

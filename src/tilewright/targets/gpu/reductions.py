@@ -16,7 +16,7 @@ from dataclasses import replace
 
 from tilewright.ir import build
 from tilewright.ir import statements as s
-from tilewright.ir.dtypes import INDEX
+from tilewright.ir.dtypes import INDEX, DType
 from tilewright.ir.effects import regions_touched
 from tilewright.ir.elementwise import as_loop
 from tilewright.ir.expressions import Buffer, Expr, Load, Var, static_shape
@@ -54,7 +54,7 @@ def expand_reductions(body: s.Block, plan: Plan) -> s.Block:
             case s.ThreadReduce():
                 yield from _over_threads(stmt, plan)
             case s.Shuffle() if stmt.width > plan.architecture.lanes:
-                board = yield from _posted(stmt.value, build.const(0, stmt.value.dtype), plan)
+                board = yield from _posted(stmt.value, plan.thread, build.const(0, stmt.value.dtype), plan)
                 yield s.Let(stmt.var, Load(board, (stmt.source,)), location=stmt.location)
             case _:
                 yield stmt
@@ -72,7 +72,8 @@ def _reduction(reduce: s.Reduce) -> Iterator[s.Stmt]:
         total = combined(reduce.op, total, build.const(0, dtype.working), reduce.propagate_nan)
     if not reduce.clear:
         total = combined(reduce.op, total, build.cast(reduce.target.load(row), dtype.working), reduce.propagate_nan)
-    add = Accumulate(reduce.op, totals, position[:-1], value, propagate_nan=reduce.propagate_nan)
+    start = build.reduction_identity(reduce.op, dtype.working)
+    add = Accumulate(reduce.op, totals, position[:-1], value, start=start, propagate_nan=reduce.propagate_nan)
     yield s.Alloc(totals)
     yield _loop(position, reduce.source.shape, add, reduce)
     yield _loop(row, shape, reduce.target.store(row, total, reduce.location), reduce)
@@ -106,17 +107,25 @@ def _gathered_updates(loop: s.Parallel) -> Iterator[s.Stmt]:
         total = combined(stmt.op, build.cast(place.load(), totals.dtype), Load(totals, row))
         before.append(s.Alloc(totals))
         after.append(_loop(row, shape, place.store((), total, stmt.location), loop))
-        yield Accumulate(stmt.op, totals, kept, build.cast(stmt.value, totals.dtype), location=stmt.location)
+        value, start = build.cast(stmt.value, totals.dtype), _neutral(stmt.op, totals.dtype)
+        yield Accumulate(stmt.op, totals, kept, value, start=start, location=stmt.location)
 
     body = rewrite_statements(loop.body, rule) if atomics else loop.body
     yield from (*before, replace(loop, body=body), *after)
 
 
-def _posted(value: Expr, absent: Expr, plan: Plan) -> Generator[s.Stmt, None, Buffer]:
-    """Statements that put each thread's value where all can read it; and that place."""
+def _neutral(op: Op, dtype: DType) -> Expr:
+    """What leaves any element as it is, even a NaN or a negative zero."""
+    if not dtype.is_float:
+        return build.reduction_identity(op, dtype)
+    return build.const(-0.0 if op is Op.ADD else math.nan, dtype)
+
+
+def _posted(value: Expr, place: Expr, absent: Expr, plan: Plan) -> Generator[s.Stmt, None, Buffer]:
+    """Statements that put each thread's value at its place on a board that all can read; and that board."""
     board = Buffer("board", (build.index(plan.threads),), value.dtype, "shared")
     yield from (s.Alloc(board), as_loop(s.Fill(s.Region.whole(board), absent)))
-    yield from (s.Store(board, (plan.thread,), value), Sync())
+    yield from (s.Store(board, (place,), value), Sync())
     return board
 
 
@@ -125,15 +134,19 @@ def _over_threads(stmt: s.ThreadReduce, plan: Plan) -> Iterator[s.Stmt]:
     lanes, dtype = plan.architecture.lanes, stmt.var.dtype.working
     value, width, stride = build.cast(stmt.value, dtype), stmt.width, stmt.stride
     near = math.gcd(width, lanes // stride) if lanes % stride == 0 else 1
+
+    def first_of(count: int) -> Expr:
+        return build.sub(plan.thread, build.mul(build.floormod(build.floordiv(plan.thread, stride), count), stride))
+
     if near > 1:
         partial = Var("partial", dtype)
         yield replace(stmt, var=partial, value=value, width=near)
         value = partial
     if near < width:
-        board = yield from _posted(value, build.reduction_identity(stmt.op, dtype), plan)
-        first = build.sub(plan.thread, build.mul(build.floormod(build.floordiv(plan.thread, stride), width), stride))
+        # All the lanes that share a partial result post it, since any one of them may be absent.
+        board = yield from _posted(value, first_of(near), build.reduction_identity(stmt.op, dtype), plan)
         total, step = Load(Buffer("total", (), dtype, "var"), ()), Var("step", INDEX)
-        offered = Load(board, (build.add(first, build.mul(step, stride * near)),))
+        offered = Load(board, (build.add(first_of(width), build.mul(step, stride * near)),))
         add = s.Store(total.buffer, (), combined(stmt.op, total, offered))
         yield from (s.Alloc(total.buffer), s.Store(total.buffer, (), build.reduction_identity(stmt.op, dtype)))
         yield s.For(step, build.index(width // near), s.Block([add]))
@@ -161,7 +174,7 @@ def finish_reductions(body: s.Block, plan: Plan) -> s.Block:
             return
         for add in additions:
             row = _over(add.buffer.shape)
-            start = s.Store(add.buffer, row, build.reduction_identity(Op(add.op), add.buffer.dtype))
+            start = s.Store(add.buffer, row, add.start)
             yield Spread(row, add.buffer.shape, s.Block([start]), plan.layouts[add.buffer], True)
         yield replace(loop, body=rewrite_statements(loop.body, _in_registers))
         for add in additions:

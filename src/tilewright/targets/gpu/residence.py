@@ -16,7 +16,6 @@ from tilewright.ir.effects import buffers_written, may_exit, regions_read, regio
 from tilewright.ir.elementwise import as_loop
 from tilewright.ir.expressions import Buffer, Var
 from tilewright.ir.traversal import blocks, map_blocks, substitute, walk
-from tilewright.ir.uniformity import Uniformity
 from tilewright.targets.gpu.nodes import Accumulate, Product
 from tilewright.targets.gpu.plan import Plan
 
@@ -46,8 +45,7 @@ def covers(axes: Axes, loop: s.Parallel) -> bool:
 
 
 def settle_fragments(body: s.Block, plan: Plan) -> s.Block:
-    uniformity = plan.uniformity(body)
-    uses = dict(_irregular_uses(body, uniformity))
+    uses = dict(_irregular_uses(body, plan))
     pinned = {*plan.layouts, *(stmt.buffer for stmt in walk(body) if isinstance(stmt, Accumulate))}
     evicted: dict[Buffer, tuple[s.Stmt, str]] = {}
     for stmt in walk(body):
@@ -86,8 +84,9 @@ def _is_anchored(construct: s.Stmt) -> bool:
     return may_exit([construct]) or any(isinstance(stmt, Product | s.Async) for stmt in walk([construct]))
 
 
-def _irregular_uses(body: s.Block, uniformity: Uniformity) -> Iterator[tuple[s.Stmt, list[Buffer]]]:
+def _irregular_uses(body: s.Block, plan: Plan) -> Iterator[tuple[s.Stmt, list[Buffer]]]:
     """Each statement that cannot reach some fragments in registers, with those."""
+    uniformity = plan.uniformity(body)
     diverged = set(walk(uniformity.divergent))
     loops = {inner: loop for loop in walk(body) if isinstance(loop, s.Parallel) for inner in walk(loop.body)}
 
@@ -100,7 +99,8 @@ def _irregular_uses(body: s.Block, uniformity: Uniformity) -> Iterator[tuple[s.S
         if isinstance(stmt, s.TileOp):
             return isinstance(stmt, Product) and region.is_whole
         is_scalar = region.buffer.static_size == 1 and all(index is build.ZERO for index in region.origin)
-        return is_scalar and not (writes and (stmt in diverged or uniformity.depends_on_thread(stmt)))
+        is_everywhere = is_scalar and region.buffer not in plan.layouts  # Of a product's result, one thread has it.
+        return is_everywhere and not (writes and (stmt in diverged or uniformity.depends_on_thread(stmt)))
 
     for stmt in walk(body):
         touched = [*((region, False) for region in regions_read(stmt)), *((region, True) for region in stmt.writes)]

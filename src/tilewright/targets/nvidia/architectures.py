@@ -34,7 +34,7 @@ from tilewright.targets.nvidia.warp_roles import bind_warp, elect_starters
 _RESERVED_SHARED = 1024
 _LATER_VERSIONS = {
     r"mma\.sync\S*\.e[45]m[23]\.": 8.4,
-    r"cvt\S*\.e[45]m[23]x2|red\S*\.v[24]\.": 8.1,
+    r"cvt\S*\.e[45]m[23]x2|\sred\.\S*\.v[24]\.": 8.1,
     r"cp\.async\.c.*\], \d+, %p": 7.5,
     "createpolicy": 7.4,
 }
@@ -103,6 +103,7 @@ class NvidiaArchitecture(Architecture):
         """With the lowest version that serves, so that older drivers load it. LLVM cannot see into inline assembly."""
         assembly = re.sub(r"\t// (begin|end) inline asm\n", "", assembly)
         needed = [version for pattern, version in _LATER_VERSIONS.items() if re.search(pattern, assembly)]
+        needed += [8.1] * any(_parameter_bytes(entry) > 4096 for entry in re.findall(r"\.entry [^)]*", assembly))
         return re.sub(
             r"\.version (\S+)", lambda found: f".version {max([float(found[1]), *needed])}", assembly, count=1
         )
@@ -124,6 +125,11 @@ class NvidiaArchitecture(Architecture):
         )
         blocks = min(self.resident_blocks, min(self.resident_warps, by_registers) // warps, by_memory)
         return Resources(registers, spilled, blocks, blocks * warps / self.resident_warps)
+
+
+def _parameter_bytes(entry: str) -> int:
+    """At most: a tensor map has 128 on a boundary of 64, and no other parameter has more than 8."""
+    return 8 * entry.count(".param") + 184 * entry.count("[128]")
 
 
 def _architecture(name: str, ptx: str, version: int, shared_kb: int, warps: int, blocks: int) -> NvidiaArchitecture:

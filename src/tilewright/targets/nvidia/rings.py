@@ -6,12 +6,14 @@ wait(pending=1)                                   await(ring[tail], phase)
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
+from dataclasses import replace
 
 from tilewright.ir import build
 from tilewright.ir import statements as s
 from tilewright.ir.dtypes import INDEX, UINT64
-from tilewright.ir.effects import buffers_written
+from tilewright.ir.effects import buffers_written, jumps
 from tilewright.ir.expressions import Buffer, Expr, Load, Var, static_shape
 from tilewright.ir.traversal import map_blocks, renewed, rewrite_statements, walk
 from tilewright.passes.lookahead import excerpt, steps
@@ -112,4 +114,17 @@ def place_rings(body: s.Block, plan: Plan) -> s.Block:
     for ring in dict.fromkeys(stmt.barrier.buffer for stmt in walk(body) if isinstance(stmt, Initialize)):
         plan.offsets[ring] = -(-plan.shared_bytes // 8) * 8
         plan.shared_bytes = plan.offsets[ring] + 8 * (ring.static_size or 0)
-    return body
+    return rewrite_statements(body, _in_step)
+
+
+def _in_step(loop: s.Stmt) -> Iterator[s.Stmt]:
+    """A thread that falls a whole turn of the ring behind the one that starts the copies would wait for ever.
+
+    The barrier that frees a stage usually prevents that, but not in an iteration that skips its use of the tiles.
+    """
+    if isinstance(loop, s.For) and loop.num_stages and any(isinstance(stmt, Await) for stmt in loop.body):
+        certain = itertools.takewhile(lambda stmt: not any(jumps([stmt])), loop.body)
+        if not any(isinstance(stmt, Sync) for stmt in certain):
+            at = next(n for n, stmt in enumerate(loop.body) if isinstance(stmt, s.Async))
+            loop = replace(loop, body=s.Block([*loop.body[:at], Sync(), *loop.body[at:]]))
+    yield loop

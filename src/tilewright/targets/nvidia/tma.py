@@ -26,8 +26,10 @@ _HIGHEST_RANK = 5
 
 
 def select_tensor_copies(body: s.Block, plan: Plan) -> s.Block:
-    divergent = plan.uniformity(body).divergent
-    may_lack_thread_0 = any(isinstance(stmt, s.Exit | s.Assert) for stmt in walk(divergent))
+    uniformity = plan.uniformity(body)
+    divergent = uniformity.divergent
+    by_thread = [*divergent, *filter(uniformity.depends_on_thread, (x for x in walk(body) if isinstance(x, s.Assert)))]
+    may_lack_thread_0 = any(isinstance(stmt, s.Exit | s.Assert) for stmt in walk(by_thread))
     if plan.in_order or plan.program_threads < plan.threads or may_lack_thread_0:
         return body
     setup: list[s.Stmt] = []

@@ -23,6 +23,9 @@ from tilewright.targets.nvidia.warp_roles import WARP
 
 GROUP_THREADS = 128
 _MOST_COLUMNS = 256
+_BLOCK_REGISTERS = 1 << 16
+_OTHER_REGISTERS = 32
+"""What ptxas wants besides the accumulators: 26, and 4 for a left operand."""
 _SWIZZLE_CODES = {128: 1, 64: 2, 32: 3}
 
 
@@ -92,8 +95,10 @@ def suits(gemm: s.Gemm, tiling: Tiling, plan: Plan) -> bool:
 
 
 def _width(tiling: Tiling) -> int:
-    across = tiling.repeats[1]
-    return 8 * max(count for count in range(1, _MOST_COLUMNS // 8 + 1) if across % count == 0)
+    """One instruction's accumulators cannot be spilled, and a large block leaves each thread few registers."""
+    registers = _BLOCK_REGISTERS // tiling.c.thread_count // 8 * 8 - _OTHER_REGISTERS
+    most = min(_MOST_COLUMNS, 2 * registers)
+    return 8 * max(count for count in range(1, most // 8 + 1) if tiling.repeats[1] % count == 0)
 
 
 def _is_transposed(operand: s.Region) -> bool:
