@@ -238,3 +238,98 @@ def test_a_clear_folds_into_the_product_unless_the_tile_is_used_first(between):
     expected = x @ x
     expected[1, 2] += 5 * between
     assert ("clear=True" in T.PrimFunc(check(kernel, x, expected=expected)).script()) != between
+
+
+def test_a_tile_that_an_atomic_updates_stays_a_tile():
+    @T.prim_func
+    def kernel(X: T.Tensor(40), Out: T.Tensor(40)):
+        with T.Kernel(1):
+            tile = T.alloc_shared(40, "float32")
+            T.fill(tile, 1)
+            for i in T.Parallel(40):
+                T.atomic_add(tile[i], X[i])
+            T.copy(tile, Out)
+
+    check(kernel, whole(40), expected=whole(40) + 1, fired=["fused"])
+
+
+def test_a_tile_with_a_view_is_not_kept():
+    @T.prim_func
+    def kernel(X: T.Tensor((8, 8)), Out: T.Tensor((2, 8, 8))):
+        with T.Kernel(2) as b:
+            ones, acc = T.alloc_shared((8, 8), "float32"), T.alloc_fragment((8, 8), "float32")
+            T.fill(ones, 1)
+            x = T.alloc_shared((8, 8), "float32")
+            T.copy(X, x)
+            T.reshape(x, (64,))[3] = b + 7
+            T.gemm(x, ones, acc, clear_accum=True)
+            T.copy(acc, Out[b, :, :])
+
+    changed = np.stack([whole((8, 8))] * 2)
+    changed[:, 0, 3] = 7, 8
+    check(kernel, whole((8, 8)), expected=changed @ np.ones((8, 8), "float32"), withheld=["kept"])
+
+
+def test_an_8_bit_infinity_saturates_on_its_way_back_from_a_wider_tile():
+    @T.prim_func
+    def kernel(X: T.Tensor(2, "float8_e5m2"), Out: T.Tensor(2, "float8_e5m2")):
+        with T.Kernel(1):
+            wide = T.alloc_shared(2, "float32")
+            T.copy(X, wide)
+            T.copy(wide, Out)
+
+    x, expected = np.array([[np.inf, 2], [57344, 2]]).astype("float8_e5m2")
+    assert_same(tw.compile(kernel, -1)(x), expected)
+
+
+@pytest.mark.parametrize("outer", [1, 2])
+def test_a_shape_follows_the_counters_of_loops_that_are_rewritten(outer):
+    @T.prim_func
+    def kernel(address: T.ptr, Out: T.Tensor((outer, 4, 8))):
+        with T.Kernel(1):
+            for r in range(outer):
+                for c in T.Pipelined(4, num_stages=2):
+                    prefix = T.make_tensor(address, (r + c + 1,), "float32")
+                    T.copy(prefix[0:8], Out[r, c, :])
+
+    x, (r, c, i) = np.arange(1, 9, dtype="float32"), np.indices((outer, 4, 8))
+    assert_same(tw.compile(kernel, -1)(x.ctypes.data), np.where(i <= r + c, x, 0))
+
+
+def shifting(move):
+    """A kernel that moves `N[0]` elements of `X` up by `N[1]`, given `X` and tensors over both ranges."""
+
+    @T.prim_func
+    def kernel(X: T.Tensor(64), N: T.Tensor(2, "int32"), address: T.ptr):
+        with T.Kernel(1):
+            n = N[0]
+            move(X, *(T.make_tensor(start, (n,), "float32") for start in (address, address + N[1] * 4)), n)
+
+    return kernel
+
+
+@T.macro
+def by_elements(X, source, target, n):
+    for i in T.Parallel(n):
+        target[i] = source[i]
+
+
+@pytest.mark.parametrize(
+    ("move", "shift"),
+    [
+        (lambda X, source, target, n: T.copy(X[0:n], target[0:n]), 1),
+        (lambda X, source, target, n: T.copy(source[0 : T.min(n, 40)], target[0 : T.min(n, 40)]), 1),
+        (by_elements, 30),
+    ],
+)
+def test_a_copy_into_a_tensor_that_the_block_sizes(move, shift):
+    x = np.arange(64, dtype="float32")
+    expected = np.r_[x[:shift], x[:30], x[shift + 30 :]]
+    tw.compile(shifting(move))(x, np.array([30, shift], "int32"), x.ctypes.data)
+    assert_same(x, expected)
+
+
+def test_a_copy_of_any_size_between_raw_addresses_is_refused():
+    x = np.zeros(64, "float32")
+    with pytest.raises(tw.CompileError, match="nothing bounds the size of this copy"):
+        tw.compile(shifting(lambda X, source, target, n: T.copy(source, target)))(x, np.ones(2, "int32"), x.ctypes.data)

@@ -30,8 +30,12 @@ class Dependences:
         tensors = (buffer for buffer in buffers_written(function.body) if buffer.space == "global")
         return Dependences(function.disjoint, frozenset(tensors))
 
+    def alias_class(self, buffer: Buffer) -> Buffer | None:
+        """The same for any two buffers that may overlap, so that accesses can be looked up and not searched."""
+        return None if buffer.space == "global" and not self.disjoint else buffer.memory
+
     def may_alias(self, a: Buffer, b: Buffer) -> bool:
-        return a.memory is b.memory or (not self.disjoint and a.space == b.space == "global")
+        return self.alias_class(a) is self.alias_class(b)
 
     def others_may_write(self, buffer: Buffer) -> bool:
         return any(self.may_alias(buffer, tensor) for tensor in self.written)

@@ -1,4 +1,4 @@
-"""Copies and fills, written out as loops over their elements."""
+"""Tile operations, written out as loops over their elements."""
 
 from __future__ import annotations
 
@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterable, Sequence
 
 from tilewright.ir import build
 from tilewright.ir.expressions import Expr, Var
-from tilewright.ir.statements import Block, Copy, Fill, For, Parallel, Stmt
+from tilewright.ir.operators import Op
+from tilewright.ir.statements import Block, Copy, Fill, For, Parallel, Reduce, Scan, Stmt
 from tilewright.location import Location
 
 
@@ -34,3 +35,10 @@ def as_loop(op: Copy | Fill, *, serial: bool = False) -> Stmt:
         return [op.target.store(position, value, op.location)]
 
     return loop_over(op.target.shape, body, op, serial=serial)
+
+
+def reduced_element(op: Reduce | Scan, position: Sequence[Expr]) -> Expr:
+    """An element as a reduction or a scan combines it: converted to the target's type, and held in its working one."""
+    dtype = op.target.buffer.dtype
+    element = build.cast(build.cast(op.source.load(position), dtype), dtype.working)
+    return build.apply(Op.ABS, element) if isinstance(op, Reduce) and op.absolute else element

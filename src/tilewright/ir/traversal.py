@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any, TypeVar
 
 from tilewright.ir import build
@@ -113,16 +113,27 @@ def rewrite_launches(function: Function, rule: Callable[[Launch], Launch]) -> Fu
 def substitute(
     block: Iterable[Stmt], values: Mapping[Expr, Expr], buffers: Mapping[Buffer, Buffer] | None = None
 ) -> Block:
-    """Replace variables and buffers throughout a block."""
-    renamed = buffers or {}
+    """Replace variables and buffers throughout a block, and in the shapes of its views and of what it allocates."""
+    statements, renamed = list(block), buffers or {}
+    own = set(allocated(statements))
+
+    @cache
+    def rebuilt(old: Buffer) -> Buffer:
+        new = renamed.get(old, old)
+        if old.base is None and old not in own:
+            return new
+        shape, strides = tuple(map(rewrite, new.shape)), new.strides and tuple(map(rewrite, new.strides))
+        base = rebuilt(new.base) if new.base in own and new.base else new.base
+        is_same = (shape, strides, base) == (new.shape, new.strides, new.base)
+        return new if is_same else replace(new, shape=shape, strides=strides, base=base)
 
     def rule(expr: Expr) -> Expr:
-        if isinstance(expr, Load) and expr.buffer in renamed:
-            return Load(renamed[expr.buffer], expr.indices, expr.cache)
+        if isinstance(expr, Load) and (buffer := rebuilt(expr.buffer)) is not expr.buffer:
+            return Load(buffer, expr.indices, expr.cache)
         return values.get(expr, expr)
 
     rewrite = build.rewriter(rule)
-    return rewrite_statements(block, lambda stmt: [map_parts(stmt, rewrite, lambda old: renamed.get(old, old))])
+    return rewrite_statements(statements, lambda stmt: [map_parts(stmt, rewrite, rebuilt)])
 
 
 def renewed(block: Block) -> Block:

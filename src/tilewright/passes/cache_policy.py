@@ -37,7 +37,7 @@ from tilewright.schedule import Schedule
 Chooser = Callable[[Region, bool], CachePolicy | None]
 """The policy for a region, given whether it is written."""
 
-_MEANINGS = {"ca": "kept at all levels", "cg": "bypasses L1", "cs": "streamed"}
+_MEANINGS = {"ca": "kept at all levels", "cg": "wanted in L2 only", "cs": "streamed"}
 _MAX_COMPARED = 32  # A tensor with more accesses than this is taken to be reused.
 
 

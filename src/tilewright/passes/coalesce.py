@@ -26,7 +26,8 @@ from tilewright.ir.simplify import simplify
 from tilewright.ir.statements import Alloc, Attach, Block, Break, For, Function, Gemm, If, Launch, Let, Region, Stmt
 from tilewright.ir.traversal import map_blocks_with_facts, rewrite_launches, substitute, walk
 from tilewright.ir.uniformity import Uniformity
-from tilewright.passes.lookahead import Obstacle, fetches_ahead, steps
+from tilewright.passes.lookahead import Obstacle, fetches_ahead
+from tilewright.passes.outline import steps
 from tilewright.passes.report import Report
 from tilewright.passes.simplify import simplify_block
 
@@ -110,9 +111,9 @@ class _Nest:
             return "its extent differs from thread to thread", "Give it a fixed extent, and an `if` inside."
         if any(isinstance(jump, Break) for jump in jumps(self.inner.body)):
             return "a `break` leaves it", "Put the rest of the body under an `if` instead."
-        for region in (region for stmt in (*self.hoisted, *self.sunk) for region in regions_read(stmt)):
-            if dependences.overwrites([self.outer], Region.whole(region.buffer), facts):
-                problem = f"{region.buffer.name} is read between the loops, and may be written inside them"
+        for buffer in dict.fromkeys(box.buffer for stmt in (*self.hoisted, *self.sunk) for box in regions_read(stmt)):
+            if dependences.overwrites([self.outer], Region.whole(buffer), facts):
+                problem = f"{buffer.name} is read between the loops, and may be written inside them"
                 return problem, "Read it from memory that the loops leave alone."
         return None
 

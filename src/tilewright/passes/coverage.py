@@ -41,18 +41,24 @@ def sure_writes(block: Iterable[Stmt]) -> Iterator[Sweep]:
             return
 
 
-def covers(sweeps: list[Sweep], tile: Buffer) -> bool:
-    """Unless one write is the whole tile, this marks each element that they reach."""
-    if any(sweep.region.is_whole for sweep in sweeps):
-        return True
-    shape = static_shape(tile.shape)
-    if not shape or math.prod(shape) > _MAX_ELEMENTS:
-        return False
-    reached = np.zeros(shape, bool)
-    for indices in filter(None, map(_elements, sweeps)):
+class Coverage:
+    """The elements of a tile that some sweeps reach. Unless one is the whole tile, each element is marked."""
+
+    def __init__(self, tile: Buffer) -> None:
+        self.is_complete = False
+        self._shape = static_shape(tile.shape) or ()
+        self._reached: Array | None = None
+
+    def add(self, sweep: Sweep) -> None:
+        shape = self._shape
+        self.is_complete |= sweep.region.is_whole
+        if self.is_complete or not shape or math.prod(shape) > _MAX_ELEMENTS or not (indices := _elements(sweep)):
+            return
+        if self._reached is None:
+            self._reached = np.zeros(shape, bool)
         inside = np.all([(index >= 0) & (index < size) for index, size in zip(indices, shape, strict=True)], axis=0)
-        reached[tuple(index[inside] for index in indices)] = True
-    return bool(reached.all())
+        self._reached[tuple(index[inside] for index in indices)] = True
+        self.is_complete = bool(self._reached.all())
 
 
 def _elements(sweep: Sweep) -> list[Array] | None:

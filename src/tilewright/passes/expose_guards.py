@@ -14,12 +14,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 from tilewright.ir import build
 from tilewright.ir.dependences import Dependences
 from tilewright.ir.effects import jumps
-from tilewright.ir.expressions import Expr
+from tilewright.ir.expressions import Buffer, Expr
 from tilewright.ir.facts import Facts
 from tilewright.ir.statements import Block, Continue, For, Function, If, Launch, Let, Region, Stmt
 from tilewright.ir.traversal import map_blocks, rewrite_launches, rewrite_statements, substitute
@@ -32,16 +32,19 @@ def expose_guards(function: Function) -> Function:
     dependences = Dependences.of(function)
 
     def expose_in(launch: Launch) -> Launch:
+        has_threads = cache(lambda: uses_threads(launch))
+
         def rule(loop: Stmt) -> list[Stmt]:
             if not isinstance(loop, For) or not loop.num_stages:
                 return [loop]
 
-            def is_steady(value: Expr) -> bool:
-                return not any(dependences.overwrites([loop], Region.whole(x.buffer), Facts()) for x in value.loads)
+            @cache
+            def is_steady(buffer: Buffer) -> bool:
+                return not dependences.overwrites([loop], Region.whole(buffer), Facts())
 
-            can_nest = 0 < len(list(jumps(loop.body))) <= _MAX_JUMPS and not uses_threads(launch)
+            can_nest = 0 < len(list(jumps(loop.body))) <= _MAX_JUMPS and not has_threads()
             body = Block(_without_continues(loop.body)) if can_nest else loop.body
-            return [replace(loop, body=Block(_named_once(body, {}, is_steady)))]
+            return [replace(loop, body=_named_once(body, is_steady))]
 
         return replace(launch, body=rewrite_statements(launch.body, rule))
 
@@ -67,14 +70,19 @@ def _ends_iteration(block: Block) -> bool:
     return any(isinstance(stmt, Continue) for stmt in block)
 
 
-def _named_once(block: Block, outer: dict[Expr, Expr], is_steady: Callable[[Expr], bool]) -> Iterator[Stmt]:
-    names, rest = dict(outer), list(block)
-    while rest:
-        stmt = rest.pop(0)
-        if isinstance(stmt, Let) and stmt.value in names and is_steady(stmt.value):
-            rest = list(substitute(rest, {stmt.var: names[stmt.value]}))
-        elif isinstance(stmt, If):
-            yield map_blocks(stmt, partial(_named_once, outer=names, is_steady=is_steady))
-        else:
-            names |= {stmt.value: stmt.var} if isinstance(stmt, Let) else {}
-            yield stmt
+def _named_once(body: Block, is_steady: Callable[[Buffer], bool]) -> Block:
+    renamed: dict[Expr, Expr] = {}
+
+    def without_repeats(block: Block, outer: dict[Expr, Expr]) -> Iterator[Stmt]:
+        names = dict(outer)
+        for stmt in block:
+            if isinstance(stmt, Let):
+                value = build.substitute(stmt.value, renamed)
+                if value in names and all(is_steady(load.buffer) for load in value.loads):
+                    renamed[stmt.var] = names[value]
+                    continue
+                names[value] = stmt.var
+            yield map_blocks(stmt, partial(without_repeats, outer=names)) if isinstance(stmt, If) else stmt
+
+    body = Block(without_repeats(body, {}))
+    return substitute(body, renamed) if renamed else body

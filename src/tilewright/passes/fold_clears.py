@@ -24,20 +24,17 @@ def fold_clears(function: Function) -> Function:
 
 def _fold(block: Block, _: Facts) -> list[Stmt]:
     result: list[Stmt] = []
+    folded: set[Stmt] = set()
     cleared: dict[Buffer, Fill] = {}
     for stmt in block:
         if isinstance(stmt, Gemm) and (fill := cleared.get(stmt.c.buffer)) and fill.target == stmt.c:
             if stmt.c.buffer not in (stmt.a.buffer.memory, stmt.b.buffer.memory):
-                result.remove(fill)
+                folded.add(fill)
                 stmt = replace(stmt, clear=build.TRUE)
         if cleared:
-            touched = cleared.keys() if may_exit([stmt]) else buffers_read([stmt]) | buffers_written([stmt])
-            cleared = {tile: fill for tile, fill in cleared.items() if tile not in touched}
-        if (
-            isinstance(stmt, Fill)
-            and stmt.target.buffer.base is None
-            and stmt.value is build.const(0, stmt.value.dtype)
-        ):
+            for tile in list(cleared) if may_exit([stmt]) else buffers_read([stmt]) | buffers_written([stmt]):
+                cleared.pop(tile, None)
+        if isinstance(stmt, Fill) and not stmt.target.buffer.base and stmt.value is build.const(0, stmt.value.dtype):
             cleared[stmt.target.buffer] = stmt
         result.append(stmt)
-    return result
+    return [stmt for stmt in result if stmt not in folded]

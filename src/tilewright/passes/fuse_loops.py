@@ -10,28 +10,26 @@ out of the way: before the first loop, or after the second, whichever they are i
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import chain, product, starmap
 
-from tilewright.ir import build
 from tilewright.ir.affine import Affine
 from tilewright.ir.dependences import Dependences, synchronizes
 from tilewright.ir.effects import buffers_read, buffers_written, may_exit, regions_read, regions_touched
-from tilewright.ir.expressions import Buffer, Expr, Load
+from tilewright.ir.expressions import Buffer, Var
 from tilewright.ir.facts import Facts
-from tilewright.ir.statements import Alloc, Block, Function, Parallel, Region, Stmt, Store
+from tilewright.ir.statements import Alloc, Atomic, Block, Function, Parallel, Region, Stmt, Store
 from tilewright.ir.traversal import (
     allocated,
     bound_variables,
-    map_parts,
     rewrite_blocks,
     rewrite_statements,
     substitute,
     used_variables,
     walk,
 )
+from tilewright.passes.relocate import relocator
 from tilewright.passes.report import Report
 
 _MAX_FUSED_STATEMENTS = 48
@@ -88,30 +86,35 @@ def _commute(earlier: list[Stmt], later: Stmt, dependences: Dependences) -> bool
     if earlier and (may_exit(both) or synchronizes(both) or used_variables([later]) & bound_variables(earlier)):
         return False
     (first_written, first_read), (written, read) = (
-        (buffers_written(side).union(allocated(side)), buffers_read(side)) for side in (earlier, [later])
+        [
+            set(map(dependences.alias_class, found))
+            for found in ({*buffers_written(side), *allocated(side)}, buffers_read(side))
+        ]
+        for side in (earlier, [later])
     )
-    pairs = chain(product(first_written, written | read), product(first_read, written))
-    return not any(starmap(dependences.may_alias, pairs))
+    return first_written.isdisjoint(written | read) and first_read.isdisjoint(written)
 
 
 def _fused(first: Parallel, second: Parallel, dependences: Dependences) -> Parallel | None:
-    if may_exit(first.body + second.body):
-        return None
-    if len(first.body) + len(second.body) > _MAX_FUSED_STATEMENTS or synchronizes(first.body + second.body):
+    both = first.body + second.body
+    if len(both) > _MAX_FUSED_STATEMENTS or may_exit(both) or synchronizes(both):
         return None
     tail = substitute(second.body, dict(zip(second.vars, first.vars, strict=True)))
     fused = replace(first, body=Block(first.body + tail))
+    inner = bound_variables(fused.body)
     for writer, other in ((first.body, tail), (tail, first.body)):
-        touched = _touched(other)
-        for write in (region for stmt in walk(writer) for region in stmt.writes):
-            clashes = {region for region in touched if dependences.may_alias(write.buffer, region.buffer)}
-            if clashes and (clashes != {write} or not _belongs_to_one_iteration(write, fused)):
+        touched: defaultdict[Buffer | None, set[Region]] = defaultdict(set)
+        for region in _touched(other):
+            touched[dependences.alias_class(region.buffer)].add(region)
+        for write in {region for stmt in walk(writer) for region in stmt.writes}:
+            clashes = touched[dependences.alias_class(write.buffer)]
+            if clashes and (clashes != {write} or not _belongs_to_one_iteration(write, fused, inner)):
                 return None
     return fused
 
 
-def _belongs_to_one_iteration(element: Region, loop: Parallel) -> bool:
-    inner = bound_variables(loop.body)
+def _belongs_to_one_iteration(element: Region, loop: Parallel, inner: set[Var]) -> bool:
+    """`inner` are the variables that the loop's body binds."""
     if any(index.loads or index.variables & inner for index in element.origin):
         return False
     owners = [index for index in element.origin if len(index.variables.intersection(loop.vars)) == 1]
@@ -119,26 +122,20 @@ def _belongs_to_one_iteration(element: Region, loop: Parallel) -> bool:
 
 
 def _contracted(loop: Parallel, touches: Counter[Buffer], facts: Facts) -> Parallel:
-    facts, touched = facts.counting(loop.counters), _touched(loop.body)
-    seen = set(allocated(loop.body))
-    variables: dict[Buffer, Buffer] = {}
+    facts, inner, touched = facts.counting(loop.counters), bound_variables(loop.body), Counter(_touched(loop.body))
+    # A variable takes no atomic access.
+    seen = {*allocated(loop.body), *(stmt.buffer for stmt in walk(loop.body) if isinstance(stmt, Atomic))}
+    variables: dict[Buffer, Region] = {}
     for stmt in loop.body:
         seen.update(region.buffer for region in regions_read(stmt))
         if isinstance(stmt, Store) and stmt.buffer.is_tile and not stmt.buffer.strides and stmt.buffer not in seen:
             tile, (element,) = stmt.buffer, stmt.writes
-            is_private = touched.count(element) == touches[tile] and _belongs_to_one_iteration(element, loop)
+            is_private = touched[element] == touches[tile] and _belongs_to_one_iteration(element, loop, inner)
             if is_private and all(map(facts.proves_in_range, stmt.indices, tile.shape)):
-                variables[tile] = Buffer(tile.name, (), tile.dtype, "var")
+                variables[tile] = Region(Buffer(tile.name, (), tile.dtype, "var"), ())
         seen.update(region.buffer for region in _touched(Block([stmt])))
-
-    def load(expr: Expr) -> Expr:
-        return Load(variables[expr.buffer], ()) if isinstance(expr, Load) and expr.buffer in variables else expr
-
-    def store(stmt: Stmt) -> Iterator[Stmt]:
-        if isinstance(stmt, Store) and stmt.buffer in variables:
-            stmt = replace(stmt, buffer=variables[stmt.buffer], indices=())
-        yield map_parts(stmt, build.rewriter(load))
-
     if not variables:
         return loop
-    return replace(loop, body=Block([*map(Alloc, variables.values()), *rewrite_statements(loop.body, store)]))
+    relocate = relocator(lambda element: variables.get(element.buffer, element))
+    body = rewrite_statements(loop.body, lambda stmt: [relocate(stmt)])
+    return replace(loop, body=Block([*(Alloc(variable.buffer) for variable in variables.values()), *body]))

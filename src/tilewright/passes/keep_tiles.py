@@ -7,16 +7,19 @@
         gemm(a, tile, acc)                             copy(b[k * 256, bx * 128], kept[slot]); tags[slot] = ...
                                                    gemm(a, kept[slot], acc)
 
-Legal where the launch never writes the source and nothing else writes the tile. The tags make it right for any choice
-of slot and any order of blocks; those choices only decide how often a tile is found.
+Legal where the launch never writes the source, and the tile has no other writer and no view. The tags make it right for
+any choice of slot and any order of blocks; those choices only decide how often a tile is found.
 """
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import reduce
 
 from tilewright.ir import build
+from tilewright.ir.affine import Affine
 from tilewright.ir.dependences import Dependences
 from tilewright.ir.dtypes import INDEX
 from tilewright.ir.expressions import Buffer, Const, Expr, Load, Var
@@ -60,10 +63,10 @@ class Budget:
 
 
 def keep_tiles(function: Function, report: Report, budget: Budget) -> Function:
+    dependences = Dependences.of(function)
+
     def rule(stmt: Stmt) -> list[Stmt]:
-        if not isinstance(stmt, Launch):
-            return [stmt]
-        return _Keeper(stmt, Dependences.of(function), budget).statements(report)
+        return _Keeper(stmt, dependences, budget).statements(report) if isinstance(stmt, Launch) else [stmt]
 
     return replace(function, body=rewrite_statements(function.body, rule))
 
@@ -72,6 +75,7 @@ class _Keeper:
     def __init__(self, launch: Launch, dependences: Dependences, budget: Budget) -> None:
         self.launch, self.budget, self.origins = launch, budget, Origins(launch.body)
         self.candidates = find_candidates(launch, dependences, self.origins)
+        self.sharers = Counter(candidate.copy.source.buffer for candidate in self.candidates)
         self.on_host: list[Stmt] = []
         self.order = self._block_order() if self.candidates and not launch.in_order else None
 
@@ -108,8 +112,7 @@ class _Keeper:
 
     def _affordable(self, candidate: Candidate) -> Expr:
         source = candidate.copy.source.buffer
-        sharers = sum(other.copy.source.buffer is source for other in self.candidates)
-        share = build.floordiv(build.product([4, *source.shape]), build.mul(MAX_WORKERS, sharers))
+        share = build.floordiv(build.product([4, *source.shape]), build.mul(MAX_WORKERS, self.sharers[source]))
         allowance = build.add(share, self.budget.worker_bytes // len(self.candidates))
         return build.floordiv(allowance, self._tile_bytes(candidate))
 
@@ -132,14 +135,13 @@ class _Keeper:
         across = next((axis for axis in first if any(down in other and axis not in other for other in others)), None)
         if across is None:
             return BlockOrder(first[0], down, build.ONE)
-        widest, column_bytes = extents[across], build.index(0)
+        limits, column = [extents[across]], Affine({})
         for candidate in self.candidates:
             if across in (moves := self._moves(candidate.copy.source)) and down not in moves:
-                column_bytes = build.add(
-                    column_bytes, build.mul(candidate.tiles_per_block, self._tile_bytes(candidate))
-                )
-                widest = build.minimum(widest, build.floordiv(self._affordable(candidate), candidate.tiles_per_block))
-        widest = self._count("widest", build.minimum(widest, build.floordiv(self.budget.strip_bytes, column_bytes)))
+                column += Affine.of(candidate.tiles_per_block) * self._tile_bytes(candidate)
+                limits.append(build.floordiv(self._affordable(candidate), candidate.tiles_per_block))
+        limits.append(build.floordiv(self.budget.strip_bytes, column.expr))
+        widest = self._count("widest", reduce(build.minimum, dict.fromkeys(limits)))
         strips = build.ceildiv(extents[across], widest)
         return BlockOrder(across, down, self._count("width", build.ceildiv(extents[across], strips)))
 

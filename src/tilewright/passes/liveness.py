@@ -12,7 +12,7 @@ from tilewright.ir.expressions import Apply, Buffer, Const, Expr
 from tilewright.ir.operators import Op
 from tilewright.ir.statements import Alloc, Async, Block, Break, Continue, For, If, Parallel, Stmt, While
 from tilewright.ir.traversal import blocks
-from tilewright.passes.coverage import Sweep, covers, sure_writes
+from tilewright.passes.coverage import Coverage, sure_writes
 
 Live = frozenset[Buffer]
 Case = Mapping[Expr, Expr]
@@ -71,16 +71,18 @@ def _read(stmt: Stmt) -> Live:
 def _replaced(block: Block) -> list[Live]:
     """For each statement, last first: the tiles that it overwrites, with those after it, before any is read."""
     found: list[Live] = []
-    written: dict[Buffer, list[Sweep]] = {}
+    written: dict[Buffer, Coverage] = {}
     for stmt in reversed(block):
         sweeps = list(sure_writes([stmt]))
         read = buffers_read([stmt]) if written or sweeps else set()
         if written and any(jumps([stmt])):
             written = {}
+        for tile in read:
+            written.pop(tile, None)
+        sweeps = [sweep for sweep in sweeps if sweep.region.buffer not in read]
         for sweep in sweeps:
-            written.setdefault(sweep.region.buffer, []).append(sweep)
-        written = {tile: later for tile, later in written.items() if tile not in read}
-        whole = (tile for tile in {sweep.region.buffer for sweep in sweeps} - read if covers(written[tile], tile))
+            written.setdefault(sweep.region.buffer, Coverage(sweep.region.buffer)).add(sweep)
+        whole = (sweep.region.buffer for sweep in sweeps if written[sweep.region.buffer].is_complete)
         found.append(frozenset([stmt.buffer] if isinstance(stmt, Alloc) else whole))
     return found
 

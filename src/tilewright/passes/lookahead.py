@@ -7,18 +7,28 @@ from one iteration to the next, or out of the loop.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from functools import cache
 
 from tilewright.ir import statements as s
 from tilewright.ir.accesses import accesses
-from tilewright.ir.dependences import Dependences
+from tilewright.ir.dependences import Dependences, synchronizes
 from tilewright.ir.effects import buffers_read, buffers_written, jumps, may_exit, regions_touched
 from tilewright.ir.expressions import Buffer, Var, static_value
 from tilewright.ir.facts import Facts
-from tilewright.ir.traversal import allocated, blocks, bound_variables, used_variables, walk
+from tilewright.ir.traversal import (
+    allocated,
+    bound_variables,
+    map_blocks_with_facts,
+    rewrite_launches,
+    used_variables,
+    walk,
+)
 from tilewright.ir.uniformity import Uniformity
 from tilewright.passes.liveness import Liveness
+from tilewright.passes.outline import Outline, steps
 from tilewright.passes.report import Report
 from tilewright.schedule import MAX_STAGES
 
@@ -28,45 +38,13 @@ Obstacle = tuple[str, str]
 _PLAIN = (s.Copy, s.Fill, s.Parallel, s.For, s.If, s.Let, s.Store, s.Alloc, s.Continue)
 
 
-@dataclass(frozen=True)
-class Step:
-    """A statement of a loop's body, and the branches that it is in."""
-
-    stmt: s.Stmt
-    branches: tuple[s.If, ...]
-
-
-def steps(block: s.Block, branches: tuple[s.If, ...] = ()) -> Iterator[Step]:
-    for stmt in block:
-        if isinstance(stmt, s.If):
-            for side in blocks(stmt):
-                yield from steps(side, (*branches, stmt))
-        else:
-            yield Step(stmt, branches)
-
-
-def excerpt(block: s.Block, kept: set[s.Stmt]) -> s.Block:
-    """Some steps of a block, under their conditions and with the bindings that they need."""
-    needed: set[Var] = set()
-
-    def pick(block: s.Block) -> s.Block:
-        picked: list[s.Stmt] = []
-        for stmt in reversed(block):
-            if isinstance(stmt, s.If):
-                stmt = s.If(stmt.condition, pick(stmt.then), pick(stmt.otherwise), location=stmt.location)
-                if not any(blocks(stmt)):
-                    continue
-            elif stmt not in kept and stmt.binds not in needed:
-                continue
-            picked.append(stmt)
-            needed.update(used_variables([stmt]))
-        return s.Block(reversed(picked))
-
-    return pick(block)
+def stage_count(loop: s.For) -> int:
+    trips = static_value(loop.extent)
+    return min(loop.num_stages or 0, MAX_STAGES if trips is None else min(trips, MAX_STAGES))
 
 
 def is_pipelined(stmt: s.Stmt) -> bool:
-    return isinstance(stmt, s.For) and Planner.stages(stmt) > 1
+    return isinstance(stmt, s.For) and stage_count(stmt) > 1
 
 
 def fetches_ahead(stmt: s.Stmt) -> bool:
@@ -74,42 +52,90 @@ def fetches_ahead(stmt: s.Stmt) -> bool:
     return isinstance(stmt, s.For) and is_pipelined(stmt) and any(_fetches(step.stmt) for step in steps(stmt.body))
 
 
-class Planner:
-    """Plans the loops of one launch."""
+Producers = dict[s.Stmt, set[Buffer]]
+"""The statements of a loop that can run ahead, with the tiles that each fills."""
 
-    def __init__(self, function: s.Function, launch: s.Launch, report: Report) -> None:
-        self.report, self.manual_barriers = report, function.manual_barriers
-        self.dependences, self.uniformity = Dependences.of(function), Uniformity(launch)
-        self.liveness = Liveness(launch.body)
-        self.attached = {stmt.buffer for stmt in walk(function.body) if isinstance(stmt, s.Attach)}
+
+def rewrite_pipelines(
+    function: s.Function,
+    report: Report,
+    pipelined: Callable[[s.For, Producers, Facts, s.Launch], Iterable[s.Stmt]],
+    other: Callable[[s.Stmt], s.Stmt] = lambda stmt: stmt,
+) -> s.Function:
+    """Replace each loop that has producers by what `pipelined` gives for it, and pass the rest through `other`."""
+    dependences = Dependences.of(function)
+    attached = {stmt.buffer for stmt in walk(function.body) if isinstance(stmt, s.Attach)}
+
+    def rewrite(launch: s.Launch) -> s.Launch:
+        planner = cache(lambda: Planner(launch, report, dependences, attached, function.manual_barriers))
+
+        def visit(block: s.Block, facts: Facts) -> Iterator[s.Stmt]:
+            for stmt in block:
+                if isinstance(stmt, s.For) and is_pipelined(stmt) and (producers := planner().producers(stmt, facts)):
+                    yield from pipelined(stmt, producers, facts, launch)
+                else:
+                    yield map_blocks_with_facts(other(stmt), facts, visit)
+
+        return replace(launch, body=s.Block(visit(launch.body, Facts().counting(launch.counters))))
+
+    return rewrite_launches(function, rewrite)
+
+
+class _Effects:
+    """What a loop's body does, worked out once for all of its producers."""
+
+    def __init__(self, loop: s.For, per_thread: set[Var], dependences: Dependences) -> None:
+        self.allocated = set(allocated(loop.body))
+        self.changing = buffers_written(loop.body) | self.allocated
+        self.swept = frozenset(bound_variables(loop.body) | per_thread)
+        self.may_exit = may_exit(loop.body)
+        self._dependences, self._order = dependences, [step.stmt for step in steps(loop.body)]
+        self._fences = [position for position, stmt in enumerate(self._order) if synchronizes([stmt])]
+        self._writers: defaultdict[Buffer | None, list[int]] = defaultdict(list)
+        for position, stmt in enumerate(self._order):
+            for buffer in buffers_written([stmt]):
+                self._writers[dependences.alias_class(buffer)].append(position)
+
+    def hazards(self, read: set[Buffer]) -> dict[int, s.Stmt]:
+        """By position, the steps that may write some tensors, or let another block's writes to them be seen."""
+        classes = {self._dependences.alias_class(buffer) for buffer in read if buffer.space == "global"}
+        positions = {*self._fences, *(position for key in classes for position in self._writers[key])}
+        return {position: self._order[position] for position in sorted(positions)}
+
+
+class Planner:
+    """Plans the loops of one launch. `attached` are the tensors at raw addresses."""
+
+    def __init__(
+        self, launch: s.Launch, report: Report, dependences: Dependences, attached: set[Buffer], manual_barriers: bool
+    ) -> None:
+        self.report, self.dependences = report, dependences
+        self.attached, self.manual_barriers = attached, manual_barriers
+        self.uniformity, self.liveness = Uniformity(launch), Liveness(launch.body)
         self.per_thread = {name for name in self.uniformity.varying if isinstance(name, Var)}
         self.diverged = set(walk(self.uniformity.divergent))
 
-    @staticmethod
-    def stages(loop: s.For) -> int:
-        trips = static_value(loop.extent)
-        return min(loop.num_stages or 0, MAX_STAGES if trips is None else min(trips, MAX_STAGES))
-
-    def producers(self, loop: s.For, facts: Facts) -> dict[s.Stmt, set[Buffer]]:
-        """The statements that can run ahead, with the tiles that each fills. The others get a warning."""
-        order = list(steps(loop.body))
-        fills = {step.stmt: tiles for step in order if (tiles := _tiles_filled(step.stmt))}
+    def producers(self, loop: s.For, facts: Facts) -> Producers:
+        """The copies that cannot run ahead get a warning."""
+        outline = Outline(loop.body)
+        fills = {step.stmt: tiles for step in outline.steps if (tiles := _tiles_filled(step.stmt))}
         if not (fetching := list(filter(_fetches, fills))):
             self.report.note(loop, "not pipelined", "it fills no tile from a tensor")
             return {}
-        whole = self._loop_obstacle(loop)
+        whole, effects = self._loop_obstacle(loop), _Effects(loop, self.per_thread, self.dependences)
         stuck: dict[s.Stmt, Obstacle] = {}
-        for position, step in enumerate(order):
-            if step.stmt in fills:
-                earlier = [other.stmt for other in order[:position]]
-                others = excerpt(loop.body, {stmt for stmt in earlier if stmt not in fills or stmt in stuck})
-                if obstacle := (
-                    whole
-                    or self._form_obstacle(step.stmt, needs := excerpt(loop.body, {step.stmt}))
-                    or self._tile_obstacle(loop, fills[step.stmt], others)
-                    or self._source_obstacle(loop, needs, earlier, facts)
-                ):
-                    stuck[step.stmt] = obstacle
+        in_use: set[Buffer] = set()
+        for position, step in enumerate(outline.steps):
+            if step.stmt in fills and (
+                obstacle := whole
+                or self._form_obstacle(step.stmt, needs := outline.excerpt([step.stmt]))
+                or self._tile_obstacle(loop, fills[step.stmt], in_use)
+                or self._source_obstacle(loop, effects, needs, position, facts)
+            ):
+                stuck[step.stmt] = obstacle
+            if step.stmt not in fills or step.stmt in stuck:
+                staying = (*(branch for branch, _ in step.branches), *walk([step.stmt]))
+                in_use.update(region.buffer.memory for stmt in staying for region in regions_touched(stmt))
         for stmt in fetching:
             if stmt in stuck:
                 names = ", ".join(sorted(tile.name for tile in fills[stmt]))
@@ -148,8 +174,7 @@ class Planner:
             return "it moves a single element", "Write it with T.copy or T.Parallel."
         return None
 
-    def _tile_obstacle(self, loop: s.For, tiles: set[Buffer], earlier: s.Block) -> Obstacle | None:
-        touched = {region.buffer.memory for stmt in walk(earlier) for region in regions_touched(stmt)}
+    def _tile_obstacle(self, loop: s.For, tiles: set[Buffer], in_use: set[Buffer]) -> Obstacle | None:
         for tile in sorted(tiles, key=lambda tile: tile.name):
             if tile.strides:
                 return f"{tile.name} has a view", "Copy into a tile of the shape that is used."
@@ -158,25 +183,30 @@ class Planner:
                 return problem, "Fill all of it before each use, or allocate it inside the loop."
             if tile in self.liveness.after[loop]:
                 return f"{tile.name} is read after the loop", "Use another tile there."
-            if tile in touched:
+            if tile in in_use:
                 return f"{tile.name} is in use earlier in the iteration", "Give each copy a tile of its own."
         return None
 
-    def _source_obstacle(self, loop: s.For, needs: s.Block, earlier: list[s.Stmt], facts: Facts) -> Obstacle | None:
-        if buffers_read(needs) & self.attached and may_exit(loop.body):
+    def _source_obstacle(
+        self, loop: s.For, effects: _Effects, needs: s.Block, position: int, facts: Facts
+    ) -> Obstacle | None:
+        read = buffers_read(needs)
+        if read & self.attached and effects.may_exit:
             return (
                 "it would read a raw address that the loop may skip",
                 "Bound the loop, or put the copy under an `if`.",
             )
-        changing = (buffers_written(loop.body) | set(allocated(loop.body))) - set(allocated(needs))
-        for buffer in sorted(buffers_read(needs) & changing, key=lambda buffer: buffer.name):
-            if buffer.space != "global" or buffer in allocated(loop.body):
+        for buffer in sorted((read & effects.changing).difference(allocated(needs)), key=lambda buffer: buffer.name):
+            if buffer.space != "global" or buffer in effects.allocated:
                 return f"it depends on {buffer.name}, which the loop sets", "Index by the counter, or from a tensor."
-        swept, within = bound_variables(loop.body) | self.per_thread, facts.counting(loop.counters)
-        reads = accesses(needs, within, swept)
+        if not (hazards := effects.hazards(read)):
+            return None
+        swept, within = effects.swept, facts.counting(loop.counters)
+        reads, earlier = accesses(needs, within, swept), [stmt for at, stmt in hazards.items() if at < position]
         before = (found for found in accesses(earlier, within, swept) if found.buffer.space == "global")
         cause = next((found for found in before if self.dependences.between([found], reads, within)), None)
-        cause = cause or self.dependences.carried(loop, needs, self.stages(loop) - 1, facts, swept)
+        hazardous = replace(loop, body=s.Block(hazards.values()))
+        cause = cause or self.dependences.carried(hazardous, needs, stage_count(loop) - 1, facts, swept)
         if cause is None:
             return None
         if cause.order != "relaxed":

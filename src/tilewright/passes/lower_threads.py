@@ -14,6 +14,7 @@ says what will wake them.
 from __future__ import annotations
 
 import itertools
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
@@ -29,22 +30,24 @@ from tilewright.ir.traversal import (
     allocated,
     bound_variables,
     map_blocks,
-    map_parts,
     rewrite_launches,
     rewrite_statements,
     used_variables,
     walk,
 )
 from tilewright.ir.uniformity import Uniformity, uses_threads
+from tilewright.passes.relocate import relocator
 
 _RUNNING, _ENDED = 0, -1
 _COLLECTIVE = s.Barrier | s.Shuffle | s.ThreadReduce | s.TileOp | s.Parallel | s.Exit
 
 
 def lower_threads(function: s.Function) -> s.Function:
+    dependences = Dependences.of(function)
+
     def lower(launch: s.Launch) -> s.Launch:
         if uses_threads(launch):
-            return replace(launch, body=_Lowering(launch, Dependences.of(function)).body)
+            return replace(launch, body=_Lowering(launch, dependences).body)
         return replace(
             launch, body=rewrite_statements(launch.body, lambda stmt: [stmt] * (type(stmt) is not s.Barrier))
         )
@@ -81,6 +84,7 @@ class _Lowering:
         """`masked` says that some threads may be waiting."""
         result: list[s.Stmt] = []
         group: list[s.Stmt] = []
+        traffic = self.traffic()
         for stmt in block:
             if isinstance(stmt, s.Alloc) and not isinstance(stmt, s.Attach):
                 if stmt.buffer.space == "var" and stmt.buffer in self.uniformity.varying:
@@ -88,11 +92,12 @@ class _Lowering:
                 result += [stmt] * (stmt.buffer not in self.per_thread)
                 continue
             joins = self.fits_thread_loop(stmt)
-            if group and (not joins or self.communicate(group, [stmt])):
+            if group and (not joins or traffic.meets(stmt)):
                 result.append(self.thread_loop(group, masked))
-                group = []
+                group, traffic = [], self.traffic()
             if joins:
                 group.append(stmt)
+                traffic.add(stmt)
             else:
                 result += self.together(stmt, masked)
         return [*result, self.thread_loop(group, masked)] if group else result
@@ -102,27 +107,16 @@ class _Lowering:
             return False
         if not isinstance(stmt, s.If | s.For | s.While):
             return isinstance(stmt, s.Atomic) or self.uniformity.depends_on_thread(stmt)
-        return stmt in self.uniformity.divergent and not self.communicate([stmt], [stmt])
+        return stmt in self.uniformity.divergent and not self.traffic().add(stmt).meets(stmt)
 
-    def communicate(self, first: list[s.Stmt], second: list[s.Stmt]) -> bool:
-        """Whether one thread's access in `first` may conflict with another's in `second`."""
-        inner = bound_variables([*first, *second])
-        for (one, a, a_writes), (other, b, b_writes) in itertools.product(_shared(first), _shared(second)):
-            if not (a_writes or b_writes) or not self.dependences.may_alias(a.buffer, b.buffer):
-                continue
-            commute = all(isinstance(stmt, s.Atomic) and not stmt.var for stmt in (one, other)) and one is other
-            is_own = a == b and any(
-                Affine.of(index).step(self.thread) and not index.loads and not index.variables & inner
-                for index in a.origin
-                if not self.uniformity.varying & (index.variables - {self.thread})
-            )
-            if not (commute or is_own or (one is other and a_writes and b_writes and isinstance(one, s.Store))):
-                return True
-        return False
+    def traffic(self) -> _Traffic:
+        return _Traffic(self.thread, self.uniformity, self.dependences)
 
     def thread_loop(self, statements: list[s.Stmt], masked: bool) -> s.Stmt:
-        used = used_variables(statements)
-        body: list[s.Stmt] = [s.Let(var, self.own(tile)) for var, tile in self.spilled.items() if var in used]
+        reloaded = sorted(
+            (var for var in used_variables(statements) if var in self.spilled), key=lambda var: var.serial
+        )
+        body: list[s.Stmt] = [s.Let(var, self.own(self.spilled[var])) for var in reloaded]
         for stmt in statements:
             body.append(stmt)
             if var := stmt.binds:
@@ -137,21 +131,16 @@ class _Lowering:
         return Load(tile, (build.ZERO, self.thread))
 
     def privatized(self, stmt: s.Stmt) -> Iterator[s.Stmt]:
-        def moved(buffer: Buffer, indices: tuple[Expr, ...]) -> tuple[Buffer, tuple[Expr, ...]]:
-            if buffer not in self.per_thread:
-                return buffer, indices
+        def moved(element: s.Region) -> s.Region:
+            if element.buffer not in self.per_thread:
+                return element
             flat: Expr = build.ZERO
-            for index, size in zip(indices, buffer.shape, strict=True):
+            for index, size in zip(element.origin, element.buffer.shape, strict=True):
                 flat = build.add(build.mul(flat, size), index)
-            return self.per_thread[buffer], (flat, self.thread)
+            return s.Region(self.per_thread[element.buffer], (flat, self.thread))
 
-        if isinstance(stmt, s.Store | s.Atomic):
-            buffer, indices = moved(stmt.buffer, stmt.indices)
-            stmt = replace(stmt, buffer=buffer, indices=indices)
         if not (isinstance(stmt, s.Alloc) and stmt.buffer in self.per_thread):
-            yield map_parts(
-                stmt, build.rewriter(lambda e: Load(*moved(e.buffer, e.indices)) if isinstance(e, Load) else e)
-            )
+            yield relocator(moved)(stmt)
 
     # Statements that the threads do together
 
@@ -243,12 +232,45 @@ class _Lowering:
         return [*start, s.While(build.TRUE, s.Block(body), location=stmt.location), self.wake(left)]
 
 
-def _shared(block: list[s.Stmt]) -> list[tuple[s.Stmt, s.Region, bool]]:
-    """Each access to memory that other threads can reach, with its statement and whether it writes."""
-    return [
-        (stmt, region, writes)
-        for stmt in walk(block)
-        for writes, regions in ((False, regions_read(stmt)), (True, stmt.writes))
-        for region in regions
-        if not region.buffer.is_private
-    ]
+class _Traffic:
+    """What some statements do to memory that other threads can reach.
+
+    Each access has a party, and two of one party never carry a value between threads: both are to an element that is
+    each thread's own, or they are the writes of one store or of one atomic update whose result is not used.
+    """
+
+    def __init__(self, thread: Var, uniformity: Uniformity, dependences: Dependences) -> None:
+        self._thread, self._uniformity, self._dependences = thread, uniformity, dependences
+        self._bound: set[Var] = set()
+        self._parties: defaultdict[tuple[Buffer | None, bool], set[object]] = defaultdict(set)
+        """By the memory, and whether it is written."""
+
+    def add(self, stmt: s.Stmt) -> _Traffic:
+        for memory, writes, party in self._accesses(stmt):
+            self._parties[memory, writes].add(party)
+        return self
+
+    def meets(self, stmt: s.Stmt) -> bool:
+        """Whether one thread's access in a statement may conflict with another's in those before it."""
+        return any(
+            self._parties[memory, wrote] - {party}
+            for memory, writes, party in self._accesses(stmt)
+            for wrote in {True, not writes}
+        )
+
+    def _accesses(self, outer: s.Stmt) -> Iterator[tuple[Buffer | None, bool, object]]:
+        self._bound |= bound_variables([outer])
+        for stmt in walk([outer]):
+            is_update = isinstance(stmt, s.Atomic) and not stmt.var
+            for writes, regions in ((False, regions_read(stmt)), (True, stmt.writes)):
+                for element in (element for element in regions if not element.buffer.is_private):
+                    commutes = element in stmt.writes and (is_update or (writes and isinstance(stmt, s.Store)))
+                    party = element if self._is_own(element) else stmt if commutes else object()
+                    yield self._dependences.alias_class(element.buffer), writes, party
+
+    def _is_own(self, element: s.Region) -> bool:
+        return any(
+            Affine.of(index).step(self._thread) and not index.loads and self._bound.isdisjoint(index.variables)
+            for index in element.origin
+            if self._uniformity.varying.isdisjoint(index.variables - {self._thread})
+        )

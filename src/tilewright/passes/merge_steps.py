@@ -48,8 +48,8 @@ def _mergeable(loop: For, dependences: Dependences, facts: Facts) -> list[Gemm]:
     products = [stmt for stmt in loop.body if isinstance(stmt, Gemm)]
     if not products or may_exit(loop.body) or synchronizes(loop.body):
         return []
-    inner, local = bound_variables(loop.body), allocated(loop.body)
-    written = buffers_written(loop.body)
+    inner, local = bound_variables(loop.body), set(allocated(loop.body))
+    written = set(map(dependences.alias_class, buffers_written(loop.body)))
     products = [
         gemm
         for gemm in products
@@ -59,13 +59,14 @@ def _mergeable(loop: For, dependences: Dependences, facts: Facts) -> list[Gemm]:
         and not gemm.c.buffer.strides  # Under another name, it would not be seen to be entangled.
         and not used_variables([gemm]) & inner
         and not any(region.buffer.memory in local for region in (gemm.a, gemm.b, gemm.c))
-        and not any(dependences.may_alias(region.buffer, other) for region in (gemm.a, gemm.b) for other in written)
+        and not any(dependences.alias_class(region.buffer) in written for region in (gemm.a, gemm.b))
     ]
     others = [stmt for stmt in loop.body if stmt not in products]
     entangled = buffers_read(others) | buffers_written(others)
-    for position, gemm in enumerate(products):
+    first = {gemm.c.buffer: gemm for gemm in reversed(products)}
+    for gemm in products:
         # A merged clear would wipe out several steps of an earlier product, not one.
-        if gemm.clear is not build.FALSE and any(earlier.c.buffer is gemm.c.buffer for earlier in products[:position]):
+        if gemm.clear is not build.FALSE and gemm is not first[gemm.c.buffer]:
             entangled.add(gemm.c.buffer)
     return [gemm for gemm in products if gemm.c.buffer not in entangled]
 

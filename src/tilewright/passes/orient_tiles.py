@@ -18,8 +18,9 @@ from tilewright.ir import build
 from tilewright.ir import statements as s
 from tilewright.ir.affine import Affine
 from tilewright.ir.effects import regions_touched
-from tilewright.ir.expressions import Buffer, Expr, Load
-from tilewright.ir.traversal import allocated, map_parts, rewrite_launches, rewrite_statements, walk
+from tilewright.ir.expressions import Buffer
+from tilewright.ir.traversal import allocated, rewrite_launches, rewrite_statements, walk
+from tilewright.passes.relocate import relocator
 from tilewright.passes.report import Report
 
 
@@ -27,8 +28,8 @@ def orient_tiles(function: s.Function, report: Report) -> s.Function:
     return rewrite_launches(function, lambda launch: _Orientation(launch, report).launch)
 
 
-def contiguous_axis(buffer: Buffer) -> int | None:
-    """The axis of a tensor, or of a tile in its declared order, whose neighbours are neighbours in memory."""
+def _inner_axis(buffer: Buffer) -> int | None:
+    """The contiguous axis of a tensor, or of a tile in its declared order. One of a single element does not count."""
     steps = enumerate(zip(build.tensor_strides(buffer), buffer.shape, strict=True))
     return next((axis for axis, (step, size) in steps if step is build.ONE and size is not build.ONE), None)
 
@@ -61,7 +62,7 @@ class _Families:
             return
         if buffer.space != "global" and buffer not in self._fixed:
             self._parents[self._head(member)] = self._head((buffer, axis))
-        elif axis == contiguous_axis(buffer):
+        elif axis == _inner_axis(buffer):
             self._voters.append(member)
 
     def _head(self, member: Hashable) -> Hashable:
@@ -90,7 +91,7 @@ class _Orientation:
             order = self.families.order([(tile, axis) for axis in range(len(tile.shape))])
             if order != sorted(order):
                 self.turned[tile] = replace(tile, shape=tuple(tile.shape[axis] for axis in order)), order
-        self.load = build.rewriter(self._load)
+        self.relocate = relocator(self._region)
         self.launch = replace(launch, body=rewrite_statements(launch.body, lambda stmt: [self._statement(stmt)]))
 
     def _region(self, region: s.Region) -> s.Region:
@@ -100,11 +101,8 @@ class _Orientation:
         origin = tuple(region.origin[axis] for axis in order)
         return replace(region, buffer=tile, origin=origin, axes=tuple(map(order.index, region.axes)))
 
-    def _load(self, expr: Expr) -> Expr:
-        return self._region(s.Region.of(expr)).load() if isinstance(expr, Load) else expr
-
     def _statement(self, stmt: s.Stmt) -> s.Stmt:
-        stmt = map_parts(stmt, self.load, region=self._region) if self.turned else stmt
+        stmt = self.relocate(stmt) if self.turned else stmt
         match stmt:
             case s.Alloc() if stmt.buffer in self.turned:
                 tile, order = self.turned[stmt.buffer]
@@ -112,9 +110,6 @@ class _Orientation:
                     stmt, "layout", f"{tile.name} is contiguous along axis {order[-1]}, as its tensors are"
                 )
                 return replace(stmt, buffer=tile)
-            case s.Store() | s.Atomic():
-                element = self._region(s.Region(stmt.buffer, stmt.indices))
-                return replace(stmt, buffer=element.buffer, indices=element.origin)
             case s.Parallel():
                 order = self.families.order(stmt.vars)
                 variables, extents = zip(*(stmt.counters[n] for n in order), strict=True)
@@ -130,5 +125,5 @@ class _Orientation:
 
 
 def _as_stored(region: s.Region) -> list[int]:
-    inner = contiguous_axis(region.buffer)
+    inner = _inner_axis(region.buffer)
     return sorted(range(len(region.axes)), key=lambda n: (region.axes[n] == inner, region.axes[n]))

@@ -10,19 +10,22 @@ reader and is not in a serial loop: otherwise the tile is a useful cache. The co
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from tilewright.ir import build
 from tilewright.ir.affine import Affine
-from tilewright.ir.dependences import Dependences
-from tilewright.ir.effects import buffers_read, regions_read
-from tilewright.ir.expressions import Expr, Load
+from tilewright.ir.dependences import Dependences, synchronizes
+from tilewright.ir.dtypes import FLOAT8_E5M2, DType
+from tilewright.ir.effects import buffers_read, buffers_written, regions_read
+from tilewright.ir.expressions import Buffer, Expr, Load
 from tilewright.ir.facts import Facts
 from tilewright.ir.statements import Block, Copy, For, Function, Gemm, Reduce, Region, Stmt, While
-from tilewright.ir.traversal import map_blocks, map_blocks_with_facts, map_parts, walk
+from tilewright.ir.traversal import map_blocks_with_facts, map_parts, walk
 from tilewright.passes.report import Report
+
+_MAX_CHECKS = 64  # A copy is given up after so many writes near it, so that a long block takes linear time.
 
 
 def read_in_place(function: Function, report: Report, *, between_tiles: bool = False) -> Function:
@@ -31,19 +34,18 @@ def read_in_place(function: Function, report: Report, *, between_tiles: bool = F
     readers = Counter(buffer for stmt in walk(function.body) for buffer in {r.buffer for r in regions_read(stmt)})
 
     def forward_copies(block: Block, facts: Facts) -> Iterator[Stmt]:
-        statements = list(block)
-        read = [buffers_read([stmt]) for stmt in statements]
-        for position, stmt in enumerate(statements):
-            is_wanted = isinstance(stmt, Copy) and (not between_tiles or _is_between_tiles(stmt))
-            if isinstance(stmt, Copy) and is_wanted and _can_forward(stmt, dependences, facts):
+        valid = _ValidCopies(dependences, facts)
+        read = [buffers_read([stmt]) for stmt in block]
+        last_read = {tile: position for position, tiles in enumerate(read) for tile in tiles}
+        for position, stmt in enumerate(block):
+            valid.forget_overwritten(stmt)
+            if any(valid.into(tile) for tile in read[position]):
+                stmt = valid.forwarded(stmt, facts)
+            valid.forget(copy for tile in read[position] if last_read[tile] == position for copy in valid.into(tile))
+            if isinstance(stmt, Copy) and (not between_tiles or _is_between_tiles(stmt)):
                 tile = stmt.target.buffer
-                forwarder = _Forwarder(stmt, report, is_sole_reader=readers[tile] == 1)
-                last = max((n for n in range(position, len(read)) if tile in read[n]), default=position)
-                for later in range(position + 1, last + 1):
-                    if any(dependences.overwrites([statements[later]], r, facts) for r in (stmt.source, stmt.target)):
-                        break
-                    if tile in read[later]:
-                        statements[later] = forwarder.statement(statements[later], facts)
+                if last_read.get(tile, 0) > position and _can_forward(stmt, dependences, facts):
+                    valid.add(_Forwarder(stmt, report, position, is_sole_reader=readers[tile] == 1))
             yield map_blocks_with_facts(stmt, facts, forward_copies)
 
     return replace(function, body=Block(forward_copies(function.body, Facts())))
@@ -74,25 +76,79 @@ def _contains(outer: Region, inner: Region, facts: Facts) -> bool:
     )
 
 
-@dataclass
+class _ValidCopies:
+    """The copies of a block whose two sides still agree, by the memory that they touch."""
+
+    def __init__(self, dependences: Dependences, facts: Facts) -> None:
+        self._dependences, self._facts = dependences, facts
+        self._into: defaultdict[Buffer, set[_Forwarder]] = defaultdict(set)
+        self._touching: defaultdict[Buffer | None, set[_Forwarder]] = defaultdict(set)
+
+    def _entries(self, forwarder: _Forwarder) -> list[set[_Forwarder]]:
+        classes = (self._dependences.alias_class(side.buffer) for side in forwarder.sides)
+        return [self._into[forwarder.copy.target.buffer], *(self._touching[key] for key in classes)]
+
+    def add(self, forwarder: _Forwarder) -> None:
+        for entry in self._entries(forwarder):
+            entry.add(forwarder)
+
+    def forget(self, forwarders: Iterable[_Forwarder]) -> None:
+        for forwarder in list(forwarders):
+            for entry in self._entries(forwarder):
+                entry.discard(forwarder)
+
+    def into(self, tile: Buffer) -> set[_Forwarder]:
+        return self._into[tile]
+
+    def forget_overwritten(self, stmt: Stmt) -> None:
+        if not self._touching:
+            return
+        keys = self._touching if synchronizes([stmt]) else map(self._dependences.alias_class, buffers_written([stmt]))
+        for suspect in {forwarder for key in keys for forwarder in self._touching.get(key, ())}:
+            suspect.checks += 1
+            overwritten = (self._dependences.overwrites([stmt], side, self._facts) for side in suspect.sides)
+            if suspect.checks > _MAX_CHECKS or any(overwritten):
+                self.forget([suspect])
+
+    def forwarded(self, stmt: Stmt, facts: Facts, in_loop: bool = False) -> Stmt:
+        in_loop |= isinstance(stmt, For | While)
+        forwarders = {forwarder for region in regions_read(stmt) for forwarder in self.into(region.buffer)}
+        for forwarder in sorted(forwarders, key=lambda forwarder: forwarder.position):
+            stmt = forwarder.statement(stmt, facts, in_loop)
+        return map_blocks_with_facts(
+            stmt, facts, lambda block, known: (self.forwarded(s, known, in_loop) for s in block)
+        )
+
+
+@dataclass(eq=False)
 class _Forwarder:
     copy: Copy
     report: Report
+    position: int
     is_sole_reader: bool
+    checks: int = 0
 
-    def statement(self, stmt: Stmt, facts: Facts, in_loop: bool = False) -> Stmt:
-        source, tile = self.copy.source.buffer.dtype, self.copy.target.buffer.dtype
-        is_exact = source is tile or (source.is_float and tile.holds(source))
+    @property
+    def sides(self) -> tuple[Region, Region]:
+        return self.copy.source, self.copy.target
+
+    def statement(self, stmt: Stmt, facts: Facts, in_loop: bool) -> Stmt:
+        """Nested blocks stay."""
         if isinstance(stmt, Gemm):
-            if is_exact or tile is stmt.dtype:
+            if self._changes_nothing_for(stmt.dtype) or self.copy.target.buffer.dtype is stmt.dtype:
                 return replace(stmt, a=self._region(stmt.a, facts), b=self._region(stmt.b, facts))
             return stmt
-        in_loop |= isinstance(stmt, For | While)
-        if self.is_sole_reader and not in_loop:
-            if isinstance(stmt, Copy | Reduce) and is_exact:
-                return replace(stmt, source=self._region(stmt.source, facts))
-            stmt = map_parts(stmt, build.rewriter(lambda expr: self._load(expr, facts)))
-        return map_blocks(stmt, lambda block: (self.statement(s, facts.inside(stmt, block), in_loop) for s in block))
+        if in_loop or not self.is_sole_reader:
+            return stmt
+        if isinstance(stmt, Copy | Reduce) and self._changes_nothing_for(stmt.target.buffer.dtype):
+            return replace(stmt, source=self._region(stmt.source, facts))
+        return map_parts(stmt, build.rewriter(lambda expr: self._load(expr, facts)))
+
+    def _changes_nothing_for(self, wanted: DType) -> bool:
+        """Whether the source converts to a type directly as it does by way of the tile."""
+        source, tile = (side.buffer.dtype for side in self.sides)
+        # The way back to its own type would saturate an 8-bit infinity.
+        return source is tile or (source.is_float and tile.holds(source) and not (source is wanted is FLOAT8_E5M2))
 
     def _load(self, expr: Expr, facts: Facts) -> Expr:
         if not isinstance(expr, Load) or any(index.loads for index in expr.indices):

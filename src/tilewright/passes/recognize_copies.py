@@ -13,21 +13,25 @@ from dataclasses import replace
 
 from tilewright.ir import build
 from tilewright.ir.affine import Affine
-from tilewright.ir.expressions import Cast, Const, Load
-from tilewright.ir.statements import Block, Copy, Fill, Function, Let, Parallel, Region, Stmt, Store
-from tilewright.ir.traversal import blocks, map_blocks
+from tilewright.ir.effects import buffers_written
+from tilewright.ir.expressions import Cast, Const, Load, static_shape
+from tilewright.ir.statements import Attach, Block, Copy, Fill, Function, Let, Parallel, Region, Stmt, Store
+from tilewright.ir.traversal import map_blocks, walk
 
 
 def recognize_copies(function: Function) -> Function:
-    return replace(function, body=Block(_rewrite(function.body)))
+    attached = {stmt.buffer for stmt in walk(function.body) if isinstance(stmt, Attach)}
 
+    def rewrite(block: Block) -> Iterator[Stmt]:
+        for stmt in block:
+            if not isinstance(stmt, Parallel):
+                yield map_blocks(stmt, rewrite)
+            elif static_shape(stmt.extents) is None and not attached.isdisjoint(buffers_written([stmt])):
+                yield stmt  # A copy must allow for overlap, and would have no size for its temporary.
+            else:
+                yield _as_copy(stmt) or stmt
 
-def _rewrite(block: Block) -> Iterator[Stmt]:
-    for stmt in block:
-        if isinstance(stmt, Parallel):
-            yield _as_copy(stmt) or stmt
-        else:
-            yield map_blocks(stmt, _rewrite) if any(blocks(stmt)) else stmt
+    return replace(function, body=Block(rewrite(function.body)))
 
 
 def _as_copy(loop: Parallel) -> Copy | Fill | None:

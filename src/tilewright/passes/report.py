@@ -28,7 +28,8 @@ class Remark:
 class Report:
     kernel: str
     target: str
-    remarks: list[Remark] = field(default_factory=list)
+    remarks: dict[Remark, None] = field(default_factory=dict)
+    """Each once, in the order of their making."""
     figures: dict[tuple[Place, Var], dict[str, object]] = field(default_factory=dict)
     """Each launch's figures by name. Its thread variable tells it from others that were made on the same line."""
 
@@ -36,8 +37,7 @@ class Report:
         self.warn(stmt, kind, text, "")
 
     def warn(self, stmt: Stmt, kind: str, text: str, remedy: str) -> None:
-        if (remark := Remark(*_place(stmt), kind, text, remedy)) not in self.remarks:
-            self.remarks.append(remark)
+        self.remarks[Remark(*_place(stmt), kind, text, remedy)] = None
 
     def measure(self, launch: Launch, **figures: object) -> None:
         """A figure is a number or, where it depends on the call's sizes, a formula as text."""

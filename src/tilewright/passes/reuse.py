@@ -71,9 +71,13 @@ class Origins:
 
 
 def find_candidates(launch: Launch, dependences: Dependences, origins: Origins) -> list[Candidate]:
-    """Fresh tiles that one copy fills from a read-only tensor, and only products read. Right operands come first."""
+    """Fresh tiles that one copy fills from a read-only tensor, and only products read, by no other name.
+
+    Right operands come first.
+    """
     statements = list(walk(launch.body))
-    written, varying = buffers_written(launch.body), frozenset(bound_variables([launch]))
+    written = set(map(dependences.alias_class, buffers_written(launch.body)))
+    varying = frozenset(bound_variables([launch]))
     writers = Counter(region.buffer for stmt in statements for region in stmt.writes)
     read_otherwise = {load.buffer for stmt in statements for load in loads(stmt)}
     read_otherwise |= {region.buffer for stmt in statements if not isinstance(stmt, Gemm) for region in stmt.reads}
@@ -83,8 +87,8 @@ def find_candidates(launch: Launch, dependences: Dependences, origins: Origins) 
         for previous, stmt in pairwise((Stmt(), *block)):
             if isinstance(stmt, Copy) and isinstance(previous, Alloc) and previous.buffer is stmt.target.buffer:
                 source, tile = stmt.source.buffer, previous.buffer
-                is_constant = source.space == "global" and not any(dependences.may_alias(source, b) for b in written)
-                if is_constant and writers[tile] == 1 and tile not in read_otherwise:
+                is_constant = source.space == "global" and dependences.alias_class(source) not in written
+                if is_constant and writers[tile] == 1 and tile not in read_otherwise and not tile.strides:
                     facts = Facts().counting([*launch.counters, *(loop.counters[0] for loop in loops)])
                     yield _candidate(stmt, loops, origins.of(*stmt.source.origin), varying, facts)
             for inner in blocks(stmt):

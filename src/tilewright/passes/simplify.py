@@ -18,7 +18,7 @@ from tilewright.ir.expressions import Const, Expr
 from tilewright.ir.facts import Facts
 from tilewright.ir.simplify import simplifier
 from tilewright.ir.statements import Assert, Atomic, Block, For, Function, If, Parallel, Stmt
-from tilewright.ir.traversal import map_blocks_with_facts, map_parts, walk
+from tilewright.ir.traversal import map_blocks_with_facts, map_parts, substitute, walk
 
 
 def simplify_function(function: Function) -> Function:
@@ -43,9 +43,9 @@ def _simplify_statement(old: Stmt, facts: Facts, simplify: Callable[[Expr], Expr
         head = replace(head, num_stages=next((inner.num_stages for inner in single), None))
     stmt = map_blocks_with_facts(head, facts, simplify_block)
     match stmt:
-        # A counter that can only be zero has been replaced by zero in the body.
+        # A counter that can only be zero has been replaced by zero in the body, but for the shapes of buffers.
         case For() | Parallel() if all(extent is build.ONE for _, extent in stmt.counters) and _can_unwrap(stmt):
-            yield from stmt.body
+            yield from substitute(stmt.body, {var: build.ZERO for var, _ in stmt.counters})
         case Parallel() if kept := [(var, extent) for var, extent in stmt.counters if extent is not build.ONE]:
             yield replace(stmt, vars=tuple(var for var, _ in kept), extents=tuple(extent for _, extent in kept))
         case Assert() if stmt.condition is build.TRUE:

@@ -17,22 +17,20 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import cache
 
 from tilewright.ir import build
-from tilewright.ir.expressions import Buffer, Expr, Load, Var
+from tilewright.ir.expressions import Buffer, Expr, Var
 from tilewright.ir.facts import Facts
-from tilewright.ir.statements import Alloc, Async, Atomic, Block, For, Function, If, Launch, Region, Stmt, Store, Wait
+from tilewright.ir.statements import Alloc, Async, Block, For, Function, If, Launch, Stmt, Wait
 from tilewright.ir.traversal import (
     map_blocks,
-    map_blocks_with_facts,
-    map_parts,
     renewed,
-    rewrite_launches,
     rewrite_statements,
     substitute,
 )
-from tilewright.passes.lookahead import Planner, excerpt, is_pipelined
+from tilewright.passes.lookahead import Producers, rewrite_pipelines, stage_count
+from tilewright.passes.outline import excerpt
+from tilewright.passes.relocate import relocator
 from tilewright.passes.report import Report
 
 
@@ -90,22 +88,13 @@ def asynchronous(pipeline: Pipeline, copies_at: Callable[[Block, Expr], Block] |
 
 
 def software_pipeline(function: Function, report: Report, form: Form = asynchronous) -> Function:
-    def pipeline_in(launch: Launch) -> Launch:
-        planner = cache(lambda: Planner(function, launch, report))
+    def written_out(loop: For, producers: Producers, facts: Facts, launch: Launch) -> Iterable[Stmt]:
+        tiles = sorted(set[Buffer]().union(*producers.values()), key=lambda tile: tile.name)
+        names, stages = ", ".join(tile.name for tile in tiles), stage_count(loop)
+        report.note(loop, "pipelined", f"{stages} stages of {names}, filled {stages - 1} ahead")
+        return form(Pipeline(loop, set(producers), tiles, stages, facts, launch.threads))
 
-        def visit(block: Block, facts: Facts) -> Iterator[Stmt]:
-            for stmt in block:
-                if isinstance(stmt, For) and is_pipelined(stmt) and (producers := planner().producers(stmt, facts)):
-                    tiles = sorted(set[Buffer]().union(*producers.values()), key=lambda tile: tile.name)
-                    names, stages = ", ".join(tile.name for tile in tiles), Planner.stages(stmt)
-                    report.note(stmt, "pipelined", f"{stages} stages of {names}, filled {stages - 1} ahead")
-                    yield from form(Pipeline(stmt, set(producers), tiles, stages, facts, launch.threads))
-                else:
-                    yield map_blocks_with_facts(_unstaged(stmt), facts, visit)
-
-        return replace(launch, body=Block(visit(launch.body, Facts().counting(launch.counters))))
-
-    return rewrite_launches(function, pipeline_in)
+    return rewrite_pipelines(function, report, written_out, _unstaged)
 
 
 def _unstaged(stmt: Stmt) -> Stmt:
@@ -114,15 +103,5 @@ def _unstaged(stmt: Stmt) -> Stmt:
 
 
 def in_stage(block: Block, staged: dict[Buffer, Buffer], stage: Expr) -> Block:
-    def region(box: Region) -> Region:
-        return box.under(staged[box.buffer], stage) if box.buffer in staged else box
-
-    load = build.rewriter(lambda expr: region(Region.of(expr)).load() if isinstance(expr, Load) else expr)
-
-    def rule(stmt: Stmt) -> list[Stmt]:
-        stmt = map_parts(stmt, load, region=region)
-        if isinstance(stmt, Store | Atomic) and stmt.buffer in staged:
-            stmt = replace(stmt, buffer=staged[stmt.buffer], indices=(stage, *stmt.indices))
-        return [stmt]
-
-    return rewrite_statements(block, rule)
+    relocate = relocator(lambda box: box.under(staged[box.buffer], stage) if box.buffer in staged else box)
+    return rewrite_statements(block, lambda stmt: [relocate(stmt)])

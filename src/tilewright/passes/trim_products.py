@@ -44,6 +44,7 @@ Need = frozenset[Expr | None]
 """Only positions below the greatest of these limits are used. None is no limit."""
 
 _EVERYTHING: Need = frozenset({None})
+_MAX_LIMITS = 16
 
 
 def trim_products(function: Function) -> Function:
@@ -131,8 +132,10 @@ class _Needs:
         wanted = dict(zip(region.axes, needs, strict=False))
         for axis, start in enumerate(region.origin):
             need = wanted.get(axis, _EVERYTHING) if start is build.ZERO else _EVERYTHING
-            if not need <= self._needs[region.buffer, axis]:
-                self._needs[region.buffer, axis] |= need
+            known = self._needs[region.buffer, axis]
+            if known != _EVERYTHING and not need <= known:
+                need |= known
+                self._needs[region.buffer, axis] = _EVERYTHING if None in need or len(need) > _MAX_LIMITS else need
                 self._changed = True
 
     def _visit(self, block: Block) -> None:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from tilewright.ir import build
-from tilewright.ir.elementwise import as_loop, loop_over
+from tilewright.ir.elementwise import as_loop, loop_over, reduced_element
 from tilewright.ir.expressions import Buffer, Expr, Load, Var, static_shape
 from tilewright.ir.facts import Facts
 from tilewright.ir.operators import Op
@@ -115,12 +115,6 @@ def _starting_value(reduce: Reduce) -> Expr:
     return build.reduction_identity(Op.ADD if reduce.absolute else reduce.op, reduce.target.buffer.dtype.working)
 
 
-def _reduced_element(op: Reduce | Scan, position: tuple[Expr, ...]) -> Expr:
-    dtype = op.target.buffer.dtype
-    element = build.cast(build.cast(op.source.load(position), dtype), dtype.working)
-    return build.apply(Op.ABS, element) if isinstance(op, Reduce) and op.absolute else element
-
-
 def _store_total(reduce: Reduce, position: tuple[Expr, ...], total: Expr) -> Store:
     if not reduce.clear:
         total = _combined(reduce, total, build.cast(reduce.target.load(position), total.dtype))
@@ -140,7 +134,7 @@ def _along_rows(op: Reduce | Scan, start: Expr, each: _Step, after: _Step) -> St
 
 def _reduction_across_rows(reduce: Reduce) -> Stmt:
     def each(total: Load, position: tuple[Expr, ...]) -> list[Stmt]:
-        return [Store(total.buffer, (), _combined(reduce, total, _reduced_element(reduce, position)))]
+        return [Store(total.buffer, (), _combined(reduce, total, reduced_element(reduce, position)))]
 
     return _along_rows(reduce, _starting_value(reduce), each, lambda total, row: [_store_total(reduce, row, total)])
 
@@ -152,7 +146,7 @@ def _reduction_along_rows(reduce: Reduce) -> Iterator[Stmt]:
     zero = build.const(0, start.dtype)
 
     def update(position: tuple[Var, ...]) -> Iterator[Stmt]:
-        element, row = _reduced_element(reduce, position), position[:-1]
+        element, row = reduced_element(reduce, position), position[:-1]
         yield Atomic(reduce.op, totals.buffer, row, element, location=place)
         if keeps_nan:
             yield Atomic(Op.ADD, nans.buffer, row, build.select(_is_nan(element), element, zero), location=place)
@@ -177,7 +171,7 @@ def _scan(scan: Scan) -> Stmt:
         if scan.reverse:
             position = (*position[:-1], build.sub(build.sub(target.shape[-1], 1), position[-1]))
         return [
-            Store(total.buffer, (), build.apply(scan.op, total, _reduced_element(scan, position))),
+            Store(total.buffer, (), build.apply(scan.op, total, reduced_element(scan, position))),
             target.store(position, total, scan.location),
         ]
 

@@ -44,14 +44,20 @@ def _overlapped(block: Block, turn: Var, report: Report) -> Block:
     for loop in loops:  # Only the first reading of a tensor waits for memory.
         inputs[loop] = [row for row in inputs[loop] if row.buffer not in seen]
         seen.update(row.buffer for row in inputs[loop])
+    busiest: dict[tuple[Expr, ...], tuple[int, Parallel]] = {}
+    hosts: dict[Parallel, Parallel] = {}
+    for loop in reversed(
+        loops
+    ):  # A loop's host is the busiest of its shape, among the later ones that wait for nothing.
+        if not inputs[loop]:
+            work = operations(expr for stmt in walk(loop.body) for expr in expressions(stmt))
+            busiest[loop.extents] = max(busiest.get(loop.extents, (work, loop)), (work, loop), key=lambda pair: pair[0])
+        elif loop.extents in busiest:
+            hosts[loop] = busiest[loop.extents][1]
     hints: dict[Stmt, list[Stmt]] = {}
-    for position, loop in enumerate(loops):
-        hosts = [later for later in loops[position + 1 :] if later.extents == loop.extents and not inputs[later]]
-        for row in inputs[loop] if hosts else ():
-            host = max(
-                reversed(hosts), key=lambda later: operations(e for s in walk(later.body) for e in expressions(s))
-            )
-            moved: dict[Expr, Expr] = {**dict(zip(loop.vars, host.vars, strict=True)), turn: build.add(turn, 1)}
+    for loop, host in reversed(hosts.items()):
+        moved: dict[Expr, Expr] = {**dict(zip(loop.vars, host.vars, strict=True)), turn: build.add(turn, 1)}
+        for row in inputs[loop]:
             ahead = Region(row.buffer, tuple(build.substitute(index, moved) for index in row.origin))
             hints.setdefault(host, []).append(Prefetch(ahead, location=host.location))
             report.note(host, "prefetched", f"meanwhile, the next tile of {row.buffer.name} is fetched")

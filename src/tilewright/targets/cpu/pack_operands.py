@@ -33,6 +33,8 @@ from tilewright.targets.cpu.microtile import compute_type, panel_vectors, prefet
 
 _THIN_ROWS = 16
 
+_Form = tuple[Region, DType, Multiplier, int | None]
+
 
 def pack_operands(function: Function, report: Report, isa: InstructionSet) -> Function:
     dependences = Dependences.of(function)
@@ -41,12 +43,12 @@ def pack_operands(function: Function, report: Report, isa: InstructionSet) -> Fu
         origins, grid = Origins(launch.body), {var for var, extent in launch.counters if extent is not build.ONE}
 
         def pack_block(block: Block, facts: Facts) -> Iterator[Stmt]:
-            packer = _Packer(facts, report, isa, lambda region: grid <= origins.of(*region.origin))
+            packer = _Packer(facts, dependences, report, isa, lambda region: grid <= origins.of(*region.origin))
             for stmt in block:
                 yield from packer.product(stmt) if isinstance(stmt, Gemm) else [stmt]
                 if packer.copies:
                     by_others = dependences.written if synchronizes([stmt]) else ()
-                    packer.forget(buffers_written([stmt]).union(by_others), dependences)
+                    packer.forget(buffers_written([stmt]).union(by_others))
 
         return replace(launch, body=rewrite_blocks(launch.body, Facts().counting(launch.counters), pack_block))
 
@@ -56,16 +58,17 @@ def pack_operands(function: Function, report: Report, isa: InstructionSet) -> Fu
 @dataclass
 class _Packer:
     facts: Facts
+    dependences: Dependences
     report: Report
     isa: InstructionSet
     is_private: Callable[[Region], bool]
     """Whether no other block reads a region."""
-    copies: dict[tuple[Region, DType, Multiplier, int | None], Region] = field(default_factory=dict, init=False)
+    copies: dict[Buffer | None, dict[_Form, Region]] = field(default_factory=dict, init=False)
+    """By the alias class of their source."""
 
-    def forget(self, written: set[Buffer], dependences: Dependences) -> None:
-        for key in list(self.copies):
-            if any(dependences.may_alias(key[0].buffer, buffer) for buffer in written):
-                del self.copies[key]
+    def forget(self, written: set[Buffer]) -> None:
+        for buffer in written:
+            self.copies.pop(self.dependences.alias_class(buffer), None)
 
     def product(self, gemm: Gemm) -> Iterator[Stmt]:
         compute = compute_type(gemm.c.buffer.dtype)
@@ -134,18 +137,19 @@ class _Packer:
         self, gemm: Gemm, operand: Region, unit: Multiplier, panel: int | None
     ) -> Generator[Stmt, None, Region]:
         key = (operand, gemm.dtype, unit, panel)
-        if key not in self.copies:
+        copies = self.copies.setdefault(self.dependences.alias_class(operand.buffer), {})
+        if key not in copies:
             most = max(1, min(gemm.max_depth, self.facts.interval(gemm.a.shape[1])[1]))
             depth = build.index(-(-most // unit.group) * unit.group)
             shape = (depth, operand.shape[1]) if panel else (operand.shape[0], depth)
             tile = PackedTile(
                 f"{operand.buffer.name}_packed", shape, gemm.dtype, "shared", multiplier=unit, panel=panel
             )
-            self.copies[key] = replace(Region.whole(tile), shape=operand.shape)
+            copies[key] = replace(Region.whole(tile), shape=operand.shape)
             shaped = f"panels of {panel} columns" if panel else "rows"
             self.report.note(gemm, "packed", f"{operand.buffer.name} is copied into {unit.storage} {shaped}")
-            yield from (Alloc(tile), Copy(operand, self.copies[key], location=gemm.location))
-        return self.copies[key]
+            yield from (Alloc(tile), Copy(operand, copies[key], location=gemm.location))
+        return copies[key]
 
 
 _Way = Callable[[_Packer, Gemm], Iterator[Stmt]]

@@ -10,23 +10,20 @@ Tiles that follow one another are left to the hardware's prefetcher and the micr
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 
 from tilewright.ir import build
 from tilewright.ir.expressions import Var, static_shape
-from tilewright.ir.facts import Facts
-from tilewright.ir.statements import Block, Copy, For, Function, If, Launch, Let, Prefetch, Region, Stmt
+from tilewright.ir.statements import Block, Copy, For, Function, If, Let, Prefetch, Region, Stmt
 from tilewright.ir.traversal import (
-    map_blocks_with_facts,
     renewed,
-    rewrite_launches,
     rewrite_statements,
     substitute,
     walk,
 )
-from tilewright.passes.lookahead import Planner, excerpt, is_pipelined
+from tilewright.passes.lookahead import Producers, rewrite_pipelines, stage_count
+from tilewright.passes.outline import excerpt
 from tilewright.passes.report import Report
 from tilewright.targets.cpu import layout
 from tilewright.targets.cpu.lanes import Scope
@@ -43,32 +40,18 @@ def indirect_copies(loop: Stmt) -> list[Copy]:
 
 
 def prefetch_ahead(function: Function, report: Report) -> Function:
-    def prefetch_in(launch: Launch) -> Launch:
-        if not any(map(is_pipelined, walk(launch.body))):
-            return launch
-        planner = Planner(function, launch, report)
-
-        def visit(block: Block, facts: Facts) -> Iterator[Stmt]:
-            for stmt in block:
-                if isinstance(stmt, For) and is_pipelined(stmt) and (producers := planner.producers(stmt, facts)):
-                    yield _prefetching(stmt, set(producers), report)
-                else:
-                    yield map_blocks_with_facts(stmt, facts, visit)
-
-        return replace(launch, body=Block(visit(launch.body, Facts().counting(launch.counters))))
-
-    return rewrite_launches(function, prefetch_in)
+    return rewrite_pipelines(function, report, lambda loop, producers, *_: [_prefetching(loop, producers, report)])
 
 
-def _prefetching(loop: For, producers: set[Stmt], report: Report) -> For:
+def _prefetching(loop: For, producers: Producers, report: Report) -> For:
     moved = set(walk(producers))
     indirect = [copy for copy in indirect_copies(loop) if copy in moved]
-    copies = [copy for copy in indirect if _is_worthwhile(copy.source)]
+    copies = dict.fromkeys(copy for copy in indirect if _is_worthwhile(copy.source))
     if not copies:
         unless = ", as a prefetch pays only for a contiguous 512 to 8,192 bytes" * bool(indirect)
         report.note(loop, "pipelined", f"its copies can run ahead, and are left to the hardware{unless}")
         return loop
-    distance = Planner.stages(loop) - 1
+    distance = stage_count(loop) - 1
     names = ", ".join(dict.fromkeys(copy.source.buffer.name for copy in copies))
     report.note(loop, "pipelined", f"the tiles of {names} are prefetched {distance} ahead")
 
@@ -77,7 +60,7 @@ def _prefetching(loop: For, producers: set[Stmt], report: Report) -> For:
             return [Prefetch(stmt.source, location=stmt.location)]
         return [] if any(region.buffer.space == "shared" for region in stmt.writes) else [stmt]
 
-    needs = excerpt(loop.body, {stmt for stmt in producers if not set(copies).isdisjoint(walk([stmt]))})
+    needs = excerpt(loop.body, (stmt for stmt in producers if not copies.keys().isdisjoint(walk([stmt]))))
     ahead = build.add(loop.var, distance)
     hints = renewed(substitute(rewrite_statements(needs, hint), {loop.var: ahead}))
     return replace(loop, body=Block([If(build.less(ahead, loop.extent), hints), *loop.body]))

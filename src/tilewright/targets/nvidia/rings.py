@@ -16,7 +16,7 @@ from tilewright.ir.dtypes import INDEX, UINT64
 from tilewright.ir.effects import buffers_written, jumps
 from tilewright.ir.expressions import Buffer, Expr, Load, Var, static_shape
 from tilewright.ir.traversal import map_blocks, renewed, rewrite_statements, walk
-from tilewright.passes.lookahead import excerpt, steps
+from tilewright.passes.outline import excerpt, steps
 from tilewright.targets.gpu.nodes import Sync, Uncounted
 from tilewright.targets.gpu.plan import Plan
 from tilewright.targets.gpu.program import TensorMap

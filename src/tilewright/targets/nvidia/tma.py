@@ -14,7 +14,7 @@ from tilewright.ir.effects import buffers_written, regions_touched
 from tilewright.ir.expressions import Buffer, Var
 from tilewright.ir.facts import Facts
 from tilewright.ir.traversal import bound_variables, map_blocks, rewrite_statements, walk
-from tilewright.passes.lookahead import steps
+from tilewright.passes.outline import steps
 from tilewright.targets.gpu.nodes import Sync
 from tilewright.targets.gpu.plan import Plan
 from tilewright.targets.gpu.shared_memory import panel_bytes, tile_shape
