@@ -59,10 +59,21 @@ def test_an_eager_function_and_a_missing_backward():
         operator(a.requires_grad_(), b).sum().backward()
 
 
+def test_a_kernel_that_takes_no_tensor_still_gives_one():
+    @T.prim_func
+    def filled(value: T.float32, Y: T.Tensor((3,))):
+        with T.Kernel(1):
+            T.fill(Y, value)
+
+    operator = custom_op("tests::filled", tw.compile(filled, -1, target="interpret"))
+    assert torch.equal(operator(2.0), torch.full((3,), 2.0))
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
         (lambda: custom_op("plain", outer), "a namespace and a name"),
+        (lambda: custom_op("tests::x", outer, backward=3), "`backward` is a function"),
         (lambda: custom_op("tests::x", halves), "expected a kernel"),
         (lambda: custom_op("tests::x", tw.compile(add(4)), backward=print), "writes no argument"),
     ],

@@ -16,6 +16,7 @@ from tilewright.ir.dtypes import BOOL
 from tilewright.ir.expressions import Apply, Buffer, Cast, Const, Expr, Var
 from tilewright.ir.operators import Op
 from tilewright.kernel import JITKernel
+from tilewright.runtime.arrays import as_torch
 from tilewright.runtime.signature import Signature
 
 _ON_SIZES: dict[Op, Callable[..., Any]] = {
@@ -40,6 +41,8 @@ def custom_op(name: str, kernel: object, *, backward: Callable[..., Any] | None 
     if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z_]\w*::[A-Za-z_]\w*", name, re.ASCII):
         raise ArgumentError(f'custom_op: `name` is a namespace and a name, such as "mine::scale", not {name!r}')
     adapter = _Compiled(kernel) if isinstance(kernel, JITKernel) else _Eager(kernel)
+    if backward is not None and not callable(backward):
+        raise ArgumentError(f"custom_op: `backward` is a function or None, not {backward!r}")
     if backward and (adapter.mutated or not adapter.output_count):
         raise ArgumentError(
             f"{name}: PyTorch differentiates only an operator that writes no argument",
@@ -100,7 +103,9 @@ class _Adapter:
         return isinstance(param, Buffer) and not param.strides and self.params.index(param) not in self.mutated
 
     def as_results(self, found: Any) -> Any:
-        results = tuple(found) if isinstance(found, list | tuple) else (found,)
+        """A kernel that takes no tensor gives NumPy's arrays."""
+        given = found if isinstance(found, list | tuple) else (found,)
+        results = tuple(result if isinstance(result, torch.Tensor) else as_torch(result) for result in given)
         return results[0] if self.output_count == 1 else results if self.output_count else None
 
     def schema(self) -> str:
