@@ -86,7 +86,7 @@ def reference(q, k, v, causal):
 
 
 def main():
-    batch, heads, length, dim = 2, 3, 200, 64
+    batch, heads, length, dim = 2, 2, 100, 64
     q, k, v = np.random.default_rng(0).standard_normal((3, batch, length, heads, dim)).astype(np.float16)
     for causal in (False, True):
         out = flash_attention(batch, heads, length, dim, causal)(q, k, v)

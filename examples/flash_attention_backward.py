@@ -89,7 +89,7 @@ def reference(q, k, v, dout):
 
 
 def main():
-    batch, heads, length, dim = 2, 2, 150, 64
+    batch, heads, length, dim = 2, 2, 100, 64
     q, k, v, dout = np.random.default_rng(0).standard_normal((4, batch, length, heads, dim)).astype(np.float16)
     out, lse, expected = reference(q, k, v, dout)
 

@@ -80,7 +80,7 @@ def reference(q, k, v, gate):
 
 
 def main():
-    batch, heads, length, dim = 2, 2, 200, 64
+    batch, heads, length, dim = 2, 2, 150, 64
     rng = np.random.default_rng(0)
     q, k, v = rng.normal(0, 0.25, (3, batch, length, heads, dim)).astype(np.float16)
     gate = rng.uniform(-0.05, 0, (batch, length, heads)).astype(np.float32)

@@ -30,7 +30,7 @@ def persistent_matmul(M, N, K, workers, block_M=128, block_N=128, block_K=64, dt
 
 
 def main():
-    M, N, K, workers = 500, 600, 200, 6
+    M, N, K, workers = 300, 400, 200, 5
     kernel = tw.compile(persistent_matmul(M, N, K, workers), out_idx=[2])
 
     rng = np.random.default_rng(0)

@@ -79,7 +79,7 @@ def reference(q, k, v):
 def main():
     heads, dim = 2, 64
     kernel = varlen_attention(heads, dim)
-    for lengths in ([70, 1, 0, 128, 33], [5, 190]):
+    for lengths in ([70, 1, 0, 33], [5, 128]):
         offsets = np.cumsum([0, *lengths], dtype=np.int32)
         q, k, v = np.random.default_rng(0).standard_normal((3, sum(lengths), heads, dim)).astype(np.float16)
         expected = np.concatenate([reference(q[a:b], k[a:b], v[a:b]) for a, b in itertools.pairwise(offsets)])

@@ -14,6 +14,11 @@ import tilewright as tw
 import tilewright.language as T
 
 
+def slow(*values):
+    """A test's parameters that only `pytest -m slow` runs."""
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 def noise(shape, dtype="float32", seed=0):
     return np.random.default_rng(seed).standard_normal(shape).astype(dtype)
 

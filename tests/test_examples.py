@@ -4,13 +4,14 @@ import runpy
 from pathlib import Path
 
 import pytest
+from helpers import slow
 
 FOLDER = Path(__file__).parents[1] / "examples"
 # These two are large and time themselves.
 EXAMPLES = sorted(path for path in FOLDER.glob("*.py") if path.stem not in ("quickstart", "transformer"))
 
 
-@pytest.mark.parametrize("target_name", ["cpu", "interpret", "sim:sm_80", "sim:sm_90a", "sim:gfx942"])
+@pytest.mark.parametrize("target_name", ["cpu", "interpret", "sim:sm_80", slow("sim:sm_90a"), slow("sim:gfx942")])
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)
 def test_example_passes_its_own_check(example, target_name, monkeypatch, capsys):
     monkeypatch.setenv("TILEWRIGHT_TARGET", target_name)

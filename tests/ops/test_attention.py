@@ -3,7 +3,7 @@ import tracemalloc
 import numpy as np
 import pytest
 import torch
-from helpers import assert_near, exact, noise
+from helpers import assert_near, exact, noise, slow
 
 from tilewright import ops
 
@@ -29,7 +29,13 @@ def check_backward(arrays, dtype, target=None, **options):
         assert_near(found, leaf.grad.numpy(), dtype)
 
 
-@pytest.mark.parametrize(("dtype", "causal"), [("float32", False), ("float16", True)])
+@pytest.mark.parametrize(
+    ("dtype", "causal"),
+    [
+        pytest.param("float32", False, marks=pytest.mark.slow_on("cpu:neon", "sim:sm_90a", "sim:gfx942")),
+        ("float16", True),
+    ],
+)
 def test_grouped_heads_on_each_target(target, dtype, causal):
     arrays = operands(1, 2, 1, 70, 75, 32, 32, dtype)
     assert_near(
@@ -37,6 +43,7 @@ def test_grouped_heads_on_each_target(target, dtype, causal):
     )
 
 
+@pytest.mark.slow_on("cpu:avx2", "cpu:neon", "sim:sm_90a", "sim:gfx942")
 def test_gradients_on_each_target(target):
     check_backward(operands(1, 2, 1, 40, 37, 16, 16, "float16"), "float16", target, causal=True)
 
@@ -55,7 +62,10 @@ def test_sequences_of_several_tiles(sizes, dtype, options):
     assert_near(ops.attention(*arrays, **options), reference(*map(exact, arrays), **options).numpy(), dtype)
 
 
-@pytest.mark.parametrize(("sizes", "dtype", "options"), CASES[:3])
+@pytest.mark.parametrize(
+    ("sizes", "dtype", "options"),
+    [((2, 4, 2, 300, 260, 24, 16), "float32", {"causal": True, "scale": -0.3}), slow(*CASES[0]), slow(*CASES[2])],
+)
 def test_gradients_over_several_tiles(sizes, dtype, options):
     check_backward(operands(*sizes, dtype), dtype, **options)
 

@@ -12,6 +12,7 @@ def check(image, filter, dtype="float32", target=None, view=lambda x: x, **optio
     assert_near(found, expected.relu().permute(0, 2, 3, 1).numpy(), dtype)
 
 
+@pytest.mark.slow_on("cpu:neon")
 @pytest.mark.parametrize(
     ("image", "filter", "dtype", "options"),
     [

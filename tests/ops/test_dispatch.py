@@ -1,5 +1,7 @@
 """What all operators share: kinds of array, `out=`, compiling rarely, and errors."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -35,6 +37,37 @@ def test_an_out_that_overlaps_an_input_gets_the_result_of_the_old_values():
     x = A.copy()
     ops.transpose(x, out=x)
     assert_same(x, A.T)
+
+
+def test_results_that_share_memory_are_written_in_order():
+    *_, dweight, dbias = ops.layer_norm_backward(A, B, None, target="interpret")
+    both = np.zeros(30, "float32")
+    ops.layer_norm_backward(A, B, None, out=(np.empty_like(A), both[:20], both[10:]), target="interpret")
+    assert_same(both, np.concatenate([dweight[:10], dbias]))
+
+
+def test_a_read_only_result_is_refused_before_another_is_written():
+    dy, dweight, dbias = A.copy(), np.zeros(20, "float32"), FROZEN[0]
+    with pytest.raises(tw.ArgumentError, match="layer_norm_backward: `dbias` is read-only"):
+        ops.layer_norm_backward(dy, B, None, out=(dy, dweight, dbias), target="interpret")
+    assert_same(dy, A)
+
+
+def test_autograd_learns_that_out_was_overwritten():
+    weight, saved = torch.ones(4, requires_grad=True), torch.ones(4)
+    loss = (weight * saved).sum()
+    ops.add(torch.ones(4), torch.ones(4), out=saved, target="interpret")
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_a_masked_array_is_refused_even_where_a_plan_would_fit_it():
+    masked, call = np.ma.masked_less(A, 0), partial(ops.add, target="interpret")
+    call(A, A), call(A, A, out=B.copy())
+    with pytest.raises(tw.ArgumentError, match="`b` is a masked array"):
+        call(A, masked)
+    with pytest.raises(tw.ArgumentError, match="`out` is a masked array"):
+        call(A, A, out=masked)
 
 
 def test_new_sizes_rarely_compile():
@@ -75,6 +108,8 @@ FROZEN = np.broadcast_to(np.zeros((20, 20), "float32"), (20, 20))
         (lambda: ops.matmul(A, B, activation="tanh"), "one of None, 'relu', 'gelu', 'silu'"),
         (lambda: ops.matmul(A, B, activation=A), "`activation` is one of"),
         (lambda: ops.attention(HEADS, HEADS, HEADS, causal=A), "`causal`: expected True or False"),
+        (lambda: ops.attention(HEADS, HEADS, HEADS, scale=1e-50), "`scale`: .* within float32's range"),
+        (lambda: ops.matmul(A, B, bias=A[0].astype("float16")), "`bias` is float16, and the result is float32"),
         (lambda: ops.matmul(A, B, out=A[:3]), "`out` is 3×20, and should be 20×20"),
         (lambda: ops.matmul(A, B, out=A.astype("float16")), "`out` is float16"),
         (lambda: ops.matmul(A, B, out=FROZEN), "matmul: .*read-only"),

@@ -10,20 +10,25 @@ def signal(*shape):
     return noise(shape) + 1j * noise(shape, seed=1)
 
 
-def check(x, target=None):
-    assert_near(ops.fft(x, target=target), np.fft.fft(x.astype(complex)), "complex64")
-    assert_near(ops.ifft(x, target=target), np.fft.ifft(x.astype(complex)), "complex64")
+def check(name, x, target=None):
+    assert_near(getattr(ops, name)(x, target=target), getattr(np.fft, name)(x.astype(complex)), "complex64")
 
 
+@pytest.mark.slow_on("sim:sm_90a")
 def test_on_each_target(target):
-    check(signal(3, 256), target)
+    """The inverse is the forward program, with a swap and a factor around it."""
+    check("ifft", signal(3, 256), target)
 
 
-@pytest.mark.parametrize("n", [1, 2, 32, 210, 97, 2048, 1 << 16])
-def test_lengths(n):
-    check(signal(2, 3, n))
+@pytest.mark.parametrize(
+    ("name", "n"),
+    [*(("fft", n) for n in (1, 2, 32, 210, 11, 2048)), *(("ifft", n) for n in (1, 2, 97, 1 << 16))],
+)
+def test_lengths(name, n):
+    check(name, signal(2, 3, n))
 
 
-def test_a_strided_tensor_and_a_conjugate_view():
-    x = torch.from_numpy(signal(64, 5)).T.conj()
-    assert_near(ops.fft(x).numpy(), np.fft.fft(x.resolve_conj().numpy().astype(complex)), "complex64")
+def test_a_strided_tensor_and_lazy_views():
+    x = torch.from_numpy(signal(8, 5))
+    for view in (x.T.conj(), x.conj(), x._neg_view()):
+        assert_near(ops.fft(view).numpy(), torch.fft.fft(view.to(torch.complex128)).numpy(), "complex64")

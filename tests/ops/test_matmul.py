@@ -1,23 +1,26 @@
 import numpy as np
 import pytest
 import torch
-from helpers import assert_near, assert_same, exact, noise, whole
+from helpers import assert_near, assert_same, exact, noise, slow, whole
 
 from tilewright import ops
 
 ACTIVATIONS = {"relu": torch.relu, "gelu": torch.nn.functional.gelu, "silu": torch.nn.functional.silu}
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
-@pytest.mark.parametrize("rows", [3, 37])
+@pytest.mark.parametrize(
+    ("dtype", "rows"),
+    [("float32", 3), ("float16", 37), ("bfloat16", 3), slow("float32", 37), slow("float16", 3), slow("bfloat16", 37)],
+)
 def test_a_ragged_product_with_a_bias_and_an_activation(target, dtype, rows):
     a, b, bias = noise((rows, 75), dtype), noise((75, 70), dtype, 1), noise(70, dtype, 2)
     expected = ACTIVATIONS["gelu"](exact(a) @ exact(b) + exact(bias)).numpy()
     assert_near(ops.matmul(a, b, bias=bias, activation="gelu", target=target), expected, dtype)
 
 
-@pytest.mark.parametrize(("m", "n", "k"), [(2, 40, 64), (33, 50, 101)])
-@pytest.mark.parametrize("flip", [False, True])
+@pytest.mark.parametrize(
+    ("m", "n", "k", "flip"), [(2, 40, 64, True), (33, 50, 101, False), (33, 50, 101, True), slow(2, 40, 64, False)]
+)
 def test_int8_is_exact_at_its_extremes(target, m, n, k, flip):
     a, b = (
         np.random.default_rng(s).choice([-128, 127, -1, 5], shape).astype("int8")
@@ -28,9 +31,16 @@ def test_int8_is_exact_at_its_extremes(target, m, n, k, flip):
     assert_same(found, np.maximum(a.astype("int32") @ b.astype("int32") + bias, 0))
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16", "int8"])
-@pytest.mark.parametrize(("m", "n", "k"), [(1, 1100, 520), (7, 197, 4200), (16, 256, 130), (150, 320, 1030)])
-@pytest.mark.parametrize("flips", ["nn", "nt", "tn"])
+# The usual third of these has every pair of a dtype, a shape and a layout.
+PATHS = [
+    (slow if (i + j + k) % 3 else pytest.param)(dtype, *sizes, flips)
+    for i, dtype in enumerate(["float32", "bfloat16", "float16", "int8"])
+    for j, sizes in enumerate([(1, 1100, 520), (7, 197, 4200), (16, 256, 130), (150, 320, 1030)])
+    for k, flips in enumerate(["nn", "nt", "tn"])
+]
+
+
+@pytest.mark.parametrize(("dtype", "m", "n", "k", "flips"), PATHS)
 def test_every_path_at_sizes_of_several_tiles(dtype, m, n, k, flips):
     a, b = whole((m, k), dtype), whole((k, n), dtype, 1)
     expected = (a.astype("float32") @ b.astype("float32")).astype("int32" if dtype == "int8" else dtype)

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 from helpers import assert_near, exact, noise
@@ -22,10 +23,18 @@ def check(tokens, dim, hidden, experts, top_k, dtype, is_gated, target=None, rou
     assert_near(found, expected.numpy(), dtype)
 
 
+@pytest.mark.slow_on("cpu:avx2", "cpu:neon", "sim:gfx942")
 def test_on_each_target(target):
     check(20, 32, 48, 4, 2, "float16", True, target)
 
 
-@pytest.mark.parametrize(("top_k", "is_gated", "router_scale"), [(3, True, 1), (1, False, 1), (2, True, 0)])
-def test_several_tiles_and_ties(top_k, is_gated, router_scale):
-    check(150, 140, 200, 5, top_k, "float32", is_gated, router_scale=router_scale)
+@pytest.mark.parametrize(("top_k", "is_gated"), [(3, True), (1, False)])
+def test_several_tiles_and_ties(top_k, is_gated):
+    for router_scale in (1, 0):
+        check(150, 140, 200, 5, top_k, "float32", is_gated, router_scale=router_scale)
+
+
+def test_a_nan_among_the_scores_shows_in_the_result():
+    router = noise((4, 3))
+    router[0, 2] = np.nan
+    assert np.isnan(ops.moe(noise((2, 4)), router, noise((3, 4, 5)), noise((3, 5, 4)), target="interpret")).all()

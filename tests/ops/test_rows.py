@@ -25,6 +25,7 @@ def check_all(shape, dtype="float32", target=None, mean=0):
     assert_near(ops.softmax(x, target=target), exact(x).softmax(-1).numpy(), dtype)
 
 
+@pytest.mark.slow_on("cpu:avx2", "cpu:neon", "sim:sm_90a")
 def test_on_each_target(target):
     check_all((2, 19, 100), "float16", target)
 
@@ -36,6 +37,12 @@ def test_short_and_long_rows(shape, dtype):
 
 def test_a_large_mean_costs_no_accuracy():
     check_all((40, 3000), mean=1e5)
+
+
+def test_an_outlier_costs_the_other_elements_no_accuracy():
+    x = noise((4, 3000))
+    np.fill_diagonal(x, 1e5)
+    np.testing.assert_allclose(ops.layer_norm(x, None, None), functional.layer_norm(exact(x), (3000,)), rtol=2e-6)
 
 
 def test_the_parameters_are_optional_and_constant_rows_are_finite():

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import assert_same, whole
+from helpers import assert_same, slow, whole
 
 from tilewright import ops
 from tilewright.ops import dispatch, tiles
@@ -12,15 +12,11 @@ def empty(*shape, dtype="float16"):
     return np.empty(shape, dtype)
 
 
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
-
-
 @pytest.mark.parametrize(
     ("operator", "arguments", "options"),
     [
         (ops.attention, [empty(1, 2, 2048, 128)] * 3, {"causal": True}),
-        (ops.conv2d, [empty(2, 56, 56, 128), empty(3, 3, 128, 256)], {"padding": 1, "activation": "relu"}),
+        slow(ops.conv2d, [empty(2, 56, 56, 128), empty(3, 3, 128, 256)], {"padding": 1, "activation": "relu"}),
         slow(ops.matmul, [empty(4096, 1024), empty(4096, 1024).T], {"activation": "gelu"}),
         slow(ops.matmul, [empty(1536, 1024, dtype="bfloat16"), empty(1024, 1536, dtype="bfloat16")], {}),
         slow(ops.conv2d, [empty(2, 24, 16, 96), empty(1, 3, 96, 96)], {"padding": (0, 2), "dilation": 2}),

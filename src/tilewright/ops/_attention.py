@@ -137,8 +137,8 @@ def check(call: Call, q: Operand, k: Operand, v: Operand, causal: object, scale:
         raise call.error(f"the {q.shape[1]} heads of `q` are not a multiple of the {k.shape[1]} heads of `k` and `v`")
     if not isinstance(causal, Integral | np.bool_) or causal not in (True, False):
         raise call.error(f"`causal`: expected True or False, got {causal!r}")
-    if scale is not None and not (isinstance(scale, Real) and math.isfinite(scale)):
-        raise call.error(f"`scale`: expected a finite number or None, got {scale!r}")
+    if scale is not None and not (isinstance(scale, Real) and (scale == 0 or 1e-37 < abs(float(scale)) < 1e38)):
+        raise call.error(f"`scale`: expected None or a number within float32's range, got {scale!r}")
     factor = q.shape[3] ** -0.5 if scale is None else float(scale)
     return (factor > 0) - (factor < 0), abs(factor) or 1.0
 

@@ -58,11 +58,11 @@ def program(
 
 
 def _plan(call: Call, activation: str | None) -> Plan:
-    a, b, bias = call.inputs("a b bias?", (*FLOATS, "int8"))
+    a, b, bias = call.inputs("a b bias?", (*FLOATS, "int8"), any_dtype="bias")
     check_activation(call, activation)
     shapes = f"`a` is {show(a.shape)} and `b` is {show(b.shape)}"
     if not a.shape or not b.shape:
-        raise call.error(f"{shapes}", "Each needs at least one axis.")
+        raise call.error(shapes, "Each needs at least one axis.")
     rows, columns = a.shape[-2:-1], b.shape[-1:] if len(b.shape) > 1 else ()
     m, k, n = math.prod(rows), a.shape[-1], math.prod(columns)
     if b.shape[-1 - len(columns)] != k:

@@ -87,7 +87,8 @@ def program(
                     best: Any = T.alloc_var("int32", -1)
                     score: Any = T.alloc_var("float32")
                     for e in T.serial(experts):
-                        if taken[i, e] == 0 and (best < 0 or scores[i, e] > score):
+                        # A NaN wins, so that it shows in the result.
+                        if taken[i, e] == 0 and (best < 0 or scores[i, e] > score or T.isnan(scores[i, e])):
                             best, score = e, scores[i, e]
                     taken[i, best] = 1
                     chosen.append(score + 0)
@@ -105,11 +106,8 @@ def program(
                 jobs[i] = T.if_then_else(block * rows + i < Counts[expert], Jobs[expert, block * rows + i], -1)
             return jobs
 
-        with T.Kernel(T.ceildiv(hidden, columns), T.ceildiv(tokens, rows), experts, threads=tile.threads) as (
-            bx,
-            by,
-            expert,
-        ):
+        lists = T.ceildiv(tokens, rows), experts
+        with T.Kernel(T.ceildiv(hidden, columns), *lists, threads=tile.threads) as (bx, by, expert):
             if by * rows < Counts[expert]:
                 jobs, weights = jobs_of(expert, by), [Gate, Up] if gate else [Up]
                 first, *second = _products(
@@ -119,11 +117,7 @@ def program(
                     value = ACTIVATIONS[activation](first[i, j])
                     Hidden[jobs[i], bx * columns + j] = value * second[0][i, j] if gate else value
 
-        with T.Kernel(T.ceildiv(dim, columns), T.ceildiv(tokens, rows), experts, threads=tile.threads) as (
-            bx,
-            by,
-            expert,
-        ):
+        with T.Kernel(T.ceildiv(dim, columns), *lists, threads=tile.threads) as (bx, by, expert):
             if by * rows < Counts[expert]:
                 jobs = jobs_of(expert, by)
                 (part,) = _products(lambda i, k: Hidden[jobs[i], k], [Down], (expert, bx * columns), columns, tile)

@@ -9,6 +9,8 @@ from tilewright.ops import tiles
 from tilewright.ops.dispatch import Call, Plan, dispatch
 from tilewright.ops.operands import Declaration, Operand
 
+_LONG_ROW = 256
+
 
 def layer_norm(x: Any, weight: Any, bias: Any, eps: float = 1e-5, *, out: Any = None, target: str | None = None) -> Any:
     """`(x - mean) / √(variance + eps) * weight + bias`. `weight` and `bias` may be None."""
@@ -66,7 +68,7 @@ class _Rows:
     @T.macro
     def measure(self, eps: Any, centred: bool) -> None:
         for i in T.Parallel(self.x.shape[0]):
-            self.origin[i] = self.X[self.first + i, 0] if centred else 0
+            self.origin[i] = self.typical(i) if centred else 0
         if centred:
             self.average(lambda i, j, _: self.x[i, j], self.mean, again=False)
         else:
@@ -74,6 +76,13 @@ class _Rows:
         self.average(lambda i, j, _: (self.x[i, j] - self.mean[i]) ** 2, self.scale, again=centred)
         for i in T.Parallel(self.x.shape[0]):
             self.scale[i] = T.rsqrt(self.scale[i] + eps)
+
+    def typical(self, i: Any) -> Any:
+        """Counting from an outlier costs the others more digits the longer the row, so a long one takes a median."""
+        if self.length < _LONG_ROW:
+            return self.X[self.first + i, 0]
+        a, b, c = (T.float32(self.X[self.first + i, j]) for j in range(3))
+        return T.max(T.min(a, b), T.min(T.max(a, b), c))
 
     def normalized(self, i: Any, j: Any) -> Any:
         return (self.x[i, j] - self.mean[i]) * self.scale[i]

@@ -18,18 +18,21 @@ from tilewright.runtime.drivers.libraries import view_anywhere
 from tilewright.runtime.drivers.views import span
 
 
-def is_array(thing: object) -> bool:
-    return isinstance(thing, np.ndarray) or is_torch(thing) or is_cupy(thing)
+def is_dense_array(thing: Any) -> bool:
+    if is_torch(thing):
+        return thing.layout is sys.modules["torch"].strided and not thing.is_nested
+    return isinstance(thing, np.ndarray) or is_cupy(thing)
 
 
-def is_dense(array: Any) -> bool:
-    return not is_torch(array) or (array.layout is sys.modules["torch"].strided and not array.is_nested)
+def is_masked(thing: object) -> bool:
+    masked = sys.modules.get("numpy.ma")
+    return masked is not None and isinstance(thing, masked.MaskedArray)
 
 
 def fingerprint(array: Any) -> object:
     """Equal for two arguments only if one plan serves both."""
     if isinstance(array, np.ndarray):
-        return array.shape, array.strides, array.dtype
+        return type(array), array.shape, array.strides, array.dtype
     try:
         return array is None or (array.shape, array.stride(), array.dtype, array.is_cpu or array.device)
     except AttributeError:
@@ -90,9 +93,9 @@ def bits(operator: str, name: str, dtype: Any, is_input: bool, array: Any) -> An
     """A view as another dtype, which shows the kernel neither a wish for a gradient nor a lazy conjugation."""
     if is_torch(array):
         warn_of_gradient(operator, name, array)
-        if array.is_conj() and not is_input:
-            raise ArgumentError(f"{operator}: `{name}` is a conjugate view")
-        array = array.resolve_conj()
+        if not is_input and (array.is_conj() or array.is_neg()):
+            raise ArgumentError(f"{operator}: `{name}` is a lazily conjugated or negated view")
+        array = array.resolve_conj().resolve_neg()
     return array.view(dtype)
 
 
@@ -109,10 +112,20 @@ def contiguous(array: Any) -> Any:
     return np.ascontiguousarray(array) if isinstance(array, np.ndarray) else array.contiguous()
 
 
-def assign(operator: str, target: Any, source: Any) -> None:
+def claimer(operator: str, name: str, example: Any) -> Callable[[Any], None]:
+    """What must come before a result is written into an array like `example`."""
+
+    def refuse_read_only(array: Any) -> None:
+        if not array.flags.writeable:
+            raise ArgumentError(f"{operator}: `{name}` is read-only")
+
+    if is_torch(example):  # Autograd must not go on to use what the tensor held as if it were still there.
+        return sys.modules["torch"].autograd.graph.increment_version  # type: ignore[no-any-return]
+    return refuse_read_only if isinstance(example, np.ndarray) else lambda array: None
+
+
+def assign(target: Any, source: Any) -> None:
     if isinstance(target, np.ndarray):
-        if not target.flags.writeable:
-            raise ArgumentError(f"{operator}: `out` is read-only")
         target[...] = source
     elif is_cupy(target):
         _in_cupy(target.device, "copyto", target, source)

@@ -88,8 +88,8 @@ class Call:
     def error(self, problem: str, remedy: str = "") -> ArgumentError:
         return ArgumentError(f"{self.name}: {problem}", remedy)
 
-    def inputs(self, names: str, dtypes: Sequence[str] = FLOATS) -> list[Any]:
-        """An operand for each tensor; all have one dtype. One whose name ends in "?" may be None."""
+    def inputs(self, names: str, dtypes: Sequence[str] = FLOATS, *, any_dtype: str = "") -> list[Any]:
+        """An operand for each tensor. All but `any_dtype` have one dtype. One whose name ends in "?" may be None."""
         for name, tensor in zip(names.split(), self.tensors, strict=True):
             is_absent = tensor is None and name.endswith("?")
             self._inputs.append(None if is_absent else self._describe(name.removesuffix("?"), tensor))
@@ -97,17 +97,19 @@ class Call:
         if first.dtype not in dtypes:
             raise self.error(f"`{first.name}` is {first.dtype}", f"It takes {', '.join(dtypes)}.")
         for other in others:
-            if other.dtype != first.dtype and (first.dtype, other.name) != ("int8", "bias"):
+            if other.dtype != first.dtype and other.name != any_dtype:
                 raise self.error(
                     f"`{first.name}` is {first.dtype} and `{other.name}` is {other.dtype}", "Give them one dtype."
                 )
         return self._inputs
 
     def _describe(self, name: str, tensor: Any) -> Operand:
-        if not arrays.is_array(tensor) or not arrays.is_dense(tensor):
+        if not arrays.is_dense_array(tensor):
             raise self.error(
                 f"`{name}`: expected a NumPy array or a dense PyTorch or CuPy one, got {type(tensor).__name__}"
             )
+        if arrays.is_masked(tensor):
+            raise self.error(f"`{name}` is a masked array, whose mask would be ignored", "Use `.filled(value)`.")
         if arrays.place(tensor) != arrays.place(self.tensors[0]):
             raise self.error(
                 f"`{name}` is {arrays.place(tensor)}, but the first argument is {arrays.place(self.tensors[0])}"
@@ -129,10 +131,7 @@ class Call:
                 self.require(result, shape, "the result's shape")
                 if result.dtype != dtype:
                     raise self.error(f"`{name}` is {result.dtype}, and the result is {dtype}")
-                if (
-                    any(size > 1 and not stride for size, stride in zip(shape, result.strides, strict=True))
-                    and result.size
-                ):
+                if result.is_broadcast:
                     raise self.error(f"`{name}` is a broadcast view, whose elements share memory")
             self._outputs.append(result)
         return self._outputs
@@ -191,31 +190,33 @@ class Call:
                 run(*arguments, *scalars)
             return out
 
-        return (
-            launch
-            if self.out is None
-            else self._guarded(launch, any(view and view.is_staged for view in views[count:]))
-        )
+        if self.out is None:
+            return launch
+        return self._guarded(launch, is_staged=any(view and view.is_staged for view in views[count:]))
 
-    def _guarded(self, launch: Plan, is_staged: bool) -> Plan:
-        """Where `out` has strides that the kernel cannot take, or may overlap an input, the result is copied to it."""
-        is_single, name = len(self._outputs) == 1, self.name
-        outs = [self.out] if is_single else self.out
+    def _guarded(self, launch: Plan, *, is_staged: bool) -> Plan:
+        """Where `out` has strides that the kernel cannot take, or may overlap another argument, it gets a copy."""
+        is_single, count = len(self._outputs) == 1, len(self.tensors)
+        examples = (*self.tensors, self.out) if is_single else (*self.tensors, *self.out)
+        results = list(enumerate(self._outputs, count))
+        claims = [(at, arrays.claimer(self.name, result.name, examples[at])) for at, result in results]
         tests = [
-            (i, o, arrays.address_test(tensor, out))
-            for i, tensor in enumerate(self.tensors)
-            for o, out in enumerate(outs)
-            if tensor is not None
+            (other, at, arrays.address_test(examples[other], examples[at]))
+            for at, _ in results
+            for other in range(at)
+            if examples[other] is not None
         ]
-        again = partial(dispatch, name, self.planner, options=self.options, out=None, target=self.target)
+        again = partial(dispatch, self.name, self.planner, options=self.options, out=None, target=self.target)
 
         def guarded(tensors: tuple[Any, ...], out: Any) -> Any:
-            outs = (out,) if is_single else out
-            for i, o, overlaps in tests:
-                if is_staged or overlaps(tensors[i], outs[o]):
-                    results = again(tensors)
-                    for target, result in zip(outs, (results,) if is_single else results, strict=True):
-                        arrays.assign(name, target, result)
+            given = (*tensors, out) if is_single else tensors + out
+            for at, claim in claims:
+                claim(given[at])
+            for other, at, overlaps in tests:
+                if is_staged or overlaps(given[other], given[at]):
+                    found = again(tensors)
+                    for target, result in zip(given[count:], (found,) if is_single else found, strict=True):
+                        arrays.assign(target, result)
                     return out
             return launch(tensors, out)
 

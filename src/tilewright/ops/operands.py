@@ -59,6 +59,10 @@ class Operand:
         pairs = zip(self.shape, self.strides, row_major(self.shape), strict=True)
         return not self.size or all(size == 1 or stride == wanted for size, stride, wanted in pairs)
 
+    @property
+    def is_broadcast(self) -> bool:
+        return self.size > 0 and any(n > 1 and not stride for n, stride in zip(self.shape, self.strides, strict=True))
+
     def contiguous(self) -> Operand:
         return self if self.is_contiguous else self.staged()
 
