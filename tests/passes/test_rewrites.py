@@ -333,3 +333,33 @@ def test_a_copy_of_any_size_between_raw_addresses_is_refused():
     x = np.zeros(64, "float32")
     with pytest.raises(tw.CompileError, match="nothing bounds the size of this copy"):
         tw.compile(shifting(lambda X, source, target, n: T.copy(source, target)))(x, np.ones(2, "int32"), x.ctypes.data)
+
+
+def test_a_launch_gets_the_sizes_of_a_tensor_that_the_host_made():
+    @T.prim_func
+    def kernel(address: T.ptr, Out: T.Tensor(4)):
+        for step in range(2):
+            prefix = T.make_tensor(address, (step + 2,), "float32")
+            with T.Kernel(1):
+                T.copy(prefix[0:4], Out)
+
+    x = np.arange(1, 5, dtype="float32")
+    assert tw.compile(kernel, -1)(x.ctypes.data).tolist() == [1, 2, 3, 0]
+
+
+def test_a_tile_is_not_read_in_place_past_a_barrier_that_the_kernel_placed():
+    @T.prim_func
+    def kernel(X: T.Tensor(128), Out: T.Tensor((2, 128))):
+        with T.Kernel(1, threads=128):
+            thread, first, second = T.get_thread_binding(), *(T.alloc_shared(128, "float32") for _ in range(2))
+            first[thread] = X[thread]
+            T.sync_threads()
+            T.copy(first, second)
+            T.sync_threads()
+            Out[0, thread] = second[127 - thread]
+            first[thread] = -X[thread]
+            T.sync_threads()
+            Out[1, thread] = first[127 - thread]
+
+    x, manual = whole(128), {"tl.disable_thread_storage_sync": True}
+    assert_same(tw.compile(kernel, -1, target="sim:sm_80", pass_configs=manual)(x), np.stack([x, -x])[:, ::-1])

@@ -36,6 +36,7 @@ Obstacle = tuple[str, str]
 """A reason and its remedy."""
 
 _PLAIN = (s.Copy, s.Fill, s.Parallel, s.For, s.If, s.Let, s.Store, s.Alloc, s.Continue)
+_MAX_HAZARDS = 24  # A copy is not compared with more statements, so that a long loop takes linear time.
 
 
 def stage_count(loop: s.For) -> int:
@@ -201,6 +202,8 @@ class Planner:
                 return f"it depends on {buffer.name}, which the loop sets", "Index by the counter, or from a tensor."
         if not (hazards := effects.hazards(read)):
             return None
+        if len(hazards) > _MAX_HAZARDS:
+            return f"over {_MAX_HAZARDS} statements of the loop may change what it reads", "Write to another tensor."
         swept, within = effects.swept, facts.counting(loop.counters)
         reads, earlier = accesses(needs, within, swept), [stmt for at, stmt in hazards.items() if at < position]
         before = (found for found in accesses(earlier, within, swept) if found.buffer.space == "global")

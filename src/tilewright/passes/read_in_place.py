@@ -25,7 +25,7 @@ from tilewright.ir.statements import Block, Copy, For, Function, Gemm, Reduce, R
 from tilewright.ir.traversal import map_blocks_with_facts, map_parts, walk
 from tilewright.passes.report import Report
 
-_MAX_CHECKS = 64  # A copy is given up after so many writes near it, so that a long block takes linear time.
+_MAX_CHECKS = 8  # A copy is given up after so many writes near it, so that a long block takes linear time.
 
 
 def read_in_place(function: Function, report: Report, *, between_tiles: bool = False) -> Function:
@@ -42,7 +42,7 @@ def read_in_place(function: Function, report: Report, *, between_tiles: bool = F
             if any(valid.into(tile) for tile in read[position]):
                 stmt = valid.forwarded(stmt, facts)
             valid.forget(copy for tile in read[position] if last_read[tile] == position for copy in valid.into(tile))
-            if isinstance(stmt, Copy) and (not between_tiles or _is_between_tiles(stmt)):
+            if isinstance(stmt, Copy) and (not between_tiles or _is_between_tiles(stmt, function)):
                 tile = stmt.target.buffer
                 if last_read.get(tile, 0) > position and _can_forward(stmt, dependences, facts):
                     valid.add(_Forwarder(stmt, report, position, is_sole_reader=readers[tile] == 1))
@@ -51,9 +51,11 @@ def read_in_place(function: Function, report: Report, *, between_tiles: bool = F
     return replace(function, body=Block(forward_copies(function.body, Facts())))
 
 
-def _is_between_tiles(copy: Copy) -> bool:
+def _is_between_tiles(copy: Copy, function: Function) -> bool:
+    """The barriers that a kernel places itself would not order a later read of the source."""
     source, target = copy.source.buffer, copy.target.buffer
-    return (source.space, source.dtype) == (target.space, target.dtype)
+    is_ordered = source.space != "shared" or not function.manual_barriers
+    return is_ordered and (source.space, source.dtype) == (target.space, target.dtype)
 
 
 def _can_forward(copy: Copy, dependences: Dependences, facts: Facts) -> bool:

@@ -7,10 +7,10 @@ from typing import Any
 
 from tilewright.ir import build
 from tilewright.ir.dtypes import FLOAT64, INDEX
-from tilewright.ir.effects import buffers_read, buffers_written
+from tilewright.ir.effects import regions_touched
 from tilewright.ir.expressions import Buffer, Var
 from tilewright.ir.facts import Facts
-from tilewright.ir.statements import MAX_WORKERS, Assert, Block, Function, Launch, Print
+from tilewright.ir.statements import MAX_WORKERS, Assert, Block, Function, Launch, Prefetch, Print, Region, Stmt
 from tilewright.ir.traversal import allocated, bound_variables, used_variables, walk
 from tilewright.passes.report import Report
 from tilewright.targets.cpu import abi, streaming
@@ -59,10 +59,13 @@ class KernelModule:
         cost = host(block_nanoseconds(launch, self._isa.lanes))
         workers = code.const(1, INDEX) if launch.in_order else code.call(abi.PLAN, [blocks, cost], INDEX)
 
-        # Sizes may be needed for addressing even where no expression names them.
-        free = {*used_variables([launch]), *self._function.sizes, *self._function.params} - bound_variables([launch])
-        touched = buffers_read([launch]) | buffers_written([launch])
-        captured: dict[abi.Name, Val] = {tensor: at for tensor, at in host.addresses.items() if tensor in touched}
+        touched = {region.buffer for stmt in walk([launch]) for region in _addressed(stmt)}
+        # Shapes and strides are needed for addressing, even where no expression names them.
+        sizes = (size for buffer in touched for size in (*buffer.shape, *(buffer.strides or ())))
+        free = used_variables([launch]).union(*(size.variables for size in sizes)) - bound_variables([launch])
+        free |= {name for name in (*self._function.sizes, *self._function.params) if isinstance(name, Var)}
+        memories = {buffer.memory for buffer in touched}
+        captured: dict[abi.Name, Val] = {tensor: at for tensor, at in host.addresses.items() if tensor in memories}
         captured |= {var: value for var, value in host.values.items() if var in free}
         task = code.address_of(self._task(launch, list(captured), host.facts))
         frame = write_frame(code, list(captured.values()))
@@ -100,6 +103,10 @@ class KernelModule:
                 argument.ref.add_attribute("noalias")
         self._emitter.block(body, self._scope(code, facts, names, code.args).nested(is_concurrent=not launch.in_order))
         return code.finish(0)
+
+
+def _addressed(stmt: Stmt) -> list[Region]:
+    return [stmt.region] if isinstance(stmt, Prefetch) else regions_touched(stmt)
 
 
 def _place_tiles(launch: Launch, scope: Scope) -> tuple[dict[Buffer, Val], Val]:
