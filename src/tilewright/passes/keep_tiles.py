@@ -76,7 +76,7 @@ class _Keeper:
         self.launch, self.budget, self.origins = launch, budget, Origins(launch.body)
         self.candidates = find_candidates(launch, dependences, self.origins)
         self.sharers = Counter(candidate.copy.source.buffer for candidate in self.candidates)
-        self.on_host: list[Stmt] = []
+        self.on_host: dict[Expr, Let] = {}
         self.order = self._block_order() if self.candidates and not launch.in_order else None
 
     def statements(self, report: Report) -> list[Stmt]:
@@ -97,15 +97,14 @@ class _Keeper:
                 yield stmt
 
         body = rewrite_statements(self.launch.body, rewrite)
-        return [*self.on_host, replace(self.launch, setup=Block(setup), body=body, order=self.order)]
+        return [*self.on_host.values(), replace(self.launch, setup=Block(setup), body=body, order=self.order)]
 
     def _count(self, name: str, value: Expr) -> Expr:
         """A number from 1 to `MAX_SLOTS`, worked out before the launch."""
         value = simplify(build.clamp(value, 1, MAX_SLOTS), Facts())
         if isinstance(value, Const):
             return value
-        self.on_host.append(Let(var := Var(name, limits=(1, MAX_SLOTS)), value))
-        return var
+        return self.on_host.setdefault(value, Let(Var(name, limits=(1, MAX_SLOTS)), value)).var
 
     def _tile_bytes(self, candidate: Candidate) -> int:
         return self.budget.tile_bytes(candidate.copy.target.buffer)

@@ -12,7 +12,7 @@ Always legal: both sides are the same loop, and the facts of the first let a tar
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from tilewright.ir import build
@@ -24,6 +24,8 @@ from tilewright.ir.facts import Facts
 from tilewright.ir.simplify import simplify
 from tilewright.ir.statements import Alloc, Block, For, Function, If, Let, Parallel, Prefetch, Stmt, Store
 from tilewright.ir.traversal import allocated, bound_variables, map_blocks_with_facts, substitute, walk, walk_with_facts
+
+_MAX_TESTS = 64
 
 
 def split_edges(function: Function) -> Function:
@@ -42,7 +44,7 @@ def split_edges(function: Function) -> Function:
 
 
 def _versioned(loop: Parallel, facts: Facts) -> Stmt:
-    condition = build.all_of(dict.fromkeys(_conditions(loop, facts)))
+    condition = build.all_of(_strictest(_conditions(loop, facts)))
     return (
         loop
         if condition is build.TRUE
@@ -114,8 +116,21 @@ def _by_row(row: Parallel, facts: Facts, written: set[Buffer]) -> Iterator[Stmt]
     yield _versioned(replace(row, body=substitute(body, names)), facts)
 
 
-def _conditions(loop: Parallel, outer: Facts) -> Iterator[Expr]:
-    """Tests, made once before the loop, that each settle a check which it would otherwise make for every element."""
+def _strictest(tests: Iterable[tuple[Affine, Expr]]) -> list[Expr]:
+    """One of each family whose margins differ by a constant, as those of an unrolled stencil do."""
+    kept: dict[frozenset[tuple[Expr, int]], tuple[int, Expr]] = {}
+    for margin, test in tests:
+        family = frozenset(margin.terms.items())
+        if family not in kept or margin.constant < kept[family][0]:
+            kept[family] = margin.constant, test
+    return [test for _, test in kept.values()][:_MAX_TESTS]
+
+
+def _conditions(loop: Parallel, outer: Facts) -> Iterator[tuple[Affine, Expr]]:
+    """Tests, made once before the loop, that each settle a check which it would otherwise make for every element.
+
+    Each comes after its margin, which is what it asks to be nonnegative.
+    """
     swept = frozenset(bound_variables([loop]))
     for stmt, facts in walk_with_facts([loop], outer):
         for element in regions_touched(stmt):
@@ -126,8 +141,9 @@ def _conditions(loop: Parallel, outer: Facts) -> Iterator[Expr]:
                     continue
                 first, last = extreme(form, -1, swept, facts), extreme(form, 1, swept, facts)
                 if first and last:
-                    condition = simplify(
-                        build.all_of([build.at_most(0, first.expr), build.less(last.expr, size)]), outer
-                    )
-                    if condition is not build.FALSE:
-                        yield condition
+                    tests = [
+                        simplify(test, outer) for test in (build.at_most(0, first.expr), build.less(last.expr, size))
+                    ]
+                    if build.FALSE not in tests:
+                        margins = first, Affine.of(size) - last - 1
+                        yield from (pair for pair in zip(margins, tests, strict=True) if pair[1] is not build.TRUE)

@@ -6,6 +6,13 @@ from helpers import assert_same, whole
 
 import tilewright as tw
 import tilewright.language as T
+from tilewright.ir.operators import Op
+from tilewright.ir.statements import If
+from tilewright.ir.traversal import walk
+from tilewright.passes.pipeline import fast_variant, run_passes
+from tilewright.passes.report import Report
+from tilewright.targets.cpu.isa import best_instruction_set
+from tilewright.targets.cpu.pipeline import passes
 
 
 def kinds(kernel):
@@ -81,3 +88,18 @@ def test_a_ragged_loop_stops_early_only_if_nothing_else_would_notice(native):
     tw.compile(kernel, target=native)(x, y, count)
     assert_same(y, x + 1)
     assert count[0] == 128
+
+
+def test_the_edge_of_a_stencil_is_tested_once_for_all_of_its_taps():
+    n = T.dynamic("n")
+
+    @T.prim_func
+    def kernel(X: T.Tensor((n,)), Y: T.Tensor((n,))):
+        with T.Kernel(T.ceildiv(n, 16)) as b:
+            for i in T.Parallel(16):
+                Y[b * 16 + i] = sum(X[b * 16 + i + tap] for tap in range(-9, 10))
+
+    lowered = run_passes(fast_variant(kernel.function), passes(best_instruction_set(), tw.Schedule(), Report("", "")))
+    (edge,) = (stmt.condition for stmt in walk(lowered.body) if isinstance(stmt, If))
+    assert edge.op is Op.AND and Op.AND not in {test.op for test in edge.args}
+    assert_same(tw.compile(kernel, -1)(whole(70)), np.convolve(whole(70), np.ones(19, "float32"), "same"))

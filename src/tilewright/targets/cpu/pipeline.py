@@ -6,12 +6,14 @@ from functools import partial
 
 from tilewright.ir.expressions import static_value
 from tilewright.ir.statements import Function, Stmt
+from tilewright.ir.traversal import walk
 from tilewright.passes.carry_counters import carry_counters
 from tilewright.passes.coalesce import coalesce, is_linear
 from tilewright.passes.dead_code import remove_dead_code
 from tilewright.passes.fold_clears import fold_clears
 from tilewright.passes.fuse_loops import fuse_loops
 from tilewright.passes.keep_tiles import Budget, keep_tiles
+from tilewright.passes.lookahead import is_pipelined
 from tilewright.passes.lower_threads import lower_threads
 from tilewright.passes.merge_steps import merge_steps
 from tilewright.passes.pipeline import Pass, count_fills, drop_schedule_barriers, opening_passes
@@ -74,6 +76,7 @@ def _gains_early(loop: Stmt) -> bool:
 
 
 def _count_fills(function: Function, schedule: Schedule, report: Report) -> Function:
-    """Counted before steps are merged, which hides them."""
-    count_fills(coalesce(function, Report("", "")) if schedule.coalesce else function, report)
+    """A CPU fills no pipeline, and merging steps hides them. The figure is that of the portable form, as on a GPU."""
+    if any(map(is_pipelined, walk(function.body))):
+        count_fills(coalesce(function, Report("", "")) if schedule.coalesce else function, report)
     return function
