@@ -114,6 +114,22 @@ def test_alignment_and_overlap_choose_the_variant_of_each_call():
         assert_equal(memory, expected)
 
 
+def test_one_overlap_is_not_replayed_for_another():
+    @T.prim_func
+    def increment(X: T.Tensor((256,), T.float32), Y: T.Tensor((256,), T.float32)):
+        with T.Kernel(2) as b:
+            for i in T.Parallel(128):
+                Y[b * 128 + i] = X[b * 128 + i] + 1
+
+    kernel = tw.compile(increment)
+    for shift in (0, 128, 0):
+        expected = (memory := tensor(384)).cpu()
+        for start in (0, 128):
+            expected[shift + start :][:128] = expected[start:][:128] + 1
+        kernel(memory[:256], memory[shift : shift + 256])
+        assert_equal(memory, expected)
+
+
 def test_empty_tensors_launch_nothing(kernel):
     for _ in range(2):
         assert kernel(tensor(0), 1, tensor(0)).shape == (0,)

@@ -118,13 +118,13 @@ class _Replayer:
         key = ", ".join(self._key_parts(n, param) for n, param in enumerate(signature.inputs))
         yield from ["def key(args):", *(f"    {line}" for line in reading), f"    return ({key},)"]
 
-        gaps = [f"low{k}, high{k}" for k in range(len(self._pairs))]
-        overlap = " or ".join(f"low{k} < p{i} - p{j} < high{k}" for k, (i, j) in enumerate(self._pairs))
-        refusals = [f"({overlap or False}) is not overlapped", *map(self._misfit, self._scalars)]
+        gaps = [f"low{k}, high{k}, overlapped{k}" for k in range(len(self._pairs))]
+        moved = (f"(low{k} < p{i} - p{j} < high{k}) is not overlapped{k}" for k, (i, j) in enumerate(self._pairs))
+        refusals = [*moved, *map(self._misfit, self._scalars)]
         attempt = [
             *reading,
-            f"{', '.join(['index, steps, overlapped', *gaps, *(f'new_{o}' for o in outputs)])} = plans[{key},]",
-            f"if {' or '.join(refusals)}: return {DECLINED}",
+            f"{', '.join(['index, steps', *gaps, *(f'new_{o}' for o in outputs)])} = plans[{key},]",
+            f"if {' or '.join(refusals) or False}: return {DECLINED}",
             *(f"{output} = new_{output}()" for output in outputs),
         ]
         values = [*(f"p{n}" for n in self._tensors), *(f"a{n}" for n in self._scalars), *map(address, outputs)]
@@ -152,17 +152,18 @@ class _Replayer:
 
     def learn(self, args: Sequence[object], submission: Submission) -> Callable[..., Any]:
         views = {n: self._library.view(args[n]) for n in self._tensors}
-        gaps, overlapped = [], False
+        gaps: list[int] = []
         for i, j in self._pairs:
             (start, size), (other_start, other_size) = span(views[i]), span(views[j])
             shift = other_start - start
             low, high = (shift - size, shift + other_size) if size and other_size else (0, 0)
-            gaps += [low, high]
-            overlapped |= low < views[i].ctypes.data - views[j].ctypes.data < high
+            # The variant may count on arrays being the same, or interleaved, so an overlap must be repeated exactly.
+            distance = views[i].ctypes.data - views[j].ctypes.data
+            gaps += [distance - 1, distance + 1, True] if low < distance < high else [low, high, False]
         steps = [self._step(submission.gpu, started) for started in submission.launches]
         if len(self._plans) >= _MOST_PLANS:
             self._plans.clear()
-        self._plans[self._key(args)] = (submission.gpu.index, steps, overlapped, *gaps, *submission.allocators)
+        self._plans[self._key(args)] = (submission.gpu.index, steps, *gaps, *submission.allocators)
         return self._launch
 
     def _step(self, gpu: Gpu, started: Started) -> _Step:
