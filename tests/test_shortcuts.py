@@ -1,7 +1,11 @@
 """A `@tw.jit` function's second call must do what its first would have."""
 
+import enum
+import math
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from decimal import Decimal
+from functools import partial
 
 import numpy as np
 import pytest
@@ -61,6 +65,38 @@ def test_a_default_that_changes_is_seen():
     assert x[0] == 2
 
 
+@pytest.mark.parametrize("wrapped", [lambda function: function, T.macro, partial])
+def test_a_function_that_is_an_argument_is_watched_like_a_helper(wrapped):
+    @tw.jit(target="interpret")
+    def fill(X: T.Tensor(1), value):
+        with T.Kernel(1):
+            X[0] = value()
+
+    def latest():
+        return number
+
+    x, value = np.zeros(1, "f"), wrapped(latest)
+    for number in (1, 1, 2):
+        fill(x, value)
+        assert x[0] == number
+    assert fill.compile(x, value) is fill.compile(x, value)
+
+
+def test_an_eager_function_says_what_a_beginner_left_out():
+    @tw.jit
+    def unannotated(X):
+        with T.Kernel(1):
+            X[0] = 1
+
+    for x in (whole(4), torch.ones(4)):
+        with pytest.raises(tw.ArgumentError, match=r"`X` is a tensor.*\nAnnotate it as `X: T.Tensor"):
+            unannotated(x)
+    with pytest.raises(tw.ArgumentError, match=r"`terms` cannot be a compile-time argument"):
+        affine(whole((3, 8)), terms=[bytearray()])
+    with pytest.raises(AttributeError, match=r"affine.compile\(...\).explain"):
+        affine.explain()
+
+
 def test_a_factory_tells_apart_values_that_are_equal_and_takes_any_arguments():
     @tw.jit
     def factory(*sizes, **options):
@@ -71,7 +107,10 @@ def test_a_factory_tells_apart_values_that_are_equal_and_takes_any_arguments():
 
         return nothing
 
-    calls = [lambda v=v: factory(1, v) for v in (1, 1.0, True, 0.0, -0.0)] + [lambda: factory(1, sizes=1)]
+    values = [1, 1.0, True, 0.0, -0.0, np.float32(0), np.float32(-0.0), math.nan, -math.nan, 0j, -0j]
+    values += [frozenset({1}), frozenset({1.0}), Decimal("0"), Decimal("-0"), slice(1), slice(1.0)]
+    values += ["sum", *(enum.StrEnum(name, "sum").sum for name in ("Forward", "Backward"))]
+    calls = [lambda v=v: factory(1, v) for v in values] + [lambda: factory(1, sizes=1)]
     first = [call() for call in calls]
     assert len(set(first)) == len(calls) and first == [call() for call in calls]
 

@@ -73,6 +73,11 @@ class JITFunction:
         shortcut.remember(values, self._sources(key, self._compile_time(arguments)).values(), action)
         return action(values)
 
+    def __getattr__(self, name: str) -> Any:
+        if name[0] != "_" and hasattr(JITKernel, name):
+            raise AttributeError(f"`{name}` belongs to a compiled kernel: write {self.__name__}.compile(...).{name}")
+        raise AttributeError(f"a @tw.jit function has no attribute {name!r}")
+
     def __reduce__(self) -> str:
         """It is pickled by name, as a function is."""
         return self._source.function.__qualname__
@@ -135,11 +140,17 @@ class JITFunction:
         return {name: value for name, value in arguments.items() if name not in self._run_time}
 
     def _key(self, compile_time: Mapping[str, object]) -> Hashable:
+        return tuple(self._key_of(name, value) for name, value in compile_time.items())
+
+    def _key_of(self, name: str, value: object) -> Any:
         try:
-            return tuple(map(cache_key, compile_time.values()))
+            return cache_key(value)
         except TypeError as error:
-            remedy = "Pass numbers, strings, and lists or dicts of them. Annotate a tensor with T.Tensor(shape, dtype)."
-            raise self._error(f"a compile-time argument cannot be cached: {error}", remedy) from None
+            if hasattr(value, "shape"):
+                remedy = f"Annotate it as `{name}: T.Tensor(shape, dtype)`, or pass only what the program is made from."
+                raise self._error(f"`{name}` is a tensor with no annotation, and cannot be cached", remedy) from None
+            remedy = "Pass numbers, strings, and lists or dicts of them."
+            raise self._error(f"`{name}` cannot be a compile-time argument: {error}", remedy) from None
 
     def _specialize(self, arguments: Mapping[str, Any], given: Mapping[str, int]) -> tuple[Hashable, dict[str, int]]:
         """The key of the compile-time arguments, and the values of the `T.const` sizes."""

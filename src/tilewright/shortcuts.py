@@ -8,13 +8,22 @@ call's values, and needs only two look-ups: by the compile-time values, and then
 from __future__ import annotations
 
 import dataclasses
+import struct
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from functools import partial
 from inspect import Parameter
+from numbers import Number
 from operator import itemgetter
+from types import FunctionType
 from typing import Any
+from weakref import WeakKeyDictionary
 
+import numpy as np
+
+from tilewright.frontend.captures import Captures
 from tilewright.frontend.dtypes import dtype
 from tilewright.frontend.eager import SizeSource
+from tilewright.frontend.functions import Macro
 from tilewright.kernel import JITKernel
 from tilewright.runtime.arrays import is_torch
 from tilewright.settings import compatibility, target_setting
@@ -31,25 +40,44 @@ _PLAIN = frozenset({int, bool, type(None)})
 
 def cache_key(value: Any) -> Any:
     """Tells apart what Python calls equal but a kernel does not: 1, 1.0 and True, or 0.0 and -0.0."""
-    if type(value) in _PLAIN:
-        return type(value), value
+    kind = type(value)
+    if kind in _PLAIN:
+        return kind, value
+    if kind is str or kind is dtype:
+        return value
     match value:
-        case str():
-            return value
         case float():
-            return type(value), value.hex()
-        case list() | tuple():
-            return type(value), *map(cache_key, value)
+            return kind, struct.pack("d", value)
+        case list() | tuple() | set() | frozenset():  # Equal sets may give their items in different orders.
+            return kind, *map(cache_key, value)
         case dict():
-            return dict, *map(cache_key, value.items())
-        case set():
-            return frozenset(map(cache_key, value))
+            return kind, *map(cache_key, value.items())
+        case slice():
+            return kind, *map(cache_key, (value.start, value.stop, value.step))
+        case np.generic():
+            return value.dtype, value.tobytes()
+        case Number():
+            return kind, value, repr(value)
+        case partial():
+            return kind, *map(cache_key, (value.func, value.args, value.keywords))
+        case FunctionType() | Macro():
+            return value, _captures_of(vars(value)["__wrapped__"] if isinstance(value, Macro) else value)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return type(value), *(cache_key(getattr(value, field.name)) for field in dataclasses.fields(value))
+        return kind, *(cache_key(getattr(value, field.name, None)) for field in dataclasses.fields(value))
     if is_torch(value):
         raise TypeError("it is a tensor")
     hash(value)
-    return type(value), value
+    return kind, value
+
+
+_captures: WeakKeyDictionary[FunctionType, Captures] = WeakKeyDictionary()
+
+
+def _captures_of(function: Any) -> Captures:
+    """The same object for as long as nothing that the function uses is rebound."""
+    if (known := _captures.get(function)) is None or known.have_changed():
+        known = _captures[function] = Captures(function)
+    return known
 
 
 class Shortcut:
