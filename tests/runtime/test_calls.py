@@ -1,6 +1,7 @@
 """Arguments, outputs and variants."""
 
 import gc
+import mmap
 import pickle
 import sys
 
@@ -35,7 +36,7 @@ def scale(A: T.Tensor((T.dynamic("n"), 4)), count: T.int8, factor: T.float32, B:
     ("position", "make", "message"),
     [
         (0, lambda: noise(12), r"`A`: expected rank 2, shape \(n, 4\), got shape \(12,\)"),
-        (0, lambda: noise((3, 4), "float64"), "`A`: expected dtype float32, got float64"),
+        (0, lambda: noise((3, 4), "float64"), r"`A`: expected dtype float32, got float64\n.*astype"),
         (0, lambda: noise((3, 4), ">f4"), "`A`: expected dtype float32, got >f4"),
         (0, lambda: noise((3, 5)), r"`A`: expected shape \(n=3, 4\), got \(3, 5\)"),
         (0, lambda: noise((2, 4)), r"`B`: expected shape \(n=2, 4\), got \(3, 4\)\nn is from `A`"),
@@ -49,11 +50,13 @@ def scale(A: T.Tensor((T.dynamic("n"), 4)), count: T.int8, factor: T.float32, B:
         (0, lambda: torch._neg_view(torch.ones(3, 4)), "`A`: .* got a lazily negated view"),
         (0, lambda: torch._efficientzerotensor(3, 4), "`A`: .* got a tensor that has no memory"),
         (0, lambda: np.broadcast_to(np.float32(0), (2**31, 4)), r"`A`: .* got 2147483648\nDeclare it as"),
+        (0, lambda: np.ma.masked_less(noise((3, 4)), 0), "`A`: .* got an array with masked elements"),
         (0, lambda: None, "`A`: .* got None"),
         (0, lambda: [[1.0] * 4] * 3, "`A`: .* got a list"),
         (1, lambda: 128, "`count`: expected a value that fits int8, got 128"),
         (1, lambda: 2**70, "`count`: expected a value that fits int8"),
         (1, lambda: 1.0, "`count`: expected a scalar of dtype int8, got a float"),
+        (2, lambda: np.ma.masked, "`factor`: .* got a MaskedConstant"),
         (2, lambda: "1", "`factor`: expected a scalar of dtype float32, got a str"),
         (2, lambda: 10**400, "`factor`: .* too large"),
         (3, lambda: read_only(np.zeros((3, 4), "f")), "`B`: expected a writable array"),
@@ -175,6 +178,46 @@ def test_overlapping_arguments_run_block_by_block(target):
         expected[rows, columns] = a[rows] @ expected[:, columns]
     tw.compile(matmul(64, 64, 64), target=target)(a, b, b)
     assert_same(b, expected)
+
+
+@pytest.mark.parametrize("name", ["cpu", "sim:sm_80"])
+@pytest.mark.parametrize(("strides", "overlaps"), [((99, 0), True), ((3, 3), True), ((1, 4), False), ((9, 2), False)])
+def test_a_tensor_that_overlaps_itself_is_written_block_by_block(name, strides, overlaps):
+    """Its gaps may give it more places than it has elements."""
+    kernel, memory = tw.compile(count_visits, target=name), np.zeros(400, "f")
+    kernel(np.lib.stride_tricks.as_strided(memory, (4, 4), [4 * step for step in strides]))
+    assert_same(memory, np.bincount([np.dot(at, strides) for at in np.ndindex(4, 4)], minlength=400).astype("f"))
+    assert any("conservative" in part or "overlapping" in part for part in kernel._parts.held[name]) == overlaps
+
+
+@T.prim_func
+def count_visits(A: T.StridedTensor((4, 4), T.dynamic("down across"))):
+    with T.Kernel(4, 4, threads=32) as (i, j):
+        A[i, j] += 1
+
+
+@pytest.mark.parametrize("is_dynamic", [False, True])
+@pytest.mark.parametrize("name", ["cpu", "sim:sm_80", "sim:gfx942"])
+def test_tensors_of_more_than_two_to_the_32_elements(name, is_dynamic):
+    """Pages that are never touched cost nothing."""
+    shape, total = (2**22 + 3, 1024), 2**32 + 3072
+    rows, size = (T.dynamic("rows"), T.dynamic("size", "int64")) if is_dynamic else (shape[0], total)
+
+    @T.prim_func
+    def kernel(A: T.Tensor((rows, 1024), "int8"), B: T.Tensor((size,), "int8"), row: T.int32):
+        with T.Kernel(1, threads=64):
+            tile = T.alloc_shared((2, 64), "int8")
+            T.copy(A[rows - 2, 960], tile)
+            T.copy(tile[1, :], B[size - 64 : size])
+            for i in T.Parallel(64):
+                B[2**31 + i] = A[row, i] + tile[0, i]
+
+    a, b = (np.frombuffer(mmap.mmap(-1, total, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS), np.int8) for _ in range(2))
+    a, values = a.reshape(shape), whole((3, 64), "int8")
+    a[2**21 + 1, :64], a[-2:, -64:] = values[0], values[1:]
+    tw.compile(kernel, target=name)(torch.from_numpy(a) if is_dynamic else a, b, 2**21 + 1)
+    assert_same(b[2**31 : 2**31 + 64], values[0] + values[1])
+    assert_same(b[-64:], values[2])
 
 
 def test_calls_leak_no_references():

@@ -11,7 +11,7 @@ from tilewright.ir import build
 from tilewright.ir.dtypes import BOOL, BY_NAME
 from tilewright.ir.expressions import Buffer, Const, Expr, Var
 from tilewright.ir.operators import Array
-from tilewright.runtime.arrays import Unusable, empty_like_kind, host_view, warn_of_gradient
+from tilewright.runtime.arrays import Unusable, empty_like_kind, host_view, is_masked, warn_of_gradient
 from tilewright.runtime.signature import Entry, Signature, entries
 
 
@@ -54,7 +54,7 @@ class BoundCall:
             except Unusable as what:
                 raise self._error(param, f"an address, or a {self._wanted}", what) from None
         has_item = getattr(arg, "shape", None) == () and hasattr(arg, "item") and not getattr(arg, "is_meta", False)
-        number = arg.item() if has_item else arg
+        number = arg.item() if has_item and not is_masked(arg) else arg
         kind: Any = Real if dtype.is_float else Integral
         if not isinstance(number, kind):
             raise self._error(param, f"a scalar of dtype {dtype}", f"a {type(arg).__name__}")
@@ -75,7 +75,8 @@ class BoundCall:
         except Unusable as what:
             raise self._error(param, f"a {param.dtype} {self._wanted}", what) from None
         if view.dtype != param.dtype.numpy and view.dtype.name not in _stand_ins(param):
-            raise self._error(param, f"dtype {param.dtype}", view.dtype)
+            remedy = "Nothing is converted: use `.astype(...)` or `.to(...)`, or declare the dtype that you have."
+            raise self._error(param, f"dtype {param.dtype}", view.dtype, remedy)
         if view.ndim != len(param.shape):
             raise self._error(param, f"rank {len(param.shape)}, shape {self._show(param.shape)}", f"shape {view.shape}")
         if param in self._signature.written and not view.flags.writeable:

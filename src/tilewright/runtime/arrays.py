@@ -45,8 +45,16 @@ def warn_of_gradient(kernel: str, name: str, thing: Any) -> None:
         )
 
 
+def is_masked(thing: object) -> bool:
+    """Whether some of its elements stand for no value."""
+    masked = sys.modules.get("numpy.ma")
+    return masked is not None and isinstance(thing, masked.MaskedArray) and bool(masked.is_masked(thing))
+
+
 def host_view(thing: Any) -> Array:
     if isinstance(thing, np.ndarray):
+        if is_masked(thing):
+            raise Unusable("an array with masked elements (use `.filled(value)`)")
         return thing.view(np.ndarray)
     if is_torch(thing):
         return _view_of_torch(thing)

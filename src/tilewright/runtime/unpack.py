@@ -51,8 +51,8 @@ def define_unpack(module: Any) -> None:
             count.set(count.get() * extent)
         is_empty = count.get().eq(0)
         decline(data.eq(0) & ~is_empty)
-        # Where there are more elements than places, the tensor overlaps itself.
-        is_irregular.set(is_irregular.get() | (is_written & (count.get() > span.get())))
+        with code.when(is_written):
+            is_irregular.set(is_irregular.get() | _may_overlap_itself(rank, shape, view.at("strides")))
         view["data"], view["shape"], view["is_irregular"] = data, shape, (is_irregular.get() & ~is_empty).to(INT64)
         view["start"] = code.select(is_empty, 0, data.to(INT64))
         view["end"] = code.select(is_empty, 0, data.to(INT64) + span.get())
@@ -81,3 +81,17 @@ def define_unpack(module: Any) -> None:
         decline(holds(code.call("PyObject_CallNoArgs", [known["is_grad_enabled"]], POINTER)))
     accept(tensor["data"].offset(tensor["offset"]), tensor["shape"], tensor["strides"], code.const(0, INT64))
     code.finish(0)
+
+
+def _may_overlap_itself(rank: Val, shape: Val, strides: Val) -> Val:
+    """Unless each axis steps past all that the finer ones reach."""
+    code = rank.code
+    found, reach = code.variable(code.const(False, BOOL)), code.variable(code.const(0, INT64))
+    with code.count(rank) as axis:
+        extent, stride = (code.load(entries.offset(axis, INT64), INT64) for entries in (shape, strides))
+        reach.set(code.const(0, INT64))
+        with code.count(rank) as other:
+            size, step = (code.load(entries.offset(other, INT64), INT64) for entries in (shape, strides))
+            reach.set(reach.get() + code.select(other.ne(axis) & (step <= stride), (size - 1) * step, 0))
+        found.set(found.get() | ((extent > 1) & (stride <= reach.get())))
+    return found.get()
