@@ -60,6 +60,24 @@ def test_a_candidate_may_bring_pass_configs():
     assert not factory(8, block=4).prim_func.function.manual_barriers
 
 
+def test_a_record_that_fits_two_candidates_stands_for_neither(tmp_path):
+    def tuned():
+        @tw.autotune(configs=configs, ref_prog=lambda: np.ones(1, "f"), do_not_specialize="n", **options)
+        @tw.jit(out_idx=-1, target="interpret")
+        def factory(n, value=None):
+            @T.prim_func
+            def main(X: T.Tensor(1)):
+                with T.Kernel(1):
+                    X[0] = value()
+
+            return main
+
+        return factory
+
+    configs, options = [{"value": lambda: 0}, {"value": lambda: 1}], QUICK | {"tuning_file": tmp_path / "t.json"}
+    assert [tuned()(1)()[0] for _ in range(2)] == [1, 1]
+
+
 def test_schedules_are_searched():
     configs = [{"block": 4}, {"block": 8, "schedule": tw.Schedule(coalesce=False)}]
     executor = Scripted(lambda job: 1 if job.recipe.schedule == tw.Schedule(3, False, store_cache="cs") else 2)

@@ -82,6 +82,7 @@ class TunedFunction:
             spelling = (
                 target_setting(),
                 compatibility.target,
+                len(args),
                 *keywords,
                 *values,
                 cache_key(args[len(self._positional) :]),

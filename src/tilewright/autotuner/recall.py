@@ -49,9 +49,11 @@ def best_candidate(
     path = options.tuning_file or tuning_file.configured_path()
     if path and (entries := tuning_file.read(path)):
         for entry in filter(None, (entries.get(Key(name, described, kind)) for kind in _kinds(problem.site, options))):
-            for config in (config for config in configs if spelled(config) == spelled(entry.config)):
-                if any(_traceable([config], trace)) and entry.fingerprint in (None, fingerprint(config)):
-                    return Winner(config, entry.milliseconds, entry.reference_milliseconds, entry.hardware)
+            alike = (c for c in configs if spelled(c) == spelled(entry.config) and any(_traceable([c], trace)))
+            matches = [config for config in alike if entry.fingerprint in (None, fingerprint(config))]
+            # Two lambdas are spelled alike, and the one that did not win may have failed its check.
+            if len(matches) == 1 or len({trace(config).digest() for config in matches}) == 1:
+                return Winner(matches[0], entry.milliseconds, entry.reference_milliseconds, entry.hardware)
     winner = search(problem, options)
     if is_imitation(problem.site.target):
         logger.warning("tilewright: %s was tuned by the speed of %s, which is no GPU's", name, winner.hardware)
