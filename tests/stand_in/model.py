@@ -9,6 +9,7 @@ import numpy as np
 
 import tilewright as tw
 from stand_in.library import Int, Refusal, numbers, put, require
+from tilewright.sim.memory import Allocation
 
 INVALID_VALUE, OUT_OF_MEMORY, INVALID_DEVICE, INVALID_HANDLE, NOT_FOUND, NOT_READY = 1, 2, 101, 400, 500, 600
 ILLEGAL_ADDRESS, CAPTURE_UNSUPPORTED, CAPTURE_INVALIDATED, CAPTURE_ISOLATION = 700, 900, 901, 905
@@ -152,7 +153,7 @@ class Machine:
         def work():
             self.clock += LAUNCH_MS
             self.done.append(function.name)
-            reachable = [(start, size, True) for start, (owner, size, _) in self.memory.items() if owner == gpu]
+            reachable = [Allocation(at, size, True) for at, (owner, size, _) in self.memory.items() if owner == gpu]
             try:
                 if not function.module.is_loaded:
                     raise tw.KernelError("its module was unloaded")

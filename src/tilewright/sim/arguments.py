@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,6 +15,8 @@ from tilewright.errors import ArgumentError
 from tilewright.sim.launch import Dimensions
 from tilewright.sim.memory import Allocation
 from tilewright.sim.program import Array
+
+MOST_THREADS = 1024
 
 
 class Parameter(NamedTuple):
@@ -58,6 +61,11 @@ def allocation_of(array: Array, name: str) -> Allocation:
         raise ArgumentError(f"{name} is an array of Python objects")
     if array.size == 0 or array.flags.c_contiguous or array.flags.f_contiguous:
         return Allocation(array.ctypes.data, array.nbytes, array.flags.writeable, name)
+    if (
+        0 in array.strides
+        and (once := array[tuple(slice(None if step else 1) for step in array.strides)]).size < array.size
+    ):
+        return allocation_of(once, name)
     start, end = byte_bounds(array)
     used = np.zeros(end - start, bool)
     np.ndarray((*array.shape, array.itemsize), bool, used, array.ctypes.data - start, (*array.strides, 1))[...] = True
@@ -93,3 +101,33 @@ def pack_arguments(parameters: Sequence[Parameter], args: Sequence[Any]) -> tupl
             raise ArgumentError(f"{name} ({kind}) has {len(data)} bytes, but {parameter.name} has {parameter.size}")
         packed[parameter.offset : parameter.offset + parameter.size] = data
     return bytes(packed), allocations
+
+
+def check_text(language: str, source: object, entry: object) -> None:
+    if not isinstance(source, str):
+        raise ArgumentError(f"the {language} source must be a str, not {type(source).__name__}")
+    if not isinstance(entry, str | None):
+        raise ArgumentError(f"entry must be a kernel's name, not {entry!r}")
+
+
+def chosen_kernel(language: str, directive: str, names: Collection[str], entry: str | None) -> str:
+    if not names:
+        raise ArgumentError(f"the {language} has no kernel ({directive})")
+    if entry not in names and (entry is not None or len(names) > 1):
+        problem = "has several kernels" if entry is None else f"has no kernel named {entry!r}"
+        raise ArgumentError(f"the {language} {problem}", f"Give one of these as `entry`: {', '.join(names)}.")
+    return entry or next(iter(names))
+
+
+def check_block(block: Dimensions, most: int, required: Sequence[int]) -> None:
+    """`most` and `required` are what the kernel declares."""
+    if (threads := math.prod(block)) > (most := min(most, MOST_THREADS)):
+        raise ArgumentError(f"a block of {threads} threads is more than the {most} that the kernel allows")
+    if required and block != (required := (*required, 1, 1)[:3]):
+        raise ArgumentError(f"the kernel requires a block of {required} threads, not {block}")
+
+
+def leading_parameters(parameters: bytes, size: int) -> bytes:
+    if len(parameters) < size:
+        raise ArgumentError(f"the kernel has {size} bytes of parameters, but {len(parameters)} were given")
+    return bytes(parameters[:size])

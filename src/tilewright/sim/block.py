@@ -138,7 +138,7 @@ class Block:
         self.steps += pc - start
         if self.steps > (limit := self.launch.checks.step_limit):
             problem = f"step limit: the block has run {limit} instructions and may never end"
-            raise Fault(problem, first_thread(lanes.bits))
+            raise Fault(problem, first_thread(lanes.bits), "If it would end, simulate a smaller problem.")
 
     def _should_sleep(self, loop: int) -> bool:
         self._backward_branches += 1

@@ -8,6 +8,9 @@ from dataclasses import dataclass
 from tilewright.sim.lanes import Lanes
 from tilewright.sim.program import Array
 
+MOST_IN_FLIGHT = 4096
+"""Far more than hardware holds before it stalls. The oldest then ends, which bounds a loop that never waits."""
+
 
 @dataclass
 class _Operation:
@@ -24,6 +27,9 @@ class CommitGroups:
     def issue(self, lanes: Lanes, complete: Callable[[int], None]) -> None:
         """`complete` is called with some of these threads, whenever they have waited for the operation."""
         self._operations.append(_Operation(lanes.bits, self._committed, complete))
+        if len(self._operations) > MOST_IN_FLIGHT:
+            oldest = self._operations.pop(0)
+            oldest.complete(oldest.awaited)
 
     def commit(self, lanes: Lanes) -> None:
         self._committed = self._committed + (1 if lanes.full else lanes.mask)

@@ -10,9 +10,9 @@ import numpy as np
 
 from tilewright.sim.block import Block
 from tilewright.sim.lanes import team_of
-from tilewright.sim.memory import Allocation, GlobalMemory, Progress
-from tilewright.sim.program import Instruction
-from tilewright.sim.statistics import Statistics
+from tilewright.sim.memory import Access, Allocation, GlobalMemory, Progress
+from tilewright.sim.program import Array, Instruction
+from tilewright.sim.statistics import Statistics, bank_conflicts, sectors
 
 Dimensions = tuple[int, int, int]
 
@@ -66,6 +66,15 @@ class Launch:
                 if idle and not started and (idle_turns > _IDLE_TURNS or all(block.stuck for block in resident)):
                     raise resident[0].deadlock()
                 resident += started
+
+    def count_sectors(self, access: Access, size: int) -> None:
+        offsets = access.addresses - self.memory.origin(int(access.addresses[0]))
+        warps = self.team.warp_of.take(access.threads)
+        self.statistics.global_sectors_by_line[access.instruction.line] += sectors(warps, offsets, size)
+
+    def count_conflicts(self, access: Access, phases: Array, size: int, banks: int) -> None:
+        if conflicts := bank_conflicts(phases, access.addresses, size, banks):
+            self.statistics.bank_conflicts_by_line[access.instruction.line] += conflicts
 
     def _summarise(self) -> Statistics:
         for instruction, count in zip(self.instructions, self.executed, strict=True):

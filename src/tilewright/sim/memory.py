@@ -18,6 +18,17 @@ from tilewright.sim.registers import Poison
 _READABLE, _WRITABLE = 1, 2
 
 
+def round_up(size: int, alignment: int) -> int:
+    return -(-size // alignment) * alignment
+
+
+def aligned_copy(contents: bytes | bytearray, alignment: int) -> Array:
+    room = np.empty(len(contents) + alignment, np.uint8)
+    copy = room[-room.ctypes.data % alignment :][: len(contents)]
+    copy[:] = np.frombuffer(contents, np.uint8)
+    return copy
+
+
 class Access(NamedTuple):
     instruction: Instruction
     threads: Array

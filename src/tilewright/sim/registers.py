@@ -10,7 +10,7 @@ which asynchronous work may not have delivered it. One test of the flags keeps b
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -139,3 +139,21 @@ class Registers:
 
     def _origin(self, slot: int) -> str:
         return self._poison[slot].origin if slot in self._poison else f"{self.names[slot]}, an uninitialised register"
+
+
+class RegisterFile:
+    """A kernel's slots. As a block starts, those of constants have their values, and all else is poison."""
+
+    def __init__(self, names: Sequence[str], dtypes: Sequence[np.dtype], constants: Mapping[int, int]) -> None:
+        self._names, self._dtypes, self._constants = names, dtypes, constants
+        self._initial: dict[Team, tuple[list[Array], list[int]]] = {}
+
+    def fresh(self, team: Team) -> Registers:
+        if team not in self._initial:
+            zeros = {dtype: np.zeros(team.width, dtype) for dtype in set(self._dtypes)}
+            values, flags = [zeros[dtype] for dtype in self._dtypes], [team.everyone] * len(self._dtypes)
+            for slot, bits in self._constants.items():
+                values[slot], flags[slot] = np.full(team.width, bits, self._dtypes[slot]), 0
+            self._initial[team] = values, flags
+        values, flags = self._initial[team]
+        return Registers(team, self._names, list(values), list(flags))

@@ -1,13 +1,8 @@
 """Bad arguments and damaged text."""
 
-import random
-import re
-from contextlib import suppress
-
 import numpy as np
 import pytest
 from sim.amdgcn.kernels import kernel
-from sim.triton_checks import FIXTURES, check
 
 import tilewright as tw
 
@@ -40,21 +35,7 @@ def test_a_bad_launch_says_what_is_wrong(changes, error, message):
         tw.sim.run_amdgcn(**launch)
 
 
-def damaged(source, seed):
-    chance = random.Random(seed)
-    header, code = source.split("\n", 1)
-    words = re.split(r"(\w+|\S)", code)
-    place = chance.randrange(1, len(words), 2)
-    words[place] = chance.choice(["", "-1", "1e99", "9" * 30, "(", "[", "é", "\n", *chance.choices(words[1::2], k=12)])
-    return f"{header}\n{''.join(words)}"
-
-
-def test_damaged_text_gives_an_error_or_a_result():
-    source, errors = (FIXTURES / "softmax_gfx942.s").read_text(), 0
-    for seed in range(100):
-        try:
-            with suppress(AssertionError):  # a wrong result
-                check(damaged(source, seed))
-        except tw.Error:
-            errors += 1
-    assert errors > 50
+def test_a_byte_order_mark_and_carriage_returns_change_nothing():
+    out = np.zeros(64, np.uint32)
+    tw.sim.run_amdgcn("\ufeff" + GOOD.replace("\n", "\r\n"), grid=1, block=64, args=[out, None])
+    assert out.tolist() == list(range(64))

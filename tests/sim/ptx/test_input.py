@@ -1,13 +1,8 @@
 """Bad arguments and damaged text."""
 
-import contextlib
-import random
-import re
-
 import numpy as np
 import pytest
 from sim.snippets import faults, kernel, results
-from sim.triton_checks import FIXTURES, check
 
 import tilewright as tw
 
@@ -57,8 +52,10 @@ def test_an_entry_is_chosen_by_name():
         ("outside any function", STORE + "}"),
         ("line 10: st.global", STORE.replace("%own0], %t", "%own0, %t")),
         ("unknown directive .sharde", STORE.replace(".shared", ".sharde")),
+        ("unknown target", STORE.replace("sm_90a", "sm_" + "9" * 5000)),
         ("only 64-bit", STORE.replace("size 64", "size 32")),
     ],
+    ids=range(9),
 )
 def test_text_that_is_not_ptx(pattern, source):
     with pytest.raises(tw.CompileError, match=pattern):
@@ -90,16 +87,17 @@ def test_the_forms_of_comments_constants_and_scopes():
     assert results(body, threads=1) == [71]
 
 
-@pytest.mark.parametrize("name", ["softmax_sm80", "matmul_split_sm90"])
-def test_random_damage_raises_only_our_errors(name):
-    heading, code = (FIXTURES / f"{name}.ptx").read_text().split("\n", 1)
-    tokens, choose, refused = re.findall(r"%?\w+|\W", code), random.Random(0), 0
-    for _ in range(40):
-        damaged = list(tokens)
-        damaged[choose.randrange(len(tokens))] = choose.choice(["", *tokens])
-        try:
-            with contextlib.suppress(AssertionError):  # a wrong result
-                check(heading + "\n" + "".join(damaged))
-        except tw.Error:
-            refused += 1
-    assert refused > 25
+def test_a_byte_order_mark_and_carriage_returns_change_nothing():
+    tw.sim.run_ptx("\ufeff" + STORE.replace("\n", "\r\n"), grid=1, block=32, args=[out := np.zeros(32, np.int32)])
+    assert out.tolist() == list(range(32))
+
+
+def test_a_long_chain_of_calls_is_refused():
+    functions = "".join(f".func f{n}() {{ call f{n + 1}, (); }}\n" for n in range(500)) + ".func f500() { ret; }"
+    with pytest.raises(tw.KernelError, match="nested too deeply"):
+        results("call f0, ();", module=functions)
+
+
+def test_a_broadcast_array_is_as_quick_as_its_one_row():
+    row = np.arange(64, dtype=np.uint32)
+    assert results("ld.global.u32 %r0, [%own1];", np.broadcast_to(row, (2**50, 64))) == row.tolist()

@@ -9,12 +9,11 @@ import numpy as np
 
 from tilewright.errors import CompileError
 from tilewright.sim.amdgcn.architecture import WAVE_SIZE
-from tilewright.sim.amdgcn.expressions import round_up
 from tilewright.sim.amdgcn.slots import EXEC, MODE, VGPRS, mask_words
 from tilewright.sim.amdgcn.syntax import Module
 from tilewright.sim.arguments import Parameter
 from tilewright.sim.launch import Dimensions
-from tilewright.sim.memory import Allocation
+from tilewright.sim.memory import Allocation, aligned_copy, round_up
 from tilewright.sim.program import Array, Fault
 
 _DYNAMIC_STACK = 1024  # HIP's default
@@ -145,10 +144,7 @@ class Dispatch:
         return np.full(self._width, value % 2**32, np.uint32)
 
     def _allocate(self, contents: bytes | bytearray, name: str, writable: bool = False) -> tuple[Array, int]:
-        storage = np.empty(len(contents) + 256, np.uint8)
-        address = round_up(storage.ctypes.data, 256)
-        array = storage[address - storage.ctypes.data :][: len(contents)]
-        array[:] = np.frombuffer(contents, np.uint8)
-        self._arrays.append(storage)
+        self._arrays.append(array := aligned_copy(contents, 256))
+        address = array.ctypes.data
         self.allocations.append(Allocation(address, len(contents), writable, name))
         return array, address

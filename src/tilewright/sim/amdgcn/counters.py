@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tilewright.sim.groups import CommitGroups
+from tilewright.sim.groups import MOST_IN_FLIGHT, CommitGroups
 from tilewright.sim.lanes import Lanes
 from tilewright.sim.memory import Access
 from tilewright.sim.program import Fault, Instruction
@@ -42,7 +42,7 @@ class Counters:
             self.vector.wait(waves, vmcnt)
         if lgkmcnt is not None:
             self.lds.wait(waves, lgkmcnt)
-            self._lds_accesses = [each for each in self._lds_accesses if each.awaited]
+            self._forget_finished()
         if lgkmcnt == 0:
             self.scalar.wait(waves, -1)
 
@@ -65,11 +65,16 @@ class Counters:
     def access_lds(self, access: Access, lanes: Lanes, writes: bool) -> None:
         entry = _LdsAccess(access, writes, lanes.bits)
         self._lds_accesses.append(entry)
+        if len(self._lds_accesses) > 2 * MOST_IN_FLIGHT:
+            self._forget_finished()
 
         def complete(bits: int) -> None:
             entry.awaited &= ~bits
 
         self.lds.issue(lanes, complete)
+
+    def _forget_finished(self) -> None:
+        self._lds_accesses = [each for each in self._lds_accesses if each.awaited]
 
     def pass_barrier(self, waves: Lanes) -> None:
         """A barrier waits for no memory operation, so for other waves those still under way come after it."""

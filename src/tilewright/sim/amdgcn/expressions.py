@@ -9,15 +9,11 @@ from collections.abc import Callable
 from functools import reduce
 from typing import Any
 
+from tilewright.sim.memory import round_up
 from tilewright.sim.program import Fault
 
 SYMBOL = r"[A-Za-z_.$][\w.$]*|\"[^\"]+\""
 _NAME = re.compile(rf"(?<![\w.$])(?:{SYMBOL})")
-
-
-def round_up(size: int, alignment: int) -> int:
-    return -(-size // alignment) * alignment
-
 
 _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add,

@@ -8,16 +8,17 @@ from functools import cache, lru_cache
 import numpy as np
 
 import tilewright.sim.amdgcn.instructions  # noqa: F401
-from tilewright.errors import ArgumentError, KernelError
+from tilewright.errors import KernelError
 from tilewright.sim.amdgcn import slots
 from tilewright.sim.amdgcn.abi import Descriptor
 from tilewright.sim.amdgcn.architecture import ARCHITECTURES
 from tilewright.sim.amdgcn.decoder import Decoder
 from tilewright.sim.amdgcn.state import AmdBlock
 from tilewright.sim.amdgcn.syntax import Module
-from tilewright.sim.lanes import Lanes, Team
+from tilewright.sim.arguments import chosen_kernel
+from tilewright.sim.lanes import Lanes
 from tilewright.sim.program import Fault, Instruction, Step
-from tilewright.sim.registers import Registers
+from tilewright.sim.registers import RegisterFile
 
 
 def _stray(block: AmdBlock, waves: Lanes) -> None:
@@ -39,7 +40,6 @@ class Kernel:
         self.register_counts = self.descriptor.register_counts
         self.body = self._extent(name)
         self._constants: dict[int, int] = {}
-        self._templates: dict[Team, Registers] = {}
         statements = module.statements
         self._changes_mode = any(statement.opcode.startswith("s_setreg") for statement in statements)
         steps: dict[int, Step] = {}
@@ -50,20 +50,12 @@ class Kernel:
             steps |= {pc: self._decode(pc) for pc in extent}
         self.instructions = [Instruction(*each[:3], steps.get(pc, _stray)) for pc, each in enumerate(statements)]
         self.instructions.append(Instruction(statements[-1].line + 1 if statements else 1, "(the end)", "", _stray))
+        dtypes = [np.dtype(np.uint32)] * (slots.CONSTANTS + len(self._constants))
+        self.registers = RegisterFile(slots.NAMES, dtypes, {slot: value for value, slot in self._constants.items()})
 
     def constant(self, value: int) -> int:
         """A slot that holds the low 32 bits of a number."""
         return self._constants.setdefault(value % 2**32, slots.CONSTANTS + len(self._constants))
-
-    def new_registers(self, team: Team) -> Registers:
-        """Constants have their values, and all else is poison."""
-        if team not in self._templates:
-            values = [np.zeros(team.width, np.uint32)] * slots.CONSTANTS
-            values += [np.full(team.width, value, np.uint32) for value in self._constants]
-            flags = [team.everyone] * slots.CONSTANTS + [0] * len(self._constants)
-            self._templates[team] = Registers(team, slots.NAMES, values, flags)
-        template = self._templates[team]
-        return Registers(team, slots.NAMES, list(template.values), list(template.flags))
 
     def _extent(self, function: str) -> range:
         module = self.module
@@ -91,10 +83,4 @@ class Kernel:
 
 @lru_cache(maxsize=64)
 def kernel_of(module: Module, entry: str | None) -> Kernel:
-    kernels = module.descriptors
-    if not kernels:
-        raise ArgumentError("the assembly has no kernel (.amdhsa_kernel)")
-    if entry not in kernels and (entry is not None or len(kernels) > 1):
-        problem = "has several kernels" if entry is None else f"has no kernel named {entry!r}"
-        raise ArgumentError(f"the assembly {problem}", f"Give one of these as `entry`: {', '.join(kernels)}.")
-    return Kernel(module, entry or next(iter(kernels)))
+    return Kernel(module, chosen_kernel("assembly", ".amdhsa_kernel", module.descriptors, entry))

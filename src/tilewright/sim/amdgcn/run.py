@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,12 +9,18 @@ from tilewright.errors import ArgumentError
 from tilewright.sim.amdgcn.kernel import kernel_of
 from tilewright.sim.amdgcn.state import AmdBlock, AmdLaunch
 from tilewright.sim.amdgcn.syntax import Module, parse
-from tilewright.sim.arguments import dimensions, pack_arguments, whole_number
+from tilewright.sim.arguments import (
+    MOST_THREADS,
+    check_block,
+    check_text,
+    dimensions,
+    leading_parameters,
+    pack_arguments,
+    whole_number,
+)
 from tilewright.sim.launch import Checks
 from tilewright.sim.memory import Allocation
 from tilewright.sim.statistics import Statistics
-
-_MOST_THREADS = 1024
 
 
 def run_amdgcn(
@@ -33,10 +38,7 @@ def run_amdgcn(
     structure; hidden arguments are filled in. `shared_bytes` is the dynamic LDS. `entry` names the kernel, where there
     are several.
     """
-    if not isinstance(source, str):
-        raise ArgumentError(f"the AMDGCN source must be a str, not {type(source).__name__}")
-    if not isinstance(entry, str | None):
-        raise ArgumentError(f"entry must be a kernel's name, not {entry!r}")
+    check_text("AMDGCN", source, entry)
     module = parse(source)
     parameters, allocations = pack_arguments(kernel_of(module, entry).parameters, args)
     return launch(module, parameters, allocations, grid=grid, block=block, shared_bytes=shared_bytes, entry=entry)
@@ -45,7 +47,7 @@ def run_amdgcn(
 def launch(
     module: Module,
     parameters: bytes,
-    allocations: Sequence[Allocation | tuple[int, int, bool]],
+    allocations: Sequence[Allocation],
     *,
     grid: int | Sequence[int],
     block: int | Sequence[int],
@@ -54,21 +56,16 @@ def launch(
     checks: Checks = Checks(),  # noqa: B008 (immutable)
 ) -> Statistics:
     """The driver's view. `parameters` are laid out as `kernel_of(module, entry).parameters` says, and pointers in them
-    are host addresses within the allocations, each of which is (address, size, writable) and must stay alive."""
+    are host addresses within the allocations, which must stay alive."""
     kernel = kernel_of(module, entry)
     descriptor, room = kernel.descriptor, kernel.architecture.lds_size
-    block = dimensions("block", block, 1, (_MOST_THREADS,) * 3)
+    block = dimensions("block", block, 1, (MOST_THREADS,) * 3)
     most_x, most_y, most_z = ((2**32 - 1) // threads for threads in block)  # a dispatch counts threads, in 32 bits
     grid = dimensions("grid", grid, 0, (most_x, most_y, most_z))
-    if math.prod(block) > (most := min(descriptor.most_threads, _MOST_THREADS)):
-        raise ArgumentError(f"a block of {math.prod(block)} threads is more than the {most} that the kernel allows")
-    if descriptor.required_block and block != descriptor.required_block:
-        raise ArgumentError(f"the kernel requires a block of {descriptor.required_block} threads, not {block}")
-    if len(parameters) < (size := descriptor.parameter_size):
-        raise ArgumentError(f"the kernel has {size} bytes of parameters, but {len(parameters)} were given")
+    check_block(block, descriptor.most_threads, descriptor.required_block)
+    parameters = leading_parameters(parameters, descriptor.parameter_size)
     shared_bytes = whole_number("shared_bytes", shared_bytes, 0, 2**31)
     if (needed := descriptor.lds_size + shared_bytes) > room:
         raise ArgumentError(f"the kernel needs {needed} bytes of LDS; on {kernel.architecture.name} a block has {room}")
-    allowed = [Allocation(*allocation) for allocation in allocations]
-    state = AmdLaunch(kernel, grid, block, bytes(parameters[:size]), allowed, shared_bytes, checks)
+    state = AmdLaunch(kernel, grid, block, parameters, allocations, shared_bytes, checks)
     return state.run(grid, lambda index: AmdBlock(state, index))

@@ -16,15 +16,13 @@ from tilewright.errors import KernelError
 from tilewright.sim.amdgcn import abi
 from tilewright.sim.amdgcn.architecture import WAVE_SIZE, lds_phases
 from tilewright.sim.amdgcn.counters import Counters
-from tilewright.sim.amdgcn.expressions import round_up
 from tilewright.sim.amdgcn.slots import EXEC, mask_bytes
 from tilewright.sim.block import Block
 from tilewright.sim.lanes import Lanes
 from tilewright.sim.launch import Checks, Dimensions, Launch
-from tilewright.sim.memory import Access, Allocation, Memory, PrivateMemory
+from tilewright.sim.memory import Access, Allocation, Memory, PrivateMemory, round_up
 from tilewright.sim.program import Array, Fault
 from tilewright.sim.registers import Poison
-from tilewright.sim.statistics import bank_conflicts, sectors
 
 if TYPE_CHECKING:
     from tilewright.sim.amdgcn.kernel import Kernel
@@ -55,7 +53,7 @@ class AmdBlock(Block):
     launch: AmdLaunch
 
     def __init__(self, launch: AmdLaunch, index: Dimensions) -> None:
-        super().__init__(launch, index, launch.kernel.new_registers(launch.team), launch.shared)
+        super().__init__(launch, index, launch.kernel.registers.fresh(launch.team), launch.shared)
         for slot, value in launch.dispatch.initial_registers(index).items():
             self.registers.values[slot], self.registers.flags[slot] = value, 0
         self._ready = {launch.kernel.body.start: self.live}
@@ -122,15 +120,12 @@ class AmdBlock(Block):
         return self.shared if space == "lds" else self.scratch if space == "scratch" else self.global_memory
 
     def count(self, space: str, access: Access, reads: bool) -> None:
-        statistics, line = self.launch.statistics, access.instruction.line
         if space == "global":
-            offsets = access.addresses - self.launch.memory.origin(int(access.addresses[0]))
-            statistics.global_sectors_by_line[line] += sectors(access.threads // WAVE_SIZE, offsets, _SECTOR)
+            self.launch.count_sectors(access, _SECTOR)
         elif space == "lds":
             architecture, size = self.launch.kernel.architecture, 16 if access.size == 12 else access.size
             phases = lds_phases(architecture, self.team.width, size, reads).take(access.threads)
-            if conflicts := bank_conflicts(phases, access.addresses, size, architecture.banks):
-                statistics.bank_conflicts_by_line[line] += conflicts
+            self.launch.count_conflicts(access, phases, size, architecture.banks)
 
     def error(self, fault: Fault) -> KernelError:
         return super().error(self.counters.explain(fault))

@@ -10,8 +10,9 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from tilewright.errors import CompileError, Error, KernelError
-from tilewright.sim.amdgcn.expressions import SYMBOL, evaluate, round_up
+from tilewright.sim.amdgcn.expressions import SYMBOL, evaluate
 from tilewright.sim.amdgcn.metadata import Metadata, read_metadata
+from tilewright.sim.memory import round_up
 from tilewright.sim.program import Fault
 
 # Addresses count from the module's data. The code follows far behind it, and every instruction takes eight bytes.
@@ -49,7 +50,7 @@ class Module:
         self._values: dict[str, int] = {}
         self._section = ".text"
         self._descriptor: dict[str, Statement] = {}
-        lines = enumerate(source.split("\n"), 1)
+        lines = enumerate(source.removeprefix("\ufeff").split("\n"), 1)
         for number, line in lines:
             self._add_line(number, line, lines)
         self.table = {name: self._add_pointer(name) for name in dict.fromkeys(_through_table(self.statements))}

@@ -5,11 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import lru_cache
 
-import numpy as np
-
-from tilewright.errors import ArgumentError, KernelError
-from tilewright.sim.arguments import Parameter
-from tilewright.sim.lanes import Team
+from tilewright.errors import KernelError
+from tilewright.sim.arguments import Parameter, chosen_kernel
 from tilewright.sim.program import Fault, Instruction
 from tilewright.sim.ptx.decoder import Decoder
 from tilewright.sim.ptx.instructions.control import nothing
@@ -17,9 +14,10 @@ from tilewright.sim.ptx.names import Names, Target
 from tilewright.sim.ptx.replicas import Replicas
 from tilewright.sim.ptx.storage import Storage
 from tilewright.sim.ptx.syntax import Function, Label, Module, Scope, Statement, Variable
-from tilewright.sim.registers import Registers
+from tilewright.sim.registers import RegisterFile
 
 _LONGEST = 1_000_000  # instructions, after inlining
+_DEEPEST = 80  # scopes, after inlining
 
 
 class Kernel:
@@ -30,8 +28,8 @@ class Kernel:
         self.replicas = Replicas()
         self.swap_results: set[int] = set()  # the registers that atom.cas writes
         self.has_fence = False
+        self._depth = 0
         self.returns: list[tuple[Function, Target]] = []  # the calls that are being inlined
-        self._templates: dict[Team, Registers] = {}
         self._module_names = Names()
         for variable in module.variables.values():
             self._module_names.declare(variable)
@@ -47,22 +45,11 @@ class Kernel:
         body = function.body or Scope()
         self._add_scope(body, names)
         self._add_statement(Statement(body.last_line, "}", None, "ret", ()), names)
+        self.registers = RegisterFile(self.storage.names, self.storage.dtypes, self.storage.constants)
 
     @property
     def in_call(self) -> bool:
         return bool(self.returns)
-
-    def new_registers(self, team: Team) -> Registers:
-        """Constants have their values, and all else is poison."""
-        storage = self.storage
-        if team not in self._templates:
-            zeros = {dtype: np.zeros(team.width, dtype) for dtype in set(storage.dtypes)}
-            values, flags = [zeros[dtype] for dtype in storage.dtypes], [team.everyone] * len(storage.dtypes)
-            for slot, bits in storage.constants.items():
-                values[slot], flags[slot] = np.full(team.width, bits, storage.dtypes[slot]), 0
-            self._templates[team] = Registers(team, storage.names, values, flags)
-        template = self._templates[team]
-        return Registers(team, storage.names, list(template.values), list(template.flags))
 
     def inline(self, function: Function, arguments: list[Variable], end: Target) -> None:
         """Append a function's body. Its results and parameters are other names for the caller's variables."""
@@ -77,6 +64,9 @@ class Kernel:
         end.pc = len(self.instructions)
 
     def _add_scope(self, scope: Scope, outer: Names) -> None:
+        if self._depth > _DEEPEST:
+            raise Fault("calls and braces are nested too deeply to simulate")
+        self._depth += 1
         names = Names(outer)
         names.symbols |= {item.name: Target(table=item.targets) for item in scope.items if isinstance(item, Label)}
         for item in scope.items:
@@ -89,6 +79,7 @@ class Kernel:
                 names.declare(replace(item, space=space) if space in ("reg", "local") else item)
             elif isinstance(target := names.symbols[item.name], Target):
                 target.pc = len(self.instructions)
+        self._depth -= 1
 
     def _add_statement(self, statement: Statement, names: Names) -> None:
         pc = len(self.instructions)
@@ -108,9 +99,4 @@ class Kernel:
 @lru_cache(maxsize=64)
 def kernel_of(module: Module, entry: str | None) -> Kernel:
     kernels = {name: each for name, each in module.functions.items() if each.is_kernel and each.body is not None}
-    if not kernels:
-        raise ArgumentError("the PTX has no kernel (.entry)")
-    if entry not in kernels and (entry is not None or len(kernels) > 1):
-        problem = "the PTX has several kernels" if entry is None else f"the PTX has no kernel named {entry!r}"
-        raise ArgumentError(problem, f"Give one of these as `entry`: {', '.join(kernels)}.")
-    return Kernel(module, kernels[entry or next(iter(kernels))])
+    return Kernel(module, kernels[chosen_kernel("PTX", ".entry", kernels, entry)])

@@ -7,15 +7,22 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilewright.errors import ArgumentError, KernelError
-from tilewright.sim.arguments import dimensions, pack_arguments, whole_number
-from tilewright.sim.launch import Checks, Dimensions
+from tilewright.sim.arguments import (
+    MOST_THREADS,
+    check_block,
+    check_text,
+    dimensions,
+    leading_parameters,
+    pack_arguments,
+    whole_number,
+)
+from tilewright.sim.launch import Checks
 from tilewright.sim.memory import Allocation
-from tilewright.sim.ptx.kernel import Kernel, kernel_of
+from tilewright.sim.ptx.kernel import kernel_of
 from tilewright.sim.ptx.state import PtxBlock, PtxLaunch
 from tilewright.sim.ptx.syntax import Module, parse
 from tilewright.sim.statistics import Statistics
 
-_MOST_THREADS = 1024
 _MOST_SHARED = 227 << 10
 
 
@@ -33,10 +40,7 @@ def run_ptx(
     `args` are NumPy arrays (pointers), NumPy scalars, None (a null pointer), tensor maps, or bytes for a structure.
     `shared_bytes` is the dynamic shared memory. `entry` names the kernel, where there are several.
     """
-    if not isinstance(source, str):
-        raise ArgumentError(f"the PTX source must be a str, not {type(source).__name__}")
-    if not isinstance(entry, str | None):
-        raise ArgumentError(f"entry must be a kernel's name, not {entry!r}")
+    check_text("PTX", source, entry)
     module = parse(source)
     parameters, allocations = pack_arguments(kernel_of(module, entry).parameters, args)
     return launch(module, parameters, allocations, grid=grid, block=block, shared_bytes=shared_bytes, entry=entry)
@@ -45,7 +49,7 @@ def run_ptx(
 def launch(
     module: Module,
     parameters: bytes,
-    allocations: Sequence[Allocation | tuple[int, int, bool]],
+    allocations: Sequence[Allocation],
     *,
     grid: int | Sequence[int],
     block: int | Sequence[int],
@@ -54,27 +58,17 @@ def launch(
     checks: Checks = Checks(),  # noqa: B008 (immutable)
 ) -> Statistics:
     """The driver's view. `parameters` are laid out as `kernel_of(module, entry).parameters` says, and pointers in them
-    are host addresses within the allocations, each of which is (address, size, writable) and must stay alive."""
+    are host addresses within the allocations, which must stay alive."""
     kernel = kernel_of(module, entry)
     grid = dimensions("grid", grid, 0, (2**31 - 1, 65535, 65535))
-    block = dimensions("block", block, 1, (_MOST_THREADS, _MOST_THREADS, 64))
-    _check_block(kernel, block)
-    if len(parameters) < (size := kernel.storage.sizes["param"]):
-        raise ArgumentError(f"the kernel has {size} bytes of parameters, but {len(parameters)} were given")
+    block = dimensions("block", block, 1, (MOST_THREADS, MOST_THREADS, 64))
+    directives = kernel.function.directives
+    check_block(block, math.prod(directives.get("maxntid", [MOST_THREADS])), directives.get("reqntid", ()))
+    if math.prod(directives.get("reqnctapercluster", [])) > 1:
+        raise KernelError("clusters of several blocks (.reqnctapercluster) are not simulated")
+    parameters = leading_parameters(parameters, kernel.storage.sizes["param"])
     shared_bytes = whole_number("shared_bytes", shared_bytes, 0, _MOST_SHARED)
-    allowed = [Allocation(*allocation) for allocation in allocations]
-    state = PtxLaunch(kernel, grid, block, bytes(parameters[:size]), allowed, shared_bytes, checks)
+    state = PtxLaunch(kernel, grid, block, parameters, allocations, shared_bytes, checks)
     if len(state.shared) > _MOST_SHARED:
         raise ArgumentError(f"the kernel needs {len(state.shared)} bytes of shared memory; a block has {_MOST_SHARED}")
     return state.run(grid, lambda index: PtxBlock(state, index))
-
-
-def _check_block(kernel: Kernel, block: Dimensions) -> None:
-    directives = kernel.function.directives
-    most = min(math.prod(directives.get("maxntid", [_MOST_THREADS])), _MOST_THREADS)
-    if math.prod(block) > most:
-        raise ArgumentError(f"a block of {math.prod(block)} threads is more than the {most} that the kernel allows")
-    if "reqntid" in directives and block != (required := (*directives["reqntid"], 1, 1)[:3]):
-        raise ArgumentError(f"the kernel requires a block of {required} threads (.reqntid), not {block}")
-    if math.prod(directives.get("reqnctapercluster", [])) > 1:
-        raise KernelError("clusters of several blocks (.reqnctapercluster) are not simulated")

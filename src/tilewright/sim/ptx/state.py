@@ -11,12 +11,11 @@ import numpy as np
 from tilewright.sim.block import Block
 from tilewright.sim.groups import CommitGroups
 from tilewright.sim.launch import Checks, Dimensions, Launch
-from tilewright.sim.memory import Access, Allocation, ConstantMemory, Memory, PrivateMemory
+from tilewright.sim.memory import Access, Allocation, ConstantMemory, Memory, PrivateMemory, aligned_copy
 from tilewright.sim.program import Array, Fault
 from tilewright.sim.ptx.asynchrony import AsyncProxy, MBarrier, ProductRegisters
-from tilewright.sim.ptx.storage import SHARED_START, WINDOW_BITS, WINDOWS, round_up
+from tilewright.sim.ptx.storage import SHARED_START, WINDOW_BITS, WINDOWS
 from tilewright.sim.registers import Poison
-from tilewright.sim.statistics import bank_conflicts, sectors
 
 if TYPE_CHECKING:
     from tilewright.sim.ptx.kernel import Kernel
@@ -42,17 +41,13 @@ class PtxLaunch(Launch):
         storage = kernel.storage
         end = storage.dynamic_shared_start + shared_bytes if shared_bytes else storage.sizes["shared"]
         self.shared = range(SHARED_START, end)
-        size = len(storage.images["global"])
-        self._variables = np.empty(size + 1024, np.uint8)
-        self.variables = round_up(self._variables.ctypes.data, 1024)  # the address of the module's .global variables
-        images = {"global": self._variables[self.variables - self._variables.ctypes.data :][:size]}
-        images["global"][:] = np.frombuffer(storage.images["global"], np.uint8)
-        images["const"] = np.frombuffer(storage.images["const"], np.uint8).copy()
+        images = self._images = {space: aligned_copy(image, 1024) for space, image in storage.images.items()}
+        self.variables = images["global"].ctypes.data  # the address of the module's .global variables
         for space, place in storage.pointers:
             images[space][place : place + 8].view(np.uint64)[0] += self.variables
         self.constants = ConstantMemory(images["const"].tobytes(), "constant memory")
         self.parameters = ConstantMemory(parameters, "the kernel's parameters")
-        allocations = [*allocations, Allocation(self.variables, size, True, "the module's variables")]
+        allocations = [*allocations, Allocation(self.variables, len(images["global"]), True, "the module's variables")]
         super().__init__("PTX", kernel.instructions, block[0] * block[1] * block[2], WARP_SIZE, allocations, checks)
 
 
@@ -61,7 +56,7 @@ class PtxBlock(Block):
 
     def __init__(self, launch: PtxLaunch, index: Dimensions) -> None:
         storage = launch.kernel.storage
-        super().__init__(launch, index, launch.kernel.new_registers(launch.team), launch.shared)
+        super().__init__(launch, index, launch.kernel.registers.fresh(launch.team), launch.shared)
         for slot, value in storage.inputs.items():
             self.registers.values[slot] = np.full(self.team.width, value(self)).astype(storage.dtypes[slot])
             self.registers.flags[slot] = 0
@@ -119,11 +114,8 @@ class PtxBlock(Block):
             self.count(part_space, part)
 
     def count(self, space: str, access: Access) -> None:
-        statistics, line = self.launch.statistics, access.instruction.line
         if space == "global":
-            offsets = access.addresses - self.launch.memory.origin(int(access.addresses[0]))
-            statistics.global_sectors_by_line[line] += sectors(access.threads // WARP_SIZE, offsets, _SECTOR)
+            self.launch.count_sectors(access, _SECTOR)
         elif space == "shared":  # a warp is served 128 bytes at a time
             phases = access.threads // min(WARP_SIZE, 4 * _BANKS // access.size)
-            if conflicts := bank_conflicts(phases, access.addresses, access.size, _BANKS):
-                statistics.bank_conflicts_by_line[line] += conflicts
+            self.launch.count_conflicts(access, phases, access.size, _BANKS)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tilewright.sim.memory import round_up
 from tilewright.sim.program import Fault
 from tilewright.sim.ptx.operands import Group, Operand, Real, Sum
 from tilewright.sim.ptx.syntax import Module, Variable
@@ -21,10 +22,6 @@ WINDOWS = {space: i << WINDOW_BITS for i, space in enumerate(("global", "shared"
 
 SHARED_START = 1024  # the hardware reserves what comes before
 _CAPACITY = {"global": 1 << 30, "shared": 228 << 10, "local": 512 << 10, "const": 64 << 10, "param": 32 << 10}
-
-
-def round_up(size: int, alignment: int) -> int:
-    return -(-size // alignment) * alignment
 
 
 def literal_bits(value: int | Real, type: Type) -> int:

@@ -90,7 +90,7 @@ _DEEPEST = 64
 
 @lru_cache(maxsize=64)
 def parse(source: str) -> Module:
-    text = _COMMENT.sub(lambda match: match[1] or " " + "\n" * match[0].count("\n"), source.rstrip("\0"))
+    text = _COMMENT.sub(lambda match: match[1] or " " + "\n" * match[0].count("\n"), source.strip("\0\ufeff"))
     module, line, position = Module(), 1, 0
     scopes: list[Scope] = []
     for match in _ITEM.finditer(text):
@@ -110,7 +110,7 @@ def _add(module: Module, scopes: list[Scope], kind: str, text: str, line: int) -
         raise ValueError("this statement has no closing semicolon")
     if kind == "header":
         if text.startswith(".target"):
-            if not (target := re.search(r"\bsm_\d+[af]?\b", text)):
+            if not (target := re.search(r"\bsm_\d{2,3}[af]?\b", text)):
                 raise ValueError("unknown target")
             module.target = target[0]
         elif text.startswith(".address_size") and text != ".address_size 64":

@@ -10,13 +10,13 @@ from collections.abc import Callable
 import numpy as np
 
 from tilewright.sim.lanes import Lanes
-from tilewright.sim.memory import Access
+from tilewright.sim.memory import Access, round_up
 from tilewright.sim.program import Fault, Step
 from tilewright.sim.ptx.decoder import Address, Decoder, instruction
 from tilewright.sim.ptx.names import Target
 from tilewright.sim.ptx.operands import Group, Operand
 from tilewright.sim.ptx.state import PtxBlock
-from tilewright.sim.ptx.storage import WINDOWS, round_up
+from tilewright.sim.ptx.storage import WINDOWS
 from tilewright.sim.ptx.syntax import Variable
 
 _CONVERSION = re.compile(r"%([-+ #0]*\d*(?:\.\d*)?)(hh|h|ll|l|z)?([a-zA-Z%])")
