@@ -1,12 +1,14 @@
 import enum
 import json
 import os
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
+from damage import damaged_bytes, damaged_document, refusals
 
 import tilewright as tw
 import tilewright.language as T
@@ -26,9 +28,10 @@ def test_the_sample_of_version_1_opens():
     assert (matmul.kernel, matmul.config["rows"], matmul.fingerprint) == ("ops.matmul", 24, None)
 
 
-@pytest.mark.parametrize("text", [TEXT, "\ufeff" + TEXT.replace("\n", "\r\n"), json.dumps(json.loads(TEXT))])
-def test_saving_again_gives_the_same_bytes(tmp_path, text):
-    (path := tmp_path / "t.json").write_bytes(text.encode())
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("text", [TEXT, TEXT.replace("\n", "\r\n"), json.dumps(json.loads(TEXT))], ids=range(3))
+def test_saving_again_gives_the_same_bytes(tmp_path, text, encoding):
+    (path := tmp_path / "t.json").write_bytes(text.encode(encoding))
     assert tuning_file.read(path) == tuning_file.read(SAMPLE)
     tuning_file.add(path, *reversed(tuning_file.read(path).values()))
     assert path.read_bytes() == TEXT.encode()
@@ -92,8 +95,10 @@ def test_a_full_disk_leaves_the_file_as_it_was(tmp_path, monkeypatch):
         (TEXT.replace("0.019", "NaN"), "NaN, which is not a time"),
         (TEXT.replace('"add"', "[]"), '"kernel" that is not a string'),
         (json.dumps(json.loads(TEXT) | {"entries": json.loads(TEXT)["entries"] * 2}), "entry 3 .* an earlier one"),
+        (TEXT.replace("    },\n    {\n", ","), '"kernel" twice: "add" and "ops.matmul"'),
+        (TEXT.replace("0.019", "9" * 400), "which is not a time"),
     ],
-    ids=range(14),
+    ids=range(16),
 )
 def test_a_damaged_file_is_named_and_left_alone(tmp_path, text, message):
     (path := tmp_path / "t.json").write_bytes(content := text.encode(errors="surrogateescape"))
@@ -103,9 +108,41 @@ def test_a_damaged_file_is_named_and_left_alone(tmp_path, text, message):
         assert str(path) in str(raised.value) and path.read_bytes() == content
 
 
-def test_a_folder_is_no_tuning_file(tmp_path):
-    with pytest.raises(tw.ArgumentError, match="cannot read"):
-        tuning_file.read(tmp_path)
+def test_random_damage_is_refused_or_loses_nothing(tmp_path, monkeypatch):
+    def use(content):
+        path.write_bytes(content)
+        try:
+            tuning_file.add(path, ENTRY)
+        except tw.ArgumentError:
+            assert path.read_bytes() == content
+            raise
+        assert not content.strip() or not Counter(fields(content)) - Counter(fields(path.read_bytes()))
+
+    def fields(content):
+        found = []
+        json.loads(content, object_pairs_hook=lambda pairs: found.extend(repr(pair) for pair in pairs))
+        return [field for field in found if not field.startswith("('entries'")]
+
+    path = tmp_path / "t.json"
+    monkeypatch.setattr(os, "fsync", lambda _: None)
+    assert 100 < refusals(use, damaged_bytes, TEXT.encode(), range(200)) < 200
+    assert 50 < refusals(lambda x: use(json.dumps(x).encode()), damaged_document, json.loads(TEXT), range(100)) < 100
+
+
+@pytest.mark.parametrize("content", [b"", b"\xef\xbb\xbf", b"\r\n"])
+def test_a_blank_file_has_no_entries(tmp_path, content):
+    (path := tmp_path / "t.json").write_bytes(content)
+    assert tuning_file.read(path) == {}
+
+
+def test_only_a_regular_file_is_a_tuning_file(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    for path in (tmp_path, pipe, "a\0b"):
+        with pytest.raises(tw.ArgumentError, match="cannot read"):
+            tuning_file.read(path)
+        with pytest.raises(tw.ArgumentError, match="cannot write"):
+            tuning_file.add(path, ENTRY)
+    assert pipe.is_fifo()
 
 
 def test_values_are_spelled_alike_in_every_process():

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+import codecs
 import fcntl
 import json
-import math
 import os
-import shutil
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import MISSING, asdict, dataclass, fields
+from dataclasses import MISSING, dataclass, fields
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from tilewright.errors import ArgumentError
+from tilewright.runtime.storage.files import regular_file, write_atomically
 
 FORMAT, VERSION = "tilewright-tuning", 1
 SETTING = "TILEWRIGHT_TUNING_FILE"
@@ -48,7 +49,7 @@ def configured_path() -> str | None:
 def read(path: str | os.PathLike[str]) -> Mapping[Key, Entry]:
     """A file that is missing or empty has no entries."""
     try:
-        return _parse(Path(path).read_bytes(), os.fspath(path))
+        return _parse(regular_file(path).read_bytes(), os.fspath(path))
     except FileNotFoundError:
         return {}
     except OSError as error:
@@ -57,22 +58,11 @@ def read(path: str | os.PathLike[str]) -> Mapping[Key, Entry]:
 
 def add(path: str | os.PathLike[str], *entries: Entry) -> None:
     """Add or replace entries, and keep those that others have saved meanwhile. Readers never see half a file."""
-    file = Path(os.path.realpath(path))
-    draft = file.with_name(f".{file.name}.new")
     try:
+        file = regular_file(path)
         file.parent.mkdir(parents=True, exist_ok=True)
         with _locked(file):
-            content = _format({**read(path), **{entry.key: entry for entry in entries}})
-            try:
-                with draft.open("wb") as stream:
-                    stream.write(content)
-                    stream.flush()
-                    os.fsync(stream.fileno())
-                shutil.copymode(file, draft)
-                draft.replace(file)
-            except BaseException:
-                draft.unlink(missing_ok=True)
-                raise
+            write_atomically(file, _format({**read(path), **{entry.key: entry for entry in entries}}), durable=True)
     except OSError as error:
         raise ArgumentError(f"cannot write the tuning file {path}: {error.strerror}") from None
 
@@ -95,7 +85,7 @@ def _format(entries: Mapping[Key, Entry]) -> bytes:
     """Sorted, with a line for each field, so that differences and merges are small."""
 
     def lines(entry: Entry) -> str:
-        present = {name: value for name, value in asdict(entry).items() if value is not None}
+        present = {name: value for name, value in vars(entry).items() if value is not None}
         pairs = (
             f'"{name}": {json.dumps(value, ensure_ascii=False, sort_keys=True)}' for name, value in present.items()
         )
@@ -111,10 +101,10 @@ def _parse(content: bytes, path: str) -> dict[Key, Entry]:
     def damaged(problem: object) -> ArgumentError:
         return ArgumentError(f"the tuning file {path} is damaged: {problem}", "Mend it, or delete it and tune again.")
 
-    if not content:
+    if not content.removeprefix(codecs.BOM_UTF8).strip():
         return {}
     try:
-        document = json.loads(content.decode("utf-8-sig"))
+        document = json.loads(content, object_pairs_hook=_without_repeats)
     except (ValueError, RecursionError) as error:
         raise damaged(error) from None
     if not isinstance(document, dict) or document.get("format") != FORMAT:
@@ -139,6 +129,18 @@ def _parse(content: bytes, path: str) -> dict[Key, Entry]:
     return entries
 
 
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A bad merge runs two entries together. JSON's reader would keep the second, and the next save lose the first."""
+    found: dict[str, Any] = {}
+    for name, value in pairs:
+        if name in found:
+            raise ValueError(
+                f'one object has "{name}" twice: {json.dumps(found[name])[:80]} and {json.dumps(value)[:80]}'
+            )
+        found[name] = value
+    return found
+
+
 def _problems(item: object) -> Iterator[str]:
     if not isinstance(item, dict):
         yield "is not an object"
@@ -149,7 +151,7 @@ def _problems(item: object) -> Iterator[str]:
         if name not in known:
             yield f'has the unknown field "{name}"'
         elif name.endswith("milliseconds"):
-            if type(value) not in (int, float) or not 0 <= value < math.inf:
+            if type(value) not in (int, float) or not 0 <= value <= sys.float_info.max:
                 yield f'has "{name}": {json.dumps(value)}, which is not a time'
         elif not isinstance(value, dict if name == "config" else str):
             yield f'has a "{name}" that is not {"an object" if name == "config" else "a string"}'

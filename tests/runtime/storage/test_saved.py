@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from damage import damaged_bytes, damaged_document, refusals
 from helpers import assert_same, run_script, whole
 from kernels import add
 
@@ -21,6 +22,7 @@ from tilewright.ir.operators import Op
 from tilewright.runtime import native
 from tilewright.runtime.processor import this_processor
 from tilewright.runtime.storage import archive
+from tilewright.runtime.storage.saved import SavedKernel
 from tilewright.targets.machine import Machine
 
 SAMPLES = Path(__file__).with_name("samples")
@@ -197,6 +199,7 @@ def test_what_a_processor_lacks():
         (lambda data: data[:-1], "damaged or cut short"),
         (lambda data: data[:200] + bytes([data[200] ^ 4]) + data[201:], "damaged or cut short"),
         (lambda data: data.replace(b"kernel 1 ", b"kernel 2 ", 1), "version 2 of the format"),
+        (lambda data: data.replace(b"\n", b"\r\n"), "took it for text"),
         (lambda data: archive.pack("kernel", 1, {}), "does not follow the format"),
     ],
 )
@@ -204,6 +207,26 @@ def test_a_bad_file_is_explained(saved, tmp_path, damage, message):
     (path := tmp_path / "bad.twk").write_bytes(damage(saved.read_bytes()))
     with pytest.raises(tw.ArgumentError, match=message):
         tw.load(path)
+
+
+def test_damage_to_any_byte_is_refused(saved):
+    data = saved.read_bytes()
+    seeds = [seed for seed in range(30) if damaged_bytes(data, seed) != data]
+    assert refusals(lambda data: SavedKernel.from_bytes(data, "it"), damaged_bytes, data, seeds) == len(seeds) > 20
+
+
+def test_a_wrong_document_with_the_right_checksum_is_refused_or_runs(tmp_path):
+    def use(contents):
+        (path := tmp_path / "edited.twk").write_bytes(archive.pack("kernel", 1, contents))
+        tw.load(path, target="interpret")(whole((5, 32), "float16"), whole((32, 32), "float16"), 2.0, np.zeros(1, "i"))
+
+    assert 30 < refusals(use, damaged_document, document(SAMPLES / "format1-avx2.twk") | {"code": {}}, range(60)) < 60
+
+
+def test_saving_over_a_file_keeps_its_permissions(saved, tmp_path):
+    (path := tmp_path / "private.twk").touch(0o600)
+    tw.load(saved).save(path)
+    assert path.stat().st_mode & 0o777 == 0o600 and document(path)["program"] == document(saved)["program"]
 
 
 @pytest.mark.parametrize("change", [{"kind": "teleport"}, {"colour": "red"}])

@@ -4,11 +4,8 @@ from __future__ import annotations
 
 import hashlib
 import json
-import os
 import re
 import zlib
-from contextlib import suppress
-from pathlib import Path
 
 from tilewright.ir.encoding import Json
 
@@ -27,6 +24,8 @@ def pack(kind: str, version: int, document: Json) -> bytes:
 
 def unpack(kind: str, newest: int, data: bytes) -> Json:
     header = _HEADER.match(data)
+    if not header and f"tilewright {kind} ".encode() in data[:64].replace(b"\0", b""):
+        raise Unreadable("is damaged in its first line, as by an editor or a transfer that took it for text")
     if not header or header[1].decode() != kind:
         raise Unreadable(f"is not a Tilewright {kind} file")
     if int(header[2]) > newest:
@@ -36,21 +35,5 @@ def unpack(kind: str, newest: int, data: bytes) -> Json:
         raise Unreadable("is damaged or cut short: its checksum does not match")
     try:
         return json.loads(zlib.decompress(body, _GZIP))
-    except (zlib.error, ValueError) as error:
+    except (zlib.error, ValueError, RecursionError) as error:
         raise Unreadable(f"is damaged: {error}") from None
-
-
-def write_atomically(path: Path, data: bytes, *, mode: int = 0o666, durable: bool = False) -> None:
-    """A reader sees the old file or the new one, and a failure leaves the old. With `durable`, so does a crash."""
-    temporary = path.with_name(f"{path.name[:64]}.{os.urandom(6).hex()}.tmp")
-    try:
-        with open(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
-            file.write(data)
-            if durable:
-                file.flush()
-                os.fsync(file.fileno())
-        temporary.replace(path)
-    except BaseException:
-        with suppress(OSError):
-            temporary.unlink()
-        raise

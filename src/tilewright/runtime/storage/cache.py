@@ -20,6 +20,7 @@ from pathlib import Path
 from tilewright.errors import Error
 from tilewright.ir.encoding import Json
 from tilewright.runtime.storage import archive, fingerprint
+from tilewright.runtime.storage.files import write_atomically
 from tilewright.settings import disk_cache, is_set, logger
 
 DEFAULT_MEGABYTES = 512
@@ -85,7 +86,7 @@ def write(key: str, value: Json) -> None:
     try:
         shelf = _prepared(root, key[0])
         _shrink(shelf, room)
-        archive.write_atomically(shelf / key, data, mode=0o600)
+        write_atomically(shelf / key, data, mode=0o600)
     except OSError as error:
         if root not in _warned:
             _warned.add(root)
@@ -101,7 +102,7 @@ def obstacle() -> str | None:
     """Why entries cannot be written, found by trying."""
     try:
         probe = _prepared(folder(), "0") / ("0" * 64)
-        archive.write_atomically(probe, b"probe", mode=0o600)
+        write_atomically(probe, b"probe", mode=0o600)
         probe.unlink(missing_ok=True)
     except OSError as error:
         return error.strerror or str(error)

@@ -4,23 +4,27 @@ from __future__ import annotations
 
 import json
 import os
+import struct
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tilewright.errors import ArgumentError, DeviceError
+from tilewright.errors import ArgumentError, CompileError, DeviceError
 from tilewright.ir.encoding import Json, UnknownName, decode, encode
 from tilewright.ir.statements import Function
 from tilewright.runtime import native
 from tilewright.runtime.processor import this_processor
 from tilewright.runtime.storage import archive
+from tilewright.runtime.storage.files import regular_file, write_atomically
 from tilewright.runtime.storage.parts import COMPILED, Code
+from tilewright.runtime.storage.validation import check_code, check_program, check_type
 from tilewright.schedule import Schedule
 from tilewright.settings import logger
 from tilewright.version import __version__
 
 _KIND, VERSION = "kernel", 1
+_DETAILS = {"out_idx": list[int], "is_eager": bool, "target": str | None, "tuning": dict[str, Json]}
 
 
 @dataclass(frozen=True)
@@ -54,33 +58,44 @@ class SavedKernel:
         try:
             document = archive.unpack(_KIND, VERSION, data)
             (function, schedule), tables = decode(document["program"])
+            check_program(function, schedule)
+            for key, kind in _DETAILS.items():
+                check_type(document[key], kind, key)
             code = {}
             if document["abi"] == _abi():
                 code = {target: decode(parts, COMPILED, tables)[0] for target, parts in document["code"].items()}
+                check_code(code)
             elif document["code"]:
                 logger.warning(
                     "%s has native code for another release of Tilewright or Python, so it will be compiled again. "
                     "Save it again to avoid that.",
                     name,
                 )
-            details = (document[key] for key in ("out_idx", "is_eager", "target", "tuning"))
-            return SavedKernel(function, schedule, *details, code=code)  # type: ignore[misc]
+            return SavedKernel(function, schedule, code=code, **{key: document[key] for key in _DETAILS})
         except archive.Unreadable as fault:
             raise ArgumentError(f"{name} {fault}") from None
         except UnknownName as unknown:
-            problem = f"{name} was saved by Tilewright {document['written_by']}, and this release has no `{unknown}`"
+            problem = (
+                f"{name} was saved by Tilewright {document.get('written_by')}, and this release has no `{unknown}`"
+            )
             raise ArgumentError(problem, "Upgrade Tilewright.") from None
-        except (LookupError, TypeError, ValueError, AttributeError) as error:
+        except (
+            LookupError,
+            TypeError,
+            ValueError,
+            AttributeError,
+            RecursionError,
+            struct.error,
+            CompileError,
+        ) as error:
             raise ArgumentError(f"{name} does not follow the format of a saved kernel: {error!r}") from error
 
     def write(self, path: str | os.PathLike[str]) -> None:
         file, data = _as_path(path), self.to_bytes()
         try:
-            if file.exists() and not file.is_file():  # A rename would replace a device or a pipe.
-                raise OSError("it is not a regular file")
-            archive.write_atomically(file.resolve(), data, durable=True)
-        except (OSError, ValueError) as error:
-            raise ArgumentError(f"cannot save to {file}: {getattr(error, 'strerror', None) or error}") from error
+            write_atomically(regular_file(file), data, durable=True)
+        except OSError as error:
+            raise ArgumentError(f"cannot save to {file}: {error.strerror}") from error
 
     @staticmethod
     def read(path: str | os.PathLike[str]) -> SavedKernel:

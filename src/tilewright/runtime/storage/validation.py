@@ -1,0 +1,124 @@
+"""Checks what was decoded from a saved kernel, and raises ValueError for what is wrong.
+
+A checksum finds the damage that befalls a file. This finds the mistakes of a program that wrote or edited one. Machine
+code cannot be checked, and is trusted.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cache
+from types import UnionType
+from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
+
+import numpy as np
+
+from tilewright.ir import expressions as e
+from tilewright.ir.dtypes import BOOL, INDEX, DType
+from tilewright.ir.encoding import stored_fields
+from tilewright.ir.operators import Op, evaluate
+from tilewright.ir.statements import MAX_WORKERS, Block, Function, Launch, Region, Stmt
+from tilewright.ir.verifier import verify
+from tilewright.location import Location
+from tilewright.runtime.native import ObjectCode
+from tilewright.runtime.signature import entries
+from tilewright.runtime.storage.parts import COMPILED, Code
+from tilewright.schedule import Schedule
+from tilewright.targets.gpu.program import Program
+
+_RECORDS = {*COMPILED.kinds.values(), Location}
+
+
+def check_program(function: Any, schedule: Any) -> None:
+    check_type((function, schedule), tuple[Function, Schedule], "program")
+    verify(function)
+
+
+def check_code(code: Code) -> None:
+    for target, parts in code.items():
+        check_type(parts, dict[str, ObjectCode] if target.startswith("cpu") else dict[str, Program], target)
+
+
+def check_type(value: Any, expected: Any, name: str) -> None:
+    """Of a value, and of all that is in it."""
+    pending, seen = [(value, expected, name)], set()
+    for value, expected, name in pending:
+        if (items := _items(value, expected)) is None:
+            raise ValueError(f"`{name}` cannot be this {type(value).__name__}")
+        pending += [(item, kind, name) for item, kind in items]
+        record: type = type(value)
+        if record in _RECORDS and id(value) not in seen:
+            seen.add(id(value))
+            pending += [(getattr(value, field), kind, field) for field, kind in _field_types(record)]
+            if not _is_coherent(value):
+                raise ValueError(f"the parts of `{name}` do not fit each other")
+
+
+def _items(value: Any, expected: Any) -> Sequence[tuple[Any, Any]] | None:
+    """What a value holds, with the types that those must have. None unless it is itself as expected."""
+    if expected is Any:
+        return ()
+    if expected is Block:
+        return [(item, Stmt) for item in value] if type(value) is Block else None
+    if expected is bool:  # A kernel may say `clear=1`.
+        return () if value in (0, 1) else None
+    origin, arguments = get_origin(expected), get_args(expected)
+    if origin is None:
+        return () if isinstance(value, expected) else None
+    if origin is Literal:
+        return () if value in arguments else None
+    if origin in (Union, UnionType):
+        return next((items for kind in arguments if (items := _items(value, kind)) is not None), None)
+    if origin is dict:
+        return [pair for item in value.items() for pair in zip(item, arguments, strict=True)] if type(value) is dict else None
+    if type(value) not in (tuple, list):
+        return None
+    if origin is tuple and arguments[-1] is not ...:
+        return list(zip(value, arguments, strict=True)) if len(value) == len(arguments) else None
+    return [(item, arguments[0]) for item in value]
+
+
+@cache
+def _field_types(kind: type) -> list[tuple[str, Any]]:
+    hints = get_type_hints(kind)
+    return [(field, hints[field]) for field in stored_fields(kind)]
+
+
+def _is_coherent(node: object) -> bool:
+    """What the IR's builders ensure, and so its verifier leaves out."""
+    match node:
+        case e.Const() if node.dtype.is_float:
+            return isinstance(node.value, float)
+        case e.Const():
+            return isinstance(node.value, int) and node.dtype.limits[0] <= node.value <= node.dtype.limits[1]
+        case e.Var():
+            return node.limits is None or node.limits[0] <= node.limits[1]
+        case e.Apply():
+            return len({arg.dtype for arg in node.args}) == 1 and _takes(node.op, node.args[0].dtype, len(node.args))
+        case e.Select():
+            return node.condition.dtype is BOOL and node.if_true.dtype is node.if_false.dtype
+        case e.Reinterpret():
+            return node.value.dtype.bits == node.dtype.bits
+        case e.Buffer():
+            ranks = {len(node.shape), len(node.strides or node.shape)}
+            return len(ranks) == 1 and all(x.dtype is INDEX for x in (*node.shape, *(node.strides or ())))
+        case Region():
+            return len(node.axes) == len(node.shape) and set(node.axes) <= set(range(len(node.origin)))
+        case Launch():
+            return node.thread.limits is not None
+        case Function():
+            known = {*node.sizes, *node.params, MAX_WORKERS}
+            is_sized = all(entry.expected.variables <= known for tensor in node.tensors for entry in entries(tensor))
+            return is_sized and all(t.space == "global" for t in node.tensors) and all(n.limits for n in node.sizes)
+    return True
+
+
+@cache
+def _takes(op: Op, dtype: DType, count: int) -> bool:
+    """An operand is read-only, or NumPy would take one too many for the place of its result."""
+    try:
+        with np.errstate(all="ignore"):
+            evaluate(op, dtype.working, *[np.broadcast_to(dtype.working.numpy.type(1), 1)] * count)
+    except (TypeError, ValueError):
+        return False
+    return True
