@@ -1,4 +1,5 @@
 import re
+import signal
 import time
 
 import numpy as np
@@ -170,13 +171,18 @@ def test_checks_can_be_skipped_or_replaced():
     assert tuned_add([{"short": 0}, *wrong], ref_prog=np.add, manual_check_prog=off_by_one)[0](8).config == wrong[0]
 
 
-def test_a_candidate_that_hangs_while_it_is_traced_is_skipped():
+def test_a_candidate_that_hangs_while_it_is_traced_is_skipped(caplog):
+    caplog.set_level("INFO", "tilewright")
+
     def make(block):
-        time.sleep(600 * (block == 4))
+        if block == 4:
+            assert 0 < signal.setitimer(signal.ITIMER_REAL, 0.01)[0] <= 300  # Its time runs out early.
+            time.sleep(600)
         return add(8, block=block)
 
     tuner = AutoTuner.from_kernel(make, BLOCKS[:2]).set_compile_args(-1, "interpret")
-    assert tuner.run(timeout=2, **QUICK).config == {"block": 8}
+    assert tuner.run(timeout=300, **QUICK).config == {"block": 8}
+    assert "it took more than 300 s" in caplog.text
 
 
 def test_a_search_out_of_time_keeps_the_best_so_far(monkeypatch, caplog):

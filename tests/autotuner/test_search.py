@@ -10,7 +10,7 @@ import signal
 import subprocess
 import sys
 import threading
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
@@ -21,7 +21,7 @@ from searches import BLOCKS, QUICK, Scripted, block_of, tuned_add
 
 import tilewright as tw
 import tilewright.language as T
-from tilewright.autotuner import AutoTuner, journal, sandbox, set_autotune_inputs
+from tilewright.autotuner import AutoTuner, journal, measurement, sandbox, set_autotune_inputs
 from tilewright.autotuner.machine_lock import MachineLock
 from tilewright.autotuner.snapshot import Snapshot
 from tilewright.tuning import tuning_file
@@ -48,14 +48,27 @@ def troubled(trouble):
     return main
 
 
-def tune_troubled(*troubles, **options):
+class Impatient(Executor):
+    """Only the candidate that hangs has a short time limit, so that a busy machine fails no other."""
+
+    def __init__(self, executor):
+        self.executor = executor
+
+    def submit(self, function, /, *args):
+        if function is measurement.measure and "while" in (job := args[0]).recipe.func.script():
+            args = [replace(job, rules=replace(job.rules, timeout=0.5))]
+        return self.executor.submit(function, *args)
+
+
+def tune_troubled(*troubles, executor):
     tuner = AutoTuner(troubled, [{"trouble": trouble} for trouble in troubles]).set_compile_args(-1)
-    return tuner.set_profile_args(supply_prog=lambda _: [np.ones(4, np.int32)]).run(**QUICK | options)
+    return tuner.set_profile_args(supply_prog=lambda _: [np.ones(4, np.int32)]).run(executor=Impatient(executor), **QUICK)
 
 
 def test_candidates_that_crash_hang_or_fault_are_survived(log):
-    assert tune_troubled("crash", "hang", "assert", None, timeout=3).config == {"trouble": None}
-    for reason in ("crashed (Segmentation fault)", "it took more than 3 s", "KernelError: assertion failed: unlucky"):
+    with ThreadPoolExecutor(2) as pool:
+        assert tune_troubled("crash", "hang", "assert", None, executor=pool).config == {"trouble": None}
+    for reason in ("crashed (Segmentation fault)", "it took more than 0.5 s", "KernelError: assertion failed: unlucky"):
         assert reason in log.text
 
 
@@ -84,6 +97,20 @@ def test_each_timed_call_starts_from_the_same_data():
 
     count(x := np.full(1, 7, np.int32))
     assert x[0] == 8
+
+
+def test_a_candidate_cannot_pass_on_what_an_earlier_one_left_in_memory():
+    def doubling(block):
+        @T.prim_func
+        def main(X: T.Tensor((40,)), Y: T.Tensor((40,))):
+            with T.Kernel(40 // block) as b:
+                for i in T.Parallel(block):
+                    Y[b * block + i] = 2 * X[b * block + i]
+
+        return main
+
+    tuner = AutoTuner(doubling, BLOCKS[1:]).set_compile_args(-1)
+    assert tuner.run(ref_prog=lambda x: 2 * x, executor=Scripted({8: 2, 16: 1}), **QUICK).config == {"block": 8}
 
 
 def test_a_snapshot_keeps_strides_alignment_and_overlaps():
@@ -308,7 +335,7 @@ def test_a_search_spreads_over_a_dask_cluster(tmp_path, log):
         distributed.Client(cluster) as client,
     ):
         workers, executor = client.run(os.getpid), client.get_executor()
-        assert tune_troubled("crash", "hang", None, timeout=5, executor=executor).config == {"trouble": None}
+        assert tune_troubled("crash", "hang", None, executor=executor).config == {"trouble": None}
         assert client.run(os.getpid) == workers
 
         # Other thread counts make the two workers unlike each other, and unlike this process.

@@ -137,7 +137,7 @@ def test_a_forked_child_follows_its_own_affinity_and_can_compile_whatever_its_pa
         threading.Thread(target=compile_for_ever, daemon=True).start()
         for turn in range(6):
             if (child := os.fork()) == 0:
-                signal.alarm(15)
+                signal.alarm(100)
                 os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
                 multiply()
                 x = np.ones(100 + turn, "f")

@@ -106,6 +106,20 @@ def test_one_element_in_a_hundred_may_be_wrong():
         profiler.assert_allclose(wrong_in(3), inputs)
 
 
+def test_a_kernel_with_no_outputs_is_judged_by_what_it_writes():
+    profiler, inputs = tw.compile(add(8), target="interpret").get_profiler(), [noise(8, seed=n) for n in range(3)]
+    profiler.assert_allclose(lambda a, b, c: np.copyto(c, a + b), inputs)
+    profiler.assert_allclose(lambda a, b, c: np.add(a, b, out=c), inputs)
+    for wrong in (lambda a, b, c: np.copyto(c, a - b), lambda a, b, c: None):
+        with pytest.raises(AssertionError, match="output 0 differs"):
+            profiler.assert_allclose(wrong, inputs)
+
+
+def test_a_reference_may_overwrite_its_inputs():
+    profiler = tw.compile(add(8), -1, target="interpret").get_profiler()
+    profiler.assert_allclose(lambda a, b: np.add(a, b, out=a))
+
+
 def test_manual_checks_and_single_runs():
     profiler, seen = tw.compile(add(4), -1).get_profiler(tw.TensorSupplyType.One), []
     profiler.manual_assert_close(lambda a, b: a - b, manual_check_prog=lambda *lists: seen.extend(lists))

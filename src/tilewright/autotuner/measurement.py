@@ -21,7 +21,7 @@ from tilewright.kernel import JITKernel
 from tilewright.tuning.array_kinds import copy_of
 from tilewright.tuning.comparison import Mismatch, as_outputs, assert_outputs_close
 from tilewright.tuning.hardware import Site
-from tilewright.tuning.in_place import restorer, written_positions
+from tilewright.tuning.in_place import restorer, results_of, zeroed_outputs
 from tilewright.tuning.timing import Stopwatch
 
 _FINAL_ROUNDS = 2
@@ -153,8 +153,9 @@ def _check_and_time(memory: dict[str, Any], site: Site, data: bytes, rules: Rule
     kernel: JITKernel = memory["kernel"]
     snapshot, expected = pickle.loads(data)
     args, signature = snapshot.restore(site.gpu()), kernel._signature
-    watch = Stopwatch(partial(kernel, *args), prepare=restorer(signature, args))
-    outputs = as_outputs(watch.first_result) or [args[position] for position in written_positions(signature)]
+    with zeroed_outputs():
+        watch = Stopwatch(partial(kernel, *args), prepare=restorer(signature, args))
+    outputs = results_of(watch.first_result, signature, args)
     if expected is not None:
         try:
             assert_outputs_close(outputs, expected, *rules.tolerances)

@@ -23,7 +23,7 @@ from tilewright.runtime.signature import Signature, entries
 from tilewright.tuning.array_kinds import copy_of
 from tilewright.tuning.comparison import as_outputs
 from tilewright.tuning.hardware import Site
-from tilewright.tuning.in_place import written_positions
+from tilewright.tuning.in_place import results_of
 from tilewright.tuning.supply import generate_arguments
 from tilewright.tuning.timing import Stopwatch
 
@@ -65,9 +65,8 @@ class Trial:
             args = list(map(of_kind, inputs, snapshot.restore()))
             watch = Stopwatch(partial(options.ref_prog, *args))
             if not options.skip_check:
-                # A reference that returns nothing works in place. Timing it would change what it wrote.
-                in_place = [args[position] for position in written_positions(signature)]
-                self._expected = list(map(copy_of, as_outputs(watch.first_result) or in_place))
+                # Timing a reference that works in place would change what it wrote.
+                self._expected = list(map(copy_of, results_of(watch.first_result, signature, args)))
             self.ref_latency = watch.first_ms
             if watch.is_on_gpu or watch.first_ms < options.rep:
                 watch.times(options.warmup)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from numbers import Integral, Real
 from typing import Any
 
@@ -141,6 +142,10 @@ def _stand_ins(tensor: Buffer) -> list[str]:
     return ["int8", "uint8"] if dtype is BOOL or tensor.is_packed else []
 
 
+output_filler: ContextVar[Callable[[Any], None] | None] = ContextVar("output_filler", default=None)
+"""Is given each new output, before the kernel is."""
+
+
 def allocate_outputs(
     signature: Signature, example: object, *shapes: tuple[int, ...], empty: Callable[..., Any] = empty_like_kind
 ) -> list[Any]:
@@ -152,6 +157,9 @@ def allocate_outputs(
         except (MemoryError, RuntimeError, ValueError) as error:
             name = signature.function.name
             raise ArgumentError(f"{name}: cannot allocate the output `{tensor.name}` with shape {shape}") from error
+    if fill := output_filler.get():
+        for output in outputs:
+            fill(output)
     return outputs
 
 

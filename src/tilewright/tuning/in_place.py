@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from tilewright.ir.effects import buffers_read
+from tilewright.runtime.arguments import output_filler
 from tilewright.runtime.arrays import Unusable, host_view
-from tilewright.runtime.drivers.libraries import place_of
+from tilewright.runtime.drivers.libraries import place_of, view_anywhere
 from tilewright.runtime.drivers.transfers import to_host, upload
 from tilewright.runtime.signature import Signature
 from tilewright.tuning.array_kinds import copy_of
+from tilewright.tuning.comparison import as_outputs
 
 
 def written_positions(signature: Signature) -> list[int]:
@@ -24,6 +26,11 @@ def written_positions(signature: Signature) -> list[int]:
 
 def copying(args: Sequence[object], positions: Sequence[int]) -> list[Any]:
     return [copy_of(arg) if position in positions else arg for position, arg in enumerate(args)]
+
+
+def results_of(returned: object, signature: Signature, args: Sequence[object]) -> list[Any]:
+    """What a kernel or its reference is judged by: what it returned or, if nothing, the arguments that are written."""
+    return as_outputs(returned) or [args[position] for position in written_positions(signature)]
 
 
 def restorer(signature: Signature, args: Sequence[object]) -> Callable[[], None]:
@@ -45,3 +52,21 @@ def restorer(signature: Signature, args: Sequence[object]) -> Callable[[], None]
             step()
 
     return restore
+
+
+@contextmanager
+def zeroed_outputs() -> Iterator[None]:
+    """Fresh memory may still hold another kernel's right answer, and would hide the elements that this one leaves out."""
+    token = output_filler.set(_zero)
+    try:
+        yield
+    finally:
+        output_filler.reset(token)
+
+
+def _zero(output: Any) -> None:
+    if place_of(output):
+        view = view_anywhere(output)
+        upload(output, np.zeros(view.shape, view.dtype))
+    else:
+        host_view(output).fill(0)

@@ -10,7 +10,7 @@ from tilewright.errors import ArgumentError
 from tilewright.runtime.executable import Executable
 from tilewright.runtime.signature import Signature
 from tilewright.tuning.comparison import as_outputs, assert_close, assert_outputs_close
-from tilewright.tuning.in_place import copying, written_positions
+from tilewright.tuning.in_place import copying, results_of, written_positions
 from tilewright.tuning.supply import TensorSupplyType, check_supply_type, generate_arguments
 from tilewright.tuning.timing import check_amounts, do_bench
 
@@ -119,8 +119,9 @@ class Profiler:
         if not callable(reference):
             raise ArgumentError(f"`reference_program`: expected a function, got a {type(reference).__name__}")
         inputs = self._get_inputs(consumer=reference) if given is None else given
-        expected = as_outputs(reference(*inputs))
-        return as_outputs(self.func(*inputs)), expected
+        ours, theirs = (copying(inputs, written_positions(self._signature)) for _ in range(2))
+        actual = results_of(self.func(*ours), self._signature, ours)  # First, as a reference may overwrite its inputs.
+        return actual, results_of(reference(*theirs), self._signature, theirs)
 
     def _results(self, inputs: Sequence[object]) -> list[Any]:
         """The outputs and the tensors written in place, from a run that leaves `inputs` alone."""

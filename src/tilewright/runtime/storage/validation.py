@@ -101,7 +101,8 @@ def _is_coherent(node: object) -> bool:
             return node.value.dtype.bits == node.dtype.bits
         case e.Buffer():
             ranks = {len(node.shape), len(node.strides or node.shape)}
-            return len(ranks) == 1 and all(x.dtype is INDEX for x in (*node.shape, *(node.strides or ())))
+            is_fixed = not node.is_tile or e.static_shape(node.memory.shape) is not None
+            return is_fixed and len(ranks) == 1 and all(x.dtype is INDEX for x in (*node.shape, *(node.strides or ())))
         case Region():
             return len(node.axes) == len(node.shape) and set(node.axes) <= set(range(len(node.origin)))
         case Launch():
