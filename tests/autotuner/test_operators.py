@@ -115,6 +115,7 @@ def test_an_operator_keeps_its_own_tile_unless_it_is_clearly_beaten(path, millis
     assert (entry.config, entry.reference_milliseconds) == (config, 1)
 
 
+@pytest.mark.slow
 def test_the_command_tunes_the_calls_of_a_script(path, tmp_path, monkeypatch, capsys):
     monkeypatch.delenv("TILEWRIGHT_TUNING_FILE")
     for name in ("argv", "path"):

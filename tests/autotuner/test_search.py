@@ -62,7 +62,9 @@ class Impatient(Executor):
 
 def tune_troubled(*troubles, executor):
     tuner = AutoTuner(troubled, [{"trouble": trouble} for trouble in troubles]).set_compile_args(-1)
-    return tuner.set_profile_args(supply_prog=lambda _: [np.ones(4, np.int32)]).run(executor=Impatient(executor), **QUICK)
+    return tuner.set_profile_args(supply_prog=lambda _: [np.ones(4, np.int32)]).run(
+        executor=Impatient(executor), **QUICK
+    )
 
 
 def test_candidates_that_crash_hang_or_fault_are_survived(log):

@@ -1,9 +1,8 @@
 """Arguments, outputs and variants."""
 
-import gc
 import mmap
 import pickle
-import sys
+from functools import cache
 
 import numpy as np
 import pytest
@@ -30,6 +29,11 @@ def scale(A: T.Tensor((T.dynamic("n"), 4)), count: T.int8, factor: T.float32, B:
     with T.Kernel(A.shape[0]) as b:
         for j in T.Parallel(4):
             B[b, j] = A[b, j] * factor + count
+
+
+@cache
+def compiled_scale(target, out_idx=None):
+    return tw.compile(scale, out_idx, target=target)
 
 
 @pytest.mark.parametrize(
@@ -67,7 +71,7 @@ def test_a_bad_argument_is_named_before_anything_is_written(checker, position, m
     args = [noise((3, 4)), 1, 2.0, out]
     args[position] = make()
     with pytest.raises(tw.ArgumentError, match=f"scale: {message}"):
-        tw.compile(scale, target=checker)(*args)
+        compiled_scale(checker)(*args)
     assert not out.any()
 
 
@@ -97,7 +101,7 @@ class Foreign:
 @pytest.mark.filterwarnings("ignore:.*requires a gradient")
 def test_unusual_but_valid_arguments(checker, disguise):
     a = noise((3, 4))
-    found = tw.compile(scale, -1, target=checker)(disguise(a.copy()), np.int64(1), torch.tensor(2.0))
+    found = compiled_scale(checker, -1)(disguise(a.copy()), np.int64(1), torch.tensor(2.0))
     assert_same(np.asarray(found), a * 2 + 1)
 
 
@@ -141,18 +145,18 @@ def test_strided_tensors(target):
     assert_same(backing, np.pad(a.T + 1, ((0, 0), (0, 20))))
 
 
-@pytest.mark.parametrize("offset", [1, 4])
-def test_misaligned_views(target, offset):
-    memory = np.zeros(3 * 40 * 40 * 4 + offset, np.uint8)
-    a, b, c = memory[offset:].view(np.float32).reshape(3, 40, 40)
-    a[:], b[:] = whole((2, 40, 40))
+def test_misaligned_views(target):
     kernel = tw.compile(matmul(40, 40, 40), target=target)
-    if offset % 4 and target.startswith("sim:"):  # A GPU cannot load such elements.
-        with pytest.raises(tw.ArgumentError, match="`A`: expected elements aligned to their size"):
+    for offset in (1, 4):
+        memory = np.zeros(3 * 40 * 40 * 4 + offset, np.uint8)
+        a, b, c = memory[offset:].view(np.float32).reshape(3, 40, 40)
+        a[:], b[:] = whole((2, 40, 40))
+        if offset % 4 and target.startswith("sim:"):  # A GPU cannot load such elements.
+            with pytest.raises(tw.ArgumentError, match="`A`: expected elements aligned to their size"):
+                kernel(a, b, c)
+        else:
             kernel(a, b, c)
-    else:
-        kernel(a, b, c)
-        assert_same(c, a @ b)
+            assert_same(c, a @ b)
 
 
 def test_a_later_load_sees_a_store_through_another_name(target):
@@ -218,25 +222,6 @@ def test_tensors_of_more_than_two_to_the_32_elements(name, is_dynamic):
     tw.compile(kernel, target=name)(torch.from_numpy(a) if is_dynamic else a, b, 2**21 + 1)
     assert_same(b[2**31 : 2**31 + 64], values[0] + values[1])
     assert_same(b[-64:], values[2])
-
-
-def test_calls_leak_no_references():
-    kernel, a = tw.compile(add(8), -1), noise(8)
-    tensor = torch.ones(8)
-
-    def call():
-        kernel(a, a), kernel(tensor, tensor)
-        with pytest.raises(tw.ArgumentError):
-            kernel(a, None)
-
-    call()
-    gc.collect()
-    before = sys.getrefcount(a), sys.getrefcount(tensor), len(gc.get_objects())
-    for _ in range(2000):
-        call()
-    gc.collect()
-    assert (sys.getrefcount(a), sys.getrefcount(tensor)) == before[:2]
-    assert len(gc.get_objects()) < before[2] + 200
 
 
 def test_an_output_that_cannot_be_allocated(checker):

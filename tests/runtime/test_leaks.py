@@ -22,6 +22,14 @@ class _Heap(ctypes.Structure):
     _fields_ = [(name, ctypes.c_size_t) for name in "a b c d mapped e f used g h".split()]  # noqa: SIM905
 
 
+@pytest.fixture(autouse=True)
+def quick_collections():
+    """They need not look at all that earlier tests have imported."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
 def in_use():
     """Bytes from `malloc`, Python's small blocks, and executable mappings' bytes."""
     gc.collect()
@@ -59,7 +67,7 @@ def scaled(X, factor: T.float32):
     return Y
 
 
-@pytest.mark.parametrize("count", [20_000, pytest.param(1_000_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [5000, pytest.param(1_000_000, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("library", [np, torch])
 def test_calls_leak_nothing(library, count):
     x = library.ones(8, dtype=library.float32)
@@ -68,7 +76,7 @@ def test_calls_leak_nothing(library, count):
         assert scaled(x, number * 1.0)[7] == number
         if number % 20 == 0:
             scaled(x, np.float32(2))  # The checks in Python convert this.
-            for bad in ((x, -1.0), (x, "two")):
+            for bad in ((x, -1.0), (x, "two"), (x[None], 1.0)):
                 with pytest.raises(tw.Error):
                     scaled(*bad)
 

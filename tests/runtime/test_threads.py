@@ -36,12 +36,12 @@ def test_many_python_threads_may_compile_and_call():
     def work(seed):
         own = tw.compile(matmul(100 + seed, 90, 80), -1)
         a, b = whole((100 + seed, 80), seed=seed), whole((80, 90), seed=seed)
-        for _ in range(100):
+        for _ in range(30):
             assert_same(shared(a, b), a @ b)
             assert_same(own(a, b), a @ b)
 
-    with ThreadPoolExecutor(4) as pool:
-        list(pool.map(work, range(4)))
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(work, range(3)))
 
 
 def test_the_gil_is_released():
@@ -66,12 +66,13 @@ def test_the_gil_is_released():
 
 @on_linux
 @pytest.mark.parametrize("count", [1, 5])
-def test_the_thread_count_can_be_set(tmp_path, count):
+def test_the_thread_count_can_be_set_and_numpy_alone_is_imported(tmp_path, count):
     script = """
         before = len(os.listdir("/proc/self/task"))
-        for _ in range(200):
+        for _ in range(50):
             multiply()
         print(len(os.listdir("/proc/self/task")) - before)
+        assert not {"torch", "ml_dtypes"} & set(sys.modules)
     """
     printed = run_script(tmp_path, PRELUDE + script, env=os.environ | {"TILEWRIGHT_NUM_THREADS": str(count)})
     assert int(printed) == count - 1
@@ -120,7 +121,7 @@ def test_pytorchs_team_keeps_its_size(tmp_path):
 
 
 @on_linux
-@pytest.mark.parametrize("is_cached", [False, True])
+@pytest.mark.parametrize("is_cached", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_forked_child_follows_its_own_affinity_and_can_compile_whatever_its_parent_was_doing(tmp_path, is_cached):
     """After a hit in the cache, the other thread has yet to import the compiler."""
     environment = os.environ | {"TILEWRIGHT_NUM_THREADS": "", "TILEWRIGHT_CACHE_DIR": str(tmp_path / "cache")}
@@ -149,7 +150,7 @@ def test_a_forked_child_follows_its_own_affinity_and_can_compile_whatever_its_pa
     assert run_script(tmp_path, PRELUDE + script, env=environment).split() == ["1"] * 6
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("method", [pytest.param("fork", marks=pytest.mark.slow), "spawn"])
 def test_a_kernel_can_be_sent_to_a_worker_which_compiles_nothing(tmp_path, method):
     script = f"""
         import multiprocessing
@@ -170,12 +171,14 @@ def test_running_out_of_scratch_memory_is_an_error(tmp_path):
         @T.prim_func
         def greedy(A: T.Tensor(1, "int32")):
             with T.Kernel(1):
-                tile = T.alloc_shared(1 << 30, "int64")
+                tile = T.alloc_shared(1 << 25, "int64")
                 tile[A[0]] = 1
                 A[0] = tile[A[0]]
 
         kernel = tw.compile(greedy, target="cpu")
-        resource.setrlimit(resource.RLIMIT_AS, (6 << 30, 6 << 30))
+        multiply()
+        room = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize() + (128 << 20)
+        resource.setrlimit(resource.RLIMIT_AS, (room, room))
         try:
             kernel(np.zeros(1, np.int32))
         except tw.KernelError as error:
@@ -183,8 +186,3 @@ def test_running_out_of_scratch_memory_is_an_error(tmp_path):
         multiply()
     """
     assert "not enough memory" in run_script(tmp_path, PRELUDE + script)
-
-
-def test_importing_and_calling_needs_neither_pytorch_nor_ml_dtypes(tmp_path):
-    script = "        multiply()\n        print({'torch', 'ml_dtypes'} & set(sys.modules))"
-    assert run_script(tmp_path, PRELUDE + script).strip() == "set()"

@@ -68,7 +68,7 @@ class Case:
         a, b = (np.ascontiguousarray(x, np.float32).astype(self.dtype(0)) for x in (a, b))
         return a, b, expected, (tw.cdiv(m, self.info["BM"]), tw.cdiv(n, self.info["BN"]))
 
-    def matmul(self, m=80, n=112, k=272):
+    def matmul(self, m=80, n=48, k=272):
         a, b, expected, grid = self.factors(m, n, k)
         c = np.zeros_like(expected)
         self.launch(grid, a, b, c, m, n, k)

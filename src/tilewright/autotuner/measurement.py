@@ -19,7 +19,7 @@ from tilewright.autotuner.machine_lock import MachineLock
 from tilewright.autotuner.snapshot import on_host
 from tilewright.kernel import JITKernel
 from tilewright.tuning.array_kinds import copy_of
-from tilewright.tuning.comparison import Mismatch, as_outputs, assert_outputs_close
+from tilewright.tuning.comparison import Mismatch, assert_outputs_close
 from tilewright.tuning.hardware import Site
 from tilewright.tuning.in_place import restorer, results_of, zeroed_outputs
 from tilewright.tuning.timing import Stopwatch

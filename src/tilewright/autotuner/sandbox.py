@@ -134,6 +134,7 @@ def _surroundings() -> Hashable:
 
 def _settings() -> dict[str, str]:
     found = {name: value for name, value in os.environ.items() if name.startswith(_SETTINGS)}
+    found = {name: value for name, value in found.items() if not name.startswith("TILEWRIGHT_TUNING_")}  # The caller's.
     return found if disk_cache.is_enabled else found | {"TILEWRIGHT_CACHE_MB": "0"}
 
 

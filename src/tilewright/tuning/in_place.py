@@ -56,7 +56,7 @@ def restorer(signature: Signature, args: Sequence[object]) -> Callable[[], None]
 
 @contextmanager
 def zeroed_outputs() -> Iterator[None]:
-    """Fresh memory may still hold another kernel's right answer, and would hide the elements that this one leaves out."""
+    """Fresh memory may still hold another kernel's right answer, and would hide what this one leaves out."""
     token = output_filler.set(_zero)
     try:
         yield

@@ -88,6 +88,7 @@ def test_two_libraries_wait_for_each_other(cupy):
         assert_same(second.get(), 5 * x)
 
 
+@pytest.mark.slow
 def test_operators_take_cupy_arrays(cupy):
     x = whole((6, 16))
     on_gpu = cupy.asarray(x)

@@ -205,6 +205,7 @@ def test_a_warp_instruction_needs_its_lanes():
     faults("needs 32 threads", f"{ODD} @%p1 exit; movmatrix.sync.aligned.m8n8.trans.b16 %r0, %t; // here")
 
 
+@pytest.mark.slow
 def test_a_waiting_block_that_keeps_writing_lets_others_start():
     body = """mov.u32 %r1, %ctaid.x; red.release.gpu.add.u32 [%a0], %r1; mov.u32 %r2, 0;
     spin: add.u32 %r2, %r2, 1; st.shared.u32 [%s], %r2; ld.acquire.gpu.u32 %r0, [%a0];

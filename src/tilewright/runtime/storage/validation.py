@@ -70,7 +70,11 @@ def _items(value: Any, expected: Any) -> Sequence[tuple[Any, Any]] | None:
     if origin in (Union, UnionType):
         return next((items for kind in arguments if (items := _items(value, kind)) is not None), None)
     if origin is dict:
-        return [pair for item in value.items() for pair in zip(item, arguments, strict=True)] if type(value) is dict else None
+        return (
+            [pair for item in value.items() for pair in zip(item, arguments, strict=True)]
+            if type(value) is dict
+            else None
+        )
     if type(value) not in (tuple, list):
         return None
     if origin is tuple and arguments[-1] is not ...:
