@@ -12,9 +12,7 @@ import time
 from pathlib import Path
 
 import triton
-import triton.language as tl
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
+from triton_quickstart import tritons_code
 
 import tilewright as tw
 from tilewright.targets.amd.architectures import ARCHITECTURES
@@ -26,29 +24,6 @@ from quickstart import matmul_relu
 
 SIZE, TILE, WAVES, STAGES = 4096, (128, 128, 32), 4, 2
 BY_HAND = [("ds_read", 12), ("mfma", 4), ("valu", 8), ("ds_write", 10), ("vmem", 4), ("mfma", 28)]
-
-
-@triton.jit
-def triton_matmul_relu(a, b, c, S: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr):
-    rows, columns = tl.program_id(1) * BM + tl.arange(0, BM), tl.program_id(0) * BN + tl.arange(0, BN)
-    left, right = a + rows[:, None] * S + tl.arange(0, BK), b + tl.arange(0, BK)[:, None] * S + columns
-    total = tl.zeros((BM, BN), tl.float32)
-    for _ in range(S // BK):
-        total = tl.dot(tl.load(left), tl.load(right), total)
-        left, right = left + BK, right + BK * S
-    tl.store(c + rows[:, None] * S + columns, tl.maximum(total, 0).to(tl.float16))
-
-
-def tritons(architecture):
-    """With the promises that its launcher makes for aligned tensors of under 2 GB."""
-    constants = dict(zip(("S", "BM", "BN", "BK"), (SIZE, *TILE), strict=True))
-    signature = dict.fromkeys("abc", "*fp16") | dict.fromkeys(constants, "constexpr")
-    promises = {(n,): [["tt.divisibility", 16], ["tt.pointer_range", 32]] for n in range(3)}
-    source, options = (
-        ASTSource(triton_matmul_relu, signature, constants, promises),
-        {"num_warps": WAVES, "num_stages": STAGES},
-    )
-    return triton.compile(source, target=GPUTarget("hip", architecture, 64), options=options).asm["amdgcn"]
 
 
 def ours(architecture, order):
@@ -84,7 +59,8 @@ def main():
             start = time.process_time()
             assembly = ours(architecture, order)
             show("by hand" if order is BY_HAND else order, architecture, assembly, time.process_time() - start)
-        show(f"Triton {triton.__version__}", architecture, tritons(architecture))
+        theirs = tritons_code(("hip", architecture, 64), SIZE, TILE, WAVES, STAGES)["amdgcn"]
+        show(f"Triton {triton.__version__}", architecture, theirs)
 
 
 if __name__ == "__main__":

@@ -16,9 +16,7 @@ from unittest import mock
 
 import numpy as np
 import triton
-import triton.language as tl
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
+from triton_quickstart import tritons_code
 
 import tilewright as tw
 from tilewright.runtime import simulated
@@ -27,25 +25,6 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 from quickstart import matmul_relu
 
 SIZE, TILE, WARPS, STAGES = 4096, (128, 128, 32), 4, 3
-
-
-@triton.jit
-def triton_matmul_relu(a, b, c, S: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr):
-    rows, columns = tl.program_id(1) * BM + tl.arange(0, BM), tl.program_id(0) * BN + tl.arange(0, BN)
-    left, right = a + rows[:, None] * S + tl.arange(0, BK), b + tl.arange(0, BK)[:, None] * S + columns
-    total = tl.zeros((BM, BN), tl.float32)
-    for _ in range(S // BK):
-        total = tl.dot(tl.load(left), tl.load(right), total)
-        left, right = left + BK, right + BK * S
-    tl.store(c + rows[:, None] * S + columns, tl.maximum(total, 0).to(tl.float16))
-
-
-def tritons_cubin(architecture):
-    constants = dict(zip(("S", "BM", "BN", "BK"), (SIZE, *TILE), strict=True))
-    signature = dict.fromkeys("abc", "*fp16") | dict.fromkeys(constants, "constexpr")
-    source = ASTSource(triton_matmul_relu, signature, constants, {(n,): [["tt.divisibility", 16]] for n in range(3)})
-    target = GPUTarget("cuda", int(re.search(r"\d+", architecture)[0]), 32)
-    return triton.compile(source, target=target, options={"num_warps": WARPS, "num_stages": STAGES}).asm["cubin"]
 
 
 def main_loop(cubin):
@@ -76,7 +55,7 @@ def bank_conflicts(program, architecture):
 
 def main():
     print(f"Triton {triton.__version__}")
-    for architecture in ("sm_80", "sm_90a"):
+    for architecture, capability in (("sm_80", 80), ("sm_90a", 90)):
         start = time.perf_counter()
         program = matmul_relu.get_tir(SIZE, SIZE, SIZE, *TILE)
         kernel = tw.compile(program, -1, target=f"cuda:{architecture}")
@@ -84,8 +63,8 @@ def main():
         print(f"\n{architecture}: Python to PTX in {seconds:.2f} s")
         print("  {registers} registers, {spilled_bytes} bytes spilled, {shared_bytes} bytes shared".format(**figures))
         print("  bank conflicts: {} in the main loop, {} in all".format(*bank_conflicts(program, architecture)))
-        rates = []
-        for name, cubin in (("Tilewright", kernel.get_binary()), ("Triton", tritons_cubin(architecture))):
+        rates, theirs = [], tritons_code(("cuda", capability, 32), SIZE, TILE, WARPS, STAGES)["cubin"]
+        for name, cubin in (("Tilewright", kernel.get_binary()), ("Triton", theirs)):
             loop = main_loop(cubin)
             products = [instruction.split(".")[0] for instruction in loop if "MMA" in instruction]
             rates.append(len(loop) / len(products))

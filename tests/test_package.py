@@ -1,5 +1,6 @@
 """The product as a newcomer meets it."""
 
+import ast
 import os
 import re
 import subprocess
@@ -63,3 +64,12 @@ def test_the_manuals_links_lead_somewhere_and_the_readme_has_every_page():
     ]
     assert not [(page.name, to, at) for page, to, at in links if not to.exists() or (at and at not in anchors(to))]
     assert {to for page, to, _ in links if page.name == "README.md"} >= set(MANUAL[1:])
+
+
+def test_the_benchmarks_import_only_what_exists():
+    """They use the package's internals, and take too long to run."""
+    trees = [ast.parse(script.read_text()) for script in ROOT.glob("benchmarks/*.py")]
+    imports = [node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)]
+    ours = [ast.unparse(node) for node in imports if node.module.startswith("tilewright")]
+    assert ours
+    exec("\n".join(ours), {})
