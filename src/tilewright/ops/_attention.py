@@ -1,6 +1,5 @@
 """Attention by online softmax: one tile of scores at a time, so that memory grows only with the sequence."""
 
-import math
 from numbers import Integral, Real
 from typing import Any
 
@@ -8,12 +7,11 @@ import numpy as np
 
 import tilewright.language as T
 from tilewright.ops import tiles
-from tilewright.ops.activations import approximate_for
 from tilewright.ops.dispatch import Call, Plan, dispatch
+from tilewright.ops.exponentials import LOG2_E, approximate_for
 from tilewright.ops.operands import Declaration, Operand, show
 
 QUERY_AXES, KEY_AXES = ("batch", "heads", "queries"), ("batch", "key_heads", "keys")
-LOG2_E = math.log2(math.e)
 
 
 def attention(

@@ -4,9 +4,9 @@ from typing import Any
 
 import tilewright.language as T
 from tilewright.ops import tiles
-from tilewright.ops._attention import KEY_AXES, LOG2_E, QUERY_AXES, attend, check, key_steps, load_queries, mask
-from tilewright.ops.activations import approximate_for
+from tilewright.ops._attention import KEY_AXES, QUERY_AXES, attend, check, key_steps, load_queries, mask
 from tilewright.ops.dispatch import Call, Plan, dispatch
+from tilewright.ops.exponentials import LOG2_E, approximate_for
 from tilewright.ops.operands import Declaration
 
 

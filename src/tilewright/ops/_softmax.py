@@ -1,12 +1,11 @@
 """Softmax over the last axis."""
 
-import math
 from typing import Any
 
 import tilewright.language as T
 from tilewright.ops import tiles
-from tilewright.ops.activations import approximate_for
 from tilewright.ops.dispatch import Call, Plan, dispatch
+from tilewright.ops.exponentials import LOG2_E, approximate_for
 from tilewright.ops.operands import Declaration
 
 
@@ -22,7 +21,7 @@ def softmax_backward(dy: Any, y: Any) -> Any:
 
 def _exp(x: Any) -> Any:
     """The product's rounding grows with -x, where the result no longer counts. It is quicker than T.exp."""
-    return T.exp2(x * math.log2(math.e))
+    return T.exp2(x * LOG2_E)
 
 
 def program(x: Declaration, y: Declaration, tile: tiles.Tile, fits: bool) -> Any:

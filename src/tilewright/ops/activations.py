@@ -20,8 +20,3 @@ ACTIVATIONS: dict[str | None, Callable[[Any], Any]] = {
 def check_activation(call: Call, activation: object) -> None:
     if not isinstance(activation, str | None) or activation not in ACTIVATIONS:
         raise call.error(f"`activation` is one of {', '.join(map(repr, ACTIVATIONS))}, not {activation!r}")
-
-
-def approximate_for(dtype: str) -> None:
-    """A GPU's own exponential is several times faster, and errs by far less than a 16-bit result can show."""
-    T.annotate_pass_configs({"tl.enable_fast_math": T.dtype(dtype).bits == 16})
