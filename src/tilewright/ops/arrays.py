@@ -24,7 +24,8 @@ def is_dense_array(thing: Any) -> bool:
     return isinstance(thing, np.ndarray) or is_cupy(thing)
 
 
-def is_masked(thing: object) -> bool:
+def is_masked_array(thing: object) -> bool:
+    """Even with nothing masked, since a plan serves every array of one type and layout."""
     masked = sys.modules.get("numpy.ma")
     return masked is not None and isinstance(thing, masked.MaskedArray)
 

@@ -108,7 +108,7 @@ class Call:
             raise self.error(
                 f"`{name}`: expected a NumPy array or a dense PyTorch or CuPy one, got {type(tensor).__name__}"
             )
-        if arrays.is_masked(tensor):
+        if arrays.is_masked_array(tensor):
             raise self.error(f"`{name}` is a masked array, whose mask would be ignored", "Use `.filled(value)`.")
         if arrays.place(tensor) != arrays.place(self.tensors[0]):
             raise self.error(
