@@ -103,3 +103,15 @@ def test_the_edge_of_a_stencil_is_tested_once_for_all_of_its_taps():
     (edge,) = (stmt.condition for stmt in walk(lowered.body) if isinstance(stmt, If))
     assert edge.op is Op.AND and Op.AND not in {test.op for test in edge.args}
     assert_same(tw.compile(kernel, -1)(whole(70)), np.convolve(whole(70), np.ones(19, "float32"), "same"))
+
+
+def test_the_idle_lanes_of_an_atomic_maximum_leave_a_nan_alone(native):
+    @T.prim_func
+    def kernel(X: T.Tensor(19), Most: T.Tensor(1)):
+        with T.Kernel(1):
+            for i in T.Parallel(19):
+                T.atomic_max(Most[0], X[i])
+
+    most = np.full(1, np.nan, "float32")
+    tw.compile(kernel, target=native)(np.full(19, np.nan, "float32"), most)
+    assert np.isnan(most[0])
