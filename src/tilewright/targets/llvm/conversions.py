@@ -58,7 +58,9 @@ def convert(value: Val, source: DType, target: DType) -> Val:
     if target.holds(source):
         return value.to(target.working)
     if target.working is not target and not target.working.holds(source):
-        value = _round_to_odd_float32(value.to(FLOAT64))
+        # The other narrow floats overflow long before float64 loses a bit of an integer.
+        rounds_early = target is BFLOAT16 and source.is_integer and source.bits == 64
+        value = _round_to_odd_float32((_round_to_odd_53_bits(value) if rounds_early else value).to(FLOAT64))
     return rounded(value.to(target.working), target)
 
 
@@ -73,6 +75,13 @@ def _saturated(value: Val, target: DType) -> Val:
     inside = select(is_low | is_high | value.ne(value), 0.0, value)
     whole = inside.to(INT32 if target.bits < 32 else target).to(target)
     return select(is_low, lowest, select(is_high, highest, whole))
+
+
+def _round_to_odd_53_bits(integer: Val) -> Val:
+    is_large = integer >= 1 << 53
+    if integer.dtype.kind == "int":
+        is_large |= integer <= -(1 << 53)
+    return integer.code.select(is_large, (integer | (integer & 0x7FF) + 0x7FF) >> 11 << 11, integer)
 
 
 def _round_to_odd_float32(value: Val) -> Val:
