@@ -14,7 +14,7 @@ from tilewright.frontend.packed import new_buffer
 from tilewright.frontend.tracer import tracer
 from tilewright.frontend.values import Value, as_index, describe
 from tilewright.ir.affine import Affine
-from tilewright.ir.dtypes import INT32, INT64, DType
+from tilewright.ir.dtypes import INT32, DType
 from tilewright.ir.expressions import Buffer, Const, Expr, Var
 
 
@@ -75,13 +75,12 @@ def make_parameter(name: str, annotation: object) -> tuple[Buffer | Var, WholeBu
     if isinstance(annotation, TensorType):
         tensor = new_buffer(name, annotation.shape, annotation.dtype, "global", annotation.strides)
         return tensor.buffer, tensor
-    if annotation is POINTER:
-        address = Var(name, INT64)
-        tracer().pointers.append(address)
-        return address, Value(address)
-    if not isinstance(annotation, str) and annotation not in (int, float, bool):
+    if not isinstance(annotation, str) and annotation not in (int, float, bool, POINTER):
         raise CompileError(
             f"the parameter `{name}` needs a type", "Annotate it with T.Tensor(shape, dtype), or a dtype for a scalar."
         )
     var = Var(name, element_type(annotation))
+    tracer().scalars.add(var)
+    if annotation is POINTER:
+        tracer().pointers.append(var)
     return var, Value(var)

@@ -78,6 +78,8 @@ class Tracer:
     def __init__(self, root: FrameType) -> None:
         self.scopes = [Scope("function")]
         self.scratch: list[Buffer] = []
+        self.scalars: set[Var] = set()
+        """The parameters that are not tensors."""
         self.pointers: list[Var] = []
         self.reducers: dict[Buffer, Op] = {}
         self.owners: dict[Buffer, ThreadLayout] = {}

@@ -16,6 +16,7 @@ from tilewright.frontend.values import as_condition, as_static_int
 from tilewright.ir import build
 from tilewright.ir import statements as s
 from tilewright.language.hints import Fragment
+from tilewright.schedule import MAX_STAGES
 
 
 def Kernel(
@@ -81,6 +82,12 @@ def serial(start: object, stop: object = None, step: object = None, *, annotatio
     return control.serial(start, stop, step)
 
 
+def stage_count(num_stages: object) -> int:
+    if (count := as_static_int(num_stages, "`num_stages`")) < 0:
+        raise CompileError(f"`num_stages` cannot be negative: got {num_stages}")
+    return min(count, MAX_STAGES)
+
+
 def Pipelined(
     start: object,
     stop: object = None,
@@ -93,9 +100,7 @@ def Pipelined(
 ) -> Loop:
     """A serial loop whose copies may be started ahead of their use. The arguments after `stop` are hints."""
     loop = control.serial(start, stop)
-    loop.num_stages = as_static_int(num_stages, "`num_stages`")
-    if loop.num_stages < 0:
-        raise CompileError(f"`num_stages` cannot be negative: got {num_stages}")
+    loop.num_stages = stage_count(num_stages)
     if tracer().inside("parallel"):
         raise CompileError("T.Pipelined cannot be inside T.Parallel", "Use T.serial.")
     return loop

@@ -8,8 +8,9 @@ from typing import Any
 
 from tilewright.errors import CompileError
 from tilewright.frontend.loops import GeneratedLoop, Loop, SerialLoop, current_grid, only_if
-from tilewright.frontend.values import as_integer, as_static_int, as_value
+from tilewright.frontend.values import as_integer, as_value
 from tilewright.language import scalars
+from tilewright.language.loops import stage_count
 from tilewright.language.memory import alloc_var
 
 
@@ -25,7 +26,7 @@ def Persistent(
     if not isinstance(domain, Sequence) or not domain:
         raise CompileError("T.Persistent takes a list of extents")
     *leading, last = domain
-    stages = max(as_static_int(num_stages, "`num_stages`"), 0) or None
+    stages = stage_count(num_stages) or None
     group = scalars.max(scalars.min(group_size, last), 1)
     padded = [scalars.ceildiv(last, group), *leading, group]
 
