@@ -98,3 +98,12 @@ def test_the_word_that_holds_packed_values_is_never_taken_for_a_number(operation
         def kernel():
             with T.Kernel(1):
                 operation(*(T.alloc_shared((4, 4), dtype) for dtype in ("float16x2", "int4", "int32")))
+
+
+def test_each_thread_copies_the_whole_of_its_own_row(run):
+    @T.prim_func
+    def kernel(X: T.Tensor((3, 4), "uint4"), Out: T.Tensor((3, 4), "int8")):
+        with T.Kernel(1, threads=3):
+            T.copy(X[T.get_thread_binding(), :], Out[T.get_thread_binding(), :])
+
+    assert run(kernel, np.full((3, 2), 0x21, np.uint8)).tolist() == [[1, 2, 1, 2]] * 3

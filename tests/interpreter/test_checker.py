@@ -193,3 +193,25 @@ def test_no_barrier_fits_inside_one_statement():
                 T.copy(cells, Out)
 
         check(kernel)
+
+
+def test_an_output_starts_uninitialised():
+    with refused(r"Total\[0\] is uninitialised", tw.KernelError):
+
+        @T.prim_func
+        def forgetful(X: T.Tensor(10), Total: T.Tensor(1)):
+            with T.Kernel(1):
+                for i in range(10):
+                    Total[0] += X[i]  # here
+
+        tw.compile(forgetful, -1, target="interpret")(np.ones(10, "f"))
+
+    @T.prim_func
+    def partial(Y: T.Tensor(3)):
+        first, second = T.alloc_global(3), T.alloc_global(3)
+        with T.Kernel(1):
+            first[0] = 1
+            T.copy(first, second)
+            Y[0] = second[0]
+
+    np.testing.assert_array_equal(tw.compile(partial, -1, target="interpret")(), [1, np.nan, np.nan])

@@ -70,3 +70,16 @@ def test_a_named_element_is_a_value_and_no_longer_an_origin(run):
             T.atomic_add(Out[1, :], X[0])
 
     assert run(kernel, np.arange(1, 5, dtype="f")).tolist() == [[1, 1, 1, 1], [1, 2, 3, 4]]
+
+
+def test_an_atomic_on_a_local_array_is_the_threads_own(run):
+    @T.prim_func
+    def kernel(Out: T.Tensor((4, 3), "int32")):
+        with T.Kernel(1, threads=4):
+            own, tx = T.alloc_local(3, "int32"), T.get_thread_binding()
+            T.fill(own, 1)
+            T.atomic_add(own[0:2], 2)
+            T.atomic_store(own[2], T.atomic_max(own[1], tx * 2, return_prev=True) + T.atomic_load(own[1]))
+            T.copy(own, Out[tx, :])
+
+    assert run(kernel).tolist() == [[3, 3, 6], [3, 3, 6], [3, 4, 7], [3, 6, 9]]

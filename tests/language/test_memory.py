@@ -1,7 +1,7 @@
 """Views and safe values."""
 
 import numpy as np
-from helpers import assert_same, noise, whole
+from helpers import assert_same, noise, refused, whole
 
 import tilewright.language as T
 
@@ -43,3 +43,13 @@ def test_odd_spellings(run):
 
     x = whole((2, 4, 8))
     assert_same(run(kernel, x, 5), np.pad(x[0].reshape(2, 16).cumsum(1)[:, :-1] + 5, ((0, 0), (1, 0))))
+
+
+def test_a_views_shape_cannot_be_computed_in_the_kernel():
+    with refused("sizes and scalar parameters"):
+
+        @T.prim_func
+        def kernel(X: T.Tensor(64), rows: T.int32, N: T.Tensor(1, "int32")):
+            with T.Kernel(1):
+                T.reshape(X, (rows, 64 // rows))
+                T.reshape(X, (N[0], 8))  # here

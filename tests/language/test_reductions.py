@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import assert_same, whole
+from helpers import assert_same, refused, whole
 
 import tilewright.language as T
 
@@ -141,3 +141,32 @@ def test_booleans_are_counted_by_a_warp_and_scanned_by_a_maximum(run):
     x = np.arange(32) % 5 == 3
     count, seen = run(kernel, x)
     assert count[0] == x.sum() and seen.tolist() == np.maximum.accumulate(x).tolist()
+
+
+def test_threads_may_take_several_statements_to_update_a_reducer(run):
+    @T.prim_func
+    def kernel(X: T.Tensor(40), Out: T.Tensor(2)):
+        with T.Kernel(1, threads=32):
+            sums, own = T.alloc_reducer(2, "float32"), T.alloc_local(1, "float32")
+            T.clear(sums)
+            sums[0] += T.shfl_xor(X[T.get_thread_binding()], 1)
+            for i in T.Parallel(40):
+                old = sums[1]
+                own[0] = X[i]
+                sums[1] = old + own[0]
+            T.copy(sums, Out)
+
+    assert run(kernel, np.arange(40, dtype="f")).tolist() == [496, 780]
+
+
+def test_threads_cannot_test_a_reducer_and_then_set_it():
+    with refused("can only combine a value into a reducer"):
+
+        @T.prim_func
+        def kernel(X: T.Tensor(40)):
+            with T.Kernel(1):
+                peak, own = T.alloc_reducer(1, "float32", "max"), T.alloc_local(1, "float32")
+                for i in T.Parallel(40):  # here
+                    own[0] = X[i]
+                    if own[0] > peak[0]:
+                        peak[0] = own[0]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial, update_wrapper
@@ -15,7 +14,7 @@ from tilewright.frontend.limits import MAX_EXPRESSION_DEPTH, MAX_EXPRESSION_SIZE
 from tilewright.frontend.names import current_value
 from tilewright.frontend.parameters import Ref, make_parameter
 from tilewright.frontend.phases import split_at_grid_barriers
-from tilewright.frontend.reducers import resolve_reducers
+from tilewright.frontend.reducers import rejoin_updates, resolve_reducers
 from tilewright.frontend.source import Source
 from tilewright.frontend.threads import resolve_threads
 from tilewright.frontend.tracer import Tracer, tracer, tracing
@@ -28,7 +27,14 @@ from tilewright.ir.expressions import Buffer, Expr, Var
 from tilewright.ir.facts import Facts
 from tilewright.ir.printer import format_function
 from tilewright.ir.statements import Block, Function, Let, Stmt, Store
-from tilewright.ir.traversal import expressions, map_parts, rewrite_blocks, rewrite_launches, used_variables, walk
+from tilewright.ir.traversal import (
+    expressions,
+    map_parts,
+    rewrite_blocks,
+    rewrite_launches,
+    use_counts,
+    used_variables,
+)
 from tilewright.ir.verifier import verify
 
 
@@ -86,9 +92,9 @@ def finish(active: Tracer, source: Source, params: Sequence[Buffer | Var]) -> Fu
         pointers=tuple(active.pointers),
     )
     verify(function)
-    function = rewrite_launches(
-        function, lambda launch: resolve_reducers(resolve_threads(launch, active), active.reducers)
-    )
+    function = rewrite_launches(function, partial(rejoin_updates, reducers=active.reducers))
+    function = rewrite_launches(function, partial(resolve_threads, trace=active))
+    function = rewrite_launches(function, partial(resolve_reducers, reducers=active.reducers))
     function = bound_waits(split_at_grid_barriers(function))
     verify(function)
     return function
@@ -96,7 +102,7 @@ def finish(active: Tracer, source: Source, params: Sequence[Buffer | Var]) -> Fu
 
 def _rejoin_stores(body: Block) -> Block:
     """Undo `Tracer.settle` where it split `b[i] = a[i] + 1` in two and nothing else used the value."""
-    uses = Counter(var for stmt in walk(body) for var in {var for expr in expressions(stmt) for var in expr.variables})
+    uses = use_counts(body)
 
     def rejoin(block: Block, _: Facts) -> list[Stmt]:
         result: list[Stmt] = []

@@ -175,8 +175,11 @@ def only_if(condition: Expr) -> Iterator[None]:
 
 
 @contextmanager
-def each_element(shape: Sequence[Expr], *, serial: bool) -> Iterator[tuple[Expr, ...]]:
+def each_element(shape: Sequence[Expr], *, serial: bool, copies: bool = False) -> Iterator[tuple[Expr, ...]]:
     """The statements recorded inside run for every position in a shape."""
     loop = (LoopNest if serial else ParallelLoop)([Value(extent) for extent in shape] or [1])
     for indices in loop.trace():
-        yield tuple(as_index(index, "") for index in indices)[: len(shape)]
+        position = tuple(as_index(index, "") for index in indices)
+        if copies:
+            tracer().copying_loops |= position[0].variables
+        yield position[: len(shape)]

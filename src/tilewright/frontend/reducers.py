@@ -5,18 +5,43 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 
 from tilewright.ir import build
-from tilewright.ir.effects import buffers_read
+from tilewright.ir.effects import buffers_read, buffers_written
 from tilewright.ir.elementwise import nest
 from tilewright.ir.expressions import Apply, Buffer, Cast, Expr, Load, Var
+from tilewright.ir.facts import Facts
 from tilewright.ir.operators import Op
-from tilewright.ir.statements import Atomic, Block, Launch, Parallel, Stmt, Store
-from tilewright.ir.traversal import map_blocks, rewrite_statements, walk
+from tilewright.ir.statements import Atomic, Block, Launch, Let, Parallel, Stmt, Store
+from tilewright.ir.traversal import map_blocks, map_parts, rewrite_blocks, rewrite_statements, use_counts, walk
 from tilewright.ir.uniformity import Uniformity
+
+
+def rejoin_updates(launch: Launch, reducers: Mapping[Buffer, Op]) -> Launch:
+    """Make one statement of `old = r[i]` and a later `r[i] = old + x`, as `r[i] += T.shfl_xor(...)` is traced."""
+    if not reducers:
+        return launch
+    uses = use_counts(launch.body)
+
+    def rejoin(block: Block, _: Facts) -> list[Stmt]:
+        reads: dict[Load, Let] = {}
+        result: dict[Stmt, None] = {}
+        for stmt in block:
+            if isinstance(stmt, Store) and (let := reads.get(Load(stmt.buffer, stmt.indices))):
+                if uses[let.var] == 1 and let.var in stmt.value.variables:
+                    stmt = map_parts(stmt, partial(build.substitute, values={let.var: let.value}))
+                    del result[let]
+            if isinstance(stmt, Let) and isinstance(stmt.value, Load) and stmt.value.buffer in reducers:
+                reads[stmt.value] = stmt
+            elif reads and (written := buffers_written([stmt])):
+                reads = {load: let for load, let in reads.items() if load.buffer not in written}
+            result[stmt] = None
+        return list(result)
+
+    return replace(launch, body=rewrite_blocks(launch.body, Facts(), rejoin))
 
 
 def resolve_reducers(launch: Launch, reducers: Mapping[Buffer, Op]) -> Launch:
@@ -24,30 +49,40 @@ def resolve_reducers(launch: Launch, reducers: Mapping[Buffer, Op]) -> Launch:
         return launch
     uniformity = Uniformity(launch)
 
-    def as_atomic(stmt: Stmt) -> Iterator[Stmt]:
-        if isinstance(stmt, Store) and (op := reducers.get(stmt.buffer)):
-            old = Load(stmt.buffer, stmt.indices)
-            if _only_combines(stmt.value, op, old):
-                contribution = build.substitute(stmt.value, {old: build.reduction_identity(op, old.dtype)})
-                stmt = Atomic(op, stmt.buffer, stmt.indices, contribution, location=stmt.location)
-        yield stmt
-
     def resolve(block: Block, by_thread: bool) -> Iterator[Stmt]:
         for stmt in block:
-            if isinstance(stmt, Parallel):
-                loop = replace(stmt, body=rewrite_statements(stmt.body, as_atomic))
-                stored = {inner.buffer for inner in walk(loop.body) if isinstance(inner, Store)}
-                if any(buffer in reducers for buffer in stored & buffers_read(loop.body)):
-                    serial = rewrite_statements([stmt], _serially)
-                    loop = Parallel((Var("once"),), (build.ONE,), serial, location=stmt.location)
-                yield loop
-            elif isinstance(stmt, Store) and (by_thread or uniformity.depends_on_thread(stmt)):
-                yield from as_atomic(stmt)
+            if isinstance(stmt, Parallel) and must_take_turns(stmt, reducers):
+                yield Parallel(
+                    (Var("once"),), (build.ONE,), rewrite_statements([stmt], _serially), location=stmt.location
+                )
+            elif isinstance(stmt, Parallel) or (
+                isinstance(stmt, Store) and (by_thread or uniformity.depends_on_thread(stmt))
+            ):
+                yield from _with_atomics([stmt], reducers)
             else:
                 diverges = by_thread or stmt in uniformity.divergent
                 yield map_blocks(stmt, partial(resolve, by_thread=diverges))
 
     return replace(launch, body=Block(resolve(launch.body, False)))
+
+
+def must_take_turns(loop: Parallel, reducers: Mapping[Buffer, Op]) -> bool:
+    """Whether a loop reads a reducer, and also stores to it in a way that no atomic does."""
+    body = _with_atomics(loop.body, reducers)
+    stored = {stmt.buffer for stmt in walk(body) if isinstance(stmt, Store) and stmt.buffer in reducers}
+    return not stored.isdisjoint(buffers_read(body))
+
+
+def _with_atomics(block: Iterable[Stmt], reducers: Mapping[Buffer, Op]) -> Block:
+    def as_atomic(stmt: Stmt) -> list[Stmt]:
+        if isinstance(stmt, Store) and (op := reducers.get(stmt.buffer)):
+            old = Load(stmt.buffer, stmt.indices)
+            if _only_combines(stmt.value, op, old):
+                contribution = build.substitute(stmt.value, {old: build.reduction_identity(op, old.dtype)})
+                stmt = Atomic(op, stmt.buffer, stmt.indices, contribution, location=stmt.location)
+        return [stmt]
+
+    return rewrite_statements(block, as_atomic)
 
 
 def _serially(stmt: Stmt) -> Block:

@@ -5,12 +5,13 @@ Afterwards no `Parallel` or tile operation uses anything that differs by thread,
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 
 from tilewright.errors import CompileError
 from tilewright.frontend.races import outer_variables, privatize_variables
+from tilewright.frontend.reducers import must_take_turns
 from tilewright.frontend.replication import replicated_fragments
 from tilewright.frontend.tracer import ThreadLayout, Tracer
 from tilewright.ir import build
@@ -51,14 +52,8 @@ class _Resolver:
     def block(self, block: s.Block, divergent: s.Stmt | None) -> Iterator[s.Stmt]:
         for stmt in block:
             if isinstance(stmt, s.Parallel) and self._needs_its_thread(stmt):
-                if divergent:
-                    raise CompileError(
-                        "this T.Parallel uses thread-local values, under a condition on the thread",
-                        "Write it as a serial loop over the thread's own elements.",
-                        stmt.location,
-                    )
                 self.changed = True
-                yield from (s.Barrier("block"), *self._dealt_out(stmt), s.Barrier("block"))
+                yield from self._by_threads(stmt, divergent)
             elif isinstance(stmt, s.TileOp) and self.uniformity.depends_on_thread(stmt):
                 if not isinstance(stmt, s.Copy | s.Fill):
                     raise CompileError("the threads disagree about this tile operation's operands", "", stmt.location)
@@ -71,6 +66,23 @@ class _Resolver:
             else:
                 enclosing = stmt if stmt in self.uniformity.divergent else divergent
                 yield map_blocks(stmt, partial(self.block, divergent=enclosing))
+
+    def _by_threads(self, loop: s.Parallel, divergent: s.Stmt | None) -> Iterable[s.Stmt]:
+        if loop.vars[0] in self.trace.copying_loops:
+            return nest(loop.counters, loop.body, loop.location)
+        if divergent:
+            raise CompileError(
+                "this T.Parallel uses thread-local values, under a condition on the thread",
+                "Write it as a serial loop over the thread's own elements.",
+                loop.location,
+            )
+        if must_take_turns(loop, self.trace.reducers):
+            raise CompileError(
+                "this T.Parallel uses thread-local values, so it can only combine a value into a reducer",
+                "Write `r[i] += x`, `r[i] = T.max(r[i], x)` or T.reducer_update.",
+                loop.location,
+            )
+        return s.Barrier("block"), *self._dealt_out(loop), s.Barrier("block")
 
     def _in_each_thread(self, op: s.Copy | s.Fill) -> list[s.Stmt]:
         if isinstance(op, s.Copy) and static_shape(op.source.shape):

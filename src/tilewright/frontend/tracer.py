@@ -85,6 +85,8 @@ class Tracer:
         self.owners: dict[Buffer, ThreadLayout] = {}
         self.loop_owners: dict[Var, ThreadLayout] = {}
         """Layouts given to T.Parallel loops, by their first variable."""
+        self.copying_loops: set[Var] = set()
+        """The first variable of each T.Parallel that stands for a copy or a fill."""
         self.outputs: list[Buffer] = []
         self.constants: dict[str, object] | None = None
         """The values of an eager function's `T.const` sizes."""

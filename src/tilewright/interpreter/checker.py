@@ -2,13 +2,13 @@
 
 Reading an uninitialised element, or past a tile's edge, is not yet a fault: kernels often carry a margin along and then
 drop it. Such a value is tainted instead, with a number that names the read, and so is whatever is computed from it.
-The fault is a tainted value that reaches a tensor, a condition or an index.
+The fault is a tainted value that reaches an argument or output, a condition or an index.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -32,7 +32,8 @@ def merged(*taints: Taint) -> Taint:
 
 
 class Checker:
-    def __init__(self) -> None:
+    def __init__(self, scratch: Container[Buffer]) -> None:
+        self._scratch = scratch
         self.statement = Stmt()
         self.block: tuple[int, ...] | None = None
         self.block_number = 0
@@ -109,7 +110,8 @@ class Checker:
             return None
         problem = f"{buffer.name}[{{}}] is uninitialised where it is read"
         own_shape = shape[len(shape) - len(buffer.shape) :]  # A local array's first axis is the thread.
-        positions = (np.arange(memory.array.size) % math.prod(own_shape)).reshape(shape)[place.key]
+        coordinates = (np.broadcast_to(axis, shape)[place.key] for axis in np.indices(shape, sparse=True))
+        positions = np.ravel_multi_index(tuple(coordinates), shape) % math.prod(own_shape) if shape else 0
         found = np.where(found == _NEVER_WRITTEN, self.tainted(True, problem, own_shape) | positions, found)
         return place.spread(found, np.int64(0))
 
@@ -119,17 +121,17 @@ class Checker:
         )
 
     def stored(self, buffer: Buffer, memory: Memory, shape: tuple[int, ...], place: Place, taint: Taint) -> None:
+        if taint is not None and not buffer.is_tile and buffer.memory not in self._scratch:
+            self.require_sound(place.pick(taint), True, f"is stored in {buffer.name}")
         if memory in self._taints:
             self._taints[memory].reshape(shape)[place.key] = 0 if taint is None else place.pick(taint)
-        elif taint is not None and not buffer.is_tile:
-            self.require_sound(place.pick(taint), True, f"is stored in {buffer.name}")
 
     def require_sound(self, taint: Taint, lanes: Array, use: str) -> None:
         if taint is not None and (bad := np.where(lanes, taint, 0)).any():
             read, position = divmod(int(bad[bad != 0].flat[0]), 1 << 32)
             stmt, problem, shape = list(self._bad_reads)[read - 1]
             index = ", ".join(map(str, np.unravel_index(position, shape))) if shape else ""
-            remedy = "\nWrite it first, or start the tile with T.clear." if shape else ""
+            remedy = "\nWrite it first, or start it with T.clear." if shape else ""
             raise self.fault(problem.format(index), f"What comes of it {use}:\n{self.statement.location}{remedy}", stmt)
 
 

@@ -9,7 +9,7 @@ import ctypes
 import itertools
 import math
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
 
@@ -31,10 +31,13 @@ from tilewright.ir.uniformity import uses_threads
 _LANES_AT_ONCE = 1 << 20
 
 
-def run(function: s.Function, arguments: Mapping[Buffer | Var, Array]) -> None:
-    """Run a function on arrays for its tensors, and numbers for its scalars and sizes."""
+def run(function: s.Function, arguments: Mapping[Buffer | Var, Array], fresh: Iterable[Buffer] = ()) -> None:
+    """Run a function on arrays for its tensors, and numbers for its scalars and sizes. `fresh` ones are unwritten."""
     with np.errstate(all="ignore"):
-        _Machine(function, arguments).block(function.body)
+        machine = _Machine(function, arguments)
+        for tensor in fresh:
+            machine.poison(tensor)
+        machine.block(function.body)
 
 
 class _Machine(State):

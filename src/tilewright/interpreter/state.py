@@ -30,7 +30,7 @@ _MAX_CHECKED_ELEMENTS = 1 << 28
 
 class State:
     def __init__(self, function: Function, arguments: Mapping[Buffer | Var, Array]) -> None:
-        self.checker = Checker()
+        self.checker = Checker(function.scratch)
         self.active: Array = np.True_
         self.thread: Array = np.int64(0)
         self.scalars: dict[Buffer | Var, Tracked] = {}
@@ -50,6 +50,11 @@ class State:
         is_checked = buffer not in self._blurred and not buffer.is_packed and array.size <= _MAX_CHECKED_ELEMENTS
         self.memories[buffer] = Memory(array, is_checked)
         return self.memories[buffer]
+
+    def poison(self, tensor: Buffer) -> None:
+        if (memory := self.memories[tensor]).is_checked:
+            memory.array[...] = poisoned((), tensor.dtype)
+            self.checker.allocated(memory)
 
     def allocate(self, buffer: Buffer) -> None:
         if buffer.space == "var":

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from typing import Any, TypeVar
 
 from tilewright.ir import build
 from tilewright.ir.expressions import Buffer, Expr, Load, Var
 from tilewright.ir.facts import Facts
-from tilewright.ir.statements import Alloc, Block, BlockOrder, Function, Launch, Region, Stmt
+from tilewright.ir.statements import Alloc, Attach, Block, BlockOrder, Function, Launch, Region, Stmt
 
 S = TypeVar("S", bound=Stmt)
 
@@ -64,6 +65,11 @@ def used_variables(block: Iterable[Stmt]) -> set[Var]:
     return {var for stmt in walk(block) for expr in expressions(stmt) for var in expr.variables}
 
 
+def use_counts(block: Iterable[Stmt]) -> Counter[Var]:
+    """How many statements use each variable."""
+    return Counter(var for stmt in walk(block) for var in {var for expr in expressions(stmt) for var in expr.variables})
+
+
 def bound_variables(block: Iterable[Stmt]) -> set[Var]:
     statements = list(walk(block))
     counters = {var for stmt in statements for var, _ in stmt.counters}
@@ -113,27 +119,24 @@ def rewrite_launches(function: Function, rule: Callable[[Launch], Launch]) -> Fu
 def substitute(
     block: Iterable[Stmt], values: Mapping[Expr, Expr], buffers: Mapping[Buffer, Buffer] | None = None
 ) -> Block:
-    """Replace variables and buffers throughout a block, and in the shapes of its views and of what it allocates."""
-    statements, renamed = list(block), buffers or {}
-    own = set(allocated(statements))
-
-    @cache
-    def rebuilt(old: Buffer) -> Buffer:
-        new = renamed.get(old, old)
-        if old.base is None and old not in own:
-            return new
-        shape, strides = tuple(map(rewrite, new.shape)), new.strides and tuple(map(rewrite, new.strides))
-        base = rebuilt(new.base) if new.base in own and new.base else new.base
-        is_same = (shape, strides, base) == (new.shape, new.strides, new.base)
-        return new if is_same else replace(new, shape=shape, strides=strides, base=base)
+    """Replace variables and buffers throughout a block. A tensor attached in it is replaced if its shape changes."""
+    renamed = dict(buffers or {})
 
     def rule(expr: Expr) -> Expr:
-        if isinstance(expr, Load) and (buffer := rebuilt(expr.buffer)) is not expr.buffer:
-            return Load(buffer, expr.indices, expr.cache)
+        if isinstance(expr, Load) and expr.buffer in renamed:
+            return Load(renamed[expr.buffer], expr.indices, expr.cache)
         return values.get(expr, expr)
 
+    def visit(stmt: Stmt) -> list[Stmt]:
+        if isinstance(stmt, Attach):
+            old = renamed.get(stmt.buffer, stmt.buffer)
+            shape, strides = tuple(map(rewrite, old.shape)), old.strides and tuple(map(rewrite, old.strides))
+            if (shape, strides) != (old.shape, old.strides):
+                renamed[stmt.buffer] = replace(old, shape=shape, strides=strides)
+        return [map_parts(stmt, rewrite, lambda old: renamed.get(old, old))]
+
     rewrite = build.rewriter(rule)
-    return rewrite_statements(statements, lambda stmt: [map_parts(stmt, rewrite, rebuilt)])
+    return rewrite_statements(block, visit)
 
 
 def renewed(block: Block) -> Block:

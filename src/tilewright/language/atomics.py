@@ -7,10 +7,11 @@ from typing import Any, Literal, get_args
 from tilewright.errors import CompileError
 from tilewright.frontend.buffers import Element, Slice, WholeBuffer
 from tilewright.frontend.loops import each_element
+from tilewright.frontend.names import snapshot
 from tilewright.frontend.operands import Operand, is_per_thread, paired, point, region, squeezed
 from tilewright.frontend.packed import halves
 from tilewright.frontend.tracer import tracer
-from tilewright.frontend.values import Value, convert
+from tilewright.frontend.values import Value, binary, convert
 from tilewright.ir import build
 from tilewright.ir.dtypes import BOOL, INT32
 from tilewright.ir.expressions import Expr, Var
@@ -37,10 +38,21 @@ def _one(
     buffer = whole.buffer
     if buffer.space == "var" or whole.dtype.is_packed or (buffer.dtype is BOOL and isinstance(op, Op)):
         raise CompileError(f"an atomic {op} cannot be made on {buffer.name}, a {buffer.space} {whole.dtype}")
+    if buffer.is_private:
+        before = _plainly(op, Element(whole, indices), value)
+        return before if wanted else None
     indices, old = tracer().freeze(*indices), tracer().unnamed(Var("old", buffer.dtype)) if wanted else None
     tracer().settle()
     tracer().emit(Atomic(op, buffer, indices, convert(value, buffer.dtype).expr, old, order))
     return old and Value(old)
+
+
+def _plainly(op: Op | Literal["load", "store"], element: Element, value: object) -> Value:
+    """No other thread can reach a local array."""
+    before: Value = snapshot(element)
+    if op != "load":
+        element.store(value if op == "store" else binary(op, before, element.dtype(value)))
+    return before
 
 
 def _update(op: Op, dst: Operand, value: object, memory_order: object, return_prev: bool) -> Any:
@@ -53,11 +65,11 @@ def _update(op: Op, dst: Operand, value: object, memory_order: object, return_pr
         from_array or len(value.whole.shape) >= len(squeezed(region(name, dst)).shape) > 0
     ):
         source, target = paired(name, value, dst, target_rules=True)
-        with each_element(target.shape, serial=is_per_thread(value) or tracer().inside("parallel")) as position:
+        with each_element(target.shape, serial=is_per_thread(value, dst) or tracer().inside("parallel")) as position:
             element = Element(value.whole, source.indices(position))
             return _one(op, dst.whole, target.indices(position), element, False, order)
     target = squeezed(region(name, dst))
-    with each_element(target.shape, serial=tracer().inside("parallel")) as position:
+    with each_element(target.shape, serial=is_per_thread(dst) or tracer().inside("parallel")) as position:
         return _one(op, dst.whole, target.indices(position), value, False, order)
 
 

@@ -77,12 +77,12 @@ def view(src: WholeBuffer, shape: object = None, dtype: object = None) -> WholeB
     extents = src.region.shape if shape is None else as_extents(shape, "a view's shape")
     if old.is_tile and static_shape(extents) is None:
         raise CompileError(f"a view of a tile needs a shape that is known while compiling, not {format_shape(extents)}")
-    known = tracer().scalars.union(*(extent.variables for extent in old.memory.shape))
-    if any(var.serial >= 0 and var not in known for extent in extents for var in extent.variables):
-        raise CompileError(  # No statement declares a view, so no pass would keep its shape's variables alive for it.
-            f"a view's shape is made of sizes and scalar parameters, and {format_shape(extents)} is not",
-            "View the tensor as flat, and compute the index.",
-        )
+    for sizes in (extents, old.shape):  # No statement declares a view, so no pass follows its shape's variables.
+        if any(var.serial >= 0 and var not in tracer().scalars for extent in sizes for var in extent.variables):
+            raise CompileError(
+                f"a view needs shapes made of sizes and scalar parameters, and {format_shape(sizes)} is not one",
+                "Compute the index into a flat tensor, or use T.make_tensor.",
+            )
     if old.strides not in (None, build.row_major_strides(old.shape)):
         raise CompileError(f"{src.name} is strided, so it has no row-major view")
     same_size = build.equal(build.product([*extents, kind.bits]), build.product([*src.region.shape, src.dtype.bits]))

@@ -64,7 +64,7 @@ def move(src: Operand, dst: Operand, source: Region, target: Region) -> None:
         staged = allocate(tuple(map(Value, source.shape)), _unpacked_type(src.whole.dtype))
         move(src, staged, source, staged.region)
         src, source = staged, staged.region
-    with each_element(target.shape, serial=per_thread) as position:
+    with each_element(target.shape, serial=per_thread, copies=True) as position:
         return dst.whole.store(target.indices(position), Element(src.whole, source.indices(position)))
 
 
@@ -83,7 +83,7 @@ def fill(buffer: Operand, value: object) -> None:
     tracer().settle()
     if not goes_by_elements(buffer):
         return tracer().emit(Fill(target, *tracer().freeze(buffer.whole.dtype(value).expr)))
-    with each_element(target.shape, serial=is_per_thread(buffer)) as position:
+    with each_element(target.shape, serial=is_per_thread(buffer), copies=True) as position:
         return buffer.whole.store(target.indices(position), value)
 
 

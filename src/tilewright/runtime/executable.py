@@ -48,7 +48,8 @@ class Executable:
 
         signature, call = self.signature, BoundCall(self.signature, args)
         outputs = self._allocate(call, args)
-        run(signature.function, call.values | dict(zip(signature.allocated, map(host_view, outputs), strict=True)))
+        fresh = dict(zip(signature.allocated, map(host_view, outputs), strict=True))
+        run(signature.function, call.values | fresh, fresh)
         latest_launch.where = "the interpreter"
         del outputs[len(signature.outputs) :]
         return outputs[0] if len(outputs) == 1 else outputs
