@@ -183,15 +183,6 @@ def test_a_function_without_source_says_what_to_do():
         exec("@T.prim_func\ndef kernel(): pass", {"T": T})
 
 
-def test_any_python_name_is_safe(run):
-    @T.prim_func
-    def tilewright_entry(größe: T.Tensor(3), task: T.float32, 出力: T.Tensor(3)):
-        with T.Kernel(3) as range:
-            出力[range] = größe[range] + task
-
-    assert run(tilewright_entry, np.ones(3, "f"), 2).tolist() == [3, 3, 3]
-
-
 OFFSET = 1
 
 

@@ -8,7 +8,7 @@ MAX_THREADS = 1 << 16
 MAX_TILE_BYTES = 1 << 28
 """For all the tiles of a block together, with every thread's local arrays."""
 
-MAX_STATEMENTS = 100_000
+MAX_STATEMENTS = 50_000
 MAX_EXPANSIONS = 100_000
 """Turns of unrolled loops and calls of macros, which need not make any statement."""
 

@@ -8,7 +8,7 @@ from typing import Any
 from tilewright.errors import CompileError
 from tilewright.frontend.buffers import Element, Slice, Variable, WholeBuffer
 from tilewright.frontend.tracer import Scope, tracer
-from tilewright.frontend.values import Value, of_same_type
+from tilewright.frontend.values import Value, describe, of_same_type
 from tilewright.ir.expressions import Var
 
 _PLACES = {"branch": "a run-time `if`", "launch": "T.Kernel", "lazy": "a run-time `and`, `or` or conditional"}
@@ -124,8 +124,9 @@ class Names:
             return Variable(target.whole, ())
         if isinstance(target, WholeBuffer):
             return target
-        if isinstance(target, Value | Slice):
-            raise CompileError(f"`{target}` cannot be subscripted", "Index the whole buffer, with one index per axis.")
+        if isinstance(target, Value | Slice | str) or not hasattr(target, "__getitem__"):
+            remedy = "Index a whole buffer, with one index per axis."
+            raise CompileError(f"cannot assign to an element of {describe(target)}", remedy)
         binding, homes = self._bindings.get(name or ""), tracer().homes
         born = binding.scope if binding else tracer().scopes[0]
         for container in (binding and binding.value, target):  # The name may be an alias, or a macro's parameter.

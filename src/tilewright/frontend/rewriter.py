@@ -16,7 +16,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-FRAME = "__frame__"
+FRAME = "<frame>"  # Like the temporaries, it is no identifier, so that no name of the user's can be it.
 _EXTENDED_BUILTINS = ("max", "min", "int", "float", "bool")
 
 Node = TypeVar("Node", bound=ast.AST)
@@ -64,7 +64,7 @@ def _thunk(body: ast.expr) -> ast.expr:
     """A function that evaluates `body` once. A lambda, unlike a generator, would hide what `:=` binds."""
     if not any(isinstance(node, ast.NamedExpr) for node in ast.walk(body)):
         return _lambda(body)
-    once = ast.comprehension(ast.Name("__once__", ast.Store()), ast.Tuple([ast.Constant(None)], ast.Load()), [], 0)
+    once = ast.comprehension(ast.Name("<once>", ast.Store()), ast.Tuple([ast.Constant(None)], ast.Load()), [], 0)
     return ast.Attribute(ast.GeneratorExp(body, [once]), "__next__", ast.Load())
 
 
@@ -82,7 +82,7 @@ class _Rewriter(ast.NodeTransformer):
     def __init__(self, parameters: set[str], local_names: set[str]) -> None:
         self._parameters = parameters
         self._locals = local_names
-        self._temporaries = (f"__{number}__" for number in itertools.count())
+        self._temporaries = (f"<{number}>" for number in itertools.count())
 
     def visit(self, node: ast.AST) -> Any:
         new = super().visit(node)

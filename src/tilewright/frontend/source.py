@@ -80,7 +80,7 @@ def _enclosing_locals(code: CodeType) -> dict[str, object]:
         if is_function and frame.f_code.co_filename == code.co_filename:
             if code.co_qualname.startswith(frame.f_code.co_qualname + "."):
                 found = dict(frame.f_locals) | found
-    return {name: value for name, value in found.items() if name.isidentifier() and name != FRAME}
+    return {name: value for name, value in found.items() if name.isidentifier()}
 
 
 def _parse(code: CodeType, location: Location) -> ast.FunctionDef:
@@ -124,11 +124,12 @@ def _compile(
     definition = _parse(code, location)
     _mangle_private_names(definition, code.co_qualname)
     parameters = parameter_names(definition.args)
-    inner = f"def {definition.name}({', '.join([FRAME, *parameters])}): pass"
+    inner = f"def {definition.name}({', '.join(parameters)}): pass"
     # The function's own name must stay a global unless the closure has it.
     inner = inner if definition.name in free_names else f"global {definition.name}\n {inner}"
     module = ast.parse(f"def enclosing({', '.join(free_names)}):\n {inner}")
     twin = [node for node in ast.walk(module) if isinstance(node, ast.FunctionDef)][1]
+    twin.args.args.insert(0, ast.arg(FRAME))
     twin.body = rewrite_body(select(definition), parameters)
     ast.copy_location(twin, definition)
     compiled = compile(ast.fix_missing_locations(module), code.co_filename, "exec", dont_inherit=True)

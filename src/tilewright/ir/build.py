@@ -23,6 +23,8 @@ def const(value: float, dtype: DType) -> Const:
     """The constant nearest to a Python number; an integer out of range wraps."""
     if dtype.is_integer and isinstance(value, int):
         return Const(dtype.wrap(int(value)), dtype)
+    if isinstance(value, int) and dtype is not FLOAT64 and (excess := value.bit_length() - 53) > 0:
+        value = (value >> excess | (value % (1 << excess) > 0)) << excess  # Rounded to odd, to round only once below.
     with np.errstate(all="ignore"):
         return _from_numpy(convert(np.float64(value), FLOAT64, dtype), dtype)
 

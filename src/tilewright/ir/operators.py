@@ -153,7 +153,7 @@ def convert(value: Array, source: DType, target: DType) -> Array:
         inside = np.where((value > lowest) & (value < highest), value, 0).astype(target.numpy)
         return np.where(value <= lowest, lowest, np.where(value >= highest, highest, inside))
     if target.working is not target and not target.working.holds(source):
-        value = _round_to_odd_float32(value.astype(np.float64))
+        value = _round_to_odd_float32((value if source.is_float else _with_53_bits(value)).astype(np.float64))
     value = value.astype(target.working.numpy)
     if target.format and target.is_float8:
         value = np.clip(value, -target.format.largest, target.format.largest)
@@ -166,6 +166,14 @@ def convert(value: Array, source: DType, target: DType) -> Array:
 
 def reinterpret(value: Array, source: DType, target: DType) -> Array:
     return np.asarray(value).astype(source.numpy).view(target.numpy).astype(target.working.numpy)
+
+
+def _with_53_bits(value: Array) -> Array:
+    """An integer that float64 holds, and that rounds to a narrow float as `value` does."""
+    if value.itemsize < 8:
+        return value
+    low = value.dtype.type(0x7FF)
+    return np.where(np.abs(value.astype(np.float64)) < 2**53, value, (value | (value & low) + low) & ~low)
 
 
 def _round_to_odd_float32(value: Array) -> Array:

@@ -85,13 +85,13 @@ def view(src: WholeBuffer, shape: object = None, dtype: object = None) -> WholeB
             )
     if old.strides not in (None, build.row_major_strides(old.shape)):
         raise CompileError(f"{src.name} is strided, so it has no row-major view")
+    result = new_buffer(src.name, extents, kind, old.space)
     same_size = build.equal(build.product([*extents, kind.bits]), build.product([*src.region.shape, src.dtype.bits]))
     rule = f"a view ({format_shape(extents)} of {kind}) must have as many bits as {src!r} of {src.dtype}"
     if same_size is build.FALSE:
         raise CompileError(rule)
     if same_size is not build.TRUE:
         tracer().emit(Assert(same_size, rule))
-    result = new_buffer(src.name, extents, kind, old.space)
     amend(tracer().unnamed(result.buffer), base=old.memory)
     if old.is_tile:
         for buffer in (result.buffer, old.memory):
