@@ -7,10 +7,33 @@ import pytest
 
 import tilewright as tw
 
-NAMES = (
-    ["memcpy", "main", "define", "i32", "r1", "v0", "s_endpgm", "exec", "tilewright_entry", "task", "WARP_SZ", "__frame__", "__0__", "__once__", "enclosing", "_", "größe", "grösse", "出力", "入力", "é", "e", "ﬁ", "thread", "max_workers"]
-    + ["long" * 300, "long" * 300 + "er"]
-)
+NAMES = [
+    "memcpy",
+    "main",
+    "define",
+    "i32",
+    "r1",
+    "v0",
+    "s_endpgm",
+    "exec",
+    "tilewright_entry",
+    "task",
+    "WARP_SZ",
+    "__frame__",
+    "__0__",
+    "__once__",
+    "enclosing",
+    "_",
+    "größe",
+    "grösse",
+    "出力",
+    "入力",
+    "é",
+    "e",
+    "ﬁ",
+    "thread",
+    "max_workers",
+] + ["long" * 300, "long" * 300 + "er"]
 MESSAGE = '{0} %s %n "quoted" \\ \0 \t // /* ; é 出力 \U0001f600'
 
 PROGRAM = """
