@@ -6,6 +6,7 @@ import pickle
 from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
 from functools import partial
+from types import MethodType
 
 import numpy as np
 import pytest
@@ -65,14 +66,14 @@ def test_a_default_that_changes_is_seen():
     assert x[0] == 2
 
 
-@pytest.mark.parametrize("wrapped", [lambda function: function, T.macro, partial])
+@pytest.mark.parametrize("wrapped", [lambda function: function, T.macro, partial, lambda function: MethodType(function, 0)])
 def test_a_function_that_is_an_argument_is_watched_like_a_helper(wrapped):
     @tw.jit(target="interpret")
     def fill(X: T.Tensor(1), value):
         with T.Kernel(1):
             X[0] = value()
 
-    def latest():
+    def latest(unused=None):
         return number
 
     x, value = np.zeros(1, "f"), wrapped(latest)

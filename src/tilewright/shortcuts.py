@@ -14,7 +14,7 @@ from functools import partial
 from inspect import Parameter
 from numbers import Number
 from operator import itemgetter
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -60,6 +60,8 @@ def cache_key(value: Any) -> Any:
             return kind, value, repr(value)
         case partial():
             return kind, *map(cache_key, (value.func, value.args, value.keywords))
+        case MethodType():
+            return value, cache_key(value.__func__)
         case FunctionType() | Macro():
             return value, _captures_of(vars(value)["__wrapped__"] if isinstance(value, Macro) else value)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):

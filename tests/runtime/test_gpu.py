@@ -83,3 +83,15 @@ def test_blocks_take_turns_only_if_an_overlap_may_matter(reach, view, blocks):
     _, statistics = simulate(on_gpu, *gpu_args)
     assert_same(found, expected)
     assert executed(statistics, "ret") == blocks
+
+
+def test_a_tensor_must_be_aligned_for_its_widest_view():
+    @T.prim_func
+    def words(X: T.Tensor(256, "uint8"), Y: T.Tensor(64, "int32")):
+        with T.Kernel(1):
+            T.copy(T.view(X, (64,), "int32"), Y)
+
+    kernel, x = tw.compile(words, -1, target="sim:sm_80"), np.arange(300).astype("uint8")
+    assert kernel(x[4:260]).tolist() == x[4:260].view("int32").tolist()
+    with pytest.raises(tw.ArgumentError, match="`X`: expected elements aligned to their size, 4,"):
+        kernel(x[1:257])

@@ -97,8 +97,9 @@ def test_a_full_disk_leaves_the_file_as_it_was(tmp_path, monkeypatch):
         (json.dumps(json.loads(TEXT) | {"entries": json.loads(TEXT)["entries"] * 2}), "entry 3 .* an earlier one"),
         (TEXT.replace("    },\n    {\n", ","), '"kernel" twice: "add" and "ops.matmul"'),
         (TEXT.replace("0.019", "9" * 400), "which is not a time"),
+        (TEXT.replace("1024", "[" * 600 + "]" * 600), "nested more than 64 deep"),
     ],
-    ids=range(16),
+    ids=range(17),
 )
 def test_a_damaged_file_is_named_and_left_alone(tmp_path, text, message):
     (path := tmp_path / "t.json").write_bytes(content := text.encode(errors="surrogateescape"))

@@ -12,6 +12,7 @@ import numpy as np
 
 from tilewright.errors import ArgumentError
 from tilewright.ir import statements as s
+from tilewright.ir.effects import regions_touched
 from tilewright.ir.expressions import Buffer, Var
 from tilewright.ir.operators import Array
 from tilewright.ir.traversal import map_blocks, walk
@@ -102,17 +103,24 @@ class GpuExecutable(Executable):
         del outputs[len(signature.outputs) :]
         return outputs[0] if len(outputs) == 1 else outputs
 
+    @cached_property
+    def _element_sizes(self) -> dict[Buffer, int]:
+        """A view may take a tensor's bytes as wider elements than its own."""
+        sizes: dict[Buffer, int] = {}
+        for region in itertools.chain.from_iterable(map(regions_touched, walk(self.signature.function.body))):
+            tensor = region.buffer.memory
+            sizes[tensor] = max(sizes.get(tensor, tensor.dtype.bytes), region.buffer.dtype.bytes)
+        return sizes
+
     def _variant(self, values: Mapping[Buffer | Var, Any]) -> Variant:
         hopes, signature = self._hopes, self.signature
         irregular: set[Buffer | Var] = {size for size, n in hopes.multiples.items() if values.get(size, 0) % n}
         irregular.update(unit for unit in hopes.units if values.get(unit, 1) != 1)
         views = {tensor: values[tensor] for tensor in hopes.tensors if tensor in signature.touched}
         for tensor, view in views.items():
-            if view.size and view.ctypes.data % view.itemsize:
-                name, got = signature.function.name, f"the address {view.ctypes.data:#x}"
-                raise ArgumentError(
-                    f"{name}: `{tensor.name}`: expected elements aligned to their size, got {got}", "Copy it."
-                )
+            if view.size and view.ctypes.data % (size := self._element_sizes.get(tensor, view.itemsize)):
+                problem = f"expected elements aligned to their size, {size}, got the address {view.ctypes.data:#x}"
+                raise ArgumentError(f"{signature.function.name}: `{tensor.name}`: {problem}", "Copy it.")
             if view.ctypes.data % VECTOR_BYTES or not view.size or (tensor.strides and 0 in view.strides):
                 irregular.add(tensor)
         is_vast = self.architecture.has_short_offsets and any(map(_is_vast, views.values()))

@@ -19,6 +19,7 @@ from tilewright.runtime.storage.files import regular_file, write_atomically
 
 FORMAT, VERSION = "tilewright-tuning", 1
 SETTING = "TILEWRIGHT_TUNING_FILE"
+_DEEPEST = 64
 
 
 class Key(NamedTuple):
@@ -155,3 +156,10 @@ def _problems(item: object) -> Iterator[str]:
                 yield f'has "{name}": {json.dumps(value)}, which is not a time'
         elif not isinstance(value, dict if name == "config" else str):
             yield f'has a "{name}" that is not {"an object" if name == "config" else "a string"}'
+        elif not _is_shallow(value, _DEEPEST):
+            yield f'has a "{name}" that is nested more than {_DEEPEST} deep'
+
+
+def _is_shallow(value: object, depth: int) -> bool:
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return all(depth > 0 and _is_shallow(item, depth - 1) for item in items)

@@ -41,7 +41,8 @@ class PtxLaunch(Launch):
         storage = kernel.storage
         end = storage.dynamic_shared_start + shared_bytes if shared_bytes else storage.sizes["shared"]
         self.shared = range(SHARED_START, end)
-        images = self._images = {space: aligned_copy(image, 1024) for space, image in storage.images.items()}
+        images = {space: aligned_copy(image, 1024) for space, image in storage.images.items()}
+        self._keeps_alive = images["global"]
         self.variables = images["global"].ctypes.data  # the address of the module's .global variables
         for space, place in storage.pointers:
             images[space][place : place + 8].view(np.uint64)[0] += self.variables
