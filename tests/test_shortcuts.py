@@ -66,7 +66,9 @@ def test_a_default_that_changes_is_seen():
     assert x[0] == 2
 
 
-@pytest.mark.parametrize("wrapped", [lambda function: function, T.macro, partial, lambda function: MethodType(function, 0)])
+@pytest.mark.parametrize(
+    "wrapped", [lambda function: function, T.macro, partial, lambda function: MethodType(function, 0)]
+)
 def test_a_function_that_is_an_argument_is_watched_like_a_helper(wrapped):
     @tw.jit(target="interpret")
     def fill(X: T.Tensor(1), value):
