@@ -54,6 +54,18 @@ def test_wild_indices_are_guarded_in_tiles_too(native):
         assert arrays[-1].tolist() == [0] * 5 + [1] * 32
 
 
+@pytest.mark.parametrize(("wide", "narrow"), [("int32", "int8"), ("float32", "bfloat16"), ("int64", "int32")])
+def test_a_narrowing_store_of_one_last_lane_writes_one_element(native, wide, narrow):
+    @T.prim_func
+    def kernel(A: T.Tensor((2, 17), wide), Out: T.StridedTensor((2, 17), (24, 1), narrow)):
+        with T.Kernel(1):
+            T.copy(A, Out)
+
+    memory = np.ones((2, 24), narrow)
+    tw.compile(kernel, target=native)(np.zeros((2, 17), wide), memory[:, :17])
+    assert memory.tolist() == [[0] * 17 + [1] * 7] * 2
+
+
 @pytest.mark.parametrize("shape", [(2**31 + 200,), (3, 2**30)])
 def test_offsets_above_two_to_the_31(target, shape):
     last = np.prod(shape) - 128

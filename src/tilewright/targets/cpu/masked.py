@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tilewright.ir.dtypes import BOOL, DType
+from tilewright.ir.dtypes import BOOL, FLOAT32, DType
 from tilewright.targets.cpu.isa import InstructionSet
 from tilewright.targets.llvm.builder import POINTER, Code, Val
 
@@ -48,6 +48,9 @@ def _masked_load(address: Val, dtype: DType, mask: Val) -> Val:
 
 def _masked_store(address: Val, value: Val, mask: Val) -> None:
     name = "masked.scatter" if address.lanes > 1 else "masked.store"
+    if not value.dtype.is_float and value.lanes * value.dtype.bits % 128 == 0:
+        # LLVM merges a truncation into the store, and then, if one lane is on, stores that lane at its old width.
+        value = address.code.elementwise("arithmetic.fence", value.regrouped(FLOAT32)).regrouped(value.dtype)
     address.code.intrinsic(name, [value, address, mask], None, overloads=[value, address])
 
 
