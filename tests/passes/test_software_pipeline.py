@@ -557,3 +557,20 @@ def test_the_cpu_prefetches_indirect_copies_of_a_size_that_gains(width, rows, pr
     lowered = compiled._executable.lowered().lowered
     assert any(isinstance(stmt, Prefetch) for stmt in walk(lowered.body)) == prefetches
     assert ("prefetched 2 ahead" if prefetches else "left to the hardware") in said(compiled.explain(), "pipelined")
+
+
+@pytest.mark.parametrize("stores", [24, 25])
+def test_a_copy_is_compared_with_only_so_many_writes_to_its_tensor(stores):
+    @T.prim_func
+    def kernel(X: T.Tensor((5, 32)), Y: T.Tensor((4, 32))):
+        with T.Kernel(1):
+            tile = T.alloc_shared(32, "float32")
+            for k in T.Pipelined(4, num_stages=2):
+                T.copy(X[k + 1, :], tile)
+                T.copy(tile, Y[k, :])
+                for column in list(range(stores)):
+                    X[0, column] = k
+
+    scheduled = check(kernel, (whole((5, 32)), whole((4, 32))), native=False)
+    assert bool(scheduled.ahead) == (stores == 24)
+    assert ("over 24 statements" in scheduled.said("not prefetched")) == (stores == 25)
