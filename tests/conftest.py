@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from guard_pages import against_a_guard_page, call_guarded
 from hardware import GPU, launch_on_copies
+from simulators import make_strict
 
 import tilewright as tw
 from tilewright.ir.verifier import verify
@@ -15,12 +16,8 @@ from tilewright.runtime import cpu
 from tilewright.runtime.arrays import empty_like_kind
 from tilewright.runtime.simulated import SimulatedDevice
 from tilewright.settings import disk_cache
-from tilewright.sim.amdgcn.run import launch as launch_amdgcn
-from tilewright.sim.launch import Checks
-from tilewright.sim.ptx.run import launch
 from tilewright.targets.cpu import compiler, pipeline
 from tilewright.targets.cpu.isa import best_instruction_set, instruction_sets
-from tilewright.targets.gpu.compiler import compile_program
 from tilewright.targets.llvm.backend import Compilation
 
 NATIVE = [f"cpu:{name}" for name in instruction_sets()]
@@ -63,21 +60,6 @@ def verified_passes(monkeypatch):
 
     monkeypatch.setattr(compiler, "passes", lambda *args: list(map(checked, pipeline.passes(*args))))
     monkeypatch.delenv("TILEWRIGHT_TARGET", raising=False)
-
-
-def _compile_and_assemble(order, function, architecture, schedule, *options):
-    """NVIDIA's assembler must take whatever the simulator runs."""
-    schedule = replace(schedule, instruction_order=order) if order else schedule
-    program = compile_program(function, architecture, schedule, *options)
-    if program.kernels and architecture.name.startswith("sm_"):
-        assert architecture.assemble(program).startswith(b"\x7fELF")
-    return program
-
-
-def _launch_watching_tensors(launch, module, parameters, allocations, **options):
-    """The simulator runs warps in step, so only this check can show that a barrier for a tensor is missing."""
-    checks = Checks(global_races=all(allocation.size < 1 << 24 for allocation in allocations))
-    return launch(module, parameters, allocations, checks=checks, **options)
 
 
 def _guard_tensors(monkeypatch, at_end):
@@ -129,9 +111,7 @@ def _enable(name, monkeypatch):
     if name.startswith("cpu:"):
         _guard_tensors(monkeypatch, at_end=option != "before")
     if name.startswith("sim:"):
-        monkeypatch.setattr("tilewright.runtime.gpu.compile_program", partial(_compile_and_assemble, option))
-        monkeypatch.setattr("tilewright.runtime.simulated.launch", partial(_launch_watching_tensors, launch))
-        monkeypatch.setattr("tilewright.sim.amdgcn.run.launch", partial(_launch_watching_tensors, launch_amdgcn))
+        make_strict(monkeypatch, option)
     isa = instruction_sets().get(name.removeprefix("cpu:"))
     if isa and not isa.runs_here:
         emulated = replace(isa, machine=best_instruction_set().machine, runs_here=True, math={}, extensions=frozenset())

@@ -2,7 +2,9 @@
 
 import ml_dtypes
 import numpy as np
+import pytest
 from guard_pages import against_a_guard_page
+from simulators import make_strict
 
 import tilewright as tw
 import tilewright.language as T
@@ -34,7 +36,9 @@ class Tensors:
         tensors = {name: self._allocate(name, *declared) for name, declared in self._declared.items()}
         if self._aliased and "D" in tensors:
             tensors["D"] = tensors["C"]
-        tw.compile(kernel, target=target, schedule=tw.Schedule(**schedule))(*(view for _, view in tensors.values()))
+        with pytest.MonkeyPatch.context() as patch:
+            make_strict(patch)
+            tw.compile(kernel, target=target, schedule=tw.Schedule(**schedule))(*(view for _, view in tensors.values()))
         return {name: memory for name, (memory, _) in tensors.items()}
 
     def _allocate(self, name, shape, dtype):
