@@ -196,3 +196,11 @@ def test_atomics_keep_poison_bit_by_bit():
     st.global.b32 [%own0], %r0; // here"""
     assert results(swaps.format("u16"), threads=2) == [0x1110] * 2
     faults("undefined value", swaps.format("u32"), threads=2)
+
+
+def test_atomics_that_take_turns_count_towards_the_step_limit():
+    body, counts = "red.global.add.u32 [{}], 1;", np.zeros(64, np.int32)
+    launch_with(Checks(step_limit=50), body.format("%own0"), counts)
+    assert counts.all()
+    with pytest.raises(tw.KernelError, match="step limit"):
+        launch_with(Checks(step_limit=50), body.format("%a0"), counts)

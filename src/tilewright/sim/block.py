@@ -8,7 +8,7 @@ sleep, so that whoever it waits for can run.
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable
 from typing import TYPE_CHECKING
 
@@ -88,6 +88,10 @@ class Block:
     def poll(self) -> None:
         """The running instruction reads something that another thread may be about to change."""
         self._polled = self.pc
+
+    def count_turns(self, addresses: Array) -> None:
+        """Atomics on one address are simulated one after another, so each is a step towards the limit."""
+        self.steps += max(Counter(addresses.tolist()).values()) - 1
 
     def exit(self, bits: int) -> None:
         self.live &= ~bits

@@ -13,28 +13,27 @@ from hardware import GPU
 
 import tilewright as tw
 
+FOLDER = Path(__file__).parent
+ON_COPIES = FOLDER.parents[1] / "ops/test_elementwise.py"
+
 pytestmark = pytest.mark.skipif(GPU is not None, reason="a process has room for one driver")
 
 
 @pytest.mark.skipif(not shutil.which("cc"), reason="the stand-in is built with a C compiler")
-@pytest.mark.parametrize("marks", ["gpu and not slow", pytest.param("gpu and slow", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("vendor", ["cuda", "hip"])
-def test_against_the_stand_in(vendor, marks):
+@pytest.mark.parametrize(
+    ("vendor", "marks", "paths"),
+    [
+        ("cuda", "gpu and not slow", [FOLDER]),
+        ("hip", "gpu and not slow", [FOLDER / "test_hip.py", FOLDER / "test_calls.py"]),
+        pytest.param("cuda", "gpu and slow", [FOLDER], marks=pytest.mark.slow),
+        pytest.param("cuda", "gpu", [ON_COPIES], marks=pytest.mark.slow),
+        pytest.param("hip", "gpu", [FOLDER, ON_COPIES], marks=pytest.mark.slow),
+    ],
+)
+def test_against_the_stand_in(vendor, marks, paths):
+    """Little outside the calls depends on the vendor, so the second has the rest of its tests among the slow ones."""
     pytest.importorskip({"cuda": "cuda.bindings", "hip": "rocm.bindings"}[vendor])
-    folder = Path(__file__).parent
-    on_copies = folder.parents[1] / "ops/test_elementwise.py"
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        "-m",
-        marks,
-        "-p",
-        "no:cacheprovider",
-        folder,
-        on_copies,
-    ]
+    command = [sys.executable, "-m", "pytest", "-q", "-m", marks, "-p", "no:cacheprovider", *paths]
     done = subprocess.run(command, env=os.environ | {"STAND_IN": vendor}, capture_output=True, text=True, check=False)
     assert done.returncode == 0 and " passed" in done.stdout, done.stdout[-6000:] + done.stderr[-2000:]
 

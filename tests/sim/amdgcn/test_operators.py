@@ -116,7 +116,7 @@ def test_operators_on_the_scalar_unit(name):
     check_operators("gfx942", dtypes.BY_NAME[name], ON_INTEGERS, count=64, uniform=True)
 
 
-@pytest.mark.parametrize("dtype", [dtypes.FLOAT32, FLOAT64], ids=str)
+@pytest.mark.parametrize("dtype", [dtypes.FLOAT32, pytest.param(FLOAT64, marks=pytest.mark.slow)], ids=str)
 def test_math_functions(dtype):
     check_operators("gfx950", dtype, MATH, count=256)
 

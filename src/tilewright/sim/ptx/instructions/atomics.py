@@ -68,6 +68,7 @@ def atomic(d: Decoder) -> Step:
             if undefined:
                 spoiled[rows], origin = undefined
             block.count(part_space, part)
+            block.count_turns(part.addresses)
         order.synchronise(block, access, reads=False, writes=True)
         if result:
             result.write(block, lanes, found, Poison(spoiled, origin) if origin else None)
