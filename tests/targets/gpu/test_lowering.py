@@ -122,6 +122,24 @@ def test_the_search_for_stages_that_fit_starts_from_the_most_that_a_loop_can_hav
     assert remarks(kernel, "stages") == ["32 stages do not fit in shared memory, so at most 20 are used"]
 
 
+def test_the_tiles_of_a_finished_loop_lend_their_memory_to_a_later_copy():
+    @T.prim_func
+    def kernel(X: T.Tensor((3, 1024)), Out: T.Tensor((3, 1024))):
+        with T.Kernel(1):
+            first, second = T.alloc_shared(1024, "float32"), T.alloc_shared(1024, "float32")
+            for k in range(2):
+                T.copy(X[k, :], first)
+                for i in T.Parallel(1024):
+                    Out[k, i] = first[1023 - i]
+            T.copy(X[2, :], second)
+            for i in T.Parallel(1024):
+                Out[2, i] = second[1023 - i]
+
+    compiled, x = tw.compile(kernel, -1, target=AMPERE), whole((3, 1024))
+    assert_same(compiled(x), x[:, ::-1])
+    assert figures(compiled)["shared_bytes"] == 4096
+
+
 def test_only_a_program_that_counts_its_threads_is_held_to_the_hardwares_limit():
     def kernel(counts):
         @T.prim_func

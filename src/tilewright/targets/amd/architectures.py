@@ -9,11 +9,10 @@ from typing import Any
 
 from llvmlite import ir
 
-from tilewright.errors import CompileError
 from tilewright.ir.dtypes import FLOAT32, DType
 from tilewright.ir.facts import Facts
 from tilewright.ir.statements import Block, Gemm, Launch, Stmt
-from tilewright.ir.traversal import allocated, walk
+from tilewright.ir.traversal import walk
 from tilewright.passes.report import Report
 from tilewright.passes.software_pipeline import Form, Pipeline
 from tilewright.schedule import Schedule
@@ -43,8 +42,6 @@ from tilewright.targets.llvm.backend import Machine, object_code_of
 
 _CODE_OBJECT = 500
 """Version 5, which every ROCm that knows these GPUs loads."""
-_MOST_SCRATCH = 112 << 10
-"""A lane can have just under 128 kB, and some is left for spills."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +52,7 @@ class AmdArchitecture(Architecture):
 
     orders_instructions = True
     has_short_offsets = True
+    max_array_bytes = 112 << 10  # A lane can have just under 128 kB, and past that LLVM ends the process.
 
     def pipeline_form(self, alignment: Alignment, report: Report) -> Form:
         def form(loop: Pipeline) -> Iterator[Stmt]:
@@ -76,7 +74,6 @@ class AmdArchitecture(Architecture):
             converge,
             _reserve_census,
             distribute,
-            _check_scratch,
             partial(choose_swizzles, banks=self.banks),
             expand_direct_copies,
             use_buffers,
@@ -130,18 +127,6 @@ class AmdArchitecture(Architecture):
 
     def _blocks_by_lds(self, shared_bytes: int) -> int:
         return self.max_shared_bytes // max(1, -(-shared_bytes // self.lds_granule) * self.lds_granule)
-
-
-def _check_scratch(body: Block, plan: Plan) -> Block:
-    """LLVM would end the process."""
-    sizes = {array: (array.static_size or 1) * array.dtype.bytes for array in allocated(body) if array.space == "local"}
-    if (needed := sum(size for size in sizes.values() if size > 64)) > _MOST_SCRATCH:
-        raise CompileError(
-            f"a thread's arrays take {needed:,} bytes, and on {plan.architecture.name} they can take {_MOST_SCRATCH:,}",
-            f"Make {max(sizes, key=sizes.__getitem__).name} smaller, or keep it in a tensor.",
-            plan.function.location,
-        )
-    return body
 
 
 def _reserve_census(body: Block, plan: Plan) -> Block:

@@ -33,6 +33,7 @@ def generate(
     def spills(text: str) -> int:
         return sum(usage(assembled(text), name).spilled_bytes for name in names)
 
+    @cache
     def in_order(text: str, order: Order) -> str:
         return steered(text, dict.fromkeys(names, order))
 

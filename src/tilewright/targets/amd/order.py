@@ -42,7 +42,7 @@ def steered(llvm: str, orders: Mapping[str, Order]) -> str:
     start = 0
     for line in llvm.splitlines():
         if line.startswith("define"):
-            order = next((order for name, order in orders.items() if re.search(rf'@"?{name}"?\(', line)), "llvm")
+            order = orders.get(line.partition("@")[2].partition("(")[0].strip('"'), "llvm")
         elif _END.match(line):
             if "mfma" in operations and len(lines) - start <= _LONGEST:
                 groups = _PLANS[order](operations) if isinstance(order, str) else order

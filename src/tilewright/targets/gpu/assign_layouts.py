@@ -7,7 +7,9 @@ accesses to memory. Wherever two uses still disagree, the fragment goes through 
 
 from __future__ import annotations
 
+import heapq
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -45,22 +47,25 @@ class _Assignment:
         self.uses = {loop: list(_uses(loop)) for loop in self.facts}
         self.totals = {use.fragment for uses in self.uses.values() for use in uses if use.accumulates}
         self.loops: dict[s.Parallel, Layout] = {}
+        self.sweepers: dict[Buffer, list[tuple[int, s.Parallel]]] = defaultdict(list)
+        for position, (loop, uses) in enumerate(self.uses.items()):
+            for fragment in {use.fragment for use in uses if covers(use.axes, loop)}:
+                self.sweepers[fragment].append((position, loop))
         fragments = [tile for tile in allocated(body) if tile.space == "fragment"]
         for tile in fragments:
             if tile.static_size == 1:
                 self.fragments.setdefault(tile, self._plain(tile))
-        self._propagate()
+        self._propagate(list(self.fragments))
         for product in walk(body):
             if isinstance(product, Product) and product.tiling.instruction.name != FMA:
                 for fragment, layout in _operands(product):
-                    if fragment not in self.totals:
-                        self.fragments.setdefault(fragment, layout)
-                        self._propagate()
+                    if fragment not in self.totals and fragment not in self.fragments:
+                        self.fragments[fragment] = layout
+                        self._propagate([fragment])
         for loop in sorted(self.facts, key=self._importance, reverse=True):
             if loop not in self.loops:
                 whole = {axis for use in self.uses[loop] for axis in use.axes if axis is not None}
-                self._assign(loop, coalesced_layout(loop, self.facts[loop], plan, whole))
-                self._propagate()
+                self._propagate(self._assign(loop, coalesced_layout(loop, self.facts[loop], plan, whole)))
         for tile in fragments:
             self.fragments.setdefault(tile, self._plain(tile))
 
@@ -73,22 +78,30 @@ class _Assignment:
         size = math.prod(self.facts[loop].interval(extent)[1] for extent in loop.extents)
         return size, max((16 // tensor.dtype.bytes for tensor in tensors), default=0)
 
-    def _propagate(self) -> None:
-        known = -1
-        while known < (known := len(self.loops)):
-            for loop, uses in self.uses.items():
-                guides = [use for use in uses if use.fragment in self.fragments and covers(use.axes, loop)]
-                if guides and loop not in self.loops:
-                    guide = max(guides, key=lambda use: use.writes and not use.accumulates)
-                    axes = [guide.axes.index(axis) if axis in guide.axes else None for axis in range(len(loop.vars))]
-                    self._assign(loop, self.fragments[guide.fragment].project(axes))
+    def _propagate(self, settled: list[Buffer]) -> None:
+        """From some fragments that have just got their layouts, in sweeps over the loops from first to last."""
+        ready = sorted({(0, position, loop) for tile in settled for position, loop in self.sweepers[tile]})
+        while ready:
+            sweep, now, loop = heapq.heappop(ready)
+            if loop in self.loops:
+                continue
+            guides = [use for use in self.uses[loop] if use.fragment in self.fragments and covers(use.axes, loop)]
+            guide = max(guides, key=lambda use: use.writes and not use.accumulates)
+            axes = [guide.axes.index(axis) if axis in guide.axes else None for axis in range(len(loop.vars))]
+            for tile in self._assign(loop, self.fragments[guide.fragment].project(axes)):
+                for position, other in self.sweepers[tile]:
+                    heapq.heappush(ready, (sweep + (position < now), position, other))
 
-    def _assign(self, loop: s.Parallel, layout: Layout) -> None:
-        self.loops[loop] = layout
+    def _assign(self, loop: s.Parallel, layout: Layout) -> list[Buffer]:
+        """Gives the fragments that take their layouts from it."""
+        self.loops[loop], settled = layout, []
         for use in self.uses[loop]:
             extents = tuple(build.ONE if axis is None else loop.extents[axis] for axis in use.axes)
-            if use.accumulates or (use.fragment not in self.totals and extents == use.fragment.shape):
-                self.fragments.setdefault(use.fragment, layout.project(use.axes))
+            may_decide = use.accumulates or (use.fragment not in self.totals and extents == use.fragment.shape)
+            if may_decide and use.fragment not in self.fragments:
+                self.fragments[use.fragment] = layout.project(use.axes)
+                settled.append(use.fragment)
+        return settled
 
     def block(self, block: s.Block) -> Iterator[s.Stmt]:
         for stmt in block:

@@ -14,14 +14,18 @@ from tilewright.ir import build
 from tilewright.ir import statements as s
 from tilewright.ir.accesses import Access, Runs, Span, access, extreme
 from tilewright.ir.affine import Affine
-from tilewright.ir.effects import jumps, regions_read
+from tilewright.ir.effects import jumps
 from tilewright.ir.expressions import Const, Expr, Var
 from tilewright.ir.facts import Facts
-from tilewright.ir.traversal import bound_variables, walk_with_facts
+from tilewright.ir.operators import Op
+from tilewright.ir.traversal import bound_variables, loads, walk_with_facts
 from tilewright.targets.gpu.converge import lone_thread
 from tilewright.targets.gpu.nodes import Landing, Spread, Sync
 from tilewright.targets.gpu.plan import Plan
 from tilewright.targets.gpu.shared_memory import overlap
+
+_MOST_TOUCHES = 32
+"""More are merged, or a long stretch with no barrier would have all its pairs compared."""
 
 
 @dataclass(frozen=True)
@@ -34,10 +38,12 @@ class _Owner:
 
 @dataclass(frozen=True)
 class _Touch:
+    """Touches with an equal `effect` can come in either order."""
+
     access: Access
-    stmt: s.Stmt
     by_thread: bool
     owner: _Owner | None
+    effect: Hashable | None
 
 
 @dataclass
@@ -61,10 +67,11 @@ def _summary(stmt: s.Stmt, steps: Iterable[_Step]) -> _Step:
     total = _Step(stmt)
     for step in steps:
         total.exposed += [] if total.syncs else step.exposed
-        total.pending = [*([] if step.syncs else total.pending), *step.pending]
+        total.pending = [] if step.syncs else total.pending
+        total.pending += step.pending
         total.everything += step.everything
         total.syncs |= step.syncs
-    return total
+    return _Step(stmt, _few(total.exposed), _few(total.pending), _few(total.everything), total.syncs)
 
 
 class _Placer:
@@ -83,7 +90,7 @@ class _Placer:
                 result.append(_Step(Sync(location=step.stmt.location), syncs=True))
                 pending = []
             result.append(step)
-            pending = [*([] if step.syncs else pending), *step.pending]
+            pending = _few([*([] if step.syncs else pending), *step.pending])
         return result
 
     def step(self, stmt: s.Stmt, facts: Facts, owner: _Owner | None) -> _Step:
@@ -98,7 +105,7 @@ class _Placer:
                 steps = self.block(stmt.body, facts, owner, [])
                 group = _summary(replace(stmt, body=_statements(steps)), steps)
                 return replace(group, pending=[touch for touch in group.pending if not touch.access.writes])
-        touches = list(self.touches(stmt, facts, owner))
+        touches = _few(list(self.touches(stmt, facts, owner)))
         return _Step(stmt, [] if isinstance(stmt, Landing) else touches, touches, touches)
 
     def branch(self, stmt: s.If, facts: Facts, owner: _Owner | None) -> _Step:
@@ -132,32 +139,34 @@ class _Placer:
         return _Step(replace(loop, body=_statements(steps)), exposed, pending, everything)
 
     def touches(self, outer: s.Stmt, facts: Facts, owner: _Owner | None) -> Iterator[_Touch]:
-        swept = self.varying | bound_variables([outer]) if isinstance(outer, Spread) else self.varying
+        inner = frozenset(bound_variables([outer]) if isinstance(outer, Spread) else ())
+        swept = self.varying | inner if inner else self.varying
         is_own = isinstance(outer, s.Atomic) or self.uniformity.depends_on_thread(outer)
+        by_thread = is_own and not isinstance(outer, Spread | s.TileOp | Landing)
         for stmt, inside in walk_with_facts([outer], facts):
             order = stmt.order if isinstance(stmt, s.Atomic) else "relaxed"
-            for writes, regions in ((False, regions_read(stmt)), (True, stmt.writes)):
-                for region in regions:
-                    if (
-                        region.buffer.space == "shared"
-                        or self.plan.dependences.others_may_write(region.buffer)
-                        or order != "relaxed"
-                    ):
-                        box = access(region, inside, swept, writes=writes, order=order)
-                        by_thread = is_own and not isinstance(outer, Spread | s.TileOp | Landing)
-                        yield _Touch(box, stmt, by_thread, owner or self.owner(region, outer))
+            for region, writes, effect in (
+                *((s.Region.of(load), False, None) for load in loads(stmt)),
+                *((region, False, _effect(stmt)) for region in stmt.reads),
+                *((region, True, _effect(stmt)) for region in stmt.writes),
+            ):
+                is_common = region.buffer.space == "shared" or self.plan.dependences.others_may_write(region.buffer)
+                if is_common or order != "relaxed":
+                    box = access(region, inside, swept, writes=writes, order=order)
+                    yield _Touch(box, by_thread, owner or self.owner(region, outer, inner), effect)
 
-    def owner(self, element: s.Region, stmt: s.Stmt) -> _Owner | None:
-        """Where no two threads, or iterations, have the same element."""
+    def owner(self, element: s.Region, stmt: s.Stmt, inner: frozenset[Var]) -> _Owner | None:
+        """Where no two threads, or iterations, have the same element. A loop binds the variables in `inner`."""
         if isinstance(stmt, s.TileOp | Landing) or any(index.loads for index in element.origin):
             return None
         kind: Hashable = element.buffer
-        variables, others = (self.plan.thread,), self.varying - {self.plan.thread}
+        variables: tuple[Var, ...] = (self.plan.thread,)
+        changing = self.varying
         if isinstance(stmt, Spread):
             if stmt.in_replicas and stmt.layout.has_replicas:
                 return None
-            kind, variables, others = (kind, stmt.layout), stmt.vars, frozenset(bound_variables(stmt.body))  # type: ignore[assignment]
-        if any(index.variables & others for index in element.origin):
+            kind, variables, changing = (kind, stmt.layout), stmt.vars, inner
+        if any(index.variables.difference(variables) & changing for index in element.origin):
             return None
         own = [index for index in element.origin if len(index.variables.intersection(variables)) == 1]
         if not all(any(Affine.of(index).step(var) for index in own) for var in variables):
@@ -167,33 +176,44 @@ class _Placer:
 
     def conflict(self, first: _Touch, second: _Touch, facts: Facts) -> bool:
         a, b = first.access, second.access
-        if first.owner is not None and first.owner == second.owner:
+        if (first.owner and first.owner == second.owner) or (first.effect and first.effect == second.effect):
             return False
         if a.buffer.space == b.buffer.space == "shared" and a.buffer.memory is not b.buffer.memory:
             return (a.writes or b.writes) and overlap(a.buffer, b.buffer, self.plan)
-        if first.by_thread and second.by_thread:
-            if (
-                _repeats(first, second)
-                or self.plan.function.manual_barriers
-                or "global" in (a.buffer.space, b.buffer.space)
-            ):
-                return False
-        return not _commute(first, second) and self.plan.dependences.conflict(a, b, facts)
+        is_authors = self.plan.function.manual_barriers or "global" in (a.buffer.space, b.buffer.space)
+        return not (is_authors and first.by_thread and second.by_thread) and self.plan.dependences.conflict(a, b, facts)
 
 
-def _repeats(first: _Touch, second: _Touch) -> bool:
-    """Whether both are one statement's stores of a constant."""
-    is_constant = isinstance(first.stmt, s.Store) and isinstance(first.stmt.value, Const)
-    return is_constant and first.stmt is second.stmt and first.access.writes and second.access.writes
+def _effect(stmt: s.Stmt) -> Hashable | None:
+    match stmt:
+        case s.Store(value=Const()):
+            return stmt.buffer, stmt.value
+        case s.Atomic(op=Op(), var=None, order="relaxed"):
+            return stmt.buffer, stmt.op
+    return None
 
 
-def _commute(first: _Touch, second: _Touch) -> bool:
-    one, other = first.stmt, second.stmt
-    if not (isinstance(one, s.Atomic) and isinstance(other, s.Atomic)) or one.var or other.var or one.op == "store":
-        return False
-    is_update = first.access.buffer is second.access.buffer is one.buffer is other.buffer
-    is_loaded = any(load.buffer is one.buffer for stmt in (one, other) for load in stmt.value.loads)
-    return is_update and not is_loaded and one.op == other.op and one.order == other.order == "relaxed"
+def _few(touches: list[_Touch]) -> list[_Touch]:
+    if len(touches) <= _MOST_TOUCHES:
+        return touches
+    alike: dict[Hashable, _Touch] = {}
+    for touch in touches:
+        key = touch.access.buffer, touch.access.writes, touch.access.order, touch.by_thread
+        alike[key] = _either(alike[key], touch) if key in alike else touch
+    return list(alike.values())
+
+
+def _either(one: _Touch, other: _Touch) -> _Touch:
+    """A touch that conflicts with all that these two do."""
+
+    def hull(a: Span | None, b: Span | None) -> Span | None:
+        if a is None or b is None or (before := b.first - a.first).terms or (after := b.last - a.last).terms:
+            return None
+        return Span(a.first + min(0, before.constant), a.last + max(0, after.constant), ())
+
+    box = replace(one.access, spans=tuple(map(hull, one.access.spans, other.access.spans)))
+    owner, effect = one.owner if one.owner == other.owner else None, one.effect if one.effect == other.effect else None
+    return _Touch(box, one.by_thread, owner, effect)
 
 
 def _widened(touch: _Touch, values: Mapping[Expr, Expr], swept: frozenset[Var], facts: Facts) -> _Touch:

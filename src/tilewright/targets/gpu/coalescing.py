@@ -10,22 +10,16 @@ from tilewright.ir import build
 from tilewright.ir import statements as s
 from tilewright.ir.affine import Affine
 from tilewright.ir.effects import jumps, regions_touched
-from tilewright.ir.expressions import Apply, Buffer, Expr, Load, Var, static_shape
+from tilewright.ir.expressions import Buffer, Expr, Load, Var, static_shape
 from tilewright.ir.facts import Facts
-from tilewright.ir.operators import APPROXIMATE
 from tilewright.ir.simplify import simplify
-from tilewright.ir.traversal import (
-    allocated,
-    bound_variables,
-    expressions,
-    map_blocks_with_facts,
-    subexpressions,
-    walk,
-)
+from tilewright.ir.traversal import allocated, bound_variables, map_blocks_with_facts, walk
 from tilewright.targets.gpu.alignment import VECTOR_BYTES
+from tilewright.targets.gpu.code_size import operations
 from tilewright.targets.gpu.layouts import Layout, blocked
 from tilewright.targets.gpu.nodes import Spread
 from tilewright.targets.gpu.plan import Plan
+from tilewright.targets.gpu.shared_memory import tile_bytes
 
 _SECTOR_BYTES = 32
 _CODE_BUDGET = 2048
@@ -98,10 +92,8 @@ def coalesced_layout(loop: s.Parallel, facts: Facts, plan: Plan, whole: Collecti
     if takes_own_paths(loop.body):
         vector = budget = 1
     else:
-        nodes = subexpressions(expr for stmt in walk(loop.body) for expr in expressions(stmt))
-        weight = sum(30 if isinstance(node, Apply) and node.op in APPROXIMATE else 1 for node in nodes)
         is_copy = isinstance(loop.body[0], s.Store) and isinstance(loop.body[0].value, Load) and len(loop.body) == 1
-        budget = vector * (16 if is_copy else max(1, min(8, _CODE_BUDGET // (weight * vector))))
+        budget = vector * (16 if is_copy else max(1, min(8, _CODE_BUDGET // (operations(loop.body) * vector))))
     return blocked(shape, order, vector, plan.architecture.lanes, plan.warps, budget=budget, whole=whole)
 
 
@@ -113,7 +105,7 @@ def takes_own_paths(body: s.Block) -> bool:
 
 def stage_stores(body: s.Block, plan: Plan) -> s.Block:
     """A result whose layout would fill only part of each sector goes out through shared memory."""
-    spare = sum(_bytes(tile) for tile in allocated(body) if tile.space == "shared")
+    spare = sum(tile_bytes(tile) for tile in allocated(body) if tile.space == "shared")
 
     def visit(block: s.Block, facts: Facts) -> Iterator[s.Stmt]:
         for stmt in block:
@@ -123,10 +115,6 @@ def stage_stores(body: s.Block, plan: Plan) -> s.Block:
                 yield map_blocks_with_facts(stmt, facts, visit)
 
     return body if plan.is_frugal else s.Block(visit(body, plan.facts))
-
-
-def _bytes(tile: Buffer) -> int:
-    return (tile.static_size or 0) * tile.dtype.bytes
 
 
 def _staged(loop: Spread, facts: Facts, plan: Plan, spare: int) -> list[s.Stmt] | None:
@@ -145,7 +133,7 @@ def _staged(loop: Spread, facts: Facts, plan: Plan, spare: int) -> list[s.Stmt] 
     position = tuple(loop.vars[n] for n in order)
     out = s.Parallel(loop.vars, loop.extents, s.Block([replace(store, value=Load(tile, position))]))
     layout = coalesced_layout(out, facts, plan)
-    if _bytes(tile) > 2 * spare or layout.run(axis, lanes) * size < _SECTOR_BYTES:
+    if tile_bytes(tile) > 2 * spare or layout.run(axis, lanes) * size < _SECTOR_BYTES:
         return None
     plan.report.note(loop, "coalesced", f"{store.buffer.name} is written in whole sectors, by way of shared memory")
     gather = replace(loop, body=s.Block([*bindings, s.Store(tile, position, store.value)]))

@@ -40,6 +40,7 @@ from tilewright.targets.gpu.shared_memory import tile_bytes
 from tilewright.targets.llvm.builder import new_module
 
 _LARGEST_TEMPORARY = 32 << 10
+_LARGEST_IN_REGISTERS = 64
 
 
 class SharedMemoryError(CompileError):
@@ -97,10 +98,11 @@ def _compile(
         (launch, facts) for launch, facts in walk_with_facts(function.body, Facts()) if isinstance(launch, s.Launch)
     ]
     kernels: dict[s.Launch, Kernel] = {}
+    among_tensors = Dependences.of(function)
     for number, (original, facts) in enumerate(launches):
         launch, workspace = _with_workspace(rasterize(original, report))
         thread = replace(launch.thread, limits=(0, _thread_count(launch, architecture) - 1))
-        dependences = Dependences.of(replace(function, body=s.Block([*function.body, launch])))
+        dependences = replace(among_tensors, written=among_tensors.written.union(workspace))
         present = launch.threads if uses_threads(launch) else _thread_count(launch, architecture)
         body, facts = substitute(launch.body, {launch.thread: thread}), facts.counting(launch.counters)
         loops = facts.counting(counter for stmt in walk(body) for counter in stmt.counters)
@@ -121,6 +123,7 @@ def _compile(
         for rewrite in architecture.passes():
             body = rewrite(body, plan)
             _check_shared_memory(launch, plan)
+        _check_arrays(body, launch, architecture)
         lowered = replace(launch, thread=thread, body=body)
         name = re.sub(r"\W", "_", function.name, flags=re.ASCII) + "_kernel" + f"_{number}" * (len(launches) > 1)
         parameters = [*_parameters(launch, body, function), *plan.parameters]
@@ -171,6 +174,18 @@ def _check_shared_memory(launch: s.Launch, plan: Plan) -> None:
         )
 
 
+def _check_arrays(lowered: s.Block, launch: s.Launch, architecture: Architecture) -> None:
+    """The small ones are taken to be in registers."""
+    sizes = {array: tile_bytes(array) for array in allocated(lowered) if array.space == "local"}
+    name, limit = architecture.name, architecture.max_array_bytes
+    if (needed := sum(size for size in sizes.values() if size > _LARGEST_IN_REGISTERS)) > limit:
+        raise CompileError(
+            f"a thread's arrays take {needed:,} bytes, and on {name} they can take {limit:,}",
+            f"Make {max(sizes, key=sizes.__getitem__).name} smaller, or keep it in a tensor.",
+            launch.location,
+        )
+
+
 def _parameters(launch: s.Launch, lowered: s.Block, function: s.Function) -> list[Parameter]:
     """The tensors and scalars that a launch takes from outside, those of the function first and in its order."""
     buffers = dict.fromkeys(
@@ -178,7 +193,8 @@ def _parameters(launch: s.Launch, lowered: s.Block, function: s.Function) -> lis
     )
     extents = (extent for buffer in buffers for extent in (*buffer.shape, *(buffer.strides or ())))
     scalars = used_variables([launch]).union(*(extent.variables for extent in extents)) - bound_variables([launch])
-    tensors = [buffer.memory for buffer in buffers if buffer.memory not in allocated(launch.body)]
+    own = set(allocated(launch.body))
+    tensors = [buffer.memory for buffer in buffers if buffer.memory not in own]
     names: list[Buffer | Var] = [*tensors, *sorted(scalars, key=lambda var: (var.serial, var.name))]
     records = [RECORDS] * any(isinstance(stmt, Fault | s.Print) for stmt in walk(lowered))
     return [*dict.fromkeys([*(param for param in function.params if param in names), *names, *records])]

@@ -27,7 +27,7 @@ from tilewright.ir.facts import Facts
 from tilewright.ir.operators import Op
 from tilewright.ir.traversal import allocated, map_blocks, walk
 from tilewright.ir.uniformity import Uniformity
-from tilewright.targets.gpu.nodes import Census, Fault, Sync
+from tilewright.targets.gpu.nodes import Census, Fault, Sync, only_if
 from tilewright.targets.gpu.plan import Plan
 
 _RUNNING, _ENDED = 0, -1
@@ -153,12 +153,8 @@ class _Convergence:
                 yield from self.together(stmt, mode, facts)
             elif not mode.is_masked or (isinstance(stmt, s.Let) and stmt.var not in self.uniformity.varying):
                 yield stmt
-            elif stmt.binds:
-                kept, fresh = Buffer(stmt.binds.name, (), stmt.binds.dtype, "var"), replace(stmt.binds)
-                yield from (s.Alloc(kept), self.if_running([replace(stmt, var=fresh), s.Store(kept, (), fresh)]))  # type: ignore[call-arg]
-                yield s.Let(stmt.binds, Load(kept, ()))
             else:
-                yield self.if_running([stmt])
+                yield from only_if(self.has_code(), stmt)
 
     def together(self, stmt: s.Stmt, mode: _Mode, facts: Facts) -> Iterator[s.Stmt]:
         is_divergent = stmt in self.uniformity.divergent

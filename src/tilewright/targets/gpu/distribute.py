@@ -24,14 +24,14 @@ from tilewright.ir.operators import Op
 from tilewright.ir.traversal import expressions, map_parts, substitute, walk
 from tilewright.passes.simplify import simplify_block
 from tilewright.targets.gpu.alignment import depends_on
-from tilewright.targets.gpu.nodes import Commit, Fault, Preload, Product, Spread, Uncounted
+from tilewright.targets.gpu.nodes import Commit, Fault, Preload, Product, Spread, Uncounted, when
 from tilewright.targets.gpu.plan import Plan
 from tilewright.targets.gpu.products import lower_product
 from tilewright.targets.gpu.reductions import butterfly
 from tilewright.targets.gpu.scans import lower_scan
 from tilewright.targets.gpu.shares import Share
 from tilewright.targets.gpu.slots import Scope, Slot, Vector, all_slots, both
-from tilewright.targets.gpu.transfers import Transfers, bounds_check, in_memory, when
+from tilewright.targets.gpu.transfers import Transfers, bounds_check, in_memory
 from tilewright.targets.gpu.unrolling import serial_width, should_unroll
 
 _SLOTS_AT_ONCE = 64
@@ -47,8 +47,8 @@ class _Distributor:
 
     def block(self, block: Sequence[s.Stmt], vectors: list[Vector], scope: Scope) -> Iterator[s.Stmt]:
         vectors = [vector for vector in vectors if vector.active is not build.FALSE]
-        for position, stmt in enumerate(block if vectors else ()):
-            yield from self.statement(stmt, vectors, scope.before(block, position + 1))
+        for stmt, own in zip(block if vectors else (), scope.along(block), strict=False):
+            yield from self.statement(stmt, vectors, own)
 
     def statement(self, stmt: s.Stmt, vectors: list[Vector], scope: Scope) -> Iterator[s.Stmt]:
         plan = self.plan
@@ -172,7 +172,7 @@ class _Distributor:
 
     def loop(self, loop: s.For | s.While, vectors: list[Vector], scope: Scope) -> Iterator[s.Stmt]:
         slots, inner = all_slots(vectors), scope.knowing(scope.facts.counting(loop.counters))
-        inner = inner.before(loop.body, 0)
+        inner = inner.before(loop.body)
         for slot in slots:
             slot.known = {}
         limits = {slot(loop.extent if isinstance(loop, s.For) else loop.condition) for slot in slots}

@@ -12,11 +12,10 @@ from dataclasses import replace
 from tilewright.ir import build
 from tilewright.ir import statements as s
 from tilewright.ir.dtypes import BOOL, INDEX
-from tilewright.ir.effects import buffers_written
 from tilewright.ir.elementwise import as_loop, nest
 from tilewright.ir.expressions import Buffer, CachePolicy, Load, Var
 from tilewright.ir.traversal import blocks, map_blocks, rewrite_statements, substitute, walk
-from tilewright.targets.gpu.nodes import Census, Fault
+from tilewright.targets.gpu.nodes import Census, Fault, only_if
 from tilewright.targets.gpu.plan import Plan
 
 
@@ -31,7 +30,7 @@ def _expanded(stmt: s.Stmt, plan: Plan) -> Iterator[s.Stmt]:
         case s.Prefetch():
             pass  # Other warps hide the latency.
         case s.Parallel():
-            yield from _checked(replace(stmt, body=rewrite_statements(stmt.body, _within_iteration)))
+            yield from _checked(replace(stmt, body=rewrite_statements(stmt.body, _within_iteration)), plan)
         case s.Async():
             yield replace(stmt, body=rewrite_statements(expand(stmt.body, plan), _without_bindings))
         case s.Assert():
@@ -72,26 +71,29 @@ def _unless(check: s.Assert, then: s.Stmt) -> s.If:
     return s.If(build.negate(check.condition), s.Block([fault, then]), location=check.location)
 
 
-def _checked(loop: s.Parallel) -> Iterator[s.Stmt]:
+def _checked(loop: s.Parallel, plan: Plan) -> Iterator[s.Stmt]:
     """A thread that fails an assertion does no more of the loop, and the block ends after it."""
     if not _has_assertion(loop):
         yield loop
         return
     failed, count = Load(Buffer("failed", (), BOOL, "var"), ()), Var("failures", INDEX)
 
+    def checking(stmt: s.Stmt) -> s.Stmt:
+        if isinstance(stmt, s.Assert):
+            return _unless(stmt, s.Store(failed.buffer, (), build.TRUE))
+        if isinstance(stmt, s.For | s.While):
+            return replace(stmt, body=s.Block([s.If(failed, s.Block([s.Break()])), *guarded(stmt.body)]))
+        return map_blocks(stmt, guarded)
+
     def guarded(block: s.Block) -> Iterator[s.Stmt]:
-        for position, stmt in enumerate(block):
-            if not _has_assertion(stmt):
-                yield stmt
-                continue
-            if isinstance(stmt, s.Assert):
-                yield _unless(stmt, s.Store(failed.buffer, (), build.TRUE))
-            elif isinstance(stmt, s.For | s.While):
-                yield replace(stmt, body=s.Block([s.If(failed, s.Block([s.Break()])), *guarded(stmt.body)]))
-            else:
-                yield map_blocks(stmt, guarded)
-            yield s.If(build.negate(failed), s.Block(guarded(s.Block(block[position + 1 :]))))
-            return
+        may_have_failed = False
+        for stmt in block:
+            checks = _has_assertion(stmt)
+            stmt = checking(stmt) if checks else stmt
+            # A load has its own bounds check, which is enough unless there are raw addresses.
+            is_harmless = isinstance(stmt, s.Alloc) or (isinstance(stmt, s.Let) and plan.function.disjoint)
+            yield from only_if(build.negate(failed), stmt) if may_have_failed and not is_harmless else [stmt]
+            may_have_failed |= checks
 
     yield from (s.Alloc(failed.buffer), s.Store(failed.buffer, (), build.FALSE))
     yield replace(loop, body=s.Block(guarded(loop.body)))
@@ -107,21 +109,22 @@ def batch_copies(body: s.Block, plan: Plan) -> s.Block:
     if not plan.architecture.async_copy_bytes:
         return body
     result: list[s.Stmt] = []
-    batch: list[s.Stmt] = []
+    batch: dict[Buffer, s.Stmt] = {}
     in_flight = False
     for stmt in (*body, None):
-        joins = stmt is not None and not in_flight and _loads_tile(stmt)
-        if batch and (stmt is None or not joins or buffers_written([stmt]) & buffers_written(batch)):
-            result += [s.Async(s.Block(batch), location=batch[0].location), s.Wait(0)]
-            batch = []
+        tile = None if stmt is None or in_flight else _tile_loaded(stmt)
+        if batch and (tile is None or tile in batch):
+            copies = s.Block(batch.values())
+            result += [s.Async(copies, location=copies[0].location), s.Wait(0)]
+            batch = {}
         if stmt is None:
             break
-        if joins:
-            batch.append(stmt)
+        if tile:
+            batch[tile] = stmt
             continue
         if isinstance(stmt, s.Wait):
             in_flight = stmt.pending > 0
-        elif _leaves_copies_in_flight(stmt):
+        elif leaves_copies_in_flight(stmt):
             in_flight = True
         elif not in_flight and not isinstance(stmt, s.Parallel | s.Async) and any(blocks(stmt)):
             stmt = map_blocks(stmt, lambda inner: batch_copies(inner, plan))
@@ -129,13 +132,14 @@ def batch_copies(body: s.Block, plan: Plan) -> s.Block:
     return s.Block(result)
 
 
-def _loads_tile(stmt: s.Stmt) -> bool:
+def _tile_loaded(stmt: s.Stmt) -> Buffer | None:
     if not isinstance(stmt, s.Copy) or stmt.source.buffer.dtype is not stmt.target.buffer.dtype:
-        return False
+        return None
     is_streamed = stmt.source.cache == CachePolicy("cs")  # Only a plain load can be told so exactly.
-    return (stmt.source.buffer.space, stmt.target.buffer.space) == ("global", "shared") and not is_streamed
+    is_load = (stmt.source.buffer.space, stmt.target.buffer.space) == ("global", "shared")
+    return stmt.target.buffer.memory if is_load and not is_streamed else None
 
 
-def _leaves_copies_in_flight(stmt: s.Stmt) -> bool:
+def leaves_copies_in_flight(stmt: s.Stmt) -> bool:
     last = next((inner for inner in reversed(list(walk([stmt]))) if type(inner) in (s.Async, s.Wait)), None)
     return last is not None and not (isinstance(last, s.Wait) and last.pending == 0)

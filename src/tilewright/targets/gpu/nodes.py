@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from tilewright.ir import build
 from tilewright.ir import statements as s
 from tilewright.ir.dtypes import DType
-from tilewright.ir.expressions import Buffer, Expr, Var
+from tilewright.ir.expressions import Buffer, Const, Expr, Load, Var
 from tilewright.targets.gpu.layouts import Layout
 from tilewright.targets.gpu.tilings import Tiling
 
@@ -136,3 +137,18 @@ def thread_array(name: str, size: int, dtype: DType) -> Buffer:
 
 def element(array: Buffer, number: int) -> s.Region:
     return s.Region(array, (build.index(number),))
+
+
+def when(condition: Expr, block: Iterable[s.Stmt]) -> list[s.Stmt]:
+    if isinstance(condition, Const):
+        return list(block) if condition.value else []
+    return [s.If(condition, s.Block(block))]
+
+
+def only_if(condition: Expr, stmt: s.Stmt) -> list[s.Stmt]:
+    """A statement under a condition. What it binds stays in scope, and is zero where it did not run."""
+    if not (var := stmt.binds):
+        return when(condition, [stmt])
+    kept, fresh = Buffer(var.name, (), var.dtype, "var"), replace(var)
+    inner = [replace(stmt, var=fresh), s.Store(kept, (), fresh)]  # type: ignore[call-arg]
+    return [s.Alloc(kept), *when(condition, inner), s.Let(var, Load(kept, ()))]

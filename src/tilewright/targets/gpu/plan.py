@@ -44,6 +44,8 @@ class Architecture(ABC):
     max_shared_bytes: int
     async_copy_bytes: tuple[int, ...]
     """The sizes in which a thread can copy from a tensor to a shared tile without waiting."""
+    max_array_bytes: ClassVar[int]
+    """For all of a thread's own arrays. It leaves some room for spills."""
     orders_instructions: ClassVar[bool] = False
     """Whether it heeds `Schedule.instruction_order`."""
     has_short_offsets: ClassVar[bool] = False

@@ -95,7 +95,7 @@ def _in_registers(gemm: s.Gemm, tiling: Tiling, plan: Plan) -> Iterator[s.Stmt]:
     if not is_usable or plan.layouts.setdefault(result, as_stored(tiling.c, c)) != as_stored(tiling.c, c):
         c = s.Region.whole(Buffer(result.name, c.shape, tiling.instruction.c_type, "fragment"))
         plan.layouts[c.buffer] = tiling.c
-        yield s.Alloc(c.buffer)
+        yield s.Alloc(c.buffer, location=location)
         if gemm.clear is not build.TRUE:
             yield as_loop(s.Copy(gemm.c, c, location=location))
     if gemm.clear not in (build.TRUE, build.FALSE):

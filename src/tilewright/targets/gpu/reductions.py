@@ -18,10 +18,11 @@ from tilewright.ir import build
 from tilewright.ir import statements as s
 from tilewright.ir.dtypes import INDEX, DType
 from tilewright.ir.effects import regions_touched
-from tilewright.ir.elementwise import as_loop
+from tilewright.ir.elementwise import as_loop, reduced_element
 from tilewright.ir.expressions import Buffer, Expr, Load, Var, static_shape
 from tilewright.ir.operators import Op
 from tilewright.ir.traversal import rewrite_statements, walk
+from tilewright.targets.gpu.code_size import MOST_ELEMENTS, can_unroll
 from tilewright.targets.gpu.layouts import Digit, Layout
 from tilewright.targets.gpu.nodes import Accumulate, Spread, Sync
 from tilewright.targets.gpu.plan import Plan
@@ -50,7 +51,7 @@ def expand_reductions(body: s.Block, plan: Plan) -> s.Block:
             case s.Reduce():
                 yield from _reduction(stmt)
             case s.Parallel():
-                yield from _gathered_updates(stmt)
+                yield from _gathered_updates(stmt, plan)
             case s.ThreadReduce():
                 yield from _over_threads(stmt, plan)
             case s.Shuffle() if stmt.width > plan.architecture.lanes:
@@ -65,25 +66,24 @@ def expand_reductions(body: s.Block, plan: Plan) -> s.Block:
 def _reduction(reduce: s.Reduce) -> Iterator[s.Stmt]:
     dtype, shape = reduce.target.buffer.dtype, reduce.target.shape
     totals, position, row = Buffer("totals", shape, dtype.working, "fragment"), _over(reduce.source.shape), _over(shape)
-    value = build.cast(build.cast(reduce.source.load(position), dtype), dtype.working)
+    value = reduced_element(reduce, position)
     total: Expr = Load(totals, row)
     if reduce.absolute:
-        value = build.apply(Op.ABS, value)
         total = combined(reduce.op, total, build.const(0, dtype.working), reduce.propagate_nan)
     if not reduce.clear:
         total = combined(reduce.op, total, build.cast(reduce.target.load(row), dtype.working), reduce.propagate_nan)
     start = build.reduction_identity(reduce.op, dtype.working)
     add = Accumulate(reduce.op, totals, position[:-1], value, start=start, propagate_nan=reduce.propagate_nan)
-    yield s.Alloc(totals)
+    yield s.Alloc(totals, location=reduce.location)
     yield _loop(position, reduce.source.shape, add, reduce)
     yield _loop(row, shape, reduce.target.store(row, total, reduce.location), reduce)
 
 
-def _gathered_updates(loop: s.Parallel) -> Iterator[s.Stmt]:
+def _gathered_updates(loop: s.Parallel, plan: Plan) -> Iterator[s.Stmt]:
     """Atomic updates of a tile that the loop's own indices address are a reduction too, with one update at its end."""
     extents = dict[Expr, Expr](loop.counters)
     uses = Counter(region.buffer.memory for stmt in walk(loop.body) for region in regions_touched(stmt))
-    atomics = [stmt for stmt in walk(loop.body) if isinstance(stmt, s.Atomic)]
+    atomics = Counter((x.buffer, x.op) for x in walk(loop.body) if isinstance(x, s.Atomic) and not x.var)
     before: list[s.Stmt] = []
     after: list[s.Stmt] = []
 
@@ -92,12 +92,12 @@ def _gathered_updates(loop: s.Parallel) -> Iterator[s.Stmt]:
             yield stmt
             return
         tile, kept = stmt.buffer, tuple(dict.fromkeys(index for index in stmt.indices if index.variables))
-        alike = [other for other in atomics if other.buffer is tile and other.op is stmt.op and not other.var]
         shape = tuple(extents[index] for index in kept if index in extents)
-        if len(shape) < len(kept) or static_shape(shape) is None or uses[tile.memory] > 2 * len(alike):
-            yield stmt
-            return
-        if any(index.loads for index in stmt.indices):
+        sizes, is_alone = static_shape(shape), uses[tile.memory] == 2 * atomics[tile, stmt.op]
+        is_regular = len(shape) == len(kept) and not any(index.loads for index in stmt.indices)
+        fits = sizes is not None and math.prod(sizes) <= MOST_ELEMENTS * plan.threads
+        axes = [axis for axis, var in enumerate(loop.vars) if var in kept]
+        if not (is_alone and is_regular and fits and can_unroll(loop, axes, plan)):
             yield stmt
             return
         totals, row = Buffer("totals", shape, tile.dtype.working, "fragment"), _over(shape)

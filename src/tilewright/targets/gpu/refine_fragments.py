@@ -17,9 +17,10 @@ from dataclasses import replace
 from tilewright.ir import build
 from tilewright.ir import statements as s
 from tilewright.ir.effects import regions_touched
-from tilewright.ir.expressions import Apply, Buffer, Expr, Load, Var, static_shape, static_value
+from tilewright.ir.expressions import Apply, Buffer, Expr, Var, static_shape, static_value
 from tilewright.ir.operators import Op
-from tilewright.ir.traversal import map_parts, rewrite_statements, substitute, walk
+from tilewright.ir.traversal import rewrite_statements, substitute, walk
+from tilewright.passes.relocate import relocator
 from tilewright.passes.simplify import simplify_block
 from tilewright.targets.gpu.plan import Plan
 
@@ -44,14 +45,11 @@ def refine_fragments(body: s.Block, plan: Plan) -> s.Block:
     if is_fixed or is_poor or not (loops or tiles):
         return body
     refined = {tile: replace(tile, shape=tuple(map(build.index, sizes)), strides=None) for tile, sizes in tiles.items()}
-    load = build.rewriter(lambda expr: _moved(s.Region.of(expr), refined).load() if isinstance(expr, Load) else expr)
+    relocate = relocator(lambda region: _moved(region, refined))
 
     def rule(stmt: s.Stmt) -> Iterator[s.Stmt]:
-        stmt = map_parts(stmt, load)
-        if isinstance(stmt, s.Store | s.Atomic):
-            point = _moved(s.Region(stmt.buffer, stmt.indices), refined)
-            stmt = replace(stmt, buffer=point.buffer, indices=point.origin)
-        elif isinstance(stmt, s.Alloc):
+        stmt = relocate(stmt)
+        if isinstance(stmt, s.Alloc):
             stmt = replace(stmt, buffer=refined.get(stmt.buffer, stmt.buffer))
         yield _cut_loop(stmt, loops) if isinstance(stmt, s.Parallel) else stmt
 

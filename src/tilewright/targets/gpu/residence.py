@@ -1,14 +1,17 @@
 """Decides which fragments live in registers.
 
 A register can be named only by a constant, so a loop must address a fragment by its own indices, as in `f[j, i]` or
-`f[i]`. Any other fragment moves to shared memory. An accumulator stays, and is copied there for those statements alone.
+`f[i]`, and must be unrolled. Any other fragment moves to shared memory. An accumulator stays, and is copied there for
+those statements alone.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
+from tilewright.errors import CompileError
 from tilewright.ir import build
 from tilewright.ir import statements as s
 from tilewright.ir.dtypes import BOOL
@@ -16,12 +19,11 @@ from tilewright.ir.effects import buffers_written, may_exit, regions_read, regio
 from tilewright.ir.elementwise import as_loop
 from tilewright.ir.expressions import Buffer, Var
 from tilewright.ir.traversal import blocks, map_blocks, substitute, walk
+from tilewright.targets.gpu.code_size import MOST_ELEMENTS, can_unroll
 from tilewright.targets.gpu.nodes import Accumulate, Product
 from tilewright.targets.gpu.plan import Plan
 
 Axes = tuple[int | None, ...]
-
-_MAX_ELEMENTS_PER_THREAD = 1024
 
 
 def loop_axes(element: s.Region, loop: s.Parallel) -> Axes | None:
@@ -52,10 +54,17 @@ def settle_fragments(body: s.Block, plan: Plan) -> s.Block:
         if isinstance(stmt, s.Alloc) and stmt.buffer.space == "fragment":
             if stmt.buffer.strides:
                 evicted[stmt.buffer] = stmt, "it has a view"
-            elif (stmt.buffer.static_size or 0) > _MAX_ELEMENTS_PER_THREAD * plan.threads:
+            elif (count := _elements_in_a_thread(stmt.buffer, plan)) > MOST_ELEMENTS:
+                if stmt.buffer in pinned:
+                    raise CompileError(
+                        f"a thread would hold {count:,} elements of {stmt.buffer.name}, and on a GPU a product or a "
+                        f"reduction can give it {MOST_ELEMENTS:,}",
+                        "Use smaller tiles, or more threads.",
+                        stmt.location,
+                    )
                 evicted[stmt.buffer] = stmt, "it is too large for registers"
-        for fragment in uses.get(stmt, ()):
-            evicted.setdefault(fragment, (stmt, "this does not address it by a loop's own indices"))
+        for fragment, reason in uses.get(stmt, {}).items():
+            evicted.setdefault(fragment, (stmt, reason))
 
     def visit(block: s.Block) -> Iterator[s.Stmt]:
         for stmt in block:
@@ -80,22 +89,29 @@ def settle_fragments(body: s.Block, plan: Plan) -> s.Block:
     return substitute(body, {}, homes) if homes else body
 
 
+def _elements_in_a_thread(fragment: Buffer, plan: Plan) -> int:
+    if layout := plan.layouts.get(fragment):
+        return math.prod(digit.size for digit in layout.registers)
+    return -(-(fragment.static_size or 0) // plan.threads)
+
+
 def _is_anchored(construct: s.Stmt) -> bool:
     return may_exit([construct]) or any(isinstance(stmt, Product | s.Async) for stmt in walk([construct]))
 
 
-def _irregular_uses(body: s.Block, plan: Plan) -> Iterator[tuple[s.Stmt, list[Buffer]]]:
-    """Each statement that cannot reach some fragments in registers, with those."""
+def _irregular_uses(body: s.Block, plan: Plan) -> Iterator[tuple[s.Stmt, dict[Buffer, str]]]:
+    """Each statement that cannot reach some fragments in registers, with those and the reasons."""
     uniformity = plan.uniformity(body)
     diverged = set(walk(uniformity.divergent))
     loops = {inner: loop for loop in walk(body) if isinstance(loop, s.Parallel) for inner in walk(loop.body)}
+    rolled = {loop for loop in set(loops.values()) if not can_unroll(loop, _fragments_axes(loop), plan)}
 
     def is_regular(stmt: s.Stmt, region: s.Region, writes: bool) -> bool:
         if isinstance(stmt, s.Atomic) and stmt.buffer is region.buffer:
             return isinstance(stmt, Accumulate)
         if stmt in loops:
             axes = loop_axes(region, loops[stmt])
-            return axes is not None and (not writes or covers(axes, loops[stmt]))
+            return axes is not None and loops[stmt] not in rolled and (not writes or covers(axes, loops[stmt]))
         if isinstance(stmt, s.TileOp):
             return isinstance(stmt, Product) and region.is_whole
         is_scalar = region.buffer.static_size == 1 and all(index is build.ZERO for index in region.origin)
@@ -106,7 +122,15 @@ def _irregular_uses(body: s.Block, plan: Plan) -> Iterator[tuple[s.Stmt, list[Bu
         touched = [*((region, False) for region in regions_read(stmt)), *((region, True) for region in stmt.writes)]
         found = [r.buffer.memory for r, w in touched if r.buffer.space == "fragment" and not is_regular(stmt, r, w)]
         if found:
-            yield stmt, list(dict.fromkeys(found))
+            reason = (
+                "is too long to unroll" if loops.get(stmt) in rolled else "does not address it by a loop's own indices"
+            )
+            yield stmt, dict.fromkeys(found, f"this {reason}")
+
+
+def _fragments_axes(loop: s.Parallel) -> set[int | None]:
+    points = (r for stmt in walk(loop.body) for r in regions_touched(stmt) if r.buffer.space == "fragment")
+    return {axis for point in points for axis in loop_axes(point, loop) or ()}
 
 
 def through_shared(

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from tilewright.ir import build
 from tilewright.ir import statements as s
 from tilewright.ir.dtypes import INDEX
+from tilewright.ir.elementwise import reduced_element
 from tilewright.ir.expressions import Buffer, Expr, Load, Var, static_shape
 from tilewright.targets.gpu.plan import Plan
 
@@ -37,8 +38,7 @@ def lower_scan(scan: s.Scan, plan: Plan) -> list[s.Stmt]:
         sees = build.at_most(reach, lane)
         return lambda other: s.Store(total.buffer, (), build.select(sees, build.apply(scan.op, other, total), total))
 
-    value = build.cast(build.cast(scan.source.load(position), dtype), dtype.working)
-    body = [s.Store(total.buffer, (), identity), inside(s.Store(total.buffer, (), value))]
+    body = [s.Store(total.buffer, (), identity), inside(s.Store(total.buffer, (), reduced_element(scan, position)))]
     for reach in (1 << bit for bit in range(team.bit_length() - 1) if 1 << bit < length):
         body += taken(build.sub(plan.thread, build.index(reach)), added(reach))
     body.append(s.Store(total.buffer, (), build.apply(scan.op, carry, total)))

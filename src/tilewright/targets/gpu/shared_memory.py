@@ -19,6 +19,7 @@ from tilewright.ir.expressions import Buffer, Expr, static_shape
 from tilewright.ir.facts import Facts
 from tilewright.ir.operators import Op
 from tilewright.ir.traversal import blocks, map_blocks, walk
+from tilewright.targets.gpu.expand import leaves_copies_in_flight
 from tilewright.targets.gpu.nodes import Landing, Spread
 from tilewright.targets.gpu.plan import Plan
 
@@ -36,7 +37,7 @@ def tile_shape(tile: Buffer) -> tuple[int, ...]:
 
 
 def tile_bytes(tile: Buffer) -> int:
-    return math.prod(tile_shape(tile)) * tile.dtype.bytes
+    return (tile.static_size or 0) * tile.dtype.bytes
 
 
 def panel_bytes(tile: Buffer) -> int:
@@ -90,7 +91,7 @@ def mark_landings(body: s.Block, plan: Plan) -> s.Block:
             is_pipeline = isinstance(stmt, s.For) and (stmt.num_stages or 0) > 1
             inherited = in_flight + groups if is_pipeline else []
             yield map_blocks(stmt, lambda inner, inherited=inherited: visit(inner, inherited)) if groups else stmt  # type: ignore[misc]
-            in_flight = in_flight + groups
+            in_flight += groups if leaves_copies_in_flight(stmt) else []
 
     return s.Block(visit(body, []))
 

@@ -82,12 +82,18 @@ class Scope:
     preloaded: frozenset[Buffer] = frozenset()
     """Within a `Preload`, the fragments whose old values nobody wants."""
 
-    def before(self, block: Sequence[Stmt], start: int) -> Scope:
-        """For what runs ahead of a block's statements from `start` on."""
+    def before(self, block: Sequence[Stmt]) -> Scope:
+        """For what runs ahead of some statements."""
         if self.touched_later is None:
             return self
-        rest = block[start:]
-        return replace(self, touched_later=self.touched_later | buffers_read(rest) | buffers_written(rest))
+        return replace(self, touched_later=self.touched_later | buffers_read(block) | buffers_written(block))
+
+    def along(self, block: Sequence[Stmt]) -> list[Scope]:
+        """For each statement of a block."""
+        scopes = [self]
+        for stmt in block[:0:-1]:
+            scopes.append(scopes[-1].before([stmt]))
+        return scopes[::-1]
 
     def knowing(self, facts: Facts) -> Scope:
         return replace(self, facts=facts)

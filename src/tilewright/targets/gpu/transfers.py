@@ -31,12 +31,6 @@ def bounds_check(point: s.Region, facts: Facts) -> Expr:
     return build.all_of(checks)
 
 
-def when(condition: Expr, block: Iterable[s.Stmt]) -> list[s.Stmt]:
-    if isinstance(condition, Const):
-        return list(block) if condition.value else []
-    return [s.If(condition, s.Block(block))]
-
-
 def _run_of(values: list[Expr]) -> tuple[Buffer, int] | None:
     """The array and the first element, if these are an aligned run of its elements. They can then move as words."""
     match values[0]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable
+
 from tilewright.ir import statements as s
 from tilewright.ir.affine import Affine
 from tilewright.ir.effects import regions_touched
@@ -10,9 +12,11 @@ from tilewright.ir.facts import Facts
 from tilewright.ir.traversal import allocated, bound_variables, walk
 from tilewright.targets.gpu.alignment import depends_on
 from tilewright.targets.gpu.coalescing import memory_accesses, vector_width
+from tilewright.targets.gpu.code_size import operations
 from tilewright.targets.gpu.plan import Plan
 
 _MAX_STATEMENTS = 2048
+_MAX_OPERATIONS = 12_000
 _MAX_SIDE_BY_SIDE = 64
 
 
@@ -22,14 +26,15 @@ def should_unroll(loop: s.For, copies: int) -> bool:
     if not any(loop.var in index.variables for array in arrays for index in array.origin):
         return False
     is_plain = not any(isinstance(stmt, s.Attach | s.Parallel | s.TileOp) for stmt in walk(loop.body))
-    return is_plain and static_value(loop.extent) is not None and copies * _unrolled_size([loop]) <= _MAX_STATEMENTS
+    if not is_plain or static_value(loop.extent) is None:
+        return False
+    is_short = copies * _unrolled([loop], lambda stmt: len(list(walk([stmt])))) <= _MAX_STATEMENTS
+    return is_short and copies * _unrolled([loop], lambda stmt: operations([stmt])) <= _MAX_OPERATIONS
 
 
-def _unrolled_size(block: list[s.Stmt] | s.Block) -> int:
+def _unrolled(block: Iterable[s.Stmt], size: Callable[[s.Stmt], int]) -> int:
     return sum(
-        (static_value(stmt.extent) or 1) * _unrolled_size(stmt.body)
-        if isinstance(stmt, s.For)
-        else len(list(walk([stmt])))
+        (static_value(stmt.extent) or 1) * _unrolled(stmt.body, size) if isinstance(stmt, s.For) else size(stmt)
         for stmt in block
     )
 

@@ -47,6 +47,8 @@ class NvidiaArchitecture(Architecture):
     resident_warps: int
     resident_blocks: int
 
+    max_array_bytes = 496 << 10  # A thread can have 512 kB of local memory.
+
     @property
     def is_hopper(self) -> bool:
         return self.name == "sm_90a"

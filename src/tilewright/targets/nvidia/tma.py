@@ -39,7 +39,7 @@ def select_tensor_copies(body: s.Block, plan: Plan) -> s.Block:
         statements = [stmt if stmt in divergent else map_blocks(stmt, visit) for stmt in block]
         for loop in [stmt for stmt in statements if isinstance(stmt, s.For) and _is_pipeline(stmt)]:
             at = statements.index(loop)
-            prologue = max(n for n in range(at) if _groups([statements[n]]))
+            prologue = next(n for n in reversed(range(at)) if _groups([statements[n]]))
             groups = _groups([statements[prologue], loop])
             if tiles := _suitable_tiles(groups, inner, plan):
                 ring = Ring(loop.num_stages or 0, tiles, groups, plan)

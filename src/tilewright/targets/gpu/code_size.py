@@ -1,0 +1,33 @@
+"""How far a thread's code may be unrolled. LLVM's time grows faster than the length of a stretch with no branch."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterable
+
+from tilewright.ir import statements as s
+from tilewright.ir.expressions import Apply
+from tilewright.ir.operators import APPROXIMATE, Op
+from tilewright.ir.traversal import expressions, subexpressions, walk
+from tilewright.targets.gpu.plan import Plan
+
+MOST_ELEMENTS = 1024
+"""Of a fragment, in one thread."""
+
+_MOST_OPERATIONS = 40_000
+_COSTS = dict.fromkeys(APPROXIMATE, 30) | dict.fromkeys((Op.SIN, Op.COS, Op.TAN, Op.POW), 120)
+_USUAL_RUN = 8
+
+
+def operations(block: Iterable[s.Stmt]) -> int:
+    """Roughly, the instructions in one copy of a block."""
+    nodes = subexpressions(expr for stmt in walk(block) for expr in expressions(stmt))
+    return sum(_COSTS.get(node.op, 1) if isinstance(node, Apply) else 1 for node in nodes)
+
+
+def can_unroll(loop: s.Parallel, axes: Collection[int | None], plan: Plan) -> bool:
+    """Along these axes, as it must be to name registers. The other axes may take all of a warp's lanes."""
+    sizes = [plan.all_loops.interval(extent)[1] for extent in loop.extents]
+    along, across = (math.prod(n for axis, n in enumerate(sizes) if (axis in axes) is side) for side in (True, False))
+    iterations = along * min(across, _USUAL_RUN * plan.architecture.lanes) // plan.threads
+    return iterations <= 1 or (iterations <= MOST_ELEMENTS and iterations * operations(loop.body) <= _MOST_OPERATIONS)
