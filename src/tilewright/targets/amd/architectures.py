@@ -9,7 +9,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from tilewright.ir.dtypes import FLOAT32, DType
+from tilewright.ir.dtypes import DType
 from tilewright.ir.facts import Facts
 from tilewright.ir.statements import Block, Gemm, Launch, Stmt
 from tilewright.ir.traversal import walk
@@ -35,7 +35,7 @@ from tilewright.targets.gpu.distribute import distribute
 from tilewright.targets.gpu.instructions import Instructions
 from tilewright.targets.gpu.nodes import Census, Product, Spread
 from tilewright.targets.gpu.plan import Architecture, Pass, Plan
-from tilewright.targets.gpu.products import product_shape
+from tilewright.targets.gpu.products import allows_tf32, is_stored_by_rows, product_shape
 from tilewright.targets.gpu.program import Kernel, Parameter, Program, Resources
 from tilewright.targets.gpu.tilings import MatrixInstruction, Tiling, interleaved
 from tilewright.targets.llvm.backend import Machine, object_code_of
@@ -56,8 +56,7 @@ class AmdArchitecture(Architecture):
 
     def pipeline_form(self, alignment: Alignment, report: Report) -> Form:
         def form(loop: Pipeline) -> Iterator[Stmt]:
-            threads = min(-(-loop.threads // LANES) * LANES, self.max_threads)
-            if self.generation >= 4 and can_load_directly(loop, alignment, threads):
+            if self.generation >= 4 and can_load_directly(loop, alignment, self.whole_warps(loop.threads)):
                 report.note(loop.loop, "stages", "all are in the LDS, and the loads go straight there")
                 return direct_pipeline(loop)
             return through_registers(loop, report)
@@ -81,11 +80,9 @@ class AmdArchitecture(Architecture):
         ]
 
     def matrix_instructions(self, gemm: Gemm, plan: Plan) -> Iterator[MatrixInstruction]:
-        allows_tf32 = gemm.dtype is FLOAT32 and (gemm.allows_tf32 or plan.schedule.tf32)
         is_chained = gemm.a.buffer.space == "fragment" and bool(plan.layouts)
-        b = gemm.b.buffer
-        is_across = b.space == "shared" and gemm.b.axes[1] == len(b.shape) - 1
-        for candidate in mfma.candidates(self.name, product_shape(gemm)[2], allows_tf32, is_chained):
+        b, is_across = gemm.b.buffer, is_stored_by_rows(gemm.b)
+        for candidate in mfma.candidates(self.name, product_shape(gemm)[2], allows_tf32(gemm, plan), is_chained):
             if is_across and not (self.generation >= 4 and b.dtype is candidate.b_type and b.dtype.bytes <= 2):
                 yield interleaved(candidate)
             yield candidate

@@ -22,8 +22,10 @@ from tilewright.ir.traversal import rewrite_blocks
 from tilewright.targets.amd.code import BUFFER, GLOBAL, KernelCode, overload, parts_of, typed
 from tilewright.targets.gpu.alignment import SHORT_REACH, depends_on
 from tilewright.targets.gpu.evaluator import ThreadEvaluator
+from tilewright.targets.gpu.indices import bytes_along
 from tilewright.targets.gpu.nodes import Move
 from tilewright.targets.gpu.plan import Plan
+from tilewright.targets.gpu.transfers import reads_zero_outside
 from tilewright.targets.llvm.builder import Val
 
 _WORD_FORMAT = 0x27000
@@ -76,10 +78,6 @@ def use_buffers(body: s.Block, plan: Plan) -> s.Block:
     return rewrite_blocks(body, plan.facts, rule)
 
 
-def reads_zero_outside(tensor: Buffer) -> bool:
-    return build.safe_value(tensor) is build.const(0, tensor.dtype)
-
-
 def buffer_access(
     point: s.Region, condition: Expr, varying: Collection[object], facts: Facts, plan: Plan
 ) -> BufferAccess | None:
@@ -91,7 +89,7 @@ def buffer_access(
         own = Affine({atom: n for atom, n in form.terms.items() if depends_on(atom, varying)}, max(form.constant, 0))
         only_grows &= all(n > 0 and facts.interval(atom)[0] >= 0 for atom, n in own.terms.items())
         starts_inside &= facts.form_interval(form - own)[0] >= 0
-        base, offset = base + _bytes(form - own, stride, tensor), offset + _bytes(own, stride, tensor)
+        base, offset = base + bytes_along(form - own, stride, tensor), offset + bytes_along(own, stride, tensor)
     lowest, highest = facts.form_interval(offset)
     is_short = plan.alignment.is_short(tensor)
     if not (only_grows and ((is_short and starts_inside) or (lowest >= 0 and highest < SHORT_REACH - _IMMEDIATES))):
@@ -101,11 +99,6 @@ def buffer_access(
     tests = list(_conjuncts(condition))
     for_all, for_each = (build.all_of(t for t in tests if depends_on(t, varying) is side) for side in (False, True))
     return BufferAccess(tensor, base, offset, for_all, for_each, only_grows, point.cache)
-
-
-def _bytes(index: Affine, stride: Expr, tensor: Buffer) -> Affine:
-    terms = (Affine.of(build.mul(atom, stride)) * factor for atom, factor in index.terms.items())
-    return sum(terms, Affine.of(stride) * index.constant) * tensor.dtype.bytes
 
 
 def _conjuncts(condition: Expr) -> Iterator[Expr]:

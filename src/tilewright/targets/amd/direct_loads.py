@@ -19,7 +19,7 @@ from tilewright.ir.facts import Facts
 from tilewright.ir.simplify import simplify
 from tilewright.ir.traversal import rewrite_blocks
 from tilewright.passes.software_pipeline import Pipeline, asynchronous
-from tilewright.targets.amd.buffers import BufferAccess, buffer_access, cache_bits, operands, reads_zero_outside
+from tilewright.targets.amd.buffers import BufferAccess, buffer_access, cache_bits, operands
 from tilewright.targets.amd.memory import Memory
 from tilewright.targets.amd.swizzles import Swizzle
 from tilewright.targets.gpu.alignment import VECTOR_BYTES, Alignment
@@ -27,7 +27,7 @@ from tilewright.targets.gpu.evaluator import ThreadEvaluator
 from tilewright.targets.gpu.nodes import Landing
 from tilewright.targets.gpu.plan import Plan
 from tilewright.targets.gpu.shared_memory import panel_bytes, tile_bytes, tile_shape
-from tilewright.targets.gpu.transfers import bounds_check
+from tilewright.targets.gpu.transfers import bounds_check, reads_zero_outside
 from tilewright.targets.llvm.builder import Val
 
 

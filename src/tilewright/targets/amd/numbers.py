@@ -8,6 +8,7 @@ from collections.abc import Callable
 from tilewright.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, INT32, UINT8, UINT16, DType
 from tilewright.ir.operators import Op
 from tilewright.targets.amd.mfma import FLOAT8_NAMES
+from tilewright.targets.gpu.instructions import in_any_base
 from tilewright.targets.llvm.builder import Val
 
 
@@ -37,11 +38,7 @@ def _approximate(name: str) -> Callable[[Val], Val]:
 _exp2, _log2, _sin, _cos, _reciprocal = map(_approximate, ("exp2", "log", "sin", "cos", "rcp"))
 
 APPROXIMATIONS: dict[Op, Callable[..., Val]] = {
-    Op.EXP2: _exp2,
-    Op.EXP: lambda x: _exp2(x * math.log2(math.e)),
-    Op.LOG2: _log2,
-    Op.LOG: lambda x: _log2(x) * math.log(2),
-    Op.LOG10: lambda x: _log2(x) * math.log10(2),
+    **in_any_base(_exp2, _log2),
     Op.SIN: lambda x: _sin(x * (1 / math.tau)),
     Op.COS: lambda x: _cos(x * (1 / math.tau)),
     Op.SQRT: _approximate("sqrt"),

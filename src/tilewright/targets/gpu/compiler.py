@@ -147,7 +147,7 @@ def _thread_count(launch: s.Launch, architecture: Architecture) -> int:
             "Give each thread several elements.",
             launch.location,
         )
-    return min(-(-launch.threads // architecture.lanes) * architecture.lanes, architecture.max_threads)
+    return architecture.whole_warps(launch.threads)
 
 
 def _with_workspace(launch: s.Launch) -> tuple[s.Launch, tuple[Buffer, ...]]:

@@ -124,13 +124,8 @@ class IndexEvaluator(expressions.Evaluator):
                 return self.in_tile(buffer, own(byte_offset(buffer, point.origin, self.facts, None), self.facts))
             swizzle: Swizzle = "skewed" if buffer in self.plan.skewed else "standard"
             return self.in_tile(buffer, byte_offset(buffer, point.origin, self.facts, swizzle))
-        offset = Affine({})
-        for index, stride in zip(point.origin, self.plan.alignment.strides(buffer), strict=True):
-            form = Affine.of(index)
-            offset += Affine.of(stride) * form.constant
-            for atom, factor in form.terms.items():
-                offset += Affine.of(build.mul(atom, stride)) * factor
-        offset *= buffer.dtype.bytes
+        pairs = zip(point.origin, self.plan.alignment.strides(buffer), strict=True)
+        offset = sum((bytes_along(Affine.of(index), stride, buffer) for index, stride in pairs), Affine({}))
         near = offset.constant if abs(offset.constant) < 1 << 31 else 0
         is_constant = self.plan.function.disjoint and not self.plan.dependences.others_may_write(buffer)
         return Address("global", self.in_tensor(buffer, offset - near), near, point.cache, is_constant)
@@ -152,3 +147,9 @@ class IndexEvaluator(expressions.Evaluator):
     def in_tile(self, tile: Buffer, offset: Affine) -> Address:
         base = self.short((offset - offset.constant).expr) + self.instructions.shared_start()
         return Address("shared", base, self.plan.offsets[tile.memory] + offset.constant)
+
+
+def bytes_along(index: Affine, stride: Expr, tensor: Buffer) -> Affine:
+    """A run-time stride multiplies each term apart, so that what a loop leaves alone can be hoisted."""
+    terms = (Affine.of(build.mul(atom, stride)) * factor for atom, factor in index.terms.items())
+    return sum(terms, Affine.of(stride) * index.constant) * tensor.dtype.bytes

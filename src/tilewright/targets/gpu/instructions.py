@@ -5,6 +5,7 @@ Data travels as words: a list of uint32 values, or one narrower integer for an a
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -31,6 +32,17 @@ class Address:
     cache: CachePolicy | None = None
     is_constant: bool = False
     """Nothing writes this memory while the kernel runs."""
+
+
+def in_any_base(exp2: Callable[[Val], Val], log2: Callable[[Val], Val]) -> dict[Op, Callable[..., Val]]:
+    """The approximations that follow from the hardware's two in base 2."""
+    return {
+        Op.EXP2: exp2,
+        Op.EXP: lambda x: exp2(x * math.log2(math.e)),
+        Op.LOG2: log2,
+        Op.LOG: lambda x: log2(x) * math.log(2),
+        Op.LOG10: lambda x: log2(x) * math.log10(2),
+    }
 
 
 class Instructions(ABC):

@@ -51,6 +51,10 @@ class Architecture(ABC):
     has_short_offsets: ClassVar[bool] = False
     """Whether it gains by knowing that a tensor spans less than 2 GB."""
 
+    def whole_warps(self, threads: int) -> int:
+        """The threads of a block that asks for so many."""
+        return min(-(-threads // self.lanes) * self.lanes, self.max_threads)
+
     def pipeline_form(self, alignment: Alignment, report: Report) -> Form:
         return asynchronous
 

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 
 from tilewright.ir import build
 from tilewright.ir import statements as s
-from tilewright.ir.dtypes import DType
+from tilewright.ir.dtypes import FLOAT32, DType
 from tilewright.ir.elementwise import as_loop
 from tilewright.ir.expressions import Buffer, Expr, Var, static_shape
 from tilewright.ir.printer import format_shape
@@ -34,6 +34,15 @@ def product_shape(gemm: s.Gemm) -> tuple[int, int, int]:
 def operand_type(gemm: s.Gemm, operand: s.Region) -> DType:
     """The narrowest type known to hold an operand's values."""
     return operand.buffer.dtype if gemm.dtype.holds(operand.buffer.dtype) else gemm.dtype
+
+
+def allows_tf32(gemm: s.Gemm, plan: Plan) -> bool:
+    return gemm.dtype is FLOAT32 and (gemm.allows_tf32 or plan.schedule.tf32)
+
+
+def is_stored_by_rows(operand: s.Region) -> bool:
+    """Whether it is in a shared tile, whose contiguous axis is its columns."""
+    return operand.buffer.space == "shared" and operand.axes[1] == len(operand.origin) - 1
 
 
 def as_stored(layout: Layout, region: s.Region) -> Layout:

@@ -31,6 +31,11 @@ def bounds_check(point: s.Region, facts: Facts) -> Expr:
     return build.all_of(checks)
 
 
+def reads_zero_outside(tensor: Buffer) -> bool:
+    """As the hardware's own bounds checks do."""
+    return build.safe_value(tensor) is build.const(0, tensor.dtype)
+
+
 def _run_of(values: list[Expr]) -> tuple[Buffer, int] | None:
     """The array and the first element, if these are an aligned run of its elements. They can then move as words."""
     match values[0]:
@@ -46,7 +51,7 @@ def _gathered(value: Expr) -> tuple[Load, Expr] | None:
     zero = build.const(0, value.dtype)
     while isinstance(value, Select) and value.if_false is zero:
         wanted, value = both(wanted, value.condition), value.if_true
-    if not isinstance(value, Load) or value.buffer.space != "global" or build.safe_value(value.buffer) is not zero:
+    if not isinstance(value, Load) or value.buffer.space != "global" or not reads_zero_outside(value.buffer):
         return None
     return value, wanted
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from tilewright.ir.dtypes import FLOAT32, DType
+from tilewright.ir.dtypes import DType
 from tilewright.ir.facts import Facts
 from tilewright.ir.statements import Gemm, Stmt
 from tilewright.targets.gpu import pipeline
@@ -16,7 +16,7 @@ from tilewright.targets.gpu.distribute import distribute
 from tilewright.targets.gpu.instructions import Instructions
 from tilewright.targets.gpu.nodes import Product, Spread
 from tilewright.targets.gpu.plan import Architecture, Pass, Plan
-from tilewright.targets.gpu.products import product_shape
+from tilewright.targets.gpu.products import allows_tf32, is_stored_by_rows, product_shape
 from tilewright.targets.gpu.program import Kernel, Parameter, Program, Resources
 from tilewright.targets.gpu.sink_copies import sink_copies
 from tilewright.targets.gpu.tilings import MatrixInstruction, Tiling, interleaved
@@ -71,14 +71,10 @@ class NvidiaArchitecture(Architecture):
         ]
 
     def matrix_instructions(self, gemm: Gemm, plan: Plan) -> Iterator[MatrixInstruction]:
-        for types in type_choices(self.generation, gemm.dtype is FLOAT32 and (gemm.allows_tf32 or plan.schedule.tf32)):
+        for types in type_choices(self.generation, allows_tf32(gemm, plan)):
             if self.is_hopper and plan.threads % wgmma.GROUP_THREADS == 0:
                 yield wgmma.wgmma(*types)
-            if (
-                gemm.b.buffer.space == "shared"
-                and gemm.b.axes[1] == len(gemm.b.origin) - 1
-                and gemm.b.buffer.dtype.bytes != 2
-            ):
+            if is_stored_by_rows(gemm.b) and gemm.b.buffer.dtype.bytes != 2:
                 yield interleaved(mma(*types))
             yield mma(*types)
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from tilewright.ir.dtypes import BFLOAT16, FLOAT8_E4M3FN, FLOAT8_E5M2, FLOAT16, FLOAT32, UINT8, UINT16, UINT32, DType
 from tilewright.ir.operators import Op
+from tilewright.targets.gpu.instructions import in_any_base
 from tilewright.targets.llvm.builder import Val
 from tilewright.targets.nvidia.assembly import computed
 
@@ -43,11 +44,7 @@ def _approximate(name: str) -> Callable[..., Val]:
 _exp2, _log2 = _approximate("ex2.approx.ftz"), _approximate("lg2.approx.ftz")
 
 APPROXIMATIONS: dict[Op, Callable[..., Val]] = {
-    Op.EXP2: _exp2,
-    Op.EXP: lambda x: _exp2(x * math.log2(math.e)),
-    Op.LOG2: _log2,
-    Op.LOG: lambda x: _log2(x) * math.log(2),
-    Op.LOG10: lambda x: _log2(x) * math.log10(2),
+    **in_any_base(_exp2, _log2),
     Op.TANH: _approximate("tanh.approx"),
     Op.SIN: _approximate("sin.approx.ftz"),
     Op.COS: _approximate("cos.approx.ftz"),

@@ -18,6 +18,7 @@ from tilewright.passes.outline import steps
 from tilewright.targets.gpu.nodes import Sync
 from tilewright.targets.gpu.plan import Plan
 from tilewright.targets.gpu.shared_memory import panel_bytes, tile_shape
+from tilewright.targets.gpu.transfers import reads_zero_outside
 from tilewright.targets.nvidia.proxy_fences import ProxyFence
 from tilewright.targets.nvidia.rings import Ring
 from tilewright.targets.nvidia.signals import box_rows, in_tile_order, map_axes
@@ -82,7 +83,7 @@ def _obstacle(copy: s.Copy, inner: set[Var], plan: Plan) -> str | None:
     tensor, tile = source.buffer, target.buffer
     if tensor.space != "global" or not plan.function.disjoint or plan.dependences.others_may_write(tensor):
         return f"{tensor.name} may be written"
-    if tensor.dtype is not tile.dtype or build.safe_value(tensor) is not build.const(0, tile.dtype):
+    if tensor.dtype is not tile.dtype or not reads_zero_outside(tensor):
         return "TMA cannot convert, or pad with anything but zero"
     if source.cache and not source.cache.is_automatic:
         return "it has a cache operator"
