@@ -1,6 +1,7 @@
 """Runs this folder's tests against the stand-in, each vendor's in a process of its own."""
 
 import os
+import platform
 import shutil
 import subprocess
 import sys
@@ -32,7 +33,8 @@ pytestmark = pytest.mark.skipif(GPU is not None, reason="a process has room for 
 )
 def test_against_the_stand_in(vendor, marks, paths):
     """Little outside the calls depends on the vendor, so the second has the rest of its tests among the slow ones."""
-    pytest.importorskip({"cuda": "cuda.bindings", "hip": "rocm.bindings"}[vendor])
+    if sys.platform != "linux" or (vendor == "hip" and platform.machine() != "x86_64"):
+        pytest.skip("the vendor has no bindings for this platform")
     command = [sys.executable, "-m", "pytest", "-q", "-m", marks, "-p", "no:cacheprovider", *paths]
     done = subprocess.run(command, env=os.environ | {"STAND_IN": vendor}, capture_output=True, text=True, check=False)
     assert done.returncode == 0 and " passed" in done.stdout, done.stdout[-6000:] + done.stderr[-2000:]
