@@ -227,3 +227,39 @@ def test_a_factory_may_get_its_program_from_a_helper():
         return add(len(np.empty(n)))
 
     assert factory(3)(noise(3), noise(3)).tolist() == (2 * noise(3)).tolist()
+
+
+RESULT = "float32"
+
+
+def test_rebinding_a_global_that_only_an_annotation_names_compiles_again(monkeypatch):
+    @tw.jit(out_idx=0, target="interpret")
+    def factory():
+        @T.prim_func
+        def kernel(Y: T.Tensor(1, RESULT)):
+            with T.Kernel(1):
+                Y[0] = 1
+
+        return kernel
+
+    @tw.jit(target="interpret")
+    def eager(factor):
+        factor: T.dtype(RESULT)
+        Y = T.empty(1)
+        with T.Kernel(1):
+            Y[0] = factor
+        return Y
+
+    assert (factory()().dtype, eager(2049)[0]) == ("float32", 2049)
+    monkeypatch.setitem(globals(), "RESULT", "float16")
+    assert (factory()().dtype, eager(2049)[0]) == ("float16", 2048)
+
+
+def test_a_declaration_cannot_come_from_its_own_argument():
+    with refused("A declaration is not inferred"):
+
+        @tw.jit
+        def kernel(X):
+            X: T.Tensor(4, X.dtype)  # here
+
+        kernel(noise(4))

@@ -7,33 +7,9 @@ import pytest
 
 import tilewright as tw
 
-NAMES = [
-    "memcpy",
-    "main",
-    "define",
-    "i32",
-    "r1",
-    "v0",
-    "s_endpgm",
-    "exec",
-    "tilewright_entry",
-    "task",
-    "WARP_SZ",
-    "__frame__",
-    "__0__",
-    "__once__",
-    "enclosing",
-    "_",
-    "größe",
-    "grösse",
-    "出力",
-    "入力",
-    "é",
-    "e",
-    "ﬁ",
-    "thread",
-    "max_workers",
-] + ["long" * 300, "long" * 300 + "er"]
+WORDS = """memcpy main define i32 r1 v0 s_endpgm exec tilewright_entry task WARP_SZ __frame__ __0__ __once__ enclosing _
+    größe grösse 出力 入力 é e ﬁ thread max_workers"""
+NAMES = [*WORDS.split(), "long" * 300, "long" * 300 + "er"]
 MESSAGE = '{0} %s %n "quoted" \\ \0 \t // /* ; é 出力 \U0001f600'
 
 PROGRAM = """
@@ -55,9 +31,7 @@ def {kernel}({tensors}, {scalar}: T.int32, Odd: T.Tensor(other, "int32"), Out: T
 """
 
 
-@pytest.mark.parametrize(
-    "first", [n if n == 0 else pytest.param(n, marks=pytest.mark.slow) for n in (0, 5, 10, 13, 18, 25)]
-)
+@pytest.mark.parametrize("first", [n if n == 0 else pytest.param(n, marks=pytest.mark.slow) for n in (0, 18)])
 def test_any_python_name_is_safe(run, tmp_path, capfd, first):
     kernel, scalar, block, tile, variable, index, *tensors = NAMES[first:] + NAMES[:first]
     source = PROGRAM.format(

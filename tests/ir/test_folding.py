@@ -196,10 +196,11 @@ def run_all(dtype, formulas, target, operands):
     return [result.astype(out.dtype.working.numpy).tolist() for result, out in zip(results, outputs, strict=True)]
 
 
+@pytest.mark.parametrize("where", ["interpret", pytest.param("cpu", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("dtype", BY_NAME.values(), ids=str)
-def test_a_value_computed_at_run_time_is_exact(dtype):
+def test_a_value_computed_at_run_time_is_exact(dtype, where):
     pairs, tests = cases(dtype), [*operations(dtype), *conversions(dtype)]
-    results = run_all(dtype, [make for _, make, _, _ in tests], "interpret", pairs)
+    results = run_all(dtype, [make for _, make, _, _ in tests], where, pairs)
     found = (wrong(name, pairs, row, expected) for (name, _, _, expected), row in zip(tests, results, strict=True))
     assert list(itertools.chain(*found)) == []
 

@@ -16,7 +16,8 @@ from typing import Any, NoReturn
 from tilewright.errors import CompileError
 from tilewright.frontend.buffers import WholeBuffer
 from tilewright.frontend.control import Frame
-from tilewright.frontend.functions import PrimFunc, finish
+from tilewright.frontend.finishing import finish
+from tilewright.frontend.functions import PrimFunc
 from tilewright.frontend.parameters import POINTER, Placeholder, TensorType, is_run_time_annotation, make_parameter
 from tilewright.frontend.rewriter import parameter_names, stored_names
 from tilewright.frontend.source import Source
@@ -168,6 +169,12 @@ class _Undeclared:
         raise CompileError(f"`{self.name}` has no type yet", f"Write `{self.name}: T.Tensor(shape, dtype)` first.")
 
     __setitem__ = __getitem__
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(
+            f"`{self.name}` has no type yet, so no `.{name}`. A declaration is not inferred from the argument: "
+            "take sizes from T.const, and a dtype from a parameter such as `dtype=T.float32`"
+        )
 
 
 def _places(symbol: object, params: Iterable[Buffer | Var]) -> Iterator[SizeSource]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial, update_wrapper
 from typing import Any, NoReturn
@@ -10,32 +10,15 @@ from typing import Any, NoReturn
 from tilewright.errors import CompileError
 from tilewright.frontend.buffers import Element, Variable
 from tilewright.frontend.control import Frame
-from tilewright.frontend.limits import MAX_EXPRESSION_DEPTH, MAX_EXPRESSION_SIZE
+from tilewright.frontend.finishing import finish
 from tilewright.frontend.names import current_value
 from tilewright.frontend.parameters import Ref, make_parameter
-from tilewright.frontend.phases import split_at_grid_barriers
-from tilewright.frontend.reducers import rejoin_updates, resolve_reducers
 from tilewright.frontend.source import Source
-from tilewright.frontend.threads import resolve_threads
-from tilewright.frontend.tracer import Tracer, tracer, tracing
+from tilewright.frontend.tracer import tracer, tracing
 from tilewright.frontend.values import describe
-from tilewright.frontend.waits import bound_waits
-from tilewright.ir import build
-from tilewright.ir.affine import atom_order
 from tilewright.ir.encoding import decode, encode
-from tilewright.ir.expressions import Buffer, Expr, Var
-from tilewright.ir.facts import Facts
 from tilewright.ir.printer import format_function
-from tilewright.ir.statements import Block, Function, Let, Stmt, Store
-from tilewright.ir.traversal import (
-    expressions,
-    map_parts,
-    rewrite_blocks,
-    rewrite_launches,
-    use_counts,
-    used_variables,
-)
-from tilewright.ir.verifier import verify
+from tilewright.ir.statements import Function
 
 
 @dataclass(frozen=True, repr=False)
@@ -73,57 +56,6 @@ def prim_func(function: Callable[..., Any]) -> PrimFunc:
         if source.rewritten()(Frame(), *(value for _, value in made)) is not None:
             raise CompileError("a @T.prim_func returns nothing", "Write to a parameter, and name it in `out_idx`.")
         return PrimFunc(finish(active, source, [param for param, _ in made]))
-
-
-def finish(active: Tracer, source: Source, params: Sequence[Buffer | Var]) -> Function:
-    """Turn a completed trace into a verified function."""
-    body = _rejoin_stores(active.close(active.scopes[0]))
-    tensors = [param for param in params if isinstance(param, Buffer)] + active.scratch
-    extents = (extent for tensor in tensors for extent in (*tensor.shape, *(tensor.strides or ())))
-    sizes = {var for extent in extents for var in extent.variables}.difference(params)
-    function = Function(
-        source.function.__name__,
-        tuple(params),
-        tuple(sorted(sizes, key=atom_order)),
-        body,
-        source.location,
-        fast_math=active.fast_math,
-        scratch=tuple(active.scratch),
-        pointers=tuple(active.pointers),
-    )
-    verify(function)
-    function = rewrite_launches(function, partial(rejoin_updates, reducers=active.reducers))
-    function = rewrite_launches(function, partial(resolve_threads, trace=active))
-    function = rewrite_launches(function, partial(resolve_reducers, reducers=active.reducers))
-    function = bound_waits(split_at_grid_barriers(function))
-    verify(function)
-    return function
-
-
-def _rejoin_stores(body: Block) -> Block:
-    """Undo `Tracer.settle` where it split `b[i] = a[i] + 1` in two and nothing else used the value."""
-    uses = use_counts(body)
-
-    def rejoin(block: Block, _: Facts) -> list[Stmt]:
-        result: list[Stmt] = []
-        for stmt in block:
-            while isinstance(stmt, Store) and result and isinstance(let := result[-1], Let):
-                is_only_use = uses[let.var] == 1 and let.var in used_variables([stmt])
-                if let.location != stmt.location or not is_only_use:
-                    break
-                joined = map_parts(stmt, partial(build.substitute, values={let.var: let.value}))
-                if any(_is_too_large(expr) for expr in expressions(joined)):
-                    break
-                stmt = joined
-                result.pop()
-            result.append(stmt)
-        return result
-
-    return rewrite_blocks(body, Facts(), rejoin)
-
-
-def _is_too_large(expr: Expr) -> bool:
-    return expr.depth > 2 * MAX_EXPRESSION_DEPTH or expr.tree_size > 2 * MAX_EXPRESSION_SIZE
 
 
 class Macro:

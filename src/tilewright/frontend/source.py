@@ -42,12 +42,12 @@ class Source:
         self.signature = inspect.signature(function, follow_wrapped=False)
         self._cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         # Names that only postponed annotations mention are not in the closure.
-        if code.co_flags & __future__.annotations.compiler_flag:
+        if postpones_annotations(code):
             self._cells = {name: CellType(value) for name, value in _enclosing_locals(code).items()} | self._cells
 
     @cached_property
     def tree(self) -> ast.FunctionDef:
-        return _parse(self.function.__code__, self.location)
+        return parse(self.function.__code__, self.location)
 
     def annotation(self, name: str) -> object:
         """A parameter's annotation, evaluated if it is a string."""
@@ -63,6 +63,10 @@ class Source:
         code = _compile(original, id(original), self.location, tuple(self._cells), select)
         closure = tuple(self._cells[name] for name in code.co_freevars)
         return FunctionType(code, self.function.__globals__, closure=closure)
+
+
+def postpones_annotations(code: CodeType) -> bool:
+    return bool(code.co_flags & __future__.annotations.compiler_flag)
 
 
 class _CellValues(dict[str, object]):
@@ -83,7 +87,7 @@ def _enclosing_locals(code: CodeType) -> dict[str, object]:
     return {name: value for name, value in found.items() if name.isidentifier()}
 
 
-def _parse(code: CodeType, location: Location) -> ast.FunctionDef:
+def parse(code: CodeType, location: Location | None = None) -> ast.FunctionDef:
     try:
         linecache.checkcache(code.co_filename)
         module = _first_statement(linecache.getlines(code.co_filename), code.co_firstlineno - 1)
@@ -121,7 +125,7 @@ def _compile(
     code: CodeType, identity: int, location: Location, free_names: tuple[str, ...], select: Selection
 ) -> CodeType:
     """`identity` is in the key because code leaves out the body's annotations, and so may equal an edit of itself."""
-    definition = _parse(code, location)
+    definition = parse(code, location)
     _mangle_private_names(definition, code.co_qualname)
     parameters = parameter_names(definition.args)
     inner = f"def {definition.name}({', '.join(parameters)}): pass"

@@ -103,11 +103,13 @@ def atomic_min(
 
 
 def atomic_load(src: Element, memory_order: str = "seq_cst") -> Any:
+    """One element's value, read indivisibly."""
     element = point("T.atomic_load", src)
     return _one("load", element.whole, element.indices, 0, True, _order("T.atomic_load", memory_order, "seq_cst"))
 
 
 def atomic_store(dst: Element, src: object, memory_order: str = "seq_cst") -> None:
+    """Set one element indivisibly."""
     element = point("T.atomic_store", dst)
     _one("store", element.whole, element.indices, src, False, _order("T.atomic_store", memory_order, "seq_cst"))
 

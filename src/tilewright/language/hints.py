@@ -59,6 +59,7 @@ class Fragment:
 
 
 def annotate_layout(layout_map: Mapping[WholeBuffer, object]) -> None:
+    """A `T.Fragment` says which thread holds each element of its buffer. Other layouts are hints."""
     if not isinstance(layout_map, Mapping):
         raise CompileError(f"T.annotate_layout takes a dict of buffers and layouts, not {describe(layout_map)}")
     for buffer, layout in layout_map.items():

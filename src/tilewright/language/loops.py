@@ -48,6 +48,7 @@ def get_block_binding(dim: int = 0) -> Any:
 
 
 def get_block_bindings() -> list[Any]:
+    """This block's index along each axis of the grid."""
     return list(current_grid().indices)
 
 
@@ -57,6 +58,7 @@ def get_block_extent(dim: int = 0) -> Any:
 
 
 def get_block_extents() -> list[Any]:
+    """The number of blocks along each axis of the grid."""
     return list(current_grid().blocks)
 
 
@@ -156,8 +158,10 @@ def _side(taken: bool) -> AbstractContextManager[None]:
 
 
 def Then() -> AbstractContextManager[None]:
+    """The side of the enclosing `T.If` that runs where its condition holds."""
     return _side(True)
 
 
 def Else() -> AbstractContextManager[None]:
+    """The side of the enclosing `T.If` that runs where its condition does not hold."""
     return _side(False)

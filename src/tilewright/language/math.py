@@ -103,14 +103,17 @@ def round(x: object, rounding_mode: str = "ties-to-even") -> Value:
 
 
 def isnan(x: object) -> Value:
+    """Whether x is a NaN."""
     return binary(Op.NE, x, x)
 
 
 def isinf(x: object) -> Value:
+    """Whether x is an infinity."""
     return binary(Op.EQ, abs(_as_float(x)), math.inf)
 
 
 def isfinite(x: object) -> Value:
+    """Whether x is neither an infinity nor a NaN."""
     return binary(Op.LT, abs(_as_float(x)), math.inf)
 
 

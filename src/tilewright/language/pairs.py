@@ -11,11 +11,16 @@ from tilewright.ir.operators import Op
 
 
 def abs2(x: object) -> Value:
+    """The magnitude of each half."""
     return on_both_halves(abs, x)
 
 
 def _of_two(op: Op) -> Callable[[object, object], Value]:
-    return lambda x, y: on_both_halves(partial(binary, op), x, y)
+    def function(x: object, y: object) -> Value:
+        """The operator on each half of two pairs. A scalar stands for both halves."""
+        return on_both_halves(partial(binary, op), x, y)
+
+    return function
 
 
 add2, sub2, mul2, max2, min2 = map(_of_two, (Op.ADD, Op.SUB, Op.MUL, Op.MAX, Op.MIN))

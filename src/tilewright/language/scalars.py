@@ -109,11 +109,19 @@ def Select(cond: object, t: object, f: object) -> Value:
 
 
 def _logical(op: Op) -> Callable[[object, object], Value]:
-    return lambda a, b: Value(build.apply(op, *(as_boolean(side, f"an operand of {op}") for side in (a, b))))
+    def function(a: object, b: object) -> Value:
+        """The connective of two booleans. Both are evaluated."""
+        return Value(build.apply(op, *(as_boolean(side, f"an operand of {op}") for side in (a, b))))
+
+    return function
 
 
 def _bitwise(op: Op) -> Callable[[object, object], Value]:
-    return lambda a, b: binary(op, a, b)
+    def function(a: object, b: object) -> Value:
+        """As Python's operator on integers. A Python integer takes the other operand's type."""
+        return binary(op, a, b)
+
+    return function
 
 
 And, Or = _logical(Op.AND), _logical(Op.OR)
@@ -121,10 +129,12 @@ bitwise_and, bitwise_or, bitwise_xor, shift_left, shift_right = map(_bitwise, (O
 
 
 def Not(a: object) -> Value:
+    """`not a`, for a boolean."""
     return Value(build.negate(as_boolean(a, "the operand of T.Not")))
 
 
 def bitwise_not(x: object) -> Value:
+    """`~x`."""
     return ~as_value(x)
 
 

@@ -55,6 +55,7 @@ def get_thread_binding(dim: int = 0) -> Value:
 
 
 def get_thread_bindings() -> list[Value]:
+    """This thread's index along each of the block's three axes."""
     return [get_thread_binding(dim) for dim in range(3)]
 
 
@@ -64,6 +65,7 @@ def get_thread_extent(dim: int = 0) -> int:
 
 
 def get_thread_extents() -> list[int]:
+    """The number of threads along each of the block's three axes."""
     return [get_thread_extent(dim) for dim in range(3)]
 
 
@@ -72,10 +74,12 @@ def _thread() -> Value:
 
 
 def get_lane_idx(warp_size: int | None = None) -> Any:
+    """This thread's place in its warp."""
     return binary(Op.FLOORMOD, _thread(), warp_size or WARP)
 
 
 def get_warp_idx(warp_size: int | None = None) -> Any:
+    """The number of this thread's warp in the block."""
     return binary(Op.FLOORDIV, _thread(), warp_size or WARP)
 
 
@@ -110,6 +114,7 @@ def sync_threads(barrier_id: object = None, arrive_count: object = None) -> None
 
 
 def sync_warp(mask: object = None) -> None:
+    """Wait for the warp's other lanes."""
     tracer().emit(Barrier("warp"))
 
 
@@ -169,7 +174,11 @@ shfl_xor = _relative(partial(binary, Op.XOR), reach_back=True)
 
 
 def _mask_first(shuffle: Callable[..., Value]) -> Callable[..., Value]:
-    return lambda mask, value, lane, width, warp_size: shuffle(value, lane, width)
+    def function(mask: object, value: object, lane: object, width: int, warp_size: int) -> Value:
+        """An older spelling of a shuffle."""
+        return shuffle(value, lane, width)
+
+    return function
 
 
 tvm_warp_shuffle, tvm_warp_shuffle_up, tvm_warp_shuffle_down = map(_mask_first, (shfl_sync, shfl_up, shfl_down))
@@ -185,7 +194,11 @@ def _over_threads(op: Op, value: object, width: int = WARP, stride: int = 1) -> 
 
 
 def _over_warp(op: Op) -> Callable[[object], Value]:
-    return lambda value: _over_threads(op, value)
+    def function(value: object) -> Value:
+        """The value combined over the warp, in every lane."""
+        return _over_threads(op, value)
+
+    return function
 
 
 _COMMUTATIVE = (Op.ADD, Op.MAX, Op.MIN, Op.AND, Op.OR)
@@ -199,10 +212,12 @@ def ballot_sync(predicate: object, mask: Any = ALL_LANES) -> Any:
 
 
 def any_sync(predicate: object, mask: Any = ALL_LANES) -> Any:
+    """Whether the predicate holds in some lane of `mask`."""
     return ballot_sync(predicate, mask) != 0
 
 
 def all_sync(predicate: object, mask: Any = ALL_LANES) -> Any:
+    """Whether the predicate holds in every lane of `mask`."""
     return ballot_sync(Value(build.negate(as_condition(predicate))), mask) == 0
 
 
