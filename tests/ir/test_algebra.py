@@ -155,3 +155,12 @@ def test_digits_have_one_spelling():
         (build.sub(build.mul(build.add(x, 1), n), n), build.mul(n, x)),
     ]:
         assert simplify(spelled, facts) is simplify(plain, facts)
+
+
+@pytest.mark.parametrize("op", [Op.ADD, Op.MUL])
+def test_simplifying_keeps_a_wide_expression_shallow(op):
+    level = [build.floordiv(wild, divisor) if op is Op.ADD else wild for divisor in range(2, 130)]
+    while len(level) > 1:
+        level = [build.apply(op, *pair) for pair in zip(level[::2], level[1::2], strict=True)]
+    simpler = simplify(level[0], FACTS)
+    assert simpler.depth < 40 and (values(simpler) == values(level[0])).all()

@@ -18,6 +18,8 @@ from tilewright.ir.dtypes import INDEX
 from tilewright.ir.expressions import Apply, Const, Expr, Load, Var
 from tilewright.ir.operators import Op
 
+_MAX_CHAIN = 32  # A longer sum is built as a tree, so that walks over it can recurse.
+
 
 @dataclass(frozen=True)
 class Affine:
@@ -69,8 +71,12 @@ class Affine:
     @cached_property
     def expr(self) -> Expr:
         """The canonical expression: outer variables first, so that the parts that a loop leaves alone hoist."""
+        atoms = sorted(self.terms, key=atom_order)
+        if len(atoms) > _MAX_CHAIN:
+            outer = Affine({atom: self.terms[atom] for atom in atoms[: len(atoms) // 2]})
+            return build.add(outer.expr, (self - outer).expr)
         total: Expr = build.ZERO
-        for atom in sorted(self.terms, key=atom_order):
+        for atom in atoms:
             factor = self.terms[atom]
             if factor < 0 and total is not build.ZERO:
                 total = build.sub(total, build.mul(atom, -factor))

@@ -14,6 +14,7 @@ from tilewright.ir.facts import Facts
 from tilewright.ir.operators import Op
 
 _MAX_PRODUCTS = 4
+_MAX_FACTORS = 8
 _MAX_WIDENED_DEPTH = 8
 
 
@@ -128,7 +129,8 @@ def _factors(atom: Expr) -> list[Expr]:
 
 def _multiplied_out(a: Affine, b: Affine) -> Expr | None:
     """A sum of products of atoms, each in one order, unless that would be long."""
-    if len(a.terms) * len(b.terms) > _MAX_PRODUCTS:
+    degree = sum(max((len(_factors(atom)) for atom in side.terms), default=0) for side in (a, b))
+    if len(a.terms) * len(b.terms) > _MAX_PRODUCTS or degree > _MAX_FACTORS:
         return None
     total = Affine(a.terms) * b.constant + Affine(b.terms) * a.constant + a.constant * b.constant
     for (x, m), (y, n) in itertools.product(a.terms.items(), b.terms.items()):
