@@ -10,34 +10,41 @@ from fuzz.search import SAME, TOO_LARGE, failing_script, outcomes, shrink
 import tilewright as tw
 from tilewright.ir import build
 from tilewright.ir.dependences import Dependences
-from tilewright.passes import lookahead, trim_products
+from tilewright.ir.statements import Wait
+from tilewright.passes import fuse_loops, lookahead, merge_steps, software_pipeline, trim_products
+from tilewright.targets.gpu import barriers
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= 5)) for seed in range(25)])
 def test_a_random_program_matches_the_interpreter(target, seed):
     if target == "interpret":
         pytest.skip("it is the oracle")
     assert outcomes(generate(seed), [target])[target] in (SAME, TOO_LARGE)
 
 
+def _one_short(box, axis):
+    return build.sub(build.sub(box.buffer.shape[axis], box.origin[axis]), 1)
+
+
+# Each has the seed of the first program that shows it, to save the search.
+PLANTED = {
+    "forwarding": (Dependences, "overwrites", lambda *_: False, "cpu", 0),
+    "trimming": (trim_products, "_remaining", _one_short, "cpu", 0),
+    "fusion": (fuse_loops, "_commute", lambda *_: True, "cpu", 0),
+    "fused reductions": (fuse_loops, "_belongs_to_one_iteration", lambda *_: True, "cpu", 0),
+    "merging": (merge_steps, "_advances", lambda *_: True, "cpu", 0),
+    "look-ahead": (lookahead.Planner, "_tile_obstacle", lambda *_: None, "sim:sm_80", 0),
+    "waits": (software_pipeline, "Wait", lambda groups, **more: Wait(groups + 1, **more), "sim:sm_80", 0),
+    "barriers": (barriers, "_commute", lambda *_: True, "sim:gfx942", 0),
+}
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("owner", "name", "wrong", "target"),
-    [
-        (Dependences, "overwrites", lambda *_: False, "cpu"),
-        (
-            trim_products,
-            "_remaining",
-            lambda box, axis: build.sub(build.sub(box.buffer.shape[axis], box.origin[axis]), 1),
-            "cpu",
-        ),
-        (lookahead.Planner, "_tile_obstacle", lambda *_: None, "sim:sm_80"),
-    ],
-    ids=["forwarding", "trimming", "pipelining"],
-)
-def test_a_planted_fault_is_found_and_shrunk_to_a_script_that_fails(owner, name, wrong, target, monkeypatch, tmp_path):
-    monkeypatch.setattr(owner, name, wrong)
-    found = ((program, outcomes(program, [target])[target]) for program in map(generate, range(100)))
+@pytest.mark.parametrize("name", PLANTED)
+def test_a_planted_fault_is_found_and_shrunk_to_a_script_that_fails(name, monkeypatch, tmp_path):
+    owner, attribute, wrong, target, first = PLANTED[name]
+    monkeypatch.setattr(owner, attribute, wrong)
+    found = ((program, outcomes(program, [target])[target]) for program in map(generate, range(first, first + 300)))
     program, fault = next(pair for pair in found if pair[1] not in (SAME, TOO_LARGE))
     script = failing_script(shrink(program, target, fault), target, fault)
     (tmp_path / "failure.py").write_text(script)

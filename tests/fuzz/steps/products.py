@@ -76,7 +76,7 @@ def changed_operand(scope):
         scope.one_of(
             nest("for i, j in T.Parallel(bm, bk):", "a[i, j] = -a[i, j]"),
             f"b[bk - 1, {scope.index()} % bn] = 2",
-            "T.clear(a[0, :])",
+            scope.one_of("T.clear(a[0, :])", "T.fill(T.reshape(b, (bk * bn,))[0 : (bk * bn + 1) // 2], 2)"),
             nest(EACH, "acc[i, j] += T.cast(a[i, j % bk], wide)"),
         )
     )

@@ -76,7 +76,7 @@ def tile_copy(scope):
             f"T.copy(row, {result}[:, {scope.index()} % bn])",
             f"T.copy(T.reshape({source}, (bn, bm)), flip)\nT.transpose(flip, {result})",
             f"T.fill({result}[0 : (bm + 1) // 2, bn // 2 : bn], {scope.random.randint(-3, 3)})",
-            f"T.clear({result})",
+            scope.one_of(f"T.clear({result})", f"T.fill(T.reshape({result}, (bn, bm))[bn // 2, :], 2)"),
         )
     )
 
