@@ -55,3 +55,7 @@ def __getattr__(name: str) -> Any:
     if name == "autotune":
         return import_module("tilewright.autotuner").autotune
     raise AttributeError(f"module 'tilewright' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -6,7 +6,7 @@ import textwrap
 
 import numpy as np
 import pytest
-from helpers import assert_same, run_script, whole
+from helpers import assert_same, refused, run_script, whole
 
 import tilewright as tw
 import tilewright.language as T
@@ -209,3 +209,41 @@ def test_an_edit_of_only_a_declaration_is_seen(tmp_path):
     for size in (3, 4):
         (path := tmp_path / "edited.py").write_text(textwrap.dedent(source.format(size)) + "#" * size)
         assert runpy.run_path(str(path))["ones"](whole(size)).tolist() == [1] * size
+
+
+def test_a_kernel_is_traced_as_it_was_imported_whatever_has_become_of_its_file(tmp_path):
+    source = """
+        import tilewright as tw, tilewright.language as T
+
+        @T.macro
+        def fill(Y, value):
+            T.fill(Y, value + {0})
+
+        @tw.jit(out_idx=0, target="interpret")
+        def factory():
+            @T.prim_func
+            def kernel(Y: T.Tensor(1)):
+                with T.Kernel(1):
+                    fill(Y, {0})
+            return kernel
+    """
+    (path := tmp_path / "edited.py").write_text(textwrap.dedent(source.format(1)))
+    factory = runpy.run_path(str(path))["factory"]
+    path.write_text(textwrap.dedent(source.format(10)))
+    assert factory()().tolist() == [2]
+    assert runpy.run_path(str(path))["factory"]()().tolist() == [20]
+
+
+steps_taken = 0
+
+
+def test_a_global_number_cannot_count_the_turns_of_a_run_time_loop():
+    with refused("`steps_taken` is read and then rebound"):
+
+        @T.prim_func
+        def kernel(Y: T.Tensor(4)):
+            global steps_taken
+            with T.Kernel(1):
+                for i in range(4):
+                    steps_taken += 1  # here
+                    Y[i] = steps_taken

@@ -35,7 +35,7 @@ PLANTED = {
     "merging": (merge_steps, "_advances", lambda *_: True, "cpu", 0),
     "look-ahead": (lookahead.Planner, "_tile_obstacle", lambda *_: None, "sim:sm_80", 0),
     "waits": (software_pipeline, "Wait", lambda groups, **more: Wait(groups + 1, **more), "sim:sm_80", 0),
-    "barriers": (barriers, "_commute", lambda *_: True, "sim:gfx942", 0),
+    "barriers": (barriers, "overlap", lambda *_: False, "sim:gfx942", 0),
 }
 
 

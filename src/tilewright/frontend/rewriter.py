@@ -219,6 +219,11 @@ class _Rewriter(ast.NodeTransformer):
     def visit_Nonlocal(self, node: ast.Nonlocal) -> list[ast.stmt]:
         return [node, *(ast.Expr(_frame("bind", name, _load(name))) for name in node.names)]
 
+    def visit_Global(self, node: ast.Global) -> list[ast.stmt]:
+        held = ast.Call(_load("globals"), [], [])
+        values = (ast.Call(ast.Attribute(held, "get", ast.Load()), [ast.Constant(name)], []) for name in node.names)
+        return [node, *(ast.Expr(_frame("bind", *pair)) for pair in zip(node.names, values, strict=True))]
+
     def visit_Name(self, node: ast.Name) -> ast.expr:
         return _frame("read", node.id, node) if isinstance(node.ctx, ast.Load) and node.id in self._locals else node
 

@@ -7,6 +7,7 @@ import ast
 import inspect
 import linecache
 import sys
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property, lru_cache
@@ -22,6 +23,9 @@ from tilewright.location import Location
 
 Selection = Callable[[ast.FunctionDef], list[ast.stmt]]
 """Chooses the statements of a function to run."""
+
+_FILES: dict[int, list[str]] = {}
+"""By a code object's identity, its file's lines as they were when it was first met."""
 
 
 def _whole_body(definition: ast.FunctionDef) -> list[ast.stmt]:
@@ -39,6 +43,7 @@ class Source:
         self.location = Location(code.co_filename, code.co_firstlineno, code.co_name)
         if code.co_flags & (inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR):
             raise CompileError("a kernel cannot be a generator or a coroutine", location=self.location)
+        _file_of(code)  # It may be edited before the function is traced.
         self.signature = inspect.signature(function, follow_wrapped=False)
         self._cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         # Names that only postponed annotations mention are not in the closure.
@@ -87,10 +92,25 @@ def _enclosing_locals(code: CodeType) -> dict[str, object]:
     return {name: value for name, value in found.items() if name.isidentifier()}
 
 
+def _file_of(code: CodeType) -> list[str]:
+    if id(code) not in _FILES:
+        linecache.checkcache(code.co_filename)
+        _remember(code, linecache.getlines(code.co_filename))
+    return _FILES[id(code)]
+
+
+def _remember(code: CodeType, lines: list[str]) -> None:
+    """For the functions that are nested in it too."""
+    if _FILES.setdefault(id(code), lines) is lines:
+        weakref.finalize(code, _FILES.pop, id(code), None)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            _remember(constant, lines)
+
+
 def parse(code: CodeType, location: Location | None = None) -> ast.FunctionDef:
     try:
-        linecache.checkcache(code.co_filename)
-        module = _first_statement(linecache.getlines(code.co_filename), code.co_firstlineno - 1)
+        module = _first_statement(_file_of(code), code.co_firstlineno - 1)
         definition = next(node for node in ast.walk(module) if isinstance(node, ast.FunctionDef))
         if definition.name != code.co_name:
             raise OSError("the file has changed")
@@ -139,7 +159,9 @@ def _compile(
     compiled = compile(ast.fix_missing_locations(module), code.co_filename, "exec", dont_inherit=True)
     for _ in range(2):
         compiled = next(constant for constant in compiled.co_consts if isinstance(constant, CodeType))
-    return _requalified(compiled, compiled.co_qualname, code.co_qualname)
+    compiled = _requalified(compiled, compiled.co_qualname, code.co_qualname)
+    _remember(compiled, _file_of(code))
+    return compiled
 
 
 def _mangle_private_names(definition: ast.FunctionDef, qualified_name: str) -> None:
