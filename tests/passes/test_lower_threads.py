@@ -9,6 +9,7 @@ import pytest
 from helpers import assert_same
 
 import tilewright as tw
+import tilewright.language as T
 
 TEMPLATE = """
 import tilewright.language as T
@@ -94,3 +95,17 @@ def test_random_programs(target_name, seed, tmp_path):
     tw.compile(func, target="interpret")(x, oracle)
     tw.compile(func, target=target_name)(x, native)
     assert_same(native, oracle)
+
+
+def test_a_local_array_that_differs_only_in_dead_code(run):
+    @T.prim_func
+    def kernel(Out: T.Tensor(40, "int32")):
+        with T.Kernel(1, threads=40):
+            thread, own = T.get_thread_binding(), T.alloc_local(4, "int32")
+            T.fill(own, 2)
+            for step in range(3):
+                if step > 5:
+                    own[0] = thread
+            Out[thread] = own[0] + thread
+
+    assert run(kernel).tolist() == list(range(2, 42))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from tilewright.ir import statements as s
 from tilewright.ir.effects import regions_touched
 from tilewright.ir.expressions import Buffer, Var
@@ -22,11 +24,12 @@ def uses_threads(launch: s.Launch) -> bool:
 class Uniformity:
     """`varying` are the names whose values may differ by thread.
 
-    `divergent` are the branches and loops that the threads may take differently.
+    `divergent` are the branches and loops that the threads may take differently. The buffers in `per_thread` count
+    as varying whatever they hold.
     """
 
-    def __init__(self, launch: s.Launch) -> None:
-        self.varying: set[Var | Buffer] = {launch.thread}
+    def __init__(self, launch: s.Launch, per_thread: Iterable[Buffer] = ()) -> None:
+        self.varying: set[Var | Buffer] = {launch.thread, *per_thread}
         self.divergent: set[s.Stmt] = set()
         known = None
         while known != (known := (len(self.varying), len(self.divergent))):

@@ -58,7 +58,6 @@ def lower_threads(function: s.Function) -> s.Function:
 class _Lowering:
     def __init__(self, launch: s.Launch, dependences: Dependences) -> None:
         self.thread, self.count, self.dependences = launch.thread, build.index(launch.threads), dependences
-        self.uniformity = Uniformity(launch)
         self.tiles: list[Buffer] = []
         self.spilled: dict[Var, Buffer] = {}
         self.per_thread = {
@@ -66,6 +65,7 @@ class _Lowering:
             for buffer in allocated(launch.body)
             if buffer.space == "local"
         }
+        self.uniformity = Uniformity(launch, self.per_thread)  # Dead code may have been all that made one differ.
         self.waiting = Load(self.tile("waiting", INT32), (build.ZERO, self.thread))
         self.codes = itertools.count(1)
         self.loops: list[tuple[int, int] | None] = []
