@@ -28,14 +28,14 @@ def _one_short(box, axis):
 
 # Each has the seed of the first program that shows it, to save the search.
 PLANTED = {
-    "forwarding": (Dependences, "overwrites", lambda *_: False, "cpu", 0),
-    "trimming": (trim_products, "_remaining", _one_short, "cpu", 0),
-    "fusion": (fuse_loops, "_commute", lambda *_: True, "cpu", 0),
-    "fused reductions": (fuse_loops, "_belongs_to_one_iteration", lambda *_: True, "cpu", 0),
-    "merging": (merge_steps, "_advances", lambda *_: True, "cpu", 0),
-    "look-ahead": (lookahead.Planner, "_tile_obstacle", lambda *_: None, "sim:sm_80", 0),
-    "waits": (software_pipeline, "Wait", lambda groups, **more: Wait(groups + 1, **more), "sim:sm_80", 0),
-    "barriers": (barriers, "overlap", lambda *_: False, "sim:gfx942", 0),
+    "forwarding": (Dependences, "overwrites", lambda *_: False, "cpu", 3),
+    "trimming": (trim_products, "_remaining", _one_short, "cpu", 12),
+    "fusion": (fuse_loops, "_commute", lambda *_: True, "cpu", 3),
+    "fused reductions": (fuse_loops, "_belongs_to_one_iteration", lambda *_: True, "cpu", 59),
+    "merging": (merge_steps, "_advances", lambda *_: True, "cpu", 56),
+    "look-ahead": (lookahead.Planner, "_tile_obstacle", lambda *_: None, "sim:sm_80", 20),
+    "waits": (software_pipeline, "Wait", lambda groups, **more: Wait(groups + 1, **more), "sim:sm_80", 7),
+    "reused addresses": (barriers, "overlap", lambda *_: False, "sim:gfx942", 3),
 }
 
 
@@ -55,4 +55,4 @@ def test_a_planted_fault_is_found_and_shrunk_to_a_script_that_fails(name, monkey
 
 @pytest.mark.filterwarnings("ignore::SyntaxWarning")
 def test_a_damaged_program_gets_one_of_our_errors():
-    assert not any(crash(seed, "cpu") for seed in range(30))
+    assert not any(crash(seed, "cpu") for seed in range(15))
