@@ -13,6 +13,7 @@ from gpus import product
 from hardware import GPU
 
 import tilewright as tw
+from tilewright.targets.amd.linker import find_lld
 
 FOLDER = Path(__file__).parent
 ON_COPIES = FOLDER.parents[1] / "ops/test_elementwise.py"
@@ -35,6 +36,8 @@ def test_against_the_stand_in(vendor, marks, paths):
     """Little outside the calls depends on the vendor, so the second has the rest of its tests among the slow ones."""
     if sys.platform != "linux" or (vendor == "hip" and platform.machine() != "x86_64"):
         pytest.skip("the vendor has no bindings for this platform")
+    if vendor == "hip" and not find_lld():
+        pytest.skip("ld.lld is not installed")
     command = [sys.executable, "-m", "pytest", "-q", "-m", marks, "-p", "no:cacheprovider", *paths]
     done = subprocess.run(command, env=os.environ | {"STAND_IN": vendor}, capture_output=True, text=True, check=False)
     assert done.returncode == 0 and " passed" in done.stdout, done.stdout[-6000:] + done.stderr[-2000:]
