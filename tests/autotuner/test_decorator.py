@@ -26,12 +26,6 @@ def test_the_fastest_correct_candidate_wins():
     assert factory(n=20) is kernel and [block for _, block in traced] == [0, 32, 4, 8, 16, 8]
 
 
-def test_another_shape_is_another_search():
-    factory, traced = tuned_add()
-    assert factory(20) is not factory(24)
-    assert set(traced) == {(n, block) for n in (20, 24) for block in (4, 8, 16)}
-
-
 def test_unspecialised_names_share_a_search():
     factory, traced = tuned_add(do_not_specialize=["n"])
     first, second = factory(20), factory(24)

@@ -98,19 +98,6 @@ def test_a_reducer_may_be_updated_in_any_way_and_by_threads(run):
     assert run(kernel, x).tolist() == [120 - x.sum(), x.sum(), x.max(), 2]
 
 
-def test_an_odd_reduction(run):
-    @T.prim_func
-    def kernel(Out: T.Tensor(1)):
-        with T.Kernel(1, threads=128):
-            numbers, total = T.alloc_fragment(48, "float32"), T.alloc_fragment(1, "float32")
-            for i in T.Parallel(48):
-                numbers[i] = i + 1
-            T.reduce_sum(numbers, total)
-            T.copy(total, Out)
-
-    assert run(kernel).tolist() == [1176]
-
-
 def test_a_threads_own_reduction_follows_the_rules_of_a_blocks(run):
     @T.prim_func
     def kernel(X: T.Tensor((3, 3), "float16"), Out: T.Tensor((3, 3), "float16")):

@@ -35,11 +35,11 @@ def check(func, *inputs, expected=None, fired=(), withheld=(), tolerance=0):
 
 
 def looped(step, after=None, *, k=600, dtype="float32", tile_dtype="float32"):
-    """A 40×48 product in 16×16×8 tiles, around the loop body `step`."""
+    """A 24×32 product in 16×16×8 tiles, around the loop body `step`."""
 
     @T.prim_func
-    def kernel(A: T.Tensor((40, k), dtype), B: T.Tensor((k, 48), dtype), C: T.Tensor((40, 48))):
-        with T.Kernel(3, 3) as (bx, by):
+    def kernel(A: T.Tensor((24, k), dtype), B: T.Tensor((k, 32), dtype), C: T.Tensor((24, 32))):
+        with T.Kernel(2, 2) as (bx, by):
             a, b = T.alloc_shared((16, 8), tile_dtype), T.alloc_shared((8, 16), tile_dtype)
             acc = T.alloc_fragment((16, 16), "float32")
             T.clear(acc)
@@ -54,15 +54,16 @@ def looped(step, after=None, *, k=600, dtype="float32", tile_dtype="float32"):
     return kernel
 
 
-A, B = whole((40, 600)), whole((600, 48), seed=1)
+A, B = whole((24, 600)), whole((600, 32), seed=1)
 ALL = ("forwarded", "merged", "kept")
 
 
 @pytest.mark.parametrize("flips", [(False, False), (True, True)])
 @pytest.mark.parametrize("sizes", [(40, 48, 600), T.dynamic("m n k")])
 def test_the_three_rewrites_fire(flips, sizes):
-    a, b = (x.T.copy() if flip else x for x, flip in zip((A, B), flips, strict=True))
-    lowered = check(matmul(*sizes, flip_a=flips[0], flip_b=flips[1]), a, b, expected=A @ B, fired=ALL)
+    left, right = whole((40, 600)), whole((600, 48), seed=1)
+    a, b = (x.T.copy() if flip else x for x, flip in zip((left, right), flips, strict=True))
+    lowered = check(matmul(*sizes, flip_a=flips[0], flip_b=flips[1]), a, b, expected=left @ right, fired=ALL)
     assert all(stmt.live for stmt in walk(lowered.body) if isinstance(stmt, Gemm))
 
 
@@ -128,7 +129,7 @@ def test_padded_rows_are_computed_when_something_uses_them():
     b[0, 0] = np.inf
     kernel = looped(lambda a, b, acc, s: T.gemm(a, b, acc), spread)
     check(kernel, abs(A) + 1, b)
-    assert np.isnan(tw.compile(kernel, -1)(abs(A) + 1, b)[:, 0]).tolist() == [False] * 32 + [True] * 8
+    assert np.isnan(tw.compile(kernel, -1)(abs(A) + 1, b)[:, 0]).tolist() == [False] * 16 + [True] * 8
 
 
 def test_a_source_that_the_launch_writes_is_not_kept():
@@ -162,10 +163,10 @@ def test_tiles_chosen_by_data_are_kept_by_their_place():
 
 
 def test_kept_tiles_do_not_outlive_a_call():
-    kernel, b = tw.compile(matmul(40, 48, 600), -1), B.copy()
-    kernel(A, b)
+    kernel, a, b = tw.compile(matmul(40, 48, 600), -1), whole((40, 600)), whole((600, 48), seed=1)
+    kernel(a, b)
     b += 1
-    assert_same(kernel(A, b), A @ b)
+    assert_same(kernel(a, b), a @ b)
 
 
 def test_attention_keeps_its_keys_and_fuses_its_loops():

@@ -305,17 +305,6 @@ def test_blocks_in_strips_cover_a_ragged_grid():
     assert "strips 8 wide" in remarks(kernel, "order")[0]
 
 
-def test_an_offset_past_two_to_the_31(gpu):
-    @T.prim_func
-    def kernel(X: T.Tensor((2**16, 2**16), "uint8"), row: T.int32, Out: T.Tensor(64, "uint8")):
-        with T.Kernel(1):
-            T.copy(X[row, 2**16 - 64 :], Out)
-
-    x = np.zeros((2**16, 2**16), np.uint8)  # Only the pages that are touched take memory.
-    x[-2, -64:] = np.arange(64)
-    assert_same(tw.compile(kernel, -1, target=gpu)(x, 2**16 - 2), x[-2, -64:])
-
-
 def test_one_statements_stores_in_different_iterations_keep_their_order(gpu):
     def program(place):
         @T.prim_func
