@@ -3,6 +3,7 @@
 from dataclasses import replace
 from functools import partial
 
+from tilewright.runtime.storage.validation import check_launches
 from tilewright.sim.amdgcn.run import launch as launch_amdgcn
 from tilewright.sim.launch import Checks
 from tilewright.sim.ptx.run import launch
@@ -17,9 +18,10 @@ def make_strict(monkeypatch, order=""):
 
 
 def _compile_and_assemble(order, function, architecture, schedule, *options):
-    """NVIDIA's assembler must take whatever the simulator runs."""
+    """Whatever the simulator runs must pass a saved kernel's checks, and NVIDIA's assembler."""
     schedule = replace(schedule, instruction_order=order) if order else schedule
     program = compile_program(function, architecture, schedule, *options)
+    check_launches(program, function)
     if program.kernels and architecture.name.startswith("sm_"):
         assert architecture.assemble(program).startswith(b"\x7fELF")
     return program

@@ -98,6 +98,8 @@ def test_work_that_the_data_decides_can_be_stated(no_limits):
     with pytest.raises(tw.ArgumentError, match="flops="):
         profile.draw()
     assert profiler.profile(rep=1, flops=7, bytes=9).to_dict().items() >= {"flops": 7, "bytes": 9}.items()
+    with pytest.raises(tw.ArgumentError, match="does no arithmetic"):
+        profiler.profile(rep=1, flops=0).draw()
     with pytest.raises(tw.ArgumentError, match="`flops`"):
         profiler.profile(flops=-1)
 

@@ -108,6 +108,8 @@ class Profile:
         """The roofline with this kernel under it, as a matplotlib figure. It is also saved, if a path is given."""
         if not self.kernel or not self.roofline:
             raise DeviceError(f"there is no roofline for {self.hardware}", "Profile on the hardware itself.")
+        if self.flops == 0:
+            raise ArgumentError(f"{self.name} does no arithmetic, so it has no place under a roofline")
         if not self.flops or not self.bytes:
             raise ArgumentError(f"{self.name} has no count of operations or of bytes", "Pass `flops=` or `bytes=`.")
         try:

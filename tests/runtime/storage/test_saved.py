@@ -223,6 +223,17 @@ def test_a_wrong_document_with_the_right_checksum_is_refused_or_runs(tmp_path):
     assert 30 < refusals(use, damaged_document, document(SAMPLES / "format1-avx2.twk") | {"code": {}}, range(60)) < 60
 
 
+def test_a_gpu_kernel_that_takes_an_unknown_parameter_is_refused(tmp_path):
+    tw.compile(add(8), target="sim:sm_80").save(path := tmp_path / "add.twk")
+    contents = SavedKernel.read(path)
+    kernels = contents.code["sim:sm_80"]["fast"].kernels
+    for launch, kernel in kernels.items():
+        kernels[launch] = dataclasses.replace(kernel, parameters=add(9).function.params)
+    contents.write(path)
+    with pytest.raises(tw.ArgumentError, match="takes `A`, which has no value"):
+        tw.load(path)
+
+
 def test_saving_over_a_file_keeps_its_permissions(saved, tmp_path):
     (path := tmp_path / "private.twk").touch(0o600)
     tw.load(saved).save(path)

@@ -64,7 +64,7 @@ class SavedKernel:
             code = {}
             if document["abi"] == _abi():
                 code = {target: decode(parts, COMPILED, tables)[0] for target, parts in document["code"].items()}
-                check_code(code)
+                check_code(code, function)
             elif document["code"]:
                 logger.warning(
                     "%s has native code for another release of Tilewright or Python, so it will be compiled again. "

@@ -18,13 +18,14 @@ from tilewright.ir.dtypes import BOOL, INDEX, DType
 from tilewright.ir.encoding import stored_fields
 from tilewright.ir.operators import Op, evaluate
 from tilewright.ir.statements import MAX_WORKERS, Block, Function, Launch, Region, Stmt
+from tilewright.ir.traversal import allocated, bound_variables, walk
 from tilewright.ir.verifier import verify
 from tilewright.location import Location
 from tilewright.runtime.native import ObjectCode
 from tilewright.runtime.signature import entries
 from tilewright.runtime.storage.parts import COMPILED, Code
 from tilewright.schedule import Schedule
-from tilewright.targets.gpu.program import Program
+from tilewright.targets.gpu.program import RECORDS, Program, TensorMap
 
 _RECORDS = {*COMPILED.kinds.values(), Location}
 
@@ -34,9 +35,23 @@ def check_program(function: Any, schedule: Any) -> None:
     verify(function)
 
 
-def check_code(code: Code) -> None:
+def check_code(code: Code, function: Function) -> None:
     for target, parts in code.items():
         check_type(parts, dict[str, ObjectCode] if target.startswith("cpu") else dict[str, Program], target)
+        for part in parts.values():
+            if isinstance(part, Program):
+                check_launches(part, function)
+
+
+def check_launches(program: Program, function: Function) -> None:
+    """Each launch has a kernel, and the host has a value for all that the kernel takes."""
+    known = {*function.params, *function.scratch, *function.sizes, MAX_WORKERS, RECORDS}
+    known.update(bound_variables(program.host), allocated(program.host))
+    for launch in (stmt for stmt in walk(program.host) if isinstance(stmt, Launch)):
+        kernel = program.kernels[launch]
+        taken = {taken.tensor if isinstance(taken, TensorMap) else taken for taken in kernel.parameters}
+        if unknown := taken.difference(known, kernel.workspace):
+            raise ValueError(f"`{kernel.name}` takes `{min(name.name for name in unknown)}`, which has no value")
 
 
 def check_type(value: Any, expected: Any, name: str) -> None:
