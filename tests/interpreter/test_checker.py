@@ -215,3 +215,19 @@ def test_an_output_starts_uninitialised():
             Y[0] = second[0]
 
     np.testing.assert_array_equal(tw.compile(partial, -1, target="interpret")(), [1, np.nan, np.nan])
+
+
+def test_an_endless_loop(monkeypatch):
+    monkeypatch.setattr("tilewright.interpreter.machine._MOST_WHILE_TURNS", 50)
+    with refused("has made 50 turns, and may never end", tw.KernelError):
+
+        @T.prim_func
+        def kernel(last: T.int32, Out: T.Tensor(1)):
+            with T.Kernel(1):
+                Out[0] = 0
+                while Out[0] != last:  # here
+                    Out[0] += 1
+
+        count_to = tw.compile(kernel, -1, target="interpret")
+        count_to(-1)
+    assert count_to(50).tolist() == [50]

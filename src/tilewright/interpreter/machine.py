@@ -29,6 +29,7 @@ from tilewright.ir.traversal import used_variables
 from tilewright.ir.uniformity import uses_threads
 
 _LANES_AT_ONCE = 1 << 20
+_MOST_WHILE_TURNS = 100_000
 
 
 def run(function: s.Function, arguments: Mapping[Buffer | Var, Array], fresh: Iterable[Buffer] = ()) -> None:
@@ -169,6 +170,11 @@ class _Machine(State):
             running = self.active = self.active & (self.value(control) if extent is None else iteration < extent)
             if not running.any():
                 break
+            if extent is None and iteration == _MOST_WHILE_TURNS:
+                raise self.checker.fault(
+                    f"this `while` has made {_MOST_WHILE_TURNS:,} turns, and may never end",
+                    "If it would end, interpret a smaller problem. A block cannot wait for a later one here.",
+                )
             self.broken = np.False_
             self.block(loop.body)
             self.active = running & ~self.broken & ~self.ended
