@@ -82,9 +82,9 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if GPU is None and item.get_closest_marker("gpu"):
             item.add_marker(pytest.mark.skip(reason="there is no GPU"))
-        if "sim:sm_90a" in item.name and not re.search(r"gpu|nvidia|ops|tiles|examples", item.nodeid.split("::")[0]):
+        if "sim:sm_90a" in item.name and not re.search(r"gpu|nvidia|ops|tiles", item.nodeid.split("::")[0]):
             item.add_marker(pytest.mark.slow)
-        if "sim:gfx942" in item.name and re.search(r"_wait_|examples", item.nodeid):  # They run for long.
+        if "sim:gfx942" in item.name and "_wait_" in item.nodeid:  # They run for long.
             item.add_marker(pytest.mark.slow)
     items[:] = filter(_is_swept, items)
 

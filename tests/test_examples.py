@@ -11,7 +11,7 @@ FOLDER = Path(__file__).parents[1] / "examples"
 EXAMPLES = sorted(path for path in FOLDER.glob("*.py") if path.stem not in ("quickstart", "transformer"))
 
 
-@pytest.mark.parametrize("target_name", ["cpu", "interpret", "sim:sm_80", slow("sim:sm_90a"), slow("sim:gfx942")])
+@pytest.mark.parametrize("target_name", ["cpu", "interpret", *map(slow, ["sim:sm_80", "sim:sm_90a", "sim:gfx942"])])
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)
 def test_example_passes_its_own_check(example, target_name, monkeypatch, capsys):
     monkeypatch.setenv("TILEWRIGHT_TARGET", target_name)

@@ -82,8 +82,8 @@ class Generator:
     ("target_name", "seed"),
     [
         *(("cpu", seed) for seed in range(20)),
-        *(pytest.param("sim:sm_80", seed, marks=[pytest.mark.slow] * (seed >= 8)) for seed in range(60)),
-        *(pytest.param("sim:gfx942", seed, marks=[pytest.mark.slow] * (seed >= 4)) for seed in range(20)),
+        *(pytest.param("sim:sm_80", seed, marks=[pytest.mark.slow] * (seed >= 4)) for seed in range(60)),
+        *(pytest.param("sim:gfx942", seed, marks=[pytest.mark.slow] * (seed >= 2)) for seed in range(20)),
     ],
 )
 def test_random_programs(target_name, seed, tmp_path):

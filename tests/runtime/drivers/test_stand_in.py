@@ -26,14 +26,14 @@ pytestmark = pytest.mark.skipif(GPU is not None, reason="a process has room for 
     ("vendor", "marks", "paths"),
     [
         ("cuda", "gpu and not slow", [FOLDER]),
-        ("hip", "gpu and not slow", [FOLDER / "test_hip.py", FOLDER / "test_calls.py"]),
+        ("hip", "gpu and not slow", [FOLDER / "test_hip.py"]),
         pytest.param("cuda", "gpu and slow", [FOLDER], marks=pytest.mark.slow),
         pytest.param("cuda", "gpu", [ON_COPIES], marks=pytest.mark.slow),
         pytest.param("hip", "gpu", [FOLDER, ON_COPIES], marks=pytest.mark.slow),
     ],
 )
 def test_against_the_stand_in(vendor, marks, paths):
-    """Little outside the calls depends on the vendor, so the second has the rest of its tests among the slow ones."""
+    """Most tests do not depend on the vendor, so the second has those among the slow ones."""
     if sys.platform != "linux" or (vendor == "hip" and platform.machine() != "x86_64"):
         pytest.skip("the vendor has no bindings for this platform")
     if vendor == "hip" and not find_lld():
