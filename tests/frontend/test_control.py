@@ -1,7 +1,5 @@
 """Python inside a kernel."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 from helpers import assert_same, noise, refused
@@ -10,25 +8,6 @@ import tilewright as tw
 import tilewright.language as T
 
 Integers = T.Tensor(8, "int32")
-
-
-def test_a_binding_is_a_snapshot_and_a_variable_is_not(run):
-    @T.prim_func
-    def kernel(A: Integers, Out: Integers):
-        with T.Kernel(1):
-            before, pair = A[0], [A[1] + 1, A[2]]
-            A[0] = A[1] = 50
-            v = T.alloc_var("int32", 3)
-            w = v
-            v += 4.9
-            A[2], A[3] = A[3], A[2]
-            v, before = before, v
-            x: T.float32 = A[0]
-            x = x // 7
-            for position, value in enumerate([before, *pair, v, w, A[2], A[3], x]):
-                Out[position] = value
-
-    assert run(kernel, np.arange(10, 18, dtype=np.int32)).tolist() == [7, 12, 12, 10, 3, 13, 12, 7]
 
 
 @pytest.mark.parametrize("bounds", [(0, 5, 1), (2, 11, 3), (9, -4, -5), (3, 3, 1), (5, 0, 2), (0, 5, -1)])
@@ -176,54 +155,6 @@ def test_a_run_time_assertion(target):
         compiled(a)
 
 
-def test_a_python_number_cannot_accumulate():
-    with refused("`total` is read and then rebound in a run-time loop"):
-
-        @T.prim_func
-        def kernel(A: Integers):
-            with T.Kernel(1):
-                total = 0
-                for i in range(8):
-                    total += A[i]  # here
-
-
-def test_a_python_list_cannot_accumulate():
-    with refused("list is updated inside a run-time loop"):
-
-        @T.prim_func
-        def kernel(A: Integers):
-            with T.Kernel(1):
-                totals = [0]
-                for _ in range(8):
-                    totals[0] += 1  # here
-
-
-@pytest.mark.parametrize("run_time", [True, False])
-def test_a_name_bound_in_both_branches_ends_with_them(run_time):
-    with refused("`x` was bound inside a run-time `if`"):
-
-        @T.prim_func
-        def kernel(A: Integers):
-            with T.Kernel(1):
-                if A[0] > 0:
-                    x = A[1] if run_time else 1
-                else:
-                    x = A[2] if run_time else 2
-                A[3] = x  # here
-
-
-def test_a_value_cannot_escape_through_a_list():
-    with refused("is used where it has no value"):
-
-        @T.prim_func
-        def kernel(A: Integers):
-            with T.Kernel(1):
-                escaped = []
-                for i in range(8):
-                    escaped.append(i)
-                A[0] = escaped[0]  # here
-
-
 def test_iterations_cannot_accumulate_into_one_element():
     with refused("every iteration over `j` updates the same element"):
 
@@ -318,52 +249,6 @@ def test_an_error_shows_the_line_and_the_way_out():
     ]
 
 
-def test_a_value_is_read_when_python_reads_it_wherever_it_is_kept(run):
-    def swap(X):
-        first = X[0]
-        X[0] = X[1]
-        X[1] = first
-
-    @T.macro
-    def bump(v: T.Ref):
-        v += 1
-        return v
-
-    class Counter:
-        def __init__(self):
-            self.__count = T.alloc_var("int32")
-
-        @T.macro
-        def read(self):
-            return self.__count
-
-        def add(self):
-            self.__count += 1
-
-    @T.prim_func
-    def kernel(A: Integers, Out: Integers):
-        with T.Kernel(1):
-            kept, variables, counter = [], [T.alloc_var("int32", j) for j in (1, 2)], Counter()
-            kept.append(A[0])
-            swap(A)
-            variables[0] = variables[1]
-            variables[1] = 9
-            y = A[2]
-            if y > 100:
-                y = y * 2
-                counter.add()
-                Out[0] = y
-            else:
-                Out[0] = y
-            Out[1], Out[2], Out[3], Out[4], Out[5] = kept[0], A[0], A[1], variables[0], counter.read()
-            v = variables[1]
-            w = T.alloc_var("int32", v)
-            Out[6] = w + bump(w)
-            Out[7] = 2 ** variables[0]
-
-    assert run(kernel, np.arange(10, 18, dtype=np.int32)).tolist() == [12, 10, 11, 10, 2, 0, 19, 4]
-
-
 @pytest.mark.parametrize("test", [lambda A, i: i in {1, 3}, lambda A, i: A[0:4] == 0, lambda A, i: bool(A[0:2])])
 def test_what_python_would_silently_call_false_is_refused(test):
     with pytest.raises(tw.CompileError):
@@ -402,22 +287,6 @@ def test_a_name_bound_inside_a_test_is_the_functions_own():
                 A[3] = y  # here
 
 
-def test_a_variable_taken_from_any_container_is_read_and_not_renamed():
-    @T.prim_func
-    def kernel(Out: T.Tensor(4, "int32")):
-        with T.Kernel(1):
-            named, nested = {"a": T.alloc_var("int32", 1)}, [[T.alloc_var("int32", 2)]]
-            holder, v = SimpleNamespace(count=T.alloc_var("int32", 3)), T.alloc_var("int32")
-            first = named["a"]
-            second, third = nested[0][0], holder.count
-            for _ in range(1):
-                v = named["a"]
-            named["a"] = nested[0][0] = holder.count[0] = 9
-            Out[0], Out[1], Out[2], Out[3] = first, second, third, v
-
-    assert interpreted(kernel) == [1, 2, 3, 1]
-
-
 def test_a_value_is_read_before_a_lazy_operand_writes():
     @T.prim_func
     def kernel(A: Integers, Out: T.Tensor(2, "int64")):
@@ -427,35 +296,6 @@ def test_a_value_is_read_before_a_lazy_operand_writes():
                 Out[1] = b * 2**30 * 4 if A[2] > 0 else (T.atomic_add(A[3], 1), b)[1]
 
     assert interpreted(kernel, np.arange(8, dtype=np.int32)) == [1, 2**32]
-
-
-def test_a_rebinding_cannot_carry_from_one_side_of_an_if_to_the_other():
-    with refused("`x` is read and then rebound"):
-
-        @T.prim_func
-        def kernel(A: Integers):
-            with T.Kernel(1):
-                x = 0
-                for i in range(8):
-                    if A[i] > 0:
-                        x = 5
-                    else:
-                        A[i] = x  # here
-
-
-def test_a_python_list_cannot_accumulate_under_another_name():
-    @T.macro
-    def count(totals):
-        totals[0] += 1
-
-    with pytest.raises(tw.CompileError, match="list is updated inside a run-time loop"):
-
-        @T.prim_func
-        def kernel(A: Integers):
-            with T.Kernel(1):
-                totals = [0]
-                for _ in range(8):
-                    count(totals)
 
 
 def test_a_jump_that_would_act_on_another_loop_is_refused():

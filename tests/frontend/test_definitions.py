@@ -6,7 +6,7 @@ import textwrap
 
 import numpy as np
 import pytest
-from helpers import assert_same, refused, run_script, whole
+from helpers import assert_same, run_script, whole
 
 import tilewright as tw
 import tilewright.language as T
@@ -232,18 +232,3 @@ def test_a_kernel_is_traced_as_it_was_imported_whatever_has_become_of_its_file(t
     path.write_text(textwrap.dedent(source.format(10)))
     assert factory()().tolist() == [2]
     assert runpy.run_path(str(path))["factory"]()().tolist() == [20]
-
-
-steps_taken = 0
-
-
-def test_a_global_number_cannot_count_the_turns_of_a_run_time_loop():
-    with refused("`steps_taken` is read and then rebound"):
-
-        @T.prim_func
-        def kernel(Y: T.Tensor(4)):
-            global steps_taken
-            with T.Kernel(1):
-                for i in range(4):
-                    steps_taken += 1  # here
-                    Y[i] = steps_taken

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +12,7 @@ from tilewright.frontend.tracer import Scope, tracer
 from tilewright.frontend.values import Value, describe, of_same_type
 from tilewright.ir.expressions import Var
 
+_COLLECTIONS = (list, dict, set, deque)
 _PLACES = {"branch": "a run-time `if`", "launch": "T.Kernel", "lazy": "a run-time `and`, `or` or conditional"}
 
 
@@ -24,6 +26,13 @@ def _not_carried(name: str, value: object) -> CompileError:
     return CompileError(
         f"`{name}` is read and then rebound in a run-time loop, but no binding carries to the next iteration",
         _remedy(name, value),
+    )
+
+
+def _traced_once(what: str) -> CompileError:
+    return CompileError(
+        f"{what} is updated inside a run-time loop or `if`, which traces once",
+        "Keep values that change at run time in a tile, or in T.alloc_var variables.",
     )
 
 
@@ -70,6 +79,12 @@ class Names:
 
     def __init__(self) -> None:
         self._bindings: dict[str, _Binding] = {}
+        self._inherited: dict[str, Scope] = {}
+        """The `global` and `nonlocal` names, with the scope in which each got its value."""
+
+    def inherit(self, name: str, value: object) -> None:
+        self._inherited[name] = _outer_home(name, value)
+        self._bindings[name] = _Binding(value, self._inherited[name], expires=False, previous=None)
 
     def read(self, name: str, value: object) -> Any:
         latest = self._bindings.get(name)
@@ -94,6 +109,8 @@ class Names:
             return self._bindings[name].value
         if old and any(loop.is_open for loop in old.read_in_loops) and not _same(old.value, value):
             raise _not_carried(name, value)
+        if old and name in self._inherited and _is_frozen(self._inherited[name]) and not _same(old.value, value):
+            raise _traced_once(f"`{name}`, which belongs to an outer scope,")
         value = self.bind(name, value if allocation else current_value(value))
         self._bindings[name].is_assigned = True
         return value
@@ -105,7 +122,8 @@ class Names:
         elif isinstance(value, Value) and isinstance(counter := value.wide or value.expr, Var):
             tracer().offer_name(counter, name)
         old, scope = self._bindings.get(name), tracer().scopes[-1]
-        if isinstance(value, list | dict):
+        tracer().binding_scopes[name, id(value)] = scope
+        if isinstance(value, _COLLECTIONS):
             tracer().homes.setdefault(id(value), (value, scope))
         if old and _same(old.value, value) and old.scope.is_open:
             old.value = value
@@ -127,11 +145,20 @@ class Names:
         if isinstance(target, Value | Slice | str) or not hasattr(target, "__getitem__"):
             remedy = "Index a whole buffer, with one index per axis."
             raise CompileError(f"cannot assign to an element of {describe(target)}", remedy)
+        return _Container(target, frozen=_is_frozen(self._home(name, target)))
+
+    def changed(self, name: str, target: Any) -> Any:
+        """The object that `+=`, or a method such as `append`, is about to change in place."""
+        if isinstance(target, _COLLECTIONS) and _is_frozen(self._home(name, target)):
+            raise _traced_once(f"a Python {type(target).__name__}")
+        return target
+
+    def _home(self, name: str | None, target: object) -> Scope:
         binding, homes = self._bindings.get(name or ""), tracer().homes
-        born = binding.scope if binding else tracer().scopes[0]
+        born = binding.scope if binding else _outer_home(name or "", target)
         for container in (binding and binding.value, target):  # The name may be an alias, or a macro's parameter.
             born = homes[id(container)][1] if binding and id(container) in homes else born
-        return _Container(target, frozen=bool(_scopes_since(born, ("loop", "parallel", "branch"))))
+        return born
 
 
 @dataclass
@@ -149,10 +176,7 @@ class _Container:
         if not is_new and isinstance(old := self.target[key], Variable) and not _is_allocation(value):
             old.store(value)
         elif self.frozen:
-            raise CompileError(
-                f"a Python {type(self.target).__name__} is updated inside a run-time loop or `if`, which traces once",
-                "Keep values that change at run time in a tile, or in T.alloc_var variables.",
-            )
+            raise _traced_once(f"a Python {type(self.target).__name__}")
         else:
             self.target[key] = snapshot(value)
 
@@ -167,6 +191,19 @@ def _is_on_the_other_side(scope: Scope) -> bool:
 def _scopes_since(outer: Scope, kinds: tuple[str, ...]) -> list[Scope]:
     scopes = tracer().scopes
     return [scope for scope in scopes[scopes.index(outer) + 1 :] if scope.kind in kinds] if outer.is_open else []
+
+
+def _outer_home(name: str, value: object) -> Scope:
+    """The open scope in which a name of an enclosing function, or of the module, got its value."""
+    scope = tracer().binding_scopes.get((name, id(value)), tracer().scopes[0])
+    while not scope.is_open and scope.parent:
+        scope = scope.parent
+    return scope
+
+
+def _is_frozen(home: Scope) -> bool:
+    """Whether an update of Python's state from that scope would act once, however often the code around it runs."""
+    return bool(_scopes_since(home, ("loop", "parallel", "branch")))
 
 
 def _is_allocation(value: object) -> bool:

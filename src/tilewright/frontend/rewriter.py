@@ -18,6 +18,10 @@ from typing import Any, TypeVar
 
 FRAME = "<frame>"  # Like the temporaries, it is no identifier, so that no name of the user's can be it.
 _EXTENDED_BUILTINS = ("max", "min", "int", "float", "bool")
+_CHANGING_METHODS = (
+    *("append", "appendleft", "extend", "extendleft", "insert", "add", "update", "setdefault"),
+    *("pop", "popleft", "popitem", "remove", "discard", "clear", "sort", "reverse", "rotate"),
+)
 
 Node = TypeVar("Node", bound=ast.AST)
 
@@ -66,6 +70,13 @@ def _thunk(body: ast.expr) -> ast.expr:
         return _lambda(body)
     once = ast.comprehension(ast.Name("<once>", ast.Store()), ast.Tuple([ast.Constant(None)], ast.Load()), [], 0)
     return ast.Attribute(ast.GeneratorExp(body, [once]), "__next__", ast.Load())
+
+
+def _first_name(node: ast.expr) -> str | None:
+    """The `a` of `a.b[c]`."""
+    while isinstance(node, ast.Subscript | ast.Attribute):
+        node = node.value
+    return node.id if isinstance(node, ast.Name) else None
 
 
 def _placed(new: Node, old: ast.AST) -> Node:
@@ -125,10 +136,7 @@ class _Rewriter(ast.NodeTransformer):
         return [ast.Expr(_frame("refuse", "a kernel cannot assign to an attribute"))]
 
     def _place(self, target: ast.Subscript) -> ast.Subscript:
-        root = target.value
-        while isinstance(root, ast.Subscript | ast.Attribute):
-            root = root.value
-        container = _frame("container", root.id if isinstance(root, ast.Name) else None, self.visit(target.value))
+        container = _frame("container", _first_name(target), self.visit(target.value))
         return ast.Subscript(container, self.visit(target.slice), ast.Store())
 
     def _right_side(self, node: ast.expr, target: ast.expr) -> ast.expr:
@@ -153,7 +161,7 @@ class _Rewriter(ast.NodeTransformer):
             return self._bind(node.target, node.value)
         held, name = next(self._temporaries), node.target.id
         return [
-            _assign(held, _frame("read", name, _load(name))),
+            _assign(held, _frame("changed", name, _frame("read", name, _load(name)))),
             ast.AugAssign(ast.Name(held, ast.Store()), node.op, self.visit(node.value)),
             *self._bind(node.target, _load(held)),
         ]
@@ -217,18 +225,21 @@ class _Rewriter(ast.NodeTransformer):
         return ast.Expr(_frame("check", self.visit(node.test), source, _thunk(message)))
 
     def visit_Nonlocal(self, node: ast.Nonlocal) -> list[ast.stmt]:
-        return [node, *(ast.Expr(_frame("bind", name, _load(name))) for name in node.names)]
+        return [node, *(ast.Expr(_frame("inherit", name, _load(name))) for name in node.names)]
 
     def visit_Global(self, node: ast.Global) -> list[ast.stmt]:
         held = ast.Call(_load("globals"), [], [])
         values = (ast.Call(ast.Attribute(held, "get", ast.Load()), [ast.Constant(name)], []) for name in node.names)
-        return [node, *(ast.Expr(_frame("bind", *pair)) for pair in zip(node.names, values, strict=True))]
+        return [node, *(ast.Expr(_frame("inherit", *pair)) for pair in zip(node.names, values, strict=True))]
 
     def visit_Name(self, node: ast.Name) -> ast.expr:
         return _frame("read", node.id, node) if isinstance(node.ctx, ast.Load) and node.id in self._locals else node
 
     def visit_Call(self, node: ast.Call) -> ast.expr:
+        owner = _first_name(node.func)
         self.generic_visit(node)
+        if owner and isinstance(node.func, ast.Attribute) and node.func.attr in _CHANGING_METHODS:
+            node.func.value = _placed(_frame("changed", owner, node.func.value), node.func.value)
         if isinstance(node.func, ast.Name) and node.func.id in _EXTENDED_BUILTINS:
             node.func = _placed(_frame("builtin", node.func), node.func)
         return node

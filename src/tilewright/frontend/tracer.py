@@ -99,7 +99,9 @@ class Tracer:
         """That of the innermost `T.attr` with a reducer."""
         self.fast_math = False
         self.homes: dict[int, tuple[object, Scope]] = {}
-        """Each Python list or dictionary by its identity, with the scope in which it first had a name."""
+        """Each Python collection by its identity, with the scope in which it first had a name."""
+        self.binding_scopes: dict[tuple[str, int], Scope] = {}
+        """Where each name, in any function, was last bound to the object with that identity."""
         self.locator = Locator(root)
         self._unnamed: set[Var | Buffer] = set()
         self._emitted = self._expansions = self._macro_depth = 0
