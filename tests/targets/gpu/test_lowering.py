@@ -374,3 +374,27 @@ def test_an_element_that_no_atomic_update_reaches_is_left_as_it_is(gpu):
     tw.compile(kernel, target=gpu)(x, out)
     assert_same(out, np.float32([[np.nan, 3], [0, x[x > 0].sum()]]))
     assert np.signbit(out[1, 0])
+
+
+def test_threads_that_share_an_iteration_do_not_race_on_a_fragment_in_another_layout(gpu):
+    @T.prim_func
+    def kernel(X: T.Tensor((2, 1)), W: T.Tensor((1, 1)), Out: T.Tensor((2, 2, 1))):
+        with T.Kernel(1, threads=128):
+            x, first, second = (T.alloc_fragment((2, 1), "float32") for _ in range(3))
+            w = T.alloc_shared((1, 1), "float32")
+            T.copy(X, x)
+            T.copy(W, w)
+            T.gemm(x, w, first, clear_accum=True)
+            T.gemm(x, w, second, clear_accum=True, policy=T.GemmWarpPolicy.FullCol)
+            for i, j in T.Parallel(2, 1):
+                x[i, j] += first[i, j]
+            for i, j in T.Parallel(2, 1):
+                second[i, j] += 1
+                x[i, j] += second[i, j]
+                first[i, j] += x[i, j]
+            T.gemm(x, w, second)
+            T.copy(first, Out[0, :, :])
+            T.copy(second, Out[1, :, :])
+
+    x, w = whole((2, 1)), whole((1, 1), seed=1)
+    assert_same(tw.compile(kernel, -1, target=gpu)(x, w), tw.compile(kernel, -1, target="interpret")(x, w))

@@ -115,12 +115,12 @@ class _Assignment:
 
     def _spread(self, loop: s.Parallel) -> Iterator[s.Stmt]:
         layout, uses = self.loops[loop], self.uses[loop]
-        may_repeat = not layout.has_replicas or _is_repeatable(loop, self.plan)
+        misfits = {use.fragment for use in uses if not self.fragments[use.fragment].holds(layout.project(use.axes))}
+        may_repeat = not layout.has_replicas or _is_repeatable(loop, misfits, self.plan)
         clashes = {
             use.fragment: None
             for use in uses
-            if not self.fragments[use.fragment].holds(layout.project(use.axes))
-            or (use.writes and not use.accumulates and not may_repeat)
+            if use.fragment in misfits or (use.writes and not use.accumulates and not may_repeat)
         }
         in_replicas = may_repeat and any(use.writes and use.fragment not in clashes for use in uses)
         spread = Spread(loop.vars, loop.extents, loop.body, layout, in_replicas, location=loop.location)
@@ -152,10 +152,13 @@ def _operands(product: Product) -> Iterator[tuple[Buffer, Layout]]:
             yield region.buffer, as_stored(layout(steps), region)
 
 
-def _is_repeatable(loop: s.Parallel, plan: Plan) -> bool:
-    """Whether several threads that run one iteration all compute the same, while only the first changes memory."""
+def _is_repeatable(loop: s.Parallel, in_memory: set[Buffer], plan: Plan) -> bool:
+    """Whether several threads that run one iteration all compute the same, while only the first changes memory.
+
+    The loop reaches the fragments `in_memory` through shared memory.
+    """
     if any(isinstance(stmt, s.Atomic) and stmt.var for stmt in walk(loop.body)):
         return False
-    written = [buffer for buffer in buffers_written(loop.body) if buffer.space in ("global", "shared")]
+    written = [tile for tile in buffers_written(loop.body) if tile.space in ("global", "shared") or tile in in_memory]
     read = (load.buffer for stmt in walk(loop.body) for load in loads(stmt))
     return not any(plan.dependences.may_alias(a, b) for a in read for b in written)
