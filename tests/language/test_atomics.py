@@ -83,3 +83,19 @@ def test_an_atomic_on_a_local_array_is_the_threads_own(run):
             T.copy(own, Out[tx, :])
 
     assert run(kernel).tolist() == [[3, 3, 6], [3, 3, 6], [3, 4, 7], [3, 6, 9]]
+
+
+@pytest.mark.parametrize(("dtype", "update"), [("int8", T.atomic_add), ("float16", T.atomic_max)])
+def test_a_narrow_atomic_does_not_race_with_the_rest_of_its_word(gpu, dtype, update):
+    @T.prim_func
+    def kernel(X: T.Tensor(128, dtype), Out: T.Tensor((2, 128), dtype)):
+        with T.Kernel(1, threads=128):
+            tile, thread = T.alloc_shared(128, dtype), T.get_thread_binding()
+            tile[thread] = Out[1, thread] = X[thread]
+            update(tile[thread], X[127 - thread])
+            update(Out[1, thread], X[127 - thread])
+            Out[0, thread] = tile[thread]
+
+    x = (np.arange(128) % 50).astype(dtype)
+    expected = x + x[::-1] if update is T.atomic_add else np.maximum(x, x[::-1])
+    assert tw.compile(kernel, -1, target=gpu)(x).tolist() == [expected.tolist()] * 2

@@ -76,6 +76,13 @@ def test_atomics_race_only_with_plain_accesses():
     faults("race: it reads .* updated at", body.format(""))
 
 
+@pytest.mark.parametrize("update", ["atom.shared.cas.b32 %r0, [%s], 0, 1", "atom.shared.or.b32 %r0, [%s], 1"])
+def test_an_atomic_on_part_of_a_word_races_with_that_part_alone(update):
+    body = f"st.shared.u32 [%s], 0; bar.sync 0; {update};\n ld.shared.u8 %r0, [%s+{{}}]; // here"
+    assert results(body.format(1)) == [0] * 64
+    faults("race: it reads .* updated at", body.format(0))
+
+
 def test_a_copy_lands_at_the_wait_that_covers_it():
     body = """cp.async.ca.shared.global [%mine], [%own1], 4; cp.async.commit_group;
     cp.async.ca.shared.global [%mine+256], [%own1], 4, 1; cp.async.commit_group; cp.async.wait_group {};

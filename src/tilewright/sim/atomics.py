@@ -25,6 +25,7 @@ ON_INTEGERS: dict[str, Function] = {
     "exch": lambda old, new: new,
     "cas": lambda old, expected, new: np.where((old == expected).all(axis=1, keepdims=True), new, old),
 }
+_FOR_PARTS = ("and", "or", "xor", "cas")  # A narrow atomic is built from one of these on the word around it.
 
 
 class AtomicUpdate:
@@ -51,6 +52,9 @@ class AtomicUpdate:
         found, new = (
             (rows[:, 0].view(np.uint8), Poison(rows[:, 1].view(np.uint8), origin) if origin else None) for rows in turns
         )
+        if self._operation in _FOR_PARTS:
+            left = self._combine(turns[0], *rest).astype(self._element, copy=False)
+            access = access._replace(own=left[:, 0].view(np.uint8) != found[0])
         memory.store(access, *new)
         return found
 

@@ -32,8 +32,8 @@ class WatchedMemory:
     def store(self, access: Access, data: Array, poison: Poison | None) -> None:
         old, _ = self._memory.load(access)
         self._memory.store(access, data, poison)
-        changes = old != data
-        if access.atomic:  # of a word that is updated for the sake of one byte, only that byte counts
+        changes = old != data if access.own is None else access.own
+        if access.atomic:
             if changes.any():
                 changed = access.bytewise(changes)
                 for region, rows, cells in self._memory.locate(changed):

@@ -35,12 +35,15 @@ class Access(NamedTuple):
     addresses: Array  # int64
     size: int
     atomic: bool = False
+    own: Array | None = None  # of a word that may be updated for the sake of a part, the bytes that each thread changed
 
     def subset(self, which: Array) -> Access:
-        return self._replace(threads=self.threads[which], addresses=self.addresses[which])
+        return self._replace(threads=self.threads[which], addresses=self.addresses[which], own=None)
 
     def bytewise(self, which: Array) -> Access:
-        return self._replace(threads=self.threads[np.nonzero(which)[0]], addresses=self.cells(0)[which], size=1)
+        return self._replace(
+            threads=self.threads[np.nonzero(which)[0]], addresses=self.cells(0)[which], size=1, own=None
+        )
 
     def cells(self, start: int) -> Array:
         """The offset from `start` of each byte."""

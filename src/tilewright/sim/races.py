@@ -97,7 +97,7 @@ class RaceDetector:
             self.record_read(threads, cells, instruction)
 
     def check_read(self, threads: Array, cells: Array, atomic: bool = False) -> None:
-        self._check_writes(threads, cells, "reads")
+        self._check_writes(threads, cells, "reads", may_be_part=atomic)
         if not atomic:
             self._check_trail(self._updates, threads, cells, "reads")
 
@@ -144,11 +144,14 @@ class RaceDetector:
     def last_write(self, cell: int) -> Instruction:
         return self._instructions[self._written_by[cell]]
 
-    def _check_writes(self, threads: Array, cells: Array, verb: str) -> None:
+    def _check_writes(self, threads: Array, cells: Array, verb: str, may_be_part: bool = False) -> None:
+        """A word that is read atomically may be wanted for one of its bytes, so it is enough to see one."""
         times = self.written_at.take(cells)
         if greatest(times) <= self.ordering.floor:
             return
         unseen = ~self.ordering.sees(threads, self.writer.take(cells), times)
+        if may_be_part:
+            unseen = unseen & unseen.all(axis=1, keepdims=True)
         if not some(unseen):
             return
         threads, cells = (np.broadcast_to(array, unseen.shape)[unseen] for array in (threads, cells))

@@ -61,7 +61,13 @@ class SharedMemory:
         differs = ((self._bytes.data.take(cells) ^ data) & defined != 0) | (self._bytes.defined.take(cells) != defined)
         changes = _whole_rows(differs)
         self._check_reads_in_flight(access, cells, changes)
-        if access.atomic:
+        if access.own is not None:
+            if some(access.own):
+                part = access.bytewise(access.own)
+                self.races.update(
+                    part.threads[:, None], self.cells(part), access.own[access.own, None], part.instruction
+                )
+        elif access.atomic:
             self.races.update(threads, cells, changes, access.instruction)
         else:
             self.races.write(threads, cells, changes, access.instruction, lands)

@@ -96,8 +96,13 @@ def scatter(scope):
     return steps(nest(EACH, f"{place} = {source}[i, j]"))
 
 
+def _while_the_row_changes(expression):
+    return expression.replace("row[0]", "acc[i, j]")
+
+
 def accumulation(scope):
-    inner = nest(f"for j in T.serial({scope.one_of('bn', 'i % bn')}):", f"total += {_value(scope)}")
+    extent = scope.one_of("bn", "i % bn")
+    inner = nest(f"for j in T.serial({extent}):", f"total += {_while_the_row_changes(_value(scope))}")
     return steps(nest("for i in T.Parallel(bm):", "total = T.alloc_var(wide, 1)", inner, "row[i] = total"))
 
 
@@ -108,7 +113,9 @@ def atomics(scope):
         f"T.atomic_add(Sums[x + j], {value})",
         f"T.atomic_{scope.one_of('add', 'max', 'min')}({scope.one_of('row[i]', 'column[j]', 'row[j % bm]')}, {value})",
     )
-    return steps(nest(EACH, nest(f"if {_condition(scope)}:", update) if scope.chance(0.3) else update))
+    if scope.chance(0.3):
+        update = nest(f"if {_while_the_row_changes(_condition(scope))}:", update)
+    return steps(nest(EACH, update))
 
 
 WRITERS = [each_element, each_element, each_element, neighbours, scatter, accumulation, atomics]
