@@ -107,10 +107,11 @@ class Names:
         if old and isinstance(old.value, Variable) and old.scope.is_open and not allocation:
             old.value.store(value)
             return self._bindings[name].value
-        if old and any(loop.is_open for loop in old.read_in_loops) and not _same(old.value, value):
-            raise _not_carried(name, value)
-        if old and name in self._inherited and _is_frozen(self._inherited[name]) and not _same(old.value, value):
-            raise _traced_once(f"`{name}`, which belongs to an outer scope,")
+        if old and not _same(old.value, value):
+            if any(loop.is_open for loop in old.read_in_loops):
+                raise _not_carried(name, value)
+            if name in self._inherited and _is_frozen(self._inherited[name]):
+                raise _traced_once(f"`{name}`, which belongs to an outer scope,")
         value = self.bind(name, value if allocation else current_value(value))
         self._bindings[name].is_assigned = True
         return value

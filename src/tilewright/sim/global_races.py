@@ -6,8 +6,6 @@ then overwrites, and uses only that thread's copy.
 
 from __future__ import annotations
 
-import numpy as np
-
 from tilewright.sim.memory import Access, GlobalMemory, Region
 from tilewright.sim.ordering import Ordering
 from tilewright.sim.program import Array
@@ -37,8 +35,7 @@ class WatchedMemory:
             if changes.any():
                 changed = access.bytewise(changes)
                 for region, rows, cells in self._memory.locate(changed):
-                    everywhere = np.ones(cells.shape, bool)
-                    self._detector(region).update(changed.threads[rows, None], cells, everywhere, access.instruction)
+                    self._detector(region).update_bytes(changed.threads[rows], cells, access.instruction)
             return
         for region, rows, cells in self._memory.locate(access):
             detector, threads = self._detector(region), access.threads[rows, None]

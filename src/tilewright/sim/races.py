@@ -112,6 +112,10 @@ class RaceDetector:
             self._check_trail(self._reads, changers, changed, "updates")
         self._updates.add(threads, cells, instruction, "updated")
 
+    def update_bytes(self, threads: Array, cells: Array, instruction: Instruction) -> None:
+        """An atomic write that counts only for the bytes that it changed, given one to a row."""
+        self.update(threads[:, None], cells, np.ones(cells.shape, bool), instruction)
+
     def write(self, threads: Array, cells: Array, changes: Array, instruction: Instruction, lands: bool = True) -> None:
         """`changes` tells which cells get a new value. Unless it `lands`, the write stays in flight until `land`."""
         threads = _for_each(cells, threads)

@@ -64,9 +64,7 @@ class SharedMemory:
         if access.own is not None:
             if some(access.own):
                 part = access.bytewise(access.own)
-                self.races.update(
-                    part.threads[:, None], self.cells(part), access.own[access.own, None], part.instruction
-                )
+                self.races.update_bytes(part.threads, self.cells(part), access.instruction)
         elif access.atomic:
             self.races.update(threads, cells, changes, access.instruction)
         else:
