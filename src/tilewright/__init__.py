@@ -1,11 +1,13 @@
 """Tilewright: a tile-kernel language and compiler. Kernels are written with `tilewright.language`."""
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from tilewright import profiler
 from tilewright.decorator import jit
 from tilewright.errors import ArgumentError, CompileError, DeviceError, Error, KernelError
+from tilewright.frontend.files import keep_importer as _keep_importer
 from tilewright.kernel import JITKernel, compile, load
 from tilewright.language import cdiv
 from tilewright.pass_configs import PassConfigKey
@@ -17,6 +19,7 @@ from tilewright.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from tilewright import autotuner, compat, ops, sim, testing
+    from tilewright import language as language
     from tilewright.autotuner import autotune
 
 __all__ = [
@@ -48,8 +51,14 @@ __all__ = [
 ]
 
 
+del globals()["language"]  # So that each import of it comes to `__getattr__`.
+
+
 def __getattr__(name: str) -> Any:
-    """Most programs need none of these, so they load on first use."""
+    if name == "language":
+        _keep_importer(sys._getframe(1))
+        return sys.modules["tilewright.language"]
+    # Most programs need none of these, so they load on first use.
     if name in ("autotuner", "compat", "ops", "sim", "testing", "torch"):
         return import_module(f"tilewright.{name}")
     if name == "autotune":
@@ -58,4 +67,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+    return sorted({*globals(), *__all__, "language"})

@@ -5,23 +5,27 @@ from __future__ import annotations
 import copy
 import functools
 from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from numbers import Integral
 from typing import Any
 
 from tilewright.errors import ArgumentError, CompileError
-from tilewright.frontend.captures import Captures
 from tilewright.frontend.eager import EagerFunction, SizeSource
 from tilewright.frontend.functions import PrimFunc
+from tilewright.frontend.guards import Guards
 from tilewright.frontend.source import Source
 from tilewright.kernel import JITKernel
-from tilewright.pass_configs import as_pass_configs
+from tilewright.pass_configs import apply_pass_configs, as_pass_configs
 from tilewright.runtime.arrays import Unusable
 from tilewright.runtime.drivers.libraries import view_anywhere
 from tilewright.runtime.target import resolve_target
 from tilewright.schedule import Schedule, as_schedule
 from tilewright.settings import compatibility, target_setting
-from tilewright.shortcuts import Shortcut, cache_key
+from tilewright.shortcuts import Shortcut, cache_key, is_all_in_key
+
+_MAX_SPECIALIZATIONS = 8
+"""For one key. A value that changes at every call must not leave a kernel behind each time."""
 
 
 class BoundMethod(functools.partial[Any]):
@@ -31,6 +35,17 @@ class BoundMethod(functools.partial[Any]):
         member = getattr(self.func, name)
         takes_instance = name in ("compile", "get_tir", "get_kernel_source")
         return functools.partial(member, *self.args) if takes_instance else member
+
+
+@dataclass(eq=False)
+class _Specialization:
+    """What a function gives for some compile-time arguments, for as long as its guards hold."""
+
+    key: Hashable
+    guards: Guards
+    size_sources: dict[str, list[SizeSource]] = field(default_factory=dict)
+    kernels: dict[Hashable, JITKernel] = field(default_factory=dict)
+    """By the `T.const` sizes and the target."""
 
 
 class JITFunction:
@@ -44,18 +59,15 @@ class JITFunction:
         self._pass_configs = as_pass_configs(pass_configs)
         self._source, self._out_idx, self._target = Source(function), out_idx, target
         self._eager = EagerFunction(self._source)
-        self._kernels: dict[Hashable, JITKernel] = {}
-        self._size_sources: dict[Hashable, dict[str, list[SizeSource]]] = {}
+        self._specializations: dict[Hashable, list[_Specialization]] = {}
         self._shortcuts: dict[Hashable, Shortcut] = {}
-        self._captures: Captures | None = None
         functools.update_wrapper(self, function)
 
     def __get__(self, instance: object, owner: object = None) -> Any:
         return self if instance is None else BoundMethod(self, instance)
 
     def __call__(self, *args: object, **keywords: object) -> Any:
-        shortcut = self._shortcuts.get((len(args), *keywords))
-        if shortcut and self._captures and not self._captures.have_changed():
+        if shortcut := self._shortcuts.get((len(args), *keywords)):
             values = (*args, *keywords.values(), *shortcut.defaults)
             if action := shortcut.find(values):
                 return action(values)
@@ -63,14 +75,15 @@ class JITFunction:
 
     def _call_and_remember(self, args: tuple[object, ...], keywords: dict[str, object]) -> Any:
         arguments = self._bind(args, keywords)
-        key, kernel = self._key(self._compile_time(arguments)), self._kernel(arguments, {})
+        specialization = self._specialize(arguments)
+        kernel = self._kernel(specialization, arguments, {})
         if (shortcut := self._shortcuts.get(spelling := (len(args), *keywords))) is None:
             shortcut = Shortcut(self._source.signature.parameters, self._run_time, len(args), keywords)
             self._shortcuts[spelling] = shortcut
         has_result = bool(kernel.prim_func.outputs) or self._out_idx is not None
         action = shortcut.runner(kernel, has_result=has_result) if self._eager.is_kernel else lambda values: kernel
         values = (*args, *keywords.values(), *shortcut.defaults)
-        shortcut.remember(values, self._sources(key, self._compile_time(arguments)).values(), action)
+        shortcut.remember(values, specialization.guards, specialization.size_sources.values(), action)
         return action(values)
 
     def __getattr__(self, name: str) -> Any:
@@ -84,17 +97,20 @@ class JITFunction:
 
     def __copy__(self) -> JITFunction:
         copied = object.__new__(JITFunction)
-        vars(copied).update(vars(self), _kernels={}, _shortcuts={})
+        vars(copied).update(vars(self), _specializations={}, _shortcuts={})
         return copied
 
     def compile(self, *args: object, **keywords: object) -> JITKernel:
         """The kernel, without running it. An eager function's sizes, given by name, can stand for its tensors."""
-        return self._kernel(*self._bind_for_compiling(args, keywords))
+        arguments, sizes = self._bind_for_compiling(args, keywords)
+        return self._kernel(self._specialize(arguments), arguments, sizes)
 
     def get_tir(self, *args: object, **keywords: object) -> PrimFunc:
         """The traced program."""
         arguments, sizes = self._bind_for_compiling(args, keywords)
-        return self._trace(arguments, self._specialize(arguments, sizes)[1])
+        specialization = self._specialize(arguments)
+        with specialization.guards.tracing(arguments):
+            return self._trace(arguments, self._sizes(specialization, arguments, sizes))
 
     def get_kernel_source(self, *args: object, **keywords: object) -> str:
         return self.compile(*args, **keywords).get_kernel_source()
@@ -152,26 +168,29 @@ class JITFunction:
             remedy = "Pass numbers, strings, and lists or dicts of them."
             raise self._error(f"`{name}` cannot be a compile-time argument: {error}", remedy) from None
 
-    def _specialize(self, arguments: Mapping[str, Any], given: Mapping[str, int]) -> tuple[Hashable, dict[str, int]]:
-        """The key of the compile-time arguments, and the values of the `T.const` sizes."""
-        if self._captures is None or self._captures.have_changed():
-            self._kernels, self._size_sources, self._shortcuts = {}, {}, {}
-            self._captures = Captures(self._source.function)
+    def _specialize(self, arguments: Mapping[str, Any]) -> _Specialization:
         compile_time = self._compile_time(arguments)
-        key = self._key(compile_time)
-        if not self._eager.is_kernel:
-            return key, {}
-        sources = self._sources(key, compile_time)
+        known = self._specializations.setdefault(key := self._key(compile_time), [])
+        for found in known[::-1]:
+            if found.guards.hold([compile_time[name] for name in found.guards.names]):
+                return found
+        unkeyed = {name: value for name, value in compile_time.items() if not is_all_in_key(value)}
+        made = _Specialization(key, Guards(self._source.function, unkeyed, is_eager=self._eager.is_kernel))
+        if self._eager.is_kernel:
+            with made.guards.tracing(arguments):
+                made.size_sources = self._eager.size_sources(compile_time)
+        known.append(made)
+        del known[:-_MAX_SPECIALIZATIONS]
+        return made
+
+    def _sizes(
+        self, specialization: _Specialization, arguments: Mapping[str, Any], given: Mapping[str, int]
+    ) -> dict[str, int]:
+        """The values of the `T.const` sizes."""
+        sources = specialization.size_sources
         for name in given.keys() - sources.keys():
             raise self._error(f"`{name}` is neither a parameter nor a T.const size")
-        return key, {
-            name: given[name] if name in given else self._size(name, sources[name], arguments) for name in sources
-        }
-
-    def _sources(self, key: Hashable, compile_time: Mapping[str, object]) -> dict[str, list[SizeSource]]:
-        if key not in (known := self._size_sources):
-            known[key] = self._eager.size_sources(compile_time) if self._eager.is_kernel else {}
-        return known[key]
+        return {name: given[name] if name in given else self._size(name, sources[name], arguments) for name in sources}
 
     def _size(self, name: str, sources: list[SizeSource], arguments: Mapping[str, Any]) -> int:
         for source in sources:
@@ -203,14 +222,19 @@ class JITFunction:
             )
         return func
 
-    def _kernel(self, arguments: Mapping[str, Any], given_sizes: Mapping[str, int]) -> JITKernel:
-        key, sizes = self._specialize(arguments, given_sizes)
-        key = (key, *sizes.values(), target_setting(), compatibility.target)
-        if key not in (kernels := self._kernels):
-            func = self._trace(arguments, sizes)
-            made = JITKernel(
-                func, self._out_idx, target=self._target, pass_configs=self._pass_configs, schedule=self._schedule
-            )
+    def _kernel(
+        self, specialization: _Specialization, arguments: Mapping[str, Any], given_sizes: Mapping[str, int]
+    ) -> JITKernel:
+        sizes = self._sizes(specialization, arguments, given_sizes)
+        key = (*sizes.values(), target_setting(), compatibility.target)
+        if key not in (kernels := specialization.kernels):
+            with specialization.guards.tracing(arguments):
+                func = self._trace(arguments, sizes)
+            # What changed since an earlier trace may have made no difference to the program.
+            earlier = (other.kernels.get(key) for other in self._specializations[specialization.key][::-1])
+            func = apply_pass_configs(func, self._pass_configs)
+            made = next((kernel for kernel in earlier if kernel and kernel.prim_func.is_same(func)), None)
+            made = made or JITKernel(func, self._out_idx, target=self._target, schedule=self._schedule)
             kernels.setdefault(key, made)  # Threads that race all get the same one.
         return kernels[key]
 

@@ -14,16 +14,15 @@ from functools import partial
 from inspect import Parameter
 from numbers import Number
 from operator import itemgetter
-from types import FunctionType, MethodType
-from typing import Any
-from weakref import WeakKeyDictionary
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilewright.frontend.captures import Captures
+from tilewright.frontend.captures import is_constant
 from tilewright.frontend.dtypes import dtype
 from tilewright.frontend.eager import SizeSource
-from tilewright.frontend.functions import Macro
+from tilewright.frontend.guards import Guards
+from tilewright.frontend.reads import contents
 from tilewright.kernel import JITKernel
 from tilewright.runtime.arrays import is_torch
 from tilewright.settings import compatibility, target_setting
@@ -39,7 +38,10 @@ _PLAIN = frozenset({int, bool, type(None)})
 
 
 def cache_key(value: Any) -> Any:
-    """Tells apart what Python calls equal but a kernel does not: 1, 1.0 and True, or 0.0 and -0.0."""
+    """Tells apart what Python calls equal but a kernel does not: 1, 1.0 and True, or 0.0 and -0.0.
+
+    Other objects are keyed as they compare. What a trace may read inside them is for its guards to check.
+    """
     kind = type(value)
     if kind in _PLAIN:
         return kind, value
@@ -60,10 +62,6 @@ def cache_key(value: Any) -> Any:
             return kind, value, repr(value)
         case partial():
             return kind, *map(cache_key, (value.func, value.args, value.keywords))
-        case MethodType():
-            return value, cache_key(value.__func__)
-        case FunctionType() | Macro():
-            return value, _captures_of(vars(value)["__wrapped__"] if isinstance(value, Macro) else value)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return kind, *(cache_key(getattr(value, field.name, None)) for field in dataclasses.fields(value))
     if is_torch(value):
@@ -72,14 +70,18 @@ def cache_key(value: Any) -> Any:
     return kind, value
 
 
-_captures: WeakKeyDictionary[FunctionType, Captures] = WeakKeyDictionary()
+def is_all_in_key(value: object) -> bool:
+    """Whether values with the same key are the same to a kernel, whatever happens to them."""
+    if type(value) in (list, tuple, set, frozenset, dict):
+        return all(map(is_all_in_key, contents(value)))
+    return is_constant(value)
 
 
-def _captures_of(function: Any) -> Captures:
-    """The same object for as long as nothing that the function uses is rebound."""
-    if (known := _captures.get(function)) is None or known.have_changed():
-        known = _captures[function] = Captures(function)
-    return known
+class _Route(NamedTuple):
+    guards: Guards
+    guarded: Callable[[Values], Values]
+    places: list[_Place]
+    actions: dict[Hashable, Action]
 
 
 class Shortcut:
@@ -98,18 +100,21 @@ class Shortcut:
             if name not in given and parameter.default is not parameter.empty
             if name in run_time or type(parameter.default) not in (*_PLAIN, float, str, dtype)  # It may be mutable.
         }
+        self._parameters, self._count, self._keywords = parameters, count, list(keywords)
         self._names, self.defaults = [*given, *defaults], tuple(defaults.values())
         self._compile_time = _picker([position for position, name in enumerate(self._names) if name not in run_time])
-        self._routes: dict[Hashable, tuple[list[_Place], dict[Hashable, Action]]] = {}
+        self._routes: dict[Hashable, _Route] = {}
 
     def find(self, values: Values) -> Action | None:
         try:
-            places, actions = self._routes[self._key(values)]
-            return actions[_sizes(places, values)]
+            guards, guarded, places, actions = self._routes[self._key(values)]
+            return actions[_sizes(places, values)] if guards.hold(guarded(values)) else None
         except (LookupError, AttributeError, TypeError, RuntimeError):  # The long way explains what is wrong.
             return None
 
-    def remember(self, values: Values, sources: Collection[Sequence[SizeSource]], action: Action) -> None:
+    def remember(
+        self, values: Values, guards: Guards, sources: Collection[Sequence[SizeSource]], action: Action
+    ) -> None:
         """Each size is read from the first of its sources that is given. The kernel checks the others."""
         places = []
         for candidates in sources:
@@ -120,9 +125,23 @@ class Shortcut:
         except (AttributeError, TypeError):  # A DLPack array need not show its shape or strides.
             return
         route = self._routes.get(key := self._key(values))
-        if route is None or route[0] != places:
-            route = self._routes[key] = places, {}
-        route[1][sizes] = action
+        if route is None or route.guards is not guards or route.places != places:
+            route = self._routes[key] = _Route(guards, self._arguments(guards.names), places, {})
+        route.actions[sizes] = action
+
+    def _arguments(self, names: Sequence[str]) -> Callable[[Values], Values]:
+        """Picks the arguments of some parameters from a call's values."""
+        if all(name in self._names for name in names):
+            return _picker([self._names.index(name) for name in names])
+        return lambda values: tuple(self._argument(name, values) for name in names)
+
+    def _argument(self, name: str, values: Values) -> object:
+        if name in self._names:
+            return values[self._names.index(name)]
+        unnamed = [position for position, known in enumerate(self._names) if not known]
+        if self._parameters[name].kind is Parameter.VAR_POSITIONAL:
+            return tuple(values[position] for position in unnamed if position < self._count)
+        return {self._keywords[at - self._count]: values[at] for at in unnamed if at >= self._count}
 
     def runner(self, kernel: JITKernel, *, has_result: bool) -> Action:
         inputs = _picker([self._names.index(param.name) for param in kernel._signature.inputs])

@@ -232,3 +232,47 @@ def test_a_kernel_is_traced_as_it_was_imported_whatever_has_become_of_its_file(t
     path.write_text(textwrap.dedent(source.format(10)))
     assert factory()().tolist() == [2]
     assert runpy.run_path(str(path))["factory"]()().tolist() == [20]
+
+
+UNDECORATED = """
+    {0}
+
+    def factory():
+        @prim_func
+        def kernel(Y: T.Tensor(1)):
+            with T.Kernel(1):
+                Y[0] = {1}
+        return tw.compile(kernel, 0, target="interpret")
+
+    def eager():
+        @tw.jit(target="interpret")
+        def ones(X):
+            X: T.Tensor({1})
+            Y = T.empty(X.shape)
+            with T.Kernel(1):
+                T.fill(Y, 1)
+            return Y
+        return ones
+"""
+
+
+@pytest.mark.parametrize("statement", ["import tilewright.language as T", "from tilewright import language as T"])
+@pytest.mark.parametrize("fate", ["edited", "moved down", "deleted"])
+def test_a_kernel_that_is_defined_after_its_file_is_saved_is_the_one_imported(tmp_path, statement, fate):
+    imports = f"import tilewright as tw; {statement}; prim_func = T.prim_func"
+    (path := tmp_path / "edited.py").write_text(textwrap.dedent(UNDECORATED.format(imports, 1)))
+    module = runpy.run_path(str(path))
+    path.write_text("\n" * (fate == "moved down") + textwrap.dedent(UNDECORATED.format(imports, 2)))
+    if fate == "deleted":
+        path.unlink()
+    assert module["factory"]()().tolist() == module["eager"]()(whole(1)).tolist() == [1]
+
+
+def test_a_changed_file_that_was_not_kept_is_refused(tmp_path):
+    (path := tmp_path / "edited.py").write_text(textwrap.dedent(UNDECORATED.format("", 1)))
+    first, second = (runpy.run_path(str(path), {"tw": tw, "T": T, "prim_func": T.prim_func}) for _ in range(2))
+    assert first["factory"]()().tolist() == [1]
+    path.write_text(textwrap.dedent(UNDECORATED.format("", 2)))
+    assert first["factory"]()().tolist() == [1]
+    with pytest.raises(tw.CompileError, match=r"edited\.py has changed since it was imported"):
+        second["factory"]()

@@ -1,6 +1,5 @@
 """What names, and the Python containers that they hold, mean inside a kernel."""
 
-import operator
 from collections import deque
 from types import SimpleNamespace
 
@@ -74,10 +73,10 @@ def test_a_value_cannot_escape_through_a_list():
 
         @T.prim_func
         def kernel(A: Integers):
+            escaped = []
+            with T.Kernel(8) as block:
+                escaped.append(block)
             with T.Kernel(1):
-                escaped = []
-                for i in range(8):
-                    operator.iadd(escaped, [i])
                 A[0] = escaped[0]  # here
 
 

@@ -16,6 +16,7 @@ from tilewright.compat.helpers import layout_helper
 from tilewright.compat.names import MEMBERS, PACKAGES
 from tilewright.compat.refusals import Refusal, is_special
 from tilewright.errors import Error
+from tilewright.frontend.files import keep_importer
 
 _LANGUAGE = "tilelang.language"
 
@@ -37,6 +38,9 @@ class _Alias(Refusal):
 
     def __getattr__(self, name: str) -> Any:
         path = f"{self.__name__}.{name}"
+        if path == _LANGUAGE:
+            keep_importer(sys._getframe(1))
+            return importlib.import_module(path)
         if place := MEMBERS.get(self.__name__, {}).get(name):
             return resolve_name(place)
         if is_special(name) or not _exists(path):
@@ -49,8 +53,11 @@ class _Alias(Refusal):
         return importlib.import_module(path) if leads_to_members else _Alias(path)
 
     def __setattr__(self, name: str, value: object) -> None:
-        """Importing `tilelang.jit`, the module, must not hide `tilelang.jit`, the function."""
-        if not (isinstance(value, _Alias) and name in MEMBERS.get(self.__name__, ())):
+        """Importing `tilelang.jit`, the module, must not hide `tilelang.jit`, the function.
+
+        Nor is the language kept, so that each import of it comes to `__getattr__`.
+        """
+        if value is not language and not (isinstance(value, _Alias) and name in MEMBERS.get(self.__name__, ())):
             super().__setattr__(name, value)
 
     def __bool__(self) -> bool:  # type: ignore[override]

@@ -12,6 +12,7 @@ from tilewright.errors import CompileError
 from tilewright.frontend.buffers import Slice, Variable
 from tilewright.frontend.loops import Loop, SerialLoop
 from tilewright.frontend.names import Names, current_value, snapshot
+from tilewright.frontend.source import Selection, Source, whole_body
 from tilewright.frontend.tracer import Scope, tracer
 from tilewright.frontend.values import Value, alternatives, as_boolean, as_condition, binary, convert, select
 from tilewright.ir import build
@@ -61,6 +62,7 @@ def jump(kind: type[Break | Continue]) -> None:
         raise CompileError("`break` has no meaning in T.Parallel, whose iterations are unordered", "Use `if`.")
     if kind is Break and loops[-1].axes > 1:
         raise CompileError("`break` in T.grid would leave only its last axis", "Write the loops out with T.serial.")
+    tracer().check_side_effects(loops[-1])
     tracer().emit(kind())
 
 
@@ -94,10 +96,26 @@ class Frame(Names):
 
     branch = Branch
 
-    def __init__(self) -> None:
-        super().__init__()
-        self._depth = len(tracer().scopes)
+    def __init__(self, source: Source) -> None:
+        super().__init__(source.function)
+        self._source, self._depth = source, len(tracer().scopes)
         self._loops: list[_OpenLoop] = []
+
+    def run(self, values: Iterable[object], select: Selection = whole_body) -> Any:
+        """Trace the function, given a value for each parameter."""
+        tracer().calls.append(self._call)
+        try:
+            return self._source.rewritten(select)(self, *values)
+        finally:
+            tracer().calls.pop()
+
+    def before_statement(self, *names: str) -> None:
+        self._call.names = names
+
+    def after_statement(self) -> None:
+        active = tracer()
+        if watch := active.scopes[-1].watch:
+            watch.after_statement(active.here)
 
     def declare(self, name: str, annotation: object, value: object) -> Any:
         """`name: annotation` for a parameter. Only an eager function gives it a meaning."""

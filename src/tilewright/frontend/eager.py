@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NoReturn
 
 from tilewright.errors import CompileError
@@ -20,7 +20,8 @@ from tilewright.frontend.finishing import finish
 from tilewright.frontend.functions import PrimFunc
 from tilewright.frontend.parameters import POINTER, Placeholder, TensorType, is_run_time_annotation, make_parameter
 from tilewright.frontend.rewriter import parameter_names, stored_names
-from tilewright.frontend.source import Source
+from tilewright.frontend.side_effects import Memos, allowing_memos
+from tilewright.frontend.source import Selection, Source, whole_body
 from tilewright.frontend.tracer import tracing
 from tilewright.frontend.values import Value
 from tilewright.ir import build
@@ -107,9 +108,9 @@ class EagerFunction:
         with tracing(self.source.location) as active:
             symbols: dict[str, object] = {}
             active.constants = symbols
-            frame = _DeclaringFrame()
+            frame = _DeclaringFrame(self.source)
             try:
-                self._run(self.source.rewritten(_declaring_statements), frame, compile_time)
+                self._run(frame, compile_time, _declaring_statements)
             except Exception:  # Code that needs a size's value fails here. Any real fault shows again in the trace.
                 if not symbols or not all(any(_places(symbol, frame.params.values())) for symbol in symbols.values()):
                     raise
@@ -122,9 +123,12 @@ class EagerFunction:
             return frame.params, found
 
     def trace(self, compile_time: Mapping[str, object], sizes: Mapping[str, int]) -> PrimFunc:
-        with tracing(self.source.location) as active:
+        return allowing_memos(partial(self._trace, compile_time, sizes), PrimFunc.is_same)
+
+    def _trace(self, compile_time: Mapping[str, object], sizes: Mapping[str, int], memos: Memos) -> PrimFunc:
+        with tracing(self.source.location, memos) as active:
             active.constants = dict(sizes)
-            params, result = self._run(self.source.rewritten(), _DeclaringFrame(), compile_time)
+            params, result = self._run(_DeclaringFrame(self.source), compile_time, whole_body)
             returned = [] if result is None else result if isinstance(result, tuple | list) else [result]
             outputs = [item.buffer for item in returned if isinstance(item, WholeBuffer)]
             if len(returned) != len(active.outputs) or set(outputs) != set(active.outputs):
@@ -134,19 +138,19 @@ class EagerFunction:
             return PrimFunc(finish(active, self.source, [*params, *outputs]), positions)
 
     def _run(
-        self, body: Callable[..., Any], frame: _DeclaringFrame, compile_time: Mapping[str, object]
+        self, frame: _DeclaringFrame, compile_time: Mapping[str, object], select: Selection
     ) -> tuple[list[Buffer | Var], object]:
         values = {**compile_time, **{name: _Undeclared(name) for name in self.run_time_parameters}}
         for name, annotation in self._annotations.items():
             if not isinstance(annotation, Placeholder) or (annotation is POINTER and name not in self._declared):
                 values[name] = frame.declare(name, annotation, values[name])
-        result = body(frame, *(values[name] for name in self.source.signature.parameters))
+        result = frame.run((values[name] for name in self.source.signature.parameters), select)
         return [frame.params[name] for name in self.run_time_parameters if name in frame.params], result
 
 
 class _DeclaringFrame(Frame):
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, source: Source) -> None:
+        super().__init__(source)
         self.params: dict[str, Buffer | Var] = {}
 
     def declare(self, name: str, annotation: object, value: object) -> Any:

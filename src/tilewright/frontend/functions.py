@@ -13,6 +13,7 @@ from tilewright.frontend.control import Frame
 from tilewright.frontend.finishing import finish
 from tilewright.frontend.names import current_value
 from tilewright.frontend.parameters import Ref, make_parameter
+from tilewright.frontend.side_effects import Memos, allowing_memos
 from tilewright.frontend.source import Source
 from tilewright.frontend.tracer import tracer, tracing
 from tilewright.frontend.values import describe
@@ -37,6 +38,10 @@ class PrimFunc:
     def show(self) -> None:
         print(self.script())
 
+    def is_same(self, other: PrimFunc) -> bool:
+        """Whether two traces gave one program."""
+        return self.outputs == other.outputs and encode(self.function)[0] == encode(other.function)[0]
+
     def __reduce__(self) -> tuple[Any, ...]:
         return _decoded, (encode(self.function)[0], self.outputs)
 
@@ -51,11 +56,15 @@ def _decoded(document: dict[str, Any], outputs: tuple[int, ...]) -> PrimFunc:
 def prim_func(function: Callable[..., Any]) -> PrimFunc:
     """Trace a kernel now. Each parameter is annotated with a tensor type or, for a scalar, a dtype."""
     source = Source(function)
-    with tracing(source.location) as active:
-        made = [make_parameter(name, source.annotation(name)) for name in source.signature.parameters]
-        if source.rewritten()(Frame(), *(value for _, value in made)) is not None:
-            raise CompileError("a @T.prim_func returns nothing", "Write to a parameter, and name it in `out_idx`.")
-        return PrimFunc(finish(active, source, [param for param, _ in made]))
+
+    def trace(memos: Memos) -> PrimFunc:
+        with tracing(source.location, memos) as active:
+            made = [make_parameter(name, source.annotation(name)) for name in source.signature.parameters]
+            if Frame(source).run(value for _, value in made) is not None:
+                raise CompileError("a @T.prim_func returns nothing", "Write to a parameter, and name it in `out_idx`.")
+            return PrimFunc(finish(active, source, [param for param, _ in made]))
+
+    return allowing_memos(trace, PrimFunc.is_same)
 
 
 class Macro:
@@ -81,7 +90,7 @@ class Macro:
         bound.apply_defaults()
         values = [self._passed(name, value) for name, value in bound.arguments.items()]
         with tracer().calling_macro():
-            return self._source.rewritten()(Frame(), *values)
+            return Frame(self._source).run(values)
 
     def _passed(self, name: str, value: object) -> object:
         annotation = self._source.signature.parameters[name].annotation

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections import deque
 from dataclasses import dataclass, field
+from types import FunctionType
 from typing import Any
 
 from tilewright.errors import CompileError
 from tilewright.frontend.buffers import Element, Slice, Variable, WholeBuffer
+from tilewright.frontend.reads import closure_of, held_by, is_same, wrapped
+from tilewright.frontend.side_effects import Call
 from tilewright.frontend.tracer import Scope, tracer
 from tilewright.frontend.values import Value, describe, of_same_type
 from tilewright.ir.expressions import Var
 
-_COLLECTIONS = (list, dict, set, deque)
 _PLACES = {"branch": "a run-time `if`", "launch": "T.Kernel", "lazy": "a run-time `and`, `or` or conditional"}
 
 
@@ -26,13 +27,6 @@ def _not_carried(name: str, value: object) -> CompileError:
     return CompileError(
         f"`{name}` is read and then rebound in a run-time loop, but no binding carries to the next iteration",
         _remedy(name, value),
-    )
-
-
-def _traced_once(what: str) -> CompileError:
-    return CompileError(
-        f"{what} is updated inside a run-time loop or `if`, which traces once",
-        "Keep values that change at run time in a tile, or in T.alloc_var variables.",
     )
 
 
@@ -77,14 +71,18 @@ class _Binding:
 class Names:
     """The names of one call of a kernel function or macro."""
 
-    def __init__(self) -> None:
+    def __init__(self, function: FunctionType) -> None:
         self._bindings: dict[str, _Binding] = {}
-        self._inherited: dict[str, Scope] = {}
-        """The `global` and `nonlocal` names, with the scope in which each got its value."""
+        self._call = Call(function)
+
+    def enter(self, mentions_all: FunctionType) -> None:
+        """Takes a function whose closure has each local name."""
+        cells = closure_of(mentions_all)
+        self._call.cells = {name: cells[name] for name in cells if name not in self._call.function.__code__.co_freevars}
 
     def inherit(self, name: str, value: object) -> None:
-        self._inherited[name] = _outer_home(name, value)
-        self._bindings[name] = _Binding(value, self._inherited[name], expires=False, previous=None)
+        """A `global` or `nonlocal` name."""
+        self._bindings[name] = _Binding(value, _outer_home(name, value), expires=False, previous=None)
 
     def read(self, name: str, value: object) -> Any:
         latest = self._bindings.get(name)
@@ -98,7 +96,19 @@ class Names:
             if latest.is_assigned and latest is not binding and any(map(latest.scope.is_within, loops)):
                 raise _not_carried(name, value)
             binding.read_in_loops.update(loops)
+        if callable(value):
+            self._read_through(value, set())
         return current_value(value)
+
+    def _read_through(self, helper: object, seen: set[str]) -> None:
+        """Using a nested function or macro counts as reading the names that it takes from this one."""
+        function = wrapped(helper) or helper
+        for name, cell in closure_of(function).items() if isinstance(function, FunctionType) else ():
+            if cell is self._call.cells.get(name) and name not in seen:
+                seen.add(name)
+                if binding := name in self._bindings and self._bindings[name].in_force:
+                    binding.read_in_loops.update(_scopes_since(binding.scope, ("loop", "parallel")))
+                self._read_through(held_by(cell), seen)
 
     def assign(self, name: str, value: object) -> Any:
         """`name = value`: a store if the name holds a variable, otherwise a new binding."""
@@ -107,11 +117,8 @@ class Names:
         if old and isinstance(old.value, Variable) and old.scope.is_open and not allocation:
             old.value.store(value)
             return self._bindings[name].value
-        if old and not _same(old.value, value):
-            if any(loop.is_open for loop in old.read_in_loops):
-                raise _not_carried(name, value)
-            if name in self._inherited and _is_frozen(self._inherited[name]):
-                raise _traced_once(f"`{name}`, which belongs to an outer scope,")
+        if old and not is_same(old.value, value) and any(loop.is_open for loop in old.read_in_loops):
+            raise _not_carried(name, value)
         value = self.bind(name, value if allocation else current_value(value))
         self._bindings[name].is_assigned = True
         return value
@@ -124,9 +131,10 @@ class Names:
             tracer().offer_name(counter, name)
         old, scope = self._bindings.get(name), tracer().scopes[-1]
         tracer().binding_scopes[name, id(value)] = scope
-        if isinstance(value, _COLLECTIONS):
-            tracer().homes.setdefault(id(value), (value, scope))
-        if old and _same(old.value, value) and old.scope.is_open:
+        if self._call.is_shared(name):
+            for watch in filter(None, (outer.watch for outer in tracer().scopes)):
+                watch.release(self._call.cells[name])
+        if old and is_same(old.value, value) and old.scope.is_open:
             old.value = value
         else:
             # A Python value outlives its scope, unless which value the name has would depend on the run.
@@ -137,8 +145,8 @@ class Names:
             self._bindings[name] = _Binding(value, scope, changes or is_run_time or is_conditional, previous)
         return value
 
-    def container(self, name: str | None, target: Any) -> Any:
-        """The object to subscript in `target[...] = value`, where `name` is the name that the target starts with."""
+    def container(self, target: Any) -> Any:
+        """The object to subscript in `target[...] = value`."""
         if isinstance(target, Element) and target.buffer.space == "var":
             return Variable(target.whole, ())
         if isinstance(target, WholeBuffer):
@@ -146,20 +154,7 @@ class Names:
         if isinstance(target, Value | Slice | str) or not hasattr(target, "__getitem__"):
             remedy = "Index a whole buffer, with one index per axis."
             raise CompileError(f"cannot assign to an element of {describe(target)}", remedy)
-        return _Container(target, frozen=_is_frozen(self._home(name, target)))
-
-    def changed(self, name: str, target: Any) -> Any:
-        """The object that `+=`, or a method such as `append`, is about to change in place."""
-        if isinstance(target, _COLLECTIONS) and _is_frozen(self._home(name, target)):
-            raise _traced_once(f"a Python {type(target).__name__}")
-        return target
-
-    def _home(self, name: str | None, target: object) -> Scope:
-        binding, homes = self._bindings.get(name or ""), tracer().homes
-        born = binding.scope if binding else _outer_home(name or "", target)
-        for container in (binding and binding.value, target):  # The name may be an alias, or a macro's parameter.
-            born = homes[id(container)][1] if binding and id(container) in homes else born
-        return born
+        return _Container(target)
 
 
 @dataclass
@@ -167,7 +162,6 @@ class _Container:
     """A Python list or dictionary that is being assigned into."""
 
     target: Any
-    frozen: bool
 
     def __getitem__(self, key: object) -> Any:
         return current_value(self.target[key])
@@ -176,8 +170,6 @@ class _Container:
         is_new = isinstance(self.target, dict) and key not in self.target
         if not is_new and isinstance(old := self.target[key], Variable) and not _is_allocation(value):
             old.store(value)
-        elif self.frozen:
-            raise _traced_once(f"a Python {type(self.target).__name__}")
         else:
             self.target[key] = snapshot(value)
 
@@ -202,14 +194,5 @@ def _outer_home(name: str, value: object) -> Scope:
     return scope
 
 
-def _is_frozen(home: Scope) -> bool:
-    """Whether an update of Python's state from that scope would act once, however often the code around it runs."""
-    return bool(_scopes_since(home, ("loop", "parallel", "branch")))
-
-
 def _is_allocation(value: object) -> bool:
     return isinstance(value, WholeBuffer | Slice) or (isinstance(value, Variable) and not value.is_named)
-
-
-def _same(a: object, b: object) -> bool:
-    return a is b or (type(a) is type(b) and isinstance(a, int | float | str) and repr(a) == repr(b))

@@ -18,10 +18,7 @@ from typing import Any, TypeVar
 
 FRAME = "<frame>"  # Like the temporaries, it is no identifier, so that no name of the user's can be it.
 _EXTENDED_BUILTINS = ("max", "min", "int", "float", "bool")
-_CHANGING_METHODS = (
-    *("append", "appendleft", "extend", "extendleft", "insert", "add", "update", "setdefault"),
-    *("pop", "popleft", "popitem", "remove", "discard", "clear", "sort", "reverse", "rotate"),
-)
+_SIMPLE_STATEMENTS = (ast.Assign, ast.AugAssign, ast.AnnAssign, ast.Expr, ast.Delete)
 
 Node = TypeVar("Node", bound=ast.AST)
 
@@ -38,8 +35,15 @@ def stored_names(*nodes: ast.AST) -> set[str]:
 
 def rewrite_body(body: list[ast.stmt], parameters: list[str]) -> list[ast.stmt]:
     """The statements of a function, rewritten in place, after ones that bind its parameters."""
-    rewriter = _Rewriter(set(parameters), {*parameters, *stored_names(*body)})
-    entry = [_assign(name, _frame("bind", name, _load(name))) for name in parameters]
+    defined = (
+        node.name for stmt in body for node in ast.walk(stmt) if isinstance(node, ast.FunctionDef | ast.ClassDef)
+    )
+    local_names = {*parameters, *stored_names(*body), *defined}
+    rewriter = _Rewriter(set(parameters), local_names)
+    entry: list[ast.stmt] = [
+        ast.Expr(_frame("enter", _lambda(ast.Tuple([*map(_load, sorted(local_names))], ast.Load()))))
+    ]
+    entry += (_assign(name, _frame("bind", name, _load(name))) for name in parameters)
     return [*(_placed(stmt, body[0]) for stmt in entry), *rewriter.block(body)]
 
 
@@ -72,11 +76,12 @@ def _thunk(body: ast.expr) -> ast.expr:
     return ast.Attribute(ast.GeneratorExp(body, [once]), "__next__", ast.Load())
 
 
-def _first_name(node: ast.expr) -> str | None:
-    """The `a` of `a.b[c]`."""
-    while isinstance(node, ast.Subscript | ast.Attribute):
-        node = node.value
-    return node.id if isinstance(node, ast.Name) else None
+def _announcement(*statements: ast.stmt) -> ast.stmt:
+    names: dict[str, None] = {}
+    for node in (node for stmt in statements for node in ast.walk(stmt)):
+        if isinstance(node, ast.Name | ast.Global | ast.Nonlocal):
+            names.update(dict.fromkeys([node.id] if isinstance(node, ast.Name) else node.names))
+    return ast.Expr(_frame("before_statement", *names))
 
 
 def _placed(new: Node, old: ast.AST) -> Node:
@@ -96,7 +101,7 @@ class _Rewriter(ast.NodeTransformer):
         self._temporaries = (f"<{number}>" for number in itertools.count())
 
     def visit(self, node: ast.AST) -> Any:
-        new = super().visit(node)
+        new = self._statement(node) if isinstance(node, ast.stmt) else super().visit(node)
         # Python credits a method call to its last line, so a compound statement lends only its header.
         header = getattr(node, "test", None) or getattr(node, "iter", None) if isinstance(node, ast.stmt) else None
         place = header or node
@@ -105,9 +110,14 @@ class _Rewriter(ast.NodeTransformer):
             place = ast.Pass(lineno=line, col_offset=column, end_lineno=line, end_col_offset=column + 200)
         return [_placed(part, place) for part in new] if isinstance(new, list) else _placed(new, place)
 
+    def _statement(self, node: ast.stmt) -> list[ast.stmt]:
+        """The frame is told what a statement names, to watch that in any run-time loop or branch that it opens."""
+        before, new = _announcement(node), super().visit(node)
+        after = [ast.Expr(_frame("after_statement"))] if isinstance(node, _SIMPLE_STATEMENTS) else []
+        return [before, *(new if isinstance(new, list) else [new]), *after]
+
     def block(self, body: Iterable[ast.stmt]) -> list[ast.stmt]:
-        visited = map(self.visit, body)
-        return [stmt for new in visited for stmt in (new if isinstance(new, list) else [new])] or [ast.Pass()]
+        return [new for stmt in body for new in self.visit(stmt)] or [ast.Pass()]
 
     @contextmanager
     def _shadowing(self, names: Iterable[str]) -> Iterator[None]:
@@ -136,7 +146,7 @@ class _Rewriter(ast.NodeTransformer):
         return [ast.Expr(_frame("refuse", "a kernel cannot assign to an attribute"))]
 
     def _place(self, target: ast.Subscript) -> ast.Subscript:
-        container = _frame("container", _first_name(target), self.visit(target.value))
+        container = _frame("container", self.visit(target.value))
         return ast.Subscript(container, self.visit(target.slice), ast.Store())
 
     def _right_side(self, node: ast.expr, target: ast.expr) -> ast.expr:
@@ -161,7 +171,7 @@ class _Rewriter(ast.NodeTransformer):
             return self._bind(node.target, node.value)
         held, name = next(self._temporaries), node.target.id
         return [
-            _assign(held, _frame("changed", name, _frame("read", name, _load(name)))),
+            _assign(held, _frame("read", name, _load(name))),
             ast.AugAssign(ast.Name(held, ast.Store()), node.op, self.visit(node.value)),
             *self._bind(node.target, _load(held)),
         ]
@@ -177,10 +187,11 @@ class _Rewriter(ast.NodeTransformer):
         return ast.NamedExpr(node.target, _frame("assign", node.target.id, self._right_side(node.value, node.target)))
 
     def visit_If(self, node: ast.If) -> list[ast.stmt]:
-        branch = next(self._temporaries)
+        branch, otherwise = next(self._temporaries), _announcement(*node.orelse)
         return [
             _assign(branch, _frame("branch", self.visit(node.test))),
             ast.If(_method(branch, "then"), self.block(node.body), []),
+            otherwise,
             ast.If(_method(branch, "otherwise"), self.block(node.orelse), []),
             ast.Expr(_method(branch, "end")),
         ]
@@ -236,10 +247,7 @@ class _Rewriter(ast.NodeTransformer):
         return _frame("read", node.id, node) if isinstance(node.ctx, ast.Load) and node.id in self._locals else node
 
     def visit_Call(self, node: ast.Call) -> ast.expr:
-        owner = _first_name(node.func)
         self.generic_visit(node)
-        if owner and isinstance(node.func, ast.Attribute) and node.func.attr in _CHANGING_METHODS:
-            node.func.value = _placed(_frame("changed", owner, node.func.value), node.func.value)
         if isinstance(node.func, ast.Name) and node.func.id in _EXTENDED_BUILTINS:
             node.func = _placed(_frame("builtin", node.func), node.func)
         return node

@@ -5,9 +5,7 @@ import __future__
 
 import ast
 import inspect
-import linecache
 import sys
-import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property, lru_cache
@@ -17,6 +15,8 @@ from types import CellType, CodeType, FunctionType
 from typing import Any
 
 from tilewright.errors import CompileError
+from tilewright.frontend.files import lines_of, remember
+from tilewright.frontend.reads import closure_of
 from tilewright.frontend.rewriter import FRAME, parameter_names, rewrite_body
 from tilewright.ir.dtypes import BY_NAME
 from tilewright.location import Location
@@ -24,11 +24,8 @@ from tilewright.location import Location
 Selection = Callable[[ast.FunctionDef], list[ast.stmt]]
 """Chooses the statements of a function to run."""
 
-_FILES: dict[int, list[str]] = {}
-"""By a code object's identity, its file's lines as they were when it was first met."""
 
-
-def _whole_body(definition: ast.FunctionDef) -> list[ast.stmt]:
+def whole_body(definition: ast.FunctionDef) -> list[ast.stmt]:
     return definition.body
 
 
@@ -43,9 +40,9 @@ class Source:
         self.location = Location(code.co_filename, code.co_firstlineno, code.co_name)
         if code.co_flags & (inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR):
             raise CompileError("a kernel cannot be a generator or a coroutine", location=self.location)
-        _file_of(code)  # It may be edited before the function is traced.
+        lines_of(code)  # It may be edited before the function is traced.
         self.signature = inspect.signature(function, follow_wrapped=False)
-        self._cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
+        self._cells = closure_of(function)
         # Names that only postponed annotations mention are not in the closure.
         if postpones_annotations(code):
             self._cells = {name: CellType(value) for name, value in _enclosing_locals(code).items()} | self._cells
@@ -62,7 +59,7 @@ class Source:
                 annotation = eval(annotation, self.function.__globals__, _CellValues(self._cells))
         return annotation
 
-    def rewritten(self, select: Selection = _whole_body) -> Callable[..., Any]:
+    def rewritten(self, select: Selection) -> Callable[..., Any]:
         """A function that takes a `Frame` and then a value for each parameter, in order."""
         original = self.function.__code__
         code = _compile(original, id(original), self.location, tuple(self._cells), select)
@@ -92,33 +89,20 @@ def _enclosing_locals(code: CodeType) -> dict[str, object]:
     return {name: value for name, value in found.items() if name.isidentifier()}
 
 
-def _file_of(code: CodeType) -> list[str]:
-    if id(code) not in _FILES:
-        linecache.checkcache(code.co_filename)
-        _remember(code, linecache.getlines(code.co_filename))
-    return _FILES[id(code)]
-
-
-def _remember(code: CodeType, lines: list[str]) -> None:
-    """For the functions that are nested in it too."""
-    if _FILES.setdefault(id(code), lines) is lines:
-        weakref.finalize(code, _FILES.pop, id(code), None)
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            _remember(constant, lines)
-
-
 def parse(code: CodeType, location: Location | None = None) -> ast.FunctionDef:
+    if (lines := lines_of(code)) is None:
+        problem = f"{code.co_filename} has changed since it was imported, so the source of `{code.co_name}` is lost"
+        remedy = "Import it again. A module that runs `import tilewright.language` has its source kept from then on."
+        raise CompileError(problem, remedy, location)
     try:
-        module = _first_statement(_file_of(code), code.co_firstlineno - 1)
+        module = _first_statement(lines, code.co_firstlineno - 1)
         definition = next(node for node in ast.walk(module) if isinstance(node, ast.FunctionDef))
         if definition.name != code.co_name:
-            raise OSError("the file has changed")
+            raise OSError("another function is there")
     except (OSError, IndexError, SyntaxError, StopIteration) as error:
         raise CompileError(
             f"the source of `{code.co_name}` cannot be read, and Tilewright traces a kernel from its source",
-            "Define it in a file or a notebook cell, not at the plain Python prompt, in `python -c` or through `exec`. "
-            "If its file has changed, import it again.",
+            "Define it in a file or a notebook cell, not at the plain Python prompt, in `python -c` or through `exec`.",
             location,
         ) from error
     return definition
@@ -160,7 +144,7 @@ def _compile(
     for _ in range(2):
         compiled = next(constant for constant in compiled.co_consts if isinstance(constant, CodeType))
     compiled = _requalified(compiled, compiled.co_qualname, code.co_qualname)
-    _remember(compiled, _file_of(code))
+    remember(compiled, lines_of(code))
     return compiled
 
 

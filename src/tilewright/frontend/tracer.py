@@ -14,6 +14,7 @@ from weakref import WeakValueDictionary
 from tilewright.errors import CompileError, Error
 from tilewright.frontend.limits import MAX_EXPANSIONS, MAX_MACRO_DEPTH, MAX_NESTING, MAX_STATEMENTS
 from tilewright.frontend.locating import Locator
+from tilewright.frontend.side_effects import Call, Memos, Watch
 from tilewright.ir import build
 from tilewright.ir.expressions import Apply, Buffer, Cast, Expr, Var
 from tilewright.ir.facts import Facts
@@ -65,6 +66,8 @@ class Scope:
     """For a loop, how many it stands for."""
     unsettled: WeakValueDictionary[int, Value] = field(default_factory=WeakValueDictionary)
     """The values made here whose loads have not been."""
+    watch: Watch | None = None
+    """For a scope that may run any number of times."""
 
     @property
     def block(self) -> Block:
@@ -75,7 +78,7 @@ class Scope:
 
 
 class Tracer:
-    def __init__(self, root: FrameType) -> None:
+    def __init__(self, root: FrameType, memos: Memos) -> None:
         self.scopes = [Scope("function")]
         self.scratch: list[Buffer] = []
         self.scalars: set[Var] = set()
@@ -98,11 +101,10 @@ class Tracer:
         self.combiner: Callable[[Any, Any], Any] | None = None
         """That of the innermost `T.attr` with a reducer."""
         self.fast_math = False
-        self.homes: dict[int, tuple[object, Scope]] = {}
-        """Each Python collection by its identity, with the scope in which it first had a name."""
+        self.calls: list[Call] = []
         self.binding_scopes: dict[tuple[str, int], Scope] = {}
         """Where each name, in any function, was last bound to the object with that identity."""
-        self.locator = Locator(root)
+        self.locator, self._memos = Locator(root), memos
         self._unnamed: set[Var | Buffer] = set()
         self._emitted = self._expansions = self._macro_depth = 0
 
@@ -115,14 +117,22 @@ class Tracer:
                 f"loops and branches nest more than {MAX_NESTING} deep", "Each `elif` is one level: write `if` instead."
             )
         self.settle()
-        self.scopes.append(Scope(kind, self.scopes[-1]))
+        return self._enter(kind)
+
+    def _enter(self, kind: ScopeKind) -> Scope:
+        self.scopes.append(Scope(kind, self.scopes[-1], watch=None if kind == "launch" else Watch(self.calls)))
         return self.scopes[-1]
 
     def close(self, scope: Scope) -> Block:
         if self.scopes.pop() is not scope:
             raise CompileError("a run-time loop or branch was left by an exception or a jump that Python made")
-        scope.is_open = False
+        self.check_side_effects(scope)
+        scope.is_open, scope.watch = False, None
         return scope.block
+
+    def check_side_effects(self, scope: Scope) -> None:
+        if scope.watch:
+            scope.watch.check(self._memos, self.here)
 
     def expand(self) -> None:
         """Count a turn of an unrolled loop, or a call of a macro."""
@@ -167,7 +177,7 @@ class Tracer:
 
     def aside(self, thunk: Callable[[], Any]) -> tuple[Any, Block]:
         """What a thunk gives, and the statements that it makes, which are not yet recorded."""
-        self.scopes.append(scope := Scope("lazy", self.scopes[-1]))
+        scope = self._enter("lazy")
         return thunk(), self.close(scope)
 
     def watch(self, value: Value) -> None:
@@ -249,9 +259,9 @@ class _FailedAssertion(CompileError, AssertionError):
 
 
 @contextmanager
-def tracing(fallback: Location) -> Iterator[Tracer]:
+def tracing(fallback: Location, memos: Memos | None = None) -> Iterator[Tracer]:
     """Trace inside this context. Whatever goes wrong comes out as a `CompileError` at the user's line."""
-    active = Tracer(sys._getframe(2))
+    active = Tracer(sys._getframe(2), memos or Memos())
     token = _active.set(active)
     try:
         yield active

@@ -1,0 +1,133 @@
+"""A look at some Python state that can be taken again, to see whether the state has changed."""
+
+from __future__ import annotations
+
+import ctypes
+import pickle
+import sys
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
+from numbers import Number
+from operator import is_
+from types import CellType, FunctionType, GeneratorType, MappingProxyType
+from typing import Any
+
+import numpy as np
+
+MISSING = object()
+NO_NAMES: Mapping[str, Any] = MappingProxyType({})
+CONTENTS = "cell_contents"
+ATOMS = (type(None), Number, str, bytes, range, np.generic, np.dtype)
+"""Values that never change, and that a kernel cannot tell from equal ones."""
+
+_MAX_COMPARED_TENSOR = 1 << 16
+
+
+@dataclass(eq=False)
+class Read:
+    """`function(owner, *keys)` gave `value`. `label` says how the code spells it."""
+
+    function: Callable[..., Any]
+    owner: Any
+    keys: tuple[Any, ...] = ()
+    label: str = ""
+    value: Any = MISSING
+
+    @property
+    def place(self) -> Hashable:
+        return self.function, id(self.owner), self.keys
+
+    def again(self, owner: object = MISSING) -> Any:
+        """What it gives now, or would give in another object."""
+        try:
+            return self.function(self.owner if owner is MISSING else owner, *self.keys)
+        except Exception:  # It is not there, however its owner says so.
+            return MISSING
+
+    @property
+    def has_changed(self) -> bool:
+        return not is_same(self.value, self.again())
+
+
+def is_same(old: Any, new: Any, is_twin: Callable[[Any, Any], bool] = is_) -> bool:
+    """Whether a kernel cannot tell two values apart, as it can 1 and 1.0, or 0.0 and -0.0."""
+    if type(old) is not type(new):
+        return False
+    if isinstance(old, tuple):
+        if len(old) != len(new):
+            return False
+        if is_twin is is_ and all(map(is_, old, new)):
+            return True
+        return all(is_same(a, b, is_twin) for a, b in zip(old, new, strict=True))
+    if isinstance(old, int | str | bytes | np.dtype):
+        return bool(old == new)
+    return (old is new or repr(old) == repr(new)) if isinstance(old, ATOMS) else is_twin(old, new)
+
+
+def namespace_of(value: object) -> Mapping[str, Any]:
+    """An object's own attributes, found without running any `__getattr__`. A class counts as having none."""
+    try:
+        return NO_NAMES if isinstance(value, type) else type(value).__getattribute__(value, "__dict__")
+    except AttributeError:
+        return NO_NAMES
+
+
+def wrapped(value: object) -> object:
+    return namespace_of(value).get("__wrapped__")
+
+
+def closure_of(function: FunctionType) -> dict[str, CellType]:
+    return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+
+
+def held_by(cell: CellType) -> object:
+    return Read(getattr, cell, (CONTENTS,)).again()
+
+
+# The functions that reads are made with, besides `getattr` and its kin.
+
+
+def contents(collection: Any) -> tuple[object, ...]:
+    """A mapping's keys come before its values."""
+    if isinstance(collection, dict):
+        return *dict.keys(collection), *dict.values(collection)
+    return (*collection, *collection.values()) if isinstance(collection, Mapping) else tuple(collection)
+
+
+def own_attribute(owner: object, name: str) -> object:
+    return vars(owner).get(name, MISSING)
+
+
+def attribute_count(owner: object) -> int:
+    return len(vars(owner))
+
+
+def array_elements(array: Any) -> object:
+    if not isinstance(array, np.ndarray):
+        return bytes(array)
+    return array.shape, array.dtype, tuple(array.flat) if array.dtype.hasobject else array.tobytes()
+
+
+def tensor_geometry(tensor: Any) -> object:
+    return tensor.shape, tensor.stride(), tensor.dtype, str(tensor.device)
+
+
+def tensor_elements(tensor: Any) -> object:
+    """Where reading them would take long, or would wait for a GPU, PyTorch's count of the writes stands for them."""
+    if tensor.get_device() < 0 and 0 < tensor.untyped_storage().nbytes() <= _MAX_COMPARED_TENSOR:
+        storage = tensor.untyped_storage()
+        held: object = storage.data_ptr() and ctypes.string_at(storage.data_ptr(), storage.nbytes())
+    else:
+        held = tensor.data_ptr(), tensor.is_inference() or tensor._version
+    return tensor_geometry(tensor), tensor.storage_offset(), held
+
+
+def iterator_position(iterator: object) -> bytes:
+    """Iterators have no common way to show how far they are, but each keeps that in its own memory."""
+    size = iterator.__sizeof__() if isinstance(iterator, GeneratorType) else type(iterator).__basicsize__
+    return ctypes.string_at(id(iterator) + object.__basicsize__, size - object.__basicsize__)
+
+
+def random_state(generator: Any) -> bytes:
+    torch = sys.modules.get("torch")
+    return pickle.dumps(generator.get_state().tolist() if torch and type(generator) is torch.Generator else generator)
