@@ -28,6 +28,7 @@ def test_it_computes_the_right_result(name):
         ("matmul_tma_sm90", r".*mbarrier.arrive.expect_tx.*;", "", "deadlock"),
         ("matmul_tma_sm90", r"fence.proxy.async.*;", "", "missing proxy fence"),
         ("matmul_tma_sm90", r"cp.async.bulk.wait_group.*;", "", "missing wait: the block ends"),
+        ("sum_tiles_sm90", r"fence.proxy.async.*;", "", "missing proxy fence: it writes .* read at"),
         ("matmul_specialised_sm90", r".*mbarrier.arrive.shared.*;", "", "deadlock"),
         ("matmul_specialised_sm90", r"bar.sync [23], 128;", "", "race"),
     ],

@@ -60,6 +60,14 @@ class Case:
             shared_bytes=self.info["shared"],
         )
 
+    def descriptors(self, *arrays):
+        args = []
+        for array, tile in zip(arrays, self.info["maps"], strict=True):
+            swizzle = (0, 32, 64, 128)[tile["swizzle"]]
+            args += [tw.sim.tensor_map(array, tile["block_size"], swizzle=swizzle), *array.shape]
+            args += [np.int64(stride // array.itemsize) for stride in array.strides]
+        return args
+
     def factors(self, m, n, k):
         """Small integers, so that every type's product is exact. Returns the grid too."""
         a, b = (self.random.integers(-4, 5, shape) for shape in ((m, k), (k, n)))
@@ -76,13 +84,16 @@ class Case:
 
     def matmul_described(self, m=144, n=112, k=336):
         a, b, expected, grid = self.factors(m, n, k)
-        c, args = np.zeros_like(expected), []
-        for array, tile in zip((a, b, c), self.info["maps"], strict=True):
-            swizzle = (0, 32, 64, 128)[tile["swizzle"]]
-            args += [tw.sim.tensor_map(array, tile["block_size"], swizzle=swizzle), *array.shape]
-            args += [np.int64(stride // array.itemsize) for stride in array.strides]
-        self.launch(grid, *args, k)
+        c = np.zeros_like(expected)
+        self.launch(grid, *self.descriptors(a, b, c), k)
         np.testing.assert_array_equal(c, expected)
+
+    def sum_tiles(self, count=3):
+        rows, columns = self.info["BM"], self.info["BK"]
+        x = self.random.integers(-4, 5, (rows, count * columns)).astype(self.dtype(0))
+        out = np.zeros((rows, columns), x.dtype)
+        self.launch(1, *self.descriptors(x, out), count * columns)
+        np.testing.assert_array_equal(out, x.reshape(rows, count, columns).sum(1))
 
     def matmul_split(self, m=80, n=48, k=272):
         a, b, expected, grid = self.factors(m, n, k)

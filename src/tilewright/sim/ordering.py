@@ -60,6 +60,15 @@ class Ordering:
         """A clock that has seen nothing."""
         return np.zeros(len(self._warp_of_agent), np.int32)
 
+    def clocks(self, threads: Array) -> Array:
+        """For each of these threads, a clock of all that it has done or seen."""
+        warps = self.team.warp_of[threads, None]
+        clocks: Array = np.maximum(np.where(warps == self._warp_of_agent, self._warp_floor[warps], 0), self.floor)
+        if self._acquired:
+            np.maximum(clocks, self._seen[threads], out=clocks)
+        clocks[np.arange(len(threads)), threads] = self.now
+        return clocks
+
     def release(self, threads: Array) -> Array:
         """A clock of all that these threads have done or seen."""
         clock: Array = self._seen[threads].max(axis=0) if self._acquired else self.blank()

@@ -1,14 +1,11 @@
-"""The state of sm_90's asynchronous hardware: mbarriers, and the async proxy through which it reads shared memory."""
+"""The state of sm_90's asynchronous hardware: mbarriers, and the registers that wgmma is using."""
 
 from __future__ import annotations
-
-from collections.abc import Hashable
 
 from tilewright.sim.block import Block
 from tilewright.sim.lanes import Lanes
 from tilewright.sim.program import Array, Fault
 from tilewright.sim.registers import Delivery, Registers
-from tilewright.sim.shared import ReadInFlight
 
 MOST_ARRIVALS = 2**20 - 1
 
@@ -67,35 +64,6 @@ class MBarrier:
             self.pending, self._published = self.expected, self._released
             self._finished += self._copies
             self._copies = []
-
-
-class AsyncProxy:
-    """wgmma and bulk copies see a thread's ordinary write only once a proxy fence has followed it."""
-
-    def __init__(self, block: Block) -> None:
-        self._block = block
-        self._fenced = block.ordering.blank()
-
-    def fence(self, lanes: Lanes) -> None:
-        self._fenced = self._fenced.clip(self._block.ordering.release(lanes.threads))
-
-    def begin_read(self, threads: Array, cells: Array) -> ReadInFlight:
-        shared = self._block.shared
-        read = shared.begin_read(threads, cells, self._block.instruction)
-        writers = shared.races.writer.take(cells)
-        stale = (writers < self._block.team.width) & (shared.races.written_at.take(cells) > self._fenced.take(writers))
-        if stale.any():
-            cell = cells[stale][0]
-            problem = f"missing proxy fence: it reads {shared.place(cell)}, written at {shared.races.last_write(cell)}"
-            raise Fault(problem, threads.flat[0], "fence.proxy.async must come between the two.")
-        return read
-
-    def end_reads(self, reads: list[ReadInFlight], engine_name: Hashable, waiters: Array) -> None:
-        """The first wait empties `reads`. Every waiter then knows that they are over."""
-        engine = self._block.ordering.engine(engine_name)
-        while reads:
-            self._block.shared.end_read(reads.pop(), engine)
-        self._block.ordering.observe(waiters, engine)
 
 
 class ProductRegisters:

@@ -13,7 +13,8 @@ from tilewright.sim.groups import CommitGroups
 from tilewright.sim.launch import Checks, Dimensions, Launch
 from tilewright.sim.memory import Access, Allocation, ConstantMemory, Memory, PrivateMemory, aligned_copy
 from tilewright.sim.program import Array, Fault
-from tilewright.sim.ptx.asynchrony import AsyncProxy, MBarrier, ProductRegisters
+from tilewright.sim.ptx.asynchrony import MBarrier, ProductRegisters
+from tilewright.sim.ptx.proxy import AsyncProxy
 from tilewright.sim.ptx.storage import SHARED_START, WINDOW_BITS, WINDOWS
 from tilewright.sim.registers import Poison
 
@@ -65,7 +66,7 @@ class PtxBlock(Block):
         self.bulk_stores = CommitGroups()
         self.products = CommitGroups()
         self.mbarriers: dict[int, MBarrier] = {}
-        self.proxy = AsyncProxy(self)
+        self.proxy = AsyncProxy(self.shared, self.ordering)
         self.product_registers = ProductRegisters()
         self.ballots = np.zeros(self.team.width, bool)  # what each thread brought to the barrier that it waits at
 
@@ -106,13 +107,19 @@ class PtxBlock(Block):
             if found:
                 poison = Poison(poison.bits if poison else np.zeros_like(data), found.origin)
                 poison.bits[rows] = found.bits
-            self.count(part_space, part)
+            self.record(part_space, part, writes=False)
         return data, poison
 
     def store(self, space: str | None, access: Access, data: Array, poison: Poison | None) -> None:
         for part_space, rows, part in self.resolve(space, access):
             self.memory(part_space).store(part, data[rows], poison and Poison(poison.bits[rows], poison.origin))
-            self.count(part_space, part)
+            self.record(part_space, part, writes=True)
+
+    def record(self, space: str, access: Access, writes: bool) -> None:
+        """Note a thread's finished access."""
+        self.count(space, access)
+        if space == "shared":
+            self.proxy.record_generic(access, writes)
 
     def count(self, space: str, access: Access) -> None:
         if space == "global":

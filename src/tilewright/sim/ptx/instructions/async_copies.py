@@ -50,6 +50,7 @@ def copy(d: Decoder) -> Step:
         def complete(bits: int) -> None:
             rows: Array = lanes.pick(block.team.lanes(bits).mask)
             block.shared.races.land(lanes.threads[rows, None], cells[rows])
+            block.proxy.record_generic(write.subset(rows), writes=True)
 
         block.copies.issue(lanes, complete)
 

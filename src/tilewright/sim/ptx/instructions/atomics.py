@@ -67,7 +67,7 @@ def atomic(d: Decoder) -> Step:
             found[rows], undefined = updates[part_space].apply(block, part, own)
             if undefined:
                 spoiled[rows], origin = undefined
-            block.count(part_space, part)
+            block.record(part_space, part, writes=True)
             block.count_turns(part.addresses)
         order.synchronise(block, access, reads=False, writes=True)
         if result:

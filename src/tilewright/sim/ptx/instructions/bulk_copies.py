@@ -110,11 +110,11 @@ def _load(block: PtxBlock, thread: Lanes, box: _Box, destination: Access) -> Arr
         data[box.inside], _ = block.load("global", _access(block, thread, box.addresses[box.inside], box.type.size))
     if box.type.format is TFLOAT32:
         data = (TFLOAT32.encode(FLOAT32.decode(data.view(np.uint32))) << 13).view(np.uint8)
-    return block.shared.store(destination, data.reshape(-1, _CHUNK), None, lands=False)
+    return block.proxy.begin_write(destination, data.reshape(-1, _CHUNK))
 
 
 def _store(block: PtxBlock, thread: Lanes, box: _Box, source: Access, reduction: str | None) -> None:
-    reads = [block.proxy.begin_read(thread.threads, block.shared.cells(source))]
+    reads = [block.proxy.begin_read(thread.threads, block.shared.cells(source)[None], block.instruction)]
     data, poison = block.shared.contents(reads[0])
     block.bulk_stores.issue(thread, lambda _: block.proxy.end_reads(reads, ("store", thread.bits), thread.threads))
     if not box.inside.any():

@@ -64,7 +64,7 @@ class _SharedOperand:
             problem = f"the matrix with descriptor {descriptor:#x} is outside the {shared.size} bytes of shared memory"
             raise Fault(f"out-of-range access: {problem}", group.threads[0])
         cells = cells.reshape(_WARPS if self.split else 1, -1, _DEPTH)
-        reads.append(block.proxy.begin_read(group.threads[::WARP_SIZE, None, None], cells))
+        reads.append(block.proxy.begin_read(group.threads[::WARP_SIZE], cells, block.instruction))
         data, poison = shared.contents(reads[-1])
         values = numbers(data.view(self.type.raw), self.type)
         return Matrices(values, poison.bits.view(self.type.raw) != 0, poison.origin) if poison else Matrices(values)
