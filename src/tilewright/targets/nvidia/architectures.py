@@ -26,7 +26,7 @@ from tilewright.targets.nvidia.instructions import PtxInstructions
 from tilewright.targets.nvidia.matrix_moves import load_matrices, store_matrices
 from tilewright.targets.nvidia.mma import mma, type_choices
 from tilewright.targets.nvidia.overlap_products import overlap_products
-from tilewright.targets.nvidia.proxy_fences import fence_proxies
+from tilewright.targets.nvidia.proxy_fences import fence_wgmma_operands, prune_tma_fences
 from tilewright.targets.nvidia.rings import place_rings
 from tilewright.targets.nvidia.tma import select_tensor_copies
 from tilewright.targets.nvidia.warp_roles import bind_warp, elect_starters
@@ -64,7 +64,8 @@ class NvidiaArchitecture(Architecture):
             *pipeline.SYNCHRONIZE,
             place_rings,
             converge,
-            fence_proxies,
+            prune_tma_fences,
+            fence_wgmma_operands,
             elect_starters,
             distribute,
             bind_warp,

@@ -1,18 +1,27 @@
-"""The copy engine and the matrix units see a thread's writes to shared memory only after a fence."""
+"""Fences between threads' accesses to shared memory (the generic proxy) and those of TMA and wgmma (the async proxy).
+
+A barrier orders accesses within one proxy only. The fence may stand on either side of it:
+
+    a[i, j] <- x; fence; sync; wgmma(a)                 each writer fences, since every warp starts the wgmma
+    x <- a[i, j]; sync; if thread == 0: fence; tma(a)   the one thread that starts the copy fences for all
+
+Nothing is needed in the other direction, after the wait for a copy or a wgmma, nor between wgmma and TMA.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 
 from tilewright.ir import statements as s
-from tilewright.ir.effects import buffers_written
+from tilewright.ir.effects import buffers_written, jumps, regions_read
+from tilewright.ir.expressions import Buffer
 from tilewright.ir.traversal import map_blocks, walk
 from tilewright.targets.gpu.nodes import Landing, Product, Spread
 from tilewright.targets.gpu.plan import Plan
 from tilewright.targets.gpu.shared_memory import overlap
 from tilewright.targets.nvidia.signals import TensorCopy
-from tilewright.targets.nvidia.wgmma import reads_in_place
+from tilewright.targets.nvidia.wgmma import ProductWait, reads_in_place
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,18 +29,68 @@ class ProxyFence(s.Stmt):
     pass
 
 
-def fence_proxies(body: s.Block, plan: Plan) -> s.Block:
-    """After a thread's write to memory that the copy engine or a matrix unit uses, and so before the next barrier."""
-    watched = [stmt.target.buffer for stmt in walk(body) if isinstance(stmt, TensorCopy)]
-    operands = {side.buffer for stmt in walk(body) if isinstance(stmt, Product) for side in reads_in_place(stmt, plan)}
+def fence_wgmma_operands(body: s.Block, plan: Plan) -> s.Block:
+    """Adds a fence after each write by threads to a tile that wgmma reads, and so before the next barrier."""
+    products = (stmt for stmt in walk(body) if isinstance(stmt, Product))
+    operands = {side.buffer.memory for product in products for side in reads_in_place(product, plan)}
 
     def visit(block: s.Block) -> Iterator[s.Stmt]:
         for stmt in block:
-            if not isinstance(stmt, Spread | s.Store | s.Atomic | s.Scan | Landing):
+            if isinstance(stmt, Spread | s.Store | s.Atomic | s.Scan | Landing):
+                yield stmt
+                if buffers_written([stmt]) & operands:
+                    yield ProxyFence()
+            else:
                 yield stmt if isinstance(stmt, s.Async) else map_blocks(stmt, visit)
-                continue
-            tiles = [tile for tile in buffers_written([stmt]) if tile.space == "shared"]
-            is_seen = any(tile in operands or any(overlap(tile, other, plan) for other in watched) for tile in tiles)
-            yield from (stmt, *[ProxyFence()] * is_seen)
 
-    return s.Block(visit(body)) if watched or operands else body
+    return s.Block(visit(body)) if operands else body
+
+
+def prune_tma_fences(body: s.Block, plan: Plan) -> s.Block:
+    """Each group of TMA copies opens with a fence. Drops it where no unfenced access can have touched their targets."""
+
+    def visit(block: s.Block, unfenced: set[Buffer]) -> tuple[s.Block, set[Buffer]]:
+        """`unfenced` has the tiles that threads may have touched with no fence since, before the block and after it."""
+        result = []
+        for stmt in block:
+            if isinstance(stmt, s.If) and stmt.then and isinstance(stmt.then[0], ProxyFence):
+                targets = buffers_written([stmt])
+                overwritten = {tile for tile in unfenced if any(overlap(tile, target, plan) for target in targets)}
+                if not overwritten:
+                    stmt = replace(stmt, then=s.Block(stmt.then[1:]))
+                # A barrier precedes the fence for all of another tile, but only for one stage of the same tile.
+                unfenced = unfenced - (overwritten - targets) | _touched_by_threads([stmt], plan)
+            elif isinstance(stmt, s.If):
+                unfenced = unfenced | _touched_by_threads([replace(stmt, then=s.Block(), otherwise=s.Block())], plan)
+                (then, first), (otherwise, second) = visit(stmt.then, unfenced), visit(stmt.otherwise, unfenced)
+                stmt, unfenced = replace(stmt, then=then, otherwise=otherwise), first | second
+            elif isinstance(stmt, s.For | s.While):
+                unfenced = unfenced | _touched_by_threads([stmt], plan)  # Earlier iterations come first.
+                inner, after = visit(stmt.body, unfenced)
+                if isinstance(stmt, s.For) and plan.facts.interval(stmt.extent)[0] > 0 and not any(jumps(stmt.body)):
+                    unfenced = after
+                stmt = replace(stmt, body=inner)
+            elif isinstance(stmt, s.Async):
+                inner, unfenced = visit(stmt.body, unfenced)
+                stmt = replace(stmt, body=inner)
+            else:
+                unfenced = unfenced | _touched_by_threads([stmt], plan)
+            result.append(stmt)
+        return s.Block(result), unfenced
+
+    return visit(body, set())[0] if any(isinstance(stmt, TensorCopy) for stmt in walk(body)) else body
+
+
+def _touched_by_threads(block: Iterable[s.Stmt], plan: Plan) -> set[Buffer]:
+    """The shared tiles that these statements read or write in the generic proxy."""
+    regions = []
+    for stmt in walk(block):
+        if isinstance(stmt, Landing | ProductWait):  # These only name what other statements touch.
+            continue
+        regions += regions_read(stmt)
+        if isinstance(stmt, Product):
+            for operand in reads_in_place(stmt, plan):
+                regions.remove(operand)
+        if not isinstance(stmt, TensorCopy):
+            regions += stmt.writes
+    return {region.buffer.memory for region in regions if region.buffer.space == "shared"}

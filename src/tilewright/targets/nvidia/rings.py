@@ -1,6 +1,6 @@
 """A pipeline's ring of barriers, one for each stage. Each group of copies, even an empty one, ends a phase of the next.
 
-async: copy(x[r :+ 128, :], a[stage])      →      async: if thread == 0: expect(ring[head], bytes); tensor_copy(...)
+async: copy(x[r :+ 128, :], a[stage])      →      async: if thread == 0: fence; expect(ring[head], bytes); tensor_copy(...)
 wait(pending=1)                                   await(ring[tail], phase)
 """
 
@@ -21,6 +21,7 @@ from tilewright.targets.gpu.nodes import Sync, Uncounted
 from tilewright.targets.gpu.plan import Plan
 from tilewright.targets.gpu.program import TensorMap
 from tilewright.targets.gpu.shared_memory import panel_bytes
+from tilewright.targets.nvidia.proxy_fences import ProxyFence
 from tilewright.targets.nvidia.signals import Await, Expect, Initialize, TensorCopy, box_rows, in_tile_order, map_axes
 
 
@@ -63,7 +64,8 @@ class Ring:
         elif isinstance(stmt, s.Async):
             ours = {step.stmt for step in steps(stmt.body) if buffers_written([step.stmt]) & self.tiles}
             stepping, barrier, _ = self.advance(self.head)
-            start = s.If(build.equal(self.plan.thread, 0), self.armed(renewed(excerpt(stmt.body, ours)), barrier))
+            copies = self.armed(renewed(excerpt(stmt.body, ours)), barrier)
+            start = s.If(build.equal(self.plan.thread, 0), s.Block([ProxyFence(), *copies]))
             body = s.Block([*stepping, start, *(_without(stmt.body, ours) if self.is_mixed else ())])
             yield (s.Async if self.is_mixed else Uncounted)(body, location=stmt.location)
         else:
