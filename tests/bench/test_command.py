@@ -69,7 +69,9 @@ def test_bad_options_are_refused_before_any_work(words, message):
         main(["bench", *words])
 
 
-@pytest.mark.parametrize(("rows", "message"), [("", "it has none"), ("9,8,6,4,3,2,2,1,0,0,1,2,0", "`groups` is 0")])
+@pytest.mark.parametrize(
+    ("rows", "message"), [("", "it has none"), ("9,8,6,4,3,2,2,1,0,0,1,2,0", "row 2, column `groups`")]
+)
 def test_a_file_with_no_usable_convolution_is_refused(tmp_path, rows, message):
     (tmp_path / "shapes.csv").write_text(f"{SHAPES}\n{rows}")
     with pytest.raises(SystemExit, match=message):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import csv
 import math
 import os
 from collections.abc import Callable, Iterator
@@ -14,6 +13,7 @@ import numpy as np
 from tilewright import ops
 from tilewright.bench import references
 from tilewright.bench.case import Case, Contest, noise, optional, tensors
+from tilewright.bench.conv_shapes import read_conv_shapes
 from tilewright.bench.references import wide
 from tilewright.errors import ArgumentError
 from tilewright.tuning.limits import bytes_per_second, operations_per_second
@@ -30,10 +30,6 @@ OPERATORS = (
     "transpose",
     "layer_norm_backward",
     "fft",
-)
-
-_CONV_COLUMNS = (
-    "height width in_channels out_channels filter_h filter_w stride_h stride_w pad_h pad_w dilation_h dilation_w groups"
 )
 
 
@@ -110,25 +106,6 @@ def _resnet50() -> Iterator[tuple[int, ...]]:
             yield layer(2 * size, 2 * width, width)
             yield from (layer(2 * size, width, width, 3, 2), layer(2 * size, 2 * width, 4 * width, 1, 2))
         yield from (layer(size, width, width, 3), layer(size, width, 4 * width), layer(size, 4 * width, width))
-
-
-def read_conv_shapes(path: str) -> list[tuple[int, ...]]:
-    problem = f"cannot read convolution shapes from {path}"
-    remedy = (
-        f"It is a CSV file of positive integers, with the columns {_CONV_COLUMNS.replace(' ', ', ')}; a pad may be 0."
-    )
-    try:
-        with open(path, newline="", encoding="utf-8-sig") as file:
-            rows = [{name: int(row[name]) for name in _CONV_COLUMNS.split()} for row in csv.DictReader(file)]
-    except (OSError, KeyError, TypeError, ValueError, csv.Error) as error:
-        raise ArgumentError(f"{problem}: {error!r}", remedy) from None
-    if not rows:
-        raise ArgumentError(f"{problem}: it has none", remedy)
-    for number, row in enumerate(rows, 1):
-        for name, value in row.items():
-            if value < (0 if name.startswith("pad") else 1):
-                raise ArgumentError(f"{problem}: `{name}` is {value} in row {number}", remedy)
-    return [tuple(row.values()) for row in rows]
 
 
 def copies(size: int) -> list[Rival]:
