@@ -1,4 +1,4 @@
-"""NVIDIA's driver. The rules are those in the comments of cuda.h."""
+"""NVIDIA's driver, in the oldest version that Tilewright supports. The rules are those in the comments of cuda.h."""
 
 import ctypes
 import re
@@ -18,7 +18,7 @@ _CONTEXTS = 0xC000
 
 class Cuda(Machine):
     vendor, default_handles, simulate = "cuda", (0, 1), staticmethod(launch)
-    version, latest_ptx, most_threads, is_initialized = 13000, 9.0, 1024, False
+    version, latest_ptx, most_threads, is_initialized = 12000, 9.0, 1024, False
 
     def current(self):
         require(self.thread.contexts, INVALID_CONTEXT, "no context is current")
@@ -121,7 +121,7 @@ class Cuda(Machine):
         promotion: Int, fill: Int,
     ):  # fmt: skip
         require(self._capability(self.current()) >= 90, NOT_SUPPORTED, "no tensor maps before sm_90")
-        require(result % 64 == 0, INVALID_VALUE, f"the tensor map at {result:#x} is not aligned to 64 bytes")
+        require(result % 128 == 0, INVALID_VALUE, f"the tensor map at {result:#x} is not aligned to 128 bytes")
         require(sizes and strides and box and steps, INVALID_VALUE, "a null array")
         require(self.gpu_of(address) == self.current(), INVALID_VALUE, "not this GPU's memory")
         shapes = numbers(sizes, rank), numbers(strides, rank - 1), numbers(box, rank, Int), numbers(steps, rank, Int)
@@ -145,11 +145,12 @@ def install():
     }
 
     def cuGetProcAddress(name: ctypes.c_char_p, result, version: Int):
-        """From CUDA 13 on, one name means another function."""
-        is_other = name == b"cuCtxGetDevice" and version >= 13000
-        put(result, 0 if is_other else addresses.get(name.decode(), 0))
+        """The bindings ask once for every function, each at the version in which it last changed."""
+        is_too_new = version > machine.version
+        put(result, 0 if is_too_new else addresses.get(name.decode(), 0))
+        return INVALID_VALUE if is_too_new else None
 
-    finder = as_c_function(cuGetProcAddress, machine)
-    unversioned = {name: addresses[name] for name in ("cuDriverGetVersion", "cuTensorMapEncodeTiled")}
-    load_library("libcuda.so.1", {"cuGetProcAddress_v2": finder, **unversioned})
+    finder = addresses["cuGetProcAddress"] = as_c_function(cuGetProcAddress, machine)
+    exported = ("cuDriverGetVersion", "cuEventElapsedTime", "cuTensorMapEncodeTiled")
+    load_library("libcuda.so.1", {"cuGetProcAddress_v2": finder, **{name: addresses[name] for name in exported}})
     return machine

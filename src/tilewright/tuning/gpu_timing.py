@@ -80,7 +80,7 @@ def event_times(
                 function()
                 gpu.call("EventRecord", end, stream)
             gpu.synchronize(stream)
-            *times, total = (gpu.call("EventElapsedTime", *pair) for pair in (*pairs, (origin, events[-1])))
+            *times, total = (gpu.elapsed_ms(*pair) for pair in (*pairs, (origin, events[-1])))
         return times, total / count
 
     _, period = run(_FIRST_CALLS)

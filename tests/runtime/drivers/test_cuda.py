@@ -1,5 +1,6 @@
 """What only NVIDIA's driver can refuse or lack. The stand-in plays each such machine."""
 
+import ctypes
 import sys
 from dataclasses import replace
 
@@ -62,7 +63,7 @@ def test_a_named_architecture_runs_where_it_can(machine):
 @pytest.mark.parametrize(
     ("attributes", "message"),
     [
-        ({"version": 12000, "latest_ptx": 7.8}, r"needs PTX 8\.0, which a driver for CUDA 12\.0 cannot compile"),
+        ({"latest_ptx": 7.8}, r"needs PTX 8\.0, which a driver for CUDA 12\.0 cannot compile"),
         ({"most_threads": 32}, r"has 64 threads of \d+ registers, and cuda:0 .* fits 32 in a block"),
     ],
 )
@@ -100,9 +101,23 @@ def test_a_fault_is_reported_by_a_later_call(machine):
     machine.refusals.clear()
 
 
-def test_the_stand_in_is_strict(machine):
-    import ctypes
+def test_the_stand_in_is_the_oldest_supported_driver_and_lacks_later_functions(machine):
+    def finds(version):
+        address = ctypes.c_void_p()
+        status = cuda._library().cuGetProcAddress_v2(b"cuEventElapsedTime", ctypes.byref(address), version, 0, None)
+        return not status and bool(address)
 
+    assert machine.version == cuda._OLDEST_DRIVER
+    assert finds(2000) and not finds(12080)
+
+
+def test_the_time_of_an_event_that_was_never_recorded(machine):
+    with GPU.events(2, are_timed=True) as events, pytest.raises(tw.DeviceError, match="CUDA_ERROR_INVALID_HANDLE"):
+        GPU.elapsed_ms(*events)
+    machine.refusals.clear()
+
+
+def test_the_stand_in_is_strict(machine):
     import torch
     from cuda.bindings import driver
 

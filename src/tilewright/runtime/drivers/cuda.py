@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 _OLDEST_DRIVER = 12000
 _SHARED_WITHOUT_OPT_IN = 48 << 10
 _LOG_BYTES = 1 << 14
-_MAP_BYTES, _MAP_ALIGNMENT = 128, 64
+_MAP_BYTES = _MAP_ALIGNMENT = 128
 _WITHOUT_A_GPU = 'Without a GPU, target="cuda:sm_80" still compiles, and target="sim:sm_80" runs that code.'
 _UPDATE = "Update NVIDIA's driver."
 
@@ -125,6 +125,13 @@ class CudaGpu(Gpu):
         relaxed = self._driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
         return self.call("ThreadExchangeStreamCaptureMode", relaxed if previous is None else previous)
 
+    def elapsed_ms(self, start: Any, end: Any) -> float:
+        """Not through the bindings, which ask for a version of this function that only drivers from CUDA 12.8 have."""
+        result, events = ctypes.c_float(), (ctypes.c_void_p(int(event)) for event in (start, end))
+        if status := _library().cuEventElapsedTime(ctypes.byref(result), *events):
+            raise failure("cuEventElapsedTime", status, self._driver.CUresult(status).name)
+        return result.value
+
     def _best_architecture(self) -> Architecture:
         """A GPU that has no target of its own gets the latest that it can stand in for."""
         from tilewright.targets.nvidia.architectures import ARCHITECTURES
@@ -180,7 +187,7 @@ class CudaGpu(Gpu):
         return launch
 
     def encode(self, bound: BoundTensorMap, address: int) -> bytes:
-        """Not through the bindings, whose `CUtensorMap` lacks the 64-byte alignment that the driver asks for."""
+        """Not through the bindings, whose `CUtensorMap` lacks the alignment that cuda.h declares."""
         driver, recipe, rank = self._driver, bound.recipe, len(bound.shape)
         memory = ctypes.create_string_buffer(_MAP_BYTES + _MAP_ALIGNMENT)
         tensor_map = ctypes.addressof(memory) + -ctypes.addressof(memory) % _MAP_ALIGNMENT

@@ -186,6 +186,10 @@ class Gpu(ABC):
                 for event in events:
                     self.call("EventDestroy", event)
 
+    def elapsed_ms(self, start: Any, end: Any) -> float:
+        """Between two timed events that have both completed."""
+        return float(self.call("EventElapsedTime", start, end))
+
     def order(self, earlier: int, later: int) -> None:
         """What is put in one stream from now on waits for what is in the other now. The host does not wait."""
         with self.events(1, are_timed=False) as (event,):

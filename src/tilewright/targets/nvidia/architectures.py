@@ -127,8 +127,12 @@ class NvidiaArchitecture(Architecture):
 
 
 def _parameter_bytes(entry: str) -> int:
-    """At most: a tensor map has 128 on a boundary of 64, and no other parameter has more than 8."""
-    return 8 * entry.count(".param") + 184 * entry.count("[128]")
+    """At most: a tensor map has 128 on a boundary of 128, and no other parameter has more than 8."""
+    size = 120  # The first parameter need not lie on such a boundary.
+    for parameter in entry.split(".param ")[1:]:
+        width = 128 if "[128]" in parameter else 8
+        size += -size % width + width
+    return size
 
 
 def _architecture(name: str, ptx: str, version: int, shared_kb: int, warps: int, blocks: int) -> NvidiaArchitecture:

@@ -1,6 +1,6 @@
 """A pipeline's ring of barriers, one for each stage. Each group of copies, even an empty one, ends a phase of the next.
 
-async: copy(x[r :+ 128, :], a[stage])      →      async: if thread == 0: fence; expect(ring[head], bytes); tensor_copy(...)
+async: copy(x[r :+ 128, :], a[stage])      →      async: if thread == 0: fence; expect(ring[head], bytes); tma(...)
 wait(pending=1)                                   await(ring[tail], phase)
 """
 
