@@ -28,6 +28,7 @@ class Kernel:
         self.replicas = Replicas()
         self.swap_results: set[int] = set()  # the registers that atom.cas writes
         self.has_fence = False
+        self.uses_async_proxy = False
         self._depth = 0
         self.returns: list[tuple[Function, Target]] = []  # the calls that are being inlined
         self._module_names = Names()

@@ -43,12 +43,14 @@ class _Fence(NamedTuple):
 
 
 class AsyncProxy:
-    def __init__(self, shared: SharedMemory, ordering: Ordering) -> None:
-        self._shared, self._ordering = shared, ordering
+    def __init__(self, shared: SharedMemory, ordering: Ordering, is_used: bool) -> None:
+        self._shared, self._ordering, self._is_used = shared, ordering, is_used
         self._unfenced: dict[Hashable, _GenericAccess] = {}  # the oldest first
         self._fences: list[_Fence] = []  # those that some thread may not have seen
 
     def record_generic(self, access: Access, writes: bool) -> None:
+        if not self._is_used:
+            return
         key = (access.instruction.line, writes, access.size, access.threads.tobytes(), access.addresses.tobytes())
         self._unfenced.pop(key, None)  # A fence that covers a repeated access covers the earlier one too.
         first, last = least(access.addresses), greatest(access.addresses) + access.size - 1

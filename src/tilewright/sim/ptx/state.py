@@ -66,7 +66,7 @@ class PtxBlock(Block):
         self.bulk_stores = CommitGroups()
         self.products = CommitGroups()
         self.mbarriers: dict[int, MBarrier] = {}
-        self.proxy = AsyncProxy(self.shared, self.ordering)
+        self.proxy = AsyncProxy(self.shared, self.ordering, launch.kernel.uses_async_proxy)
         self.product_registers = ProductRegisters()
         self.ballots = np.zeros(self.team.width, bool)  # what each thread brought to the barrier that it waits at
 

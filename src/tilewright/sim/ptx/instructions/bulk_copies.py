@@ -132,6 +132,7 @@ def _store(block: PtxBlock, thread: Lanes, box: _Box, source: Access, reduction:
 @instruction("cp.async.bulk", "cp.reduce.async.bulk")
 def bulk_copy(d: Decoder) -> Step:
     d.needs(90)
+    d.kernel.uses_async_proxy = True
     is_tensor, spaces = d.flag("tensor"), (d.space(), d.space())
     reduction = d.choice(*OPERATIONS[:-2]) if "reduce" in d.name else None
     stores = spaces == ("global", "shared")

@@ -73,6 +73,7 @@ class _SharedOperand:
 @instruction("wgmma.mma_async")
 def multiply(d: Decoder) -> Step:
     d.needs(90, specific=True)
+    d.kernel.uses_async_proxy = True
     result = d.type("f16", "f32", "s32")
     left = d.type(*(name for family in _ACCUMULATORS for name in family))
     family = next(family for family in _ACCUMULATORS if left.name in family)
