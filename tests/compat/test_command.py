@@ -170,8 +170,8 @@ def test_a_test_file_runs_itself(command):
     assert done.returncode == 1 and "1 failed, 2 skipped" in done.stdout, done.stdout + done.stderr
 
 
-@pytest.mark.parametrize("cases", ["alias_cases.py", "torch_cases.py"])
+@pytest.mark.parametrize("cases", [["alias_cases.py"], ["torch_cases.py", "device_cases.py"]], ids=["alias", "torch"])
 def test_the_cases_that_need_a_process_of_their_own(request, cases):
-    line = [sys.executable, "-m", "tilewright", "run", "-m", "pytest", "-q", request.path.with_name(cases)]
+    line = [sys.executable, "-m", "tilewright", "run", "-m", "pytest", "-q", *map(request.path.with_name, cases)]
     done = subprocess.run(line, capture_output=True, text=True, timeout=240)
     assert done.returncode == 0, done.stdout + done.stderr

@@ -8,7 +8,7 @@ def test_nothing_changes_until_it_is_asked_for(tmp_path):
         import tilewright as tw
         import tilewright.compat, tilewright.testing
 
-        zeros = torch.zeros
+        from torch import exp, zeros
         assert not importlib.util.find_spec("tilelang")
         with pytest.raises(tw.CompileError, match="not available"):
             tw.jit(target="cuda -arch=sm_90")(lambda: None)
@@ -20,9 +20,9 @@ def test_nothing_changes_until_it_is_asked_for(tmp_path):
         once = torch.zeros
         tw.compat.install()
         import tilelang
-        print(tilelang.jit is tw.jit, once is torch.zeros, torch.ones(1, device="cuda").device)
+        print(tilelang.jit is tw.jit, once is torch.zeros, exp(zeros(1, device="cuda")).device)
     """
-    assert run_script(tmp_path, source) == "True True cpu\n"
+    assert run_script(tmp_path, source) == "True True cuda:0\n"
 
 
 def test_an_imported_tilelang_is_not_replaced_and_a_real_tvm_is_kept(tmp_path):

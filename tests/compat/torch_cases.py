@@ -33,7 +33,7 @@ def test_each_way_to_name_the_device(device):
         torch.nn.LayerNorm(2, device=device).to(device).cuda().weight,
         ThreadPoolExecutor().submit(lambda: torch.ones(2, device=device)).result(),
     ]
-    assert [(tensor.tolist(), tensor.device.type, tensor.is_cuda) for tensor in made] == [([1, 1], "cpu", True)] * 13
+    assert [(tensor.tolist(), tensor.device.type, tensor.is_cuda) for tensor in made] == [([1, 1], "cuda", True)] * 13
 
 
 def test_default_devices_and_other_devices():
@@ -88,6 +88,8 @@ def test_autocast():
     ]:
         with context:
             assert (x @ x).dtype == dtype
+            assert torch.is_autocast_enabled("cuda") == (dtype is not torch.float32)
+            assert dtype in (torch.get_autocast_dtype("cuda"), torch.float32)
 
 
 def test_training_with_a_backward_that_names_the_device():

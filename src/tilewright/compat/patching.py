@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from types import FrameType, ModuleType
 from typing import Any
 
 from tilewright.compat.device import announce
 
-_LIBRARIES = ("torch", "triton")
+_LIBRARIES = ("torch", "triton", "tilewright")
 """These are told the truth. Believing in a GPU, they would call a driver that is not there."""
 
 
@@ -25,12 +26,34 @@ def intercept(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
     setattr(owner, name, intercepted)
 
 
+def intercept_everywhere(module: Any, name: str, replacement: Callable[..., Any]) -> None:
+    """As `intercept`, for a function that other modules may have imported."""
+    if (original := getattr(module, name, None)) is not None:
+        intercept(module, name, replacement)
+        rebind({original: getattr(module, name)})
+
+
+def rebind(replacements: Mapping[Any, Any]) -> None:
+    """Replace these functions under each name that a loaded module has for them."""
+    by_identity = {id(original): replacement for original, replacement in replacements.items()}
+    for module in list(sys.modules.values()):
+        if isinstance(module, ModuleType):
+            names = object.__getattribute__(module, "__dict__")  # `vars` would load a lazy module.
+            names.update(
+                {name: by_identity[id(value)] for name, value in list(names.items()) if id(value) in by_identity}
+            )
+
+
+def is_library(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).partition(".")[0] in _LIBRARIES
+
+
 def for_scripts(original: Callable[..., Any], pretence: Callable[..., Any]) -> Callable[..., Any]:
     """A function that is `pretence` to the user's code, and `original` to PyTorch's own."""
 
     @functools.wraps(original, updated=())
     def choose(*args: Any, **keywords: Any) -> Any:
-        if str(sys._getframe(1).f_globals.get("__name__")).partition(".")[0] in _LIBRARIES:
+        if is_library(sys._getframe(1)):
             return original(*args, **keywords)
         announce()
         return pretence(*args, **keywords)

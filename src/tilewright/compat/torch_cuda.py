@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -50,7 +51,10 @@ class Event:
 
 class Stream(_Scope):
     cuda_stream = device_index = priority = stream_id = 0
-    device = "cpu"
+
+    @property
+    def device(self) -> Any:
+        return sys.modules["torch"].device("cuda", self.device_index)
 
     def record_event(self, event: Event | None = None) -> Event:
         event = event or Event()

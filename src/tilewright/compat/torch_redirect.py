@@ -10,7 +10,6 @@ from tilewright.compat.device import stands_in
 from tilewright.compat.import_hooks import when_imported
 from tilewright.compat.patching import intercept
 from tilewright.compat.torch_cuda import imitate_cuda
-from tilewright.compat.torch_devices import redirect_devices
 from tilewright.compat.torch_products import widen_products
 from tilewright.tuning.timing import do_bench
 
@@ -18,7 +17,7 @@ from tilewright.tuning.timing import do_bench
 def redirect_torch(torch: Any) -> None:
     if not stands_in(torch):
         return
-    redirect_devices(torch)
+    _tell_devices_apart(torch)
     imitate_cuda(torch)
     widen_products(torch)
     for owner in (torch, torch.Tensor):
@@ -30,6 +29,22 @@ def redirect_torch(torch: Any) -> None:
     intercept(torch.backends.cuda, "sdp_kernel", _any_back_end)
     intercept(torch.profiler.profile, "__init__", _profile_host)
     when_imported("triton.testing", lambda module: intercept(module, "do_bench", _bench_on_host))
+
+
+def _tell_devices_apart(torch: Any) -> None:
+    # These modules import PyTorch, which a script may never need.
+    from tilewright.compat import torch_custom_ops, torch_devices, torch_gradients, torch_kernels, torch_moves
+    from tilewright.compat.torch_operators import wrap_operators
+
+    wrap_operators(torch_moves.constructors())
+    torch_moves.copy_on_moves()
+    torch_devices.redirect_devices()
+    torch_gradients.place_gradients()
+    torch_custom_ops.choose_kernels()
+    torch_kernels.place_outputs()
+    # A lazy module's parameters take only the methods on this list, which must be the wrapped ones.
+    allowed = torch.nn.parameter.UninitializedTensorMixin._allowed_methods
+    allowed += [getattr(torch.Tensor, method.__name__, method) for method in allowed]
 
 
 def _compile_eagerly(original: Callable[..., Any], model: Any = None, **options: Any) -> Any:
