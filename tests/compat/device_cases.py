@@ -13,6 +13,7 @@ import tilelang
 import torch
 import torch.nn.functional as F
 from tilelang.utils.tensor import get_tensor_supply
+from torch._subclasses import FakeTensorMode
 from torch.utils.checkpoint import checkpoint
 from torch.utils.dlpack import to_dlpack
 
@@ -95,6 +96,7 @@ RESULTS = {
     "lists": lambda x: [torch.cat([x, x]), torch.stack(tensors=(x, x)), *x.max(0), *torch._foreach_add([x], 1)],
     "other modules": lambda x: [F.linear(x, x), F.gelu(x), F.dropout(x), torch.linalg.norm(x), torch.fft.fft(x)],
     "in Python": lambda x: [torch.einsum("ij,jk", x, x), x.norm(), x.unique(), F.layer_norm(x, (2,)), F.pad(x, (1, 1))],
+    "other names": lambda x: [torch.mm(x, x), torch.spmm(x, x), torch.block_diag(x, x)],
     "torch.ops": lambda x: [torch.ops.aten.exp(x), torch.ops.aten.ones.default([1], device=x.device)],
     "like": lambda x: [torch.rand_like(x), x.new_ones(1), x.new(1), x.new_tensor([1]), torch.asarray(x, copy=True)],
     "generators": lambda x: [torch.rand(1, device=torch.Generator(x.device).device)],
@@ -102,7 +104,7 @@ RESULTS = {
     "sharing": lambda x: [pickle.loads(ForkingPickler.dumps(x))],
     "DLPack": lambda x: [torch.from_dlpack(x), torch.from_dlpack(to_dlpack(x[1]))],
     "sparse": lambda x: [x.to_sparse(), x.to_sparse().to_dense()],
-    "transforms": lambda x: [torch.vmap(torch.exp)(x), torch.func.grad(torch.sum)(x)],
+    "transforms": lambda x: [torch.vmap(torch.exp)(x), torch.func.grad(torch.sum)(x), *torch.func.jvp(abs, (x,), (x,))],
     "a thread": lambda x: [ThreadPoolExecutor().submit(torch.exp, x).result()],
 }
 
@@ -218,6 +220,16 @@ def test_a_wrapped_function_passes_for_the_built_in_one():
     traced = torch.fx.symbolic_trace(lambda x: F.gelu(torch.relu(x)))
     assert [node.target for node in traced.graph.nodes][1:3] == [torch.relu, F.gelu]
     assert side_of(traced(torch.ones(1, device="cuda"))) == "cuda"
+
+
+def test_graphs_are_captured_whole():
+    def layer(x):
+        return torch.cat([F.gelu(x), x.exp() + torch.ones(2, device=x.device)])
+
+    compiled = torch.compile(layer, backend="eager", fullgraph=True)
+    assert side_of(compiled(x := torch.ones(2, device="cuda"))) == "cuda" and torch.equal(compiled(x), layer(x))
+    with FakeTensorMode():
+        assert layer(torch.ones(2, device="cuda")).shape == (4,)
 
 
 def test_device_memory_is_freed_with_its_tensor():

@@ -53,6 +53,8 @@ def test_tritons_timer_runs_on_the_host(tmp_path):
         tw.compat.install()
         import torch
         from triton.testing import do_bench
-        print(do_bench(lambda: time.sleep(0.002), warmup=1, rep=1) >= 2)
+        x = torch.ones(1, requires_grad=True)
+        taken = do_bench(lambda: (time.sleep(0.002), x.backward()), warmup=1, rep=1, grad_to_none=[x])
+        print(taken >= 2, x.grad.item())
     """
-    assert run_script(tmp_path, source) == "True\n"
+    assert run_script(tmp_path, source) == "True 1.0\n"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable
 from types import FrameType, ModuleType
 from typing import Any
 
@@ -30,12 +30,12 @@ def intercept_everywhere(module: Any, name: str, replacement: Callable[..., Any]
     """As `intercept`, for a function that other modules may have imported."""
     if (original := getattr(module, name, None)) is not None:
         intercept(module, name, replacement)
-        rebind({original: getattr(module, name)})
+        rebind([(original, getattr(module, name))])
 
 
-def rebind(replacements: Mapping[Any, Any]) -> None:
-    """Replace these functions under each name that a loaded module has for them."""
-    by_identity = {id(original): replacement for original, replacement in replacements.items()}
+def rebind(replacements: Iterable[tuple[object, object]]) -> None:
+    """Replace the first of each pair with the second, under every name that a loaded module has for it."""
+    by_identity = {id(original): replacement for original, replacement in replacements}
     for module in list(sys.modules.values()):
         if isinstance(module, ModuleType):
             names = object.__getattribute__(module, "__dict__")  # `vars` would load a lazy module.

@@ -26,10 +26,10 @@ def redirect_devices() -> None:
 
 
 def _answer(original: Callable[[Any], Any], to_scripts: object, to_libraries: object) -> Callable[[Any], Any]:
-    """Replaces a question to a tensor. Those are a device tensor's answers."""
+    """Replaces a property or method of tensors. A device tensor gives one of these two answers, by who is asking."""
 
     def answer(tensor: Any) -> Any:
-        if not is_on_device(tensor):
+        if not is_on_device(tensor) or tensor.is_meta:  # A fake tensor's operators compute on meta tensors.
             return original(tensor)
         return to_libraries if is_library(sys._getframe(1)) else to_scripts
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from tilewright.compat.patching import intercept, intercept_everywhere
+from tilewright.compat.patching import intercept
 from tilewright.compat.torch_memory import is_on_device, place
 from tilewright.compat.torch_operators import Function
 
@@ -18,7 +18,7 @@ def place_gradients() -> None:
         lambda tensor: _placed(grad.__get__(tensor), is_on_device(tensor)), grad.__set__, grad.__delete__
     )
     intercept(torch.Tensor, "register_hook", _register_hook)
-    intercept_everywhere(torch.autograd.graph, "_engine_run_backward", _run_backward)
+    intercept(torch.autograd, "_engine_run_backward", _run_backward)
     functions = torch.autograd.function
     functions._SingleLevelFunction.apply = classmethod(_forward)
     intercept(functions.BackwardCFunction, "apply", _backward)
@@ -60,5 +60,6 @@ def _backward(original: Function, context: Any, *grads: Any) -> Any:
 
 
 def _boxed_backward(original: Function, context: Any, grads: list[Any]) -> Any:
+    """A `Function` with `boxed_grads_call` is given one list."""
     _place_each(grads, getattr(context, "_outputs_on_device", ()))
     return original(context, grads)

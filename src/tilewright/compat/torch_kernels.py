@@ -22,7 +22,7 @@ def place_outputs() -> None:
 def _beside_arguments(original: Function, /, *args: Any, **keywords: Any) -> Any:
     """Outputs are on the device, unless every tensor argument is on the host."""
     result = original(*args, **keywords)
-    if type(result) is list and not result:
+    if type(result) is list and not result:  # A kernel with no outputs needs no look at its arguments.
         return result
     operands = memories_in(args)
     return place(result, not operands or any(map(is_marked, operands)), operands)

@@ -17,7 +17,7 @@ from tilewright.compat.device import announce
 CUDA = torch.device("cuda", 0)
 """What a script is told."""
 STAND_IN = torch.device("cpu")
-"""What PyTorch is told. It equals the CPU, but is known by its identity when it comes back as `device=x.device`."""
+"""What libraries are told. It equals the CPU, but its identity shows when it comes back as `device=x.device`."""
 
 _Tensor, _untyped_storage = torch.Tensor, torch.Tensor.untyped_storage
 _ON_DEVICE, _PINNED = "_tilewright_on_device", "_tilewright_pinned"
@@ -79,7 +79,7 @@ def place(result: Any, on_device: bool = True, operands: Iterable[object] = ()) 
             if operand is memory:
                 break
         else:
-            setattr(memory, _ON_DEVICE, on_device)
+            mark(memory, on_device)
     return result
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 from weakref import WeakValueDictionary
@@ -49,8 +48,8 @@ def copy_on_moves() -> None:
         members = {"__module__": "torch.cuda", "dtype": host_type.dtype, "is_cuda": True}
         setattr(torch.cuda, f"{name}Tensor", _DeviceTensorType(f"{name}Tensor", (), members))
     _move_storages()
-    for name in ("_to_dlpack", "_to_dlpack_versioned"):
-        intercept_everywhere(torch._C, name, _to_dlpack)
+    intercept_everywhere(torch._C, "_to_dlpack", _to_dlpack)
+    intercept(torch._C, "_to_dlpack_versioned", _to_dlpack)
     intercept(torch._C, "_from_dlpack", _from_dlpack)
 
 
@@ -108,7 +107,7 @@ def _pin_memory(original: Function, tensor: Any, device: object = None) -> Any:
 
 
 def constructors() -> dict[str, Function]:
-    """Those whose data may be shared with their result, or be a list of device tensors that gives a host tensor."""
+    """The functions that take data. They follow it only if it is a tensor, and must not share it across a move."""
     make, convert, as_array = placing(torch.tensor), torch.as_tensor, placing(torch.asarray)
 
     def tensor(data: Any, *, device: Any = None, **keywords: Any) -> Any:
@@ -121,7 +120,7 @@ def constructors() -> dict[str, Function]:
         if device is not None and names_device(device) != is_on_device(obj):
             if copy is False:
                 raise ValueError(f"can't alias memory from another device on '{device}'")
-            copy = True
+            obj, copy = (obj.to(device), None) if isinstance(obj, torch.Tensor) else (obj, True)
         return as_array(obj, device=_place_of(obj) if device is None else device, copy=copy, **keywords)
 
     return {"tensor": tensor, "as_tensor": as_tensor, "asarray": asarray}
@@ -186,7 +185,7 @@ def _share(storage: Any) -> tuple[Any, ...]:
     return (_rebuild_on_device, (rebuild, *args)) if is_marked(storage) else (rebuild, args)
 
 
-def _rebuild_on_device(rebuild: Callable[..., Any], *args: Any) -> Any:
+def _rebuild_on_device(rebuild: Function, *args: Any) -> Any:
     return mark(rebuild(*args))
 
 

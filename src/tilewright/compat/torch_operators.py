@@ -18,6 +18,7 @@ from tilewright.compat.patching import rebind
 from tilewright.compat.torch_memory import STAND_IN, is_marked, memories_in, pinned, place, real_device
 
 Function = Callable[..., Any]
+Wrapper = Callable[[Function], Function]
 
 _NATIVE_MODULES = ("_nn", "_linalg", "_fft", "_special", "_sparse", "_nested")
 _ARITHMETIC = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift"
@@ -102,21 +103,8 @@ class Builtin(staticmethod):  # type: ignore[type-arg]
 def wrap_operators(constructors: dict[str, Function]) -> None:
     """`constructors` replace the functions of those names in `torch`."""
     wrappers = dict(_wrappers_by_name())
-    functions = torch._C._VariableFunctions
-    replacements = {}
-    for owner in (functions, *(getattr(torch._C, name) for name in _NATIVE_MODULES)):
-        for name in wrappers.keys() & dir(owner):
-            original = getattr(owner, name)
-            replacement = constructors.get(name) or wrappers[name](original)
-            replacements[original] = Builtin(original, replacement, has_operands=name not in constructors)
-            if owner is functions:
-                setattr(torch._VF, name, replacements[original])
-    rebind(replacements)
-    when_imported("torch._dynamo", lambda dynamo: dynamo.allow_in_graph(list(replacements.values())))
-
-    for name in wrappers.keys() & dir(torch.Tensor):
-        if callable(method := getattr(torch.Tensor, name)):
-            setattr(torch.Tensor, name, wrappers[name](method))
+    wrapped = _wrap_functions(wrappers, constructors) + _wrap_methods(wrappers)
+    when_imported("torch._dynamo", lambda dynamo: dynamo.allow_in_graph(wrapped))
     for owner in (torch._ops.OpOverload, torch._ops.OpOverloadPacket):
         owner.__call__ = _calling_operators(owner.__call__)
     for owner in (torch.ScriptFunction, torch.ScriptMethod):
@@ -125,7 +113,34 @@ def wrap_operators(constructors: dict[str, Function]) -> None:
     _library.impl("index.Tensor", following(_index), "BackendSelect", with_keyset=True)
 
 
-def _wrappers_by_name() -> Iterator[tuple[str, Callable[[Function], Function]]]:
+def _wrap_functions(wrappers: dict[str, Wrapper], constructors: dict[str, Function]) -> list[Function]:
+    functions, script = torch._C._VariableFunctions, torch.jit._builtins
+    replaced: list[tuple[Function, Function]] = []
+    for owner in (functions, *(getattr(torch._C, name) for name in _NATIVE_MODULES)):
+        for name in wrappers.keys() & dir(owner):
+            original = getattr(owner, name)
+            call = constructors.get(name) or wrappers[name](original)
+            builtin = Builtin(original, call, has_operands=name not in constructors)
+            replaced.append((original, builtin))
+            if owner is functions:
+                setattr(torch._VF, name, builtin)
+            if operator := script._find_builtin(original):
+                script._register_builtin(builtin, operator)
+    # It is the one function that goes past `torch` and `torch._VF` to the original.
+    replaced.append((torch.block_diag, following(torch.block_diag)))
+    rebind(replaced)
+    return [replacement for _, replacement in replaced]
+
+
+def _wrap_methods(wrappers: dict[str, Wrapper]) -> list[Function]:
+    methods = {name: getattr(torch.Tensor, name) for name in wrappers.keys() & dir(torch.Tensor)}
+    wrapped = {name: wrappers[name](method) for name, method in methods.items() if callable(method)}
+    for name, method in wrapped.items():
+        setattr(torch.Tensor, name, method)
+    return list(wrapped.values())
+
+
+def _wrappers_by_name() -> Iterator[tuple[str, Wrapper]]:
     """For each name that may give a new tensor. Of two for one name, the later holds."""
     schemas = [
         (name, schema)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from typing import Any
 
 from tilewright.compat.device import stands_in
 from tilewright.compat.import_hooks import when_imported
-from tilewright.compat.patching import intercept
+from tilewright.compat.patching import for_scripts, intercept
 from tilewright.compat.torch_cuda import imitate_cuda
 from tilewright.compat.torch_products import widen_products
 from tilewright.tuning.timing import do_bench
@@ -23,7 +23,7 @@ def redirect_torch(torch: Any) -> None:
     for owner in (torch, torch.Tensor):
         intercept(owner, "histc", _count_integers_too)
     intercept(torch, "compile", _compile_eagerly)
-    intercept(torch.jit, "script", lambda original, obj, *args, **keywords: obj)
+    torch.jit.script = for_scripts(torch.jit.script, lambda obj, *args, **keywords: obj)
     # A script may allow only attention back ends that the CPU lacks.
     when_imported("torch.nn.attention", lambda module: intercept(module, "sdpa_kernel", _any_back_end))
     intercept(torch.backends.cuda, "sdp_kernel", _any_back_end)
@@ -74,8 +74,13 @@ def _bench_on_host(
     fn: Callable[[], object],
     warmup: float = 25,
     rep: float = 100,
-    grad_to_none: object = None,
+    grad_to_none: Iterable[Any] | None = None,
     quantiles: Any = None,
     return_mode: str = "mean",
 ) -> Any:
-    return do_bench(fn, warmup, rep, quantiles=quantiles, return_mode=return_mode)
+    def afresh() -> None:
+        for tensor in grad_to_none or ():
+            tensor.grad = None
+        fn()
+
+    return do_bench(afresh, warmup, rep, quantiles=quantiles, return_mode=return_mode)
