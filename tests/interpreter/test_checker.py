@@ -1,5 +1,6 @@
 """Each fault is reported with its lines, block and index, and its nearest correct relative is not."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -193,6 +194,112 @@ def test_no_barrier_fits_inside_one_statement():
                 T.copy(cells, Out)
 
         check(kernel)
+
+
+@pytest.mark.parametrize(("partner", "is_race"), [(1, False), (31, False), (32, True)])
+@pytest.mark.parametrize("space", ["shared", "global"])
+def test_a_warp_barrier_orders_only_its_warp(space, partner, is_race):
+    @T.prim_func
+    def kernel(X: Vector, Out: Vector):
+        scratch = T.alloc_global(64, "float32")
+        with T.Kernel(1, threads=64):
+            tx, cells = T.get_thread_binding(), T.alloc_shared(64, "float32") if space == "shared" else scratch
+            cells[tx] = X[tx]
+            T.sync_warp()
+            mine = cells[tx ^ partner] + 0
+            T.sync_warp()
+            cells[tx] = mine
+            Out[tx] = cells[tx]
+
+    if is_race:
+        with pytest.raises(tw.KernelError, match="thread 0 reads it here, and thread 32 writes it"):
+            check(kernel, manual_barriers=True)
+    else:
+        assert (check(kernel, manual_barriers=True) == noise(64)[np.arange(64) ^ partner]).all()
+
+
+@pytest.mark.parametrize("source", [63, 64])
+def test_a_barrier_for_some_threads_orders_only_those(source):
+    @T.prim_func
+    def kernel(X: Vector, Out: Vector):
+        with T.Kernel(1, threads=96):
+            tx, cells = T.get_thread_binding(), T.alloc_shared(96, "float32")
+            cells[tx] = tx
+            if tx < 64:
+                T.sync_threads(1, 64)
+                Out[tx] = cells[source]
+
+    if source == 64:
+        with pytest.raises(tw.KernelError, match="thread 0 reads it here, and thread 64 writes it"):
+            check(kernel, manual_barriers=True)
+    else:
+        assert (check(kernel, manual_barriers=True) == 63).all()
+
+
+def test_iterations_race_however_far_apart(monkeypatch):
+    monkeypatch.setattr("tilewright.interpreter.machine._LANES_AT_ONCE", 16)
+    with pytest.raises(tw.KernelError, match=r"iteration \(32\) writes it here, and iteration \(0\) writes"):
+        check(in_parallel(lambda X, Out, i: store(Out, i % 32, i)))
+
+
+@pytest.mark.parametrize(
+    ("source", "target", "is_race"),
+    [
+        (slice(8), slice(8), False),
+        (slice(0, 16, 2), slice(1, 16, 2), False),
+        (slice(1, 9), slice(8), True),
+        (slice(0, 16, 2), slice(8), True),
+    ],
+)
+def test_iterations_race_through_arguments_that_overlap(source, target, is_race):
+    strided = T.StridedTensor((8,), (T.dynamic("a"),), "float32"), T.StridedTensor((8,), (T.dynamic("b"),), "float32")
+
+    @T.prim_func
+    def kernel(X: strided[0], Y: strided[1]):
+        with T.Kernel(1):
+            for i in T.Parallel(8):
+                Y[i] = X[i] * 2
+
+    memory, compiled = noise(16), tw.compile(kernel, target="interpret")
+    if is_race:
+        with pytest.raises(tw.KernelError, match=r"race on Y\[\d\]: iteration"):
+            compiled(memory[source], memory[target])
+    else:
+        compiled(memory[source], memory[target])
+        assert (memory[target] == noise(16)[source] * 2).all()
+
+
+@pytest.mark.parametrize(("word", "message"), [(0, None), (1, r"race on \w+\[1\]: block \(1,\) reads it here")])
+def test_a_view_of_another_width_races_byte_by_byte(word, message):
+    @T.prim_func
+    def kernel(Bytes: T.Tensor(8, "uint8"), Out: T.Tensor(1, "int32")):
+        with T.Kernel(2) as b:
+            if b == 0:
+                Bytes[6] = 1
+            else:
+                Out[0] = T.view(Bytes, (2,), "int32")[word]
+
+    with pytest.raises(tw.KernelError, match=message) if message else nullcontext():
+        assert tw.compile(kernel, -1, target="interpret")(np.zeros(8, np.uint8)) == 0
+
+
+@pytest.mark.parametrize("dtype", ["int4", "int8"])
+@pytest.mark.parametrize("filled", [7, 8, 16])
+def test_narrow_elements_that_were_never_written(dtype, filled):
+    @T.prim_func
+    def kernel(X: Vector, Out: T.Tensor(16, "int32")):
+        with T.Kernel(1):
+            tile = T.alloc_shared(16, dtype)
+            if dtype == "int8":
+                T.view(tile, (4,), "int32")[0] = 0
+            for i in T.Parallel(filled):
+                tile[i] = i % 4
+                Out[i] = tile[i]
+            for i in T.Parallel(7 if filled == 7 else 16):
+                Out[i] = tile[i]
+
+    with pytest.raises(tw.KernelError, match="is uninitialised") if filled == 8 else nullcontext():
+        assert check(kernel)[:7].tolist() == [0, 1, 2, 3, 0, 1, 2]
 
 
 def test_an_output_starts_uninitialised():

@@ -7,18 +7,21 @@ The fault is a tainted value that reaches an argument or output, a condition or 
 
 from __future__ import annotations
 
+import copy
 import math
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Hashable
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from tilewright.errors import KernelError
-from tilewright.interpreter.memory import Elements, Memory, Place
+from tilewright.interpreter.memory import Cells, Elements, Memory, Place
+from tilewright.interpreter.orders import BlockOrder, Clock, LaneOrder
 from tilewright.interpreter.races import Kind, RaceDetector
 from tilewright.ir.expressions import Buffer
 from tilewright.ir.operators import Array
-from tilewright.ir.statements import Stmt
+from tilewright.ir.statements import Atomic, Stmt
 
 Taint = Array | None
 """Zero where a value is sound, or None where all of it is."""
@@ -36,13 +39,18 @@ class Checker:
         self._scratch = scratch
         self.statement = Stmt()
         self.block: tuple[int, ...] | None = None
-        self.block_number = 0
-        self.blocks, self.tensor_lanes, self.tile_lanes = RaceDetector(), RaceDetector(), RaceDetector()
+        self.blocks = RaceDetector(BlockOrder(str))
+        self.tensor_lanes, self.tile_lanes = _lane_detector(), _lane_detector()
         self.written_by_blocks: set[Buffer] = set()
         self.written_by_lanes: set[Buffer] = set()
-        self.has_synchronized = False
-        """Whether this block has read a tensor atomically, and so may have waited for the blocks before it."""
+        self.overlapping: list[set[Buffer]] = []
+        """Groups of arguments that share memory."""
         self.lanes: Array = None
+        self._lane_count = 0
+        self.describe_lane: Callable[[int], str] = str
+        self._clock = Clock(0, 0)
+        self._acquires: Container[Atomic] = ()
+        self._acquired: set[Buffer] = set()
         self._numbers: dict[Stmt, int] = {}
         self._taints: WeakKeyDictionary[Memory, Array] = WeakKeyDictionary()
         self._bad_reads: dict[tuple[Stmt, str, tuple[int, ...]], int] = {}
@@ -52,14 +60,34 @@ class Checker:
         place = "" if self.block is None else f", in block {self.block}"
         return KernelError(problem + place, remedy, (stmt or self.statement).location)
 
+    def start_launch(self, describe: Callable[[int], str], written: set[Buffer], acquires: frozenset[Atomic]) -> None:
+        self.written_by_blocks = written
+        self._acquires, self._acquired = acquires, {atomic.buffer.memory for atomic in acquires}
+        self.blocks.new_round(BlockOrder(describe))
+
+    def start_block(self, number: int, position: tuple[int, ...]) -> None:
+        self.block, self._clock = position, self.blocks.order.start(number)
+
+    def for_another_block(self) -> Checker:
+        """One that runs meanwhile, with lanes of its own."""
+        other = copy.copy(self)
+        other.tensor_lanes, other.tile_lanes = _lane_detector(), _lane_detector()
+        return other
+
     def start_lanes(self, count: int, describe: Callable[[int], str], written: set[Buffer]) -> None:
-        self.lanes, self.written_by_lanes = np.arange(count), written
-        self.tensor_lanes.describe = self.tile_lanes.describe = describe
+        """The caller sets `lanes` to the numbers of those that it runs at once."""
+        self._lane_count, self.describe_lane = count, describe
+        self.written_by_lanes = written.union(*(group for group in self.overlapping if group & written))
         self.barrier()
 
     def barrier(self, *, tiles_only: bool = False) -> None:
         for detector in (self.tile_lanes, self.tensor_lanes)[: 1 if tiles_only else 2]:
-            detector.new_round(0 if self.lanes is None else len(self.lanes))
+            detector.new_round(LaneOrder(self._lane_count, self.describe_lane))
+
+    def partial_barrier(self, groups: list[Array]) -> None:
+        """The lanes of each group meet each other."""
+        for detector in (self.tile_lanes, self.tensor_lanes):
+            detector.order.meet(groups)
 
     # Races
 
@@ -67,24 +95,48 @@ class Checker:
         return self.lanes is not None and buffer.memory in self.written_by_lanes and not buffer.is_private
 
     def access(
-        self, kind: Kind, buffer: Buffer, memory: Memory, shape: tuple[int, ...], place: Place, changes: Array = True
+        self,
+        kind: Kind,
+        buffer: Buffer,
+        memory: Memory,
+        array: Array,
+        place: Place,
+        changes: Array = True,
+        *,
+        by_lanes: bool = True,
     ) -> None:
-        if not memory.is_checked:
-            return
-        watchers = []
-        if buffer.memory in self.written_by_blocks and not self.has_synchronized:
-            watchers.append((self.blocks, np.int64(self.block_number)))
-        if isinstance(place, Elements) and place.wanted.ndim and self.watches_lanes(buffer):
-            watchers.append((self.tile_lanes if buffer.is_tile else self.tensor_lanes, place.pick(self.lanes)))
+        """Blocks run in order where arguments overlap, so only lanes can race from one argument to another."""
+        watchers: list[tuple[RaceDetector[Any], Cells | None, Array]] = []
+        if buffer.memory in self.written_by_blocks:
+            watchers.append((self.blocks, memory.cells, np.int64(self._clock.epoch)))
+        if by_lanes and isinstance(place, Elements) and place.wanted.ndim and self.watches_lanes(buffer):
+            lanes = self.tile_lanes if buffer.is_tile else self.tensor_lanes
+            watchers.append((lanes, memory.shared_cells, lanes.order.agents(place.pick(self.lanes))))
         number = self._numbers.setdefault(self.statement, len(self._numbers))
-        for detector, agents in watchers:
-            if race := detector.access(memory, shape, place.key, kind, agents, number, changes):
+        for detector, cells, agents in watchers:
+            if cells and (race := detector.access(cells, array, place.key, kind, agents, number, changes)):
                 raise self.fault(
-                    f"race on {_element(buffer, shape, place, race.position)}: {race.agents[0]} {kind} it here, "
+                    f"race on {_element(buffer, array.shape, place, race.position)}: {race.agents[0]} {kind} it here, "
                     f"and {race.agents[1]} {race.earlier_kind} it",
                     f"The other access:\n{list(self._numbers)[race.earlier_statement].location}\n"
                     "Nothing orders them. Use an atomic or a reduction, or put a barrier or a new launch between them.",
                 )
+
+    def atomic(self, stmt: Atomic, memory: Memory, array: Array, place: Elements) -> None:
+        """Any atomic write releases what its block has done. Lanes that read a tensor atomically may be waiting."""
+        elements: set[Hashable] = set()
+        if stmt.buffer.memory in self._acquired & self.written_by_blocks and place.wanted.any():
+            offsets = sum(
+                (index * step for index, step in zip(place.key, array.strides, strict=True)), np.zeros(1, int)
+            )
+            elements = {(memory, offset) for offset in offsets.tolist()}
+        if stmt in self._acquires:
+            self.blocks.order.acquire(self._clock, elements)
+        kind: Kind = "atomically updates" if stmt.writes else "atomically reads"
+        by_lanes = bool(stmt.writes) and (stmt.buffer.is_tile or not stmt.var)
+        self.access(kind, stmt.buffer, memory, array, place, by_lanes=by_lanes)
+        if elements and stmt.writes:
+            self.blocks.order.release(self._clock, elements, is_store=stmt.op == "store")
 
     def check_one_value(self, buffer: Buffer, shape: tuple[int, ...], place: Elements, lost: Array) -> None:
         """`lost` marks the lanes whose value another lane of the same store has overwritten."""
@@ -92,7 +144,7 @@ class Checker:
             at = int(np.argmax(lost))
             rivals = np.all([index == index[at] for index in place.key], axis=0)
             first, second = (
-                self.tile_lanes.describe(int(lane)) for lane in place.pick(self.lanes)[[at, np.flatnonzero(rivals)[-1]]]
+                self.describe_lane(int(lane)) for lane in place.pick(self.lanes)[[at, np.flatnonzero(rivals)[-1]]]
             )
             raise self.fault(
                 f"race on {_element(buffer, shape, place, at)}: {first} and {second} write different values to it",
@@ -102,12 +154,18 @@ class Checker:
     # Uninitialised memory
 
     def allocated(self, memory: Memory) -> None:
-        if memory.is_checked:
-            self._taints[memory] = np.full(memory.array.size, _NEVER_WRITTEN, np.int64)
+        if memory.cells:
+            self._taints[memory] = np.full(memory.cells.span.count, _NEVER_WRITTEN, np.int64)
 
-    def taint_of(self, buffer: Buffer, memory: Memory, shape: tuple[int, ...], place: Place) -> Taint:
-        if memory not in self._taints or not (found := self._taints[memory].reshape(shape)[place.key]).any():
+    def _taint_tables(self, memory: Memory, array: Array) -> list[Array]:
+        return memory.cells.parts(self._taints[memory], array) if memory.cells and memory in self._taints else []
+
+    def taint_of(self, buffer: Buffer, memory: Memory, array: Array, place: Place) -> Taint:
+        parts, shape = [table[place.key] for table in self._taint_tables(memory, array)], array.shape
+        if not any(part.any() for part in parts):
             return None
+        # A word is sound if any of its parts is, since the rest may be a margin that is masked off.
+        found = np.where(np.all(parts, axis=0), np.maximum.reduce(parts), 0)
         problem = f"{buffer.name}[{{}}] is uninitialised where it is read"
         own_shape = shape[len(shape) - len(buffer.shape) :]  # A local array's first axis is the thread.
         coordinates = (np.broadcast_to(axis, shape)[place.key] for axis in np.indices(shape, sparse=True))
@@ -120,11 +178,12 @@ class Checker:
             lanes, self._bad_reads.setdefault((self.statement, problem, shape), len(self._bad_reads) + 1) << 32, 0
         )
 
-    def stored(self, buffer: Buffer, memory: Memory, shape: tuple[int, ...], place: Place, taint: Taint) -> None:
+    def stored(self, buffer: Buffer, memory: Memory, array: Array, place: Place, taint: Taint) -> None:
+        """One of a byte's two values may be a margin, so a packed buffer counts as sound once it is written."""
         if taint is not None and not buffer.is_tile and buffer.memory not in self._scratch:
             self.require_sound(place.pick(taint), True, f"is stored in {buffer.name}")
-        if memory in self._taints:
-            self._taints[memory].reshape(shape)[place.key] = 0 if taint is None else place.pick(taint)
+        for table in self._taint_tables(memory, array):
+            table[place.key] = 0 if taint is None or buffer.is_packed else place.pick(taint)
 
     def require_sound(self, taint: Taint, lanes: Array, use: str) -> None:
         if taint is not None and (bad := np.where(lanes, taint, 0)).any():
@@ -133,6 +192,10 @@ class Checker:
             index = ", ".join(map(str, np.unravel_index(position, shape))) if shape else ""
             remedy = "\nWrite it first, or start it with T.clear." if shape else ""
             raise self.fault(problem.format(index), f"What comes of it {use}:\n{self.statement.location}{remedy}", stmt)
+
+
+def _lane_detector() -> RaceDetector[LaneOrder]:
+    return RaceDetector(LaneOrder(0, str))
 
 
 def _element(buffer: Buffer, shape: tuple[int, ...], place: Place, position: int) -> str:

@@ -15,16 +15,15 @@ from tilewright.ir.statements import Atomic, Shuffle, ThreadReduce
 def run_atomic(stmt: Atomic, state: State) -> None:
     """The lanes take their turns in order."""
     buffer, dtype, checker = stmt.buffer, stmt.buffer.dtype, state.checker
+    if stmt.var and not buffer.is_tile:
+        state.pause()
     values, taint = state.evaluate(stmt.value)
     place = state.written_elements(buffer, [state.evaluate(index) for index in stmt.indices], each_lane=True)
     array, memory, values = state.array(buffer), state.memories[buffer.memory], place.pick(values)
-    old_taint = None if stmt.op == "store" else checker.taint_of(buffer, memory, array.shape, place)
+    old_taint = None if stmt.op == "store" or buffer.is_packed else checker.taint_of(buffer, memory, array, place)
     if stmt.writes:
-        checker.stored(buffer, memory, array.shape, place, merged(taint, old_taint))
-    if stmt.var and not buffer.is_tile:
-        checker.has_synchronized = True
-    elif stmt.writes:
-        checker.access("atomically updates", buffer, memory, array.shape, place)
+        checker.stored(buffer, memory, array, place, merged(taint, old_taint))
+    checker.atomic(stmt, memory, array, place)
 
     array, key = (array, place.key) if place.key else (array[None], (np.zeros(len(values), int),))
     olds = array[key].astype(values.dtype)

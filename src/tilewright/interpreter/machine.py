@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import copy
 import ctypes
 import itertools
 import math
@@ -17,7 +18,9 @@ import numpy as np
 
 from tilewright.interpreter import exchanges
 from tilewright.interpreter.state import State, Write
+from tilewright.interpreter.tickets import roles_in
 from tilewright.interpreter.tiles import run_tile_operation
+from tilewright.interpreter.turns import Pause, take_turns
 from tilewright.ir import build
 from tilewright.ir import statements as s
 from tilewright.ir.effects import buffers_read, buffers_written
@@ -29,6 +32,7 @@ from tilewright.ir.traversal import used_variables
 from tilewright.ir.uniformity import uses_threads
 
 _LANES_AT_ONCE = 1 << 20
+_WARP_LANES = 32
 _MOST_WHILE_TURNS = 100_000
 
 
@@ -51,6 +55,7 @@ class _Machine(State):
         self.in_flight: deque[list[Write]] = deque()
         self.launched: s.Launch | None = None
         self.written = cache(buffers_written)
+        self.roles = cache(roles_in)
         self.mentioned = cache(lambda stmt: used_variables([stmt]) | buffers_read([stmt]))
 
     def block(self, block: s.Block) -> None:
@@ -158,7 +163,13 @@ class _Machine(State):
                     f"thread {np.argmax(missing)} does not reach a barrier that {present} others do",
                     f"It is required that {barrier.requirement}. Threads cannot meet from different branches.",
                 )
-        self.checker.barrier()
+        lanes = np.flatnonzero(np.broadcast_to(self.active, self.thread.shape))
+        if barrier.among == "warp" and self.thread.ndim:
+            self.checker.partial_barrier(np.split(lanes, np.flatnonzero(np.diff(lanes // _WARP_LANES)) + 1))
+        elif barrier.count is not None and self.thread.ndim:
+            self.checker.partial_barrier([lanes])
+        else:
+            self.checker.barrier()
 
     def loop(self, loop: s.For | s.While, control: Expr, extent: Array = None) -> None:
         """Run the body while `control` holds or, given an extent, while it counts up to that."""
@@ -200,18 +211,20 @@ class _Machine(State):
     def watch_threads(self) -> None:
         assert self.launched
         self.checker.start_lanes(self.thread.size, "thread {}".format, self.written(self.launched.body))
+        self.checker.lanes = self.thread
 
     def parallel(self, loop: s.Parallel) -> None:
         extents = self.sizes(loop.extents)
         count, self.in_parallel = math.prod(extents), True
+
+        def describe(lane: int) -> str:
+            return f"iteration ({', '.join(map(str, np.unravel_index(lane, extents)))})"
+
+        self.checker.start_lanes(count, describe, self.written(loop.body))
         for start in range(0, count, _LANES_AT_ONCE):
-            positions = np.unravel_index(np.arange(start, min(start + _LANES_AT_ONCE, count)), extents)
+            self.checker.lanes = np.arange(start, min(start + _LANES_AT_ONCE, count))
+            positions = np.unravel_index(self.checker.lanes, extents)
             self.scalars.update({var: (position, None) for var, position in zip(loop.vars, positions, strict=True)})
-
-            def describe(lane: int, positions: tuple[Array, ...] = positions) -> str:
-                return f"iteration ({', '.join(str(position[lane]) for position in positions)})"
-
-            self.checker.start_lanes(len(positions[0]), describe, self.written(loop.body))
             self.block(loop.body)
             self.active = np.True_
         self.in_parallel, self.checker.lanes = False, None
@@ -225,20 +238,34 @@ class _Machine(State):
         def position(number: int) -> tuple[int, ...]:
             return tuple(map(int, np.unravel_index(number, grid, order="F")))
 
-        checker.blocks.new_round(math.prod(grid))
-        checker.blocks.describe = lambda number: f"block {position(number)}"
-        checker.written_by_blocks = {
-            b for b in self.written(launch.body) if b.space == "global" and math.prod(grid) > 1
-        }
-        for number in range(math.prod(grid)):
-            checker.block_number, checker.block, checker.has_synchronized = number, position(number), False
-            self.scalars.update({var: (np.int64(at), None) for var, at in zip(launch.vars, checker.block, strict=True)})
-            if self.thread.ndim:
-                self.watch_threads()
-            self.block(launch.body)
-            self.active, self.ended = np.True_, np.False_
-            self.in_flight.clear()
+        count, roles = math.prod(grid), self.roles(launch)
+        written = {buffer for buffer in self.written(launch.body) if buffer.space == "global" and count > 1}
+        checker.start_launch(lambda number: f"block {position(number)}", written, roles.acquires)
+        # These are defined to run one block at a time.
+        is_in_order = launch.in_order or launch.setup or any(group & written for group in checker.overlapping)
+        if roles.has_queue and count > 1 and not is_in_order:
+            take_turns(lambda number, pause: self.beside(pause).run_block(number, position(number)), range(count))
+        else:
+            for number in range(count):
+                self.run_block(number, position(number))
         self.thread, checker.block, checker.lanes = np.int64(0), None, None
+
+    def run_block(self, number: int, position: tuple[int, ...]) -> None:
+        assert self.launched
+        self.checker.start_block(number, position)
+        self.scalars.update({var: (np.int64(at), None) for var, at in zip(self.launched.vars, position, strict=True)})
+        if self.thread.ndim:
+            self.watch_threads()
+        self.block(self.launched.body)
+        self.active, self.ended = np.True_, np.False_
+        self.in_flight.clear()
+
+    def beside(self, pause: Pause) -> _Machine:
+        """A machine for a block that takes turns with others."""
+        other = copy.copy(self)
+        other.scalars, other.memories, other.in_flight = dict(self.scalars), dict(self.memories), deque()
+        other.checker, other.pause = self.checker.for_another_block(), pause
+        return other
 
 
 def _simplest(lanes: Array) -> Array:

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
 from tilewright.ir.dtypes import BOOL, DType
+from tilewright.ir.expressions import Buffer
 from tilewright.ir.operators import Array
 
 Key = tuple[Any, ...]
 """A NumPy subscript: a slice for each axis, or an array of indices for each."""
+
+_MAX_CELLS = 1 << 28
 
 
 def poisoned(shape: Sequence[int], dtype: DType) -> Array:
@@ -22,11 +27,73 @@ def poisoned(shape: Sequence[int], dtype: DType) -> Array:
 
 
 @dataclass(frozen=True, eq=False)
+class Span:
+    """`count` cells of `unit` bytes: the narrowest that is accessed. The checker's tables have an entry for each."""
+
+    count: int
+    unit: int
+
+
+@dataclass(frozen=True)
+class Cells:
+    """Where an array lies in a span: from the cell `offset`, by `steps`, or else row-major in the shape of any view."""
+
+    span: Span
+    offset: int = 0
+    steps: tuple[int, ...] | None = None
+
+    def parts(self, table: Array, array: Array) -> list[Array]:
+        """A table with cells along its last axis, in the array's shape: once for each cell of an element."""
+        width = array.itemsize // self.span.unit
+        if self.steps is None:
+            own, shape = table[..., self.offset : self.offset + array.size * width], table.shape[:-1] + array.shape
+            return [own[..., part::width].reshape(shape) for part in range(width)]
+        strides = (*table.strides[:-1], *(step * table.itemsize for step in self.steps))
+        starts = ((self.offset + part) * table.itemsize for part in range(width))
+        return [np.ndarray(table.shape[:-1] + array.shape, table.dtype, table, start, strides) for start in starts]
+
+
+def own_cells(array: Array, unit: int) -> Cells | None:
+    return Cells(Span(count, unit)) if (count := array.nbytes // unit) <= _MAX_CELLS else None
+
+
+def overlapping_cells(arrays: Mapping[Buffer, Array], units: Mapping[Buffer, int]) -> list[dict[Buffer, Cells]]:
+    """Each group of arguments whose ranges of addresses meet, or one that may overlap itself, in a span of its own."""
+    bounds = {tensor: byte_bounds(array) for tensor, array in arrays.items() if array.size}
+    groups: list[list[Buffer]] = []
+    for tensor in sorted(bounds, key=bounds.__getitem__):
+        if groups and bounds[tensor][0] < max(bounds[other][1] for other in groups[-1]):
+            groups[-1].append(tensor)
+        else:
+            groups.append([tensor])
+    found = []
+    for group in groups:
+        first, end = bounds[group[0]][0], max(bounds[tensor][1] for tensor in group)
+        starts = {tensor: arrays[tensor].ctypes.data - first for tensor in group}
+        unit = math.gcd(*(size for t in group for size in (units[t], starts[t], *arrays[t].strides)))
+        span = Span((end - first) // unit, unit)
+        if span.count <= _MAX_CELLS and (len(group) > 1 or arrays[group[0]].nbytes > end - first):
+            steps = {
+                t: None if arrays[t].flags.c_contiguous else tuple(n // unit for n in arrays[t].strides) for t in group
+            }
+            found.append({tensor: Cells(span, starts[tensor] // unit, steps[tensor]) for tensor in group})
+    return found
+
+
+@dataclass(frozen=True, eq=False)
 class Memory:
-    """One allocation. `is_checked` is off where views of other widths blur what an element is."""
+    """One allocation or argument. `cells` number its elements for the checker, unless they are too many.
+
+    `shared_cells` number them together with those of the arguments that overlap it.
+    """
 
     array: Array
-    is_checked: bool
+    cells: Cells | None
+    shared_cells: Cells | None
+
+    @property
+    def is_checked(self) -> bool:
+        return self.cells is not None
 
 
 @dataclass(frozen=True)

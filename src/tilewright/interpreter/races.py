@@ -1,25 +1,34 @@
 """Finds races: two agents (blocks, threads or iterations) that touch one element with nothing to order them.
 
-Each element remembers who last wrote it, and up to two agents that read it and that updated it atomically. An agent's
-number only ever grows, so starting a new round forgets everything without clearing anything.
+Each cell remembers two agents for each kind of access. An agent's number only ever grows, so starting a new round
+forgets everything without clearing anything. Within a round, an `Order` says which accesses happen before which.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Generic, Literal, TypeVar
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from tilewright.interpreter.memory import Key, Memory
+from tilewright.interpreter.memory import Cells, Key, Span
+from tilewright.interpreter.orders import Order
 from tilewright.ir.operators import Array
 
-Kind = Literal["reads", "writes", "atomically updates"]
+Kind = Literal["reads", "writes", "atomically reads", "atomically updates"]
+
+_Order = TypeVar("_Order", bound=Order)
 
 _STATEMENT_BITS = 20
-_SLOTS: dict[Kind, tuple[int, ...]] = {"writes": (0,), "reads": (1, 2), "atomically updates": (3, 4)}
+_SLOTS: dict[Kind, int] = {"writes": 0, "reads": 2, "atomically updates": 4, "atomically reads": 6}
+"""The first of two."""
+_CONFLICTS: dict[Kind, tuple[Kind, ...]] = {
+    "writes": tuple(_SLOTS),
+    "reads": ("writes", "atomically updates"),
+    "atomically updates": ("writes", "reads"),
+    "atomically reads": ("writes",),
+}
 
 
 @dataclass(frozen=True)
@@ -32,55 +41,66 @@ class Race:
     earlier_statement: int
 
 
-class RaceDetector:
-    def __init__(self) -> None:
-        self.describe: Callable[[int], str] = str
-        self._everyone = self._next = 1
-        self._history: WeakKeyDictionary[Memory, Array] = WeakKeyDictionary()
+class RaceDetector(Generic[_Order]):
+    def __init__(self, order: _Order) -> None:
+        self.order, self._first = order, 1
+        self._history: WeakKeyDictionary[Span, tuple[Array, set[Kind]]] = WeakKeyDictionary()
 
-    def new_round(self, agents: int) -> None:
+    def new_round(self, order: _Order) -> None:
         """All that came before is ordered before all that follows."""
-        self._everyone, self._next = self._next, self._next + 1 + agents
+        self._first, self.order = self._first + self.order.count, order
 
     def access(
-        self,
-        memory: Memory,
-        shape: tuple[int, ...],
-        key: Key,
-        kind: Kind,
-        agents: Array,
-        statement: int,
-        changes: Array,
+        self, cells: Cells, array: Array, key: Key, kind: Kind, agents: Array, statement: int, changes: Array
     ) -> Race | None:
         """Record an access. `changes` says which of a write's elements get a new value: the rest cannot race."""
-        if memory not in self._history:
-            self._history[memory] = np.zeros((5, memory.array.size), np.int64)
-        history = self._history[memory].reshape(5, *shape)
-        me = self._everyone + 1 + agents
-        for other_kind, slots in _SLOTS.items():
-            for slot in slots if other_kind != kind or kind == "writes" else ():
-                marks = history[slot, ...][key]
-                other = marks >> _STATEMENT_BITS
-                # What several agents wrote alike is the same whichever of them a reader comes after.
-                clash = (other >= self._everyone + (kind == "reads")) & (other != me) & changes
-                if clash.any():
-                    at = int(np.argmax(clash))
-                    earlier, mine = (
-                        int(np.broadcast_to(x, clash.shape).flat[at]) - self._everyone - 1 for x in (other, me)
-                    )
-                    names = (self.describe(mine), self.describe(earlier) if earlier >= 0 else "several others")
-                    return Race(at, names, other_kind, int(marks.flat[at]) & (1 << _STATEMENT_BITS) - 1)
-        self._record(history, key, kind, me, statement)
+        if cells.span not in self._history:
+            self._history[cells.span] = np.zeros((2 * len(_SLOTS), cells.span.count), np.int64), set()
+        table, kinds_seen = self._history[cells.span]
+        parts, earlier_kinds = cells.parts(table, array), [k for k in _CONFLICTS[kind] if k in kinds_seen]
+        kinds_seen.add(kind)
+        for history in parts:
+            for other_kind in earlier_kinds:
+                first, second = (history[_SLOTS[other_kind] + slot, ...][key] for slot in (0, 1))
+                suspects = [(first, changes), (second, changes)]
+                if other_kind == "writes" and kind.endswith("reads"):
+                    # What several agents wrote alike is the same whichever of them a reader comes after.
+                    suspects = [(first, self._agents(second) < 0)]
+                for marks, matters in suspects:
+                    if (clash := self._is_concurrent(marks, agents) & matters).any():
+                        at = int(np.argmax(clash))
+                        mine, mark = (int(np.broadcast_to(x, clash.shape).flat[at]) for x in (agents, marks))
+                        names = self.order.describe(mine), self.order.describe(self._agents(mark))
+                        return Race(at, names, other_kind, mark & (1 << _STATEMENT_BITS) - 1)
+        for history in parts:
+            self._record(history, key, kind, agents, statement, changes)
         return None
 
-    def _record(self, history: Array, key: Key, kind: Kind, me: Array, statement: int) -> None:
-        first, *spare = (history[slot, ...] for slot in _SLOTS[kind])
-        mark, old = me << _STATEMENT_BITS | statement, first[key]
-        first[key] = np.where(old >> _STATEMENT_BITS >= self._everyone, old, mark)
-        is_second = first[key] >> _STATEMENT_BITS != me
-        if is_second.any():
-            table, entry = (spare[0], mark) if spare else (first, self._everyone << _STATEMENT_BITS | statement)
-            if key and isinstance(key[0], np.ndarray):
-                table[tuple(index[is_second] for index in key)] = np.broadcast_to(entry, is_second.shape)[is_second]
-            else:
-                table[key] = np.where(is_second, entry, table[key])
+    def _agents(self, marks: Array) -> Array:
+        """Negative for those of earlier rounds."""
+        return (marks >> _STATEMENT_BITS) - self._first
+
+    def _is_concurrent(self, marks: Array, agents: Array) -> Array:
+        others = self._agents(marks)
+        return self.order.unordered(others, agents, (others >= 0) & (others != agents))
+
+    def _record(self, history: Array, key: Key, kind: Kind, agents: Array, statement: int, changes: Array) -> None:
+        """An access takes the first slot from one that happens before it, and otherwise the second."""
+        first, second = (history[_SLOTS[kind] + slot, ...] for slot in (0, 1))
+        mark, old = (self._first + agents) << _STATEMENT_BITS | statement, first[key]
+        if kind == "writes":  # One that changes nothing leaves the value to the agent that wrote it.
+            keeps = (self._agents(old) >= 0) & np.logical_not(changes)
+            _assign(second, key, (self._agents(second[key]) >= 0) & changes, 0)
+        else:
+            keeps = self._is_concurrent(old, agents)
+        first[key] = np.where(keeps, old, mark)
+        _assign(second, key, self._agents(first[key]) != agents, mark)
+
+
+def _assign(table: Array, key: Key, where: Array, entry: Array) -> None:
+    if not where.any():
+        return
+    if key and isinstance(key[0], np.ndarray):
+        table[tuple(index[where] for index in key)] = np.broadcast_to(entry, where.shape)[where]
+    else:
+        table[key] = np.where(where, entry, table[key])

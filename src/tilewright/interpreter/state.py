@@ -7,13 +7,23 @@ that control flow has reached. A float narrower than 32 bits is a float32 everyw
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 
 from tilewright.interpreter.checker import Checker, Taint, merged
-from tilewright.interpreter.memory import Elements, Memory, Place, Window, poisoned, within
+from tilewright.interpreter.memory import (
+    Elements,
+    Memory,
+    Place,
+    Window,
+    overlapping_cells,
+    own_cells,
+    poisoned,
+    within,
+)
 from tilewright.ir.dtypes import BOOL
 from tilewright.ir.effects import regions_touched
 from tilewright.ir.expressions import Apply, Buffer, Cast, Const, Expr, Load, Reinterpret, Select, Var
@@ -25,8 +35,6 @@ from tilewright.ir.traversal import walk
 Tracked = tuple[Array, Taint]
 Write = tuple[Buffer, Place, Array, Taint]
 
-_MAX_CHECKED_ELEMENTS = 1 << 28
-
 
 class State:
     def __init__(self, function: Function, arguments: Mapping[Buffer | Var, Array]) -> None:
@@ -37,18 +45,27 @@ class State:
         self.memories: dict[Buffer, Memory] = {}
         self._deferred: list[Write] | None = None
         touched = {region.buffer for stmt in walk(function.body) for region in regions_touched(stmt)}
-        self._blurred = {view.memory for view in touched if view.dtype.bits != view.memory.dtype.bits}
+        self._units: dict[Buffer, int] = {}
+        """The bytes of the narrowest type that each memory is seen as."""
+        for view in (*touched, *(view.memory for view in touched)):
+            self._units[view.memory] = min(view.dtype.bytes, self._units.get(view.memory, view.dtype.bytes))
+        self.pause: Callable[[], None] = lambda: None
+        """Comes before each atomic that reads a tensor."""
         for name, value in arguments.items():
             if isinstance(name, Var):
                 self.scalars[name] = name.dtype.working.numpy.type(value), None
             elif value is not None:
                 self.attach(name, value)
+        used = {tensor: memory.array for tensor, memory in self.memories.items() if tensor in self._units}
+        for group in overlapping_cells(used, self._units):
+            self.memories |= {tensor: replace(self.memories[tensor], shared_cells=group[tensor]) for tensor in group}
+            self.checker.overlapping.append(set(group))
 
     # Memory
 
     def attach(self, buffer: Buffer, array: Array) -> Memory:
-        is_checked = buffer not in self._blurred and not buffer.is_packed and array.size <= _MAX_CHECKED_ELEMENTS
-        self.memories[buffer] = Memory(array, is_checked)
+        cells = own_cells(array, self._units.get(buffer, array.itemsize))
+        self.memories[buffer] = Memory(array, cells, cells)
         return self.memories[buffer]
 
     def poison(self, tensor: Buffer) -> None:
@@ -106,12 +123,14 @@ class State:
 
     def read(self, buffer: Buffer, place: Place) -> Tracked:
         array, memory = self.array(buffer), self.memories[buffer.memory]
-        self.checker.access("reads", buffer, memory, array.shape, place)
+        # A 4-bit value is stored by atomics on its byte, and may be read while the byte's other half is written.
+        is_half = buffer.is_packed and isinstance(place, Elements)
+        self.checker.access("atomically reads" if is_half else "reads", buffer, memory, array, place)
         working = buffer.dtype.working.numpy
         values = place.spread(
             array[place.key].astype(working), working.type(buffer.safe_value.value if buffer.safe_value else 0)
         )
-        return values, self.checker.taint_of(buffer, memory, array.shape, place)
+        return values, self.checker.taint_of(buffer, memory, array, place)
 
     def write(self, buffer: Buffer, place: Place, values: Array, taint: Taint) -> None:
         array, memory, checker = self.array(buffer), self.memories[buffer.memory], self.checker
@@ -122,10 +141,10 @@ class State:
             values = poisoned((), buffer.dtype.working)
             taint = checker.tainted(True, f"{buffer.name} is read while a copy into it is in flight")
         new, bits = place.pick(values).astype(array.dtype), f"u{array.itemsize}"
-        checker.stored(buffer, memory, array.shape, place, taint)
+        checker.stored(buffer, memory, array, place, taint)
         if buffer.space == "global" or checker.watches_lanes(buffer):
             changes = np.asarray(array[place.key]).view(bits) != new.view(bits)
-            checker.access("writes", buffer, memory, array.shape, place, changes)
+            checker.access("writes", buffer, memory, array, place, changes)
         array[place.key] = new if place.key else new[-1]
         if isinstance(place, Elements) and memory.is_checked and place.key:
             checker.check_one_value(buffer, array.shape, place, (array[place.key] != new) & (new == new))
