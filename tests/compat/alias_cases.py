@@ -33,7 +33,7 @@ def test_each_spelling_of_an_import():
     from tilelang.tileop.base import GemmWarpPolicy
 
     assert tilelang.language is language is T and inspect.isfunction(T.copy)
-    assert (tilelang.jit, JITKernel) == (tw.jit, tw.JITKernel)
+    assert (tilelang.jit.__wrapped__, JITKernel) == (tw.jit, tw.JITKernel)
     assert (alloc_shared, GemmWarpPolicy) == (T.alloc_shared, T.GemmWarpPolicy)
     assert driver.get_num_sms() == tilelang.carver.arch.driver.get_num_sms() >= 1
     assert tilelang.math.next_power_of_2(5) == 8 and tilelang.cdiv(7, 2) == 4
@@ -41,7 +41,53 @@ def test_each_spelling_of_an_import():
     assert tilelang.disable_cache() is None and tilelang.__version__.startswith("0.1.")
     names = {}
     exec("from tilelang.autotuner import *\nfrom tilelang.intrinsics import *", names)
-    assert names["autotune"] is tw.autotune and "set_autotune_inputs" in names
+    assert names["autotune"].__wrapped__ is tw.autotune and "set_autotune_inputs" in names
+
+
+def doubling(slip):
+    """The first of the kernel's 1000 results is off by `slip`."""
+
+    def make(block=8):
+        @T.prim_func
+        def main(X: T.Tensor(1000), Y: T.Tensor(1000)):
+            with T.Kernel(1000 // block) as b:
+                for i in T.Parallel(block):
+                    Y[b * block + i] = X[b * block + i] * 2 + T.if_then_else(b + i == 0, slip, 0)
+
+        return main
+
+    return make
+
+
+def double(x):
+    return x * 2
+
+
+TUNING = {"configs": [{"block": 8}], "warmup": 0, "rep": 0}
+CHECKS = {
+    "compile": lambda lib, make: lib.compile(make(), -1).get_profiler().assert_allclose(double),
+    "jit": lambda lib, make: lib.jit(out_idx=-1)(make)().get_profiler().assert_allclose(double),
+    "tuned": lambda lib, make: (
+        lib.autotune(**TUNING)(lib.jit(make, out_idx=-1))().get_profiler().assert_allclose(double)
+    ),
+    "autotune": lambda lib, make: lib.autotune(**TUNING, ref_prog=double)(lib.jit(make, out_idx=-1))(),
+    "AutoTuner": lambda lib, make: lib.autotuner.AutoTuner(make, [{}]).set_compile_args(-1).run(0, 0, ref_prog=double),
+}
+
+
+@pytest.mark.parametrize("check", CHECKS.values(), ids=CHECKS)
+def test_only_the_alias_tolerates_a_share_of_mismatches_and_never_a_nan(check):
+    check(tilelang, doubling(1))
+    for library, slip in ((tw, 1), (tilelang, float("nan"))):
+        with pytest.raises(tw.Error, match="in 1 of 1000 elements"):
+            check(library, doubling(slip))
+
+
+def test_torch_assert_close_has_tilelangs_default():
+    a, b = np.zeros(1000), np.arange(1000) // 999 * 1.0
+    tilelang.testing.torch_assert_close(a, b)
+    with pytest.raises(AssertionError):
+        tw.testing.assert_close(a, b)
 
 
 def test_what_tilelang_lacks_is_missing():

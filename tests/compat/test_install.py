@@ -20,7 +20,7 @@ def test_nothing_changes_until_it_is_asked_for(tmp_path):
         once = torch.zeros
         tw.compat.install()
         import tilelang
-        print(tilelang.jit is tw.jit, once is torch.zeros, exp(zeros(1, device="cuda")).device)
+        print(tilelang.jit.__wrapped__ is tw.jit, once is torch.zeros, exp(zeros(1, device="cuda")).device)
     """
     assert run_script(tmp_path, source) == "True True cuda:0\n"
 

@@ -95,15 +95,82 @@ def test_a_reference_gets_the_arrays_it_is_written_for(target):
         profiler.assert_allclose(lambda a, b: (a, b))
 
 
-def test_one_element_in_a_hundred_may_be_wrong():
+def test_every_element_must_agree_unless_a_share_is_excused():
     profiler, inputs = tw.compile(add(200), -1).get_profiler(), [noise(200), noise(200, seed=1)]
 
     def wrong_in(count):
         return lambda a, b: a + b + (np.arange(200) < count)
 
-    profiler.assert_allclose(wrong_in(2), inputs)
+    with pytest.raises(AssertionError, match="1 of 200"):
+        profiler.assert_allclose(wrong_in(1), inputs)
+    profiler.assert_allclose(wrong_in(2), inputs, max_mismatched_ratio=0.01)
     with pytest.raises(AssertionError, match="3 of 200"):
-        profiler.assert_allclose(wrong_in(3), inputs)
+        profiler.assert_allclose(wrong_in(3), inputs, max_mismatched_ratio=0.01)
+
+
+@pytest.mark.parametrize("special", [np.nan, np.inf, -np.inf])
+def test_no_share_excuses_a_nan_or_an_infinity(special):
+    ones, spoiled = np.ones((2, 300_000))
+    spoiled[[0, -1]] = 2, special
+    for a, b in ((spoiled, ones), (ones, spoiled)):
+        with pytest.raises(AssertionError, match=r"in 2 of 300000 elements: at \[299999\]"):
+            tw.testing.assert_close(a, b, max_mismatched_ratio=1)
+
+
+def test_integers_must_be_equal_unless_a_tolerance_is_given():
+    profiler, inputs = tw.compile(add(4, "int32"), -1).get_profiler(), [np.full(4, 500, np.int32)] * 2
+    with pytest.raises(AssertionError, match="it is 1000"):
+        profiler.assert_allclose(lambda a, b: a + b + 1, inputs)
+    profiler.assert_allclose(lambda a, b: a + b + 1, inputs, atol=1)
+    with pytest.raises(AssertionError):
+        tw.testing.assert_close(torch.tensor([1 << 60]), torch.tensor([(1 << 60) + 1]))
+
+
+@pytest.mark.parametrize(
+    ("reference", "message"),
+    [
+        (lambda a, b: None, "the reference has 0"),
+        (lambda a, b: [None], "nothing was compared"),
+        (lambda a, b: (a + b)[None], "has shape"),
+        (lambda a, b: (a + b)[:1], "has shape"),
+    ],
+)
+def test_a_reference_must_cover_the_outputs(reference, message):
+    with pytest.raises(AssertionError, match=message):
+        tw.compile(add(4), -1, target="interpret").get_profiler(tw.TensorSupplyType.One).assert_allclose(reference)
+
+
+def test_what_is_written_beside_an_output_is_checked_unless_it_is_workspace():
+    @T.prim_func
+    def step(State: T.Tensor(4), Old: T.Tensor(4)):
+        with T.Kernel(1):
+            for i in T.Parallel(4):
+                Old[i] = State[i]
+                State[i] += 1
+
+    def advancing(by):
+        return lambda state: (old := state.copy(), np.add(old, by, out=state))[0]
+
+    profiler, inputs = tw.compile(step, -1, target="interpret").get_profiler(), [noise(4)]
+    for reference in (advancing(1), np.copy, lambda state: (state, state + 1)):
+        profiler.assert_allclose(reference, inputs)
+    for reference in (advancing(2), lambda state: (state, state + 2)):
+        with pytest.raises(AssertionError, match="output 1 differs"):
+            profiler.assert_allclose(reference, inputs)
+
+
+def test_a_tensor_written_through_a_pointer_is_checked():
+    @T.prim_func
+    def bump(address: T.ptr):
+        with T.Kernel(1):
+            T.make_tensor(address, (1,), T.float32)[0] += 1
+
+    profiler, x = tw.compile(bump, target="interpret").get_profiler(), noise(1)
+    profiler.assert_allclose(lambda x: x + 1, [x])
+    with pytest.raises(AssertionError, match="output 0 differs"):
+        profiler.assert_allclose(lambda x: None, [x])
+    with pytest.raises(AssertionError, match="nothing was compared"):
+        profiler.assert_allclose(lambda x: None, [x.ctypes.data])
 
 
 def test_a_kernel_with_no_outputs_is_judged_by_what_it_writes():
@@ -128,6 +195,9 @@ def test_manual_checks_and_single_runs():
     assert profiler.run_once(lambda a, b: a * 5).tolist() == [5] * 4
     with pytest.raises(tw.ArgumentError, match="manual_check_prog"):
         profiler.manual_assert_close(np.add)
+    profiler.manual_assert_close(np.add, manual_check_prog=np.allclose)
+    with pytest.raises(AssertionError, match="returned False"):
+        profiler.manual_assert_close(np.subtract, manual_check_prog=np.allclose)
 
 
 def test_consistency_covers_what_is_written_in_place():

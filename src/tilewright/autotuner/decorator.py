@@ -25,6 +25,10 @@ from tilewright.shortcuts import cache_key
 from tilewright.tuning.notation import spelled, tensor_type
 
 
+class _Outdated(Exception):
+    """The program is no longer the one that was searched."""
+
+
 @dataclass(frozen=True)
 class _Choice:
     """What to call for one set of arguments, and the keywords to add. With no `result`, the caller chose."""
@@ -61,11 +65,19 @@ class TunedFunction:
         if not self._function._eager.is_kernel:
             return self.compile(*args, **keywords)
         choice = self._choose(args, keywords)
+        try:
+            return choice.function(*args, **keywords, **choice.keywords)
+        except _Outdated:
+            choice = self._choose_again(choice, args, keywords)
         return choice.function(*args, **keywords, **choice.keywords)
 
     def compile(self, *args: object, **keywords: object) -> JITKernel:
         """The best kernel, with its `config`, `latency` and `ref_latency`."""
         choice = self._choose(args, keywords)
+        try:
+            return choice.label(choice.function.compile(*args, **keywords, **choice.keywords))
+        except _Outdated:
+            choice = self._choose_again(choice, args, keywords)
         return choice.label(choice.function.compile(*args, **keywords, **choice.keywords))
 
     def get_tir(self, *args: object, **keywords: object) -> PrimFunc:
@@ -91,6 +103,11 @@ class TunedFunction:
         except TypeError:  # The long way explains what is wrong.
             return self._bind_and_choose(args, keywords)
         return choice or self._by_spelling.setdefault(spelling, self._bind_and_choose(args, keywords))
+
+    def _choose_again(self, outdated: _Choice, args: tuple[object, ...], keywords: dict[str, object]) -> _Choice:
+        self._by_spelling = {}
+        self._choices = {key: choice for key, choice in self._choices.items() if choice is not outdated}
+        return self._choose(args, keywords)
 
     def _bind_and_choose(self, args: tuple[object, ...], keywords: dict[str, object]) -> _Choice:
         given = self._given(args, keywords)
@@ -172,7 +189,23 @@ class TunedFunction:
             call_inputs,
             is_specialized=not self._unspecialized,
         )
-        return _Choice(variant(winner.config), space.parameters(winner.config), winner, winner.config)
+        chosen = variant(winner.config)
+        if not self._unspecialized:
+            _hold_to_one_program(chosen)
+        return _Choice(chosen, space.parameters(winner.config), winner, winner.config)
+
+
+def _hold_to_one_program(function: JITFunction) -> None:
+    """Its own cache traces again when a captured value changes, and a winner may be wrong for the new program."""
+    trace, scripts = function._trace, set[str]()
+
+    def held(*args: Any) -> PrimFunc:
+        scripts.add((func := trace(*args)).script())
+        if len(scripts) > 1:
+            raise _Outdated
+        return func
+
+    vars(function)["_trace"] = held
 
 
 def _geometry(value: Any) -> Hashable:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from dataclasses import replace
 
 from tilewright.autotuner.measurement import Outcome
 from tilewright.runtime.storage import cache
@@ -26,8 +27,8 @@ class Journal:
         self._outcomes, self._is_on_disk, self._saved_at = dict(self.earlier), bool(stored), time.monotonic()
 
     def add(self, candidate: str, outcome: Outcome) -> None:
-        if (outcome.works and outcome.outputs is None) or outcome.verdict == "died":
-            self._outcomes[candidate] = outcome
+        if outcome.works or outcome.verdict == "died":
+            self._outcomes[candidate] = replace(outcome, results=None)
             if time.monotonic() > self._saved_at + _SAVING_SECONDS:
                 self.save()
 

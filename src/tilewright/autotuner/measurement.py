@@ -8,25 +8,33 @@ import pickle
 import statistics
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from typing import Any, Literal
 
+import numpy as np
+
 from tilewright.autotuner import sandbox
 from tilewright.autotuner.candidates import Recipe
 from tilewright.autotuner.machine_lock import MachineLock
-from tilewright.autotuner.snapshot import on_host
+from tilewright.autotuner.probes import make_positive
+from tilewright.autotuner.snapshot import Snapshot, on_host
+from tilewright.errors import KernelError
 from tilewright.kernel import JITKernel
 from tilewright.tuning.array_kinds import copy_of
-from tilewright.tuning.comparison import Mismatch, assert_outputs_close
+from tilewright.tuning.comparison import Mismatch, Tolerance, as_outputs, assert_outputs_close, is_inexact
 from tilewright.tuning.hardware import Site
-from tilewright.tuning.in_place import restorer, results_of, zeroed_outputs
+from tilewright.tuning.in_place import restorer, results_of, written_tensors, zeroed_outputs
 from tilewright.tuning.timing import Stopwatch
 
 _FINAL_ROUNDS = 2
 _GLANCES = 3
 """Calls that must all be slow before a candidate is dropped."""
+
+Results = dict[str, dict[str, Any]]
+"""For each kind of inputs, a candidate's results by name."""
+GIVEN, PROBE, _POSITIVE = "the search's inputs", "random inputs", "positive inputs"
 
 
 @dataclass(frozen=True)
@@ -35,16 +43,16 @@ class Rules:
     rep: float
     timeout: float | None
     drop_factor: float
-    tolerances: tuple[float, float, float]
-    returns_outputs: bool
-    """The caller has a check of its own."""
+    tolerance: Tolerance
+    returns_results: bool
+    """They are judged where the search runs: by the other candidates', by the caller's own check, or on a probe."""
 
 
 @dataclass(frozen=True)
 class Job:
-    """`data` is a pickle of the arguments' snapshot and the expected outputs.
+    """`data` is a pickle of the arguments' snapshot, the expected results, and the snapshot of a probe.
 
-    One that `is_exempt` is timed in full, however it compares with others.
+    One that `is_exempt` is timed in full, however it compares with others. Unless `is_timed`, it is only checked.
     """
 
     search: str
@@ -53,21 +61,26 @@ class Job:
     data: bytes = field(repr=False)
     rules: Rules
     is_exempt: bool = False
+    is_timed: bool = True
 
 
 @dataclass(frozen=True)
 class Outcome:
     """A candidate is "repeated" if an earlier one gave the same machine code, and has "died" in a crash or a hang."""
 
-    verdict: Literal["timed", "dropped", "repeated", "failed", "died"]
+    verdict: Literal["timed", "dropped", "checked", "repeated", "failed", "died"]
     hardware: str = ""
     milliseconds: float = math.inf
     reason: str = ""
-    outputs: list[Any] | None = None
+    results: Results | None = None
 
     @classmethod
     def of_error(cls, error: Exception) -> Outcome:
         return cls("failed", reason=f"{type(error).__name__}: {error}")
+
+    @property
+    def has_failed(self) -> bool:
+        return self.verdict in ("failed", "died")
 
     @property
     def works(self) -> bool:
@@ -76,7 +89,7 @@ class Outcome:
     def __str__(self) -> str:
         if self.works:
             return f"{self.milliseconds:.4g} ms{', dropped early' * (self.verdict == 'dropped')}"
-        return f"skipped: {self.reason}"
+        return "checked" if self.verdict == "checked" else f"skipped: {self.reason}"
 
 
 @dataclass
@@ -131,9 +144,12 @@ def _measure(job: Job, run: Callable[..., Any]) -> Outcome:
         return code
     with seen.lock.timing():
         if code in seen.codes and not job.is_exempt:
-            return Outcome("repeated", reason="another candidate has the same machine code")
+            # It still has its vote.
+            checked = run(_check_and_time, job.site, job.data, job.rules, None) if job.rules.returns_results else None
+            reason = "another candidate has the same machine code"
+            return Outcome("repeated", reason=reason, results=checked and checked.results)
         too_slow = math.inf if job.is_exempt else seen.best * job.rules.drop_factor
-        outcome: Outcome = run(_check_and_time, job.site, job.data, job.rules, too_slow)
+        outcome: Outcome = run(_check_and_time, job.site, job.data, job.rules, too_slow if job.is_timed else None)
         if outcome.works and code:
             seen.codes.add(code)
         seen.best = min(seen.best, outcome.milliseconds)
@@ -149,25 +165,56 @@ def _compile(memory: dict[str, Any], recipe: Recipe) -> Outcome | bytes:
     return hashlib.sha256(kernel.get_binary()).digest() if str(recipe.target).startswith("cpu") else b""
 
 
-def _check_and_time(memory: dict[str, Any], site: Site, data: bytes, rules: Rules, too_slow: float) -> Outcome:
+def _check_and_time(memory: dict[str, Any], site: Site, data: bytes, rules: Rules, too_slow: float | None) -> Outcome:
+    """With no `too_slow`, it only checks."""
     kernel: JITKernel = memory["kernel"]
-    snapshot, expected = pickle.loads(data)
+    snapshot, expected, probe = pickle.loads(data)
     args, signature = snapshot.restore(site.gpu()), kernel._signature
     with zeroed_outputs():
         watch = Stopwatch(partial(kernel, *args), prepare=restorer(signature, args))
-    outputs = results_of(watch.first_result, signature, args)
     if expected is not None:
         try:
-            assert_outputs_close(outputs, expected, *rules.tolerances)
+            assert_outputs_close(results_of(watch.first_result, signature, args), expected, rules.tolerance)
         except Mismatch as error:
             return Outcome.of_error(error)
-    returned = [copy_of(on_host(output)) for output in outputs] if rules.returns_outputs else None
+    results = None
+    if rules.returns_results:
+        given = _named_results(kernel, watch.first_result, args) if expected is None else {}
+        results = {GIVEN: given} | _probed(kernel, site, snapshot, probe, given)
+    if too_slow is None:
+        return Outcome("checked", results=results)
 
     times = watch.times(count=1)
     if too_slow < times[0] < rules.rep:
         times += watch.times(count=_GLANCES - 1)
     if (least := min(times)) > min(too_slow, rules.rep):
-        return Outcome("dropped" if least > too_slow else "timed", site.hardware(), least, outputs=returned)
+        return Outcome("dropped" if least > too_slow else "timed", site.hardware(), least, results=results)
     if (warmup := rules.warmup - watch.first_ms - sum(times)) > 0:
         watch.times(warmup)
-    return Outcome("timed", site.hardware(), statistics.median(watch.times(rules.rep)), outputs=returned)
+    return Outcome("timed", site.hardware(), statistics.median(watch.times(rules.rep)), results=results)
+
+
+def _probed(
+    kernel: JITKernel, site: Site, snapshot: Snapshot, probe: Snapshot | None, given: dict[str, Any]
+) -> Results:
+    probes, results = {PROBE: probe} if probe else {}, Results()
+    if any(is_inexact(values) and np.isnan(values).any() for values in given.values()):
+        positive = (probe or snapshot).restore()
+        if make_positive(kernel._signature, positive):
+            probes[_POSITIVE] = Snapshot(positive)
+    for name, inputs in probes.items():
+        with zeroed_outputs(), suppress(KernelError):  # The kernel may refuse values that its caller never gave.
+            args = inputs.restore(site.gpu())
+            results[name] = _named_results(kernel, kernel(*args), args)
+    return results
+
+
+def _named_results(kernel: JITKernel, returned: object, args: Sequence[object]) -> dict[str, Any]:
+    """Copies on the host, in the order of `results_of`."""
+    named = {f"output {number}": output for number, output in enumerate(as_outputs(returned))}
+    named |= {argument_name(n): tensor for n, tensor in written_tensors(kernel._signature, args).items()}
+    return {name: copy_of(on_host(tensor)) for name, tensor in named.items()}
+
+
+def argument_name(position: int) -> str:
+    return f"argument {position}"

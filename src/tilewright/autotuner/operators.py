@@ -6,24 +6,16 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from tilewright.autotuner.candidates import Config, Recipe
 from tilewright.autotuner.options import Options
 from tilewright.autotuner.problem import Problem, Winner
 from tilewright.autotuner.recall import entry_for
 from tilewright.autotuner.search import search
-from tilewright.autotuner.snapshot import on_host
-from tilewright.kernel import JITKernel
-from tilewright.ops.dispatch import Call, compiled
+from tilewright.ops.dispatch import Call
 from tilewright.ops.tiles import Tile
 from tilewright.schedule import Schedule
 from tilewright.tuning.comparison import as_outputs
-from tilewright.tuning.in_place import copying, written_positions
 from tilewright.tuning.tuning_file import Entry, Key
-
-_TOLERANCES = {"float32": 1e-4, "float16": 4e-3, "bfloat16": 3e-2}
-"""Relative to the largest element of the result with the operator's own tile."""
 
 
 class Rehearsal(Call):
@@ -65,7 +57,7 @@ def tune(call: Call, options: Options, stages: Sequence[str] = ("tile", "tile", 
     """Each stage tries the neighbours of the best so far. The operator's own choice stays unless clearly beaten."""
     own = Rehearsal(call, {})
     arguments = own.kernel_arguments()
-    options = _checking_against(compiled(*own.builds[0]), arguments, replace(options, early_stop=True))
+    options = replace(options, early_stop=True)
     problem = Problem(
         f"ops.{call.name}",
         own.arguments,
@@ -106,18 +98,3 @@ def _other_schedules(own: Rehearsal) -> Iterator[Config]:
     if own.site.target.startswith(("hip", "sim:gfx")):
         options["instruction_order"] = ["grouped", "interleaved", "llvm"]
     return ({"schedule": {name: value}} for name, values in options.items() for value in values)
-
-
-def _checking_against(kernel: JITKernel, arguments: Sequence[Any], options: Options) -> Options:
-    """Another tile may sum in another order, and must otherwise give what `kernel` gives."""
-
-    def reference(*args: object) -> None:
-        kernel(*args)
-
-    written = written_positions(kernel._signature)
-    reference(*(args := copying(arguments, written)))
-    results = [on_host(args[position]) for position in written]
-    tolerance = _TOLERANCES.get(results[0].dtype.name, 0)
-    sizes = (np.abs(result.astype(np.float32)) for result in results)
-    scale = min(float(size.max(initial=0, where=np.isfinite(size))) for size in sizes)
-    return replace(options, ref_prog=reference, rtol=tolerance, atol=tolerance * scale, max_mismatched_ratio=0)

@@ -24,7 +24,7 @@ class Problem:
     trace: Callable[[Config], Recipe]
     call_inputs: Callable[[Signature], Sequence[object] | None] = lambda _: None
     has_incumbent: bool = False
-    """The first candidate is in the final, and wins unless it is clearly beaten. Its time is the reference's."""
+    """The first candidate's results and time are the reference. It is in the final, and wins unless clearly beaten."""
 
 
 class Winner(NamedTuple):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from tilewright.autotuner.candidates import Config
-from tilewright.autotuner.measurement import Job, Outcome
+from tilewright.autotuner.measurement import GIVEN, Job, Outcome
 from tilewright.autotuner.problem import Winner
 from tilewright.autotuner.trials import Trial
 
@@ -15,23 +15,23 @@ _WORTHWHILE_FACTOR = 1.03
 """How much faster than an incumbent a candidate must be."""
 
 
-@dataclass
+@dataclass(eq=False)
 class Candidate:
+    """`number` is its place among the configs. `doubt` is its failure on inputs that the caller did not give."""
+
     config: Config
+    number: int
     job: Job
     trial: Trial
     is_incumbent: bool
     name: str
     outcome: Outcome = field(init=False)
+    doubt: Outcome | None = None
 
     def receive(self, outcome: Outcome) -> None:
         """Applies the caller's own check, if there is one."""
-        self.outcome = replace(outcome, outputs=None)
-        if outcome.outputs is not None:
-            try:
-                self.trial.check(outcome.outputs)
-            except Exception as error:
-                self.outcome = Outcome.of_error(error)
+        failure = outcome.results and self.trial.checks_here and self.trial.mismatch(GIVEN, outcome.results)
+        self.outcome = failure or replace(outcome, results=None)
 
 
 def kinds(candidates: Sequence[Candidate]) -> list[str]:

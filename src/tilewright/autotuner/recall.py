@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, get_args
 
 from tilewright.autotuner.candidates import Config, Recipe, digest
-from tilewright.autotuner.options import Options
+from tilewright.autotuner.options import Judge, Options
 from tilewright.autotuner.problem import Problem, Winner
-from tilewright.autotuner.search import search
+from tilewright.autotuner.search import is_right, search
 from tilewright.autotuner.time_limits import time_limit
 from tilewright.autotuner.trials import enclosing_inputs
 from tilewright.errors import ArgumentError, DeviceError
@@ -20,6 +22,7 @@ from tilewright.settings import logger
 from tilewright.tuning import tuning_file
 from tilewright.tuning.hardware import Site, is_imitation
 from tilewright.tuning.notation import argument_list, plain, spelled, tensor_type
+from tilewright.tuning.supply import NoInputs
 from tilewright.tuning.tuning_file import Entry, Key
 
 
@@ -43,26 +46,74 @@ def best_candidate(
     described = argument_list((key, text) for key, text in {**arguments, **shapes, **arguments}.items())
     problem = Problem(name, described, Site.of(first.target if first else None, tensors), configs, trace, call_inputs)
 
-    def fingerprint(config: Config) -> str:
-        return digest(configs, trace(config).digest() if is_specialized else None)
-
     path = options.tuning_file or tuning_file.configured_path()
-    if path and (entries := tuning_file.read(path)):
-        for entry in filter(None, (entries.get(Key(name, described, kind)) for kind in _kinds(problem.site, options))):
-            alike = (c for c in configs if spelled(c) == spelled(entry.config) and any(_traceable([c], trace)))
-            matches = [config for config in alike if entry.fingerprint in (None, fingerprint(config))]
-            # Two lambdas are spelled alike, and the one that did not win may have failed its check.
-            if len(matches) == 1 or len({trace(config).digest() for config in matches}) == 1:
-                return Winner(matches[0], entry.milliseconds, entry.reference_milliseconds, entry.hardware)
+    records = _Records(path, problem, options, is_specialized) if path else None
+    if records and (recorded := records.winner()):
+        return recorded
     winner = search(problem, options)
     if is_imitation(problem.site.target):
         logger.warning("tilewright: %s was tuned by the speed of %s, which is no GPU's", name, winner.hardware)
-    if path:
+    if records:
+        records.add(winner)
+    return winner
+
+
+@dataclass(frozen=True)
+class _Records:
+    """One problem's entries in a tuning file. A fingerprint also tells what its winner was compared with."""
+
+    path: str | os.PathLike[str]
+    problem: Problem
+    options: Options
+    is_specialized: bool
+
+    def _fingerprint(self, config: Config, judge: Judge | None) -> str:
+        program = self.problem.trace(config).digest() if self.is_specialized else None
+        return digest(self.problem.configs, program, *([judge] if judge else []))
+
+    def add(self, winner: Winner) -> None:
+        entry = entry_for(self.problem, winner, self._fingerprint(winner.config, self.options.judge))
         try:
-            tuning_file.add(path, entry_for(problem, winner, fingerprint(winner.config)))
+            tuning_file.add(self.path, entry)
         except ArgumentError as error:  # The search is worth more than its record.
             logger.warning("tilewright: %s", error)
-    return winner
+
+    def winner(self) -> Winner | None:
+        problem, entries = self.problem, tuning_file.read(self.path)
+        keys = (Key(problem.kernel, problem.arguments, kind) for kind in _kinds(problem.site, self.options))
+        for entry in filter(None, map(entries.get, keys)) if entries else ():
+            alike = (c for c in problem.configs if spelled(c) == spelled(entry.config))
+            matches = [
+                (config, judge)
+                for config in alike
+                if any(_traceable([config], problem.trace))
+                for judge in (None, *get_args(Judge))
+                if entry.fingerprint in (None, self._fingerprint(config, judge))
+            ]
+            # Two lambdas are spelled alike, and the one that did not win may have failed its check.
+            if len({problem.trace(config).digest() for config, _ in matches}) == 1:
+                config, judge = matches[0]
+                winner = Winner(config, entry.milliseconds, entry.reference_milliseconds, entry.hardware)
+                if self._is_trusted(winner, judge, is_pinned=not entry.fingerprint):
+                    return winner
+                logger.warning("tilewright: %s has %s for %s, which fails its check", self.path, config, problem.kernel)
+        return None
+
+    def _is_trusted(self, winner: Winner, earlier: Judge | None, *, is_pinned: bool) -> bool:
+        """No fingerprint can tell one reference from another, so a reference is asked every time."""
+        judge = self.options.judge
+        if judge is None or (judge == "peers" and (earlier or is_pinned)):
+            return True
+        try:
+            if not is_right(self.problem, self.options, winner.config):
+                return False
+        except NoInputs:  # A program may be tuned on given inputs, and then deployed without them.
+            if judge in ("peers", earlier):
+                return True
+            raise
+        if judge != earlier and not is_pinned:
+            self.add(winner)
+        return True
 
 
 def entry_for(problem: Problem, winner: Winner, fingerprint: str | None = None) -> Entry:

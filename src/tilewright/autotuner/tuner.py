@@ -67,12 +67,14 @@ class AutoTuner:
         """Search. The defaults are those of `set_profile_args`, or else 25 ms, 100 ms and 180 s."""
         budgets = {"warmup": warmup, "rep": rep, "timeout": timeout}
         options |= {name: budget for name, budget in budgets.items() if budget is not None}
-        chosen = self._options.updated(options)
-        space = Space(self._function, self.configs, chosen.schedules)
-        winner = best_candidate(self._function, {}, space.configs, partial(self._trace, space), chosen)
-        return AutotuneResult(winner.label(self._trace(space, winner.config).build()), *winner)
+        return self._search(self._options.updated(options))
 
     __call__ = run
+
+    def _search(self, options: Options) -> AutotuneResult:
+        space = Space(self._function, self.configs, options.schedules)
+        winner = best_candidate(self._function, {}, space.configs, partial(self._trace, space), options)
+        return AutotuneResult(winner.label(self._trace(space, winner.config).build()), *winner)
 
     def _trace(self, space: Space, config: Config) -> Recipe:
         if isinstance(self._function, JITFunction):

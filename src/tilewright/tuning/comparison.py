@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -21,12 +22,27 @@ class Mismatch(Error, AssertionError):
     """A result differs from its reference."""
 
 
+@dataclass(frozen=True)
+class Tolerance:
+    """Elements agree where `abs(a - b) <= atol + rtol * abs(b)`. What is None, the caller left to the default."""
+
+    rtol: float | None = None
+    atol: float | None = None
+    max_mismatched_ratio: float | None = None
+
+    def or_else(self, defaults: Tolerance) -> Tolerance:
+        return replace(defaults, **{name: amount for name, amount in vars(self).items() if amount is not None})
+
+
+_REFERENCE_DEFAULTS = Tolerance(rtol=1e-2, atol=1e-2)
+
+
 def assert_close(
     tensor_a: Any,
     tensor_b: Any,
-    rtol: float = 1e-2,
-    atol: float = 1e-3,
-    max_mismatched_ratio: float = 0.001,
+    rtol: float | None = None,
+    atol: float | None = None,
+    max_mismatched_ratio: float = 0,
     verbose: bool = False,
     equal_nan: bool = True,
     check_device: bool = True,
@@ -36,31 +52,54 @@ def assert_close(
     base_name: str = "the result",
     ref_name: str = "the reference",
 ) -> None:
-    """Raise unless at most that share of the elements have `abs(a - b) > atol + rtol * abs(b)`.
+    """Raise unless every element has `abs(a - b) <= atol + rtol * abs(b)`, or all but `max_mismatched_ratio` of them.
 
+    By default floats have rtol=1e-2 and atol=1e-3, and integers must be equal. No ratio excuses a NaN or an infinity.
     Shapes and dtypes must match, where FP8 counts as float32. Devices, layouts and strides are never compared.
     """
-    a, b = map(_readable, (tensor_a, tensor_b))
+    tolerance, names = Tolerance(rtol, atol, max_mismatched_ratio), (base_name, ref_name)
+    compare(tensor_a, tensor_b, tolerance, Tolerance(1e-2, 1e-3), names, equal_nan=equal_nan, check_dtype=check_dtype)
+
+
+def compare(
+    result: Any,
+    reference: Any,
+    tolerance: Tolerance,
+    float_defaults: Tolerance,
+    names: tuple[str, str],
+    *,
+    equal_nan: bool = True,
+    check_dtype: bool = True,
+) -> None:
+    """Raise a `Mismatch` that calls the two by their `names`."""
+    (a, b), (base_name, ref_name) = map(_readable, (result, reference)), names
     shape = tuple(a.shape)
     if shape != tuple(b.shape):
         raise Mismatch(f"{base_name} has shape {shape}, and {ref_name} has {tuple(b.shape)}")
     if check_dtype and _compared_dtype(a) != _compared_dtype(b):
         raise Mismatch(f"{base_name} has dtype {_dtype_name(a)}, and {ref_name} has {_dtype_name(b)}")
+    if is_inexact(a) or is_inexact(b):
+        tolerance = tolerance.or_else(float_defaults)
+    rtol, atol, ratio = tolerance.rtol or 0, tolerance.atol or 0, tolerance.max_mismatched_ratio or 0
 
     a, b = a.reshape(-1), b.reshape(-1)
-    wrong, example = 0, ""
+    wrong, example, is_excusable = 0, "", True
     for start in range(0, len(a), _CHUNK):
         actual, expected = _widened(a[start : start + _CHUNK]), _widened(b[start : start + _CHUNK])
         with np.errstate(all="ignore"):
             places = np.flatnonzero(~np.isclose(actual, expected, rtol, atol, equal_nan))
-        if places.size and not wrong:
-            index = list(map(int, np.unravel_index(start + places[0], shape)))
-            example = f"at {index} it is {actual[places[0]]}, not {expected[places[0]]}"
-        wrong += places.size
-    if wrong > len(a) * max_mismatched_ratio:
+        special = places[~(np.isfinite(actual[places]) & np.isfinite(expected[places]))]
+        if (shown := special if wrong or special.size else places).size and is_excusable:
+            index = list(map(int, np.unravel_index(start + shown[0], shape)))
+            example = f"at {index} it is {actual[shown[0]]}, not {expected[shown[0]]}"
+        wrong, is_excusable = wrong + places.size, is_excusable and not special.size
+    if not (is_excusable and wrong <= len(a) * ratio):
+        allowed = (
+            f"at most {100 * ratio:g}% may differ, and none by a NaN or an infinity" if ratio else "none may differ"
+        )
         raise Mismatch(
             f"{base_name} differs from {ref_name} in {wrong} of {len(a)} elements: {example}",
-            f"With rtol={rtol} and atol={atol}, at most {100 * max_mismatched_ratio:g}% may differ.",
+            f"With rtol={rtol:.3g} and atol={atol:.3g}, {allowed}.",
         )
 
 
@@ -69,15 +108,34 @@ def as_outputs(result: object) -> list[Any]:
     return [] if result is None else list(result) if isinstance(result, list | tuple) else [result]
 
 
-def assert_outputs_close(
-    actual: Sequence[object], expected: Sequence[object], rtol: float, atol: float, max_mismatched_ratio: float
-) -> None:
+def assert_outputs_close(actual: Sequence[object], expected: Sequence[object], tolerance: Tolerance) -> None:
     """Compare pairwise. A reference gives None for an output that it does not check."""
     if len(actual) != len(expected):
         raise Mismatch(f"the kernel has {len(actual)} outputs, and the reference has {len(expected)}")
+    if all(b is None for b in expected):
+        raise Mismatch(
+            "nothing was compared: the reference has no result for any tensor that the kernel returns or writes",
+            "Return the expected values from it. Memory behind a raw address needs a `manual_check_prog`.",
+        )
     for number, (a, b) in enumerate(zip(actual, expected, strict=True)):
         if b is not None:
-            assert_close(a, b, rtol, atol, max_mismatched_ratio, base_name=f"output {number}")
+            compare(a, b, tolerance, _REFERENCE_DEFAULTS, (f"output {number}", "the reference"))
+
+
+def check_manually(check: Callable[..., object], actual: list[Any], expected: list[Any]) -> None:
+    """The caller's own check fails by raising, or by returning False as `np.allclose` does."""
+    verdict = check(actual, expected)
+    is_boolean = isinstance(verdict, bool) or str(getattr(verdict, "dtype", "")).endswith("bool")
+    if is_boolean and not _readable(verdict).all():
+        raise Mismatch("`manual_check_prog` returned False")
+
+
+def is_identical(a: Any, b: Any) -> bool:
+    return bool(np.array_equal(_widened(_readable(a)), _widened(_readable(b)), equal_nan=True))
+
+
+def is_inexact(tensor: Any) -> bool:
+    return not _dtype_name(tensor).startswith(("int", "uint", "bool"))
 
 
 def _readable(tensor: Any) -> Any:

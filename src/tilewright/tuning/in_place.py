@@ -5,32 +5,63 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
+from numbers import Number
 from typing import Any
 
 import numpy as np
 
 from tilewright.ir.effects import buffers_read
+from tilewright.ir.statements import Attach
+from tilewright.ir.traversal import walk
 from tilewright.runtime.arguments import output_filler
 from tilewright.runtime.arrays import Unusable, host_view
 from tilewright.runtime.drivers.libraries import place_of, view_anywhere
 from tilewright.runtime.drivers.transfers import to_host, upload
 from tilewright.runtime.signature import Signature
 from tilewright.tuning.array_kinds import copy_of
-from tilewright.tuning.comparison import as_outputs
+from tilewright.tuning.comparison import as_outputs, is_identical
 
 
 def written_positions(signature: Signature) -> list[int]:
-    """Which arguments of a call the kernel writes in place."""
-    return [position for position, param in enumerate(signature.inputs) if param in signature.written]
+    """Which arguments of a call the kernel writes in place: tensors, and the pointers that it makes tensors of."""
+    attached = (stmt for stmt in walk(signature.function.body) if isinstance(stmt, Attach))
+    addresses = {var for stmt in attached if stmt.buffer in signature.written for var in stmt.address.variables}
+    written = {*signature.written, *addresses.intersection(signature.function.pointers)}
+    return [position for position, param in enumerate(signature.inputs) if param in written]
 
 
 def copying(args: Sequence[object], positions: Sequence[int]) -> list[Any]:
     return [copy_of(arg) if position in positions else arg for position, arg in enumerate(args)]
 
 
+def written_tensors(signature: Signature, args: Sequence[object]) -> dict[int, Any]:
+    """By position. A pointer that is given as a number is no tensor."""
+    return {n: args[n] for n in written_positions(signature) if not isinstance(args[n], Number)}
+
+
 def results_of(returned: object, signature: Signature, args: Sequence[object]) -> list[Any]:
-    """What a kernel or its reference is judged by: what it returned or, if nothing, the arguments that are written."""
-    return as_outputs(returned) or [args[position] for position in written_positions(signature)]
+    """What a kernel is judged by: its outputs, and then the tensors that it writes in place."""
+    return [*as_outputs(returned), *written_tensors(signature, args).values()]
+
+
+def expected_results(
+    returned: object, signature: Signature, args: Sequence[object], before: Sequence[object]
+) -> list[Any]:
+    """What a reference, called with `args` that had the values `before`, expects of each of `results_of`.
+
+    Where the kernel has outputs, a tensor that the reference neither changes nor returns is its workspace, and is None.
+    """
+    outputs, written = as_outputs(returned), written_tensors(signature, args)
+    if not signature.outputs:
+        return outputs_or_written(returned, signature, args)
+    if len(outputs) != len(signature.outputs):
+        return outputs
+    return outputs + [None if is_identical(tensor, before[n]) else tensor for n, tensor in written.items()]
+
+
+def outputs_or_written(returned: object, signature: Signature, args: Sequence[object]) -> list[Any]:
+    """What the caller's own check gets of a kernel or its reference."""
+    return as_outputs(returned) or list(written_tensors(signature, args).values())
 
 
 def restorer(signature: Signature, args: Sequence[object]) -> Callable[[], None]:

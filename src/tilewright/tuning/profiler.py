@@ -9,8 +9,15 @@ from typing import TYPE_CHECKING, Any
 from tilewright.errors import ArgumentError
 from tilewright.runtime.executable import Executable
 from tilewright.runtime.signature import Signature
-from tilewright.tuning.comparison import as_outputs, assert_close, assert_outputs_close
-from tilewright.tuning.in_place import copying, results_of, written_positions
+from tilewright.tuning.comparison import Tolerance, assert_outputs_close, check_manually, compare
+from tilewright.tuning.in_place import (
+    copying,
+    expected_results,
+    outputs_or_written,
+    results_of,
+    written_positions,
+    zeroed_outputs,
+)
 from tilewright.tuning.supply import TensorSupplyType, check_supply_type, generate_arguments
 from tilewright.tuning.timing import check_amounts, do_bench
 
@@ -20,6 +27,8 @@ if TYPE_CHECKING:
 
 class Profiler:
     """From `kernel.get_profiler()`. Each method generates the kernel's inputs unless it is given `input_tensors`."""
+
+    _defaults = Tolerance()
 
     def __init__(
         self,
@@ -43,12 +52,19 @@ class Profiler:
         self,
         reference_program: Callable[..., Any],
         input_tensors: Sequence[object] | None = None,
-        atol: float = 1e-2,
-        rtol: float = 1e-2,
-        max_mismatched_ratio: float = 0.01,
+        atol: float | None = None,
+        rtol: float | None = None,
+        max_mismatched_ratio: float | None = None,
     ) -> None:
-        """Compare the kernel's outputs with the reference's. By default, 1% of their elements may be wrong."""
-        assert_outputs_close(*self._run_both(reference_program, input_tensors), rtol, atol, max_mismatched_ratio)
+        """Compare the kernel's outputs, and the tensors that it writes in place, with the reference's.
+
+        By default every element must agree: floats within atol=1e-2 and rtol=1e-2, and integers exactly.
+        """
+        tolerance = Tolerance(rtol, atol, max_mismatched_ratio).or_else(self._defaults)
+        inputs = self._inputs_for(reference_program, input_tensors)
+        actual = results_of(*self._run(self.func, inputs))  # First, as a reference may overwrite its inputs.
+        expected = expected_results(*self._run(reference_program, inputs), before=inputs)
+        assert_outputs_close(actual, expected, tolerance)
 
     def manual_assert_close(
         self,
@@ -56,18 +72,20 @@ class Profiler:
         input_tensors: Sequence[object] | None = None,
         manual_check_prog: Callable[[list[Any], list[Any]], object] | None = None,
     ) -> None:
-        """Call `manual_check_prog` with a list of the kernel's outputs and a list of the reference's."""
+        """Call `manual_check_prog` with the kernel's outputs and the reference's. It fails by raising or by False."""
         if not callable(manual_check_prog):
             raise ArgumentError(f"`manual_check_prog`: expected a function of two lists, got {manual_check_prog!r}")
-        manual_check_prog(*self._run_both(reference_program, input_tensors))
+        inputs = self._inputs_for(reference_program, input_tensors)
+        actual, expected = (outputs_or_written(*self._run(func, inputs)) for func in (self.func, reference_program))
+        check_manually(manual_check_prog, actual, expected)
 
     def assert_consistent(self, repeat: int = 10) -> None:
         """Check that `repeat` more runs on the same inputs give what the first gave, but for rounding."""
         inputs = self._get_inputs()
-        first = self._results(inputs)
+        first = results_of(*self._run(self.func, inputs))
         for run in range(repeat):
-            for a, b in zip(self._results(inputs), first, strict=True):
-                assert_close(a, b, 1e-5, 1e-8, 0, base_name=f"run {run + 2}", ref_name="the first run")
+            for a, b in zip(results_of(*self._run(self.func, inputs)), first, strict=True):
+                compare(a, b, Tolerance(), Tolerance(1e-5, 1e-8), (f"run {run + 2}", "the first run"))
 
     def do_bench(
         self,
@@ -115,19 +133,16 @@ class Profiler:
         args = copying(inputs, written_positions(self._signature))
         return profile_of(self.func, self._signature, self._latest_used, args, (warmup, rep), flops, bytes)
 
-    def _run_both(self, reference: Callable[..., Any], given: Sequence[object] | None) -> tuple[list[Any], list[Any]]:
+    def _inputs_for(self, reference: Callable[..., Any], given: Sequence[object] | None) -> Sequence[object]:
         if not callable(reference):
             raise ArgumentError(f"`reference_program`: expected a function, got a {type(reference).__name__}")
-        inputs = self._get_inputs(consumer=reference) if given is None else given
-        ours, theirs = (copying(inputs, written_positions(self._signature)) for _ in range(2))
-        actual = results_of(self.func(*ours), self._signature, ours)  # First, as a reference may overwrite its inputs.
-        return actual, results_of(reference(*theirs), self._signature, theirs)
+        return self._get_inputs(consumer=reference) if given is None else given
 
-    def _results(self, inputs: Sequence[object]) -> list[Any]:
-        """The outputs and the tensors written in place, from a run that leaves `inputs` alone."""
-        written = written_positions(self._signature)
-        args = copying(inputs, written)
-        return as_outputs(self.func(*args)) + [args[position] for position in written]
+    def _run(self, func: Callable[..., Any], inputs: Sequence[object]) -> tuple[object, Signature, list[Any]]:
+        """What `func` returns, and its arguments, in which those that the kernel writes are copies."""
+        args = copying(inputs, written_positions(self._signature))
+        with zeroed_outputs():
+            return func(*args), self._signature, args
 
     def _get_inputs(
         self,

@@ -23,6 +23,10 @@ from tilewright.settings import compatibility
 from tilewright.tuning.array_kinds import as_wanted, wants_torch
 
 
+class NoInputs(ArgumentError):
+    """There are no inputs to run a kernel on, and none can be generated."""
+
+
 class TensorSupplyType(Enum):
     """The values that a profiler fills its inputs with."""
 
@@ -79,7 +83,7 @@ def generate_arguments(
             (known(param.shape), known(build.tensor_strides(param))) if isinstance(param, Buffer) else (None, None)
         )
         if shape is None or strides is None:
-            raise ArgumentError(
+            raise NoInputs(
                 f"{function.name}: cannot generate `{param.name}`, which is a scalar or has a dynamic size",
                 "Pass `input_tensors`, or give the sizes in `dynamic_symbolic_constraints`. "
                 "When tuning, use `set_autotune_inputs` or `supply_prog`.",
