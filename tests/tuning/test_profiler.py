@@ -117,6 +117,15 @@ def test_no_share_excuses_a_nan_or_an_infinity(special):
             tw.testing.assert_close(a, b, max_mismatched_ratio=1)
 
 
+def test_zeros_do_not_pass_for_small_results():
+    weights = np.full(4096, 1 / 4096)
+    with pytest.raises(AssertionError, match="4096 of 4096"):
+        tw.testing.assert_close(weights * 0, weights)
+    tw.testing.assert_close(weights * 0, weights, atol=1e-3)
+    tw.testing.assert_close(weights * 1.05, weights)
+    tw.testing.assert_close(weights, weights * 0)
+
+
 def test_integers_must_be_equal_unless_a_tolerance_is_given():
     profiler, inputs = tw.compile(add(4, "int32"), -1).get_profiler(), [np.full(4, 500, np.int32)] * 2
     with pytest.raises(AssertionError, match="it is 1000"):

@@ -7,6 +7,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
+
 from tilewright.autotuner.measurement import Results
 from tilewright.autotuner.ranking import Candidate
 from tilewright.autotuner.rounding import Rounding, allowance, rounding_of
@@ -50,6 +52,8 @@ class Ballot:
 
     def _answer(self, question: _Question, new: _Answer) -> _Answer:
         for known in self._answers[question]:
+            if new.values.dtype == known.values.dtype and np.array_equal(new.values, known.values):  # The quick way.
+                return known
             names = f"on {question.inputs}, {question.result} of one", "the other's"
             try:
                 defaults = allowance(new.rounding, known.rounding, known.values)
@@ -77,7 +81,13 @@ class Ballot:
         questions, parties = self.questions(), defaultdict[tuple[_Answer | None, ...], list[Candidate]](list)
         for candidate in sorted(self._votes, key=lambda candidate: candidate.number):
             parties[tuple(map(self._votes[candidate].get, questions))].append(candidate)
-        right = max(parties, key=lambda answers: (parties[answers][0].is_incumbent, len(parties[answers])))
+
+        def standing(answers: tuple[_Answer | None, ...]) -> tuple[bool, bool, int]:
+            """Where results vary from run to run, a party may be all repeats, which have no time to win with."""
+            party = parties[answers]
+            return party[0].is_incumbent, any(c.outcome.verdict != "repeated" for c in party), len(party)
+
+        right = max(parties, key=standing)
         first, *others = parties.pop(right)
         winners = f"{first.config} and {len(others)} more" if others else str(first.config)
         for answers, party in parties.items():

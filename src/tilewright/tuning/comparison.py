@@ -54,7 +54,9 @@ def assert_close(
 ) -> None:
     """Raise unless every element has `abs(a - b) <= atol + rtol * abs(b)`, or all but `max_mismatched_ratio` of them.
 
-    By default floats have rtol=1e-2 and atol=1e-3, and integers must be equal. No ratio excuses a NaN or an infinity.
+    By default floats have rtol=1e-2 and atol=1e-3, or a tenth of the largest of `b` if that is less, and integers must
+    be equal. No ratio excuses a NaN or an infinity.
+
     Shapes and dtypes must match, where FP8 counts as float32. Devices, layouts and strides are never compared.
     """
     tolerance, names = Tolerance(rtol, atol, max_mismatched_ratio), (base_name, ref_name)
@@ -78,11 +80,11 @@ def compare(
         raise Mismatch(f"{base_name} has shape {shape}, and {ref_name} has {tuple(b.shape)}")
     if check_dtype and _compared_dtype(a) != _compared_dtype(b):
         raise Mismatch(f"{base_name} has dtype {_dtype_name(a)}, and {ref_name} has {_dtype_name(b)}")
+    a, b = a.reshape(-1), b.reshape(-1)
     if is_inexact(a) or is_inexact(b):
-        tolerance = tolerance.or_else(float_defaults)
+        tolerance = tolerance.or_else(replace(float_defaults, atol=_fitted(float_defaults.atol or 0, b)))
     rtol, atol, ratio = tolerance.rtol or 0, tolerance.atol or 0, tolerance.max_mismatched_ratio or 0
 
-    a, b = a.reshape(-1), b.reshape(-1)
     wrong, example, is_excusable = 0, "", True
     for start in range(0, len(a), _CHUNK):
         actual, expected = _widened(a[start : start + _CHUNK]), _widened(b[start : start + _CHUNK])
@@ -101,6 +103,16 @@ def compare(
             f"{base_name} differs from {ref_name} in {wrong} of {len(a)} elements: {example}",
             f"With rtol={rtol:.3g} and atol={atol:.3g}, {allowed}.",
         )
+
+
+def _fitted(atol: float, reference: Any) -> float:
+    """At most a tenth of the reference's largest value. Otherwise zeros would pass for a long softmax."""
+    largest = 0.0
+    for start in range(0, len(reference), _CHUNK):
+        sizes = np.abs(_widened(reference[start : start + _CHUNK]))
+        if (largest := max(largest, float(sizes.max(initial=0, where=np.isfinite(sizes))))) >= 10 * atol:
+            return atol
+    return largest / 10 or atol
 
 
 def as_outputs(result: object) -> list[Any]:
