@@ -27,7 +27,7 @@ import tilewright as tw
 from tilewright.autotuner import operators
 from tilewright.autotuner.options import Options
 from tilewright.bench.case import noise
-from tilewright.bench.cases import read_conv_shapes
+from tilewright.bench.conv_shapes import read_conv_shapes
 from tilewright.ops import _conv2d
 from tilewright.ops.dispatch import Call
 from tilewright.runtime.threads import thread_count

@@ -148,6 +148,8 @@ class Machine:
         require(all(addresses[:-1]) and not addresses[-1], INVALID_VALUE, "the wrong number of arguments")
         for each, address, following in zip(function.parameters, addresses, addresses[1:], strict=False):
             require(not following or address + each.size <= following, INVALID_VALUE, f"{each.name} is too short")
+            is_aligned = each.size != 128 or not (address | each.offset) % 128
+            require(is_aligned, INVALID_VALUE, f"the tensor map {each.name} is not aligned to 128 bytes")
             data[each.offset : each.offset + each.size] = ctypes.string_at(address, each.size)
 
         def work():

@@ -78,6 +78,7 @@ def test_either_operand_may_be_transposed_with_no_plain_loads_and_no_conflicts(n
 def test_warp_groups_with_every_swizzle(tile, threads, flips, columns):
     kernel, statistics = check("sim:sm_90a", (*tile[:2], 3 * tile[2]), tile=tile, threads=threads, flips=flips)
     assert executed(statistics, rf"wgmma.*m64n{columns}k16") and executed(statistics, "cp.async.bulk.tensor")
+    assert kernel.get_kernel_source().count(".param .align 128") == kernel.get_kernel_source().count("[128]")
     assert remarks(kernel, "overlapped") and "wgmma.wait_group.sync.aligned 1;" in kernel.get_kernel_source()
 
 

@@ -16,7 +16,7 @@ from tilewright.targets.gpu.program import Kernel, Parameter, Program, TensorMap
 Starter = Callable[[int, int, Sequence[object]], None]
 """Takes the number of blocks, the stream, and an address, a number or a tensor map's bytes for each parameter."""
 
-_MAP_ALIGNMENT = 64
+_MAP_ALIGNMENT = 128
 _CODES = {"int8": "b", "int16": "h", "int32": "i", "int64": "q", "float32": "f", "float64": "d"}
 
 _starters: dict[Hashable, Starter] = {}

@@ -38,7 +38,7 @@ class PtxInstructions(Instructions):
         self._maps: dict[TensorMap, Val] = {}
         for parameter, argument in zip(parameters, self.arguments, strict=True):
             if isinstance(parameter, TensorMap):
-                add_attribute(argument.ref, "readonly", "byval([128 x i8])", "align 64", '"nvvm.grid_constant"')
+                add_attribute(argument.ref, "readonly", "byval([128 x i8])", "align 128", '"nvvm.grid_constant"')
                 self._maps[parameter] = argument.to(INDEX)
         self._shared = self.code.shared_memory(_SHARED, alignment=1024)
 
