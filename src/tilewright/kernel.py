@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from tilewright.errors import ArgumentError, CompileError
@@ -18,7 +19,8 @@ from tilewright.passes.pipeline import scheduled_form
 from tilewright.passes.report import Report
 from tilewright.passes.workload import measure_work
 from tilewright.runtime.arguments import given_tensors
-from tilewright.runtime.executable import DECLINED, Executable, decline
+from tilewright.runtime.autograd import recorded
+from tilewright.runtime.executable import DECLINED, Executable
 from tilewright.runtime.signature import Signature
 from tilewright.runtime.storage.parts import Code, Parts
 from tilewright.runtime.storage.saved import SavedKernel
@@ -40,7 +42,7 @@ class _Undecided(Executable):
     """Stands in until the first call's tensors show where a kernel is to run."""
 
     def __init__(self) -> None:
-        self.launch = decline
+        pass
 
 
 _UNDECIDED: Executable = _Undecided()
@@ -117,8 +119,9 @@ class JITKernel:
         executable = build_executable(self._parts, target)
         if compatibility.is_installed and not any(isinstance(param, Buffer) for param in self._signature.inputs):
             # No argument shows which kind of output is wanted, and TileLang's are PyTorch's.
-            launch = executable.launch
+            launch, recover = executable.launch, executable.recover
             executable.launch = lambda *args: as_wanted(launch(*args))
+            executable.recover = lambda *args: as_wanted(recover(*args))  # type: ignore[method-assign]
         return executable
 
     def __call__(self, *args: object, **keywords: object) -> Any:
@@ -128,10 +131,14 @@ class JITKernel:
         result = executable.launch(*args)
         if type(result) is not int:
             return result
-        if result == DECLINED and (suited := self._executable_for(args)) is not executable:
-            executable = self._latest = suited
-            result = executable.launch(*args)
-        return executable.recover(result, args) if type(result) is int else result
+        return executable.recover(result, args) if result != DECLINED else self._call_checked(args)
+
+    def _call_checked(self, args: Sequence[object]) -> Any:
+        signature, executable = self._signature, self._executable_for(args)
+        self._latest = executable
+        used = (arg for param, arg in zip(signature.inputs, args, strict=False) if param not in signature.unused)
+        written = (args[position] for position in signature.written_positions if position < len(args))
+        return recorded(signature.function.name, used, written, partial(executable.run, args))
 
     def __deepcopy__(self, memo: object) -> JITKernel:
         """A kernel never changes, so a copy of a model that holds one can share it."""
@@ -194,6 +201,7 @@ class JITKernel:
         executable = self._executable
         if executable not in self._explained:
             measure_work(self.prim_func.function, executable.report)
+            self._signature.report_zeroing(executable.report)
             self._explained.add(executable)
         return executable.report
 

@@ -161,7 +161,7 @@ def _input_types(signature: Signature) -> dict[str, object]:
 
 def _uses(signature: Signature) -> object:
     updated = atomically_updated(signature)
-    return len(signature.outputs), written_positions(signature), [param in updated for param in signature.inputs]
+    return len(signature.outputs), signature.written_positions, [param in updated for param in signature.inputs]
 
 
 def _given_inputs(

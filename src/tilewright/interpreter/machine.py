@@ -10,7 +10,7 @@ import ctypes
 import itertools
 import math
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
 
@@ -36,12 +36,15 @@ _WARP_LANES = 32
 _MOST_WHILE_TURNS = 100_000
 
 
-def run(function: s.Function, arguments: Mapping[Buffer | Var, Array], fresh: Iterable[Buffer] = ()) -> None:
-    """Run a function on arrays for its tensors, and numbers for its scalars and sizes. `fresh` ones are unwritten."""
+def run(function: s.Function, arguments: Mapping[Buffer | Var, Array], fresh: Iterable[Buffer] = (), zeroed: Container[Buffer] = ()) -> None:
+    """Run a function on arrays for its tensors, and numbers for its scalars and sizes.
+
+    The `fresh` tensors count as unwritten, and are filled with poison unless they are `zeroed`.
+    """
     with np.errstate(all="ignore"):
         machine = _Machine(function, arguments)
         for tensor in fresh:
-            machine.poison(tensor)
+            machine.leave_unwritten(tensor, poisons=tensor not in zeroed)
         machine.block(function.body)
 
 

@@ -68,9 +68,10 @@ class State:
         self.memories[buffer] = Memory(array, cells, cells)
         return self.memories[buffer]
 
-    def poison(self, tensor: Buffer) -> None:
+    def leave_unwritten(self, tensor: Buffer, *, poisons: bool) -> None:
         if (memory := self.memories[tensor]).is_checked:
-            memory.array[...] = poisoned((), tensor.dtype)
+            if poisons:
+                memory.array[...] = poisoned((), tensor.dtype)
             self.checker.allocated(memory)
 
     def allocate(self, buffer: Buffer) -> None:

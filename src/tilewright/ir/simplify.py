@@ -122,19 +122,19 @@ def _simplify_operator(op: Op, a: Expr, b: Expr, facts: Facts) -> Expr | None:
     return None
 
 
-def _factors(atom: Expr) -> list[Expr]:
+def factors_of(atom: Expr) -> list[Expr]:
     is_product = isinstance(atom, Apply) and atom.op is Op.MUL
-    return [factor for operand in atom.operands for factor in _factors(operand)] if is_product else [atom]
+    return [factor for operand in atom.operands for factor in factors_of(operand)] if is_product else [atom]
 
 
 def _multiplied_out(a: Affine, b: Affine) -> Expr | None:
     """A sum of products of atoms, each in one order, unless that would be long."""
-    degree = sum(max((len(_factors(atom)) for atom in side.terms), default=0) for side in (a, b))
+    degree = sum(max((len(factors_of(atom)) for atom in side.terms), default=0) for side in (a, b))
     if len(a.terms) * len(b.terms) > _MAX_PRODUCTS or degree > _MAX_FACTORS:
         return None
     total = Affine(a.terms) * b.constant + Affine(b.terms) * a.constant + a.constant * b.constant
     for (x, m), (y, n) in itertools.product(a.terms.items(), b.terms.items()):
-        total += Affine.of(build.product(sorted(_factors(x) + _factors(y), key=atom_order))) * (m * n)
+        total += Affine.of(build.product(sorted(factors_of(x) + factors_of(y), key=atom_order))) * (m * n)
     return total.expr
 
 
@@ -142,7 +142,7 @@ def _divide_by_factor(op: Op, dividend: Affine, divisor: Expr, facts: Facts) -> 
     """(q·n + r) // n is q, where r stays below n."""
     quotient, rest = Affine({}), Affine({}, dividend.constant)
     for atom, weight in dividend.terms.items():
-        if divisor in (factors := _factors(atom)):
+        if divisor in (factors := factors_of(atom)):
             factors.remove(divisor)
             quotient += Affine.of(build.product(factors)) * weight
         else:

@@ -11,8 +11,8 @@ from tilewright.ir.effects import buffers_read, buffers_written, jumps, regions_
 from tilewright.ir.expressions import Apply, Buffer, Const, Expr
 from tilewright.ir.operators import Op
 from tilewright.ir.statements import Alloc, Async, Block, Break, Continue, For, If, Parallel, Stmt, While
-from tilewright.ir.traversal import blocks
-from tilewright.passes.coverage import Coverage, sure_writes
+from tilewright.ir.traversal import blocks, bound_variables
+from tilewright.passes.coverage import Sweep, covers, sure_writes
 
 Live = frozenset[Buffer]
 Case = Mapping[Expr, Expr]
@@ -71,9 +71,10 @@ def _read(stmt: Stmt) -> Live:
 def _replaced(block: Block) -> list[Live]:
     """For each statement, last first: the tiles that it overwrites, with those after it, before any is read."""
     found: list[Live] = []
-    written: dict[Buffer, Coverage] = {}
+    written: dict[Buffer, list[Sweep]] = {}
+    inner = bound_variables(block)
     for stmt in reversed(block):
-        sweeps = list(sure_writes([stmt]))
+        sweeps = [sweep for sweep in sure_writes([stmt]) if sweep.region.buffer.space == "shared"]
         read = buffers_read([stmt]) if written or sweeps else set()
         if written and any(jumps([stmt])):
             written = {}
@@ -81,8 +82,8 @@ def _replaced(block: Block) -> list[Live]:
             written.pop(tile, None)
         sweeps = [sweep for sweep in sweeps if sweep.region.buffer not in read]
         for sweep in sweeps:
-            written.setdefault(sweep.region.buffer, Coverage(sweep.region.buffer)).add(sweep)
-        whole = (sweep.region.buffer for sweep in sweeps if written[sweep.region.buffer].is_complete)
+            written.setdefault(sweep.region.buffer, []).insert(0, sweep)
+        whole = (tile for tile in {sweep.region.buffer for sweep in sweeps} if covers(written[tile], tile, inner))
         found.append(frozenset([stmt.buffer] if isinstance(stmt, Alloc) else whole))
     return found
 

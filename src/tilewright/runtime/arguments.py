@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextvars import ContextVar
 from numbers import Integral, Real
 from typing import Any
 
 from tilewright.errors import ArgumentError
 from tilewright.ir import build
-from tilewright.ir.dtypes import BOOL, BY_NAME
+from tilewright.ir.dtypes import BOOL
 from tilewright.ir.expressions import Buffer, Const, Expr, Var
 from tilewright.ir.operators import Array
-from tilewright.runtime.arrays import Unusable, empty_like_kind, host_view, is_masked, warn_of_gradient
+from tilewright.runtime.arrays import Unusable, host_view, is_masked, is_torch, new_like_kind, require_memory
 from tilewright.runtime.signature import Entry, Signature, entries
 
 
@@ -26,7 +25,7 @@ class BoundCall:
         view: Callable[[object], Array] = host_view,
         wanted: str = "NumPy array or PyTorch tensor on the CPU",
     ) -> None:
-        self._signature, self._view, self._wanted = signature, view, wanted
+        self._signature, self._args, self._view, self._wanted = signature, args, view, wanted
         self.values: dict[Buffer | Var, Any] = {}
         if len(args) != len(signature.inputs):
             names = ", ".join(param.name for param in signature.inputs)
@@ -37,12 +36,26 @@ class BoundCall:
             )
         for param, arg in zip(signature.inputs, args, strict=True):
             self.values[param] = self._tensor(param, arg) if isinstance(param, Buffer) else self._scalar(param, arg)
-            if param in signature.touched or isinstance(param, Var):
-                warn_of_gradient(signature.function.name, param.name, arg)
         self._solve_sizes()
         for param in signature.inputs:
             if isinstance(param, Buffer) and self.values[param] is not None:
                 self._check_geometry(param, self.values[param])
+
+    def allocate(self, new: Callable[..., Any] = new_like_kind) -> list[Any]:
+        """The outputs and then the scratch, whose views join `values`."""
+        signature = self._signature
+        shapes = (tuple(self.value(extent) or 0 for extent in tensor.shape) for tensor in signature.allocated)
+        made = allocate_outputs(signature, first_tensor(signature, self._args), *shapes, new=new)
+        try:
+            self.values.update(zip(signature.allocated, map(self._view, made), strict=True))
+        except Unusable as what:
+            problem = f"PyTorch is transforming this call, and gave {what} for an output"
+            raise ArgumentError(f"{signature.function.name}: {problem}", "Use tilewright.torch.custom_op.") from None
+        return made
+
+    def result(self, allocated: list[Any]) -> Any:
+        outputs = allocated[: len(self._signature.outputs)]
+        return outputs[0] if len(outputs) == 1 else outputs
 
     def _error(self, param: Buffer | Var, expected: str, got: object, remedy: str = "") -> ArgumentError:
         return ArgumentError(f"{self._signature.function.name}: `{param.name}`: expected {expected}, got {got}", remedy)
@@ -55,6 +68,11 @@ class BoundCall:
             except Unusable as what:
                 raise self._error(param, f"an address, or a {self._wanted}", what) from None
         has_item = getattr(arg, "shape", None) == () and hasattr(arg, "item") and not getattr(arg, "is_meta", False)
+        if has_item and is_torch(arg):
+            try:
+                require_memory(arg)
+            except Unusable as what:
+                raise self._error(param, f"a scalar of dtype {dtype}", what) from None
         number = arg.item() if has_item and not is_masked(arg) else arg
         kind: Any = Real if dtype.is_float else Integral
         if not isinstance(number, kind):
@@ -75,7 +93,8 @@ class BoundCall:
             view = self._view(arg)
         except Unusable as what:
             raise self._error(param, f"a {param.dtype} {self._wanted}", what) from None
-        if view.dtype != param.dtype.numpy and view.dtype.name not in _stand_ins(param):
+        is_given_as_bytes = (param.dtype is BOOL or param.is_packed) and view.dtype.name in ("int8", "uint8")
+        if view.dtype != param.dtype.numpy and not is_given_as_bytes:
             remedy = "Nothing is converted: use `.astype(...)` or `.to(...)`, or declare the dtype that you have."
             raise self._error(param, f"dtype {param.dtype}", view.dtype, remedy)
         if view.ndim != len(param.shape):
@@ -134,32 +153,17 @@ class BoundCall:
                 raise self._error(tensor, f"strides {self._show(wanted)}", got, "" if tensor.strides else remedy)
 
 
-def _stand_ins(tensor: Buffer) -> list[str]:
-    """Other dtypes whose bits a tensor may be given as."""
-    dtype = tensor.dtype
-    if dtype.is_float8:
-        return [name for name in BY_NAME if name.startswith(dtype.name[: len("float8_e4")])]
-    return ["int8", "uint8"] if dtype is BOOL or tensor.is_packed else []
-
-
-output_filler: ContextVar[Callable[[Any], None] | None] = ContextVar("output_filler", default=None)
-"""Is given each new output, before the kernel is."""
-
-
 def allocate_outputs(
-    signature: Signature, example: object, *shapes: tuple[int, ...], empty: Callable[..., Any] = empty_like_kind
+    signature: Signature, example: object, *shapes: tuple[int, ...], new: Callable[..., Any] = new_like_kind
 ) -> list[Any]:
-    """Uninitialised outputs of the same kind as `example`, the first tensor argument."""
+    """The outputs and the scratch, of the same kind as `example`, the first tensor argument."""
     outputs = []
     for tensor, shape in zip(signature.allocated, shapes, strict=True):
         try:
-            outputs.append(empty(example, shape, tensor.dtype))
+            outputs.append(new(example, shape, tensor.dtype, tensor in signature.zeroed))
         except (MemoryError, RuntimeError, ValueError) as error:
             name = signature.function.name
             raise ArgumentError(f"{name}: cannot allocate the output `{tensor.name}` with shape {shape}") from error
-    if fill := output_filler.get():
-        for output in outputs:
-            fill(output)
     return outputs
 
 

@@ -5,9 +5,8 @@ from __future__ import annotations
 import ctypes
 import mmap
 import sys
-import traceback
-import warnings
-from itertools import takewhile
+from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -30,19 +29,6 @@ def is_torch(thing: object) -> bool:
 def is_cupy(thing: object) -> bool:
     cupy = sys.modules.get("cupy")
     return cupy is not None and isinstance(thing, cupy.ndarray)
-
-
-def warn_of_gradient(kernel: str, name: str, thing: Any) -> None:
-    if is_torch(thing) and thing.requires_grad and sys.modules["torch"].is_grad_enabled():
-        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-        inside = sum(
-            1 for _ in takewhile(lambda frame: frame.f_globals.get("__name__", "").startswith("tilewright."), frames)
-        )
-        warnings.warn(
-            f"{kernel}: `{name}` requires a gradient, and none will flow through this call. Use tilewright.torch to "
-            "give it a backward, or call it under torch.no_grad() if none is wanted.",
-            stacklevel=inside + 1,
-        )
 
 
 def is_masked(thing: object) -> bool:
@@ -78,30 +64,59 @@ def torch_element_type(tensor: Any) -> DType:
         raise Unusable(f"a tensor of dtype {name}")
     if tensor.is_neg():
         raise Unusable("a lazily negated view (use `.resolve_neg()`)")
-    try:
-        if not tensor.data_ptr() and tensor.numel():
-            raise Unusable("a tensor that has no memory")
-    except (RuntimeError, TypeError) as error:
-        raise Unusable(f"a {type(tensor).__name__} whose memory cannot be reached") from error
+    require_memory(tensor)
     return BY_NAME[name]
 
 
+def require_memory(tensor: Any) -> None:
+    """A tensor keeps its shape when its storage is freed or shrunk, and a wrapper has a storage with no address."""
+    try:
+        storage = tensor.untyped_storage()
+        address, size = storage.data_ptr(), storage.nbytes()
+    except (RuntimeError, TypeError) as error:
+        raise Unusable(f"a {type(tensor).__name__} whose memory cannot be reached") from error
+    if tensor.numel():
+        last = sum((extent - 1) * stride for extent, stride in zip(tensor.shape, tensor.stride(), strict=True))
+        if not address or (tensor.storage_offset() + last + 1) * tensor.itemsize > size:
+            freed = f"a tensor whose storage has been shrunk to {size} bytes"
+            raise Unusable(freed if address else "a tensor that has no memory")
+
+
 def _view_of_torch(tensor: Any) -> Array:
+    """`tensor.numpy()` would make the storage unresizable for good."""
     if tensor.device.type != "cpu":
         raise Unusable(f"a tensor on the device {tensor.device}")
     dtype = torch_element_type(tensor)
-    try:
-        return tensor.detach().view(getattr(sys.modules["torch"], f"int{dtype.bits}")).numpy().view(dtype.numpy)
-    except (RuntimeError, TypeError) as error:
-        raise Unusable(f"a {type(tensor).__name__} whose memory cannot be reached") from error
+    strides = [step * dtype.bytes for step in tensor.stride()]
+    return view_at(tensor.data_ptr(), tensor.shape, strides, dtype.numpy, owner=tensor.untyped_storage())
 
 
-def empty_like_kind(example: object, shape: tuple[int, ...], dtype: DType) -> Any:
-    """An uninitialised PyTorch tensor if `example` is one, and otherwise a NumPy array."""
+def view_at(
+    address: int,
+    shape: Sequence[int],
+    strides: Sequence[int] | None,
+    dtype: np.dtype[Any],
+    *,
+    is_writable: bool = True,
+    owner: object = None,
+) -> Array:
+    """`strides` are in bytes, and None means row-major. The view keeps `owner` alive."""
+    interface = {
+        "version": 3,
+        "data": (address or 256, not is_writable),  # An empty array may have no address, which NumPy refuses.
+        "shape": tuple(shape),
+        "strides": None if strides is None else tuple(strides),
+        "typestr": f"|V{dtype.itemsize}",
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner)).view(dtype)
+
+
+def new_like_kind(example: object, shape: tuple[int, ...], dtype: DType, is_zeroed: bool = False) -> Any:
+    """A PyTorch tensor if `example` is one, and otherwise a NumPy array."""
     if type(example) is not np.ndarray and is_torch(example):
-        torch = sys.modules["torch"]
-        return empty_tensor(shape, getattr(torch, dtype.name), "cpu")
-    return np.empty(shape, dtype.numpy)
+        tensor = empty_tensor(shape, getattr(sys.modules["torch"], dtype.name), "cpu")
+        return tensor.zero_() if is_zeroed else tensor
+    return (np.zeros if is_zeroed else np.empty)(shape, dtype.numpy)
 
 
 def empty_tensor(shape: tuple[int, ...], dtype: object, device: object) -> Any:

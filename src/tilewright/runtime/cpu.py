@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
@@ -12,9 +12,8 @@ from tilewright.ir.printer import format_line
 from tilewright.ir.statements import Print
 from tilewright.passes.report import Report
 from tilewright.runtime import native
-from tilewright.runtime.arguments import BoundCall, allocate_outputs, first_tensor
-from tilewright.runtime.arrays import as_torch, is_torch
-from tilewright.runtime.executable import DECLINED, Executable, decline
+from tilewright.runtime.arguments import BoundCall, allocate_outputs
+from tilewright.runtime.executable import DECLINED, Executable
 from tilewright.runtime.linker import link
 from tilewright.runtime.native import ADDRESS, ObjectCode, structure
 from tilewright.runtime.processor import this_processor
@@ -37,9 +36,6 @@ _new_function = ctypes.PYFUNCTYPE(ctypes.py_object, ADDRESS, ctypes.py_object, A
 )
 
 
-_Printer = ctypes.CFUNCTYPE(None, ctypes.c_int64, ADDRESS)
-
-
 def _print(statements: Sequence[Print], number: int, frame: int) -> None:
     stmt = statements[number]
     kinds = ({"float": ctypes.c_double, "int": ctypes.c_int64}.get(v.dtype.kind, ctypes.c_uint64) for v in stmt.values)
@@ -58,7 +54,6 @@ class CpuExecutable(Executable):
         self._libraries: list[object] = []
         self._report: Report | None = None
         self._code("fast")
-        self.launch = decline
         if self._runs_here:
             self._support = support(partial(self._code, "support"))
             parts.held[target].setdefault("support", self._support.code)
@@ -109,10 +104,8 @@ class CpuExecutable(Executable):
 
     def _add_variant(self, name: str) -> None:
         code = self._code(name)
-        printer = _Printer(partial(_print, code.prints))
-        self._libraries.append(printer)
-        imports = {abi.PRINT: ctypes.cast(printer, ADDRESS).value or 0}
-        setattr(self._entries, name, self._load(code, abi.ENTRY, imports))
+        self._libraries.append(printer := partial(_print, code.prints))
+        setattr(self._entries, name, self._load(code, abi.ENTRY, {abi.PRINTER: id(printer)}))
 
     def _load(self, code: ObjectCode, symbol: str, imports: dict[str, int]) -> int:
         library = link(code.binary, self._support.symbols | imports, [symbol])
@@ -122,19 +115,20 @@ class CpuExecutable(Executable):
     def _native_launcher(self) -> Any:
         self._support.refresh()
         imports = {native.VARIANTS: ctypes.addressof(self._entries)}
-        address = self._load(self._code("launcher"), native.LAUNCHER, imports)
-        method = _Method(b"launch", address, _METH_FASTCALL, None)
-        allocate = partial(allocate_outputs, self.signature)
+        self._method = _Method(b"launch", self._load(self._code("launcher"), native.LAUNCHER, imports), _METH_FASTCALL)
+        return self._launcher_with(partial(allocate_outputs, self.signature))
+
+    def _launcher_with(self, allocate: Callable[..., list[Any]]) -> Any:
         # The function holds `allocate`, and through it everything that its code points to.
-        vars(allocate)["keeps_alive"] = (method, self._libraries, self._entries)
-        return _new_function(ctypes.addressof(method), allocate, None)
+        vars(allocate)["keeps_alive"] = (self._method, self._libraries, self._entries)
+        return _new_function(ctypes.addressof(self._method), allocate, None)
 
     def recover(self, status: int, args: Sequence[object]) -> Any:
         if status == DECLINED:
             return self._launch_checked(args)
         if status == native.NEEDS_CONSERVATIVE:
             self._add_variant("conservative")
-            return self._relaunch(args)
+            return self.run(args)
         if status == abi.OUT_OF_MEMORY:
             raise KernelError(f"{self.signature.function.name}: there is not enough memory for its tiles")
         is_conservative, number = divmod(status, native.CONSERVATIVE_STATUS)
@@ -148,15 +142,16 @@ class CpuExecutable(Executable):
             raise DeviceError(f"this processor cannot run {self._isa_name} code", f'Use target="cpu" or {usable}.')
         call = BoundCall(self.signature, args)
         self._support.refresh()
-        result = self._relaunch([call.values[param] for param in self.signature.inputs])
-        if not is_torch(first_tensor(self.signature, args)):
-            return result
-        return list(map(as_torch, result)) if isinstance(result, list) else as_torch(result)
-
-    def _relaunch(self, args: Sequence[object]) -> Any:
-        result = self.launch(*args)
-        assert type(result) is not int or result != DECLINED, "the launcher declined arguments that passed the checks"
-        return self.recover(result, args) if type(result) is int else result
+        allocated = call.allocate()
+        launch = self._launcher_with(lambda *_: [call.values[tensor] for tensor in self.signature.allocated])
+        views = [call.values[param] for param in self.signature.inputs]
+        if type(status := launch(*views)) is int and status == native.NEEDS_CONSERVATIVE:
+            self._add_variant("conservative")
+            status = launch(*views)
+        if type(status) is int:
+            assert status != DECLINED, "the launcher declined arguments that passed the checks"
+            self.recover(status, views)
+        return call.result(allocated)
 
     @cached_property
     def clock(self) -> EntryClock:

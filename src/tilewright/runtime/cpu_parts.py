@@ -10,7 +10,7 @@ from tilewright.runtime.launcher import launcher_module
 from tilewright.runtime.native import ObjectCode, for_printing
 from tilewright.runtime.scheduler import define_scheduler
 from tilewright.runtime.signature import Signature
-from tilewright.runtime.unpack import define_unpack
+from tilewright.runtime.unpack import define_unpacking
 from tilewright.schedule import Schedule
 from tilewright.targets.cpu.compiler import CompiledVariant
 from tilewright.targets.cpu.isa import InstructionSet
@@ -38,5 +38,5 @@ def launcher_code(signature: Signature, isa: InstructionSet) -> ObjectCode:
 def support_code(isa: InstructionSet) -> ObjectCode:
     module = new_module()
     define_scheduler(module, has_huge_pages="linux" in isa.machine.triple)
-    define_unpack(module)
+    define_unpacking(module)
     return ObjectCode(isa.machine, Compilation(module, isa.machine, optimize=False).object_code)

@@ -40,16 +40,15 @@ class Device(ABC):
         """What `view` takes, for an error's message."""
 
     @abstractmethod
-    def empty(self, example: object, shape: tuple[int, ...], dtype: DType) -> Any:
-        """An uninitialised tensor of the same kind as `example`, which may be None."""
+    def new(self, example: object, shape: tuple[int, ...], dtype: DType, is_zeroed: bool = False) -> Any:
+        """A tensor of the same kind as `example`, which may be None. It is zeroed in turn with the launches."""
 
     @abstractmethod
     def launch(self, program: Program, kernel: Kernel, blocks: int, arguments: Sequence[Argument]) -> None:
         """Start a kernel, after all earlier ones. A program is loaded when it is first seen."""
 
-    @abstractmethod
-    def clear(self, tensor: Array) -> None:
-        """Zero a contiguous tensor, given its view, in turn with the launches."""
+    def expect_reading(self) -> None:  # noqa: B027
+        """Refuse, before a launch, if `read` will not be possible after it."""
 
     @abstractmethod
     def read(self, tensor: Array) -> Array:

@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Any
 from tilewright.errors import CompileError
 from tilewright.passes.pipeline import drop_schedule_barriers
 from tilewright.passes.report import Report
-from tilewright.runtime.arguments import BoundCall, allocate_outputs, first_tensor
-from tilewright.runtime.arrays import empty_like_kind, host_view
+from tilewright.runtime.arguments import BoundCall
 from tilewright.runtime.signature import Signature
 
 if TYPE_CHECKING:
@@ -31,41 +30,34 @@ class Executable:
     """The interpreter's way of running a kernel, and the base of the others.
 
     `launch` returns the call's result, or an integer that `recover` turns into a result or an error. That keeps the
-    usual call down to one native function.
+    usual call down to one native function. It declines any call that autograd must record.
     """
 
-    launch: Callable[..., Any]
+    launch: Callable[..., Any] = staticmethod(decline)
     default_stage = "tile"
 
     def __init__(self, signature: Signature) -> None:
         self.signature = signature
         self.report = Report(signature.function.name, "interpret")
         drop_schedule_barriers(signature.function, self.report)
-        self.launch = self._interpret
 
-    def _interpret(self, *args: object) -> Any:
+    def run(self, args: Sequence[object]) -> Any:
+        """A whole call, of which PyTorch is not told."""
+        result = self.launch(*args)
+        return self.recover(result, args) if type(result) is int else result
+
+    def recover(self, status: int, args: Sequence[object]) -> Any:
         from tilewright.interpreter import run
 
         signature, call = self.signature, BoundCall(self.signature, args)
-        outputs = self._allocate(call, args)
-        fresh = dict(zip(signature.allocated, map(host_view, outputs), strict=True))
-        run(signature.function, call.values | fresh, fresh)
+        allocated = call.allocate()
+        run(signature.function, call.values, signature.allocated, signature.zeroed)
         latest_launch.where = "the interpreter"
-        del outputs[len(signature.outputs) :]
-        return outputs[0] if len(outputs) == 1 else outputs
-
-    def _allocate(
-        self, call: BoundCall, args: Sequence[object], empty: Callable[..., Any] = empty_like_kind
-    ) -> list[Any]:
-        shapes = (tuple(call.value(extent) or 0 for extent in tensor.shape) for tensor in self.signature.allocated)
-        return allocate_outputs(self.signature, first_tensor(self.signature, args), *shapes, empty=empty)
+        return call.result(allocated)
 
     def home(self) -> Gpu | None:
         """The GPU on which to make inputs for it; None for the host's memory."""
         return None
-
-    def recover(self, status: int, args: Sequence[object]) -> Any:
-        raise AssertionError(f"unexpected status {status}")
 
     def all_parts(self) -> dict[str, object]:
         """By name, the compiled code that serves any call."""

@@ -49,7 +49,6 @@ class GpuExecutable(Executable):
         self._programs: dict[Variant, Program] = {}
         self._compiled: Program | None = None
         self._fast = self.program(Variant())
-        self.launch = self._launch
 
     def program(self, variant: Variant) -> Program:
         """A saved kernel cannot hold a variant for each mix of irregular arguments. It has two that assume nothing."""
@@ -91,17 +90,14 @@ class GpuExecutable(Executable):
                 held[name] = parts.get(self._target, name, partial(self._compile, self._hopes.abandoned(overlapping)))
         return held
 
-    def _launch(self, *args: object) -> Any:
-        return self.run(self._find_device(args), args)
+    def recover(self, status: int, args: Sequence[object]) -> Any:
+        return self._run_on(self._find_device(args), args)
 
-    def run(self, device: Device, args: Sequence[object]) -> Any:
-        signature = self.signature
-        call = BoundCall(signature, args, device.view, device.wanted)
-        outputs = self._allocate(call, args, device.empty)
-        values = call.values | dict(zip(signature.allocated, map(device.view, outputs), strict=True))
-        Host(self.program(self._variant(values)), device, values, first_tensor(signature, args)).run()
-        del outputs[len(signature.outputs) :]
-        return outputs[0] if len(outputs) == 1 else outputs
+    def _run_on(self, device: Device, args: Sequence[object]) -> Any:
+        call = BoundCall(self.signature, args, device.view, device.wanted)
+        allocated = call.allocate(device.new)
+        Host(self.program(self._variant(call.values)), device, call.values, first_tensor(self.signature, args)).run()
+        return call.result(allocated)
 
     @cached_property
     def _element_sizes(self) -> dict[Buffer, int]:

@@ -86,12 +86,13 @@ class Host:
             return
         has_records = RECORDS in kernel.parameters
         temporaries = [*kernel.workspace, *[RECORDS] * has_records]
+        if has_records:
+            device.expect_reading()
         owners = [
-            device.empty(self.example, tuple(map(self.value, tensor.shape)), tensor.dtype) for tensor in temporaries
+            device.new(self.example, tuple(map(self.value, tensor.shape)), tensor.dtype, tensor is RECORDS)
+            for tensor in temporaries
         ]
         self.values.update(zip(temporaries, map(device.view, owners), strict=True))
-        if has_records:
-            device.clear(self.values[RECORDS])
         device.launch(self.program, kernel, 1 if kernel.in_order else blocks, [*map(self.argument, kernel.parameters)])
         if has_records:
             self.report(device.read(self.values[RECORDS]))

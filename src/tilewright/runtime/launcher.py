@@ -8,7 +8,10 @@ variant assumes neither, and runs its blocks one at a time, in order.
 from __future__ import annotations
 
 import ctypes
+from collections.abc import Mapping
+from functools import reduce
 from itertools import combinations
+from operator import or_
 from typing import Any
 
 from tilewright.ir import build
@@ -18,8 +21,10 @@ from tilewright.runtime.dlpack import dlpack_code
 from tilewright.runtime.executable import DECLINED
 from tilewright.runtime.native import (
     CONSERVATIVE_STATUS,
+    IS_OBSERVED,
     KNOWN_TYPES,
     LAUNCHER,
+    MARK_WRITTEN,
     NEEDS_CONSERVATIVE,
     UNPACK,
     VARIANTS,
@@ -61,6 +66,8 @@ class _Launcher:
                 self.values[param] = self.scalar(param, argument)
             else:
                 self.tensor(param, argument)
+        with code.when(reduce(or_, map(self.is_torch, self.views), code.const(False, BOOL))):
+            self.decline(code.call(IS_OBSERVED, [], BOOL))
         self.solve_sizes()
         for tensor in self.views:
             self.check_geometry(tensor)
@@ -68,7 +75,7 @@ class _Launcher:
         for tensor in reversed(self.views):
             example = code.select(given[tensor].ne(none), given[tensor], example)
         self.allocate_outputs(allocate, example)
-        self.run_variant()
+        self.run_variant(given)
         self.return_outputs()
 
         code.builder.unreachable()
@@ -106,12 +113,15 @@ class _Launcher:
             code.const(dlpack_code(dtype), UINT32),
             code.const(tensor in self.signature.written, BOOL),
         ]
-        view["data"] = 0
+        view["data"] = view["is_torch"] = 0
         with code.when(self.has(tensor)):
             self.decline(~code.call(UNPACK, [argument, view.address, *expectation], BOOL))
 
     def has(self, tensor: Buffer) -> Val:
         return self.present.get(tensor, self.code.const(True, BOOL))
+
+    def is_torch(self, tensor: Buffer) -> Val:
+        return self.views[tensor]["is_torch"].ne(0)
 
     def knows(self, expr: Expr) -> Val:
         """Whether the tensors that supply an extent's sizes were all given."""
@@ -159,7 +169,7 @@ class _Launcher:
             self.tensor(tensor, code.call("PyList_GetItem", [self.outputs.get(), code.const(position, INT64)], POINTER))
         return None
 
-    def run_variant(self) -> None:
+    def run_variant(self, given: Mapping[Buffer | Var, Val]) -> None:
         code, signature = self.code, self.signature
         views = {tensor: view for tensor, view in self.views.items() if tensor in signature.touched}
         is_hard = code.const(False, BOOL)
@@ -174,9 +184,16 @@ class _Launcher:
         entry = code.select(is_hard, variants["conservative"], variants["fast"])
         self.status.set(NEEDS_CONSERVATIVE)
         self.decline(entry.eq(0))
+        self.status.set(DECLINED)
+        for tensor in (tensor for tensor in views if tensor in given and tensor in signature.written):
+            with code.when(self.is_torch(tensor)):
+                self.decline(~code.call(MARK_WRITTEN, [given[tensor]], BOOL))
         names = abi.entry_names(signature.function)
         frame = write_frame(code, [self.values[n] if isinstance(n, Var) else self.views[n]["data"] for n in names])
         status = code.call(entry, [frame], INT64)
+        with code.when(status.ne(0), likely=False), code.when(code.call("PyErr_Occurred", [], POINTER).ne(0)):
+            code.call("Py_DecRef", [self.outputs.get()])  # A signal's handler has raised.
+            code.ret(0)
         self.status.set(code.select(is_hard & (status > 0), status + CONSERVATIVE_STATUS, status))
         self.decline(status.ne(0))
 

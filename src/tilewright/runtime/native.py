@@ -15,11 +15,12 @@ from tilewright.ir.statements import Print
 from tilewright.location import Location
 from tilewright.targets.machine import Machine
 
-ABI = 1
+ABI = 2
 
 WORD, ADDRESS = ctypes.c_int64, ctypes.c_void_p
 
 LAUNCHER, UNPACK = "tilewright_launcher", "tilewright_unpack"
+IS_OBSERVED, MARK_WRITTEN = "tilewright_is_observed", "tilewright_mark_written"
 POOL, KNOWN_TYPES, VARIANTS = "tilewright_pool", "tilewright_types", "tilewright_variants"
 
 NEEDS_CONSERVATIVE = -3
@@ -32,25 +33,31 @@ def structure(name: str, /, **fields: type) -> type[ctypes.Structure]:
 
 
 Pool = structure(
-    "Pool", threads=WORD, busy=WORD, helpers=ADDRESS, arena=WORD, openmp=ADDRESS, openmp_threads=ADDRESS, is_fixed=WORD
-)
-"""The OpenMP fields are `GOMP_parallel` and `omp_get_max_threads`, or null. The user chose a fixed thread count."""
+    "Pool", threads=WORD, busy=WORD, helpers=ADDRESS, arena=WORD, openmp=ADDRESS, openmp_threads=ADDRESS, is_fixed=WORD,
+    main_thread=WORD,
+)  # fmt: skip
+"""The OpenMP fields are `GOMP_parallel` and `omp_get_max_threads`, or null. The user chose a fixed thread count.
+
+Python runs its signal handlers on the main thread.
+"""
 
 Helper = structure("Helper", state=WORD, job=ADDRESS, alarm=ADDRESS, padding=ctypes.c_char * 104)
 Variants = structure("Variants", fast=ADDRESS, conservative=ADDRESS)
 
 KnownTypes = structure(
-    "KnownTypes",
-    **dict.fromkeys(
-        ["ndarray", "tensor", "describe_tensor", "is_neg", "requires_grad", "is_grad_enabled", *BY_NAME], ADDRESS
-    ),
-)
+    "KnownTypes", ndarray=ADDRESS, tensor=ADDRESS, describe_tensor=ADDRESS, handle_offset=WORD, storage_size=ADDRESS,
+    storage_offset=ADDRESS, is_neg=ADDRESS, requires_grad=ADDRESS, is_grad_enabled=ADDRESS, is_observed=ADDRESS,
+    increment_version=ADDRESS, **dict.fromkeys(BY_NAME, ADDRESS),
+)  # fmt: skip
 """NumPy's array type, PyTorch's tensor type with what is asked of a tensor, and the class of each NumPy dtype.
 
-Those of a library that has not been imported yet are null.
+Those of a library that has not been imported yet are null. PyTorch's C functions take the address that is
+`handle_offset` bytes into a tensor object.
 """
 
-View = structure("View", data=ADDRESS, shape=ADDRESS, start=WORD, end=WORD, is_irregular=WORD, strides=WORD)
+View = structure(
+    "View", data=ADDRESS, shape=ADDRESS, start=WORD, end=WORD, is_irregular=WORD, is_torch=WORD, strides=WORD
+)
 """What `UNPACK` finds. `strides` has an entry for each axis, in elements. The bytes lie from `start` up to `end`."""
 
 

@@ -2,6 +2,9 @@
 
 Each worker starts with an equal run of consecutive blocks, which is what lets it reuse kept tiles, and helps the others
 when that is done. The caller is worker 0, and never waits for a helper that has not started: it takes the offer back.
+
+Workers poll between blocks and inside long loops. There the main thread runs Python's signal handlers now and then, and
+all stop once a handler has raised or a block has failed.
 """
 
 from __future__ import annotations
@@ -9,7 +12,7 @@ from __future__ import annotations
 import ctypes
 from typing import Any
 
-from tilewright.ir.dtypes import FLOAT64, INT32, INT64
+from tilewright.ir.dtypes import FLOAT64, INT32, INT64, UINT64
 from tilewright.runtime.native import ADDRESS, POOL, WORD, Helper, Pool, structure
 from tilewright.runtime.records import Record
 from tilewright.targets.cpu import abi
@@ -19,16 +22,17 @@ HELPER_MAIN = "tilewright_helper"
 
 _Job = structure(
     "Job", task=ADDRESS, frame=ADDRESS, workers=WORD, grain=WORD, shares=ADDRESS, share_bytes=WORD, joined=WORD,
-    status=WORD,
+    finished=WORD, status=WORD, signals_checked=WORD,
 )  # fmt: skip
-_Share = structure("Share", next=WORD, stop=WORD, padding=ctypes.c_char * 112, scratch=ADDRESS)
+_Share = structure("Share", next=WORD, stop=WORD, padding=ctypes.c_char * 104, job=ADDRESS, scratch=ADDRESS)
 _Arena = structure("Arena", capacity=WORD)
 
 _IDLE, _ASLEEP, _OFFERED, _WORKING = range(4)
 
 _NS_PER_WORKER = 10_000  # Less work than this does not repay waking a thread.
 _NS_TO_RELEASE_GIL = 5_000
-_NS_PER_CLAIM = 5_000
+_NS_PER_CLAIM, _NS_PER_CLAIM_ALONE = 5_000, 1_000_000
+_US_BETWEEN_SIGNAL_CHECKS = 100_000  # Each takes the GIL, which a busy Python thread keeps for 5 ms.
 _SPINS_BEFORE_SLEEP = 400  # Each yields the processor; together a few hundred microseconds.
 _MAX_KEPT_ARENA = 128 << 20
 _HUGE_PAGE, _MADV_HUGEPAGE = 2 << 20, 14
@@ -36,6 +40,9 @@ _HUGE_PAGE, _MADV_HUGEPAGE = 2 << 20, 14
 
 def define_scheduler(module: Any, *, has_huge_pages: bool) -> None:
     _define_plan(module)
+    _define_check(module)
+    _define_poll(module)
+    _define_print(module)
     _define_work(module)
     _define_helper(module)
     _define_dispatch(module)
@@ -73,6 +80,49 @@ def _share(job: Record, worker: Val) -> Record:
     return Record(_Share, job["shares"].offset(worker * job["share_bytes"]))
 
 
+def _is_main_thread(code: Code) -> Val:
+    return code.call("PyThread_get_thread_ident", [], INT64).eq(_pool(code)["main_thread"])
+
+
+def _define_check(module: Any) -> None:
+    """A job's status, after any signals that are due have been handled."""
+    code = Code(module, "check", [POINTER], INT64)
+    job, time = Record(_Job, code.args[0]), code.stack(16)
+    with code.when(job.acquire("status").eq(0) & _is_main_thread(code)):
+        code.call("gettimeofday", [time, code.const(0, POINTER)], INT32)
+        now = code.load(time, INT64) * 1_000_000 + code.load(time.offset(8), INT32).to(INT64)
+        job["signals_checked"] = code.select(job["signals_checked"].eq(0), now, job["signals_checked"])
+        with code.when((now - job["signals_checked"]).to(UINT64) >= _US_BETWEEN_SIGNAL_CHECKS):
+            job["signals_checked"], gil = now, code.call("PyGILState_Ensure", [], INT32)
+            with code.when(code.call("PyErr_CheckSignals", [], INT32).ne(0)):
+                job.exchange("status", abi.RAISED)
+            code.call("PyGILState_Release", [gil])
+    code.finish(job.acquire("status"))
+
+
+def _define_poll(module: Any) -> None:
+    code = Code(module, abi.POLL, [POINTER], INT64, exported=True)
+    (scratch,) = code.args
+    with code.when(scratch.eq(0)):
+        code.ret(code.select(code.call("PyErr_CheckSignals", [], INT32).ne(0), code.const(abi.RAISED, INT64), 0))
+    code.finish(code.call("check", [Record(_Share, scratch.offset(-_Share.scratch.offset))["job"]], INT64))
+
+
+def _define_print(module: Any) -> None:
+    """Printing is Python code, in which the main thread may meet a signal. Other threads have nobody to raise to."""
+    code = Code(module, abi.PRINT, [POINTER, INT64, POINTER], INT64, exported=True)
+    printer, statement, frame = code.args
+    gil = code.call("PyGILState_Ensure", [], INT32)
+    arguments = [printer, code.string("LL"), statement, frame.to(INT64)]
+    answer = code.call("PyObject_CallFunction", arguments, POINTER, fixed=2)
+    has_raised = answer.eq(0) & _is_main_thread(code)
+    with code.when(answer.eq(0) & ~has_raised):
+        code.call("PyErr_WriteUnraisable", [printer])
+    code.call("Py_DecRef", [answer])
+    code.call("PyGILState_Release", [gil])
+    code.finish(code.select(has_raised, code.const(abi.RAISED, INT64), 0))
+
+
 def _define_work(module: Any) -> None:
     """Join a job, and return when no block is left to start."""
     code = Code(module, "work", [POINTER], None)
@@ -86,11 +136,18 @@ def _define_work(module: Any) -> None:
         with code.forever() as claims:
             first = code.atomic("add", share.at("next"), job["grain"])
             code.exit_when((first >= share["stop"]) | job.acquire("status").ne(0), claims.exit)
+            with code.when(is_fresh.get().eq(0)):
+                code.exit_when(code.call("check", [job.address], INT64).ne(0), claims.exit)
             stop = (first + job["grain"]).min(share["stop"])
             status = code.call(job["task"], [job["frame"], scratch, first, stop, is_fresh.get()], INT64)
             is_fresh.set(0)
             with code.when(status.ne(0)):
                 job.exchange("status", status)
+    code.atomic("add", job.at("finished"), code.const(1, INT64))
+    with code.when((workers > 1) & _is_main_thread(code)), code.forever() as wait:  # Another's block may never end.
+        code.exit_when(job.acquire("finished") >= job.acquire("joined").min(workers), wait.exit)
+        code.call("check", [job.address], INT64)
+        code.call("sched_yield", [], INT32)
     code.finish()
 
 
@@ -185,11 +242,15 @@ def _define_run(module: Any) -> None:
 
     job = Record(_Job, code.stack(ctypes.sizeof(_Job)))
     each, extra = blocks // workers, blocks % workers
-    job["task"], job["frame"], job["workers"], job["joined"], job["status"] = task, frame, workers, 0, 0
+    job["task"], job["frame"], job["workers"] = task, frame, workers
+    job["joined"] = job["finished"] = job["status"] = job["signals_checked"] = 0
     job["shares"], job["share_bytes"] = arena.offset(header), share_bytes
-    job["grain"] = code.select(workers > 1, _whole(_NS_PER_CLAIM / block_ns, each // 4), blocks)
+    job["grain"] = code.select(
+        workers > 1, _whole(_NS_PER_CLAIM / block_ns, each // 4), _whole(_NS_PER_CLAIM_ALONE / block_ns, blocks)
+    )
     with code.count(workers) as worker:
         share = _share(job, worker)
+        share["job"] = job.address
         share["next"], share["stop"] = (number * each + number.min(extra) for number in (worker, worker + 1))
 
     with code.either(blocks.to(FLOAT64) * block_ns >= _NS_TO_RELEASE_GIL) as (long, brief):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from numbers import Integral
 from typing import Any
 
@@ -12,8 +13,10 @@ from tilewright.ir import build
 from tilewright.ir.affine import Affine
 from tilewright.ir.effects import buffers_read, buffers_written
 from tilewright.ir.expressions import Buffer, Expr, Var
-from tilewright.ir.statements import Function
-from tilewright.ir.traversal import used_variables
+from tilewright.ir.statements import Attach, Function, Launch, Stmt
+from tilewright.ir.traversal import used_variables, walk
+from tilewright.passes.coverage import shows_old_contents
+from tilewright.passes.report import Report
 
 
 @dataclass(frozen=True)
@@ -59,8 +62,26 @@ class Signature:
             if solution.size in needed:
                 needed |= solution.rest.variables
         suppliers = {solution.entry.tensor for solution in self.solutions if solution.size in needed}
-        self.optional = set(tensors) - self.touched - suppliers
+        self.unused = set(tensors) - self.touched
+        self.optional = self.unused - suppliers
         """The tensors that may be given as None."""
+
+        attached = (stmt for stmt in walk(function.body) if isinstance(stmt, Attach) and stmt.buffer in self.written)
+        written = self.written | {var for stmt in attached for var in stmt.address.variables if var in function.pointers}
+        self.written_positions = [position for position, param in enumerate(self.inputs) if param in written]
+        """The arguments that are written in place: tensors, and the pointers that tensors are made of."""
+
+    @cached_property
+    def zeroed(self) -> set[Buffer]:
+        """The outputs and scratch that start at zero, as what was in their memory could otherwise show."""
+        return {tensor for tensor in self.allocated if shows_old_contents(self.function, tensor, tensor in self.outputs)}
+
+    def report_zeroing(self, report: Report) -> None:
+        launches = [stmt for stmt in walk(self.function.body) if isinstance(stmt, Launch)]
+        for tensor in (tensor for tensor in self.allocated if tensor in self.zeroed):
+            writer = next((stmt for stmt in walk(launches) if tensor in {r.buffer.memory for r in stmt.writes}), None)
+            reason = "not every element is proved to be written before it is used"
+            report.note(writer or Stmt(), "zeroed", f"each call makes a pass to zero `{tensor.name}`, as {reason}")
 
     def _solve(self, tensors: list[Buffer]) -> list[Solution]:
         candidates = sorted((entry for tensor in tensors for entry in entries(tensor)), key=lambda e: e.is_stride)

@@ -9,7 +9,7 @@ from tilewright.ir.dtypes import DType
 from tilewright.ir.operators import Array
 from tilewright.ir.statements import Attach
 from tilewright.ir.traversal import walk
-from tilewright.runtime.arrays import empty_like_kind, host_view
+from tilewright.runtime.arrays import host_view, new_like_kind
 from tilewright.runtime.device import Argument, BoundTensorMap, Device
 from tilewright.runtime.executable import latest_launch
 from tilewright.sim.amdgcn import kernel as amdgcn_kernel
@@ -37,11 +37,8 @@ class SimulatedDevice(Device):
     def view(self, tensor: object) -> Array:
         return host_view(tensor)
 
-    def empty(self, example: object, shape: tuple[int, ...], dtype: DType) -> Any:
-        return empty_like_kind(example, shape, dtype)
-
-    def clear(self, tensor: Array) -> None:
-        tensor.fill(0)
+    def new(self, example: object, shape: tuple[int, ...], dtype: DType, is_zeroed: bool = False) -> Any:
+        return new_like_kind(example, shape, dtype, is_zeroed)
 
     def read(self, tensor: Array) -> Array:
         return tensor

@@ -11,12 +11,13 @@ from threading import RLock
 import numpy as np
 
 from tilewright.ir.dtypes import BY_NAME
+from tilewright.runtime.autograd import observer_test
 from tilewright.runtime.linker import link
-from tilewright.runtime.native import KNOWN_TYPES, POOL, UNPACK, KnownTypes, ObjectCode, Pool
+from tilewright.runtime.native import IS_OBSERVED, KNOWN_TYPES, MARK_WRITTEN, POOL, UNPACK, KnownTypes, ObjectCode, Pool
 from tilewright.runtime.threads import ThreadPool, allocate_forever
 from tilewright.targets.cpu import abi
 
-_EXPORTS = (abi.PLAN, abi.RUN, UNPACK)
+_EXPORTS = (abi.PLAN, abi.RUN, abi.POLL, abi.PRINT, UNPACK, IS_OBSERVED, MARK_WRITTEN)
 _DLPACK_MAJOR, _DESCRIBE_TENSOR = 1, 5  # The version of the exchange table that is known, and a function's slot in it.
 
 
@@ -50,7 +51,7 @@ class Support:
             self._learn_torch()
 
     def _learn_torch(self) -> None:
-        """A version without DLPack's table of functions still works, through the checks in Python."""
+        """A version without DLPack's table of functions, or its own C interface, still works, through the checks in Python."""
         torch = sys.modules["torch"]
         self.pool.adopt_openmp(torch._C.__file__)
         capsule = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
@@ -61,8 +62,24 @@ class Support:
         self._types.describe_tensor = (ctypes.c_void_p * 7).from_address(table)[_DESCRIBE_TENSOR]
         if ctypes.c_uint32.from_address(table).value != _DLPACK_MAJOR or not self._types.describe_tensor:
             return
-        self._kept = torch.Tensor.is_neg, sys.intern("requires_grad"), torch.is_grad_enabled
-        self._types.is_neg, self._types.requires_grad, self._types.is_grad_enabled = map(id, self._kept)
+        example = torch.Tensor()
+        words = list((ctypes.c_size_t * (torch._C.TensorBase.__basicsize__ // 8)).from_address(id(example)))
+        library = ctypes.CDLL(torch._C.__file__)
+        functions = {name: getattr(library, f"aoti_torch_get_{name}", None) for name in ("storage_size", "storage_offset")}
+        if example._cdata not in words or not all(functions.values()):
+            return
+        self._types.handle_offset = 8 * words.index(example._cdata)  # An `at::Tensor` is a pointer to its contents.
+        for name, function in functions.items():
+            setattr(self._types, name, ctypes.cast(function or 0, ctypes.c_void_p).value)
+        self._kept = {
+            "is_neg": torch.Tensor.is_neg,
+            "requires_grad": sys.intern("requires_grad"),
+            "is_grad_enabled": torch.is_grad_enabled,
+            "is_observed": observer_test(),
+            "increment_version": torch.autograd.graph.increment_version,
+        }
+        for name, member in self._kept.items():
+            setattr(self._types, name, id(member))
         self._types.tensor = id(torch.Tensor)
 
 

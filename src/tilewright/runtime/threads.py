@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import ctypes
 import os
+import threading
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -47,6 +48,7 @@ class ThreadPool:
     def __init__(self) -> None:
         self.state = Pool.from_address(allocate_forever(ctypes.sizeof(Pool)))
         self._is_forked = self._needs_count = False
+        self.state.main_thread = threading.main_thread().ident
         self._count()
 
     def _count(self) -> None:
@@ -58,6 +60,7 @@ class ThreadPool:
         """The helpers are gone. A worker process often sets its affinity next, so `refresh` does the counting."""
         self._is_forked = self._needs_count = True
         self.state.threads, self.state.busy, self.state.openmp = 1, 0, None
+        self.state.main_thread = threading.get_ident()
 
     def refresh(self) -> None:
         if self._needs_count:

@@ -10,7 +10,7 @@ from typing import Any
 
 from tilewright.ir.dtypes import BOOL, INT32, INT64, UINT32
 from tilewright.runtime.dlpack import DLTensor
-from tilewright.runtime.native import ADDRESS, KNOWN_TYPES, UNPACK, KnownTypes, View, structure
+from tilewright.runtime.native import ADDRESS, IS_OBSERVED, KNOWN_TYPES, MARK_WRITTEN, UNPACK, KnownTypes, View, structure
 from tilewright.runtime.records import Record
 from tilewright.targets.llvm.builder import POINTER, Code, Val
 
@@ -24,18 +24,39 @@ _Descriptor = structure("Descriptor", object=PyObject, scalar=ADDRESS, codes=cty
 _NUMPY_WRITEABLE, _DLPACK_CPU = 0x400, 1
 
 
-def define_unpack(module: Any) -> None:
+def define_unpacking(module: Any) -> None:
+    _define_unpack(module)
+    code = Code(module, IS_OBSERVED, [], BOOL, exported=True)
+    code.finish(_is_true(code.call("PyObject_CallNoArgs", [_known(code)["is_observed"]], POINTER)))
+    code = Code(module, MARK_WRITTEN, [POINTER], BOOL, exported=True)
+    answer = code.call("PyObject_CallOneArg", [_known(code)["increment_version"], *code.args], POINTER)
+    code.call("Py_DecRef", [answer])
+    code.finish(answer.ne(0))
+
+
+def _known(code: Code) -> Record:
+    return Record(KnownTypes, code.address_of(KNOWN_TYPES))
+
+
+def _is_true(answer: Val) -> Val:
+    """Takes over a reference to a bool. An error counts as true."""
+    answer.code.call("Py_DecRef", [answer])
+    return answer.ne(answer.code.address_of("_Py_FalseStruct"))
+
+
+def _define_unpack(module: Any) -> None:
     """`bool unpack(argument, view, rank, log2 of the element size, NumPy's dtype class, DLPack's code, is written)`"""
     code = Code(module, UNPACK, [POINTER, POINTER, INT64, INT64, POINTER, UINT32, BOOL], BOOL, exported=True)
     argument, view_address, rank, size_shift, numpy_dtype, dlpack_dtype, is_written = code.args
-    known, view = Record(KnownTypes, code.address_of(KNOWN_TYPES)), Record(View, view_address)
+    known, view = _known(code), Record(View, view_address)
     kind = Record(PyObject, argument)["type"]
 
     def decline(condition: Val) -> None:
         with code.when(condition, likely=False):
             code.ret(0)
 
-    def accept(data: Val, shape: Val, strides: Val, stride_shift: Val) -> None:
+    def accept(data: Val, shape: Val, strides: Val, stride_shift: Val, room: Val | None = None) -> None:
+        """`room` is the bytes from `data` to the end of a PyTorch tensor's storage."""
         size = code.const(1, INT64) << size_shift
         span, count, is_irregular = (
             code.variable(size),
@@ -51,6 +72,9 @@ def define_unpack(module: Any) -> None:
             count.set(count.get() * extent)
         is_empty = count.get().eq(0)
         decline(data.eq(0) & ~is_empty)
+        view["is_torch"] = int(room is not None)
+        if room is not None:
+            decline((span.get() > room) & ~is_empty)
         with code.when(is_written):
             is_irregular.set(is_irregular.get() | _may_overlap_itself(rank, shape, view.at("strides")))
         view["data"], view["shape"], view["is_irregular"] = data, shape, (is_irregular.get() & ~is_empty).to(INT64)
@@ -71,15 +95,18 @@ def define_unpack(module: Any) -> None:
     decline(code.call(known["describe_tensor"], [argument, tensor.address], INT32).ne(0))
     decline(tensor["device"].ne(_DLPACK_CPU) | tensor["rank"].to(INT64).ne(rank) | tensor["dtype"].ne(dlpack_dtype))
 
-    def holds(answer: Val) -> Val:
-        code.call("Py_DecRef", [answer])
-        return answer.ne(code.address_of("_Py_FalseStruct"))
+    def ask(function: str) -> Val:
+        answer = code.stack(8)
+        decline(code.call(known[function], [argument.offset(known["handle_offset"]), answer], INT32).ne(0))
+        return code.load(answer, INT64)
 
-    # DLPack says neither of these.
-    decline(holds(code.call("PyObject_CallOneArg", [known["is_neg"], argument], POINTER)))
-    with code.when(holds(code.call("PyObject_GetAttr", [argument, known["requires_grad"]], POINTER))):
-        decline(holds(code.call("PyObject_CallNoArgs", [known["is_grad_enabled"]], POINTER)))
-    accept(tensor["data"].offset(tensor["offset"]), tensor["shape"], tensor["strides"], code.const(0, INT64))
+    # DLPack says none of these.
+    decline(_is_true(code.call("PyObject_CallOneArg", [known["is_neg"], argument], POINTER)))
+    with code.when(_is_true(code.call("PyObject_GetAttr", [argument, known["requires_grad"]], POINTER))):
+        decline(_is_true(code.call("PyObject_CallNoArgs", [known["is_grad_enabled"]], POINTER)))
+    data, skipped = tensor["data"].offset(tensor["offset"]), ask("storage_offset") << size_shift
+    room = code.select(data.to(INT64).eq(skipped), 0, ask("storage_size") - skipped)  # Its storage may have no address.
+    accept(data, tensor["shape"], tensor["strides"], code.const(0, INT64), room)
     code.finish(0)
 
 

@@ -22,21 +22,13 @@ from tilewright.tuning.array_kinds import copy_of
 from tilewright.tuning.comparison import as_outputs, is_identical
 
 
-def written_positions(signature: Signature) -> list[int]:
-    """Which arguments of a call the kernel writes in place: tensors, and the pointers that it makes tensors of."""
-    attached = (stmt for stmt in walk(signature.function.body) if isinstance(stmt, Attach))
-    addresses = {var for stmt in attached if stmt.buffer in signature.written for var in stmt.address.variables}
-    written = {*signature.written, *addresses.intersection(signature.function.pointers)}
-    return [position for position, param in enumerate(signature.inputs) if param in written]
-
-
 def copying(args: Sequence[object], positions: Sequence[int]) -> list[Any]:
     return [copy_of(arg) if position in positions else arg for position, arg in enumerate(args)]
 
 
 def written_tensors(signature: Signature, args: Sequence[object]) -> dict[int, Any]:
     """By position. A pointer that is given as a number is no tensor."""
-    return {n: args[n] for n in written_positions(signature) if not isinstance(args[n], Number)}
+    return {n: args[n] for n in signature.written_positions if not isinstance(args[n], Number)}
 
 
 def results_of(returned: object, signature: Signature, args: Sequence[object]) -> list[Any]:
@@ -83,21 +75,3 @@ def restorer(signature: Signature, args: Sequence[object]) -> Callable[[], None]
             step()
 
     return restore
-
-
-@contextmanager
-def zeroed_outputs() -> Iterator[None]:
-    """Fresh memory may still hold another kernel's right answer, and would hide what this one leaves out."""
-    token = output_filler.set(_zero)
-    try:
-        yield
-    finally:
-        output_filler.reset(token)
-
-
-def _zero(output: Any) -> None:
-    if place_of(output):
-        view = view_anywhere(output)
-        upload(output, np.zeros(view.shape, view.dtype))
-    else:
-        host_view(output).fill(0)

@@ -106,11 +106,7 @@ def _best_on(gpu: Gpu, program: Callable[[], PrimFunc], *arrays: Any) -> float:
 def _runner(program: Callable[[], PrimFunc], target: str) -> Callable[..., None]:
     executable = build_executable(Parts(Signature(program().function, None), Schedule()), target)
 
-    def run(*args: object) -> None:
-        if type(status := executable.launch(*args)) is int:
-            executable.recover(status, args)
-
-    return run
+    return lambda *args: executable.run(args)
 
 
 def _copy() -> PrimFunc:

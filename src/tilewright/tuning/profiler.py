@@ -130,7 +130,7 @@ class Profiler:
 
         check_amounts(warmup=warmup, rep=rep, flops=flops or 0, bytes=bytes or 0)
         inputs = self._get_inputs(False, dynamic_symbolic_constraints) if input_tensors is None else input_tensors
-        args = copying(inputs, written_positions(self._signature))
+        args = copying(inputs, self._signature.written_positions)
         return profile_of(self.func, self._signature, self._latest_used, args, (warmup, rep), flops, bytes)
 
     def _inputs_for(self, reference: Callable[..., Any], given: Sequence[object] | None) -> Sequence[object]:
@@ -140,7 +140,7 @@ class Profiler:
 
     def _run(self, func: Callable[..., Any], inputs: Sequence[object]) -> tuple[object, Signature, list[Any]]:
         """What `func` returns, and its arguments, in which those that the kernel writes are copies."""
-        args = copying(inputs, written_positions(self._signature))
+        args = copying(inputs, self._signature.written_positions)
         with zeroed_outputs():
             return func(*args), self._signature, args
 

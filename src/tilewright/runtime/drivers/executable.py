@@ -12,7 +12,6 @@ from tilewright.runtime.drivers.libraries import place_of
 from tilewright.runtime.drivers.places import current_gpu, gpu_at
 from tilewright.runtime.drivers.replay import Replays
 from tilewright.runtime.drivers.submission import Submission
-from tilewright.runtime.executable import decline
 from tilewright.runtime.gpu import GpuExecutable
 from tilewright.runtime.storage.parts import Parts
 from tilewright.targets.gpu.plan import Architecture
@@ -23,7 +22,7 @@ class DriverExecutable(GpuExecutable):
 
     def __init__(self, parts: Parts, vendor: str, architecture: Architecture) -> None:
         super().__init__(parts, f"{vendor}:{architecture.name}", architecture, self._submission)
-        self._vendor, self._replays, self.launch = vendor, Replays(parts.signature), decline
+        self._vendor, self._replays = vendor, Replays(parts.signature)
         self._latest: Gpu | None = None
 
     def home(self) -> Gpu:
@@ -41,7 +40,7 @@ class DriverExecutable(GpuExecutable):
     def recover(self, status: int, args: Sequence[object]) -> Any:
         submission = self._submission(args)
         try:
-            result = self.run(submission, args)
+            result = self._run_on(submission, args)
         finally:
             submission.finish()
         self.launch, self._latest = self._replays.learn(args, submission) or self.launch, submission.gpu

@@ -16,6 +16,7 @@ import numpy as np
 from tilewright.ir.dtypes import DType
 from tilewright.ir.operators import Array
 from tilewright.runtime.arrays import Unusable, host_view, is_cupy, is_torch, torch_element_type
+from tilewright.runtime.autograd import observer_test
 from tilewright.runtime.drivers import capsules
 from tilewright.runtime.drivers.cuda import CudaGpu
 from tilewright.runtime.drivers.gpu import DEFAULT_STREAM, Gpu
@@ -24,7 +25,6 @@ from tilewright.runtime.drivers.places import Place
 from tilewright.runtime.drivers.views import device_view, span
 
 Sizes = tuple[int, ...]
-NO_STREAM = -1
 _LEGACY_STREAM = 1
 """The protocols' name for NVIDIA's default stream."""
 
@@ -35,8 +35,11 @@ class Library(ABC):
         """None unless it is on a GPU."""
 
     @abstractmethod
-    def view(self, array: Any, stream: int = NO_STREAM) -> Array:
-        """`stream` is where it will be used, for a library that does its own ordering."""
+    def view(self, array: Any, stream: int | None = None) -> Array:
+        """`stream` is where it will be used, for a library that does its own ordering.
+
+        None means the default stream. DLPack's -1 would ask for no ordering, but some libraries take it for a handle.
+        """
 
     @abstractmethod
     def stream(self, array: Any, index: int) -> int | None:
@@ -51,10 +54,15 @@ class Library(ABC):
 
 
 class KnownLibrary(Library):
-    """One whose calls can be replayed. `address` and `layout` are Python source, in which {0} is the array."""
+    """One whose calls can be replayed. Its members are Python source, in which {0} is the array."""
 
     address: ClassVar[str]
     layout: ClassVar[str]
+    room: ClassVar[str | None] = None
+    """The bytes from the first element to the end of its memory, where that can shrink."""
+    is_observed: ClassVar[str] = "False"
+    """Whether the library may be recording the call."""
+    on_write: ClassVar[str] = "pass"
 
     def names(self) -> dict[str, Any]:
         """The globals of that source."""
@@ -77,17 +85,21 @@ def torch_vendor() -> str | None:
 class _PyTorch(KnownLibrary):
     address = "{0}.data_ptr()"
     layout = "{0}.shape, {0}.stride(), {0}.dtype, {0}.get_device(), {0}.is_neg(), {0}.requires_grad and grad()"
+    room = "{0}.untyped_storage().nbytes() - {0}.storage_offset() * {0}.itemsize"
+    is_observed = "is_observed()"
+    on_write = "increment_version({0})"
 
     def place(self, array: Any) -> Place | None:
-        """Where the CPU stands in for a GPU, `is_cuda` is true of its tensors too."""
-        return Place(torch_vendor() or "cuda", index) if array.is_cuda and (index := array.get_device()) >= 0 else None
+        return Place(torch_vendor() or "cuda", array.get_device()) if array.is_cuda else None
 
-    def view(self, array: Any, stream: int = NO_STREAM) -> Array:
+    def view(self, array: Any, stream: int | None = None) -> Array:
         dtype = torch_element_type(array)
         return device_view(array.data_ptr(), array.shape, [step * dtype.bytes for step in array.stride()], dtype.numpy)
 
     def names(self) -> dict[str, Any]:
-        return {"grad": sys.modules["torch"].is_grad_enabled}
+        torch = sys.modules["torch"]
+        bump = torch.autograd.graph.increment_version
+        return {"grad": torch.is_grad_enabled, "is_observed": observer_test(), "increment_version": bump}
 
     def stream_finder(self) -> Callable[[int], int]:
         torch = sys.modules["torch"]
@@ -112,7 +124,7 @@ class _CuPy(KnownLibrary):
     def place(self, array: Any) -> Place:
         return Place(self.vendor, array.data.device_id)
 
-    def view(self, array: Any, stream: int = NO_STREAM) -> Array:
+    def view(self, array: Any, stream: int | None = None) -> Array:
         return device_view(array.data.ptr, array.shape, array.strides, array.dtype)
 
     def stream_finder(self) -> Callable[[int], int]:
@@ -134,7 +146,7 @@ class _Own(Library):
     def place(self, array: DeviceArray) -> Place:
         return Place(array.gpu.vendor, array.gpu.index)
 
-    def view(self, array: DeviceArray, stream: int = NO_STREAM) -> Array:
+    def view(self, array: DeviceArray, stream: int | None = None) -> Array:
         return array.view
 
     def stream(self, array: object, index: int) -> int:
@@ -147,7 +159,7 @@ class _ArrayInterface(Library):
         index = CudaGpu.index_of(address) if address else CudaGpu.current_index()
         return None if index is None else Place("cuda", index)
 
-    def view(self, array: Any, stream: int = NO_STREAM) -> Array:
+    def view(self, array: Any, stream: int | None = None) -> Array:
         interface = array.__cuda_array_interface__
         if interface.get("mask") is not None:
             raise Unusable("a masked array")
@@ -167,7 +179,7 @@ class _DLPack(Library):
         kind, index = array.__dlpack_device__()
         return Place(capsules.VENDORS[kind], index) if kind in capsules.VENDORS else None
 
-    def view(self, array: Any, stream: int = NO_STREAM) -> Array:
+    def view(self, array: Any, stream: int | None = None) -> Array:
         if stream == DEFAULT_STREAM and capsules.VENDORS[array.__dlpack_device__()[0]] == "cuda":
             stream = _LEGACY_STREAM
         try:

@@ -91,6 +91,7 @@ class _Replayer:
         self._signature, self._library, self._steering = signature, library, steering
         inputs = signature.inputs
         self._tensors = [n for n, param in enumerate(inputs) if param in signature.touched]
+        self._shrinkable = self._tensors if library.room else []
         self._scalars = [n for n, param in enumerate(inputs) if isinstance(param, Var) and param not in steering]
         self._pairs = [
             (i, j) for i, j in combinations(self._tensors, 2) if signature.written.intersection((inputs[i], inputs[j]))
@@ -109,7 +110,7 @@ class _Replayer:
         self._launch: Callable[..., Any] = names["launch"]
 
     def _source(self) -> Iterator[str]:
-        signature, address = self._signature, self._library.address.format
+        signature, library, address = self._signature, self._library, self._library.address.format
         outputs = [f"o{n}" for n in range(len(signature.allocated))]
         reading = [
             f"[{', '.join(f'a{n}' for n in range(len(signature.inputs)))}] = args",
@@ -120,11 +121,13 @@ class _Replayer:
 
         gaps = [f"low{k}, high{k}, overlapped{k}" for k in range(len(self._pairs))]
         moved = (f"(low{k} < p{i} - p{j} < high{k}) is not overlapped{k}" for k, (i, j) in enumerate(self._pairs))
-        refusals = [*moved, *map(self._misfit, self._scalars)]
+        sizes = [f"size{n}" for n in self._shrinkable]
+        shrunk = (f"{str(library.room).format(f'a{n}')} < size{n}" for n in self._shrinkable)
+        refusals = [library.is_observed, *moved, *shrunk, *map(self._misfit, self._scalars)]
         attempt = [
             *reading,
-            f"{', '.join(['index, steps', *gaps, *(f'new_{o}' for o in outputs)])} = plans[{key},]",
-            f"if {' or '.join(refusals) or False}: return {DECLINED}",
+            f"{', '.join(['index, steps', *gaps, *sizes, *(f'new_{o}' for o in outputs)])} = plans[{key},]",
+            f"if {' or '.join(refusals)}: return {DECLINED}",
             *(f"{output} = new_{output}()" for output in outputs),
         ]
         values = [*(f"p{n}" for n in self._tensors), *(f"a{n}" for n in self._scalars), *map(address, outputs)]
@@ -132,6 +135,7 @@ class _Replayer:
         yield from ["def launch(*args):", "    try:", *(f"        {line}" for line in attempt)]
         yield f"    except Exception: return {DECLINED}"
         yield f"    stream, values = current_stream(index), ({''.join(f'{value}, ' for value in values)})"
+        yield from (f"    {library.on_write.format(f'a{n}')}" for n in signature.written_positions)
         yield "    for step in steps: step(stream, values)"
         yield f"    return {returned[0] if len(returned) == 1 else '[' + ', '.join(returned) + ']'}"
 
@@ -160,11 +164,17 @@ class _Replayer:
             # The variant may count on arrays being the same, or interleaved, so an overlap must be repeated exactly.
             distance = views[i].ctypes.data - views[j].ctypes.data
             gaps += [distance - 1, distance + 1, True] if low < distance < high else [low, high, False]
-        steps = [self._step(submission.gpu, started) for started in submission.launches]
+        sizes = [span(views[n])[1] for n in self._shrinkable]
+        steps = [self._clearing(submission.gpu, position, size) for position, size in submission.cleared.items()]
+        steps += (self._step(submission.gpu, started) for started in submission.launches)
         if len(self._plans) >= _MOST_PLANS:
             self._plans.clear()
-        self._plans[self._key(args)] = (submission.gpu.index, steps, *gaps, *submission.allocators)
+        self._plans[self._key(args)] = (submission.gpu.index, steps, *gaps, *sizes, *submission.allocators)
         return self._launch
+
+    def _clearing(self, gpu: Gpu, allocated: int, size: int) -> _Step:
+        position = self._positions[self._signature.allocated[allocated]]
+        return lambda stream, values: gpu.clear(values[position], size, stream)
 
     def _step(self, gpu: Gpu, started: Started) -> _Step:
         """Each argument is picked from the call's values, from this launch's constants, or from its tensor maps."""

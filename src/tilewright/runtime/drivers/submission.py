@@ -35,11 +35,13 @@ class Started(NamedTuple):
 
 
 class Submission(Device):
-    """It notes its `allocators` and `launches`, from which a like call is replayed."""
+    """It notes its `allocators`, what it `cleared` and its `launches`, from which a like call is replayed."""
 
     def __init__(self, gpu: Gpu, architecture: Architecture, tensors: Sequence[object]) -> None:
         self.gpu, self._architecture, self._place = gpu, architecture, Place(gpu.vendor, gpu.index)
         self.allocators: list[Callable[[], Any]] = []
+        self.cleared: dict[int, int] = {}
+        """The bytes that were zeroed, by the position of their tensor's allocator."""
         self.launches: list[Started] = []
         self._others: set[int | None] = set()
         here = [(library_of(tensor), tensor) for tensor in tensors if place_of(tensor) == self._place]
@@ -66,13 +68,17 @@ class Submission(Device):
             self._others.add(stream)
         return library.view(tensor, self.stream)
 
-    def empty(self, example: object, shape: Sizes, dtype: DType) -> Any:
+    def new(self, example: object, shape: Sizes, dtype: DType, is_zeroed: bool = False) -> Any:
         library = library_of(example) or self._default
         if not isinstance(library, KnownLibrary):
             self._refuse_capture("allocating a tensor that is neither PyTorch's nor CuPy's")
         strides = tuple(math.prod(max(size, 1) for size in shape[axis + 1 :]) for axis in range(len(shape)))
         self.allocators.append(library.allocator(example, self.gpu, shape, strides, dtype))
-        return self.allocators[-1]()
+        tensor = self.allocators[-1]()
+        if is_zeroed and (view := self.view(tensor)).nbytes:
+            self.gpu.clear(view.ctypes.data, view.nbytes, self.stream)
+            self.cleared[len(self.allocators) - 1] = view.nbytes
+        return tensor
 
     def launch(self, program: Program, kernel: Kernel, blocks: int, arguments: Sequence[Argument]) -> None:
         start = starter(self.gpu, self._architecture, program, kernel)
@@ -86,9 +92,8 @@ class Submission(Device):
             return argument.item()
         return argument.ctypes.data
 
-    def clear(self, tensor: Array) -> None:
+    def expect_reading(self) -> None:
         self._refuse_capture("a kernel that asserts or prints, which the host must wait for,")
-        self.gpu.clear(tensor.ctypes.data, tensor.nbytes, self.stream)
 
     def read(self, tensor: Array) -> Array:
         contents = np.empty(tensor.shape, tensor.dtype)

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from tilewright.ir.operators import Array
+from tilewright.runtime.arrays import view_at
 
 
 class _DeviceView(np.ndarray[Any, Any]):
@@ -21,24 +20,9 @@ class _DeviceView(np.ndarray[Any, Any]):
     __str__ = __repr__
 
 
-def device_view(
-    address: int,
-    shape: Sequence[int],
-    strides: Sequence[int] | None,
-    dtype: np.dtype[Any],
-    *,
-    is_writable: bool = True,
-    owner: object = None,
-) -> Array:
-    """`strides` are in bytes, and None means row-major. The view keeps `owner` alive."""
-    interface = {
-        "version": 3,
-        "data": (address or 256, not is_writable),  # An empty array may have no address, which NumPy refuses.
-        "shape": tuple(shape),
-        "strides": None if strides is None else tuple(strides),
-        "typestr": f"|V{dtype.itemsize}",
-    }
-    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner)).view(dtype, _DeviceView)
+def device_view(*layout: Any, **options: Any) -> Array:
+    """Takes the arguments of `view_at`."""
+    return view_at(*layout, **options).view(_DeviceView)
 
 
 def span(view: Array) -> tuple[int, int]:
