@@ -70,12 +70,16 @@ def _choice(condition: Expr, if_true: tuple[object, Block], if_false: tuple[obje
     """A conditional expression. Where a side takes statements to compute, as a shuffle does, it is a branch."""
     if not (if_true[1] or if_false[1]):
         return select(condition, if_true[0], if_false[0])
-    first, second, as_result = alternatives(if_true[0], if_false[0])
-    result = Buffer("chosen", (), first.dtype, "var")
-    sides = (Block([*made, Store(result, (), value)]) for value, made in ((first, if_true[1]), (second, if_false[1])))
-    tracer().emit(Alloc(result))
+    pairs, as_result = alternatives(if_true[0], if_false[0])
+    results = {Buffer("chosen", (), pair[0].dtype, "var"): pair for pair in pairs}
+    sides = (
+        Block([*made, *(Store(result, (), pair[side]) for result, pair in results.items())])
+        for side, (_, made) in enumerate((if_true, if_false))
+    )
+    for result in results:
+        tracer().emit(Alloc(result))
     tracer().emit(If(condition, *sides))
-    return as_result(Load(result, ()))
+    return as_result(*(Load(result, ()) for result in results))
 
 
 def _held(value: object) -> Any:

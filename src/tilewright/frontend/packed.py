@@ -14,7 +14,7 @@ from tilewright.frontend.buffers import WholeBuffer
 from tilewright.frontend.dtypes import dtype
 from tilewright.frontend.limits import MAX_SIZE
 from tilewright.frontend.tracer import tracer
-from tilewright.frontend.values import Pair, Value, as_value, binary, convert, select
+from tilewright.frontend.values import Pair, Value, as_value, binary, convert, converted_exactly, select
 from tilewright.ir import build
 from tilewright.ir.dtypes import BOOL, BY_NAME, FLOAT16, FLOAT32, INT8, INT32, UINT8, UINT16
 from tilewright.ir.expressions import Buffer, Expr, Load, Space, static_value
@@ -113,7 +113,7 @@ def cast(value: object, kind: dtype) -> Value:
         return _decoded(_encoded(value, kind), kind)
     if kind.is_packed:
         return _joined(halves(value), kind)
-    return convert(value, kind.storage)
+    return converted_exactly(value, kind.storage)
 
 
 def stored_throughout(value: object, kind: dtype) -> Expr:

@@ -78,7 +78,7 @@ def _with_atomics(block: Iterable[Stmt], reducers: Mapping[Buffer, Op]) -> Block
         if isinstance(stmt, Store) and (op := reducers.get(stmt.buffer)):
             old = Load(stmt.buffer, stmt.indices)
             if _only_combines(stmt.value, op, old):
-                contribution = build.substitute(stmt.value, {old: build.reduction_identity(op, old.dtype)})
+                contribution = build.substitute(stmt.value, {old: build.neutral(op, old.dtype)})
                 stmt = Atomic(op, stmt.buffer, stmt.indices, contribution, location=stmt.location)
         return [stmt]
 

@@ -2,7 +2,8 @@
 
 An `int32` computed from block indices, loop indices, sizes and literals alone never overflows: it is carried in 64
 bits. One that involves data wraps, except that the sums and products in a subscript are redone in 64 bits. So a flat
-index above 2³¹ finds its element, and a hash of loaded integers still wraps.
+index above 2³¹ finds its element, and a hash of loaded integers still wraps. A `float32` that is chosen or computed
+from Python floats has a 64-bit twin too, which stands in for it beside a `float64`.
 """
 
 from __future__ import annotations
@@ -27,6 +28,7 @@ from tilewright.ir.operators import COMPARISONS, Op
 _RING = (Op.ADD, Op.SUB, Op.MUL)
 _DIVISIONS = (Op.FLOORDIV, Op.FLOORMOD, Op.TRUNCDIV, Op.TRUNCMOD)
 _BITWISE = (Op.AND, Op.OR, Op.XOR, Op.SHL, Op.SHR)
+_ON_LITERALS = (*_RING, Op.DIV, Op.MIN, Op.MAX)
 
 
 def _operator(op: Op, *, reflected: bool = False) -> Callable[[Value, Any], Any]:
@@ -41,7 +43,7 @@ def _operator(op: Op, *, reflected: bool = False) -> Callable[[Value, Any], Any]
 class Value:
     """A scalar that is known only when the kernel runs.
 
-    `wide` is an `int32`'s twin in 64-bit arithmetic, and `is_index` says that the twin is its true value.
+    `wide` is a 32-bit value's twin in 64-bit arithmetic, and `is_index` says that an `int32`'s twin is its true value.
     """
 
     __array_ufunc__ = None
@@ -118,9 +120,10 @@ class Value:
         return hash(self._constant("Compare it with `==`.")) if is_tracing() and not _is_size(self) else id(self)
 
     def __neg__(self) -> Value:
-        return (
-            Value(build.apply(Op.NEG, self.expr)) if self.expr.dtype.is_float else binary(Op.SUB, self.dtype(0), self)
-        )
+        return self._with_sign(Op.NEG) if self.expr.dtype.is_float else binary(Op.SUB, self.dtype(0), self)
+
+    def _with_sign(self, op: Op) -> Value:
+        return Value(build.apply(op, self.expr), self.wide and build.apply(op, self.wide))
 
     def __pos__(self) -> Value:
         return self
@@ -133,7 +136,9 @@ class Value:
     def __abs__(self) -> Value:
         if as_value(self).is_index:
             return binary(Op.MAX, self, -self)
-        return self if self.expr.dtype.kind in ("uint", "bool") else Value(build.apply(Op.ABS, self.expr))
+        if self.expr.dtype.is_float:
+            return self._with_sign(Op.ABS)
+        return Value(self.expr if self.expr.dtype.kind in ("uint", "bool") else build.apply(Op.ABS, self.expr))
 
     def __pow__(self, exponent: object) -> Value:
         return power(self, exponent)
@@ -154,6 +159,29 @@ class Pair(Value):
     @property
     def dtype(self) -> dtype:
         return self._kind
+
+
+class _NarrowShift(Value):
+    """A left shift of an 8- or 16-bit integer. Converted straight to a wider type, it is done in that type.
+
+    It holds its operands, so that the tracer settles their loads and leaves the shift open. A name closes it.
+    """
+
+    def __init__(self, operand: Expr, count: Expr) -> None:
+        self._operands = Value(operand), Value(count)
+        self.wide, self.is_index, self.is_open = None, False, True
+
+    @property
+    def expr(self) -> Expr:  # type: ignore[override]
+        return self.done_in(self._operands[0].expr.dtype)
+
+    def done_in(self, kind: DType) -> Expr:
+        return build.apply(Op.SHL, *(build.cast(operand.expr, kind) for operand in self._operands))
+
+    def freeze(self, name: str = "t") -> None:
+        self.is_open = False
+        for operand in self._operands:
+            operand.freeze(name)
 
 
 def _is_unwieldy(expr: Expr) -> bool:
@@ -220,14 +248,24 @@ def convert(thing: object, target: DType) -> Value:
     value = as_value(thing)
     if value.expr.dtype is target:
         return value
-    return Value(build.cast(value.wide if value.wide and value.is_index else value.expr, target))
+    if isinstance(value, _NarrowShift) and value.is_open and target.bits > value.expr.dtype.bits:
+        return Value(build.cast(value.done_in(target if target.is_integer else INT32), target))
+    if value.wide and (value.is_index or value.wide.dtype is target is FLOAT64):
+        return Value(build.cast(value.wide, target))
+    return Value(build.cast(value.expr, target))
+
+
+def converted_exactly(thing: object, target: DType) -> Value:
+    """`convert`, to a value of just that type: no later conversion can see what this one left out."""
+    value = convert(thing, target)
+    return value if target is INT32 else Value(value.expr)
 
 
 def as_index(thing: object, role: str) -> Expr:
     """The 64-bit form of a subscript or an extent."""
     if not is_scalar(thing) or (value := as_value(thing)).expr.dtype.is_float:
         raise CompileError(f"{role} must be an integer, not {describe(thing)}")
-    return value.wide or build.cast(value.expr, INDEX)
+    return value.wide or convert(value, INDEX).expr
 
 
 def as_static_int(thing: object, role: str, remedy: str = "") -> int:
@@ -290,7 +328,14 @@ def _operand_type(op: Op, a: object, b: object) -> DType:
 
 def binary(op: Op, a: object, b: object) -> Value:
     common = _operand_type(op, a, b)
+    if op is Op.SHR and isinstance(a, _NarrowShift):  # `(x << 4) >> n` drops the top bits, whatever the type of `n`.
+        a = Value(a.expr)
     left, right = convert(a, common), convert(b, common)
+    if op is Op.SHL and common.bits < 32:
+        return _NarrowShift(left.expr, right.expr)
+    if common is FLOAT32 and op in _ON_LITERALS and _is_from_literals(a) and _is_from_literals(b):
+        twin = build.apply(op, convert(a, FLOAT64).expr, convert(b, FLOAT64).expr)
+        return Value(build.apply(op, left.expr, right.expr), twin)
     if common is not INT32 or op in _BITWISE:
         return Value(build.apply(op, left.expr, right.expr))
     if op in COMPARISONS and (indices := [side for side in (left, right) if side.is_index]):
@@ -303,24 +348,38 @@ def binary(op: Op, a: object, b: object) -> Value:
     return Value(build.apply(op, left.expr, right.expr), wide)
 
 
+def _is_from_literals(thing: object) -> bool:
+    """Whether it is a Python number, or a float32 with a twin."""
+    if isinstance(thing, Value):
+        return thing.wide is not None and thing.wide.dtype is FLOAT64
+    return isinstance(thing, int | float)
+
+
+def _loses_precision(thing: object) -> bool:
+    return _is_from_literals(thing) and convert(thing, FLOAT64).expr is not build.cast(as_value(thing).expr, FLOAT64)
+
+
 def _widened_constant(expr: Expr) -> Expr | None:
     return build.cast(expr, INDEX) if isinstance(expr, Const) else None
 
 
-def alternatives(a: object, b: object) -> tuple[Expr, Expr, Callable[[Expr], Value]]:
-    """Two values in their common type, and how to make a value of whichever is chosen."""
+def alternatives(a: object, b: object) -> tuple[list[tuple[Expr, Expr]], Callable[..., Value]]:
+    """Two values in their common type, then any twins, and how to make a value of what is chosen from each pair."""
     if isinstance(a, Value) and isinstance(b, Value) and a.is_pair and a.dtype == b.dtype:
-        return a.expr, b.expr, partial(of_same_type, a)
+        return [(a.expr, b.expr)], partial(of_same_type, a)
     common = common_type(a, b)
     first, second = convert(a, common), convert(b, common)
     if first.wide and second.wide and first.is_index and second.is_index:
-        return first.wide, second.wide, Value.index
-    return first.expr, second.expr, Value
+        return [(first.wide, second.wide)], Value.index
+    pairs = [(first.expr, second.expr)]
+    if common is FLOAT32 and (all(map(_is_from_literals, (a, b))) or any(map(_loses_precision, (a, b)))):
+        pairs.append((convert(a, FLOAT64).expr, convert(b, FLOAT64).expr))
+    return pairs, Value
 
 
 def select(condition: Expr, if_true: object, if_false: object) -> Value:
-    first, second, as_result = alternatives(if_true, if_false)
-    return as_result(build.select(condition, first, second))
+    pairs, as_result = alternatives(if_true, if_false)
+    return as_result(*(build.select(condition, *pair) for pair in pairs))
 
 
 _WHOLE_POWERS = (0, 1, 2, 3, 4)  # Beyond these, the roundings add up to much more than pow's own.

@@ -2,20 +2,53 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 import numpy as np
 
 from tilewright.interpreter.checker import Taint, merged
 from tilewright.interpreter.memory import Window, poisoned
 from tilewright.interpreter.state import State, Tracked
 from tilewright.ir import build
-from tilewright.ir.operators import Array, Op, convert
+from tilewright.ir.dtypes import DType
+from tilewright.ir.operators import Array, Op, convert, evaluate, rounds
 from tilewright.ir.printer import format_shape
 from tilewright.ir.statements import Copy, Fill, Gemm, Reduce, Region, Scan, TileOp
 
-COMBINERS: dict[str, np.ufunc] = {
+
+@dataclass(frozen=True)
+class _Extreme:
+    """A ufunc's methods for a maximum or minimum in which `zero` beats the other zero. NumPy's give either."""
+
+    plain: np.ufunc
+    zero: float
+
+    def _is_zero(self, values: Array) -> Array:
+        return (values == 0) & (np.signbit(values) == np.signbit(self.zero))
+
+    def _signed(self, totals: Array, met_zero: Array) -> Array:
+        return np.where((totals == 0) & met_zero, totals.dtype.type(self.zero), totals)
+
+    def reduce(self, values: Array, axis: int, dtype: Array, initial: float) -> Array:
+        met_zero = self._is_zero(values).any(axis) | self._is_zero(initial)
+        return self._signed(self.plain.reduce(values, axis, dtype, initial=initial), met_zero)
+
+    def accumulate(self, values: Array, axis: int, dtype: Array) -> Array:
+        met_zero = np.logical_or.accumulate(self._is_zero(values), axis)
+        return self._signed(self.plain.accumulate(values, axis, dtype), met_zero)
+
+    def at(self, array: Array, key: Array, values: Array) -> None:
+        key = key if isinstance(key, tuple) else (key,)
+        zeros = tuple(index[self._is_zero(array[key]) | self._is_zero(values)] for index in key)
+        self.plain.at(array, key, values)
+        array[zeros] = self._signed(array[zeros], True)
+
+
+_PROPAGATING = {Op.MAX: _Extreme(np.maximum, 0.0), Op.MIN: _Extreme(np.minimum, -0.0)}
+COMBINERS: dict[str, np.ufunc | _Extreme] = {
     Op.ADD: np.add,
-    Op.MAX: np.fmax,
-    Op.MIN: np.fmin,
+    Op.MAX: _Extreme(np.fmax, 0.0),
+    Op.MIN: _Extreme(np.fmin, -0.0),
     Op.AND: np.bitwise_and,
     Op.OR: np.bitwise_or,
     Op.XOR: np.bitwise_xor,
@@ -74,16 +107,18 @@ def _reduction(reduce: Reduce, values: Array, taint: Taint, old: Tracked | None)
     values = np.abs(values) if reduce.absolute else values
     if old is not None:
         values = np.concatenate([values, old[0][..., None]], axis=-1)
-    propagating = {Op.MAX: np.maximum, Op.MIN: np.minimum} if reduce.propagate_nan else {}
+    propagating = _PROPAGATING if reduce.propagate_nan else {}
     start = build.reduction_identity(Op.ADD if reduce.absolute else reduce.op, result.working).value
     total = propagating.get(reduce.op, COMBINERS[reduce.op]).reduce(values, -1, values.dtype, initial=start)
-    return convert(total, result.working, result), merged(None if taint is None else taint.max(-1), old and old[1])
+    return _fitted(reduce.op, total, result), merged(None if taint is None else taint.max(-1), old and old[1])
 
 
 def _scan(scan: Scan, values: Array, taint: Taint) -> Tracked:
     result, order = scan.target.buffer.dtype, (..., slice(None, None, -1 if scan.reverse else 1))
-    combine, start = COMBINERS[scan.op], values.dtype.type(build.reduction_identity(scan.op, result.working).value)
-    totals = combine.accumulate(combine(values, start)[order], -1, values.dtype)[order]
-    return convert(totals, result.working, result), None if taint is None else np.maximum.accumulate(taint[order], -1)[
-        order
-    ]
+    started = evaluate(scan.op, result.working, values, build.reduction_identity(scan.op, result.working).value)
+    totals = COMBINERS[scan.op].accumulate(started[order], -1, values.dtype)[order]
+    return _fitted(scan.op, totals, result), None if taint is None else np.maximum.accumulate(taint[order], -1)[order]
+
+
+def _fitted(op: Op, totals: Array, dtype: DType) -> Array:
+    return convert(totals, dtype.working, dtype) if rounds(op, dtype) else totals

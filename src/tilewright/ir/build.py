@@ -23,6 +23,8 @@ def const(value: float, dtype: DType) -> Const:
     """The constant nearest to a Python number; an integer out of range wraps."""
     if dtype.is_integer and isinstance(value, int):
         return Const(dtype.wrap(int(value)), dtype)
+    if value in (-math.inf, math.inf) and dtype.has_infinity:  # Converting would saturate an 8-bit one.
+        return Const(float(value), dtype)
     if isinstance(value, int) and dtype is not FLOAT64 and (excess := value.bit_length() - 53) > 0:
         value = (value >> excess | (value % (1 << excess) > 0)) << excess  # Rounded to odd, to round only once below.
     with np.errstate(all="ignore"):
@@ -139,6 +141,20 @@ def reduction_identity(op: Op, dtype: DType) -> Const:
         return const(-1 if op is Op.AND else 0, dtype)
     lowest, highest = (-math.inf, math.inf) if dtype.is_float else dtype.limits
     return const(lowest if op is Op.MAX else highest, dtype)
+
+
+def neutral(op: Op, dtype: DType) -> Const:
+    """What leaves any element as it is, even a NaN or a negative zero."""
+    return const(-0.0 if op is Op.ADD else math.nan, dtype) if dtype.is_float else reduction_identity(op, dtype)
+
+
+def reduction_result(op: Op, total: Expr, dtype: DType) -> Expr:
+    """A total as a `dtype`. A maximum or minimum is exact, so an 8-bit infinity stays one."""
+    result = cast(total, dtype)
+    if op in (Op.MIN, Op.MAX) and dtype is FLOAT8_E5M2:
+        for end in (-math.inf, math.inf):
+            result = select(apply(Op.EQ, total, const(end, total.dtype)), const(end, dtype), result)
+    return result
 
 
 def row_major_strides(shape: Sequence[Expr]) -> tuple[Expr, ...]:

@@ -60,6 +60,10 @@ class DType:
     def is_float8(self) -> bool:
         return self.is_float and self.bits == 8
 
+    @property
+    def has_infinity(self) -> bool:
+        return self.is_float and (not self.is_float8 or self is FLOAT8_E5M2)
+
     @cached_property
     def limits(self) -> tuple[int, int]:
         """The lowest and highest value of an integer type or bool."""

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from tilewright.ir import build
 from tilewright.ir.expressions import Expr, Var
 from tilewright.ir.operators import Op
-from tilewright.ir.statements import Block, Copy, Fill, For, Parallel, Reduce, Scan, Stmt
+from tilewright.ir.statements import Block, Copy, Fill, For, Parallel, Reduce, Scan, Stmt, Store
 from tilewright.location import Location
 
 
@@ -42,3 +42,15 @@ def reduced_element(op: Reduce | Scan, position: Sequence[Expr]) -> Expr:
     dtype = op.target.buffer.dtype
     element = build.cast(build.cast(op.source.load(position), dtype), dtype.working)
     return build.apply(Op.ABS, element) if isinstance(op, Reduce) and op.absolute else element
+
+
+def combined(op: Op, a: Expr, b: Expr, propagate_nan: bool = False) -> Expr:
+    result = build.apply(op, a, b)
+    if propagate_nan and op in (Op.MIN, Op.MAX) and a.dtype.is_float:
+        for side in (a, b):
+            result = build.select(build.apply(Op.NE, side, side), side, result)
+    return result
+
+
+def store_total(op: Reduce | Scan, position: Sequence[Expr], total: Expr) -> Store:
+    return op.target.store(position, build.reduction_result(op.op, total, op.target.buffer.dtype), op.location)

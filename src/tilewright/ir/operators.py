@@ -79,9 +79,9 @@ _EXACT: dict[Op, Callable[..., Array]] = {
     Op.FLOORMOD: np.remainder,
     Op.TRUNCDIV: lambda a, b: (a - np.fmod(a, b)) // b,
     Op.TRUNCMOD: np.fmod,
-    # A NaN loses to a number.
-    Op.MIN: lambda a, b: np.where((a < b) | (b != b), a, b),
-    Op.MAX: lambda a, b: np.where((a > b) | (b != b), a, b),
+    # A NaN loses to a number, and -0 is less than +0.
+    Op.MIN: lambda a, b: np.where((a < b) | (b != b) | (a == b) & np.signbit(a), a, b),
+    Op.MAX: lambda a, b: np.where((a > b) | (b != b) | (a == b) & np.signbit(b), a, b),
     Op.AND: np.bitwise_and,
     Op.OR: np.bitwise_or,
     Op.XOR: np.bitwise_xor,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -12,10 +11,11 @@ from tilewright.frontend.dtypes import dtype as Dtype
 from tilewright.frontend.loops import each_element
 from tilewright.frontend.operands import Operand, all_axes, is_per_thread, point, region, squeezed, tile_region
 from tilewright.frontend.tracer import tracer
-from tilewright.frontend.values import Value, as_condition, as_static_int, binary, convert, describe, select
+from tilewright.frontend.values import Value, as_condition, as_static_int, binary, convert, describe
 from tilewright.ir import build
 from tilewright.ir.accesses import may_overlap
 from tilewright.ir.dtypes import BOOL
+from tilewright.ir.elementwise import combined
 from tilewright.ir.operators import Op
 from tilewright.ir.printer import format_shape
 from tilewright.ir.statements import Reduce, Region, Scan
@@ -92,10 +92,7 @@ def _reduce_in_thread(reduction: Reduce, source: WholeBuffer, target: WholeBuffe
         reduction, source = replace(reduction, source=staged.region), staged
 
     def include(total: Element, value: Value) -> None:
-        combined = binary(op, total, value)
-        if reduction.propagate_nan and dtype.is_float:
-            combined = select(((total != total) | (value != value)).expr, math.nan, combined)
-        total.store(combined)
+        total.store(Value(combined(op, total.expr, convert(value, dtype.working).expr, reduction.propagate_nan)))
 
     with each_element(reduction.target.shape, serial=True) as row:
         start = build.reduction_identity(Op.ADD if reduction.absolute else op, dtype.working)
@@ -105,7 +102,7 @@ def _reduce_in_thread(reduction: Reduce, source: WholeBuffer, target: WholeBuffe
         with each_element(reduction.source.shape[-1:], serial=True) as step:
             element = convert(Element(source, reduction.source.indices((*row, *step))), dtype)
             include(total, abs(element) if reduction.absolute else element)
-        target.store(reduction.target.indices(row), total.current())
+        target.store(reduction.target.indices(row), Value(build.reduction_result(op, total.expr, dtype)))
 
 
 def _plain(kind: str) -> Callable[..., None]:

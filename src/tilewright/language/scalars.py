@@ -34,8 +34,8 @@ def _truncated(a: int, b: int) -> int:
     return a // b if (a < 0) == (b < 0) else -(-a // b)
 
 
-max = _on_integers(Op.MAX, builtins.max, "The greater of two values. A NaN loses to a number.")
-min = _on_integers(Op.MIN, builtins.min, "The lesser of two values. A NaN loses to a number.")
+max = _on_integers(Op.MAX, builtins.max, "The greater of two values. A NaN loses to a number, and -0 to +0.")
+min = _on_integers(Op.MIN, builtins.min, "The lesser of two values. A NaN loses to a number, and +0 to -0.")
 floordiv = _on_integers(Op.FLOORDIV, operator.floordiv, "The quotient, rounded towards minus infinity.")
 floormod = _on_integers(Op.FLOORMOD, operator.mod, "The remainder, with the divisor's sign.")
 truncdiv = _on_integers(Op.TRUNCDIV, _truncated, "The quotient, rounded towards zero.")
@@ -66,8 +66,8 @@ def if_then_else(cond: object, t: object, f: object) -> Value:
 
 
 def infinity(dtype: object) -> Value:
-    """Plus infinity in a float type."""
-    if not element_type(dtype).is_float:
+    """Plus infinity. Of the 8-bit floats, only float8_e5m2 has one."""
+    if not element_type(dtype).has_infinity:
         raise CompileError(f"{dtype} has no infinity", "Use T.max_value.")
     return convert(math.inf, element_type(dtype))
 
@@ -88,6 +88,8 @@ def cast(value: object, dtype: object, round: str = "", sat: bool = True, rbits:
     """Convert by value. A float narrows to the nearest even; to an integer it truncates and saturates."""
     if round not in ("", "rn") or rbits is not None:
         raise CompileError(f"T.cast supports only rounding to nearest even, not round={round!r}")
+    if not sat and (kind := Dtype(dtype)).startswith(("float8", "float4")):
+        raise CompileError(f"T.cast to {kind} always saturates, so `sat` cannot be false")
     return Dtype(dtype)(value)
 
 

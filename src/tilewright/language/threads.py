@@ -190,7 +190,14 @@ def _over_threads(op: Op, value: object, width: int = WARP, stride: int = 1) -> 
         raise CompileError(f"a bitwise reduction takes integers, not {kind}")
     if kind is BOOL and op not in (Op.AND, Op.OR):  # As `+` does, this counts them.
         value = convert(value, INT32)
-    return _exchanged(value, lambda var, offered: ThreadReduce(var, offered, op, width, stride))
+
+    def reduced(part: object) -> Value:
+        return _exchanged(part, lambda var, offered: ThreadReduce(var, offered, op, width, stride))
+
+    if kind.is_float and op in (Op.MIN, Op.MAX):  # As in T.reduce_max, nothing but NaN gives the starting value.
+        total = reduced(binary(op, convert(value, kind.working), Value(build.reduction_identity(op, kind.working))))
+        return Value(build.reduction_result(op, total.expr, kind))
+    return reduced(value)
 
 
 def _over_warp(op: Op) -> Callable[[object], Value]:

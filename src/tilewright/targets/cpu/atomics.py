@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 from tilewright.ir import build
 from tilewright.ir.dtypes import BOOL, BY_NAME
 from tilewright.ir.expressions import Load
@@ -28,9 +26,7 @@ def emit_atomic(stmt: Atomic, scope: Scope) -> None:
     mask = (code.const(True, BOOL) if mask is None else mask).splat(count)
     if isinstance(op := stmt.op, Op) and only_updates and spanned == 1 and buffer.dtype.working is buffer.dtype:
         # Every lane has the same element, so the lanes are combined first.
-        is_extreme = buffer.dtype.is_float and op in (Op.MIN, Op.MAX)  # An infinity would replace a NaN.
-        neutral = build.const(math.nan, buffer.dtype) if is_extreme else build.reduction_identity(op, buffer.dtype)
-        values = code.select(mask, values, evaluator(neutral))
+        values = code.select(mask, values, evaluator(build.neutral(op, buffer.dtype)))
         values, mask, count = values.fold(lambda a, b: apply(op, buffer.dtype, a, b)), mask.any(), 1
 
     olds = code.variable(evaluator(build.safe_value(buffer)).splat(count))

@@ -10,9 +10,11 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 
 from tilewright.ir import build
-from tilewright.ir.elementwise import as_loop, loop_over, reduced_element
+from tilewright.ir.dtypes import DType
+from tilewright.ir.elementwise import as_loop, combined, loop_over, reduced_element, store_total
 from tilewright.ir.expressions import Buffer, Expr, Load, Var, static_shape
 from tilewright.ir.facts import Facts
 from tilewright.ir.operators import Op
@@ -34,11 +36,12 @@ from tilewright.ir.statements import (
 )
 from tilewright.ir.traversal import rewrite_blocks
 from tilewright.targets.cpu.copies import transposes
+from tilewright.targets.cpu.extremes import ReductionStep, is_float_extreme, winning_zero
 from tilewright.targets.cpu.layout import contiguous_axis, interleaved_rows
 
 _MAX_STAGED = 1 << 16  # Elements.
 
-_Step = Callable[[Load, tuple[Expr, ...]], list[Stmt]]
+_Step = Callable[[tuple[Expr, ...]], list[Stmt]]
 
 
 def expand_tiles(function: Function, lanes: int) -> Function:
@@ -102,7 +105,7 @@ def _part(copy: Copy, axis: int, start: Expr, extent: Expr) -> Copy:
 
 
 def _combined(reduce: Reduce, total: Expr, value: Expr) -> Expr:
-    """One step of a reduction. `total` is NaN only if a NaN has propagated into it."""
+    """One step of a reduction, which keeps the first of two zeros. `total` is NaN only if a NaN has propagated."""
     if reduce.op not in (Op.MIN, Op.MAX):
         return build.apply(reduce.op, total, value)
     wins = build.apply(Op.LT, *((total, value) if reduce.op is Op.MAX else (value, total)))
@@ -117,26 +120,46 @@ def _starting_value(reduce: Reduce) -> Expr:
 
 def _store_total(reduce: Reduce, position: tuple[Expr, ...], total: Expr) -> Store:
     if not reduce.clear:
-        total = _combined(reduce, total, build.cast(reduce.target.load(position), total.dtype))
-    return reduce.target.store(position, total, reduce.location)
+        old = build.cast(reduce.target.load(position), total.dtype)
+        total = combined(reduce.op, total, old, reduce.propagate_nan)
+    return store_total(reduce, position, total)
 
 
-def _along_rows(op: Reduce | Scan, start: Expr, each: _Step, after: _Step) -> Stmt:
-    """For every row at once, run along it with a total."""
-    total, step = Load(Buffer("total", (), start.dtype, "var"), ()), Var("r")
+def _variable(name: str, dtype: DType) -> Load:
+    return Load(Buffer(name, (), dtype, "var"), ())
 
-    def body(row: tuple[Var, ...]) -> list[Stmt]:
-        steps = For(step, op.source.shape[-1], Block(each(total, (*row, step))))
-        return [Alloc(total.buffer), Store(total.buffer, (), start), steps, *after(total, row)]
+
+def _along_rows(op: Reduce | Scan, starts: dict[Load, Expr], each: _Step, after: _Step) -> Stmt:
+    """For every row at once, run along it with some variables."""
+    step = Var("r")
+
+    def body(row: tuple[Var, ...]) -> Iterator[Stmt]:
+        for variable, start in starts.items():
+            yield from (Alloc(variable.buffer), Store(variable.buffer, (), start))
+        yield For(step, op.source.shape[-1], Block(each((*row, step))))
+        yield from after(row)
 
     return loop_over(op.source.shape[:-1], body, op)
 
 
 def _reduction_across_rows(reduce: Reduce) -> Stmt:
-    def each(total: Load, position: tuple[Expr, ...]) -> list[Stmt]:
-        return [Store(total.buffer, (), _combined(reduce, total, reduced_element(reduce, position)))]
+    start = _starting_value(reduce)
+    total = _variable("total", start.dtype)
+    starts: dict[Load, Expr] = {total: start}
+    steps: dict[Load, Callable[[Expr], Expr]] = {total: partial(_combined, reduce, total)}
+    result: Expr = total
+    if is_float_extreme(reduce.op, total.dtype) and not reduce.absolute:
+        zero, word = winning_zero(reduce.op, total.dtype)
+        least = _variable("least_bits", word)
+        starts[least] = build.const(word.limits[1], word)
+        steps[least] = lambda element: build.apply(Op.MIN, least, build.reinterpret(element, word))
+        tests = build.apply(Op.EQ, total, zero), build.apply(Op.EQ, least, build.reinterpret(zero, word))
+        result = build.select(build.all_of(tests), zero, total)
 
-    return _along_rows(reduce, _starting_value(reduce), each, lambda total, row: [_store_total(reduce, row, total)])
+    def each(position: tuple[Expr, ...]) -> list[Stmt]:
+        return [Store(variable.buffer, (), step(reduced_element(reduce, position))) for variable, step in steps.items()]
+
+    return _along_rows(reduce, starts, each, lambda row: [_store_total(reduce, row, result)])
 
 
 def _reduction_along_rows(reduce: Reduce) -> Iterator[Stmt]:
@@ -147,7 +170,7 @@ def _reduction_along_rows(reduce: Reduce) -> Iterator[Stmt]:
 
     def update(position: tuple[Var, ...]) -> Iterator[Stmt]:
         element, row = reduced_element(reduce, position), position[:-1]
-        yield Atomic(reduce.op, totals.buffer, row, element, location=place)
+        yield ReductionStep(reduce.op, totals.buffer, row, element, location=place)
         if keeps_nan:
             yield Atomic(Op.ADD, nans.buffer, row, build.select(_is_nan(element), element, zero), location=place)
 
@@ -165,14 +188,14 @@ def _is_nan(value: Expr) -> Expr:
 
 
 def _scan(scan: Scan) -> Stmt:
-    target, dtype = scan.target, scan.target.buffer.dtype
+    target, total = scan.target, _variable("total", scan.target.buffer.dtype.working)
 
-    def each(total: Load, position: tuple[Expr, ...]) -> list[Stmt]:
+    def each(position: tuple[Expr, ...]) -> list[Stmt]:
         if scan.reverse:
             position = (*position[:-1], build.sub(build.sub(target.shape[-1], 1), position[-1]))
         return [
             Store(total.buffer, (), build.apply(scan.op, total, reduced_element(scan, position))),
-            target.store(position, total, scan.location),
+            store_total(scan, position, total),
         ]
 
-    return _along_rows(scan, build.reduction_identity(scan.op, dtype.working), each, lambda *_: [])
+    return _along_rows(scan, {total: build.reduction_identity(scan.op, total.dtype)}, each, lambda _: [])

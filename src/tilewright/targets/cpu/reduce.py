@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from dataclasses import replace
 from functools import reduce
 
 from tilewright.ir import build
+from tilewright.ir.dtypes import DType
 from tilewright.ir.effects import regions_touched
 from tilewright.ir.expressions import Var
 from tilewright.ir.operators import Op
 from tilewright.ir.statements import Atomic, Parallel
 from tilewright.ir.traversal import bound_variables, walk
 from tilewright.targets.cpu.atomics import emit_atomic
+from tilewright.targets.cpu.extremes import ReductionStep, is_float_extreme, winning_zero
 from tilewright.targets.cpu.lanes import Scope
 from tilewright.targets.llvm.builder import Val
 from tilewright.targets.llvm.expressions import apply
@@ -39,11 +42,12 @@ class Totals:
     def __init__(self, update: Atomic, scope: Scope, lanes: int, length: int) -> None:
         assert isinstance(update.op, Op)
         self.update, self.op, self.dtype = update, update.op, update.buffer.dtype
-        self.identity = scope(build.reduction_identity(self.op, self.dtype))
+        identity = scope(build.reduction_identity(self.op, self.dtype))
         chains = (
             max(1, _CHAINS * scope.isa.lanes // max(lanes, scope.isa.lanes)) if length >= 16 * scope.isa.lanes else 1
         )
-        self.totals = [scope.code.variable(self.identity.splat(lanes)) for _ in range(chains)]
+        self.totals = [scope.code.variable(identity.splat(lanes)) for _ in range(chains)]
+        self.missed = _Missed(self.op, self.dtype, scope, lanes) if is_float_extreme(self.op, self.dtype) else None
 
     def _combine(self, total: Val, value: Val) -> Val:
         if self.op in (Op.MIN, Op.MAX):  # A total is never NaN, so one comparison passes over a value that is.
@@ -53,13 +57,41 @@ class Totals:
     def add(self, scope: Scope) -> None:
         assert scope.lanes
         value, mask = scope(self.update.value), scope.lanes.mask
-        value = value if mask is None else scope.code.select(mask, value, self.identity)
+        value = value if mask is None else scope.code.select(mask, value, scope(build.neutral(self.op, self.dtype)))
         # The totals take turns, which needs no unrolling.
         oldest, *others = (running.get() for running in self.totals)
         for running, new in zip(self.totals, [*others, self._combine(oldest, value)], strict=True):
             running.set(new)
+        if self.missed:
+            self.missed.add(value)
 
     def finish(self, scope: Scope) -> None:
-        total = Var("total", self.dtype)
-        scope.values[total] = reduce(self._combine, (running.get() for running in self.totals)).fold(self._combine)
-        emit_atomic(replace(self.update, value=total), scope)
+        total = reduce(self._combine, (running.get() for running in self.totals)).fold(self._combine)
+        if self.missed:
+            total = self.missed.with_zero(total)
+            total = total if isinstance(self.update, ReductionStep) else self.missed.with_nan(total)
+        scope.values[var := Var("total", self.dtype)] = total
+        emit_atomic(replace(self.update, value=var), scope)
+
+
+class _Missed:
+    """What the comparisons of a running maximum or minimum miss: which zero came, and whether only NaN did."""
+
+    def __init__(self, op: Op, dtype: DType, scope: Scope, lanes: int) -> None:
+        self.code, (self.zero, self.word) = scope.code, winning_zero(op, dtype)
+        self.least_bits = self.code.variable(self.code.const(self.word.limits[1], self.word, lanes))
+        self.met_number = self.code.variable(self.code.const(0, self.word, lanes))
+
+    def add(self, value: Val) -> None:
+        self.least_bits.set(self.least_bits.get().min(value.bits_as(self.word)))
+        self.met_number.set(self.met_number.get() | -value.eq(value).to(self.word))
+
+    def with_zero(self, total: Val) -> Val:
+        signed = self.code.variable(total)
+        with self.code.when(total.eq(0), likely=False):
+            signed.set(self.code.select(self.least_bits.get().eq(self.word.limits[0]).any(), self.zero.value, total))
+        return signed.get()
+
+    def with_nan(self, total: Val) -> Val:
+        """In place of the identity, which would replace an element that is NaN."""
+        return self.code.select(self.met_number.get().ne(0).any(), total, math.nan)

@@ -65,6 +65,10 @@ class ThreadEvaluator(IndexEvaluator):
         special = self.instructions.narrowed(value, dtype) if _is_narrow(dtype) else None
         return conversions.to_stored(conversions.rounded(value, dtype), dtype) if special is None else special
 
+    def fitted(self, op: Op, result: Val, dtype: DType) -> Val:
+        """An operator's result in the working type, as it is stored."""
+        return self.narrowed(result, dtype) if _may_round(op, dtype) else conversions.to_stored(result, dtype)
+
     def stored(self, expr: Expr) -> Val:
         return self._once("stored", expr, self._stored)
 
@@ -135,9 +139,14 @@ def _is_narrow(dtype: DType) -> bool:
 
 def _rounds(expr: Expr) -> bool:
     """Whether an expression is a float32 value, rounded."""
-    if isinstance(expr, Apply):  # Rounding what is exact is harmless, unless it would saturate an infinity.
-        return rounds(expr.op, expr.dtype) or not expr.dtype.is_float8
+    if isinstance(expr, Apply):
+        return _may_round(expr.op, expr.dtype)
     return isinstance(expr, Cast) and FLOAT32.holds(expr.value.dtype)
+
+
+def _may_round(op: Op, dtype: DType) -> bool:
+    """Rounding what is exact is harmless, unless it would saturate an infinity."""
+    return rounds(op, dtype) or not dtype.is_float8
 
 
 def stored_bits(constant: Const) -> int:

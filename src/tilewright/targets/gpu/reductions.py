@@ -16,9 +16,9 @@ from dataclasses import replace
 
 from tilewright.ir import build
 from tilewright.ir import statements as s
-from tilewright.ir.dtypes import INDEX, DType
+from tilewright.ir.dtypes import INDEX
 from tilewright.ir.effects import regions_touched
-from tilewright.ir.elementwise import as_loop, reduced_element
+from tilewright.ir.elementwise import as_loop, combined, reduced_element, store_total
 from tilewright.ir.expressions import Buffer, Expr, Load, Var, static_shape
 from tilewright.ir.operators import Op
 from tilewright.ir.traversal import rewrite_statements, walk
@@ -26,14 +26,6 @@ from tilewright.targets.gpu.code_size import MOST_ELEMENTS, can_unroll
 from tilewright.targets.gpu.layouts import Digit, Layout
 from tilewright.targets.gpu.nodes import Accumulate, Spread, Sync
 from tilewright.targets.gpu.plan import Plan
-
-
-def combined(op: Op, a: Expr, b: Expr, propagate_nan: bool = False) -> Expr:
-    result = build.apply(op, a, b)
-    if propagate_nan and op in (Op.MIN, Op.MAX) and a.dtype.is_float:
-        for side in (a, b):
-            result = build.select(build.apply(Op.NE, side, side), side, result)
-    return result
 
 
 def _over(shape: tuple[Expr, ...]) -> tuple[Var, ...]:
@@ -76,7 +68,7 @@ def _reduction(reduce: s.Reduce) -> Iterator[s.Stmt]:
     add = Accumulate(reduce.op, totals, position[:-1], value, start=start, propagate_nan=reduce.propagate_nan)
     yield s.Alloc(totals, location=reduce.location)
     yield _loop(position, reduce.source.shape, add, reduce)
-    yield _loop(row, shape, reduce.target.store(row, total, reduce.location), reduce)
+    yield _loop(row, shape, store_total(reduce, row, total), reduce)
 
 
 def _gathered_updates(loop: s.Parallel, plan: Plan) -> Iterator[s.Stmt]:
@@ -105,20 +97,14 @@ def _gathered_updates(loop: s.Parallel, plan: Plan) -> Iterator[s.Stmt]:
             tile, tuple(build.substitute(index, dict(zip(kept, row, strict=True))) for index in stmt.indices)
         )
         total = combined(stmt.op, build.cast(place.load(), totals.dtype), Load(totals, row))
+        total = build.reduction_result(stmt.op, total, tile.dtype)
         before.append(s.Alloc(totals))
         after.append(_loop(row, shape, place.store((), total, stmt.location), loop))
-        value, start = build.cast(stmt.value, totals.dtype), _neutral(stmt.op, totals.dtype)
+        value, start = build.cast(stmt.value, totals.dtype), build.neutral(stmt.op, totals.dtype)
         yield Accumulate(stmt.op, totals, kept, value, start=start, location=stmt.location)
 
     body = rewrite_statements(loop.body, rule) if atomics else loop.body
     yield from (*before, replace(loop, body=body), *after)
-
-
-def _neutral(op: Op, dtype: DType) -> Expr:
-    """What leaves any element as it is, even a NaN or a negative zero."""
-    if not dtype.is_float:
-        return build.reduction_identity(op, dtype)
-    return build.const(-0.0 if op is Op.ADD else math.nan, dtype)
 
 
 def _posted(value: Expr, place: Expr, absent: Expr, plan: Plan) -> Generator[s.Stmt, None, Buffer]:

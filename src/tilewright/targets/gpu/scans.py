@@ -8,7 +8,7 @@ from collections.abc import Callable
 from tilewright.ir import build
 from tilewright.ir import statements as s
 from tilewright.ir.dtypes import INDEX
-from tilewright.ir.elementwise import reduced_element
+from tilewright.ir.elementwise import reduced_element, store_total
 from tilewright.ir.expressions import Buffer, Expr, Load, Var, static_shape
 from tilewright.targets.gpu.plan import Plan
 
@@ -42,7 +42,7 @@ def lower_scan(scan: s.Scan, plan: Plan) -> list[s.Stmt]:
     for reach in (1 << bit for bit in range(team.bit_length() - 1) if 1 << bit < length):
         body += taken(build.sub(plan.thread, build.index(reach)), added(reach))
     body.append(s.Store(total.buffer, (), build.apply(scan.op, carry, total)))
-    body.append(inside(scan.target.store(position, total, scan.location)))
+    body.append(inside(store_total(scan, position, total)))
     if team == 1:
         body.append(s.Store(carry.buffer, (), total))
     else:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Mapping
 from functools import partial
+from math import copysign, isnan
 
 from tilewright.ir.dtypes import BOOL, DType
 from tilewright.ir.expressions import Apply, Cast, Const, Expr, Load, Reinterpret, Select, Var
@@ -35,9 +36,17 @@ def _shift(a: Val, count: Val, *, left: bool) -> Val:
     return select(in_range, a << count if left else a >> count, 0)
 
 
-def _extreme(wins: Callable[[Val, Val], Val], a: Val, b: Val) -> Val:
-    chosen = a.code.select(wins(a, b), a, b)
-    return a.code.select(b.ne(b), a, chosen) if a.dtype.is_float else chosen
+def _extreme(op: Op, a: Val, b: Val) -> Val:
+    if a.dtype.is_float:
+        return a.code.elementwise(f"{op}imumnum", a, b)
+    return a.max(b) if op is Op.MAX else a.min(b)
+
+
+def _extreme_with_constant(op: Op, a: Val, bound: float) -> Val:
+    """One comparison does it, as in a ReLU. The bound wins a tie unless it is the losing zero."""
+    if bound == 0 and (copysign(1, bound) < 0) == (op is Op.MAX):
+        return a.code.select(a >= bound if op is Op.MAX else a <= bound, a, bound)
+    return a.max(bound) if op is Op.MAX else a.min(bound)
 
 
 def _magnitude(integer: Val) -> Val:
@@ -57,8 +66,8 @@ _OPERATORS: dict[Op, Callable[..., Val]] = {
     Op.FLOORMOD: partial(_divide, remainder=True, floor=True),
     Op.TRUNCDIV: partial(_divide, remainder=False, floor=False),
     Op.TRUNCMOD: partial(_divide, remainder=True, floor=False),
-    Op.MIN: partial(_extreme, operator.lt),
-    Op.MAX: partial(_extreme, operator.gt),
+    Op.MIN: partial(_extreme, Op.MIN),
+    Op.MAX: partial(_extreme, Op.MAX),
     Op.AND: operator.and_,
     Op.OR: operator.or_,
     Op.XOR: operator.xor,
@@ -120,6 +129,8 @@ class Evaluator:
                 return self.code.select(*map(self, expr.operands))
             case Apply(op=Op.FLOORDIV | Op.FLOORMOD, args=(a, Const(value=divisor))) if divisor > 0:
                 return floor_by_constant(expr.op, self(a), divisor)
+            case Apply(op=Op.MIN | Op.MAX, args=(a, Const() as b) | (Const() as b, a)) if a.dtype.is_float:
+                return self(a) if isnan(b.value) else _extreme_with_constant(expr.op, self(a), b.value)
         assert isinstance(expr, Apply)
         return apply(expr.op, expr.args[0].dtype, *map(self, expr.args))
 
