@@ -37,6 +37,28 @@ def assert_same(actual, expected):
         np.testing.assert_array_equal(actual.astype(wide), expected.astype(wide))
 
 
+def assert_same_signs(actual, expected):
+    """`assert_same`, where -0 is not +0."""
+    assert_same(actual, expected)
+    np.testing.assert_array_equal(*(np.signbit(x) & (x == 0) for x in (actual, np.asarray(expected))))
+
+
+def extreme(name, values, axis):
+    """The "max" or "min" along an axis, where -0 is less than +0 and a NaN loses to a number."""
+    values, sign = np.asarray(values, np.float64), 1 if name == "max" else -1
+    keys = np.where(values == 0, np.copysign(5e-324, values), values) * sign
+    keys = np.where(np.isnan(keys), -np.inf, np.maximum(keys, np.finfo(float).min))
+    return np.take_along_axis(values, keys.argmax(axis, keepdims=True), axis).squeeze(axis)
+
+
+def zeros_and_worse(name, shape, dtype):
+    """Sparse zeros among what loses to them in a "max" or "min". The first rows have one kind of loser each."""
+    losers = np.array([np.nan, -np.inf, -1, -0.0]) * (1 if name == "max" else -1)
+    values = np.random.default_rng(0).choice([*losers, -losers[-1]], shape, p=[0.3, 0.3, 0.3, 0.07, 0.03])
+    values[:4] = losers[:, None]
+    return values.astype(dtype)
+
+
 def elementwise(formula, *arrays):
     """A kernel that applies `formula` to vectors like `arrays`; its output has the dtype that the formula gives."""
     found, size = [], len(arrays[0])

@@ -75,7 +75,7 @@ def test_an_index_outside_a_tile():
                 tile = T.alloc_shared(64, "float32")
                 T.copy(X, tile)
                 for i in T.Parallel(64):
-                    Out[b, i] = tile[i + 1] if i < 63 else tile[i + b]  # here
+                    Out[b, i] = tile[i + 1] if i < 63 else tile[i + b * (X[0] == X[0])]  # here
 
         check(kernel)
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import assert_same, whole
+from helpers import assert_same, assert_same_signs, extreme, whole, zeros_and_worse
 
 import tilewright as tw
 import tilewright.language as T
@@ -99,3 +99,49 @@ def test_a_narrow_atomic_does_not_race_with_the_rest_of_its_word(gpu, dtype, upd
     x = (np.arange(128) % 50).astype(dtype)
     expected = x + x[::-1] if update is T.atomic_add else np.maximum(x, x[::-1])
     assert tw.compile(kernel, -1, target=gpu)(x).tolist() == [expected.tolist()] * 2
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("max", "float32"), ("min", "float32"), ("max", "float8_e5m2")])
+def test_atomic_extremes_of_zeros_and_nan(target, name, dtype):
+    x, update = zeros_and_worse(name, (12, 21), dtype), getattr(T, f"atomic_{name}")
+
+    @T.prim_func
+    def kernel(X: T.Tensor(x.shape, dtype), Out: T.Tensor((4, 12), dtype)):
+        with T.Kernel(1, threads=32):
+            along, across = T.alloc_shared(12, dtype), T.alloc_shared(12, dtype)
+            reducer = T.alloc_reducer(12, dtype, name)
+            for tile in (along, across, reducer):
+                T.fill(tile, np.nan)
+            for i, j in T.Parallel(12, 21):
+                update(along[i], X[i, j])
+                update(Out[0, i], X[i, j])
+                T.reducer_update(reducer[i], X[i, j])
+            for n in T.Parallel(12 * 21):
+                update(across[n % 12], X[n % 12, n // 12])
+            for row, tile in enumerate((along, across, reducer), 1):
+                T.copy(tile, Out[row, :])
+
+    tw.compile(kernel, target=target)(x, out := np.full((4, 12), np.nan, dtype))
+    assert_same_signs(out, np.tile(extreme(name, x, 1), (4, 1)).astype(dtype))
+
+
+def test_an_atomic_on_a_region_counts_once_unless_the_threads_differ(target):
+    @T.prim_func
+    def kernel(X: T.Tensor((64,), "int32"), One: T.Tensor((1,), "int32"), Out: T.Tensor((7, 2), "int32")):
+        with T.Kernel(1, threads=64):
+            t, alike, own = T.get_thread_binding(), T.alloc_local(2, "int32"), T.alloc_local(2, "int32")
+            T.copy(X[2:4], alike)
+            T.fill(own, X[t])
+            T.atomic_add(One, X[t])
+            T.atomic_add(Out[0, :], alike)
+            T.atomic_add(Out[1, :], own)
+            T.atomic_add(Out[2, :], X[t] * 2)
+            T.atomic_add(Out[3 + t % 2, :], alike)
+            T.atomic_add(Out[5, :], 1)
+            if t < 3:
+                T.atomic_add(Out[6, :], own[0] + 1)
+
+    one, out = np.zeros(1, np.int32), np.zeros((7, 2), np.int32)
+    tw.compile(kernel, target=target)(np.arange(1, 65, dtype=np.int32), one, out)
+    assert one.tolist() == [2080]
+    assert out.tolist() == [[3, 4], [2080] * 2, [4160] * 2, [96, 128], [96, 128], [1, 1], [9, 9]]

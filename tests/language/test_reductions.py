@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import assert_same, refused, whole
+from helpers import assert_same, assert_same_signs, extreme, refused, whole, zeros_and_worse
 
 import tilewright.language as T
 
@@ -157,3 +157,50 @@ def test_threads_cannot_test_a_reducer_and_then_set_it():
                     own[0] = X[i]
                     if own[0] > peak[0]:
                         peak[0] = own[0]
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("max", "float32"), ("min", "float64"), ("max", "float8_e5m2")])
+def test_extremes_of_zeros_and_infinities(run, name, dtype):
+    x, reduce = zeros_and_worse(name, (32, 21), dtype), getattr(T, f"reduce_{name}")
+
+    @T.prim_func
+    def kernel(X: T.Tensor(x.shape, dtype), Turned: T.Tensor((21, 32), dtype), Out: T.Tensor((5, 32), dtype)):
+        with T.Kernel(1, threads=32):
+            tile, turned = T.alloc_shared(x.shape, dtype), T.alloc_shared((21, 32), dtype)
+            result, row, one = T.alloc_shared((3, 32), dtype), T.alloc_local(21, dtype), T.alloc_local(1, dtype)
+            T.copy(X, tile)
+            T.copy(Turned, turned)
+            reduce(tile, result[0, :], dim=1)
+            reduce(turned, result[1, :], dim=0)
+            reduce(tile[:, :10], result[2, :], dim=1)
+            reduce(turned[10:, :], result[2, :], dim=0, clear=False)
+            T.copy(result, Out[:3, :])
+            t = T.get_thread_binding()
+            T.copy(X[t, :], row)
+            reduce(row, one)
+            Out[3, t] = one[0]
+            for r in T.serial(32):
+                total = getattr(T, f"warp_reduce_{name}")(X[r, T.min(t, 20)])
+                if t == r:
+                    Out[4, t] = total
+
+    expected = extreme(name, x, 1)
+    expected[0] = expected[1]  # Nothing but NaN gives the starting value.
+    assert_same_signs(run(kernel, x, x.T.copy()), np.tile(expected, (5, 1)).astype(dtype))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float8_e5m2"])
+def test_running_maxima_of_zeros_and_infinities(run, dtype):
+    x = zeros_and_worse("max", (12, 40), dtype)
+
+    @T.prim_func
+    def kernel(X: T.Tensor(x.shape, dtype), Out: T.Tensor(x.shape, dtype)):
+        with T.Kernel(1, threads=32):
+            tile = T.alloc_shared(x.shape, dtype)
+            T.copy(X, tile)
+            T.cummax(tile, dim=1)
+            T.copy(tile, Out)
+
+    started = np.where(np.isnan(x.astype(float)), -np.inf, x.astype(float))
+    expected = np.stack([extreme("max", started[:, : n + 1], 1) for n in range(40)], 1)
+    assert_same_signs(run(kernel, x), expected.astype(dtype))

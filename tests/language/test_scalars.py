@@ -6,7 +6,7 @@ import operator
 import numpy as np
 import pytest
 import torch
-from helpers import assert_same, elementwise, formulas_of, noise
+from helpers import assert_same, assert_same_signs, elementwise, extreme, formulas_of, noise
 
 import tilewright as tw
 import tilewright.language as T
@@ -244,3 +244,97 @@ def test_narrow_operands_do_not_narrow_a_power_or_a_comparison():
                 Out[2], Out[3] = i * 2**30 < T.int8(3), bits < T.int32(2**30) * 4
 
     assert tw.compile(kernel, -1, target="interpret")(9).tolist() == [512, 729, 0, 1]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "float8_e5m2"])
+def test_minus_zero_is_less_than_plus_zero(run, dtype):
+    values = [0.0, -0.0, -1.0, math.nan, math.inf]
+    a, b = (side.ravel() for side in np.meshgrid(values, values))
+    sides = [(lambda x, y: x, a), (lambda x, y: y, b)]
+    sides += [(lambda x, y, zero=zero: x.dtype(zero), np.full_like(a, zero)) for zero in (0.0, -0.0)]
+    cases = [(name, first, second) for name in ("max", "min") for first in sides for second in sides]
+    formulas = [lambda x, y, name=name, f=f, g=g: getattr(T, name)(f(x, y), g(x, y)) for name, (f, _), (g, _) in cases]
+    expected = np.array([extreme(name, [first, second], 0) for name, (_, first), (_, second) in cases])
+    assert_same_signs(formulas_of(run, formulas, a.astype(dtype), b.astype(dtype), dtype), expected.astype(dtype))
+
+
+def test_an_8_bit_infinity(run):
+    formulas = [
+        lambda x, y: T.infinity(x.dtype),
+        lambda x, y: -T.infinity(x.dtype),
+        lambda x, y: -math.inf,
+        lambda x, y: T.if_then_else(x > 0, T.infinity(x.dtype), x),
+        lambda x, y: T.max_value(x.dtype),
+    ]
+    x = np.array([1, -1], "float8_e5m2")
+    expected = [[math.inf] * 2, [-math.inf] * 2, [-math.inf] * 2, [math.inf, -1], [57344] * 2]
+    assert_same(formulas_of(run, formulas, x, x, "float8_e5m2"), np.array(expected, x.dtype))
+
+
+@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2fnuz", "int32"])
+def test_some_types_have_no_infinity(dtype):
+    with pytest.raises(tw.CompileError, match=f"{dtype} has no infinity"):
+        T.infinity(dtype)
+
+
+def test_a_cast_to_8_bits_cannot_stop_saturating():
+    with pytest.raises(tw.CompileError, match="always saturates"):
+        T.cast(1e6, "float8_e5m2", sat=False)
+
+
+@T.macro
+def named_shift(x):
+    shifted = x << 5
+    return T.int64(shifted)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint16"])
+def test_a_narrow_shift_is_done_in_the_type_that_it_is_converted_to(run, dtype):
+    x = awkward(dtype)
+    counts = (np.arange(len(x)) * 2).astype(dtype)
+    wide, wrapped = x.astype(np.int64), x << 5
+    cases = [
+        (lambda x, n: T.cast(x << 16, "int64"), wide << 16),
+        (lambda x, n: (x << n).astype("int32"), (wide << counts).astype(np.int32)),
+        (lambda x, n: T.uint32(T.shift_left(x, 9)), (wide << 9).astype(np.uint32)),
+        (lambda x, n: T.float32(x << 5), wide << 5),
+        (lambda x, n: x << 40, wide << 40),
+        (lambda x, n: (x << 8) | T.int32(n), wide << 8 | counts),
+        (lambda x, n: (x << 8) + 1, (wide << 8) + 1),
+        (lambda x, n: (x << 5) >> 5, wrapped >> 5),
+        (lambda x, n: (x << 5) >> T.int32(5), wrapped >> 5),
+        (lambda x, n: T.cast(x << 5, dtype), wrapped),
+        (lambda x, n: named_shift(x), wrapped),
+    ]
+    formulas, expected = zip(*cases, strict=True)
+    assert_same(formulas_of(run, formulas, x, counts, "int64"), np.array(expected, np.int64))
+
+
+def test_a_chosen_literal_keeps_its_precision_beside_a_float64(run):
+    @T.prim_func
+    def kernel(X: T.Tensor((32,), "float64"), Out: T.Tensor((8, 32), "float64")):
+        with T.Kernel(1, threads=32):
+            t = T.get_thread_binding()
+            rate = 0.12 if X[t] > 0 else 0.7
+            Out[0, t] = X[t] * rate
+            Out[1, t] = T.if_then_else(X[t] > 0, 0.1, 3)
+            Out[2, t] = X[t] + T.Select(X[t] > 1, 0.3, T.Select(X[t] > 0, 0.2, -rate))
+            Out[3, t] = X[t] * (1 - (0.5 if t > 3 else 2.0) * 0.1)
+            Out[4, t] = 0.1 if X[t] > 0 else T.float32(X[t])
+            Out[5, t] = 0.1 if X[t] > 0 else (0.2 if T.shfl_sync(t, t) > 8 else 0.3)
+            Out[6, t] = T.float32(rate)
+            Out[7, t] = rate * T.float32(X[t])
+
+    x, t = noise(32, "float64"), np.arange(32)
+    rate = np.where(x > 0, 0.12, 0.7)
+    expected = [
+        x * rate,
+        np.where(x > 0, 0.1, 3),
+        x + np.where(x > 1, 0.3, np.where(x > 0, 0.2, -rate)),
+        x * (1 - np.where(t > 3, 0.5, 2.0) * 0.1),
+        np.where(x > 0, 0.1, x.astype(np.float32).astype(float)),
+        np.where(x > 0, 0.1, np.where(t > 8, 0.2, 0.3)),
+        rate.astype(np.float32),
+        rate.astype(np.float32) * x.astype(np.float32),
+    ]
+    assert_same(run(kernel, x), expected)

@@ -224,7 +224,13 @@ def test_nan_wins_a_maximum_only_on_request(run, propagate, dim):
         (lambda X, a, b, h: T.copy(X[0, :], a), "shapes differ"),
         (lambda X, a, b, h: T.copy(3, a), "takes buffers"),
         (lambda X, a, b, h: T.copy(X[0], a), "has 2 axes"),
-        (lambda X, a, b, h: T.copy(X[::2, :], a), "cannot have a step"),
+        (lambda X, a, b, h: T.copy(X[::0, :], a), "step cannot be zero"),
+        (lambda X, a, b, h: T.copy(b[:, :: T.int32(X[0, 0])], a), "step must be known while compiling"),
+        (lambda X, a, b, h: T.copy(b[:, ::3], a), "shapes differ: 8×3 from b"),
+        (lambda X, a, b, h: T.gemm(a, b[::2, :], b), "T.gemm cannot take a slice with a step"),
+        (lambda X, a, b, h: T.reduce_sum(b[:, ::2], a[:, 0]), "cannot take a slice with a step"),
+        (lambda X, a, b, h: T.cumsum(b[::-1, :]), "cannot take a slice with a step"),
+        (lambda X, a, b, h: T.atomic_addx2(X[0, ::2], a[0, 0]), "cannot take a slice with a step"),
         (lambda X, a, b, h: T.reduce_sum(a, b), "a is 8×4, but b is 8×8"),
         (lambda X, a, b, h: T.reduce_sum(a, b[0, :], dim=2), "cannot be 2"),
         (lambda X, a, b, h: T.fill(a, a[8, 0]), "outside axis 0"),
@@ -298,3 +304,68 @@ def test_im2col_makes_a_convolution(run, channels):
             T.copy(acc, T.reshape(Out, (expected.size // 5, 5))[b * 16, 0])
 
     assert_same(run(kernel, x, w), expected)
+
+
+def test_slices_with_a_step(run):
+    @T.prim_func
+    def kernel(X: T.Tensor((8, 30)), Out: T.Tensor((6, 8, 30))):
+        with T.Kernel(1, threads=32):
+            tile, odd = T.alloc_shared((8, 30), "float32"), T.alloc_fragment((8, 15), "float32")
+            T.clear(Out)
+            T.sync_threads()
+            T.copy(X, tile)
+            T.copy(tile[:, 1::2], odd)
+            T.copy(odd, Out[0, :, ::2])
+            T.copy(X[::-1, 28:2:-4], Out[1, 0, 0])
+            T.transpose(tile[::2, ::10], Out[2, 1:7:2, :4])
+            T.fill(Out[3, 1::3, 2:-1:5], 7)
+            T.atomic_add(Out[4, ::2, 5], tile[3, 0:12:3])
+            T.copy(tile[:, ::-1], tile)
+            tile[0, 0:6:2] = tile[0, 2:5]
+            T.copy(tile, Out[5, :, :])
+
+    x, expected = noise((8, 30)), np.zeros((6, 8, 30), np.float32)
+    expected[0, :, ::2], expected[1, :, :7], expected[2, 1:7:2, :4] = x[:, 1::2], x[::-1, 28:2:-4], x[::2, ::10].T
+    expected[3, 1::3, 2:-1:5], expected[4, ::2, 5], expected[5] = 7, x[3, 0:12:3], x[:, ::-1]
+    expected[5, 0, 0:6:2] = x[0, ::-1][2:5]
+    assert_same(run(kernel, x), expected)
+
+
+def test_a_step_along_a_run_time_size(run):
+    n = T.dynamic("n")
+
+    @T.prim_func
+    def kernel(X: T.Tensor((n,)), Out: T.Tensor((2, (n + 2) // 3))):
+        with T.Kernel(1):
+            T.copy(X[::3], Out[0, :])
+            T.copy(X[::-3], Out[1, :])
+
+    assert_same(run(kernel, x := noise(50)), [x[::3], x[::-3]])
+
+
+@pytest.mark.parametrize(("read", "written"), [(0, 2), (2, 0)])
+def test_copies_of_run_time_length_may_overlap_themselves(target, read, written):
+    @T.prim_func
+    def kernel(Rows: T.Tensor((32, 12)), Steps: T.Tensor((24,)), Nibbles: T.Tensor((24,), "uint4"), n: T.int32):
+        with T.Kernel(1, threads=32):
+            t = T.get_thread_binding()
+            T.copy(Rows[t, read : read + n], Rows[t, written : written + n])
+            T.copy(Steps[read : read + 2 * n : 2], Steps[written : written + 2 * n : 2])
+            T.copy(Nibbles[read : read + n], Nibbles[written : written + n])
+
+    rows, steps, nibbles = noise((32, 12)), noise(24), np.arange(24, dtype=np.uint8) % 16
+    arguments = rows.copy(), steps.copy(), nibbles[::2] | nibbles[1::2] << 4
+    tw.compile(kernel, target=target)(*arguments, 9)
+    rows[:, written : written + 9], nibbles[written : written + 9] = rows[:, read : read + 9], nibbles[read : read + 9]
+    steps[written : written + 18 : 2] = steps[read : read + 18 : 2].copy()
+    for actual, expected in zip(arguments, (rows, steps, nibbles[::2] | nibbles[1::2] << 4), strict=True):
+        assert_same(actual, expected)
+
+
+def test_no_order_is_safe_for_a_reversal_of_run_time_length():
+    with pytest.raises(tw.CompileError, match="may overwrite the part of X that it reads"):
+
+        @T.prim_func
+        def kernel(X: T.Tensor((T.dynamic("n"),))):
+            with T.Kernel(1):
+                T.copy(X[::-1], X)

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral
 from typing import NoReturn
 
 from tilewright.errors import CompileError
 from tilewright.frontend.dtypes import dtype
 from tilewright.frontend.tracer import tracer
-from tilewright.frontend.values import Value, as_index, binary, describe, is_scalar
+from tilewright.frontend.values import Value, as_index, as_static_int, binary, describe, is_scalar
 from tilewright.ir import build
 from tilewright.ir.affine import Affine
 from tilewright.ir.dtypes import INT32, INT64
@@ -122,10 +122,13 @@ class _Array:
 
 
 class Slice(_Array):
-    """`buffer[i, a:b]`: an operand for tile operations."""
+    """`buffer[i, a:b]` or `buffer[i, a:b:step]`: an operand for tile operations.
 
-    def __init__(self, whole: WholeBuffer, region: Region) -> None:
-        self.whole, self.region = whole, region
+    `steps` has those that are not 1, by the buffer's axis. `region` then gives the first element and the counts.
+    """
+
+    def __init__(self, whole: WholeBuffer, region: Region, steps: Mapping[int, int]) -> None:
+        self.whole, self.region, self.steps = whole, region, steps
 
     def __repr__(self) -> str:
         return f"a {_sized(self.region.shape)} slice of {self.name}"
@@ -141,9 +144,9 @@ class Slice(_Array):
             remedy = f"Use equal slices of one axis, of a constant length up to {_MAX_VECTOR_MOVE}; or T.copy."
             raise CompileError(f"cannot assign {source!r} to {self!r}", remedy)
         positions = [(build.index(position),) for position in range(length)]
-        values = [Element(source.whole, reads.indices(position)) for position in positions]
+        values = [Element(source.whole, indices_in(source, reads, position)) for position in positions]
         for position, value in zip(positions, values, strict=True):
-            self.whole.store(writes.indices(position), value)
+            self.whole.store(indices_in(self, writes, position), value)
 
 
 class WholeBuffer(_Array):
@@ -185,10 +188,13 @@ class WholeBuffer(_Array):
         if not axes:
             return Element(self, tuple(self._element_index(part, axis) for axis, part in enumerate(parts)))
         starts = [part.start if isinstance(part, slice) else part for part in parts]
-        origin = [self._position(0 if start is None else start, axis) for axis, start in enumerate(starts)]
-        shape = [self._extent(parts[axis], origin[axis], axis) for axis in axes]
+        steps = {axis: step for axis in axes if (step := _step(parts[axis])) != 1}
+        firsts = (-1 if steps.get(axis, 1) < 0 else 0 for axis in range(len(parts)))
+        starts = [first if start is None else start for start, first in zip(starts, firsts, strict=True)]
+        origin = [self._position(start, axis) for axis, start in enumerate(starts)]
+        shape = [self._extent(parts[axis].stop, origin[axis], steps.get(axis, 1), axis) for axis in axes]
         frozen = tracer().freeze(*origin, *shape)
-        return Slice(self, Region(self.buffer, frozen[: len(origin)], axes, frozen[len(origin) :]))
+        return Slice(self, Region(self.buffer, frozen[: len(origin)], axes, frozen[len(origin) :]), steps)
 
     def __setitem__(self, subscript: object, value: object) -> None:
         tracer().settle()
@@ -210,16 +216,32 @@ class WholeBuffer(_Array):
                 raise CompileError(f"index {part} is outside axis {axis} of {self!r}")
         return position
 
-    def _extent(self, part: slice, start: Expr, axis: int) -> Expr:
-        if part.step is not None:
-            raise CompileError("a slice cannot have a step", "Index the elements inside T.Parallel.")
-        stop = self.region.shape[axis] if part.stop is None else self._position(part.stop, axis)
-        extent = (Affine.of(stop) - Affine.of(start)).expr
+    def _extent(self, stop: object, start: Expr, step: int, axis: int) -> Expr:
+        edge = self.region.shape[axis] if step > 0 else build.index(-1)
+        end = edge if stop is None else self._position(stop, axis)
+        span = ((Affine.of(end) - Affine.of(start)) * (1 if step > 0 else -1)).expr
         # As `k * 32 // 2 : (k + 1) * 32 // 2` does, the ends may differ by a constant once they are simplified.
-        extent = simpler if isinstance(simpler := simplify(extent, tracer().facts), Const) else extent
-        if isinstance(extent, Const) and extent.value < 0:
+        span = simpler if isinstance(simpler := simplify(span, tracer().facts), Const) else span
+        if isinstance(span, Const) and span.value < 0:
             raise CompileError(f"this slice of {self.name} ends before it starts")
-        return extent
+        return build.ceildiv(span, abs(step))
+
+
+def _step(part: slice) -> int:
+    remedy = "Index the elements inside T.Parallel."
+    if (step := 1 if part.step is None else as_static_int(part.step, "a slice's step", remedy)) == 0:
+        raise CompileError("a slice's step cannot be zero")
+    return step
+
+
+def steps_of(operand: object) -> Mapping[int, int]:
+    return operand.steps if isinstance(operand, Slice) else {}
+
+
+def indices_in(operand: object, box: Region, position: Sequence[Expr]) -> tuple[Expr, ...]:
+    """The buffer's indices for an element of `box`, which is an operand's region, or that with its axes rearranged."""
+    steps = steps_of(operand)
+    return box.indices([build.mul(at, steps.get(axis, 1)) for at, axis in zip(position, box.axes, strict=True)])
 
 
 def _axes(count: int) -> str:

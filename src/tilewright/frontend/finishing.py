@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 
+from tilewright.frontend.bounds import refuse_outside_tiles
 from tilewright.frontend.limits import MAX_EXPRESSION_DEPTH, MAX_EXPRESSION_SIZE
+from tilewright.frontend.ordering import order_updates
 from tilewright.frontend.phases import split_at_grid_barriers
 from tilewright.frontend.reducers import rejoin_updates, resolve_reducers
 from tilewright.frontend.source import Source
@@ -46,6 +48,8 @@ def finish(active: Tracer, source: Source, params: Sequence[Buffer | Var]) -> Fu
     verify(function)
     function = rewrite_launches(function, partial(rejoin_updates, reducers=active.reducers))
     function = rewrite_launches(function, partial(resolve_threads, trace=active))
+    refuse_outside_tiles(function)
+    function = rewrite_launches(function, partial(order_updates, trace=active))
     function = rewrite_launches(function, partial(resolve_reducers, reducers=active.reducers))
     function = bound_waits(split_at_grid_barriers(function))
     verify(function)

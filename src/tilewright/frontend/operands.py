@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tilewright.errors import CompileError
-from tilewright.frontend.buffers import Element, Slice, WholeBuffer
+from tilewright.frontend.buffers import Element, Slice, WholeBuffer, steps_of
 from tilewright.frontend.tracer import tracer
 from tilewright.frontend.values import describe
 from tilewright.ir import build
@@ -18,7 +18,10 @@ Operand = WholeBuffer | Slice | Element
 _PRIVACY = {"global": 0, "shared": 1, "fragment": 2, "local": 2, "var": 2}
 
 
-def region(operation: str, operand: object) -> Region:
+def region(operation: str, operand: object, *, takes_steps: bool = False) -> Region:
+    """A caller that `takes_steps` finds the elements with `indices_in`."""
+    if steps_of(operand) and not takes_steps:
+        raise CompileError(f"{operation} cannot take a slice with a step", "T.copy the slice to or from a tile.")
     if isinstance(operand, WholeBuffer | Slice):
         return operand.region
     if isinstance(operand, Element):
@@ -38,7 +41,7 @@ def is_per_thread(*operands: Operand) -> bool:
 
 
 def goes_by_elements(*operands: Operand) -> bool:
-    return is_per_thread(*operands) or any(operand.whole.dtype.is_packed for operand in operands)
+    return is_per_thread(*operands) or any(operand.whole.dtype.is_packed or steps_of(operand) for operand in operands)
 
 
 def tile_region(operation: str, operand: Operand) -> Region:
@@ -88,7 +91,7 @@ def _spanning(origin: Region, extents: tuple[Expr, ...]) -> Region:
 
 def paired(operation: str, src: object, dst: object, *, target_rules: bool = False) -> tuple[Region, Region]:
     """Two regions of one shape, by the rules of `T.copy`. With `target_rules`, the target always sets the shape."""
-    source, target = region(operation, src), region(operation, dst)
+    source, target = (region(operation, side, takes_steps=True) for side in (src, dst))
     if isinstance(src, Element):
         source = _spanning(source, target.extents)
     elif isinstance(dst, Element):

@@ -6,61 +6,37 @@ from collections.abc import Container, Iterable
 from dataclasses import replace
 
 from tilewright.errors import CompileError
+from tilewright.frontend.collisions import Iterations
+from tilewright.frontend.tracer import tracer
 from tilewright.ir import build
-from tilewright.ir.effects import buffers_written, jumps
-from tilewright.ir.expressions import Buffer, Const, Expr, Load, Var
-from tilewright.ir.statements import Alloc, Block, For, If, Let, Parallel, Stmt, Store, While
+from tilewright.ir.effects import buffers_written
+from tilewright.ir.expressions import Buffer
+from tilewright.ir.statements import Alloc, Block, For, If, Parallel, Stmt, Store, While
 from tilewright.ir.traversal import allocated, blocks, loads, rewrite_statements, substitute, walk
 
 
 def refuse_accumulation(loop: Parallel, reducers: Container[Buffer]) -> None:
-    """Refuse `total[i] += x[i, j]`: an update of one element that every `j` is certain to make."""
-    repeated = [var for var, extent in loop.counters if not (isinstance(extent, Const) and extent.value <= 1)]
-    definitions: dict[Var, Expr] = {}
-    loaded: set[Load] = set()
-    counters: dict[Var, frozenset[Var]] = {var: frozenset([var]) for var in repeated}
-    counters |= {stmt.binds: frozenset(repeated) for stmt in walk(loop.body) if stmt.binds}
-
-    def sources(expr: Expr) -> frozenset[Var]:
-        """The loop's variables that a value may depend on."""
-        if any(load.buffer.is_private for load in expr.loads):
-            return frozenset(repeated)
-        return frozenset().union(*(counters.get(var, ()) for var in expr.variables))
-
-    def uses(value: Expr, load: Load) -> bool:
-        parts, seen = [value], set[Var]()
-        for part in parts:
-            if load in part.loads:
-                return True
-            fresh = [var for var in part.variables if var in definitions and var not in seen and load in loaded]
-            seen.update(fresh)
-            parts += [definitions[var] for var in fresh]
-        return False
-
-    def check(block: Block, controlling: frozenset[Var]) -> None:
-        for stmt in block:
-            if any(jumps([stmt])):
-                return
-            if isinstance(stmt, Let):
-                definitions[stmt.var], counters[stmt.var] = stmt.value, sources(stmt.value)
-                loaded.update(stmt.value.loads)
-            elif isinstance(stmt, If):
-                for branch in blocks(stmt):
-                    check(branch, controlling | sources(stmt.condition))
-            elif isinstance(stmt, For):
-                check(stmt.body, controlling | sources(stmt.extent))
-            elif isinstance(stmt, Store) and not stmt.buffer.is_private and stmt.buffer not in reducers:
-                addressing = controlling.union(*map(sources, stmt.indices))
-                racing = [var for var in repeated if var not in addressing]
-                if racing and uses(stmt.value, Load(stmt.buffer, stmt.indices)):
-                    raise CompileError(
-                        f"every iteration over `{racing[0].name}` updates the same element of {stmt.buffer.name}, "
-                        "and the iterations of T.Parallel are unordered",
-                        f"Loop over `{racing[0].name}` with T.serial, or fill a tile and use T.reduce_sum.",
-                        stmt.location,
-                    )
-
-    check(loop.body, frozenset())
+    """Refuse `Total[i] += x[i, j]`: an update that several iterations are certain to make, outside a fragment."""
+    iterations = Iterations(loop, tracer().facts.extents)
+    for write in iterations.writes:
+        store, nest = write.stmt, write.nest
+        if not isinstance(store, Store) or store.buffer in reducers or store.buffer.space == "fragment":
+            continue
+        if write.may_be_skipped or not iterations.is_update(store):
+            continue
+        extents = (extent for stmt in walk(loop.body) for var, extent in stmt.counters if var in nest.extents)
+        addressing = iterations.sources(*store.indices, *nest.conditions, *extents)
+        if racing := [var for var in iterations.repeated if var not in addressing]:
+            problem, serial = f"every iteration over `{racing[0].name}` updates", f"Loop over `{racing[0].name}`"
+        elif iterations.collide([write], iterations.repeated, surely=True):
+            problem, serial = "several iterations update", "Loop over them"
+        else:
+            continue
+        raise CompileError(
+            f"{problem} the same element of {store.buffer.name}, and the iterations of T.Parallel are unordered",
+            f"{serial} with T.serial, accumulate in a T.alloc_fragment, or use an atomic or T.reduce_sum.",
+            store.location,
+        )
 
 
 def privatize_variables(body: Block) -> Block:

@@ -5,6 +5,7 @@ A GPU gives every thread a whole copy of such a fragment, and programs use that.
 
 from __future__ import annotations
 
+from tilewright.frontend.collisions import Iterations
 from tilewright.frontend.tracer import Tracer
 from tilewright.ir import statements as s
 from tilewright.ir.effects import regions_touched
@@ -18,6 +19,8 @@ def replicated_fragments(launch: s.Launch, trace: Tracer) -> list[Buffer]:
         return []
     varying = Uniformity(launch).varying | {stmt.binds for stmt in walk(launch.body) if isinstance(stmt, s.Atomic)}
     spread, scratch = {*trace.reducers, *trace.owners}, set()
+    loops = (Iterations(stmt, {}) for stmt in walk(launch.body) if isinstance(stmt, s.Parallel))
+    updates = {stmt for loop in loops for stmt, *_ in loop.writes if stmt.buffer in fragments and loop.is_update(stmt)}
 
     def visit(block: s.Block, lanes: frozenset[Var], in_branch: bool) -> None:
         for stmt in block:
@@ -27,7 +30,7 @@ def replicated_fragments(launch: s.Launch, trace: Tracer) -> list[Buffer]:
                 is_collective = isinstance(stmt, s.Gemm | s.Reduce | s.Scan | s.Atomic) or region.buffer.base
                 if is_collective or any(differs(index, lanes) for index in region.origin):
                     spread.add(region.buffer.memory)
-            if isinstance(stmt, s.Store) and not in_branch and differs(stmt.value, lanes):
+            if isinstance(stmt, s.Store) and not in_branch and differs(stmt.value, lanes) and stmt not in updates:
                 scratch.add(stmt.buffer)
             if isinstance(stmt, s.Copy) and any(differs(start, lanes) for start in stmt.source.origin):
                 scratch.add(stmt.target.buffer)

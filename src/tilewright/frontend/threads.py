@@ -5,11 +5,14 @@ Afterwards no `Parallel` or tile operation uses anything that differs by thread,
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 
 from tilewright.errors import CompileError
+from tilewright.frontend.collisions import Iterations
+from tilewright.frontend.ordering import contended_fragments
+from tilewright.frontend.overlap import in_safe_order
 from tilewright.frontend.races import outer_variables, privatize_variables
 from tilewright.frontend.reducers import must_take_turns
 from tilewright.frontend.replication import replicated_fragments
@@ -19,10 +22,12 @@ from tilewright.ir import statements as s
 from tilewright.ir.accesses import may_overlap
 from tilewright.ir.dtypes import INDEX
 from tilewright.ir.effects import buffers_written, regions_read
-from tilewright.ir.elementwise import as_loop, nest
+from tilewright.ir.elementwise import as_loop, loop_over, nest
 from tilewright.ir.expressions import Buffer, Expr, Load, Var, static_shape
 from tilewright.ir.traversal import allocated, blocks, map_blocks, rewrite_statements, substitute, walk
 from tilewright.ir.uniformity import Uniformity, uses_threads
+
+_EXCHANGES = s.Shuffle | s.ThreadReduce | s.Barrier | s.Exit
 
 
 def resolve_threads(launch: s.Launch, trace: Tracer) -> s.Launch:
@@ -84,24 +89,42 @@ class _Resolver:
             )
         return s.Barrier("block"), *self._dealt_out(loop), s.Barrier("block")
 
+    def _threads_contend(self, loop: s.Parallel, owner: ThreadLayout) -> bool:
+        """Whether iterations that different threads run update one element of a fragment."""
+        alone = Iterations(loop, self.trace.facts.extents)
+        if not contended_fragments(alone, alone.repeated, self.trace):
+            return False
+        thread, threads = self.launch.thread, build.index(self.launch.threads)
+        owned = s.Block([s.If(owner(loop.vars, thread), loop.body)])
+        by_thread = s.Parallel((*loop.vars, thread), (*loop.extents, threads), owned)
+        return bool(contended_fragments(Iterations(by_thread, self.trace.facts.extents), [thread], self.trace))
+
     def _in_each_thread(self, op: s.Copy | s.Fill) -> list[s.Stmt]:
-        if isinstance(op, s.Copy) and static_shape(op.source.shape):
-            if may_overlap(op.source, op.target, self.trace.facts):
-                staged = s.Region.whole(Buffer("staged", op.source.shape, op.source.buffer.dtype, "local"))
-                halves = (replace(op, target=staged), replace(op, source=staged))
-                return [s.Alloc(staged.buffer), *(as_loop(half, serial=True) for half in halves)]
-        return [as_loop(op, serial=True)]
+        if isinstance(op, s.Fill) or not may_overlap(op.source, op.target, self.trace.facts):
+            return [as_loop(op, serial=True)]
+        if static_shape(op.source.shape) is None:
+            position = in_safe_order(op.source, op.target, {}, {}, op.location)
+
+            def body(counts: Sequence[Var]) -> list[s.Stmt]:
+                return [op.target.store(position(counts), op.source.load(position(counts)), op.location)]
+
+            return [loop_over(op.target.shape, body, op, serial=True)]
+        staged = s.Region.whole(Buffer("staged", op.source.shape, op.source.buffer.dtype, "local"))
+        halves = (replace(op, target=staged), replace(op, source=staged))
+        return [s.Alloc(staged.buffer), *(as_loop(half, serial=True) for half in halves)]
 
     def _needs_its_thread(self, loop: s.Parallel) -> bool:
-        exchanges = s.Shuffle | s.ThreadReduce | s.Barrier | s.Exit
         return (
-            any(self.uniformity.depends_on_thread(stmt) or isinstance(stmt, exchanges) for stmt in walk([loop]))
+            any(self.uniformity.depends_on_thread(stmt) or isinstance(stmt, _EXCHANGES) for stmt in walk([loop]))
             or any(buffer.space == "local" for buffer in (*buffers_written([loop]), *allocated([loop])))
             or bool(outer_variables(loop))
         )
 
     def _dealt_out(self, loop: s.Parallel) -> s.Block:
-        """The n-th iteration, row-major, goes to thread n modulo the thread count, unless a layout says otherwise."""
+        """The n-th iteration, row-major, goes to thread n modulo the thread count, unless a layout says otherwise.
+
+        The threads run their iterations side by side, or one at a time if they update the same elements of a fragment.
+        """
         thread, location = self.launch.thread, loop.location
         body = rewrite_statements(
             loop.body, lambda stmt: nest(stmt.counters, stmt.body, location) if isinstance(stmt, s.Parallel) else [stmt]
@@ -109,7 +132,18 @@ class _Resolver:
         total = build.select(
             build.all_of(build.less(0, size) for size in loop.extents), build.product(loop.extents), build.ZERO
         )
-        if owner := self._layout(loop):
+        owner = self._layout(loop)
+        if self._threads_contend(loop, holds := owner or partial(self._in_rotation, loop)):
+            if any(isinstance(stmt, _EXCHANGES) for stmt in walk(body)):
+                raise CompileError(
+                    "the threads of this T.Parallel run together, so several cannot update one element of a fragment",
+                    "Use an atomic or a T.alloc_reducer.",
+                    location,
+                )
+            positions = _positions(loop, number := Var("number"))
+            own = s.If(holds(list(positions.values()), thread), substitute(body, positions), location=location)
+            return nest([(number, total)], [own], location)
+        if owner:
             # Each thread looks for its next iteration, so that all of them run the body in step.
             cursor, number = Load(Buffer("cursor", (), INDEX, "var"), ()), Var("number")
             advance, has_more = s.Store(cursor.buffer, (), build.add(cursor, 1)), build.less(cursor, total)
@@ -122,6 +156,10 @@ class _Resolver:
         flat = build.add(build.mul(turn, self.launch.threads), thread)
         guarded = s.If(build.less(flat, total), substitute(body, _positions(loop, flat)), location=location)
         return nest([(turn, build.ceildiv(total, self.launch.threads))], [guarded], location)
+
+    def _in_rotation(self, loop: s.Parallel, position: Sequence[Expr], thread: Expr) -> Expr:
+        number = reduce(build.add, map(build.mul, position, build.row_major_strides(loop.extents)))
+        return build.equal(build.floormod(number, self.launch.threads), thread)
 
     def _layout(self, loop: s.Parallel) -> ThreadLayout | None:
         """The loop's own layout, or that of an annotated fragment that it addresses directly."""

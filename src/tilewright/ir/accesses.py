@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from tilewright.ir import build
@@ -83,11 +83,11 @@ def access(
     return Access(region.buffer, tuple(spans), writes, order)
 
 
-def may_overlap(a: Region, b: Region, facts: Facts) -> bool:
-    """Whether two regions of one buffer's memory may share an element."""
+def may_overlap(a: Region, b: Region, facts: Facts, swept: Sequence[Var] = ()) -> bool:
+    """Whether two regions of one buffer's memory may share an element, as those in `swept` take all their values."""
     if a.buffer is not b.buffer:
         return a.buffer.memory is b.buffer.memory
-    spans = zip(access(a, facts).spans, access(b, facts).spans, strict=True)
+    spans = zip(access(a, facts, swept).spans, access(b, facts, swept).spans, strict=True)
     return not any(first and second and first.misses(second, facts) for first, second in spans)
 
 

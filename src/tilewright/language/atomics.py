@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any, Literal, get_args
 
 from tilewright.errors import CompileError
-from tilewright.frontend.buffers import Element, Slice, WholeBuffer
+from tilewright.frontend.buffers import Element, Slice, WholeBuffer, indices_in
 from tilewright.frontend.loops import each_element
 from tilewright.frontend.names import snapshot
 from tilewright.frontend.operands import Operand, is_per_thread, paired, point, region, squeezed
@@ -61,16 +62,18 @@ def _update(op: Op, dst: Operand, value: object, memory_order: object, return_pr
     if return_prev or not (from_array or isinstance(dst, WholeBuffer | Slice)):
         element = point(name, dst)
         return _one(op, element.whole, element.indices, value, return_prev, order)
+    target = squeezed(region(name, dst, takes_steps=True))
+    # Like a copy, it is done once if its operands are the same for all threads, and otherwise by each of them.
+    elements = partial(each_element, serial=is_per_thread(dst) or tracer().inside("parallel"), copies=True)
     if isinstance(value, WholeBuffer | Slice | Element) and (
-        from_array or len(value.whole.shape) >= len(squeezed(region(name, dst)).shape) > 0
+        from_array or len(value.whole.shape) >= len(target.shape) > 0
     ):
         source, target = paired(name, value, dst, target_rules=True)
-        with each_element(target.shape, serial=is_per_thread(value, dst) or tracer().inside("parallel")) as position:
-            element = Element(value.whole, source.indices(position))
-            return _one(op, dst.whole, target.indices(position), element, False, order)
-    target = squeezed(region(name, dst))
-    with each_element(target.shape, serial=is_per_thread(dst) or tracer().inside("parallel")) as position:
-        return _one(op, dst.whole, target.indices(position), value, False, order)
+        with elements(target.shape) as position:
+            element = Element(value.whole, indices_in(value, source, position))
+            return _one(op, dst.whole, indices_in(dst, target, position), element, False, order)
+    with elements(target.shape) as position:
+        return _one(op, dst.whole, indices_in(dst, target, position), value, False, order)
 
 
 def atomic_add(
@@ -83,7 +86,8 @@ def atomic_add(
 ) -> Any:
     """Add to an element, giving its old value if asked, or elementwise to a region.
 
-    Outside `T.Parallel`, every thread makes an update of one element.
+    Outside `T.Parallel`, every thread makes an update of `x[i]`. One of a whole buffer or a slice is made once if its
+    operands are the same for all threads, and by each thread otherwise.
     """
     return _update(Op.ADD, dst, value, memory_order, return_prev)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tilewright.frontend.buffers import Element, Slice, WholeBuffer
+from tilewright.frontend.buffers import Element, Slice, WholeBuffer, indices_in
 from tilewright.frontend.loops import each_element
 from tilewright.frontend.tracer import tracer
 from tilewright.frontend.values import as_condition, as_value_or_pair
@@ -26,6 +26,6 @@ def print(obj: object = None, msg: str = "", warp_group_id: int = 0, warp_id: in
         tracer().settle()
         return tracer().emit(Print(prefix + "{}", (as_value_or_pair(obj).expr,)))
     with each_element(obj.region.shape, serial=True) as position:
-        indices = obj.region.indices(position)
+        indices = indices_in(obj, obj.region, position)
         text = f"{prefix}{obj.name}[{', '.join('{}' for _ in indices)}] = {{}}"
         return tracer().emit(Print(text, (*indices, Element(obj.whole, indices).place().expr)))

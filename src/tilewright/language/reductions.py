@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from tilewright.errors import CompileError
-from tilewright.frontend.buffers import Element, WholeBuffer
+from tilewright.frontend.buffers import Element, WholeBuffer, indices_in
 from tilewright.frontend.dtypes import dtype as Dtype
 from tilewright.frontend.loops import each_element
 from tilewright.frontend.operands import Operand, all_axes, is_per_thread, point, region, squeezed, tile_region
@@ -163,9 +163,10 @@ def cummax(src: Operand, dst: Operand | None = None, dim: int = 0, reverse: bool
 
 
 def _test(name: str, op: Op, operand: Operand) -> Value:
-    box, outcome = squeezed(region(name, operand)), alloc_var("bool", op is Op.AND)
+    box, outcome = squeezed(region(name, operand, takes_steps=True)), alloc_var("bool", op is Op.AND)
     with each_element(box.shape, serial=True) as position:
-        outcome.store(binary(op, outcome, Value(as_condition(Element(operand.whole, box.indices(position))))))
+        element = Element(operand.whole, indices_in(operand, box, position))
+        outcome.store(binary(op, outcome, Value(as_condition(element))))
     return outcome.current()
 
 

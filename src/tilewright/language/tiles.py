@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from enum import IntEnum
 from typing import Any
 
 from tilewright.errors import CompileError
-from tilewright.frontend.buffers import Element, Slice, WholeBuffer
+from tilewright.frontend.buffers import Element, Slice, WholeBuffer, indices_in, steps_of
 from tilewright.frontend.caching import caching
 from tilewright.frontend.dtypes import dtype as Dtype
 from tilewright.frontend.loops import each_element
@@ -20,11 +21,12 @@ from tilewright.frontend.operands import (
     region,
     squeezed,
 )
+from tilewright.frontend.overlap import in_safe_order
 from tilewright.frontend.tracer import tracer
 from tilewright.frontend.values import Value, as_condition, as_index, describe, select
 from tilewright.ir.accesses import may_overlap
 from tilewright.ir.dtypes import BOOL, FLOAT32
-from tilewright.ir.expressions import static_shape, static_value
+from tilewright.ir.expressions import Expr, Var, static_shape, static_value
 from tilewright.ir.printer import format_shape
 from tilewright.ir.statements import Copy, Fill, Gemm, Region
 from tilewright.language.memory import alloc_local, alloc_shared
@@ -44,7 +46,7 @@ def copy(
 ) -> None:
     """Copy between buffers, slices or origins (`x[i, j]`), converting the elements. The keywords are hints.
 
-    What lies outside the source's buffer reads as zero, and what lies outside the destination's is skipped.
+    A slice may have a step. What lies outside a tensor reads as zero, and is skipped when written.
     `cache` is the policy for the tensors that it touches: "ca" (keep), "cg" (bypass L1), "cs" (stream) or "auto".
     """
     with caching("T.copy", cache, eviction_policy, src, dst):
@@ -59,18 +61,43 @@ def move(src: Operand, dst: Operand, source: Region, target: Region) -> None:
     if not goes_by_elements(src, dst):
         return tracer().emit(Copy(source, target))
     per_thread = is_per_thread(src, dst)
-    if source != target and may_overlap(source, target, tracer().facts) and static_shape(source.shape):
+    if _overwrites_its_source(src, dst, source, target):
+        if static_shape(source.shape) is None:
+            return _shift(src, dst, source, target)
         allocate = alloc_local if per_thread else alloc_shared
         staged = allocate(tuple(map(Value, source.shape)), _unpacked_type(src.whole.dtype))
         move(src, staged, source, staged.region)
         src, source = staged, staged.region
     with each_element(target.shape, serial=per_thread, copies=True) as position:
-        return dst.whole.store(target.indices(position), Element(src.whole, source.indices(position)))
+        return _move_element(src, dst, source, target, position)
+
+
+def _move_element(src: Operand, dst: Operand, source: Region, target: Region, position: Sequence[Expr]) -> None:
+    dst.whole.store(indices_in(dst, target, position), Element(src.whole, indices_in(src, source, position)))
+
+
+def _overwrites_its_source(src: Operand, dst: Operand, source: Region, target: Region) -> bool:
+    if source.buffer.memory is not target.buffer.memory or (source, steps_of(src)) == (target, steps_of(dst)):
+        return False
+    position = [Var("at") for _ in source.shape]
+    facts = tracer().facts.counting(zip(position, source.shape, strict=True))
+    reads, writes = (
+        Region(box.buffer, indices_in(side, box, position)) for side, box in ((src, source), (dst, target))
+    )
+    return may_overlap(reads, writes, facts, position)
+
+
+def _shift(src: Operand, dst: Operand, source: Region, target: Region) -> None:
+    """A copy too long to stage, in an order that reads each element before it is overwritten."""
+    position = in_safe_order(source, target, steps_of(src), steps_of(dst))
+    together = nullcontext() if is_per_thread(src, dst) else each_element((), serial=False, copies=True)
+    with together, each_element(target.shape, serial=True) as counts:
+        _move_element(src, dst, source, target, position(counts))
 
 
 def transpose(src: Operand, dst: Operand) -> None:
     """Copy, exchanging the last two axes."""
-    source, target = region("T.transpose", src), region("T.transpose", dst)
+    source, target = (region("T.transpose", side, takes_steps=True) for side in (src, dst))
     rank = len(source.shape)
     if rank < 2 or (source := source.permuted([*range(rank - 2), rank - 1, rank - 2])).shape != target.shape:
         raise CompileError(f"T.transpose: {describe(dst)} is not {describe(src)} with its last two axes exchanged")
@@ -79,12 +106,12 @@ def transpose(src: Operand, dst: Operand) -> None:
 
 def fill(buffer: Operand, value: object) -> None:
     """Set every element of a buffer or slice."""
-    target = squeezed(region("T.fill", buffer))
+    target = squeezed(region("T.fill", buffer, takes_steps=True))
     tracer().settle()
     if not goes_by_elements(buffer):
         return tracer().emit(Fill(target, *tracer().freeze(buffer.whole.dtype(value).expr)))
     with each_element(target.shape, serial=is_per_thread(buffer), copies=True) as position:
-        return buffer.whole.store(target.indices(position), value)
+        return buffer.whole.store(indices_in(buffer, target, position), value)
 
 
 def clear(buffer: Operand) -> None:
