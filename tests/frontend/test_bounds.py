@@ -40,8 +40,8 @@ def test_certain_faults_are_refused(access, message):
     with pytest.raises(tw.CompileError, match=message):
 
         @T.prim_func
-        def kernel(X: T.Tensor((16,))):
-            with T.Kernel(1, threads=32):
+        def kernel(X: T.Tensor((16,)), blocks: T.int32):
+            with T.Kernel(blocks, threads=32):
                 tile, own = T.alloc_shared(8, "float32"), T.alloc_local(2, "float32")
                 for k in T.serial(4):
                     access(X, tile, own, k, T.get_thread_binding())

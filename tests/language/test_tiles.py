@@ -369,3 +369,27 @@ def test_no_order_is_safe_for_a_reversal_of_run_time_length():
         def kernel(X: T.Tensor((T.dynamic("n"),))):
             with T.Kernel(1):
                 T.copy(X[::-1], X)
+
+
+def test_a_stepped_copy_between_arguments_that_are_one_array(target):
+    @T.prim_func
+    def kernel(X: T.Tensor((200,)), Y: T.Tensor((200,))):
+        with T.Kernel(1, threads=32):
+            T.copy(X[::-1], Y)
+
+    x = noise(200)
+    tw.compile(kernel, target=target)(y := x.copy(), y)
+    assert_same(y, x[::-1])
+
+
+def test_each_thread_copies_its_own_stepped_slice(run):
+    @T.prim_func
+    def kernel(X: T.Tensor((32, 6)), Out: T.Tensor((32, 9))):
+        with T.Kernel(1, threads=32):
+            t, tile = T.get_thread_binding(), T.alloc_shared((32, 6), "float32")
+            T.copy(X, tile)
+            T.copy(tile[t, ::-1], tile[t, :])
+            T.copy(tile, Out[:, :6])
+            T.copy(X[t, ::2], Out[t, 6:])
+
+    assert_same(run(kernel, x := noise((32, 6))), np.hstack([x[:, ::-1], x[:, ::2]]))

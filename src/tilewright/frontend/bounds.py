@@ -33,7 +33,7 @@ class _Suspect(NamedTuple):
 
 
 def refuse_outside_tiles(function: s.Function) -> None:
-    _Checker().block(function.body, Nest(), Facts())
+    _Checker().block(function.body, Nest(scalars=set(function.params)), Facts())
 
 
 class _Checker:

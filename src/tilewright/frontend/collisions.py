@@ -84,7 +84,7 @@ class Iterations:
 
     def _split(self, index: Expr) -> tuple[Affine, Affine]:
         """An index as the terms that the loop leaves alone, and the rest."""
-        form = Affine.of(simplify(index, self._facts))
+        form = Affine.of(simplify(index, self._facts) if index.operands else index)
         fixed = Affine({atom: n for atom, n in form.terms.items() if not (atom.loads or atom.variables & self._inner)})
         return fixed, form - fixed
 

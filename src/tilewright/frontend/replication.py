@@ -35,7 +35,7 @@ def replicated_fragments(launch: s.Launch, trace: Tracer) -> list[Buffer]:
             if isinstance(stmt, s.Copy) and any(differs(start, lanes) for start in stmt.source.origin):
                 scratch.add(stmt.target.buffer)
             for inner in blocks(stmt):
-                more = stmt.vars if isinstance(stmt, s.Parallel) else ()
+                more = stmt.vars if isinstance(stmt, s.Parallel) and stmt.vars[0] not in trace.copying_loops else ()
                 visit(inner, lanes.union(more), in_branch or (isinstance(stmt, s.If) and bool(lanes)))
 
     def differs(expr: Expr, lanes: frozenset[Var]) -> bool:

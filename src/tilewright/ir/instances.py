@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -54,10 +54,11 @@ def _computed(expr: Expr, *operands: Array) -> Array:
 
 @dataclass(frozen=True)
 class Nest:
-    """The loops around a statement, and the conditions under which it runs."""
+    """The loops around a statement, and the conditions under which it runs. `scalars` are the function's parameters."""
 
     extents: Mapping[Var, Expr] = field(default_factory=dict)
     conditions: tuple[Expr, ...] = ()
+    scalars: Container[object] = ()
 
     def assuming(self, *conditions: Expr) -> Nest:
         return replace(self, conditions=(*self.conditions, *conditions))
@@ -75,7 +76,7 @@ class Nest:
     def certain(self, exprs: Iterable[Expr]) -> Instances | None:
         """Some instances that are sure to run, with the counters that `exprs` need; None where that depends on data.
 
-        A loop whose extent is a size is taken to run once.
+        A loop whose extent comes from sizes or parameters is taken to run once.
         """
         wanted, conditions = _variables([*exprs, *self.conditions]), list(self.conditions)
         if not all(map(self.knows, (*exprs, *conditions))):
@@ -85,7 +86,7 @@ class Nest:
             if self.knows(extent):
                 conditions.append(build.less(var if var in wanted else 0, extent))
                 wanted |= extent.variables
-            elif any(other in wanted or not (other.serial < 0 or other in self.extents) for other in extent.variables):
+            elif extent.variables & wanted or not all(map(self._is_free_of_data, extent.variables)):
                 return None
             if var in wanted:
                 counts[var] = self._most(var) if self.knows(extent) else 1
@@ -108,6 +109,9 @@ class Nest:
         conditions = (*self.conditions, *(build.less(var, self.extents[var]) for var in counts))
         usable = (condition for condition in conditions if not condition.loads and condition.variables <= wanted)
         return Instances({var: np.arange(count) for var, count in counts.items()}, usable)
+
+    def _is_free_of_data(self, var: Var) -> bool:
+        return var.serial < 0 or var in self.scalars or var in self.extents
 
     def _most(self, var: Var) -> int:
         return Facts(dict(self.extents)).interval(var)[1] + 1

@@ -75,7 +75,10 @@ def Parallel(
     prefer_async: object = None,
     annotations: object = None,
 ) -> Loop:
-    """Independent, unordered iterations, with one index per extent. The keywords are hints."""
+    """Unordered iterations, with one index per extent. Those that update one element of a fragment run in order.
+
+    The keywords are hints.
+    """
     return ParallelLoop(_some(extents), loop_layout.holds if isinstance(loop_layout, Fragment) else None)
 
 

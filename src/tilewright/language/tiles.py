@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from contextlib import nullcontext
 from enum import IntEnum
@@ -29,7 +30,9 @@ from tilewright.ir.dtypes import BOOL, FLOAT32
 from tilewright.ir.expressions import Expr, Var, static_shape, static_value
 from tilewright.ir.printer import format_shape
 from tilewright.ir.statements import Copy, Fill, Gemm, Region
-from tilewright.language.memory import alloc_local, alloc_shared
+from tilewright.language.memory import alloc_fragment, alloc_local, alloc_shared
+
+_MAX_STAGED = 4096  # Elements.
 
 
 def copy(
@@ -61,10 +64,13 @@ def move(src: Operand, dst: Operand, source: Region, target: Region) -> None:
     if not goes_by_elements(src, dst):
         return tracer().emit(Copy(source, target))
     per_thread = is_per_thread(src, dst)
-    if _overwrites_its_source(src, dst, source, target):
-        if static_shape(source.shape) is None:
-            return _shift(src, dst, source, target)
-        allocate = alloc_local if per_thread else alloc_shared
+    shape, overlaps = static_shape(source.shape), _overwrites_its_source(src, dst, source, target)
+    if overlaps and shape is None:
+        return _shift(src, dst, source, target)
+    # Two tensors may turn out to be one array. The passes allow for that in a `Copy`, but not in a loop.
+    between_tensors = source.buffer.space == target.buffer.space == "global" and not tracer().inside("parallel")
+    if overlaps or (between_tensors and shape is not None and 0 < math.prod(shape) <= _MAX_STAGED):
+        allocate = alloc_local if per_thread else alloc_fragment
         staged = allocate(tuple(map(Value, source.shape)), _unpacked_type(src.whole.dtype))
         move(src, staged, source, staged.region)
         src, source = staged, staged.region
