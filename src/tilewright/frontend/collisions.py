@@ -15,8 +15,8 @@ from tilewright.ir.facts import Facts
 from tilewright.ir.instances import Nest
 from tilewright.ir.operators import Op
 from tilewright.ir.simplify import simplify
-from tilewright.ir.statements import Atomic, Block, Let, Parallel, Stmt, Store
-from tilewright.ir.traversal import blocks, bound_variables, used_variables, walk
+from tilewright.ir.statements import Atomic, Block, If, Let, Parallel, Store
+from tilewright.ir.traversal import blocks, bound_variables, loads, used_variables, walk
 
 
 class Write(NamedTuple):
@@ -42,6 +42,7 @@ class Iterations:
                 self._definitions[stmt.var] = [stmt.value]
             elif isinstance(stmt, Store) and stmt.buffer.space == "var":
                 self._definitions.setdefault(stmt.buffer, []).append(stmt.value)
+        self.read = {load for stmt in walk(loop.body) for load in loads(stmt)}
         self.writes = list(_writes(loop.body, Nest(self._outer).inside(loop, loop.body), False))
 
     def _inputs(self, exprs: Iterable[Expr]) -> Iterator[Expr]:
@@ -53,19 +54,20 @@ class Iterations:
             seen |= fresh
             parts += [value for name in fresh for value in self._definitions.get(name, ())]
 
-    def loads(self, *exprs: Expr) -> Iterator[Load]:
+    def loads_behind(self, *exprs: Expr) -> Iterator[Load]:
         return (load for part in self._inputs(exprs) for load in part.loads)
 
     def sources(self, *exprs: Expr) -> set[Var]:
         """The counters, of this loop and those inside it, that some values may depend on."""
         variables = {var for part in self._inputs(exprs) for var in part.variables} & self._inner
         is_opaque = any(var not in self._counters and var not in self._definitions for var in variables)
-        if is_opaque or any(load.buffer.is_private for load in self.loads(*exprs)):
+        if is_opaque or any(load.buffer.is_private for load in self.loads_behind(*exprs)):
             return set(self._counters)
         return variables.intersection(self._counters)
 
     def is_update(self, store: Store | Atomic) -> bool:
-        return Load(store.buffer, store.indices) in self.loads(store.value)
+        old = Load(store.buffer, store.indices)
+        return old in self.read and old in self.loads_behind(store.value)
 
     def determined(self, places: Iterable[tuple[Expr, ...]]) -> set[Expr]:
         """The terms, such as `i` or `n // 8`, on which two iterations agree if any of these subscripts meet."""
@@ -123,9 +125,6 @@ def _writes(block: Block, nest: Nest, may_be_skipped: bool) -> Iterator[Write]:
         if isinstance(stmt, Store | Atomic) and stmt.writes and not stmt.buffer.is_private:
             yield Write(stmt, nest, may_be_skipped)
         for inner in blocks(stmt):
-            yield from _writes(inner, nest.inside(stmt, inner), may_be_skipped or _has_jump(stmt, inner))
+            loop_jumps = not isinstance(stmt, If) and any(jumps(inner))
+            yield from _writes(inner, nest.inside(stmt, inner), may_be_skipped or loop_jumps)
         may_be_skipped = may_be_skipped or any(jumps([stmt]))
-
-
-def _has_jump(stmt: Stmt, body: Block) -> bool:
-    return bool(stmt.counters) and any(jumps(body))

@@ -1,7 +1,7 @@
 """Makes the iterations of a `T.Parallel` that update one element of a fragment run in order, as its owner runs them.
 
-    for n in parallel(256):                     for high in parallel(32):
-        best[n // 8] <- max(best[n // 8], …)  →     for low in serial(8): best[high] <- max(best[high], …)
+    for n in parallel(256):                        for high in parallel(32):
+        best[n // 8] <- max(best[n // 8], …)   →       for low in serial(8): best[high] <- max(best[high], …)
 
 What the element's indices determine stays parallel, and the rest becomes serial loops inside. Any order is a valid one
 for a `T.Parallel`, so this is always legal.
@@ -21,7 +21,7 @@ from tilewright.ir.elementwise import nest
 from tilewright.ir.expressions import Apply, Buffer, Const, Expr, Var
 from tilewright.ir.operators import Op
 from tilewright.ir.statements import Block, If, Launch, Parallel, Stmt, Store
-from tilewright.ir.traversal import loads, rewrite_statements, substitute, walk
+from tilewright.ir.traversal import rewrite_statements, substitute, walk
 
 
 def order_updates(launch: Launch, trace: Tracer) -> Launch:
@@ -37,21 +37,16 @@ def order_updates(launch: Launch, trace: Tracer) -> Launch:
 
 def contended_fragments(iterations: Iterations, agents: Sequence[Var], trace: Tracer) -> list[Buffer]:
     """The fragments whose contents would depend on the order in which the values of `agents` run."""
+    read = {load.buffer.memory for load in iterations.read}
     by_fragment: dict[Buffer, list[Write]] = {}
     for write in iterations.writes:
         tile = write.stmt.buffer
-        # A 4-bit store is spelled as two atomics.
-        if (
-            tile.space == "fragment"
-            and tile not in trace.reducers
-            and (isinstance(write.stmt, Store) or tile.is_packed)
-        ):
+        # A 4-bit store is spelled as two atomics, which need no order unless the loop also reads.
+        is_store = isinstance(write.stmt, Store) or (tile.is_packed and tile.memory in read)
+        if is_store and tile.space == "fragment" and tile not in trace.reducers:
             by_fragment.setdefault(tile, []).append(write)
-    read = {load.buffer.memory for stmt in walk(iterations.loop.body) for load in loads(stmt)}
 
     def is_contended(fragment: Buffer, writes: list[Write]) -> bool:
-        if fragment.is_packed and fragment.memory not in read:
-            return False
         collide = iterations.collide(writes, agents)
         if not (collide or (collide is None and fragment.memory in read)):
             return False
@@ -63,7 +58,7 @@ def contended_fragments(iterations: Iterations, agents: Sequence[Var], trace: Tr
 def _write_alike(iterations: Iterations, writes: list[Write], determined: set[Expr]) -> bool:
     """Whether all that store to an element store one value, whatever it held: `scale[i] = …` in a loop over i and j."""
     (stmt, where, _), *others = writes
-    inputs = iterations.loads(stmt.value, *where.conditions)
+    inputs = iterations.loads_behind(stmt.value, *where.conditions)
     reads_itself = any(load.buffer.memory is stmt.buffer.memory for load in inputs)
     return not others and not reads_itself and iterations.sources(stmt.value) <= determined
 

@@ -24,7 +24,7 @@ def refuse_accumulation(loop: Parallel, reducers: Container[Buffer]) -> None:
             continue
         if write.may_be_skipped or not iterations.is_update(store):
             continue
-        extents = (extent for stmt in walk(loop.body) for var, extent in stmt.counters if var in nest.extents)
+        extents = (extent for var, extent in nest.extents.items() if var not in loop.vars)
         addressing = iterations.sources(*store.indices, *nest.conditions, *extents)
         if racing := [var for var in iterations.repeated if var not in addressing]:
             problem, serial = f"every iteration over `{racing[0].name}` updates", f"Loop over `{racing[0].name}`"

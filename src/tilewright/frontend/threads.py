@@ -158,6 +158,7 @@ class _Resolver:
         return nest([(turn, build.ceildiv(total, self.launch.threads))], [guarded], location)
 
     def _in_rotation(self, loop: s.Parallel, position: Sequence[Expr], thread: Expr) -> Expr:
+        """The layout of a loop that has none."""
         number = reduce(build.add, map(build.mul, position, build.row_major_strides(loop.extents)))
         return build.equal(build.floormod(number, self.launch.threads), thread)
 

@@ -94,7 +94,7 @@ def _overwrites_its_source(src: Operand, dst: Operand, source: Region, target: R
 
 
 def _shift(src: Operand, dst: Operand, source: Region, target: Region) -> None:
-    """A copy too long to stage, in an order that reads each element before it is overwritten."""
+    """A copy of run-time length, in an order that reads each element before it is overwritten."""
     position = in_safe_order(source, target, steps_of(src), steps_of(dst))
     together = nullcontext() if is_per_thread(src, dst) else each_element((), serial=False, copies=True)
     with together, each_element(target.shape, serial=True) as counts:

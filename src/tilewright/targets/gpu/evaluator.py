@@ -42,8 +42,6 @@ class ThreadEvaluator(IndexEvaluator):
 
     def _unrounded(self, expr: Apply) -> Val:
         dtype, is_fast = expr.args[0].dtype.working, self.plan.function.fast_math
-        if expr.op in (Op.MIN, Op.MAX):
-            return self.code.elementwise(f"{expr.op}num", *map(self, expr.args))
         if is_fast and dtype is FLOAT32 and expr.op in self.instructions.approximations:
             return self.instructions.approximations[expr.op](*map(self, expr.args))
         if is_fast and expr.dtype is dtype and expr.op in (Op.ADD, Op.SUB):
