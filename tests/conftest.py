@@ -13,7 +13,7 @@ from simulators import make_strict
 import tilewright as tw
 from tilewright.ir.verifier import verify
 from tilewright.runtime import cpu
-from tilewright.runtime.arrays import empty_like_kind
+from tilewright.runtime.arrays import new_like_kind
 from tilewright.runtime.simulated import SimulatedDevice
 from tilewright.settings import disk_cache
 from tilewright.targets.cpu import compiler, pipeline
@@ -66,11 +66,11 @@ def _guard_tensors(monkeypatch, at_end):
     """Native code gets its NumPy arguments and outputs beside an inaccessible page."""
     make_launcher = cpu.CpuExecutable._native_launcher
 
-    def empty(*description):
-        output = empty_like_kind(*description)
+    def new(*description):
+        output = new_like_kind(*description)
         return against_a_guard_page(output, at_end) if type(output) is np.ndarray and output.size else output
 
-    monkeypatch.setattr(cpu, "allocate_outputs", partial(cpu.allocate_outputs, empty=empty))
+    monkeypatch.setattr(cpu, "allocate_outputs", partial(cpu.allocate_outputs, new=new))
     monkeypatch.setattr(
         cpu.CpuExecutable, "_native_launcher", lambda self: partial(call_guarded, make_launcher(self), at_end)
     )

@@ -80,7 +80,7 @@ def _versions() -> Iterator[Finding]:
             yield Finding(f"{package} {version}")
         else:
             yield Finding(f"no {package}", f"`pip install {package}` {_OPTIONAL.get(package, 'is required')}.")
-    import llvmlite.binding as llvm
+    from tilewright.targets.llvm.backend import llvm
 
     yield Finding(f"LLVM {'.'.join(map(str, llvm.llvm_version_info))}")
 

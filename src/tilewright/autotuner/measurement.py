@@ -25,7 +25,7 @@ from tilewright.kernel import JITKernel
 from tilewright.tuning.array_kinds import copy_of
 from tilewright.tuning.comparison import Mismatch, Tolerance, as_outputs, assert_outputs_close, is_inexact
 from tilewright.tuning.hardware import Site
-from tilewright.tuning.in_place import restorer, results_of, written_tensors, zeroed_outputs
+from tilewright.tuning.in_place import restorer, results_of, written_tensors
 from tilewright.tuning.timing import Stopwatch
 
 _FINAL_ROUNDS = 2
@@ -170,8 +170,7 @@ def _check_and_time(memory: dict[str, Any], site: Site, data: bytes, rules: Rule
     kernel: JITKernel = memory["kernel"]
     snapshot, expected, probe = pickle.loads(data)
     args, signature = snapshot.restore(site.gpu()), kernel._signature
-    with zeroed_outputs():
-        watch = Stopwatch(partial(kernel, *args), prepare=restorer(signature, args))
+    watch = Stopwatch(partial(kernel, *args), prepare=restorer(signature, args))
     if expected is not None:
         try:
             assert_outputs_close(results_of(watch.first_result, signature, args), expected, rules.tolerance)
@@ -203,7 +202,7 @@ def _probed(
         if make_positive(kernel._signature, positive):
             probes[_POSITIVE] = Snapshot(positive)
     for name, inputs in probes.items():
-        with zeroed_outputs(), suppress(KernelError):  # The kernel may refuse values that its caller never gave.
+        with suppress(KernelError):  # The kernel may refuse values that its caller never gave.
             args = inputs.restore(site.gpu())
             results[name] = _named_results(kernel, kernel(*args), args)
     return results

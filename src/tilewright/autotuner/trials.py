@@ -25,7 +25,7 @@ from tilewright.runtime.signature import Signature, entries
 from tilewright.tuning.array_kinds import copy_of
 from tilewright.tuning.comparison import as_outputs, assert_outputs_close, check_manually
 from tilewright.tuning.hardware import Site
-from tilewright.tuning.in_place import expected_results, outputs_or_written, written_positions
+from tilewright.tuning.in_place import expected_results, outputs_or_written
 from tilewright.tuning.supply import NoInputs, TensorSupplyType, generate_arguments
 from tilewright.tuning.timing import Stopwatch
 

@@ -36,7 +36,12 @@ _WARP_LANES = 32
 _MOST_WHILE_TURNS = 100_000
 
 
-def run(function: s.Function, arguments: Mapping[Buffer | Var, Array], fresh: Iterable[Buffer] = (), zeroed: Container[Buffer] = ()) -> None:
+def run(
+    function: s.Function,
+    arguments: Mapping[Buffer | Var, Array],
+    fresh: Iterable[Buffer] = (),
+    zeroed: Container[Buffer] = (),
+) -> None:
     """Run a function on arrays for its tensors, and numbers for its scalars and sizes.
 
     The `fresh` tensors count as unwritten, and are filled with poison unless they are `zeroed`.

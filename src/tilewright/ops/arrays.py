@@ -13,7 +13,7 @@ import numpy as np
 
 from tilewright.errors import ArgumentError
 from tilewright.ops.operands import Operand, Shape, row_major
-from tilewright.runtime.arrays import empty_tensor, is_cupy, is_torch, warn_of_gradient
+from tilewright.runtime.arrays import Unusable, empty_tensor, is_cupy, is_torch, require_memory
 from tilewright.runtime.drivers.libraries import view_anywhere
 from tilewright.runtime.drivers.views import span
 
@@ -35,7 +35,7 @@ def fingerprint(array: Any) -> object:
     if isinstance(array, np.ndarray):
         return type(array), array.shape, array.strides, array.dtype
     try:
-        return array is None or (array.shape, array.stride(), array.dtype, array.is_cpu or array.device)
+        return array is None or (array.shape, array.stride(), array.dtype, array.is_cpu or array.device, array.is_neg())
     except AttributeError:
         return type(array), array.shape, array.strides, array.dtype, array.data.device_id
 
@@ -51,9 +51,10 @@ def is_on_gpu(array: Any) -> bool:
 
 
 def describe(name: str, array: Any) -> Operand:
-    """Strides that no kernel takes, such as negative ones, make it a staged operand."""
+    """Strides that no kernel takes, such as negative ones, and a lazy negation make it a staged operand."""
     if is_torch(array):
-        return Operand(name, tuple(array.shape), array.stride(), str(array.dtype).removeprefix("torch."))
+        shape, dtype = tuple(array.shape), str(array.dtype).removeprefix("torch.")
+        return Operand(name, shape, row_major(shape) if array.is_neg() else array.stride(), dtype, array.is_neg())
     dtype = array.dtype.name if array.dtype.isnative else f"byte-swapped {array.dtype.name}"
     if any(stride < 0 or stride % max(array.itemsize, 1) for stride in array.strides):
         return Operand(name, array.shape, row_major(array.shape), dtype, is_staged=True)
@@ -91,12 +92,11 @@ def reshaper(example: Any, shape: Shape) -> Callable[[Any], Any]:
 
 
 def bits(operator: str, name: str, dtype: Any, is_input: bool, array: Any) -> Any:
-    """A view as another dtype, which shows the kernel neither a wish for a gradient nor a lazy conjugation."""
+    """A view as another dtype, which would not show the kernel a lazy conjugation."""
     if is_torch(array):
-        warn_of_gradient(operator, name, array)
-        if not is_input and (array.is_conj() or array.is_neg()):
-            raise ArgumentError(f"{operator}: `{name}` is a lazily conjugated or negated view")
-        array = array.resolve_conj().resolve_neg()
+        if not is_input and array.is_conj():
+            raise ArgumentError(f"{operator}: `{name}` is a lazily conjugated view")
+        array = array.resolve_conj()
     return array.view(dtype)
 
 
@@ -110,19 +110,21 @@ def beside(example: Any, table: Any) -> Any:
 def contiguous(array: Any) -> Any:
     if is_cupy(array):
         return _in_cupy(array.device, "ascontiguousarray", array)
-    return np.ascontiguousarray(array) if isinstance(array, np.ndarray) else array.contiguous()
+    return np.ascontiguousarray(array) if isinstance(array, np.ndarray) else array.resolve_neg().contiguous()
 
 
-def claimer(operator: str, name: str, example: Any) -> Callable[[Any], None]:
-    """What must come before a result is written into an array like `example`."""
+def require_writable(operator: str, name: str, array: Any) -> None:
+    if not array.flags.writeable:
+        raise ArgumentError(f"{operator}: `{name}` is read-only")
 
-    def refuse_read_only(array: Any) -> None:
-        if not array.flags.writeable:
-            raise ArgumentError(f"{operator}: `{name}` is read-only")
 
-    if is_torch(example):  # Autograd must not go on to use what the tensor held as if it were still there.
-        return sys.modules["torch"].autograd.graph.increment_version  # type: ignore[no-any-return]
-    return refuse_read_only if isinstance(example, np.ndarray) else lambda array: None
+def require_whole(operator: str, name: str, tensor: Any) -> Any:
+    """PyTorch itself does not look before it copies a tensor whose storage has been freed."""
+    try:
+        require_memory(tensor)
+    except Unusable as what:
+        raise ArgumentError(f"{operator}: `{name}` is {what}") from None
+    return tensor
 
 
 def assign(target: Any, source: Any) -> None:

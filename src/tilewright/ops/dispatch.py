@@ -12,12 +12,16 @@ from dataclasses import replace
 from functools import cache, cached_property, partial
 from typing import Any
 
+import numpy as np
+
 from tilewright.errors import ArgumentError
 from tilewright.kernel import JITKernel
 from tilewright.ops import arrays, tuned
 from tilewright.ops.arrays import fingerprint
 from tilewright.ops.operands import Declaration, Operand, Shape, row_major, show
 from tilewright.ops.tiles import Tile
+from tilewright.runtime.arrays import is_torch
+from tilewright.runtime.autograd import is_plain_call, recorded
 from tilewright.runtime.target import concrete_target, resolve_target
 from tilewright.schedule import Schedule, changed_schedule
 from tilewright.settings import compatibility, target_setting
@@ -52,11 +56,21 @@ def dispatch(
         for watcher in call_watchers:
             watcher(call)
         plan = planner(call, *options)
+        if is_torch(tensors[0]):
+            plan = partial(_recorded, name, plan)
         if len(_plans) >= _MAX_PLANS:
             _plans.clear()
         if key is not None:
             _plans[key] = plan
     return plan(tensors, out)
+
+
+def _recorded(name: str, plan: Plan, tensors: tuple[Any, ...], out: Any) -> Any:
+    """The kernel would tell PyTorch of the views and copies that it gets, which are not all in the graph."""
+    outs = () if out is None else out if type(out) is tuple else (out,)
+    if is_plain_call((*tensors, *outs)):
+        return plan(tensors, out)
+    return recorded(name, tensors, outs, partial(plan, tensors, out))
 
 
 @cache
@@ -199,7 +213,7 @@ class Call:
         is_single, count = len(self._outputs) == 1, len(self.tensors)
         examples = (*self.tensors, self.out) if is_single else (*self.tensors, *self.out)
         results = list(enumerate(self._outputs, count))
-        claims = [(at, arrays.claimer(self.name, result.name, examples[at])) for at, result in results]
+        checked = results if isinstance(examples[0], np.ndarray) else []
         tests = [
             (other, at, arrays.address_test(examples[other], examples[at]))
             for at, _ in results
@@ -210,10 +224,12 @@ class Call:
 
         def guarded(tensors: tuple[Any, ...], out: Any) -> Any:
             given = (*tensors, out) if is_single else tensors + out
-            for at, claim in claims:
-                claim(given[at])
+            for at, result in checked:
+                arrays.require_writable(self.name, result.name, given[at])
             for other, at, overlaps in tests:
                 if is_staged or overlaps(given[other], given[at]):
+                    for at, result in results if is_torch(out if is_single else out[0]) else ():
+                        arrays.require_whole(self.name, result.name, given[at])
                     found = again(tensors)
                     for target, result in zip(given[count:], (found,) if is_single else found, strict=True):
                         arrays.assign(target, result)
@@ -232,4 +248,7 @@ def _steps(
         steps.append(arrays.reshaper(example, view.shape))
     if view.dtype != given.dtype:
         steps.append(partial(arrays.bits, operator_name, given.name, arrays.dtype_for(example, view.dtype), is_input))
-    return steps
+    is_copied = view.is_staged or view.dtype != given.dtype
+    return (
+        [partial(arrays.require_whole, operator_name, given.name), *steps] if is_copied and is_torch(example) else steps
+    )

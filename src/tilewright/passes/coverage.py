@@ -1,12 +1,13 @@
 """Whether some statements write every element of a buffer, however they share the work out.
 
-For an element `x`, each write is solved for the iteration that would reach it. `Y[b * 128 + i]` under `if b * 128 + i < n`
-gives `b = x // 128` and `i = x % 128`, and so a condition on `x`: that both are within their loops, and pass the test.
+For an element `x`, each write is solved for the iteration that would reach it. `Y[b * 128 + i]` gives `b = x // 128`
+and `i = x % 128`, and so a condition on `x`: that both are within their loops, and pass any `if` around the write.
 The buffer is covered if, for every `x`, the condition of some write is proved to hold.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -14,12 +15,11 @@ from tilewright.ir import build
 from tilewright.ir.affine import Affine
 from tilewright.ir.dtypes import BOOL, INDEX
 from tilewright.ir.effects import buffers_read, jumps
-from tilewright.ir.expressions import Apply, Buffer, Const, Expr, Select, Var, static_value
+from tilewright.ir.expressions import Apply, Buffer, Const, Expr, Select, Var, static_shape, static_value
 from tilewright.ir.facts import Facts
 from tilewright.ir.operators import Op
 from tilewright.ir.simplify import factors_of, simplify
 from tilewright.ir.statements import (
-    Block,
     Break,
     Continue,
     Exit,
@@ -87,7 +87,7 @@ def sure_writes(block: Iterable[Stmt], counters: Counters = (), guards: tuple[_G
                 continue
             case For() | Parallel() if not _may_end_thread(stmt.body):
                 inner, breaks = (*counters, *stmt.counters), [s for s in stmt.body if _may_break(s)]
-                if all(_keeps_breaking(branch, stmt) for branch in breaks):
+                if all(_keeps_breaking(branch, stmt, Facts().counting(inner)) for branch in breaks):
                     unbroken = (_Guard(branch, False, len(inner)) for branch in breaks if isinstance(branch, If))
                     yield from sure_writes(stmt.body, inner, (*guards, *unbroken))
         if any(jumps([stmt])) or _may_end_thread([stmt]):
@@ -111,13 +111,13 @@ def _leaves_if_true(stmt: Stmt) -> bool:
     return isinstance(stmt, If) and not any(isinstance(s, Break | Continue | Exit) for s in walk(stmt.otherwise))
 
 
-def _keeps_breaking(stmt: Stmt, loop: For | Parallel) -> bool:
+def _keeps_breaking(stmt: Stmt, loop: For | Parallel, facts: Facts) -> bool:
     """Whether it is a test that would leave every later iteration too, as `if tile >= tiles: break` would."""
     match stmt, loop:
         case If(condition=Apply(op=Op.LT | Op.LE, args=(low, high))), For() if low.dtype is INDEX:
-            gap, facts = Affine.of(high) - Affine.of(low), Facts().counting(loop.counters)
+            gap = Affine.of(high) - Affine.of(low)
             is_steady = not stmt.condition.loads and stmt.condition.variables.isdisjoint(bound_variables(loop.body))
-            is_exact = all(facts.is_exact(Affine({loop.var: Affine.of(s).step(loop.var) or 0}).expr) for s in (low, high))
+            is_exact = facts.is_exact(low) and facts.is_exact(high)
             return _leaves_if_true(stmt) and is_steady and is_exact and (gap.step(loop.var) or 0) > 0
     return False
 
@@ -127,6 +127,9 @@ def covers(sweeps: Sequence[Sweep], buffer: Buffer, inner: set[Var]) -> bool:
     sweeps = [sweep for sweep in sweeps if sweep.region.buffer is buffer][:_MAX_SWEEPS]
     if any(sweep.region.is_whole and not sweep.counters and not sweep.guards for sweep in sweeps):
         return True
+    counts = [static_shape((*sweep.region.shape, *(extent for _, extent in sweep.counters))) for sweep in sweeps]
+    if None not in counts and sum(math.prod(count or ()) for count in counts) < (buffer.static_size or 0):
+        return False
     element = [Var("x") for _ in buffer.shape]
     facts = Facts().counting(zip(element, buffer.shape, strict=True))
     facts = facts.assuming(build.all_of(map(build.less, element, buffer.shape)))
@@ -220,7 +223,12 @@ class _Inverse:
         return self._values.get(expr) or build.substitute(expr, self._values)
 
     def _require_below(self, value: Expr, limit: Expr) -> None:
-        self._needs += [build.at_most(0, value), build.less(value, limit)]
+        self._needs.append(build.at_most(0, value))
+        match value:
+            case Apply(op=Op.FLOORDIV, args=(dividend, divisor)) if not isinstance(divisor, Const):
+                self._needs += [build.less(0, divisor), build.less(dividend, build.mul(limit, divisor))]
+            case _:
+                self._needs.append(build.less(value, limit))
 
     def _solve(self, expr: Expr, wanted: Expr) -> None:
         """Each free term takes as much of what is wanted as it can, the heaviest first."""

@@ -1,7 +1,7 @@
 """Keeps PyTorch's record of a computation true across a kernel, which it cannot see into.
 
-A tensor that is written has its version bumped, as by an in-place operator. One that depends on a tensor that requires a
-gradient gets a node in the graph whose backward raises. Whatever would record the call and leave it out is refused.
+A tensor that is written has its version bumped, as by an in-place operator. One that depends on a tensor that requires
+a gradient gets a node in the graph whose backward raises. Whatever would record the call and leave it out is refused.
 """
 
 from __future__ import annotations
@@ -32,11 +32,19 @@ def observer_test() -> Callable[[], bool]:
     )
 
 
+def is_plain_call(tensors: Iterable[Any]) -> bool:
+    """Whether autograd has nothing to record of a call with these PyTorch tensors, some of which may be None."""
+    needs_gradient = any(tensor is not None and tensor.requires_grad for tensor in tensors)
+    return not (observer_test()() or (needs_gradient and sys.modules["torch"].is_grad_enabled()))
+
+
 def recorded(name: str, read: Iterable[object], written: Iterable[object], run: Callable[[], Any]) -> Any:
     """Make a call that reads and writes some arguments, of any kind, and returns a new tensor or several."""
     sources, targets = ([arg for arg in args if is_torch(arg)] for args in (read, written))
     if not sources and not targets:
         return run()
+    if (compiler := sys.modules["torch"].compiler).is_dynamo_compiling():  # It must break its graph around all of this.
+        return compiler.disable(recorded)(name, sources, targets, run)
     if observer_test()():
         _refuse_observers(name, [*sources, *targets])
     return without_backward(name, sources, targets, run)
@@ -55,7 +63,8 @@ def without_backward(name: str, sources: list[Any], targets: list[Any], run: Cal
         raise ArgumentError(f"{name}: {problem}", "Call it under torch.no_grad(), as for PyTorch's in-place operators.")
     with torch.no_grad():
         result = _writing(targets, run)
-    for tensor in (*bases, *(result if isinstance(result, list | tuple) else [result])):
+    results = result if isinstance(result, list | tuple) else [result]
+    for tensor in (*bases, *(new for new in results if not any(new is target for target in targets))):
         if is_torch(tensor) and (tensor.is_floating_point() or tensor.is_complex()) and not _is_parameter(tensor):
             _node().apply(tensor, name, *needing)
     return result

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import itertools
+import weakref
+from collections import UserDict
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import cache
 from typing import Any
 
 from tilewright.runtime import elf
+from tilewright.targets.llvm.lock import LOCK
 
 _library_numbers = itertools.count()
 
@@ -20,22 +23,28 @@ def link(object_code: bytes, imports: Mapping[str, int], exports: Iterable[str])
     """
     with suppress(elf.Unsupported):
         return elf.Image(object_code, imports)
-    import llvmlite.binding as llvm
-
-    from tilewright.targets.llvm.backend import LOCK
+    from tilewright.targets.llvm.backend import llvm
 
     builder = llvm.JITLibraryBuilder().add_object_img(object_code).add_current_process()
     for name, address in imports.items():
         builder.import_symbol(name, address)
-    for name in exports:
+    for name in (names := list(exports)):
         builder.export_symbol(name)
     with LOCK:
-        return builder.link(_llvm_linker(), f"tilewright{next(_library_numbers)}")
+        library = builder.link(_llvm_linker(), f"tilewright{next(_library_numbers)}")
+    addresses = UserDict({name: library[name] for name in names})
+    weakref.finalize(addresses, _unload, library).atexit = False
+    return addresses
+
+
+def _unload(library: Any) -> None:
+    with LOCK:
+        library.close()
 
 
 @cache
 def _llvm_linker() -> Any:
-    import llvmlite.binding as llvm
+    from tilewright.targets.llvm.backend import llvm
 
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()

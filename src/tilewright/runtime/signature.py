@@ -67,14 +67,18 @@ class Signature:
         """The tensors that may be given as None."""
 
         attached = (stmt for stmt in walk(function.body) if isinstance(stmt, Attach) and stmt.buffer in self.written)
-        written = self.written | {var for stmt in attached for var in stmt.address.variables if var in function.pointers}
+        written = self.written | {
+            var for stmt in attached for var in stmt.address.variables if var in function.pointers
+        }
         self.written_positions = [position for position, param in enumerate(self.inputs) if param in written]
         """The arguments that are written in place: tensors, and the pointers that tensors are made of."""
 
     @cached_property
     def zeroed(self) -> set[Buffer]:
         """The outputs and scratch that start at zero, as what was in their memory could otherwise show."""
-        return {tensor for tensor in self.allocated if shows_old_contents(self.function, tensor, tensor in self.outputs)}
+        return {
+            tensor for tensor in self.allocated if shows_old_contents(self.function, tensor, tensor in self.outputs)
+        }
 
     def report_zeroing(self, report: Report) -> None:
         launches = [stmt for stmt in walk(self.function.body) if isinstance(stmt, Launch)]

@@ -51,7 +51,7 @@ class Support:
             self._learn_torch()
 
     def _learn_torch(self) -> None:
-        """A version without DLPack's table of functions, or its own C interface, still works, through the checks in Python."""
+        """A version that lacks these C functions still works, through the checks in Python."""
         torch = sys.modules["torch"]
         self.pool.adopt_openmp(torch._C.__file__)
         capsule = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
@@ -65,7 +65,9 @@ class Support:
         example = torch.Tensor()
         words = list((ctypes.c_size_t * (torch._C.TensorBase.__basicsize__ // 8)).from_address(id(example)))
         library = ctypes.CDLL(torch._C.__file__)
-        functions = {name: getattr(library, f"aoti_torch_get_{name}", None) for name in ("storage_size", "storage_offset")}
+        functions = {
+            name: getattr(library, f"aoti_torch_get_{name}", None) for name in ("storage_size", "storage_offset")
+        }
         if example._cdata not in words or not all(functions.values()):
             return
         self._types.handle_offset = 8 * words.index(example._cdata)  # An `at::Tensor` is a pointer to its contents.

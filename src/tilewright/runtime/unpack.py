@@ -10,7 +10,16 @@ from typing import Any
 
 from tilewright.ir.dtypes import BOOL, INT32, INT64, UINT32
 from tilewright.runtime.dlpack import DLTensor
-from tilewright.runtime.native import ADDRESS, IS_OBSERVED, KNOWN_TYPES, MARK_WRITTEN, UNPACK, KnownTypes, View, structure
+from tilewright.runtime.native import (
+    ADDRESS,
+    IS_OBSERVED,
+    KNOWN_TYPES,
+    MARK_WRITTEN,
+    UNPACK,
+    KnownTypes,
+    View,
+    structure,
+)
 from tilewright.runtime.records import Record
 from tilewright.targets.llvm.builder import POINTER, Code, Val
 

@@ -6,6 +6,7 @@ import inspect
 import operator
 import re
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from tilewright.ir.expressions import Apply, Buffer, Cast, Const, Expr, Var
 from tilewright.ir.operators import Op
 from tilewright.kernel import JITKernel
 from tilewright.runtime.arrays import as_torch
+from tilewright.runtime.autograd import without_backward
 from tilewright.runtime.signature import Signature
 
 _ON_SIZES: dict[Op, Callable[..., Any]] = {
@@ -85,7 +87,26 @@ def define(
     registered.register_fake(infer)
     if backward:
         _register_backward(registered, backward, name, keeps_result)
+    elif mutated:
+        _register_writes(registered, name, mutated)
     return registered
+
+
+def _register_writes(registered: Any, name: str, mutated: Sequence[str]) -> None:
+    """PyTorch would leave a written argument with the history of its old value."""
+    overload = registered._opoverload
+    positions = [n for n, argument in enumerate(overload._schema.arguments) if argument.name in mutated]
+
+    def below_autograd(*args: Any) -> Any:
+        with torch._C._AutoDispatchBelowAutograd():
+            return overload(*args)
+
+    def run(*args: Any) -> Any:
+        sources = [arg for arg in args if isinstance(arg, torch.Tensor)]
+        return without_backward(name, sources, [args[n] for n in positions], partial(below_autograd, *args))
+
+    for key in ("AutogradCPU", "AutogradCUDA"):
+        registered._lib.impl(overload, run, key)  # That library ends if the name is registered again.
 
 
 class _Adapter:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from numbers import Number
 from typing import Any
@@ -11,11 +11,8 @@ from typing import Any
 import numpy as np
 
 from tilewright.ir.effects import buffers_read
-from tilewright.ir.statements import Attach
-from tilewright.ir.traversal import walk
-from tilewright.runtime.arguments import output_filler
 from tilewright.runtime.arrays import Unusable, host_view
-from tilewright.runtime.drivers.libraries import place_of, view_anywhere
+from tilewright.runtime.drivers.libraries import place_of
 from tilewright.runtime.drivers.transfers import to_host, upload
 from tilewright.runtime.signature import Signature
 from tilewright.tuning.array_kinds import copy_of

@@ -105,7 +105,6 @@ def _best_on(gpu: Gpu, program: Callable[[], PrimFunc], *arrays: Any) -> float:
 @cache
 def _runner(program: Callable[[], PrimFunc], target: str) -> Callable[..., None]:
     executable = build_executable(Parts(Signature(program().function, None), Schedule()), target)
-
     return lambda *args: executable.run(args)
 
 

@@ -15,8 +15,6 @@ from tilewright.tuning.in_place import (
     expected_results,
     outputs_or_written,
     results_of,
-    written_positions,
-    zeroed_outputs,
 )
 from tilewright.tuning.supply import TensorSupplyType, check_supply_type, generate_arguments
 from tilewright.tuning.timing import check_amounts, do_bench
@@ -141,8 +139,7 @@ class Profiler:
     def _run(self, func: Callable[..., Any], inputs: Sequence[object]) -> tuple[object, Signature, list[Any]]:
         """What `func` returns, and its arguments, in which those that the kernel writes are copies."""
         args = copying(inputs, self._signature.written_positions)
-        with zeroed_outputs():
-            return func(*args), self._signature, args
+        return func(*args), self._signature, args
 
     def _get_inputs(
         self,

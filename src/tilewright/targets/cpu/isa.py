@@ -7,11 +7,10 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 
-import llvmlite.binding as llvm
-
 from tilewright.errors import DeviceError
 from tilewright.ir.dtypes import DType
-from tilewright.targets.llvm.backend import Machine
+from tilewright.targets.llvm.backend import Machine, llvm
+from tilewright.targets.llvm.lock import LOCK
 from tilewright.targets.llvm.math import Specializations, avx512
 
 
@@ -65,16 +64,18 @@ _BEST_FIRST = (
 
 @cache
 def host_machine() -> Machine:
-    try:
-        features = llvm.get_host_cpu_features()
-    except RuntimeError:  # LLVM cannot ask on every system; the processor's name then implies them.
-        features = {}
-    if llvm.get_process_triple().startswith("aarch64"):  # LLVM does not ask for these.
+    with LOCK:
+        triple, cpu = llvm.get_process_triple(), llvm.get_host_cpu_name()
+        try:
+            features = llvm.get_host_cpu_features()
+        except RuntimeError:  # LLVM cannot ask on every system; the processor's name then implies them.
+            features = {}
+    if triple.startswith("aarch64"):  # LLVM does not ask for these.
         with suppress(OSError):
             listed = Path("/proc/cpuinfo").read_text().split()
             features = {**features, **{name: True for word, name in _ARM_FEATURES.items() if word in listed}}
     flags = ",".join(f"{'+' if present else '-'}{name}" for name, present in sorted(features.items()))
-    return Machine(llvm.get_process_triple(), llvm.get_host_cpu_name(), flags)
+    return Machine(triple, cpu, flags)
 
 
 def _host_cache(level: int, figure: str) -> int | None:

@@ -20,6 +20,7 @@ from tilewright.ir.simplify import fit_int32, narrowed, simplify
 from tilewright.ir.statements import Region
 from tilewright.targets.cpu import layout, masked, streaming
 from tilewright.targets.cpu.isa import InstructionSet
+from tilewright.targets.cpu.polling import Fuel
 from tilewright.targets.llvm import conversions
 from tilewright.targets.llvm.builder import Code, Loop, Val, Variable
 from tilewright.targets.llvm.expressions import Evaluator
@@ -42,6 +43,7 @@ class Scope:
     """Everything needed to emit code at one point of a function. The dictionaries are shared between its scopes."""
 
     code: Code
+    fuel: Fuel
     isa: InstructionSet
     facts: Facts
     values: dict[Var, Val]
@@ -75,12 +77,12 @@ class Scope:
         """A full vector, or for a short loop the least power of two that covers it."""
         return min(self.isa.lanes, 1 << max(self.facts.interval(extent)[1] - 1, 1).bit_length())
 
-    def vectors(self, var: Var, extent: Expr, at_once: int = 1) -> Iterator[Scope]:
+    def vectors(self, var: Var, extent: Expr, at_once: int = 1, steps: int = 1) -> Iterator[Scope]:
         """Emit a loop over whole vectors and then a masked tail. Each scope yielded needs the body emitted in it."""
         code, inner, count, size = self.code, self.counting(var, extent), self.lanes_for(extent) * at_once, self(extent)
         whole = size.max(0) & -count
-        if self.facts.interval(extent)[1] >= count:
-            with code.count(whole, step=count) as self.values[var]:
+        if (most := self.facts.interval(extent)[1]) >= count:
+            with self.fuel.counted(whole, most, steps, count) as (self.values[var], _):
                 yield inner.nested(lanes=Lanes(var, count))
         if Affine.of(extent).divisor % count:
             with code.when(whole < size):

@@ -19,6 +19,7 @@ from tilewright.targets.cpu.frames import read_frame, write_frame
 from tilewright.targets.cpu.isa import InstructionSet
 from tilewright.targets.cpu.lanes import Scope
 from tilewright.targets.cpu.layout import CACHE_LINE, tile_bytes
+from tilewright.targets.cpu.polling import Fuel
 from tilewright.targets.cpu.statements import StatementEmitter
 from tilewright.targets.llvm import math
 from tilewright.targets.llvm.builder import POINTER, Code, Val, new_module
@@ -37,15 +38,16 @@ class KernelModule:
         code = Code(self.module, abi.ENTRY, [POINTER], INDEX, exported=True)
         (frame,) = code.args
         names = abi.entry_names(function)
-        host = self._scope(code, Facts(), names, read_frame(frame, names))
+        host = self._scope(code, code.const(0, POINTER), Facts(), names, read_frame(frame, names))
         host.values[MAX_WORKERS] = code.load(code.address_of(abi.THREADS), INDEX)
         self._emitter.block(function.body, host)
         code.finish(0)
 
-    def _scope(self, code: Code, facts: Facts, names: Sequence[abi.Name], values: Sequence[Val]) -> Scope:
+    def _scope(self, code: Code, scratch: Val, facts: Facts, names: Sequence[abi.Name], values: Sequence[Val]) -> Scope:
         pairs = list(zip(names, values, strict=True))
         scalars = {name: value for name, value in pairs if isinstance(name, Var)}
-        return Scope(code, self._isa, facts, scalars, {name: at for name, at in pairs if isinstance(name, Buffer)})
+        addresses = {name: at for name, at in pairs if isinstance(name, Buffer)}
+        return Scope(code, Fuel(code, scratch), self._isa, facts, scalars, addresses)
 
     def _launch(self, launch: Launch, host: Scope) -> None:
         code = host.code
@@ -77,16 +79,16 @@ class KernelModule:
         code = Code(self.module, self.module.get_unique_name("task"), [POINTER, POINTER, INDEX, INDEX, INDEX], INDEX)
         frame, scratch, first, stop, is_fresh = code.args
         values = read_frame(frame, captured)
-        scope = self._scope(code, facts, captured, values)
+        scope = self._scope(code, scratch, facts, captured, values)
         offsets, _ = _place_tiles(launch, scope)
         names, values = [*captured, *offsets], [*values, *(scratch.offset(offset) for offset in offsets.values())]
         if launch.setup:
             with code.when(is_fresh.ne(0)):
-                code.call(self._routine("setup", launch.setup, names, facts, launch), values, INDEX)
+                code.call(self._routine("setup", launch.setup, names, facts, launch), [*values, scratch], INDEX)
         block = self._routine("block", launch.body, [*names, *launch.vars], facts.counting(launch.counters), launch)
         outcome = code.variable(code.const(0, INDEX))
         with code.counted(stop, first) as (number, blocks):
-            status = code.call(block, [*values, *_block_indices(launch, number, scope)], INDEX)
+            status = code.call(block, [*values, *_block_indices(launch, number, scope), scratch], INDEX)
             outcome.set(status)
             code.exit_when(status.ne(0), blocks.exit)
         stores = (region for stmt in walk(launch.body) for region in stmt.writes)
@@ -95,13 +97,19 @@ class KernelModule:
         return code.finish(outcome.get())
 
     def _routine(self, name: str, body: Block, names: list[abi.Name], facts: Facts, launch: Launch) -> str:
-        """A function with a parameter for each name, which is the way to tell LLVM what cannot overlap."""
+        """A function with a parameter for each name, which is the way to tell LLVM what cannot overlap.
+
+        The last is the worker's scratch memory, which only a poll uses.
+        """
         types = [name.dtype.working if isinstance(name, Var) else POINTER for name in names]
-        code = Code(self.module, self.module.get_unique_name(name), types, INDEX)
-        for parameter, argument in zip(names, code.args, strict=True):
+        code = Code(self.module, self.module.get_unique_name(name), [*types, POINTER], INDEX)
+        *arguments, scratch = code.args
+        for parameter, argument in zip(names, arguments, strict=True):
             if isinstance(parameter, Buffer) and (parameter.is_tile or self._function.disjoint):
                 argument.ref.add_attribute("noalias")
-        self._emitter.block(body, self._scope(code, facts, names, code.args).nested(is_concurrent=not launch.in_order))
+        self._emitter.block(
+            body, self._scope(code, scratch, facts, names, arguments).nested(is_concurrent=not launch.in_order)
+        )
         return code.finish(0)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 from tilewright.ir import statements as s
 from tilewright.ir.dtypes import INDEX
@@ -15,11 +16,14 @@ from tilewright.targets.cpu.copies import emit_copy
 from tilewright.targets.cpu.frames import write_frame
 from tilewright.targets.cpu.gemm import emit_gemm
 from tilewright.targets.cpu.lanes import LaneEvaluator, Scope
+from tilewright.targets.cpu.polling import steps_of
 from tilewright.targets.cpu.prefetch import emit_prefetch
 from tilewright.targets.cpu.reduce import Totals, reductions_in
 from tilewright.targets.cpu.vectorize import lane_variable, vectors_at_once
 from tilewright.targets.llvm import conversions
 from tilewright.targets.llvm.builder import POINTER, Val
+
+_Counters = tuple[tuple[Var, Expr], ...]
 
 
 @dataclass
@@ -59,16 +63,20 @@ class StatementEmitter:
             case s.Print():
                 self.prints.append(stmt)
                 frame = write_frame(code, [conversions.widest(scope(value)) for value in stmt.values])
-                code.call(abi.PRINT, [code.const(len(self.prints) - 1, INDEX), frame])
+                number = code.const(len(self.prints) - 1, INDEX)
+                status = code.call(abi.PRINT, [code.address_of(abi.PRINTER), number, frame], INDEX)
+                with code.when(status.ne(0), likely=False):
+                    code.ret(status)
             case s.Exit():
                 code.ret(0)
             case s.If():
                 self._branch(stmt, scope)
             case s.For():
-                self._serial(stmt.counters, scope, lambda inner: self.block(stmt.body, inner))
+                self._serial(stmt.counters, (), stmt.body, scope, partial(self.block, stmt.body))
             case s.While():
                 with code.forever() as loop:
                     scope = scope.nested()
+                    scope.fuel.spend(steps_of(stmt.body, scope.facts))
                     code.exit_when(~scope(stmt.condition), loop.exit)
                     self.block(stmt.body, replace(scope, loop=loop))
             case s.Break() | s.Continue():
@@ -108,12 +116,16 @@ class StatementEmitter:
                 with code.when(mask.any()):
                     self.block(block, replace(inner, lanes=replace(scope.lanes, mask=mask)))
 
-    def _serial(self, counters: tuple[tuple[Var, Expr], ...], scope: Scope, body: Callable[[Scope], None]) -> None:
+    def _serial(
+        self, counters: _Counters, inner: _Counters, body: s.Block, scope: Scope, emit: Callable[[Scope], None]
+    ) -> None:
+        """`emit` makes the `inner` loops, and the body."""
         if not counters:
-            return body(scope)
-        var, extent = counters[0]
-        with scope.code.counted(scope(extent)) as (scope.values[var], loop):
-            return self._serial(counters[1:], replace(scope.counting(var, extent), loop=loop), body)
+            return emit(scope)
+        (var, extent), rest = counters[0], counters[1:]
+        steps = steps_of(body, scope.facts.counting((*counters, *inner)), (*rest, *inner))
+        with scope.fuel.counted(scope(extent), scope.facts.interval(extent)[1], steps) as (scope.values[var], loop):
+            return self._serial(rest, inner, body, replace(scope.counting(var, extent), loop=loop), emit)
 
     def _parallel(self, loop: s.Parallel, scope: Scope) -> None:
         var = lane_variable(loop, scope.isa.lanes)
@@ -123,13 +135,14 @@ class StatementEmitter:
 
         remarks.on_loop(loop, var, scope, self.report)
         outer = tuple(counter for counter in loop.counters if counter[0] is not var)
-        self._serial(outer, replace(scope, row=outer[-1][0] if outer else scope.row), innermost)
+        in_lanes = tuple(counter for counter in loop.counters if counter[0] is var)
+        self._serial(outer, in_lanes, loop.body, replace(scope, row=outer[-1][0] if outer else scope.row), innermost)
 
     def _vector_loop(self, loop: s.Parallel, var: Var, scope: Scope) -> None:
         extent, at_once = dict(loop.counters)[var], vectors_at_once(loop, var, scope.isa.lanes)
         lanes, length = scope.lanes_for(extent) * at_once, scope.facts.interval(extent)[1]
         totals: dict[s.Stmt, Totals] = {stmt: Totals(stmt, scope, lanes, length) for stmt in reductions_in(loop, var)}
-        for inner in scope.vectors(var, extent, at_once):
+        for inner in scope.vectors(var, extent, at_once, steps_of(loop.body, scope.counting(var, extent).facts)):
             for stmt in loop.body:
                 totals[stmt].add(inner) if stmt in totals else self.statement(stmt, inner)
         for total in totals.values():

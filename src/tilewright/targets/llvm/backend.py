@@ -2,29 +2,28 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable
 from functools import cache, cached_property
-from threading import RLock
 from typing import Any, TypeVar
 
-import llvmlite.binding as llvm
-
+from tilewright.targets.llvm.lock import LOCK
 from tilewright.targets.machine import Machine as Machine
 
-LOCK = RLock()
-"""Target machines are shared, and are not safe to use from two threads at once."""
-os.register_at_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release)
+with LOCK:
+    import llvmlite.binding
+
+llvm = llvmlite.binding
 
 Output = TypeVar("Output")
 
 
 @cache
 def target_machine(machine: Machine, effort: int = 2) -> Any:
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
-    target = llvm.Target.from_triple(machine.triple)
-    return target.create_target_machine(machine.cpu, machine.features, opt=effort, reloc="pic", codemodel="small")
+    with LOCK:
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
+        target = llvm.Target.from_triple(machine.triple)
+        return target.create_target_machine(machine.cpu, machine.features, opt=effort, reloc="pic", codemodel="small")
 
 
 class Compilation:
