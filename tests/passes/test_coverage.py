@@ -40,6 +40,22 @@ def guarded_threads(X, Y, rows, columns):
 
 
 @T.macro
+def strided_then_updated(X, Y, rows, columns):
+    with T.Kernel(rows, threads=4) as row:
+        for column in T.serial(T.get_thread_binding(), columns, 4):
+            Y[row, column] = X[row, column] - 1
+        for column in T.serial(T.get_thread_binding(), columns, 4):
+            Y[row, column] += 1
+
+
+@T.macro
+def persistent(X, Y, rows, columns):
+    with T.Kernel(3) as worker:
+        for i, j in T.Persistent([T.ceildiv(rows, 2), T.ceildiv(columns, 2)], 3, worker, group_size=2):
+            T.copy(X[i * 2 : i * 2 + 2, j * 2 : j * 2 + 2], Y[i * 2, j * 2])
+
+
+@T.macro
 def flat(X, Y, rows, columns):
     with T.Kernel(rows * columns, threads=4) as b:
         if T.get_thread_binding() == 0:
@@ -168,7 +184,9 @@ PARTIAL = {
 
 
 @pytest.mark.parametrize("sizes", [(m, n), (7, 10)], ids=["dynamic", "static"])
-@pytest.mark.parametrize("body", [*WHOLE, cleared_then_added], ids=lambda body: body.__name__)
+@pytest.mark.parametrize(
+    "body", [*WHOLE, cleared_then_added, strided_then_updated], ids=lambda body: body.__name__
+)
 def test_an_output_that_is_wholly_written_costs_no_pass(body, sizes):
     kernel, x = tw.compile(copying(body, *sizes), -1, target="interpret"), whole((7, 10), "int32")
     assert "zeroed" not in str(kernel.explain())
@@ -209,7 +227,8 @@ def test_scratch_is_zeroed_only_if_it_may_be_read_unwritten(monkeypatch):
     assert_same(through_scratch(added)(x := whole((7, 10), "int32")), x)
 
 
-def test_the_quickstart_needs_no_pass():
+def test_the_quickstart_and_a_persistent_loop_need_no_pass():
+    assert not tw.compile(copying(persistent, 7, 10), -1)._signature.zeroed
     factory = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "quickstart.py"))["matmul_relu"]
     assert not factory(1000, 300, 70)._signature.zeroed
 

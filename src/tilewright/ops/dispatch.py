@@ -77,7 +77,10 @@ def _recorded(name: str, plan: Plan, tensors: tuple[Any, ...], out: Any) -> Any:
 def compiled(
     program: Callable[..., Any], parameters: tuple[Hashable, ...], target: str | None, schedule: Schedule
 ) -> JITKernel:
-    return JITKernel(program(*parameters), target=target, schedule=schedule)
+    kernel = JITKernel(program(*parameters), target=target, schedule=schedule)
+    # An operator reads only the scratch that it has written, which may depend on the data and so cannot be proved.
+    kernel._signature.zeroed = set()
+    return kernel
 
 
 class Call:

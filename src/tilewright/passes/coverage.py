@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from tilewright.ir import build
@@ -20,6 +21,8 @@ from tilewright.ir.facts import Facts
 from tilewright.ir.operators import Op
 from tilewright.ir.simplify import factors_of, simplify
 from tilewright.ir.statements import (
+    Atomic,
+    Block,
     Break,
     Continue,
     Exit,
@@ -59,14 +62,24 @@ class Sweep(NamedTuple):
 
 def shows_old_contents(function: Function, tensor: Buffer, is_returned: bool) -> bool:
     """Whether a tensor may be read, or else returned, before all of it has been written."""
-    first_read = next((n for n, stmt in enumerate(function.body) if tensor in buffers_read([stmt])), None)
-    if first_read is None and not is_returned:
+    if not is_returned and tensor not in buffers_read(function.body):
         return False
-    block = function.body[:first_read]
+    block = list(_before_reading(function.body, tensor))
     sweeps = [sweep for sweep in sure_writes(block) if sweep.region.buffer.memory is tensor]
     views = dict.fromkeys(sweep.region.buffer for sweep in sweeps)
     inner = bound_variables(block)
     return not any(_bits(view) is _bits(tensor) and covers(sweeps, view, inner) for view in views)
+
+
+def _before_reading(block: Block, tensor: Buffer) -> Iterator[Stmt]:
+    """To read what another block of the same launch writes is a race, unless atomics order the two."""
+    for stmt in block:
+        if tensor not in buffers_read([stmt]):
+            yield stmt
+            continue
+        if isinstance(stmt, Launch) and not any(isinstance(inner, Atomic) for inner in walk(stmt.body)):
+            yield replace(stmt, body=Block(_before_reading(stmt.body, tensor)))
+        return
 
 
 def _bits(buffer: Buffer) -> Expr:
@@ -132,7 +145,9 @@ def covers(sweeps: Sequence[Sweep], buffer: Buffer, inner: set[Var]) -> bool:
         return False
     element = [Var("x") for _ in buffer.shape]
     facts = Facts().counting(zip(element, buffer.shape, strict=True))
-    facts = facts.assuming(build.all_of(map(build.less, element, buffer.shape)))
+    sizes = [size for extent in buffer.shape for size in factors_of(extent) if facts.interval(size)[0] >= 0]
+    for test in (*map(build.less, element, buffer.shape), *(build.less(0, size) for size in sizes)):
+        facts = facts.assuming(test)
     # Simplifying finds the digits in shifts and masks, but can hide that two indices are digits of one number.
     for simplifies in (True, False):
         outcomes: dict[Hashable, Var] = {}
@@ -223,12 +238,26 @@ class _Inverse:
         return self._values.get(expr) or build.substitute(expr, self._values)
 
     def _require_below(self, value: Expr, limit: Expr) -> None:
+        """A division on either side is multiplied out, which lets the digits of an element join up again."""
         self._needs.append(build.at_most(0, value))
-        match value:
-            case Apply(op=Op.FLOORDIV, args=(dividend, divisor)) if not isinstance(divisor, Const):
-                self._needs += [build.less(0, divisor), build.less(dividend, build.mul(limit, divisor))]
-            case _:
-                self._needs.append(build.less(value, limit))
+        gap = Affine.of(limit) - Affine.of(value) - 1
+        for atom, factor in gap.terms.items():
+            if isinstance(atom, Apply) and atom.op is Op.FLOORDIV:
+                (dividend, divisor), rest = atom.args, (gap - Affine({atom: factor})).expr
+                if factor == 1 and atom in Affine.of(limit).terms:
+                    self._needs.append(build.less(0, divisor))
+                    gap = Affine.of(build.add(dividend, build.mul(rest, divisor)))
+                    break
+                if factor == -1 and not isinstance(divisor, Const):
+                    self._needs.append(build.less(0, divisor))
+                    gap = Affine.of(build.sub(build.mul(build.add(rest, 1), divisor), dividend)) - 1
+                    break
+        self._needs.append(self._is_nonnegative(gap))
+
+    def _is_nonnegative(self, form: Affine) -> Expr:
+        """One that may wrap says nothing."""
+        expr = simplify(form.expr, self._facts)
+        return build.at_most(0, expr) if self._facts.is_exact(expr) else build.FALSE
 
     def _solve(self, expr: Expr, wanted: Expr) -> None:
         """Each free term takes as much of what is wanted as it can, the heaviest first."""
