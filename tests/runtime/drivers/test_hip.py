@@ -13,6 +13,8 @@ import tilewright.language as T
 from tilewright.runtime.drivers import hip
 from tilewright.runtime.drivers.gpu import Properties
 from tilewright.targets.amd import linker
+from tilewright.targets.amd.architectures import AmdArchitecture
+from tilewright.targets.gpu.program import MAX_BLOCKS
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(GPU is None or GPU.vendor != "hip", reason="needs AMD's runtime")]
 
@@ -60,7 +62,10 @@ def test_a_missing_linker(change, monkeypatch):
         tw.compile(axpy, -1)(tensor(4), 1, tensor(4))
 
 
-def test_a_grid_counts_its_threads_in_32_bits():
+def test_a_grid_counts_its_threads_in_32_bits(monkeypatch):
+    """A saved kernel may have been compiled to start its grid whole."""
+    monkeypatch.setattr(AmdArchitecture, "most_blocks", lambda *_: MAX_BLOCKS)
+
     @T.prim_func
     def vast(X: T.Tensor((1,), T.float32), blocks: T.int32):
         with T.Kernel(blocks, threads=256):

@@ -54,6 +54,9 @@ class AmdArchitecture(Architecture):
     has_short_offsets = True
     max_array_bytes = 112 << 10  # A lane can have just under 128 kB, and past that LLVM ends the process.
 
+    def most_blocks(self, threads: int) -> int:
+        return (2**32 - 1) // threads  # A dispatch counts its threads in 32 bits.
+
     def pipeline_form(self, alignment: Alignment, report: Report) -> Form:
         def form(loop: Pipeline) -> Iterator[Stmt]:
             if self.generation >= 4 and can_load_directly(loop, alignment, self.whole_warps(loop.threads)):

@@ -15,6 +15,7 @@ from tilewright.ir.facts import Facts
 from tilewright.ir.traversal import (
     allocated,
     bound_variables,
+    map_blocks,
     rewrite_launches,
     rewrite_statements,
     substitute,
@@ -31,9 +32,10 @@ from tilewright.schedule import MAX_STAGES, Schedule
 from tilewright.targets.gpu.aliases import merge_aliases
 from tilewright.targets.gpu.alignment import Alignment, Variant
 from tilewright.targets.gpu.grid import emit_kernel
+from tilewright.targets.gpu.long_grids import start_grid
 from tilewright.targets.gpu.nodes import Fault
 from tilewright.targets.gpu.plan import Architecture, Plan
-from tilewright.targets.gpu.program import RECORDS, Kernel, Parameter, Program
+from tilewright.targets.gpu.program import MAX_BLOCKS, RECORDS, Kernel, Parameter, Program
 from tilewright.targets.gpu.rasterize import rasterize
 from tilewright.targets.gpu.records import Messages
 from tilewright.targets.gpu.shared_memory import tile_bytes
@@ -98,9 +100,12 @@ def _compile(
         (launch, facts) for launch, facts in walk_with_facts(function.body, Facts()) if isinstance(launch, s.Launch)
     ]
     kernels: dict[s.Launch, Kernel] = {}
+    starts: dict[s.Stmt, s.Stmt] = {}
     among_tensors = Dependences.of(function)
     for number, (original, facts) in enumerate(launches):
         launch, workspace = _with_workspace(rasterize(original, report))
+        most = MAX_BLOCKS if launch.in_order else architecture.most_blocks(_thread_count(launch, architecture))
+        starts[original], started, first_block = start_grid(original, most, facts)
         thread = replace(launch.thread, limits=(0, _thread_count(launch, architecture) - 1))
         dependences = replace(among_tensors, written=among_tensors.written.union(workspace))
         present = launch.threads if uses_threads(launch) else _thread_count(launch, architecture)
@@ -126,9 +131,10 @@ def _compile(
         _check_arrays(body, launch, architecture)
         lowered = replace(launch, thread=thread, body=body)
         name = re.sub(r"\W", "_", function.name, flags=re.ASCII) + "_kernel" + f"_{number}" * (len(launches) > 1)
-        parameters = [*_parameters(launch, body, function), *plan.parameters]
-        emit_kernel(lowered, parameters, architecture.instructions(module, name, parameters, plan), plan, messages)
-        kernels[original] = Kernel(name, plan.threads, plan.shared_bytes, tuple(parameters), workspace, launch.in_order)
+        parameters = [*_parameters(launch, body, function), *first_block.variables, *plan.parameters]
+        instructions = architecture.instructions(module, name, parameters, plan)
+        emit_kernel(lowered, first_block, parameters, instructions, plan, messages)
+        kernels[started] = Kernel(name, plan.threads, plan.shared_bytes, tuple(parameters), workspace, launch.in_order)
         report.measure(launch, threads=plan.threads, shared_bytes=plan.shared_bytes)
         if schedule.instruction_order != "auto" and not architecture.orders_instructions:
             report.note(launch, "ignored", "`instruction_order`: this GPU's own assembler orders the instructions")
@@ -136,7 +142,12 @@ def _compile(
             text = "one block of threads runs the blocks, one after another"
             report.warn(launch, "in order", text, "Avoid waits between blocks, and copies that overlap themselves.")
     assembly, llvm = architecture.generate(module, kernels, schedule, report)
-    return Program(assembly, llvm, function.body, kernels, messages.assertions, messages.prints, report)
+    host = _with_starts(function.body, starts)
+    return Program(assembly, llvm, host, kernels, messages.assertions, messages.prints, report)
+
+
+def _with_starts(host: s.Block, starts: dict[s.Stmt, s.Stmt]) -> s.Block:
+    return s.Block(starts.get(stmt) or map_blocks(stmt, lambda inner: _with_starts(inner, starts)) for stmt in host)
 
 
 def _thread_count(launch: s.Launch, architecture: Architecture) -> int:

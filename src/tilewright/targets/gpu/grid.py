@@ -5,7 +5,7 @@ from __future__ import annotations
 from tilewright.ir import build
 from tilewright.ir import statements as s
 from tilewright.ir.dtypes import BOOL, INDEX, UINT32
-from tilewright.ir.expressions import Buffer, Var
+from tilewright.ir.expressions import Buffer, Expr, Var
 from tilewright.targets.gpu.emitter import Emitter
 from tilewright.targets.gpu.evaluator import ThreadEvaluator
 from tilewright.targets.gpu.instructions import Instructions
@@ -16,7 +16,12 @@ from tilewright.targets.llvm.builder import Val
 
 
 def emit_kernel(
-    launch: s.Launch, parameters: list[Parameter], instructions: Instructions, plan: Plan, messages: Messages
+    launch: s.Launch,
+    first_block: Expr,
+    parameters: list[Parameter],
+    instructions: Instructions,
+    plan: Plan,
+    messages: Messages,
 ) -> None:
     code, evaluator = instructions.code, ThreadEvaluator(instructions, plan)
     for parameter, argument in zip(parameters, instructions.arguments, strict=True):
@@ -39,7 +44,7 @@ def emit_kernel(
             run_block(number.to(UINT32))
             instructions.barrier("block")
     else:
-        run_block(instructions.block().to(UINT32))
+        run_block((instructions.block() + evaluator.short(first_block)).to(UINT32))
     code.finish()
 
 

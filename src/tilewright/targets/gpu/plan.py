@@ -22,7 +22,7 @@ from tilewright.schedule import Schedule
 from tilewright.targets.gpu.alignment import Alignment
 from tilewright.targets.gpu.layouts import Layout
 from tilewright.targets.gpu.nodes import Product, Spread, thread_array
-from tilewright.targets.gpu.program import Kernel, Parameter, Program, Resources
+from tilewright.targets.gpu.program import MAX_BLOCKS, Kernel, Parameter, Program, Resources
 from tilewright.targets.gpu.tilings import MatrixInstruction, Tiling
 from tilewright.targets.llvm.backend import Compilation, Machine
 
@@ -54,6 +54,10 @@ class Architecture(ABC):
     def whole_warps(self, threads: int) -> int:
         """The threads of a block that asks for so many."""
         return min(-(-threads // self.lanes) * self.lanes, self.max_threads)
+
+    def most_blocks(self, threads: int) -> int:
+        """In one launch."""
+        return MAX_BLOCKS
 
     def pipeline_form(self, alignment: Alignment, report: Report) -> Form:
         return asynchronous
