@@ -19,6 +19,12 @@ def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 
 
+def on_each_kind_of_target(usual):
+    """For a test that is too costly for every `target`. Those other than `usual` are slow."""
+    kinds = [kind if kind == usual else slow(kind) for kind in ("cpu", "sim:sm_80", "sim:sm_90a", "sim:gfx942")]
+    return pytest.mark.parametrize("target", kinds, indirect=True)
+
+
 def noise(shape, dtype="float32", seed=0):
     return np.random.default_rng(seed).standard_normal(shape).astype(dtype)
 

@@ -3,14 +3,19 @@ import tracemalloc
 import numpy as np
 import pytest
 import torch
-from helpers import assert_near, exact, noise, slow
+from helpers import assert_near, exact, noise, on_each_kind_of_target, slow, whole
 
 from tilewright import ops
+from tilewright.ops import tiles
 
 
 def operands(batch, heads, key_heads, queries, keys, dim, value_dim, dtype):
     shapes = (batch, heads, queries, dim), (batch, key_heads, keys, dim), (batch, key_heads, keys, value_dim)
     return [noise(shape, dtype, seed) for seed, shape in enumerate(shapes)]
+
+
+def scaled(array, factor):
+    return (array.astype("float64") * factor).astype(array.dtype)
 
 
 def reference(q, k, v, causal=False, scale=None):
@@ -20,10 +25,10 @@ def reference(q, k, v, causal=False, scale=None):
     return scores.masked_fill(hidden, -torch.inf).softmax(-1) @ v
 
 
-def check_backward(arrays, dtype, target=None, **options):
+def check_backward(arrays, dtype, target=None, dout_scale=1, **options):
     leaves = [exact(x).requires_grad_() for x in arrays]
     result = reference(*leaves, **options)
-    dout = noise(result.shape, dtype, 3)
+    dout = scaled(noise(result.shape, dtype, 3), dout_scale)
     result.backward(exact(dout))
     for found, leaf in zip(ops.attention_backward(dout, *arrays, target=target, **options), leaves, strict=True):
         assert_near(found, leaf.grad.numpy(), dtype)
@@ -76,8 +81,53 @@ def test_heads_that_are_views_and_scores_that_would_overflow():
     np.testing.assert_allclose(ops.attention(q, k, v), reference(*map(exact, (q, k, v))), atol=0.02)
 
 
-def test_no_keys_give_zeros():
-    assert not ops.attention(*operands(1, 1, 1, 3, 0, 8, 8, "float32")).any()
+def check_both(arrays, dtype, target, dout_scale=1, **options):
+    expected = reference(*map(exact, arrays), **options).numpy()
+    assert_near(ops.attention(*arrays, target=target, **options), expected, dtype)
+    check_backward(arrays, dtype, target, dout_scale, **options)
+
+
+@on_each_kind_of_target(usual="sim:sm_80")
+@pytest.mark.parametrize(
+    ("dtype", "size", "causal"), [("float16", 1e4, True), slow("bfloat16", 1e15, False), slow("float32", 1e6, True)]
+)
+def test_scores_so_large_that_one_key_takes_all_the_weight(target, dtype, size, causal):
+    """The gradients of the queries and keys are then exactly zero. Keys with equal scores share the weight evenly."""
+    q, k, v = operands(1, 2, 1, 40, 70, 16, 16, dtype)
+    q, k, dout = scaled(q, size), scaled(k, size), noise(q.shape, dtype, 3)
+    check_both([q, k, v], dtype, target, causal=causal)
+    q, k = (scaled(whole(x.shape, dtype, seed) // 3, 2 ** int(np.log2(size))) for seed, x in enumerate((q, k)))
+    leaf = exact(v).requires_grad_()
+    reference(exact(q), exact(k), leaf, causal).backward(exact(dout))
+    assert_near(ops.attention_backward(dout, q, k, v, causal=causal, target=target)[2], leaf.grad.numpy(), dtype)
+
+
+@on_each_kind_of_target(usual="cpu")
+@pytest.mark.parametrize(("keys", "values", "scale"), [(1e3, 1, 2e-7), (1e4, 1e-3, 2e-9), (1e-3, 1e3, None)])
+def test_gradients_of_scores_that_float16_could_not_hold(target, keys, values, scale):
+    q, k, v = operands(1, 2, 1, 40, 70, 16, 16, "float16")
+    arrays = scaled(q, keys), scaled(k, keys), scaled(v, values)
+    check_backward(arrays, "float16", target, dout_scale=max(values, 1 / values), causal=True, scale=scale)
+
+
+@on_each_kind_of_target(usual="sim:sm_80")
+@pytest.mark.parametrize(("dim", "value_dim"), [(45, 70), slow(70, 20), slow(20, 70)])
+def test_heads_that_are_wider_than_a_tile(target, monkeypatch, dim, value_dim):
+    for name in ("attention", "attention_backward"):
+        monkeypatch.setattr(tiles, name, lambda *_: tiles.Tile(16, 16, 32))
+    check_both(operands(1, 2, 1, 20, 37, dim, value_dim, "float16"), "float16", target, causal=True, scale=-0.1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("dtype", "dim", "value_dim"), [("float32", 513, 300), ("bfloat16", 576, 512)])
+def test_wide_heads(gpu, dtype, dim, value_dim):
+    check_both(operands(1, 1, 1, 18, 20, dim, value_dim, dtype), dtype, gpu)
+
+
+@pytest.mark.parametrize("dtype", ["float32", slow("float16")])
+def test_no_keys_give_zeros(dtype):
+    q, k, v = operands(1, 1, 1, 3, 0, 8, 8, dtype)
+    assert not ops.attention(q, k, v).any() and not ops.attention_backward(q, q, k, v)[0].any()
 
 
 def test_no_matrix_of_scores_is_allocated():

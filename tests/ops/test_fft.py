@@ -1,9 +1,10 @@
 import numpy as np
 import pytest
 import torch
-from helpers import assert_near, noise
+from helpers import assert_near, noise, on_each_kind_of_target, slow
 
 from tilewright import ops
+from tilewright.ops import tiles
 
 
 def signal(*shape):
@@ -26,6 +27,13 @@ def test_on_each_target(target):
 )
 def test_lengths(name, n):
     check(name, signal(2, 3, n))
+
+
+@on_each_kind_of_target(usual="cpu")
+@pytest.mark.parametrize(("name", "n"), [("ifft", 840), slow("fft", 131), slow("fft", 7**4)])
+def test_lengths_that_take_more_than_two_launches(target, monkeypatch, name, n):
+    monkeypatch.setattr(tiles, "fft_points", lambda _: (8, 16))
+    check(name, signal(2, n), target)
 
 
 def test_a_strided_tensor_and_lazy_views():

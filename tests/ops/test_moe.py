@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from helpers import assert_near, exact, noise
+from helpers import assert_near, exact, noise, on_each_kind_of_target, slow
 
 from tilewright import ops
 
@@ -32,6 +32,17 @@ def test_on_each_target(target):
 def test_several_tiles_and_ties(top_k, is_gated):
     for router_scale in (1, 0):
         check(150, 140, 200, 5, top_k, "float32", is_gated, router_scale=router_scale)
+
+
+@on_each_kind_of_target(usual="sim:gfx942")
+def test_more_experts_than_the_router_scores_at_once(target):
+    for router_scale in (1, 1000, 0):
+        check(2, 16, 8, 150, 3, "float16", False, target, router_scale)
+
+
+@pytest.mark.parametrize(("experts", "top_k"), [(300, 300), slow(5000, 8)])
+def test_many_choices(experts, top_k):
+    check(3, 8, 8, experts, top_k, "float32", False)
 
 
 def test_a_nan_among_the_scores_shows_in_the_result():

@@ -1,8 +1,10 @@
 """The operators that work along the last axis."""
 
+import ml_dtypes
 import numpy as np
 import pytest
-from helpers import assert_near, exact, noise
+import torch
+from helpers import assert_near, assert_same, exact, noise, on_each_kind_of_target, slow
 from torch.nn import functional
 
 from tilewright import ops
@@ -43,6 +45,45 @@ def test_an_outlier_costs_the_other_elements_no_accuracy():
     x = noise((4, 3000))
     np.fill_diagonal(x, 1e5)
     np.testing.assert_allclose(ops.layer_norm(x, None, None), functional.layer_norm(exact(x), (3000,)), rtol=2e-6)
+
+
+def assert_rows_near(found, expected, dtype):
+    for row, wanted in zip(found, expected.detach().numpy(), strict=True):
+        assert_near(row, wanted, dtype)
+
+
+@on_each_kind_of_target(usual="cpu")
+@pytest.mark.parametrize(("dtype", "length"), [("float32", 100), slow("bfloat16", 7), slow("float32", 5000)])
+def test_rows_whose_sums_leave_the_range_of_float32(target, dtype, length):
+    """Among usual rows, which keep every bit. The last row's gradient overflows its sum instead."""
+    info, rng = ml_dtypes.finfo(dtype), np.random.default_rng(0)
+    sizes = np.array([1, 1e19, 1e30, float(info.max), 1, 1e-20, 1e-30, float(info.smallest_normal) / 4, 1e3])[:, None]
+    usual, weight = rng.uniform(-1, 1, (len(sizes), length)), rng.uniform(0.5, 1, length).astype(dtype)
+    x, dy = (usual * sizes).astype(dtype), rng.uniform(0.5, 1, usual.shape) * np.maximum(sizes, 1e-20) ** 0.5
+    dy[-1] = rng.uniform(0.5, 1, length) * (float(info.max) / length * 2.5)
+    dy, leaves = dy.astype(dtype), [exact(array).requires_grad_() for array in (x, weight, weight)]
+    for eps in (0, 1e-5, 1e-60):
+        expected = functional.layer_norm(leaves[0], (length,), *leaves[1:], eps)
+        assert_rows_near(found := ops.layer_norm(x, weight, weight, eps, target=target), expected, dtype)
+        assert_same(found[0], ops.layer_norm(usual.astype(dtype), weight, weight, eps, target=target)[0])
+        if eps != 1e-5:  # Which would leave the smallest row's results among the denormals.
+            expected_rms = functional.rms_norm(exact(x), (length,), exact(weight), eps)
+            assert_rows_near(ops.rms_norm(x, weight, eps, target=target), expected_rms, dtype)
+        for count in (5, len(x)):
+            dx, *sums = ops.layer_norm_backward(dy[:count], x[:count], weight, eps, target=target)
+            wanted = torch.autograd.grad(expected[:count], leaves, exact(dy[:count]), retain_graph=True)
+            assert_rows_near(dx, wanted[0][:count], dtype)
+            assert_rows_near(sums, torch.stack(wanted[1:]), dtype)
+
+
+@on_each_kind_of_target(usual="sim:sm_80")
+@pytest.mark.parametrize("dtype", ["bfloat16", slow("float16"), slow("float32")])
+def test_softmax_of_the_largest_and_smallest_numbers(target, dtype):
+    info = ml_dtypes.finfo(dtype)
+    sizes = np.array([float(info.max), 1e4, 50, float(info.smallest_normal)])[:, None]
+    x = (np.random.default_rng(0).uniform(-1, 1, (4, 50)) * sizes).astype(dtype)
+    x = np.vstack([x, np.full((1, 50), info.min), np.full((1, 50), info.max)])
+    assert_rows_near(ops.softmax(x, target=target), exact(x).softmax(-1), dtype)
 
 
 def test_the_parameters_are_optional_and_constant_rows_are_finite():

@@ -2,8 +2,9 @@
 
 A row of n = n1·n2 points is a matrix. Its columns are transformed, side by side; then it is multiplied by twiddles and
 transposed, and its columns are transformed again. Each of those transforms is a few stages of small DFTs with twiddles
-between them, in Stockham's order, so nothing is permuted at the end. A length with a prime factor above 7 becomes a
-convolution with a chirp (Bluestein's algorithm), which two longer transforms compute.
+between them, in Stockham's order, so nothing is permuted at the end. Columns that are too long for a block are factored
+in turn, with a launch for each factor. A length with a prime factor above 7 becomes a convolution with a chirp
+(Bluestein's algorithm), which two longer transforms compute.
 """
 
 import math
@@ -68,16 +69,40 @@ def _transform_columns(
         read, done = target.read, done * radix
 
 
+def _point(Matrices: Any, row: Any, *at: Any) -> Complex:
+    return Complex(*(Matrices[(row, part, *at)] for part in (0, 1)))
+
+
+@T.macro
+def _middle_pass(Source: Any, length: int, most: int, Roots: Any) -> Any:
+    """Takes a factor `length` out of the columns of matrices (row, part, point, column), as one Stockham stage."""
+    rows, _, points, done = Source.shape
+    left, width = points // length, _columns(done, length, most)
+    Target = T.alloc_global((rows, 2, left, length * done), "float32")
+    with T.Kernel(done // width, left, rows) as (bx, p, row):
+
+        @T.macro
+        def write(_: Any, k: Any, j: Any, value: Complex) -> None:
+            for part, number in enumerate(value.times(Complex(Roots[0, p * k * done], Roots[1, p * k * done]))):
+                Target[row, part, p, k * done + bx * width + j] = number
+
+        _transform_columns(
+            (1, length, width), lambda _, i, j: _point(Source, row, p + left * i, bx * width + j), write, Roots
+        )
+    return Target
+
+
 def program(
     x: Declaration,
     y: Declaration,
-    factors: tuple[int, int],
+    factors: tuple[int, ...],
     inverse: bool,
     chirped: tuple[bool, bool],
     points: tuple[int, int],
 ) -> Any:
     """Rows of `X` are padded with zeros, and those of `Y` cut short. `chirped` multiplies by `Before` and `After`."""
-    (n1, n2), n, (preferred, most) = factors, math.prod(factors), points
+    (n1, *between, last), n, (preferred, most) = factors, math.prod(factors), points
+    n2 = n // n1
 
     @T.prim_func
     def fft(
@@ -112,9 +137,10 @@ def program(
             return after
 
         def second_half(first: Any, rows: int, start: Any, width: int, read: Callable[..., Complex]) -> None:
-            _transform_columns(
-                (rows, n2, width), read, lambda row, k, j, value: store(first + row, k * n1 + start + j, value), Roots
-            )
+            def write(row: Any, k: Any, j: Any, value: Complex) -> None:
+                store(first + row, k * (n // last) + start + j, value)
+
+            _transform_columns((rows, last, width), read, write, Roots)
 
         if n <= most:
             rows = max(1, preferred // n)
@@ -122,24 +148,40 @@ def program(
                 second_half(block * rows, rows, 0, n1, first_half(block * rows, rows, 0, n2).read)
         else:
             Middle = T.alloc_global((X.shape[0], 2, n2, n1), "float32")
-            across, down = _divisor(n2, min(most // n1, 32)), _divisor(n1, min(most // n2, 32))
+            across, down = _columns(n2, n1, most), _columns(n // last, last, most)
             with T.Kernel(n2 // across, X.shape[0]) as (bx, row):
                 for part, plane in enumerate(first_half(row, 1, bx * across, across)):
                     T.copy(plane, Middle[row, part, bx * across, 0])
-            with T.Kernel(n1 // down, X.shape[0]) as (bx, row):
-                second_half(
-                    row,
-                    1,
-                    bx * down,
-                    down,
-                    lambda _, i, j: Complex(*(Middle[row, part, i, bx * down + j] for part in (0, 1))),
-                )
+            for length in between:
+                Middle = _middle_pass(Middle, length, most, Roots)
+            with T.Kernel(n // last // down, X.shape[0]) as (bx, row):
+                second_half(row, 1, bx * down, down, lambda _, i, j: _point(Middle, row, i, bx * down + j))
 
     return fft
 
 
 def _divisor(n: int, most: int) -> int:
     return max(size for size in range(1, max(most, 1) + 1) if n % size == 0)
+
+
+def _columns(count: int, length: int, most: int) -> int:
+    """How many of `count` columns, each of `length` points, a block takes."""
+    return _divisor(count, min(most // length, 32))
+
+
+def _factors(n: int, most: int) -> tuple[int, ...]:
+    """As few factors as will do, two at least, of about one size and none above `most`."""
+    count = 2
+    while max(factors := _split(n, count)) > most:
+        count += 1
+    return factors
+
+
+def _split(n: int, count: int) -> tuple[int, ...]:
+    if count == 1:
+        return (n,)
+    first = _divisor(n, int(n ** (1 / count) + 1e-6))  # The root of a perfect power may be rounded down.
+    return first, *_split(n // first, count - 1)
 
 
 def _planes(values: Any) -> Any:
@@ -155,9 +197,10 @@ def _tables(n1: int, n2: int) -> tuple[Any, Any]:
 def _transform(
     call: Call, x: Operand, y: Operand, n: int, inverse: bool, before: Any = None, after: Any = None
 ) -> Callable[[Any, Any], Any]:
-    n1 = _divisor(n, math.isqrt(n))
+    points = tiles.fft_points(call.on_gpu)
+    n1, *_ = factors = _factors(n, points[1])
     declared, chirped = (x.declared(["rows"]), y.declared(["rows"])), (before is not None, after is not None)
-    kernel = call.kernel(program, *declared, (n1, n // n1), inverse, chirped, tiles.fft_points(call.on_gpu))
+    kernel = call.kernel(program, *declared, factors, inverse, chirped, points)
     tables = [
         table if table is None else arrays.beside(call.tensors[0], table)
         for table in (*_tables(n1, n // n1), before, after)

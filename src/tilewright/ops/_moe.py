@@ -1,7 +1,7 @@
 """A mixture-of-experts layer as one kernel: routing, each expert's products on its own tokens, and the weighted sum."""
 
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 import tilewright.language as T
 from tilewright.ops import tiles
@@ -48,6 +48,38 @@ def _products(load: Any, weights: list[Any], at: tuple[Any, ...], columns: int, 
     return results
 
 
+class _Ranking(NamedTuple):
+    """For each token, a place in the order of its experts: by falling score, and then by rising number."""
+
+    score: Any
+    expert: Any
+
+    @staticmethod
+    def allocate(tokens: int) -> "_Ranking":
+        return _Ranking(T.alloc_fragment(tokens, "float32"), T.alloc_fragment(tokens, "int32"))
+
+    def fill(self, score: Any, expert: int) -> None:
+        T.fill(self.score, score)
+        T.fill(self.expert, expert)
+
+
+def _precedes(score: Any, expert: Any, other_score: Any, other_expert: Any) -> Any:
+    return (score > other_score) | ((score == other_score) & (expert < other_expert))
+
+
+@T.macro
+def _find_next(scores: Any, first: Any, experts: int, last: _Ranking, best: _Ranking) -> None:
+    """Improve `best` with the experts that come after `last`, among those whose scores start at number `first`."""
+    for i in T.Parallel(scores.shape[0]):
+        score: Any = T.alloc_var("float32", best.score[i])
+        expert: Any = T.alloc_var("int32", best.expert[i])
+        for j in T.serial(T.min(scores.shape[1], experts - first)):
+            candidate = scores[i, j], first + j
+            if _precedes(last.score[i], last.expert[i], *candidate) & _precedes(*candidate, score, expert):
+                score, expert = candidate
+        best.score[i], best.expert[i] = score, expert
+
+
 def program(
     x: Declaration,
     router: Declaration,
@@ -58,15 +90,21 @@ def program(
     top_k: int,
     activation: str | None,
     tile: tiles.Tile,
+    width: int,
 ) -> Any:
-    """A token's choice number c is the job `token * top_k + c`. Each expert has a list of its jobs."""
+    """A token's choice number c is the job `token * top_k + c`. Each expert has a list of its jobs.
+
+    The router scores `width` experts at a time. If that is not all of them, the scores wait in global memory.
+    """
     rows, columns = tile.rows, tile.columns
 
     @T.prim_func
     def moe(X: x.type, Router: router.type, Up: up.type, Down: down.type, Gate: (gate or up).type, Y: y.type):
         tokens, (experts, dim, hidden) = X.shape[0], Up.shape
         Counts, Jobs = T.alloc_global((experts,), "int32"), T.alloc_global((experts, tokens), "int32")
-        Shares = T.alloc_global((tokens, top_k), "float32")
+        Odds, Totals = T.alloc_global((tokens, top_k), "float32"), T.alloc_global((tokens,), "float32")
+        pieces = T.ceildiv(experts, width)
+        Scores: Any = T.alloc_global((tokens, experts), "float32") if pieces > 1 else None
         Hidden, Parts = (
             T.alloc_global((tokens * top_k, hidden), x.dtype),
             T.alloc_global((tokens * top_k, dim), "float32"),
@@ -76,27 +114,36 @@ def program(
             T.clear(Counts)
 
         with T.Kernel(T.ceildiv(tokens, rows), threads=tile.threads) as block:
-            padded = T.ceildiv(experts, 16) * 16
-            (logits,) = _products(lambda i, k: X[block * rows + i, k], [Router], (0,), padded, tile)
-            scores, taken = T.alloc_shared((rows, padded), "float32"), T.alloc_shared((rows, padded), "int32")
-            T.copy(logits, scores)
-            T.clear(taken)
-            for i in T.Parallel(rows):
-                token, chosen = block * rows + i, []
-                for choice in list(range(top_k)):
-                    best: Any = T.alloc_var("int32", -1)
-                    score: Any = T.alloc_var("float32")
-                    for e in T.serial(experts):
-                        # A NaN wins, so that it shows in the result.
-                        if taken[i, e] == 0 and (best < 0 or scores[i, e] > score or T.isnan(scores[i, e])):
-                            best, score = e, scores[i, e]
-                    taken[i, best] = 1
-                    chosen.append(score + 0)
+            scores = T.alloc_shared((rows, width), "float32")
+            for piece in T.serial(pieces):
+                (logits,) = _products(lambda i, k: X[block * rows + i, k], [Router], (piece * width,), width, tile)
+                for i, j in T.Parallel(rows, width):
+                    # A NaN wins, and makes the shares NaN, so that it shows in the result.
+                    scores[i, j] = T.if_then_else(T.isnan(logits[i, j]), T.infinity("float32"), logits[i, j])
+                if pieces > 1:
+                    T.copy(scores, Scores[block * rows, piece * width])
+
+            best, last = _Ranking.allocate(rows), _Ranking.allocate(rows)
+            top, total = T.alloc_fragment(rows, "float32"), T.alloc_fragment(rows, "float32")
+            last.fill(T.infinity("float32"), -1)
+            T.fill(top, -T.infinity("float32"))
+            T.clear(total)
+            for choice in T.serial(top_k):
+                best.fill(-T.infinity("float32"), experts)
+                for piece in T.serial(pieces):
+                    if pieces > 1:
+                        T.copy(Scores[block * rows, piece * width], scores)
+                    _find_next(scores, piece * width, experts, last, best)
+                for i in T.Parallel(rows):
+                    token, expert = block * rows + i, best.expert[i]
+                    last.score[i], last.expert[i] = best.score[i], expert
+                    top[i] = T.max(top[i], best.score[i])
+                    odds = T.exp(best.score[i] - top[i])
+                    total[i] += odds
                     if token < tokens:
-                        Jobs[best, T.atomic_add(Counts[best], 1, return_prev=True)] = token * top_k + choice
-                odds = [T.exp(score - chosen[0]) for score in chosen]
-                for choice, odd in enumerate(odds):
-                    Shares[token, choice] = odd / sum(odds)
+                        Odds[token, choice] = odds
+                        Jobs[expert, T.atomic_add(Counts[expert], 1, return_prev=True)] = token * top_k + choice
+            T.copy(total, Totals[block * rows])
 
         @T.macro
         def jobs_of(expert: Any, block: Any) -> Any:
@@ -126,7 +173,10 @@ def program(
 
         with T.Kernel(tokens) as token:
             for j in T.Parallel(dim):
-                Y[token, j] = sum(Shares[token, choice] * Parts[token * top_k + choice, j] for choice in range(top_k))
+                mixed = T.alloc_var("float32", 0)
+                for choice in T.unroll(top_k):
+                    mixed += Odds[token, choice] / Totals[token] * Parts[token * top_k + choice, j]
+                Y[token, j] = mixed
 
     return moe
 
@@ -146,5 +196,6 @@ def _plan(call: Call, top_k: Any, activation: str | None) -> Plan:
     x, y = (matrix.as_rows().contiguous_along(-1) for matrix in (x, *call.outputs(x.dtype, out=x.shape)))
     weights = [weight and weight.contiguous_along(-1, -2) for weight in (router, up, down, gate)]
     declared = x.declared(["tokens"]), *(weight and weight.declared() for weight in weights), y.declared(["tokens"])
-    kernel = call.kernel(program, *declared, int(top_k), activation, tiles.moe(call.on_gpu, x.element_bytes))
+    tile, width = tiles.moe(call.on_gpu, x.element_bytes), tiles.routed_experts(experts)
+    kernel = call.kernel(program, *declared, int(top_k), activation, tile, width)
     return call.plan(kernel, [x, *weights, y])

@@ -1,6 +1,11 @@
-"""Layer norm, its gradients, and RMS norm, over the last axis."""
+"""Layer norm, its gradients, and RMS norm, over the last axis.
+
+Where a row's sums leave float32's range, they are taken again with the row times a power of two, which is exact.
+"""
 
 import math
+from collections.abc import Callable
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -10,6 +15,10 @@ from tilewright.ops.dispatch import Call, Plan, dispatch
 from tilewright.ops.operands import Declaration, Operand
 
 _LONG_ROW = 256
+_LARGEST_SCALE = 2.0**50  # Up to here, squares that underflow are too small to count.
+_SHRINK, _ENLARGE = 2.0**-90, 2.0**96  # Each brings the squares of any row that needs it well inside the range.
+_LARGEST_MEAN = 2.0**90  # Up to here, a difference from the mean cannot overflow.
+_GAIN = 2.0**40
 
 
 def layer_norm(x: Any, weight: Any, bias: Any, eps: float = 1e-5, *, out: Any = None, target: str | None = None) -> Any:
@@ -35,29 +44,36 @@ def rms_norm_backward(dy: Any, x: Any, weight: Any, eps: float) -> Any:
 
 
 class _Rows:
-    """A tile of rows, and their statistics. A row that fits the tile is read once; a longer one, on each pass."""
+    """A tile of rows, and their statistics. A row that fits the tile is read once; a longer one, on each pass.
+
+    The statistics are those of the row times its `factor`, which is 1 unless they would be out of range.
+    """
 
     def __init__(self, X: Any, first: Any, tile: tiles.Tile) -> None:
         self.X, self.first, self.length = X, first, X.shape[1]
         self.pieces = T.ceildiv(self.length, tile.columns)
         self.x = T.alloc_fragment((tile.rows, tile.columns), "float32")
-        self.origin, self.mean, self.scale = (T.alloc_fragment(tile.rows, "float32") for _ in range(3))
+        self.factor, self.origin, self.mean, self.scale = (T.alloc_fragment(tile.rows, "float32") for _ in range(4))
 
     @T.macro
-    def load(self, piece: Any, *, again: bool = True) -> None:
+    def read(self, piece: Any, *, has_factor: bool) -> None:
         """Elements count from their row's origin. That subtraction is exact where a large mean would swamp the rest."""
-        if self.pieces > 1 or not again:
-            for i, j in T.Parallel(*self.x.shape):
-                column = piece * self.x.shape[1] + j
-                self.x[i, j] = T.if_then_else(column < self.length, self.X[self.first + i, column] - self.origin[i], 0)
+        for i, j in T.Parallel(*self.x.shape):
+            column = piece * self.x.shape[1] + j
+            element = self.X[self.first + i, column] * self.factor[i] if has_factor else self.X[self.first + i, column]
+            self.x[i, j] = T.if_then_else(column < self.length, element - self.origin[i], 0)
+
+    def load(self, piece: Any, *, has_factor: bool = True) -> None:
+        if self.pieces > 1:
+            self.read(piece, has_factor=has_factor)
 
     @T.macro
-    def average(self, term: Any, result: Any, *, again: bool = True) -> None:
+    def average(self, term: Any, result: Any, *, has_factor: bool = True) -> None:
         """Each row's mean of `term(i, j, column)`."""
         terms = T.alloc_fragment(self.x.shape, "float32")
         T.clear(result)
         for piece in T.serial(self.pieces):
-            self.load(piece, again=again)
+            self.load(piece, has_factor=has_factor)
             for i, j in T.Parallel(*self.x.shape):
                 column = piece * self.x.shape[1] + j
                 terms[i, j] = T.if_then_else(column < self.length, term(i, j, column), 0)
@@ -66,16 +82,44 @@ class _Rows:
             result[i] /= self.length
 
     @T.macro
+    def all(self, test: Callable[[Any], Any]) -> Any:
+        """Whether `test(i)` holds for each row that is in the tensor."""
+        failures, count = T.alloc_fragment(self.x.shape[0], "int32"), T.alloc_fragment(1, "int32")
+        for i in T.Parallel(self.x.shape[0]):
+            failures[i] = T.if_then_else(test(i) | (self.first + i >= self.X.shape[0]), 0, 1)
+        T.reduce_sum(failures, count, dim=0)
+        return count[0] == 0
+
+    @T.macro
     def measure(self, eps: Any, centred: bool) -> None:
         for i in T.Parallel(self.x.shape[0]):
-            self.origin[i] = self.typical(i) if centred else 0
+            self.origin[i], self.factor[i] = self.typical(i) if centred else 0, 1
+        if self.pieces == 1:
+            self.read(0, has_factor=False)
+        self.take_moments(eps, centred, has_factor=False)
+        if not self.all(lambda i: (self.scale[i] > 0) & (self.scale[i] <= _LARGEST_SCALE)):
+            for i in T.Parallel(self.x.shape[0]):
+                # A row with a tiny variance and a large origin is constant. It has nothing to gain, and might overflow.
+                is_tiny = (self.scale[i] > _LARGEST_SCALE) & (abs(self.origin[i]) < 1)
+                self.factor[i] = T.if_then_else(self.scale[i] > 0, T.if_then_else(is_tiny, _ENLARGE, 1.0), _SHRINK)
+                self.origin[i] *= self.factor[i]
+            if self.pieces == 1 and centred:  # Subtracting the origin may have overflowed.
+                self.read(0, has_factor=True)
+            elif self.pieces == 1:
+                for i, j in T.Parallel(*self.x.shape):
+                    self.x[i, j] *= self.factor[i]
+            self.take_moments(eps, centred, has_factor=True)
+
+    @T.macro
+    def take_moments(self, eps: Any, centred: bool, *, has_factor: bool) -> None:
         if centred:
-            self.average(lambda i, j, _: self.x[i, j], self.mean, again=False)
+            self.average(lambda i, j, _: self.x[i, j], self.mean, has_factor=has_factor)
         else:
             T.clear(self.mean)
-        self.average(lambda i, j, _: (self.x[i, j] - self.mean[i]) ** 2, self.scale, again=centred)
+        self.average(lambda i, j, _: (self.x[i, j] - self.mean[i]) ** 2, self.scale, has_factor=has_factor)
         for i in T.Parallel(self.x.shape[0]):
-            self.scale[i] = T.rsqrt(self.scale[i] + eps)
+            scaled_eps = eps * T.float64(self.factor[i]) ** 2 if has_factor else eps
+            self.scale[i] = T.rsqrt(self.scale[i] + T.float32(scaled_eps))
 
     def typical(self, i: Any) -> Any:
         """Counting from an outlier costs the others more digits the longer the row, so a long one takes a median."""
@@ -97,7 +141,7 @@ def program(
     tile: tiles.Tile,
 ) -> Any:
     @T.prim_func
-    def norm(X: x.type, Weight: (weight or x).type, Bias: (bias or x).type, Y: y.type, eps: T.float32):
+    def norm(X: x.type, Weight: (weight or x).type, Bias: (bias or x).type, Y: y.type, eps: T.float64):
         with T.Kernel(T.ceildiv(X.shape[0], tile.rows), threads=tile.threads) as block:
             rows = _Rows(X, block * tile.rows, tile)
             rows.measure(eps, centred)
@@ -131,34 +175,52 @@ def backward_program(
         DX: dx.type,
         DWeight: sums.type,
         DBias: sums.type,
-        eps: T.float32,
+        eps: T.float64,
     ):
         count, length = X.shape
         blocks = T.min(T.ceildiv(count, 16 * tile.rows), parts)
         steps = T.ceildiv(count, T.max(blocks, 1) * tile.rows)
         Partial = T.alloc_global((blocks, 2, tile.rows, length), "float32")
 
+        @T.macro
+        def differentiate(rows: _Rows, block: Any) -> None:
+            """A row's gradient is multiplied by `gain`: small if its sums overflow, and large if `slope` would."""
+            drift, stretch, gain, slope = (T.alloc_fragment(tile.rows, "float32") for _ in range(4))
+
+            def gradient(i: Any, column: Any, *, has_gain: bool = True) -> Any:
+                given = DY[rows.first + i, column] * gain[i] if has_gain else T.float32(DY[rows.first + i, column])
+                return given * T.float32(Weight[column]) if weight else given
+
+            def take_means(term: Callable[[Any, Any], Any]) -> None:
+                rows.average(lambda i, j, column: term(i, column) if centred else 0.0, drift)
+                rows.average(lambda i, j, column: term(i, column) * rows.normalized(i, j), stretch)
+
+            def is_moderate(i: Any) -> Any:
+                return abs(drift[i]) + abs(stretch[i]) < _LARGEST_MEAN
+
+            rows.measure(eps, centred)
+            take_means(partial(gradient, has_gain=False))
+            for i in T.Parallel(tile.rows):
+                gain[i], slope[i] = 1, rows.scale[i]
+            if not rows.all(lambda i: is_moderate(i) & (rows.factor[i] == 1)):
+                for i in T.Parallel(tile.rows):
+                    gain[i] = T.if_then_else(is_moderate(i), T.if_then_else(rows.factor[i] > 1, _GAIN, 1.0), 1 / _GAIN)
+                    slope[i] *= rows.factor[i] / gain[i]
+                take_means(gradient)
+            for piece in T.serial(rows.pieces):
+                rows.load(piece)
+                for i, j in T.Parallel(tile.rows, tile.columns):
+                    row, column, normalized = rows.first + i, piece * tile.columns + j, rows.normalized(i, j)
+                    if row < count:
+                        Partial[block, 0, i, column] += DY[row, column] * normalized
+                        Partial[block, 1, i, column] += DY[row, column]
+                        DX[row, column] = (gradient(i, column) - drift[i] - normalized * stretch[i]) * slope[i]
+
         with T.Kernel(blocks, threads=tile.threads) as block:
             for k, i, j in T.Parallel(2, tile.rows, length):
                 Partial[block, k, i, j] = 0
             for step in T.serial(steps):
-                rows = _Rows(X, (block * steps + step) * tile.rows, tile)
-                drift, stretch = (T.alloc_fragment(tile.rows, "float32") for _ in range(2))
-
-                def gradient(i: Any, column: Any, first: Any = rows.first) -> Any:
-                    return T.float32(DY[first + i, column]) * (T.float32(Weight[column]) if weight else 1)
-
-                rows.measure(eps, centred)
-                rows.average(lambda i, j, column: gradient(i, column) if centred else 0.0, drift)
-                rows.average(lambda i, j, column, rows=rows: gradient(i, column) * rows.normalized(i, j), stretch)
-                for piece in T.serial(rows.pieces):
-                    rows.load(piece)
-                    for i, j in T.Parallel(tile.rows, tile.columns):
-                        row, column, normalized = rows.first + i, piece * tile.columns + j, rows.normalized(i, j)
-                        if row < count:
-                            Partial[block, 0, i, column] += DY[row, column] * normalized
-                            Partial[block, 1, i, column] += DY[row, column]
-                            DX[row, column] = (gradient(i, column) - drift[i] - normalized * stretch[i]) * rows.scale[i]
+                differentiate(_Rows(X, (block * steps + step) * tile.rows, tile), block)
 
         with T.Kernel(T.ceildiv(length, 256), threads=tile.threads) as block:
             for j in T.Parallel(256):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from typing import NamedTuple
 
 from tilewright.runtime.threads import thread_count
@@ -88,21 +89,52 @@ def depthwise(on_gpu: bool, channels: int) -> Tile:
     return Tile(16, bucket(channels, 64) if on_gpu else even_split(channels, 256, 16))
 
 
+_CPU_HEAD = 8192
+
+
 def attention(on_gpu: bool, queries: int, keys: int, dim: int, element_bytes: int) -> Tile:
-    """Rows are queries, and columns are keys."""
+    """Rows are queries, columns are keys, and the depth is the most of a head's dim that a tile holds."""
     if on_gpu:
         if element_bytes == 2 and dim <= 128 and queries > 64:  # 16 whole rows to a warp.
-            return Tile(128, 64, threads=256, stages=3 if dim <= 64 else 2)
-        if dim * element_bytes > 512:  # Some GPUs have only 99 KiB of shared memory.
-            return Tile(bucket(queries, 32, 16), 16)
-        return Tile(bucket(queries, 64, 16), 64 if dim * element_bytes <= 256 else 32)
-    return Tile(96 if queries > 32 else 32 if queries > 4 else 4 if queries > 1 else 1, 192 if keys > 256 else 64)
+            return Tile(128, 64, 128, threads=256, stages=3 if dim <= 64 else 2)
+        if dim * element_bytes > 512:
+            return Tile(bucket(queries, 32, 16), 16, 512)
+        return Tile(bucket(queries, 64, 16), 64 if dim * element_bytes <= 256 else 32, 256)
+    rows = 96 if queries > 32 else 32 if queries > 4 else 4 if queries > 1 else 1
+    return Tile(rows, 192 if keys > 256 else 64, _CPU_HEAD)
 
 
 def attention_backward(on_gpu: bool, dim: int, element_bytes: int) -> Tile:
     if on_gpu:
-        return Tile(64, 64 if dim <= 64 else 32) if element_bytes == 2 and dim <= 128 else Tile(32, 32)
-    return Tile(128, 128)
+        return Tile(64, 64 if dim <= 64 else 32, 128) if element_bytes == 2 and dim <= 128 else Tile(32, 32, 256)
+    return Tile(128, 128, _CPU_HEAD)
+
+
+def attention_within(room: int, tile: Tile, dims: tuple[int, int], element_bytes: int, *, is_backward: bool) -> Tile:
+    """Halved until one stage fits in `room` bytes: the rows and columns down to one MMA's, and then the depth."""
+
+    def needed(rows: int, columns: int, depth: int) -> int:
+        key, value = (-(-even_split(dim, depth, 16) // 16) * 16 for dim in dims)
+        operands = (rows + columns) * (key + value) if is_backward else rows * key + columns * (key + value)
+        return (operands + 2 * rows * columns * is_backward) * element_bytes + 12 * rows * is_backward
+
+    rows, columns, depth = tile[:3]
+    while needed(rows, columns, depth) > room:
+        if max(rows, columns) <= 16:
+            depth //= 2
+        elif rows > columns:
+            rows //= 2
+        else:
+            columns //= 2
+    return tile._replace(rows=rows, columns=columns, depth=depth)
+
+
+def room_for_tiles(target: str) -> int:
+    """The bytes of a block's shared memory on a GPU target. NVIDIA's warps may share rows, and need some to meet in."""
+    name = target.partition(":")[2]
+    vendor, reserved = ("amd", 0) if "gfx" in name else ("nvidia", 4 << 10)
+    architectures = importlib.import_module(f"tilewright.targets.{vendor}.architectures").ARCHITECTURES
+    return int(architectures[name].max_shared_bytes) - reserved
 
 
 def rows(on_gpu: bool, length: int) -> Tile:
@@ -142,6 +174,11 @@ def moe(on_gpu: bool, element_bytes: int) -> Tile:
     return Tile(64, 64, 128 // element_bytes, stages=3) if on_gpu else Tile(96, 128, 128)
 
 
+def routed_experts(experts: int) -> int:
+    """How many experts the router scores at a time."""
+    return -(-even_split(experts, 128, 16) // 16) * 16
+
+
 def product_for_amd(tile: Tile, element_bytes: int) -> Tile:
     """A wave has 64 lanes, and two blocks should share the 64 kB, so that one multiplies while the other waits."""
     rows, columns = min(tile.rows, 128), min(tile.columns, 128)
@@ -149,14 +186,6 @@ def product_for_amd(tile: Tile, element_bytes: int) -> Tile:
     return Tile(rows, columns, tile.depth, 256 if rows * columns >= 64 * 64 else tile.threads, stages)
 
 
-def attention_for_amd(tile: Tile, dim: int, element_bytes: int, *, is_backward: bool) -> Tile:
-    """Halved until it fits, with a wave for every 16 rows."""
-
-    def needed(rows: int, columns: int) -> int:
-        gradients = rows * (dim + 2 * columns) * element_bytes + 8 * rows
-        return (rows + 2 * columns) * dim * element_bytes + gradients * is_backward
-
-    rows, columns = tile.rows, tile.columns
-    while needed(rows, columns) > _AMD_BYTES and rows * columns > 1:
-        rows, columns = (rows // 2, columns) if rows > columns else (rows, columns // 2)
-    return Tile(rows, columns, threads=bucket(4 * rows, 256, 64))
+def attention_for_amd(tile: Tile) -> Tile:
+    """A wave for every 16 rows."""
+    return tile._replace(threads=bucket(4 * tile.rows, 256, 64), stages=2)
