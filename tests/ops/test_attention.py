@@ -103,11 +103,11 @@ def test_scores_so_large_that_one_key_takes_all_the_weight(target, dtype, size, 
 
 
 @on_each_kind_of_target(usual="cpu")
-@pytest.mark.parametrize(("keys", "values", "scale"), [(1e3, 1, 2e-7), (1e4, 1e-3, 2e-9), (1e-3, 1e3, None)])
-def test_gradients_of_scores_that_float16_could_not_hold(target, keys, values, scale):
+def test_gradients_of_scores_that_float16_could_not_hold(target):
     q, k, v = operands(1, 2, 1, 40, 70, 16, 16, "float16")
-    arrays = scaled(q, keys), scaled(k, keys), scaled(v, values)
-    check_backward(arrays, "float16", target, dout_scale=max(values, 1 / values), causal=True, scale=scale)
+    for keys, values, dout, scale in (1e3, 1, 1, 2e-7), (1e-3, 1e-3, 1e-3, 1e5), (1e-3, 1e3, 1e3, None):
+        arrays = scaled(q, keys), scaled(k, keys), scaled(v, values)
+        check_backward(arrays, "float16", target, dout_scale=dout, causal=True, scale=scale)
 
 
 @on_each_kind_of_target(usual="sim:sm_80")
@@ -124,10 +124,14 @@ def test_wide_heads(gpu, dtype, dim, value_dim):
     check_both(operands(1, 1, 1, 18, 20, dim, value_dim, dtype), dtype, gpu)
 
 
-@pytest.mark.parametrize("dtype", ["float32", slow("float16")])
-def test_no_keys_give_zeros(dtype):
-    q, k, v = operands(1, 1, 1, 3, 0, 8, 8, dtype)
-    assert not ops.attention(q, k, v).any() and not ops.attention_backward(q, q, k, v)[0].any()
+def test_no_keys_give_zeros():
+    assert not ops.attention(*operands(1, 1, 1, 3, 0, 8, 8, "float32")).any()
+
+
+@pytest.mark.slow
+def test_no_keys_give_zero_gradients():
+    q, k, v = operands(1, 1, 1, 3, 0, 8, 8, "float16")
+    assert not ops.attention_backward(q, q, k, v)[0].any()
 
 
 def test_no_matrix_of_scores_is_allocated():

@@ -48,6 +48,7 @@ def test_any_size_compiles(monkeypatch, target, name, dtype, shapes, options):
         kernels.append(compiled(*given))
         return lambda *_: None
 
-    monkeypatch.setattr(dispatch, "compiled", compile_only)
-    getattr(ops, name)(*(np.empty(shape, dtype) for shape in shapes), **options, target=target)
+    with monkeypatch.context() as patch:
+        patch.setattr(dispatch, "compiled", compile_only)
+        getattr(ops, name)(*(np.empty(shape, dtype) for shape in shapes), **options, target=target)
     assert kernels and all(kernel.get_kernel_source() for kernel in kernels)
