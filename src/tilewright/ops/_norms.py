@@ -18,7 +18,7 @@ _LONG_ROW = 256
 _LARGEST_SCALE = 2.0**50  # Up to here, squares that underflow are too small to count.
 _SHRINK, _ENLARGE = 2.0**-90, 2.0**96  # Each brings the squares of any row that needs it well inside the range.
 _LARGEST_MEAN = 2.0**90  # Up to here, a difference from the mean cannot overflow.
-_GAIN = 2.0**40
+_GAIN = 2.0**40  # What a gradient is multiplied or divided by, where it must be.
 
 
 def layer_norm(x: Any, weight: Any, bias: Any, eps: float = 1e-5, *, out: Any = None, target: str | None = None) -> Any:
