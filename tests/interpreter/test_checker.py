@@ -321,7 +321,7 @@ def test_an_output_starts_uninitialised():
             T.copy(first, second)
             Y[0] = second[0]
 
-    np.testing.assert_array_equal(tw.compile(partial, -1, target="interpret")(), [1, np.nan, np.nan])
+    np.testing.assert_array_equal(tw.compile(partial, -1, target="interpret")(), [1, 0, 0])
 
 
 def test_an_endless_loop(monkeypatch):

@@ -280,9 +280,6 @@ def test_float8_products_may_mix_formats_and_take_pytorch_tensors(run):
 
     a, b = torch.tensor(whole((9, 20))), torch.tensor(whole((7, 20)))
     assert torch.equal(run(kernel, a.to(torch.float8_e4m3fn), b.to(torch.float8_e5m2)), a @ b.T)
-    assert torch.equal(
-        run(kernel, a.to(torch.float8_e4m3fn).view(torch.float8_e4m3fnuz), b.to(torch.float8_e5m2)), a @ b.T
-    )
 
 
 @pytest.mark.parametrize("channels", [8, 3])

@@ -5,9 +5,10 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from helpers import assert_same, noise, whole
+from helpers import assert_same, noise, slow, whole
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.utils._pytree import tree_map
 
 import tilewright as tw
 from tilewright import ops
@@ -132,3 +133,30 @@ FROZEN = np.broadcast_to(np.zeros((20, 20), "float32"), (20, 20))
 def test_mismatches_are_explained_in_the_operators_terms(call, message):
     with pytest.raises(tw.ArgumentError, match=message):
         call()
+
+
+NEGATED = {
+    "matmul": (ops.matmul, [(4, 8), (8, 4)]),
+    "conv2d": (ops.conv2d, [(1, 4, 4, 2), (1, 1, 2, 2)]),
+    "attention": (ops.attention, [(1, 1, 4, 8)] * 3),
+    "layer_norm": (ops.layer_norm, [(2, 8), (8,), (8,)]),
+    "rms_norm": (ops.rms_norm, [(2, 8), (8,)]),
+    "softmax": (ops.softmax, [(2, 8)]),
+    "add": (ops.add, [(2, 8), ()]),
+    "transpose": (ops.transpose, [(2, 8)]),
+    "fft": (ops.fft, [(2, 8)]),
+    "moe": (ops.moe, [(2, 8), (8, 2), (2, 8, 8), (2, 8, 8)]),
+    "attention_backward": (ops.attention_backward, [(1, 1, 4, 8)] * 4),
+    "layer_norm_backward": (ops.layer_norm_backward, [(2, 8), (2, 8), (8,)]),
+}
+
+
+@pytest.mark.parametrize("name", [name if name in ("add", "softmax", "fft") else slow(name) for name in NEGATED])
+def test_a_lazily_negated_view_counts_as_the_values_that_it_shows(name):
+    operator, shapes = NEGATED[name]
+    given = [torch.randn(shape, dtype=torch.complex64 if name == "fft" else torch.float32) for shape in shapes]
+    expected = operator(*given)
+    torch.testing.assert_close(operator(*(torch._neg_view(-tensor) for tensor in given)), expected, rtol=0, atol=0)
+    out = tree_map(lambda result: torch._neg_view(torch.zeros_like(result)), expected)
+    operator(*given, out=out)
+    torch.testing.assert_close(tree_map(torch.resolve_neg, out), expected, rtol=0, atol=0)

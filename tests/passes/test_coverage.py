@@ -184,9 +184,7 @@ PARTIAL = {
 
 
 @pytest.mark.parametrize("sizes", [(m, n), (7, 10)], ids=["dynamic", "static"])
-@pytest.mark.parametrize(
-    "body", [*WHOLE, cleared_then_added, strided_then_updated], ids=lambda body: body.__name__
-)
+@pytest.mark.parametrize("body", [*WHOLE, cleared_then_added, strided_then_updated], ids=lambda body: body.__name__)
 def test_an_output_that_is_wholly_written_costs_no_pass(body, sizes):
     kernel, x = tw.compile(copying(body, *sizes), -1, target="interpret"), whole((7, 10), "int32")
     assert "zeroed" not in str(kernel.explain())

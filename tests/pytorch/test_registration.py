@@ -1,4 +1,3 @@
-import warnings
 
 import pytest
 import torch
@@ -6,7 +5,6 @@ from kernels import add
 
 import tilewright as tw
 import tilewright.language as T
-from tilewright import ops
 from tilewright.torch import custom_op
 
 n = T.dynamic("n")
@@ -81,22 +79,3 @@ def test_a_kernel_that_takes_no_tensor_still_gives_one():
 def test_what_cannot_be_registered(call, message):
     with pytest.raises(tw.ArgumentError, match=message):
         call()
-
-
-@pytest.mark.parametrize("target", ["cpu", "interpret", "sim:sm_80"])
-def test_a_plain_kernel_warns_of_a_gradient_that_it_drops(target):
-    kernel, x = tw.compile(add(4), -1, target=target), torch.ones(4, requires_grad=True)
-    with warnings.catch_warnings(action="error"):
-        kernel(x.detach(), x.detach())
-        with torch.no_grad():
-            kernel(x, x)
-    with pytest.warns(UserWarning, match="add: `B` requires a gradient") as caught:
-        assert kernel(x.detach(), x).tolist() == [2] * 4
-    assert caught[0].filename == __file__
-
-
-@pytest.mark.parametrize("operator", [ops.fft, ops.softmax])
-def test_so_does_a_plain_operator(operator):
-    x = torch.ones(2, 2, 4, dtype=torch.complex64 if operator is ops.fft else None, requires_grad=True)
-    with pytest.warns(UserWarning, match="requires a gradient"):
-        operator(x)

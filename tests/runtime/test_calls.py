@@ -12,6 +12,7 @@ from kernels import add, matmul
 
 import tilewright as tw
 import tilewright.language as T
+from tilewright.runtime.arrays import as_torch
 
 
 @pytest.fixture(params=["cpu", "interpret"])
@@ -240,3 +241,19 @@ def test_choosing_a_target(monkeypatch):
     monkeypatch.setenv("TILEWRIGHT_TARGET", "interpret")
     assert tw.compile(add(8)).explain().to_dict()["target"] == "interpret"
     assert tw.compile(add(8), target="cpu").explain().target.startswith("cpu:")
+
+
+@pytest.mark.parametrize("kind", [np.asarray, as_torch])
+@pytest.mark.parametrize("pair", [("float8_e4m3fn", "float8_e4m3fnuz"), ("float8_e5m2", "float8_e5m2fnuz")])
+def test_an_8_bit_float_is_not_taken_for_the_one_with_another_bias(pair, kind):
+    for declared, given in (pair, pair[::-1]):
+
+        @T.prim_func
+        def widen(X: T.Tensor(2, declared), Y: T.Tensor(2)):
+            with T.Kernel(1):
+                T.copy(X, Y)
+
+        kernel = tw.compile(widen, -1)
+        assert kernel(kind(np.array([1, 3], declared))).tolist() == [1, 3]
+        with pytest.raises(tw.ArgumentError, match=f"expected dtype {declared}, got {given}"):
+            kernel(kind(np.array([1, 3], given)))

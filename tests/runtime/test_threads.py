@@ -186,3 +186,23 @@ def test_running_out_of_scratch_memory_is_an_error(tmp_path):
         multiply()
     """
     assert "not enough memory" in run_script(tmp_path, PRELUDE + script)
+
+
+@on_linux
+def test_a_child_can_compile_if_it_is_forked_during_its_parents_first_use_of_llvm(tmp_path):
+    script = """
+        import os, signal, threading, time
+        import numpy as np
+        from llvmlite.binding import ffi
+        from tilewright import ops
+
+        inside, x = threading.Event(), np.ones(8, "f")
+        ffi.register_lock_callback(lambda: inside.is_set() or inside.set() or time.sleep(0.3), lambda: None)
+        (thread := threading.Thread(target=ops.add, args=(x, x))).start()
+        inside.wait()
+        if (child := os.fork()) == 0:
+            signal.alarm(60)
+            os._exit(int(ops.add(x, x)[0]))
+        print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+    """
+    assert run_script(tmp_path, script, env=os.environ | {"TILEWRIGHT_CACHE_MB": "0"}).strip() == "2"

@@ -13,7 +13,7 @@ from stand_in import model
 from tilewright.runtime.dlpack import DLTensor
 
 _NEEDS_NO_DATA = {"__get__", "data_ptr", "stride", "is_neg", "is_conj", "numel", "element_size", "view", "detach"}
-_NEEDS_NO_DATA |= {"__getitem__", "resolve_conj", "__hash__"}
+_NEEDS_NO_DATA |= {"__getitem__", "resolve_conj", "__hash__", "untyped_storage", "storage_offset", "is_floating_point"}
 _plain = torch._C.DisableTorchFunctionSubclass
 machine = None
 

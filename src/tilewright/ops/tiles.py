@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import importlib
 from typing import NamedTuple
 
+from tilewright.runtime.target import architecture_named
 from tilewright.runtime.threads import thread_count
 from tilewright.sizes import next_power_of_2
 
@@ -132,9 +132,7 @@ def attention_within(room: int, tile: Tile, dims: tuple[int, int], element_bytes
 def room_for_tiles(target: str) -> int:
     """The bytes of a block's shared memory on a GPU target. NVIDIA's warps may share rows, and need some to meet in."""
     name = target.partition(":")[2]
-    vendor, reserved = ("amd", 0) if "gfx" in name else ("nvidia", 4 << 10)
-    architectures = importlib.import_module(f"tilewright.targets.{vendor}.architectures").ARCHITECTURES
-    return int(architectures[name].max_shared_bytes) - reserved
+    return architecture_named(name).max_shared_bytes - (0 if "gfx" in name else 4 << 10)
 
 
 def rows(on_gpu: bool, length: int) -> Tile:

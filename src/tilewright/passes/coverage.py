@@ -297,16 +297,16 @@ class _Inverse:
         if not isinstance(atom, Var):
             number, unit, radix = atom, build.index(1), None
             if isinstance(number, Apply) and number.op is Op.FLOORMOD:
-                number, radix = number.args[0], self._divisor(number)
+                number, radix = number.args[0], self._divisor(number.args[1])
             while isinstance(number, Apply) and number.op is Op.FLOORDIV:
-                number, unit = number.args[0], simplify(build.mul(unit, self._divisor(number)), self._facts)
+                number, unit = number.args[0], simplify(build.mul(unit, self._divisor(number.args[1])), self._facts)
             if number is atom:
                 raise _Unsolved
             self._digits.setdefault(number, []).append(_Digit(unit, radix, value))
         self._values[atom] = value
 
-    def _divisor(self, division: Apply) -> Expr:
-        divisor = simplify(self._known(division.args[1]), self._facts)
+    def _divisor(self, expr: Expr) -> Expr:
+        divisor = simplify(self._known(expr), self._facts)
         self._needs.append(build.less(0, divisor))
         return divisor
 

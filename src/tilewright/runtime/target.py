@@ -85,17 +85,17 @@ def _build_for_gpu(parts: Parts, kind: str, name: str) -> Executable:
     if kind != "sim":
         from tilewright.runtime.drivers.executable import DriverExecutable
 
-        return DriverExecutable(parts, kind, _architecture(name))
+        return DriverExecutable(parts, kind, architecture_named(name))
 
     def find_device(args: Sequence[object]) -> Device:
         from tilewright.runtime.simulated import SimulatedAmd, SimulatedNvidia
 
         return SimulatedAmd() if name in _AMD else SimulatedNvidia()
 
-    return GpuExecutable(parts, f"{kind}:{name}", _architecture(name), find_device)
+    return GpuExecutable(parts, f"{kind}:{name}", architecture_named(name), find_device)
 
 
-def _architecture(name: str) -> Architecture:
+def architecture_named(name: str) -> Architecture:
     vendor = importlib.import_module(f"tilewright.targets.{'amd' if name in _AMD else 'nvidia'}.architectures")
     found: Architecture = vendor.ARCHITECTURES[name]
     return found

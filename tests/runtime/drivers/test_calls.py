@@ -83,8 +83,8 @@ def test_a_replayed_call_still_refuses_bad_arguments(kernel):
     ]:
         with pytest.raises(tw.ArgumentError, match=message):
             kernel(*args)
-    with pytest.warns(UserWarning, match="`X` requires a gradient"):
-        kernel(x.clone().requires_grad_(), 2.0, x)
+    result = kernel(x.clone().requires_grad_(), 2.0, x)
+    assert "KernelWithNoBackward" in result.grad_fn.name()
 
 
 def test_like_calls_are_replayed_at_new_addresses_with_new_scalars(kernel, checks):
@@ -305,3 +305,34 @@ def test_a_saved_kernel_runs_with_no_compile(tmp_path, monkeypatch):
     for size in (64, 61):
         x, y = tensor(size), tensor(size, seed=1)
         assert_equal(kernel(x, 2, y), 2 * x + y)
+
+
+def test_a_replay_zeroes_its_outputs_even_in_a_graph(checks):
+    @T.prim_func
+    def accumulate(X: T.Tensor(n), Y: T.Tensor(n)):
+        with T.Kernel(T.ceildiv(n, 64), threads=64) as b:
+            for i in T.Parallel(64):
+                T.atomic_add(Y[b * 64 + i], X[b * 64 + i])
+
+    kernel, x = tw.compile(accumulate, -1), tensor(200)
+    for _ in range(3):
+        assert_equal(kernel(x), x)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        result = kernel(x)
+    for _ in range(2):
+        graph.replay()
+        assert_equal(result, x)
+    assert len(checks) <= 2
+
+
+def test_a_replay_tells_autograd_and_refuses_freed_memory(checks):
+    kernel, x, whole = tw.compile(axpy), tensor(64), tensor(128)
+    for _ in range(3):
+        version = whole._version
+        kernel(x, 2, x, view := whole[64:])
+        assert whole._version > version
+    assert len(checks) == 1
+    torch.cuda.synchronize()
+    whole.untyped_storage().resize_(0)
+    with pytest.raises(tw.ArgumentError, match="no memory"):
+        kernel(x, 2, x, view)

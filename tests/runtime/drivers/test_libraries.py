@@ -13,6 +13,7 @@ from on_gpu import assert_equal, axpy, tensor
 
 import tilewright as tw
 import tilewright.language as T
+from tilewright.runtime.drivers.libraries import view_anywhere
 from tilewright.runtime.drivers.memory import DeviceArray
 from tilewright.runtime.drivers.transfers import to_gpu, to_host
 
@@ -41,6 +42,7 @@ class Exporter:
         self.array, self.streams, self.__dlpack_device__ = array, [], array.__dlpack_device__
 
     def __dlpack__(self, *, stream, max_version=None):
+        assert stream != -1, "some libraries take it for a handle"
         self.streams.append(stream)
         return self.array.__dlpack__(stream=stream, max_version=max_version)
 
@@ -106,6 +108,8 @@ def test_a_dlpack_array_is_told_the_stream(kernel):
     result = kernel(x, 2, x)
     assert set(x.streams) == {1 if GPU.vendor == "cuda" else 0}
     assert_same(to_host(result), 3 * whole(64))
+    assert_same(to_host(x), whole(64))
+    assert view_anywhere(x).shape == (64,)
     y = tensor(64)
     torch.cuda.synchronize()
     with torch.cuda.stream(side):

@@ -64,13 +64,14 @@ def test_the_shared_structures_are_those_of_the_abi():
     """If this fails, raise `native.ABI`, and write the new layouts here."""
     structures = (native.Pool, native.Helper, native.Variants, native.View, native.KnownTypes)
     assert (native.ABI, [" ".join(name for name, _ in structure._fields_) for structure in structures]) == (
-        1,
+        2,
         [
-            "threads busy helpers arena openmp openmp_threads is_fixed",
+            "threads busy helpers arena openmp openmp_threads is_fixed main_thread",
             "state job alarm padding",
             "fast conservative",
-            "data shape start end is_irregular strides",
-            "ndarray tensor describe_tensor is_neg requires_grad is_grad_enabled bool int8 int16 int32 int64 uint8 "
+            "data shape start end is_irregular is_torch strides",
+            "ndarray tensor describe_tensor handle_offset storage_size storage_offset is_neg requires_grad "
+            "is_grad_enabled is_observed increment_version bool int8 int16 int32 int64 uint8 "
             "uint16 uint32 uint64 float64 float32 float16 bfloat16 float8_e4m3fn float8_e5m2 float8_e4m3fnuz "
             "float8_e5m2fnuz",
         ],
