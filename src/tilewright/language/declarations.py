@@ -89,7 +89,7 @@ def const(name: str, dtype: object = "int32") -> Any:
 
 
 def empty(*dims: object, dtype: object = "float32") -> WholeBuffer:
-    """An uninitialised output of an eager function: `T.empty(shape, dtype)` or `T.empty(m, n, dtype=...)`."""
+    """An output of an eager function: `T.empty(shape, dtype)` or `T.empty(m, n, dtype=...)`. Unwritten parts are zero."""
     active = tracer()
     if active.constants is None or len(active.scopes) > 1:
         raise CompileError("T.empty works only in an eager @tw.jit function, outside T.Kernel")
@@ -101,7 +101,7 @@ def empty(*dims: object, dtype: object = "float32") -> WholeBuffer:
 
 
 def alloc_global(shape: object, dtype: object = "float32", scope: str = "global") -> WholeBuffer:
-    """An uninitialised tensor that lasts for one call, for launches to share."""
+    """A tensor that lasts for one call, for launches to share. Unwritten parts are zero."""
     if len(tracer().scopes) > 1:
         raise CompileError("T.alloc_global belongs at the top of the function, outside T.Kernel")
     scratch = _new_tensor("scratch", Tensor(shape, dtype))
