@@ -134,7 +134,7 @@ FORMS = {
     "array": (lambda: np.zeros(3), lambda c: float(c[1]), set_item(1)),
     "array, a row": (lambda: np.zeros((2, 2)), lambda c: float(c[1].sum()), set_item((1, 0))),
     "tensor": (lambda: torch.zeros(()), lambda c: c.item(), lambda c, v: c.data.fill_(v)),
-    "tensor, large": (lambda: torch.zeros(1 << 19), lambda c: float(c[0]), lambda c, v: c.fill_(v)),
+    "tensor, large": (lambda: torch.zeros(1 << 19), lambda c: float(c[0]), lambda c, v: c.numpy().fill(v)),
     "tensor, its size": (lambda: torch.zeros(0), lambda c: c.size(0), lambda c, v: c.resize_(v)),
     "namespace": (SimpleNamespace, lambda c: c.scale, set_attribute),
     "argparse": (argparse.Namespace, lambda c: vars(c)["scale"], set_attribute),
@@ -265,6 +265,23 @@ def test_a_method_follows_its_object_and_equal_objects_are_told_apart(monkeypatc
     layer.calls += 1
     assert layer.forward()[0] == Layer(2).forward()[0] == 2
     assert Layer(10).forward(Layer(2), Layer(1), last=Layer(4))[0] == 17
+
+
+def test_a_weight_of_which_only_the_shape_is_read_may_be_trained(monkeypatch):
+    layer = torch.nn.Linear(3, 2)
+
+    @tw.jit(target="interpret")
+    def width():
+        weight = layer.weight
+        Y = T.empty(1)
+        with T.Kernel(1):
+            Y[0] = weight.shape[1] + weight.size(0)
+        return Y
+
+    assert width()[0] == 5
+    monkeypatch.setattr(JITFunction, "_bind", None)
+    torch.nn.init.ones_(layer.weight)
+    assert width()[0] == 5
 
 
 def test_an_object_that_is_told_by_its_identity_stands_for_no_other():

@@ -257,3 +257,23 @@ def test_an_8_bit_float_is_not_taken_for_the_one_with_another_bias(pair, kind):
         assert kernel(kind(np.array([1, 3], declared))).tolist() == [1, 3]
         with pytest.raises(tw.ArgumentError, match=f"expected dtype {declared}, got {given}"):
             kernel(kind(np.array([1, 3], given)))
+
+
+@pytest.mark.parametrize("step", [-1, 2])
+def test_a_copy_that_is_not_staged_refuses_arguments_that_it_would_spoil(checker, step):
+    n = T.dynamic("n")
+
+    @T.prim_func
+    def kernel(A: T.Tensor(n), B: T.Tensor(n)):
+        with T.Kernel(1):
+            T.copy(A[::step], B if step < 0 else B[::step])
+
+    compiled, a, b = tw.compile(kernel, target=checker), np.arange(9, dtype="f"), np.zeros(9, "f")
+    compiled(a, b)
+    assert b.tolist() == ([*range(8, -1, -1)] if step < 0 else [0, 0, 2, 0, 4, 0, 6, 0, 8])
+    for args in [(a[:7], a[2:]), *([(a, a)] if step < 0 else [])]:
+        with pytest.raises(tw.ArgumentError, match="`B`: expected memory apart from `A`'s"):
+            compiled(*args)
+    if step > 0:
+        compiled(a, a)
+    assert a.tolist() == [*range(9)]

@@ -83,7 +83,7 @@ class Ballot:
             parties[tuple(map(self._votes[candidate].get, questions))].append(candidate)
 
         def standing(answers: tuple[_Answer | None, ...]) -> tuple[bool, bool, int]:
-            """Where results vary from run to run, a party may be all repeats, which have no time to win with."""
+            """A group of only repeated candidates has no timing, so it cannot win."""
             party = parties[answers]
             return party[0].is_incumbent, any(c.outcome.verdict != "repeated" for c in party), len(party)
 

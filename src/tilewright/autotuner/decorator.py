@@ -197,11 +197,13 @@ class TunedFunction:
 
 def _hold_to_one_program(function: JITFunction) -> None:
     """Its own cache traces again when a captured value changes, and a winner may be wrong for the new program."""
-    trace, scripts = function._trace, set[str]()
+    trace, first = function._trace, list[PrimFunc]()
 
     def held(*args: Any) -> PrimFunc:
-        scripts.add((func := trace(*args)).script())
-        if len(scripts) > 1:
+        func = trace(*args)
+        if not first:
+            first.append(func)
+        elif not first[0].is_same(func):
             raise _Outdated
         return func
 

@@ -45,7 +45,7 @@ class Rules:
     drop_factor: float
     tolerance: Tolerance
     returns_results: bool
-    """They are judged where the search runs: by the other candidates', by the caller's own check, or on a probe."""
+    """Whether results are sent back, to be compared with other candidates', by a manual check, or on a probe."""
 
 
 @dataclass(frozen=True)

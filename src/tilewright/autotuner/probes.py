@@ -43,7 +43,7 @@ def make_revealing(signature: Signature, args: Sequence[Any]) -> bool:
 
 
 def make_positive(signature: Signature, args: Sequence[Any]) -> bool:
-    """The same, for results that are NaN: a root or a logarithm of a negative input is NaN in every candidate."""
+    """Replace negative floats by their magnitudes: a root or a logarithm of them is NaN in every candidate."""
     floats = [arg for arg in args if isinstance(arg, np.ndarray) and is_inexact(arg) and (arg < 0).any()]
     for array in floats:
         array[...] = np.abs(array)

@@ -17,7 +17,7 @@ _WORTHWHILE_FACTOR = 1.03
 
 @dataclass(eq=False)
 class Candidate:
-    """`number` is its place among the configs. `doubt` is its failure on inputs that the caller did not give."""
+    """`number` is its place among the configs. A probe has inputs that the caller did not give."""
 
     config: Config
     number: int
@@ -26,7 +26,7 @@ class Candidate:
     is_incumbent: bool
     name: str
     outcome: Outcome = field(init=False)
-    doubt: Outcome | None = None
+    probe_failure: Outcome | None = None
 
     def receive(self, outcome: Outcome) -> None:
         """Applies the caller's own check, if there is one."""

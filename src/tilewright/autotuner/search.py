@@ -45,7 +45,7 @@ def is_right(problem: Problem, options: Options, config: Config) -> bool:
     if options.judge == "peers":  # It comes early, in case time runs out.
         numbers = list(dict.fromkeys([0, *numbers, *range(len(problem.configs))]))
     passed = _Search(problem, options, is_timed=False).passed(numbers)
-    return any(candidate.config is config and not candidate.doubt for candidate in passed)
+    return any(candidate.config is config and not candidate.probe_failure for candidate in passed)
 
 
 class _Search:
@@ -147,8 +147,8 @@ class _Search:
         name, ballots = self._problem.kernel, list(self._ballots.values())
         wrong = {candidate: reason for ballot in ballots for candidate, reason in ballot.dissenters()}
         # If none agrees with the reference on a probe, the probe is outside what the kernel is meant for.
-        if not all(candidate.doubt for candidate in self._passed):
-            wrong |= {c: f"on {PROBE}, {c.doubt.reason}" for c in self._passed if c.doubt}
+        if not all(candidate.probe_failure for candidate in self._passed):
+            wrong |= {c: f"on {PROBE}, {c.probe_failure.reason}" for c in self._passed if c.probe_failure}
         for candidate, reason in wrong.items():
             logger.warning("tilewright: tuning %s dropped %s: %s", name, candidate.config, reason)
             self._failures.append((candidate.config, reason))
@@ -202,7 +202,7 @@ class _Search:
             if outcome.results and self._options.judge == "peers":
                 self._ballots[candidate.trial.family].cast(candidate, outcome.results)
             elif outcome.results:
-                candidate.doubt = candidate.trial.mismatch(PROBE, outcome.results)
+                candidate.probe_failure = candidate.trial.mismatch(PROBE, outcome.results)
         if candidate.outcome.works:
             self._bar.set_postfix_str(f"best {ranking.ranked(self._working, outcome.hardware)[0].outcome}", False)
         self._bar.update()

@@ -78,7 +78,7 @@ class Trial:
             )
 
         snapshot, probe = Snapshot(inputs), None
-        # A reference gets no other inputs than those that were chosen for it.
+        # A reference is not probed if its inputs were supplied or generated for it.
         is_probed = options.judge == "peers" or (options.judge and is_call)
         if is_probed and not self.has_addresses and make_revealing(signature, revealing := snapshot.restore()):
             probe = Snapshot(revealing)

@@ -14,9 +14,11 @@ def _from(module: str, *names: str, **renamed: str) -> dict[str, str]:
 
 
 _CACHE = _from("", "enable_cache", "disable_cache", "clear_cache")
-_JIT = _from(".compat.checks", "jit", "compile") | _from("", "JITKernel") | _from(".decorator", JITImpl="JITFunction")
-_AUTOTUNE = _from(".compat.checks", "autotune")
-_TUNER = _AUTOTUNE | _from(".compat.checks", "AutoTuner") | _from(".autotuner", "AutotuneResult", "set_autotune_inputs")
+_JIT = (
+    _from(".compat.tolerances", "jit", "compile") | _from("", "JITKernel") | _from(".decorator", JITImpl="JITFunction")
+)
+_AUTOTUNE = _from(".compat.tuning", "autotune")
+_TUNER = _AUTOTUNE | _from(".compat.tuning", "AutoTuner") | _from(".autotuner", "AutotuneResult", "set_autotune_inputs")
 _PROFILER = _from(".profiler", "Profiler", "TensorSupplyType", "do_bench")
 _MATH = _from("", "cdiv", "next_power_of_2")
 _LAYOUTS = _from(".language", "Layout", "Fragment")
@@ -28,7 +30,7 @@ _TARGET = _from(".compat.helpers", "determine_target")
 _FP8 = _from(".compat.helpers", "determine_fp8_type", "determine_torch_fp8_type")
 _SIMPLIFY = _from(".compat.helpers", "simplify_prim_func")
 _DRIVER = _from(".compat.device", "get_num_sms")
-_COMPARISON = _from(".compat.checks", "torch_assert_close")
+_COMPARISON = _from(".compat.tolerances", "torch_assert_close")
 _TENSOR = (
     _from(".profiler", "TensorSupplyType", "get_tensor_supply")
     | _from(".compat.helpers", "map_torch_type")

@@ -19,11 +19,10 @@ import inspect
 import io
 import logging
 import os
-import random
 import sys
 import sysconfig
 from collections import defaultdict, deque
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Container, Hashable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import is_dataclass
 from functools import cached_property, partial, partialmethod, singledispatchmethod
@@ -65,7 +64,7 @@ _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "p
 _MAX_LIBRARY_FUNCTIONS = 32
 
 _COLLECTIONS = (list, set, deque, dict, MappingProxyType)
-_RANDOM = (random.Random, np.random.Generator, np.random.RandomState)
+_RANDOM = ("random.Random", "numpy.random.Generator", "numpy.random.RandomState", "torch.Generator")
 _SINKS = (io.IOBase, logging.Logger, logging.LoggerAdapter)
 """What is written to them has no bearing on a kernel."""
 _DESCRIPTORS = (FunctionType, property, cached_property, partialmethod, singledispatchmethod, classmethod, staticmethod)
@@ -75,7 +74,19 @@ _PICKS_LOCALS = {"super", "locals", "vars", "eval"}
 _PICKS_GLOBALS = {"globals", "eval"}
 _PICKS_MODULES = {"import_module", "__import__", "modules"}
 _WRITE_ONLY = {"append", "appendleft", "extend", "extendleft", "insert", "add", "update", "clear"}
-_GEOMETRY = {"size", "stride", "dim", "numel", "element_size", "is_contiguous", "device", "get_device"}
+GEOMETRY = {
+    "shape",
+    "dtype",
+    "ndim",
+    "size",
+    "stride",
+    "dim",
+    "numel",
+    "element_size",
+    "is_contiguous",
+    "device",
+    "get_device",
+}
 _LIFECYCLE = {"__init__", "__new__", "__post_init__", "__del__", "__init_subclass__", "__getstate__", "__setstate__"}
 _PROTOCOLS = {f"__{name}__" for name in ("getitem", "iter", "next", "len", "contains", "call", "enter", "exit", "bool")}
 
@@ -107,20 +118,27 @@ def _is_code(member: object) -> bool:
     return isinstance(member, _DESCRIPTORS) or (wrapped(member) is not None and hasattr(type(member), "__get__"))
 
 
-def _is_of_torch(value: object, kind: str) -> bool:
-    return isinstance(value, getattr(sys.modules.get("torch"), kind, ()))
+def _is_instance(value: object, *classes: str) -> bool:
+    """Of a class that is given by its path. A module that is not imported yet has no instances."""
+    paths = (path.rpartition(".") for path in classes)
+    return isinstance(value, tuple(getattr(sys.modules.get(module), name, ()) for module, _, name in paths))
 
 
 class Captures:
     """With `with_effects`, also what code only writes or uses up, such as a log or an iterator.
 
-    What a cell holds is always searched, but is itself a read only where the cell `is_watched`.
+    What a cell holds is always searched, but is itself a read only where the cell `is_watched`. A tensor's elements
+    count only if its identity is in `tensors_read`, as most that escape are weights, of which a trace reads the shape.
     """
 
     def __init__(
-        self, *, with_effects: bool = False, is_watched: Callable[[str, CellType], bool] = lambda name, cell: True
+        self,
+        *,
+        with_effects: bool = False,
+        is_watched: Callable[[str, CellType], bool] = lambda name, cell: True,
+        tensors_read: Container[int] = (),
     ) -> None:
-        self._with_effects, self._is_watched = with_effects, is_watched
+        self._with_effects, self._is_watched, self._tensors_read = with_effects, is_watched, tensors_read
         self._reads: dict[Hashable, Read] = {}
         self._seen: dict[Hashable, object] = {}
         """The values keep the identities in the keys from being used again."""
@@ -244,7 +262,8 @@ class Captures:
         if not arguments and inner is None:
             self._follow(receiver, (), label, in_library)
         is_platform = self._is_platform(callee.__globals__)
-        self._library_functions += is_library and not is_platform and not arguments
+        if is_library and not is_platform and not arguments:
+            self._library_functions += 1
         if arguments or not is_library or (not is_platform and self._library_functions <= _MAX_LIBRARY_FUNCTIONS):
             self._pending.append(
                 partial(self._search, callee, references(code), arguments, closure_of(callee), in_library)
@@ -292,7 +311,7 @@ class Captures:
                 return None
             case "attribute":
                 return self._attribute(owner, step.key, rest, label, in_library)
-            case "length" if isinstance(owner, (*_COLLECTIONS, np.ndarray)) or _is_of_torch(owner, "Tensor"):
+            case "length" if isinstance(owner, (*_COLLECTIONS, np.ndarray)) or _is_instance(owner, "torch.Tensor"):
                 self._read(len, owner, label=label)
                 return None
             case "item" | "get" if is_readable and indexer is dict:
@@ -326,7 +345,7 @@ class Captures:
             return
         if name in _WRITE_ONLY and type(owner) in _COLLECTIONS and not self._with_effects:
             return
-        if name in _GEOMETRY and _is_of_torch(owner, "Tensor"):
+        if name in GEOMETRY and _is_instance(owner, "torch.Tensor"):
             self._read(reads.tensor_geometry, owner, label=label)
             return
         classes = owner.__mro__ if isinstance(owner, type) else type(owner).__mro__
@@ -351,10 +370,11 @@ class Captures:
     def _escape(self, value: Any, label: str, in_library: bool) -> None:
         inner: Collection[object] = ()
         match value:
-            case _ if _is_of_torch(value, "Tensor"):
-                self._read(reads.tensor_elements, value, label=label)
+            case _ if _is_instance(value, "torch.Tensor"):
+                is_read = self._with_effects or id(value) in self._tensors_read
+                self._read(reads.tensor_elements if is_read else reads.tensor_geometry, value, label=label)
                 return
-            case _ if isinstance(value, _RANDOM) or _is_of_torch(value, "Generator"):
+            case _ if _is_instance(value, *_RANDOM):
                 if self._with_effects:
                     self._read(reads.random_state, value, label=label)
                 return

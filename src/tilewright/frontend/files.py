@@ -24,7 +24,7 @@ def keep_importer(frame: FrameType) -> None:
 def lines_of(code: CodeType) -> list[str] | None:
     if id(code) not in _LINES:
         lines = _read(code)
-        remember(code, None if _is_newer_than_process(code.co_filename) and not _compiles_to(lines, code) else lines)
+        remember(code, None if _changed_since_import(code.co_filename) and not _compiles_to(lines, code) else lines)
     return _LINES[id(code)]
 
 
@@ -48,7 +48,7 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
             yield from _nested(constant)
 
 
-def _is_newer_than_process(file: str) -> bool:
+def _changed_since_import(file: str) -> bool:
     """A notebook's cell has no file, and never changes."""
     return os.path.isfile(file) and os.stat(file).st_ctime_ns >= IMPORTED_AT
 

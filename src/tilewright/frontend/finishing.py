@@ -44,6 +44,7 @@ def finish(active: Tracer, source: Source, params: Sequence[Buffer | Var]) -> Fu
         fast_math=active.fast_math,
         scratch=tuple(active.scratch),
         pointers=tuple(active.pointers),
+        unstaged_copies=tuple(dict.fromkeys(copy for copy in active.unstaged_copies if {*copy[:2]} <= {*params})),
     )
     verify(function)
     function = rewrite_launches(function, partial(rejoin_updates, reducers=active.reducers))

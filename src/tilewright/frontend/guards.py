@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import sys
 from collections import deque
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import is_dataclass
-from functools import partial
+from functools import cache, partial
 from operator import call, is_, is_not
 from types import FunctionType
+from typing import Any
 from weakref import WeakSet
 
 import numpy as np
 
-from tilewright.frontend.captures import Captures, is_constant
+from tilewright.frontend.captures import GEOMETRY, Captures, is_constant
 from tilewright.frontend.reads import MISSING, Read, closure_of, is_same
 from tilewright.frontend.references import references
 
@@ -29,10 +31,11 @@ class Guards:
         self.names = list(arguments)
         self._own: set[Hashable] = set()
         """The places that its traces change, such as a counter or a value that is computed on first use."""
+        self._tensors_read: dict[int, object] = {}
         self._take(arguments)
 
     def _take(self, arguments: Mapping[str, object]) -> None:
-        captures, given = Captures(), {name: arguments[name] for name in self.names}
+        captures, given = Captures(tensors_read=self._tensors_read), {name: arguments[name] for name in self.names}
         found = references(self._function.__code__, has_declarations=self._is_eager)
         captures.add(self._function, found, given, closure_of(self._function))
         self._expect(list(given.values()), captures.reads())
@@ -62,9 +65,13 @@ class Guards:
     @contextmanager
     def tracing(self, arguments: Mapping[str, object]) -> Iterator[None]:
         """What a trace changes does not count against it, nor against the others that change the same thing."""
-        yield
+        torch = sys.modules.get("torch")
+        with _noting_tensors(torch)(self._tensors_read) if hasattr(torch, "overrides") else nullcontext():
+            yield
         changed = {read.place: read.value for read in self._state[1] if read.has_changed}
         self._take(arguments)
+        held = {id(read.owner) for read in self._state[1]}
+        self._tensors_read = {key: tensor for key, tensor in self._tensors_read.items() if key in held}
         if changed:
             self._own.update(changed)
             _self_changing.add(self)
@@ -79,15 +86,33 @@ class Guards:
         self._expect(arguments, reads)
 
 
+@cache
+def _noting_tensors(torch: Any) -> Any:
+    """A mode that notes, by identity, each tensor that PyTorch is asked more of than its geometry."""
+
+    class Noting(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+        def __init__(self, read: dict[int, object]) -> None:
+            self.read = read
+
+        def __torch_function__(self, function: Any, types: object, args: Any = (), keywords: Any = None) -> Any:
+            named = getattr(function, "__self__", None) if function.__name__ == "__get__" else function
+            if getattr(named, "__name__", "") not in GEOMETRY:
+                leaves = torch.utils._pytree.tree_leaves((args, keywords))
+                self.read.update({id(leaf): leaf for leaf in leaves if isinstance(leaf, torch.Tensor)})
+            return function(*args, **(keywords or {}))
+
+    return Noting
+
+
 def _replays(reads: Sequence[Read], old_arguments: Sequence[object], arguments: Sequence[object]) -> bool:
     """Whether each read gives the same, where it is made in the object that has taken the place of its owner."""
-    twins: dict[int, object] = {}
+    replacements: dict[int, object] = {}
 
-    def is_twin(old: object, new: object) -> bool:
-        return (old is new or _may_stand_for(old, new)) and twins.setdefault(id(old), new) is new
+    def is_replacement(old: object, new: object) -> bool:
+        return (old is new or _may_stand_for(old, new)) and replacements.setdefault(id(old), new) is new
 
-    return is_same(tuple(old_arguments), tuple(arguments), is_twin) and all(
-        is_same(read.value, read.again(twins.get(id(read.owner), read.owner)), is_twin) for read in reads
+    return is_same(tuple(old_arguments), tuple(arguments), is_replacement) and all(
+        is_same(read.value, read.again(replacements.get(id(read.owner), read.owner)), is_replacement) for read in reads
     )
 
 

@@ -20,8 +20,6 @@ CONTENTS = "cell_contents"
 ATOMS = (type(None), Number, str, bytes, range, np.generic, np.dtype)
 """Values that never change, and that a kernel cannot tell from equal ones."""
 
-_MAX_COMPARED_TENSOR = 1 << 16
-
 
 @dataclass(eq=False)
 class Read:
@@ -49,19 +47,19 @@ class Read:
         return not is_same(self.value, self.again())
 
 
-def is_same(old: Any, new: Any, is_twin: Callable[[Any, Any], bool] = is_) -> bool:
+def is_same(old: Any, new: Any, is_replacement: Callable[[Any, Any], bool] = is_) -> bool:
     """Whether a kernel cannot tell two values apart, as it can 1 and 1.0, or 0.0 and -0.0."""
     if type(old) is not type(new):
         return False
     if isinstance(old, tuple):
         if len(old) != len(new):
             return False
-        if is_twin is is_ and all(map(is_, old, new)):
+        if is_replacement is is_ and all(map(is_, old, new)):
             return True
-        return all(is_same(a, b, is_twin) for a, b in zip(old, new, strict=True))
+        return all(is_same(a, b, is_replacement) for a, b in zip(old, new, strict=True))
     if isinstance(old, int | str | bytes | np.dtype):
         return bool(old == new)
-    return (old is new or repr(old) == repr(new)) if isinstance(old, ATOMS) else is_twin(old, new)
+    return (old is new or repr(old) == repr(new)) if isinstance(old, ATOMS) else is_replacement(old, new)
 
 
 def namespace_of(value: object) -> Mapping[str, Any]:
@@ -113,13 +111,13 @@ def tensor_geometry(tensor: Any) -> object:
 
 
 def tensor_elements(tensor: Any) -> object:
-    """Where reading them would take long, or would wait for a GPU, PyTorch's count of the writes stands for them."""
-    if tensor.get_device() < 0 and 0 < tensor.untyped_storage().nbytes() <= _MAX_COMPARED_TENSOR:
-        storage = tensor.untyped_storage()
-        held: object = storage.data_ptr() and ctypes.string_at(storage.data_ptr(), storage.nbytes())
-    else:
-        held = tensor.data_ptr(), tensor.is_inference() or tensor._version
-    return tensor_geometry(tensor), tensor.storage_offset(), held
+    """Reading them would wait for a GPU, so there PyTorch's count of the writes stands for them."""
+    storage, start = tensor.untyped_storage(), tensor.storage_offset() * tensor.itemsize
+    if tensor.get_device() >= 0 or not storage.data_ptr() or not tensor.numel():
+        return tensor_geometry(tensor), tensor.data_ptr(), tensor.is_inference() or tensor._version
+    last = sum((extent - 1) * stride for extent, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    size = max(min((last + 1) * tensor.itemsize, storage.nbytes() - start), 0)
+    return tensor_geometry(tensor), ctypes.string_at(storage.data_ptr() + start, size)
 
 
 def iterator_position(iterator: object) -> bytes:

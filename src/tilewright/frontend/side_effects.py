@@ -78,7 +78,8 @@ class Watch:
             return not any(call.cells.get(name) is cell and not call.is_shared(name) for call in calls)
 
         captures = Captures(with_effects=True, is_watched=is_watched)
-        for call in calls[-1:]:
+        if calls:
+            call = calls[-1]
             known = ChainMap(call.cells, closure_of(call.function))
             cells = {name: known[name] for name in call.names if name in known}
             captures.add(call.function, references(call.function.__code__).only(call.names), {}, cells)

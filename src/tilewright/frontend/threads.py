@@ -133,7 +133,7 @@ class _Resolver:
             build.all_of(build.less(0, size) for size in loop.extents), build.product(loop.extents), build.ZERO
         )
         owner = self._layout(loop)
-        if self._threads_contend(loop, holds := owner or partial(self._in_rotation, loop)):
+        if self._threads_contend(loop, holds := owner or partial(self._default_layout, loop)):
             if any(isinstance(stmt, _EXCHANGES) for stmt in walk(body)):
                 raise CompileError(
                     "the threads of this T.Parallel run together, so several cannot update one element of a fragment",
@@ -157,7 +157,7 @@ class _Resolver:
         guarded = s.If(build.less(flat, total), substitute(body, _positions(loop, flat)), location=location)
         return nest([(turn, build.ceildiv(total, self.launch.threads))], [guarded], location)
 
-    def _in_rotation(self, loop: s.Parallel, position: Sequence[Expr], thread: Expr) -> Expr:
+    def _default_layout(self, loop: s.Parallel, position: Sequence[Expr], thread: Expr) -> Expr:
         """The layout of a loop that has none."""
         number = reduce(build.add, map(build.mul, position, build.row_major_strides(loop.extents)))
         return build.equal(build.floormod(number, self.launch.threads), thread)

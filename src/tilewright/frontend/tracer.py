@@ -90,6 +90,7 @@ class Tracer:
         """Layouts given to T.Parallel loops, by their first variable."""
         self.copying_loops: set[Var] = set()
         """The first variable of each T.Parallel that stands for a copy or a fill."""
+        self.unstaged_copies: list[tuple[Buffer, Buffer, bool]] = []
         self.outputs: list[Buffer] = []
         self.constants: dict[str, object] | None = None
         """The values of an eager function's `T.const` sizes."""

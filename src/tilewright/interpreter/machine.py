@@ -17,10 +17,10 @@ from functools import cache
 import numpy as np
 
 from tilewright.interpreter import exchanges
+from tilewright.interpreter.round_robin import Pause, run_round_robin
 from tilewright.interpreter.state import State, Write
 from tilewright.interpreter.tickets import roles_in
 from tilewright.interpreter.tiles import run_tile_operation
-from tilewright.interpreter.turns import Pause, take_turns
 from tilewright.ir import build
 from tilewright.ir import statements as s
 from tilewright.ir.effects import buffers_read, buffers_written
@@ -32,7 +32,6 @@ from tilewright.ir.traversal import used_variables
 from tilewright.ir.uniformity import uses_threads
 
 _LANES_AT_ONCE = 1 << 20
-_WARP_LANES = 32
 _MOST_WHILE_TURNS = 100_000
 
 
@@ -173,7 +172,7 @@ class _Machine(State):
                 )
         lanes = np.flatnonzero(np.broadcast_to(self.active, self.thread.shape))
         if barrier.among == "warp" and self.thread.ndim:
-            self.checker.partial_barrier(np.split(lanes, np.flatnonzero(np.diff(lanes // _WARP_LANES)) + 1))
+            self.checker.partial_barrier(np.split(lanes, np.flatnonzero(np.diff(lanes // s.WARP)) + 1))
         elif barrier.count is not None and self.thread.ndim:
             self.checker.partial_barrier([lanes])
         else:
@@ -252,7 +251,7 @@ class _Machine(State):
         # These are defined to run one block at a time.
         is_in_order = launch.in_order or launch.setup or any(group & written for group in checker.overlapping)
         if roles.has_queue and count > 1 and not is_in_order:
-            take_turns(lambda number, pause: self.beside(pause).run_block(number, position(number)), range(count))
+            run_round_robin(lambda number, pause: self.beside(pause).run_block(number, position(number)), range(count))
         else:
             for number in range(count):
                 self.run_block(number, position(number))

@@ -110,15 +110,19 @@ def _reduction(reduce: Reduce, values: Array, taint: Taint, old: Tracked | None)
     propagating = _PROPAGATING if reduce.propagate_nan else {}
     start = build.reduction_identity(Op.ADD if reduce.absolute else reduce.op, result.working).value
     total = propagating.get(reduce.op, COMBINERS[reduce.op]).reduce(values, -1, values.dtype, initial=start)
-    return _fitted(reduce.op, total, result), merged(None if taint is None else taint.max(-1), old and old[1])
+    return _rounded_if_inexact(reduce.op, total, result), merged(
+        None if taint is None else taint.max(-1), old and old[1]
+    )
 
 
 def _scan(scan: Scan, values: Array, taint: Taint) -> Tracked:
     result, order = scan.target.buffer.dtype, (..., slice(None, None, -1 if scan.reverse else 1))
     started = evaluate(scan.op, result.working, values, build.reduction_identity(scan.op, result.working).value)
     totals = COMBINERS[scan.op].accumulate(started[order], -1, values.dtype)[order]
-    return _fitted(scan.op, totals, result), None if taint is None else np.maximum.accumulate(taint[order], -1)[order]
+    return _rounded_if_inexact(scan.op, totals, result), None if taint is None else np.maximum.accumulate(
+        taint[order], -1
+    )[order]
 
 
-def _fitted(op: Op, totals: Array, dtype: DType) -> Array:
+def _rounded_if_inexact(op: Op, totals: Array, dtype: DType) -> Array:
     return convert(totals, dtype.working, dtype) if rounds(op, dtype) else totals

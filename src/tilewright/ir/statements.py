@@ -19,6 +19,9 @@ from tilewright.ir.expressions import Buffer, CachePolicy, Expr, Load, Var
 from tilewright.ir.operators import Op
 from tilewright.location import Location
 
+WARP = 32
+"""The lanes of the language's warp, whatever the hardware's has."""
+
 
 @dataclass(frozen=True)
 class Region:
@@ -473,6 +476,9 @@ class Function:
     """Tensors that last for one call, which the runtime provides."""
     pointers: tuple[Var, ...] = ()
     """The scalar parameters that are addresses."""
+    unstaged_copies: tuple[tuple[Buffer, Buffer, bool], ...] = ()
+    """Two tensors that a loop copies between, and whether each element keeps its index. They must not overlap,
+    unless it does and they are one array."""
 
     @property
     def tensors(self) -> tuple[Buffer, ...]:

@@ -89,7 +89,10 @@ def const(name: str, dtype: object = "int32") -> Any:
 
 
 def empty(*dims: object, dtype: object = "float32") -> WholeBuffer:
-    """An output of an eager function: `T.empty(shape, dtype)` or `T.empty(m, n, dtype=...)`. Unwritten parts are zero."""
+    """An output of an eager function: `T.empty(shape, dtype)` or `T.empty(m, n, dtype=...)`.
+
+    What the kernel does not write is zero.
+    """
     active = tracer()
     if active.constants is None or len(active.scopes) > 1:
         raise CompileError("T.empty works only in an eager @tw.jit function, outside T.Kernel")

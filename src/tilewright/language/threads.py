@@ -36,11 +36,11 @@ from tilewright.ir.expressions import Apply, Var
 from tilewright.ir.facts import Facts
 from tilewright.ir.operators import Op
 from tilewright.ir.simplify import simplify
-from tilewright.ir.statements import Barrier, Exit, Shuffle, ThreadReduce
+from tilewright.ir.statements import WARP, Barrier, Exit, Shuffle, ThreadReduce
 from tilewright.language.loops import get_block_binding
 from tilewright.language.tiles import copy
 
-WARP, ALL_LANES = 32, 0xFFFFFFFF
+ALL_LANES = 0xFFFFFFFF
 
 
 def _axis(dim: int) -> int:

@@ -74,6 +74,10 @@ def move(src: Operand, dst: Operand, source: Region, target: Region) -> None:
         staged = allocate(tuple(map(Value, source.shape)), _unpacked_type(src.whole.dtype))
         move(src, staged, source, staged.region)
         src, source = staged, staged.region
+    elif between_tensors and source.buffer.memory is not target.buffer.memory:
+        alike = [(box.origin, box.axes, box.buffer.dtype, box.buffer.base) for box in (source, target)]
+        keeps_index = alike[0] == alike[1] and steps_of(src) == steps_of(dst)
+        tracer().unstaged_copies.append((source.buffer.memory, target.buffer.memory, keeps_index))
     with each_element(target.shape, serial=per_thread, copies=True) as position:
         return _move_element(src, dst, source, target, position)
 

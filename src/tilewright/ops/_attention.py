@@ -97,7 +97,7 @@ def check(call: Call, q: Operand, k: Operand, v: Operand, causal: object, scale:
     return (factor > 0) - (factor < 0), abs(factor) or 1.0
 
 
-def fitted(call: Call, tile: tiles.Tile, q: Operand, v: Operand, *, is_backward: bool) -> tiles.Tile:
+def fit_to_shared_memory(call: Call, tile: tiles.Tile, q: Operand, v: Operand, *, is_backward: bool) -> tiles.Tile:
     if not call.on_gpu:
         return tile
     room = tiles.room_for_tiles(concrete_target(call.target, call.tensors))
@@ -111,7 +111,7 @@ def _plan(call: Call, causal: bool, scale: float | None) -> Plan:
     (out,) = call.outputs(q.dtype, out=(*q.shape[:3], v.shape[3]))
     views = q, k, v, out = [x.contiguous_along(-1) for x in (q, k, v, out)]
     tile = tiles.attention(call.on_gpu, q.shape[2], k.shape[2], max(q.shape[3], v.shape[3]), q.element_bytes)
-    tile = call.tile(fitted(call, tile, q, v, is_backward=False), "rows columns")
+    tile = call.tile(fit_to_shared_memory(call, tile, q, v, is_backward=False), "rows columns")
     declared = q.declared(QUERY_AXES), k.declared(KEY_AXES), v.declared(KEY_AXES), out.declared(QUERY_AXES)
     return call.plan(
         call.kernel(program, *declared, bool(causal), sign, tile, q.shape[2] <= tile.rows), views, factor * LOG2_E

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import tilewright.language as T
 from tilewright.ops import tiles
-from tilewright.ops._attention import KEY_AXES, QUERY_AXES, check, fitted
+from tilewright.ops._attention import KEY_AXES, QUERY_AXES, check, fit_to_shared_memory
 from tilewright.ops.dispatch import Call, Plan, dispatch
 from tilewright.ops.exponentials import LOG2_E, approximate_for
 from tilewright.ops.operands import Declaration
@@ -90,7 +90,8 @@ def program(
     ):
         (batches, heads, queries, _), (_, key_heads, keys, _) = Q.shape, K.shape
         approximate_for(q.dtype)
-        *Saved, Spread = (T.alloc_global((batches, heads, queries), "float32") for _ in range(4))
+        Saved = [T.alloc_global((batches, heads, queries), "float32") for _ in range(3)]
+        Spread = T.alloc_global((batches, heads, queries), "float32") if has_gain else None
 
         def operand_tiles() -> list[HeadTile]:
             kinds = (Q, rows, sign), (K, columns, 1), (V, columns, 1), (DOut, rows, 1)
@@ -185,5 +186,7 @@ def _plan(call: Call, causal: bool, scale: float | None) -> Plan:
     axes = QUERY_AXES, QUERY_AXES, KEY_AXES, KEY_AXES, QUERY_AXES, KEY_AXES, KEY_AXES
     declared = [view.declared(names) for view, names in zip(views, axes, strict=True)]
     tile = tiles.attention_backward(call.on_gpu, max(q.shape[3], v.shape[3]), q.element_bytes)
-    kernel = call.kernel(program, *declared, bool(causal), sign, fitted(call, tile, q, v, is_backward=True))
+    kernel = call.kernel(
+        program, *declared, bool(causal), sign, fit_to_shared_memory(call, tile, q, v, is_backward=True)
+    )
     return call.plan(kernel, views, factor)

@@ -92,7 +92,7 @@ def reshaper(example: Any, shape: Shape) -> Callable[[Any], Any]:
 
 
 def bits(operator: str, name: str, dtype: Any, is_input: bool, array: Any) -> Any:
-    """A view as another dtype, which would not show the kernel a lazy conjugation."""
+    """A view as another dtype. A lazy conjugation is resolved first, because the view would drop it."""
     if is_torch(array):
         if not is_input and array.is_conj():
             raise ArgumentError(f"{operator}: `{name}` is a lazily conjugated view")

@@ -66,7 +66,7 @@ def dispatch(
 
 
 def _recorded(name: str, plan: Plan, tensors: tuple[Any, ...], out: Any) -> Any:
-    """The kernel would tell PyTorch of the views and copies that it gets, which are not all in the graph."""
+    """Records the operator's own arguments with autograd. The kernel sees only views and copies of them."""
     outs = () if out is None else out if type(out) is tuple else (out,)
     if is_plain_call((*tensors, *outs)):
         return plan(tensors, out)

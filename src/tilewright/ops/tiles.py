@@ -115,8 +115,9 @@ def attention_within(room: int, tile: Tile, dims: tuple[int, int], element_bytes
 
     def needed(rows: int, columns: int, depth: int) -> int:
         key, value = (-(-even_split(dim, depth, 16) // 16) * 16 for dim in dims)
-        operands = (rows + columns) * (key + value) if is_backward else rows * key + columns * (key + value)
-        return (operands + 2 * rows * columns * is_backward) * element_bytes + 12 * rows * is_backward
+        if is_backward:
+            return ((rows + columns) * (key + value) + 2 * rows * columns) * element_bytes + 12 * rows
+        return (rows * key + columns * (key + value)) * element_bytes
 
     rows, columns, depth = tile[:3]
     while needed(rows, columns, depth) > room:
@@ -130,7 +131,7 @@ def attention_within(room: int, tile: Tile, dims: tuple[int, int], element_bytes
 
 
 def room_for_tiles(target: str) -> int:
-    """The bytes of a block's shared memory on a GPU target. NVIDIA's warps may share rows, and need some to meet in."""
+    """The bytes of a block's shared memory on a GPU target. On NVIDIA, 4 KiB is kept for sums across warps."""
     name = target.partition(":")[2]
     return architecture_named(name).max_shared_bytes - (0 if "gfx" in name else 4 << 10)
 

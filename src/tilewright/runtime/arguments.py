@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from numbers import Integral, Real
 from typing import Any
 
+import numpy as np
+
 from tilewright.errors import ArgumentError
 from tilewright.ir import build
 from tilewright.ir.dtypes import BOOL
@@ -40,6 +42,18 @@ class BoundCall:
         for param in signature.inputs:
             if isinstance(param, Buffer) and self.values[param] is not None:
                 self._check_geometry(param, self.values[param])
+        for source, target, keeps_index in signature.function.unstaged_copies:
+            if source in self.values and target in self.values:
+                self._check_apart(source, target, keeps_index)
+
+    def _check_apart(self, source: Buffer, target: Buffer, keeps_index: bool) -> None:
+        read, written = self.values[source], self.values[target]
+        is_in_place = keeps_index and (read.ctypes.data, read.strides) == (written.ctypes.data, written.strides)
+        if np.may_share_memory(read, written) and not is_in_place:
+            remedy = (
+                "A large copy with a step, of a packed type or by single threads is not staged. Copy through a tile."
+            )
+            raise self._error(target, f"memory apart from `{source.name}`'s", "an array that overlaps it", remedy)
 
     def allocate(self, new: Callable[..., Any] = new_like_kind) -> list[Any]:
         """The outputs and then the scratch, whose views join `values`."""

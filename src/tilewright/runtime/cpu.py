@@ -124,11 +124,14 @@ class CpuExecutable(Executable):
         return _new_function(ctypes.addressof(self._method), allocate, None)
 
     def recover(self, status: int, args: Sequence[object]) -> Any:
-        if status == DECLINED:
-            return self._launch_checked(args)
+        return self._launch_checked(args) if status == DECLINED else self._retry(status, partial(self.launch, *args))
+
+    def _retry(self, status: int, launch: Callable[[], Any]) -> Any:
+        """Launch again with the variant that was missing, or raise the error that a status stands for."""
+        assert status != DECLINED, "the launcher declined arguments that passed the checks"
         if status == native.NEEDS_CONSERVATIVE:
             self._add_variant("conservative")
-            return self.run(args)
+            return self._retry(result, launch) if type(result := launch()) is int else result
         if status == abi.OUT_OF_MEMORY:
             raise KernelError(f"{self.signature.function.name}: there is not enough memory for its tiles")
         is_conservative, number = divmod(status, native.CONSERVATIVE_STATUS)
@@ -145,12 +148,8 @@ class CpuExecutable(Executable):
         allocated = call.allocate()
         launch = self._launcher_with(lambda *_: [call.values[tensor] for tensor in self.signature.allocated])
         views = [call.values[param] for param in self.signature.inputs]
-        if type(status := launch(*views)) is int and status == native.NEEDS_CONSERVATIVE:
-            self._add_variant("conservative")
-            status = launch(*views)
-        if type(status) is int:
-            assert status != DECLINED, "the launcher declined arguments that passed the checks"
-            self.recover(status, views)
+        if type(status := launch(*views)) is int:
+            self._retry(status, partial(launch, *views))
         return call.result(allocated)
 
     @cached_property

@@ -41,7 +41,7 @@ class Device(ABC):
 
     @abstractmethod
     def new(self, example: object, shape: tuple[int, ...], dtype: DType, is_zeroed: bool = False) -> Any:
-        """A tensor of the same kind as `example`, which may be None. It is zeroed in turn with the launches."""
+        """A tensor of the same kind as `example`, which may be None. Zeroing is ordered with the launches."""
 
     @abstractmethod
     def launch(self, program: Program, kernel: Kernel, blocks: int, arguments: Sequence[Argument]) -> None:

@@ -71,6 +71,9 @@ class _Launcher:
         self.solve_sizes()
         for tensor in self.views:
             self.check_geometry(tensor)
+        for source, target, keeps_index in signature.function.unstaged_copies:
+            if source in self.views and target in self.views:
+                self.check_apart(source, target, keeps_index)
         example = none
         for tensor in reversed(self.views):
             example = code.select(given[tensor].ne(none), given[tensor], example)
@@ -156,6 +159,17 @@ class _Launcher:
                 self.decline(self.knows(extent) & size.ne(self.evaluate(extent)))
                 self.decline(self.knows(stride) & has_elements & (size > 1) & step.ne(self.evaluate(stride)))
 
+    def overlap(self, first: Buffer, second: Buffer) -> Val:
+        a, b = self.views[first], self.views[second]
+        return (a["start"] < b["end"]) & (b["start"] < a["end"])
+
+    def check_apart(self, source: Buffer, target: Buffer, keeps_index: bool) -> None:
+        is_in_place = self.code.const(keeps_index, BOOL) & self.views[source]["start"].eq(self.views[target]["start"])
+        for axis in range(len(source.shape)) if keeps_index else ():
+            read, written = (self.actual(Entry(tensor, axis, True, build.ZERO)) for tensor in (source, target))
+            is_in_place = is_in_place & read.eq(written)
+        self.decline(self.overlap(source, target) & ~is_in_place)
+
     def allocate_outputs(self, allocate: Val, example: Val) -> None:
         code, outputs = self.code, self.signature.allocated
         if not outputs:
@@ -177,8 +191,7 @@ class _Launcher:
             is_hard = is_hard | view["is_irregular"].ne(0)
         for pair in combinations([tensor for tensor in views if tensor in signature.inputs], 2):
             if signature.written.intersection(pair):
-                first, second = (views[tensor] for tensor in pair)
-                is_hard = is_hard | ((first["start"] < second["end"]) & (second["start"] < first["end"]))
+                is_hard = is_hard | self.overlap(*pair)
 
         variants = Record(Variants, code.address_of(VARIANTS))
         entry = code.select(is_hard, variants["conservative"], variants["fast"])

@@ -82,7 +82,7 @@ def compare(
         raise Mismatch(f"{base_name} has dtype {_dtype_name(a)}, and {ref_name} has {_dtype_name(b)}")
     a, b = a.reshape(-1), b.reshape(-1)
     if is_inexact(a) or is_inexact(b):
-        tolerance = tolerance.or_else(replace(float_defaults, atol=_fitted(float_defaults.atol or 0, b)))
+        tolerance = tolerance.or_else(replace(float_defaults, atol=_with_capped_atol(float_defaults.atol or 0, b)))
     rtol, atol, ratio = tolerance.rtol or 0, tolerance.atol or 0, tolerance.max_mismatched_ratio or 0
 
     wrong, example, is_excusable = 0, "", True
@@ -105,7 +105,7 @@ def compare(
         )
 
 
-def _fitted(atol: float, reference: Any) -> float:
+def _with_capped_atol(atol: float, reference: Any) -> float:
     """At most a tenth of the reference's largest value. Otherwise zeros would pass for a long softmax."""
     largest = 0.0
     for start in range(0, len(reference), _CHUNK):

@@ -9,12 +9,9 @@ from hardware import GPU
 from on_gpu import axpy, tensor
 
 import tilewright as tw
-import tilewright.language as T
 from tilewright.runtime.drivers import hip
 from tilewright.runtime.drivers.gpu import Properties
 from tilewright.targets.amd import linker
-from tilewright.targets.amd.architectures import AmdArchitecture
-from tilewright.targets.gpu.program import MAX_BLOCKS
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(GPU is None or GPU.vendor != "hip", reason="needs AMD's runtime")]
 
@@ -60,19 +57,6 @@ def test_a_missing_linker(change, monkeypatch):
         monkeypatch.setattr(linker, finder, lambda: None)
     with pytest.raises(tw.DeviceError, match=r"comgr or ld\.lld, and neither was found"):
         tw.compile(axpy, -1)(tensor(4), 1, tensor(4))
-
-
-def test_a_grid_counts_its_threads_in_32_bits(monkeypatch):
-    """A saved kernel may have been compiled to start its grid whole."""
-    monkeypatch.setattr(AmdArchitecture, "most_blocks", lambda *_: MAX_BLOCKS)
-
-    @T.prim_func
-    def vast(X: T.Tensor((1,), T.float32), blocks: T.int32):
-        with T.Kernel(blocks, threads=256):
-            X[0] = 1
-
-    with pytest.raises(tw.DeviceError, match="at most 16,777,215 blocks of 256 threads, and this has 16,777,216"):
-        tw.compile(vast)(tensor(1), 1 << 24)
 
 
 def test_a_fault_is_reported_by_a_later_call(machine):

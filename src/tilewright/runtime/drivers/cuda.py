@@ -14,12 +14,12 @@ from tilewright.runtime.drivers.gpu import Gpu, Properties, failure
 if TYPE_CHECKING:
     from tilewright.runtime.device import BoundTensorMap
     from tilewright.targets.gpu.plan import Architecture
-    from tilewright.targets.gpu.program import Kernel, Program
+    from tilewright.targets.gpu.program import MAP_ALIGNMENT, Kernel, Program
 
 _OLDEST_DRIVER = 12000
 _SHARED_WITHOUT_OPT_IN = 48 << 10
 _LOG_BYTES = 1 << 14
-_MAP_BYTES = _MAP_ALIGNMENT = 128
+_MAP_BYTES = 128
 _WITHOUT_A_GPU = 'Without a GPU, target="cuda:sm_80" still compiles, and target="sim:sm_80" runs that code.'
 _UPDATE = "Update NVIDIA's driver."
 
@@ -189,8 +189,8 @@ class CudaGpu(Gpu):
     def encode(self, bound: BoundTensorMap, address: int) -> bytes:
         """Not through the bindings, whose `CUtensorMap` lacks the alignment that cuda.h declares."""
         driver, recipe, rank = self._driver, bound.recipe, len(bound.shape)
-        memory = ctypes.create_string_buffer(_MAP_BYTES + _MAP_ALIGNMENT)
-        tensor_map = ctypes.addressof(memory) + -ctypes.addressof(memory) % _MAP_ALIGNMENT
+        memory = ctypes.create_string_buffer(_MAP_BYTES + MAP_ALIGNMENT)
+        tensor_map = ctypes.addressof(memory) + -ctypes.addressof(memory) % MAP_ALIGNMENT
         swizzle = f"{recipe.swizzle}B" if recipe.swizzle else "NONE"
         with self.current():
             status = _library().cuTensorMapEncodeTiled(

@@ -25,7 +25,6 @@ if TYPE_CHECKING:
 
 _OLDEST_MAJOR = 6
 _NO_DEVICE, _RELAXED = 100, 2
-_MOST_THREADS = 2**32 - 1
 
 
 class _DeviceProperties(ctypes.Structure):
@@ -178,12 +177,9 @@ class HipGpu(Gpu):
 
     def launcher(self, function: Any, kernel: Kernel, parameters: int) -> Callable[[int, int], None]:
         get_device, launch_kernel = _function("CtxGetDevice"), _function("LaunchKernel")
-        threads, shared, most, current = kernel.threads, kernel.shared_bytes, _MOST_THREADS // kernel.threads, c_int()
+        threads, shared, current = kernel.threads, kernel.shared_bytes, c_int()
 
         def launch(blocks: int, stream: int) -> None:
-            if blocks > most:
-                problem = f"a grid on {self} has at most {most:,} blocks of {threads} threads, and this has {blocks:,}"
-                raise DeviceError(problem, "Give each block more to do.")
             if get_device(current) or current.value != self.index:
                 with self.current():
                     return launch(blocks, stream)

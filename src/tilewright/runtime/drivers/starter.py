@@ -11,12 +11,11 @@ from tilewright.ir.expressions import Buffer
 from tilewright.runtime.drivers.gpu import Gpu
 from tilewright.runtime.executable import latest_launch
 from tilewright.targets.gpu.plan import Architecture
-from tilewright.targets.gpu.program import Kernel, Parameter, Program, TensorMap, passed_as
+from tilewright.targets.gpu.program import MAP_ALIGNMENT, Kernel, Parameter, Program, TensorMap, passed_as
 
 Starter = Callable[[int, int, Sequence[object]], None]
 """Takes the number of blocks, the stream, and an address, a number or a tensor map's bytes for each parameter."""
 
-_MAP_ALIGNMENT = 128
 _CODES = {"int8": "b", "int16": "h", "int32": "i", "int64": "q", "float32": "f", "float64": "d"}
 
 _starters: dict[Hashable, Starter] = {}
@@ -42,11 +41,11 @@ def _new_starter(gpu: Gpu, architecture: Architecture, program: Program, kernel:
     """The driver gets a pointer to each argument, and so it alone needs to know where the kernel expects them."""
     layout, offsets = "<", []
     for code in map(_code, kernel.parameters):
-        layout += "x" * (-struct.calcsize(layout) % min(struct.calcsize(code), _MAP_ALIGNMENT))
+        layout += "x" * (-struct.calcsize(layout) % min(struct.calcsize(code), MAP_ALIGNMENT))
         offsets.append(struct.calcsize(layout))
         layout += code
-    memory = ctypes.create_string_buffer(struct.calcsize(layout) + _MAP_ALIGNMENT)
-    skipped = -ctypes.addressof(memory) % _MAP_ALIGNMENT
+    memory = ctypes.create_string_buffer(struct.calcsize(layout) + MAP_ALIGNMENT)
+    skipped = -ctypes.addressof(memory) % MAP_ALIGNMENT
     pointers = (ctypes.c_void_p * (len(offsets) + 1))(*(ctypes.addressof(memory) + skipped + at for at in offsets))
     launch = gpu.prepare(program, architecture, kernel, ctypes.addressof(pointers))
     # The driver copies the arguments while other Python threads run.

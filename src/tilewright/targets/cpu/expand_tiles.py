@@ -104,7 +104,7 @@ def _part(copy: Copy, axis: int, start: Expr, extent: Expr) -> Copy:
     return replace(copy, source=cut(copy.source), target=cut(copy.target))
 
 
-def _combined(reduce: Reduce, total: Expr, value: Expr) -> Expr:
+def _running_step(reduce: Reduce, total: Expr, value: Expr) -> Expr:
     """One step of a reduction, which keeps the first of two zeros. `total` is NaN only if a NaN has propagated."""
     if reduce.op not in (Op.MIN, Op.MAX):
         return build.apply(reduce.op, total, value)
@@ -146,7 +146,7 @@ def _reduction_across_rows(reduce: Reduce) -> Stmt:
     start = _starting_value(reduce)
     total = _variable("total", start.dtype)
     starts: dict[Load, Expr] = {total: start}
-    steps: dict[Load, Callable[[Expr], Expr]] = {total: partial(_combined, reduce, total)}
+    steps: dict[Load, Callable[[Expr], Expr]] = {total: partial(_running_step, reduce, total)}
     result: Expr = total
     if is_float_extreme(reduce.op, total.dtype) and not reduce.absolute:
         zero, word = winning_zero(reduce.op, total.dtype)

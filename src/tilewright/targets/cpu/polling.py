@@ -22,15 +22,15 @@ _FUEL = 1 << 20
 _ELEMENTS_PER_STEP = 16
 
 
-def steps_of(block: Block, facts: Facts, counters: Iterable[tuple[object, Expr]] = ()) -> int:
+def cost_of(block: Block, facts: Facts, counters: Iterable[tuple[object, Expr]] = ()) -> int:
     """The most that a block, inside some more loops, takes without paying for itself."""
-    total = max(1, sum(_steps_of_statement(stmt, facts) for stmt in block))
+    total = max(1, sum(_cost_of_statement(stmt, facts) for stmt in block))
     for _, extent in reversed(list(counters)):
         total = _most([extent], facts) * total if not _is_long(_most([extent], facts), total) else 1
     return min(total, _FUEL)
 
 
-def _steps_of_statement(stmt: Stmt, facts: Facts) -> int:
+def _cost_of_statement(stmt: Stmt, facts: Facts) -> int:
     match stmt:
         case Launch():
             return _FUEL
@@ -41,7 +41,7 @@ def _steps_of_statement(stmt: Stmt, facts: Facts) -> int:
         case TileOp():
             return _most(stmt.writes[0].shape, facts) // _ELEMENTS_PER_STEP
     inside = facts.counting(stmt.counters)
-    return max((steps_of(inner, inside, stmt.counters) for inner in blocks(stmt)), default=1)
+    return max((cost_of(inner, inside, stmt.counters) for inner in blocks(stmt)), default=1)
 
 
 def _most(extents: Iterable[Expr], facts: Facts) -> int:

@@ -16,7 +16,7 @@ from tilewright.targets.cpu.copies import emit_copy
 from tilewright.targets.cpu.frames import write_frame
 from tilewright.targets.cpu.gemm import emit_gemm
 from tilewright.targets.cpu.lanes import LaneEvaluator, Scope
-from tilewright.targets.cpu.polling import steps_of
+from tilewright.targets.cpu.polling import cost_of
 from tilewright.targets.cpu.prefetch import emit_prefetch
 from tilewright.targets.cpu.reduce import Totals, reductions_in
 from tilewright.targets.cpu.vectorize import lane_variable, vectors_at_once
@@ -76,7 +76,7 @@ class StatementEmitter:
             case s.While():
                 with code.forever() as loop:
                     scope = scope.nested()
-                    scope.fuel.spend(steps_of(stmt.body, scope.facts))
+                    scope.fuel.spend(cost_of(stmt.body, scope.facts))
                     code.exit_when(~scope(stmt.condition), loop.exit)
                     self.block(stmt.body, replace(scope, loop=loop))
             case s.Break() | s.Continue():
@@ -123,7 +123,7 @@ class StatementEmitter:
         if not counters:
             return emit(scope)
         (var, extent), rest = counters[0], counters[1:]
-        steps = steps_of(body, scope.facts.counting((*counters, *inner)), (*rest, *inner))
+        steps = cost_of(body, scope.facts.counting((*counters, *inner)), (*rest, *inner))
         with scope.fuel.counted(scope(extent), scope.facts.interval(extent)[1], steps) as (scope.values[var], loop):
             return self._serial(rest, inner, body, replace(scope.counting(var, extent), loop=loop), emit)
 
@@ -142,7 +142,7 @@ class StatementEmitter:
         extent, at_once = dict(loop.counters)[var], vectors_at_once(loop, var, scope.isa.lanes)
         lanes, length = scope.lanes_for(extent) * at_once, scope.facts.interval(extent)[1]
         totals: dict[s.Stmt, Totals] = {stmt: Totals(stmt, scope, lanes, length) for stmt in reductions_in(loop, var)}
-        for inner in scope.vectors(var, extent, at_once, steps_of(loop.body, scope.counting(var, extent).facts)):
+        for inner in scope.vectors(var, extent, at_once, cost_of(loop.body, scope.counting(var, extent).facts)):
             for stmt in loop.body:
                 totals[stmt].add(inner) if stmt in totals else self.statement(stmt, inner)
         for total in totals.values():

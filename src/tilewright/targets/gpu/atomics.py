@@ -37,7 +37,7 @@ def emit_atomic(stmt: Atomic, evaluator: ThreadEvaluator) -> Val:
         old_bits = (expected >> shift).to(bits)
         old = old_bits.bits_as(conversions.stored_type(dtype))
         new = expressions.apply(stmt.op, dtype.working, evaluator.widened(old, dtype), value)
-        stored = evaluator.fitted(stmt.op, new, dtype)
+        stored = evaluator.stored_result(stmt.op, new, dtype)
         change = (stored.bits_as(bits) ^ old_bits).to(word) << shift
         seen.set(instructions.compare_and_swap(address, expected, expected ^ change, stmt.order))
         code.exit_when(seen.get().eq(expected), attempts.exit)

@@ -63,7 +63,7 @@ class ThreadEvaluator(IndexEvaluator):
         special = self.instructions.narrowed(value, dtype) if _is_narrow(dtype) else None
         return conversions.to_stored(conversions.rounded(value, dtype), dtype) if special is None else special
 
-    def fitted(self, op: Op, result: Val, dtype: DType) -> Val:
+    def stored_result(self, op: Op, result: Val, dtype: DType) -> Val:
         """An operator's result in the working type, as it is stored."""
         return self.narrowed(result, dtype) if _may_round(op, dtype) else conversions.to_stored(result, dtype)
 

@@ -11,6 +11,7 @@ from tilewright.ir.statements import Block, Launch, Print
 from tilewright.location import Location
 from tilewright.passes.report import Report
 
+MAP_ALIGNMENT = 128
 MAX_BLOCKS = 2**31 - 1
 
 RECORD_WORDS = 1 << 17
