@@ -99,11 +99,10 @@ class Foreign:
         lambda a: torch.nn.Parameter(torch.tensor(a)),
     ],
 )
-@pytest.mark.filterwarnings("ignore:.*requires a gradient")
 def test_unusual_but_valid_arguments(checker, disguise):
     a = noise((3, 4))
     found = compiled_scale(checker, -1)(disguise(a.copy()), np.int64(1), torch.tensor(2.0))
-    assert_same(np.asarray(found), a * 2 + 1)
+    assert_same(found.numpy(force=True) if isinstance(found, torch.Tensor) else found, a * 2 + 1)
 
 
 def test_axes_of_one_element_and_empty_tensors_may_have_any_strides(checker):

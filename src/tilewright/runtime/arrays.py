@@ -72,7 +72,7 @@ def require_memory(tensor: Any) -> None:
     """A tensor keeps its shape when its storage is freed or shrunk, and a wrapper has a storage with no address."""
     try:
         storage = tensor.untyped_storage()
-        address, size = storage.data_ptr(), storage.nbytes()
+        address, size = tensor.data_ptr() and storage.data_ptr(), storage.nbytes()
     except (RuntimeError, TypeError) as error:
         raise Unusable(f"a {type(tensor).__name__} whose memory cannot be reached") from error
     if tensor.numel():
