@@ -18,13 +18,14 @@ from tilewright.frontend.source import Source
 from tilewright.kernel import JITKernel
 from tilewright.pass_configs import apply_pass_configs, as_pass_configs
 from tilewright.runtime.arrays import Unusable
+from tilewright.runtime.autograd import outside_dynamo
 from tilewright.runtime.drivers.libraries import view_anywhere
 from tilewright.runtime.target import resolve_target
 from tilewright.schedule import Schedule, as_schedule
 from tilewright.settings import compatibility, target_setting
 from tilewright.shortcuts import Shortcut, cache_key, is_all_in_key
 
-_MAX_SPECIALIZATIONS = 8
+_MAX_SPECIALIZATIONS = 32
 """For one key. A value that changes at every call must not leave a kernel behind each time."""
 
 
@@ -73,6 +74,7 @@ class JITFunction:
                 return action(values)
         return self._call_and_remember(args, keywords)
 
+    @outside_dynamo
     def _call_and_remember(self, args: tuple[object, ...], keywords: dict[str, object]) -> Any:
         arguments = self._bind(args, keywords)
         specialization = self._specialize(arguments)
@@ -100,11 +102,13 @@ class JITFunction:
         vars(copied).update(vars(self), _specializations={}, _shortcuts={})
         return copied
 
+    @outside_dynamo
     def compile(self, *args: object, **keywords: object) -> JITKernel:
         """The kernel, without running it. An eager function's sizes, given by name, can stand for its tensors."""
         arguments, sizes = self._bind_for_compiling(args, keywords)
         return self._kernel(self._specialize(arguments), arguments, sizes)
 
+    @outside_dynamo
     def get_tir(self, *args: object, **keywords: object) -> PrimFunc:
         """The traced program."""
         arguments, sizes = self._bind_for_compiling(args, keywords)

@@ -19,7 +19,7 @@ from tilewright.passes.pipeline import scheduled_form
 from tilewright.passes.report import Report
 from tilewright.passes.workload import measure_work
 from tilewright.runtime.arguments import given_tensors
-from tilewright.runtime.autograd import recorded
+from tilewright.runtime.autograd import outside_dynamo, recorded
 from tilewright.runtime.executable import DECLINED, Executable
 from tilewright.runtime.signature import Signature
 from tilewright.runtime.storage.parts import Code, Parts
@@ -133,12 +133,18 @@ class JITKernel:
             return result
         return executable.recover(result, args) if result != DECLINED else self._call_checked(args)
 
+    @outside_dynamo
     def _call_checked(self, args: Sequence[object]) -> Any:
         signature, executable = self._signature, self._executable_for(args)
         self._latest = executable
-        used = (arg for param, arg in zip(signature.inputs, args, strict=False) if param not in signature.unused)
+        given = list(zip(signature.inputs, args, strict=False))  # A wrong count is reported later.
+        read = (arg for param, arg in given if param in signature.read or not isinstance(param, Buffer))
         written = (args[position] for position in signature.written_positions if position < len(args))
-        return recorded(signature.function.name, used, written, partial(executable.run, args))
+
+        def replaced() -> list[object]:
+            return [arg for param, arg in given if param in signature.replaced]
+
+        return recorded(signature.function.name, read, written, replaced, partial(executable.run, args))
 
     def __deepcopy__(self, memo: object) -> JITKernel:
         """A kernel never changes, so a copy of a model that holds one can share it."""

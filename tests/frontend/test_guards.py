@@ -10,6 +10,7 @@ import sys
 import sysconfig
 import textwrap
 import threading
+import weakref
 from collections import ChainMap, OrderedDict, defaultdict, deque
 from dataclasses import asdict, dataclass
 from types import MappingProxyType, ModuleType, SimpleNamespace
@@ -110,6 +111,18 @@ def reload(function, value):
     function.__code__ = eval(f"lambda: {value}").__code__
 
 
+class Scaling(torch.nn.Module):
+    def forward(self):
+        return self.scale
+
+
+def resize_weight(layer, value):
+    layer.weight.data = torch.zeros(value, 1)
+
+
+KEPT = Plain()
+
+
 def layered():
     outer = torch.nn.Module()
     outer.layers = torch.nn.ModuleList([torch.nn.Identity()])
@@ -158,6 +171,13 @@ FORMS = {
     "a default": (lambda: lambda v=0: v, lambda c: c(), lambda c, v: setattr(c, "__defaults__", (v,))),
     "reloaded code": (lambda: lambda: 0, lambda c: c(), reload),
     "nn.Module": (layered, lambda c: sum(m.scale for m in c.layers), lambda c, v: set_attribute(c.layers[0], v)),
+    "nn.Module, called": (Scaling, lambda c: c(), set_attribute),
+    "parameters()": (lambda: torch.nn.Linear(1, 1), lambda c: next(c.parameters()).shape[0], resize_weight),
+    "a tensor's attribute": (lambda: torch.zeros(1), lambda c: passed(c), set_attribute),
+    "a cached result": (lambda: functools.cache(Plain), lambda c: c().scale, lambda c, v: set_attribute(c(), v)),
+    "a cached dict": (lambda: functools.lru_cache(dict), lambda c: c()["s"], lambda c, v: c().update(s=v)),
+    "a dict's view": (lambda: [d := {}, d.values()], lambda c: sum(c[1]), lambda c, v: c[0].update(s=v)),
+    "weakref": (lambda: weakref.ref(KEPT), lambda c: c().scale, lambda c, v: set_attribute(KEPT, v)),
     "helper in a dict": (lambda: {"f": global_scale}, lambda c: c["f"](), set_global),
     "helper in a list": (lambda: [global_scale], lambda c: sum(f() for f in c), set_global),
     "helper in a partial": (lambda: functools.partial(global_scale), lambda c: c(), set_global),
@@ -309,9 +329,9 @@ def test_a_change_that_leaves_the_program_as_it_was_compiles_nothing_and_is_not_
             X[0] = dict(state)["scale"]
 
     first = fill.compile()
-    for state["step"] in range(20):
+    for state["step"] in range(40):
         assert fill.compile() is first
-    assert sum(map(len, fill._specializations.values())) < 10
+    assert sum(map(len, fill._specializations.values())) < 40
 
 
 def test_what_a_trace_itself_changes_does_not_trace_it_again():
@@ -373,6 +393,23 @@ def test_a_module_that_is_imported_in_the_trace_is_watched(tmp_path, monkeypatch
         assert scaled()[0] == 3
     finally:
         del sys.modules["tuned_settings"]
+
+
+def test_the_modes_of_pytorch_are_watched(monkeypatch):
+    @tw.jit(target="interpret")
+    def modes():
+        Y = T.empty(3)
+        with T.Kernel(1):
+            Y[0], Y[1], Y[2] = torch.is_grad_enabled(), torch.is_autocast_enabled("cpu"), torch.backends.cudnn.benchmark
+        return Y
+
+    assert modes().tolist() == [1, 0, 0]
+    with torch.no_grad():
+        assert modes().tolist() == [0, 0, 0]
+    with torch.autocast("cpu"):
+        assert modes().tolist() == [1, 1, 0]
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+    assert modes().tolist() == [1, 0, 1]
 
 
 def test_a_quoted_annotation_is_watched(monkeypatch):

@@ -75,6 +75,11 @@ def mark(state):
     return 1
 
 
+def started(iterator):
+    next(iterator)
+    return iterator
+
+
 def filled_queue():
     made = queue.Queue()
     made.queue.extend(range(9))
@@ -105,6 +110,8 @@ CHANGES = {
     "next of a generator": (generated, next),
     "next of an expression": (lambda: (n for n in range(9)), next),
     "__next__": (lambda: iter(range(9)).__next__, lambda step: step()),
+    "next of a product": (lambda: started(itertools.product(range(3), range(3))), lambda pairs: sum(next(pairs))),
+    "PyTorch's random": (object, lambda _: int(torch.randint(9, ()))),
     "random": (object, lambda _: random.randint(0, 9)),
     "NumPy's random": (np.random.default_rng, lambda generator: int(generator.integers(9))),
 }
@@ -224,7 +231,13 @@ def test_state_may_change_where_the_result_is_pythons_own():
 
 class Lazy:
     def __init__(self):
-        self.table, self._width = {}, None
+        self.table, self._width, self.warned, self.is_ready = {}, None, set(), False
+
+    def prepare(self):
+        if not self.is_ready:
+            self.is_ready, self.offset = True, 0
+        self.warned.add("slow")
+        return self.offset
 
     def square(self, n):
         if n not in self.table:
@@ -253,7 +266,7 @@ def test_a_memo_may_be_filled():
     def kernel(A: T.Tensor(2, "int32")):
         with T.Kernel(1):
             for i in range(2):
-                A[i] = lazy.square(3) + lazy.width() + lazy.height + lazy.cube(2) + i
+                A[i] = lazy.square(3) + lazy.width() + lazy.height + lazy.cube(2) + lazy.prepare() + i
 
     assert tw.compile(kernel, -1, target="interpret")().tolist() == [1117, 1118]
 

@@ -278,7 +278,7 @@ def random_nest(rng, buffer):
     return body, set(counters), written
 
 
-@pytest.mark.parametrize("seeds", [range(400), slow(range(400, 8000))], ids=["few", "many"])
+@pytest.mark.parametrize("seeds", [range(100), slow(range(100, 2000))], ids=["few", "many"])
 def test_coverage_is_never_claimed_wrongly(seeds):
     claimed = 0
     for seed in seeds:

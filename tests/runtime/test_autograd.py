@@ -136,10 +136,65 @@ def test_a_written_tensor_does_not_keep_or_lack_a_history(double_into, part):
     overwritten, filled = w * 1, torch.zeros(4)
     double_into(torch.ones(4)[part], overwritten[part])
     double_into(w[part], filled[part])
-    for written in (overwritten, filled):
-        assert written[0] == 2
+    assert overwritten[0] == filled[0] == 2
+    with pytest.raises(tw.Error, match="has no backward"):
+        (filled + w).sum().backward()
+    if overwritten.requires_grad:  # It does unless nothing is known to be left of the old value.
         with pytest.raises(tw.Error, match="has no backward"):
-            (written + w).sum().backward()
+            overwritten.sum().backward()
+
+
+@pytest.mark.parametrize("call", [tw.compile(double), lambda x, y: ops.add(x, x, out=y)], ids=["kernel", "ops"])
+def test_a_workspace_that_is_wholly_overwritten_loses_its_history(call):
+    w, workspace = parameter(), torch.zeros(4)
+    call(w, workspace)
+    call(torch.ones(2), workspace[2:])
+    assert workspace.requires_grad
+    call(torch.ones(4), workspace)
+    (workspace * w).sum().backward()
+    assert w.grad.tolist() == [2] * 4
+
+
+def test_inference_may_write_any_view(double_into):
+    w, (first, second) = parameter(), torch.zeros(2, 4)
+    with torch.no_grad():
+        third = torch.zeros(8)[4:]
+    for view in (first, second, third):
+        double_into(w, view)
+    total = first + second + third
+    assert total.tolist() == [6] * 4
+    with pytest.raises(tw.Error, match="has no backward"):
+        total.sum().backward()
+
+
+def test_a_compiled_operator_that_writes_raises_only_in_its_backward():
+    def run(w):
+        operator(w, written := torch.zeros(4))
+        return written + w
+
+    operator = custom_op("tests::compiled_into", tw.compile(double))
+    result = torch.compile(run, backend="aot_eager", fullgraph=True)(parameter())
+    assert result.tolist() == [3] * 4
+    with pytest.raises(tw.Error, match="has no backward"):
+        result.sum().backward()
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_dynamo_leaves_a_jit_method_alone():
+    class Layer(torch.nn.Module):
+        def forward(self, x):
+            return self.scaled(x + 1) + 1
+
+        @tw.jit
+        def scaled(self, X: T.Tensor(4)):
+            Y = T.empty(4)
+            with T.Kernel(4) as b:
+                Y[b] = X[b] * self.scale
+            return Y
+
+    compiled = torch.compile(layer := Layer(), backend="eager")
+    for layer.scale in (2, 2, 3, 3):
+        assert compiled(torch.ones(4))[0] == 2 * layer.scale + 1
 
 
 def test_a_parameter_may_be_updated_but_not_from_another(double_into):

@@ -21,11 +21,23 @@ import logging
 import os
 import sys
 import sysconfig
+import weakref
 from collections import defaultdict, deque
-from collections.abc import Callable, Collection, Container, Hashable, Iterable, Iterator, Mapping
+from collections.abc import (
+    Callable,
+    Collection,
+    Container,
+    Hashable,
+    ItemsView,
+    Iterable,
+    Iterator,
+    KeysView,
+    Mapping,
+    ValuesView,
+)
 from contextvars import ContextVar
 from dataclasses import is_dataclass
-from functools import cached_property, partial, partialmethod, singledispatchmethod
+from functools import cache, cached_property, partial, partialmethod, singledispatchmethod
 from importlib.util import resolve_name
 from itertools import chain
 from operator import getitem
@@ -67,6 +79,7 @@ _COLLECTIONS = (list, set, deque, dict, MappingProxyType)
 _RANDOM = ("random.Random", "numpy.random.Generator", "numpy.random.RandomState", "torch.Generator")
 _SINKS = (io.IOBase, logging.Logger, logging.LoggerAdapter)
 """What is written to them has no bearing on a kernel."""
+_CACHED: Any = type(cache(abs))
 _DESCRIPTORS = (FunctionType, property, cached_property, partialmethod, singledispatchmethod, classmethod, staticmethod)
 
 _PICKS_ATTRIBUTES = {"getattr", "setattr", "vars", "__dict__", "attrgetter", "methodcaller", "getmembers", "model_dump"}
@@ -74,19 +87,11 @@ _PICKS_LOCALS = {"super", "locals", "vars", "eval"}
 _PICKS_GLOBALS = {"globals", "eval"}
 _PICKS_MODULES = {"import_module", "__import__", "modules"}
 _WRITE_ONLY = {"append", "appendleft", "extend", "extendleft", "insert", "add", "update", "clear"}
-GEOMETRY = {
-    "shape",
-    "dtype",
-    "ndim",
-    "size",
-    "stride",
-    "dim",
-    "numel",
-    "element_size",
-    "is_contiguous",
-    "device",
-    "get_device",
-}
+GEOMETRY = {"shape", "dtype", "ndim", "itemsize", "requires_grad", "is_cuda", "is_cpu", "is_floating_point", "device"}
+GEOMETRY |= {"size", "stride", "dim", "numel", "element_size", "is_contiguous", "get_device", "__len__"}
+_TORCH_MODES = {"is_grad_enabled", "is_inference_mode_enabled", "are_deterministic_algorithms_enabled"}
+_TORCH_MODES |= {"get_default_dtype", "get_default_device", "get_float32_matmul_precision", "get_num_threads"}
+_TORCH_DEVICE_MODES = {"is_autocast_enabled", "get_autocast_dtype"}
 _LIFECYCLE = {"__init__", "__new__", "__post_init__", "__del__", "__init_subclass__", "__getstate__", "__setstate__"}
 _PROTOCOLS = {f"__{name}__" for name in ("getitem", "iter", "next", "len", "contains", "call", "enter", "exit", "bool")}
 
@@ -106,7 +111,7 @@ def is_constant(value: object) -> bool:
 
 def _is_atom(kind: type) -> bool:
     """An enumeration or another subclass of the user's may have state and methods of its own."""
-    return issubclass(kind, ATOMS) and _package(kind) in _PLATFORM
+    return issubclass(kind, ATOMS) and kind is not np.void and _package(kind) in _PLATFORM
 
 
 def _package(thing: Any) -> str:
@@ -145,6 +150,9 @@ class Captures:
         self._pending: deque[Callable[[], None]] = deque()
         self._escaped: list[tuple[object, str]] = []
         self._library_functions = 0
+        self._launching: object = None
+        self._methods: list[References] = []
+        """Those of libraries, which may reach other objects than their own, as `parameters()` does."""
         self._users_code: list[References] = []
         self._users_packages: set[str] = set()
 
@@ -153,6 +161,7 @@ class Captures:
     ) -> None:
         """A function that is traced. `arguments` and `cells` hold the values of names that are not globals."""
         self._users_packages.add(_package(function))
+        self._launching = arguments.get("self", held_by(cells["self"]) if "self" in cells else None)
         self._pending.append(partial(self._search, function, found, arguments, cells, False))
 
     def reads(self) -> list[Read]:
@@ -204,6 +213,8 @@ class Captures:
         escaping: list[Path] = [] if _PICKS_LOCALS.isdisjoint(found.globals) else [()]
         for name, value in arguments.items():
             self._follow_all(value, [*found.locals.get(name, ()), *escaping], name, in_library)
+        if arguments and self._is_library(namespace):
+            self._methods.append(found)
         if self._is_platform(namespace):
             return
         in_library = self._is_library(namespace)
@@ -251,8 +262,6 @@ class Captures:
             self._follow(callee, (), label, in_library)
             self._follow(receiver if inner is None else MISSING, (), label, in_library)
             return
-        if callee is os.getenv:
-            self._follow(os.environ, (), "os.environ", in_library)
         code, is_library = callee.__code__, self._is_library(callee.__globals__)
         if not is_library:
             self._read(getattr, callee, "__code__", label=label)  # A notebook's autoreload replaces it.
@@ -268,6 +277,22 @@ class Captures:
             self._pending.append(
                 partial(self._search, callee, references(code), arguments, closure_of(callee), in_library)
             )
+
+    def _hidden_state(self, function: Any, label: str, in_library: bool) -> None:
+        """What some of the platform's functions read or use up."""
+        torch = sys.modules.get("torch")
+        if function is os.getenv:
+            self._follow(os.environ, (), "os.environ", in_library)
+        elif isinstance(function, _CACHED):
+            for result in reads.cached_results(function):
+                self._follow(result, (), f"{label}()", in_library)
+        elif torch and vars(torch).get(name := function.__name__) is function:
+            if name in _TORCH_MODES:
+                self._read(reads.answer, function, label=label)
+            for device in ("cpu", "cuda") if name in _TORCH_DEVICE_MODES else ():
+                self._read(reads.answer, function, device, label=label)
+            if name.startswith("rand"):
+                self._follow(torch.default_generator, (), "torch.default_generator", in_library)
 
     def _method(self, holder: type, name: str, owner: object, label: str, in_library: bool) -> None:
         member, is_class = vars(holder)[name], isinstance(owner, type)
@@ -338,7 +363,7 @@ class Captures:
     def _attribute(self, owner: Any, name: str, rest: Path, label: str, in_library: bool) -> None:
         """The user's methods and properties are searched rather than run, as they may build a kernel's values."""
         spelled, own = f"{label}.{name}", namespace_of(owner)
-        if isinstance(owner, ModuleType):
+        if isinstance(owner, ModuleType) and not hasattr(type(owner), name):
             self._follow(self._global(vars(owner), name, spelled), rest, spelled, in_library)
             if name not in own and not self._is_library(own):
                 self._follow(own.get("__getattr__"), (), spelled, in_library)
@@ -369,11 +394,12 @@ class Captures:
 
     def _escape(self, value: Any, label: str, in_library: bool) -> None:
         inner: Collection[object] = ()
+        if isinstance(value, FunctionType | BuiltinMethodType | _CACHED):
+            self._hidden_state(value, label, in_library)
         match value:
             case _ if _is_instance(value, "torch.Tensor"):
                 is_read = self._with_effects or id(value) in self._tensors_read
                 self._read(reads.tensor_elements if is_read else reads.tensor_geometry, value, label=label)
-                return
             case _ if _is_instance(value, *_RANDOM):
                 if self._with_effects:
                     self._read(reads.random_state, value, label=label)
@@ -382,7 +408,11 @@ class Captures:
                 inner = value
             case list() | set() | deque() | dict() | MappingProxyType():
                 inner = self._read(reads.contents, value, label=label)
-            case np.ndarray() | bytearray() | array.array() | memoryview():
+            case KeysView() | ValuesView() | ItemsView():
+                inner = gc.get_referents(value)
+            case weakref.ref():
+                inner = [value()]
+            case np.ndarray() | np.void() | bytearray() | array.array() | memoryview():
                 self._read(reads.array_elements, value, label=label)
                 inner = tuple(value.flat) if isinstance(value, np.ndarray) and value.dtype == object else ()
             case ContextVar():
@@ -412,6 +442,9 @@ class Captures:
         paths: Paths = defaultdict(dict)
         for name, found in chain.from_iterable(code.attributes.items() for code in self._users_code):
             paths[name].update(found)
+        for name, found in chain.from_iterable(code.attributes.items() for code in self._methods):
+            if name.startswith("_") and not name.startswith("__"):
+                paths[name].update(found)
         for name in chain.from_iterable(code.strings - code.attributes.keys() for code in self._users_code):
             paths[name][()] = None
         picks_any = any(code.mentions(_PICKS_ATTRIBUTES) for code in self._users_code)
@@ -432,7 +465,7 @@ class Captures:
             self._read(reads.attribute_count, value, label=label)
         takes_all = picks_any or is_dataclass(value) or isinstance(value, SimpleNamespace)
         yield from [name for name in own if name in named or (takes_all and not name.startswith("__"))]
-        for holder in (value if is_class else type(value)).__mro__:
+        for holder in () if _is_instance(value, "torch.Tensor") else (value if is_class else type(value)).__mro__:
             is_users = self._is_users(holder)
             for name, member in () if holder.__module__ == "builtins" else list(vars(holder).items()):
                 if not is_users:
@@ -440,7 +473,8 @@ class Captures:
                 elif name.startswith("__"):
                     is_implied = _is_code(member) and (is_class or name not in _LIFECYCLE)
                 else:
-                    is_implied = picks_any
+                    # Calling a PyTorch module runs its `forward`, but a kernel does not call the one that launches it.
+                    is_implied = picks_any or (name == "forward" and value is not self._launching)
                 if is_implied or name in named:
                     yield name
             if "__getattr__" in vars(holder) and not is_users and not is_class:

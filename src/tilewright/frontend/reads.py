@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import ctypes
+import gc
 import pickle
 import sys
+from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from numbers import Number
@@ -59,7 +61,8 @@ def is_same(old: Any, new: Any, is_replacement: Callable[[Any, Any], bool] = is_
         return all(is_same(a, b, is_replacement) for a, b in zip(old, new, strict=True))
     if isinstance(old, int | str | bytes | np.dtype):
         return bool(old == new)
-    return (old is new or repr(old) == repr(new)) if isinstance(old, ATOMS) else is_replacement(old, new)
+    is_atom = isinstance(old, ATOMS) and not isinstance(old, np.void)
+    return (old is new or repr(old) == repr(new)) if is_atom else is_replacement(old, new)
 
 
 def namespace_of(value: object) -> Mapping[str, Any]:
@@ -82,14 +85,28 @@ def held_by(cell: CellType) -> object:
     return Read(getattr, cell, (CONTENTS,)).again()
 
 
+def cached_results(function: Any) -> list[object]:
+    """What a `functools.lru_cache` holds, among some of its other parts. Only the garbage collector can tell."""
+    parts = [part for part in gc.get_referents(function) if part is not vars(function)]
+    if function.cache_parameters()["maxsize"] is None:
+        return [result for part in parts if type(part) is dict for result in part.values()]
+    # A bounded one shows its results directly, beside a table of links that is no result.
+    tables = [part for part in parts if type(part) is dict and "lru_list" in str(set(map(type, part.values())))]
+    return [part for part in parts if part is not tables[0]] if tables else []
+
+
 # The functions that reads are made with, besides `getattr` and its kin.
 
 
 def contents(collection: Any) -> tuple[object, ...]:
     """A mapping's keys come before its values."""
-    if isinstance(collection, dict):
+    if isinstance(collection, dict) and not isinstance(collection, OrderedDict):
         return *dict.keys(collection), *dict.values(collection)
     return (*collection, *collection.values()) if isinstance(collection, Mapping) else tuple(collection)
+
+
+def answer(function: Callable[..., object], *arguments: object) -> str:
+    return str(function(*arguments))
 
 
 def own_attribute(owner: object, name: str) -> object:
@@ -107,7 +124,7 @@ def array_elements(array: Any) -> object:
 
 
 def tensor_geometry(tensor: Any) -> object:
-    return tensor.shape, tensor.stride(), tensor.dtype, str(tensor.device)
+    return tensor.shape, tensor.stride(), tensor.dtype, str(tensor.device), tensor.requires_grad
 
 
 def tensor_elements(tensor: Any) -> object:
@@ -120,10 +137,14 @@ def tensor_elements(tensor: Any) -> object:
     return tensor_geometry(tensor), ctypes.string_at(storage.data_ptr() + start, size)
 
 
-def iterator_position(iterator: object) -> bytes:
-    """Iterators have no common way to show how far they are, but each keeps that in its own memory."""
+def iterator_position(iterator: object) -> object:
+    """Iterators have no common way to show how far they are, but each keeps that in its own memory or in what it holds.
+
+    Some fill one tuple again and again, so tuples are copied.
+    """
     size = iterator.__sizeof__() if isinstance(iterator, GeneratorType) else type(iterator).__basicsize__
-    return ctypes.string_at(id(iterator) + object.__basicsize__, size - object.__basicsize__)
+    held = ((*part,) if type(part) is tuple else part for part in gc.get_referents(iterator))
+    return ctypes.string_at(id(iterator) + object.__basicsize__, size - object.__basicsize__), *held
 
 
 def random_state(generator: Any) -> bytes:

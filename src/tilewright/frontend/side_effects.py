@@ -6,16 +6,17 @@ the change, and state that is born in the body, or is put back by its end, may c
 
 from __future__ import annotations
 
-from collections import ChainMap
+from collections import ChainMap, deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from types import CellType, FunctionType
 from typing import Any, TypeVar
 
 from tilewright.errors import CompileError
 from tilewright.frontend import reads
 from tilewright.frontend.captures import Captures
-from tilewright.frontend.reads import MISSING, Read, closure_of, is_same
+from tilewright.frontend.reads import MISSING, Read, closure_of
 from tilewright.frontend.references import references
 from tilewright.location import Location
 
@@ -41,33 +42,33 @@ class Call:
 
 
 class Memos:
-    """The changes that only fill a gap: a new key, or a value in place of None.
+    """Changes that may prove harmless, such as the filling of a cache.
 
-    They are harmless if the program is the same with the gaps filled from the start, as in a later iteration, and with
-    them empty again after each body, as where it never runs.
+    They are if they do not happen twice, and the program is the same with them made from the start, as in a later
+    iteration, and with them undone after each body, as where it never runs.
     """
 
-    def __init__(self, *, forgets: bool = False) -> None:
-        self.forgets = forgets
-        self.filled: list[tuple[Callable[[], object], CompileError]] = []
-        """The way to empty each, and the error for it if it proves not to be harmless."""
+    def __init__(self, *, undoes: bool = False) -> None:
+        self.undoes = undoes
+        self.changes: list[tuple[Callable[[], object], CompileError]] = []
+        """The way to undo each, and the error for it if it is not harmless."""
 
 
 def allowing_memos(trace: Callable[[Memos], Traced], is_same_program: Callable[[Traced, Traced], bool]) -> Traced:
-    program = trace(first := Memos())
-    if not first.filled:
-        return program
-    error = first.filled[0][1]
+    first = Memos()
     try:
-        is_harmless = is_same_program(program, trace(later := Memos())) and not later.filled
-        for empty, _ in reversed(first.filled):
-            empty()
-        is_harmless = is_harmless and is_same_program(program, trace(Memos(forgets=True)))
-    except CompileError:
-        raise error from None
-    if not is_harmless:
-        raise error
-    return program
+        program = trace(first)
+        if not first.changes:
+            return program
+        if is_same_program(program, trace(later := Memos())) and not later.changes:
+            for undo, _ in reversed(first.changes):
+                undo()
+            if is_same_program(program, trace(Memos(undoes=True))):
+                return program
+    except (CompileError, AttributeError, TypeError):  # The last two are from a change that cannot be undone.
+        if not first.changes:
+            raise
+    raise first.changes[0][1]
 
 
 class Watch:
@@ -102,36 +103,42 @@ class Watch:
     def check(self, memos: Memos, here: Callable[[], Location | None]) -> None:
         for read in list(self._changes()):
             error = _traced_once(read, self._locations.get(read) or here())
-            if (empty := _emptier(read)) is None:
+            if (undo := _undoer(read)) is None:
                 raise error
-            memos.filled.append((empty, error))
-            if memos.forgets:
-                empty()
+            memos.changes.append((undo, error))
+            if memos.undoes:
+                undo()
 
 
-def _emptier(read: Read) -> Callable[[], object] | None:
-    """The way to undo a change, if it only filled a gap."""
+def _undoer(read: Read) -> Callable[[], object] | None:
+    """Puts back the value that was read. There is no way to for an iterator or an array."""
     owner, old = read.owner, read.value
-    if read.function is reads.attribute_count and read.again() > old:
-        return _truncator(vars(owner), old)
+    if read.function is reads.attribute_count:
+        added = list(vars(owner))[old:]
+        return lambda: [vars(owner).pop(name, None) for name in added]
     if read.function is reads.contents and isinstance(owner, dict):
-        count, size, new = len(old) // 2, len(owner), read.again()
-        return _truncator(owner, count) if is_same(old, new[:count] + new[size : size + count]) else None
-    if old is not None and old is not MISSING:
-        return None
+        return partial(_refill, owner, dict(zip(old[: len(old) // 2], old[len(old) // 2 :], strict=True)))
+    if read.function is reads.contents and isinstance(owner, list | set | deque):
+        return partial(_refill, owner, old)
     if read.function is dict.get:
-        return lambda: owner.pop(read.keys[0], None) if old is MISSING else owner.update({read.keys[0]: None})
-    if read.function is getattr and old is None:
-        assign: Any = setattr if isinstance(owner, type) else object.__setattr__  # A dataclass may be frozen.
-        return lambda: assign(owner, *read.keys, None)
-    if read.function in (getattr, reads.own_attribute) and read.keys[0] in getattr(owner, "__dict__", ()):
-        return None if isinstance(owner, type) else lambda: vars(owner).pop(read.keys[0], None)
+        return partial(owner.pop, read.keys[0], None) if old is MISSING else partial(owner.update, {read.keys[0]: old})
+    if read.function in (getattr, reads.own_attribute):
+        return partial(_restore_attribute, owner, read.keys[0], old)
     return None
 
 
-def _truncator(table: dict[Any, Any], count: int) -> Callable[[], object]:
-    added = list(table)[count:]
-    return lambda: [table.pop(key, None) for key in added]
+def _refill(collection: Any, old: object) -> None:
+    collection.clear()
+    (collection.update if isinstance(collection, dict | set) else collection.extend)(old)
+
+
+def _restore_attribute(owner: Any, name: str, old: object) -> None:
+    """Past any `__setattr__` of its own, as a dataclass may be frozen."""
+    kind: Any = type if isinstance(owner, type) else object
+    if old is not MISSING:
+        kind.__setattr__(owner, name, old)
+    elif name in getattr(owner, "__dict__", ()) or isinstance(owner, CellType):
+        kind.__delattr__(owner, name)
 
 
 def _traced_once(read: Read, location: Location | None) -> CompileError:

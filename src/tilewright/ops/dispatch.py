@@ -70,7 +70,7 @@ def _recorded(name: str, plan: Plan, tensors: tuple[Any, ...], out: Any) -> Any:
     outs = () if out is None else out if type(out) is tuple else (out,)
     if is_plain_call((*tensors, *outs)):
         return plan(tensors, out)
-    return recorded(name, tensors, outs, partial(plan, tensors, out))
+    return recorded(name, tensors, outs, lambda: outs, partial(plan, tensors, out))
 
 
 @cache

@@ -12,13 +12,16 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
+
 from tilewright.ir import build
 from tilewright.ir.affine import Affine
 from tilewright.ir.dtypes import BOOL, INDEX
 from tilewright.ir.effects import buffers_read, jumps
 from tilewright.ir.expressions import Apply, Buffer, Const, Expr, Select, Var, static_shape, static_value
 from tilewright.ir.facts import Facts
-from tilewright.ir.operators import Op
+from tilewright.ir.instances import Instances
+from tilewright.ir.operators import Array, Op
 from tilewright.ir.simplify import factors_of, simplify
 from tilewright.ir.statements import (
     Atomic,
@@ -40,6 +43,7 @@ from tilewright.ir.traversal import bound_variables, walk
 
 _MAX_SWEEPS = 128
 _SPLITS_PER_SWEEP = 8
+_MAX_ENUMERATED = 1 << 18
 
 Counters = tuple[tuple[Var, Expr], ...]
 
@@ -154,7 +158,34 @@ def covers(sweeps: Sequence[Sweep], buffer: Buffer, inner: set[Var]) -> bool:
         cases = [_Inverse(sweep, inner, facts, outcomes, simplifies).reaches(element) for sweep in sweeps]
         if _one_holds(cases, facts, iter(range(_SPLITS_PER_SWEEP * len(cases)))):
             return True
-    return False
+    return _enumeration_covers(sweeps, buffer)
+
+
+def _enumeration_covers(sweeps: Sequence[Sweep], buffer: Buffer) -> bool:
+    """For a small buffer and indices that cannot be solved, such as a swizzle: each element is marked."""
+    if not (shape := static_shape(buffer.shape)) or math.prod(shape) > _MAX_ENUMERATED:
+        return False
+    reached = np.zeros(shape, bool)
+    for indices in filter(None, map(_elements, sweeps)):
+        inside = np.all([(index >= 0) & (index < size) for index, size in zip(indices, shape, strict=True)], axis=0)
+        reached[tuple(index[inside] for index in indices)] = True
+    return bool(reached.all())
+
+
+def _elements(sweep: Sweep) -> list[Array] | None:
+    """An array of indices for each axis, where they follow from the counters alone."""
+    position = [Var("x") for _ in sweep.region.shape]
+    counters = dict([*sweep.counters, *zip(position, sweep.region.shape, strict=True)])
+    if sweep.guards or (extents := static_shape(tuple(counters.values()))) is None or min(extents, default=1) < 1:
+        return None
+    indices = sweep.region.indices(position)
+    used = {
+        var: np.arange(n) for var, n in zip(counters, extents, strict=True) if any(var in i.variables for i in indices)
+    }
+    is_known = all(not index.loads and index.variables <= used.keys() for index in indices)
+    if not is_known or math.prod(map(len, used.values())) > _MAX_ENUMERATED:
+        return None
+    return list(map(Instances(used, ()), indices))
 
 
 def _one_holds(cases: Iterable[Expr], facts: Facts, splits: Iterator[int]) -> bool:
@@ -239,6 +270,9 @@ class _Inverse:
 
     def _require_below(self, value: Expr, limit: Expr) -> None:
         """A division on either side is multiplied out, which lets the digits of an element join up again."""
+        if isinstance(value, Apply) and value.op is Op.FLOORMOD and value.args[1] is limit:
+            self._needs.append(build.less(0, limit))
+            return
         self._needs.append(build.at_most(0, value))
         gap = Affine.of(limit) - Affine.of(value) - 1
         for atom, factor in gap.terms.items():

@@ -8,11 +8,16 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterable
-from functools import cache
-from typing import Any, NoReturn
+from functools import cache, wraps
+from typing import Any, NoReturn, ParamSpec, TypeVar
 
 from tilewright.errors import ArgumentError, Error
 from tilewright.runtime.arrays import is_torch
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+Replaced = Callable[[], Iterable[Any]]
+"""Gives the written arguments of which nothing is left. Finding them takes a proof, so it is done only if need be."""
 
 _USE_AN_OPERATOR = "Make it an operator with tilewright.torch.custom_op, or use those in tilewright.torch."
 
@@ -38,36 +43,65 @@ def is_plain_call(tensors: Iterable[Any]) -> bool:
     return not (observer_test()() or (needs_gradient and sys.modules["torch"].is_grad_enabled()))
 
 
-def recorded(name: str, read: Iterable[object], written: Iterable[object], run: Callable[[], Any]) -> Any:
+def outside_dynamo(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """`torch.compile` breaks its graph around the function, and does not look into it."""
+
+    disabled: list[Callable[Arguments, Result]] = []
+
+    @wraps(function)
+    def call(*args: Arguments.args, **keywords: Arguments.kwargs) -> Result:
+        if not disabled and hasattr(sys.modules.get("torch._dynamo"), "disable"):
+            disabled.append(sys.modules["torch"].compiler.disable(function))
+        return (disabled[0] if disabled else function)(*args, **keywords)
+
+    return call
+
+
+@outside_dynamo
+def recorded(
+    name: str, read: Iterable[object], written: Iterable[object], replaced: Replaced, run: Callable[[], Any]
+) -> Any:
     """Make a call that reads and writes some arguments, of any kind, and returns a new tensor or several."""
     sources, targets = ([arg for arg in args if is_torch(arg)] for args in (read, written))
     if not sources and not targets:
         return run()
-    if (compiler := sys.modules["torch"].compiler).is_dynamo_compiling():  # It must break its graph around all of this.
-        return compiler.disable(recorded)(name, sources, targets, run)
     if observer_test()():
         _refuse_observers(name, [*sources, *targets])
-    return without_backward(name, sources, targets, run)
+    return without_backward(name, sources, targets, run, replaced)
 
 
-def without_backward(name: str, sources: list[Any], targets: list[Any], run: Callable[[], Any]) -> Any:
+def without_backward(
+    name: str, sources: list[Any], targets: list[Any], run: Callable[[], Any], replaced: Replaced = tuple
+) -> Any:
     torch = sys.modules["torch"]
     needing = [tensor for tensor in (*sources, *targets) if tensor.requires_grad] if torch.is_grad_enabled() else []
     if not needing:
         return _writing(targets, run)
-    # The history of a view is that of its base. Asking a view for its own fails once the base has been written.
+    # The history of a view is that of its base.
     bases = [tensor if _is_parameter(tensor) else _base(tensor) for tensor in targets]
-    needing = [_base(tensor) if any(_base(tensor) is base for base in bases) else tensor for tensor in needing]
+    views = [tensor for tensor in (*sources, *targets) if _is_among(tensor._base, bases)]
+    needing = [_base(tensor) if _is_among(tensor, views) else tensor for tensor in needing]
     if any(_is_parameter(base) and any(tensor is not base for tensor in needing) for base in bases):
         problem = "it writes a leaf tensor that requires a gradient, from another that requires one"
         raise ArgumentError(f"{name}: {problem}", "Call it under torch.no_grad(), as for PyTorch's in-place operators.")
     with torch.no_grad():
         result = _writing(targets, run)
-    results = result if isinstance(result, list | tuple) else [result]
-    for tensor in (*bases, *(new for new in results if not any(new is target for target in targets))):
-        if is_torch(tensor) and (tensor.is_floating_point() or tensor.is_complex()) and not _is_parameter(tensor):
+    results = [new for new in (result if isinstance(result, list | tuple) else [result]) if is_torch(new)]
+    results = [new for new in results if not _is_among(new, targets)]
+    if not any(source.requires_grad for source in sources):
+        constants = [t.detach_() for t in replaced() if _is_among(t, bases) and not _is_parameter(t)]
+        bases, results = [base for base in bases if not _is_among(base, constants)], []
+    # PyTorch would refuse all use of a view from `chunk` or `no_grad`, for fear of a wrong gradient.
+    for view in (*views, *(new for new in results if new._base is not None)):
+        torch._C._autograd._set_creation_meta(view, torch._C._autograd.CreationMeta.DEFAULT)
+    for tensor in (*bases, *results):
+        if (tensor.is_floating_point() or tensor.is_complex()) and not (_is_parameter(tensor) or tensor.is_inference()):
             _node().apply(tensor, name, *needing)
     return result
+
+
+def _is_among(tensor: object, tensors: list[Any]) -> bool:
+    return any(tensor is other for other in tensors)
 
 
 def _writing(targets: list[Any], run: Callable[[], Any]) -> Any:
@@ -90,25 +124,46 @@ def _is_parameter(tensor: Any) -> bool:
     return bool(tensor.requires_grad and (tensor._base is None or not tensor._base.requires_grad) and tensor.is_leaf)
 
 
+def _refuse_gradient(name: str) -> NoReturn:
+    remedy = f"{_USE_AN_OPERATOR} If no gradient should flow through it, detach its arguments."
+    raise _NoBackward(f"{name} has no backward, and a gradient was asked for through it", remedy)
+
+
 @cache
 def _node() -> Any:
     def forward(context: Any, tensor: Any, name: str, *sources: Any) -> Any:
-        context.kernel = name
+        context.kernel, context.types = name, [(given.shape, given.dtype) for given in (tensor, *sources)]
         context.mark_dirty(tensor)
         return tensor
 
-    def backward(context: Any, gradient: Any) -> NoReturn:
-        remedy = f"{_USE_AN_OPERATOR} If no gradient should flow through it, detach its arguments."
-        raise _NoBackward(f"{context.kernel} has no backward, and a gradient was asked for through it", remedy)
+    def backward(context: Any, gradient: Any) -> tuple[Any, ...]:
+        if not _is_making_a_graph():
+            _refuse_gradient(context.kernel)
+        first, *others = (_refusal()(gradient, shape, dtype, context.kernel) for shape, dtype in context.types)
+        return first, None, *others
 
     members = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     return type("KernelWithNo", (sys.modules["torch"].autograd.Function,), members)  # PyTorch appends "Backward".
 
 
+@cache
+def _refusal() -> Any:
+    """An operator that raises. `torch.compile` traces a backward ahead of time, even one that will never run."""
+    schema = "(Tensor gradient, SymInt[] shape, ScalarType dtype, str name) -> Tensor"
+    define = sys.modules["torch"].library.custom_op("tilewright::no_backward", mutates_args=(), schema=schema)
+    operator = define(lambda gradient, shape, dtype, name: _refuse_gradient(name))
+    operator.register_fake(lambda gradient, shape, dtype, name: gradient.new_empty(shape, dtype=dtype))
+    return operator
+
+
+def _is_making_a_graph() -> bool:
+    proxies = sys.modules.get("torch.fx.experimental.proxy_tensor")
+    return bool(proxies and proxies.get_proxy_mode())
+
+
 def _refuse_observers(name: str, tensors: list[Any]) -> None:
     torch = sys.modules["torch"]
-    proxies = sys.modules.get("torch.fx.experimental.proxy_tensor")
-    if torch.jit.is_tracing() or (proxies and proxies.get_proxy_mode()):
+    if torch.jit.is_tracing() or _is_making_a_graph():
         raise ArgumentError(f"{name}: PyTorch is tracing, and would leave this call out of its graph", _USE_AN_OPERATOR)
     if any(torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors):
         raise ArgumentError(f"{name}: an argument has a tangent, and there is no forward-mode derivative", "Detach it.")

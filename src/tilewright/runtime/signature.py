@@ -51,8 +51,8 @@ class Signature:
         self.outputs = [tensor for position in self.out_idx if isinstance(tensor := function.params[position], Buffer)]
         self.allocated = [*self.outputs, *function.scratch]
         self.inputs = [param for param in function.params if param not in self.outputs]
-        self.written = buffers_written(function.body)
-        self.touched = self.written | buffers_read(function.body)
+        self.read, self.written = buffers_read(function.body), buffers_written(function.body)
+        self.touched = self.read | self.written
         tensors = [param for param in self.inputs if isinstance(param, Buffer)]
         self.solutions = self._solve(sorted(tensors, key=lambda tensor: tensor not in self.touched))
 
@@ -62,8 +62,7 @@ class Signature:
             if solution.size in needed:
                 needed |= solution.rest.variables
         suppliers = {solution.entry.tensor for solution in self.solutions if solution.size in needed}
-        self.unused = set(tensors) - self.touched
-        self.optional = self.unused - suppliers
+        self.optional = set(tensors) - self.touched - suppliers
         """The tensors that may be given as None."""
 
         attached = (stmt for stmt in walk(function.body) if isinstance(stmt, Attach) and stmt.buffer in self.written)
@@ -79,6 +78,12 @@ class Signature:
         return {
             tensor for tensor in self.allocated if shows_old_contents(self.function, tensor, tensor in self.outputs)
         }
+
+    @cached_property
+    def replaced(self) -> set[Buffer]:
+        """The arguments that are wholly overwritten."""
+        written = self.written.intersection(self.inputs)
+        return {tensor for tensor in written if not shows_old_contents(self.function, tensor, is_returned=True)}
 
     def report_zeroing(self, report: Report) -> None:
         launches = [stmt for stmt in walk(self.function.body) if isinstance(stmt, Launch)]

@@ -83,8 +83,8 @@ def test_a_replayed_call_still_refuses_bad_arguments(kernel):
     ]:
         with pytest.raises(tw.ArgumentError, match=message):
             kernel(*args)
-    result = kernel(x.clone().requires_grad_(), 2.0, x)
-    assert "KernelWithNoBackward" in result.grad_fn.name()
+    with pytest.raises(tw.Error, match="axpy has no backward"):
+        kernel(x.clone().requires_grad_(), 2.0, x).sum().backward()
 
 
 def test_like_calls_are_replayed_at_new_addresses_with_new_scalars(kernel, checks):

@@ -72,7 +72,7 @@ def assert_same(actual, expected, name, ulps=0):
         np.testing.assert_allclose(actual, expected, ulps * info.eps, ulps * info.smallest_subnormal, err_msg=name)
         return
     np.testing.assert_array_equal(actual, expected, err_msg=name)
-    if expected.dtype.kind == "f" and name not in ("min", "max"):
+    if expected.dtype.kind == "f":
         np.testing.assert_array_equal(np.signbit(actual[expected == 0]), np.signbit(expected[expected == 0]), name)
 
 

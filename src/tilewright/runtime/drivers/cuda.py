@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 from tilewright.errors import DeviceError
 from tilewright.runtime.drivers.gpu import Gpu, Properties, failure
+from tilewright.targets.gpu.program import MAP_ALIGNMENT
 
 if TYPE_CHECKING:
     from tilewright.runtime.device import BoundTensorMap
     from tilewright.targets.gpu.plan import Architecture
-    from tilewright.targets.gpu.program import MAP_ALIGNMENT, Kernel, Program
+    from tilewright.targets.gpu.program import Kernel, Program
 
 _OLDEST_DRIVER = 12000
 _SHARED_WITHOUT_OPT_IN = 48 << 10

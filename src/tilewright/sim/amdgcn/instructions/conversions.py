@@ -11,7 +11,6 @@ import numpy as np
 from tilewright.sim.amdgcn.alu import alu, define
 from tilewright.sim.amdgcn.architecture import E2M1
 from tilewright.sim.amdgcn.decoder import Decoder, instruction
-from tilewright.sim.amdgcn.instructions.bits import unchanged
 from tilewright.sim.amdgcn.operands import SELECTS, Field, type_of
 from tilewright.sim.elementwise import Function, Rule
 from tilewright.sim.formats import BFLOAT16, FLOAT16, Format, Rounding
@@ -25,6 +24,11 @@ _SATURATES = 23, 1  # the MODE bit that makes overflow give the largest number
 def _to_integer(type: str, rounding: Function = np.trunc) -> Function:
     limits = np.iinfo(type_of(type).dtype)
     return lambda x: np.nan_to_num(rounding(x.astype(np.float64))).clip(limits.min, limits.max).astype(np.int64)
+
+
+def _quieted(x: Array) -> Array:
+    """A conversion quiets a signalling NaN, which NumPy's does not."""
+    return x * x.dtype.type(1)
 
 
 def _separately(values: Sequence[Array], poison: Sequence[Array]) -> Array:
@@ -43,7 +47,7 @@ def _encode(d: Decoder, format: Format, rounding: Rounding = Rounding.NEAREST_EV
 for _to, _from in [*product(("i32", "u32"), ("f32", "f64")), ("i16", "f16"), ("u16", "f16")]:
     define(f"v_cvt_{_to}_{_from}", f"{_to} = {_from}", _to_integer(_to))
 for _to, _from in [("f32", "f16"), ("f64", "f32"), ("f64", "i32"), ("f64", "u32")]:
-    define(f"v_cvt_{_to}_{_from}", f"{_to} = {_from}", unchanged, rounds=True)
+    define(f"v_cvt_{_to}_{_from}", f"{_to} = {_from}", _quieted, rounds=True)
 for _byte in range(4):
     define(
         f"v_cvt_f32_ubyte{_byte}",
