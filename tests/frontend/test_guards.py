@@ -120,6 +120,12 @@ def resize_weight(layer, value):
     layer.weight.data = torch.zeros(value, 1)
 
 
+class Singleton(type):
+    def __call__(cls):
+        cls.instance = getattr(cls, "instance", None) or super().__call__()
+        return cls.instance
+
+
 KEPT = Plain()
 
 
@@ -177,6 +183,7 @@ FORMS = {
     "a cached result": (lambda: functools.cache(Plain), lambda c: c().scale, lambda c, v: set_attribute(c(), v)),
     "a cached dict": (lambda: functools.lru_cache(dict), lambda c: c()["s"], lambda c, v: c().update(s=v)),
     "a dict's view": (lambda: [d := {}, d.values()], lambda c: sum(c[1]), lambda c, v: c[0].update(s=v)),
+    "singleton": (lambda: Singleton("Own", (), {}), lambda c: c().scale, lambda c, v: set_attribute(c(), v)),
     "weakref": (lambda: weakref.ref(KEPT), lambda c: c().scale, lambda c, v: set_attribute(KEPT, v)),
     "helper in a dict": (lambda: {"f": global_scale}, lambda c: c["f"](), set_global),
     "helper in a list": (lambda: [global_scale], lambda c: sum(f() for f in c), set_global),
@@ -295,12 +302,13 @@ def test_a_weight_of_which_only_the_shape_is_read_may_be_trained(monkeypatch):
         weight = layer.weight
         Y = T.empty(1)
         with T.Kernel(1):
-            Y[0] = weight.shape[1] + weight.size(0)
+            for i in T.Parallel(1):
+                Y[i] = weight.shape[1] + weight.size(0) if layer.bias is not None else 0
         return Y
 
     assert width()[0] == 5
     monkeypatch.setattr(JITFunction, "_bind", None)
-    torch.nn.init.ones_(layer.weight)
+    torch.nn.init.ones_(layer.weight), torch.nn.init.ones_(layer.bias)
     assert width()[0] == 5
 
 

@@ -398,8 +398,8 @@ class Captures:
             self._hidden_state(value, label, in_library)
         match value:
             case _ if _is_instance(value, "torch.Tensor"):
-                is_read = self._with_effects or id(value) in self._tensors_read
-                self._read(reads.tensor_elements if is_read else reads.tensor_geometry, value, label=label)
+                unread = reads.tensor_version if self._with_effects else reads.tensor_geometry
+                self._read(reads.tensor_elements if id(value) in self._tensors_read else unread, value, label=label)
             case _ if _is_instance(value, *_RANDOM):
                 if self._with_effects:
                     self._read(reads.random_state, value, label=label)
@@ -415,6 +415,8 @@ class Captures:
             case np.ndarray() | np.void() | bytearray() | array.array() | memoryview():
                 self._read(reads.array_elements, value, label=label)
                 inner = tuple(value.flat) if isinstance(value, np.ndarray) and value.dtype == object else ()
+            case type() if self._is_users(type(value)):
+                self._call(type(value).__call__, value, label, in_library)
             case ContextVar():
                 inner = [self._read(ContextVar.get, value, label=label)]
             case MethodType():

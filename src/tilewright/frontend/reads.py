@@ -127,11 +127,16 @@ def tensor_geometry(tensor: Any) -> object:
     return tensor.shape, tensor.stride(), tensor.dtype, str(tensor.device), tensor.requires_grad
 
 
+def tensor_version(tensor: Any) -> object:
+    with sys.modules["torch"]._C.DisableTorchFunction():  # This is no read of the trace's own.
+        return tensor_geometry(tensor), tensor.data_ptr(), tensor.is_inference() or tensor._version
+
+
 def tensor_elements(tensor: Any) -> object:
     """Reading them would wait for a GPU, so there PyTorch's count of the writes stands for them."""
     storage, start = tensor.untyped_storage(), tensor.storage_offset() * tensor.itemsize
     if tensor.get_device() >= 0 or not storage.data_ptr() or not tensor.numel():
-        return tensor_geometry(tensor), tensor.data_ptr(), tensor.is_inference() or tensor._version
+        return tensor_version(tensor)
     last = sum((extent - 1) * stride for extent, stride in zip(tensor.shape, tensor.stride(), strict=True))
     size = max(min((last + 1) * tensor.itemsize, storage.nbytes() - start), 0)
     return tensor_geometry(tensor), ctypes.string_at(storage.data_ptr() + start, size)

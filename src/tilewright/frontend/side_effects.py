@@ -127,7 +127,7 @@ def _undoer(read: Read) -> Callable[[], object] | None:
     return None
 
 
-def _refill(collection: Any, old: object) -> None:
+def _refill(collection: Any, old: Any) -> None:
     collection.clear()
     (collection.update if isinstance(collection, dict | set) else collection.extend)(old)
 

@@ -125,7 +125,7 @@ def program(
             statistics = _Statistics(softmax.peak, softmax.total, delta)
             for values, Tensor in zip(statistics, Saved, strict=True):
                 T.copy(values, Tensor[batch, head, first])
-            if has_gain:
+            if Spread is not None:
                 T.copy(spread, Spread[batch, head, first])
 
             narrow = T.alloc_fragment((rows, columns), q.dtype)

@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -329,7 +329,8 @@ class _Inverse:
         if not self._is_free(atom):  # It is a factor of two terms.
             raise _Unsolved
         if not isinstance(atom, Var):
-            number, unit, radix = atom, build.index(1), None
+            number: Any = atom
+            unit, radix = build.index(1), None
             if isinstance(number, Apply) and number.op is Op.FLOORMOD:
                 number, radix = number.args[0], self._divisor(number.args[1])
             while isinstance(number, Apply) and number.op is Op.FLOORDIV:

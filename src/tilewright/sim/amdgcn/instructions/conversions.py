@@ -26,7 +26,7 @@ def _to_integer(type: str, rounding: Function = np.trunc) -> Function:
     return lambda x: np.nan_to_num(rounding(x.astype(np.float64))).clip(limits.min, limits.max).astype(np.int64)
 
 
-def _quieted(x: Array) -> Array:
+def _quieted(x: Array) -> Any:
     """A conversion quiets a signalling NaN, which NumPy's does not."""
     return x * x.dtype.type(1)
 
