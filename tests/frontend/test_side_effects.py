@@ -144,6 +144,17 @@ def test_a_change_is_refused_whatever_makes_it(change, around):
                     A[1] = step(state) if around == "else" else 0
 
 
+def test_an_object_that_a_cache_first_makes_in_the_loop_is_older_than_its_next_iteration():
+    counter = functools.cache(Counter)
+    with pytest.raises(tw.CompileError, match="is updated inside a run-time loop"):
+
+        @T.prim_func
+        def kernel(A: Integers):
+            with T.Kernel(1):
+                for i in range(8):
+                    A[i] = counter().step()
+
+
 def test_the_error_names_the_state_and_the_line():
     counter = Counter()
     with refused("`self.count`: a Python Counter is updated"):

@@ -14,6 +14,7 @@ what a method does with its object.
 from __future__ import annotations
 
 import array
+import builtins
 import gc
 import inspect
 import io
@@ -107,6 +108,11 @@ def is_constant(value: object) -> bool:
     if _package(type(value)) in _OURS:
         return wrapped(value) is None and not isinstance(value, partial)
     return _is_atom(type(value)) or value is MISSING or value is sys.modules or isinstance(value, _SINKS)
+
+
+def mutable_results(function: Any) -> int:
+    """How many a cache holds. One that is first made in a run-time loop is there for the next iteration to change."""
+    return sum(not (is_constant(result) or callable(result)) for result in reads.cached_results(function))
 
 
 def _is_atom(kind: type) -> bool:
@@ -222,7 +228,7 @@ class Captures:
             value = self._read(getattr, cell, CONTENTS, label=name) if self._is_watched(name, cell) else held_by(cell)
             self._follow_all(value, [*found.locals.get(name, ()), *escaping], name, in_library)
         for name, paths in found.globals.items():
-            if name in namespace or name not in function.__builtins__:
+            if name in namespace or name not in vars(builtins):
                 self._follow_all(self._global(namespace, name, name), paths, name, in_library)
         if not in_library:
             self._users_code.append(found)
@@ -284,6 +290,8 @@ class Captures:
         if function is os.getenv:
             self._follow(os.environ, (), "os.environ", in_library)
         elif isinstance(function, _CACHED):
+            if self._with_effects:
+                self._read(mutable_results, function, label=label)
             for result in reads.cached_results(function):
                 self._follow(result, (), f"{label}()", in_library)
         elif torch and vars(torch).get(name := function.__name__) is function:

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 from tilewright.errors import CompileError
 from tilewright.frontend import reads
-from tilewright.frontend.captures import Captures
+from tilewright.frontend.captures import Captures, mutable_results
 from tilewright.frontend.reads import MISSING, Read, closure_of
 from tilewright.frontend.references import references
 from tilewright.location import Location
@@ -113,6 +113,8 @@ class Watch:
 def _undoer(read: Read) -> Callable[[], object] | None:
     """Puts back the value that was read. There is no way to for an iterator or an array."""
     owner, old = read.owner, read.value
+    if read.function is mutable_results:
+        return lambda: None  # Nothing can tell whether a result was cached.
     if read.function is reads.attribute_count:
         added = list(vars(owner))[old:]
         return lambda: [vars(owner).pop(name, None) for name in added]
