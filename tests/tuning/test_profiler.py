@@ -126,6 +126,23 @@ def test_zeros_do_not_pass_for_small_results():
     tw.testing.assert_close(weights, weights * 0)
 
 
+@pytest.mark.parametrize("length", [4096, 50_000])
+def test_one_large_row_does_not_let_zeros_pass_for_the_others(length):
+    weights = np.full((8, length), 1 / length)
+    weights[0] = np.arange(length) == 0
+    with pytest.raises(AssertionError, match=rf"in {7 * length} of .* at \[1, 0\]"):
+        tw.testing.assert_close(weights * (np.arange(8) == 0)[:, None], weights)
+    tw.testing.assert_close(weights * 1.05 - 0.05 * (weights == 1), weights)
+
+
+def test_what_is_left_of_a_cancellation_is_no_small_result():
+    tw.testing.assert_close(np.float32([1e-8, -2e-8]), np.float32([3e-9, 1e-8]))
+    for shape in ((64, 1), (4, 64)):
+        sums = np.ones(shape)
+        sums[0] = 1e-4 if shape[1] == 1 else 1e-7
+        tw.testing.assert_close(sums + 5e-4, sums)
+
+
 def test_integers_must_be_equal_unless_a_tolerance_is_given():
     profiler, inputs = tw.compile(add(4, "int32"), -1).get_profiler(), [np.full(4, 500, np.int32)] * 2
     with pytest.raises(AssertionError, match="it is 1000"):

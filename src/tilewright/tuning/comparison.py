@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -16,6 +17,10 @@ from tilewright.runtime.drivers.transfers import to_host
 
 _CHUNK = 1 << 18
 """Elements compared at a time, so that comparing in float64 takes little memory."""
+_NOISE = 1e-6
+"""What float32 rounding leaves of terms near 1 that cancel."""
+_SHORTEST_ROW = 32
+"""Fewer elements may all be near zero by chance."""
 
 
 class Mismatch(Error, AssertionError):
@@ -54,8 +59,8 @@ def assert_close(
 ) -> None:
     """Raise unless every element has `abs(a - b) <= atol + rtol * abs(b)`, or all but `max_mismatched_ratio` of them.
 
-    By default floats have rtol=1e-2 and atol=1e-3, or a tenth of the largest of `b` if that is less, and integers must
-    be equal. No ratio excuses a NaN or an infinity.
+    By default floats have rtol=1e-2 and atol=1e-3, or a tenth of the largest in the row of `b` if that is less, down to
+    1e-6. Integers must be equal. No ratio excuses a NaN or an infinity.
 
     Shapes and dtypes must match, where FP8 counts as float32. Devices, layouts and strides are never compared.
     """
@@ -81,19 +86,24 @@ def compare(
     if check_dtype and _compared_dtype(a) != _compared_dtype(b):
         raise Mismatch(f"{base_name} has dtype {_dtype_name(a)}, and {ref_name} has {_dtype_name(b)}")
     a, b = a.reshape(-1), b.reshape(-1)
+    row, caps = _row_length(shape), None
     if is_inexact(a) or is_inexact(b):
-        tolerance = tolerance.or_else(replace(float_defaults, atol=_with_capped_atol(float_defaults.atol or 0, b)))
+        if tolerance.atol is None and len(b):
+            caps = _atol_caps(b, row)
+        tolerance = tolerance.or_else(float_defaults)
     rtol, atol, ratio = tolerance.rtol or 0, tolerance.atol or 0, tolerance.max_mismatched_ratio or 0
 
-    wrong, example, is_excusable = 0, "", True
+    wrong, example, atol_there, is_excusable = 0, "", atol, True
     for start in range(0, len(a), _CHUNK):
         actual, expected = _widened(a[start : start + _CHUNK]), _widened(b[start : start + _CHUNK])
+        atols = np.minimum(atol, math.inf if caps is None else caps[np.arange(start, start + len(actual)) // row])
         with np.errstate(all="ignore"):
-            places = np.flatnonzero(~np.isclose(actual, expected, rtol, atol, equal_nan))
+            places = np.flatnonzero(~np.isclose(actual, expected, rtol, atols, equal_nan))
         special = places[~(np.isfinite(actual[places]) & np.isfinite(expected[places]))]
         if (shown := special if wrong or special.size else places).size and is_excusable:
             index = list(map(int, np.unravel_index(start + shown[0], shape)))
             example = f"at {index} it is {actual[shown[0]]}, not {expected[shown[0]]}"
+            atol_there = np.broadcast_to(atols, actual.shape)[shown[0]]
         wrong, is_excusable = wrong + places.size, is_excusable and not special.size
     if not (is_excusable and wrong <= len(a) * ratio):
         allowed = (
@@ -101,18 +111,31 @@ def compare(
         )
         raise Mismatch(
             f"{base_name} differs from {ref_name} in {wrong} of {len(a)} elements: {example}",
-            f"With rtol={rtol:.3g} and atol={atol:.3g}, {allowed}.",
+            f"With rtol={rtol:.3g} and atol={atol_there:.3g}, {allowed}.",
         )
 
 
-def _with_capped_atol(atol: float, reference: Any) -> float:
-    """At most a tenth of the reference's largest value. Otherwise zeros would pass for a long softmax."""
-    largest = 0.0
+def _row_length(shape: tuple[int, ...]) -> int:
+    """That of the last axis, or of as many last axes as make a long enough row."""
+    length = 1
+    for extent in reversed(shape):
+        if length < _SHORTEST_ROW:
+            length *= extent
+    return length
+
+
+def _atol_caps(reference: Any, row: int) -> Array:
+    """A tenth of each row's largest value. With more, zeros would pass for a long softmax.
+
+    A row of zeros or noise does not show how large its terms were, so it goes by the other rows.
+    """
+    largest = np.zeros(len(reference) // row)
     for start in range(0, len(reference), _CHUNK):
         sizes = np.abs(_widened(reference[start : start + _CHUNK]))
-        if (largest := max(largest, float(sizes.max(initial=0, where=np.isfinite(sizes))))) >= 10 * atol:
-            return atol
-    return largest / 10 or atol
+        row_starts = np.maximum(np.arange(-(start % row), len(sizes), row), 0)
+        rows = largest[start // row :][: len(row_starts)]
+        rows[:] = np.maximum(rows, np.maximum.reduceat(np.where(np.isfinite(sizes), sizes, 0), row_starts))
+    return np.maximum(np.where(largest > _NOISE, largest, largest.max() or math.inf) / 10, _NOISE)
 
 
 def as_outputs(result: object) -> list[Any]:
