@@ -101,6 +101,105 @@ def test_workspaces_may_differ_but_not_the_results_beside_them():
     assert tuner.run(executor=larger_is_faster(), **QUICK).config == ALSO_RIGHT
 
 
+def dropped(program, configs, caplog, out_idx=-1):
+    tuner = AutoTuner(program, configs).set_compile_args(out_idx, "interpret")
+    tuner.run(executor=Scripted(lambda job: 1), **QUICK)
+    return [config for config in configs if f"dropped {config}:" in caplog.text]
+
+
+@pytest.mark.parametrize("out_idx", [-1, None])
+def test_a_majority_that_leaves_a_tail_unwritten_loses(out_idx, caplog):
+    def double(block):
+        @T.prim_func
+        def main(X: T.Tensor(20), Y: T.Tensor(20)):
+            with T.Kernel(20 // block) as b:
+                for i in T.Parallel(block):
+                    Y[b * block + i] = X[b * block + i] * 2
+
+        return main
+
+    configs = [{"block": 8}, {"block": 4}, {"block": 16}]
+    assert dropped(double, configs, caplog, out_idx) == configs[::2]
+
+
+def test_a_candidate_that_writes_too_much_is_still_outvoted(caplog):
+    def head(count, label):
+        @T.prim_func
+        def main(X: T.Tensor(20), Y: T.Tensor(20)):
+            with T.Kernel(count) as b:
+                Y[b] = X[b] * 2
+
+        return main
+
+    configs = [{"count": count, "label": label} for label, count in enumerate((16, 10, 10))]
+    assert dropped(head, configs, caplog) == configs[:1]
+
+
+@pytest.mark.parametrize("is_result", [False, True])
+def test_an_argument_that_is_written_and_then_read_is_workspace(is_result, caplog):
+    def total(block):
+        @T.prim_func
+        def main(X: T.Tensor(16), Work: T.Tensor(4), Y: T.Tensor(1)):
+            with T.Kernel(16 // block) as b:
+                part = T.alloc_var("float32", 0)
+                for i in T.serial(block):
+                    part += X[b * block + i]
+                Work[b] = part
+            with T.Kernel(1):
+                Y[0] = 0
+                for b in T.serial(16 // block):
+                    Y[0] += Work[b]
+                if is_result:
+                    Work[0] /= Y[0]
+
+        return main
+
+    assert dropped(total, [RIGHT, ALSO_RIGHT], caplog) == [ALSO_RIGHT] * is_result
+
+
+def test_many_narrow_atomics_do_not_excuse_a_missing_part_of_k(caplog):
+    def dot(split):
+        @T.prim_func
+        def main(A: T.Tensor((64, 1024), "bfloat16"), C: T.Tensor(64, "bfloat16")):
+            with T.Kernel(split) as part:
+                for row in T.Parallel(64):
+                    total = T.alloc_var("float32", 0)
+                    for k in T.serial(1024 // split):
+                        total += T.abs(A[row, part * (1024 // split) + k])
+                    T.atomic_add(C[row], total)
+
+        return main
+
+    configs = [{"split": split} for split in (64, 128, 32, 96)]
+    assert dropped(dot, configs, caplog, out_idx=None) == [{"split": 96}]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "finish", "right", "wrong"),
+    [
+        ("float16", lambda x, error: (x + error) * 1e-5, 1e-4, 0.02),
+        ("float32", lambda x, error: (x * 40 + error) * T.sigmoid(x * 40 + error), 1e-4, 0.02),
+        ("float32", lambda x, error: T.if_then_else(x < 0.8, -1e30, x + error), 1e-6, 0.02),
+        ("int8", lambda x, error: T.round(x * 100 + error), 2e-3, 0.5),
+        ("int32", lambda x, error: T.if_then_else(x + error > 0, 1, 0), 0, 5e-3),
+    ],
+    ids=["subnormals", "activation", "mask", "quantized", "exact integers"],
+)
+def test_rounding_is_told_from_a_fault(dtype, finish, right, wrong, caplog):
+    def elementwise(error):
+        @T.prim_func
+        def main(X: T.Tensor(4096), Y: T.Tensor(4096, dtype)):
+            with T.Kernel(1):
+                tile = T.alloc_fragment(4096, dtype)
+                for i in T.Parallel(4096):
+                    tile[i] = finish(X[i], error)
+                T.copy(tile, Y)
+
+        return main
+
+    assert dropped(elementwise, [{"error": error} for error in (0, right, wrong)], caplog) == [{"error": wrong}]
+
+
 def gemm(dtype, accumulator, step, split=1, skipped=0, k=8192):
     @T.prim_func
     def main(A: T.Tensor((32, k), dtype), B: T.Tensor((k, 32), dtype), C: T.Tensor((32, 32), dtype)):
@@ -128,8 +227,8 @@ def test_rounding_is_no_difference_and_a_missing_tile_of_k_is(dtype, accumulator
     right, wrong = [{"step": 32}, {"step": 256}, {"step": 64, "split": 32}], {"step": 64, "skipped": 1}
     tuner = AutoTuner(lambda **config: gemm(dtype, accumulator, **config), [*right, wrong])
     assert tuner.set_compile_args(target="interpret").run(executor=Scripted(lambda job: 1), **QUICK).config in right
-    (dropped,) = (message for message in caplog.messages if "dropped" in message)
-    assert str(wrong) in dropped
+    (warning,) = (message for message in caplog.messages if "dropped" in message)
+    assert str(wrong) in warning
 
 
 def test_a_recorded_winner_answers_to_each_reference(tmp_path):

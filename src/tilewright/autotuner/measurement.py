@@ -210,9 +210,13 @@ def _probed(
 
 def _named_results(kernel: JITKernel, returned: object, args: Sequence[object]) -> dict[str, Any]:
     """Copies on the host, in the order of `results_of`."""
-    named = {f"output {number}": output for number, output in enumerate(as_outputs(returned))}
+    named = {output_name(number): output for number, output in enumerate(as_outputs(returned))}
     named |= {argument_name(n): tensor for n, tensor in written_tensors(kernel._signature, args).items()}
     return {name: copy_of(on_host(tensor)) for name, tensor in named.items()}
+
+
+def output_name(number: int) -> str:
+    return f"output {number}"
 
 
 def argument_name(position: int) -> str:

@@ -84,6 +84,7 @@ class Trial:
             probe = Snapshot(revealing)
             if given is None and options.supply_type not in (TensorSupplyType.Zero, TensorSupplyType.One):
                 snapshot, probe = probe, None
+        self._snapshots = {GIVEN: snapshot, PROBE: probe}
         self.ref_latency: float | None = None
         self._expected: dict[str, list[Any]] = {}
         if options.ref_prog is not None:
@@ -125,6 +126,13 @@ class Trial:
 
     def suits(self, signature: Signature) -> bool:
         return _input_types(signature) == self.types and _uses(signature) == _uses(self._signature)
+
+    def initial(self, inputs: str, result: str) -> Any:
+        """What a result holds where nothing has written it, or None if that is not known."""
+        if result not in self.types:
+            return 0
+        snapshot = self._snapshots.get(inputs)
+        return dict(zip(self.types, snapshot.restore(), strict=True))[result] if snapshot else None
 
     def mismatch(self, inputs: str, results: Results) -> Outcome | None:
         """The failure of a candidate whose results on these inputs are not the reference's."""
