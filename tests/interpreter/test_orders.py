@@ -126,6 +126,74 @@ def test_the_last_block_sees_what_the_others_wrote_before_they_counted(is_last, 
         assert interpret(body, 32)[:2] == [sum(range(BLOCKS)), 2 * BLOCKS]
 
 
+@pytest.mark.parametrize("order", [None, "acq_rel"])
+@pytest.mark.parametrize("is_last", [lambda ticket: ticket == BLOCKS - 1, lambda ticket: ticket >= BLOCKS - 1])
+@pytest.mark.parametrize("reader", ["none", "every block", "highest block", "all but the first"])
+def test_resetting_a_counter_orders_only_the_block_that_does_it(reader, is_last, order):
+    @T.macro
+    def body(b, Sync, Data, Out):
+        Data[b] = b + 1
+        ticket = T.atomic_add(Sync[0], 1, order, return_prev=True)
+        Out[ticket] = 1
+        if reader != "none":
+            if {"every block": True, "highest block": b == BLOCKS - 1, "all but the first": ticket > 0}[reader]:
+                Out[ticket] = Data[0]
+        if is_last(ticket):
+            Sync[0] = 0
+
+    with racing(reader != "none"):
+        assert interpret(body) == [1] * BLOCKS
+
+
+def test_a_ticket_and_a_count_of_finished_blocks_may_share_a_tile():
+    @T.macro
+    def body(b, Sync, Data, Out):
+        drawn = T.alloc_shared(2, "int32")
+        drawn[0] = T.atomic_add(Sync[0], 1, return_prev=True)
+        Data[drawn[0]] = 1
+        drawn[1] = T.atomic_add(Sync[1], 1, return_prev=True)
+        for i in T.serial(T.if_then_else(drawn[1] < BLOCKS - 1, 0, BLOCKS)):
+            Out[0] += Data[i]
+
+    assert interpret(body)[0] == BLOCKS
+
+
+def test_the_last_worker_may_reset_a_queue():
+    @T.macro
+    def body(b, Sync, Data, Out):
+        ticket = T.alloc_var("int32", T.atomic_add(Sync[0], 1, return_prev=True))
+        while ticket < BLOCKS:
+            Out[ticket] = 1
+            ticket = T.atomic_add(Sync[0], 1, return_prev=True)
+        ticket = T.atomic_add(Sync[1], 1, return_prev=True)
+        if ticket >= BLOCKS - 1:
+            Sync[0] = 0
+
+    assert interpret(body) == [1] * BLOCKS
+
+
+@pytest.mark.parametrize("loop", [T.serial, T.Parallel])
+def test_a_block_may_be_the_last_at_any_of_several_counters(loop):
+    @T.macro
+    def body(b, Sync, Data, Out):
+        done = T.alloc_shared(2, "int32")
+        Data[b] = 1
+        for side in loop(2):
+            done[side] = T.atomic_add(Sync[(b + side) % BLOCKS], 1, return_prev=True)
+        for side in T.serial(2):
+            if done[side] == 1:
+                edge = (b + side) % BLOCKS
+                Out[edge] = Data[edge] + Data[(edge - 1) % BLOCKS]
+
+    assert interpret(body) == [2] * BLOCKS
+
+
+@T.macro
+def counting_lock(Sync, number):
+    while T.atomic_add(Sync[number], 1, return_prev=True) != 0:
+        T.atomic_add(Sync[number], -1)
+
+
 @T.macro
 def spin_lock(Sync, number):
     while T.atomic_max(Sync[number], 1, return_prev=True) == 1:
@@ -142,7 +210,11 @@ def ticket_lock(Sync, number):
 @pytest.mark.parametrize("locks", [1, 2])
 @pytest.mark.parametrize(
     ("lock", "unlock"),
-    [(spin_lock, lambda cell: T.atomic_store(cell, 0)), (ticket_lock, lambda cell: T.atomic_add(cell, 1))],
+    [
+        (spin_lock, lambda cell: T.atomic_store(cell, 0)),
+        (ticket_lock, lambda cell: T.atomic_add(cell, 1)),
+        (counting_lock, lambda cell: T.atomic_add(cell, -1)),
+    ],
 )
 def test_a_lock_orders_only_those_that_take_it(lock, unlock, locks):
     @T.macro

@@ -19,7 +19,8 @@ from tilewright.errors import KernelError
 from tilewright.interpreter.memory import Cells, Elements, Memory, Place
 from tilewright.interpreter.orders import BlockOrder, Clock, LaneOrder
 from tilewright.interpreter.races import Kind, RaceDetector
-from tilewright.ir.expressions import Buffer
+from tilewright.interpreter.tickets import Roles
+from tilewright.ir.expressions import Buffer, Expr
 from tilewright.ir.operators import Array
 from tilewright.ir.statements import Atomic, Stmt
 
@@ -49,7 +50,7 @@ class Checker:
         self._lane_count = 0
         self.describe_lane: Callable[[int], str] = str
         self._clock = Clock(0, 0)
-        self._acquires: Container[Atomic] = ()
+        self._roles = Roles()
         self._acquired: set[Buffer] = set()
         self._numbers: dict[Stmt, int] = {}
         self._taints: WeakKeyDictionary[Memory, Array] = WeakKeyDictionary()
@@ -60,9 +61,9 @@ class Checker:
         place = "" if self.block is None else f", in block {self.block}"
         return KernelError(problem + place, remedy, (stmt or self.statement).location)
 
-    def start_launch(self, describe: Callable[[int], str], written: set[Buffer], acquires: frozenset[Atomic]) -> None:
+    def start_launch(self, describe: Callable[[int], str], written: set[Buffer], roles: Roles) -> None:
         self.written_by_blocks = written
-        self._acquires, self._acquired = acquires, {atomic.buffer.memory for atomic in acquires}
+        self._roles, self._acquired = roles, {atomic.buffer.memory for atomic in roles.reads}
         self.blocks.new_round(BlockOrder(describe))
 
     def start_block(self, number: int, position: tuple[int, ...]) -> None:
@@ -124,19 +125,27 @@ class Checker:
 
     def atomic(self, stmt: Atomic, memory: Memory, array: Array, place: Elements) -> None:
         """Any atomic write releases what its block has done. Lanes that read a tensor atomically may be waiting."""
-        elements: set[Hashable] = set()
+        elements: dict[Hashable, Hashable] = {}
         if stmt.buffer.memory in self._acquired & self.written_by_blocks and place.wanted.any():
             offsets = sum(
                 (index * step for index, step in zip(place.key, array.strides, strict=True)), np.zeros(1, int)
             )
-            elements = {(memory, offset) for offset in offsets.tolist()}
-        if stmt in self._acquires:
+            olds = np.ravel(array[place.key]).tolist()
+            elements = {(memory, offset): old for offset, old in zip(offsets.tolist(), olds, strict=True)}
+        if stmt in self._roles.counts:
+            self.blocks.order.draw(self._clock, stmt, elements)
+        elif stmt in self._roles.reads:
             self.blocks.order.acquire(self._clock, elements)
         kind: Kind = "atomically updates" if stmt.writes else "atomically reads"
         by_lanes = bool(stmt.writes) and (stmt.buffer.is_tile or not stmt.var)
         self.access(kind, stmt.buffer, memory, array, place, by_lanes=by_lanes)
         if elements and stmt.writes:
             self.blocks.order.release(self._clock, elements, is_store=stmt.op == "store")
+
+    def branch(self, test: Expr, value: Array, lanes: Array) -> None:
+        """`test` may be a branch's condition or a loop's extent."""
+        for atomic in self._roles.tests.get(test, ()):
+            self.blocks.order.branch(self._clock, atomic, (self.statement, test, (lanes & (value > 0)).tobytes()))
 
     def check_one_value(self, buffer: Buffer, shape: tuple[int, ...], place: Elements, lost: Array) -> None:
         """`lost` marks the lanes whose value another lane of the same store has overwritten."""

@@ -247,7 +247,7 @@ class _Machine(State):
 
         count, roles = math.prod(grid), self.roles(launch)
         written = {buffer for buffer in self.written(launch.body) if buffer.space == "global" and count > 1}
-        checker.start_launch(lambda number: f"block {position(number)}", written, roles.acquires)
+        checker.start_launch(lambda number: f"block {position(number)}", written, roles)
         # These are defined to run one block at a time.
         is_in_order = launch.in_order or launch.setup or any(group & written for group in checker.overlapping)
         if roles.has_queue and count > 1 and not is_in_order:

@@ -6,8 +6,9 @@ An agent is an epoch: what one block, thread or iteration does between two of th
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -52,6 +53,14 @@ class LaneOrder(Order):
         return suspects & (other != lane) & (phase >= self._seen[lane, other])
 
 
+class Ticket(NamedTuple):
+    """A counter's old value, and the epochs that had released the counter by then."""
+
+    element: Hashable
+    value: Hashable
+    before: int
+
+
 @dataclass
 class Clock:
     """A block's present epoch, and the epochs that happen before it, as the bits of an integer."""
@@ -59,15 +68,23 @@ class Clock:
     block: int
     epoch: int
     before: int = 0
+    tickets: dict[Hashable, list[Ticket]] = field(default_factory=dict)
+    """The latest that it has drawn at each atomic."""
 
 
 class BlockOrder(Order):
-    """Atomics order blocks: one that acquires an element comes after all that have released it since it was stored."""
+    """Atomics order blocks: one that acquires an element comes after all that have released it since it was stored.
+
+    A block that draws a ticket acquires only at a branch that no other value of the counter has taken the same way.
+    That is how the last block to finish, or the taker of a lock, knows who came before it.
+    """
 
     def __init__(self, describe: Callable[[int], str]) -> None:
         super().__init__(0, lambda epoch: describe(self._clocks[epoch].block))
         self._clocks: list[Clock] = []
         self._released: dict[Hashable, int] = {}
+        self._first_values: dict[Hashable, Hashable] = {}
+        """For each outcome of a branch and each counter, the ticket that first led to it."""
 
     def start(self, block: int) -> Clock:
         self._start_epoch(clock := Clock(block, 0))
@@ -80,6 +97,14 @@ class BlockOrder(Order):
     def acquire(self, clock: Clock, elements: Iterable[Hashable]) -> None:
         for element in elements:
             clock.before |= self._released.get(element, 0)
+
+    def draw(self, clock: Clock, atomic: Hashable, values: Mapping[Hashable, Hashable]) -> None:
+        clock.tickets[atomic] = [Ticket(at, value, self._released.get(at, 0)) for at, value in values.items()]
+
+    def branch(self, clock: Clock, atomic: Hashable, outcome: Hashable) -> None:
+        for ticket in clock.tickets.get(atomic, ()):
+            if self._first_values.setdefault((outcome, ticket.element), ticket.value) == ticket.value:
+                clock.before |= ticket.before
 
     def release(self, clock: Clock, elements: Iterable[Hashable], *, is_store: bool) -> None:
         clock.before |= 1 << clock.epoch

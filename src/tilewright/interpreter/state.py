@@ -169,6 +169,7 @@ class State:
         """A value that must be sound."""
         value, taint = self.evaluate(expr)
         self.checker.require_sound(taint, self.active, use)
+        self.checker.branch(expr, value, self.active)
         return value
 
     def integers(self, exprs: tuple[Expr, ...]) -> tuple[int, ...]:
@@ -215,6 +216,7 @@ class State:
 
     def _select(self, expr: Select, lanes: Array, known: dict[Expr, Tracked]) -> Tracked:
         condition, taint = self.evaluate(expr.condition, lanes, known)
+        self.checker.branch(expr.condition, condition, lanes)
         # A load gives nothing for the lanes that do not take its side, so only what loads nothing can be shared.
         (first, first_taint), (second, second_taint) = (
             self.evaluate(side, lanes & taken, dict(known) if side.loads else known)

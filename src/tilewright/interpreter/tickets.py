@@ -1,41 +1,44 @@
-"""Tells the atomics that blocks synchronise through from those that only hand out tickets.
+"""Finds the atomics that count, and the branches that depend on their tickets: the old values that they return.
 
-Kernels count finished blocks and take locks with relaxed atomics, so `memory_order` alone does not show it. What is
-done with the old value does: a relaxed addition is a ticket unless a block waits for its value.
+Blocks draw tickets in any order, so a ticket orders nothing until a branch singles it out. See `orders.BlockOrder`.
 """
 
 from __future__ import annotations
 
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from functools import cache
 from typing import NamedTuple
 
 from tilewright.ir import statements as s
 from tilewright.ir.effects import regions_touched
-from tilewright.ir.expressions import Apply, Buffer, Const, Expr, Load, Var
+from tilewright.ir.expressions import Buffer, Const, Expr, Load, Select, Var
 from tilewright.ir.operators import Op
 from tilewright.ir.traversal import blocks, expressions, subexpressions, walk
 
-_TESTS = (Op.EQ, Op.NE, Op.LT, Op.LE)
-
 
 class Roles(NamedTuple):
-    """`acquires` are the atomics that may wait for other blocks. A launch `has_queue` if it counts in a loop."""
+    """`reads` are the atomics that return a tensor's old value, and `counts` those of them that draw tickets.
 
-    acquires: frozenset[s.Atomic] = frozenset()
+    `tests` has the counts that each condition or extent may depend on. A launch `has_queue` if it counts in a loop.
+    """
+
+    reads: frozenset[s.Atomic] = frozenset()
+    counts: frozenset[s.Atomic] = frozenset()
+    tests: Mapping[Expr, list[s.Atomic]] = {}
     has_queue: bool = False
 
 
 def roles_in(launch: s.Launch) -> Roles:
     statements = list(walk(launch.body))
-    reading = [stmt for stmt in statements if isinstance(stmt, s.Atomic) and stmt.var and not stmt.buffer.is_tile]
-    uses = {stmt: _uses(stmt, statements) for stmt in reading if _counts(stmt)}
-    tickets = {
-        stmt
-        for stmt, use in uses.items()
-        if stmt.order == "relaxed" and not use.is_matched and (use.is_index or not use.is_compared)
-    }
-    has_queue = any(stmt in uses for stmt in _repeated(launch.body))
-    return Roles(frozenset(reading) - tickets, has_queue)
+    reads = [stmt for stmt in statements if isinstance(stmt, s.Atomic) and stmt.var and not stmt.buffer.is_tile]
+    uses = {stmt: _uses(stmt, statements) for stmt in reads if _counts(stmt)}
+    tests = defaultdict(list)
+    for count, use in uses.items():
+        for test in use.tests:
+            tests[test].append(count)
+    counts = frozenset(count for count, use in uses.items() if not use.is_tested_among_others)
+    return Roles(frozenset(reads), counts, dict(tests), any(stmt in uses for stmt in _repeated(launch.body)))
 
 
 def _counts(atomic: s.Atomic) -> bool:
@@ -52,11 +55,17 @@ def _repeated(block: s.Block, *, in_loop: bool = False) -> list[s.Stmt]:
     return found
 
 
+def _tests(stmt: s.Stmt) -> Iterator[Expr]:
+    if isinstance(stmt, s.If | s.While):
+        yield stmt.condition
+    yield from (extent for _, extent in stmt.counters)
+    yield from (expr.condition for expr in subexpressions(expressions(stmt)) if isinstance(expr, Select))
+
+
 class _Uses(NamedTuple):
-    is_index: bool
-    is_compared: bool
-    is_matched: bool
-    """Compared for equality, as by the last block to finish, or the holder of a lock."""
+    tests: set[Expr]
+    is_tested_among_others: bool
+    """It is kept in an array with other counters' values, so a branch does not show which of them it tests."""
 
 
 def _uses(atomic: s.Atomic, statements: list[s.Stmt]) -> _Uses:
@@ -81,9 +90,9 @@ def _uses(atomic: s.Atomic, statements: list[s.Stmt]) -> _Uses:
                 holders.update(region.buffer.memory for region in stmt.writes)
         if len(holders) == known:
             break
+    tests = {test for stmt in statements for test in _tests(stmt) if depends(test)}
     regions = (region for stmt in statements for region in regions_touched(stmt) if region.buffer.space == "global")
-    everything = subexpressions(expr for stmt in statements for expr in expressions(stmt))
-    tests = {expr.op for expr in everything if isinstance(expr, Apply) and expr.op in _TESTS and depends(expr)}
     is_index = any(depends(index) for region in regions for index in region.origin)
-    is_count = any(depends(extent) for stmt in statements for _, extent in stmt.counters)
-    return _Uses(is_index, bool(tests) or is_count, not tests.isdisjoint({Op.EQ, Op.NE}))
+    stores = (stmt for stmt in statements if isinstance(stmt, s.Store) and depends(stmt.value))
+    is_in_array = any(index.variables for store in stores if store.buffer.is_tile for index in store.indices)
+    return _Uses(tests, bool(tests) and is_in_array and not is_index)
