@@ -113,8 +113,8 @@ class Watch:
 def _undoer(read: Read) -> Callable[[], object] | None:
     """Puts back the value that was read. There is no way to for an iterator or an array."""
     owner, old = read.owner, read.value
-    if read.function is mutable_results:
-        return lambda: None  # Nothing can tell whether a result was cached.
+    if read.function in (mutable_results, len):
+        return lambda: None  # Nothing can tell whether a result was cached, and a length follows the contents.
     if read.function is reads.attribute_count:
         added = list(vars(owner))[old:]
         return lambda: [vars(owner).pop(name, None) for name in added]
