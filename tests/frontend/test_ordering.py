@@ -112,6 +112,109 @@ def test_independent_iterations_stay_parallel():
     assert loops(kernel, Parallel) == [[8, 8]] * 4
 
 
+def test_epilogues_with_a_value_for_each_row_stay_parallel(run):
+    @T.prim_func
+    def kernel(A: T.Tensor((6, 10), "int32"), n: T.int32, Out: T.Tensor((6, 15), "int32")):
+        with T.Kernel(1, threads=32):
+            tile = T.alloc_fragment((6, 10), "int32")
+            rows = picked, added, marked, scale, chosen = [T.alloc_fragment(6, "int32") for _ in range(5)]
+            T.copy(A, tile)
+            for row in rows:
+                T.clear(row)
+            for i, j in T.Parallel(6, 10):
+                label = A[i, 0] % 10
+                if j == label and i < n:
+                    picked[i] = tile[i, j]
+                if A[0, j] + j * 100 == A[0, 3] + 300:
+                    marked[i] = tile[i, j]
+                if j != label:
+                    continue
+                added[i] += tile[i, j]
+            for i, j in T.Parallel(6, 10):
+                if i < n:
+                    scale[i] = A[i, 1]
+                else:
+                    scale[i] = 0
+                factor = T.alloc_var("int32", 1)
+                if i >= n:
+                    factor = 2
+                chosen[i] = factor
+                tile[i, j] *= scale[i] + chosen[i]
+            T.copy(tile, Out[:, :10])
+            for column, row in enumerate(rows, 10):
+                T.copy(row, Out[:, column])
+
+    a, live = X.reshape(6, 10), np.arange(6) < 4
+    labelled, scale, chosen = a[np.arange(6), a[:, 0] % 10], a[:, 1] * live, 2 - live
+    expected = np.c_[a * (scale + chosen)[:, None], labelled * live, labelled, a[:, 3], scale, chosen]
+    assert_same(run(kernel, a, 4), expected.astype(np.int32))
+    assert loops(kernel, Parallel) == [[6, 10]] * 2
+
+
+@pytest.mark.parametrize(
+    ("columns", "is_guarded", "parallel"),
+    [
+        (lambda P, n, i, j: [(j + n) % 8], False, [4, 8]),
+        (lambda P, n, i, j: [(j + P[i]) & 7], False, [4, 8]),
+        (lambda P, n, i, j: [j ^ n], False, [4, 8]),
+        (lambda P, n, i, j: [P[0] + j, P[0] + j + 8], False, [4, 8]),
+        (lambda P, n, i, j: [j % n], True, [4, 8]),
+        (lambda P, n, i, j: [j, j + n], True, [4, 8]),
+        (lambda P, n, i, j: [j, j + n], False, [4]),
+        (lambda P, n, i, j: [j, j + n - 1], True, [4]),
+        (lambda P, n, i, j: [(j + n) % 7], False, [4]),
+        (lambda P, n, i, j: [(2 * j + n) % 8], False, [4]),
+        (lambda P, n, i, j: [j + P[j]], False, [4]),
+        (lambda P, n, i, j: [j // n], False, [4]),
+        (lambda P, n, i, j: [j * P[1]], False, [4]),
+    ],
+)
+def test_run_time_subscripts_are_ordered_only_if_they_may_meet(columns, is_guarded, parallel):
+    @T.prim_func
+    def kernel(P: T.Tensor((8,), "int32"), n: T.int32, Out: T.Tensor((4, 20), "int32")):
+        with T.Kernel(1):
+            tile = T.alloc_fragment((4, 20), "int32")
+            T.clear(tile)
+            for i, j in T.Parallel(4, 8):
+                if not is_guarded or j < n:
+                    for column in columns(P, n, i, j):
+                        tile[i, column] += j + 1
+            T.copy(tile, Out)
+
+    offsets, expected = np.array([1, 0, 3, 2, 1, 0, 2, 1], np.int32), np.zeros((4, 20), np.int32)
+    for i, j in np.ndindex(4, 3 if is_guarded else 8):
+        np.add.at(expected[i], columns(offsets, 3, i, j), j + 1)
+    assert_same(tw.compile(kernel, -1, target="interpret")(offsets, 3), expected)
+    assert loops(kernel, Parallel) == [parallel]
+
+
+def test_stores_that_differ_within_a_row_are_ordered():
+    @T.prim_func
+    def kernel(A: T.Tensor((8, 8), "int32"), n: T.int32):
+        with T.Kernel(1):
+            row = T.alloc_fragment(8, "int32")
+            for i, j in T.Parallel(8, 8):
+                if j < n:
+                    row[i] = 1
+                else:
+                    row[i] = 2
+                A[i, j] = row[i]
+            for i, j in T.Parallel(8, 8):
+                if i < n:
+                    row[i] = A[i, j]
+            for i, j in T.Parallel(8, 8):
+                if j == A[i, j]:
+                    row[i] += 1
+            for i, j in T.Parallel(8, 8):
+                choice = T.alloc_var("int32", 1)
+                if j < n:
+                    choice = 2
+                row[i] = choice
+                A[i, j] = row[i]
+
+    assert loops(kernel, Parallel) == [[8]] * 4
+
+
 def test_other_memory_has_no_owner():
     with refused("several iterations update the same element of totals"):
 

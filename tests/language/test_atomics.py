@@ -145,3 +145,34 @@ def test_an_atomic_on_a_region_counts_once_unless_the_threads_differ(target):
     tw.compile(kernel, target=target)(np.arange(1, 65, dtype=np.int32), one, out)
     assert one.tolist() == [2080]
     assert out.tolist() == [[3, 4], [2080] * 2, [4160] * 2, [96, 128], [96, 128], [1, 1], [9, 9]]
+
+
+def test_an_atomic_on_a_region_counts_each_thread_that_control_lets_through(target):
+    @T.prim_func
+    def kernel(X: T.Tensor((128,), "int32"), Count: T.Tensor((1,), "int32"), Out: T.Tensor((8, 2), "int32")):
+        with T.Kernel(1, threads=64):
+            t, alike = T.get_thread_binding(), T.alloc_local(2, "int32")
+            shared, fragment = T.alloc_shared(2, "int32"), T.alloc_fragment(2, "int32")
+            for tile in (alike, shared, fragment):
+                T.copy(X[2:4], tile)
+            if X[t] > 24:
+                T.atomic_add(Count, 1)
+                T.atomic_add(Out[0, :], alike)
+                T.atomic_add(Out[1, 0:1], shared[1])
+            for _ in T.serial(t, 100, 64):
+                T.atomic_add(Out[2, :], 1)
+            if t % 32 == 0:
+                T.atomic_add(Out[3, :], X[0:2])
+            if t < 32:
+                T.atomic_add(Out[4, :], shared)
+                T.atomic_add(Out[5, :], fragment)
+            if X[0] > 0:
+                T.atomic_add(Out[6, :], alike)
+            if t >= 5:
+                T.thread_return()
+            T.atomic_add(Out[7, :], 1)
+
+    count, out = np.zeros(1, np.int32), np.zeros((8, 2), np.int32)
+    tw.compile(kernel, target=target)(np.arange(1, 129, dtype=np.int32), count, out)
+    assert count.tolist() == [40]
+    assert out.tolist() == [[120, 160], [160, 0], [100, 100], [2, 4], [3, 4], [3, 4], [3, 4], [5, 5]]

@@ -1,21 +1,24 @@
 """Refuses an access that is certain to fall outside its tile, with the counters' values at which it does.
 
-A load counts where its value is used, so one that a later condition drops is no fault.
+As in the checker, a read counts where its value is used: in a tensor, a condition or a subscript. It is followed
+through names, variables and tiles until then, and is no fault if it is dropped, or may have been overwritten.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from tilewright.errors import CompileError
+from tilewright.frontend.certainty import Guards
+from tilewright.frontend.collisions import Iterations
 from tilewright.ir import build
 from tilewright.ir import statements as s
 from tilewright.ir.dtypes import BOOL
-from tilewright.ir.effects import jumps
-from tilewright.ir.expressions import Apply, Expr, Load, Select, Var
+from tilewright.ir.effects import buffers_written, jumps
+from tilewright.ir.expressions import Apply, Buffer, Expr, Load, Select, Var
 from tilewright.ir.facts import Facts
 from tilewright.ir.instances import Nest
 from tilewright.ir.operators import Op
@@ -23,60 +26,227 @@ from tilewright.ir.printer import format_shape
 from tilewright.ir.traversal import blocks, expressions, walk
 from tilewright.location import Location
 
+# Following a value further costs more than it is likely to find.
+_MOST_SUSPECTS, _MOST_COUNTERS = 8, 16
 
-class _Suspect(NamedTuple):
-    """A load that falls outside its tile where `conditions` hold."""
+
+@dataclass(frozen=True)
+class _Suspect:
+    """An access to `region`, which may leave its tile, and the instances in which its value gets this far."""
 
     region: s.Region
-    conditions: tuple[Expr, ...]
+    whole: s.Region
+    """The slice that the user wrote, of which `region` may be one element."""
     location: Location | None
+    nest: Nest
+    held_in: s.Region | None = None
+    """The element of a tile or variable in which the value was last stored."""
+    carriers: frozenset[Var] = frozenset()
+    """The counters of the subscripts through which it came."""
+
+    def within(self, nest: Nest, *conditions: Expr) -> _Suspect:
+        joined = dict.fromkeys((*self.nest.conditions, *nest.conditions, *conditions))
+        return replace(self, nest=Nest({**self.nest.extents, **nest.extents}, tuple(joined)))
 
 
 def refuse_outside_tiles(function: s.Function) -> None:
-    _Checker().block(function.body, Nest(scalars=set(function.params)), Facts())
+    _Checker(function).block(function.body, Nest(), Facts())
 
 
 class _Checker:
-    def __init__(self) -> None:
-        self._suspects: dict[Var, list[_Suspect]] = {}
+    def __init__(self, function: s.Function) -> None:
+        self._guards, self._scratch = Guards(function.body), function.scratch
+        self._suspects: dict[Var | Buffer, list[_Suspect]] = {}
 
     def block(self, block: s.Block, nest: Nest, facts: Facts) -> None:
         for stmt in block:
-            self._statement(stmt, nest, facts)
+            if isinstance(stmt, s.TileOp):
+                self._tile_operation(stmt, nest, facts)
+            else:
+                self._statement(stmt, nest, facts)
+            if is_serial := isinstance(stmt, s.For | s.While):
+                self._enter(stmt)
             for inner in blocks(stmt):
                 within = nest.inside(stmt, inner)
                 if isinstance(stmt, s.For) and _may_stop_early(inner):
                     within = within.assuming(build.equal(stmt.var, 0))
                 self.block(inner, within, facts.counting(stmt.counters))
+            if is_serial or isinstance(stmt, s.Parallel):
+                self._leave(stmt, nest)
             if (goes_on := _goes_on([stmt])) is build.FALSE:
                 return
             nest = nest if goes_on is build.TRUE else nest.assuming(goes_on)
 
-    def _statement(self, stmt: s.Stmt, nest: Nest, facts: Facts) -> None:
-        suspects = [found for expr in expressions(stmt) for found in self._in(expr, (), stmt, nest, facts)]
-        if isinstance(stmt, s.Let):
-            self._suspects[stmt.var] = list(dict.fromkeys(suspects))
-            return
-        if suspects and isinstance(stmt, s.Store | s.Atomic) and stmt.buffer.space == "global":
-            if nest.knows(lands := s.Region(stmt.buffer, stmt.indices).in_range()):  # Elsewhere the value is dropped.
-                nest = nest.assuming(lands)
-        for region, conditions, location in (*suspects, *((r, (), stmt.location) for r in (*stmt.reads, *stmt.writes))):
-            if problem := _outside(region, nest.assuming(*conditions), facts):
-                raise CompileError(
-                    problem, "Make the tile larger or the loop shorter, or guard it with `if`.", location
-                )
+    def _overwritten(self, loop: s.Stmt) -> set[Buffer]:
+        """The buffers with suspects that a loop writes."""
+        return buffers_written([loop]).intersection(self._suspects) if self._suspects else set()
 
-    def _in(
-        self, expr: Expr, conditions: tuple[Expr, ...], stmt: s.Stmt, nest: Nest, facts: Facts
-    ) -> Iterator[_Suspect]:
-        if not expr.loads and not any(map(self._suspects.get, expr.variables)):
+    def _enter(self, loop: s.Stmt) -> None:
+        """Only a serial loop's first iteration is sure to see what was in the buffers that it writes."""
+        for memory in self._overwritten(loop):
+            suspects = self._suspects.pop(memory)
+            if isinstance(loop, s.For):
+                first = Nest(dict(loop.counters), (build.equal(loop.var, 0),))
+                self._hold(memory, (suspect.within(first) for suspect in suspects))
+
+    def _leave(self, loop: s.Stmt, nest: Nest) -> None:
+        """Forget the values that another iteration may overwrite."""
+
+        def lasts(suspect: _Suspect) -> bool:
+            assert suspect.held_in
+            ended = {var: extent for var, extent in suspect.nest.extents.items() if var not in nest.extents}
+            space = Iterations(s.Parallel(tuple(ended), tuple(ended.values()), s.Block()), nest.extents)
+            return space.determined([suspect.held_in.origin]).issuperset(var for var, _ in loop.counters)
+
+        for memory in self._overwritten(loop):
+            writers = [stmt for stmt in walk([loop]) if any(box.buffer.memory is memory for box in stmt.writes)]
+            if not all(map(_accumulates, writers)):
+                is_plain = len(writers) == 1 and not isinstance(loop, s.While)
+                self._hold(memory, filter(lasts, self._suspects[memory]) if is_plain else ())
+
+    def _hold(self, name: Var | Buffer, suspects: Iterable[_Suspect]) -> None:
+        kept = [suspect for suspect in suspects if len(suspect.nest.extents) <= _MOST_COUNTERS][:_MOST_SUSPECTS]
+        self._suspects.pop(name, None)
+        if kept:
+            self._suspects[name] = kept
+
+    def _statement(self, stmt: s.Stmt, nest: Nest, facts: Facts) -> None:
+        def found_in(*exprs: Expr) -> list[_Suspect]:
+            return [found for expr in exprs for found in self._in(expr, nest, facts, stmt.location)]
+
+        if isinstance(stmt, s.Store | s.Atomic):
+            element = s.Region(stmt.buffer, stmt.indices)
+            self._refuse([*found_in(*stmt.indices), *_suspect(element, stmt.location, nest, facts)])
+            self._store(element, found_in(stmt.value), nest, adds=isinstance(stmt, s.Atomic) and stmt.op != "store")
+        elif isinstance(stmt, s.Let | s.ThreadReduce):
+            self._hold(stmt.var, found_in(stmt.value))
+        else:  # The value that a shuffle offers may be taken by no lane.
+            self._refuse(found_in(*([stmt.source] if isinstance(stmt, s.Shuffle) else expressions(stmt))))
+
+    def _tile_operation(self, op: s.TileOp, nest: Nest, facts: Facts) -> None:
+        (target,) = op.writes
+        if isinstance(op, s.Copy | s.Fill):  # What overhangs the target is dropped, so it need only be met.
+            is_there = [region.in_range() for region in op.reads]
+            for suspect in _suspect(target, op.location, nest.assuming(*is_there), facts):
+                self._refuse(suspect.within(nest, condition) for condition in _misses(target))
+        else:
+            regions = (*op.reads, target)
+            self._refuse(found for box in regions for found in _suspect(box, op.location, nest, facts))
+        position = [Var(f"x{axis}") for axis in range(len(target.shape))]
+        sources, across = _sources(op, position)
+        nest = replace(nest, extents={**nest.extents, **dict(zip(position, target.shape, strict=True)), **across})
+        suspects = list(self._in(op.value, nest, facts, op.location)) if isinstance(op, s.Fill) else []
+        for box, at in sources:
+            element = s.Region.of(box.load(at))
+            suspects += self._held(element, nest)
+            if isinstance(op, s.Copy) and _leaving_axes(box, facts):
+                suspects += filter(self._problem, [_Suspect(element, box, op.location, nest)])
+        self._store(s.Region.of(target.load(position)), suspects, nest, adds=False)
+
+    def _store(self, element: s.Region, suspects: list[_Suspect], nest: Nest, *, adds: bool) -> None:
+        buffer = element.buffer
+        suspects = [suspect.within(nest, element.in_range()) for suspect in suspects]
+        if buffer.space == "global":
+            self._refuse(suspects if buffer.memory not in self._scratch else ())
+        else:  # The checker takes a byte of packed values as sound, since one of them may be a margin.
+            fresh = [] if buffer.is_packed else [replace(suspect, held_in=element) for suspect in suspects]
+            self._hold(buffer.memory, [*(self._suspects.get(buffer.memory, ()) if adds else ()), *fresh])
+
+    def _held(self, element: s.Region, nest: Nest) -> Iterator[_Suspect]:
+        for suspect in self._suspects.get(element.buffer.memory, ()):
+            if suspect.held_in and suspect.held_in.buffer is element.buffer:
+                pairs = [(a, b) for a, b in zip(suspect.held_in.origin, element.origin, strict=True) if a is not b]
+                carriers = suspect.carriers.union(*(index.variables for pair in pairs for index in pair))
+                yield replace(suspect, carriers=carriers).within(nest, *(build.equal(*pair) for pair in pairs))
+
+    def _in(self, expr: Expr, nest: Nest, facts: Facts, location: Location | None) -> Iterator[_Suspect]:
+        if not expr.loads and self._suspects.keys().isdisjoint(expr.variables):
             return
-        if isinstance(expr, Load) and _outside(region := s.Region.of(expr), nest.assuming(*conditions), facts):
-            yield _Suspect(region, conditions, stmt.location)
+        if isinstance(expr, Load):
+            element = s.Region.of(expr)
+            direct = _suspect(element, location, nest, facts)
+            yield from (*filter(self._problem, direct), *self._held(element, nest))
         elif isinstance(expr, Var):
-            yield from (found._replace(conditions=found.conditions + conditions) for found in self._suspects[expr])
+            yield from (suspect.within(nest) for suspect in self._suspects[expr])
         for operand, guards in _guarded_operands(expr):
-            yield from self._in(operand, (*conditions, *guards), stmt, nest, facts)
+            yield from self._in(operand, nest.assuming(*guards) if guards else nest, facts, location)
+
+    def _refuse(self, suspects: Iterable[_Suspect]) -> None:
+        for suspect in suspects:
+            if problem := self._problem(suspect):
+                remedy = "Make the tile larger or the loop shorter, or guard it with `if`."
+                raise CompileError(problem, remedy, suspect.location)
+
+    def _problem(self, suspect: _Suspect) -> str | None:
+        """What to say of the first instance in which a region is sure to leave its tile."""
+        region, whole, tile = suspect.region, suspect.whole, suspect.region.buffer
+        nest = suspect.nest.assuming(*(build.less(0, n) for n in region.shape))
+        for axis in _leaving_axes(region, Facts(dict(nest.extents))):
+            start, extent, size = region.origin[axis], region.extents[axis], tile.shape[axis]
+            first, length = whole.origin[axis], whole.extents[axis]
+            if not (instances := self._guards.instances(nest, [start, extent, length], suspect.carriers)):
+                continue
+            is_outside = (instances(start) < 0) | (instances(start) + instances(extent) > instances(size))
+            for row in np.flatnonzero(is_outside)[:1]:
+                at = instances(first)[row]
+                place = f"the slice {at}:{at + instances(length)[row]}" if axis in whole.axes else f"index {at}"
+                used = (var for var in instances.counters if var in first.variables | length.variables)
+                values = ", ".join(f"{var.name} = {instances(var)[row]}" for var in used)
+                problem = f"{place} is outside axis {axis} of the {format_shape(tile.shape)} tile {tile.name}"
+                return problem + (f", when {values}" if values else "")
+        return None
+
+
+def _suspect(region: s.Region, location: Location | None, nest: Nest, facts: Facts) -> list[_Suspect]:
+    return [_Suspect(region, region, location, nest)] if _leaving_axes(region, facts) else []
+
+
+def _leaving_axes(region: s.Region, facts: Facts) -> list[int]:
+    """Those along which a region is not proved to stay inside its tile."""
+    spans = zip(region.origin, region.extents, region.buffer.shape, strict=True) if region.buffer.is_tile else ()
+    return [
+        axis
+        for axis, (start, extent, size) in enumerate(spans)
+        if facts.interval(start)[0] < 0 or not facts.proves_at_most(build.add(start, extent), size)
+    ]
+
+
+def _misses(region: s.Region) -> Iterator[Expr]:
+    """Conditions under any of which all of a region is outside its buffer."""
+    for start, extent, size in zip(region.origin, region.extents, region.buffer.shape, strict=True):
+        yield from (build.at_most(size, start), build.at_most(build.add(start, extent), 0))
+
+
+def _sources(op: s.TileOp, position: list[Var]) -> tuple[list[tuple[s.Region, list[Var]]], dict[Var, Expr]]:
+    """Elements that one of a tile operation's results comes from, and the counter that runs over them."""
+    k = Var("k")
+    match op:
+        case s.Copy() | s.Scan():
+            return [(op.source, position)], {}
+        case s.Reduce():
+            old = [] if op.clear else [(op.target, position)]
+            return [(op.source, [*position, k]), *old], {k: op.source.shape[-1]}
+        case s.Gemm():
+            old = [(op.c, position)] if op.clear is build.FALSE else []
+            return [(op.a, [position[0], k]), (op.b, [k, position[1]]), *old], {k: op.a.shape[1]}
+    return [], {}
+
+
+def _accumulates(stmt: s.Stmt) -> bool:
+    """Whether what a statement writes always depends on what was there."""
+
+    def needs(expr: Expr, old: Load) -> bool:
+        parts = (operand for operand, guards in _guarded_operands(expr) if not guards and old in operand.loads)
+        return expr is old or any(needs(operand, old) for operand in parts)
+
+    match stmt:
+        case s.Store():
+            return needs(stmt.value, Load(stmt.buffer, stmt.indices))
+        case s.Atomic():
+            return isinstance(stmt.op, Op)
+        case s.Gemm():
+            return stmt.clear is build.FALSE
+    return isinstance(stmt, s.Reduce) and not stmt.clear
 
 
 def _guarded_operands(expr: Expr) -> list[tuple[Expr, tuple[Expr, ...]]]:
@@ -103,23 +273,3 @@ def _goes_on(block: s.Block | list[s.Stmt]) -> Expr:
         return build.FALSE if exits or isinstance(stmt, s.Break | s.Continue) else build.TRUE
 
     return build.all_of(map(passes, block))
-
-
-def _outside(region: s.Region, nest: Nest, facts: Facts) -> str | None:
-    """What to say of the first instance in which a region is sure to leave its tile."""
-    tile = region.buffer
-    if not tile.is_tile:
-        return None
-    for axis, (start, extent, size) in enumerate(zip(region.origin, region.extents, tile.shape, strict=True)):
-        if facts.interval(start)[0] >= 0 and facts.proves_at_most(build.add(start, extent), size):
-            continue
-        if not (instances := nest.assuming(*(build.less(0, n) for n in region.shape)).certain([start, extent])):
-            continue
-        firsts, stops = instances(start), instances(start) + instances(extent)
-        for row in np.flatnonzero((firsts < 0) | (stops > instances(size)))[:1]:
-            place = f"the slice {firsts[row]}:{stops[row]}" if axis in region.axes else f"index {firsts[row]}"
-            used = (var for var in instances.counters if var in start.variables | extent.variables)
-            values = ", ".join(f"{var.name} = {instances(var)[row]}" for var in used)
-            problem = f"{place} is outside axis {axis} of the {format_shape(tile.shape)} tile {tile.name}"
-            return problem + (f", when {values}" if values else "")
-    return None

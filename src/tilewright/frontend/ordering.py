@@ -11,6 +11,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import combinations
 
 from tilewright.frontend.collisions import Iterations, Write
 from tilewright.frontend.tracer import Tracer
@@ -19,6 +20,7 @@ from tilewright.ir.affine import atom_order
 from tilewright.ir.effects import regions_touched
 from tilewright.ir.elementwise import nest
 from tilewright.ir.expressions import Apply, Buffer, Const, Expr, Var
+from tilewright.ir.instances import conjuncts, contradicted
 from tilewright.ir.operators import Op
 from tilewright.ir.statements import Block, If, Launch, Parallel, Stmt, Store
 from tilewright.ir.traversal import rewrite_statements, substitute, walk
@@ -27,7 +29,7 @@ from tilewright.ir.traversal import rewrite_statements, substitute, walk
 def order_updates(launch: Launch, trace: Tracer) -> Launch:
     def order(stmt: Stmt) -> Iterable[Stmt]:
         if isinstance(stmt, Parallel):
-            iterations = Iterations(stmt, trace.facts.extents)
+            iterations = Iterations(stmt, trace.facts.extents, varying=())
             if fragments := contended_fragments(iterations, iterations.repeated, trace):
                 stmt = _in_order(stmt, [_determined(iterations, fragment) for fragment in fragments])
         return [stmt]
@@ -47,20 +49,40 @@ def contended_fragments(iterations: Iterations, agents: Sequence[Var], trace: Tr
             by_fragment.setdefault(tile, []).append(write)
 
     def is_contended(fragment: Buffer, writes: list[Write]) -> bool:
-        collide = iterations.collide(writes, agents)
-        if not (collide or (collide is None and fragment.memory in read)):
+        if (collide := iterations.collide(writes, agents)) is False:
             return False
-        return not _write_alike(iterations, writes, _determined(iterations, fragment))
+        determined = _determined(iterations, fragment)
+        if fragment.memory not in read:
+            # No update can be lost, and a subscript or a condition on data may well pick one iteration.
+            plain = [write for write in writes if not _is_picked_by_data(iterations, write, determined)]
+            if not (collide and plain and (plain == writes or iterations.collide(plain, agents))):
+                return False
+        return not _write_alike(iterations, writes, determined)
 
     return [fragment for fragment, writes in by_fragment.items() if is_contended(fragment, writes)]
 
 
+def _is_picked_by_data(iterations: Iterations, write: Write, determined: set[Expr]) -> bool:
+    """Whether run-time values decide which of the iterations that share an element make a store."""
+    unknown = (condition for condition in conjuncts(write.nest.conditions) if not write.nest.knows(condition))
+    return not iterations.agree(unknown, determined, write)
+
+
 def _write_alike(iterations: Iterations, writes: list[Write], determined: set[Expr]) -> bool:
     """Whether all that store to an element store one value, whatever it held: `scale[i] = …` in a loop over i and j."""
-    (stmt, where, _), *others = writes
-    inputs = iterations.loads_behind(stmt.value, *where.conditions)
-    reads_itself = any(load.buffer.memory is stmt.buffer.memory for load in inputs)
-    return not others and not reads_itself and iterations.sources(stmt.value) <= determined
+
+    def has_one_value(write: Write) -> bool:
+        inputs = iterations.loads_behind(write.stmt.value, *write.nest.conditions)
+        reads_itself = any(load.buffer.memory is write.stmt.buffer.memory for load in inputs)
+        return not reads_itself and iterations.agree([write.stmt.value], determined, write)
+
+    def are_compatible(a: Write, b: Write) -> bool:
+        opposed = contradicted((*a.nest.conditions, *b.nest.conditions))
+        is_either_or = any(iterations.agree([condition], determined, a) for condition in opposed)
+        is_same = a.stmt.value is b.stmt.value and not a.stmt.value.loads
+        return is_either_or or is_same or iterations.are_apart(a, b)
+
+    return all(map(has_one_value, writes)) and all(are_compatible(*pair) for pair in combinations(writes, 2))
 
 
 def _determined(iterations: Iterations, fragment: Buffer) -> set[Expr]:

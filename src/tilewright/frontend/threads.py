@@ -24,7 +24,7 @@ from tilewright.ir.dtypes import INDEX
 from tilewright.ir.effects import buffers_written, regions_read
 from tilewright.ir.elementwise import as_loop, loop_over, nest
 from tilewright.ir.expressions import Buffer, Expr, Load, Var, static_shape
-from tilewright.ir.traversal import allocated, blocks, map_blocks, rewrite_statements, substitute, walk
+from tilewright.ir.traversal import allocated, blocks, loads, map_blocks, rewrite_statements, substitute, walk
 from tilewright.ir.uniformity import Uniformity, uses_threads
 
 _EXCHANGES = s.Shuffle | s.ThreadReduce | s.Barrier | s.Exit
@@ -52,11 +52,15 @@ def resolve_threads(launch: s.Launch, trace: Tracer) -> s.Launch:
 class _Resolver:
     def __init__(self, launch: s.Launch, trace: Tracer) -> None:
         self.launch, self.trace, self.uniformity = launch, trace, Uniformity(launch)
-        self.changed = False
+        self.changed = self._some_returned = False
+        self._returning = set(filter(_may_return, self.uniformity.divergent))
 
     def block(self, block: s.Block, divergent: s.Stmt | None) -> Iterator[s.Stmt]:
         for stmt in block:
-            if isinstance(stmt, s.Parallel) and self._needs_its_thread(stmt):
+            if self._returning and (stmt in self._returning or isinstance(stmt, s.For | s.While)):
+                self._some_returned |= not self._returning.isdisjoint(walk([stmt]))
+            is_for_some = bool(divergent) or self._some_returned
+            if isinstance(stmt, s.Parallel) and (self._needs_its_thread(stmt) or (is_for_some and self._counts(stmt))):
                 self.changed = True
                 yield from self._by_threads(stmt, divergent)
             elif isinstance(stmt, s.TileOp) and self.uniformity.depends_on_thread(stmt):
@@ -71,6 +75,14 @@ class _Resolver:
             else:
                 enclosing = stmt if stmt in self.uniformity.divergent else divergent
                 yield map_blocks(stmt, partial(self.block, divergent=enclosing))
+
+    def _counts(self, loop: s.Parallel) -> bool:
+        """Whether it is an atomic update of a region from anything but a tile, and so can count the threads."""
+        if loop.vars[0] not in self.trace.copying_loops:
+            return False
+        is_update = any(isinstance(stmt, s.Atomic) and not stmt.buffer.is_packed for stmt in loop.body)
+        sources = (load.buffer for stmt in loop.body for load in loads(stmt))
+        return is_update and not any(source.space in ("shared", "fragment") for source in sources)
 
     def _by_threads(self, loop: s.Parallel, divergent: s.Stmt | None) -> Iterable[s.Stmt]:
         if loop.vars[0] in self.trace.copying_loops:
@@ -91,13 +103,14 @@ class _Resolver:
 
     def _threads_contend(self, loop: s.Parallel, owner: ThreadLayout) -> bool:
         """Whether iterations that different threads run update one element of a fragment."""
-        alone = Iterations(loop, self.trace.facts.extents)
+        extents, varying = self.trace.facts.extents, self.uniformity.varying
+        alone = Iterations(loop, extents, varying)
         if not contended_fragments(alone, alone.repeated, self.trace):
             return False
         thread, threads = self.launch.thread, build.index(self.launch.threads)
         owned = s.Block([s.If(owner(loop.vars, thread), loop.body)])
         by_thread = s.Parallel((*loop.vars, thread), (*loop.extents, threads), owned)
-        return bool(contended_fragments(Iterations(by_thread, self.trace.facts.extents), [thread], self.trace))
+        return bool(contended_fragments(Iterations(by_thread, extents, varying), [thread], self.trace))
 
     def _in_each_thread(self, op: s.Copy | s.Fill) -> list[s.Stmt]:
         if isinstance(op, s.Fill) or not may_overlap(op.source, op.target, self.trace.facts):
@@ -171,6 +184,10 @@ class _Resolver:
             if region.origin == loop.vars and region.buffer in self.trace.owners
         ]
         return self.trace.loop_owners.get(loop.vars[0]) or (self.trace.owners[addressed[0]] if addressed else None)
+
+
+def _may_return(stmt: s.Stmt) -> bool:
+    return any(isinstance(inner, s.Exit) for inner in walk([stmt]))
 
 
 def _positions(loop: s.Parallel, number: Expr) -> dict[Expr, Expr]:

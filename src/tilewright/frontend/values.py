@@ -326,11 +326,19 @@ def _operand_type(op: Op, a: object, b: object) -> DType:
     return INT32 if common is BOOL and op not in (Op.AND, Op.OR, Op.XOR, Op.EQ, Op.NE) else common
 
 
+def _beside(thing: object, other: object) -> object:
+    """A Python number is no reason to widen a narrow shift, unless it is an integer that the type cannot hold."""
+    if not isinstance(thing, _NarrowShift) or not isinstance(other, int | float):
+        return thing
+    lowest, highest = thing.expr.dtype.limits
+    return Value(thing.expr) if isinstance(other, float) or lowest <= other <= highest else thing
+
+
 def binary(op: Op, a: object, b: object) -> Value:
     common = _operand_type(op, a, b)
     if op is Op.SHR and isinstance(a, _NarrowShift):  # `(x << 4) >> n` drops the top bits, whatever the type of `n`.
         a = Value(a.expr)
-    left, right = convert(a, common), convert(b, common)
+    left, right = convert(_beside(a, b), common), convert(_beside(b, a), common)
     if op is Op.SHL and common.bits < 32:
         return _NarrowShift(left.expr, right.expr)
     if common is FLOAT32 and op in _ON_LITERALS and _is_from_literals(a) and _is_from_literals(b):
@@ -368,6 +376,7 @@ def alternatives(a: object, b: object) -> tuple[list[tuple[Expr, Expr]], Callabl
     if isinstance(a, Value) and isinstance(b, Value) and a.is_pair and a.dtype == b.dtype:
         return [(a.expr, b.expr)], partial(of_same_type, a)
     common = common_type(a, b)
+    a, b = _beside(a, b), _beside(b, a)
     first, second = convert(a, common), convert(b, common)
     if first.wide and second.wide and first.is_index and second.is_index:
         return [(first.wide, second.wide)], Value.index

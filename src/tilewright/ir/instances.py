@@ -6,15 +6,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from tilewright.ir import build
+from tilewright.ir.dtypes import BOOL
 from tilewright.ir.expressions import Apply, Cast, Const, Expr, Reinterpret, Select, Var
 from tilewright.ir.facts import Facts
-from tilewright.ir.operators import Array, convert, evaluate, reinterpret
+from tilewright.ir.operators import Array, Op, convert, evaluate, reinterpret
 from tilewright.ir.statements import Block, If, Launch, Stmt, While
 
 _MOST_INSTANCES = 1 << 20
@@ -54,11 +55,10 @@ def _computed(expr: Expr, *operands: Array) -> Array:
 
 @dataclass(frozen=True)
 class Nest:
-    """The loops around a statement, and the conditions under which it runs. `scalars` are the function's parameters."""
+    """The loops around a statement, and the conditions under which it runs."""
 
     extents: Mapping[Var, Expr] = field(default_factory=dict)
     conditions: tuple[Expr, ...] = ()
-    scalars: Container[object] = ()
 
     def assuming(self, *conditions: Expr) -> Nest:
         return replace(self, conditions=(*self.conditions, *conditions))
@@ -76,7 +76,7 @@ class Nest:
     def certain(self, exprs: Iterable[Expr]) -> Instances | None:
         """Some instances that are sure to run, with the counters that `exprs` need; None where that depends on data.
 
-        A loop whose extent comes from sizes or parameters is taken to run once.
+        A loop whose extent comes from sizes is taken to run once.
         """
         wanted, conditions = _variables([*exprs, *self.conditions]), list(self.conditions)
         if not all(map(self.knows, (*exprs, *conditions))):
@@ -111,10 +111,32 @@ class Nest:
         return Instances({var: np.arange(count) for var, count in counts.items()}, usable)
 
     def _is_free_of_data(self, var: Var) -> bool:
-        return var.serial < 0 or var in self.scalars or var in self.extents
+        return var.serial < 0 or var in self.extents
 
     def _most(self, var: Var) -> int:
         return Facts(dict(self.extents)).interval(var)[1] + 1
+
+
+def conjuncts(conditions: Iterable[Expr]) -> Iterator[Expr]:
+    """The same conditions, with each conjunction in its parts."""
+    for condition in conditions:
+        match condition:
+            case Apply(op=Op.AND) if condition.dtype is BOOL:
+                yield from conjuncts(condition.args)
+            case Select(if_false=Const(value=False)):
+                yield from conjuncts((condition.condition, condition.if_true))
+            case Apply(op=Op.NOT, args=(Apply(op=Op.OR, args=either),)):
+                yield from conjuncts(map(build.negate, either))
+            case Apply(op=Op.NOT, args=(Select(condition=first, if_true=Const(value=True), if_false=second),)):
+                yield from conjuncts(map(build.negate, (first, second)))
+            case _:
+                yield condition
+
+
+def contradicted(conditions: Iterable[Expr]) -> set[Expr]:
+    """Those whose negation is among them too."""
+    present = set(conditions)
+    return {condition for condition in present if build.negate(condition) in present}
 
 
 def _is_otherwise(stmt: If | While, block: Block) -> bool:

@@ -63,7 +63,7 @@ def _update(op: Op, dst: Operand, value: object, memory_order: object, return_pr
         element = point(name, dst)
         return _one(op, element.whole, element.indices, value, return_prev, order)
     target = squeezed(region(name, dst, takes_steps=True))
-    # Like a copy, it is done once if its operands are the same for all threads, and otherwise by each of them.
+    # `resolve_threads` settles whether the block makes it once, or each thread does.
     elements = partial(each_element, serial=is_per_thread(dst) or tracer().inside("parallel"), copies=True)
     if isinstance(value, WholeBuffer | Slice | Element) and (
         from_array or len(value.whole.shape) >= len(target.shape) > 0
@@ -72,6 +72,7 @@ def _update(op: Op, dst: Operand, value: object, memory_order: object, return_pr
         with elements(target.shape) as position:
             element = Element(value.whole, indices_in(value, source, position))
             return _one(op, dst.whole, indices_in(dst, target, position), element, False, order)
+    value = snapshot(value)  # An element of a tile is a scalar here, and the loop reads no tile.
     with elements(target.shape) as position:
         return _one(op, dst.whole, indices_in(dst, target, position), value, False, order)
 
@@ -87,7 +88,8 @@ def atomic_add(
     """Add to an element, giving its old value if asked, or elementwise to a region.
 
     Outside `T.Parallel`, every thread makes an update of `x[i]`. One of a whole buffer or a slice is made once if its
-    operands are the same for all threads, and by each thread otherwise.
+    operands are the same for all threads, and by each thread otherwise. Where control depends on the thread, each one
+    that gets there makes it, unless `value` is a fragment or a shared tile.
     """
     return _update(Op.ADD, dst, value, memory_order, return_prev)
 
