@@ -131,10 +131,13 @@ def test_epilogues_with_a_value_for_each_row_stay_parallel(run):
                     continue
                 added[i] += tile[i, j]
             for i, j in T.Parallel(6, 10):
-                if i < n:
-                    scale[i] = A[i, 1]
-                else:
+                if i == 5:
                     scale[i] = 0
+                else:
+                    if i < n:
+                        scale[i] = A[i, 1]
+                    if i >= n:
+                        scale[i] = 0
                 factor = T.alloc_var("int32", 1)
                 if i >= n:
                     factor = 2

@@ -55,7 +55,8 @@ class Guards:
             return None
         # The guards are taken to let their counters' first values through.
         known = (*filter(nest.knows, conditions), *(build.equal(var, 0) for var in deciding))
-        return Nest({**nest.extents, **dict.fromkeys(open_ended, build.ONE)}, known).certain(exprs)
+        nest = Nest({**nest.extents, **dict.fromkeys(open_ended, build.ONE)}, known)
+        return _solved(nest, exprs).certain(exprs)
 
     def _parts(self, conditions: Iterable[Expr]) -> list[Expr]:
         """The distinct conjuncts of some conditions, those behind a name included."""
@@ -82,6 +83,18 @@ class Guards:
                 elif binding:
                     return set(nest.extents)
         return seen.intersection(nest.extents)
+
+
+def _solved(nest: Nest, exprs: Sequence[Expr]) -> Nest:
+    """With far fewer instances to list: a counter that an equality gives, and that `exprs` do not need, is replaced."""
+    needed = {var for expr in (*exprs, *nest.extents.values()) for var in expr.variables}
+    conditions = list(nest.conditions)
+    for place in range(len(conditions)):
+        match conditions[place]:
+            case Apply(op=Op.EQ, args=(value, Var() as var)) if var not in needed | value.variables:
+                conditions = [build.substitute(condition, {var: value}) for condition in conditions]
+                conditions += [build.at_most(0, value), build.less(value, nest.extents[var])]
+    return Nest(nest.extents, tuple(conditions))
 
 
 def _holds_until_the_end(condition: Expr, nest: Nest, related: Set[Var]) -> bool:

@@ -199,6 +199,9 @@ class Iterations:
 
     def are_apart(self, a: Write, b: Write) -> bool:
         """Whether two writes are proved never to meet, as `x[j]` and `x[j + half]` where `j < half`."""
+        axes = zip(a.stmt.indices, b.stmt.indices, strict=True)
+        if any(x is not y and isinstance(x, Const) and isinstance(y, Const) for x, y in axes):
+            return True
         shared, names = self._shared([a, b]), dict[tuple[Expr, int | None], Var]()
 
         def seen_by(side: int, expr: Expr) -> Expr:

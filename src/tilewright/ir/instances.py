@@ -136,7 +136,14 @@ def conjuncts(conditions: Iterable[Expr]) -> Iterator[Expr]:
 def contradicted(conditions: Iterable[Expr]) -> set[Expr]:
     """Those whose negation is among them too."""
     present = set(conditions)
-    return {condition for condition in present if build.negate(condition) in present}
+    reversals = {Op.LT: Op.LE, Op.EQ: Op.NE}
+
+    def opposites(condition: Expr) -> Iterator[Expr]:
+        yield build.negate(condition)
+        if isinstance(condition, Apply) and (op := reversals.get(condition.op)):
+            yield build.apply(op, *(reversed(condition.args) if op is Op.LE else condition.args))
+
+    return {condition for condition in present if not present.isdisjoint(opposites(condition))}
 
 
 def _is_otherwise(stmt: If | While, block: Block) -> bool:
