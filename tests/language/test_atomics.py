@@ -175,4 +175,4 @@ def test_an_atomic_on_a_region_counts_each_thread_that_control_lets_through(targ
     count, out = np.zeros(1, np.int32), np.zeros((8, 2), np.int32)
     tw.compile(kernel, target=target)(np.arange(1, 129, dtype=np.int32), count, out)
     assert count.tolist() == [40]
-    assert out.tolist() == [[120, 160], [160, 0], [100, 100], [2, 4], [3, 4], [3, 4], [3, 4], [5, 5]]
+    assert out.tolist() == [[120, 160], [160, 0], [100, 100], [1, 2], [3, 4], [3, 4], [3, 4], [5, 5]]

@@ -77,12 +77,12 @@ class _Resolver:
                 yield map_blocks(stmt, partial(self.block, divergent=enclosing))
 
     def _counts(self, loop: s.Parallel) -> bool:
-        """Whether it is an atomic update of a region from anything but a tile, and so can count the threads."""
+        """Whether it is an atomic update of a region from a scalar or a local array, which can count the threads."""
         if loop.vars[0] not in self.trace.copying_loops:
             return False
         is_update = any(isinstance(stmt, s.Atomic) and not stmt.buffer.is_packed for stmt in loop.body)
         sources = (load.buffer for stmt in loop.body for load in loads(stmt))
-        return is_update and not any(source.space in ("shared", "fragment") for source in sources)
+        return is_update and all(source.is_private for source in sources)
 
     def _by_threads(self, loop: s.Parallel, divergent: s.Stmt | None) -> Iterable[s.Stmt]:
         if loop.vars[0] in self.trace.copying_loops:
