@@ -20,6 +20,7 @@ from tilewright.targets.cpu.lanes import Scope
 from tilewright.targets.llvm.builder import Val
 from tilewright.targets.llvm.expressions import apply
 
+LONG_LOOP = 16  # In vectors.
 _CHAINS = 4  # Independent running totals, to cover the latency of an addition.
 
 
@@ -43,9 +44,8 @@ class Totals:
         assert isinstance(update.op, Op)
         self.update, self.op, self.dtype = update, update.op, update.buffer.dtype
         identity = scope(build.reduction_identity(self.op, self.dtype))
-        chains = (
-            max(1, _CHAINS * scope.isa.lanes // max(lanes, scope.isa.lanes)) if length >= 16 * scope.isa.lanes else 1
-        )
+        width = scope.isa.lanes
+        chains = max(1, _CHAINS * width // max(lanes, width)) if length >= LONG_LOOP * width else 1
         self.totals = [scope.code.variable(identity.splat(lanes)) for _ in range(chains)]
         self.missed = _Missed(self.op, self.dtype, scope, lanes) if is_float_extreme(self.op, self.dtype) else None
 

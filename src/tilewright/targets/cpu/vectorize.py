@@ -11,6 +11,7 @@ from tilewright.ir.statements import Alloc, Atomic, Attach, Break, Continue, For
 from tilewright.ir.traversal import expressions, subexpressions, walk
 from tilewright.targets.cpu.lanes import varies
 from tilewright.targets.cpu.layout import panel_width, strides
+from tilewright.targets.cpu.reduce import LONG_LOOP, reductions_in
 
 _GATHER_COST, _SCATTER_COST = 6, 12  # In contiguous accesses.
 
@@ -31,12 +32,18 @@ def lane_variable(loop: Parallel, lanes: int) -> Var | None:
 
 
 def vectors_at_once(loop: Parallel, var: Var, lanes: int) -> int:
-    """A polynomial is one long chain of dependent steps, so a loop that has one runs two side by side."""
-    statements = list(walk(loop.body))
+    """Two, where one at a time would wait: on a polynomial's chain of dependent steps, or on the loop's own branches.
+
+    The second holds for a long reduction, whose totals rotate, and for a store that asks each time whether to stream.
+    """
+    statements, extent = list(walk(loop.body)), dict(loop.counters)[var]
+    writes = [region for stmt in statements for region in stmt.writes]
     has_math = any(_has_math(expr) for stmt in statements for expr in expressions(stmt))
-    fills_panels = any(panel_width(region.buffer) for stmt in statements for region in stmt.writes)
-    is_even = Affine.of(dict(loop.counters)[var]).divisor % (2 * lanes) == 0
-    return 2 if has_math and is_even and not fills_panels else 1
+    is_long = (static_value(extent) or 0) >= LONG_LOOP * lanes
+    is_branch_bound = is_long and (reductions_in(loop, var) or any(region.cache for region in writes))
+    fills_panels = any(panel_width(region.buffer) for region in writes)
+    is_even = Affine.of(extent).divisor % (2 * lanes) == 0
+    return 2 if (has_math or is_branch_bound) and is_even and not fills_panels else 1
 
 
 def _has_math(expr: Expr) -> bool:
