@@ -13,6 +13,7 @@ import tilewright.language as T
 from tilewright.ir.statements import Async, Prefetch, Wait
 from tilewright.ir.traversal import allocated, rewrite_statements, walk
 from tilewright.passes.liveness import Liveness
+from tilewright.passes.pipeline import scheduled_form
 
 X = whole((9, 4, 4))
 TABLE = np.array([3, 0, 8, 0, 0, 11, 1, -2, 5], np.int32)
@@ -574,3 +575,18 @@ def test_a_copy_is_compared_with_only_so_many_writes_to_its_tensor(stores):
     scheduled = check(kernel, (whole((5, 32)), whole((4, 32))), native=False)
     assert bool(scheduled.ahead) == (stores == 24)
     assert ("over 24 statements" in scheduled.said("not prefetched")) == (stores == 25)
+
+
+def test_tiles_of_one_name_are_staged_in_the_order_that_they_are_filled():
+    @T.prim_func
+    def total(A: T.Tensor((8, 4, 32), "float32"), Out: T.Tensor((32,), "float32")):
+        with T.Kernel(1, threads=32):
+            tiles = [T.alloc_shared((n + 1, 32), "float32") for n in range(8)]
+            for k in T.Pipelined(4, num_stages=2):
+                for tile in tiles:
+                    T.copy(A[0 : tile.shape[0], k, :], tile)
+                for j in T.Parallel(32):
+                    Out[j] += sum(tile[tile.shape[0] - 1, j] for tile in tiles)
+
+    staged = allocated(scheduled_form(total.function, tw.Schedule()).body)
+    assert [tile.static_size for tile in staged] == [2 * (n + 1) * 32 for n in range(8)]

@@ -89,7 +89,8 @@ def asynchronous(pipeline: Pipeline, copies_at: Callable[[Block, Expr], Block] |
 
 def software_pipeline(function: Function, report: Report, form: Form = asynchronous) -> Function:
     def written_out(loop: For, producers: Producers, facts: Facts, launch: Launch) -> Iterable[Stmt]:
-        tiles = sorted(set[Buffer]().union(*producers.values()), key=lambda tile: tile.name)
+        filled = dict.fromkeys(tile for tiles in producers.values() for tile in tiles)  # Names may tie.
+        tiles = sorted(filled, key=lambda tile: tile.name)
         names, stages = ", ".join(tile.name for tile in tiles), stage_count(loop)
         report.note(loop, "pipelined", f"{stages} stages of {names}, filled {stages - 1} ahead")
         return form(Pipeline(loop, set(producers), tiles, stages, facts, launch.threads))
