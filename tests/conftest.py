@@ -11,12 +11,11 @@ from hardware import GPU, launch_on_copies
 from simulators import make_strict
 
 import tilewright as tw
-from tilewright.ir.verifier import verify
 from tilewright.runtime import cpu
 from tilewright.runtime.arrays import new_like_kind
 from tilewright.runtime.simulated import SimulatedDevice
 from tilewright.settings import disk_cache
-from tilewright.targets.cpu import compiler, pipeline
+from tilewright.targets.cpu import compiler
 from tilewright.targets.cpu.isa import best_instruction_set, instruction_sets
 from tilewright.targets.llvm.backend import Compilation
 
@@ -50,15 +49,7 @@ def cache_folder(tmp_path, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def verified_passes(monkeypatch):
-    def checked(rewrite):
-        def run(function):
-            function = rewrite(function)
-            verify(function)
-            return function
-
-        return run
-
-    monkeypatch.setattr(compiler, "passes", lambda *args: list(map(checked, pipeline.passes(*args))))
+    monkeypatch.setenv("TILEWRIGHT_VERIFY_IR", "1")
     monkeypatch.delenv("TILEWRIGHT_TARGET", raising=False)
 
 

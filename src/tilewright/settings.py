@@ -53,6 +53,11 @@ def is_set(variable: str) -> bool:
     return os.environ.get(variable, "").strip() not in ("", "0")
 
 
+def is_watching_passes() -> bool:
+    """Whether the passes must really run, and so the disk cache cannot be used."""
+    return is_set("TILEWRIGHT_DUMP_IR") or is_set("TILEWRIGHT_TIME_PASSES")
+
+
 def enable_cache() -> None:
     """Keep compiled kernels on disk, which is the default."""
     disk_cache.is_enabled = True

@@ -5,7 +5,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
 from kernels import add, matmul
 from scheduled import said
 
@@ -119,14 +118,6 @@ def test_options_for_gpus_are_reported_as_ignored():
     schedule = tw.Schedule(tf32=True, instruction_order="grouped")
     ignored = said(tw.compile(matmul(32, 32, 32), schedule=schedule).explain(), "ignored")
     assert "`tf32`" in ignored and "`instruction_order`" in ignored
-
-
-@pytest.mark.parametrize("setting", ["1", "0"])
-def test_the_ir_is_dumped_after_each_pass(monkeypatch, capsys, setting):
-    monkeypatch.setenv("TILEWRIGHT_DUMP_IR", setting)
-    tw.compile(add(100)).get_kernel_source(stage="tile")
-    dumped = capsys.readouterr().err
-    assert ("# after canonicalize\ndef add(" in dumped and "# after coalesce: no change" in dumped) == (setting == "1")
 
 
 SCRIPT = """

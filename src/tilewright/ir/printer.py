@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
+from dataclasses import fields, is_dataclass
+from typing import Any
 
 from tilewright.ir import build
 from tilewright.ir import statements as s
+from tilewright.ir.affine import Affine
 from tilewright.ir.dtypes import BOOL, FLOAT32, INDEX
 from tilewright.ir.expressions import Apply, Buffer, CachePolicy, Cast, Const, Expr, Load, Reinterpret, Select, Var
 from tilewright.ir.operators import Op
@@ -110,7 +114,11 @@ class _Printer:
             yield "    pass"
 
     def statement(self, stmt: s.Stmt) -> Iterator[str]:
-        yield self.header(stmt)
+        header = self.header(stmt)
+        portable: Any = next(kind for kind in type(stmt).__mro__ if kind.__module__ == s.__name__)
+        if portable not in (type(stmt), s.Stmt, s.TileOp):  # A target's refinement of it.
+            header += f"  # {self.generic(stmt, skipped=[field.name for field in fields(portable)])}"
+        yield header
         match stmt:
             case s.If():
                 yield from self.block(stmt.then)
@@ -167,8 +175,8 @@ class _Printer:
                 return "async:"
             case s.Wait():
                 return f"wait(pending={stmt.pending})"
-            case s.ScheduleBarrier():
-                return "schedule_barrier()"
+            case s.Break() | s.Continue() | s.Exit():
+                return type(stmt).__name__.lower()
             case s.Prefetch():
                 return f"prefetch({self.region(stmt.region)})"
             case s.Copy():
@@ -184,4 +192,28 @@ class _Printer:
                 options = ", clear=False" * (not stmt.clear) + ", propagate_nan=True" * stmt.propagate_nan
                 options += ", absolute=True" * stmt.absolute
                 return f"reduce_{stmt.op}({self.region(stmt.source)}, {self.region(stmt.target)}{options})"
-        return type(stmt).__name__.lower()
+        call = self.generic(stmt, skipped=["location", "var"])
+        return f"{self.name(stmt.binds)} = {call}" if stmt.binds else call
+
+    def generic(self, node: Any, skipped: Container[str] = ()) -> str:
+        """Any other node, such as a target's own, as a call with each field that does not have its default."""
+        values = ((field, getattr(node, field.name)) for field in fields(node) if field.name not in skipped)
+        parts = (f"{field.name}={self.part(value)}" for field, value in values if value is not field.default)
+        name = re.sub(r"(?<=.)(?=[A-Z])", "_", type(node).__name__).lower()
+        return f"{name}({', '.join(parts)})"
+
+    def part(self, value: object) -> str:
+        match value:
+            case Expr():
+                return self.expr(value)
+            case Affine():
+                return self.expr(value.expr)
+            case Buffer():
+                return self.name(value)
+            case s.Region():
+                return self.region(value)
+            case CachePolicy():
+                return value.operator
+            case tuple() | list():
+                return f"({', '.join(map(self.part, value))})"
+        return self.generic(value) if is_dataclass(value) and type(value).__str__ is object.__str__ else str(value)

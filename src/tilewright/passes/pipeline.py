@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 
 from tilewright.ir import build
 from tilewright.ir.facts import Facts
-from tilewright.ir.printer import format_function
 from tilewright.ir.statements import Attach, For, Function, Launch, ScheduleBarrier, Stmt
 from tilewright.ir.traversal import rewrite_statements, walk
 from tilewright.passes.cache_policy import assign_cache_policies, drop_idle_hints
@@ -18,6 +15,7 @@ from tilewright.passes.coalesce import coalesce
 from tilewright.passes.dead_code import remove_dead_code
 from tilewright.passes.expose_guards import expose_guards
 from tilewright.passes.lookahead import fetches_ahead
+from tilewright.passes.manager import Pass, run_passes
 from tilewright.passes.orient_tiles import orient_tiles
 from tilewright.passes.read_in_place import read_in_place
 from tilewright.passes.recognize_copies import recognize_copies
@@ -26,9 +24,6 @@ from tilewright.passes.simplify import simplify_function
 from tilewright.passes.software_pipeline import Form, asynchronous, software_pipeline
 from tilewright.passes.workload import total
 from tilewright.schedule import Schedule
-from tilewright.settings import is_set
-
-Pass = Callable[[Function], Function]
 
 
 def canonicalize(function: Function) -> Function:
@@ -64,29 +59,13 @@ def scheduling_passes(schedule: Schedule, report: Report, form: Form = asynchron
     ]
 
 
-def schedule_function(function: Function, schedule: Schedule, report: Report, form: Form = asynchronous) -> Function:
-    return run_passes(function, scheduling_passes(schedule, report, form))
-
-
 def fast_variant(function: Function) -> Function:
     """Assume that no written tensor overlaps another. A launcher cannot test that of one at a raw address."""
     return replace(function, disjoint=not any(isinstance(stmt, Attach) for stmt in walk(function.body)))
 
 
 def scheduled_form(function: Function, schedule: Schedule) -> Function:
-    return schedule_function(fast_variant(function), schedule, Report(function.name, ""))
-
-
-def run_passes(function: Function, passes: Iterable[Pass]) -> Function:
-    """With TILEWRIGHT_DUMP_IR set, the IR goes to standard error after each."""
-    shown = None
-    for rewrite in passes:
-        function = rewrite(function)
-        if is_set("TILEWRIGHT_DUMP_IR"):
-            name, text = getattr(rewrite, "func", rewrite).__name__, format_function(function)
-            print(f"# after {name}: no change" if text == shown else f"# after {name}\n{text}", file=sys.stderr)
-            shown = text
-    return function
+    return run_passes(fast_variant(function), scheduling_passes(schedule, Report(function.name, "")))
 
 
 def drop_schedule_barriers(function: Function, report: Report) -> Function:

@@ -21,7 +21,7 @@ from tilewright.errors import Error
 from tilewright.ir.encoding import Json
 from tilewright.runtime.storage import archive, fingerprint
 from tilewright.runtime.storage.files import write_atomically
-from tilewright.settings import disk_cache, is_set, logger
+from tilewright.settings import disk_cache, is_watching_passes, logger
 
 DEFAULT_MEGABYTES = 512
 _KIND, _VERSION = "cache", 1
@@ -53,7 +53,7 @@ def size_limit() -> int:
 
 def key_for(*parts: Json) -> str | None:
     """None where the cache is not in use."""
-    if not disk_cache.is_enabled or not size_limit() or is_set("TILEWRIGHT_DUMP_IR") or not fingerprint.compiler():
+    if not disk_cache.is_enabled or not size_limit() or is_watching_passes() or not fingerprint.compiler():
         return None
     return hashlib.sha256(json.dumps([fingerprint.compiler(), *parts]).encode()).hexdigest()
 

@@ -34,7 +34,7 @@ from tilewright.targets.gpu.converge import converge
 from tilewright.targets.gpu.distribute import distribute
 from tilewright.targets.gpu.instructions import Instructions
 from tilewright.targets.gpu.nodes import Census, Product, Spread
-from tilewright.targets.gpu.plan import Architecture, Pass, Plan
+from tilewright.targets.gpu.plan import Architecture, LaunchPass, Plan
 from tilewright.targets.gpu.products import allows_tf32, is_stored_by_rows, product_shape
 from tilewright.targets.gpu.program import Kernel, Parameter, Program, Resources
 from tilewright.targets.gpu.tilings import MatrixInstruction, Tiling, interleaved
@@ -66,7 +66,7 @@ class AmdArchitecture(Architecture):
 
         return form
 
-    def passes(self) -> list[Pass]:
+    def passes(self) -> list[LaunchPass]:
         return [
             *[turn_operands] * (self.generation < 4),
             *pipeline.EXPAND,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tilewright.ir.statements import Function
-from tilewright.passes.pipeline import run_passes
+from tilewright.passes.manager import run_passes
 from tilewright.passes.report import Report
 from tilewright.schedule import Schedule
 from tilewright.targets.cpu.isa import InstructionSet

@@ -15,8 +15,9 @@ from tilewright.passes.fuse_loops import fuse_loops
 from tilewright.passes.keep_tiles import Budget, keep_tiles
 from tilewright.passes.lookahead import is_pipelined
 from tilewright.passes.lower_threads import lower_threads
+from tilewright.passes.manager import Pass
 from tilewright.passes.merge_steps import merge_steps
-from tilewright.passes.pipeline import Pass, count_fills, drop_schedule_barriers, opening_passes
+from tilewright.passes.pipeline import count_fills, drop_schedule_barriers, opening_passes
 from tilewright.passes.read_in_place import read_in_place
 from tilewright.passes.report import Report
 from tilewright.passes.separate_operands import separate_operands

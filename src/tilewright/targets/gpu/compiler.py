@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 from tilewright.errors import CompileError
 from tilewright.ir import statements as s
@@ -25,7 +26,8 @@ from tilewright.ir.traversal import (
 )
 from tilewright.ir.uniformity import uses_threads
 from tilewright.passes.fold_clears import fold_clears
-from tilewright.passes.pipeline import drop_schedule_barriers, fast_variant, schedule_function
+from tilewright.passes.manager import Pass, on_launch, run_passes
+from tilewright.passes.pipeline import drop_schedule_barriers, fast_variant, scheduling_passes
 from tilewright.passes.report import Report
 from tilewright.passes.separate_operands import separate_operands
 from tilewright.schedule import MAX_STAGES, Schedule
@@ -92,9 +94,11 @@ def _compile(
     report: Report,
     is_frugal: bool,
 ) -> Program:
-    function = function if architecture.orders_instructions else drop_schedule_barriers(function, report)
     form = architecture.pipeline_form(Alignment(function, variant), report)
-    function = separate_operands(fold_clears(schedule_function(function, schedule, report, form)))
+    opening = [] if architecture.orders_instructions else [partial(drop_schedule_barriers, report=report)]
+    function = run_passes(
+        function, [*opening, *scheduling_passes(schedule, report, form), fold_clears, separate_operands]
+    )
     module, messages, alignment = new_module(), Messages(), Alignment(function, variant)
     launches = [
         (launch, facts) for launch, facts in walk_with_facts(function.body, Facts()) if isinstance(launch, s.Launch)
@@ -125,13 +129,10 @@ def _compile(
             launch.in_order,
             is_frugal,
         )
-        for rewrite in architecture.passes():
-            body = rewrite(body, plan)
-            _check_shared_memory(launch, plan)
-        _check_arrays(body, launch, architecture)
-        lowered = replace(launch, thread=thread, body=body)
+        lowered = _lowered(original, replace(launch, thread=thread, body=body), workspace, plan)
+        _check_arrays(lowered.body, launch, architecture)
         name = re.sub(r"\W", "_", function.name, flags=re.ASCII) + "_kernel" + f"_{number}" * (len(launches) > 1)
-        parameters = [*_parameters(launch, body, function), *first_block.variables, *plan.parameters]
+        parameters = [*_parameters(launch, lowered.body, function), *first_block.variables, *plan.parameters]
         instructions = architecture.instructions(module, name, parameters, plan)
         emit_kernel(lowered, first_block, parameters, instructions, plan, messages)
         kernels[started] = Kernel(name, plan.threads, plan.shared_bytes, tuple(parameters), workspace, launch.in_order)
@@ -142,12 +143,28 @@ def _compile(
             text = "one block of threads runs the blocks, one after another"
             report.warn(launch, "in order", text, "Avoid waits between blocks, and copies that overlap themselves.")
     assembly, llvm = architecture.generate(module, kernels, schedule, report)
-    host = _with_starts(function.body, starts)
+    host = _replacing(function.body, starts)
     return Program(assembly, llvm, host, kernels, messages.assertions, messages.prints, report)
 
 
-def _with_starts(host: s.Block, starts: dict[s.Stmt, s.Stmt]) -> s.Block:
-    return s.Block(starts.get(stmt) or map_blocks(stmt, lambda inner: _with_starts(inner, starts)) for stmt in host)
+def _lowered(original: s.Launch, launch: s.Launch, workspace: tuple[Buffer, ...], plan: Plan) -> s.Launch:
+    """Take a launch through the architecture's passes, in the place of the `original` in its function."""
+
+    def is_chosen(stmt: s.Launch) -> bool:
+        return stmt.thread is plan.thread
+
+    def passes() -> Iterator[Pass]:
+        for rewrite in plan.architecture.passes():
+            yield on_launch(is_chosen, rewrite, plan)
+            _check_shared_memory(launch, plan)
+
+    host, scratch = _replacing(plan.function.body, {original: launch}), (*plan.function.scratch, *workspace)
+    function = run_passes(replace(plan.function, body=host, scratch=scratch), passes())
+    return next(stmt for stmt in walk(function.body) if isinstance(stmt, s.Launch) and is_chosen(stmt))
+
+
+def _replacing(host: s.Block, launches: dict[s.Stmt, s.Stmt]) -> s.Block:
+    return s.Block(launches.get(stmt) or map_blocks(stmt, lambda inner: _replacing(inner, launches)) for stmt in host)
 
 
 def _thread_count(launch: s.Launch, architecture: Architecture) -> int:

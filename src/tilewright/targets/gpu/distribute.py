@@ -101,12 +101,14 @@ class _Distributor:
     def allocation(self, stmt: s.Alloc, vectors: list[Vector], scope: Scope) -> Iterator[s.Stmt]:
         buffer = stmt.buffer
         if buffer.space == "fragment":
-            yield s.Alloc(self.plan.array(buffer))
+            yield type(stmt)(self.plan.array(buffer))
         elif buffer.is_private:
             scope.varying.add(buffer)
             for slot in all_slots(vectors):
                 slot.buffers[buffer] = replace(buffer) if scope.is_copy else buffer
                 yield s.Alloc(slot.buffers[buffer])
+        else:
+            yield stmt
 
     def store(self, stmt: s.Store, vectors: list[Vector], scope: Scope) -> Iterator[s.Stmt]:
         transfers, (point,) = Transfers(vectors, scope, self.plan), stmt.writes

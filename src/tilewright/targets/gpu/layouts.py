@@ -30,6 +30,9 @@ class Digit:
     axis: int | None = None
     stride: int = 0
 
+    def __str__(self) -> str:
+        return f"{self.size} replicas" if self.axis is None else f"{self.size} along {self.axis} by {self.stride}"
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -42,6 +45,9 @@ class Layout:
     def __post_init__(self) -> None:
         object.__setattr__(self, "registers", _merged(self.registers))
         object.__setattr__(self, "threads", _merged(self.threads))
+
+    def __str__(self) -> str:
+        return f"<registers: {', '.join(map(str, self.registers))}; threads: {', '.join(map(str, self.threads))}>"
 
     @property
     def thread_count(self) -> int:

@@ -131,6 +131,11 @@ class Multiply(s.Stmt):
     c: Buffer
 
 
+@dataclass(frozen=True, eq=False)
+class Temporary(s.Alloc):
+    """A thread's memory with no padding, which therefore need not start as zeros."""
+
+
 def thread_array(name: str, size: int, dtype: DType) -> Buffer:
     return Buffer(name, (build.index(size),), dtype, "local")
 

@@ -9,7 +9,7 @@ from tilewright.targets.gpu.barriers import place_barriers
 from tilewright.targets.gpu.coalescing import stage_stores
 from tilewright.targets.gpu.converge import count_once
 from tilewright.targets.gpu.expand import batch_copies, expand
-from tilewright.targets.gpu.plan import Pass, Plan
+from tilewright.targets.gpu.plan import LaunchPass, Plan
 from tilewright.targets.gpu.products import plan_products
 from tilewright.targets.gpu.reductions import expand_reductions, finish_reductions
 from tilewright.targets.gpu.refine_fragments import refine_fragments
@@ -21,11 +21,11 @@ def simplify(body: Block, plan: Plan) -> Block:
     return simplify_block(body, plan.facts)
 
 
-EXPAND: list[Pass] = [batch_copies, expand, plan_products, expand_reductions, simplify]
+EXPAND: list[LaunchPass] = [batch_copies, expand, plan_products, expand_reductions, simplify]
 """Afterwards the only tile operations are products and scans."""
 
-LAY_OUT: list[Pass] = [refine_fragments, settle_fragments, assign_layouts, finish_reductions, stage_stores]
+LAY_OUT: list[LaunchPass] = [refine_fragments, settle_fragments, assign_layouts, finish_reductions, stage_stores]
 """Afterwards every parallel loop and every fragment has a layout."""
 
-SYNCHRONIZE: list[Pass] = [mark_landings, skew_tiles, place_tiles, count_once, place_barriers]
+SYNCHRONIZE: list[LaunchPass] = [mark_landings, skew_tiles, place_tiles, count_once, place_barriers]
 """Afterwards every shared tile has an address, and every dependence between threads a barrier."""

@@ -29,7 +29,7 @@ from tilewright.targets.llvm.backend import Compilation, Machine
 if TYPE_CHECKING:
     from tilewright.targets.gpu.instructions import Instructions
 
-Pass = Callable[[Block, "Plan"], Block]
+LaunchPass = Callable[[Block, "Plan"], Block]
 """Rewrites the body of a launch."""
 
 
@@ -63,7 +63,7 @@ class Architecture(ABC):
         return asynchronous
 
     @abstractmethod
-    def passes(self) -> list[Pass]:
+    def passes(self) -> list[LaunchPass]:
         """Those of `pipeline`, with the vendor's own between them."""
 
     @abstractmethod

@@ -24,6 +24,9 @@ class MatrixInstruction:
     b: Layout
     c: Layout
 
+    def __str__(self) -> str:
+        return self.name
+
     @property
     def shape(self) -> tuple[int, int, int]:
         return self.c.span[0], self.c.span[1], self.a.span[1]

@@ -15,7 +15,7 @@ from tilewright.targets.gpu.converge import converge
 from tilewright.targets.gpu.distribute import distribute
 from tilewright.targets.gpu.instructions import Instructions
 from tilewright.targets.gpu.nodes import Product, Spread
-from tilewright.targets.gpu.plan import Architecture, Pass, Plan
+from tilewright.targets.gpu.plan import Architecture, LaunchPass, Plan
 from tilewright.targets.gpu.products import allows_tf32, is_stored_by_rows, product_shape
 from tilewright.targets.gpu.program import Kernel, Parameter, Program, Resources
 from tilewright.targets.gpu.sink_copies import sink_copies
@@ -29,7 +29,7 @@ from tilewright.targets.nvidia.overlap_products import overlap_products
 from tilewright.targets.nvidia.proxy_fences import fence_wgmma_operands, prune_tma_fences
 from tilewright.targets.nvidia.rings import place_rings
 from tilewright.targets.nvidia.tma import select_tensor_copies
-from tilewright.targets.nvidia.warp_roles import bind_warp, elect_starters
+from tilewright.targets.nvidia.warp_roles import bind_warp, drop_unused_warp, elect_starters
 
 _RESERVED_SHARED = 1024
 _LATER_VERSIONS = {
@@ -53,7 +53,7 @@ class NvidiaArchitecture(Architecture):
     def is_hopper(self) -> bool:
         return self.name == "sm_90a"
 
-    def passes(self) -> list[Pass]:
+    def passes(self) -> list[LaunchPass]:
         if not self.is_hopper:
             return [*pipeline.EXPAND, *pipeline.LAY_OUT, *pipeline.SYNCHRONIZE, sink_copies, converge, distribute]
         return [
@@ -66,9 +66,10 @@ class NvidiaArchitecture(Architecture):
             converge,
             prune_tma_fences,
             fence_wgmma_operands,
+            bind_warp,
             elect_starters,
             distribute,
-            bind_warp,
+            drop_unused_warp,
         ]
 
     def matrix_instructions(self, gemm: Gemm, plan: Plan) -> Iterator[MatrixInstruction]:

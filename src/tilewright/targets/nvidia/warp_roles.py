@@ -50,6 +50,8 @@ def emit_election(stmt: Elect, evaluator: ThreadEvaluator) -> None:
 
 def bind_warp(body: s.Block, plan: Plan) -> s.Block:
     """A shuffle shows the assembler that `WARP` is the same throughout a warp, and so can be in a uniform register."""
-    if WARP not in used_variables(body):
-        return body
     return s.Block([s.Shuffle(WARP, build.cast(build.floordiv(plan.thread, 32), INT32), build.ZERO), *body])
+
+
+def drop_unused_warp(body: s.Block, plan: Plan) -> s.Block:
+    return body if WARP in used_variables(body) else s.Block(stmt for stmt in body if stmt.binds is not WARP)

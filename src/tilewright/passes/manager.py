@@ -1,0 +1,63 @@
+"""Runs every target's passes. The environment can have the IR verified, printed and timed after each."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import update_wrapper
+from typing import Any
+
+from tilewright.errors import CompileError
+from tilewright.ir.printer import format_function
+from tilewright.ir.statements import Block, Function, Launch, Stmt
+from tilewright.ir.traversal import map_blocks
+from tilewright.ir.verifier import verify
+from tilewright.settings import is_set
+
+Pass = Callable[[Function], Function]
+
+
+def run_passes(function: Function, passes: Iterable[Pass]) -> Function:
+    verifies, dumps, times = (is_set(f"TILEWRIGHT_{name}") for name in ("VERIFY_IR", "DUMP_IR", "TIME_PASSES"))
+    shown = None
+    for rewrite in passes:
+        name, start = _function_of(rewrite).__name__, time.perf_counter()
+        function = rewrite(function)
+        if times:
+            print(f"# {(time.perf_counter() - start) * 1e3:8.2f} ms  {function.name}: {name}", file=sys.stderr)
+        if dumps:
+            text = format_function(function)
+            print(f"# after {name}: no change" if text == shown else f"# after {name}\n{text}", file=sys.stderr)
+            shown = text
+        if verifies:
+            _verify_after(name, function)
+    return function
+
+
+def on_launch(is_chosen: Callable[[Launch], bool], rewrite: Callable[..., Block], *context: object) -> Pass:
+    """A pass from `rewrite(body, *context)`, which takes the body of one launch."""
+
+    def visit(stmt: Stmt) -> Stmt:
+        if isinstance(stmt, Launch):
+            return replace(stmt, body=rewrite(stmt.body, *context)) if is_chosen(stmt) else stmt
+        return map_blocks(stmt, lambda block: map(visit, block))
+
+    def run(function: Function) -> Function:
+        return replace(function, body=Block(map(visit, function.body)))
+
+    return update_wrapper(run, _function_of(rewrite))
+
+
+def _function_of(rewrite: Callable[..., Any]) -> Any:
+    """A pass may have its options bound by `partial`."""
+    return getattr(rewrite, "func", rewrite)
+
+
+def _verify_after(name: str, function: Function) -> None:
+    try:
+        verify(function)
+    except CompileError as error:
+        problem = f"internal error after the pass `{name}`: {error.problem.removeprefix('internal error: ')}"
+        raise CompileError(problem, "Please report this kernel.", error.location) from None

@@ -1,0 +1,46 @@
+"""Every target's passes can be verified, printed and timed."""
+
+import re
+
+import pytest
+from kernels import add, matmul
+
+import tilewright as tw
+from tilewright.ir.statements import Block
+from tilewright.targets.gpu import pipeline
+
+
+@pytest.mark.parametrize("setting", ["1", "0"])
+def test_the_ir_is_dumped_after_each_pass(monkeypatch, capsys, setting):
+    monkeypatch.setenv("TILEWRIGHT_DUMP_IR", setting)
+    tw.compile(add(100)).get_kernel_source(stage="tile")
+    dumped = capsys.readouterr().err
+    assert ("# after canonicalize\ndef add(" in dumped and "# after coalesce: no change" in dumped) == (setting == "1")
+
+
+@pytest.mark.parametrize(
+    ("target", "node"),
+    [
+        ("cuda:sm_80", r"matrix_move\(row=\w+\["),
+        ("cuda:sm_90a", r"group_multiply\(instruction=wgmma\.m64k16"),
+        ("hip:gfx942", r"buffer_move\(access=buffer_access\(tensor=A, "),
+    ],
+)
+def test_a_gpus_passes_are_dumped_and_timed_too(monkeypatch, capsys, target, node):
+    monkeypatch.setenv("TILEWRIGHT_DUMP_IR", "1")
+    monkeypatch.setenv("TILEWRIGHT_TIME_PASSES", "1")
+    tw.compile(matmul(384, 128, 128, tile=(192, 64, 32), dtype="float16"), target=target)
+    dumped = capsys.readouterr().err
+    assert re.findall(r"ms  \w+: (\w+)", dumped) == re.findall(r"# after (\w+)", dumped)
+    assert re.search(r"# spread\(layout=<registers: \d+ along", dumped)
+    assert re.search(node, dumped.partition("# after distribute")[2])
+    assert not re.search(r"0x[0-9a-f]{8}|Buffer\(|Layout\(", dumped)
+
+
+def test_a_gpus_pass_that_breaks_the_ir_is_named(monkeypatch):
+    def drop_tiles(body, plan):
+        return Block(stmt for stmt in body if not hasattr(stmt, "buffer"))
+
+    monkeypatch.setattr(pipeline, "LAY_OUT", [drop_tiles, *pipeline.LAY_OUT])
+    with pytest.raises(tw.CompileError, match=r"after the pass `drop_tiles`: `\w+` is used where it has no value"):
+        tw.compile(matmul(32, 32, 32), target="cuda:sm_80")
