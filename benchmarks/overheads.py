@@ -96,7 +96,7 @@ def eager_add(A, B, C, block=64, dtype=T.float32):
             C[b * block + i] = A[b * block + i] + B[b * block + i]
 
 
-def call_rows(library, goal):
+def call_rows(library):
     kernel, a, b, c = (
         tw.compile(add),
         library.ones(64, dtype=library.float32),
@@ -106,7 +106,7 @@ def call_rows(library, goal):
     assert (c == 2).all()
     ours, theirs = in_turns([lambda: kernel(a, b, c), lambda: library.add(a, b, out=c)], turn_seconds=0.1, batch=1000)
     measured = f"{ours * 1e6:.2f} µs, {ours / theirs:.2f}× `{library.__name__}.add(out=)`"
-    print(f"| A checked call, three {library.__name__} arrays of 64 | {measured} | {goal}× |")
+    print(f"| A checked call, three {library.__name__} arrays of 64 | {measured} | 1.5× |")
     calls = [lambda: kernel(a, b, c), lambda: eager_add(a, b, c), lambda: eager_add(a, b, c, block=32, dtype="float32")]
     own, *eager = in_turns(calls, turn_seconds=0.1, batch=1000)
     measured = "; ".join(f"{(time - own) * 1e6:.2f} µs more" for time in eager)
@@ -143,12 +143,12 @@ def main():
         (grown,) = in_a_new_process(SCRATCH.format(sizes=(m, n, k)))
         goal = f"{4 * (m * k + k * n) / 2**20:.0f} MiB + a few a thread"
         print(f"| Scratch memory, {m}×{n}×{k} in float16 | {grown / 2**20:.0f} MiB | {goal} |")
-    call_rows(np, 3)
+    call_rows(np)
     try:
         import torch
     except ImportError:
         return
-    call_rows(torch, 2)
+    call_rows(torch)
     after_pytorch_row(torch)
 
 

@@ -45,13 +45,13 @@ SMALL = [
 @pytest.mark.parametrize("prepare", SMALL)
 def test_each_kind_of_case_agrees_with_its_reference_and_has_a_peer(prepare, monkeypatch):
     monkeypatch.setattr("tilewright.tuning.turns._BLAS_SPIN_SECONDS", 0)
-    assert run(Case("", "", 1, prepare), lambda _: 1, 1, 0).ratio > 0
+    assert run(Case("", "", prepare), lambda _: 1, 1, 0).ratio > 0
 
 
 def test_a_wrong_result_is_never_timed(monkeypatch):
     monkeypatch.setattr(ops, "add", lambda a, b, out: np.add(a, b + 1e-3, out=out))
     with pytest.raises(tw.KernelError, match=r"add tiny is off by 0\.001"):
-        run(Case("add", "tiny", 1, lambda: cases._memory_bound("add", 16)), command.limit, 1, 0)
+        run(Case("add", "tiny", lambda: cases._memory_bound("add", 16)), command.limit, 1, 0)
 
 
 @pytest.mark.parametrize(

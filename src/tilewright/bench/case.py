@@ -35,7 +35,6 @@ class Contest:
 class Case:
     operator: str
     name: str
-    goal: float | None
     prepare: Callable[[], Contest]
 
 
@@ -53,7 +52,6 @@ class Result:
     ratio: float | None
     lowest: float | None
     highest: float | None
-    goal: float | None
     share_of_limit: float
 
 
@@ -103,7 +101,6 @@ def run(case: Case, limit: Callable[[Contest], float], rounds: int, turn_seconds
         statistics.median(ratios) if ratios else None,
         min(ratios, default=None),
         max(ratios, default=None),
-        case.goal,
         rate / limit(contest),
     )
 

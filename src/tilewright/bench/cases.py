@@ -180,33 +180,32 @@ def chosen_cases(operators: list[str], match: str, conv_shapes: str | None, conv
 
 def cases(conv_shapes: list[tuple[int, ...]], conv_batch: int) -> Iterator[Case]:
     for n in (256, 512, 1024, 2048, 4096):
-        yield Case("matmul", f"{n}³", 0.95, partial(_matmul, (), n, n, n))
-    yield Case("matmul", "8 × (1024×512×2048)", 0.95, partial(_matmul, (8,), 1024, 512, 2048))
+        yield Case("matmul", f"{n}³", partial(_matmul, (), n, n, n))
+    yield Case("matmul", "8 × (1024×512×2048)", partial(_matmul, (8,), 1024, 512, 2048))
     for flip in (False, True):
         for m, n in ((1, 4096), (4, 4096), (16, 4096), (1, 1024), (8, 1024)):
-            yield Case("matmul", f"{m}×{n}×{n}{', b transposed' * flip}", 0.9, partial(_matmul, (), m, n, n, flip=flip))
+            yield Case("matmul", f"{m}×{n}×{n}{', b transposed' * flip}", partial(_matmul, (), m, n, n, flip=flip))
     for dtype in ("bfloat16", "int8"):
         for n in (1024, 2048):
-            yield Case("matmul", f"{n}³, {dtype}", 0.9, partial(_matmul, (), n, n, n, dtype))
+            yield Case("matmul", f"{n}³, {dtype}", partial(_matmul, (), n, n, n, dtype))
     for sizes in ((1024, 1024, 1024), (1024, 3072, 768)):
-        yield Case("matmul", "{}×{}×{}, bias and GELU".format(*sizes), 1.05, partial(_linear_gelu, *sizes))
+        yield Case("matmul", "{}×{}×{}, bias and GELU".format(*sizes), partial(_linear_gelu, *sizes))
     for heads, length, dim in ((8, 1024, 64), (4, 2048, 128), (2, 4096, 64), (2, 4096, 128)):
         for causal in (False, True):
             name = f"{heads} heads, {length}×{dim}{', causal' * causal}"
-            yield Case("attention", name, 1.5, partial(_attention, heads, length, dim, causal))
+            yield Case("attention", name, partial(_attention, heads, length, dim, causal))
     for shape in conv_shapes or _resnet50():
         name = "{}×{}×{}×{} → {}, {}×{}".format(conv_batch, *shape)
         options = zip(("stride", "dilation", "groups"), (max(shape[6:8]), max(shape[10:12]), shape[12]), strict=True)
         yield Case(
             "conv2d",
             name + "".join(f", {what} {n}" for what, n in options if n > 1),
-            0.6,
             partial(_conv2d, conv_batch, shape),
         )
-    for operator, goal in {"add": 0.8, "layer_norm": 0.8, "rms_norm": 0.8, "softmax": 0.75, "transpose": 0.6}.items():
-        yield Case(operator, "4096²", goal, partial(_memory_bound, operator, 4096))
-    yield Case("layer_norm_backward", "4096²", 1.5, partial(_layer_norm_backward, 4096))
+    for operator in ("add", "layer_norm", "rms_norm", "softmax", "transpose"):
+        yield Case(operator, "4096²", partial(_memory_bound, operator, 4096))
+    yield Case("layer_norm_backward", "4096²", partial(_layer_norm_backward, 4096))
     for rows, n in ((256, 4096), (1024, 1024)):
-        for peer, goal in (("SciPy", 1.0), ("PyTorch", 0.7)):
+        for peer in ("SciPy", "PyTorch"):
             if peer == "SciPy" or optional("torch"):
-                yield Case("fft", f"{rows} × {n}", goal, partial(_fft, rows, n, peer))
+                yield Case("fft", f"{rows} × {n}", partial(_fft, rows, n, peer))

@@ -8,16 +8,16 @@ from importlib import import_module
 
 from tilewright.bench.case import Result
 
-HEADER = "| Operator | Case | Time | Rate | Of the limit | Peer | Ratio (spread) | Goal |\n" + "|---" * 8 + "|"
+HEADER = "| Operator | Case | Time | Rate | Of the limit | Peer | Ratio (spread) |\n" + "|---" * 7 + "|"
 
 
 def row(result: Result) -> str:
     time = f"{result.seconds * 1e3:.2f} ms" if result.seconds >= 1e-3 else f"{result.seconds * 1e6:.0f} µs"
     cells = [result.operator, result.name, time, f"{result.rate:.0f} {result.unit}", f"{result.share_of_limit:.0%}"]
     if result.ratio is None:
-        return f"| {' | '.join(cells)} | none installed | | |"
+        return f"| {' | '.join(cells)} | none installed | |"
     cells += [str(result.peer), f"{result.ratio:.2f} ({result.lowest:.2f}–{result.highest:.2f})"]
-    return f"| {' | '.join(cells)} | {result.goal}{', missed' * (result.ratio < (result.goal or 0))} |"
+    return f"| {' | '.join(cells)} |"
 
 
 def _ratios(results: Sequence[Result]) -> dict[str, list[float]]:
