@@ -1,6 +1,6 @@
 """All that needs a real GPU: runs the tests marked `gpu`, then checks and times the operators against their peers.
 
-    pip install -e ".[test]"      # with a PyTorch that is built for the GPU; Triton is compared if it is installed
+    pip install -e ".[test-tools]"  # With a PyTorch that is built for the GPU. Triton is compared if it is installed.
     python benchmarks/gpu.py --json results.json
 
 *Kernel* is the median time between two events, with the L2 cache flushed. *Call* is the median wall-clock time of a

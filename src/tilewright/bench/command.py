@@ -25,7 +25,7 @@ _SLOWING_OPENBLAS = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
 def bench(options: Namespace) -> None:
     chosen = chosen_cases(options.operators, options.match, options.conv_shapes, options.conv_batch)
     if options.chart and not optional("matplotlib"):
-        raise ArgumentError("--chart needs matplotlib", 'Install it with `pip install "tilewright[bench]"`.')
+        raise ArgumentError("--chart needs matplotlib", "Install it with `pip install matplotlib`.")
     if options.chart and Path(options.chart).suffix.lower() not in (".svg", ".png", ".pdf"):
         raise ArgumentError(f"--chart: expected a .svg, .png or .pdf file, got {options.chart}")
     for path in filter(None, (options.json, options.chart)):

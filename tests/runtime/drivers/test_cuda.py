@@ -19,7 +19,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.skipif(GPU is None or GPU.vendor != "
 def test_missing_bindings(change, monkeypatch):
     change()
     monkeypatch.setitem(sys.modules, "cuda.bindings", None)
-    with pytest.raises(tw.DeviceError, match=r"(?s)takes the package cuda-bindings.*tilewright\[cuda\]"):
+    with pytest.raises(tw.DeviceError, match=r"(?s)takes the package cuda-bindings.*pip install cuda-bindings"):
         tw.compile(axpy, -1)(tensor(4), 1, tensor(4))
 
 

@@ -47,7 +47,7 @@ def _driver() -> Any:
     try:
         from cuda.bindings import driver
     except ImportError as error:
-        remedy = 'Install it with `pip install "tilewright[cuda]"`.'
+        remedy = "Install it with `pip install cuda-bindings`."
         raise DeviceError(f"running on an NVIDIA GPU takes the package cuda-bindings ({error})", remedy) from None
     (status,) = driver.cuInit(0)
     if status == driver.CUresult.CUDA_ERROR_NO_DEVICE:
