@@ -1,4 +1,4 @@
-"""Checks the IR's invariants. It runs on every traced program, and in the tests after every pass."""
+"""Checks the IR's invariants. It runs on every traced program, and with TILEWRIGHT_VERIFY_IR after every pass."""
 
 from __future__ import annotations
 

@@ -20,6 +20,7 @@ Pass = Callable[[Function], Function]
 
 
 def run_passes(function: Function, passes: Iterable[Pass]) -> Function:
+    """Each pass is taken from `passes` only when the one before it has run."""
     verifies, dumps, times = (is_set(f"TILEWRIGHT_{name}") for name in ("VERIFY_IR", "DUMP_IR", "TIME_PASSES"))
     shown = None
     for rewrite in passes:

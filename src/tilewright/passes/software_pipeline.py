@@ -27,6 +27,7 @@ from tilewright.ir.traversal import (
     renewed,
     rewrite_statements,
     substitute,
+    walk,
 )
 from tilewright.passes.lookahead import Producers, rewrite_pipelines, stage_count
 from tilewright.passes.outline import excerpt
@@ -89,8 +90,9 @@ def asynchronous(pipeline: Pipeline, copies_at: Callable[[Block, Expr], Block] |
 
 def software_pipeline(function: Function, report: Report, form: Form = asynchronous) -> Function:
     def written_out(loop: For, producers: Producers, facts: Facts, launch: Launch) -> Iterable[Stmt]:
-        filled = dict.fromkeys(tile for tiles in producers.values() for tile in tiles)  # Names may tie.
-        tiles = sorted(filled, key=lambda tile: tile.name)
+        filled = set[Buffer]().union(*producers.values())
+        written = dict.fromkeys(region.buffer.memory for stmt in walk(producers) for region in stmt.writes)
+        tiles = sorted((tile for tile in written if tile in filled), key=lambda tile: tile.name)  # Names may tie.
         names, stages = ", ".join(tile.name for tile in tiles), stage_count(loop)
         report.note(loop, "pipelined", f"{stages} stages of {names}, filled {stages - 1} ahead")
         return form(Pipeline(loop, set(producers), tiles, stages, facts, launch.threads))

@@ -40,7 +40,8 @@ def vectors_at_once(loop: Parallel, var: Var, lanes: int) -> int:
     writes = [region for stmt in statements for region in stmt.writes]
     has_math = any(_has_math(expr) for stmt in statements for expr in expressions(stmt))
     is_long = (static_value(extent) or 0) >= LONG_LOOP * lanes
-    is_branch_bound = is_long and (reductions_in(loop, var) or any(region.cache for region in writes))
+    may_stream = any(region.cache and region.cache.operator == "cs" for region in writes)
+    is_branch_bound = is_long and (may_stream or reductions_in(loop, var))
     fills_panels = any(panel_width(region.buffer) for region in writes)
     is_even = Affine.of(extent).divisor % (2 * lanes) == 0
     return 2 if (has_math or is_branch_bound) and is_even and not fills_panels else 1

@@ -151,12 +151,12 @@ def _lowered(original: s.Launch, launch: s.Launch, workspace: tuple[Buffer, ...]
     """Take a launch through the architecture's passes, in the place of the `original` in its function."""
 
     def is_chosen(stmt: s.Launch) -> bool:
-        return stmt.thread is plan.thread
+        return stmt.thread is plan.thread  # Each plan has a variable of its own.
 
     def passes() -> Iterator[Pass]:
         for rewrite in plan.architecture.passes():
             yield on_launch(is_chosen, rewrite, plan)
-            _check_shared_memory(launch, plan)
+            _check_shared_memory(launch, plan)  # Once that pass has run.
 
     host, scratch = _replacing(plan.function.body, {original: launch}), (*plan.function.scratch, *workspace)
     function = run_passes(replace(plan.function, body=host, scratch=scratch), passes())

@@ -106,7 +106,7 @@ class _Distributor:
             scope.varying.add(buffer)
             for slot in all_slots(vectors):
                 slot.buffers[buffer] = replace(buffer) if scope.is_copy else buffer
-                yield s.Alloc(slot.buffers[buffer])
+                yield type(stmt)(slot.buffers[buffer])
         else:
             yield stmt
 

@@ -14,7 +14,7 @@ from tilewright.ir.simplify import fit_int32
 from tilewright.ir.traversal import walk_with_facts
 from tilewright.targets.gpu.atomics import emit_atomic
 from tilewright.targets.gpu.evaluator import ThreadEvaluator, stored_bits
-from tilewright.targets.gpu.nodes import Census, Commit, Fault, Move, Multiply, Sync, Temporary, element
+from tilewright.targets.gpu.nodes import Census, Commit, Fault, Move, Multiply, Sync, UnzeroedAlloc, element
 from tilewright.targets.gpu.records import Messages
 from tilewright.targets.gpu.tilings import FMA
 from tilewright.targets.llvm import conversions
@@ -53,7 +53,7 @@ class Emitter:
                 evaluator.bind(stmt.var, evaluator.stored(stmt.value))
             case s.Attach():
                 evaluator.bind_tensor(stmt.buffer, evaluator(stmt.address).to(INDEX))
-            case s.Alloc() if stmt.buffer.space == "shared" or isinstance(stmt, Temporary):
+            case s.Alloc() if stmt.buffer.space == "shared" or isinstance(stmt, UnzeroedAlloc):
                 pass  # Neither starts as zeros.
             case s.Alloc():
                 self.allocate(stmt.buffer)

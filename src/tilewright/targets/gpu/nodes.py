@@ -132,7 +132,7 @@ class Multiply(s.Stmt):
 
 
 @dataclass(frozen=True, eq=False)
-class Temporary(s.Alloc):
+class UnzeroedAlloc(s.Alloc):
     """A thread's memory with no padding, which therefore need not start as zeros."""
 
 

@@ -11,7 +11,7 @@ from tilewright.ir.expressions import Buffer, CachePolicy, Const, Expr, Load, Se
 from tilewright.ir.facts import Facts
 from tilewright.ir.simplify import simplifier
 from tilewright.targets.gpu.alignment import VECTOR_BYTES, depends_on
-from tilewright.targets.gpu.nodes import Move, Temporary, element, thread_array
+from tilewright.targets.gpu.nodes import Move, UnzeroedAlloc, element, thread_array
 from tilewright.targets.gpu.plan import Plan
 from tilewright.targets.gpu.slots import Scope, Slot, Vector, all_slots, both
 
@@ -86,7 +86,7 @@ class Transfers:
                 if (key := (run[0].place(point), active)) not in arrays:
                     array = thread_array(load.buffer.name, width, load.dtype)
                     arrays[key] = [element(array, n).load() for n in range(width)]
-                    yield Temporary(array)
+                    yield UnzeroedAlloc(array)
                     yield from self.moves("load", point, (array, 0), run[:width], active, check)
                 for position, slot in enumerate(run):
                     slot.known[load] = arrays[key][position % width]
@@ -100,7 +100,7 @@ class Transfers:
             values = [slot(value) for slot in run]
             if (held := _run_of(values)) is None:
                 held = thread_array("outgoing", width, value.dtype), 0
-                yield Temporary(held[0])
+                yield UnzeroedAlloc(held[0])
                 yield from (element(held[0], n).store((), each, None) for n, each in enumerate(values))
             kind: _Kind = "add" if widest_addition else "store"
             moves += self.moves(kind, point, held, run, both(active, self.scope.has_effects), check)

@@ -19,7 +19,7 @@ from tilewright.ir.traversal import bound_variables
 from tilewright.targets.gpu.coalescing import vector_width
 from tilewright.targets.gpu.evaluator import ThreadEvaluator
 from tilewright.targets.gpu.layouts import Digit, Layout, Offset, digit_of
-from tilewright.targets.gpu.nodes import Spread, Temporary, element
+from tilewright.targets.gpu.nodes import Spread, UnzeroedAlloc, element
 from tilewright.targets.gpu.plan import Plan
 from tilewright.targets.gpu.residence import loop_axes
 from tilewright.targets.gpu.transfers import bounds_check
@@ -56,7 +56,7 @@ def store_matrices(loop: Spread, facts: Facts, plan: Plan) -> list[s.Stmt] | Non
     if (moves := _moves(loop, store.writes[0], held, facts, plan, is_store=True)) is None:
         return None
     filling = replace(loop, body=s.Block([*bindings, held.store((), store.value, store.location)]))
-    return [Temporary(held.buffer), filling, *moves]
+    return [UnzeroedAlloc(held.buffer), filling, *moves]
 
 
 def _moves(
