@@ -41,7 +41,7 @@ from tilewright.ir.statements import (
 )
 from tilewright.ir.traversal import bound_variables, walk
 
-_MAX_SWEEPS = 128
+_FEW_SWEEPS, _MAX_SWEEPS = 4, 128
 _SPLITS_PER_SWEEP = 8
 _MAX_ENUMERATED = 1 << 18
 
@@ -147,6 +147,13 @@ def covers(sweeps: Sequence[Sweep], buffer: Buffer, inner: set[Var]) -> bool:
     counts = [static_shape((*sweep.region.shape, *(extent for _, extent in sweep.counters))) for sweep in sweeps]
     if None not in counts and sum(math.prod(count or ()) for count in counts) < (buffer.static_size or 0):
         return False
+    # Solving is quadratic in the sweeps, and enumerating is linear in the elements.
+    if len(sweeps) > _FEW_SWEEPS:
+        return _enumeration_covers(sweeps, buffer) or _solution_covers(sweeps, buffer, inner)
+    return _solution_covers(sweeps, buffer, inner) or _enumeration_covers(sweeps, buffer)
+
+
+def _solution_covers(sweeps: Sequence[Sweep], buffer: Buffer, inner: set[Var]) -> bool:
     element = [Var("x") for _ in buffer.shape]
     facts = Facts().counting(zip(element, buffer.shape, strict=True))
     sizes = [size for extent in buffer.shape for size in factors_of(extent) if facts.interval(size)[0] >= 0]
@@ -158,7 +165,7 @@ def covers(sweeps: Sequence[Sweep], buffer: Buffer, inner: set[Var]) -> bool:
         cases = [_Inverse(sweep, inner, facts, outcomes, simplifies).reaches(element) for sweep in sweeps]
         if _one_holds(cases, facts, iter(range(_SPLITS_PER_SWEEP * len(cases)))):
             return True
-    return _enumeration_covers(sweeps, buffer)
+    return False
 
 
 def _enumeration_covers(sweeps: Sequence[Sweep], buffer: Buffer) -> bool:
