@@ -16,7 +16,7 @@ from triton_quickstart import tritons_code
 
 import tilewright as tw
 from tilewright.targets.amd.architectures import ARCHITECTURES
-from tilewright.targets.amd.issue_model import modelled_cycles
+from tilewright.targets.amd.generate import modelled_cycles
 from tilewright.targets.amd.listing import main_loop, switches, usage
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))

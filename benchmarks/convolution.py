@@ -24,14 +24,14 @@ import timing  # isort: skip
 import numpy as np
 
 import tilewright as tw
-from tilewright.autotuner import operators
-from tilewright.autotuner.options import Options
-from tilewright.bench.case import noise
-from tilewright.bench.conv_shapes import read_conv_shapes
+from tilewright.cli import tune
+from tilewright.cli.comparison import noise
+from tilewright.cli.conv_shapes import read_conv_shapes
 from tilewright.ops import _conv2d
 from tilewright.ops.dispatch import Call
-from tilewright.runtime.threads import thread_count
+from tilewright.runtime.cpu.threads import thread_count
 from tilewright.targets.llvm.builder import Val
+from tilewright.tuning.options import Options
 
 SWITCHES = list(itertools.product((True, False), repeat=2))
 VARIANTS = [(tile, *switches) for tile in ("default", "tuned") for switches in SWITCHES]
@@ -63,13 +63,13 @@ def recipes(call, tuned):
     for tile, coalesces, prefetches in VARIANTS[: 8 if tuned else 4]:
         schedule = {"coalesce": coalesces, "num_stages": None if prefetches else 0}
         config = (tuned if tile == "tuned" else {}) | {"schedule": schedule}
-        found[tile, coalesces, prefetches] = operators.Rehearsal(call, config).recipe()
+        found[tile, coalesces, prefetches] = tune.Rehearsal(call, config).recipe()
     return found
 
 
 def seconds_of(call, recipes):
     """By variant. Where tuning kept the default, the tuned variants are the default ones."""
-    args = operators.Rehearsal(call, {}).kernel_arguments()
+    args = tune.Rehearsal(call, {}).kernel_arguments()
     kernels = [partial(build(recipe, variant[2]), *args) for variant, recipe in recipes.items()]
     expected = None
     for kernel in kernels:
@@ -92,7 +92,7 @@ def summary(name, ratios):
 
 def study(shapes, batch):
     calls = [call_for(shape, batch) for shape in shapes]
-    tuned = [operators.tune(call, Options(warmup=2, rep=12), ["tile"]).config for call in calls]
+    tuned = [tune.tune(call, Options(warmup=2, rep=12), ["tile"]).config for call in calls]
     planned = list(map(recipes, calls, tuned))
     with ProcessPoolExecutor(thread_count(), multiprocessing.get_context("spawn")) as pool:
         jobs = [pool.submit(fill_cache, r, variant[2]) for found in planned for variant, r in found.items()]

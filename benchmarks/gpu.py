@@ -24,11 +24,11 @@ import torch
 from gpu_cases import BLAS, cases
 
 import tilewright as tw
-from tilewright.bench.case import TOLERANCES, optional
+from tilewright.cli.comparison import TOLERANCES, optional
 from tilewright.profiler import do_bench
-from tilewright.runtime.drivers.libraries import torch_vendor
-from tilewright.runtime.drivers.places import current_gpu
-from tilewright.tuning.turns import Rival, in_turns
+from tilewright.profiling.timing import Rival, in_turns
+from tilewright.runtime.gpu.libraries import torch_vendor
+from tilewright.runtime.gpu.places import current_gpu
 
 OURS = "Tilewright"
 MATMUL_GOAL = 0.9

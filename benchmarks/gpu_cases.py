@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tilewright import ops
-from tilewright.bench.case import optional
+from tilewright.cli.comparison import optional
 
 BLAS, DNN, FFT = ("hipBLAS", "MIOpen", "hipFFT") if torch.version.hip else ("cuBLAS", "cuDNN", "cuFFT")
 

@@ -19,7 +19,7 @@ import triton
 from triton_quickstart import tritons_code
 
 import tilewright as tw
-from tilewright.runtime import simulated
+from tilewright.runtime.gpu import simulated
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 from quickstart import matmul_relu

@@ -11,10 +11,10 @@ from hardware import GPU, launch_on_copies
 from simulators import make_strict
 
 import tilewright as tw
-from tilewright.runtime import cpu
+from tilewright.config import disk_cache
 from tilewright.runtime.arrays import new_like_kind
-from tilewright.runtime.simulated import SimulatedDevice
-from tilewright.settings import disk_cache
+from tilewright.runtime.cpu import executable
+from tilewright.runtime.gpu.simulated import SimulatedDevice
 from tilewright.targets.cpu import compiler
 from tilewright.targets.cpu.isa import best_instruction_set, instruction_sets
 from tilewright.targets.llvm.backend import Compilation
@@ -55,15 +55,15 @@ def verified_passes(monkeypatch):
 
 def _guard_tensors(monkeypatch, at_end):
     """Native code gets its NumPy arguments and outputs beside an inaccessible page."""
-    make_launcher = cpu.CpuExecutable._native_launcher
+    make_launcher = executable.CpuExecutable._native_launcher
 
     def new(*description):
         output = new_like_kind(*description)
         return against_a_guard_page(output, at_end) if type(output) is np.ndarray and output.size else output
 
-    monkeypatch.setattr(cpu, "allocate_outputs", partial(cpu.allocate_outputs, new=new))
+    monkeypatch.setattr(executable, "allocate_outputs", partial(executable.allocate_outputs, new=new))
     monkeypatch.setattr(
-        cpu.CpuExecutable, "_native_launcher", lambda self: partial(call_guarded, make_launcher(self), at_end)
+        executable.CpuExecutable, "_native_launcher", lambda self: partial(call_guarded, make_launcher(self), at_end)
     )
 
 
@@ -85,7 +85,7 @@ def _is_swept(item):
     name = item.callspec.params.get("target") if hasattr(item, "callspec") else None
     has_products = re.search(r"ops/test_(attention|conv2d|matmul|moe)", item.nodeid)
     if name == "sim:gfx950":
-        return not has_products and re.search(r"ops/|test_products|test_conver", item.nodeid)
+        return not has_products and re.search(r"ops/|test_gemms|test_conver", item.nodeid)
     return has_products if isinstance(name, str) and name in ORDERED else True
 
 

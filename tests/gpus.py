@@ -7,7 +7,7 @@ from helpers import assert_same, whole
 
 import tilewright as tw
 import tilewright.language as T
-from tilewright.runtime import simulated
+from tilewright.runtime.gpu import simulated
 
 
 def product(

@@ -14,11 +14,11 @@ from stand_in.model import MEMORY_BYTES
 import tilewright as tw
 from tilewright.ir.statements import Attach
 from tilewright.ir.traversal import walk
-from tilewright.runtime.device import BoundTensorMap
-from tilewright.runtime.drivers.memory import Memory
-from tilewright.runtime.drivers.places import VENDORS, current_gpu
-from tilewright.runtime.drivers.submission import Submission
-from tilewright.runtime.drivers.views import device_view
+from tilewright.runtime.gpu.device import BoundTensorMap
+from tilewright.runtime.gpu.memory import Memory
+from tilewright.runtime.gpu.places import VENDORS, current_gpu
+from tilewright.runtime.gpu.submission import Submission
+from tilewright.runtime.gpu.views import device_view
 
 
 def _find():

@@ -7,11 +7,11 @@ from helpers import assert_same
 
 import tilewright as tw
 import tilewright.language as T
+from tilewright.ir.report import Report
 from tilewright.ir.statements import Async, Function
 from tilewright.ir.traversal import walk
 from tilewright.ir.verifier import verify
 from tilewright.passes.pipeline import fast_variant, scheduling_passes
-from tilewright.passes.report import Report
 
 
 @dataclass

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import tilewright as tw
 import tilewright.language as T
-from tilewright.autotuner import measurement
+from tilewright.tuning import measurement
 
 QUICK = {"warmup": 0, "rep": 1}
 BLOCKS = [{"block": 4}, {"block": 8}, {"block": 16}]

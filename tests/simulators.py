@@ -3,7 +3,7 @@
 from dataclasses import replace
 from functools import partial
 
-from tilewright.runtime.storage.validation import check_launches
+from tilewright.runtime.cache.saved import check_launches
 from tilewright.sim.amdgcn.run import launch as launch_amdgcn
 from tilewright.sim.launch import Checks
 from tilewright.sim.ptx.run import launch
@@ -12,8 +12,8 @@ from tilewright.targets.gpu.compiler import compile_program
 
 def make_strict(monkeypatch, order=""):
     """`order` replaces every kernel's instruction order."""
-    monkeypatch.setattr("tilewright.runtime.gpu.compile_program", partial(_compile_and_assemble, order))
-    monkeypatch.setattr("tilewright.runtime.simulated.launch", partial(_launch_watching_tensors, launch))
+    monkeypatch.setattr("tilewright.runtime.gpu.executable.compile_program", partial(_compile_and_assemble, order))
+    monkeypatch.setattr("tilewright.runtime.gpu.simulated.launch", partial(_launch_watching_tensors, launch))
     monkeypatch.setattr("tilewright.sim.amdgcn.run.launch", partial(_launch_watching_tensors, launch_amdgcn))
 
 

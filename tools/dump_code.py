@@ -19,7 +19,8 @@ import numpy as np
 from tqdm import tqdm
 
 import tilewright as tw
-from tilewright import kernel, ops
+from tilewright import ops
+from tilewright.jit import kernel
 from tilewright.ops import dispatch
 
 EXAMPLES = Path(__file__).parent.parent / "examples"

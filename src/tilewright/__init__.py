@@ -5,17 +5,17 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from tilewright import profiler
-from tilewright.decorator import jit
+from tilewright.config import __version__ as __version__
+from tilewright.config import clear_cache, disable_cache, enable_cache, set_log_level
 from tilewright.errors import ArgumentError, CompileError, DeviceError, Error, KernelError
 from tilewright.frontend.files import keep_importer as _keep_importer
-from tilewright.kernel import JITKernel, compile, load
+from tilewright.ir.schedule import Schedule
+from tilewright.jit.decorator import jit
+from tilewright.jit.kernel import JITKernel, compile, load
+from tilewright.jit.pass_configs import PassConfigKey
 from tilewright.language import cdiv
-from tilewright.pass_configs import PassConfigKey
-from tilewright.schedule import Schedule
-from tilewright.settings import clear_cache, disable_cache, enable_cache, set_log_level
-from tilewright.sizes import next_power_of_2
-from tilewright.tuning.supply import TensorSupplyType
-from tilewright.version import __version__ as __version__
+from tilewright.language.scalars import next_power_of_2
+from tilewright.profiling.supply import TensorSupplyType
 
 if TYPE_CHECKING:
     from tilewright import autotuner, compat, ops, sim, testing
@@ -50,6 +50,13 @@ __all__ = [
     "testing",
 ]
 
+# A pickled kernel names these modules, itself or through the `config` that a search gave it.
+for _stored, _module in {
+    "kernel": "jit.kernel",
+    "pass_configs": "jit.pass_configs",
+    "schedule": "ir.schedule",
+}.items():
+    sys.modules[f"tilewright.{_stored}"] = sys.modules[f"tilewright.{_module}"]
 
 del globals()["language"]  # So that each import of it comes to `__getattr__`.
 

@@ -14,9 +14,9 @@ import numpy as np
 
 from tilewright.compat.device import cuda_capability
 from tilewright.errors import ArgumentError, Error
-from tilewright.tuning.array_kinds import wants_torch
-from tilewright.tuning.comparison import assert_close
-from tilewright.tuning.supply import seed_supply
+from tilewright.profiling.array_kinds import wants_torch
+from tilewright.profiling.comparison import assert_close
+from tilewright.profiling.supply import seed_supply
 
 __all__ = [
     "assert_close",

@@ -22,8 +22,8 @@ import torch
 
 import tilewright as tw
 import tilewright.language as T
-from tilewright.decorator import JITFunction
 from tilewright.frontend import captures
+from tilewright.jit.decorator import JITFunction
 
 SCALE = 2
 

@@ -8,7 +8,7 @@ import random
 import re
 from dataclasses import dataclass
 
-from fuzz.steps import control, elements, products, scalars, threads, tiles
+from fuzz.steps import control, elements, gemms, scalars, threads, tiles
 from fuzz.steps.scope import EACH, Scope, nest, steps
 
 _SIZES = [1, 3, 7, 8, 16, 17, 24, 32, 33, 48, 64, 70, 96]
@@ -135,9 +135,7 @@ def generate(seed):
     spaces |= {name: pick.choice(["fragment"] * 3 + ["shared"]) for name in _SUM_TILES}
 
     # Each program has a few kinds of step, since a mix of all would rarely repeat one, and would defeat most passes.
-    kinds = pick.sample(
-        [products, products, products, tiles, tiles, elements, elements, threads, scalars], pick.randint(1, 3)
-    )
+    kinds = pick.sample([gemms, gemms, gemms, tiles, tiles, elements, elements, threads, scalars], pick.randint(1, 3))
     body = control.block(
         Scope(pick, settings), [writer for kind in kinds for writer in kind.WRITERS], pick.randint(1, 4)
     )

@@ -8,10 +8,12 @@ from fuzz.programs import generate
 from fuzz.search import SAME, TOO_LARGE, failing_script, outcomes, shrink
 
 import tilewright as tw
+from tilewright.analysis import lookahead
+from tilewright.analysis.dependences import Dependences
 from tilewright.ir import build
-from tilewright.ir.dependences import Dependences
 from tilewright.ir.statements import Wait
-from tilewright.passes import fuse_loops, lookahead, merge_steps, software_pipeline, trim_products
+from tilewright.passes import software_pipeline
+from tilewright.targets.cpu import fuse_loops, merge_steps, trim_gemms
 from tilewright.targets.gpu import barriers
 
 
@@ -29,7 +31,7 @@ def _one_short(box, axis):
 # Each has the seed of the first program that shows it, to save the search.
 PLANTED = {
     "forwarding": (Dependences, "overwrites", lambda *_: False, "cpu", 3),
-    "trimming": (trim_products, "_remaining", _one_short, "cpu", 12),
+    "trimming": (trim_gemms, "_remaining", _one_short, "cpu", 12),
     "fusion": (fuse_loops, "_commute", lambda *_: True, "cpu", 3),
     "fused reductions": (fuse_loops, "_belongs_to_one_iteration", lambda *_: True, "cpu", 59),
     "merging": (merge_steps, "_advances", lambda *_: True, "cpu", 56),

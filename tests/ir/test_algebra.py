@@ -7,14 +7,14 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from tilewright.analysis.accesses import extreme
+from tilewright.analysis.facts import Facts
+from tilewright.analysis.simplify import narrowed, simplify
 from tilewright.ir import build
-from tilewright.ir.accesses import extreme
 from tilewright.ir.affine import Affine
 from tilewright.ir.dtypes import INDEX, INT32
 from tilewright.ir.expressions import Apply, Cast, Const, Var
-from tilewright.ir.facts import Facts
 from tilewright.ir.operators import Op, convert, evaluate
-from tilewright.ir.simplify import narrowed, simplify
 
 n, wild, b, i = Var("n", limits=(0, 11)), Var("wild"), Var("b"), Var("i")
 FACTS = Facts().counting([(b, build.ceildiv(n, 4)), (i, build.index(4))])

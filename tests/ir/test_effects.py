@@ -1,9 +1,9 @@
 import pytest
 
 import tilewright.language as T
-from tilewright.ir.accesses import accesses
-from tilewright.ir.dependences import Dependences
-from tilewright.ir.facts import Facts
+from tilewright.analysis.accesses import accesses
+from tilewright.analysis.dependences import Dependences
+from tilewright.analysis.facts import Facts
 
 
 @T.prim_func

@@ -7,11 +7,11 @@ import pytest
 
 import tilewright as tw
 import tilewright.language as T
+from tilewright.ir.report import Report
 from tilewright.passes.pipeline import fast_variant, scheduling_passes
-from tilewright.passes.report import Report
+from tilewright.targets.cpu.compiler import passes
 from tilewright.targets.cpu.isa import portable_instruction_set
 from tilewright.targets.cpu.module import KernelModule
-from tilewright.targets.cpu.pipeline import passes
 
 MATRIX = T.Tensor((8192, 16))
 

@@ -9,11 +9,11 @@ from kernels import attention, matmul
 
 import tilewright as tw
 import tilewright.language as T
+from tilewright.ir.report import Report
 from tilewright.ir.statements import Gemm
 from tilewright.ir.traversal import walk
-from tilewright.passes.report import Report
+from tilewright.targets.cpu.compiler import passes
 from tilewright.targets.cpu.isa import best_instruction_set
-from tilewright.targets.cpu.pipeline import passes
 
 
 def check(func, *inputs, expected=None, fired=(), withheld=(), tolerance=0):

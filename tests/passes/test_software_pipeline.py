@@ -10,9 +10,9 @@ from scheduled import check, interpreted, outcome, said
 
 import tilewright as tw
 import tilewright.language as T
+from tilewright.analysis.liveness import Liveness
 from tilewright.ir.statements import Async, Prefetch, Wait
 from tilewright.ir.traversal import allocated, rewrite_statements, walk
-from tilewright.passes.liveness import Liveness
 from tilewright.passes.pipeline import scheduled_form
 
 X = whole((9, 4, 4))

@@ -6,11 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 from tilewright.compat import aliases, device
-from tilewright.compat.import_hooks import when_imported
-from tilewright.compat.patching import intercept
+from tilewright.compat.patching import intercept, when_imported
 from tilewright.compat.torch_redirect import redirect_torch
+from tilewright.config import compatibility
 from tilewright.runtime.target import canonical_target
-from tilewright.settings import compatibility
 
 __all__ = ["install"]
 

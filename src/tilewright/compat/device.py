@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
-from tilewright.runtime.drivers.places import VENDORS, Place, gpu_at
-from tilewright.settings import compatibility
-from tilewright.tuning.array_kinds import wants_torch
+from tilewright.config import compatibility
+from tilewright.profiling.array_kinds import wants_torch
+from tilewright.runtime.gpu.places import VENDORS, Place, gpu_at
 
 CAPABILITY = (8, 9)
 """Has FP8, but none of the Hopper features that are refused, so that a script picks its portable kernels."""
@@ -18,7 +18,7 @@ CAPABILITY = (8, 9)
 
 def get_num_sms(device_id: object = 0) -> int:
     """Enough for a persistent kernel to fill every core, and for scripts that divide it or set a few aside."""
-    from tilewright.runtime.threads import thread_count
+    from tilewright.runtime.cpu.threads import thread_count
 
     if (vendor := compatibility.default_target()) in VENDORS:
         return gpu_at(Place(vendor, device_id if isinstance(device_id, int) else 0)).properties.multiprocessors

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from tilewright.compat.device import cuda_capability
+from tilewright.config import compatibility
 from tilewright.errors import ArgumentError
 from tilewright.frontend.dtypes import dtype
-from tilewright.settings import compatibility
 
 _Function = TypeVar("_Function")
 

@@ -6,9 +6,9 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from tilewright import decorator, kernel
-from tilewright.tuning.comparison import Tolerance, assert_close
-from tilewright.tuning.profiler import Profiler
+from tilewright.jit import decorator, kernel
+from tilewright.profiling.comparison import Tolerance, assert_close
+from tilewright.profiling.profiler import Profiler
 
 _Made = TypeVar("_Made")
 

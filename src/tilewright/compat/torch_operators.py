@@ -13,8 +13,7 @@ from typing import Any
 import torch
 from torch.overrides import handle_torch_function, has_torch_function
 
-from tilewright.compat.import_hooks import when_imported
-from tilewright.compat.patching import rebind
+from tilewright.compat.patching import rebind, when_imported
 from tilewright.compat.torch_memory import STAND_IN, is_marked, memories_in, pinned, place, real_device
 
 Function = Callable[..., Any]

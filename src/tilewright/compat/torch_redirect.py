@@ -7,11 +7,10 @@ from contextlib import nullcontext
 from typing import Any
 
 from tilewright.compat.device import stands_in
-from tilewright.compat.import_hooks import when_imported
-from tilewright.compat.patching import for_scripts, intercept
+from tilewright.compat.patching import for_scripts, intercept, when_imported
 from tilewright.compat.torch_cuda import imitate_cuda
 from tilewright.compat.torch_products import widen_products
-from tilewright.tuning.timing import do_bench
+from tilewright.profiling.timing import do_bench
 
 
 def redirect_torch(torch: Any) -> None:
@@ -33,15 +32,15 @@ def redirect_torch(torch: Any) -> None:
 
 def _tell_devices_apart(torch: Any) -> None:
     # These modules import PyTorch, which a script may never need.
-    from tilewright.compat import torch_custom_ops, torch_devices, torch_gradients, torch_kernels, torch_moves
+    from tilewright.compat import torch_devices, torch_moves, torch_placement
     from tilewright.compat.torch_operators import wrap_operators
 
     wrap_operators(torch_moves.constructors())
     torch_moves.copy_on_moves()
     torch_devices.redirect_devices()
-    torch_gradients.place_gradients()
-    torch_custom_ops.choose_kernels()
-    torch_kernels.place_outputs()
+    torch_placement.place_gradients()
+    torch_placement.choose_kernels()
+    torch_placement.place_outputs()
     # A lazy module's parameters take only the methods on this list, which must be the wrapped ones.
     allowed = torch.nn.parameter.UninitializedTensorMixin._allowed_methods
     allowed += [getattr(torch.Tensor, method.__name__, method) for method in allowed]

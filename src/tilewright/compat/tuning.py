@@ -7,9 +7,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from tilewright import autotuner, decorator
-from tilewright.autotuner.options import Options
+from tilewright import autotuner
 from tilewright.compat.tolerances import DEFAULTS, adopted, jit
+from tilewright.jit import decorator
+from tilewright.tuning.options import Options
 
 
 def _with_defaults(options: Options) -> Options:

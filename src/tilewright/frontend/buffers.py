@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral
 from typing import NoReturn
 
+from tilewright.analysis.simplify import simplify
 from tilewright.errors import CompileError
 from tilewright.frontend.dtypes import dtype
 from tilewright.frontend.tracer import tracer
@@ -16,7 +17,6 @@ from tilewright.ir.dtypes import INT32, INT64
 from tilewright.ir.expressions import Buffer, Const, Expr, Load, static_value
 from tilewright.ir.operators import Op
 from tilewright.ir.printer import format_shape
-from tilewright.ir.simplify import simplify
 from tilewright.ir.statements import Region, Store
 
 _MAX_VECTOR_MOVE = 256
@@ -221,7 +221,7 @@ class WholeBuffer(_Array):
         end = edge if stop is None else self._position(stop, axis)
         span = ((Affine.of(end) - Affine.of(start)) * (1 if step > 0 else -1)).expr
         # As `k * 32 // 2 : (k + 1) * 32 // 2` does, the ends may differ by a constant once they are simplified.
-        span = simpler if isinstance(simpler := simplify(span, tracer().facts), Const) else span
+        span = simpler if isinstance(simpler := simplify(span, tracer().annotations.facts), Const) else span
         if isinstance(span, Const) and span.value < 0:
             raise CompileError(f"this slice of {self.name} ends before it starts")
         return build.ceildiv(span, abs(step))

@@ -8,10 +8,10 @@ from contextlib import contextmanager
 from tilewright.frontend.buffers import Element, Slice, WholeBuffer
 from tilewright.frontend.tracer import tracer
 from tilewright.ir.expressions import CacheOperator, CachePolicy
+from tilewright.ir.schedule import CACHE_CHOICES, one_of
 from tilewright.ir.statements import Region
 from tilewright.ir.traversal import rewrite_statements
 from tilewright.passes.cache_policy import with_policies
-from tilewright.schedule import CACHE_CHOICES, one_of
 
 _EVICTION: dict[str, CacheOperator | None] = {"evict_normal": None, "evict_first": "cs", "evict_last": "ca"}
 

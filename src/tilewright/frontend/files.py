@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Iterator
 from types import CodeType, FrameType
 
-from tilewright.settings import IMPORTED_AT
+from tilewright.config import IMPORTED_AT
 
 _LINES: dict[int, list[str] | None] = {}
 """By a code object's identity, its file's lines. They are None if the file had changed before it was first read."""

@@ -1,33 +1,20 @@
-"""From a completed trace to a verified function, in which threads, reducers and waits are spelled out."""
+"""From a completed trace to a verified function."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
 
-from tilewright.frontend.bounds import refuse_outside_tiles
-from tilewright.frontend.limits import MAX_EXPRESSION_DEPTH, MAX_EXPRESSION_SIZE
-from tilewright.frontend.ordering import order_updates
-from tilewright.frontend.phases import split_at_grid_barriers
-from tilewright.frontend.reducers import rejoin_updates, resolve_reducers
+from tilewright.analysis.facts import Facts, rewrite_blocks
 from tilewright.frontend.source import Source
-from tilewright.frontend.threads import resolve_threads
 from tilewright.frontend.tracer import Tracer
-from tilewright.frontend.waits import bound_waits
 from tilewright.ir import build
 from tilewright.ir.affine import atom_order
-from tilewright.ir.expressions import Buffer, Expr, Var
-from tilewright.ir.facts import Facts
+from tilewright.ir.expressions import MAX_EXPRESSION_DEPTH, MAX_EXPRESSION_SIZE, Buffer, Expr, Var
 from tilewright.ir.statements import Block, Function, Let, Stmt, Store
-from tilewright.ir.traversal import (
-    expressions,
-    map_parts,
-    rewrite_blocks,
-    rewrite_launches,
-    use_counts,
-    used_variables,
-)
+from tilewright.ir.traversal import expressions, map_parts, use_counts, used_variables
 from tilewright.ir.verifier import verify
+from tilewright.passes.legalize import legalize
 
 
 def finish(active: Tracer, source: Source, params: Sequence[Buffer | Var]) -> Function:
@@ -47,12 +34,7 @@ def finish(active: Tracer, source: Source, params: Sequence[Buffer | Var]) -> Fu
         unstaged_copies=tuple(dict.fromkeys(copy for copy in active.unstaged_copies if {*copy[:2]} <= {*params})),
     )
     verify(function)
-    function = rewrite_launches(function, partial(rejoin_updates, reducers=active.reducers))
-    function = rewrite_launches(function, partial(resolve_threads, trace=active))
-    refuse_outside_tiles(function)
-    function = rewrite_launches(function, partial(order_updates, trace=active))
-    function = rewrite_launches(function, partial(resolve_reducers, reducers=active.reducers))
-    function = bound_waits(split_at_grid_barriers(function))
+    function = legalize(function, active.annotations)
     verify(function)
     return function
 

@@ -14,7 +14,3 @@ MAX_EXPANSIONS = 100_000
 
 MAX_NESTING = 48
 MAX_MACRO_DEPTH = 64
-
-MAX_EXPRESSION_DEPTH = 40
-MAX_EXPRESSION_SIZE = 2048
-"""A deeper or larger expression is given a name, so that any walk may recurse, and need not remember shared nodes."""

@@ -10,7 +10,7 @@ from types import CodeType, FrameType, TracebackType
 
 import numpy as np
 
-from tilewright.location import Location
+from tilewright.errors import Location
 
 _PACKAGE = Path(__file__).parent.parent
 _INTERNAL = (

@@ -3,24 +3,25 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from tilewright.analysis.collisions import Iterations
+from tilewright.analysis.facts import Facts
+from tilewright.analysis.simplify import simplify
 from tilewright.errors import CompileError
-from tilewright.frontend.races import refuse_accumulation
-from tilewright.frontend.tracer import ThreadLayout, tracer
+from tilewright.frontend.tracer import tracer
 from tilewright.frontend.values import Value, as_index, as_value
 from tilewright.ir import build
 from tilewright.ir.affine import Affine
 from tilewright.ir.dtypes import INT32, INT64, DType
 from tilewright.ir.elementwise import nest
-from tilewright.ir.expressions import Const, Expr, Var
-from tilewright.ir.facts import Facts
+from tilewright.ir.expressions import Buffer, Const, Expr, Var
 from tilewright.ir.operators import Op
-from tilewright.ir.simplify import simplify
-from tilewright.ir.statements import Block, For, If, Launch, Parallel
+from tilewright.ir.statements import Block, For, If, Launch, Parallel, Store
+from tilewright.passes.legalize.annotations import ThreadLayout
 
 
 def _index_type(*bounds: object) -> DType:
@@ -31,7 +32,7 @@ def _counters(extents: Sequence[object], role: str) -> tuple[tuple[Var, ...], tu
     """For each extent: a new variable, the extent as an index, and the variable as the user sees it."""
     sizes = tracer().freeze(*(as_index(extent, role) for extent in extents))
     variables = tuple(tracer().unnamed(Var("i")) for _ in extents)
-    tracer().facts.extents.update(zip(variables, sizes, strict=True))
+    tracer().annotations.facts.extents.update(zip(variables, sizes, strict=True))
     values = [Value.index(var, _index_type(extent)) for var, extent in zip(variables, extents, strict=True)]
     return variables, sizes, values
 
@@ -70,7 +71,7 @@ class SerialLoop(Loop):
         else:
             extent = build.apply(Op.NEG, build.floordiv(build.apply(Op.NEG, span), step))
         var, location, scope = active.unnamed(Var("i")), active.here(), active.open("loop")
-        active.facts.extents[var] = extent
+        active.annotations.facts.extents[var] = extent
         yield Value.index(build.add(start, build.mul(var, step)), _index_type(*bounds))
         active.emit(For(var, extent, active.close(scope), self.num_stages, location=location))
 
@@ -109,8 +110,8 @@ class ParallelLoop(Loop):
                 variables, extents, body = variables + inner.vars, extents + inner.extents, inner.body
         loop = Parallel(variables, extents, body, location=location)
         if self.owner:
-            active.loop_owners[variables[0]] = self.owner
-        refuse_accumulation(loop, active.reducers)
+            active.annotations.loop_owners[variables[0]] = self.owner
+        refuse_accumulation(loop, active.annotations.reducers)
         active.emit(loop)
 
 
@@ -181,5 +182,29 @@ def each_element(shape: Sequence[Expr], *, serial: bool, copies: bool = False) -
     for indices in loop.trace():
         position = tuple(as_index(index, "") for index in indices)
         if copies:
-            tracer().copying_loops |= position[0].variables
+            tracer().annotations.copying_loops |= position[0].variables
         yield position[: len(shape)]
+
+
+def refuse_accumulation(loop: Parallel, reducers: Container[Buffer]) -> None:
+    """Refuse `Total[i] += x[i, j]`: an update that several iterations are certain to make, outside a fragment."""
+    iterations = Iterations(loop, tracer().annotations.facts.extents)
+    for write in iterations.writes:
+        store, nest = write.stmt, write.nest
+        if not isinstance(store, Store) or store.buffer in reducers or store.buffer.space == "fragment":
+            continue
+        if write.may_be_skipped or not iterations.is_update(store):
+            continue
+        extents = (extent for var, extent in nest.extents.items() if var not in loop.vars)
+        addressing = iterations.sources(*store.indices, *nest.conditions, *extents)
+        if racing := [var for var in iterations.repeated if var not in addressing]:
+            problem, serial = f"every iteration over `{racing[0].name}` updates", f"Loop over `{racing[0].name}`"
+        elif iterations.collide([write], iterations.repeated, surely=True):
+            problem, serial = "several iterations update", "Loop over them"
+        else:
+            continue
+        raise CompileError(
+            f"{problem} the same element of {store.buffer.name}, and the iterations of T.Parallel are unordered",
+            f"{serial} with T.serial, accumulate in a T.alloc_fragment, or use an atomic or T.reduce_sum.",
+            store.location,
+        )

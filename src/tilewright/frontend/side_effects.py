@@ -13,12 +13,11 @@ from functools import partial
 from types import CellType, FunctionType
 from typing import Any, TypeVar
 
-from tilewright.errors import CompileError
+from tilewright.errors import CompileError, Location
 from tilewright.frontend import reads
 from tilewright.frontend.captures import Captures, mutable_results
 from tilewright.frontend.reads import MISSING, Read, closure_of
 from tilewright.frontend.references import references
-from tilewright.location import Location
 
 _LOCATED_STATEMENTS = 256
 """After so many in one body, a change is reported at the body's own line, so that tracing stays linear in time."""

@@ -14,12 +14,11 @@ from traceback import walk_stack
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
-from tilewright.errors import CompileError
+from tilewright.errors import CompileError, Location
 from tilewright.frontend.files import lines_of, remember
 from tilewright.frontend.reads import closure_of
 from tilewright.frontend.rewriter import FRAME, parameter_names, rewrite_body
 from tilewright.ir.dtypes import BY_NAME
-from tilewright.location import Location
 
 Selection = Callable[[ast.FunctionDef], list[ast.stmt]]
 """Chooses the statements of a function to run."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
@@ -11,13 +11,12 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 from weakref import WeakValueDictionary
 
-from tilewright.errors import CompileError, Error
+from tilewright.errors import CompileError, Error, Location
 from tilewright.frontend.limits import MAX_EXPANSIONS, MAX_MACRO_DEPTH, MAX_NESTING, MAX_STATEMENTS
 from tilewright.frontend.locating import Locator
 from tilewright.frontend.side_effects import Call, Memos, Watch
 from tilewright.ir import build
 from tilewright.ir.expressions import Apply, Buffer, Cast, Expr, Var
-from tilewright.ir.facts import Facts
 from tilewright.ir.operators import Op
 from tilewright.ir.statements import (
     Alloc,
@@ -36,14 +35,11 @@ from tilewright.ir.statements import (
     While,
 )
 from tilewright.ir.traversal import loads
-from tilewright.location import Location
+from tilewright.passes.legalize.annotations import Annotations
 
 if TYPE_CHECKING:
     from tilewright.frontend.loops import Grid
     from tilewright.frontend.values import Value
-
-ThreadLayout = Callable[[Sequence[Expr], Expr], Expr]
-"""Given an index and a thread's number, the condition that the thread holds that element."""
 
 ScopeKind = Literal["function", "launch", "branch", "loop", "parallel", "lazy"]
 """A lazy scope is a side of a run-time `and`, `or` or conditional expression."""
@@ -84,18 +80,11 @@ class Tracer:
         self.scalars: set[Var] = set()
         """The parameters that are not tensors."""
         self.pointers: list[Var] = []
-        self.reducers: dict[Buffer, Op] = {}
-        self.owners: dict[Buffer, ThreadLayout] = {}
-        self.loop_owners: dict[Var, ThreadLayout] = {}
-        """Layouts given to T.Parallel loops, by their first variable."""
-        self.copying_loops: set[Var] = set()
-        """The first variable of each T.Parallel that stands for a copy or a fill."""
+        self.annotations = Annotations()
         self.unstaged_copies: list[tuple[Buffer, Buffer, bool]] = []
         self.outputs: list[Buffer] = []
         self.constants: dict[str, object] | None = None
         """The values of an eager function's `T.const` sizes."""
-        self.facts = Facts()
-        """The extent of every counter made so far."""
         self.grid: Grid | None = None
         self.conditions: list[Expr] = []
         """Those of the open `T.If` statements."""

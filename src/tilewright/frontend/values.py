@@ -18,11 +18,10 @@ import numpy as np
 from tilewright.errors import CompileError
 from tilewright.frontend.dtypes import dtype
 from tilewright.frontend.dtypes import dtype as _dtype
-from tilewright.frontend.limits import MAX_EXPRESSION_DEPTH, MAX_EXPRESSION_SIZE
 from tilewright.frontend.tracer import is_tracing, tracer
 from tilewright.ir import build
 from tilewright.ir.dtypes import BOOL, BY_NAME, FLOAT16, FLOAT32, FLOAT64, INDEX, INT32, INT64, UINT64, DType
-from tilewright.ir.expressions import Const, Expr
+from tilewright.ir.expressions import MAX_EXPRESSION_DEPTH, MAX_EXPRESSION_SIZE, Const, Expr
 from tilewright.ir.operators import COMPARISONS, Op
 
 _RING = (Op.ADD, Op.SUB, Op.MUL)

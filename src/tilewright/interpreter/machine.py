@@ -9,15 +9,18 @@ import copy
 import ctypes
 import itertools
 import math
+import threading
 from collections import deque
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import cache
+from contextvars import copy_context
+from functools import cache, partial
 
 import numpy as np
 
+from tilewright.analysis.uniformity import uses_threads
 from tilewright.interpreter import exchanges
-from tilewright.interpreter.round_robin import Pause, run_round_robin
 from tilewright.interpreter.state import State, Write
 from tilewright.interpreter.tickets import roles_in
 from tilewright.interpreter.tiles import run_tile_operation
@@ -29,7 +32,6 @@ from tilewright.ir.expressions import Buffer, Expr, Var
 from tilewright.ir.operators import Array
 from tilewright.ir.printer import format_line
 from tilewright.ir.traversal import used_variables
-from tilewright.ir.uniformity import uses_threads
 
 _LANES_AT_ONCE = 1 << 20
 _MOST_WHILE_TURNS = 100_000
@@ -277,3 +279,52 @@ class _Machine(State):
 
 def _simplest(lanes: Array) -> Array:
     return np.True_ if lanes.all() else lanes
+
+
+# Runs blocks round-robin. If each ran to its end, the first would empty a work queue, and no two would ever meet.
+
+
+_RESIDENT_BLOCKS = 8
+
+Pause = Callable[[], None]
+"""Lets each other resident block have a turn."""
+
+
+def run_round_robin(run_block: Callable[[int, Pause], None], numbers: Iterable[int]) -> None:
+    """Blocks start in order. Each has a thread for its stack, but only one runs at a time, so a run is repeatable."""
+    waiting, changed, queue = deque(numbers), threading.Condition(), deque(range(_RESIDENT_BLOCKS))
+
+    def await_turn(slot: int) -> None:
+        with changed:
+            changed.wait_for(lambda: not queue or queue[0] == slot)
+            if not queue:
+                raise CancelledError
+
+    def move(step: Callable[[], object]) -> None:
+        with changed:
+            if queue:
+                step()
+            changed.notify_all()
+
+    def pause(slot: int) -> None:
+        move(partial(queue.rotate, -1))
+        await_turn(slot)
+
+    def work(slot: int) -> None:
+        try:
+            await_turn(slot)
+            while waiting and queue:
+                run_block(waiting.popleft(), partial(pause, slot))
+            move(queue.popleft)
+        except CancelledError:
+            pass
+        except BaseException:
+            move(queue.clear)
+            raise
+
+    with ThreadPoolExecutor(_RESIDENT_BLOCKS, "tilewright-block") as pool:
+        try:
+            for slot in [pool.submit(copy_context().run, work, slot) for slot in range(_RESIDENT_BLOCKS)]:
+                slot.result()
+        finally:
+            move(queue.clear)

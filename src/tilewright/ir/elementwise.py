@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
+from tilewright.errors import CompileError, Location
 from tilewright.ir import build
 from tilewright.ir.expressions import Expr, Var
 from tilewright.ir.operators import Op
-from tilewright.ir.statements import Block, Copy, Fill, For, Parallel, Reduce, Scan, Stmt, Store
-from tilewright.location import Location
+from tilewright.ir.statements import Block, Copy, Fill, For, Parallel, Reduce, Region, Scan, Stmt, Store
 
 
 def nest(counters: Sequence[tuple[Var, Expr]], body: Iterable[Stmt], location: Location | None) -> Block:
@@ -54,3 +54,25 @@ def combined(op: Op, a: Expr, b: Expr, propagate_nan: bool = False) -> Expr:
 
 def store_total(op: Reduce | Scan, position: Sequence[Expr], total: Expr) -> Store:
     return op.target.store(position, build.reduction_result(op.op, total, op.target.buffer.dtype), op.location)
+
+
+def in_safe_order(
+    source: Region,
+    target: Region,
+    source_steps: Mapping[int, int],
+    target_steps: Mapping[int, int],
+    location: Location | None = None,
+) -> Callable[[Sequence[Expr]], list[Expr]]:
+    """From the counters of a serial nest to the position to copy: each axis runs against the data's movement."""
+    if (source.buffer, source.axes, source_steps) != (target.buffer, target.axes, target_steps):
+        raise CompileError(
+            f"this copy of run-time length may overwrite the part of {source.buffer.memory.name} that it reads",
+            "Copy through a tile, or give both slices the same axes and steps.",
+            location,
+        )
+
+    def along(axis: int, extent: Expr, count: Expr) -> Expr:
+        distance = build.mul(build.sub(target.origin[axis], source.origin[axis]), source_steps.get(axis, 1))
+        return build.select(build.less(0, distance), build.sub(build.sub(extent, 1), count), count)
+
+    return lambda counts: list(map(along, source.axes, source.shape, counts))

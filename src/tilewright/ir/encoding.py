@@ -14,12 +14,12 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
+from tilewright.errors import Location
 from tilewright.ir import expressions as e
 from tilewright.ir import statements as s
 from tilewright.ir.dtypes import BY_NAME, DType
 from tilewright.ir.operators import Op
-from tilewright.location import Location
-from tilewright.schedule import Schedule
+from tilewright.ir.schedule import Schedule
 
 Json = Any
 

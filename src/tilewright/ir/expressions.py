@@ -23,6 +23,10 @@ _interned: WeakValueDictionary[tuple[object, ...], Expr] = WeakValueDictionary()
 _interning = RLock()
 os.register_at_fork(before=_interning.acquire, after_in_parent=_interning.release, after_in_child=_interning.release)
 
+MAX_EXPRESSION_DEPTH = 40
+MAX_EXPRESSION_SIZE = 2048
+"""A deeper or larger expression is given a name, so that any walk may recurse, and need not remember shared nodes."""
+
 
 class _Interning(type):
     def __call__(cls, *fields: Any) -> Any:

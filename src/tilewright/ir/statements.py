@@ -13,11 +13,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from tilewright.errors import Location
 from tilewright.ir import build
 from tilewright.ir.dtypes import DType
 from tilewright.ir.expressions import Buffer, CachePolicy, Expr, Load, Var
 from tilewright.ir.operators import Op
-from tilewright.location import Location
 
 WARP = 32
 """The lanes of the language's warp, whatever the hardware's has."""

@@ -5,12 +5,10 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
-from functools import partial
 from typing import Any, TypeVar
 
 from tilewright.ir import build
 from tilewright.ir.expressions import Buffer, Expr, Load, Var
-from tilewright.ir.facts import Facts
 from tilewright.ir.statements import Alloc, Attach, Block, BlockOrder, Function, Launch, Region, Stmt
 
 S = TypeVar("S", bound=Stmt)
@@ -153,23 +151,6 @@ def renewed(block: Block) -> Block:
         return [replace(stmt, **changes)]
 
     return rewrite_statements(substitute(block, fresh, {old: replace(old) for old in allocated(block)}), rebind)
-
-
-def map_blocks_with_facts(stmt: S, facts: Facts, rewrite: Callable[[Block, Facts], Iterable[Stmt]]) -> S:
-    return map_blocks(stmt, lambda inner: rewrite(inner, facts.inside(stmt, inner)))
-
-
-def rewrite_blocks(block: Block, facts: Facts, rule: Callable[[Block, Facts], Iterable[Stmt]]) -> Block:
-    """Replace each block by what `rule` gives for it and the facts at its top, innermost first."""
-    descend = partial(rewrite_blocks, rule=rule)
-    return Block(rule(Block(map_blocks_with_facts(stmt, facts, descend) for stmt in block), facts))
-
-
-def walk_with_facts(block: Iterable[Stmt], facts: Facts) -> Iterator[tuple[Stmt, Facts]]:
-    for stmt in block:
-        yield stmt, facts
-        for inner in blocks(stmt):
-            yield from walk_with_facts(inner, facts.inside(stmt, inner))
 
 
 def allocated(block: Iterable[Stmt]) -> list[Buffer]:

@@ -30,7 +30,7 @@ from tilewright.language.math import (
 from tilewright.language.memory import (
     alloc_fragment, alloc_local, alloc_shared, alloc_var, annotate_safe_value, reshape, view,
 )
-from tilewright.language.pairs import abs2, add2, max2, min2, mul2, sub2
+from tilewright.language.math import abs2, add2, max2, min2, mul2, sub2
 from tilewright.language.persistent import Persistent, PersistentTileScheduler
 from tilewright.language.reductions import (
     all_of, alloc_reducer, any_of, cummax, cumsum, finalize_reducer, reduce, reduce_absmax, reduce_abssum,

@@ -66,7 +66,7 @@ def annotate_layout(layout_map: Mapping[WholeBuffer, object]) -> None:
         if not isinstance(buffer, WholeBuffer):
             raise CompileError(f"T.annotate_layout takes buffers as keys, not {describe(buffer)}")
         if isinstance(layout, Fragment):
-            tracer().owners[buffer.buffer] = layout.holds
+            tracer().annotations.owners[buffer.buffer] = layout.holds
 
 
 def annotate_pass_configs(configs: Mapping[str, object]) -> None:

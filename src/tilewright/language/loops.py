@@ -15,8 +15,8 @@ from tilewright.frontend.tracer import tracer
 from tilewright.frontend.values import as_condition, as_static_int
 from tilewright.ir import build
 from tilewright.ir import statements as s
+from tilewright.ir.schedule import MAX_STAGES
 from tilewright.language.hints import Fragment
-from tilewright.schedule import MAX_STAGES
 
 
 def Kernel(

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
+from tilewright.analysis.accesses import may_overlap
 from tilewright.errors import CompileError
 from tilewright.frontend.buffers import Element, WholeBuffer, indices_in
 from tilewright.frontend.dtypes import dtype as Dtype
@@ -13,7 +14,6 @@ from tilewright.frontend.operands import Operand, all_axes, is_per_thread, point
 from tilewright.frontend.tracer import tracer
 from tilewright.frontend.values import Value, as_condition, as_static_int, binary, convert, describe
 from tilewright.ir import build
-from tilewright.ir.accesses import may_overlap
 from tilewright.ir.dtypes import BOOL
 from tilewright.ir.elementwise import combined
 from tilewright.ir.operators import Op
@@ -86,7 +86,7 @@ def reduce(
 
 def _reduce_in_thread(reduction: Reduce, source: WholeBuffer, target: WholeBuffer) -> None:
     dtype, op = target.buffer.dtype, reduction.op
-    if may_overlap(reduction.source, reduction.target, tracer().facts):
+    if may_overlap(reduction.source, reduction.target, tracer().annotations.facts):
         staged = alloc_local(tuple(map(Value, reduction.source.shape)), source.dtype)
         move(source, staged, reduction.source, staged.region)
         reduction, source = replace(reduction, source=staged.region), staged
@@ -184,12 +184,12 @@ def alloc_reducer(shape: object, dtype: object, op: str = "sum", replication: ob
     """A tile that many `T.Parallel` iterations may update: with `r[i] += x`, or with `T.reducer_update`."""
     reducer = alloc_fragment(shape, dtype)
     combine = _operator("T.alloc_reducer", op, list(_OPS))
-    tracer().reducers[reducer.buffer] = _for_types("T.alloc_reducer", combine, reducer.dtype, reducer.dtype)
+    tracer().annotations.reducers[reducer.buffer] = _for_types("T.alloc_reducer", combine, reducer.dtype, reducer.dtype)
     return reducer
 
 
 def _reducer_op(name: str, operand: object) -> Op:
-    op = tracer().reducers.get(operand.buffer) if isinstance(operand, WholeBuffer | Element) else None
+    op = tracer().annotations.reducers.get(operand.buffer) if isinstance(operand, WholeBuffer | Element) else None
     if op is None:
         raise CompileError(f"{name} takes a T.alloc_reducer, not {describe(operand)}")
     return op

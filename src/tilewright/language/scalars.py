@@ -7,9 +7,10 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from numbers import Integral
-from typing import Any
+from operator import index
+from typing import Any, SupportsIndex
 
-from tilewright.errors import CompileError
+from tilewright.errors import ArgumentError, CompileError
 from tilewright.frontend import values
 from tilewright.frontend.dtypes import dtype as Dtype
 from tilewright.frontend.dtypes import element_type
@@ -166,3 +167,11 @@ def index_to_coordinates(index: Any, shape: Sequence[Any]) -> list[Any]:
         coordinates.append(floormod(index, extent))
         index = floordiv(index, extent)
     return coordinates[::-1]
+
+
+def next_power_of_2(x: SupportsIndex) -> int:
+    """The smallest power of two that is at least `x`."""
+    try:
+        return 1 << builtins.max(index(x) - 1, 0).bit_length()
+    except TypeError:
+        raise ArgumentError(f"next_power_of_2: expected an integer, got {x!r}") from None

@@ -12,6 +12,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from tilewright.analysis.facts import Facts
+from tilewright.analysis.simplify import simplify
 from tilewright.errors import CompileError
 from tilewright.frontend.buffers import Element
 from tilewright.frontend.loops import GeneratedLoop, Loop, current_grid, only_if
@@ -33,9 +35,7 @@ from tilewright.frontend.values import (
 from tilewright.ir import build
 from tilewright.ir.dtypes import BOOL, INT32, UINT32
 from tilewright.ir.expressions import Apply, Var
-from tilewright.ir.facts import Facts
 from tilewright.ir.operators import Op
-from tilewright.ir.simplify import simplify
 from tilewright.ir.statements import WARP, Barrier, Exit, Shuffle, ThreadReduce
 from tilewright.language.loops import get_block_binding
 from tilewright.language.tiles import copy

@@ -8,6 +8,7 @@ from contextlib import nullcontext
 from enum import IntEnum
 from typing import Any
 
+from tilewright.analysis.accesses import may_overlap
 from tilewright.errors import CompileError
 from tilewright.frontend.buffers import Element, Slice, WholeBuffer, indices_in, steps_of
 from tilewright.frontend.caching import caching
@@ -22,11 +23,10 @@ from tilewright.frontend.operands import (
     region,
     squeezed,
 )
-from tilewright.frontend.overlap import in_safe_order
 from tilewright.frontend.tracer import tracer
 from tilewright.frontend.values import Value, as_condition, as_index, describe, select
-from tilewright.ir.accesses import may_overlap
 from tilewright.ir.dtypes import BOOL, FLOAT32
+from tilewright.ir.elementwise import in_safe_order
 from tilewright.ir.expressions import Expr, Var, static_shape, static_value
 from tilewright.ir.printer import format_shape
 from tilewright.ir.statements import Copy, Fill, Gemm, Region
@@ -90,7 +90,7 @@ def _overwrites_its_source(src: Operand, dst: Operand, source: Region, target: R
     if source.buffer.memory is not target.buffer.memory or (source, steps_of(src)) == (target, steps_of(dst)):
         return False
     position = [Var("at") for _ in source.shape]
-    facts = tracer().facts.counting(zip(position, source.shape, strict=True))
+    facts = tracer().annotations.facts.counting(zip(position, source.shape, strict=True))
     reads, writes = (
         Region(box.buffer, indices_in(side, box, position)) for side, box in ((src, source), (dst, target))
     )

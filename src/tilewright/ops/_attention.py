@@ -8,7 +8,7 @@ import numpy as np
 import tilewright.language as T
 from tilewright.ops import tiles
 from tilewright.ops.dispatch import Call, Plan, dispatch
-from tilewright.ops.exponentials import LOG2_E, approximate_for
+from tilewright.ops.functions import LOG2_E, approximate_for
 from tilewright.ops.operands import Declaration, Operand, show
 from tilewright.ops.scores import HeadTile, OnlineSoftmax, key_steps, masked_scores, slice_count
 from tilewright.runtime.target import concrete_target

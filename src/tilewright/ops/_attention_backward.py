@@ -6,7 +6,7 @@ import tilewright.language as T
 from tilewright.ops import tiles
 from tilewright.ops._attention import KEY_AXES, QUERY_AXES, check, fit_to_shared_memory
 from tilewright.ops.dispatch import Call, Plan, dispatch
-from tilewright.ops.exponentials import LOG2_E, approximate_for
+from tilewright.ops.functions import LOG2_E, approximate_for
 from tilewright.ops.operands import Declaration
 from tilewright.ops.scores import HeadTile, OnlineSoftmax, inner_products, key_steps, masked_scores, slice_count
 

@@ -16,11 +16,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import tilewright.language as T
+from tilewright.language.scalars import next_power_of_2
 from tilewright.ops import arrays, tiles
 from tilewright.ops.dispatch import Call, Plan, dispatch
 from tilewright.ops.operands import Declaration, Operand
 from tilewright.ops.small_dft import Complex, dft, radices
-from tilewright.sizes import next_power_of_2
 
 
 def fft(x: Any, *, out: Any = None, target: str | None = None) -> Any:

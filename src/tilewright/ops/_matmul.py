@@ -7,8 +7,8 @@ import numpy as np
 
 import tilewright.language as T
 from tilewright.ops import tiles
-from tilewright.ops.activations import ACTIVATIONS, check_activation
 from tilewright.ops.dispatch import FLOATS, Call, Plan, dispatch
+from tilewright.ops.functions import ACTIVATIONS, check_activation
 from tilewright.ops.operands import Declaration, Operand, show
 
 

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import tilewright.language as T
 from tilewright.ops import tiles
-from tilewright.ops.activations import ACTIVATIONS, check_activation
 from tilewright.ops.dispatch import Call, Plan, dispatch
+from tilewright.ops.functions import ACTIVATIONS, check_activation
 from tilewright.ops.operands import Declaration, show
 
 

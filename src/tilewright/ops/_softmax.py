@@ -5,7 +5,7 @@ from typing import Any
 import tilewright.language as T
 from tilewright.ops import tiles
 from tilewright.ops.dispatch import Call, Plan, dispatch
-from tilewright.ops.exponentials import LOG2_E, approximate_for
+from tilewright.ops.functions import LOG2_E, approximate_for
 from tilewright.ops.operands import Declaration
 
 

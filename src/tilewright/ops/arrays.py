@@ -14,8 +14,8 @@ import numpy as np
 from tilewright.errors import ArgumentError
 from tilewright.ops.operands import Operand, Shape, row_major
 from tilewright.runtime.arrays import Unusable, empty_tensor, is_cupy, is_torch, require_memory
-from tilewright.runtime.drivers.libraries import view_anywhere
-from tilewright.runtime.drivers.views import span
+from tilewright.runtime.gpu.libraries import view_anywhere
+from tilewright.runtime.gpu.views import span
 
 
 def is_dense_array(thing: Any) -> bool:

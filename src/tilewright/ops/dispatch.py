@@ -6,27 +6,29 @@ calls find its plan by a dictionary look-up. Plans are many and cheap; the kerne
 
 from __future__ import annotations
 
+import inspect
 import operator
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
 
-from tilewright.errors import ArgumentError
-from tilewright.kernel import JITKernel
-from tilewright.ops import arrays, tuned
+from tilewright.config import compatibility, target_setting
+from tilewright.errors import ArgumentError, CompileError
+from tilewright.ir.schedule import Schedule, changed_schedule
+from tilewright.jit.kernel import JITKernel
+from tilewright.ops import arrays
 from tilewright.ops.arrays import fingerprint
 from tilewright.ops.operands import Declaration, Operand, Shape, row_major, show
 from tilewright.ops.tiles import Tile
+from tilewright.profiling.hardware import Site
 from tilewright.runtime.arrays import is_torch
 from tilewright.runtime.autograd import is_plain_call, recorded
 from tilewright.runtime.target import concrete_target, resolve_target
-from tilewright.schedule import Schedule, changed_schedule
-from tilewright.settings import compatibility, target_setting
-from tilewright.tuning.hardware import Site
-from tilewright.tuning.tuning_file import configured_path
+from tilewright.tuning import file
+from tilewright.tuning.file import argument_list, configured_path, spelled, tensor_type
 
 FLOATS = ("float32", "float16", "bfloat16")
 
@@ -155,7 +157,7 @@ class Call:
 
     @property
     def arguments(self) -> str:
-        return tuned.described(self._inputs, self.planner, self.options)
+        return described(self._inputs, self.planner, self.options)
 
     @property
     def site(self) -> Site:
@@ -165,7 +167,7 @@ class Call:
     def config(self) -> Mapping[str, Any]:
         """What the tuning file has for this call, if there is one."""
         path = configured_path()
-        return tuned.stored_config(path, self.name, self.arguments, self.site) if path else {}
+        return stored_config(path, self.name, self.arguments, self.site) if path else {}
 
     def tile(self, own: Tile, free: str) -> Tile:
         """The tuned tile, or else `own`. The program must be right for any value of the sizes named in `free`."""
@@ -255,3 +257,30 @@ def _steps(
     return (
         [partial(arrays.require_whole, operator_name, given.name), *steps] if is_copied and is_torch(example) else steps
     )
+
+
+_SIZES = ("rows", "columns", "depth", "threads")
+
+
+def described(inputs: Iterable[Operand | None], planner: Callable[..., Any], options: Sequence[Any]) -> str:
+    """A call's arguments, as the file spells them."""
+    tensors = [(x.name, tensor_type(x.dtype, x.shape, None if x.is_contiguous else x.strides)) for x in inputs if x]
+    names = list(inspect.signature(planner).parameters)[1:]
+    values = (value[0] if isinstance(value, tuple) and len(set(value)) == 1 else value for value in options)
+    named = ((name, spelled(value)) for name, value in zip(names, values, strict=True) if value is not None)
+    return argument_list([*tensors, *named])
+
+
+def stored_config(path: str, operator: str, arguments: str, site: Site) -> Mapping[str, Any]:
+    entry = file.read(path).get(file.Key(f"ops.{operator}", arguments, site.hardware()))
+    if entry is None:
+        return {}
+    try:
+        changed_schedule(Schedule(), entry.config.get("schedule"))
+        for name, value in entry.config.items():
+            if name != "schedule" and (name not in _SIZES or type(value) is not int or value < 1):
+                raise CompileError(f'"{name}": {spelled(value)} is not a size of a tile')
+    except CompileError as error:
+        problem = f"the tuning file {path} has a bad entry for {operator}({arguments}): {error.problem}"
+        raise ArgumentError(problem, "Mend it, or run `tilewright tune --again`.") from None
+    return entry.config

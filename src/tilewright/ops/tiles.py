@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from tilewright.language.scalars import next_power_of_2
+from tilewright.runtime.cpu.threads import thread_count
 from tilewright.runtime.target import architecture_named
-from tilewright.runtime.threads import thread_count
-from tilewright.sizes import next_power_of_2
 
 _AMD_BYTES = 64 << 10
 

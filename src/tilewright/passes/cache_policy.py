@@ -13,26 +13,18 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache
 
+from tilewright.analysis.accesses import Access, access
+from tilewright.analysis.dependences import Dependences
+from tilewright.analysis.facts import Facts, map_blocks_with_facts
 from tilewright.ir import build
-from tilewright.ir.accesses import Access, access
 from tilewright.ir.affine import Affine
-from tilewright.ir.dependences import Dependences
 from tilewright.ir.effects import regions_read, regions_touched
 from tilewright.ir.expressions import Apply, Buffer, CacheOperator, CachePolicy, Expr, Load, Var
-from tilewright.ir.facts import Facts
 from tilewright.ir.operators import Op
+from tilewright.ir.report import Report
+from tilewright.ir.schedule import Schedule
 from tilewright.ir.statements import Block, Copy, Function, If, Launch, Parallel, Region, Stmt, Store, TileOp, While
-from tilewright.ir.traversal import (
-    blocks,
-    bound_variables,
-    map_blocks,
-    map_blocks_with_facts,
-    map_parts,
-    rewrite_statements,
-    walk,
-)
-from tilewright.passes.report import Report
-from tilewright.schedule import Schedule
+from tilewright.ir.traversal import blocks, bound_variables, map_blocks, map_parts, rewrite_statements, walk
 
 Chooser = Callable[[Region, bool], CachePolicy | None]
 """The policy for a region, given whether it is written."""

@@ -16,14 +16,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache, partial
 
+from tilewright.analysis.dependences import Dependences
+from tilewright.analysis.facts import Facts
+from tilewright.analysis.uniformity import uses_threads
 from tilewright.ir import build
-from tilewright.ir.dependences import Dependences
 from tilewright.ir.effects import jumps
 from tilewright.ir.expressions import Buffer, Expr
-from tilewright.ir.facts import Facts
 from tilewright.ir.statements import Block, Continue, For, Function, If, Launch, Let, Region, Stmt
 from tilewright.ir.traversal import map_blocks, rewrite_launches, rewrite_statements, substitute
-from tilewright.ir.uniformity import uses_threads
 
 _MAX_JUMPS = 8  # Each nests the rest of the body one deeper.
 

@@ -10,12 +10,11 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from tilewright.analysis.facts import Facts, rewrite_blocks
 from tilewright.ir import build
 from tilewright.ir.effects import buffers_read, buffers_written, may_exit
 from tilewright.ir.expressions import Buffer
-from tilewright.ir.facts import Facts
 from tilewright.ir.statements import Block, Fill, Function, Gemm, Stmt
-from tilewright.ir.traversal import rewrite_blocks
 
 
 def fold_clears(function: Function) -> Function:

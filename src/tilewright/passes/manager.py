@@ -9,12 +9,12 @@ from dataclasses import replace
 from functools import update_wrapper
 from typing import Any
 
+from tilewright.config import is_set
 from tilewright.errors import CompileError
 from tilewright.ir.printer import format_function
 from tilewright.ir.statements import Block, Function, Launch, Stmt
-from tilewright.ir.traversal import map_blocks
+from tilewright.ir.traversal import map_blocks, rewrite_launches
 from tilewright.ir.verifier import verify
-from tilewright.settings import is_set
 
 Pass = Callable[[Function], Function]
 
@@ -35,6 +35,15 @@ def run_passes(function: Function, passes: Iterable[Pass]) -> Function:
         if verifies:
             _verify_after(name, function)
     return function
+
+
+def on_launches(rewrite: Callable[..., Launch], *context: object) -> Pass:
+    """A pass from `rewrite(launch, *context)`."""
+
+    def run(function: Function) -> Function:
+        return rewrite_launches(function, lambda launch: rewrite(launch, *context))
+
+    return update_wrapper(run, _function_of(rewrite))
 
 
 def on_launch(is_chosen: Callable[[Launch], bool], rewrite: Callable[..., Block], *context: object) -> Pass:

@@ -5,31 +5,23 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import partial
 
+from tilewright.analysis.cost import total
+from tilewright.analysis.facts import Facts
+from tilewright.analysis.lookahead import fetches_ahead
+from tilewright.analysis.simplify import simplify_function
 from tilewright.ir import build
-from tilewright.ir.facts import Facts
+from tilewright.ir.report import Report
+from tilewright.ir.schedule import Schedule
 from tilewright.ir.statements import Attach, For, Function, Launch, ScheduleBarrier, Stmt
 from tilewright.ir.traversal import rewrite_statements, walk
 from tilewright.passes.cache_policy import assign_cache_policies, drop_idle_hints
-from tilewright.passes.carry_counters import carry_counters
-from tilewright.passes.coalesce import coalesce
-from tilewright.passes.dead_code import remove_dead_code
+from tilewright.passes.canonicalize import canonicalize, remove_dead_code
 from tilewright.passes.expose_guards import expose_guards
-from tilewright.passes.lookahead import fetches_ahead
+from tilewright.passes.flatten import coalesce
 from tilewright.passes.manager import Pass, run_passes
 from tilewright.passes.orient_tiles import orient_tiles
 from tilewright.passes.read_in_place import read_in_place
-from tilewright.passes.recognize_copies import recognize_copies
-from tilewright.passes.report import Report
-from tilewright.passes.simplify import simplify_function
-from tilewright.passes.software_pipeline import Form, asynchronous, software_pipeline
-from tilewright.passes.workload import total
-from tilewright.schedule import Schedule
-
-
-def canonicalize(function: Function) -> Function:
-    function = simplify_function(function)
-    function = remove_dead_code(function)
-    return recognize_copies(function)
+from tilewright.passes.software_pipeline import Form, asynchronous, carry_counters, software_pipeline
 
 
 def opening_passes(schedule: Schedule, report: Report) -> list[Pass]:

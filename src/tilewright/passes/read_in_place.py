@@ -14,16 +14,16 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
+from tilewright.analysis.dependences import Dependences, synchronizes
+from tilewright.analysis.facts import Facts, map_blocks_with_facts
 from tilewright.ir import build
 from tilewright.ir.affine import Affine
-from tilewright.ir.dependences import Dependences, synchronizes
 from tilewright.ir.dtypes import FLOAT8_E5M2, DType
 from tilewright.ir.effects import buffers_read, buffers_written, regions_read
 from tilewright.ir.expressions import Buffer, Expr, Load
-from tilewright.ir.facts import Facts
+from tilewright.ir.report import Report
 from tilewright.ir.statements import Block, Copy, For, Function, Gemm, Reduce, Region, Stmt, While
-from tilewright.ir.traversal import map_blocks_with_facts, map_parts, walk
-from tilewright.passes.report import Report
+from tilewright.ir.traversal import map_parts, walk
 
 _MAX_CHECKS = 8  # A copy is given up after so many writes near it, so that a long block takes linear time.
 

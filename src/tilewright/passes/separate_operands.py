@@ -9,14 +9,14 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
+from tilewright.analysis.accesses import access
+from tilewright.analysis.dependences import Dependences
+from tilewright.analysis.facts import Facts, rewrite_blocks
 from tilewright.errors import CompileError
 from tilewright.ir import build
-from tilewright.ir.accesses import access
-from tilewright.ir.dependences import Dependences
 from tilewright.ir.expressions import Buffer, Var, static_shape
-from tilewright.ir.facts import Facts
 from tilewright.ir.statements import Alloc, Block, Copy, Function, Launch, Reduce, Region, Scan, Stmt
-from tilewright.ir.traversal import bound_variables, rewrite_blocks, rewrite_launches
+from tilewright.ir.traversal import bound_variables, rewrite_launches
 
 _MAX_BOUNDED = 1 << 14  # Elements.
 

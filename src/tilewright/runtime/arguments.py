@@ -14,7 +14,7 @@ from tilewright.ir.dtypes import BOOL
 from tilewright.ir.expressions import Buffer, Const, Expr, Var
 from tilewright.ir.operators import Array
 from tilewright.runtime.arrays import Unusable, host_view, is_masked, is_torch, new_like_kind, require_memory
-from tilewright.runtime.signature import Entry, Signature, entries
+from tilewright.targets.host.signature import Entry, Signature, entries
 
 
 class BoundCall:

@@ -7,16 +7,15 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tilewright.errors import CompileError
+from tilewright.ir.report import Report
 from tilewright.passes.pipeline import drop_schedule_barriers
-from tilewright.passes.report import Report
 from tilewright.runtime.arguments import BoundCall
-from tilewright.runtime.signature import Signature
+from tilewright.targets.host.abi import DECLINED
+from tilewright.targets.host.signature import Signature
 
 if TYPE_CHECKING:
-    from tilewright.runtime.drivers.gpu import Gpu
+    from tilewright.runtime.gpu.driver import Gpu
 
-DECLINED = -2
-"""What `launch` gives, having done nothing, for a call that it has no quick way to run."""
 
 latest_launch = threading.local()
 """For timers. Each launch that is not on the CPU sets `where`: to its GPU and stream, or to what imitated it."""

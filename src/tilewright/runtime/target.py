@@ -8,15 +8,15 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from tilewright.config import compatibility
 from tilewright.errors import CompileError
-from tilewright.runtime.drivers.libraries import place_of
-from tilewright.runtime.drivers.places import VENDORS, current_gpu, gpu_at
+from tilewright.runtime.cache.artifacts import Parts
 from tilewright.runtime.executable import Executable
-from tilewright.runtime.storage.parts import Parts
-from tilewright.settings import compatibility
+from tilewright.runtime.gpu.libraries import place_of
+from tilewright.runtime.gpu.places import VENDORS, current_gpu, gpu_at
 
 if TYPE_CHECKING:
-    from tilewright.runtime.device import Device
+    from tilewright.runtime.gpu.device import Device
     from tilewright.targets.gpu.plan import Architecture
 
 _NVIDIA = [f"sm_{generation}" for generation in (80, 86, 87, 89, 90, "90a", 100, 103, 110, 120, 121)]
@@ -74,21 +74,21 @@ def build_executable(parts: Parts, target: str) -> Executable:
     kind, _, name = target.partition(":")
     if kind != "cpu":
         return _build_for_gpu(parts, kind, name)
-    from tilewright.runtime.cpu import CpuExecutable
+    from tilewright.runtime.cpu.executable import CpuExecutable
 
     return CpuExecutable(parts, target)
 
 
 def _build_for_gpu(parts: Parts, kind: str, name: str) -> Executable:
-    from tilewright.runtime.gpu import GpuExecutable
+    from tilewright.runtime.gpu.executable import GpuExecutable
 
     if kind != "sim":
-        from tilewright.runtime.drivers.executable import DriverExecutable
+        from tilewright.runtime.gpu.replay import DriverExecutable
 
         return DriverExecutable(parts, kind, architecture_named(name))
 
     def find_device(args: Sequence[object]) -> Device:
-        from tilewright.runtime.simulated import SimulatedAmd, SimulatedNvidia
+        from tilewright.runtime.gpu.simulated import SimulatedAmd, SimulatedNvidia
 
         return SimulatedAmd() if name in _AMD else SimulatedNvidia()
 

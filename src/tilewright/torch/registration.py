@@ -11,15 +11,15 @@ from typing import Any
 
 import torch
 
-from tilewright.decorator import JITFunction
 from tilewright.errors import ArgumentError
 from tilewright.ir.dtypes import BOOL
 from tilewright.ir.expressions import Apply, Buffer, Cast, Const, Expr, Var
 from tilewright.ir.operators import Op
-from tilewright.kernel import JITKernel
+from tilewright.jit.decorator import JITFunction
+from tilewright.jit.kernel import JITKernel
 from tilewright.runtime.arrays import as_torch
 from tilewright.runtime.autograd import without_backward
-from tilewright.runtime.signature import Signature
+from tilewright.targets.host.signature import Signature
 
 _ON_SIZES: dict[Op, Callable[..., Any]] = {
     Op.ADD: operator.add,

@@ -1,1 +1,1 @@
-"""Measuring and checking kernels."""
+"""Searches a kernel's compile-time parameters for the fastest, and keeps the winners in the tuning file."""

@@ -9,7 +9,7 @@ from helpers import assert_same, whole
 
 import tilewright as tw
 import tilewright.language as T
-from tilewright.targets.amd.issue_model import modelled_cycles
+from tilewright.targets.amd.generate import modelled_cycles
 from tilewright.targets.amd.listing import main_loop, switches
 
 

@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
+from tilewright.analysis.facts import Facts
 from tilewright.ir import build
 from tilewright.ir.affine import Affine
 from tilewright.ir.expressions import Var
-from tilewright.ir.facts import Facts
 from tilewright.targets.amd.swizzles import Swizzle, by_lane
 
 

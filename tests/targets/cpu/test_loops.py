@@ -7,13 +7,13 @@ from helpers import assert_same, whole
 import tilewright as tw
 import tilewright.language as T
 from tilewright.ir.operators import Op
+from tilewright.ir.report import Report
 from tilewright.ir.statements import If
 from tilewright.ir.traversal import walk
 from tilewright.passes.manager import run_passes
 from tilewright.passes.pipeline import fast_variant
-from tilewright.passes.report import Report
+from tilewright.targets.cpu.compiler import passes
 from tilewright.targets.cpu.isa import best_instruction_set
-from tilewright.targets.cpu.pipeline import passes
 
 
 def kinds(kernel):

@@ -4,7 +4,7 @@ from helpers import assert_same
 
 import tilewright as tw
 import tilewright.language as T
-from tilewright.runtime.simulated import SimulatedAmd
+from tilewright.runtime.gpu.simulated import SimulatedAmd
 from tilewright.targets.amd.architectures import AmdArchitecture
 
 ROWS, COLUMNS = T.dynamic("rows"), T.dynamic("columns")

@@ -8,11 +8,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tilewright.analysis.facts import Facts
 from tilewright.ir import build
 from tilewright.ir import statements as s
 from tilewright.ir.dtypes import BY_NAME, FLOAT16
 from tilewright.ir.expressions import Apply, Buffer, Var
-from tilewright.ir.facts import Facts
 from tilewright.ir.operators import evaluate
 from tilewright.targets.gpu.shared_memory import (
     SWIZZLE_ROWS,

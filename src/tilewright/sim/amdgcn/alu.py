@@ -6,13 +6,14 @@ A type that is followed by `@` is not in the text: `bool@scc` is that register, 
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Sequence
 from functools import cache, reduce
 from typing import Any
 
 import numpy as np
 
-from tilewright.sim.amdgcn import dpp
+from tilewright.sim.amdgcn.architecture import WAVE_SIZE
 from tilewright.sim.amdgcn.decoder import HANDLERS, Decoder
 from tilewright.sim.amdgcn.operands import SELECTS, Field, Source, Target, Type, denormal_mode, source, target, type_of
 from tilewright.sim.amdgcn.slots import SHUFFLED, VGPRS
@@ -84,7 +85,7 @@ def alu(
     if d.encoding == "dpp":
         if not inputs or inputs[0][0].bits > 32:
             raise Fault("DPP is simulated for 32-bit operands only")
-        lanes_of, shuffled = dpp.shuffle(d, d.registers(inputs[0][1].strip("-|"), 1, "v")[0]), SHUFFLED
+        lanes_of, shuffled = shuffle(d, d.registers(inputs[0][1].strip("-|"), 1, "v")[0]), SHUFFLED
     sources = [
         source(
             d,
@@ -197,3 +198,51 @@ def _spoiled(rule: Rule | None, values: list[Array], poison: list[Array], types:
         anywhere: Any = reduce(np.logical_or, poison, np.zeros((2, 1), bool))
         spoiled.append(smear(anywhere if type.packed else anywhere.any(axis=0), type.raw))
     return spoiled
+
+
+# Data-parallel primitives: an instruction's first operand comes from another lane.
+
+
+_LANE = np.arange(WAVE_SIZE)
+_ROW, _COLUMN = _LANE & ~15, _LANE & 15
+
+# Each lane's source, or -1 for none, with the numbers that the control takes.
+_CONTROLS: dict[str, tuple[Callable[[int], Array], range | tuple[int, ...]]] = {
+    "row_shl": (lambda n: np.where(n + _COLUMN < 16, _LANE + n, -1), range(1, 16)),
+    "row_shr": (lambda n: np.where(n <= _COLUMN, _LANE - n, -1), range(1, 16)),
+    "row_ror": (lambda n: _ROW + (_COLUMN - n) % 16, range(1, 16)),
+    "wave_shl": (lambda n: np.where(_LANE < 63, _LANE + 1, -1), (1,)),
+    "wave_shr": (lambda n: _LANE - 1, (1,)),
+    "wave_rol": (lambda n: (_LANE + 1) % 64, (1,)),
+    "wave_ror": (lambda n: (_LANE - 1) % 64, (1,)),
+    "row_mirror": (lambda n: _LANE ^ 15, (0,)),
+    "row_half_mirror": (lambda n: _LANE ^ 7, (0,)),
+    "row_bcast": (lambda n: (_LANE & ~n) - 1, (15, 31)),
+    "row_newbcast": (lambda n: _ROW + n, range(16)),
+}
+
+
+def _sources(d: Decoder) -> Array:
+    if match := re.fullmatch(r"\[([0-3]),([0-3]),([0-3]),([0-3])\]", d.modifiers.pop("quad_perm", "")):
+        return np.add.outer(_LANE[::4], [int(lane) for lane in match.groups()]).ravel()
+    for name, (function, allowed) in _CONTROLS.items():
+        if name in d.modifiers:
+            return function(d.integer(d.modifiers.pop(name) or "0", allowed))
+    raise Fault("a DPP instruction needs a control, such as row_shr:1")
+
+
+def shuffle(d: Decoder, slot: int) -> Callable[[AmdBlock, Lanes], Lanes]:
+    """A function that fetches a register into SHUFFLED, and returns the lanes that execute the instruction."""
+    sources = _sources(d)
+    rows, banks = d.option("row_mask", range(16), 15), d.option("bank_mask", range(16), 15)
+    enabled = (rows >> _LANE // 16 & banks >> _COLUMN // 4 & 1).astype(bool)
+    zero_fills = d.flag("bound_ctrl")
+
+    def fetch(block: AmdBlock, waves: Lanes) -> Lanes:
+        team, active = block.team, block.active(waves)
+        threads = team.warp_of * WAVE_SIZE + sources.take(team.lane_of)
+        valid = (sources >= 0).take(team.lane_of) & active.mask.take(threads)
+        block.rearrange([SHUFFLED], [slot], waves, active, lambda bits: [bits.take(threads) * valid])
+        return team.lanes(active.bits & team.bits(enabled.take(team.lane_of) & (valid | zero_fills)))
+
+    return fetch

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import ast
 import codecs
+import operator
 import re
-from collections.abc import Iterator
-from functools import lru_cache
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import lru_cache, reduce
 from itertools import takewhile
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tilewright.errors import CompileError, Error, KernelError
-from tilewright.sim.amdgcn.expressions import SYMBOL, evaluate
-from tilewright.sim.amdgcn.metadata import Metadata, read_metadata
 from tilewright.sim.memory import round_up
 from tilewright.sim.program import Fault
 
@@ -19,6 +20,7 @@ from tilewright.sim.program import Fault
 CODE_START = 1 << 32
 INSTRUCTION_SIZE = 8
 
+SYMBOL = r"[A-Za-z_.$][\w.$]*|\"[^\"]+\""
 _MOST_DATA = 1 << 28
 _LABEL = re.compile(rf"({SYMBOL}):\s*")
 _COMMENT = re.compile(r'("(?:[^"\\]|\\.)*")|(?:;|//).*|/\*.*?\*/')
@@ -161,3 +163,102 @@ def _through_table(statements: list[Statement]) -> Iterator[str]:
 
 
 parse = lru_cache(maxsize=64)(Module)
+
+
+# The assembler's integer expressions, in which LLVM states register counts and far branches.
+
+
+_NAME = re.compile(rf"(?<![\w.$])(?:{SYMBOL})")
+
+_OPERATORS: dict[type, Callable[..., Any]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: lambda a, b: a * b % 2**64,
+    ast.Div: operator.floordiv,
+    ast.BitAnd: operator.and_,
+    ast.BitOr: operator.or_,
+    ast.BitXor: operator.xor,
+    ast.LShift: lambda a, b: a << b % 64,
+    ast.RShift: lambda a, b: a >> b % 64,
+    ast.USub: operator.neg,
+    ast.Invert: operator.invert,
+    ast.Gt: operator.gt,
+}
+_FUNCTIONS: dict[str, Callable[..., int]] = {
+    "max": lambda *values: max(values),
+    "or": lambda *values: reduce(operator.or_, values),
+    "alignto": round_up,
+    "totalnumvgprs": lambda *counts: round_up(counts[1], 4 if counts[0] else 1) + counts[0],  # AGPRs, VGPRs
+    "extrasgprs": lambda *uses: 6,
+}
+
+
+def evaluate(text: str, lookup: Callable[[str], int]) -> int:
+    names: list[str] = []
+
+    def rename(match: re.Match[str]) -> str:
+        names.append(match[0])
+        return f"_{len(names) - 1}"
+
+    def value(node: ast.AST) -> int:
+        match node:
+            case ast.Constant(int(number)):
+                return number
+            case ast.Name(name):
+                return lookup(names[int(name[1:])])
+            case ast.UnaryOp(op, operand):
+                return int(_OPERATORS[type(op)](value(operand)))
+            case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]):
+                return int(_OPERATORS[type(op)](value(left), value(right)))
+            case ast.Call(ast.Name(name), arguments):
+                return _FUNCTIONS[names[int(name[1:])]](*map(value, arguments))
+        raise ValueError
+
+    try:
+        if re.fullmatch(r"-?(0x[0-9a-fA-F]{1,16}|0|[1-9]\d{0,19})", text):
+            return int(text, 0)
+        if not re.fullmatch(r"[\w\s()+\-*/&|^~<>,]+", code := _NAME.sub(rename, text), re.ASCII):
+            raise ValueError
+        if re.search(r"\b(?!0x[0-9a-fA-F]+\b)\d+[a-zA-Z_]", code):
+            raise ValueError
+        return value(ast.parse(code.strip(), mode="eval").body)
+    except (SyntaxError, ValueError, LookupError, TypeError, ArithmeticError, RecursionError, MemoryError):
+        raise Fault(f"{text!r} is not an integer") from None
+
+
+# Reads each kernel's arguments and limits from `.amdgpu_metadata`, which LLVM prints as YAML in block style.
+
+
+_LINE = re.compile(r"( *(- +)?)(?:([\w.]+):)? *(.*)")
+
+
+@dataclass
+class Metadata:
+    values: dict[str, str] = field(default_factory=dict)  # the items of a list are joined by spaces
+    arguments: list[dict[str, str]] = field(default_factory=list)
+
+
+def read_metadata(lines: Iterable[str]) -> dict[str, Metadata]:
+    kernels: list[Metadata] = []
+    section = key = ""
+    depth = 0  # the column of a kernel's keys
+    for line in lines:
+        match = _LINE.match(line.expandtabs().rstrip())
+        assert match
+        column, is_item, name, value = len(match[1]), match[2], match[3], match[4].strip("'\"")
+        if name and name.startswith("amdhsa."):
+            section = name
+        elif section != "amdhsa.kernels" or not (name or is_item):
+            continue
+        elif name and (not kernels or column <= depth):
+            if is_item or not kernels:
+                kernels.append(Metadata())
+            depth, key = column, name
+            kernels[-1].values[key] = re.sub(r"[\[\],]", " ", value).strip()
+        elif name and key == ".args":
+            if is_item or not kernels[-1].arguments:
+                kernels[-1].arguments.append({})
+            kernels[-1].arguments[-1][name] = value
+        elif kernels:
+            kernels[-1].values[key] += f" {value}"
+    return {kernel.values.get(".name", ""): kernel for kernel in kernels}

@@ -9,13 +9,13 @@ from typing import Any
 
 from llvmlite import ir
 
+from tilewright.analysis.facts import Facts
 from tilewright.ir.dtypes import DType
-from tilewright.ir.facts import Facts
+from tilewright.ir.report import Report
+from tilewright.ir.schedule import Schedule
 from tilewright.ir.statements import Block, Gemm, Launch, Stmt
 from tilewright.ir.traversal import walk
-from tilewright.passes.report import Report
 from tilewright.passes.software_pipeline import Form, Pipeline
-from tilewright.schedule import Schedule
 from tilewright.targets.amd import memory, mfma
 from tilewright.targets.amd.buffers import use_buffers
 from tilewright.targets.amd.direct_loads import can_load_directly, direct_pipeline, expand_direct_copies
@@ -26,16 +26,16 @@ from tilewright.targets.amd.listing import Usage, usage
 from tilewright.targets.amd.pack_bytes import pack_bytes
 from tilewright.targets.amd.pipelines import sink_writes, through_registers
 from tilewright.targets.amd.swizzles import Banks, choose_swizzles
+from tilewright.targets.amd.transpose_operands import turn_operands
 from tilewright.targets.amd.transposed_reads import read_transposed
-from tilewright.targets.amd.turn_operands import turn_operands
 from tilewright.targets.gpu import pipeline
 from tilewright.targets.gpu.alignment import Alignment
 from tilewright.targets.gpu.converge import converge
 from tilewright.targets.gpu.distribute import distribute
+from tilewright.targets.gpu.gemms import allows_tf32, is_stored_by_rows, product_shape
 from tilewright.targets.gpu.instructions import Instructions
 from tilewright.targets.gpu.nodes import Census, Product, Spread
 from tilewright.targets.gpu.plan import Architecture, LaunchPass, Plan
-from tilewright.targets.gpu.products import allows_tf32, is_stored_by_rows, product_shape
 from tilewright.targets.gpu.program import Kernel, Parameter, Program, Resources
 from tilewright.targets.gpu.tilings import MatrixInstruction, Tiling, interleaved
 from tilewright.targets.llvm.backend import Machine, object_code_of

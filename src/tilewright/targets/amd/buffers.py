@@ -11,18 +11,16 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
+from tilewright.analysis.facts import Facts, rewrite_blocks
 from tilewright.ir import build
 from tilewright.ir import statements as s
 from tilewright.ir.affine import Affine
 from tilewright.ir.dtypes import BY_NAME, INT16, INT64, UINT32
 from tilewright.ir.expressions import Apply, Buffer, CachePolicy, Const, Expr, Select
-from tilewright.ir.facts import Facts
 from tilewright.ir.operators import Op
-from tilewright.ir.traversal import rewrite_blocks
 from tilewright.targets.amd.code import BUFFER, GLOBAL, KernelCode, overload, parts_of, typed
 from tilewright.targets.gpu.alignment import SHORT_REACH, depends_on
-from tilewright.targets.gpu.evaluator import ThreadEvaluator
-from tilewright.targets.gpu.indices import bytes_along
+from tilewright.targets.gpu.evaluator import ThreadEvaluator, bytes_along
 from tilewright.targets.gpu.nodes import Move
 from tilewright.targets.gpu.plan import Plan
 from tilewright.targets.gpu.transfers import reads_zero_outside

@@ -10,14 +10,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from tilewright.analysis.facts import Facts, rewrite_blocks
+from tilewright.analysis.simplify import simplify
 from tilewright.ir import build
 from tilewright.ir import statements as s
 from tilewright.ir.affine import Affine
 from tilewright.ir.effects import buffers_read
 from tilewright.ir.expressions import Buffer, Expr, Var
-from tilewright.ir.facts import Facts
-from tilewright.ir.simplify import simplify
-from tilewright.ir.traversal import rewrite_blocks
 from tilewright.passes.software_pipeline import Pipeline, asynchronous
 from tilewright.targets.amd.buffers import BufferAccess, buffer_access, cache_bits, operands
 from tilewright.targets.amd.memory import Memory

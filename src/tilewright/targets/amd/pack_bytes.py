@@ -8,11 +8,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from tilewright.analysis.facts import Facts, rewrite_blocks
 from tilewright.ir import statements as s
 from tilewright.ir.dtypes import UINT32
 from tilewright.ir.expressions import Buffer, Const, Expr, Load
-from tilewright.ir.facts import Facts
-from tilewright.ir.traversal import rewrite_blocks
 from tilewright.targets.amd.code import KernelCode
 from tilewright.targets.gpu.evaluator import ThreadEvaluator
 from tilewright.targets.gpu.nodes import element

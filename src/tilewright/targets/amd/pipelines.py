@@ -19,8 +19,8 @@ from tilewright.ir import build
 from tilewright.ir import statements as s
 from tilewright.ir.effects import jumps
 from tilewright.ir.expressions import Expr
+from tilewright.ir.report import Report
 from tilewright.ir.traversal import rewrite_statements, substitute
-from tilewright.passes.report import Report
 from tilewright.passes.software_pipeline import Pipeline, in_stage
 from tilewright.targets.gpu.nodes import Preload, Product
 from tilewright.targets.gpu.plan import Plan

@@ -16,14 +16,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tilewright.analysis.facts import Facts, walk_with_facts
 from tilewright.ir import build
 from tilewright.ir import statements as s
 from tilewright.ir.affine import Affine
 from tilewright.ir.effects import buffers_written
 from tilewright.ir.expressions import Apply, Buffer, Const, Expr, Var
-from tilewright.ir.facts import Facts
 from tilewright.ir.operators import Array, Op, evaluate
-from tilewright.ir.traversal import walk, walk_with_facts
+from tilewright.ir.traversal import walk
 from tilewright.targets.amd.transposed_reads import TransposedRead
 from tilewright.targets.gpu.alignment import VECTOR_BYTES
 from tilewright.targets.gpu.nodes import Move

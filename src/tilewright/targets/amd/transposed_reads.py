@@ -7,12 +7,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from tilewright.analysis.facts import Facts
 from tilewright.ir import build
 from tilewright.ir import statements as s
 from tilewright.ir.affine import Affine
 from tilewright.ir.dtypes import INT16, INT32, UINT32
 from tilewright.ir.expressions import Buffer, Expr, Load, static_shape
-from tilewright.ir.facts import Facts
 from tilewright.targets.amd.code import overload, parts_of
 from tilewright.targets.amd.memory import Memory
 from tilewright.targets.gpu.coalescing import vector_width

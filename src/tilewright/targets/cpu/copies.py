@@ -5,10 +5,10 @@ from __future__ import annotations
 from contextlib import ExitStack
 from dataclasses import replace
 
+from tilewright.analysis.simplify import simplify
 from tilewright.ir import build
 from tilewright.ir.dtypes import BY_NAME, UINT32
 from tilewright.ir.expressions import Var
-from tilewright.ir.simplify import simplify
 from tilewright.ir.statements import Copy, Region
 from tilewright.targets.cpu import layout
 from tilewright.targets.cpu.lanes import Scope

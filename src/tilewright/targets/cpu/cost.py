@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable
 from functools import reduce
 
+from tilewright.analysis.accesses import extreme
+from tilewright.analysis.facts import Facts
 from tilewright.ir import build
-from tilewright.ir.accesses import extreme
 from tilewright.ir.affine import Affine
 from tilewright.ir.dtypes import FLOAT64
 from tilewright.ir.expressions import Apply, Expr, Var
-from tilewright.ir.facts import Facts
 from tilewright.ir.operators import APPROXIMATE, Op
 from tilewright.ir.statements import Block, Gemm, If, Launch, Parallel, Stmt, TileOp, While
 from tilewright.ir.traversal import blocks, bound_variables, expressions, subexpressions

@@ -12,13 +12,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
+from tilewright.analysis.facts import Facts, rewrite_blocks
+from tilewright.analysis.simplify import simplify
 from tilewright.ir import build
 from tilewright.ir.dtypes import DType
 from tilewright.ir.elementwise import as_loop, combined, loop_over, reduced_element, store_total
 from tilewright.ir.expressions import Buffer, Expr, Load, Var, static_shape
-from tilewright.ir.facts import Facts
 from tilewright.ir.operators import Op
-from tilewright.ir.simplify import simplify
 from tilewright.ir.statements import (
     Alloc,
     Atomic,
@@ -34,10 +34,9 @@ from tilewright.ir.statements import (
     Stmt,
     Store,
 )
-from tilewright.ir.traversal import rewrite_blocks
 from tilewright.targets.cpu.copies import transposes
-from tilewright.targets.cpu.extremes import ReductionStep, is_float_extreme, winning_zero
 from tilewright.targets.cpu.layout import contiguous_axis, interleaved_rows
+from tilewright.targets.cpu.reduce import ReductionStep, is_float_extreme, winning_zero
 
 _MAX_STAGED = 1 << 16  # Elements.
 

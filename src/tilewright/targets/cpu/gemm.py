@@ -5,16 +5,26 @@ The rows are the outer loop, so the left operand is read from memory once, and t
 
 from __future__ import annotations
 
+import operator
+
 from tilewright.ir import build
 from tilewright.ir.affine import Affine
+from tilewright.ir.dtypes import INT32
 from tilewright.ir.expressions import Buffer
 from tilewright.ir.statements import Gemm
-from tilewright.targets.cpu import layout
+from tilewright.targets.cpu import layout, memory
 from tilewright.targets.cpu.dots import Multiplier
 from tilewright.targets.cpu.lanes import Scope
-from tilewright.targets.cpu.microkernel import UNROLL, MicroKernel, Operands
-from tilewright.targets.cpu.microtile import column_runs, prefetched_rows, row_groups
-from tilewright.targets.cpu.thin_gemm import emit_thin_gemm
+from tilewright.targets.cpu.microkernel import (
+    UNROLL,
+    MicroKernel,
+    Operands,
+    column_runs,
+    load_as,
+    panel_vectors,
+    prefetched_rows,
+    row_groups,
+)
 from tilewright.targets.llvm.builder import Val
 
 
@@ -92,3 +102,123 @@ def _bias_corrections(
         for start, total in sums.items():
             code.store(-total.get(), found.offset(column + start, word))
     return found
+
+
+# Products of a few rows, whose time goes into reading the right operand. That is read once, where it lies.
+#
+# If its rows are contiguous, a few of them at a time are swept from end to end, which the memory system follows best.
+# If its columns are, each element of the result is a dot product along them.
+
+
+_SWEPT_ROWS = 8
+
+
+def emit_thin_gemm(gemm: Gemm, scope: Scope) -> None:
+    product = _Product(gemm, scope)
+    return product.by_sweeps() if layout.contiguous_axis(gemm.b) == 1 else product.by_dots()
+
+
+class _Product:
+    def __init__(self, gemm: Gemm, scope: Scope) -> None:
+        self.code, self.isa, self.dtype, self.b_type = scope.code, scope.isa, gemm.c.buffer.dtype, gemm.b.buffer.dtype
+        self.rows, self.columns = (scope.facts.interval(extent)[1] for extent in gemm.c.shape)
+        self.live_rows, self.depth, self.clear = (
+            scope((gemm.live or gemm.c.shape)[0]),
+            scope(gemm.a.shape[1]),
+            scope(gemm.clear),
+        )
+        self.a, self.b, self.c = (scope.address(side.buffer, side.origin) for side in (gemm.a, gemm.b, gemm.c))
+        self.a_stride, self.c_stride = (scope(layout.strides(side.buffer)[side.axes[0]]) for side in (gemm.a, gemm.c))
+        self.b_stride = scope(layout.strides(gemm.b.buffer)[gemm.b.axes[layout.contiguous_axis(gemm.b) == 0]])
+        self.depth_divisor, self.lanes = Affine.of(gemm.a.shape[1]).divisor, scope.isa.lanes_of(self.dtype)
+        assert isinstance(gemm.a.buffer, layout.PackedTile)
+        self.unit = gemm.a.buffer.multiplier
+        self.prefetches = self.rows > 2  # With less arithmetic between the loads, the hardware keeps ahead by itself.
+
+    def by_sweeps(self) -> None:
+        code, dtype, b_type = self.code, self.dtype, self.b_type
+        vectors = panel_vectors(self.rows, self.columns, dtype, self.isa)
+        width, is_even = vectors * self.lanes, self.depth_divisor % UNROLL == 0
+        # A product of no depth may still have to clear the result.
+        with code.count(self.depth.max(1), step=_SWEPT_ROWS) as k:
+            depth, clear = (self.depth - k).min(_SWEPT_ROWS), self.clear & k.eq(0)
+            for start, stop in column_runs(self.columns, width):
+                with code.count(stop, start, width) as column:
+                    right, first_row = self.b.offset(k * self.b_stride + column, b_type), 0
+                    later = right.offset(self.b_stride * _SWEPT_ROWS, b_type)
+                    for height, count in row_groups(self.rows, vectors, self.isa):
+                        size = min(width, stop - start)
+                        kernel = MicroKernel(
+                            self.unit,
+                            dtype,
+                            height,
+                            size,
+                            is_even,
+                            tensor=b_type,
+                            b_pace=size * self.prefetches,
+                        )
+                        with code.count(self.live_rows.min(first_row + height * count), first_row, height) as row:
+                            left, result = self.a.offset(row * self.a_stride + k, dtype), self._result(row, column)
+                            operands = left, self.a_stride, right, self.b_stride, result, self.c_stride, depth, clear
+                            kernel.call(Operands(*operands, left, later, left), self.isa)
+                        first_row += height * count
+
+    def _result(self, row: Val, column: Val) -> Val:
+        return self.c.offset(row * self.c_stride + column, self.dtype)
+
+    def by_dots(self) -> None:
+        sums = self.isa.registers // 2
+        height = max(size for size in (1, 2, 4) if self.rows % size == 0 and size * 4 <= sums)
+        width, start = min(sums // height, self.lanes, 8), 0
+        while start < self.columns:
+            stop = self.columns - (self.columns - start) % width
+            if start < stop:
+                with self.code.count(stop, start, width) as column, self.code.count(self.live_rows, step=height) as row:
+                    self._dots(row, column, height, width)
+            start, width = stop, 1
+
+    def _dots(self, row: Val, column: Val, height: int, width: int) -> None:
+        code, isa, dtype, b_type, lanes = self.code, self.isa, self.dtype, self.b_type, self.lanes
+        unit = self.unit
+        read_as, depth = b_type if unit.group == 1 else unit.word, self.depth // unit.group
+        lefts = [self.a.offset((row + n) * self.a_stride, unit.storage) for n in range(height)]
+        rights = [self.b.offset((column + n) * self.b_stride, b_type) for n in range(width)]
+        totals = [[code.variable(code.const(0, dtype, lanes)) for _ in rights] for _ in lefts]
+        # Between them, the groups of rows fetch the next columns.
+        share = -(-width * height // self.rows) * self.prefetches
+        first_ahead = column + width + (row // height * share).min(width - share)
+        aheads = [self.b.offset((first_ahead + n) * self.b_stride, b_type) for n in range(share)]
+
+        def step(k: Val, mask: Val | None) -> None:
+            vectors = [load_as(isa, right.offset(k, read_as), read_as, unit.word, lanes, mask) for right in rights]
+            for left, running in zip(lefts, totals, strict=True):
+                vector = memory.load(isa, left.offset(k, unit.word), unit.word, lanes, mask)
+                for other, total in zip(vectors, running, strict=True):
+                    total.set(unit.step(vector, other, total.get()))
+
+        whole = depth & -lanes
+        with code.count(whole, step=lanes) as k:
+            for ahead in aheads:
+                ahead.offset(k, read_as).prefetch()
+            step(k, None)
+        if self.depth_divisor % (lanes * unit.group):
+            with code.when(whole < depth):
+                step(whole, code.vector(range(lanes), INT32) < (depth - whole).to(INT32))
+        for n, running in enumerate(totals):
+            place, sums = self._result(row + n, column), _lane_sums([total.get() for total in running])
+            code.store(code.select(self.clear, sums, sums + code.load(place, dtype, width)), place)
+
+
+def _lane_sums(vectors: list[Val]) -> Val:
+    """The sum of each of these vectors, whose number is a power of two. Each round halves every sum's lanes."""
+    if len(vectors) == 1:
+        return vectors[0].fold(operator.add)
+    span = vectors[0].lanes
+    while span > 1:
+        span //= 2
+        pairs = zip(vectors[::2], vectors[1::2], strict=True) if len(vectors) > 1 else [(vectors[0], None)]
+        low = [lane for lane in range(vectors[0].lanes * min(len(vectors), 2)) if not lane & span]
+        vectors = [
+            first.shuffle(low, second) + first.shuffle([lane + span for lane in low], second) for first, second in pairs
+        ]
+    return vectors[0]

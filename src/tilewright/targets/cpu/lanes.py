@@ -10,15 +10,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from tilewright.analysis.facts import Facts
+from tilewright.analysis.simplify import fit_int32, narrowed, simplify
 from tilewright.ir import build
 from tilewright.ir.affine import Affine
 from tilewright.ir.dtypes import INDEX, INT32, UINT32, UINT64
 from tilewright.ir.expressions import Apply, Buffer, Cast, Expr, Load, Var
-from tilewright.ir.facts import Facts
 from tilewright.ir.operators import COMPARISONS, Op
-from tilewright.ir.simplify import fit_int32, narrowed, simplify
 from tilewright.ir.statements import Region
-from tilewright.targets.cpu import layout, masked, streaming
+from tilewright.targets.cpu import layout, memory
 from tilewright.targets.cpu.isa import InstructionSet
 from tilewright.targets.cpu.polling import Fuel
 from tilewright.targets.llvm import conversions
@@ -226,7 +226,7 @@ class LaneEvaluator(Evaluator):
         if buffer.space == "var":
             return self.scope.variables[buffer].get()
         (address, lanes), in_range = self.place(buffer, load.indices), self.in_range(buffer, load.indices)
-        raw = masked.load(self.scope.isa, address, conversions.stored_type(element), lanes, self.mask(in_range, lanes))
+        raw = memory.load(self.scope.isa, address, conversions.stored_type(element), lanes, self.mask(in_range, lanes))
         value = conversions.from_stored(raw, element)
         if in_range is not None and buffer.safe_value:
             return self.code.select(in_range, value, self(buffer.safe_value))
@@ -245,17 +245,17 @@ class LaneEvaluator(Evaluator):
         raw = conversions.to_stored(value, element).splat(lanes)
         mask = self.mask(self.in_range(buffer, indices), lanes)
         if mask is None and (wanted := self.streams(place)) is not build.FALSE:
-            return streaming.store(self(wanted), address, raw)
-        return masked.store(self.scope.isa, address, raw, mask)
+            return memory.stream(self(wanted), address, raw)
+        return memory.store(self.scope.isa, address, raw, mask)
 
     def streams(self, place: Region) -> Expr:
         """The condition on which a store of whole vectors is non-temporal."""
         if not (self.lanes and place.cache and self.is_contiguous(place.buffer, place.origin)):
             return build.FALSE
         size, length = place.buffer.dtype.bytes, self.facts.extents[self.lanes.var]
-        is_long = self.facts.interval(length)[1] * size >= streaming.SHORTEST_RUN or length is place.buffer.shape[-1]
-        is_possible = self.lanes.count * size >= streaming.ALIGNMENT and (is_long or not place.cache.is_automatic)
-        return streaming.is_wanted(place, self.scope.isa) if is_possible else build.FALSE
+        is_long = self.facts.interval(length)[1] * size >= memory.SHORTEST_RUN or length is place.buffer.shape[-1]
+        is_possible = self.lanes.count * size >= memory.ALIGNMENT and (is_long or not place.cache.is_automatic)
+        return memory.wants_streaming(place, self.scope.isa) if is_possible else build.FALSE
 
 
 def _conjunction(*conditions: Val | None) -> Val | None:

@@ -5,22 +5,23 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from tilewright.analysis.facts import Facts
 from tilewright.ir import build
 from tilewright.ir.dtypes import FLOAT64, INDEX
 from tilewright.ir.effects import regions_touched
 from tilewright.ir.expressions import Buffer, Var
-from tilewright.ir.facts import Facts
+from tilewright.ir.report import Report
 from tilewright.ir.statements import MAX_WORKERS, Assert, Block, Function, Launch, Prefetch, Print, Region, Stmt
 from tilewright.ir.traversal import allocated, bound_variables, used_variables, walk
-from tilewright.passes.report import Report
-from tilewright.targets.cpu import abi, streaming
+from tilewright.targets.cpu import memory
 from tilewright.targets.cpu.cost import block_nanoseconds
-from tilewright.targets.cpu.frames import read_frame, write_frame
 from tilewright.targets.cpu.isa import InstructionSet
 from tilewright.targets.cpu.lanes import Scope
 from tilewright.targets.cpu.layout import CACHE_LINE, tile_bytes
 from tilewright.targets.cpu.polling import Fuel
 from tilewright.targets.cpu.statements import StatementEmitter
+from tilewright.targets.host import abi
+from tilewright.targets.host.records import read_frame, write_frame
 from tilewright.targets.llvm import math
 from tilewright.targets.llvm.builder import POINTER, Code, Val, new_module
 
@@ -92,7 +93,7 @@ class KernelModule:
             outcome.set(status)
             code.exit_when(status.ne(0), blocks.exit)
         stores = (region for stmt in walk(launch.body) for region in stmt.writes)
-        if any(streaming.is_wanted(region, self._isa) is not build.FALSE for region in stores):
+        if any(memory.wants_streaming(region, self._isa) is not build.FALSE for region in stores):
             code.builder.fence("seq_cst")  # Nothing else orders non-temporal stores before the task's end.
         return code.finish(outcome.get())
 

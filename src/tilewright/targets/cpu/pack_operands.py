@@ -14,22 +14,22 @@ from __future__ import annotations
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, field, replace
 
+from tilewright.analysis.dependences import Dependences, synchronizes
+from tilewright.analysis.facts import Facts, rewrite_blocks
+from tilewright.analysis.simplify import simplify
 from tilewright.ir import build
 from tilewright.ir.affine import Affine
-from tilewright.ir.dependences import Dependences, synchronizes
 from tilewright.ir.dtypes import DType
 from tilewright.ir.effects import buffers_written
 from tilewright.ir.expressions import Buffer, Const, Expr
-from tilewright.ir.facts import Facts
-from tilewright.ir.simplify import simplify
+from tilewright.ir.report import Report
 from tilewright.ir.statements import Alloc, Block, Copy, Function, Gemm, If, Launch, Region, Stmt
-from tilewright.ir.traversal import rewrite_blocks, rewrite_launches
-from tilewright.passes.report import Report
-from tilewright.passes.reuse import Origins
+from tilewright.ir.traversal import rewrite_launches
 from tilewright.targets.cpu.dots import Multiplier, multiplier, plain
 from tilewright.targets.cpu.isa import InstructionSet
+from tilewright.targets.cpu.keep_tiles import Origins
 from tilewright.targets.cpu.layout import PackedTile, contiguous_axis, strides
-from tilewright.targets.cpu.microtile import compute_type, panel_vectors, prefetched_rows, row_groups
+from tilewright.targets.cpu.microkernel import compute_type, panel_vectors, prefetched_rows, row_groups
 
 _THIN_ROWS = 16
 

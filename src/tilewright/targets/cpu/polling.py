@@ -10,12 +10,12 @@ import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+from tilewright.analysis.facts import Facts
 from tilewright.ir.dtypes import INDEX
 from tilewright.ir.expressions import Expr
-from tilewright.ir.facts import Facts
 from tilewright.ir.statements import Block, Gemm, Launch, Stmt, TileOp, While
 from tilewright.ir.traversal import blocks
-from tilewright.targets.cpu import abi
+from tilewright.targets.host import abi
 from tilewright.targets.llvm.builder import Code, Loop, Val
 
 _FUEL = 1 << 20

@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import reduce
 
 from tilewright.ir import build
-from tilewright.ir.dtypes import DType
+from tilewright.ir.dtypes import BY_NAME, DType
 from tilewright.ir.effects import regions_touched
-from tilewright.ir.expressions import Var
+from tilewright.ir.expressions import Const, Var
 from tilewright.ir.operators import Op
 from tilewright.ir.statements import Atomic, Parallel
 from tilewright.ir.traversal import bound_variables, walk
 from tilewright.targets.cpu.atomics import emit_atomic
-from tilewright.targets.cpu.extremes import ReductionStep, is_float_extreme, winning_zero
 from tilewright.targets.cpu.lanes import Scope
 from tilewright.targets.llvm.builder import Val
 from tilewright.targets.llvm.expressions import apply
@@ -95,3 +94,25 @@ class _Missed:
     def with_nan(self, total: Val) -> Val:
         """In place of the identity, which would replace an element that is NaN."""
         return self.code.select(self.met_number.get().ne(0).any(), total, math.nan)
+
+
+# A running maximum or minimum of floats, in two instructions a step.
+#
+# One plain comparison passes over a NaN if the total is never one, but cannot tell the zeros apart. So the values' bits
+# have a running minimum too, as integers of a type in which the winning zero is the lowest: +0 as unsigned, -0 as
+# signed.
+
+
+@dataclass(frozen=True, eq=False)
+class ReductionStep(Atomic):
+    """An update of a reduction's own total, which starts at the identity. A maximum or minimum is then never NaN."""
+
+
+def is_float_extreme(op: object, dtype: DType) -> bool:
+    return dtype.is_float and op in (Op.MIN, Op.MAX)
+
+
+def winning_zero(op: Op, dtype: DType) -> tuple[Const, DType]:
+    """The zero that beats the other, and the integer type whose lowest value has its bits."""
+    zero, kind = (0.0, "uint") if op is Op.MAX else (-0.0, "int")
+    return build.const(zero, dtype), BY_NAME[f"{kind}{dtype.bits}"]

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from functools import reduce
 
+from tilewright.analysis.cost import figure
 from tilewright.ir import build
 from tilewright.ir import statements as s
 from tilewright.ir.effects import regions_read, regions_touched
 from tilewright.ir.expressions import CachePolicy, Var
+from tilewright.ir.report import Report
+from tilewright.ir.schedule import Schedule
 from tilewright.ir.traversal import allocated, walk
-from tilewright.passes.report import Report
-from tilewright.passes.workload import figure
-from tilewright.schedule import Schedule
 from tilewright.targets.cpu.lanes import LaneEvaluator, Scope
 from tilewright.targets.cpu.layout import PackedTile, tile_bytes
 from tilewright.targets.cpu.vectorize import is_strided

@@ -9,17 +9,18 @@ from functools import partial
 from tilewright.ir import statements as s
 from tilewright.ir.dtypes import INDEX
 from tilewright.ir.expressions import Expr, Var
-from tilewright.passes.report import Report
-from tilewright.targets.cpu import abi, remarks
+from tilewright.ir.report import Report
+from tilewright.targets.cpu import remarks
 from tilewright.targets.cpu.atomics import emit_atomic
 from tilewright.targets.cpu.copies import emit_copy
-from tilewright.targets.cpu.frames import write_frame
 from tilewright.targets.cpu.gemm import emit_gemm
 from tilewright.targets.cpu.lanes import LaneEvaluator, Scope
 from tilewright.targets.cpu.polling import cost_of
 from tilewright.targets.cpu.prefetch import emit_prefetch
 from tilewright.targets.cpu.reduce import Totals, reductions_in
 from tilewright.targets.cpu.vectorize import lane_variable, vectors_at_once
+from tilewright.targets.host import abi
+from tilewright.targets.host.records import write_frame
 from tilewright.targets.llvm import conversions
 from tilewright.targets.llvm.builder import POINTER, Val
 

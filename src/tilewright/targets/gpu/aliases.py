@@ -11,13 +11,13 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
+from tilewright.analysis.accesses import Span, accesses
+from tilewright.analysis.facts import Facts, walk_with_facts
 from tilewright.ir import statements as s
-from tilewright.ir.accesses import Span, accesses
 from tilewright.ir.affine import Affine
 from tilewright.ir.effects import regions_touched
 from tilewright.ir.expressions import Buffer, Var
-from tilewright.ir.facts import Facts
-from tilewright.ir.traversal import substitute, walk, walk_with_facts
+from tilewright.ir.traversal import substitute, walk
 
 
 def merge_aliases(function: s.Function, aliases: Mapping[Buffer, Buffer]) -> s.Function | None:

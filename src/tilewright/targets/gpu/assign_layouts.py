@@ -13,17 +13,18 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from tilewright.analysis.facts import walk_with_facts
 from tilewright.ir import build
 from tilewright.ir import statements as s
 from tilewright.ir.effects import buffers_written, regions_read, regions_touched
 from tilewright.ir.elementwise import as_loop
 from tilewright.ir.expressions import Buffer
-from tilewright.ir.traversal import allocated, loads, map_blocks, walk, walk_with_facts
+from tilewright.ir.traversal import allocated, loads, map_blocks, walk
 from tilewright.targets.gpu.coalescing import coalesced_layout
+from tilewright.targets.gpu.gemms import as_stored, product_shape
 from tilewright.targets.gpu.layouts import Layout, blocked
 from tilewright.targets.gpu.nodes import Accumulate, Product, Spread
 from tilewright.targets.gpu.plan import Plan
-from tilewright.targets.gpu.products import as_stored, product_shape
 from tilewright.targets.gpu.residence import Axes, covers, loop_axes, through_shared
 from tilewright.targets.gpu.tilings import FMA
 

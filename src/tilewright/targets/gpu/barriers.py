@@ -10,15 +10,15 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
+from tilewright.analysis.accesses import Access, Runs, Span, access, extreme
+from tilewright.analysis.facts import Facts, walk_with_facts
 from tilewright.ir import build
 from tilewright.ir import statements as s
-from tilewright.ir.accesses import Access, Runs, Span, access, extreme
 from tilewright.ir.affine import Affine
 from tilewright.ir.effects import jumps
 from tilewright.ir.expressions import Const, Expr, Var
-from tilewright.ir.facts import Facts
 from tilewright.ir.operators import Op
-from tilewright.ir.traversal import bound_variables, loads, walk_with_facts
+from tilewright.ir.traversal import bound_variables, loads
 from tilewright.targets.gpu.converge import lone_thread
 from tilewright.targets.gpu.nodes import Landing, Spread, Sync
 from tilewright.targets.gpu.plan import Plan

@@ -6,14 +6,14 @@ import math
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 
+from tilewright.analysis.facts import Facts, map_blocks_with_facts
+from tilewright.analysis.simplify import simplify
 from tilewright.ir import build
 from tilewright.ir import statements as s
 from tilewright.ir.affine import Affine
 from tilewright.ir.effects import jumps, regions_touched
 from tilewright.ir.expressions import Buffer, Expr, Load, Var, static_shape
-from tilewright.ir.facts import Facts
-from tilewright.ir.simplify import simplify
-from tilewright.ir.traversal import allocated, bound_variables, map_blocks_with_facts, walk
+from tilewright.ir.traversal import allocated, bound_variables, walk
 from tilewright.targets.gpu.alignment import VECTOR_BYTES
 from tilewright.targets.gpu.code_size import operations
 from tilewright.targets.gpu.layouts import Layout, blocked

@@ -7,12 +7,15 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
+from tilewright.analysis.dependences import Dependences
+from tilewright.analysis.facts import Facts, walk_with_facts
+from tilewright.analysis.uniformity import uses_threads
 from tilewright.errors import CompileError
 from tilewright.ir import statements as s
-from tilewright.ir.dependences import Dependences
 from tilewright.ir.effects import regions_touched
 from tilewright.ir.expressions import Buffer, Var
-from tilewright.ir.facts import Facts
+from tilewright.ir.report import Report
+from tilewright.ir.schedule import MAX_STAGES, Schedule
 from tilewright.ir.traversal import (
     allocated,
     bound_variables,
@@ -22,23 +25,17 @@ from tilewright.ir.traversal import (
     substitute,
     used_variables,
     walk,
-    walk_with_facts,
 )
-from tilewright.ir.uniformity import uses_threads
 from tilewright.passes.fold_clears import fold_clears
 from tilewright.passes.manager import Pass, on_launch, run_passes
 from tilewright.passes.pipeline import drop_schedule_barriers, fast_variant, scheduling_passes
-from tilewright.passes.report import Report
 from tilewright.passes.separate_operands import separate_operands
-from tilewright.schedule import MAX_STAGES, Schedule
 from tilewright.targets.gpu.aliases import merge_aliases
 from tilewright.targets.gpu.alignment import Alignment, Variant
-from tilewright.targets.gpu.grid import emit_kernel
-from tilewright.targets.gpu.long_grids import start_grid
+from tilewright.targets.gpu.grid import emit_kernel, rasterize, start_grid
 from tilewright.targets.gpu.nodes import Fault
 from tilewright.targets.gpu.plan import Architecture, Plan
 from tilewright.targets.gpu.program import MAX_BLOCKS, RECORDS, Kernel, Parameter, Program
-from tilewright.targets.gpu.rasterize import rasterize
 from tilewright.targets.gpu.records import Messages
 from tilewright.targets.gpu.shared_memory import tile_bytes
 from tilewright.targets.llvm.builder import new_module

@@ -18,15 +18,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from tilewright.analysis.facts import Facts
+from tilewright.analysis.uniformity import Uniformity
 from tilewright.ir import build
 from tilewright.ir import statements as s
 from tilewright.ir.dtypes import INDEX, INT32
 from tilewright.ir.effects import buffers_read, buffers_written, jumps
 from tilewright.ir.expressions import Apply, Buffer, Expr, Load, Var
-from tilewright.ir.facts import Facts
 from tilewright.ir.operators import Op
 from tilewright.ir.traversal import allocated, map_blocks, walk
-from tilewright.ir.uniformity import Uniformity
 from tilewright.targets.gpu.nodes import Census, Fault, Sync, only_if
 from tilewright.targets.gpu.plan import Plan
 

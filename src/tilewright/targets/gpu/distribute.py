@@ -11,28 +11,31 @@ statements that each iteration must run alone. Short serial loops get the same t
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
+from tilewright.analysis.facts import Facts
+from tilewright.analysis.simplify import simplify, simplify_block
 from tilewright.ir import build
 from tilewright.ir import statements as s
+from tilewright.ir.affine import Affine
 from tilewright.ir.dtypes import BOOL
-from tilewright.ir.effects import buffers_written, jumps
+from tilewright.ir.effects import buffers_written, jumps, regions_touched
 from tilewright.ir.elementwise import nest
 from tilewright.ir.expressions import Buffer, Const, Expr, Var, static_value
 from tilewright.ir.operators import Op
-from tilewright.ir.traversal import expressions, map_parts, substitute, walk
-from tilewright.passes.simplify import simplify_block
+from tilewright.ir.traversal import allocated, bound_variables, expressions, map_parts, substitute, walk
 from tilewright.targets.gpu.alignment import depends_on
+from tilewright.targets.gpu.coalescing import memory_accesses, vector_axis, vector_width
+from tilewright.targets.gpu.code_size import operations
+from tilewright.targets.gpu.gemms import lower_product
 from tilewright.targets.gpu.nodes import Commit, Fault, Preload, Product, Spread, Uncounted, when
 from tilewright.targets.gpu.plan import Plan
-from tilewright.targets.gpu.products import lower_product
 from tilewright.targets.gpu.reductions import butterfly
 from tilewright.targets.gpu.scans import lower_scan
-from tilewright.targets.gpu.shares import Share
 from tilewright.targets.gpu.slots import Scope, Slot, Vector, all_slots, both
 from tilewright.targets.gpu.transfers import Transfers, bounds_check, in_memory
-from tilewright.targets.gpu.unrolling import serial_width, should_unroll
 
 _SLOTS_AT_ONCE = 64
 
@@ -227,3 +230,121 @@ def _guarded(atomic: s.Atomic, condition: Expr) -> Iterator[s.Stmt]:
     kept = s.Region(Buffer(old.name, (), old.dtype, "var"), ())
     yield from (s.Alloc(kept.buffer), kept.store((), build.safe_value(atomic.buffer), None))
     yield from (*when(condition, [*access, kept.store((), old, None)]), s.Let(atomic.var, kept.load()))
+
+
+# One thread's share of a loop with a layout.
+#
+# Each index is split into a run, and along the axis on which a thread has neighbours, a lane within that run:
+# `j = 8 * run + lane`. The body is analysed once in those terms, and each vector then gives the runs their values.
+
+
+_WIDEST = 16
+
+
+@dataclass(frozen=True)
+class _Axis:
+    """The layout's `span` is repeated in `turns` rounds, which `turn` counts."""
+
+    run: Var
+    width: int
+    turn: Var
+    turns: Expr
+    span: int
+
+
+class Share:
+    def __init__(self, loop: Spread, facts: Facts, plan: Plan) -> None:
+        self.loop, self.plan, self.lane, layout = loop, plan, Var("lane"), loop.layout
+        fastest = vector_axis(loop, plan)
+        self.width = 1 if fastest is None else math.gcd(layout.run(fastest), _WIDEST)
+        self.axes: list[_Axis] = []
+        for axis, ((var, extent), span) in enumerate(zip(loop.counters, layout.span, strict=True)):
+            turns = build.ONE if facts.interval(extent)[1] <= span else simplify(build.ceildiv(extent, span), facts)
+            self.axes.append(_Axis(Var(var.name), self.width if axis == fastest else 1, Var("round"), turns, span))
+        self.rounds = [(axis.turn, axis.turns) for axis in self.axes if axis.turns is not build.ONE]
+        runs = [(axis.run, build.mul(axis.turns, axis.span // axis.width)) for axis in self.axes]
+        self.facts = facts.counting([*self.rounds, *runs, (self.lane, build.index(self.width))])
+
+    def body(self) -> s.Block:
+        loop = self.loop
+        split: dict[Expr, Expr] = {
+            var: build.add(build.mul(axis.run, axis.width), self.lane) if axis.width > 1 else axis.run
+            for var, axis in zip(loop.vars, self.axes, strict=True)
+        }
+        # A loop of one turn gives a `continue` something to end.
+        body = s.Block([s.For(Var("once"), build.ONE, loop.body)]) if any(jumps(loop.body)) else loop.body
+        is_live = build.all_of(build.less(var, extent) for var, extent in loop.counters)
+        return simplify_block(substitute([s.If(is_live, body)], split), self.facts)
+
+    def vectors(self, outer: Vector) -> list[Vector]:
+        (parent,), layout = outer.slots, self.loop.layout
+        starts: dict[Expr, Affine] = {}
+        for axis, start in zip(self.axes, layout.start(self.plan.thread), strict=True):
+            earlier = Affine.of(0 if axis.turns is build.ONE else axis.turn) * axis.span
+            starts[axis.run], _ = (start + earlier).split(axis.width)
+        vectors = []
+        for offset in sorted(layout.offsets):
+            pairs = list(zip(self.axes, offset, strict=True))
+            if all(at % axis.width == 0 for axis, at in pairs):
+                steps: dict[Expr, int] = {axis.run: at // axis.width for axis, at in pairs}
+                runs = {run: (starts[run] + step).expr for run, step in steps.items()}
+                lanes = ((runs | {self.lane: build.index(n)}, steps | {self.lane: n}) for n in range(self.width))
+                vectors.append(Vector([parent.child(*lane) for lane in lanes], outer.active))
+        return vectors
+
+
+# Which of a thread's short serial loops to unroll, and which can also share their accesses to memory.
+
+
+_MAX_STATEMENTS = 2048
+_MAX_OPERATIONS = 12_000
+_MAX_SIDE_BY_SIDE = 64
+
+
+def should_unroll(loop: s.For, copies: int) -> bool:
+    """An array stays in registers only if all its indices are constants."""
+    arrays = [r for stmt in walk(loop.body) for r in regions_touched(stmt) if r.buffer.space == "local"]
+    if not any(loop.var in index.variables for array in arrays for index in array.origin):
+        return False
+    is_plain = not any(isinstance(stmt, s.Attach | s.Parallel | s.TileOp) for stmt in walk(loop.body))
+    if not is_plain or static_value(loop.extent) is None:
+        return False
+    is_short = copies * _unrolled([loop], lambda stmt: len(list(walk([stmt])))) <= _MAX_STATEMENTS
+    return is_short and copies * _unrolled([loop], lambda stmt: operations([stmt])) <= _MAX_OPERATIONS
+
+
+def _unrolled(block: Iterable[s.Stmt], size: Callable[[s.Stmt], int]) -> int:
+    return sum(
+        (static_value(stmt.extent) or 1) * _unrolled(stmt.body, size) if isinstance(stmt, s.For) else size(stmt)
+        for stmt in block
+    )
+
+
+def serial_width(loop: s.For, facts: Facts, plan: Plan) -> int:
+    """How many iterations can go through the body side by side, and gain by it."""
+    trips, statements = static_value(loop.extent), list(walk(loop.body))
+    if trips is None or trips > _MAX_SIDE_BY_SIDE:
+        return 1
+    if not all(type(stmt) in (s.Let, s.Store, s.If, s.Alloc) for stmt in statements):
+        return 1
+    inner, inside = bound_variables(loop.body), facts.counting(loop.counters)
+    accesses = [a for a in memory_accesses(loop.body) if not any(index.variables & inner for index in a.origin)]
+    width = max((vector_width(access, loop.var, inside, plan, trips & -trips) for access in accesses), default=1)
+    written = {region.buffer for stmt in statements for region in stmt.writes} - set(allocated(loop.body))
+    return width if width > 1 and all(_keeps_order(buffer, written, loop, plan) for buffer in written) else 1
+
+
+def _keeps_order(buffer: Buffer, written: set[Buffer], loop: s.For, plan: Plan) -> bool:
+    """Either each iteration has an element of its own, or one store is all that touches a thread's own buffer."""
+    touches = [
+        (stmt, r)
+        for stmt in walk(loop.body)
+        for r in regions_touched(stmt)
+        if plan.dependences.may_alias(r.buffer, buffer)
+    ]
+    if buffer.is_private and len({stmt for stmt, _ in touches}) == 1:
+        return not any(depends_on(index, [buffer]) for access in memory_accesses(loop.body) for index in access.origin)
+    changing = {*written, *allocated(loop.body), *bound_variables(loop.body)}
+    first = touches[0][1]
+    fixed = [index for index in first.origin if not depends_on(index, changing)]
+    return all(region == first for _, region in touches) and any(Affine.of(index).step(loop.var) for index in fixed)

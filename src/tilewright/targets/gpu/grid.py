@@ -2,15 +2,23 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+from typing import NamedTuple
+
+from tilewright.analysis.facts import Facts
 from tilewright.ir import build
 from tilewright.ir import statements as s
 from tilewright.ir.dtypes import BOOL, INDEX, UINT32
-from tilewright.ir.expressions import Buffer, Expr, Var
+from tilewright.ir.effects import regions_read
+from tilewright.ir.expressions import Buffer, Expr, Var, static_value
+from tilewright.ir.report import Report
+from tilewright.ir.statements import BlockOrder, Gemm, Launch
+from tilewright.ir.traversal import walk
 from tilewright.targets.gpu.emitter import Emitter
 from tilewright.targets.gpu.evaluator import ThreadEvaluator
 from tilewright.targets.gpu.instructions import Instructions
 from tilewright.targets.gpu.plan import Plan
-from tilewright.targets.gpu.program import Parameter
+from tilewright.targets.gpu.program import MAX_BLOCKS, Parameter
 from tilewright.targets.gpu.records import Messages
 from tilewright.targets.llvm.builder import Val
 
@@ -62,3 +70,53 @@ def _block_indices(launch: s.Launch, number: Val, evaluator: ThreadEvaluator) ->
     for axis in rest:
         indices[axis], number = number if axis == rest[-1] else number % extents[axis], number // extents[axis]
     return [indices[axis] for axis in range(len(extents))]
+
+
+# Starts a grid in portions, where it may have more blocks than the GPU takes in one launch.
+#
+#     launch(n, m)    →    for portion in range(ceildiv(n * m, most)):
+#                              launch(min(n * m - portion * most, most))
+#
+# The kernel adds `portion * most` to its block's number. This is legal for blocks that may run in any order.
+
+
+class Start(NamedTuple):
+    """The host's statement, the launch in it, and the number of that launch's first block."""
+
+    statement: s.Stmt
+    launch: s.Launch
+    first_block: Expr
+
+
+def start_grid(launch: s.Launch, most: int, facts: Facts) -> Start:
+    blocks: Expr = build.ONE
+    for extent in launch.extents:  # The count saturates, so that it cannot wrap.
+        blocks = build.minimum(build.mul(blocks, build.clamp(extent, 0, MAX_BLOCKS + 1)), MAX_BLOCKS + 1)
+    if most >= MAX_BLOCKS or facts.interval(blocks)[1] <= most:
+        return Start(launch, launch, build.ZERO)
+    # A grid that no GPU can number is left whole, for the host to refuse.
+    is_cut = build.all_of([build.less(most, blocks), build.at_most(blocks, MAX_BLOCKS)])
+    portion = Var("portion", limits=(0, MAX_BLOCKS // most))
+    first = build.mul(portion, most)
+    cut = build.minimum(build.sub(blocks, first), most), *[build.ONE] * (len(launch.extents) - 1)
+    extents = tuple(build.select(is_cut, *pair) for pair in zip(cut, launch.extents, strict=True))
+    launch, count = replace(launch, extents=extents), build.select(is_cut, build.ceildiv(blocks, most), build.ONE)
+    return Start(s.For(portion, count, s.Block([launch]), location=launch.location), launch, first)
+
+
+# Orders a product's blocks in strips, so that those in flight together share both operands in the L2 cache.
+
+
+_STRIP = 8
+
+
+def rasterize(launch: Launch, report: Report) -> Launch:
+    """Worth it where one tensor is read by the first axis of the grid alone, and another by the second."""
+    if launch.in_order or len(launch.vars) < 2 or not any(isinstance(stmt, Gemm) for stmt in walk(launch.body)):
+        return launch
+    reads = (region for stmt in walk(launch.body) for region in regions_read(stmt) if region.buffer.space == "global")
+    users = {tuple(any(var in index.variables for index in read.origin) for var in launch.vars[:2]) for read in reads}
+    if not {(True, False), (False, True)} <= users or (static_value(launch.extents[0]) or _STRIP + 1) <= _STRIP:
+        return launch
+    report.note(launch, "order", f"blocks run in strips {_STRIP} wide, for the sake of the L2 cache")
+    return replace(launch, order=BlockOrder(0, 1, build.index(_STRIP)))

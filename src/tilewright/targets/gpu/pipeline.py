@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+from tilewright.analysis.simplify import simplify_block
 from tilewright.ir.statements import Block
-from tilewright.passes.simplify import simplify_block
 from tilewright.targets.gpu.assign_layouts import assign_layouts
 from tilewright.targets.gpu.barriers import place_barriers
 from tilewright.targets.gpu.coalescing import stage_stores
 from tilewright.targets.gpu.converge import count_once
 from tilewright.targets.gpu.expand import batch_copies, expand
+from tilewright.targets.gpu.gemms import plan_products
 from tilewright.targets.gpu.plan import LaunchPass, Plan
-from tilewright.targets.gpu.products import plan_products
 from tilewright.targets.gpu.reductions import expand_reductions, finish_reductions
 from tilewright.targets.gpu.refine_fragments import refine_fragments
 from tilewright.targets.gpu.residence import settle_fragments

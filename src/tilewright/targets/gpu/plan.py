@@ -7,18 +7,18 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from tilewright.analysis.dependences import Dependences
+from tilewright.analysis.facts import Facts
+from tilewright.analysis.simplify import simplify
+from tilewright.analysis.uniformity import Uniformity
 from tilewright.ir import build
 from tilewright.ir.affine import Affine
-from tilewright.ir.dependences import Dependences
 from tilewright.ir.dtypes import DType
 from tilewright.ir.expressions import Buffer, Var
-from tilewright.ir.facts import Facts
-from tilewright.ir.simplify import simplify
+from tilewright.ir.report import Report
+from tilewright.ir.schedule import Schedule
 from tilewright.ir.statements import Block, Function, Gemm, Launch, Region, Stmt
-from tilewright.ir.uniformity import Uniformity
-from tilewright.passes.report import Report
 from tilewright.passes.software_pipeline import Form, asynchronous
-from tilewright.schedule import Schedule
 from tilewright.targets.gpu.alignment import Alignment
 from tilewright.targets.gpu.layouts import Layout
 from tilewright.targets.gpu.nodes import Product, Spread, thread_array

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from tilewright.errors import Location
 from tilewright.ir import build
 from tilewright.ir.dtypes import BOOL, INT64, UINT8, DType
 from tilewright.ir.expressions import Buffer, Expr, Var
+from tilewright.ir.report import Report
 from tilewright.ir.statements import Block, Launch, Print
-from tilewright.location import Location
-from tilewright.passes.report import Report
 
 MAP_ALIGNMENT = 128
 MAX_BLOCKS = 2**31 - 1

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 
+from tilewright.errors import Location
 from tilewright.ir import statements as s
 from tilewright.ir.dtypes import INT64, UINT32, UINT64
 from tilewright.ir.operators import Op
-from tilewright.location import Location
 from tilewright.targets.gpu.evaluator import ThreadEvaluator
 from tilewright.targets.gpu.nodes import Fault, element
 from tilewright.targets.gpu.program import RECORD_WORDS, RECORDS

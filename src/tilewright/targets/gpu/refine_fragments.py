@@ -14,6 +14,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
+from tilewright.analysis.simplify import simplify_block
 from tilewright.ir import build
 from tilewright.ir import statements as s
 from tilewright.ir.effects import regions_touched
@@ -21,7 +22,6 @@ from tilewright.ir.expressions import Apply, Buffer, Expr, Var, static_shape, st
 from tilewright.ir.operators import Op
 from tilewright.ir.traversal import rewrite_statements, substitute, walk
 from tilewright.passes.relocate import relocator
-from tilewright.passes.simplify import simplify_block
 from tilewright.targets.gpu.plan import Plan
 
 _SHORTEST_RUN = 16

@@ -11,12 +11,12 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Literal
 
+from tilewright.analysis.facts import Facts
 from tilewright.ir import build
 from tilewright.ir import statements as s
 from tilewright.ir.affine import Affine
 from tilewright.ir.effects import regions_touched
 from tilewright.ir.expressions import Buffer, Expr, static_shape
-from tilewright.ir.facts import Facts
 from tilewright.ir.operators import Op
 from tilewright.ir.traversal import blocks, map_blocks, walk
 from tilewright.targets.gpu.expand import leaves_copies_in_flight

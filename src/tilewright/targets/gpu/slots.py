@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from tilewright.analysis.facts import Facts
 from tilewright.ir import build
 from tilewright.ir.affine import Affine
 from tilewright.ir.effects import buffers_read, buffers_written
 from tilewright.ir.expressions import Buffer, Expr, Load, Var
-from tilewright.ir.facts import Facts
 from tilewright.ir.statements import Region, Stmt
 from tilewright.targets.gpu.nodes import element
 from tilewright.targets.gpu.plan import Plan

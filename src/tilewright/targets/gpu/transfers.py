@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal
 
+from tilewright.analysis.facts import Facts
+from tilewright.analysis.simplify import simplifier
 from tilewright.ir import build
 from tilewright.ir import statements as s
 from tilewright.ir.expressions import Buffer, CachePolicy, Const, Expr, Load, Select
-from tilewright.ir.facts import Facts
-from tilewright.ir.simplify import simplifier
 from tilewright.targets.gpu.alignment import VECTOR_BYTES, depends_on
 from tilewright.targets.gpu.nodes import Move, UnzeroedAlloc, element, thread_array
 from tilewright.targets.gpu.plan import Plan

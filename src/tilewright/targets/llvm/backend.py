@@ -7,7 +7,7 @@ from functools import cache, cached_property
 from typing import Any, TypeVar
 
 from tilewright.targets.llvm.lock import LOCK
-from tilewright.targets.machine import Machine as Machine
+from tilewright.targets.llvm.machine import Machine as Machine
 
 with LOCK:
     import llvmlite.binding

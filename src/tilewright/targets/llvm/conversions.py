@@ -5,8 +5,22 @@ A float narrower than 32 bits lives in a register as the float32 of the same val
 
 from __future__ import annotations
 
-from tilewright.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT8, UINT16, UINT32, DType
-from tilewright.targets.llvm import float8
+import math
+
+from tilewright.ir.dtypes import (
+    BFLOAT16,
+    BOOL,
+    FLOAT8_E5M2,
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    INT32,
+    INT64,
+    UINT8,
+    UINT16,
+    UINT32,
+    DType,
+)
 from tilewright.targets.llvm.builder import Val
 
 
@@ -22,7 +36,7 @@ def from_stored(raw: Val, dtype: DType) -> Val:
     if dtype is BFLOAT16:
         return (raw.to(UINT32) << 16).bits_as(FLOAT32)
     if dtype.is_float8:
-        return float8.decode(raw, dtype)
+        return _decode_float8(raw, dtype)
     return raw.ne(0) if dtype is BOOL else raw
 
 
@@ -32,7 +46,7 @@ def to_stored(value: Val, dtype: DType) -> Val:
         return value.to(FLOAT16).bits_as(UINT16)
     if dtype is BFLOAT16:
         return (value.bits_as(UINT32) >> 16).to(UINT16)
-    return float8.encode(value, dtype) if dtype.is_float8 else value.to(stored_type(dtype))
+    return _encode_float8(value, dtype) if dtype.is_float8 else value.to(stored_type(dtype))
 
 
 def rounded(value: Val, dtype: DType) -> Val:
@@ -44,7 +58,7 @@ def rounded(value: Val, dtype: DType) -> Val:
         nearest_even = bits + 0x7FFF + ((bits >> 16) & 1)
         # The carry would turn some NaNs into infinity or zero.
         return (value.code.select(value.ne(value), bits | 0x400000, nearest_even) & 0xFFFF0000).bits_as(FLOAT32)
-    return float8.rounded(value, dtype) if dtype.is_float8 else value
+    return _round_to_float8(value, dtype) if dtype.is_float8 else value
 
 
 def convert(value: Val, source: DType, target: DType) -> Val:
@@ -89,3 +103,45 @@ def _round_to_odd_float32(value: Val) -> Val:
     back = nearest.to(FLOAT64)
     overshot = code.elementwise("fabs", back) > code.elementwise("fabs", value)
     return ((nearest.bits_as(UINT32) - overshot.to(UINT32)) | back.ne(value).to(UINT32)).bits_as(FLOAT32)
+
+
+# The 8-bit floats, in integer and float32 arithmetic. No step makes a float32 denormal, which would be slow.
+
+
+def _round_to_float8(value: Val, dtype: DType) -> Val:
+    """To the nearest even value of `dtype`, saturating."""
+    code, form = value.code, dtype.format
+    assert form
+    size = code.elementwise("fabs", value)
+    size = code.select(size > form.largest, form.largest, size)
+    # Adding a number whose last place is the last place wanted makes the hardware round there.
+    exponent = (size.bits_as(INT32) >> 23).max(127 + 1 - form.bias).min(200)
+    shifter = ((exponent + 23 - form.fraction_bits) << 23).bits_as(FLOAT32)
+    result = code.elementwise("copysign", size + shifter - shifter, value)
+    return result + 0.0 if form.nan_is_minus_zero else result
+
+
+def _encode_float8(value: Val, dtype: DType) -> Val:
+    code, form = value.code, dtype.format
+    assert form
+    size, smallest_normal = code.elementwise("fabs", value), 2.0 ** (1 - form.bias)
+    normal = (size.bits_as(INT32) >> 23 - form.fraction_bits) - (127 - form.bias << form.fraction_bits)
+    denormal = (size.min(smallest_normal) * (2.0**form.fraction_bits / smallest_normal)).to(INT32)
+    magnitude = code.select(size < smallest_normal, denormal, normal.min(0x7C if dtype is FLOAT8_E5M2 else 0x7F))
+    sign = (value.bits_as(INT32) >> 24) & 0x80
+    if form.nan_is_minus_zero:
+        return code.select(value.ne(value), 0x80, code.select(magnitude.eq(0), 0, sign | magnitude)).to(UINT8)
+    return (sign | code.select(value.ne(value), 0x7F, magnitude)).to(UINT8)
+
+
+def _decode_float8(raw: Val, dtype: DType) -> Val:
+    code, form, bits = raw.code, dtype.format, raw.to(INT32)
+    assert form
+    magnitude = bits & 0x7F
+    normal = ((magnitude + (127 - form.bias << form.fraction_bits)) << 23 - form.fraction_bits).bits_as(FLOAT32)
+    denormal = magnitude.to(FLOAT32) * 2.0 ** (1 - form.bias - form.fraction_bits)
+    size = code.select(magnitude < 1 << form.fraction_bits, denormal, normal)
+    size = code.select(bits.eq(0x80) if form.nan_is_minus_zero else size > form.largest, math.nan, size)
+    if dtype is FLOAT8_E5M2:
+        size = code.select(magnitude.eq(0x7C), math.inf, size)
+    return (size.bits_as(INT32) | (bits & 0x80) << 24).bits_as(FLOAT32)

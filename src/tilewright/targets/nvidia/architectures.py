@@ -7,16 +7,16 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from tilewright.analysis.facts import Facts
 from tilewright.ir.dtypes import DType
-from tilewright.ir.facts import Facts
 from tilewright.ir.statements import Gemm, Stmt
 from tilewright.targets.gpu import pipeline
 from tilewright.targets.gpu.converge import converge
 from tilewright.targets.gpu.distribute import distribute
+from tilewright.targets.gpu.gemms import allows_tf32, is_stored_by_rows, product_shape
 from tilewright.targets.gpu.instructions import Instructions
 from tilewright.targets.gpu.nodes import Product, Spread
 from tilewright.targets.gpu.plan import Architecture, LaunchPass, Plan
-from tilewright.targets.gpu.products import allows_tf32, is_stored_by_rows, product_shape
 from tilewright.targets.gpu.program import Kernel, Parameter, Program, Resources
 from tilewright.targets.gpu.sink_copies import sink_copies
 from tilewright.targets.gpu.tilings import MatrixInstruction, Tiling, interleaved
@@ -27,9 +27,8 @@ from tilewright.targets.nvidia.matrix_moves import load_matrices, store_matrices
 from tilewright.targets.nvidia.mma import mma, type_choices
 from tilewright.targets.nvidia.overlap_products import overlap_products
 from tilewright.targets.nvidia.proxy_fences import fence_wgmma_operands, prune_tma_fences
-from tilewright.targets.nvidia.rings import place_rings
-from tilewright.targets.nvidia.tma import select_tensor_copies
-from tilewright.targets.nvidia.warp_roles import bind_warp, drop_unused_warp, elect_starters
+from tilewright.targets.nvidia.tma import place_rings, select_tensor_copies
+from tilewright.targets.nvidia.warps import bind_warp, drop_unused_warp, elect_starters
 
 _RESERVED_SHARED = 1024
 _LATER_VERSIONS = {

@@ -13,12 +13,12 @@ from tilewright.targets.gpu.instructions import Address, Instructions
 from tilewright.targets.gpu.program import Parameter, TensorMap, passed_as
 from tilewright.targets.gpu.tilings import MatrixInstruction
 from tilewright.targets.llvm.builder import POINTER, Code, Val, add_attribute
-from tilewright.targets.nvidia import memory, numbers, signals, wgmma
+from tilewright.targets.nvidia import mbarriers, memory, numbers, wgmma
 from tilewright.targets.nvidia.assembly import Assembly, statement
 from tilewright.targets.nvidia.matrix_moves import MatrixMove, emit_matrix_move
 from tilewright.targets.nvidia.mma import emit_mma
 from tilewright.targets.nvidia.proxy_fences import ProxyFence
-from tilewright.targets.nvidia.warp_roles import Elect, emit_election
+from tilewright.targets.nvidia.warps import Elect, emit_election
 
 _SHARED = "shared_memory"
 
@@ -111,8 +111,8 @@ class PtxInstructions(Instructions):
                 wgmma.emit_group_multiply(stmt, evaluator)
             case wgmma.GroupFence() | wgmma.GroupCommit() | wgmma.ProductWait():
                 wgmma.emit_group_order(stmt, evaluator)
-            case signals.Signal():
-                signals.emit_signal(stmt, self._maps, evaluator)
+            case mbarriers.Signal():
+                mbarriers.emit_signal(stmt, self._maps, evaluator)
             case Elect():
                 emit_election(stmt, evaluator)
             case ProxyFence():

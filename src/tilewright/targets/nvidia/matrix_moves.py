@@ -9,12 +9,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from tilewright.analysis.facts import Facts
 from tilewright.ir import build
 from tilewright.ir import statements as s
 from tilewright.ir.affine import Affine
 from tilewright.ir.dtypes import UINT32
 from tilewright.ir.expressions import Buffer, Expr, Load, static_shape
-from tilewright.ir.facts import Facts
 from tilewright.ir.traversal import bound_variables
 from tilewright.targets.gpu.coalescing import vector_width
 from tilewright.targets.gpu.evaluator import ThreadEvaluator

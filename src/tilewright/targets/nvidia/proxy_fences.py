@@ -20,7 +20,7 @@ from tilewright.ir.traversal import map_blocks, walk
 from tilewright.targets.gpu.nodes import Landing, Product, Spread
 from tilewright.targets.gpu.plan import Plan
 from tilewright.targets.gpu.shared_memory import overlap
-from tilewright.targets.nvidia.signals import TensorCopy
+from tilewright.targets.nvidia.mbarriers import TensorCopy
 from tilewright.targets.nvidia.wgmma import ProductWait, reads_in_place
 
 

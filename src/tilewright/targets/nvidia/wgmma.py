@@ -10,16 +10,16 @@ from tilewright.ir import statements as s
 from tilewright.ir.dtypes import FLOAT32, INDEX, UINT32, UINT64, DType
 from tilewright.ir.expressions import Buffer, Expr
 from tilewright.targets.gpu.evaluator import ThreadEvaluator
+from tilewright.targets.gpu.gemms import operand_part, product_shape
 from tilewright.targets.gpu.layouts import Digit
 from tilewright.targets.gpu.nodes import Product, element
 from tilewright.targets.gpu.plan import Plan
-from tilewright.targets.gpu.products import operand_part, product_shape
 from tilewright.targets.gpu.shared_memory import SWIZZLE_ROWS, panel_bytes, tile_shape
 from tilewright.targets.gpu.tilings import MatrixInstruction, Tiling
 from tilewright.targets.llvm.builder import Val
 from tilewright.targets.nvidia.assembly import Assembly, braced, statement
 from tilewright.targets.nvidia.mma import TOTAL_NAMES, TYPE_NAMES, mma
-from tilewright.targets.nvidia.warp_roles import WARP
+from tilewright.targets.nvidia.warps import WARP
 
 GROUP_THREADS = 128
 _MOST_COLUMNS = 256

@@ -15,22 +15,22 @@ from weakref import WeakKeyDictionary
 from tilewright.ir.dtypes import FLOAT64, DType
 from tilewright.ir.operators import Op
 from tilewright.targets.llvm.builder import Val
-from tilewright.targets.llvm.math import exponential, logarithm, power, remainder, sigmoids, trigonometric
-from tilewright.targets.llvm.math.control import call_shared
+from tilewright.targets.llvm.math import exponentials, remainder, trigonometric
+from tilewright.targets.llvm.math.arithmetic import call_shared
 
 Specializations = Mapping[tuple[Op, DType], Callable[..., Val]]
 
 _PORTABLE: dict[Op, Callable[..., Val]] = {
-    Op.EXP: exponential.exp,
-    Op.EXP2: exponential.exp2,
-    Op.LOG: logarithm.log,
-    Op.LOG2: logarithm.log2,
-    Op.LOG10: logarithm.log10,
-    Op.LOG1P: logarithm.log1p,
-    Op.POW: power.power,
-    Op.RSQRT: power.rsqrt,
-    Op.TANH: sigmoids.tanh,
-    Op.ERF: sigmoids.erf,
+    Op.EXP: exponentials.exp,
+    Op.EXP2: exponentials.exp2,
+    Op.LOG: exponentials.log,
+    Op.LOG2: exponentials.log2,
+    Op.LOG10: exponentials.log10,
+    Op.LOG1P: exponentials.log1p,
+    Op.POW: exponentials.power,
+    Op.RSQRT: exponentials.rsqrt,
+    Op.TANH: exponentials.tanh,
+    Op.ERF: exponentials.erf,
     Op.SIN: trigonometric.sin,
     Op.COS: trigonometric.cos,
     Op.TAN: trigonometric.tan,

@@ -8,7 +8,7 @@ from functools import partial
 from tilewright.ir.dtypes import BOOL, FLOAT32, INT16, INT32
 from tilewright.ir.operators import Op
 from tilewright.targets.llvm.builder import Val, llvm_type
-from tilewright.targets.llvm.math import Specializations, exponential, logarithm, power
+from tilewright.targets.llvm.math import Specializations, exponentials
 from tilewright.targets.llvm.math.arithmetic import at_most, fma, magnitude, nearest_whole, polynomial, with_sign_of
 from tilewright.targets.llvm.math.coefficients import ERF_PIECES, TANH_PIECES
 
@@ -20,13 +20,13 @@ _AROUND_ONE = 0b1111  # For vgetmantps: from 3/4 to 3/2, and NaN for a negative 
 
 def _exp2(x: Val) -> Val:
     rest = _instruction("mask.reduce.ps", x, _TO_NEAREST)
-    return _scaled(exponential.exp2_near_zero(rest), x - rest)
+    return _scaled(exponentials.exp2_near_zero(rest), x - rest)
 
 
 def _exp(x: Val) -> Val:
     # A huge x needs no clamp. Its polynomial is nonsense, but being of even degree is positive, and so overflows.
-    n, _ = nearest_whole(x, exponential.LOG2_E)
-    return _scaled(exponential.exp_over_power_of_two(x, n), n)
+    n, _ = nearest_whole(x, exponentials.LOG2_E)
+    return _scaled(exponentials.exp_over_power_of_two(x, n), n)
 
 
 def _scaled(mantissa: Val, n: Val) -> Val:
@@ -92,11 +92,11 @@ def _joined(parts: list[Val], lanes: int) -> Val:
 FUNCTIONS: Specializations = {
     (Op.EXP, FLOAT32): _exp,
     (Op.EXP2, FLOAT32): _exp2,
-    (Op.LOG, FLOAT32): partial(logarithm.log, split=_split),
-    (Op.LOG2, FLOAT32): partial(logarithm.log2, split=_split),
-    (Op.LOG10, FLOAT32): partial(logarithm.log10, split=_split),
-    (Op.LOG1P, FLOAT32): partial(logarithm.log1p, split=_split),
-    (Op.POW, FLOAT32): partial(power.power, split=_split),
+    (Op.LOG, FLOAT32): partial(exponentials.log, split=_split),
+    (Op.LOG2, FLOAT32): partial(exponentials.log2, split=_split),
+    (Op.LOG10, FLOAT32): partial(exponentials.log10, split=_split),
+    (Op.LOG1P, FLOAT32): partial(exponentials.log1p, split=_split),
+    (Op.POW, FLOAT32): partial(exponentials.power, split=_split),
     (Op.RSQRT, FLOAT32): _rsqrt,
     (Op.TANH, FLOAT32): lambda x: _odd_in_pieces(x, *TANH_PIECES),
     (Op.ERF, FLOAT32): lambda x: _odd_in_pieces(x, *ERF_PIECES),

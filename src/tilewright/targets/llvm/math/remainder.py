@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from tilewright.targets.llvm.builder import Val
-from tilewright.targets.llvm.math.arithmetic import fields, fma, magnitude, with_sign_of
-from tilewright.targets.llvm.math.control import iterate
+from tilewright.targets.llvm.math.arithmetic import fields, fma, iterate, magnitude, with_sign_of
 
 
 def fmod(x: Val, y: Val) -> Val:

@@ -9,9 +9,20 @@ from functools import cache
 from tilewright.ir.dtypes import FLOAT32, FLOAT64, INT32, DType
 from tilewright.targets.llvm.builder import Val
 from tilewright.targets.llvm.math import arithmetic
-from tilewright.targets.llvm.math.arithmetic import Pair, bits_of, fields, flipped, fma, magnitude, polynomial, sign_bit
+from tilewright.targets.llvm.math.arithmetic import (
+    Pair,
+    bits_of,
+    call_shared,
+    fields,
+    flipped,
+    fma,
+    iterate,
+    magnitude,
+    polynomial,
+    sign_bit,
+    unless,
+)
 from tilewright.targets.llvm.math.coefficients import COS, HALF_PI, SIN, TWO_OVER_PI
-from tilewright.targets.llvm.math.control import call_shared, iterate, unless
 
 _HUGE = {FLOAT32: 2.0**18, FLOAT64: 2.0**40}  # Beyond this, three terms of π/2 are too few.
 

@@ -1,1 +1,0 @@
-"""`tilewright bench`: the operators against the fastest library on this machine."""

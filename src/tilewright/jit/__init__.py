@@ -1,0 +1,1 @@
+"""`jit`, `compile` and the kernel object."""

@@ -1,0 +1,238 @@
+"""Settles, once a launch is traced, which of its work is the block's and which each thread's.
+
+Afterwards no `Parallel` or tile operation uses anything that differs by thread, and every local array does differ.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial, reduce
+
+from tilewright.analysis.accesses import may_overlap
+from tilewright.analysis.collisions import Iterations
+from tilewright.analysis.uniformity import Uniformity, uses_threads
+from tilewright.errors import CompileError
+from tilewright.ir import build
+from tilewright.ir import statements as s
+from tilewright.ir.dtypes import INDEX
+from tilewright.ir.effects import buffers_written, regions_read, regions_touched
+from tilewright.ir.elementwise import as_loop, in_safe_order, loop_over, nest
+from tilewright.ir.expressions import Buffer, Expr, Load, Var, static_shape
+from tilewright.ir.traversal import allocated, blocks, loads, map_blocks, rewrite_statements, substitute, walk
+from tilewright.passes.legalize.annotations import Annotations, ThreadLayout
+from tilewright.passes.legalize.ordering import contended_fragments
+from tilewright.passes.legalize.reducers import must_take_turns
+from tilewright.passes.legalize.variables import outer_variables, privatize_variables
+
+_EXCHANGES = s.Shuffle | s.ThreadReduce | s.Barrier | s.Exit
+
+
+def resolve_threads(launch: s.Launch, annotations: Annotations) -> s.Launch:
+    if replicated := replicated_fragments(launch, annotations):
+        launch = replace(launch, body=substitute(launch.body, {}, {b: replace(b, space="local") for b in replicated}))
+    try:
+        launch = replace(launch, body=privatize_variables(launch.body))
+    except CompileError:  # A thread's part of the iterations means something only to code that knows of threads.
+        if not uses_threads(launch):
+            raise
+    if not uses_threads(launch) and not any(buffer.space == "local" for buffer in allocated(launch.body)):
+        return launch
+    while True:
+        resolver = _Resolver(launch, annotations)
+        launch = replace(launch, body=s.Block(resolver.block(launch.body, None)))
+        if not resolver.changed:
+            break
+    shared = (b for b in allocated(launch.body) if b.space == "local" and b not in resolver.uniformity.varying)
+    return replace(launch, body=substitute(launch.body, {}, {b: replace(b, space="fragment") for b in shared}))
+
+
+class _Resolver:
+    def __init__(self, launch: s.Launch, annotations: Annotations) -> None:
+        self.launch, self.annotations, self.uniformity = launch, annotations, Uniformity(launch)
+        self.changed = self._some_returned = False
+        self._returning = set(filter(_may_return, self.uniformity.divergent))
+
+    def block(self, block: s.Block, divergent: s.Stmt | None) -> Iterator[s.Stmt]:
+        for stmt in block:
+            if self._returning and (stmt in self._returning or isinstance(stmt, s.For | s.While)):
+                self._some_returned |= not self._returning.isdisjoint(walk([stmt]))
+            is_for_some = bool(divergent) or self._some_returned
+            if isinstance(stmt, s.Parallel) and (self._needs_its_thread(stmt) or (is_for_some and self._counts(stmt))):
+                self.changed = True
+                yield from self._by_threads(stmt, divergent)
+            elif isinstance(stmt, s.TileOp) and self.uniformity.depends_on_thread(stmt):
+                if not isinstance(stmt, s.Copy | s.Fill):
+                    raise CompileError("the threads disagree about this tile operation's operands", "", stmt.location)
+                self.changed = True
+                yield from self._in_each_thread(stmt)
+            elif isinstance(stmt, s.Attach) and self.uniformity.depends_on_thread(stmt):
+                raise CompileError("T.make_tensor needs an address that all threads share", "", stmt.location)
+            elif isinstance(stmt, s.Parallel) or not any(blocks(stmt)):
+                yield stmt
+            else:
+                enclosing = stmt if stmt in self.uniformity.divergent else divergent
+                yield map_blocks(stmt, partial(self.block, divergent=enclosing))
+
+    def _counts(self, loop: s.Parallel) -> bool:
+        """Whether it is an atomic update of a region from a scalar or a local array, which can count the threads."""
+        if loop.vars[0] not in self.annotations.copying_loops:
+            return False
+        is_update = any(isinstance(stmt, s.Atomic) and not stmt.buffer.is_packed for stmt in loop.body)
+        sources = (load.buffer for stmt in loop.body for load in loads(stmt))
+        return is_update and all(source.is_private for source in sources)
+
+    def _by_threads(self, loop: s.Parallel, divergent: s.Stmt | None) -> Iterable[s.Stmt]:
+        if loop.vars[0] in self.annotations.copying_loops:
+            return nest(loop.counters, loop.body, loop.location)
+        if divergent:
+            raise CompileError(
+                "this T.Parallel uses thread-local values, under a condition on the thread",
+                "Write it as a serial loop over the thread's own elements.",
+                loop.location,
+            )
+        if must_take_turns(loop, self.annotations.reducers):
+            raise CompileError(
+                "this T.Parallel uses thread-local values, so it can only combine a value into a reducer",
+                "Write `r[i] += x`, `r[i] = T.max(r[i], x)` or T.reducer_update.",
+                loop.location,
+            )
+        return s.Barrier("block"), *self._dealt_out(loop), s.Barrier("block")
+
+    def _threads_contend(self, loop: s.Parallel, owner: ThreadLayout) -> bool:
+        """Whether iterations that different threads run update one element of a fragment."""
+        extents, varying = self.annotations.facts.extents, self.uniformity.varying
+        alone = Iterations(loop, extents, varying)
+        if not contended_fragments(alone, alone.repeated, self.annotations):
+            return False
+        thread, threads = self.launch.thread, build.index(self.launch.threads)
+        owned = s.Block([s.If(owner(loop.vars, thread), loop.body)])
+        by_thread = s.Parallel((*loop.vars, thread), (*loop.extents, threads), owned)
+        return bool(contended_fragments(Iterations(by_thread, extents, varying), [thread], self.annotations))
+
+    def _in_each_thread(self, op: s.Copy | s.Fill) -> list[s.Stmt]:
+        if isinstance(op, s.Fill) or not may_overlap(op.source, op.target, self.annotations.facts):
+            return [as_loop(op, serial=True)]
+        if static_shape(op.source.shape) is None:
+            position = in_safe_order(op.source, op.target, {}, {}, op.location)
+
+            def body(counts: Sequence[Var]) -> list[s.Stmt]:
+                return [op.target.store(position(counts), op.source.load(position(counts)), op.location)]
+
+            return [loop_over(op.target.shape, body, op, serial=True)]
+        staged = s.Region.whole(Buffer("staged", op.source.shape, op.source.buffer.dtype, "local"))
+        halves = (replace(op, target=staged), replace(op, source=staged))
+        return [s.Alloc(staged.buffer), *(as_loop(half, serial=True) for half in halves)]
+
+    def _needs_its_thread(self, loop: s.Parallel) -> bool:
+        return (
+            any(self.uniformity.depends_on_thread(stmt) or isinstance(stmt, _EXCHANGES) for stmt in walk([loop]))
+            or any(buffer.space == "local" for buffer in (*buffers_written([loop]), *allocated([loop])))
+            or bool(outer_variables(loop))
+        )
+
+    def _dealt_out(self, loop: s.Parallel) -> s.Block:
+        """The n-th iteration, row-major, goes to thread n modulo the thread count, unless a layout says otherwise.
+
+        The threads run their iterations side by side, or one at a time if they update the same elements of a fragment.
+        """
+        thread, location = self.launch.thread, loop.location
+        body = rewrite_statements(
+            loop.body, lambda stmt: nest(stmt.counters, stmt.body, location) if isinstance(stmt, s.Parallel) else [stmt]
+        )
+        total = build.select(
+            build.all_of(build.less(0, size) for size in loop.extents), build.product(loop.extents), build.ZERO
+        )
+        owner = self._layout(loop)
+        if self._threads_contend(loop, holds := owner or partial(self._default_layout, loop)):
+            if any(isinstance(stmt, _EXCHANGES) for stmt in walk(body)):
+                raise CompileError(
+                    "the threads of this T.Parallel run together, so several cannot update one element of a fragment",
+                    "Use an atomic or a T.alloc_reducer.",
+                    location,
+                )
+            positions = _positions(loop, number := Var("number"))
+            own = s.If(holds(list(positions.values()), thread), substitute(body, positions), location=location)
+            return nest([(number, total)], [own], location)
+        if owner:
+            # Each thread looks for its next iteration, so that all of them run the body in step.
+            cursor, number = Load(Buffer("cursor", (), INDEX, "var"), ()), Var("number")
+            advance, has_more = s.Store(cursor.buffer, (), build.add(cursor, 1)), build.less(cursor, total)
+            is_foreign = build.negate(owner(list(_positions(loop, cursor).values()), thread))
+            search = s.While(build.all_of([has_more, is_foreign]), s.Block([advance]))
+            turn_body = s.Block([s.Let(number, cursor), advance, search, *substitute(body, _positions(loop, number))])
+            start = [s.Alloc(cursor.buffer), s.Store(cursor.buffer, (), build.ZERO)]
+            return s.Block([*start, search, s.While(has_more, turn_body, location=location)])
+        turn = Var("turn")
+        flat = build.add(build.mul(turn, self.launch.threads), thread)
+        guarded = s.If(build.less(flat, total), substitute(body, _positions(loop, flat)), location=location)
+        return nest([(turn, build.ceildiv(total, self.launch.threads))], [guarded], location)
+
+    def _default_layout(self, loop: s.Parallel, position: Sequence[Expr], thread: Expr) -> Expr:
+        """The layout of a loop that has none."""
+        number = reduce(build.add, map(build.mul, position, build.row_major_strides(loop.extents)))
+        return build.equal(build.floormod(number, self.launch.threads), thread)
+
+    def _layout(self, loop: s.Parallel) -> ThreadLayout | None:
+        """The loop's own layout, or that of an annotated fragment that it addresses directly."""
+        addressed: list[Buffer] = [
+            region.buffer
+            for stmt in walk(loop.body)
+            for region in (*stmt.writes, *regions_read(stmt))
+            if region.origin == loop.vars and region.buffer in self.annotations.owners
+        ]
+        return self.annotations.loop_owners.get(loop.vars[0]) or (
+            self.annotations.owners[addressed[0]] if addressed else None
+        )
+
+
+def _may_return(stmt: s.Stmt) -> bool:
+    return any(isinstance(inner, s.Exit) for inner in walk([stmt]))
+
+
+def _positions(loop: s.Parallel, number: Expr) -> dict[Expr, Expr]:
+    """The indices of a loop's `number`-th iteration, row-major."""
+    positions: dict[Expr, Expr] = {}
+    for var, extent, stride in zip(loop.vars, loop.extents, build.row_major_strides(loop.extents), strict=True):
+        position = build.floordiv(number, stride)
+        positions[var] = build.floormod(position, extent) if positions else position
+    return positions
+
+
+# Finds the fragments that nothing spreads over the threads, and in one element of which each stores its own value.
+#
+# A GPU gives every thread a whole copy of such a fragment, and programs use that.
+
+
+def replicated_fragments(launch: s.Launch, annotations: Annotations) -> list[Buffer]:
+    if not (fragments := [tile for tile in allocated(launch.body) if tile.space == "fragment"]):
+        return []
+    varying = Uniformity(launch).varying | {stmt.binds for stmt in walk(launch.body) if isinstance(stmt, s.Atomic)}
+    spread, scratch = {*annotations.reducers, *annotations.owners}, set()
+    loops = (Iterations(stmt, {}) for stmt in walk(launch.body) if isinstance(stmt, s.Parallel))
+    updates = {stmt for loop in loops for stmt, *_ in loop.writes if stmt.buffer in fragments and loop.is_update(stmt)}
+
+    def visit(block: s.Block, lanes: frozenset[Var], in_branch: bool) -> None:
+        for stmt in block:
+            if isinstance(stmt, s.Let) and differs(stmt.value, lanes):
+                varying.add(stmt.var)
+            for region in regions_touched(stmt):
+                is_collective = isinstance(stmt, s.Gemm | s.Reduce | s.Scan | s.Atomic) or region.buffer.base
+                if is_collective or any(differs(index, lanes) for index in region.origin):
+                    spread.add(region.buffer.memory)
+            if isinstance(stmt, s.Store) and not in_branch and differs(stmt.value, lanes) and stmt not in updates:
+                scratch.add(stmt.buffer)
+            if isinstance(stmt, s.Copy) and any(differs(start, lanes) for start in stmt.source.origin):
+                scratch.add(stmt.target.buffer)
+            for inner in blocks(stmt):
+                more = (
+                    stmt.vars if isinstance(stmt, s.Parallel) and stmt.vars[0] not in annotations.copying_loops else ()
+                )
+                visit(inner, lanes.union(more), in_branch or (isinstance(stmt, s.If) and bool(lanes)))
+
+    def differs(expr: Expr, lanes: frozenset[Var]) -> bool:
+        names = [*expr.variables, *(load.buffer for load in expr.loads)]
+        return not (varying.isdisjoint(names) and lanes.isdisjoint(names))
+
+    visit(launch.body, frozenset(), False)
+    return [tile for tile in fragments if tile in scratch and tile not in spread]

@@ -1,0 +1,92 @@
+"""Where a kernel's compiled parts come from: the file that it was loaded from, the disk cache, or else the compiler."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+from tilewright.config import is_set
+from tilewright.errors import CompileError, DeviceError
+from tilewright.ir.encoding import IR, Json, Tables, Vocabulary, decode, encode
+from tilewright.ir.schedule import Schedule
+from tilewright.runtime.cache import disk
+from tilewright.targets.gpu import program
+from tilewright.targets.host.abi import ObjectCode, Processor
+from tilewright.targets.host.signature import Signature
+from tilewright.targets.llvm.machine import Machine
+
+Part = TypeVar("Part")
+Code = Mapping[str, Mapping[str, Any]]
+"""Compiled parts, by target and name."""
+
+COMPILED = Vocabulary(
+    {
+        **IR.kinds,
+        "machine": Machine,
+        "processor": Processor,
+        "object_code": ObjectCode,
+        "gpu_program": program.Program,
+        "gpu_kernel": program.Kernel,
+        "tensor_map": program.TensorMap,
+    },
+    {**IR.unique, "records": program.RECORDS},
+)
+
+
+class Parts:
+    """One kernel's parts, by target and name. They hold no source location that is not one of the function's own.
+
+    A key has the function without its locations, and an entry refers to those by number. So a kernel that has moved,
+    within its file or to another, is found again, and its errors point to where it now is.
+    """
+
+    def __init__(
+        self, signature: Signature, schedule: Schedule, code: Code | None = None, saved_for: Sequence[str] = ()
+    ) -> None:
+        self.signature, self.schedule = signature, schedule
+        self.held = {target: dict(parts) for target, parts in (code or {}).items()}
+        self.saved_for = saved_for
+        """The only targets that a loaded kernel may be used on."""
+        self._encoded: tuple[Json, Tables] | None = None
+
+    def get(self, target: str, name: str, compile: Callable[[], Part], *context: Json, is_common: bool = False) -> Part:
+        """`context` is whatever else the part depends on. A common part is the same for every kernel."""
+        if self.saved_for and target not in self.saved_for:
+            raise DeviceError(
+                f"{self.signature.function.name} was saved for {' and '.join(self.saved_for)}, not for {target}",
+                f'Compile it again as it loads, with tw.load(path, target="{target}").',
+            )
+        held = self.held.setdefault(target, {})
+        if name not in held:
+            identity, tables = (None, Tables()) if is_common else self._identity()
+            held[name] = cached(lambda: self._compile(target, name, compile), [identity, target, name, context], tables)
+        part: Part = held[name]
+        return part
+
+    def _identity(self) -> tuple[Json, Tables]:
+        if self._encoded is None:
+            document, tables = encode((self.signature.function, self.signature.out_idx, self.schedule))
+            self._encoded = [document["root"], document["nodes"]], tables
+        return self._encoded
+
+    def _compile(self, target: str, name: str, compile: Callable[[], Part]) -> Part:
+        if is_set("TILEWRIGHT_FORBID_COMPILE"):
+            function = self.signature.function
+            raise CompileError(
+                f"{function.name} needs compiling for {target} ({name}), and TILEWRIGHT_FORBID_COMPILE is set",
+                "Make this call during the warm-up, or save the kernel and load it with tw.load.",
+                function.location,
+            )
+        return compile()
+
+
+def cached(make: Callable[[], Part], identity: Json, tables: Tables | None = None) -> Part:
+    """What `make` gives is decoded from its entry even when it is new, so that a hit cannot behave differently."""
+    key = disk.key_for(identity)
+    document = disk.read(key) if key else None
+    if document is None:
+        document, _ = encode(make(), COMPILED, tables)
+        if key:
+            disk.write(key, document)
+    part: Part = decode(document, COMPILED, tables)[0]
+    return part

@@ -1,0 +1,1 @@
+"""Loads and runs a kernel's CPU code."""

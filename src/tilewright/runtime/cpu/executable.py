@@ -1,0 +1,168 @@
+"""A kernel compiled for the CPU: its variants, its launcher, and what to do when the launcher gives up."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
+
+from tilewright.errors import DeviceError, KernelError
+from tilewright.ir.printer import format_line
+from tilewright.ir.report import Report
+from tilewright.ir.statements import Print
+from tilewright.runtime.arguments import BoundCall, allocate_outputs
+from tilewright.runtime.cache import fingerprint
+from tilewright.runtime.cache.artifacts import Parts
+from tilewright.runtime.cpu.identity import this_processor
+from tilewright.runtime.cpu.linker import link
+from tilewright.runtime.cpu.support import support
+from tilewright.runtime.executable import Executable
+from tilewright.targets.host import abi
+from tilewright.targets.host.abi import ADDRESS, DECLINED, ObjectCode, structure
+
+if TYPE_CHECKING:
+    from tilewright.runtime.cpu.clock import EntryClock
+    from tilewright.targets.cpu.compiler import CompiledVariant
+    from tilewright.targets.cpu.isa import InstructionSet
+
+_PARTS = ("fast", "conservative", "launcher", "support")
+
+_Method = structure("Method", name=ctypes.c_char_p, function=ADDRESS, flags=ctypes.c_int32, doc=ctypes.c_char_p)
+_METH_FASTCALL = 0x80
+_new_function = ctypes.PYFUNCTYPE(ctypes.py_object, ADDRESS, ctypes.py_object, ADDRESS)(
+    ("PyCFunction_NewEx", ctypes.pythonapi)
+)
+
+
+def _print(statements: Sequence[Print], number: int, frame: int) -> None:
+    stmt = statements[number]
+    kinds = ({"float": ctypes.c_double, "int": ctypes.c_int64}.get(v.dtype.kind, ctypes.c_uint64) for v in stmt.values)
+    print(format_line(stmt, [kind.from_address(frame + 8 * slot).value for slot, kind in enumerate(kinds)]))  # type: ignore[attr-defined]
+
+
+class CpuExecutable(Executable):
+    default_stage = "asm"
+
+    def __init__(self, parts: Parts, target: str) -> None:
+        self.signature, self._parts, self._target = parts.signature, parts, target
+        self._processor = this_processor()
+        self._isa_name = target.partition(":")[2] or self._processor.best
+        self._runs_here = self._isa_name in self._processor.instruction_sets
+        self._entries = abi.Variants()
+        self._libraries: list[object] = []
+        self._report: Report | None = None
+        self._code("fast")
+        if self._runs_here:
+            self._support = support(partial(self._code, "support"))
+            parts.held[target].setdefault("support", self._support.code)
+            self._add_variant("fast")
+            self.launch = self._native_launcher()
+
+    def _code(self, name: str) -> ObjectCode:
+        compile, tuned_for = lambda: self._compile(name, self._isa()), fingerprint.processor()
+        return self._parts.get(self._target, name, compile, tuned_for, is_common=name == "support")
+
+    def _isa(self) -> InstructionSet:
+        from tilewright.targets.cpu import isa
+
+        return isa.instruction_sets()[self._isa_name] if self._isa_name else isa.best_instruction_set()
+
+    def _compile(self, name: str, isa: InstructionSet) -> ObjectCode:
+        from tilewright.runtime.cpu import artifacts
+
+        if name == "support":
+            return artifacts.support_code(isa)
+        if name == "launcher":
+            return artifacts.launcher_code(self.signature, isa)
+        variant = artifacts.lower(name, self.signature, isa, self._parts.schedule)
+        if name == "fast" and not self._report:
+            self._report = variant.report
+        return artifacts.variant_code(variant, isa)
+
+    def lowered(self) -> CompiledVariant:
+        """The fast variant, taken through the passes again. Stored code comes with no report."""
+        from tilewright.runtime.cpu import artifacts
+
+        return artifacts.lower("fast", self.signature, self._isa(), self._parts.schedule)
+
+    @property
+    def report(self) -> Report:  # type: ignore[override]
+        self._report = self._report or self.lowered().report
+        return self._report
+
+    def all_parts(self) -> dict[str, object]:
+        """Where the target names an instruction set, the code is for every processor that has it."""
+        if self._target == "cpu" or self._parts.saved_for:
+            return {name: self._code(name) for name in _PARTS}
+        from tilewright.targets.cpu.isa import portable_instruction_set
+
+        isa, target = portable_instruction_set(self._isa().name), f"{self._target} on any processor"
+        parts = Parts(self.signature, self._parts.schedule)
+        return {name: parts.get(target, name, partial(self._compile, name, isa)) for name in _PARTS}
+
+    def _add_variant(self, name: str) -> None:
+        code = self._code(name)
+        self._libraries.append(printer := partial(_print, code.prints))
+        setattr(self._entries, name, self._load(code, abi.ENTRY, {abi.PRINTER: id(printer)}))
+
+    def _load(self, code: ObjectCode, symbol: str, imports: dict[str, int]) -> int:
+        library = link(code.binary, self._support.symbols | imports, [symbol])
+        self._libraries.append(library)
+        return int(library[symbol])
+
+    def _native_launcher(self) -> Any:
+        self._support.refresh()
+        imports = {abi.VARIANTS: ctypes.addressof(self._entries)}
+        self._method = _Method(b"launch", self._load(self._code("launcher"), abi.LAUNCHER, imports), _METH_FASTCALL)
+        return self._launcher_with(partial(allocate_outputs, self.signature))
+
+    def _launcher_with(self, allocate: Callable[..., list[Any]]) -> Any:
+        # The function holds `allocate`, and through it everything that its code points to.
+        vars(allocate)["keeps_alive"] = (self._method, self._libraries, self._entries)
+        return _new_function(ctypes.addressof(self._method), allocate, None)
+
+    def recover(self, status: int, args: Sequence[object]) -> Any:
+        return self._launch_checked(args) if status == DECLINED else self._retry(status, partial(self.launch, *args))
+
+    def _retry(self, status: int, launch: Callable[[], Any]) -> Any:
+        """Launch again with the variant that was missing, or raise the error that a status stands for."""
+        assert status != DECLINED, "the launcher declined arguments that passed the checks"
+        if status == abi.NEEDS_CONSERVATIVE:
+            self._add_variant("conservative")
+            return self._retry(result, launch) if type(result := launch()) is int else result
+        if status == abi.OUT_OF_MEMORY:
+            raise KernelError(f"{self.signature.function.name}: there is not enough memory for its tiles")
+        is_conservative, number = divmod(status, abi.CONSERVATIVE_STATUS)
+        message, location = self._code("conservative" if is_conservative else "fast").assertions[number - 1]
+        raise KernelError(f"assertion failed: {message}", location=location)
+
+    def _launch_checked(self, args: Sequence[object]) -> Any:
+        """Explain what is wrong with the arguments or, if nothing is, run on plain views of them."""
+        if not self._runs_here:
+            usable = ", ".join(f'"cpu:{name}"' for name in self._processor.instruction_sets)
+            raise DeviceError(f"this processor cannot run {self._isa_name} code", f'Use target="cpu" or {usable}.')
+        call = BoundCall(self.signature, args)
+        self._support.refresh()
+        allocated = call.allocate()
+        launch = self._launcher_with(lambda *_: [call.values[tensor] for tensor in self.signature.allocated])
+        views = [call.values[param] for param in self.signature.inputs]
+        if type(status := launch(*views)) is int:
+            self._retry(status, partial(launch, *views))
+        return call.result(allocated)
+
+    @cached_property
+    def clock(self) -> EntryClock:
+        from tilewright.runtime.cpu.clock import EntryClock
+
+        self._libraries.append(clock := EntryClock(self._entries))
+        return clock
+
+    def source(self, stage: str) -> str:
+        from tilewright.targets.llvm.backend import assembly_of
+
+        code = self._code("fast")
+        return assembly_of(code.llvm, code.machine) if stage == "asm" else code.llvm
+
+    def binary(self) -> bytes:
+        return self._code("fast").binary

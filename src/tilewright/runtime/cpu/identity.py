@@ -1,0 +1,23 @@
+"""What this processor can run. Asking LLVM means loading it, so the answer is kept in the disk cache."""
+
+from __future__ import annotations
+
+from tilewright.errors import DeviceError
+from tilewright.runtime.cache import fingerprint
+from tilewright.runtime.cache.artifacts import cached
+from tilewright.targets.host.abi import Processor
+
+
+def this_processor() -> Processor:
+    return cached(_ask_llvm, ["processor", fingerprint.processor()])
+
+
+def _ask_llvm() -> Processor:
+    from tilewright.targets.cpu import isa
+
+    usable = tuple(name for name, found in isa.instruction_sets().items() if found.runs_here)
+    try:
+        best = isa.best_instruction_set().name
+    except DeviceError:
+        best = None
+    return Processor(isa.host_machine(), usable, best)

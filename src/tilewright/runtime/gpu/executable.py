@@ -1,0 +1,198 @@
+"""A kernel compiled for a GPU: its variants, and the choice among them at each call."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+
+from tilewright.config import logger
+from tilewright.errors import ArgumentError
+from tilewright.ir import statements as s
+from tilewright.ir.effects import regions_touched
+from tilewright.ir.expressions import Buffer, Var
+from tilewright.ir.operators import Array
+from tilewright.ir.report import Report
+from tilewright.ir.traversal import map_blocks, walk
+from tilewright.runtime.arguments import BoundCall, first_tensor
+from tilewright.runtime.cache.artifacts import Parts
+from tilewright.runtime.executable import Executable
+from tilewright.runtime.gpu.device import Device
+from tilewright.runtime.gpu.host import Host
+from tilewright.targets.gpu.alignment import SHORT_REACH, VECTOR_BYTES, Hopes, Variant
+from tilewright.targets.gpu.compiler import compile_program
+from tilewright.targets.gpu.plan import Architecture
+from tilewright.targets.gpu.program import Program
+from tilewright.targets.host.abi import for_printing
+from tilewright.targets.llvm.backend import object_code_of
+
+DeviceFinder = Callable[[Sequence[object]], Device]
+"""The device for a call with these arguments."""
+
+_OVERLAP_EFFORT = 1000
+"""NumPy's steps to show that interleaved arrays are apart, after which they are taken to overlap."""
+_GENERAL = {False: "unaligned", True: "conservative"}
+"""By whether arguments may overlap, the names of the variants that assume nothing else."""
+
+
+class GpuExecutable(Executable):
+    default_stage = "asm"
+
+    def __init__(self, parts: Parts, target: str, architecture: Architecture, find_device: DeviceFinder) -> None:
+        self.signature, self.architecture = parts.signature, architecture
+        self._parts, self._target, self._find_device = parts, target, find_device
+        self._hopes = Hopes(self.signature.function)
+        self._programs: dict[Variant, Program] = {}
+        self._compiled: Program | None = None
+        self._fast = self.program(Variant())
+
+    def program(self, variant: Variant) -> Program:
+        """A saved kernel cannot hold a variant for each mix of irregular arguments. It has two that assume nothing."""
+        if variant not in self._programs:
+            held, name = self._parts.held.get(self._target, {}), self._name(variant)
+            stand_in = None if name in held else held.get(_GENERAL[variant.overlapping])
+            if stand_in and variant.aliases:
+                logger.warning(
+                    "%s was not saved with a variant for working in place, so its blocks will run one at a time. "
+                    "Make such a call before saving it.",
+                    self.signature.function.name,
+                )
+            self._programs[variant] = stand_in or self._parts.get(self._target, name, partial(self._compile, variant))
+        return self._programs[variant]
+
+    def _name(self, variant: Variant) -> str:
+        function = self.signature.function
+        number = [*function.params, *function.scratch, *function.sizes].index
+        aliases = [(number(tensor), number(same)) for tensor, same in variant.aliases]
+        numbered = vars(variant) | {"irregular": sorted(map(number, variant.irregular)), "aliases": aliases}
+        return ", ".join(f"{name}={value}" for name, value in numbered.items() if value) or "fast"
+
+    def _compile_whole(self, variant: Variant) -> Program:
+        return compile_program(self.signature.function, self.architecture, self._parts.schedule, variant, self._target)
+
+    def _compile(self, variant: Variant) -> Program:
+        program = self._compile_whole(variant)
+        if variant == Variant():
+            self._compiled = program
+        if self._target.startswith("hip:"):
+            program = replace(program, object_code=object_code_of(program.llvm, self.architecture.machine))
+        return _for_running(program)
+
+    def all_parts(self) -> dict[str, object]:
+        held = dict(self._parts.held[self._target])
+        parts = Parts(self.signature, self._parts.schedule)  # Apart, or this kernel would take to the stand-ins.
+        for overlapping, name in _GENERAL.items():
+            if name not in held:
+                held[name] = parts.get(self._target, name, partial(self._compile, self._hopes.abandoned(overlapping)))
+        return held
+
+    def recover(self, status: int, args: Sequence[object]) -> Any:
+        return self._run_on(self._find_device(args), args)
+
+    def _run_on(self, device: Device, args: Sequence[object]) -> Any:
+        call = BoundCall(self.signature, args, device.view, device.wanted)
+        allocated = call.allocate(device.new)
+        Host(self.program(self._variant(call.values)), device, call.values, first_tensor(self.signature, args)).run()
+        return call.result(allocated)
+
+    @cached_property
+    def _element_sizes(self) -> dict[Buffer, int]:
+        """A view may take a tensor's bytes as wider elements than its own."""
+        sizes: dict[Buffer, int] = {}
+        for region in itertools.chain.from_iterable(map(regions_touched, walk(self.signature.function.body))):
+            tensor = region.buffer.memory
+            sizes[tensor] = max(sizes.get(tensor, tensor.dtype.bytes), region.buffer.dtype.bytes)
+        return sizes
+
+    def _variant(self, values: Mapping[Buffer | Var, Any]) -> Variant:
+        hopes, signature = self._hopes, self.signature
+        irregular: set[Buffer | Var] = {size for size, n in hopes.multiples.items() if values.get(size, 0) % n}
+        irregular.update(unit for unit in hopes.units if values.get(unit, 1) != 1)
+        views = {tensor: values[tensor] for tensor in hopes.tensors if tensor in signature.touched}
+        for tensor, view in views.items():
+            if view.size and view.ctypes.data % (size := self._element_sizes.get(tensor, view.itemsize)):
+                problem = f"expected elements aligned to their size, {size}, got the address {view.ctypes.data:#x}"
+                raise ArgumentError(f"{signature.function.name}: `{tensor.name}`: {problem}", "Copy it.")
+            if view.ctypes.data % VECTOR_BYTES or not view.size or (tensor.strides and 0 in view.strides):
+                irregular.add(tensor)
+        is_vast = self.architecture.has_short_offsets and any(map(_is_vast, views.values()))
+        variant = Variant(irregular=frozenset(irregular), is_vast=is_vast)
+        overlaps = [
+            (tensor, earlier)
+            for earlier, tensor in itertools.combinations(views, 2)
+            if (earlier in signature.written or tensor in signature.written)
+            and np.may_share_memory(views[earlier], views[tensor], max_work=_OVERLAP_EFFORT)  # type: ignore[arg-type]
+        ]
+        if any(_overlaps_itself(view) for t, view in views.items() if t.strides and t in signature.written):
+            return replace(variant, overlapping=True)
+        if not overlaps or not all(_is_same(views[a], views[b]) for a, b in overlaps):
+            return replace(variant, overlapping=bool(overlaps))
+        shared = [tensor for tensor in views if any(tensor in pair for pair in overlaps)]
+        shared.sort(key=lambda tensor: tensor not in signature.written)
+        firsts = {tensor: next(t for t in shared if _is_same(views[t], views[tensor])) for tensor in shared}
+        return replace(variant, overlapping=True, aliases=tuple((a, b) for a, b in firsts.items() if a is not b))
+
+    @cached_property
+    def report(self) -> Report:  # type: ignore[override]
+        """A stored program has none, so it is compiled again."""
+        program = self._compiled or self._compile_whole(Variant())
+        report = program.report
+        assert report
+        resources = self.architecture.resources(program.assembly, program.kernels.values())
+        for launch, kernel in program.kernels.items():
+            if used := resources.get(kernel.name):
+                report.measure(launch, **vars(used))
+                if used.spilled_bytes:
+                    text = f"each thread spills {used.spilled_bytes:,} bytes of registers to memory"
+                    report.warn(launch, "spills", text, "Use smaller fragments, or more threads.")
+            else:
+                report.note(launch, "registers", "unknown, as the vendor's assembler is not installed")
+        return report
+
+    def source(self, stage: str) -> str:
+        return self._fast.assembly if stage == "asm" else self._fast.llvm
+
+    def binary(self) -> bytes:
+        return self.architecture.assemble(self._fast)
+
+
+def _is_vast(view: Array) -> bool:
+    last = sum(stride * (size - 1) for stride, size in zip(view.strides, view.shape, strict=True))
+    return bool(last + view.itemsize >= SHORT_REACH)
+
+
+def _is_same(a: Array, b: Array) -> bool:
+    return bool((a.ctypes.data, a.dtype, a.shape, a.strides) == (b.ctypes.data, b.dtype, b.shape, b.strides))
+
+
+def _for_running(program: Program) -> Program:
+    """Without the launches' statements, but for those that show a simulator where raw addresses are used."""
+    kernels = {}
+
+    def emptied(block: s.Block) -> Iterator[s.Stmt]:
+        for stmt in block:
+            if isinstance(stmt, s.Launch):
+                raw = s.Block(inner for inner in walk(stmt.body) if isinstance(inner, s.Attach))
+                kernels[launch := replace(stmt, setup=s.Block(), body=raw)] = program.kernels[stmt]
+                yield launch
+            else:
+                yield map_blocks(stmt, emptied)
+
+    host, prints = s.Block(emptied(program.host)), list(map(for_printing, program.prints))
+    return replace(program, host=host, kernels=kernels, prints=prints, report=None)
+
+
+def _overlaps_itself(view: Array) -> bool:
+    """Unless each axis steps past all that the finer ones reach."""
+    reach = view.itemsize
+    for stride, size in sorted(
+        (abs(stride), size) for stride, size in zip(view.strides, view.shape, strict=True) if size > 1
+    ):
+        if stride < reach:
+            return True
+        reach += stride * (size - 1)
+    return False

@@ -1,0 +1,87 @@
+"""The simulator as a device. Its memory is the host's."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from tilewright.ir.dtypes import DType
+from tilewright.ir.operators import Array
+from tilewright.ir.statements import Attach
+from tilewright.ir.traversal import walk
+from tilewright.runtime.arrays import host_view, new_like_kind
+from tilewright.runtime.executable import latest_launch
+from tilewright.runtime.gpu.device import Argument, BoundTensorMap, Device
+from tilewright.sim.amdgcn import kernel as amdgcn_kernel
+from tilewright.sim.amdgcn import run as amdgcn_run
+from tilewright.sim.amdgcn import syntax as amdgcn_syntax
+from tilewright.sim.arguments import Structure, pack_arguments
+from tilewright.sim.memory import Allocation
+from tilewright.sim.ptx.kernel import kernel_of
+from tilewright.sim.ptx.run import launch
+from tilewright.sim.ptx.syntax import parse
+from tilewright.sim.ptx.tensor_maps import encode_tiled
+from tilewright.targets.gpu.program import Kernel, Program
+
+_ANYWHERE = Allocation(1 << 16, (1 << 47) - (1 << 16), True, "the host's memory")
+_UNSIGNED_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}
+_SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
+
+
+class SimulatedDevice(Device):
+    wanted = "NumPy array or PyTorch tensor on the CPU"
+
+    def __init__(self) -> None:
+        latest_launch.where = "the simulator"
+
+    def view(self, tensor: object) -> Array:
+        return host_view(tensor)
+
+    def new(self, example: object, shape: tuple[int, ...], dtype: DType, is_zeroed: bool = False) -> Any:
+        return new_like_kind(example, shape, dtype, is_zeroed)
+
+    def read(self, tensor: Array) -> Array:
+        return tensor
+
+
+class SimulatedNvidia(SimulatedDevice):
+    def launch(self, program: Program, kernel: Kernel, blocks: int, arguments: Sequence[Argument]) -> None:
+        module = parse(program.assembly)
+        values = [_encoded(value) if isinstance(value, BoundTensorMap) else value for value in arguments]
+        parameters, allocations = pack_arguments(kernel_of(module, kernel.name).parameters, values)
+        launch(
+            module,
+            parameters,
+            _reachable(program, allocations),
+            grid=blocks,
+            block=kernel.threads,
+            shared_bytes=kernel.shared_bytes,
+            entry=kernel.name,
+        )
+
+
+class SimulatedAmd(SimulatedDevice):
+    def launch(self, program: Program, kernel: Kernel, blocks: int, arguments: Sequence[Argument]) -> None:
+        module = amdgcn_syntax.parse(program.assembly)
+        parameters, allocations = pack_arguments(amdgcn_kernel.kernel_of(module, kernel.name).parameters, arguments)
+        amdgcn_run.launch(
+            module,
+            parameters,
+            _reachable(program, allocations),
+            grid=blocks,
+            block=kernel.threads,
+            shared_bytes=kernel.shared_bytes,
+            entry=kernel.name,
+        )
+
+
+def _reachable(program: Program, allocations: Sequence[Allocation]) -> Sequence[Allocation]:
+    """Nothing can check a raw address."""
+    return [_ANYWHERE] if any(isinstance(stmt, Attach) for stmt in walk(program.host)) else allocations
+
+
+def _encoded(bound: BoundTensorMap) -> Structure:
+    recipe, address = bound.recipe, bound.tensor.ctypes.data
+    kind, steps = _UNSIGNED_TYPES[recipe.element_bytes], [1] * len(recipe.box)
+    data = encode_tiled(kind, address, bound.shape, bound.strides, recipe.box, steps, swizzle=_SWIZZLES[recipe.swizzle])
+    return Structure(data, (bound.tensor,))

@@ -1,0 +1,149 @@
+"""Gives whole tiles a path with no bounds checks.
+
+                                              if r + 127 < n:
+    for i in parallel(128):                       for i in parallel(128): t[i] <- x[r + i]    (proved in range)
+        t[i] <- x[r + i]              →       else:
+                                                  for i in parallel(128): t[i] <- x[r + i]
+
+The second loop stops at the edge if it only stores to one place that ends there.
+Where the rows lie irregularly, as in a gather, each row is tested for itself.
+Always legal: both sides are the same loop, and the facts of the first let a target drop its checks.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+from tilewright.analysis.accesses import extreme
+from tilewright.analysis.facts import Facts, map_blocks_with_facts, walk_with_facts
+from tilewright.analysis.simplify import simplify
+from tilewright.ir import build
+from tilewright.ir.affine import Affine
+from tilewright.ir.effects import buffers_read, buffers_written, may_exit, regions_touched
+from tilewright.ir.expressions import Buffer, Expr, Var
+from tilewright.ir.statements import Alloc, Block, For, Function, If, Let, Parallel, Prefetch, Stmt, Store
+from tilewright.ir.traversal import allocated, bound_variables, substitute, walk
+
+_MAX_TESTS = 64
+
+
+def split_edges(function: Function) -> Function:
+    def split(block: Block, facts: Facts) -> Iterator[Stmt]:
+        for stmt in block:
+            if not isinstance(stmt, Parallel):
+                yield map_blocks_with_facts(stmt, facts, split)
+            elif _gathers_rows(stmt, facts):
+                row = replace(stmt, vars=stmt.vars[-1:], extents=stmt.extents[-1:])
+                rows = replace(stmt, vars=stmt.vars[:-1], extents=stmt.extents[:-1])
+                yield replace(rows, body=Block(_by_row(row, facts.counting(rows.counters), buffers_written([stmt]))))
+            else:
+                yield _versioned(stmt, facts)
+
+    return replace(function, body=Block(split(function.body, Facts())))
+
+
+def _versioned(loop: Parallel, facts: Facts) -> Stmt:
+    condition = build.all_of(_strictest(_conditions(loop, facts)))
+    return (
+        loop
+        if condition is build.TRUE
+        else If(condition, Block([loop]), Block([_trimmed(loop, facts)]), location=loop.location)
+    )
+
+
+def _trimmed(loop: Parallel, facts: Facts) -> Parallel:
+    """Without the iterations past a tensor's end, where all that they would do is a store that is dropped."""
+    statements, inner = list(walk(loop.body)), bound_variables([loop])
+    stores = {box for stmt in statements for box in stmt.writes if box.buffer.space != "var"}
+    is_plain = all(isinstance(stmt, Let | Alloc | Store | If | For | Prefetch) for stmt in statements)
+    if (
+        not is_plain
+        or len(stores) != 1
+        or not buffers_written(loop.body) <= {*allocated(loop.body), *(box.buffer for box in stores)}
+    ):
+        return loop
+    (store,), extents = stores, dict(loop.counters)
+    for index, size in zip(store.origin, store.buffer.shape, strict=True):
+        for var in index.variables.intersection(loop.vars):
+            left = (Affine.of(size) - Affine.of(index) + Affine.of(var)).expr
+            is_exact = facts.counting(loop.counters).is_exact(index) and facts.is_exact(left)
+            if is_exact and not left.loads and not left.variables & inner:
+                extents[var] = simplify(build.minimum(extents[var], left), facts)
+    return replace(loop, extents=tuple(extents.values()))
+
+
+def _gathers_rows(loop: Parallel, facts: Facts) -> bool:
+    """Whether the last variable runs along a tensor's rows, which the others pick in a way that is not linear."""
+    (*outer, last), inner = loop.vars, bound_variables(loop.body)
+    if not outer or may_exit(loop.body) or any(isinstance(stmt, Parallel) for stmt in walk(loop.body)):
+        return False
+    for stmt, known in walk_with_facts([loop], facts):
+        for element in (box for box in regions_touched(stmt) if box.buffer.space == "global" and box.origin):
+            *leading, along = (Affine.of(index).step(last) for index in element.origin)
+            unproved = (
+                i
+                for i, size in zip(element.origin, element.buffer.shape, strict=True)
+                if not known.proves_in_range(i, size)
+            )
+            is_irregular = any(
+                i.variables & inner or any(Affine.of(i).step(var) is None for var in outer) for i in unproved
+            )
+            if along == 1 and all(step == 0 for step in leading) and is_irregular:
+                return True
+    return False
+
+
+def _by_row(row: Parallel, facts: Facts, written: set[Buffer]) -> Iterator[Stmt]:
+    """What a row's elements all load alike is loaded first, so that it can be tested."""
+    body, varying = list(row.body), bound_variables([row])
+    while (
+        body
+        and isinstance(let := body[0], Let)
+        and not let.value.variables & varying
+        and not buffers_read([let]) & written
+    ):
+        varying.remove(let.var)
+        yield body.pop(0)
+    indices = (index for stmt in walk(body) for element in regions_touched(stmt) for index in element.origin)
+    shared = (load for index in indices for load in index.loads if not load.variables & varying)
+    names: dict[Expr, Var] = {
+        load: Var("row", load.dtype)
+        for load in shared
+        if not any(x.buffer.memory in written or x.buffer.space == "var" for x in load.loads)
+    }
+    yield from (Let(name, load) for load, name in names.items())
+    yield _versioned(replace(row, body=substitute(body, names)), facts)
+
+
+def _strictest(tests: Iterable[tuple[Affine, Expr]]) -> list[Expr]:
+    """One of each family whose margins differ by a constant, as those of an unrolled stencil do."""
+    kept: dict[frozenset[tuple[Expr, int]], tuple[int, Expr]] = {}
+    for margin, test in tests:
+        family = frozenset(margin.terms.items())
+        if family not in kept or margin.constant < kept[family][0]:
+            kept[family] = margin.constant, test
+    return [test for _, test in kept.values()][:_MAX_TESTS]
+
+
+def _conditions(loop: Parallel, outer: Facts) -> Iterator[tuple[Affine, Expr]]:
+    """Tests, made once before the loop, that each settle a check which it would otherwise make for every element.
+
+    Each comes after its margin, which is what it asks to be nonnegative.
+    """
+    swept = frozenset(bound_variables([loop]))
+    for stmt, facts in walk_with_facts([loop], outer):
+        for element in regions_touched(stmt):
+            for index, size in zip(element.origin, element.buffer.shape, strict=True):
+                form = Affine.of(index)
+                from_data = index.loads or (index.variables & swept).difference(facts.extents)
+                if from_data or facts.proves_in_range(index, size):
+                    continue
+                first, last = extreme(form, -1, swept, facts), extreme(form, 1, swept, facts)
+                if first and last:
+                    tests = [
+                        simplify(test, outer) for test in (build.at_most(0, first.expr), build.less(last.expr, size))
+                    ]
+                    if build.FALSE not in tests:
+                        margins = first, Affine.of(size) - last - 1
+                        yield from (pair for pair in zip(margins, tests, strict=True) if pair[1] is not build.TRUE)

@@ -1,0 +1,1 @@
+"""The native code around a CPU kernel: its entry from Python, and the scheduler of its blocks."""

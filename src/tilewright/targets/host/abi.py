@@ -1,0 +1,119 @@
+"""What the runtime and its generated code agree on. Loading compiled code needs only this, and none of the compiler.
+
+Saved kernels hold such code, with the `ABI` number of their day. Raise that whenever old code would no longer work
+with this file, with `targets/cpu/abi.py`, or with what the runtime makes of a `targets/gpu/program.py`.
+"""
+
+from __future__ import annotations
+
+import ctypes
+from dataclasses import dataclass, replace
+
+from tilewright.errors import Location
+from tilewright.ir import build
+from tilewright.ir.dtypes import BY_NAME
+from tilewright.ir.expressions import Buffer, Var
+from tilewright.ir.statements import Function, Print
+from tilewright.targets.llvm.machine import Machine
+
+ABI = 2
+
+WORD, ADDRESS = ctypes.c_int64, ctypes.c_void_p
+
+LAUNCHER, UNPACK = "tilewright_launcher", "tilewright_unpack"
+IS_OBSERVED, MARK_WRITTEN = "tilewright_is_observed", "tilewright_mark_written"
+POOL, KNOWN_TYPES, VARIANTS = "tilewright_pool", "tilewright_types", "tilewright_variants"
+
+NEEDS_CONSERVATIVE = -3
+CONSERVATIVE_STATUS = 1 << 32
+"""Added to the number of an assertion that failed in the conservative variant."""
+
+
+def structure(name: str, /, **fields: type) -> type[ctypes.Structure]:
+    return type(name, (ctypes.Structure,), {"_fields_": list(fields.items())})
+
+
+Pool = structure(
+    "Pool", threads=WORD, busy=WORD, helpers=ADDRESS, arena=WORD, openmp=ADDRESS, openmp_threads=ADDRESS, is_fixed=WORD,
+    main_thread=WORD,
+)  # fmt: skip
+"""The OpenMP fields are `GOMP_parallel` and `omp_get_max_threads`, or null. The user chose a fixed thread count.
+
+Python runs its signal handlers on the main thread.
+"""
+
+Helper = structure("Helper", state=WORD, job=ADDRESS, alarm=ADDRESS, padding=ctypes.c_char * 104)
+Variants = structure("Variants", fast=ADDRESS, conservative=ADDRESS)
+
+KnownTypes = structure(
+    "KnownTypes", ndarray=ADDRESS, tensor=ADDRESS, describe_tensor=ADDRESS, handle_offset=WORD, storage_size=ADDRESS,
+    storage_offset=ADDRESS, is_neg=ADDRESS, requires_grad=ADDRESS, is_grad_enabled=ADDRESS, is_observed=ADDRESS,
+    increment_version=ADDRESS, **dict.fromkeys(BY_NAME, ADDRESS),
+)  # fmt: skip
+"""NumPy's array type, PyTorch's tensor type with what is asked of a tensor, and the class of each NumPy dtype.
+
+Those of a library that has not been imported yet are null. PyTorch's C functions take the address that is
+`handle_offset` bytes into a tensor object.
+"""
+
+View = structure(
+    "View", data=ADDRESS, shape=ADDRESS, start=WORD, end=WORD, is_irregular=WORD, is_torch=WORD, strides=WORD
+)
+"""What `UNPACK` finds. `strides` has an entry for each axis, in elements. The bytes lie from `start` up to `end`."""
+
+
+@dataclass(frozen=True)
+class ObjectCode:
+    """An object file. That of a kernel's variant comes with its LLVM IR, and with what its statuses and prints mean."""
+
+    machine: Machine
+    binary: bytes
+    llvm: str = ""
+    assertions: tuple[tuple[str, Location | None], ...] = ()
+    prints: tuple[Print, ...] = ()
+
+
+def for_printing(stmt: Print) -> Print:
+    """The runtime needs only the types of its values."""
+    return replace(stmt, values=tuple(build.const(0, value.dtype) for value in stmt.values))
+
+
+@dataclass(frozen=True)
+class Processor:
+    """This one. `best` is None where it has none of the instruction sets."""
+
+    machine: Machine
+    instruction_sets: tuple[str, ...]
+    best: str | None
+
+
+# What a compiled kernel and the runtime agree on.
+#
+# A kernel's object exports one function, and imports four, besides `i64 threads`, the most that a launch may use, and
+# `printer`, the Python function that prints:
+#
+#     i64 entry(ptr frame)
+#     i64 print(ptr printer, i64 statement, ptr frame)        the values, widened to 64 bits
+#     i64 poll(ptr scratch)                                   whether to stop; outside a launch, `scratch` is null
+#     i64 plan(i64 blocks, double block_ns)                   the number of workers to use
+#     i64 run(ptr task, ptr frame, i64 blocks, double block_ns, i64 workers, i64 scratch_bytes)
+#
+# `run` calls `i64 task(ptr frame, ptr scratch, i64 first, i64 stop, i64 is_fresh)` for ranges of blocks, with
+# `is_fresh` set on a worker's first call. A frame has one 8-byte slot for each name: a tensor's address, or a scalar in
+# its working type. Every result is a status: zero, a failed assertion's number, `OUT_OF_MEMORY`, or `RAISED` where a
+# Python exception is set.
+
+
+ENTRY, PRINT, PLAN, RUN = "tilewright_entry", "tilewright_print", "tilewright_plan", "tilewright_run"
+POLL, PRINTER, THREADS = "tilewright_poll", "tilewright_printer", "tilewright_threads"
+OUT_OF_MEMORY, RAISED = -1, -4
+
+Name = Buffer | Var
+
+
+def entry_names(function: Function) -> list[Name]:
+    return [*function.params, *function.scratch, *function.sizes]
+
+
+DECLINED = -2
+"""What `launch` gives, having done nothing, for a call that it has no quick way to run."""

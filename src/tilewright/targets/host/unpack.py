@@ -1,0 +1,133 @@
+"""The native code that looks inside an argument: a NumPy array by its C structure, a PyTorch tensor through DLPack.
+
+It accepts only the plain cases. Whatever it declines goes to the checks in Python, which explain it or convert it.
+"""
+
+from __future__ import annotations
+
+import ctypes
+from typing import Any
+
+from tilewright.ir.dtypes import BOOL, INT32, INT64, UINT32
+from tilewright.targets.host.abi import (
+    ADDRESS,
+    IS_OBSERVED,
+    KNOWN_TYPES,
+    MARK_WRITTEN,
+    UNPACK,
+    KnownTypes,
+    View,
+    structure,
+)
+from tilewright.targets.host.dlpack import DLTensor
+from tilewright.targets.host.records import Record
+from tilewright.targets.llvm.builder import POINTER, Code, Val
+
+PyObject = structure("PyObject", head=ctypes.c_char * (object.__basicsize__ - 8), type=ADDRESS)
+_Array = structure(
+    "Array", object=PyObject, data=ADDRESS, rank=ctypes.c_int32, shape=ADDRESS, strides=ADDRESS, base=ADDRESS,
+    descriptor=ADDRESS, flags=ctypes.c_int32,
+)  # fmt: skip
+_Descriptor = structure("Descriptor", object=PyObject, scalar=ADDRESS, codes=ctypes.c_char * 2, order=ctypes.c_int8)
+
+_NUMPY_WRITEABLE, _DLPACK_CPU = 0x400, 1
+
+
+def define_unpacking(module: Any) -> None:
+    _define_unpack(module)
+    code = Code(module, IS_OBSERVED, [], BOOL, exported=True)
+    code.finish(_is_true(code.call("PyObject_CallNoArgs", [_known(code)["is_observed"]], POINTER)))
+    code = Code(module, MARK_WRITTEN, [POINTER], BOOL, exported=True)
+    answer = code.call("PyObject_CallOneArg", [_known(code)["increment_version"], *code.args], POINTER)
+    code.call("Py_DecRef", [answer])
+    code.finish(answer.ne(0))
+
+
+def _known(code: Code) -> Record:
+    return Record(KnownTypes, code.address_of(KNOWN_TYPES))
+
+
+def _is_true(answer: Val) -> Val:
+    """Takes over a reference to a bool. An error counts as true."""
+    answer.code.call("Py_DecRef", [answer])
+    return answer.ne(answer.code.address_of("_Py_FalseStruct"))
+
+
+def _define_unpack(module: Any) -> None:
+    """`bool unpack(argument, view, rank, log2 of the element size, NumPy's dtype class, DLPack's code, is written)`"""
+    code = Code(module, UNPACK, [POINTER, POINTER, INT64, INT64, POINTER, UINT32, BOOL], BOOL, exported=True)
+    argument, view_address, rank, size_shift, numpy_dtype, dlpack_dtype, is_written = code.args
+    known, view = _known(code), Record(View, view_address)
+    kind = Record(PyObject, argument)["type"]
+
+    def decline(condition: Val) -> None:
+        with code.when(condition, likely=False):
+            code.ret(0)
+
+    def accept(data: Val, shape: Val, strides: Val, stride_shift: Val, room: Val | None = None) -> None:
+        """`room` is the bytes from `data` to the end of a PyTorch tensor's storage."""
+        size = code.const(1, INT64) << size_shift
+        span, count, is_irregular = (
+            code.variable(size),
+            code.variable(size),
+            code.variable((data.to(INT64) & size - 1).ne(0)),
+        )
+        with code.count(rank) as axis:
+            extent, raw = code.load(shape.offset(axis, INT64), INT64), code.load(strides.offset(axis, INT64), INT64)
+            stride = raw >> stride_shift
+            decline((extent > 1) & (stride << stride_shift).ne(raw))
+            code.store(stride, view.at("strides").offset(axis, INT64))
+            span.set(span.get() + (((extent - 1) * stride) << size_shift))
+            count.set(count.get() * extent)
+        is_empty = count.get().eq(0)
+        decline(data.eq(0) & ~is_empty)
+        view["is_torch"] = int(room is not None)
+        if room is not None:
+            decline((span.get() > room) & ~is_empty)
+        with code.when(is_written):
+            is_irregular.set(is_irregular.get() | _may_overlap_itself(rank, shape, view.at("strides")))
+        view["data"], view["shape"], view["is_irregular"] = data, shape, (is_irregular.get() & ~is_empty).to(INT64)
+        view["start"] = code.select(is_empty, 0, data.to(INT64))
+        view["end"] = code.select(is_empty, 0, data.to(INT64) + span.get())
+        code.ret(1)
+
+    with code.when(kind.eq(known["ndarray"])):
+        array = Record(_Array, argument)
+        descriptor = Record(_Descriptor, array["descriptor"])
+        decline(Record(PyObject, descriptor.address)["type"].ne(numpy_dtype) | descriptor["order"].eq(ord(">")))
+        decline(array["rank"].to(INT64).ne(rank) | (is_written & (array["flags"] & _NUMPY_WRITEABLE).eq(0)))
+        accept(array["data"], array["shape"], array["strides"], size_shift)
+
+    decline(known["tensor"].eq(0))
+    decline(code.call("PyType_IsSubtype", [kind, known["tensor"]], INT32).eq(0))
+    tensor = Record(DLTensor, code.stack(ctypes.sizeof(DLTensor)))
+    decline(code.call(known["describe_tensor"], [argument, tensor.address], INT32).ne(0))
+    decline(tensor["device"].ne(_DLPACK_CPU) | tensor["rank"].to(INT64).ne(rank) | tensor["dtype"].ne(dlpack_dtype))
+
+    def ask(function: str) -> Val:
+        answer = code.stack(8)
+        decline(code.call(known[function], [argument.offset(known["handle_offset"]), answer], INT32).ne(0))
+        return code.load(answer, INT64)
+
+    # DLPack says none of these.
+    decline(_is_true(code.call("PyObject_CallOneArg", [known["is_neg"], argument], POINTER)))
+    with code.when(_is_true(code.call("PyObject_GetAttr", [argument, known["requires_grad"]], POINTER))):
+        decline(_is_true(code.call("PyObject_CallNoArgs", [known["is_grad_enabled"]], POINTER)))
+    data, skipped = tensor["data"].offset(tensor["offset"]), ask("storage_offset") << size_shift
+    room = code.select(data.to(INT64).eq(skipped), 0, ask("storage_size") - skipped)  # Its storage may have no address.
+    accept(data, tensor["shape"], tensor["strides"], code.const(0, INT64), room)
+    code.finish(0)
+
+
+def _may_overlap_itself(rank: Val, shape: Val, strides: Val) -> Val:
+    """Unless each axis steps past all that the finer ones reach."""
+    code = rank.code
+    found, reach = code.variable(code.const(False, BOOL)), code.variable(code.const(0, INT64))
+    with code.count(rank) as axis:
+        extent, stride = (code.load(entries.offset(axis, INT64), INT64) for entries in (shape, strides))
+        reach.set(code.const(0, INT64))
+        with code.count(rank) as other:
+            size, step = (code.load(entries.offset(other, INT64), INT64) for entries in (shape, strides))
+            reach.set(reach.get() + code.select(other.ne(axis) & (step <= stride), (size - 1) * step, 0))
+        found.set(found.get() | ((extent > 1) & (stride <= reach.get())))
+    return found.get()

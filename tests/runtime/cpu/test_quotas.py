@@ -1,0 +1,52 @@
+"""Control groups, laid out as containers show them."""
+
+import pytest
+
+from tilewright.runtime.cpu import threads
+from tilewright.runtime.cpu.threads import cpu_quota
+
+V1 = ("cgroup", "rw,cpu,cpuacct")
+V2 = ("cgroup2", "rw")
+
+
+def v1(group, quota):
+    return {f"{group}/cpu.cfs_quota_us": f"{quota}\n", f"{group}/cpu.cfs_period_us": "100000\n"}
+
+
+@pytest.mark.parametrize(
+    ("membership", "root", "system", "limits", "expected"),
+    [
+        ("0::/", "/", V2, {"cpu.max": "250000 100000\n"}, 3),
+        ("0::/", "/", V2, {"cpu.max": "max 100000\n"}, None),
+        ("0::/", "/", V2, {"cpu.max": "1000 100000\n"}, 1),
+        ("0::/pod/app", "/", V2, {"pod/cpu.max": "200000 100000", "pod/app/cpu.max": "400000 100000"}, 2),
+        ("0::/pod/app", "/", V2, {"other/cpu.max": "100000 100000"}, None),
+        ("3:cpuset:/x\n2:cpu,cpuacct:/docker/a1", "/docker/a1", V1, v1(".", 400000), 4),
+        ("2:cpu,cpuacct:/jobs/7\n0::/", "/", V1, v1("jobs/7", 150000) | v1(".", -1), 2),
+        ("2:cpu,cpuacct:/", "/", V1, v1(".", -1), None),
+        ("0::/../outside", "/", V2, {"cpu.max": ""}, None),
+    ],
+)
+def test_a_quota_is_found(tmp_path, membership, root, system, limits, expected):
+    mounted_at = tmp_path / "groups"
+    for name, text in limits.items():
+        (mounted_at / name).parent.mkdir(parents=True, exist_ok=True)
+        (mounted_at / name).write_text(text)
+    (tmp_path / "cgroup").write_text(membership + "\n")
+    (tmp_path / "mountinfo").write_text(
+        "22 1 8:1 / / rw - ext4 /dev/sda1 rw\n"
+        f"30 22 0:26 {root} {mounted_at} ro shared:4 - {system[0]} none {system[1]}\n"
+    )
+    assert cpu_quota(tmp_path) == expected
+
+
+def test_there_need_be_no_control_groups(tmp_path):
+    assert cpu_quota(tmp_path) is None
+
+
+@pytest.mark.parametrize(("quota", "setting", "expected"), [(None, "", 8), (3, "", 3), (20, "", 8), (3, "5", 5)])
+def test_the_thread_count_is_the_tighter_limit_unless_it_is_set(monkeypatch, quota, setting, expected):
+    monkeypatch.setattr(threads, "usable_cores", lambda: 8)
+    monkeypatch.setattr(threads, "_quota", lambda: quota)
+    monkeypatch.setenv("TILEWRIGHT_NUM_THREADS", setting)
+    assert threads.thread_count() == expected
