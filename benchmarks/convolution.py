@@ -30,7 +30,7 @@ from tilewright.cli.conv_shapes import read_conv_shapes
 from tilewright.ops import _conv2d
 from tilewright.ops.dispatch import Call
 from tilewright.runtime.cpu.threads import thread_count
-from tilewright.targets.llvm.builder import Val
+from tilewright.targets.llvm.values import Val
 from tilewright.tuning.options import Options
 
 SWITCHES = list(itertools.product((True, False), repeat=2))

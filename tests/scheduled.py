@@ -11,7 +11,8 @@ from tilewright.ir.report import Report
 from tilewright.ir.statements import Async, Function
 from tilewright.ir.traversal import walk
 from tilewright.ir.verifier import verify
-from tilewright.passes.pipeline import fast_variant, scheduling_passes
+from tilewright.passes.canonicalize import remove_dead_code
+from tilewright.passes.portable import fast_variant, lower_to_async_groups, scheduling_passes
 
 
 @dataclass
@@ -62,7 +63,7 @@ def check(func, *calls, schedule=None, disjoint=True, native=True):
 
     function = fast_variant(func.function) if disjoint else func.function
     text = func.script()
-    for rewrite in scheduling_passes(schedule, report):
+    for rewrite in [*scheduling_passes(schedule, report), lower_to_async_groups, remove_dead_code]:
         function = rewrite(function)
         verify(function)
         if text != (text := T.PrimFunc(function).script()):

@@ -11,8 +11,8 @@ import tilewright as tw
 from tilewright.analysis import lookahead
 from tilewright.analysis.dependences import Dependences
 from tilewright.ir import build
-from tilewright.ir.statements import Wait
 from tilewright.passes import software_pipeline
+from tilewright.passes.software_pipeline import wait_for
 from tilewright.targets.cpu import fuse_loops, merge_steps, trim_gemms
 from tilewright.targets.gpu import barriers
 
@@ -36,7 +36,13 @@ PLANTED = {
     "fused reductions": (fuse_loops, "_belongs_to_one_iteration", lambda *_: True, "cpu", 59),
     "merging": (merge_steps, "_advances", lambda *_: True, "cpu", 56),
     "look-ahead": (lookahead.Planner, "_tile_obstacle", lambda *_: None, "sim:sm_80", 20),
-    "waits": (software_pipeline, "Wait", lambda groups, **more: Wait(groups + 1, **more), "sim:sm_80", 7),
+    "waits": (
+        software_pipeline,
+        "wait_for",
+        lambda copies, groups, at: wait_for(copies, groups + 1, at),
+        "sim:sm_80",
+        7,
+    ),
     "reused addresses": (barriers, "overlap", lambda *_: False, "sim:gfx942", 3),
 }
 

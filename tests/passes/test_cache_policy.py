@@ -12,7 +12,7 @@ import tilewright as tw
 import tilewright.language as T
 from tilewright.ir.effects import regions_touched
 from tilewright.ir.traversal import walk
-from tilewright.passes.pipeline import scheduled_form
+from tilewright.passes.portable import scheduled_form
 
 
 def policies(func, **options):

@@ -7,7 +7,7 @@ from kernels import add, matmul
 
 import tilewright as tw
 from tilewright.ir.statements import Block
-from tilewright.targets.gpu import pipeline
+from tilewright.targets.gpu import passes
 
 
 @pytest.mark.parametrize("setting", ["1", "0"])
@@ -15,14 +15,16 @@ def test_the_ir_is_dumped_after_each_pass(monkeypatch, capsys, setting):
     monkeypatch.setenv("TILEWRIGHT_DUMP_IR", setting)
     tw.compile(add(100)).get_kernel_source(stage="tile")
     dumped = capsys.readouterr().err
-    assert ("# after canonicalize\ndef add(" in dumped and "# after coalesce: no change" in dumped) == (setting == "1")
+    assert ("# after canonicalize\ndef add(" in dumped and "# after flatten_loops: no change" in dumped) == (
+        setting == "1"
+    )
 
 
 @pytest.mark.parametrize(
     ("target", "node"),
     [
         ("cuda:sm_80", r"matrix_move\(row=\w+\["),
-        ("cuda:sm_90a", r"group_multiply\(instruction=wgmma\.m64k16"),
+        ("cuda:sm_90a", r"wgmma\(instruction=wgmma\.m64k16"),
         ("hip:gfx942", r"buffer_move\(access=buffer_access\(tensor=A, "),
     ],
 )
@@ -32,15 +34,17 @@ def test_a_gpus_passes_are_dumped_and_timed_too(monkeypatch, capsys, target, nod
     tw.compile(matmul(384, 128, 128, tile=(192, 64, 32), dtype="float16"), target=target)
     dumped = capsys.readouterr().err
     assert re.findall(r"ms  \w+: (\w+)", dumped) == re.findall(r"# after (\w+)", dumped)
-    assert re.search(r"# spread\(layout=<registers: \d+ along", dumped)
+    assert re.search(r"in distributed\(.*layout=<registers: \d+ along", dumped)
+    assert re.search(r"pipeline\(.*\n( +alloc .*\n)+ +producer:", dumped.partition("# after assign_layouts")[2])
+    assert re.search(r"alloc \w+: shared .* at \d+", dumped.partition("# after place_tiles")[2])
     assert re.search(node, dumped.partition("# after distribute")[2])
     assert not re.search(r"0x[0-9a-f]{8}|Buffer\(|Layout\(", dumped)
 
 
 def test_a_gpus_pass_that_breaks_the_ir_is_named(monkeypatch):
-    def drop_tiles(body, plan):
+    def drop_tiles(body, context):
         return Block(stmt for stmt in body if not hasattr(stmt, "buffer"))
 
-    monkeypatch.setattr(pipeline, "LAY_OUT", [drop_tiles, *pipeline.LAY_OUT])
+    monkeypatch.setattr(passes, "LAY_OUT", [drop_tiles, *passes.LAY_OUT])
     with pytest.raises(tw.CompileError, match=r"after the pass `drop_tiles`: `\w+` is used where it has no value"):
         tw.compile(matmul(32, 32, 32), target="cuda:sm_80")

@@ -8,7 +8,7 @@ import pytest
 import tilewright as tw
 import tilewright.language as T
 from tilewright.ir.report import Report
-from tilewright.passes.pipeline import fast_variant, scheduling_passes
+from tilewright.passes.portable import fast_variant, scheduling_passes
 from tilewright.targets.cpu.compiler import passes
 from tilewright.targets.cpu.isa import portable_instruction_set
 from tilewright.targets.cpu.module import KernelModule

@@ -13,7 +13,7 @@ import tilewright.language as T
 from tilewright.analysis.liveness import Liveness
 from tilewright.ir.statements import Async, Prefetch, Wait
 from tilewright.ir.traversal import allocated, rewrite_statements, walk
-from tilewright.passes.pipeline import scheduled_form
+from tilewright.passes.portable import scheduled_form
 
 X = whole((9, 4, 4))
 TABLE = np.array([3, 0, 8, 0, 0, 11, 1, -2, 5], np.int32)

@@ -13,7 +13,7 @@ from tilewright.ir.affine import Affine, atom_order
 from tilewright.ir.dtypes import BOOL, INDEX
 from tilewright.ir.expressions import Apply, Cast, Const, Expr, Select, Var
 from tilewright.ir.operators import Op
-from tilewright.ir.statements import Block, If, Stmt
+from tilewright.ir.statements import Block, If, Launch, Stmt
 from tilewright.ir.traversal import S, blocks, map_blocks
 
 Interval = tuple[int, int]
@@ -202,3 +202,13 @@ def walk_with_facts(block: Iterable[Stmt], facts: Facts) -> Iterator[tuple[Stmt,
         yield stmt, facts
         for inner in blocks(stmt):
             yield from walk_with_facts(inner, facts.inside(stmt, inner))
+
+
+def launches_with_facts(block: Block, facts: Facts) -> Iterator[tuple[Launch, Facts]]:
+    """The launches in a function's body, each with the facts outside it."""
+    for stmt in block:
+        if isinstance(stmt, Launch):
+            yield stmt, facts
+        else:
+            for inner in blocks(stmt):
+                yield from launches_with_facts(inner, facts.inside(stmt, inner))

@@ -11,7 +11,7 @@ from tilewright.ir import build
 from tilewright.ir.effects import buffers_read, buffers_written, jumps, regions_read
 from tilewright.ir.expressions import Apply, Buffer, Const, Expr
 from tilewright.ir.operators import Op
-from tilewright.ir.statements import Alloc, Async, Block, Break, Continue, For, If, Parallel, Stmt, While
+from tilewright.ir.statements import Block, Break, Continue, Declaration, For, Group, If, Parallel, Stmt, While
 from tilewright.ir.traversal import blocks, bound_variables
 
 Live = frozenset[Buffer]
@@ -49,7 +49,7 @@ class Liveness:
             if case is None:
                 self.after[stmt] = live
             match stmt:
-                case If() | Async():
+                case If() | Group():
                     live = _NOTHING.union(*(self._block(side, live, at_jump, case) for side in _sides(stmt, case)))
                 case For() | While() | Parallel():
                     if case is None:
@@ -84,11 +84,11 @@ def _replaced(block: Block) -> list[Live]:
         for sweep in sweeps:
             written.setdefault(sweep.region.buffer, []).insert(0, sweep)
         whole = (tile for tile in {sweep.region.buffer for sweep in sweeps} if covers(written[tile], tile, inner))
-        found.append(frozenset([stmt.buffer] if isinstance(stmt, Alloc) else whole))
+        found.append(frozenset([stmt.buffer] if isinstance(stmt, Declaration) else whole))
     return found
 
 
-def _sides(stmt: If | Async, case: Case | None) -> list[Block]:
+def _sides(stmt: If | Group, case: Case | None) -> list[Block]:
     if case and isinstance(stmt, If) and isinstance(decided := build.substitute(stmt.condition, case), Const):
         return [stmt.then if decided.value else stmt.otherwise]
     return list(blocks(stmt))

@@ -8,7 +8,7 @@ from one iteration to the next, or out of the loop.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache
 
@@ -28,7 +28,7 @@ from tilewright.ir.traversal import allocated, bound_variables, rewrite_launches
 Obstacle = tuple[str, str]
 """A reason and its remedy."""
 
-_PLAIN = (s.Copy, s.Fill, s.Parallel, s.For, s.If, s.Let, s.Store, s.Alloc, s.Continue)
+_PLAIN = (s.Copy, s.Fill, s.Parallel, s.For, s.If, s.Let, s.Store, s.Declaration, s.Continue)
 _MAX_HAZARDS = 24  # A copy is not compared with more statements, so that a long loop takes linear time.
 
 
@@ -51,12 +51,9 @@ Producers = dict[s.Stmt, set[Buffer]]
 
 
 def rewrite_pipelines(
-    function: s.Function,
-    report: Report,
-    pipelined: Callable[[s.For, Producers, Facts, s.Launch], Iterable[s.Stmt]],
-    other: Callable[[s.Stmt], s.Stmt] = lambda stmt: stmt,
+    function: s.Function, report: Report, pipelined: Callable[[s.For, Producers], s.Stmt]
 ) -> s.Function:
-    """Replace each loop that has producers by what `pipelined` gives for it, and pass the rest through `other`."""
+    """Replace each loop that has producers by what `pipelined` gives for it."""
     dependences = Dependences.of(function)
     attached = {stmt.buffer for stmt in walk(function.body) if isinstance(stmt, s.Attach)}
 
@@ -66,9 +63,9 @@ def rewrite_pipelines(
         def visit(block: s.Block, facts: Facts) -> Iterator[s.Stmt]:
             for stmt in block:
                 if isinstance(stmt, s.For) and is_pipelined(stmt) and (producers := planner().producers(stmt, facts)):
-                    yield from pipelined(stmt, producers, facts, launch)
+                    yield pipelined(stmt, producers)
                 else:
-                    yield map_blocks_with_facts(other(stmt), facts, visit)
+                    yield map_blocks_with_facts(stmt, facts, visit)
 
         return replace(launch, body=s.Block(visit(launch.body, Facts().counting(launch.counters))))
 

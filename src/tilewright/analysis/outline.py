@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
 from tilewright.ir.statements import Block, If, Stmt
-from tilewright.ir.traversal import used_variables
+from tilewright.ir.traversal import map_blocks, used_variables
 
 
 @dataclass(frozen=True)
@@ -58,3 +58,7 @@ def _nested(picked: Sequence[Step], depth: int) -> Iterator[Stmt]:
         else:
             sides = ([step for step in inside if step.branches[depth][1] is outcome] for outcome in (True, False))
             yield If(branch.condition, *(Block(_nested(side, depth + 1)) for side in sides), location=branch.location)
+
+
+def without(block: Block, dropped: Container[Stmt]) -> Block:
+    return Block(map_blocks(stmt, lambda inner: without(inner, dropped)) for stmt in block if stmt not in dropped)

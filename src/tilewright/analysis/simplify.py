@@ -16,13 +16,15 @@ from tilewright.ir.expressions import Apply, Cast, Const, Expr
 from tilewright.ir.operators import Op
 from tilewright.ir.statements import (
     Assert,
-    Atomic,
     Block,
+    DistributedLoop,
     For,
     Function,
     If,
     Parallel,
+    Pipeline,
     Stmt,
+    Update,
 )
 from tilewright.ir.traversal import map_parts, substitute, walk
 
@@ -249,6 +251,8 @@ def _simplify_statement(old: Stmt, facts: Facts, simplify: Callable[[Expr], Expr
         head = replace(head, num_stages=next((inner.num_stages for inner in single), None))
     stmt = map_blocks_with_facts(head, facts, simplify_block)
     match stmt:
+        case DistributedLoop() | Pipeline():  # A layout has an axis for each variable, and a producer needs its loop.
+            yield stmt
         # A counter that can only be zero has been replaced by zero in the body, but for the shapes of buffers.
         case For() | Parallel() if all(extent is build.ONE for _, extent in stmt.counters) and _can_unwrap(stmt):
             yield from substitute(stmt.body, {var: build.ZERO for var, _ in stmt.counters})
@@ -262,5 +266,5 @@ def _simplify_statement(old: Stmt, facts: Facts, simplify: Callable[[Expr], Expr
 
 def _can_unwrap(loop: For | Parallel) -> bool:
     """Outside a `Parallel`, every thread would make its atomic accesses."""
-    counts_once = isinstance(loop, Parallel) and any(isinstance(stmt, Atomic) for stmt in walk(loop.body))
+    counts_once = isinstance(loop, Parallel) and any(isinstance(stmt, Update) for stmt in walk(loop.body))
     return not counts_once and not any(jumps(loop.body))

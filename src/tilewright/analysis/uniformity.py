@@ -52,7 +52,7 @@ class Uniformity:
                 self.varying.update([stmt.buffer] if isinstance(stmt, s.Attach) else [])
             if isinstance(stmt, s.Break | s.Continue) and diverged and loop:
                 self._diverge(loop)
-            elif isinstance(stmt, s.Async):
+            elif isinstance(stmt, s.Group):
                 self._visit(stmt.body, loop, diverged)
             elif isinstance(stmt, s.If | s.For | s.While):
                 if varies:

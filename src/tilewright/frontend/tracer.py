@@ -19,12 +19,12 @@ from tilewright.ir import build
 from tilewright.ir.expressions import Apply, Buffer, Cast, Expr, Var
 from tilewright.ir.operators import Op
 from tilewright.ir.statements import (
-    Alloc,
     Assert,
     Attach,
     Block,
     Break,
     Continue,
+    Declaration,
     For,
     If,
     Launch,
@@ -161,7 +161,7 @@ class Tracer:
                 f"a tile operation ({type(stmt).__name__.lower()}) cannot be inside T.Parallel",
                 "Move it out of the loop, or write it with elements.",
             )
-        if not isinstance(stmt, Let | Alloc):
+        if not isinstance(stmt, Let | Declaration):
             self.settle()
         self.scopes[-1].statements.append(stmt if stmt.location else replace(stmt, location=self.here()))
 

@@ -129,6 +129,8 @@ class _Machine(State):
                 self.in_flight.append([])
                 with self.deferring(self.in_flight[-1]):
                     self.block(stmt.body)
+            case s.Group():
+                self.block(stmt.body)
             case s.Wait():
                 while len(self.in_flight) > stmt.pending:
                     self.land(self.in_flight.popleft())

@@ -1,7 +1,8 @@
-"""The IR as JSON. Saved kernels hold it, so what one release writes, every later one must read.
+"""Traced programs as JSON. Saved kernels hold them, so what one release writes, every later one must read.
 
-docs/saved-kernels.md defines the encoding, and a test holds the IR to the names there. A new node needs a line in
-`KINDS`, and a new field needs a default that means what the IR meant without it.
+docs/saved-kernels.md defines the encoding, and a test holds the IR to the names there. A new node that tracing makes
+needs a line in `KINDS`, and a new field needs a default that means what the IR meant without it. The nodes and fields
+that only passes make are never stored, and are free to change.
 """
 
 from __future__ import annotations
@@ -29,7 +30,6 @@ KINDS: dict[str, type] = {
     "buffer": e.Buffer,
     "region": s.Region,
     "cache_policy": e.CachePolicy,
-    "block_order": s.BlockOrder,
     "var": e.Var,
     "const": e.Const,
     "apply": e.Apply,
@@ -54,9 +54,6 @@ KINDS: dict[str, type] = {
     "barrier": s.Barrier,
     "print": s.Print,
     "parallel": s.Parallel,
-    "async": s.Async,
-    "wait": s.Wait,
-    "prefetch": s.Prefetch,
     "schedule_barrier": s.ScheduleBarrier,
     "copy": s.Copy,
     "fill": s.Fill,
@@ -120,7 +117,7 @@ def decode(
 @cache
 def stored_fields(kind: type) -> tuple[str, ...]:
     if dataclasses.is_dataclass(kind):
-        return tuple(entry.name for entry in dataclasses.fields(kind) if entry.init)
+        return tuple(entry.name for entry in dataclasses.fields(kind) if entry.init and entry.metadata != e.LOWERED)
     return tuple(vars(kind)["_fields"])
 
 

@@ -12,11 +12,14 @@ import os
 from dataclasses import dataclass, field
 from functools import cached_property
 from threading import RLock
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 from weakref import WeakValueDictionary
 
 from tilewright.ir.dtypes import INDEX, DType
 from tilewright.ir.operators import Op, result_type
+
+if TYPE_CHECKING:
+    from tilewright.ir.layouts import Layout, Swizzle
 
 _serials = itertools.count()
 _interned: WeakValueDictionary[tuple[object, ...], Expr] = WeakValueDictionary()
@@ -187,7 +190,10 @@ class Load(Expr, metaclass=_Interning):
         return self.indices
 
 
-Space = Literal["global", "shared", "fragment", "local", "var"]
+Space = Literal["global", "shared", "fragment", "local", "var", "mbarrier"]
+
+LOWERED = {"is_lowered": True}
+"""Marks a field that only passes set, and that is therefore never stored."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -196,6 +202,7 @@ class Buffer:
 
     `strides` count elements. A tensor without them is row-major; the layout of anything else is the target's choice.
     A view is another shape or type for the memory of its `base`. Both then have row-major strides.
+    Mbarriers lie in shared memory too, but are a space of their own, as they order their accesses themselves.
     """
 
     name: str
@@ -207,6 +214,11 @@ class Buffer:
     base: Buffer | None = None
     is_packed: bool = False
     """Whether each byte holds two of the program's values, so that its own sign means nothing."""
+    layout: Layout | None = field(default=None, metadata=LOWERED)
+    """Of a fragment in a GPU's registers."""
+    offset: int | None = field(default=None, metadata=LOWERED)
+    """In bytes, from the start of a GPU's shared memory."""
+    swizzle: Swizzle = field(default="standard", metadata=LOWERED)
 
     def __repr__(self) -> str:
         return f"<{self.space} {self.name}>"
@@ -224,6 +236,16 @@ class Buffer:
     def memory(self) -> Buffer:
         """The buffer that owns this one's memory."""
         return self.base or self
+
+    @property
+    def known_layout(self) -> Layout:
+        assert self.layout, f"{self.name} has no layout yet"
+        return self.layout
+
+    @cached_property
+    def registers(self) -> Buffer:
+        """A thread's part of a fragment."""
+        return Buffer(self.name, (Const(len(self.known_layout.offsets), INDEX),), self.dtype, "local")
 
     @property
     def static_size(self) -> int | None:

@@ -106,6 +106,9 @@ class _Printer:
             return f"{self.name(named)}: {named.dtype}"
         text = f"{self.name(named)}: {named.space} {named.dtype}[{self.list(named.shape)}]"
         text += f" strides({self.list(named.strides)})" if named.strides else ""
+        text += f" layout{named.layout}" if named.layout else ""
+        text += "" if named.offset is None else f" at {named.offset}"
+        text += "" if named.swizzle == "standard" else f" swizzle({self.part(named.swizzle)})"
         return text + (f" safe({self.expr(named.safe_value)})" if named.safe_value else "")
 
     def block(self, block: s.Block) -> Iterator[str]:
@@ -116,7 +119,7 @@ class _Printer:
     def statement(self, stmt: s.Stmt) -> Iterator[str]:
         header = self.header(stmt)
         portable: Any = next(kind for kind in type(stmt).__mro__ if kind.__module__ == s.__name__)
-        if portable not in (type(stmt), s.Stmt, s.TileOp):  # A target's refinement of it.
+        if portable not in (type(stmt), s.Stmt, s.TileOp, s.Group, s.Update):  # A target's refinement of it.
             header += f"  # {self.generic(stmt, skipped=[field.name for field in fields(portable)])}"
         yield header
         match stmt:
@@ -125,7 +128,7 @@ class _Printer:
                 if stmt.otherwise:
                     yield "else:"
                     yield from self.block(stmt.otherwise)
-            case s.For() | s.While() | s.Parallel() | s.Launch() | s.Async():
+            case s.For() | s.While() | s.Parallel() | s.Launch() | s.Group():
                 if isinstance(stmt, s.Launch) and stmt.setup:
                     yield "    once for each worker:"
                     yield from ("    " + line for line in self.block(stmt.setup))
@@ -159,20 +162,26 @@ class _Printer:
                 return f"if {self.expr(stmt.condition)}:"
             case s.For():
                 stages = f", num_stages={stmt.num_stages}" if stmt.num_stages else ""
-                return f"for {self.name(stmt.var)} in range({self.expr(stmt.extent)}{stages}):"
+                kind = "pipeline" if isinstance(stmt, s.Pipeline) else "range"
+                return f"for {self.name(stmt.var)} in {kind}({self.expr(stmt.extent)}{stages}):"
             case s.While():
                 return f"while {self.expr(stmt.condition)}:"
             case s.Assert():
                 return f"assert {self.expr(stmt.condition)}, {stmt.message!r}"
+            case s.DistributedLoop():
+                options = f"layout={stmt.layout}{', in_replicas' if stmt.in_replicas else ''}"
+                return f"for {self.list(stmt.vars)} in distributed({self.list(stmt.extents)}, {options}):"
             case s.Parallel():
                 return f"for {self.list(stmt.vars)} in parallel({self.list(stmt.extents)}):"
             case s.Launch():
-                options = f"{self.name(stmt.thread)} < {stmt.threads}" + ", in_order" * stmt.in_order
+                options = f"{self.name(stmt.thread)} < {stmt.threads}{', in_order' if stmt.in_order else ''}"
+                if stmt.spare_threads:
+                    options += f", spare_threads={stmt.spare_threads}"
                 if order := stmt.order:
                     options += f", order=({order.across}, {order.down}, width={self.expr(order.width)})"
                 return f"for {self.list(stmt.vars)} in launch({self.list(stmt.extents)}, {options}):"
-            case s.Async():
-                return "async:"
+            case s.Group():
+                return self.generic(stmt, skipped=["location", "body"]).removesuffix("()") + ":"
             case s.Wait():
                 return f"wait(pending={stmt.pending})"
             case s.Break() | s.Continue() | s.Exit():

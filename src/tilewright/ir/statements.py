@@ -1,7 +1,7 @@
 """Statements. Each declares the regions that it reads and writes; `traversal` finds its other parts from its fields.
 
-A name that `Let` or `Alloc` binds is visible to the end of its block. Every loop counts from zero in steps of one.
-Extents and origins hold no loads, so they mean the same wherever their variables are visible.
+A name that a `Binding` or a `Declaration` makes is visible to the end of its block. Every loop counts from zero in
+steps of one. Extents and origins hold no loads, so they mean the same wherever their variables are visible.
 
 Each of a block's threads runs the block's statements, in step. One that is the same for all of them counts once,
 unless it is atomic. A `Parallel` or a tile operation is done once, together, by the threads that reach it.
@@ -11,12 +11,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import ClassVar, Literal
 
 from tilewright.errors import Location
 from tilewright.ir import build
 from tilewright.ir.dtypes import DType
-from tilewright.ir.expressions import Buffer, CachePolicy, Expr, Load, Var
+from tilewright.ir.expressions import LOWERED, Buffer, CachePolicy, Expr, Load, Var
+from tilewright.ir.layouts import Layout
 from tilewright.ir.operators import Op
 
 WARP = 32
@@ -152,14 +153,19 @@ class ThreadReduce(Binding):
 
 
 @dataclass(frozen=True, eq=False)
-class Alloc(Stmt):
-    """Fresh memory with undefined contents."""
+class Declaration(Stmt):
+    """Makes a buffer visible for the rest of its block."""
 
     buffer: Buffer
 
 
 @dataclass(frozen=True, eq=False)
-class Attach(Alloc):
+class Alloc(Declaration):
+    """Fresh memory with undefined contents."""
+
+
+@dataclass(frozen=True, eq=False)
+class Attach(Declaration):
     """A tensor at a raw address. It may overlap any other."""
 
     address: Expr
@@ -183,19 +189,13 @@ MemoryOrder = Literal["relaxed", "acquire", "release", "acq_rel", "seq_cst"]
 
 
 @dataclass(frozen=True, eq=False)
-class Atomic(Stmt):
-    """An indivisible access. `var` gets the old value, or the safe one if out of range."""
+class Update(Stmt):
+    """Combines `value` into an element that other iterations or threads may be updating too."""
 
     op: Op | Literal["load", "store"]
     buffer: Buffer
     indices: tuple[Expr, ...]
     value: Expr
-    var: Var | None = None
-    order: MemoryOrder = "relaxed"
-
-    @property
-    def binds(self) -> Var | None:
-        return self.var
 
     @property
     def reads(self) -> tuple[Region, ...]:
@@ -204,6 +204,18 @@ class Atomic(Stmt):
     @property
     def writes(self) -> tuple[Region, ...]:
         return () if self.op == "load" else self.reads
+
+
+@dataclass(frozen=True, eq=False)
+class Atomic(Update):
+    """An indivisible access. `var` gets the old value, or the safe one if out of range."""
+
+    var: Var | None = None
+    order: MemoryOrder = "relaxed"
+
+    @property
+    def binds(self) -> Var | None:
+        return self.var
 
 
 @dataclass(frozen=True, eq=False)
@@ -288,20 +300,85 @@ class Parallel(Stmt):
 
 
 @dataclass(frozen=True, eq=False)
-class Async(Stmt):
-    """One group of copies from tensors to shared tiles, whose elements are undefined until a `Wait` covers the group.
+class DistributedLoop(Parallel):
+    """A parallel loop whose iterations a layout deals out to a GPU's threads, in as many rounds as it takes.
+
+    With `in_replicas`, all the threads that share an iteration run it, and only the first has effects on memory.
+    """
+
+    layout: Layout
+    in_replicas: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Group(Stmt):
+    """Runs its body once. Each kind says what else a target may do with it."""
+
+    body: Block
+
+    is_asynchronous: ClassVar[bool] = False
+    """Whether what it writes is undefined until a later statement waits for it."""
+
+
+@dataclass(frozen=True, eq=False)
+class Producer(Group):
+    """The statements of a `Pipeline` that fill its tiles. They depend on the loop's counter and on nothing that it
+    does.
+    """
+
+
+@dataclass(frozen=True, eq=False)
+class Pipeline(For):
+    """A loop whose `Producer` may run up to `num_stages - 1` iterations early, as each iteration allocates its tiles.
+
+    It stays whole until a target has its layouts, and then `passes/software_pipeline.py` writes its schedule out.
+    """
+
+    @property
+    def stages(self) -> int:
+        return self.num_stages or 0
+
+    @property
+    def producer(self) -> Block:
+        return self.part(Producer)
+
+    def part(self, kind: type[Group]) -> Block:
+        return Block(stmt for group in self.body if isinstance(group, kind) for stmt in group.body)
+
+
+@dataclass(frozen=True, eq=False)
+class Async(Group):
+    """Copies from tensors to shared tiles, whose elements are undefined until a `Wait` covers the group.
 
     The body may also fill tiles, and gather with `Parallel`, under conditions. Running it on the spot is always right.
     """
 
-    body: Block
+    is_asynchronous = True
 
 
 @dataclass(frozen=True, eq=False)
 class Wait(Stmt):
-    """Let every `Async` group land but the latest `pending`. It is no barrier."""
+    """Let every `Async` group complete but the latest `pending`. It is no barrier.
+
+    It has the effects of the copies that it completes: the whole of each buffer that they read and write.
+    """
 
     pending: int
+    sources: tuple[Region, ...]
+    targets: tuple[Region, ...]
+
+    @property
+    def reads(self) -> tuple[Region, ...]:
+        return self.sources
+
+    @property
+    def writes(self) -> tuple[Region, ...]:
+        return self.targets
+
+
+@dataclass(frozen=True, eq=False)
+class Unordered(Group):
+    """Statements of which none touches what another writes, though their indices may not show that."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -444,6 +521,8 @@ class Launch(Stmt):
     body: Block
     order: BlockOrder | None = None
     in_order: bool = False
+    spare_threads: int = field(default=0, metadata=LOWERED)
+    """The last so many only fill up a GPU's warp, and take part in nothing but parallel loops and tile operations."""
 
     @property
     def threads(self) -> int:

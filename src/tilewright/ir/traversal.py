@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from tilewright.ir import build
 from tilewright.ir.expressions import Buffer, Expr, Load, Var
-from tilewright.ir.statements import Alloc, Attach, Block, BlockOrder, Function, Launch, Region, Stmt
+from tilewright.ir.statements import Attach, Block, BlockOrder, Declaration, Function, Launch, Region, Stmt
 
 S = TypeVar("S", bound=Stmt)
 
@@ -36,7 +36,7 @@ def expressions(stmt: Stmt) -> Iterator[Expr]:
             yield part
         elif isinstance(part, Region | BlockOrder):
             yield from search(tuple(vars(part).values()))
-        elif isinstance(part, Buffer) and isinstance(stmt, Alloc):
+        elif isinstance(part, Buffer) and isinstance(stmt, Declaration):
             yield from (*part.shape, *(part.strides or ()))
         elif type(part) is tuple:
             for item in part:
@@ -110,19 +110,29 @@ def rewrite_statements(block: Iterable[Stmt], rule: Callable[[Stmt], Iterable[St
 
 
 def rewrite_launches(function: Function, rule: Callable[[Launch], Launch]) -> Function:
-    body = rewrite_statements(function.body, lambda stmt: [rule(stmt) if isinstance(stmt, Launch) else stmt])
-    return replace(function, body=body)
+    def visit(block: Block) -> Iterator[Stmt]:
+        return (rule(stmt) if isinstance(stmt, Launch) else map_blocks(stmt, visit) for stmt in block)
+
+    return replace(function, body=Block(visit(function.body)))
 
 
 def substitute(
     block: Iterable[Stmt], values: Mapping[Expr, Expr], buffers: Mapping[Buffer, Buffer] | None = None
 ) -> Block:
-    """Replace variables and buffers throughout a block. A tensor attached in it is replaced if its shape changes."""
+    """Replace variables and buffers throughout a block.
+
+    A view follows its base, and a tensor attached in the block is replaced if its shape changes.
+    """
     renamed = dict(buffers or {})
 
+    def buffer(old: Buffer) -> Buffer:
+        if old.base and old.base in renamed and old not in renamed:
+            renamed[old] = replace(old, base=renamed[old.base], space=renamed[old.base].space)
+        return renamed.get(old, old)
+
     def rule(expr: Expr) -> Expr:
-        if isinstance(expr, Load) and expr.buffer in renamed:
-            return Load(renamed[expr.buffer], expr.indices, expr.cache)
+        if isinstance(expr, Load) and (new := buffer(expr.buffer)) is not expr.buffer:
+            return Load(new, expr.indices, expr.cache)
         return values.get(expr, expr)
 
     def visit(stmt: Stmt) -> list[Stmt]:
@@ -131,7 +141,7 @@ def substitute(
             shape, strides = tuple(map(rewrite, old.shape)), old.strides and tuple(map(rewrite, old.strides))
             if (shape, strides) != (old.shape, old.strides):
                 renamed[stmt.buffer] = replace(old, shape=shape, strides=strides)
-        return [map_parts(stmt, rewrite, lambda old: renamed.get(old, old))]
+        return [map_parts(stmt, rewrite, buffer)]
 
     rewrite = build.rewriter(rule)
     return rewrite_statements(block, visit)
@@ -154,4 +164,15 @@ def renewed(block: Block) -> Block:
 
 
 def allocated(block: Iterable[Stmt]) -> list[Buffer]:
-    return list(dict.fromkeys(stmt.buffer for stmt in walk(block) if isinstance(stmt, Alloc)))
+    return list(dict.fromkeys(stmt.buffer for stmt in walk(block) if isinstance(stmt, Declaration)))
+
+
+def annotated(block: Iterable[Stmt], attribute: str, values: Mapping[Buffer, Any]) -> Block:
+    """Give some buffers a layout, an offset or a swizzle."""
+    changed = {buffer: replace(buffer, **{attribute: value}) for buffer, value in values.items()}
+    return substitute(block, {}, changed) if changed else Block(block)
+
+
+def replaced(stmt: Stmt, replacements: Mapping[Stmt, Stmt]) -> Stmt:
+    """A statement with some of those in it exchanged for others."""
+    return replacements.get(stmt) or map_blocks(stmt, lambda block: (replaced(inner, replacements) for inner in block))

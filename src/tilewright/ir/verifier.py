@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from tilewright.errors import CompileError
 from tilewright.ir import statements as s
 from tilewright.ir.dtypes import BOOL, INDEX
-from tilewright.ir.effects import regions_touched
+from tilewright.ir.effects import buffers_read, buffers_written, regions_touched
 from tilewright.ir.expressions import Buffer, Var
-from tilewright.ir.traversal import blocks, expressions
+from tilewright.ir.traversal import allocated, blocks, expressions
 
 _Name = Var | Buffer
 
@@ -42,7 +42,7 @@ def _verify_block(block: s.Block, visible: dict[_Name, None]) -> None:
             for nested in blocks(stmt):
                 with _scope(visible, counters):
                     _verify_block(nested, visible)
-        if name := stmt.buffer if isinstance(stmt, s.Alloc) else stmt.binds:
+        if name := stmt.buffer if isinstance(stmt, s.Declaration) else stmt.binds:
             visible[name] = None
 
 
@@ -61,12 +61,17 @@ def _broken_invariants(stmt: s.Stmt, regions: list[s.Region]) -> Iterator[str]:
             yield f"an access to {region.buffer.name} has the wrong rank"
         if any(expr.dtype is not INDEX for expr in (*region.origin, *region.shape)):
             yield f"an index into {region.buffer.name} has the wrong type"
+    if not isinstance(stmt, s.Declaration | s.Prefetch):
+        for buffer in set(_named_buffers(tuple(vars(stmt).values()))).difference(region.buffer for region in regions):
+            yield f"a {type(stmt).__name__} declares no effect on {buffer.name}"
+    if isinstance(stmt, s.Pipeline):
+        yield from _unsafe_producers(stmt)
     boxes = (*stmt.reads, *stmt.writes) if isinstance(stmt, s.TileOp) else ()
     geometry = [*(extent for _, extent in stmt.counters), *(e for box in boxes for e in (*box.origin, *box.shape))]
     if any(expr.loads or expr.dtype is not INDEX for expr in geometry):
         yield "an extent or origin is not a plain index"
     match stmt:
-        case s.Binding(var=holder) | s.Store(buffer=holder) | s.Atomic(buffer=holder) if (
+        case s.Binding(var=holder) | s.Store(buffer=holder) | s.Update(buffer=holder) if (
             holder.dtype is not stmt.value.dtype
         ):
             yield f"{holder.name} is given a {stmt.value.dtype}"
@@ -80,3 +85,20 @@ def _broken_invariants(stmt: s.Stmt, regions: list[s.Region]) -> Iterator[str]:
             yield "a product's shapes differ"
         case s.Reduce() if stmt.source.shape[:-1] != stmt.target.shape:
             yield "a reduction's shapes differ"
+
+
+def _named_buffers(part: object) -> Iterator[Buffer]:
+    if isinstance(part, Buffer | s.Region):
+        yield part if isinstance(part, Buffer) else part.buffer
+    elif type(part) is tuple:
+        for item in part:
+            yield from _named_buffers(item)
+
+
+def _unsafe_producers(pipeline: s.Pipeline) -> Iterator[str]:
+    for tile in buffers_written(pipeline.producer).difference(allocated(pipeline.body)):
+        yield f"a producer writes {tile.name}, which outlives its iteration"
+    rest = (stmt for stmt in pipeline.body if not isinstance(stmt, s.Producer))
+    for buffer in (buffers_read(pipeline.producer) & buffers_written(rest)).difference(allocated(pipeline.body)):
+        if buffer.space != "global":
+            yield f"a producer reads {buffer.name}, which its loop writes"

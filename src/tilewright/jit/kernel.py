@@ -19,7 +19,7 @@ from tilewright.ir.printer import format_function
 from tilewright.ir.report import Report
 from tilewright.ir.schedule import Schedule, as_schedule
 from tilewright.jit.pass_configs import apply_pass_configs
-from tilewright.passes.pipeline import scheduled_form
+from tilewright.passes.portable import scheduled_form
 from tilewright.profiling.array_kinds import as_wanted
 from tilewright.profiling.profiler import Profiler
 from tilewright.profiling.supply import TensorSupplyType

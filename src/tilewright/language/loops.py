@@ -149,7 +149,7 @@ def If(condition: object) -> Iterator[None]:
     yield
     tracer().conditions.pop()
     for stmt in made[start:]:
-        if not isinstance(stmt, s.Let | s.Alloc) and not (isinstance(stmt, s.If) and stmt.condition in sides):
+        if not isinstance(stmt, s.Let | s.Declaration) and not (isinstance(stmt, s.If) and stmt.condition in sides):
             raise CompileError("a statement in T.If belongs under T.Then or T.Else", location=stmt.location)
 
 

@@ -11,14 +11,15 @@ from tilewright.ir.affine import Affine
 from tilewright.ir.effects import buffers_written, regions_read
 from tilewright.ir.expressions import Buffer, Cast, Const, Load, Var, static_shape
 from tilewright.ir.statements import (
-    Alloc,
     Attach,
     Binding,
     Block,
     Copy,
+    Declaration,
     Fill,
     For,
     Function,
+    Group,
     If,
     Launch,
     Let,
@@ -37,7 +38,7 @@ def remove_dead_code(function: Function) -> Function:
 
     def prune(stmt: Stmt) -> Iterator[Stmt]:
         name = _defines(stmt)
-        empty = isinstance(stmt, If | For | Parallel | Launch) and not any(blocks(stmt))
+        empty = isinstance(stmt, If | For | Parallel | Group | Launch) and not any(blocks(stmt))
         if not empty and (name is None or name in live):
             yield stmt
 
@@ -45,7 +46,7 @@ def remove_dead_code(function: Function) -> Function:
 
 
 def _defines(stmt: Stmt) -> Var | Buffer | None:
-    if isinstance(stmt, Binding | Alloc):
+    if isinstance(stmt, Binding | Declaration):
         return stmt.var if isinstance(stmt, Binding) else stmt.buffer
     return stmt.writes[0].buffer.memory if stmt.writes and not stmt.binds else None
 

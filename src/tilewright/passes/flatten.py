@@ -27,16 +27,21 @@ from tilewright.ir.effects import buffers_read, jumps, regions_read, regions_tou
 from tilewright.ir.expressions import Buffer, Const, Var
 from tilewright.ir.printer import format_shape
 from tilewright.ir.report import Report
+from tilewright.ir.schedule import Schedule
 from tilewright.ir.statements import Alloc, Attach, Block, Break, For, Function, Gemm, If, Launch, Let, Region, Stmt
 from tilewright.ir.traversal import rewrite_launches, substitute, walk
 
 
-def coalesce(function: Function, report: Report, wanted: Callable[[Stmt], bool] = lambda loop: True) -> Function:
+def flatten_loops(
+    function: Function, schedule: Schedule, report: Report, wanted: Callable[[Stmt], bool] = lambda loop: True
+) -> Function:
     """`wanted` sees each loop that would result, and may decline it."""
+    if not schedule.coalesce:
+        return function
     dependences = Dependences.of(function)
     attached = {stmt.buffer for stmt in walk(function.body) if isinstance(stmt, Attach)}
 
-    def coalesce_in(launch: Launch) -> Launch:
+    def flatten_in(launch: Launch) -> Launch:
         per_thread = cache(lambda: Uniformity(launch).varying)
 
         def visit(block: Block, facts: Facts) -> Iterator[Stmt]:
@@ -56,7 +61,7 @@ def coalesce(function: Function, report: Report, wanted: Callable[[Stmt], bool] 
 
         return replace(launch, body=Block(visit(launch.body, Facts().counting(launch.counters))))
 
-    return rewrite_launches(function, coalesce_in)
+    return rewrite_launches(function, flatten_in)
 
 
 def _note_restarts(outer: For, report: Report) -> None:

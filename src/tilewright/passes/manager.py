@@ -5,15 +5,14 @@ from __future__ import annotations
 import sys
 import time
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from functools import update_wrapper
 from typing import Any
 
 from tilewright.config import is_set
 from tilewright.errors import CompileError
 from tilewright.ir.printer import format_function
-from tilewright.ir.statements import Block, Function, Launch, Stmt
-from tilewright.ir.traversal import map_blocks, rewrite_launches
+from tilewright.ir.statements import Function, Launch
+from tilewright.ir.traversal import rewrite_launches
 from tilewright.ir.verifier import verify
 
 Pass = Callable[[Function], Function]
@@ -37,26 +36,13 @@ def run_passes(function: Function, passes: Iterable[Pass]) -> Function:
     return function
 
 
-def on_launches(rewrite: Callable[..., Launch], *context: object) -> Pass:
-    """A pass from `rewrite(launch, *context)`."""
-
-    def run(function: Function) -> Function:
-        return rewrite_launches(function, lambda launch: rewrite(launch, *context))
-
-    return update_wrapper(run, _function_of(rewrite))
+def on_launches(rewrite: Callable[..., Launch], *arguments: object) -> Pass:
+    """A pass from `rewrite(launch, *arguments)`."""
+    return named_after(rewrite, lambda function: rewrite_launches(function, lambda launch: rewrite(launch, *arguments)))
 
 
-def on_launch(is_chosen: Callable[[Launch], bool], rewrite: Callable[..., Block], *context: object) -> Pass:
-    """A pass from `rewrite(body, *context)`, which takes the body of one launch."""
-
-    def visit(stmt: Stmt) -> Stmt:
-        if isinstance(stmt, Launch):
-            return replace(stmt, body=rewrite(stmt.body, *context)) if is_chosen(stmt) else stmt
-        return map_blocks(stmt, lambda block: map(visit, block))
-
-    def run(function: Function) -> Function:
-        return replace(function, body=Block(map(visit, function.body)))
-
+def named_after(rewrite: Callable[..., object], run: Pass) -> Pass:
+    """A pass that dumps and timings call by the name of the function that does its work."""
     return update_wrapper(run, _function_of(rewrite))
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from tilewright.ir import build
 from tilewright.ir.expressions import Load
-from tilewright.ir.statements import Atomic, Region, Stmt, Store
+from tilewright.ir.statements import Region, Stmt, Store, Update
 from tilewright.ir.traversal import map_parts
 
 
@@ -17,7 +17,7 @@ def relocator(move: Callable[[Region], Region]) -> Callable[[Stmt], Stmt]:
 
     def relocate(stmt: Stmt) -> Stmt:
         stmt = map_parts(stmt, load, region=move)
-        if not isinstance(stmt, Store | Atomic):
+        if not isinstance(stmt, Store | Update):
             return stmt
         element = move(Region(stmt.buffer, stmt.indices))
         return replace(stmt, buffer=element.buffer, indices=element.origin)

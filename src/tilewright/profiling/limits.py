@@ -24,7 +24,8 @@ from tilewright.targets.cpu.dots import multiplier
 from tilewright.targets.cpu.isa import best_instruction_set
 from tilewright.targets.host.signature import Signature
 from tilewright.targets.llvm.backend import Compilation
-from tilewright.targets.llvm.builder import POINTER, Code, new_module
+from tilewright.targets.llvm.builder import Code, new_module
+from tilewright.targets.llvm.values import POINTER
 
 _CHAINS, _STEPS = 12, 1 << 21
 _GPU_PRODUCT, _GPU_STEPS, _GPU_BLOCKS_EACH = (128, 128, 32), 2048, 4

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from tilewright.errors import CompileError
 from tilewright.ir.report import Report
-from tilewright.passes.pipeline import drop_schedule_barriers
+from tilewright.passes.portable import drop_schedule_barriers
 from tilewright.runtime.arguments import BoundCall
 from tilewright.targets.host.abi import DECLINED
 from tilewright.targets.host.signature import Signature

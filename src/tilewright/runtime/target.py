@@ -17,7 +17,7 @@ from tilewright.runtime.gpu.places import VENDORS, current_gpu, gpu_at
 
 if TYPE_CHECKING:
     from tilewright.runtime.gpu.device import Device
-    from tilewright.targets.gpu.plan import Architecture
+    from tilewright.targets.gpu.context import Architecture
 
 _NVIDIA = [f"sm_{generation}" for generation in (80, 86, 87, 89, 90, "90a", 100, 103, 110, 120, 121)]
 _AMD = ["gfx942", "gfx950"]

@@ -153,7 +153,7 @@ def _roundings(
     for stmt in block:
         yield from ((expr.dtype, 1) for expr in subexpressions(expressions(stmt)) if isinstance(expr, Cast))
         match stmt:
-            case s.Alloc():
+            case s.Declaration():
                 alive[stmt.buffer] = set(loops)
             case s.Binding():
                 loaded[stmt.var] = sources(stmt.value)

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from tilewright.targets.llvm.backend import Machine, target_machine
+from tilewright.targets.llvm.backend import target_machine
+from tilewright.targets.llvm.machine import Machine
 
 _KERNEL = """.amdgcn_target "amdgcn-amd-amdhsa--{target}"
 snippet:

@@ -9,8 +9,10 @@ from tilewright.ir import dtypes, operators
 from tilewright.ir.dtypes import BOOL, FLOAT64, INT32, INT64
 from tilewright.ir.operators import APPROXIMATE, Op
 from tilewright.targets.llvm import conversions, expressions
-from tilewright.targets.llvm.backend import Compilation, Machine
-from tilewright.targets.llvm.builder import POINTER, Code
+from tilewright.targets.llvm.backend import Compilation
+from tilewright.targets.llvm.builder import Code
+from tilewright.targets.llvm.machine import Machine
+from tilewright.targets.llvm.values import POINTER
 
 ANY = "add sub mul min max lt le eq ne"
 ON_INTEGERS = f"{ANY} floordiv floormod truncdiv truncmod and or xor shl shr", "neg not abs popcount clz"

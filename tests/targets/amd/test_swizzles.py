@@ -5,7 +5,8 @@ from tilewright.analysis.facts import Facts
 from tilewright.ir import build
 from tilewright.ir.affine import Affine
 from tilewright.ir.expressions import Var
-from tilewright.targets.amd.swizzles import Swizzle, by_lane
+from tilewright.ir.layouts import Swizzle
+from tilewright.targets.amd.swizzles import by_lane
 
 
 @pytest.mark.parametrize("seed", range(40))

@@ -11,7 +11,7 @@ from tilewright.ir.report import Report
 from tilewright.ir.statements import If
 from tilewright.ir.traversal import walk
 from tilewright.passes.manager import run_passes
-from tilewright.passes.pipeline import fast_variant
+from tilewright.passes.portable import fast_variant
 from tilewright.targets.cpu.compiler import passes
 from tilewright.targets.cpu.isa import best_instruction_set
 

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from tilewright.ir import build
 from tilewright.ir.dtypes import FLOAT16, FLOAT32
 from tilewright.ir.expressions import Var
+from tilewright.ir.layouts import Digit, Layout, blocked
 from tilewright.targets.amd.mfma import candidates
-from tilewright.targets.gpu.layouts import Digit, Layout, blocked
 from tilewright.targets.gpu.tilings import Tiling, interleaved
 from tilewright.targets.nvidia.mma import ACCUMULATOR, mma
 from tilewright.targets.nvidia.wgmma import wgmma

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from tilewright.ir.schedule import Schedule
 from tilewright.ir.traversal import rewrite_launches
-from tilewright.passes.pipeline import fast_variant
+from tilewright.passes.portable import fast_variant
 from tilewright.targets.cpu.compiler import CompiledVariant
 from tilewright.targets.cpu.isa import InstructionSet
 from tilewright.targets.host.abi import ObjectCode, for_printing

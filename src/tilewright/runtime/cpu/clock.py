@@ -14,7 +14,8 @@ from tilewright.runtime.cpu.linker import link
 from tilewright.targets.cpu.isa import host_machine
 from tilewright.targets.host.abi import Variants
 from tilewright.targets.llvm.backend import Compilation
-from tilewright.targets.llvm.builder import POINTER, Code, Val, new_module
+from tilewright.targets.llvm.builder import Code, new_module
+from tilewright.targets.llvm.values import POINTER, Val
 
 _NAMES = ("fast", "conservative")
 

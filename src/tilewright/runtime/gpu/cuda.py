@@ -14,7 +14,7 @@ from tilewright.targets.gpu.program import MAP_ALIGNMENT
 
 if TYPE_CHECKING:
     from tilewright.runtime.gpu.device import BoundTensorMap
-    from tilewright.targets.gpu.plan import Architecture
+    from tilewright.targets.gpu.context import Architecture
     from tilewright.targets.gpu.program import Kernel, Program
 
 _OLDEST_DRIVER = 12000

@@ -13,7 +13,7 @@ from tilewright.errors import DeviceError, Error, KernelError
 
 if TYPE_CHECKING:
     from tilewright.runtime.gpu.device import BoundTensorMap
-    from tilewright.targets.gpu.plan import Architecture
+    from tilewright.targets.gpu.context import Architecture
     from tilewright.targets.gpu.program import Kernel, Program
 
 DEFAULT_STREAM = 0

@@ -25,7 +25,7 @@ from tilewright.runtime.gpu.device import Device
 from tilewright.runtime.gpu.host import Host
 from tilewright.targets.gpu.alignment import SHORT_REACH, VECTOR_BYTES, Hopes, Variant
 from tilewright.targets.gpu.compiler import compile_program
-from tilewright.targets.gpu.plan import Architecture
+from tilewright.targets.gpu.context import Architecture
 from tilewright.targets.gpu.program import Program
 from tilewright.targets.host.abi import for_printing
 from tilewright.targets.llvm.backend import object_code_of

@@ -20,7 +20,7 @@ from tilewright.errors import CompileError, DeviceError, Error
 from tilewright.runtime.gpu.driver import Gpu, Properties, failure
 
 if TYPE_CHECKING:
-    from tilewright.targets.gpu.plan import Architecture
+    from tilewright.targets.gpu.context import Architecture
     from tilewright.targets.gpu.program import Kernel, Program
 
 _OLDEST_MAJOR = 6

@@ -40,7 +40,7 @@ from tilewright.runtime.gpu.places import current_gpu, gpu_at
 from tilewright.runtime.gpu.submission import Started, Submission
 from tilewright.runtime.gpu.views import span
 from tilewright.targets.gpu.alignment import VECTOR_BYTES
-from tilewright.targets.gpu.plan import Architecture
+from tilewright.targets.gpu.context import Architecture
 from tilewright.targets.gpu.program import RECORDS, Program, passed_as
 from tilewright.targets.host.abi import DECLINED
 from tilewright.targets.host.signature import Signature, entries

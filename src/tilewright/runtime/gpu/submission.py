@@ -26,7 +26,7 @@ from tilewright.runtime.gpu.device import Argument, BoundTensorMap, Device
 from tilewright.runtime.gpu.driver import DEFAULT_STREAM, Gpu
 from tilewright.runtime.gpu.libraries import KnownLibrary, Sizes, default_library, library_of, place_of
 from tilewright.runtime.gpu.places import Place
-from tilewright.targets.gpu.plan import Architecture
+from tilewright.targets.gpu.context import Architecture
 from tilewright.targets.gpu.program import MAP_ALIGNMENT, Kernel, Parameter, Program, TensorMap, passed_as
 
 

@@ -3,42 +3,43 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from llvmlite import ir
 
 from tilewright.analysis.facts import Facts
-from tilewright.ir.dtypes import DType
+from tilewright.ir import build
+from tilewright.ir import statements as s
+from tilewright.ir.dtypes import UINT32, DType
+from tilewright.ir.expressions import Buffer
 from tilewright.ir.report import Report
 from tilewright.ir.schedule import Schedule
-from tilewright.ir.statements import Block, Gemm, Launch, Stmt
-from tilewright.ir.traversal import walk
-from tilewright.passes.software_pipeline import Form, Pipeline
+from tilewright.ir.statements import Alloc, Block, Gemm, Launch, Region, Stmt
+from tilewright.ir.traversal import replaced, walk
 from tilewright.targets.amd import memory, mfma
 from tilewright.targets.amd.buffers import use_buffers
-from tilewright.targets.amd.direct_loads import can_load_directly, direct_pipeline, expand_direct_copies
+from tilewright.targets.amd.direct_loads import expand_direct_copies, select_direct_copies
 from tilewright.targets.amd.generate import NO_AGPRS, generate
-from tilewright.targets.amd.instructions import CENSUS_BYTES, LANES, GcnInstructions
+from tilewright.targets.amd.instructions import LANES, GcnInstructions
 from tilewright.targets.amd.linker import link
 from tilewright.targets.amd.listing import Usage, usage
 from tilewright.targets.amd.pack_bytes import pack_bytes
-from tilewright.targets.amd.pipelines import sink_writes, through_registers
+from tilewright.targets.amd.pipelines import lower_amd_pipelines, stage_in_registers
 from tilewright.targets.amd.swizzles import Banks, choose_swizzles
-from tilewright.targets.amd.transpose_operands import turn_operands
+from tilewright.targets.amd.transpose_operands import transpose_operands
 from tilewright.targets.amd.transposed_reads import read_transposed
-from tilewright.targets.gpu import pipeline
-from tilewright.targets.gpu.alignment import Alignment
-from tilewright.targets.gpu.converge import converge
-from tilewright.targets.gpu.distribute import distribute
-from tilewright.targets.gpu.gemms import allows_tf32, is_stored_by_rows, product_shape
+from tilewright.targets.gpu import passes
+from tilewright.targets.gpu.context import Architecture, Context, LaunchPass
+from tilewright.targets.gpu.gemms import allows_tf32, gemm_shape, is_stored_by_rows
 from tilewright.targets.gpu.instructions import Instructions
-from tilewright.targets.gpu.nodes import Census, Product, Spread
-from tilewright.targets.gpu.plan import Architecture, LaunchPass, Plan
+from tilewright.targets.gpu.nodes import SyncCount, TiledGemm
 from tilewright.targets.gpu.program import Kernel, Parameter, Program, Resources
+from tilewright.targets.gpu.shared_memory import shared_bytes
 from tilewright.targets.gpu.tilings import MatrixInstruction, Tiling, interleaved
-from tilewright.targets.llvm.backend import Machine, object_code_of
+from tilewright.targets.llvm.backend import object_code_of
+from tilewright.targets.llvm.machine import Machine
 
 _CODE_OBJECT = 500
 """Version 5, which every ROCm that knows these GPUs loads."""
@@ -57,54 +58,54 @@ class AmdArchitecture(Architecture):
     def most_blocks(self, threads: int) -> int:
         return (2**32 - 1) // threads  # A dispatch counts its threads in 32 bits.
 
-    def pipeline_form(self, alignment: Alignment, report: Report) -> Form:
-        def form(loop: Pipeline) -> Iterator[Stmt]:
-            if self.generation >= 4 and can_load_directly(loop, alignment, self.whole_warps(loop.threads)):
-                report.note(loop.loop, "stages", "all are in the LDS, and the loads go straight there")
-                return direct_pipeline(loop)
-            return through_registers(loop, report)
-
-        return form
-
     def passes(self) -> list[LaunchPass]:
+        # CDNA 4 can load straight into the LDS, and transpose as it reads from there.
+        opening: list[LaunchPass] = [stage_in_registers, transpose_operands]
+        if self.generation >= 4:
+            opening = [select_direct_copies, stage_in_registers]
         return [
-            *[turn_operands] * (self.generation < 4),
-            *pipeline.EXPAND,
-            *pipeline.LAY_OUT,
-            *pipeline.SYNCHRONIZE,
-            sink_writes,
-            converge,
-            _reserve_census,
-            distribute,
+            *opening,
+            *passes.EXPAND,
+            *passes.LAY_OUT,
+            lower_amd_pipelines,
+            *passes.SYNCHRONIZE,
+            _allocate_count_scratch,
+            *passes.DISTRIBUTE,
             partial(choose_swizzles, banks=self.banks),
             expand_direct_copies,
             use_buffers,
             pack_bytes,
         ]
 
-    def matrix_instructions(self, gemm: Gemm, plan: Plan) -> Iterator[MatrixInstruction]:
-        is_chained = gemm.a.buffer.space == "fragment" and bool(plan.layouts)
+    def matrix_instructions(self, gemm: Gemm, follows_gemm: bool, context: Context) -> Iterator[MatrixInstruction]:
+        is_chained = gemm.a.buffer.space == "fragment" and follows_gemm
         b, is_across = gemm.b.buffer, is_stored_by_rows(gemm.b)
-        for candidate in mfma.candidates(self.name, product_shape(gemm)[2], allows_tf32(gemm, plan), is_chained):
+        for candidate in mfma.candidates(self.name, gemm_shape(gemm)[2], allows_tf32(gemm, context), is_chained):
             if is_across and not (self.generation >= 4 and b.dtype is candidate.b_type and b.dtype.bytes <= 2):
                 yield interleaved(candidate)
             yield candidate
 
-    def accepts(self, gemm: Gemm, tiling: Tiling, plan: Plan) -> bool:
-        is_exact = tiling.c.span == product_shape(gemm)[:2] and tiling.copies == 1
+    def accepts(self, gemm: Gemm, tiling: Tiling, context: Context) -> bool:
+        is_exact = tiling.c.span == gemm_shape(gemm)[:2] and tiling.copies == 1
         return is_exact or tiling.instruction.shape[1] == mfma.SIDE
 
-    def lower(self, stmt: Spread | Product, facts: Facts, plan: Plan) -> list[Stmt] | None:
-        return read_transposed(stmt, facts, plan) if self.generation >= 4 and isinstance(stmt, Spread) else None
+    def lower(self, stmt: s.DistributedLoop | TiledGemm, facts: Facts, context: Context) -> list[Stmt] | None:
+        return (
+            read_transposed(stmt, facts, context)
+            if self.generation >= 4 and isinstance(stmt, s.DistributedLoop)
+            else None
+        )
 
     def widest_addition(self, dtype: DType) -> int:
         return memory.widest_addition(dtype)
 
-    def instructions(self, module: Any, name: str, parameters: list[Parameter], plan: Plan) -> Instructions:
+    def instructions(self, module: Any, name: str, parameters: list[Parameter], context: Context) -> Instructions:
         # LLVM does not see the size of the LDS, and would save registers for waves that cannot be resident.
-        least, most = (-(-blocks * plan.warps // 4) for blocks in (1, self._blocks_by_lds(plan.shared_bytes)))
+        least, most = (
+            -(-blocks * context.warps // 4) for blocks in (1, self._blocks_by_lds(shared_bytes(context.launch.body)))
+        )
         occupancy = f'"amdgpu-waves-per-eu"="{least},{min(most, 8)}"'
-        return GcnInstructions(module, name, parameters, plan, [occupancy, NO_AGPRS])
+        return GcnInstructions(module, name, parameters, context, [occupancy, NO_AGPRS])
 
     def generate(
         self, module: Any, kernels: dict[Launch, Kernel], schedule: Schedule, report: Report
@@ -125,14 +126,18 @@ class AmdArchitecture(Architecture):
         blocks = min(4 * by_registers // waves, self._blocks_by_lds(kernel.shared_bytes), 32 if waves == 1 else 16)
         return Resources(used.registers, used.spilled_bytes, blocks, blocks * waves / 32)
 
-    def _blocks_by_lds(self, shared_bytes: int) -> int:
-        return self.max_shared_bytes // max(1, -(-shared_bytes // self.lds_granule) * self.lds_granule)
+    def _blocks_by_lds(self, size: int) -> int:
+        return self.max_shared_bytes // max(1, -(-size // self.lds_granule) * self.lds_granule)
 
 
-def _reserve_census(body: Block, plan: Plan) -> Block:
-    if any(isinstance(stmt, Census) and stmt.among == "block" for stmt in walk(body)):
-        plan.shared_bytes += -plan.shared_bytes % 16 + CENSUS_BYTES
-    return body
+def _allocate_count_scratch(body: Block, context: Context) -> Block:
+    """`s_barrier` cannot count, so each wave posts its own count in a word at the end of the LDS."""
+    counts = [stmt for stmt in walk(body) if isinstance(stmt, SyncCount) and stmt.among == "block"]
+    if not counts:
+        return body
+    scratch = Buffer("counts", (build.index(context.warps),), UINT32, "shared", offset=shared_bytes(body, 16))
+    given: dict[Stmt, Stmt] = {stmt: replace(stmt, scratch=(Region.whole(scratch),)) for stmt in counts}
+    return Block([Alloc(scratch), *(replaced(stmt, given) for stmt in body)])
 
 
 ARCHITECTURES = {

@@ -20,11 +20,11 @@ from tilewright.ir.expressions import Apply, Buffer, CachePolicy, Const, Expr, S
 from tilewright.ir.operators import Op
 from tilewright.targets.amd.code import BUFFER, GLOBAL, KernelCode, overload, parts_of, typed
 from tilewright.targets.gpu.alignment import SHORT_REACH, depends_on
+from tilewright.targets.gpu.context import Context
 from tilewright.targets.gpu.evaluator import ThreadEvaluator, bytes_along
 from tilewright.targets.gpu.nodes import Move
-from tilewright.targets.gpu.plan import Plan
 from tilewright.targets.gpu.transfers import reads_zero_outside
-from tilewright.targets.llvm.builder import Val
+from tilewright.targets.llvm.values import Val
 
 _WORD_FORMAT = 0x27000
 """The last word of a descriptor. Untyped accesses ignore the format, but one with none is unbound."""
@@ -53,9 +53,17 @@ class BufferMove(s.Stmt):
     count: int
     is_load: bool
 
+    @property
+    def reads(self) -> tuple[s.Region, ...]:
+        return (s.Region.whole(self.access.tensor) if self.is_load else self.held,)
 
-def use_buffers(body: s.Block, plan: Plan) -> s.Block:
-    varying = plan.uniformity(body).varying
+    @property
+    def writes(self) -> tuple[s.Region, ...]:
+        return (self.held if self.is_load else s.Region.whole(self.access.tensor),)
+
+
+def use_buffers(body: s.Block, context: Context) -> s.Block:
+    varying = context.uniformity.varying
 
     def converted(move: Move, facts: Facts) -> s.Stmt:
         is_load = move.source.buffer.space == "global"
@@ -67,29 +75,29 @@ def use_buffers(body: s.Block, plan: Plan) -> s.Block:
             is_scalar = not any(depends_on(part, varying) for part in (*point.origin, move.condition))
             if is_scalar or not (move.condition is build.TRUE or reads_zero_outside(tensor)):
                 return move
-        access = buffer_access(point, move.condition, varying, facts, plan)
+        access = buffer_access(point, move.condition, varying, facts, context)
         return BufferMove(access, held, move.count, is_load) if access else move
 
     def rule(block: s.Block, facts: Facts) -> Iterator[s.Stmt]:
         return (converted(stmt, facts) if isinstance(stmt, Move) else stmt for stmt in block)
 
-    return rewrite_blocks(body, plan.facts, rule)
+    return rewrite_blocks(body, context.facts, rule)
 
 
 def buffer_access(
-    point: s.Region, condition: Expr, varying: Collection[object], facts: Facts, plan: Plan
+    point: s.Region, condition: Expr, varying: Collection[object], facts: Facts, context: Context
 ) -> BufferAccess | None:
     """None where a thread's offset may not fit in 31 bits."""
     tensor, base, offset = point.buffer, Affine({}), Affine({})
     only_grows = starts_inside = True
-    for index, stride in zip(point.origin, plan.alignment.strides(tensor), strict=True):
+    for index, stride in zip(point.origin, context.alignment.strides(tensor), strict=True):
         form = Affine.of(index)
         own = Affine({atom: n for atom, n in form.terms.items() if depends_on(atom, varying)}, max(form.constant, 0))
         only_grows &= all(n > 0 and facts.interval(atom)[0] >= 0 for atom, n in own.terms.items())
         starts_inside &= facts.form_interval(form - own)[0] >= 0
         base, offset = base + bytes_along(form - own, stride, tensor), offset + bytes_along(own, stride, tensor)
     lowest, highest = facts.form_interval(offset)
-    is_short = plan.alignment.is_short(tensor)
+    is_short = context.alignment.is_short(tensor)
     if not (only_grows and ((is_short and starts_inside) or (lowest >= 0 and highest < SHORT_REACH - _IMMEDIATES))):
         if not is_short:
             return None

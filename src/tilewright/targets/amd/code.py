@@ -8,7 +8,8 @@ from typing import Any
 from llvmlite import ir
 
 from tilewright.ir.dtypes import INT32, DType
-from tilewright.targets.llvm.builder import POINTER, Code, Val, llvm_type
+from tilewright.targets.llvm.builder import Code
+from tilewright.targets.llvm.values import POINTER, Val, llvm_type
 
 GLOBAL, LDS, BUFFER = (ir.PointerType(addrspace=space) for space in (1, 3, 8))
 _STACK = ir.PointerType(addrspace=5)

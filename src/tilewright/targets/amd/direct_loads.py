@@ -7,7 +7,7 @@ loads are still issued, with an empty buffer.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from tilewright.analysis.facts import Facts, rewrite_blocks
@@ -17,17 +17,17 @@ from tilewright.ir import statements as s
 from tilewright.ir.affine import Affine
 from tilewright.ir.effects import buffers_read
 from tilewright.ir.expressions import Buffer, Expr, Var
-from tilewright.passes.software_pipeline import Pipeline, asynchronous
+from tilewright.ir.layouts import XorSwizzle
+from tilewright.ir.traversal import replaced
+from tilewright.passes.software_pipeline import AsyncStages, in_iteration, rewrite_each_pipeline, staged_tiles
 from tilewright.targets.amd.buffers import BufferAccess, buffer_access, cache_bits, operands
 from tilewright.targets.amd.memory import Memory
-from tilewright.targets.amd.swizzles import Swizzle
 from tilewright.targets.gpu.alignment import VECTOR_BYTES, Alignment
+from tilewright.targets.gpu.context import Context
 from tilewright.targets.gpu.evaluator import ThreadEvaluator
-from tilewright.targets.gpu.nodes import Landing
-from tilewright.targets.gpu.plan import Plan
-from tilewright.targets.gpu.shared_memory import panel_bytes, tile_bytes, tile_shape
+from tilewright.targets.gpu.shared_memory import panel_bytes, swizzled, tile_bytes, tile_shape
 from tilewright.targets.gpu.transfers import bounds_check, reads_zero_outside
-from tilewright.targets.llvm.builder import Val
+from tilewright.targets.llvm.values import Val
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +36,7 @@ class DirectCopy(s.TileOp):
 
     source: s.Region
     target: s.Region
-    wanted: Expr
+    wanted: Expr = build.TRUE
 
     @property
     def reads(self) -> tuple[s.Region, ...]:
@@ -55,31 +55,50 @@ class DirectLoad(s.Stmt):
     tile: Buffer
     offset: Expr
 
+    @property
+    def reads(self) -> tuple[s.Region, ...]:
+        return (s.Region.whole(self.access.tensor),)
+
+    @property
+    def writes(self) -> tuple[s.Region, ...]:
+        return (s.Region.whole(self.tile),)
+
 
 @dataclass(frozen=True, eq=False)
 class LoadWait(s.Stmt):
     """Until no more than `count` of the wave's accesses to tensors are under way."""
 
     count: int
+    targets: tuple[s.Region, ...]
+
+    @property
+    def writes(self) -> tuple[s.Region, ...]:
+        return self.targets
 
 
-def can_load_directly(pipeline: Pipeline, alignment: Alignment, threads: int) -> bool:
-    copies, facts = (
-        [x for x in pipeline.early if not isinstance(x, s.Let)],
-        pipeline.facts.counting(pipeline.loop.counters),
-    )
-    is_safe = all(alignment.is_aligned(tensor) for tensor in buffers_read(pipeline.early))  # It is at no raw address.
-    return (
-        is_safe and len(copies) == len(pipeline.tiles) and all(_is_plain(x, facts, alignment, threads) for x in copies)
-    )
+def select_direct_copies(body: s.Block, context: Context) -> s.Block:
+    """For the pipelines in which each tile is filled by one plain copy."""
+    alignment = context.alignment
+
+    def rule(pipeline: s.Pipeline, facts: Facts) -> Sequence[s.Stmt]:
+        work, facts = [x for x in pipeline.producer if not isinstance(x, s.Let)], facts.counting(pipeline.counters)
+        copies = [x for x in work if isinstance(x, s.Copy) and _is_plain(x, facts, alignment, context.threads)]
+        has_no_raw_address = all(map(alignment.is_aligned, buffers_read(pipeline.producer)))
+        if copies != work or len(copies) != len(staged_tiles(pipeline)) or not has_no_raw_address:
+            return [pipeline]
+        context.report.note(pipeline, "stages", "all are in the LDS, and the loads go straight there")
+        return [replaced(pipeline, {x: DirectCopy(x.source, x.target, location=x.location) for x in copies})]
+
+    return rewrite_each_pipeline(body, context.facts, rule)
 
 
-def _is_plain(copy: s.Stmt, facts: Facts, alignment: Alignment, threads: int) -> bool:
-    if (
-        not isinstance(copy, s.Copy)
-        or copy.target != s.Region.whole(tile := copy.target.buffer)
-        or len(tile.shape) != 2
-    ):
+def is_direct(pipeline: s.Pipeline) -> bool:
+    return any(isinstance(stmt, DirectCopy) for stmt in pipeline.producer)
+
+
+def _is_plain(copy: s.Copy, facts: Facts, alignment: Alignment, threads: int) -> bool:
+    tile = copy.target.buffer
+    if copy.target != s.Region.whole(tile) or len(tile.shape) != 2:
         return False
     tensor, count = copy.source.buffer, VECTOR_BYTES // tile.dtype.bytes
     if tensor.dtype is not tile.dtype or not panel_bytes(tile) or tile_bytes(tile) % (threads * VECTOR_BYTES):
@@ -97,42 +116,48 @@ def _is_plain(copy: s.Stmt, facts: Facts, alignment: Alignment, threads: int) ->
     )
 
 
-def direct_pipeline(pipeline: Pipeline) -> Iterator[s.Stmt]:
-    def copies_at(early: s.Block, iteration: Expr) -> s.Block:
-        wanted = build.less(iteration, pipeline.loop.extent)
-        return s.Block(
-            DirectCopy(stmt.source, stmt.target, wanted, location=stmt.location) if isinstance(stmt, s.Copy) else stmt
-            for stmt in pipeline.at(early, iteration)
+class DirectStages(AsyncStages):
+    def start(self, iteration: Expr) -> list[s.Stmt]:
+        wanted, producer = (
+            build.less(iteration, self.pipeline.extent),
+            in_iteration(self.pipeline, iteration, self.producer),
         )
+        copies = (replace(stmt, wanted=wanted) if isinstance(stmt, DirectCopy) else stmt for stmt in producer)
+        return [s.Async(s.Block(copies), location=self.location)]
 
-    return asynchronous(pipeline, copies_at)
 
-
-def expand_direct_copies(body: s.Block, plan: Plan) -> s.Block:
+def expand_direct_copies(body: s.Block, context: Context) -> s.Block:
     def rule(block: s.Block, facts: Facts) -> Iterator[s.Stmt]:
-        loads = {stmt: list(_loads(stmt, facts, plan)) for stmt in block if isinstance(stmt, DirectCopy)}
         for stmt in block:
-            if isinstance(stmt, Landing) and stmt.sources:
-                yield LoadWait(stmt.pending * sum(map(len, loads.values())))
+            if isinstance(stmt, DirectCopy):
+                yield from _loads(stmt, facts, context)
+            elif isinstance(stmt, s.Wait) and stmt.sources:  # The others wait for writes from registers.
+                in_a_group = sum(len(_load_starts(target.buffer, context)) for target in stmt.targets)
+                yield LoadWait(stmt.pending * in_a_group, stmt.targets)
             else:
-                yield from loads[stmt] if isinstance(stmt, DirectCopy) else [stmt]
+                yield stmt
 
-    return rewrite_blocks(body, plan.facts, rule)
+    return rewrite_blocks(body, context.facts, rule)
 
 
-def _loads(copy: DirectCopy, facts: Facts, plan: Plan) -> Iterator[DirectLoad]:
+def _load_starts(tile: Buffer, context: Context) -> range:
+    """Where in a stage each of the loads that fill it begins. It stops at the stage's size."""
+    return range(0, tile_bytes(tile) // tile_shape(tile)[0], context.threads * VECTOR_BYTES)
+
+
+def _loads(copy: DirectCopy, facts: Facts, context: Context) -> Iterator[DirectLoad]:
     tile, facts = copy.target.buffer, facts.assuming(copy.wanted)
-    (stages, rows, _), panel, size = tile_shape(tile), panel_bytes(tile), tile.dtype.bytes
-    swizzle, stage_bytes = plan.swizzles.setdefault(tile, Swizzle(VECTOR_BYTES, ())), tile_bytes(tile) // stages
-    for start in range(0, stage_bytes, plan.threads * VECTOR_BYTES):
-        plain = swizzle(Affine.of(plan.thread) * VECTOR_BYTES + start, facts).expr
+    rows, panel, size, starts = tile_shape(tile)[1], panel_bytes(tile), tile.dtype.bytes, _load_starts(tile, context)
+    assert isinstance(tile.swizzle, XorSwizzle)
+    for start in starts:
+        plain = swizzled(tile.swizzle, Affine.of(context.thread) * VECTOR_BYTES + start, facts).expr
         row, number = build.floormod(build.floordiv(plain, panel), rows), build.floordiv(plain, rows * panel)
         column = build.floordiv(build.add(build.mul(number, panel), build.floormod(plain, panel)), size)
         point = replace(copy.source, origin=copy.source.indices([simplify(x, facts) for x in (row, column)]))
         condition = build.all_of([copy.wanted, bounds_check(point, facts)])
-        access = buffer_access(point, condition, {plan.thread}, facts, plan)
+        access = buffer_access(point, condition, {context.thread}, facts, context)
         assert access
-        yield DirectLoad(access, tile, build.add(build.mul(copy.target.origin[0], stage_bytes), start))
+        yield DirectLoad(access, tile, build.add(build.mul(copy.target.origin[0], starts.stop), start))
 
 
 def emit_direct_load(load: DirectLoad, first_lane: Val, memory: Memory, evaluator: ThreadEvaluator) -> None:

@@ -16,16 +16,17 @@ from tilewright.targets.amd.memory import Memory
 from tilewright.targets.amd.mfma import Mfma, emit_mfma
 from tilewright.targets.amd.pack_bytes import Pack, emit_pack
 from tilewright.targets.amd.transposed_reads import TransposedRead, emit_transposed_read
+from tilewright.targets.gpu.context import Context
 from tilewright.targets.gpu.evaluator import ThreadEvaluator
 from tilewright.targets.gpu.instructions import Address, Instructions
-from tilewright.targets.gpu.plan import Plan
+from tilewright.targets.gpu.nodes import SyncCount
 from tilewright.targets.gpu.program import Parameter, passed_as
+from tilewright.targets.gpu.shared_memory import start_of
 from tilewright.targets.gpu.tilings import MatrixInstruction
-from tilewright.targets.llvm.builder import Val, add_attribute
+from tilewright.targets.llvm.builder import add_attribute
+from tilewright.targets.llvm.values import Val
 
 LANES = 64
-CENSUS_BYTES = 64
-"""At the end of the LDS, a word for each wave."""
 
 _MOST_UNDER_WAY = 62
 """A count of 63 means no wait, yet LLVM takes it for one, and then leaves out its own for all earlier loads."""
@@ -42,11 +43,13 @@ class GcnInstructions(Instructions):
     approximations = numbers.APPROXIMATIONS
     code: KernelCode
 
-    def __init__(self, module: Any, name: str, parameters: list[Parameter], plan: Plan, attributes: list[str]) -> None:
+    def __init__(
+        self, module: Any, name: str, parameters: list[Parameter], context: Context, attributes: list[str]
+    ) -> None:
         types = [passed_as(p.dtype) if isinstance(p, Var) else INDEX for p in parameters]
-        self.code, self._plan = KernelCode(module, name, types, None, exported=True), plan
+        self.code, self._plan = KernelCode(module, name, types, None, exported=True), context
         self.code.function.calling_convention = "amdgpu_kernel"
-        size = f'"amdgpu-flat-work-group-size"="{plan.threads},{plan.threads}"'
+        size = f'"amdgpu-flat-work-group-size"="{context.threads},{context.threads}"'
         unused = (f'"amdgpu-no-{name}"' for name in _UNUSED_INPUTS.split())
         add_attribute(self.code.function, "convergent", size, '"uniform-work-group-size"="true"', *unused, *attributes)
         for argument in self.code.args:  # As many as fit are in scalar registers when the wave starts.
@@ -90,16 +93,16 @@ class GcnInstructions(Instructions):
         """For the LDS, and for all but so many accesses to tensors."""
         self.code.amdgcn("s.waitcnt", [under_way >> 4 << 14 | 0x70 | under_way & 15])
 
-    def census(self, condition: Val, among: Literal["warp", "block"]) -> Val:
+    def sync_count(self, condition: Val, stmt: SyncCount) -> Val:
         """A wave counts as one warp, so that both of its halves leave a loop together."""
-        code, memory, plan = self.code, self._memory, self._plan
+        code, memory, context = self.code, self._memory, self._plan
         count = code.elementwise("ctpop", code.amdgcn("ballot.i64", [condition], UINT64)).to(UINT32)
-        if among == "warp":
+        if stmt.among == "warp":
             return count
-        board = plan.shared_bytes - CENSUS_BYTES
-        memory.store(memory.shared((self.thread() >> 6 << 2) + board), [count], (self.thread() & LANES - 1).eq(0))
+        scratch = start_of(stmt.scratch[0].buffer)
+        memory.store(memory.shared((self.thread() >> 6 << 2) + scratch), [count], (self.thread() & LANES - 1).eq(0))
         self.barrier("block")
-        counts = [memory.load(memory.shared(board + 4 * wave), [count], None)[0] for wave in range(plan.warps)]
+        counts = [memory.load(memory.shared(scratch + 4 * wave), [count], None)[0] for wave in range(context.warps)]
         self.barrier("block")
         return code.amdgcn("readfirstlane.i32", [sum(counts[1:], counts[0])], UINT32)
 

@@ -13,7 +13,7 @@ from tilewright.ir.operators import Op
 from tilewright.ir.statements import MemoryOrder
 from tilewright.targets.amd.code import GLOBAL, LDS, KernelCode, parts_of, typed
 from tilewright.targets.gpu.instructions import Address
-from tilewright.targets.llvm.builder import Val
+from tilewright.targets.llvm.values import Val
 
 _SHARED = "shared_memory"
 

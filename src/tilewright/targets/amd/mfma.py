@@ -12,10 +12,10 @@ from dataclasses import dataclass
 
 from tilewright.ir import dtypes as types
 from tilewright.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8, INT16, INT32, INT64, DType
+from tilewright.ir.layouts import Digit, Layout
 from tilewright.targets.amd.code import KernelCode, parts_of
-from tilewright.targets.gpu.layouts import Digit, Layout
 from tilewright.targets.gpu.tilings import MatrixInstruction
-from tilewright.targets.llvm.builder import Val
+from tilewright.targets.llvm.values import Val
 
 FLOAT8_NAMES = {
     "gfx942": {types.FLOAT8_E4M3FNUZ: "fp8", types.FLOAT8_E5M2FNUZ: "bf8"},

@@ -9,7 +9,7 @@ from tilewright.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, INT32, UINT8,
 from tilewright.ir.operators import Op
 from tilewright.targets.amd.mfma import FLOAT8_NAMES
 from tilewright.targets.gpu.instructions import in_any_base
-from tilewright.targets.llvm.builder import Val
+from tilewright.targets.llvm.values import Val
 
 
 def narrowed(value: Val, dtype: DType, architecture: str) -> Val | None:

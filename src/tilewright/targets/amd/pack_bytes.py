@@ -13,10 +13,10 @@ from tilewright.ir import statements as s
 from tilewright.ir.dtypes import UINT32
 from tilewright.ir.expressions import Buffer, Const, Expr, Load
 from tilewright.targets.amd.code import KernelCode
+from tilewright.targets.gpu.context import Context
 from tilewright.targets.gpu.evaluator import ThreadEvaluator
 from tilewright.targets.gpu.nodes import element
-from tilewright.targets.gpu.plan import Plan
-from tilewright.targets.llvm.builder import Val
+from tilewright.targets.llvm.values import Val
 
 _Byte = tuple[Buffer, int]
 
@@ -24,10 +24,18 @@ _Byte = tuple[Buffer, int]
 @dataclass(frozen=True, eq=False)
 class Pack(s.Stmt):
     target: s.Region
-    sources: list[_Byte]
+    sources: tuple[_Byte, ...]
+
+    @property
+    def reads(self) -> tuple[s.Region, ...]:
+        return tuple(element(*source) for source in self.sources)
+
+    @property
+    def writes(self) -> tuple[s.Region, ...]:
+        return (self.target,)
 
 
-def pack_bytes(body: s.Block, plan: Plan) -> s.Block:
+def pack_bytes(body: s.Block, context: Context) -> s.Block:
     def rule(block: s.Block, facts: Facts) -> Iterator[s.Stmt]:
         position = 0
         while position < len(block):
@@ -35,7 +43,7 @@ def pack_bytes(body: s.Block, plan: Plan) -> s.Block:
             yield pack or block[position]
             position += 4 if pack else 1
 
-    return rewrite_blocks(body, plan.facts, rule)
+    return rewrite_blocks(body, context.facts, rule)
 
 
 def _byte(array: Buffer, indices: tuple[Expr, ...]) -> _Byte | None:
@@ -59,7 +67,7 @@ def _as_pack(statements: Sequence[s.Stmt]) -> Pack | None:
     array, first = targets[0]
     is_word = first % 4 == 0 and targets == [(array, first + n) for n in range(4)]
     is_scattered = len({(source, at // 4) for source, at in sources}) == 4
-    return Pack(element(array, first), sources) if is_word and is_scattered else None
+    return Pack(element(array, first), tuple(sources)) if is_word and is_scattered else None
 
 
 def emit_pack(pack: Pack, code: KernelCode, evaluator: ThreadEvaluator) -> None:

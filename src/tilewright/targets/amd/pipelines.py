@@ -13,56 +13,84 @@ LDS, which saves one of the two barriers. More would hide nothing.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
+from tilewright.analysis.facts import Facts
 from tilewright.ir import build
 from tilewright.ir import statements as s
-from tilewright.ir.effects import jumps
+from tilewright.ir.effects import buffers_written, jumps
 from tilewright.ir.expressions import Expr
-from tilewright.ir.report import Report
-from tilewright.ir.traversal import rewrite_statements, substitute
-from tilewright.passes.software_pipeline import Pipeline, in_stage
-from tilewright.targets.gpu.nodes import Preload, Product
-from tilewright.targets.gpu.plan import Plan
+from tilewright.ir.traversal import renewed, substitute
+from tilewright.passes.software_pipeline import (
+    consumer_of,
+    if_reached,
+    in_stage,
+    lower_pipelines,
+    rewrite_each_pipeline,
+    staged_tiles,
+    steady_state,
+    wait_for,
+    with_stages,
+)
+from tilewright.targets.amd.direct_loads import DirectStages, is_direct
+from tilewright.targets.gpu.context import Context
+from tilewright.targets.gpu.nodes import Preload, only_multiplies
 
 
-def through_registers(pipeline: Pipeline, report: Report) -> Iterator[s.Stmt]:
-    loop, rest, location = pipeline.loop, pipeline.rest, pipeline.loop.location
-    held = {tile: replace(tile, space="fragment") for tile in pipeline.tiles}
-    staged = {tile: replace(tile, shape=(build.index(2), *tile.shape)) for tile in held if pipeline.stages > 2}
-    early = substitute(pipeline.early, {}, held)
-    writes = s.Block(s.Copy(s.Region.whole(held[tile]), s.Region.whole(tile), location=location) for tile in held)
-    report.note(loop, "stages", f"one is in registers, and {'two are' if staged else 'one is'} in the LDS")
+@dataclass(frozen=True, eq=False)
+class LdsWrite(s.Group):
+    """The part of a pipeline that moves its producer's fragments into the tiles."""
+
+
+def stage_in_registers(body: s.Block, context: Context) -> s.Block:
+    """Make the producers fill fragments, unless they load straight into the LDS."""
+
+    def rule(pipeline: s.Pipeline, _: Facts) -> Iterator[s.Stmt]:
+        if is_direct(pipeline):
+            yield pipeline
+            return
+        location, held = pipeline.location, {tile: replace(tile, space="fragment") for tile in staged_tiles(pipeline)}
+        context.report.note(
+            pipeline, "stages", f"one is in registers, and {'two are' if pipeline.stages > 2 else 'one is'} in the LDS"
+        )
+        writes = (s.Copy(s.Region.whole(held[tile]), s.Region.whole(tile), location=location) for tile in held)
+        parts = [s.Alloc(buffer) for tile in held for buffer in (held[tile], tile)]
+        producer = s.Producer(substitute(pipeline.producer, {}, held), location=location)
+        yield replace(pipeline, body=s.Block([*parts, producer, LdsWrite(s.Block(writes)), *consumer_of(pipeline)]))
+
+    return rewrite_each_pipeline(body, context.facts, rule)
+
+
+def lower_amd_pipelines(body: s.Block, context: Context) -> s.Block:
+    def schedule(pipeline: s.Pipeline) -> Iterator[s.Stmt]:
+        return DirectStages(pipeline).schedule() if is_direct(pipeline) else _through_registers(pipeline)
+
+    return lower_pipelines(body, context.facts, schedule)
+
+
+def _through_registers(pipeline: s.Pipeline) -> Iterator[s.Stmt]:
+    tiles, writes, consumer = staged_tiles(pipeline), pipeline.part(LdsWrite), consumer_of(pipeline)
+    location, following, later = pipeline.location, build.add(pipeline.var, 1), build.add(pipeline.var, 2)
+    doubled = {tile: with_stages(tile, 2) for tile in tiles if tile in buffers_written(writes) and pipeline.stages > 2}
 
     def load(iteration: Expr) -> Preload:
-        return Preload(build.less(iteration, loop.extent), pipeline.at(early, iteration), location=location)
+        return Preload(if_reached(pipeline, iteration, pipeline.producer), location=location)
 
     def at_stage(block: s.Block, iteration: Expr) -> s.Block:
-        return in_stage(block, staged, build.floormod(iteration, 2))
+        return in_stage(block, doubled, build.floormod(iteration, 2))
 
-    following, later = build.add(loop.var, 1), build.add(loop.var, 2)
-    yield from (s.Alloc(buffer) for tile in held for buffer in (held[tile], staged.get(tile, tile)))
+    yield from (s.Alloc(doubled.get(tile, tile)) for tile in tiles)
     yield load(build.ZERO)
-    if not staged and any(isinstance(jump, s.Continue) for jump in jumps(rest)):
-        yield replace(loop, body=s.Block([*writes, load(following), *rest]), num_stages=2)
+    if not doubled and any(isinstance(jump, s.Continue) for jump in jumps(consumer)):
+        yield steady_state(pipeline, [*writes, load(following), *consumer])
         return
-    yield from (*at_stage(writes, build.ZERO), load(build.ONE))
-    if not staged:
-        yield replace(loop, body=s.Block([*rest, *writes, load(later)]), num_stages=2)
+    yield from (*at_stage(renewed(writes), build.ZERO), load(build.ONE))
+    if not doubled:
+        yield steady_state(pipeline, [*consumer, *writes, load(later)])
         return
-    body = [s.Wait(0), s.Async(at_stage(writes, following), location=location), load(later), *at_stage(rest, loop.var)]
-    yield from (replace(loop, body=s.Block(body), num_stages=3), s.Wait(0))
-
-
-def sink_writes(body: s.Block, plan: Plan) -> s.Block:
-    """With two copies in the LDS, the products go first: LLVM cannot tell that they read the other one."""
-
-    def rule(loop: s.Stmt) -> Iterator[s.Stmt]:
-        if isinstance(loop, s.For):
-            match [stmt for stmt in loop.body if not isinstance(stmt, Product)]:
-                case [*_, s.Async() as writes, Preload() as loads]:
-                    others = (stmt for stmt in loop.body if stmt not in (writes, loads))
-                    loop = replace(loop, body=s.Block([*others, writes, loads]))
-        yield loop
-
-    return rewrite_statements(body, rule)
+    refill, consumer = s.Async(at_stage(writes, following), location=location), at_stage(consumer, pipeline.var)
+    work = [refill, load(later), *consumer]
+    if only_multiplies(consumer):  # LLVM cannot tell that they read the other stage, and so would not move them up.
+        work = [s.Unordered(s.Block([*consumer, refill])), load(later)]
+    yield steady_state(pipeline, [wait_for(refill.body, 0, location), *work])
+    yield wait_for(refill.body, 0, location)

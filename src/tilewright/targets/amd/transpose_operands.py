@@ -17,17 +17,17 @@ from dataclasses import replace
 from tilewright.ir import statements as s
 from tilewright.ir.effects import regions_read, regions_touched
 from tilewright.ir.expressions import Buffer
-from tilewright.ir.traversal import allocated, map_parts, rewrite_statements, walk
+from tilewright.ir.layouts import Digit, Layout, blocked
+from tilewright.ir.traversal import allocated, annotated, map_parts, rewrite_statements, walk
 from tilewright.targets.gpu.alignment import VECTOR_BYTES
-from tilewright.targets.gpu.layouts import Digit, Layout, blocked
-from tilewright.targets.gpu.plan import Plan
+from tilewright.targets.gpu.context import Context
 from tilewright.targets.gpu.shared_memory import panel_bytes, tile_shape
 
 _LANES_IN_A_ROW = 8
 """They load a cache line, and leave the wave's other lanes enough rows to write to every bank."""
 
 
-def turn_operands(body: s.Block, plan: Plan) -> s.Block:
+def transpose_operands(body: s.Block, context: Context) -> s.Block:
     users: dict[Buffer, list[s.Stmt]] = defaultdict(list)
     for stmt in walk(body):
         for buffer in {region.buffer for region in regions_touched(stmt)}:
@@ -38,6 +38,7 @@ def turn_operands(body: s.Block, plan: Plan) -> s.Block:
         if tile.space == "shared" and tile.dtype.bytes < 4 and panel_bytes(tile)
         if all(_reads_across(stmt, tile) or _fills(stmt, tile, users) for stmt in users[tile])
     }
+    layouts: dict[Buffer, Layout] = {}
 
     def region(box: s.Region) -> s.Region:
         if box.buffer not in turned:
@@ -50,15 +51,15 @@ def turn_operands(body: s.Block, plan: Plan) -> s.Block:
         if isinstance(stmt, s.Alloc):
             stmt = replace(stmt, buffer=turned.get(stmt.buffer, stmt.buffer))
         elif isinstance(stmt, s.Copy) and (tile := stmt.target.buffer) in turned:
-            plan.report.note(stmt, "turned", f"{tile.name} is transposed on its way into the LDS")
+            context.report.note(stmt, "turned", f"{tile.name} is transposed on its way into the LDS")
             if stmt.source.buffer.space == "global":
                 held = s.Region.whole(replace(tile, shape=tile.shape[-2:], space="fragment"))
                 yield from (s.Alloc(held.buffer), replace(stmt, target=held))
                 stmt = replace(stmt, source=held)
-            plan.layouts[stmt.source.buffer] = _in_patches(tile, plan)
+            layouts[stmt.source.buffer] = _in_patches(tile, context)
         yield map_parts(stmt, region=region)
 
-    return rewrite_statements(body, rule) if turned else body
+    return annotated(rewrite_statements(body, rule), "layout", layouts) if turned else body
 
 
 def _last_axes(tile: Buffer) -> tuple[int, int]:
@@ -87,14 +88,16 @@ def _fills(stmt: s.Stmt, tile: Buffer, users: dict[Buffer, list[s.Stmt]]) -> boo
     return stmt.source == s.Region.whole(source) and not (is_read or is_result or source.strides)
 
 
-def _in_patches(tile: Buffer, plan: Plan) -> Layout:
+def _in_patches(tile: Buffer, context: Context) -> Layout:
     """A thread gets a patch that is at least a word in both directions, and as wide as a load where it can be."""
     (depth, columns), size = tile_shape(tile)[-2:], tile.dtype.bytes
-    share, word = 1 << max(depth * columns // plan.threads, 1).bit_length() - 1, 4 // size
+    share, word = 1 << max(depth * columns // context.threads, 1).bit_length() - 1, 4 // size
     width = max(word, min(VECTOR_BYTES // size, share // word))
     height = math.gcd(depth, max(word, min(2 * word, share // width)))
     line = math.gcd(columns, _LANES_IN_A_ROW * width)
-    coarse = blocked((columns // line, depth // height, line), (2, 1, 0), width, plan.architecture.lanes, plan.warps)
+    coarse = blocked(
+        (columns // line, depth // height, line), (2, 1, 0), width, context.architecture.lanes, context.warps
+    )
 
     def fine(digit: Digit) -> Digit:
         if digit.axis is None:

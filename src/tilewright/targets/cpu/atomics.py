@@ -9,8 +9,8 @@ from tilewright.ir.operators import Op
 from tilewright.ir.statements import Atomic
 from tilewright.targets.cpu.lanes import LaneEvaluator, Scope
 from tilewright.targets.llvm import conversions
-from tilewright.targets.llvm.builder import Val
 from tilewright.targets.llvm.expressions import apply
+from tilewright.targets.llvm.values import Val
 
 
 def emit_atomic(stmt: Atomic, scope: Scope) -> None:

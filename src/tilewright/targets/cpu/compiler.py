@@ -12,13 +12,13 @@ from tilewright.ir.schedule import Schedule
 from tilewright.ir.statements import Function, Stmt
 from tilewright.ir.traversal import walk
 from tilewright.passes.canonicalize import remove_dead_code
-from tilewright.passes.flatten import coalesce, is_linear
+from tilewright.passes.carry_counters import carry_counters
+from tilewright.passes.flatten import flatten_loops, is_linear
 from tilewright.passes.fold_clears import fold_clears
 from tilewright.passes.manager import Pass, run_passes
-from tilewright.passes.pipeline import count_fills, drop_schedule_barriers, opening_passes
+from tilewright.passes.portable import count_fills, drop_schedule_barriers, opening_passes
 from tilewright.passes.read_in_place import read_in_place
 from tilewright.passes.separate_operands import separate_operands
-from tilewright.passes.software_pipeline import carry_counters
 from tilewright.targets.cpu import remarks
 from tilewright.targets.cpu.expand_tiles import expand_tiles
 from tilewright.targets.cpu.fuse_loops import fuse_loops
@@ -58,7 +58,7 @@ def passes(isa: InstructionSet, schedule: Schedule, report: Report) -> list[Pass
         partial(remarks.on_hints, schedule=schedule, report=report),
         partial(_count_fills, schedule=schedule, report=report),
         # The passes for products follow plain counters best, so the other nests are coalesced after them.
-        *[partial(coalesce, report=report, wanted=_gains_early)] * schedule.coalesce,
+        partial(flatten_loops, schedule=schedule, report=report, wanted=_gains_early),
         partial(prefetch_ahead, report=report),
         lower_threads,
         # Products first see through their tiles to the tensors, and then get tiles that suit this machine.
@@ -70,7 +70,7 @@ def passes(isa: InstructionSet, schedule: Schedule, report: Report) -> list[Pass
         trim_products,
         partial(pack_operands, report=report, isa=isa),
         partial(keep_tiles, report=report, budget=BUDGET),
-        *[partial(coalesce, report=report)] * schedule.coalesce,
+        partial(flatten_loops, schedule=schedule, report=report),
         # Everything else becomes loops over elements.
         separate_operands,
         partial(expand_tiles, lanes=isa.lanes),
@@ -93,5 +93,5 @@ def _gains_early(loop: Stmt) -> bool:
 def _count_fills(function: Function, schedule: Schedule, report: Report) -> Function:
     """A CPU fills no pipeline, and merging steps hides them. The figure is that of the portable form, as on a GPU."""
     if any(map(is_pipelined, walk(function.body))):
-        count_fills(coalesce(function, Report("", "")) if schedule.coalesce else function, report)
+        count_fills(flatten_loops(function, schedule, Report("", "")), report)
     return function

@@ -13,7 +13,7 @@ from tilewright.ir.statements import Copy, Region
 from tilewright.targets.cpu import layout
 from tilewright.targets.cpu.lanes import Scope
 from tilewright.targets.llvm import conversions
-from tilewright.targets.llvm.builder import Val
+from tilewright.targets.llvm.values import Val
 
 
 def emit_copy(copy: Copy, scope: Scope) -> None:

@@ -8,7 +8,7 @@ from functools import cache
 
 from tilewright.ir.dtypes import BFLOAT16, FLOAT32, INT8, INT16, INT32, UINT8, DType
 from tilewright.targets.cpu.isa import InstructionSet
-from tilewright.targets.llvm.builder import Val
+from tilewright.targets.llvm.values import Val
 
 
 @dataclass(frozen=True)

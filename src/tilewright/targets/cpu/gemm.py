@@ -25,7 +25,7 @@ from tilewright.targets.cpu.microkernel import (
     prefetched_rows,
     row_groups,
 )
-from tilewright.targets.llvm.builder import Val
+from tilewright.targets.llvm.values import Val
 
 
 def emit_gemm(gemm: Gemm, scope: Scope) -> None:

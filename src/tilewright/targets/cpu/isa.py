@@ -9,8 +9,9 @@ from pathlib import Path
 
 from tilewright.errors import DeviceError
 from tilewright.ir.dtypes import DType
-from tilewright.targets.llvm.backend import Machine, llvm
+from tilewright.targets.llvm.backend import llvm
 from tilewright.targets.llvm.lock import LOCK
+from tilewright.targets.llvm.machine import Machine
 from tilewright.targets.llvm.math import Specializations, avx512
 
 

@@ -22,8 +22,9 @@ from tilewright.targets.cpu import layout, memory
 from tilewright.targets.cpu.isa import InstructionSet
 from tilewright.targets.cpu.polling import Fuel
 from tilewright.targets.llvm import conversions
-from tilewright.targets.llvm.builder import Code, Loop, Val, Variable
+from tilewright.targets.llvm.builder import Code, Loop, Variable
 from tilewright.targets.llvm.expressions import Evaluator
+from tilewright.targets.llvm.values import Val
 
 _PREFETCH_BYTES, _PREFETCH_ROWS = 4096, 16  # How far ahead, whichever is nearer.
 

@@ -86,7 +86,7 @@ class _Lowering:
         group: list[s.Stmt] = []
         traffic = self.traffic()
         for stmt in block:
-            if isinstance(stmt, s.Alloc) and not isinstance(stmt, s.Attach):
+            if isinstance(stmt, s.Alloc):
                 if stmt.buffer.space == "var" and stmt.buffer in self.uniformity.varying:
                     self.per_thread[stmt.buffer] = self.tile(stmt.buffer.name, stmt.buffer.dtype)
                 result += [stmt] * (stmt.buffer not in self.per_thread)

@@ -11,7 +11,8 @@ from tilewright.ir.dtypes import BOOL, FLOAT32, INDEX, DType
 from tilewright.ir.expressions import Expr
 from tilewright.ir.statements import Region
 from tilewright.targets.cpu.isa import InstructionSet
-from tilewright.targets.llvm.builder import POINTER, Code, Val
+from tilewright.targets.llvm.builder import Code
+from tilewright.targets.llvm.values import POINTER, Val
 
 # Loads and stores of some lanes of a vector. A lane that is off is never touched, and may be on an unmapped page.
 

@@ -16,7 +16,8 @@ from tilewright.targets.cpu import layout, memory
 from tilewright.targets.cpu.dots import Multiplier
 from tilewright.targets.cpu.isa import InstructionSet
 from tilewright.targets.llvm import conversions
-from tilewright.targets.llvm.builder import POINTER, Code, Val
+from tilewright.targets.llvm.builder import Code
+from tilewright.targets.llvm.values import POINTER, Val
 
 UNROLL = 4
 

@@ -23,7 +23,8 @@ from tilewright.targets.cpu.statements import StatementEmitter
 from tilewright.targets.host import abi
 from tilewright.targets.host.records import read_frame, write_frame
 from tilewright.targets.llvm import math
-from tilewright.targets.llvm.builder import POINTER, Code, Val, new_module
+from tilewright.targets.llvm.builder import Code, new_module
+from tilewright.targets.llvm.values import POINTER, Val
 
 _MAX_BLOCKS = 2.0**62
 

@@ -16,7 +16,8 @@ from tilewright.ir.expressions import Expr
 from tilewright.ir.statements import Block, Gemm, Launch, Stmt, TileOp, While
 from tilewright.ir.traversal import blocks
 from tilewright.targets.host import abi
-from tilewright.targets.llvm.builder import Code, Loop, Val
+from tilewright.targets.llvm.builder import Code, Loop
+from tilewright.targets.llvm.values import Val
 
 _FUEL = 1 << 20
 _ELEMENTS_PER_STEP = 16

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 
 from tilewright.analysis.lookahead import Producers, rewrite_pipelines, stage_count
 from tilewright.analysis.outline import excerpt
@@ -48,7 +49,7 @@ def indirect_copies(loop: Stmt) -> list[Copy]:
 
 
 def prefetch_ahead(function: Function, report: Report) -> Function:
-    return rewrite_pipelines(function, report, lambda loop, producers, *_: [_prefetching(loop, producers, report)])
+    return rewrite_pipelines(function, report, partial(_prefetching, report=report))
 
 
 def _prefetching(loop: For, producers: Producers, report: Report) -> For:

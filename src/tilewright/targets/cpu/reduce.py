@@ -16,8 +16,8 @@ from tilewright.ir.statements import Atomic, Parallel
 from tilewright.ir.traversal import bound_variables, walk
 from tilewright.targets.cpu.atomics import emit_atomic
 from tilewright.targets.cpu.lanes import Scope
-from tilewright.targets.llvm.builder import Val
 from tilewright.targets.llvm.expressions import apply
+from tilewright.targets.llvm.values import Val
 
 LONG_LOOP = 16  # In vectors.
 _CHAINS = 4  # Independent running totals, to cover the latency of an addition.

@@ -22,7 +22,7 @@ from tilewright.ir import build
 from tilewright.ir.affine import Affine
 from tilewright.ir.effects import buffers_read, buffers_written, may_exit, regions_touched
 from tilewright.ir.expressions import Buffer, Expr, Var
-from tilewright.ir.statements import Alloc, Block, For, Function, If, Let, Parallel, Prefetch, Stmt, Store
+from tilewright.ir.statements import Block, Declaration, For, Function, If, Let, Parallel, Prefetch, Stmt, Store
 from tilewright.ir.traversal import allocated, bound_variables, substitute, walk
 
 _MAX_TESTS = 64
@@ -56,7 +56,7 @@ def _trimmed(loop: Parallel, facts: Facts) -> Parallel:
     """Without the iterations past a tensor's end, where all that they would do is a store that is dropped."""
     statements, inner = list(walk(loop.body)), bound_variables([loop])
     stores = {box for stmt in statements for box in stmt.writes if box.buffer.space != "var"}
-    is_plain = all(isinstance(stmt, Let | Alloc | Store | If | For | Prefetch) for stmt in statements)
+    is_plain = all(isinstance(stmt, Let | Declaration | Store | If | For | Prefetch) for stmt in statements)
     if (
         not is_plain
         or len(stores) != 1

@@ -22,7 +22,7 @@ from tilewright.targets.cpu.vectorize import lane_variable, vectors_at_once
 from tilewright.targets.host import abi
 from tilewright.targets.host.records import write_frame
 from tilewright.targets.llvm import conversions
-from tilewright.targets.llvm.builder import POINTER, Val
+from tilewright.targets.llvm.values import POINTER, Val
 
 _Counters = tuple[tuple[Var, Expr], ...]
 

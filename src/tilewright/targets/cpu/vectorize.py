@@ -70,7 +70,7 @@ def _runs_in_step(loop: Parallel, var: Var) -> bool:
                 varying.add(stmt.var)
             case Atomic(var=Var() as result):
                 varying.add(result)
-            case Alloc() if not isinstance(stmt, Attach):
+            case Alloc():
                 varying.add(stmt.buffer)
             case For() if varies(stmt.extent, var, varying):
                 return False

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import cached_property
 
 from tilewright.ir import build
 from tilewright.ir.affine import Affine
@@ -57,14 +58,18 @@ class Hopes:
 
 class Alignment:
     def __init__(self, function: Function, variant: Variant) -> None:
-        hopes = Hopes(function)
+        hopes, self._body, self._irregular = Hopes(function), function.body, variant.irregular
         self._known: dict[Expr, int] = {size: n for size, n in hopes.multiples.items() if size not in variant.irregular}
         self._units: dict[Expr, Expr] = {unit: build.ONE for unit in hopes.units if unit not in variant.irregular}
-        self._loose = {*variant.irregular, *(stmt.buffer for stmt in walk(function.body) if isinstance(stmt, Attach))}
         self._short = set() if variant.is_vast else set(hopes.tensors)
-        for stmt in walk(function.body):
-            if isinstance(stmt, Let) and stmt.var.dtype.is_integer:
-                self._known[stmt.var] = self.divisor(stmt.value)
+
+    @cached_property
+    def _loose(self) -> set[Buffer | Var]:
+        return {*self._irregular, *(stmt.buffer for stmt in walk(self._body) if isinstance(stmt, Attach))}
+
+    @cached_property
+    def _values(self) -> dict[Var, Expr]:
+        return {stmt.var: stmt.value for stmt in walk(self._body) if isinstance(stmt, Let)}
 
     def is_aligned(self, buffer: Buffer) -> bool:
         return buffer.memory not in self._loose
@@ -90,6 +95,8 @@ class Alignment:
         match expr:
             case Const():
                 return int(expr.value)
+            case Var() if expr.dtype.is_integer and expr in self._values:
+                return self.divisor(self._values[expr])
             case Cast() if expr.value.dtype.is_integer:
                 return self.divisor(expr.value)
             case Select():

@@ -19,12 +19,12 @@ from tilewright.ir import statements as s
 from tilewright.ir.effects import buffers_written, regions_read, regions_touched
 from tilewright.ir.elementwise import as_loop
 from tilewright.ir.expressions import Buffer
-from tilewright.ir.traversal import allocated, loads, map_blocks, walk
+from tilewright.ir.layouts import Layout, blocked
+from tilewright.ir.traversal import allocated, annotated, loads, map_blocks, walk
 from tilewright.targets.gpu.coalescing import coalesced_layout
-from tilewright.targets.gpu.gemms import as_stored, product_shape
-from tilewright.targets.gpu.layouts import Layout, blocked
-from tilewright.targets.gpu.nodes import Accumulate, Product, Spread
-from tilewright.targets.gpu.plan import Plan
+from tilewright.targets.gpu.context import Context
+from tilewright.targets.gpu.gemms import as_stored, gemm_shape
+from tilewright.targets.gpu.nodes import Accumulate, TiledGemm
 from tilewright.targets.gpu.residence import Axes, covers, loop_axes, through_shared
 from tilewright.targets.gpu.tilings import FMA
 
@@ -37,14 +37,15 @@ class _Use:
     accumulates: bool
 
 
-def assign_layouts(body: s.Block, plan: Plan) -> s.Block:
-    return s.Block(_Assignment(body, plan).block(body))
+def assign_layouts(body: s.Block, context: Context) -> s.Block:
+    assignment = _Assignment(body, context)
+    return annotated(assignment.block(body), "layout", assignment.fragments)
 
 
 class _Assignment:
-    def __init__(self, body: s.Block, plan: Plan) -> None:
-        self.plan, self.fragments = plan, plan.layouts
-        self.facts = {loop: f for loop, f in walk_with_facts(body, plan.facts) if isinstance(loop, s.Parallel)}
+    def __init__(self, body: s.Block, context: Context) -> None:
+        self.context, self.fragments = context, {tile: tile.layout for tile in allocated(body) if tile.layout}
+        self.facts = {loop: f for loop, f in walk_with_facts(body, context.facts) if isinstance(loop, s.Parallel)}
         self.uses = {loop: list(_uses(loop)) for loop in self.facts}
         self.totals = {use.fragment for uses in self.uses.values() for use in uses if use.accumulates}
         self.loops: dict[s.Parallel, Layout] = {}
@@ -58,7 +59,7 @@ class _Assignment:
                 self.fragments.setdefault(tile, self._plain(tile))
         self._propagate(list(self.fragments))
         for product in walk(body):
-            if isinstance(product, Product) and product.tiling.instruction.name != FMA:
+            if isinstance(product, TiledGemm) and product.tiling.instruction.name != FMA:
                 for fragment, layout in _operands(product):
                     if fragment not in self.totals and fragment not in self.fragments:
                         self.fragments[fragment] = layout
@@ -66,13 +67,13 @@ class _Assignment:
         for loop in sorted(self.facts, key=self._importance, reverse=True):
             if loop not in self.loops:
                 whole = {axis for use in self.uses[loop] for axis in use.axes if axis is not None}
-                self._propagate(self._assign(loop, coalesced_layout(loop, self.facts[loop], plan, whole)))
+                self._propagate(self._assign(loop, coalesced_layout(loop, self.facts[loop], context, whole)))
         for tile in fragments:
             self.fragments.setdefault(tile, self._plain(tile))
 
     def _plain(self, tile: Buffer) -> Layout:
-        shape = [self.plan.facts.interval(size)[1] for size in tile.shape]
-        return blocked(shape, range(len(shape))[::-1], 1, self.plan.architecture.lanes, self.plan.warps)
+        shape = [self.context.facts.interval(size)[1] for size in tile.shape]
+        return blocked(shape, range(len(shape))[::-1], 1, self.context.architecture.lanes, self.context.warps)
 
     def _importance(self, loop: s.Parallel) -> tuple[int, int]:
         tensors = (r.buffer for stmt in walk(loop.body) for r in regions_touched(stmt) if r.buffer.space == "global")
@@ -108,31 +109,31 @@ class _Assignment:
         for stmt in block:
             if isinstance(stmt, s.Parallel):
                 yield from self._spread(stmt)
-            elif isinstance(stmt, Product):
+            elif isinstance(stmt, TiledGemm):
                 clashes = [tile for tile, layout in _operands(stmt) if not self.fragments[tile].holds(layout)]
-                yield from through_shared(stmt, clashes, self.plan, self._copy)
+                yield from through_shared(stmt, clashes, self.context, self._copy)
             else:
                 yield map_blocks(stmt, self.block)
 
     def _spread(self, loop: s.Parallel) -> Iterator[s.Stmt]:
         layout, uses = self.loops[loop], self.uses[loop]
         misfits = {use.fragment for use in uses if not self.fragments[use.fragment].holds(layout.project(use.axes))}
-        may_repeat = not layout.has_replicas or _is_repeatable(loop, misfits, self.plan)
+        may_repeat = not layout.has_replicas or _is_repeatable(loop, misfits, self.context)
         clashes = {
             use.fragment: None
             for use in uses
             if use.fragment in misfits or (use.writes and not use.accumulates and not may_repeat)
         }
         in_replicas = may_repeat and any(use.writes and use.fragment not in clashes for use in uses)
-        spread = Spread(loop.vars, loop.extents, loop.body, layout, in_replicas, location=loop.location)
-        return through_shared(spread, clashes, self.plan, self._copy)
+        spread = s.DistributedLoop(loop.vars, loop.extents, loop.body, layout, in_replicas, location=loop.location)
+        return through_shared(spread, clashes, self.context, self._copy)
 
-    def _copy(self, copy: s.Copy) -> Spread:
+    def _copy(self, copy: s.Copy) -> s.DistributedLoop:
         loop, is_filling = as_loop(copy), copy.target.buffer.space == "fragment"
         layout = self.fragments[(copy.target if is_filling else copy.source).buffer]
         if not isinstance(loop, s.Parallel):
-            return Spread((), (), s.Block([loop]), layout, is_filling, location=copy.location)
-        return Spread(loop.vars, loop.extents, loop.body, layout, is_filling, location=copy.location)
+            return s.DistributedLoop((), (), s.Block([loop]), layout, is_filling, location=copy.location)
+        return s.DistributedLoop(loop.vars, loop.extents, loop.body, layout, is_filling, location=copy.location)
 
 
 def _uses(loop: s.Parallel) -> Iterator[_Use]:
@@ -145,15 +146,15 @@ def _uses(loop: s.Parallel) -> Iterator[_Use]:
                 yield _Use(region.buffer, axes, writes, accumulates)
 
 
-def _operands(product: Product) -> Iterator[tuple[Buffer, Layout]]:
+def _operands(product: TiledGemm) -> Iterator[tuple[Buffer, Layout]]:
     """Those that are fragments, each with the layout in which the instruction takes it."""
-    steps = product.tiling.steps(product_shape(product)[2])
+    steps = product.tiling.steps(gemm_shape(product)[2])
     for region, layout in ((product.a, product.tiling.a), (product.b, product.tiling.b)):
         if region.buffer.space == "fragment":
             yield region.buffer, as_stored(layout(steps), region)
 
 
-def _is_repeatable(loop: s.Parallel, in_memory: set[Buffer], plan: Plan) -> bool:
+def _is_repeatable(loop: s.Parallel, in_memory: set[Buffer], context: Context) -> bool:
     """Whether several threads that run one iteration all compute the same, while only the first changes memory.
 
     The loop reaches the fragments `in_memory` through shared memory.
@@ -162,4 +163,4 @@ def _is_repeatable(loop: s.Parallel, in_memory: set[Buffer], plan: Plan) -> bool
         return False
     written = [tile for tile in buffers_written(loop.body) if tile.space in ("global", "shared") or tile in in_memory]
     read = (load.buffer for stmt in walk(loop.body) for load in loads(stmt))
-    return not any(plan.dependences.may_alias(a, b) for a in read for b in written)
+    return not any(context.dependences.may_alias(a, b) for a in read for b in written)

@@ -19,9 +19,9 @@ from tilewright.ir.effects import jumps
 from tilewright.ir.expressions import Const, Expr, Var
 from tilewright.ir.operators import Op
 from tilewright.ir.traversal import bound_variables, loads
+from tilewright.targets.gpu.context import Context
 from tilewright.targets.gpu.converge import lone_thread
-from tilewright.targets.gpu.nodes import Landing, Spread, Sync
-from tilewright.targets.gpu.plan import Plan
+from tilewright.targets.gpu.nodes import Sync
 from tilewright.targets.gpu.shared_memory import overlap
 
 _MOST_TOUCHES = 32
@@ -55,8 +55,8 @@ class _Step:
     syncs: bool = False
 
 
-def place_barriers(body: s.Block, plan: Plan) -> s.Block:
-    return _statements(_Placer(body, plan).block(body, plan.facts, None, []))
+def place_barriers(body: s.Block, context: Context) -> s.Block:
+    return _statements(_Placer(body, context).block(body, context.facts, None, []))
 
 
 def _statements(steps: Iterable[_Step]) -> s.Block:
@@ -75,8 +75,8 @@ def _summary(stmt: s.Stmt, steps: Iterable[_Step]) -> _Step:
 
 
 class _Placer:
-    def __init__(self, body: s.Block, plan: Plan) -> None:
-        self.plan, self.uniformity = plan, plan.uniformity(body)
+    def __init__(self, body: s.Block, context: Context) -> None:
+        self.context, self.uniformity = context, context.uniformity
         self.varying = frozenset(name for name in self.uniformity.varying if isinstance(name, Var))
         self.positions = [Var("position") for _ in range(32)]
 
@@ -101,16 +101,21 @@ class _Placer:
                 return self.branch(stmt, facts, owner)
             case s.For() | s.While():
                 return self.loop(stmt, facts, owner)
-            case s.Async():
+            case s.Unordered():
+                steps = [self.step(inner, facts, owner) for inner in stmt.body]
+                return _summary(replace(stmt, body=_statements(steps)), (replace(x, syncs=False) for x in steps))
+            case s.Group():
                 steps = self.block(stmt.body, facts, owner, [])
                 group = _summary(replace(stmt, body=_statements(steps)), steps)
-                return replace(group, pending=[touch for touch in group.pending if not touch.access.writes])
+                if stmt.is_asynchronous:  # Its writes count again at the wait.
+                    group.pending = [touch for touch in group.pending if not touch.access.writes]
+                return group
         touches = _few(list(self.touches(stmt, facts, owner)))
-        return _Step(stmt, [] if isinstance(stmt, Landing) else touches, touches, touches)
+        return _Step(stmt, [] if isinstance(stmt, s.Wait) else touches, touches, touches)
 
     def branch(self, stmt: s.If, facts: Facts, owner: _Owner | None) -> _Step:
         test = list(self.touches(replace(stmt, then=s.Block(), otherwise=s.Block()), facts, owner))
-        lone = lone_thread(stmt, self.uniformity, self.plan)
+        lone = lone_thread(stmt, self.uniformity, self.context)
         then = self.block(stmt.then, facts, owner or (_Owner("lone", (lone,)) if lone else None), test)
         # Threads that part run the two sides one after the other.
         before_other = _summary(stmt, then).everything if stmt in self.uniformity.divergent else []
@@ -139,10 +144,10 @@ class _Placer:
         return _Step(replace(loop, body=_statements(steps)), exposed, pending, everything)
 
     def touches(self, outer: s.Stmt, facts: Facts, owner: _Owner | None) -> Iterator[_Touch]:
-        inner = frozenset(bound_variables([outer]) if isinstance(outer, Spread) else ())
+        inner = frozenset(bound_variables([outer]) if isinstance(outer, s.DistributedLoop) else ())
         swept = self.varying | inner if inner else self.varying
         is_own = isinstance(outer, s.Atomic) or self.uniformity.depends_on_thread(outer)
-        by_thread = is_own and not isinstance(outer, Spread | s.TileOp | Landing)
+        by_thread = is_own and not isinstance(outer, s.DistributedLoop | s.TileOp | s.Wait)
         for stmt, inside in walk_with_facts([outer], facts):
             order = stmt.order if isinstance(stmt, s.Atomic) else "relaxed"
             for region, writes, effect in (
@@ -150,19 +155,19 @@ class _Placer:
                 *((region, False, _effect(stmt)) for region in stmt.reads),
                 *((region, True, _effect(stmt)) for region in stmt.writes),
             ):
-                is_common = region.buffer.space == "shared" or self.plan.dependences.others_may_write(region.buffer)
+                is_common = region.buffer.space == "shared" or self.context.dependences.others_may_write(region.buffer)
                 if is_common or order != "relaxed":
                     box = access(region, inside, swept, writes=writes, order=order)
                     yield _Touch(box, by_thread, owner or self.owner(region, outer, inner), effect)
 
     def owner(self, element: s.Region, stmt: s.Stmt, inner: frozenset[Var]) -> _Owner | None:
         """Where no two threads, or iterations, have the same element. A loop binds the variables in `inner`."""
-        if isinstance(stmt, s.TileOp | Landing) or any(index.loads for index in element.origin):
+        if isinstance(stmt, s.TileOp | s.Wait) or any(index.loads for index in element.origin):
             return None
         kind: Hashable = element.buffer
-        variables: tuple[Var, ...] = (self.plan.thread,)
+        variables: tuple[Var, ...] = (self.context.thread,)
         changing = self.varying
-        if isinstance(stmt, Spread):
+        if isinstance(stmt, s.DistributedLoop):
             if stmt.in_replicas and stmt.layout.has_replicas:
                 return None
             kind, variables, changing = (kind, stmt.layout), stmt.vars, inner
@@ -179,9 +184,11 @@ class _Placer:
         if (first.owner and first.owner == second.owner) or (first.effect and first.effect == second.effect):
             return False
         if a.buffer.space == b.buffer.space == "shared" and a.buffer.memory is not b.buffer.memory:
-            return (a.writes or b.writes) and overlap(a.buffer, b.buffer, self.plan)
-        is_authors = self.plan.function.manual_barriers or "global" in (a.buffer.space, b.buffer.space)
-        return not (is_authors and first.by_thread and second.by_thread) and self.plan.dependences.conflict(a, b, facts)
+            return (a.writes or b.writes) and overlap(a.buffer, b.buffer)
+        is_authors = self.context.function.manual_barriers or "global" in (a.buffer.space, b.buffer.space)
+        return not (is_authors and first.by_thread and second.by_thread) and self.context.dependences.conflict(
+            a, b, facts
+        )
 
 
 def _effect(stmt: s.Stmt) -> Hashable | None:

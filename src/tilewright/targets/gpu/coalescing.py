@@ -13,12 +13,11 @@ from tilewright.ir import statements as s
 from tilewright.ir.affine import Affine
 from tilewright.ir.effects import jumps, regions_touched
 from tilewright.ir.expressions import Buffer, Expr, Load, Var, static_shape
+from tilewright.ir.layouts import Layout, blocked
 from tilewright.ir.traversal import allocated, bound_variables, walk
 from tilewright.targets.gpu.alignment import VECTOR_BYTES
 from tilewright.targets.gpu.code_size import operations
-from tilewright.targets.gpu.layouts import Layout, blocked
-from tilewright.targets.gpu.nodes import Spread
-from tilewright.targets.gpu.plan import Plan
+from tilewright.targets.gpu.context import Context
 from tilewright.targets.gpu.shared_memory import tile_bytes
 
 _SECTOR_BYTES = 32
@@ -32,7 +31,7 @@ def memory_accesses(body: s.Block) -> list[s.Region]:
     return [region for region in dict.fromkeys(regions) if region.buffer.space in ("global", "shared")]
 
 
-def vector_width(element: s.Region, var: Var, facts: Facts, plan: Plan, most: int = VECTOR_BYTES) -> int:
+def vector_width(element: s.Region, var: Var, facts: Facts, context: Context, most: int = VECTOR_BYTES) -> int:
     """The longest aligned run of a variable's values that one access can serve."""
     count = min(most, VECTOR_BYTES // element.buffer.dtype.bytes)
     while count > 1:
@@ -40,35 +39,35 @@ def vector_width(element: s.Region, var: Var, facts: Facts, plan: Plan, most: in
         inside = facts.counting([(run, build.ceildiv(facts.extents[var], count)), (lane, build.index(count))])
         split: dict[Expr, Expr] = {var: build.add(build.mul(run, count), lane)}
         indices = tuple(simplify(build.substitute(index, split), inside) for index in element.origin)
-        if plan.alignment.width(element.buffer, indices, lane, count, ()) == count:
+        if context.alignment.width(element.buffer, indices, lane, count, ()) == count:
             break
         count //= 2
     return count
 
 
-def _contiguous_axis(element: s.Region, loop: s.Parallel, plan: Plan) -> int | None:
+def _contiguous_axis(element: s.Region, loop: s.Parallel, context: Context) -> int | None:
     """The loop's axis that moves an access along contiguous memory."""
-    for index, stride in reversed(list(zip(element.origin, plan.alignment.strides(element.buffer), strict=True))):
+    for index, stride in reversed(list(zip(element.origin, context.alignment.strides(element.buffer), strict=True))):
         moving = [axis for axis, var in enumerate(loop.vars) if var in index.variables]
         if stride is build.ONE and moving:
             return max(moving, key=lambda axis: (Affine.of(index).step(loop.vars[axis]) == 1, axis))
     return None
 
 
-def vector_axis(loop: Spread, plan: Plan) -> int | None:
+def vector_axis(loop: s.DistributedLoop, context: Context) -> int | None:
     """The axis of a thread's longest run; of several, one that moves along contiguous memory."""
     runs = [loop.layout.run(axis) for axis in range(loop.layout.rank)]
     has_choice = sum(run > 1 for run in runs) > 1
-    along = {_contiguous_axis(access, loop, plan) for access in memory_accesses(loop.body)} if has_choice else set()
+    along = {_contiguous_axis(access, loop, context) for access in memory_accesses(loop.body)} if has_choice else set()
     return max(range(len(runs)), key=lambda axis: (runs[axis] > 1 and axis in along, runs[axis], axis), default=None)
 
 
-def coalesced_layout(loop: s.Parallel, facts: Facts, plan: Plan, whole: Collection[int] = ()) -> Layout:
+def coalesced_layout(loop: s.Parallel, facts: Facts, context: Context, whole: Collection[int] = ()) -> Layout:
     """The axes in `whole` are covered in one round."""
     shape = [max(1, min(facts.interval(extent)[1], _LONG_AXIS)) for extent in loop.extents]
     facts, inner = facts.counting(loop.counters), bound_variables(loop.body)
     accesses = memory_accesses(loop.body)
-    along = {access: _contiguous_axis(access, loop, plan) for access in accesses}
+    along = {access: _contiguous_axis(access, loop, context) for access in accesses}
 
     def votes(axis: int) -> tuple[int, ...]:
         voters = [access for access in accesses if along[access] == axis]
@@ -82,11 +81,11 @@ def coalesced_layout(loop: s.Parallel, facts: Facts, plan: Plan, whole: Collecti
     order = [fastest, *(axis for axis in reversed(range(len(shape))) if axis != fastest)]
     guides = [a for a in accesses if along[a] == fastest and not any(index.variables & inner for index in a.origin)]
     guides = [access for access in guides if access.buffer.space == "global"] or guides
-    most = plan.alignment.divisor(loop.extents[fastest])
-    vector = max((vector_width(access, loop.vars[fastest], facts, plan, most) for access in guides), default=1)
+    most = context.alignment.divisor(loop.extents[fastest])
+    vector = max((vector_width(access, loop.vars[fastest], facts, context, most) for access in guides), default=1)
     sizes = [access.buffer.dtype.bytes for access in guides] or [1]
     # Narrower runs keep more threads busy, down to the word that an asynchronous copy needs.
-    while vector > 1 and vector * min(sizes) > 4 and vector * plan.threads > math.prod(shape):
+    while vector > 1 and vector * min(sizes) > 4 and vector * context.threads > math.prod(shape):
         vector //= 2
     vector = min(vector, 2 * VECTOR_BYTES // max(sizes))
     if takes_own_paths(loop.body):
@@ -94,7 +93,7 @@ def coalesced_layout(loop: s.Parallel, facts: Facts, plan: Plan, whole: Collecti
     else:
         is_copy = isinstance(loop.body[0], s.Store) and isinstance(loop.body[0].value, Load) and len(loop.body) == 1
         budget = vector * (16 if is_copy else max(1, min(8, _CODE_BUDGET // (operations(loop.body) * vector))))
-    return blocked(shape, order, vector, plan.architecture.lanes, plan.warps, budget=budget, whole=whole)
+    return blocked(shape, order, vector, context.architecture.lanes, context.warps, budget=budget, whole=whole)
 
 
 def takes_own_paths(body: s.Block) -> bool:
@@ -103,21 +102,21 @@ def takes_own_paths(body: s.Block) -> bool:
     return any(jumps(body)) or any(isinstance(loop, s.While) or any(jumps(loop.body)) for loop in loops)
 
 
-def stage_stores(body: s.Block, plan: Plan) -> s.Block:
+def stage_stores(body: s.Block, context: Context) -> s.Block:
     """A result whose layout would fill only part of each sector goes out through shared memory."""
     spare = sum(tile_bytes(tile) for tile in allocated(body) if tile.space == "shared")
 
     def visit(block: s.Block, facts: Facts) -> Iterator[s.Stmt]:
         for stmt in block:
-            if isinstance(stmt, Spread):
-                yield from _staged(stmt, facts, plan, spare) or [stmt]
+            if isinstance(stmt, s.DistributedLoop):
+                yield from _staged(stmt, facts, context, spare) or [stmt]
             else:
                 yield map_blocks_with_facts(stmt, facts, visit)
 
-    return body if plan.is_frugal else s.Block(visit(body, plan.facts))
+    return body if context.saves_shared_memory else s.Block(visit(body, context.facts))
 
 
-def _staged(loop: Spread, facts: Facts, plan: Plan, spare: int) -> list[s.Stmt] | None:
+def _staged(loop: s.DistributedLoop, facts: Facts, context: Context, spare: int) -> list[s.Stmt] | None:
     *bindings, store = loop.body
     if not isinstance(store, s.Store) or store.buffer.space != "global" or static_shape(loop.extents) is None:
         return None
@@ -125,16 +124,24 @@ def _staged(loop: Spread, facts: Facts, plan: Plan, spare: int) -> list[s.Stmt] 
         return None
     if any(index.loads or index.variables & bound_variables(bindings) for index in store.indices):
         return None
-    axis, lanes, size = _contiguous_axis(store.writes[0], loop, plan), plan.architecture.lanes, store.buffer.dtype.bytes
+    axis, lanes, size = (
+        _contiguous_axis(store.writes[0], loop, context),
+        context.architecture.lanes,
+        store.buffer.dtype.bytes,
+    )
     if axis is None or len(loop.vars) < 2 or loop.layout.run(axis, lanes) * size >= _SECTOR_BYTES:
         return None
     order = sorted(range(len(loop.vars)), key=lambda other: other == axis)
     tile = Buffer("outgoing", tuple(loop.extents[n] for n in order), store.buffer.dtype, "shared")
     position = tuple(loop.vars[n] for n in order)
     out = s.Parallel(loop.vars, loop.extents, s.Block([replace(store, value=Load(tile, position))]))
-    layout = coalesced_layout(out, facts, plan)
+    layout = coalesced_layout(out, facts, context)
     if tile_bytes(tile) > 2 * spare or layout.run(axis, lanes) * size < _SECTOR_BYTES:
         return None
-    plan.report.note(loop, "coalesced", f"{store.buffer.name} is written in whole sectors, by way of shared memory")
+    context.report.note(loop, "coalesced", f"{store.buffer.name} is written in whole sectors, by way of shared memory")
     gather = replace(loop, body=s.Block([*bindings, s.Store(tile, position, store.value)]))
-    return [s.Alloc(tile), gather, Spread(out.vars, out.extents, out.body, layout, False, location=loop.location)]
+    return [
+        s.Alloc(tile),
+        gather,
+        s.DistributedLoop(out.vars, out.extents, out.body, layout, False, location=loop.location),
+    ]

@@ -9,7 +9,7 @@ from tilewright.ir import statements as s
 from tilewright.ir.expressions import Apply
 from tilewright.ir.operators import APPROXIMATE, Op
 from tilewright.ir.traversal import expressions, subexpressions, walk
-from tilewright.targets.gpu.plan import Plan
+from tilewright.targets.gpu.context import Context
 
 MOST_ELEMENTS = 1024
 """Of a fragment, in one thread."""
@@ -25,9 +25,9 @@ def operations(block: Iterable[s.Stmt]) -> int:
     return sum(_COSTS.get(node.op, 1) if isinstance(node, Apply) else 1 for node in nodes)
 
 
-def can_unroll(loop: s.Parallel, axes: Collection[int | None], plan: Plan) -> bool:
+def can_unroll(loop: s.Parallel, axes: Collection[int | None], context: Context) -> bool:
     """Along these axes, as it must be to name registers. The other axes may take all of a warp's lanes."""
-    sizes = [plan.all_loops.interval(extent)[1] for extent in loop.extents]
+    sizes = [context.all_loops.interval(extent)[1] for extent in loop.extents]
     along, across = (math.prod(n for axis, n in enumerate(sizes) if (axis in axes) is side) for side in (True, False))
-    iterations = along * min(across, _USUAL_RUN * plan.architecture.lanes) // plan.threads
+    iterations = along * min(across, _USUAL_RUN * context.architecture.lanes) // context.threads
     return iterations <= 1 or (iterations <= MOST_ELEMENTS and iterations * operations(loop.body) <= _MOST_OPERATIONS)

@@ -27,8 +27,8 @@ from tilewright.ir.effects import buffers_read, buffers_written, jumps
 from tilewright.ir.expressions import Apply, Buffer, Expr, Load, Var
 from tilewright.ir.operators import Op
 from tilewright.ir.traversal import allocated, map_blocks, walk
-from tilewright.targets.gpu.nodes import Census, Fault, Sync, only_if
-from tilewright.targets.gpu.plan import Plan
+from tilewright.targets.gpu.context import Context
+from tilewright.targets.gpu.nodes import Fault, Sync, SyncCount, only_if
 
 _RUNNING, _ENDED = 0, -1
 Among = Literal["warp", "block"]
@@ -38,11 +38,11 @@ def meeting(block: Iterable[s.Stmt]) -> Among | None:
     """The most threads that some statement needs."""
     found: Among | None = None
     for stmt in walk(block):
-        if isinstance(stmt, s.Parallel | s.TileOp | s.Async | s.Wait | Sync):
+        if isinstance(stmt, s.Parallel | s.TileOp | s.Group | s.Wait | Sync):
             return "block"
-        if isinstance(stmt, s.Barrier | Census) and stmt.among == "block":
+        if isinstance(stmt, s.Barrier | SyncCount) and stmt.among == "block":
             return "block"
-        if isinstance(stmt, s.Barrier | Census | s.Shuffle | s.ThreadReduce):
+        if isinstance(stmt, s.Barrier | SyncCount | s.Shuffle | s.ThreadReduce):
             found = "warp"
     return found
 
@@ -51,33 +51,33 @@ def _has_exit(block: Iterable[s.Stmt]) -> bool:
     return any(isinstance(stmt, s.Exit) for stmt in walk(block))
 
 
-def lone_thread(branch: s.If, uniformity: Uniformity, plan: Plan) -> Expr | None:
+def lone_thread(branch: s.If, uniformity: Uniformity, context: Context) -> Expr | None:
     """The number of the one thread that can enter a branch, and go through it alone."""
     match branch.condition:
-        case Apply(op=Op.EQ, args=(plan.thread, number) | (number, plan.thread)) if not number.loads:
+        case Apply(op=Op.EQ, args=(context.thread, number) | (number, context.thread)) if not number.loads:
             is_alone = not (meeting(branch.then) or any(jumps(branch.then)) or _has_exit(branch.then))
             return number if is_alone and uniformity.varying.isdisjoint(number.variables) else None
     return None
 
 
-def count_once(body: s.Block, plan: Plan) -> s.Block:
+def count_once(body: s.Block, context: Context) -> s.Block:
     """One thread makes a store or a print that is the same for all. Where none is sure to come, all read first."""
-    uniformity = plan.uniformity(body)
+    uniformity = context.uniformity
 
     def visit(block: s.Block, has_first: bool) -> Iterator[s.Stmt]:
         for stmt in block:
             is_store = isinstance(stmt, s.Store) and stmt.buffer.space in ("global", "shared")
             if isinstance(stmt, s.Parallel) or (
-                isinstance(stmt, s.If) and not stmt.otherwise and lone_thread(stmt, uniformity, plan)
+                isinstance(stmt, s.If) and not stmt.otherwise and lone_thread(stmt, uniformity, context)
             ):
                 yield stmt
             elif not (is_store or isinstance(stmt, s.Print)) or uniformity.depends_on_thread(stmt):
                 stays = has_first and stmt not in uniformity.divergent
                 yield map_blocks(stmt, lambda inner, stays=stays: visit(inner, stays))  # type: ignore[misc]
             elif has_first:
-                yield s.If(build.equal(plan.thread, 0), s.Block([stmt]), location=stmt.location)
+                yield s.If(build.equal(context.thread, 0), s.Block([stmt]), location=stmt.location)
             elif isinstance(stmt, s.Store) and any(
-                plan.dependences.may_alias(b, stmt.buffer) for b in buffers_read([stmt])
+                context.dependences.may_alias(b, stmt.buffer) for b in buffers_read([stmt])
             ):
                 names = [Var("early", part.dtype) for part in (stmt.value, *stmt.indices)]
                 yield from map(s.Let, names, (stmt.value, *stmt.indices))
@@ -100,23 +100,22 @@ class _Mode:
     """If the innermost loop runs in step, the codes of the threads that break out and that continue."""
 
 
-def converge(body: s.Block, plan: Plan) -> s.Block:
-    return _Convergence(body, plan).body
+def converge(body: s.Block, context: Context) -> s.Block:
+    return _Convergence(body, context).body
 
 
 class _Convergence:
-    def __init__(self, body: s.Block, plan: Plan) -> None:
-        self.plan, self.uniformity = plan, plan.uniformity(body)
+    def __init__(self, body: s.Block, context: Context) -> None:
+        self.context, self.uniformity = context, context.uniformity
         self.waiting = Load(Buffer("waiting", (), INT32, "var"), ())
         self.codes = itertools.count(1)
         self.meets = meeting(body) is not None
         self.masks_exits = self.meets and _has_exit(self.uniformity.divergent)
-        is_spare = (
-            build.at_most(plan.program_threads, plan.thread) if plan.program_threads < plan.threads else build.FALSE
-        )
+        spare = context.launch.spare_threads
+        is_spare = build.at_most(context.threads - spare, context.thread) if spare else build.FALSE
         mode = _Mode(self.masks_exits or is_spare is not build.FALSE, False, "block", None)
         start = [s.Alloc(self.waiting.buffer), self.set(_RUNNING), self.set(_ENDED, is_spare)]
-        self.body = s.Block([*start, *self.block(body, mode, plan.facts)])
+        self.body = s.Block([*start, *self.block(body, mode, context.facts)])
 
     def has_code(self, code: int = _RUNNING) -> Expr:
         return build.apply(Op.EQ, self.waiting, build.const(code, INT32))
@@ -130,8 +129,8 @@ class _Convergence:
     def if_running(self, block: Iterable[s.Stmt]) -> s.If:
         return s.If(self.has_code(), s.Block(block))
 
-    def census(self, among: Among, code: int = _RUNNING) -> Census:
-        return Census(Var("present", INDEX, (0, self.plan.threads)), self.has_code(code), among)
+    def census(self, among: Among, code: int = _RUNNING) -> SyncCount:
+        return SyncCount(Var("present", INDEX, (0, self.context.threads)), self.has_code(code), among)
 
     def is_free(self, block: Sequence[s.Stmt], mode: _Mode) -> bool:
         """Whether each thread can go through these statements by itself, and a waiting one skip them."""
@@ -139,7 +138,7 @@ class _Convergence:
             return False
         if not mode.is_masked:
             return True
-        held = {b for b in buffers_written(block) if b.space not in ("global", "shared")} - set(allocated(block))
+        held = {b for b in buffers_written(block) if b.is_private or b.space == "fragment"} - set(allocated(block))
         return held <= self.uniformity.varying
 
     def block(self, block: s.Block, mode: _Mode, facts: Facts) -> Iterator[s.Stmt]:
@@ -147,7 +146,7 @@ class _Convergence:
             yield from [self.if_running(block)] * bool(block) if mode.is_masked else block
             return
         for stmt in block:
-            if isinstance(stmt, s.Alloc | s.Wait | Sync | Census):
+            if isinstance(stmt, s.Declaration | s.Wait | Sync | SyncCount):
                 yield stmt
             elif not self.is_free([stmt], mode):
                 yield from self.together(stmt, mode, facts)
@@ -180,7 +179,7 @@ class _Convergence:
                 body = self.block(stmt.body, replace(mode, loop=None), facts.counting(stmt.counters))
                 may_be_deserted = isinstance(stmt, s.While) and (mode.is_parted or self.masks_exits)
                 yield replace(stmt, body=s.Block([*(self.leave_if_none(mode.among) if may_be_deserted else ()), *body]))
-            case s.If() | s.Async():
+            case s.If() | s.Group():
                 yield map_blocks(stmt, lambda inner: self.block(inner, mode, facts))
             case s.Parallel() | s.TileOp() if mode.is_parted or self.masks_exits:
                 running = self.census("block")
@@ -194,7 +193,7 @@ class _Convergence:
 
     def checked_barrier(self, barrier: s.Barrier) -> Iterator[s.Stmt]:
         running, ended = self.census("block"), self.census("block", _ENDED)
-        wanted = build.sub(self.plan.threads, ended.var) if barrier.count is None else build.index(barrier.count)
+        wanted = build.sub(self.context.threads, ended.var) if barrier.count is None else build.index(barrier.count)
         is_met = build.equal(build.floormod(running.var, wanted), 0)
         fault = Fault(barrier.requirement, location=barrier.location)
         yield from (running, ended, s.If(build.negate(is_met), s.Block([fault, s.Exit()])))

@@ -29,9 +29,9 @@ from tilewright.ir.traversal import allocated, bound_variables, expressions, map
 from tilewright.targets.gpu.alignment import depends_on
 from tilewright.targets.gpu.coalescing import memory_accesses, vector_axis, vector_width
 from tilewright.targets.gpu.code_size import operations
-from tilewright.targets.gpu.gemms import lower_product
-from tilewright.targets.gpu.nodes import Commit, Fault, Preload, Product, Spread, Uncounted, when
-from tilewright.targets.gpu.plan import Plan
+from tilewright.targets.gpu.context import Context
+from tilewright.targets.gpu.gemms import lower_gemm
+from tilewright.targets.gpu.nodes import Commit, Fault, Preload, TiledGemm, when
 from tilewright.targets.gpu.reductions import butterfly
 from tilewright.targets.gpu.scans import lower_scan
 from tilewright.targets.gpu.slots import Scope, Slot, Vector, all_slots, both
@@ -40,13 +40,13 @@ from tilewright.targets.gpu.transfers import Transfers, bounds_check, in_memory
 _SLOTS_AT_ONCE = 64
 
 
-def distribute(body: s.Block, plan: Plan) -> s.Block:
-    return s.Block(_Distributor(plan).block(body, [Vector([Slot(plan)])], Scope(plan.facts)))
+def distribute(body: s.Block, context: Context) -> s.Block:
+    return s.Block(_Distributor(context).block(body, [Vector([Slot()])], Scope(context.facts)))
 
 
 class _Distributor:
-    def __init__(self, plan: Plan) -> None:
-        self.plan = plan
+    def __init__(self, context: Context) -> None:
+        self.context = context
 
     def block(self, block: Sequence[s.Stmt], vectors: list[Vector], scope: Scope) -> Iterator[s.Stmt]:
         vectors = [vector for vector in vectors if vector.active is not build.FALSE]
@@ -54,47 +54,51 @@ class _Distributor:
             yield from self.statement(stmt, vectors, own)
 
     def statement(self, stmt: s.Stmt, vectors: list[Vector], scope: Scope) -> Iterator[s.Stmt]:
-        plan = self.plan
-        if isinstance(stmt, Spread | Product) and (special := plan.architecture.lower(stmt, scope.facts, plan)):
+        context = self.context
+        if isinstance(stmt, s.DistributedLoop | TiledGemm) and (
+            special := context.architecture.lower(stmt, scope.facts, context)
+        ):
             yield from self.block(special, vectors, scope)
             return
         match stmt:
-            case Spread():
+            case s.DistributedLoop():
                 yield from self.spread(stmt, vectors[0], scope)
-            case Product():
-                yield from self.block(list(lower_product(stmt, plan)), vectors, scope)
+            case TiledGemm():
+                yield from self.block(list(lower_gemm(stmt)), vectors, scope)
             case s.Scan():
-                yield from self.block(lower_scan(stmt, plan), vectors, scope)
+                yield from self.block(lower_scan(stmt, context), vectors, scope)
             case s.ThreadReduce():
                 masks = [stmt.stride << bit for bit in range(stmt.width.bit_length() - 1)]
-                shuffles, total = butterfly(stmt.op, stmt.value, masks, plan.thread)
+                shuffles, total = butterfly(stmt.op, stmt.value, masks, context.thread)
                 yield from self.block([*shuffles, s.Let(stmt.var, total)], vectors, scope)
             case s.Async():
                 yield from self.block(stmt.body, vectors, replace(scope, touched_later=frozenset()))
-                yield from [Commit()] * (not isinstance(stmt, Uncounted))
-            case s.Alloc() if not isinstance(stmt, s.Attach):
+                yield Commit()
+            case s.Alloc():
                 yield from self.allocation(stmt, vectors, scope)
             case s.Store() if stmt.buffer in scope.preloaded:
-                yield from Transfers(vectors, scope, plan).preload(stmt)
+                yield from Transfers(vectors, scope, context).preload(stmt)
             case s.Store():
                 yield from self.store(stmt, vectors, scope)
             case s.Atomic(op=Op.ADD, var=None, order="relaxed") if stmt.buffer.space == "global" and (
-                widest := plan.architecture.widest_addition(stmt.buffer.dtype)
+                widest := context.architecture.widest_addition(stmt.buffer.dtype)
             ):
-                transfers = Transfers(vectors, scope, plan)
+                transfers = Transfers(vectors, scope, context)
                 yield from (*transfers.fetch(expressions(stmt)), *transfers.store(stmt.writes[0], stmt.value, widest))
             case Preload():
-                yield from self.branch(stmt, vectors, replace(scope, preloaded=_filled_once(stmt.then)))
+                yield from self.block(stmt.body, vectors, replace(scope, preloaded=_filled_once(stmt.body)))
+            case s.Group():
+                yield from self.block(stmt.body, vectors, scope)
             case s.If():
                 yield from self.branch(stmt, vectors, scope)
             case s.For() | s.While():
                 yield from self.loop(stmt, vectors, scope)
             case _:
-                yield from Transfers(vectors, scope, plan).fetch(expressions(stmt))
+                yield from Transfers(vectors, scope, context).fetch(expressions(stmt))
                 yield from self.plain(stmt, vectors, scope)
 
-    def spread(self, loop: Spread, outer: Vector, scope: Scope) -> Iterator[s.Stmt]:
-        share, is_primary = Share(loop, scope.facts, self.plan), loop.layout.is_primary(self.plan.thread)
+    def spread(self, loop: s.DistributedLoop, outer: Vector, scope: Scope) -> Iterator[s.Stmt]:
+        share, is_primary = Share(loop, scope.facts, self.context), loop.layout.is_primary(self.context.thread)
         has_effects, runs = (is_primary, build.TRUE) if loop.in_replicas else (build.TRUE, is_primary)
         inner = Scope(share.facts, share.lane, set(), True, has_effects, scope.touched_later, scope.preloaded)
         body, vectors, batch = share.body(), share.vectors(outer), max(1, _SLOTS_AT_ONCE // share.width)
@@ -104,7 +108,7 @@ class _Distributor:
     def allocation(self, stmt: s.Alloc, vectors: list[Vector], scope: Scope) -> Iterator[s.Stmt]:
         buffer = stmt.buffer
         if buffer.space == "fragment":
-            yield type(stmt)(self.plan.array(buffer))
+            yield type(stmt)(buffer.registers)
         elif buffer.is_private:
             scope.varying.add(buffer)
             for slot in all_slots(vectors):
@@ -114,7 +118,7 @@ class _Distributor:
             yield stmt
 
     def store(self, stmt: s.Store, vectors: list[Vector], scope: Scope) -> Iterator[s.Stmt]:
-        transfers, (point,) = Transfers(vectors, scope, self.plan), stmt.writes
+        transfers, (point,) = Transfers(vectors, scope, self.context), stmt.writes
         if scope.touched_later is not None and stmt.buffer.space == "shared":
             if stmt.buffer.memory not in scope.touched_later and (copies := transfers.copy_asynchronously(stmt)):
                 yield from copies
@@ -122,7 +126,7 @@ class _Distributor:
             if any(load.buffer.space == "global" for load in stmt.value.loads):
                 text = f"{stmt.buffer.name} is filled through registers, and its threads wait for their loads"
                 remedy = "Copy without converting, from rows that start on 4 bytes or, better, 16."
-                self.plan.report.warn(stmt, "synchronous copy", text, remedy)
+                self.context.report.warn(stmt, "synchronous copy", text, remedy)
         yield from transfers.fetch(expressions(stmt))
         if in_memory(point):
             yield from transfers.store(point, stmt.value)
@@ -151,7 +155,7 @@ class _Distributor:
                     yield from [own] if isinstance(own, s.Binding) else when(runs, [own])
 
     def branch(self, stmt: s.If, vectors: list[Vector], scope: Scope) -> Iterator[s.Stmt]:
-        transfers = Transfers(vectors, scope, self.plan)
+        transfers = Transfers(vectors, scope, self.context)
         yield from transfers.fetch([stmt.condition])
         if not transfers.is_same(stmt.condition, transfers.count):
             vectors = [single for vector in vectors for single in vector.apart()]
@@ -159,7 +163,7 @@ class _Distributor:
         scopes = [scope.knowing(scope.facts.inside(stmt, side)) for side in (stmt.then, stmt.otherwise)]
         # Without a branch around them, copies can be issued among the instructions before and after.
         is_early = scope.touched_later is not None or bool(scope.preloaded)
-        only_copies = is_early and all(isinstance(x, Spread | s.Let) for x in stmt.then)
+        only_copies = is_early and all(isinstance(x, s.DistributedLoop | s.Let) for x in stmt.then)
         if len(set(tests)) == 1 and not isinstance(tests[0], Const) and not (only_copies and not stmt.otherwise):
             sides = (
                 s.Block(self.block(side, vectors, inner))
@@ -187,7 +191,7 @@ class _Distributor:
                     slot.known = {}
                     head, body = map_parts(loop, slot), s.Block(self.block(loop.body, [Vector([slot])], inner))
                     yield from when(vector.active, [replace(head, body=body)])
-        elif len(vectors[0].slots) == 1 and (width := serial_width(loop, scope.facts, self.plan)) > 1:
+        elif len(vectors[0].slots) == 1 and (width := serial_width(loop, scope.facts, self.context)) > 1:
             yield from self.side_by_side(loop, width, vectors, scope)
         elif should_unroll(loop, len(slots)):
             for number in range(static_value(loop.extent) or 0):
@@ -253,9 +257,9 @@ class _Axis:
 
 
 class Share:
-    def __init__(self, loop: Spread, facts: Facts, plan: Plan) -> None:
-        self.loop, self.plan, self.lane, layout = loop, plan, Var("lane"), loop.layout
-        fastest = vector_axis(loop, plan)
+    def __init__(self, loop: s.DistributedLoop, facts: Facts, context: Context) -> None:
+        self.loop, self.context, self.lane, layout = loop, context, Var("lane"), loop.layout
+        fastest = vector_axis(loop, context)
         self.width = 1 if fastest is None else math.gcd(layout.run(fastest), _WIDEST)
         self.axes: list[_Axis] = []
         for axis, ((var, extent), span) in enumerate(zip(loop.counters, layout.span, strict=True)):
@@ -279,7 +283,7 @@ class Share:
     def vectors(self, outer: Vector) -> list[Vector]:
         (parent,), layout = outer.slots, self.loop.layout
         starts: dict[Expr, Affine] = {}
-        for axis, start in zip(self.axes, layout.start(self.plan.thread), strict=True):
+        for axis, start in zip(self.axes, layout.start(self.context.thread), strict=True):
             earlier = Affine.of(0 if axis.turns is build.ONE else axis.turn) * axis.span
             starts[axis.run], _ = (start + earlier).split(axis.width)
         vectors = []
@@ -320,27 +324,27 @@ def _unrolled(block: Iterable[s.Stmt], size: Callable[[s.Stmt], int]) -> int:
     )
 
 
-def serial_width(loop: s.For, facts: Facts, plan: Plan) -> int:
+def serial_width(loop: s.For, facts: Facts, context: Context) -> int:
     """How many iterations can go through the body side by side, and gain by it."""
     trips, statements = static_value(loop.extent), list(walk(loop.body))
     if trips is None or trips > _MAX_SIDE_BY_SIDE:
         return 1
-    if not all(type(stmt) in (s.Let, s.Store, s.If, s.Alloc) for stmt in statements):
+    if not all(isinstance(stmt, s.Let | s.Store | s.If | s.Alloc) for stmt in statements):
         return 1
     inner, inside = bound_variables(loop.body), facts.counting(loop.counters)
     accesses = [a for a in memory_accesses(loop.body) if not any(index.variables & inner for index in a.origin)]
-    width = max((vector_width(access, loop.var, inside, plan, trips & -trips) for access in accesses), default=1)
+    width = max((vector_width(access, loop.var, inside, context, trips & -trips) for access in accesses), default=1)
     written = {region.buffer for stmt in statements for region in stmt.writes} - set(allocated(loop.body))
-    return width if width > 1 and all(_keeps_order(buffer, written, loop, plan) for buffer in written) else 1
+    return width if width > 1 and all(_keeps_order(buffer, written, loop, context) for buffer in written) else 1
 
 
-def _keeps_order(buffer: Buffer, written: set[Buffer], loop: s.For, plan: Plan) -> bool:
+def _keeps_order(buffer: Buffer, written: set[Buffer], loop: s.For, context: Context) -> bool:
     """Either each iteration has an element of its own, or one store is all that touches a thread's own buffer."""
     touches = [
         (stmt, r)
         for stmt in walk(loop.body)
         for r in regions_touched(stmt)
-        if plan.dependences.may_alias(r.buffer, buffer)
+        if context.dependences.may_alias(r.buffer, buffer)
     ]
     if buffer.is_private and len({stmt for stmt, _ in touches}) == 1:
         return not any(depends_on(index, [buffer]) for access in memory_accesses(loop.body) for index in access.origin)

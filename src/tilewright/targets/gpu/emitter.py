@@ -15,11 +15,12 @@ from tilewright.ir.expressions import Apply, Buffer, Const
 from tilewright.ir.operators import Op
 from tilewright.ir.statements import Atomic
 from tilewright.targets.gpu.evaluator import ThreadEvaluator, stored_bits
-from tilewright.targets.gpu.nodes import Census, Commit, Fault, Move, Multiply, Sync, UnzeroedAlloc, element
+from tilewright.targets.gpu.nodes import Commit, Fault, Mma, Move, Sync, SyncCount, UnzeroedAlloc, element
 from tilewright.targets.gpu.records import Messages
 from tilewright.targets.gpu.tilings import FMA
 from tilewright.targets.llvm import conversions, expressions
-from tilewright.targets.llvm.builder import Loop, Val
+from tilewright.targets.llvm.builder import Loop
+from tilewright.targets.llvm.values import Val
 
 
 class Emitter:
@@ -54,8 +55,8 @@ class Emitter:
                 evaluator.bind(stmt.var, evaluator.stored(stmt.value))
             case s.Attach():
                 evaluator.bind_tensor(stmt.buffer, evaluator(stmt.address).to(INDEX))
-            case s.Alloc() if stmt.buffer.space == "shared" or isinstance(stmt, UnzeroedAlloc):
-                pass  # Neither starts as zeros.
+            case s.Alloc() if not stmt.buffer.is_private or isinstance(stmt, UnzeroedAlloc):
+                pass  # Shared memory does not start as zeros either.
             case s.Alloc():
                 self.allocate(stmt.buffer)
             case s.If():
@@ -83,15 +84,15 @@ class Emitter:
                     evaluator.bind(stmt.var, old)
             case s.Shuffle():
                 evaluator.bind(stmt.var, self.shuffled(stmt))
-            case Census():
-                evaluator.values[stmt.var] = instructions.census(evaluator(stmt.condition), stmt.among).to(INDEX)
+            case SyncCount():
+                evaluator.values[stmt.var] = instructions.sync_count(evaluator(stmt.condition), stmt).to(INDEX)
             case Sync() | s.Barrier():
                 instructions.barrier("block" if isinstance(stmt, Sync) else "warp")
             case Commit():
                 instructions.commit_copies()
             case s.Wait():
                 instructions.wait_for_copies(stmt.pending)
-            case Multiply():
+            case Mma():
                 self.multiply(stmt)
             case Fault():
                 self.messages.emit_fault(stmt, evaluator)
@@ -159,7 +160,7 @@ class Emitter:
     def shuffled(self, stmt: s.Shuffle) -> Val:
         value, source = self.evaluator.stored(stmt.value), self.evaluator.short(stmt.source)
         match stmt.source:
-            case Apply(op=Op.XOR, args=(self.evaluator.plan.thread, Const(value=mask))):
+            case Apply(op=Op.XOR, args=(self.evaluator.context.thread, Const(value=mask))):
                 source = mask
         bits = BY_NAME[f"uint{value.dtype.bits}"]
         words = value.regrouped(UINT32) if bits is UINT64 else value.bits_as(bits).to(UINT32)
@@ -167,7 +168,7 @@ class Emitter:
             words = words.with_lane(lane, self.instructions.shuffle(words.lane(lane), source))
         return (words if bits is UINT64 else words.to(bits)).regrouped(value.dtype)
 
-    def multiply(self, stmt: Multiply) -> None:
+    def multiply(self, stmt: Mma) -> None:
         evaluator, instruction, (down, across) = self.evaluator, stmt.tiling.instruction, stmt.tiling.repeats
         each_a, each_b, each_c = (len(layout.offsets) for layout in (instruction.a, instruction.b, instruction.c))
 

@@ -18,12 +18,13 @@ from tilewright.ir.operators import COMPARISONS, Op, rounds
 from tilewright.ir.statements import For, Region, While
 from tilewright.ir.traversal import bound_variables, subexpressions, walk
 from tilewright.ir.traversal import expressions as statement_expressions
+from tilewright.targets.gpu.context import Context
 from tilewright.targets.gpu.instructions import Address, Instructions
-from tilewright.targets.gpu.plan import Plan
-from tilewright.targets.gpu.shared_memory import Swizzle, byte_offset
+from tilewright.targets.gpu.shared_memory import byte_offset, start_of, unswizzled_offset
 from tilewright.targets.gpu.transfers import bounds_check
 from tilewright.targets.llvm import conversions, expressions
-from tilewright.targets.llvm.builder import Val, Variable
+from tilewright.targets.llvm.builder import Variable
+from tilewright.targets.llvm.values import Val
 
 # A thread's indices and addresses as LLVM values, in 32 bits wherever their range allows.
 
@@ -31,10 +32,10 @@ from tilewright.targets.llvm.builder import Val, Variable
 class IndexEvaluator(expressions.Evaluator):
     """What loads nothing is emitted once for all the statements that it dominates."""
 
-    def __init__(self, instructions: Instructions, plan: Plan) -> None:
+    def __init__(self, instructions: Instructions, context: Context) -> None:
         self.values: dict[Var, Val] = {}
         super().__init__(instructions.code, self.values)
-        self.instructions, self.plan, self.facts = instructions, plan, plan.facts
+        self.instructions, self.context, self.facts = instructions, context, context.facts
         self._starts: dict[Buffer, Var] = {}
         self._pure: dict[tuple[str, Expr], Val] = {}
         self._loaded: dict[tuple[str, Expr], Val] = {}
@@ -125,15 +126,12 @@ class IndexEvaluator(expressions.Evaluator):
     def address(self, point: Region) -> Address:
         """Of an element that is in range."""
         buffer = point.buffer
-        if buffer.space == "shared":
-            if own := self.plan.swizzles.get(buffer):
-                return self.in_tile(buffer, own(byte_offset(buffer, point.origin, self.facts, None), self.facts))
-            swizzle: Swizzle = "skewed" if buffer in self.plan.skewed else "standard"
-            return self.in_tile(buffer, byte_offset(buffer, point.origin, self.facts, swizzle))
-        pairs = zip(point.origin, self.plan.alignment.strides(buffer), strict=True)
+        if buffer.space != "global":
+            return self.in_tile(buffer, byte_offset(buffer, point.origin, self.facts))
+        pairs = zip(point.origin, self.context.alignment.strides(buffer), strict=True)
         offset = sum((bytes_along(Affine.of(index), stride, buffer) for index, stride in pairs), Affine({}))
         near = offset.constant if abs(offset.constant) < 1 << 31 else 0
-        is_constant = self.plan.function.disjoint and not self.plan.dependences.others_may_write(buffer)
+        is_constant = self.context.function.disjoint and not self.context.dependences.others_may_write(buffer)
         return Address("global", self.in_tensor(buffer, offset - near), near, point.cache, is_constant)
 
     def in_tensor(self, tensor: Buffer, offset: Affine) -> Val:
@@ -148,11 +146,11 @@ class IndexEvaluator(expressions.Evaluator):
 
     def corner_address(self, point: Region) -> Address:
         """For an instruction that applies a tile's swizzle itself."""
-        return self.in_tile(point.buffer, byte_offset(point.buffer, point.origin, self.facts, None))
+        return self.in_tile(point.buffer, unswizzled_offset(point.buffer, point.origin, self.facts))
 
     def in_tile(self, tile: Buffer, offset: Affine) -> Address:
         base = self.short((offset - offset.constant).expr) + self.instructions.shared_start()
-        return Address("shared", base, self.plan.offsets[tile.memory] + offset.constant)
+        return Address("shared", base, start_of(tile) + offset.constant)
 
 
 def bytes_along(index: Affine, stride: Expr, tensor: Buffer) -> Affine:
@@ -162,8 +160,8 @@ def bytes_along(index: Affine, stride: Expr, tensor: Buffer) -> Affine:
 
 
 class ThreadEvaluator(IndexEvaluator):
-    def __init__(self, instructions: Instructions, plan: Plan) -> None:
-        super().__init__(instructions, plan)
+    def __init__(self, instructions: Instructions, context: Context) -> None:
+        super().__init__(instructions, context)
         self.variables: dict[Buffer, Variable] = {}
         self._stored_values: dict[Var, Val] = {}
         self._arrays: dict[Buffer, Val] = {}
@@ -182,7 +180,7 @@ class ThreadEvaluator(IndexEvaluator):
         return self.widened(self.stored(load), load.dtype)
 
     def _unrounded(self, expr: Apply) -> Val:
-        dtype, is_fast = expr.args[0].dtype.working, self.plan.function.fast_math
+        dtype, is_fast = expr.args[0].dtype.working, self.context.function.fast_math
         if is_fast and dtype is FLOAT32 and expr.op in self.instructions.approximations:
             return self.instructions.approximations[expr.op](*map(self, expr.args))
         if is_fast and expr.dtype is dtype and expr.op in (Op.ADD, Op.SUB):

@@ -14,31 +14,32 @@ from tilewright.ir import statements as s
 from tilewright.ir.dtypes import BOOL, INDEX
 from tilewright.ir.elementwise import as_loop, nest
 from tilewright.ir.expressions import Buffer, CachePolicy, Load, Var
-from tilewright.ir.traversal import blocks, map_blocks, rewrite_statements, substitute, walk
-from tilewright.targets.gpu.nodes import Census, Fault, only_if
-from tilewright.targets.gpu.plan import Plan
+from tilewright.ir.traversal import map_blocks, rewrite_statements, substitute, walk
+from tilewright.passes.software_pipeline import wait_for
+from tilewright.targets.gpu.context import Context
+from tilewright.targets.gpu.nodes import Fault, SyncCount, only_if
 
 
-def expand(body: s.Block, plan: Plan) -> s.Block:
-    return s.Block(new for stmt in body for new in _expanded(stmt, plan))
+def expand(body: s.Block, context: Context) -> s.Block:
+    return s.Block(new for stmt in body for new in _expanded(stmt, context))
 
 
-def _expanded(stmt: s.Stmt, plan: Plan) -> Iterator[s.Stmt]:
+def _expanded(stmt: s.Stmt, context: Context) -> Iterator[s.Stmt]:
     match stmt:
         case s.Copy() | s.Fill():
             yield as_loop(stmt)
         case s.Prefetch():
             pass  # Other warps hide the latency.
         case s.Parallel():
-            yield from _checked(replace(stmt, body=rewrite_statements(stmt.body, _within_iteration)), plan)
-        case s.Async():
-            yield replace(stmt, body=rewrite_statements(expand(stmt.body, plan), _without_bindings))
+            yield from _checked(replace(stmt, body=rewrite_statements(stmt.body, _within_iteration)), context)
+        case s.Async() | s.Producer():
+            yield replace(stmt, body=rewrite_statements(expand(stmt.body, context), _without_bindings))
         case s.Assert():
             yield _unless(stmt, s.Exit())
         case s.While():
-            yield _tested_inside(replace(stmt, body=expand(stmt.body, plan)))
+            yield _tested_inside(replace(stmt, body=expand(stmt.body, context)))
         case _:
-            yield map_blocks(stmt, lambda inner: expand(inner, plan))
+            yield map_blocks(stmt, lambda inner: expand(inner, context))
 
 
 def _within_iteration(stmt: s.Stmt) -> Iterator[s.Stmt]:
@@ -71,7 +72,7 @@ def _unless(check: s.Assert, then: s.Stmt) -> s.If:
     return s.If(build.negate(check.condition), s.Block([fault, then]), location=check.location)
 
 
-def _checked(loop: s.Parallel, plan: Plan) -> Iterator[s.Stmt]:
+def _checked(loop: s.Parallel, context: Context) -> Iterator[s.Stmt]:
     """A thread that fails an assertion does no more of the loop, and the block ends after it."""
     if not _has_assertion(loop):
         yield loop
@@ -91,44 +92,45 @@ def _checked(loop: s.Parallel, plan: Plan) -> Iterator[s.Stmt]:
             checks = _has_assertion(stmt)
             stmt = checking(stmt) if checks else stmt
             # A load has its own bounds check, which is enough unless there are raw addresses.
-            is_harmless = isinstance(stmt, s.Alloc) or (isinstance(stmt, s.Let) and plan.function.disjoint)
+            is_harmless = isinstance(stmt, s.Declaration) or (isinstance(stmt, s.Let) and context.function.disjoint)
             yield from only_if(build.negate(failed), stmt) if may_have_failed and not is_harmless else [stmt]
             may_have_failed |= checks
 
     yield from (s.Alloc(failed.buffer), s.Store(failed.buffer, (), build.FALSE))
     yield replace(loop, body=s.Block(guarded(loop.body)))
-    yield from (Census(count, failed, "block"), s.If(build.less(0, count), s.Block([s.Exit()])))
+    yield from (SyncCount(count, failed, "block"), s.If(build.less(0, count), s.Block([s.Exit()])))
 
 
 def _has_assertion(stmt: s.Stmt) -> bool:
     return any(isinstance(inner, s.Assert) for inner in walk([stmt]))
 
 
-def batch_copies(body: s.Block, plan: Plan) -> s.Block:
-    """Outside a pipeline too, neighbouring copies into shared tiles go asynchronously, which spares registers."""
-    if not plan.architecture.async_copy_bytes:
+def batch_copies(body: s.Block, context: Context) -> s.Block:
+    """Outside a pipeline too, neighbouring copies into shared tiles go asynchronously, which spares registers.
+
+    A pipeline's own waits count groups, so there can be no others inside one.
+    """
+    if not context.architecture.async_copy_bytes:
         return body
     result: list[s.Stmt] = []
     batch: dict[Buffer, s.Stmt] = {}
-    in_flight = False
-    for stmt in (*body, None):
-        tile = None if stmt is None or in_flight else _tile_loaded(stmt)
-        if batch and (tile is None or tile in batch):
-            copies = s.Block(batch.values())
-            result += [s.Async(copies, location=copies[0].location), s.Wait(0)]
-            batch = {}
-        if stmt is None:
-            break
+
+    def flush() -> None:
+        if copies := s.Block(batch.values()):
+            result.extend([s.Async(copies, location=copies[0].location), wait_for(copies, 0, copies[0].location)])
+        batch.clear()
+
+    for stmt in body:
+        tile = _tile_loaded(stmt)
+        if tile is None or tile in batch:
+            flush()
         if tile:
             batch[tile] = stmt
-            continue
-        if isinstance(stmt, s.Wait):
-            in_flight = stmt.pending > 0
-        elif leaves_copies_in_flight(stmt):
-            in_flight = True
-        elif not in_flight and not isinstance(stmt, s.Parallel | s.Async) and any(blocks(stmt)):
-            stmt = map_blocks(stmt, lambda inner: batch_copies(inner, plan))
-        result.append(stmt)
+        elif isinstance(stmt, s.Parallel | s.Pipeline):
+            result.append(stmt)
+        else:
+            result.append(map_blocks(stmt, lambda inner: batch_copies(inner, context)))
+    flush()
     return s.Block(result)
 
 
@@ -138,8 +140,3 @@ def _tile_loaded(stmt: s.Stmt) -> Buffer | None:
     is_streamed = stmt.source.cache == CachePolicy("cs")  # Only a plain load can be told so exactly.
     is_load = (stmt.source.buffer.space, stmt.target.buffer.space) == ("global", "shared")
     return stmt.target.buffer.memory if is_load and not is_streamed else None
-
-
-def leaves_copies_in_flight(stmt: s.Stmt) -> bool:
-    last = next((inner for inner in reversed(list(walk([stmt]))) if type(inner) in (s.Async, s.Wait)), None)
-    return last is not None and not (isinstance(last, s.Wait) and last.pending == 0)

@@ -15,17 +15,17 @@ from tilewright.ir import statements as s
 from tilewright.ir.dtypes import FLOAT32, DType
 from tilewright.ir.elementwise import as_loop
 from tilewright.ir.expressions import Buffer, Expr, Var, static_shape
+from tilewright.ir.layouts import Layout
 from tilewright.ir.printer import format_shape
-from tilewright.ir.traversal import rewrite_statements, walk
-from tilewright.targets.gpu.layouts import Layout
-from tilewright.targets.gpu.nodes import Multiply, Product, Spread
-from tilewright.targets.gpu.plan import Plan
+from tilewright.ir.traversal import annotated, rewrite_statements, walk
+from tilewright.targets.gpu.context import Context
+from tilewright.targets.gpu.nodes import Mma, TiledGemm
 from tilewright.targets.gpu.tilings import FMA, Tiling, fma_instruction
 
 _MAX_UNROLLED = 512
 
 
-def product_shape(gemm: s.Gemm) -> tuple[int, int, int]:
+def gemm_shape(gemm: s.Gemm) -> tuple[int, int, int]:
     sizes = static_shape((*gemm.c.shape, gemm.a.shape[1]))
     assert sizes
     return sizes[0], sizes[1], sizes[2]
@@ -36,8 +36,8 @@ def operand_type(gemm: s.Gemm, operand: s.Region) -> DType:
     return operand.buffer.dtype if gemm.dtype.holds(operand.buffer.dtype) else gemm.dtype
 
 
-def allows_tf32(gemm: s.Gemm, plan: Plan) -> bool:
-    return gemm.dtype is FLOAT32 and (gemm.allows_tf32 or plan.schedule.tf32)
+def allows_tf32(gemm: s.Gemm, context: Context) -> bool:
+    return gemm.dtype is FLOAT32 and (gemm.allows_tf32 or context.schedule.tf32)
 
 
 def is_stored_by_rows(operand: s.Region) -> bool:
@@ -50,60 +50,65 @@ def as_stored(layout: Layout, region: s.Region) -> Layout:
     return layout.project([region.axes.index(n) if n in region.axes else None for n in range(len(region.origin))])
 
 
-def plan_products(body: s.Block, plan: Plan) -> s.Block:
+def tile_gemms(body: s.Block, context: Context) -> s.Block:
     gemms = [stmt for stmt in walk(body) if isinstance(stmt, s.Gemm)]
     is_chained = len(gemms) > 1 and any(gemm.a.buffer.space == "fragment" for gemm in gemms)
     whole_rows = is_chained or any(isinstance(stmt, s.Reduce) for stmt in walk(body))
+    layouts: dict[Buffer, Layout] = {}
 
     def rule(gemm: s.Stmt) -> Iterator[s.Stmt]:
         if not isinstance(gemm, s.Gemm):
             yield gemm
             return
-        tiling = _tiling(gemm, whole_rows, plan)
-        _report(gemm, tiling, plan)
-        yield from _in_registers(gemm, tiling, plan)
+        tiling = _tiling(gemm, whole_rows, bool(layouts), context)
+        _report(gemm, tiling, context)
+        yield from _in_registers(gemm, tiling, layouts)
 
-    return rewrite_statements(body, rule)
+    return annotated(rewrite_statements(body, rule), "layout", layouts)
 
 
-def _tiling(gemm: s.Gemm, whole_rows: bool, plan: Plan) -> Tiling:
+def _tiling(gemm: s.Gemm, whole_rows: bool, follows_gemm: bool, context: Context) -> Tiling:
     a, b, total = operand_type(gemm, gemm.a), operand_type(gemm, gemm.b), gemm.c.buffer.dtype.working
-    shape, lanes = product_shape(gemm), plan.architecture.lanes
-    for candidate in plan.architecture.matrix_instructions(gemm, plan):
+    shape, lanes = gemm_shape(gemm), context.architecture.lanes
+    for candidate in context.architecture.matrix_instructions(gemm, follows_gemm, context):
         if candidate.c_type is total and candidate.a_type.holds(a) and candidate.b_type.holds(b):
             # Several warps that multiply together share the right operand, and gain from long rows.
-            tiling = Tiling.choose(candidate, *shape[:2], plan.threads, whole_rows or candidate.c.thread_count > lanes)
-            if plan.architecture.accepts(gemm, tiling, plan):
+            tiling = Tiling.choose(
+                candidate, *shape[:2], context.threads, whole_rows or candidate.c.thread_count > lanes
+            )
+            if context.architecture.accepts(gemm, tiling, context):
                 return tiling
-    return Tiling.choose(fma_instruction(total, shape, lanes, plan.warps), *shape[:2], plan.threads, whole_rows)
+    return Tiling.choose(fma_instruction(total, shape, lanes, context.warps), *shape[:2], context.threads, whole_rows)
 
 
-def _report(gemm: s.Gemm, tiling: Tiling, plan: Plan) -> None:
-    instruction, shape = tiling.instruction, product_shape(gemm)
-    team = instruction.c.thread_count // plan.architecture.lanes
+def _report(gemm: s.Gemm, tiling: Tiling, context: Context) -> None:
+    instruction, shape = tiling.instruction, gemm_shape(gemm)
+    team = instruction.c.thread_count // context.architecture.lanes
     grid = f"{tiling.teams[0]}×{tiling.teams[1]} {'warps' if team == 1 else f'groups of {team} warps'}"
     if instruction.name == FMA:
         text = f"no matrix instruction multiplies {gemm.dtype} into {instruction.c_type}, so {grid} use FMA"
         remedy = "Use 16-bit or 8-bit operands, or for float32 tw.Schedule(tf32=True)."
-        return plan.report.warn(gemm, "product", text, remedy)
-    plan.report.note(gemm, "product", f"{instruction.name} on {grid}")
+        return context.report.warn(gemm, "product", text, remedy)
+    context.report.note(gemm, "product", f"{instruction.name} on {grid}")
     padded = (*tiling.c.span, tiling.steps(shape[2]) * instruction.shape[2])
     if padded != shape or tiling.copies > 1:
         before, after = (format_shape(map(build.index, sizes)) for sizes in (shape, padded))
         text = f"{before} is padded to {after}" if padded != shape else f"{before} is too small to share out"
         units = format_shape(map(build.index, instruction.shape))
-        plan.report.warn(gemm, "padded", text, f"Give each of the {plan.warps // team} teams a multiple of {units}.")
+        context.report.warn(
+            gemm, "padded", text, f"Give each of the {context.warps // team} teams a multiple of {units}."
+        )
     return None
 
 
-def _in_registers(gemm: s.Gemm, tiling: Tiling, plan: Plan) -> Iterator[s.Stmt]:
+def _in_registers(gemm: s.Gemm, tiling: Tiling, layouts: dict[Buffer, Layout]) -> Iterator[s.Stmt]:
     """Unless the result is a whole fragment that suits the instruction, the sum is made in a new one."""
     c, location, result = gemm.c, gemm.location, gemm.c.buffer
     is_plain = result.space == "fragment" and c.is_whole and not result.strides
     is_usable = is_plain and result.dtype is tiling.instruction.c_type and result not in (gemm.a.buffer, gemm.b.buffer)
-    if not is_usable or plan.layouts.setdefault(result, as_stored(tiling.c, c)) != as_stored(tiling.c, c):
+    if not is_usable or layouts.setdefault(result, as_stored(tiling.c, c)) != as_stored(tiling.c, c):
         c = s.Region.whole(Buffer(result.name, c.shape, tiling.instruction.c_type, "fragment"))
-        plan.layouts[c.buffer] = tiling.c
+        layouts[c.buffer] = tiling.c
         yield s.Alloc(c.buffer, location=location)
         if gemm.clear is not build.TRUE:
             yield as_loop(s.Copy(gemm.c, c, location=location))
@@ -111,20 +116,20 @@ def _in_registers(gemm: s.Gemm, tiling: Tiling, plan: Plan) -> Iterator[s.Stmt]:
         clear = as_loop(s.Fill(c, build.const(0, c.buffer.dtype), location=location))
         yield s.If(gemm.clear, s.Block([clear]), location=location)
     clears = build.TRUE if gemm.clear is build.TRUE else build.FALSE
-    yield Product(gemm.a, gemm.b, c, gemm.dtype, gemm.max_depth, clears, tiling=tiling, location=location)
+    yield TiledGemm(gemm.a, gemm.b, c, gemm.dtype, gemm.max_depth, clears, tiling=tiling, location=location)
     if c is not gemm.c:
         yield as_loop(s.Copy(c, gemm.c, location=location))
 
 
-def lower_product(product: Product, plan: Plan) -> Iterator[s.Stmt]:
-    tiling, depth = product.tiling, product_shape(product)[2]
+def lower_gemm(product: TiledGemm) -> Iterator[s.Stmt]:
+    tiling, depth = product.tiling, gemm_shape(product)[2]
     instruction, steps, each = tiling.instruction, tiling.steps(depth), tiling.instruction.shape[2]
 
     def step(start: Expr, length: int) -> Iterator[s.Stmt]:
-        a, load_a = operand_part(product, "a", start, length, tiling.a(), plan)
-        b, load_b = operand_part(product, "b", start, length, tiling.b(), plan)
+        a, load_a = operand_part(product, "a", start, length, tiling.a())
+        b, load_b = operand_part(product, "b", start, length, tiling.b())
         yield from (*load_a, *load_b)
-        yield Multiply(tiling, a, b, plan.array(product.c.buffer), location=product.location)
+        yield Mma(tiling, a, b, product.c.buffer.registers, location=product.location)
 
     if product.clear is build.TRUE:
         yield s.Alloc(product.c.buffer)
@@ -138,7 +143,7 @@ def lower_product(product: Product, plan: Plan) -> Iterator[s.Stmt]:
 
 
 def operand_part(
-    product: Product, side: str, start: Expr, length: int, layout: Layout, plan: Plan
+    product: TiledGemm, side: str, start: Expr, length: int, layout: Layout
 ) -> tuple[Buffer, list[s.Stmt]]:
     """A thread's array of an operand, for so much of the depth, and the statements that fill it. Padding is zero."""
     instruction, position = product.tiling.instruction, (Var("row"), Var("column"))
@@ -148,8 +153,7 @@ def operand_part(
     else:
         source, dtype, extents = product.b, instruction.b_type, (build.index(length), product.b.shape[1])
         value = source.load((build.add(start, position[0]), position[1]))
-    part = Buffer(side, tuple(map(build.index, layout.span)), dtype, "fragment")
-    plan.layouts[part] = layout
+    part = Buffer(side, tuple(map(build.index, layout.span)), dtype, "fragment", layout=layout)
     converted = build.cast(value, operand_type(product, source))
     store = s.Region.whole(part).store(position, converted, product.location)
-    return plan.array(part), [s.Alloc(part), Spread(position, extents, s.Block([store]), layout, True)]
+    return part.registers, [s.Alloc(part), s.DistributedLoop(position, extents, s.Block([store]), layout, True)]

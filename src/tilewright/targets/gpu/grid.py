@@ -6,6 +6,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tilewright.analysis.facts import Facts
+from tilewright.analysis.uniformity import uses_threads
+from tilewright.errors import CompileError
 from tilewright.ir import build
 from tilewright.ir import statements as s
 from tilewright.ir.dtypes import BOOL, INDEX, UINT32
@@ -13,31 +15,30 @@ from tilewright.ir.effects import regions_read
 from tilewright.ir.expressions import Buffer, Expr, Var, static_value
 from tilewright.ir.report import Report
 from tilewright.ir.statements import BlockOrder, Gemm, Launch
-from tilewright.ir.traversal import walk
+from tilewright.ir.traversal import allocated, substitute, walk
+from tilewright.targets.gpu.context import Architecture, Context
 from tilewright.targets.gpu.emitter import Emitter
 from tilewright.targets.gpu.evaluator import ThreadEvaluator
 from tilewright.targets.gpu.instructions import Instructions
-from tilewright.targets.gpu.plan import Plan
 from tilewright.targets.gpu.program import MAX_BLOCKS, Parameter
 from tilewright.targets.gpu.records import Messages
-from tilewright.targets.llvm.builder import Val
+from tilewright.targets.llvm.values import Val
 
 
 def emit_kernel(
-    launch: s.Launch,
     first_block: Expr,
     parameters: list[Parameter],
     instructions: Instructions,
-    plan: Plan,
+    context: Context,
     messages: Messages,
 ) -> None:
-    code, evaluator = instructions.code, ThreadEvaluator(instructions, plan)
+    launch, code, evaluator = context.launch, instructions.code, ThreadEvaluator(instructions, context)
     for parameter, argument in zip(parameters, instructions.arguments, strict=True):
         if isinstance(parameter, Buffer):
             evaluator.bind_tensor(parameter, argument)
         elif isinstance(parameter, Var):
             evaluator.values[parameter] = argument.ne(0) if parameter.dtype is BOOL else argument
-    evaluator.values[plan.thread] = instructions.thread().to(UINT32).to(INDEX)
+    evaluator.values[context.thread] = instructions.thread().to(UINT32).to(INDEX)
 
     def run_block(number: Val) -> None:
         for var, index in zip(launch.vars, _block_indices(launch, number, evaluator), strict=True):
@@ -120,3 +121,31 @@ def rasterize(launch: Launch, report: Report) -> Launch:
         return launch
     report.note(launch, "order", f"blocks run in strips {_STRIP} wide, for the sake of the L2 cache")
     return replace(launch, order=BlockOrder(0, 1, build.index(_STRIP)))
+
+
+def fill_warps(launch: s.Launch, architecture: Architecture) -> s.Launch:
+    """Round a block up to whole warps. A program that never looks at its threads cannot tell how many it has."""
+    count, counts_threads = architecture.whole_warps(launch.threads), uses_threads(launch)
+    if launch.threads > count and counts_threads:
+        raise CompileError(
+            f"a block on {architecture.name} has at most {architecture.max_threads} threads, not {launch.threads}",
+            "Give each thread several elements.",
+            launch.location,
+        )
+    thread = replace(launch.thread, limits=(0, count - 1))
+    spare = count - launch.threads if counts_threads else 0
+    return replace(launch, thread=thread, body=substitute(launch.body, {launch.thread: thread}), spare_threads=spare)
+
+
+_LARGEST_TEMPORARY = 32 << 10
+
+
+def allocate_workspace(launch: s.Launch) -> s.Launch:
+    """A temporary that is too large for a block becomes a tensor in `setup`, which the blocks use one after another."""
+    tiles = allocated(launch.setup)
+    large = (tile for tile in tiles if (tile.static_size or 1 << 30) * tile.dtype.bytes > _LARGEST_TEMPORARY)
+    tensors = {tile: replace(tile, space="global") for tile in large}
+    small = [s.Alloc(tile) for tile in tiles if tile not in tensors]
+    body = s.Block([*small, *(substitute(launch.body, {}, tensors) if tensors else launch.body)])
+    setup = s.Block(map(s.Alloc, tensors.values()))
+    return replace(launch, setup=setup, body=body, in_order=launch.in_order or bool(tensors))

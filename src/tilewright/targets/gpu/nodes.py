@@ -10,23 +10,11 @@ from tilewright.ir import build
 from tilewright.ir import statements as s
 from tilewright.ir.dtypes import DType
 from tilewright.ir.expressions import Buffer, Const, Expr, Load, Var
-from tilewright.targets.gpu.layouts import Layout
 from tilewright.targets.gpu.tilings import Tiling
 
 
-@dataclass(frozen=True, eq=False)
-class Spread(s.Parallel):
-    """A parallel loop whose iterations a layout deals out, in as many rounds as it takes.
-
-    With `in_replicas`, all the threads that share an iteration run it, and only the first has effects on memory.
-    """
-
-    layout: Layout
-    in_replicas: bool
-
-
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Accumulate(s.Atomic):
+class Accumulate(s.Update):
     """A contribution to a fragment of totals, which are whole when the loop ends. Every thread begins from `start`."""
 
     start: Expr
@@ -34,36 +22,15 @@ class Accumulate(s.Atomic):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Product(s.Gemm):
+class TiledGemm(s.Gemm):
     """A product into a whole fragment, which has the tiling's layout."""
 
     tiling: Tiling
 
 
 @dataclass(frozen=True, eq=False)
-class Uncounted(s.Async):
-    """A group that no `Wait` counts, since the vendor's own statements see it land."""
-
-
-@dataclass(frozen=True, eq=False)
-class Preload(s.If):
+class Preload(s.Group):
     """Loads into fragments, whose other elements are undefined afterwards. So it needs no branch, and no waiting."""
-
-
-@dataclass(frozen=True, eq=False)
-class Landing(s.Wait):
-    """A wait, with the whole of each buffer that the copies in flight read and write."""
-
-    sources: tuple[s.Region, ...]
-    targets: tuple[s.Region, ...]
-
-    @property
-    def reads(self) -> tuple[s.Region, ...]:
-        return self.sources
-
-    @property
-    def writes(self) -> tuple[s.Region, ...]:
-        return self.targets
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,16 +39,22 @@ class Sync(s.Stmt):
 
 
 @dataclass(frozen=True, eq=False)
-class Census(s.Stmt):
+class SyncCount(s.Stmt):
     """The number of threads in the warp or the block for which a condition holds. All of them take part."""
 
     var: Var
     condition: Expr
     among: Literal["warp", "block"]
+    scratch: tuple[s.Region, ...] = ()
+    """Shared memory, for a GPU whose barrier cannot count."""
 
     @property
     def binds(self) -> Var:
         return self.var
+
+    @property
+    def writes(self) -> tuple[s.Region, ...]:
+        return self.scratch
 
 
 @dataclass(frozen=True, eq=False)
@@ -122,13 +95,21 @@ class Commit(s.Stmt):
 
 
 @dataclass(frozen=True, eq=False)
-class Multiply(s.Stmt):
+class Mma(s.Stmt):
     """One step along the depth of a product, on arrays in the tiling's register order."""
 
     tiling: Tiling
     a: Buffer
     b: Buffer
     c: Buffer
+
+    @property
+    def reads(self) -> tuple[s.Region, ...]:
+        return tuple(map(s.Region.whole, (self.a, self.b, self.c)))
+
+    @property
+    def writes(self) -> tuple[s.Region, ...]:
+        return (s.Region.whole(self.c),)
 
 
 @dataclass(frozen=True, eq=False)
@@ -157,3 +138,7 @@ def only_if(condition: Expr, stmt: s.Stmt) -> list[s.Stmt]:
     kept, fresh = Buffer(var.name, (), var.dtype, "var"), replace(var)
     inner = [replace(stmt, var=fresh), s.Store(kept, (), fresh)]  # type: ignore[call-arg]
     return [s.Alloc(kept), *when(condition, inner), s.Let(var, Load(kept, ()))]
+
+
+def only_multiplies(block: s.Block) -> bool:
+    return all(isinstance(stmt, TiledGemm) for stmt in block)

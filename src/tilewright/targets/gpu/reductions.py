@@ -20,12 +20,12 @@ from tilewright.ir.dtypes import INDEX
 from tilewright.ir.effects import regions_touched
 from tilewright.ir.elementwise import as_loop, combined, reduced_element, store_total
 from tilewright.ir.expressions import Buffer, Expr, Load, Var, static_shape
+from tilewright.ir.layouts import Digit, Layout
 from tilewright.ir.operators import Op
 from tilewright.ir.traversal import rewrite_statements, walk
 from tilewright.targets.gpu.code_size import MOST_ELEMENTS, can_unroll
-from tilewright.targets.gpu.layouts import Digit, Layout
-from tilewright.targets.gpu.nodes import Accumulate, Spread, Sync
-from tilewright.targets.gpu.plan import Plan
+from tilewright.targets.gpu.context import Context
+from tilewright.targets.gpu.nodes import Accumulate, Sync
 
 
 def _over(shape: tuple[Expr, ...]) -> tuple[Var, ...]:
@@ -37,17 +37,17 @@ def _loop(position: tuple[Var, ...], shape: tuple[Expr, ...], body: s.Stmt, orig
     return s.Parallel(position, shape, s.Block([body]), location=origin.location)
 
 
-def expand_reductions(body: s.Block, plan: Plan) -> s.Block:
+def expand_reductions(body: s.Block, context: Context) -> s.Block:
     def rule(stmt: s.Stmt) -> Iterator[s.Stmt]:
         match stmt:
             case s.Reduce():
                 yield from _reduction(stmt)
             case s.Parallel():
-                yield from _gathered_updates(stmt, plan)
+                yield from _gathered_updates(stmt, context)
             case s.ThreadReduce():
-                yield from _over_threads(stmt, plan)
-            case s.Shuffle() if stmt.width > plan.architecture.lanes:
-                board = yield from _posted(stmt.value, plan.thread, build.const(0, stmt.value.dtype), plan)
+                yield from _over_threads(stmt, context)
+            case s.Shuffle() if stmt.width > context.architecture.lanes:
+                board = yield from _posted(stmt.value, context.thread, build.const(0, stmt.value.dtype), context)
                 yield s.Let(stmt.var, Load(board, (stmt.source,)), location=stmt.location)
             case _:
                 yield stmt
@@ -71,7 +71,7 @@ def _reduction(reduce: s.Reduce) -> Iterator[s.Stmt]:
     yield _loop(row, shape, store_total(reduce, row, total), reduce)
 
 
-def _gathered_updates(loop: s.Parallel, plan: Plan) -> Iterator[s.Stmt]:
+def _gathered_updates(loop: s.Parallel, context: Context) -> Iterator[s.Stmt]:
     """Atomic updates of a tile that the loop's own indices address are a reduction too, with one update at its end."""
     extents = dict[Expr, Expr](loop.counters)
     uses = Counter(region.buffer.memory for stmt in walk(loop.body) for region in regions_touched(stmt))
@@ -80,16 +80,16 @@ def _gathered_updates(loop: s.Parallel, plan: Plan) -> Iterator[s.Stmt]:
     after: list[s.Stmt] = []
 
     def rule(stmt: s.Stmt) -> Iterator[s.Stmt]:
-        if type(stmt) is not s.Atomic or not isinstance(stmt.op, Op) or stmt.var or not stmt.buffer.is_tile:
+        if not isinstance(stmt, s.Atomic) or not isinstance(stmt.op, Op) or stmt.var or not stmt.buffer.is_tile:
             yield stmt
             return
         tile, kept = stmt.buffer, tuple(dict.fromkeys(index for index in stmt.indices if index.variables))
         shape = tuple(extents[index] for index in kept if index in extents)
         sizes, is_alone = static_shape(shape), uses[tile.memory] == 2 * atomics[tile, stmt.op]
         is_regular = len(shape) == len(kept) and not any(index.loads for index in stmt.indices)
-        fits = sizes is not None and math.prod(sizes) <= MOST_ELEMENTS * plan.threads
+        fits = sizes is not None and math.prod(sizes) <= MOST_ELEMENTS * context.threads
         axes = [axis for axis, var in enumerate(loop.vars) if var in kept]
-        if not (is_alone and is_regular and fits and can_unroll(loop, axes, plan)):
+        if not (is_alone and is_regular and fits and can_unroll(loop, axes, context)):
             yield stmt
             return
         totals, row = Buffer("totals", shape, tile.dtype.working, "fragment"), _over(shape)
@@ -107,22 +107,24 @@ def _gathered_updates(loop: s.Parallel, plan: Plan) -> Iterator[s.Stmt]:
     yield from (*before, replace(loop, body=body), *after)
 
 
-def _posted(value: Expr, place: Expr, absent: Expr, plan: Plan) -> Generator[s.Stmt, None, Buffer]:
+def _posted(value: Expr, place: Expr, absent: Expr, context: Context) -> Generator[s.Stmt, None, Buffer]:
     """Statements that put each thread's value at its place on a board that all can read; and that board."""
-    board = Buffer("board", (build.index(plan.threads),), value.dtype, "shared")
+    board = Buffer("board", (build.index(context.threads),), value.dtype, "shared")
     yield from (s.Alloc(board), as_loop(s.Fill(s.Region.whole(board), absent)))
     yield from (s.Store(board, (place,), value), Sync())
     return board
 
 
-def _over_threads(stmt: s.ThreadReduce, plan: Plan) -> Iterator[s.Stmt]:
+def _over_threads(stmt: s.ThreadReduce, context: Context) -> Iterator[s.Stmt]:
     """What is left for the hardware is a group of a warp's lanes, whose size and stride are powers of two."""
-    lanes, dtype = plan.architecture.lanes, stmt.var.dtype.working
+    lanes, dtype = context.architecture.lanes, stmt.var.dtype.working
     value, width, stride = build.cast(stmt.value, dtype), stmt.width, stmt.stride
     near = math.gcd(width, lanes // stride) if lanes % stride == 0 else 1
 
     def first_of(count: int) -> Expr:
-        return build.sub(plan.thread, build.mul(build.floormod(build.floordiv(plan.thread, stride), count), stride))
+        return build.sub(
+            context.thread, build.mul(build.floormod(build.floordiv(context.thread, stride), count), stride)
+        )
 
     if near > 1:
         partial = Var("partial", dtype)
@@ -130,7 +132,7 @@ def _over_threads(stmt: s.ThreadReduce, plan: Plan) -> Iterator[s.Stmt]:
         value = partial
     if near < width:
         # All the lanes that share a partial result post it, since any one of them may be absent.
-        board = yield from _posted(value, first_of(near), build.reduction_identity(stmt.op, dtype), plan)
+        board = yield from _posted(value, first_of(near), build.reduction_identity(stmt.op, dtype), context)
         total, step = Load(Buffer("total", (), dtype, "var"), ()), Var("step", INDEX)
         offered = Load(board, (build.add(first_of(width), build.mul(step, stride * near)),))
         add = s.Store(total.buffer, (), combined(stmt.op, total, offered))
@@ -150,21 +152,21 @@ def butterfly(op: Op, value: Expr, masks: Sequence[int], thread: Var, nan: bool 
     return statements, value
 
 
-def finish_reductions(body: s.Block, plan: Plan) -> s.Block:
+def finish_reductions(body: s.Block, context: Context) -> s.Block:
     """Once loops have their layouts, each accumulation gets its start and its exchanges."""
 
     def finish(loop: s.Stmt) -> Iterator[s.Stmt]:
-        additions = [stmt for stmt in walk([loop]) if isinstance(stmt, Accumulate)] if type(loop) is Spread else []
-        if not isinstance(loop, Spread) or not additions:
+        if not isinstance(loop, s.DistributedLoop):
             yield loop
             return
+        additions = [stmt for stmt in walk(loop.body) if isinstance(stmt, Accumulate)]
         for add in additions:
             row = _over(add.buffer.shape)
             start = s.Store(add.buffer, row, add.start)
-            yield Spread(row, add.buffer.shape, s.Block([start]), plan.layouts[add.buffer], True)
+            yield s.DistributedLoop(row, add.buffer.shape, s.Block([start]), add.buffer.known_layout, True)
         yield replace(loop, body=rewrite_statements(loop.body, _in_registers))
         for add in additions:
-            yield from _exchanges(add, loop, plan)
+            yield from _exchanges(add, loop, context)
 
     return rewrite_statements(body, finish)
 
@@ -176,9 +178,9 @@ def _in_registers(stmt: s.Stmt) -> Iterator[s.Stmt]:
     yield stmt
 
 
-def _exchanges(add: Accumulate, loop: Spread, plan: Plan) -> Iterator[s.Stmt]:
-    totals, op, lanes = add.buffer, Op(add.op), plan.architecture.lanes
-    layout, row = plan.layouts[totals], _over(totals.shape)
+def _exchanges(add: Accumulate, loop: s.DistributedLoop, context: Context) -> Iterator[s.Stmt]:
+    totals, op, lanes = add.buffer, Op(add.op), context.architecture.lanes
+    layout, row = totals.known_layout, _over(totals.shape)
     kept = [loop.vars.index(index) if isinstance(index, Var) else None for index in add.indices]
     masks: list[int] = []
     writers: list[Digit] = []
@@ -195,16 +197,16 @@ def _exchanges(add: Accumulate, loop: Spread, plan: Plan) -> Iterator[s.Stmt]:
             writers.append(Digit(digit.size, len(row), warps))
             warps *= digit.size
     if masks:
-        shuffles, total = butterfly(op, Load(totals, row), masks, plan.thread, add.propagate_nan)
+        shuffles, total = butterfly(op, Load(totals, row), masks, context.thread, add.propagate_nan)
         padded = tuple(map(build.index, layout.span))  # No lane may skip a shuffle.
-        yield Spread(row, padded, s.Block([*shuffles, s.Store(totals, row, total)]), layout, True)
+        yield s.DistributedLoop(row, padded, s.Block([*shuffles, s.Store(totals, row, total)]), layout, True)
     if warps > 1:
-        plan.report.note(loop, "reduction", f"{warps} warps share each total, and combine theirs in shared memory")
+        context.report.note(loop, "reduction", f"{warps} warps share each total, and combine theirs in shared memory")
         partials, warp = Buffer("partials", (build.index(warps), *totals.shape), totals.dtype, "shared"), Var("warp")
         post = s.Block([s.Store(partials, (warp, *row), Load(totals, row))])
         by_warp = Layout(len(row) + 1, layout.registers, tuple(writers))
         parts: list[Expr] = [Load(partials, (build.index(number), *row)) for number in range(warps)]
         total = functools.reduce(lambda a, b: combined(op, a, b, add.propagate_nan), parts)
         yield s.Alloc(partials)
-        yield Spread((*row, warp), (*totals.shape, build.index(warps)), post, by_warp, False)
-        yield Spread(row, totals.shape, s.Block([s.Store(totals, row, total)]), layout, True)
+        yield s.DistributedLoop((*row, warp), (*totals.shape, build.index(warps)), post, by_warp, False)
+        yield s.DistributedLoop(row, totals.shape, s.Block([s.Store(totals, row, total)]), layout, True)

@@ -22,13 +22,13 @@ from tilewright.ir.expressions import Apply, Buffer, Expr, Var, static_shape, st
 from tilewright.ir.operators import Op
 from tilewright.ir.traversal import rewrite_statements, substitute, walk
 from tilewright.passes.relocate import relocator
-from tilewright.targets.gpu.plan import Plan
+from tilewright.targets.gpu.context import Context
 
 _SHORTEST_RUN = 16
 """A shorter last axis would leave a thread no wide accesses."""
 
 
-def refine_fragments(body: s.Block, plan: Plan) -> s.Block:
+def refine_fragments(body: s.Block, context: Context) -> s.Block:
     uses = [(stmt, r) for stmt in walk(body) for r in regions_touched(stmt) if r.buffer.space == "fragment"]
     extents = {var: extent for stmt in walk(body) if isinstance(stmt, s.Parallel) for var, extent in stmt.counters}
     cuts = _cuts([region for _, region in uses], extents)
@@ -44,7 +44,10 @@ def refine_fragments(body: s.Block, plan: Plan) -> s.Block:
     is_poor = not all(tiles.values()) or any(not sizes or sizes[-1] < _SHORTEST_RUN for sizes in loops.values())
     if is_fixed or is_poor or not (loops or tiles):
         return body
-    refined = {tile: replace(tile, shape=tuple(map(build.index, sizes)), strides=None) for tile, sizes in tiles.items()}
+    refined = {
+        tile: replace(tile, shape=tuple(map(build.index, sizes)), strides=None, layout=None)
+        for tile, sizes in tiles.items()
+    }
     relocate = relocator(lambda region: _moved(region, refined))
 
     def rule(stmt: s.Stmt) -> Iterator[s.Stmt]:
@@ -53,7 +56,7 @@ def refine_fragments(body: s.Block, plan: Plan) -> s.Block:
             stmt = replace(stmt, buffer=refined.get(stmt.buffer, stmt.buffer))
         yield _cut_loop(stmt, loops) if isinstance(stmt, s.Parallel) else stmt
 
-    return simplify_block(rewrite_statements(body, rule), plan.facts)
+    return simplify_block(rewrite_statements(body, rule), context.facts)
 
 
 def _axes(tile: Buffer) -> list[tuple[int, int]]:

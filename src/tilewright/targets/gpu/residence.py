@@ -18,10 +18,10 @@ from tilewright.ir.dtypes import BOOL
 from tilewright.ir.effects import buffers_written, may_exit, regions_read, regions_touched
 from tilewright.ir.elementwise import as_loop
 from tilewright.ir.expressions import Buffer, Var
-from tilewright.ir.traversal import blocks, map_blocks, substitute, walk
+from tilewright.ir.traversal import allocated, blocks, map_blocks, substitute, walk
 from tilewright.targets.gpu.code_size import MOST_ELEMENTS, can_unroll
-from tilewright.targets.gpu.nodes import Accumulate, Product
-from tilewright.targets.gpu.plan import Plan
+from tilewright.targets.gpu.context import Context
+from tilewright.targets.gpu.nodes import Accumulate, TiledGemm
 
 Axes = tuple[int | None, ...]
 
@@ -46,15 +46,16 @@ def covers(axes: Axes, loop: s.Parallel) -> bool:
     return all(axis in axes or extent is build.ONE for axis, extent in enumerate(loop.extents))
 
 
-def settle_fragments(body: s.Block, plan: Plan) -> s.Block:
-    uses = dict(_irregular_uses(body, plan))
-    pinned = {*plan.layouts, *(stmt.buffer for stmt in walk(body) if isinstance(stmt, Accumulate))}
+def settle_fragments(body: s.Block, context: Context) -> s.Block:
+    uses = dict(_irregular_uses(body, context))
+    pinned = {tile for tile in allocated(body) if tile.layout}
+    pinned.update(stmt.buffer for stmt in walk(body) if isinstance(stmt, Accumulate))
     evicted: dict[Buffer, tuple[s.Stmt, str]] = {}
     for stmt in walk(body):
         if isinstance(stmt, s.Alloc) and stmt.buffer.space == "fragment":
             if stmt.buffer.strides:
                 evicted[stmt.buffer] = stmt, "it has a view"
-            elif (count := _elements_in_a_thread(stmt.buffer, plan)) > MOST_ELEMENTS:
+            elif (count := _elements_in_a_thread(stmt.buffer, context)) > MOST_ELEMENTS:
                 if stmt.buffer in pinned:
                     raise CompileError(
                         f"a thread would hold {count:,} elements of {stmt.buffer.name}, and on a GPU a product or a "
@@ -72,50 +73,48 @@ def settle_fragments(body: s.Block, plan: Plan) -> s.Block:
             if not wanted:
                 yield stmt
             elif isinstance(stmt, s.Parallel) or not any(blocks(stmt)) or not _is_anchored(stmt):
-                yield from through_shared(stmt, dict.fromkeys(wanted), plan, as_loop)
+                yield from through_shared(stmt, dict.fromkeys(wanted), context, as_loop)
             else:
                 if isinstance(stmt, s.If) and (own := [tile for tile in uses.get(stmt, ()) if tile in pinned]):
                     test = s.Let(Var("test", BOOL), stmt.condition, location=stmt.location)
-                    yield from through_shared(test, own, plan, as_loop)
+                    yield from through_shared(test, own, context, as_loop)
                     stmt = replace(stmt, condition=test.var)
                 yield map_blocks(stmt, visit)
 
     body = s.Block(visit(body))
     homes = {tile: replace(tile, space="shared") for tile in evicted if tile not in pinned}
     for tile in homes:
-        plan.report.note(evicted[tile][0], "layout", f"{tile.name} lives in shared memory, as {evicted[tile][1]}")
-    views = {region.buffer for stmt in walk(body) for region in regions_touched(stmt) if region.buffer.base in homes}
-    homes |= {view: replace(view, space="shared", base=homes[view.memory]) for view in views}
+        context.report.note(evicted[tile][0], "layout", f"{tile.name} lives in shared memory, as {evicted[tile][1]}")
     return substitute(body, {}, homes) if homes else body
 
 
-def _elements_in_a_thread(fragment: Buffer, plan: Plan) -> int:
-    if layout := plan.layouts.get(fragment):
-        return math.prod(digit.size for digit in layout.registers)
-    return -(-(fragment.static_size or 0) // plan.threads)
+def _elements_in_a_thread(fragment: Buffer, context: Context) -> int:
+    if fragment.layout:
+        return math.prod(digit.size for digit in fragment.layout.registers)
+    return -(-(fragment.static_size or 0) // context.threads)
 
 
 def _is_anchored(construct: s.Stmt) -> bool:
-    return may_exit([construct]) or any(isinstance(stmt, Product | s.Async) for stmt in walk([construct]))
+    return may_exit([construct]) or any(isinstance(stmt, TiledGemm | s.Group) for stmt in walk([construct]))
 
 
-def _irregular_uses(body: s.Block, plan: Plan) -> Iterator[tuple[s.Stmt, dict[Buffer, str]]]:
+def _irregular_uses(body: s.Block, context: Context) -> Iterator[tuple[s.Stmt, dict[Buffer, str]]]:
     """Each statement that cannot reach some fragments in registers, with those and the reasons."""
-    uniformity = plan.uniformity(body)
+    uniformity = context.uniformity
     diverged = set(walk(uniformity.divergent))
     loops = {inner: loop for loop in walk(body) if isinstance(loop, s.Parallel) for inner in walk(loop.body)}
-    rolled = {loop for loop in set(loops.values()) if not can_unroll(loop, _fragments_axes(loop), plan)}
+    rolled = {loop for loop in set(loops.values()) if not can_unroll(loop, _fragments_axes(loop), context)}
 
     def is_regular(stmt: s.Stmt, region: s.Region, writes: bool) -> bool:
-        if isinstance(stmt, s.Atomic) and stmt.buffer is region.buffer:
+        if isinstance(stmt, s.Update) and stmt.buffer is region.buffer:
             return isinstance(stmt, Accumulate)
         if stmt in loops:
             axes = loop_axes(region, loops[stmt])
             return axes is not None and loops[stmt] not in rolled and (not writes or covers(axes, loops[stmt]))
         if isinstance(stmt, s.TileOp):
-            return isinstance(stmt, Product) and region.is_whole
+            return isinstance(stmt, TiledGemm) and region.is_whole
         is_scalar = region.buffer.static_size == 1 and all(index is build.ZERO for index in region.origin)
-        is_everywhere = is_scalar and region.buffer not in plan.layouts  # Of a product's result, one thread has it.
+        is_everywhere = is_scalar and not region.buffer.layout  # Of a product's result, one thread has it.
         return is_everywhere and not (writes and (stmt in diverged or uniformity.depends_on_thread(stmt)))
 
     for stmt in walk(body):
@@ -134,15 +133,15 @@ def _fragments_axes(loop: s.Parallel) -> set[int | None]:
 
 
 def through_shared(
-    stmt: s.Stmt, fragments: Iterable[Buffer], plan: Plan, as_copy: Callable[[s.Copy], s.Stmt]
+    stmt: s.Stmt, fragments: Iterable[Buffer], context: Context, as_copy: Callable[[s.Copy], s.Stmt]
 ) -> Iterator[s.Stmt]:
     """A statement that uses copies of some fragments in shared memory."""
-    twins = {fragment: replace(fragment, space="shared") for fragment in fragments}
+    twins = {fragment: replace(fragment, space="shared", layout=None) for fragment in fragments}
     pairs = [(s.Region.whole(fragment), s.Region.whole(twin)) for fragment, twin in twins.items()]
     for own, twin in pairs:
         size = (own.buffer.static_size or 0) * own.buffer.dtype.bytes
         text = f"{own.buffer.name} is needed in another layout, so its {size:,} bytes go through shared memory"
-        plan.report.note(stmt, "layout", text)
+        context.report.note(stmt, "layout", text)
         yield s.Alloc(twin.buffer)
         if not _overwrites(stmt, own.buffer):
             yield as_copy(s.Copy(own, twin, location=stmt.location))

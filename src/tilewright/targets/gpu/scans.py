@@ -10,17 +10,17 @@ from tilewright.ir import statements as s
 from tilewright.ir.dtypes import INDEX
 from tilewright.ir.elementwise import reduced_element, store_total
 from tilewright.ir.expressions import Buffer, Expr, Load, Var, static_shape
-from tilewright.targets.gpu.plan import Plan
+from tilewright.targets.gpu.context import Context
 
 
-def lower_scan(scan: s.Scan, plan: Plan) -> list[s.Stmt]:
-    sizes, lanes, dtype = static_shape(scan.source.shape), plan.architecture.lanes, scan.target.buffer.dtype
+def lower_scan(scan: s.Scan, context: Context) -> list[s.Stmt]:
+    sizes, lanes, dtype = static_shape(scan.source.shape), context.architecture.lanes, scan.target.buffer.dtype
     assert sizes
     rows, length, identity = math.prod(sizes[:-1]), sizes[-1], build.reduction_identity(scan.op, dtype.working)
     is_across = scan.source.axes[-1] != len(scan.source.origin) - 1 and rows >= lanes
     team = 1 if is_across or length <= 4 else lanes
-    turn, chunk, lane = Var("turn"), Var("chunk"), build.floormod(plan.thread, team)
-    row = build.add(build.mul(turn, plan.threads // team), build.floordiv(plan.thread, team))
+    turn, chunk, lane = Var("turn"), Var("chunk"), build.floormod(context.thread, team)
+    row = build.add(build.mul(turn, context.threads // team), build.floordiv(context.thread, team))
     step = build.add(build.mul(chunk, team), lane)
     strides = build.row_major_strides(scan.source.shape[:-1])
     position = [build.floormod(build.floordiv(row, stride), size) for stride, size in zip(strides, sizes, strict=False)]
@@ -40,7 +40,7 @@ def lower_scan(scan: s.Scan, plan: Plan) -> list[s.Stmt]:
 
     body = [s.Store(total.buffer, (), identity), inside(s.Store(total.buffer, (), reduced_element(scan, position)))]
     for reach in (1 << bit for bit in range(team.bit_length() - 1) if 1 << bit < length):
-        body += taken(build.sub(plan.thread, build.index(reach)), added(reach))
+        body += taken(build.sub(context.thread, build.index(reach)), added(reach))
     body.append(s.Store(total.buffer, (), build.apply(scan.op, carry, total)))
     body.append(inside(store_total(scan, position, total)))
     if team == 1:
@@ -49,4 +49,4 @@ def lower_scan(scan: s.Scan, plan: Plan) -> list[s.Stmt]:
         body += taken(build.const(team - 1, INDEX), lambda last: s.Store(carry.buffer, (), last))
     start = [s.Alloc(carry.buffer), s.Alloc(total.buffer), s.Store(carry.buffer, (), identity)]
     one_row = s.Block([*start, s.For(chunk, build.ceildiv(length, team), s.Block(body))])
-    return [s.For(turn, build.ceildiv(rows, plan.threads // team), s.Block([s.If(build.less(row, rows), one_row)]))]
+    return [s.For(turn, build.ceildiv(rows, context.threads // team), s.Block([s.If(build.less(row, rows), one_row)]))]

@@ -1,33 +1,36 @@
 """Where each element of a shared tile lies.
 
-A matrix is cut into panels of 128, 64 or 32 bytes across. Within a panel, each row's 16-byte chunks are permuted by an
-exclusive-or with the row's number, so that eight rows of one column fall in different banks. This is also the form that
-copy engines write and that matrix instructions read. Tiles whose lives do not overlap share their memory.
+A matrix is cut into panels of 128, 64 or 32 bytes across. The standard swizzle permutes each row's 16-byte chunks
+within a panel by an exclusive-or with the row's number, so that eight rows of one column fall in different banks. This
+is also the form that TMA writes and that wgmma reads. The skewed swizzle also mixes in the number of each group of
+eight rows, for threads that are 2, 4 or 8 rows apart. Tiles whose lives do not overlap share their memory.
 """
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Iterator, Sequence
-from typing import Literal
+import operator
+from collections.abc import Mapping, Sequence
 
 from tilewright.analysis.facts import Facts
+from tilewright.errors import CompileError
 from tilewright.ir import build
 from tilewright.ir import statements as s
 from tilewright.ir.affine import Affine
 from tilewright.ir.effects import regions_touched
 from tilewright.ir.expressions import Buffer, Expr, static_shape
+from tilewright.ir.layouts import XorSwizzle
 from tilewright.ir.operators import Op
-from tilewright.ir.traversal import blocks, map_blocks, walk
-from tilewright.targets.gpu.expand import leaves_copies_in_flight
-from tilewright.targets.gpu.nodes import Landing, Spread
-from tilewright.targets.gpu.plan import Plan
+from tilewright.ir.traversal import allocated, annotated, blocks, walk
+from tilewright.targets.gpu.context import Context
 
 SWIZZLE_ROWS = 8
 _LINE = 128
 
-Swizzle = Literal["standard", "skewed"]
-"""A skewed one also mixes in the number of each group of eight rows, for threads that are 2, 4 or 8 rows apart."""
+
+class SharedMemoryError(CompileError):
+    pass
 
 
 def tile_shape(tile: Buffer) -> tuple[int, ...]:
@@ -48,8 +51,18 @@ def panel_bytes(tile: Buffer) -> int:
     return math.gcd(shape[-1] * tile.dtype.bytes, _LINE)
 
 
-def byte_offset(tile: Buffer, indices: Sequence[Expr], facts: Facts, swizzle: Swizzle | None = "standard") -> Affine:
+def byte_offset(tile: Buffer, indices: Sequence[Expr], facts: Facts) -> Affine:
     """Of an element that is in range. Whatever the swizzle leaves alone stays affine, so constants can be split off."""
+    if isinstance(tile.swizzle, XorSwizzle):
+        return swizzled(tile.swizzle, unswizzled_offset(tile, indices, facts), facts)
+    return _panel_offset(tile, indices, facts, tile.swizzle)
+
+
+def unswizzled_offset(tile: Buffer, indices: Sequence[Expr], facts: Facts) -> Affine:
+    return _panel_offset(tile, indices, facts, None)
+
+
+def _panel_offset(tile: Buffer, indices: Sequence[Expr], facts: Facts, swizzle: str | None) -> Affine:
     shape, size, panel = tile_shape(tile), tile.dtype.bytes, panel_bytes(tile)
     forms = [Affine.of(index) for index in indices]
     offset = Affine({})
@@ -74,32 +87,41 @@ def _divided(form: Affine, divisor: int, facts: Facts) -> tuple[Affine, Affine]:
     return quotient + Affine.of(build.floordiv(rest.expr, divisor)), Affine.of(build.floormod(rest.expr, divisor))
 
 
-def mark_landings(body: s.Block, plan: Plan) -> s.Block:
-    """Tells each wait what it lets land, which keeps those tiles alive until then, and shows it to the barriers."""
-
-    def visit(block: s.Block, in_flight: list[s.Stmt]) -> Iterator[s.Stmt]:
-        for stmt in block:
-            if isinstance(stmt, s.Wait):
-                copies = list(walk(in_flight))
-                sources = (r.buffer for copy in copies for r in regions_touched(copy) if r.buffer.space == "global")
-                targets = (r.buffer for copy in copies for r in copy.writes if r.buffer.space == "shared")
-                boxes = (tuple(map(s.Region.whole, dict.fromkeys(side))) for side in (sources, targets))
-                yield Landing(stmt.pending, *boxes, location=stmt.location)
-                in_flight = in_flight if stmt.pending else []
-                continue
-            groups: list[s.Stmt] = [inner for inner in walk([stmt]) if type(inner) is s.Async]
-            is_pipeline = isinstance(stmt, s.For) and (stmt.num_stages or 0) > 1
-            inherited = in_flight + groups if is_pipeline else []
-            yield map_blocks(stmt, lambda inner, inherited=inherited: visit(inner, inherited)) if groups else stmt  # type: ignore[misc]
-            in_flight += groups if leaves_copies_in_flight(stmt) else []
-
-    return s.Block(visit(body, []))
+def swizzled(swizzle: XorSwizzle, offset: Affine, facts: Facts) -> Affine:
+    """As much as possible of the constant stays outside, where it is free."""
+    period = swizzle.line << len(swizzle.masks)
+    far, near = offset.split(period)
+    constant, bits = near.constant, _possible_bits(near - near.constant, facts)
+    if bits & constant:
+        constant, bits = 0, _possible_bits(near, facts)
+    plain, mixed = (near - constant).expr, functools.reduce(operator.or_, swizzle.masks, bits)
+    result = plain
+    for bit, mask in enumerate(swizzle.masks):
+        if mask and bits & swizzle.line << bit:
+            is_set = build.floormod(build.floordiv(plain, swizzle.line << bit), 2)
+            result = build.apply(Op.XOR, result, build.mul(is_set, mask))
+    if flips := swizzle.of(constant) & mixed:
+        result = build.apply(Op.XOR, result, build.index(flips))
+    return far * period + Affine.of(result) + (swizzle.of(constant) & ~mixed)
 
 
-def skew_tiles(body: s.Block, plan: Plan) -> s.Block:
+def _possible_bits(form: Affine, facts: Facts) -> int:
+    bits = form.constant
+    for atom, factor in form.terms.items():
+        lowest, highest = facts.interval(atom)
+        if lowest < 0 or factor < 0:
+            return -1
+        own = (1 << (highest * factor).bit_length()) - (factor & -factor) if highest else 0
+        both = bits | own
+        bits = (1 << (bits + own).bit_length()) - (both & -both) if bits & own else both
+    return bits
+
+
+def skew_tiles(body: s.Block, context: Context) -> s.Block:
     """Those of which a thread takes several rows at a time, as in a transposition, and that only loops touch."""
     in_loops: set[s.Stmt] = set()
-    for loop in (stmt for stmt in walk(body) if isinstance(stmt, Spread)):
+    skewed: set[Buffer] = set()
+    for loop in (stmt for stmt in walk(body) if isinstance(stmt, s.DistributedLoop)):
         in_loops.update(walk(loop.body))
         runs = {
             var
@@ -107,31 +129,63 @@ def skew_tiles(body: s.Block, plan: Plan) -> s.Block:
             if loop.layout.run(axis) > 1 and loop.layout.threads[0].axis == axis
         }
         elements = (region for stmt in walk(loop.body) for region in regions_touched(stmt) if len(region.origin) > 1)
-        plan.skewed |= {r.buffer for r in elements if r.buffer.space == "shared" and r.origin[-2].variables & runs}
-    others = (stmt for stmt in walk(body) if stmt not in in_loops and not isinstance(stmt, Landing))
-    plan.skewed -= {region.buffer for stmt in others for region in regions_touched(stmt)}
-    return body
+        skewed |= {r.buffer for r in elements if r.buffer.space == "shared" and r.origin[-2].variables & runs}
+    others = (stmt for stmt in walk(body) if stmt not in in_loops and not isinstance(stmt, s.Wait))
+    skewed -= {region.buffer for stmt in others for region in regions_touched(stmt)}
+    return annotated(body, "swizzle", dict.fromkeys(filter(panel_bytes, skewed), "skewed"))
 
 
-def place_tiles(body: s.Block, plan: Plan) -> s.Block:
-    """First fit, largest first."""
-    lives = _lives(body)
+def place_tiles(body: s.Block, context: Context) -> s.Block:
+    """First fit, largest first. The mbarriers follow the tiles."""
+    lives, offsets = _lives(body), dict[Buffer, int]()
     for tile in sorted(lives, key=tile_bytes, reverse=True):
         first, last = lives[tile]
-        rivals = [other for other in plan.offsets if lives[other][0] <= last and first <= lives[other][1]]
+        rivals = [other for other in offsets if lives[other][0] <= last and first <= lives[other][1]]
         alignment, offset = SWIZZLE_ROWS * panel_bytes(tile) or (_LINE if tile_bytes(tile) >= _LINE else 16), 0
-        for rival in sorted(rivals, key=plan.offsets.__getitem__):
-            if offset + tile_bytes(tile) > plan.offsets[rival]:
-                offset = max(offset, -(-(plan.offsets[rival] + tile_bytes(rival)) // alignment) * alignment)
-        plan.offsets[tile] = offset
-        whole_words = -(-tile_bytes(tile) // 4) * 4  # A narrow atomic works on the word around its element.
-        plan.shared_bytes = max(plan.shared_bytes, offset + whole_words)
+        for rival in sorted(rivals, key=offsets.__getitem__):
+            if offset + tile_bytes(tile) > offsets[rival]:
+                offset = max(offset, _rounded_up(offsets[rival] + tile_bytes(rival), alignment))
+        offsets[tile] = offset
+    for mbarriers in allocated(body):
+        if mbarriers.space == "mbarrier":
+            offsets[mbarriers] = _rounded_up(_end(offsets), 8)
+    return annotated(body, "offset", offsets)
+
+
+def shared_bytes(body: s.Block, alignment: int = 1) -> int:
+    """Where the last tile ends."""
+    return _rounded_up(_end({tile: tile.offset for tile in allocated(body) if tile.offset is not None}), alignment)
+
+
+def _end(offsets: Mapping[Buffer, int]) -> int:
+    """In whole words, since a narrow atomic works on the word around its element."""
+    return max((offset + _rounded_up(tile_bytes(tile), 4) for tile, offset in offsets.items()), default=0)
+
+
+def _rounded_up(size: int, unit: int) -> int:
+    return -(-size // unit) * unit
+
+
+def check_shared_memory(body: s.Block, context: Context) -> s.Block:
+    name, limit = context.architecture.name, context.architecture.max_shared_bytes
+    if (needed := shared_bytes(body)) > limit:
+        largest = sorted((tile for tile in allocated(body) if tile.offset is not None), key=tile_bytes, reverse=True)
+        tiles = ", ".join(f"{tile.name} {tile_bytes(tile):,}" for tile in largest[:4])
+        raise SharedMemoryError(
+            f"a block needs {needed:,} bytes of shared memory, and on {name} it can have {limit:,}",
+            f"Use smaller tiles. The largest, in bytes: {tiles}.",
+            context.launch.location,
+        )
     return body
 
 
-def overlap(a: Buffer, b: Buffer, plan: Plan) -> bool:
-    (first, start), (second, other) = ((tile.memory, plan.offsets[tile.memory]) for tile in (a, b))
-    return start < other + tile_bytes(second) and other < start + tile_bytes(first)
+def start_of(tile: Buffer) -> int:
+    assert tile.memory.offset is not None, f"{tile.name} has not been placed"
+    return tile.memory.offset
+
+
+def overlap(a: Buffer, b: Buffer) -> bool:
+    return start_of(a) < start_of(b) + tile_bytes(b.memory) and start_of(b) < start_of(a) + tile_bytes(a.memory)
 
 
 def _lives(body: s.Block) -> dict[Buffer, tuple[int, int]]:

@@ -12,14 +12,12 @@ from tilewright.ir.effects import buffers_read, buffers_written
 from tilewright.ir.expressions import Buffer, Expr, Load, Var
 from tilewright.ir.statements import Region, Stmt
 from tilewright.targets.gpu.nodes import element
-from tilewright.targets.gpu.plan import Plan
 
 
 @dataclass
 class Slot:
     """One iteration. `offsets` give its loop variables relative to the thread's first, which names its registers."""
 
-    plan: Plan
     values: dict[Expr, Expr] = field(default_factory=dict)
     offsets: dict[Expr, int] = field(default_factory=dict)
     buffers: dict[Buffer, Buffer] = field(default_factory=dict)
@@ -27,7 +25,7 @@ class Slot:
     """For the current statement. Its loads from memory are put here first."""
 
     def child(self, values: Mapping[Expr, Expr], offsets: Mapping[Expr, int] = {}) -> Slot:
-        return Slot(self.plan, {**self.values, **values}, {**self.offsets, **offsets}, dict(self.buffers))
+        return Slot({**self.values, **values}, {**self.offsets, **offsets}, dict(self.buffers))
 
     def __call__(self, expr: Expr) -> Expr:
         found = self.known.get(expr) or self.values.get(expr)
@@ -41,7 +39,7 @@ class Slot:
         return found
 
     def buffer(self, buffer: Buffer) -> Buffer:
-        return self.buffers.get(buffer, buffer)
+        return buffer.registers if buffer.space == "fragment" else self.buffers.get(buffer, buffer)
 
     def place(self, point: Region) -> Region:
         buffer = point.buffer
@@ -49,7 +47,7 @@ class Slot:
             return Region(self.buffer(buffer), tuple(map(self, point.origin)), cache=point.cache)
         forms = map(Affine.of, point.origin)
         offset = tuple(form.constant + sum(n * self.offsets[var] for var, n in form.terms.items()) for form in forms)
-        return element(self.plan.array(buffer), self.plan.layouts[buffer].offsets[offset])
+        return element(buffer.registers, buffer.known_layout.offsets[offset])
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import TypeVar
 
 from tilewright.ir.dtypes import DType
-from tilewright.targets.gpu.layouts import Digit, Layout, divisors
+from tilewright.ir.layouts import Digit, Layout, divisors
 
 FMA = "fma"
 

@@ -11,8 +11,8 @@ from tilewright.ir import build
 from tilewright.ir import statements as s
 from tilewright.ir.expressions import Buffer, CachePolicy, Const, Expr, Load, Select
 from tilewright.targets.gpu.alignment import VECTOR_BYTES, depends_on
+from tilewright.targets.gpu.context import Context
 from tilewright.targets.gpu.nodes import Move, UnzeroedAlloc, element, thread_array
-from tilewright.targets.gpu.plan import Plan
 from tilewright.targets.gpu.slots import Scope, Slot, Vector, all_slots, both
 
 _Kind = Literal["load", "store", "add"]
@@ -59,17 +59,17 @@ def _gathered(value: Expr) -> tuple[Load, Expr] | None:
 class Transfers:
     """For one statement, in some vectors of one length."""
 
-    def __init__(self, vectors: Sequence[Vector], scope: Scope, plan: Plan) -> None:
-        self.vectors, self.scope, self.plan = vectors, scope, plan
+    def __init__(self, vectors: Sequence[Vector], scope: Scope, context: Context) -> None:
+        self.vectors, self.scope, self.context = vectors, scope, context
         self.count, self.simplify = len(vectors[0].slots), simplifier(scope.facts)
         for slot in all_slots(vectors):
             slot.known = {}
 
     def width(self, point: s.Region) -> int:
-        return self.plan.alignment.width(point.buffer, point.origin, self.scope.lane, self.count, self.scope.varying)
+        return self.context.alignment.width(point.buffer, point.origin, self.scope.lane, self.count, self.scope.varying)
 
     def is_same(self, condition: Expr, width: int) -> bool:
-        return self.plan.alignment.is_same_for(condition, self.scope.lane, width, self.scope.varying)
+        return self.context.alignment.is_same_for(condition, self.scope.lane, width, self.scope.varying)
 
     def runs(self, width: int) -> Iterator[tuple[list[Slot], Expr]]:
         for vector in self.vectors:
@@ -130,7 +130,7 @@ class Transfers:
             value, wanted = gather
             yield from self.fetch([wanted])
             vectors = [vector.where(self.simplify(vector.slots[0](wanted))) for vector in self.vectors]
-            transfers = Transfers(vectors, self.scope, self.plan)
+            transfers = Transfers(vectors, self.scope, self.context)
         yield from transfers.fetch([value])
         for vector in self.vectors:
             places, values = [slot.place(store.writes[0]) for slot in vector.slots], [x(value) for x in vector.slots]
@@ -149,11 +149,11 @@ class Transfers:
         writable, width = bounds_check(target, self.scope.facts), min(self.width(source), self.width(target))
         while width > 1 and not (self.is_same(readable, width) and self.is_same(writable, width)):
             width //= 2
-        if width * value.dtype.bytes not in self.plan.architecture.async_copy_bytes:
+        if width * value.dtype.bytes not in self.context.architecture.async_copy_bytes:
             return None
         if source.cache == CachePolicy("cg") and width * value.dtype.bytes < VECTOR_BYTES:
             text = f"only a copy of {VECTOR_BYTES} bytes can bypass L1, and these are of {width * value.dtype.bytes}"
-            self.plan.report.warn(store, "cache", text, "Start each row on 16 bytes, and give each thread as many.")
+            self.context.report.warn(store, "cache", text, "Start each row on 16 bytes, and give each thread as many.")
         result = list(self.fetch([wanted, *source.origin, *target.origin]))
         for (slot, *_), active in self.runs(width):
             runs = both(active, self.scope.has_effects, self.simplify(slot(writable)))

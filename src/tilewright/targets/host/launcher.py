@@ -37,8 +37,9 @@ from tilewright.targets.host.records import Record, write_frame
 from tilewright.targets.host.signature import Entry, Signature
 from tilewright.targets.host.unpack import PyObject
 from tilewright.targets.llvm import conversions
-from tilewright.targets.llvm.builder import POINTER, Code, Val, new_module
+from tilewright.targets.llvm.builder import Code, new_module
 from tilewright.targets.llvm.expressions import Evaluator
+from tilewright.targets.llvm.values import POINTER, Val
 
 
 def launcher_module(signature: Signature) -> Any:

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from tilewright.ir.dtypes import INT8, INT32, INT64, UINT32, DType
 from tilewright.ir.expressions import Var
 from tilewright.targets.host.abi import WORD, Name
-from tilewright.targets.llvm.builder import POINTER, Code, Val
+from tilewright.targets.llvm.builder import Code
+from tilewright.targets.llvm.values import POINTER, Val
 
 _TYPES: dict[object, DType] = {WORD: INT64, ctypes.c_int32: INT32, ctypes.c_uint32: UINT32, ctypes.c_int8: INT8}
 

@@ -16,7 +16,8 @@ from tilewright.ir.dtypes import FLOAT64, INT32, INT64, UINT64
 from tilewright.targets.host import abi
 from tilewright.targets.host.abi import ADDRESS, POOL, WORD, Helper, Pool, structure
 from tilewright.targets.host.records import Record
-from tilewright.targets.llvm.builder import POINTER, Code, Val
+from tilewright.targets.llvm.builder import Code
+from tilewright.targets.llvm.values import POINTER, Val
 
 HELPER_MAIN = "tilewright_helper"
 

@@ -21,7 +21,8 @@ from tilewright.targets.host.abi import (
 )
 from tilewright.targets.host.dlpack import DLTensor
 from tilewright.targets.host.records import Record
-from tilewright.targets.llvm.builder import POINTER, Code, Val
+from tilewright.targets.llvm.builder import Code
+from tilewright.targets.llvm.values import POINTER, Val
 
 PyObject = structure("PyObject", head=ctypes.c_char * (object.__basicsize__ - 8), type=ADDRESS)
 _Array = structure(

@@ -21,7 +21,7 @@ from tilewright.ir.dtypes import (
     UINT32,
     DType,
 )
-from tilewright.targets.llvm.builder import Val
+from tilewright.targets.llvm.values import Val
 
 
 def stored_type(dtype: DType) -> DType:

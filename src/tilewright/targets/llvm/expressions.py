@@ -11,7 +11,8 @@ from tilewright.ir.dtypes import BOOL, DType
 from tilewright.ir.expressions import Apply, Cast, Const, Expr, Load, Reinterpret, Select, Var
 from tilewright.ir.operators import APPROXIMATE, Op, rounds
 from tilewright.targets.llvm import conversions, math
-from tilewright.targets.llvm.builder import Code, Val
+from tilewright.targets.llvm.builder import Code
+from tilewright.targets.llvm.values import Val
 
 
 def _divide(a: Val, b: Val, *, remainder: bool, floor: bool) -> Val:

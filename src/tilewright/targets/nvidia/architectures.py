@@ -8,27 +8,26 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilewright.analysis.facts import Facts
+from tilewright.ir import statements as s
 from tilewright.ir.dtypes import DType
-from tilewright.ir.statements import Gemm, Stmt
-from tilewright.targets.gpu import pipeline
-from tilewright.targets.gpu.converge import converge
-from tilewright.targets.gpu.distribute import distribute
-from tilewright.targets.gpu.gemms import allows_tf32, is_stored_by_rows, product_shape
+from tilewright.ir.statements import Block, Gemm, Stmt
+from tilewright.ir.traversal import walk
+from tilewright.targets.gpu import passes
+from tilewright.targets.gpu.context import Architecture, Context, LaunchPass
+from tilewright.targets.gpu.gemms import allows_tf32, gemm_shape, is_stored_by_rows
 from tilewright.targets.gpu.instructions import Instructions
-from tilewright.targets.gpu.nodes import Product, Spread
-from tilewright.targets.gpu.plan import Architecture, LaunchPass, Plan
+from tilewright.targets.gpu.nodes import TiledGemm
 from tilewright.targets.gpu.program import Kernel, Parameter, Program, Resources
-from tilewright.targets.gpu.sink_copies import sink_copies
 from tilewright.targets.gpu.tilings import MatrixInstruction, Tiling, interleaved
-from tilewright.targets.llvm.backend import Machine
+from tilewright.targets.llvm.machine import Machine
 from tilewright.targets.nvidia import memory, ptxas, wgmma
 from tilewright.targets.nvidia.instructions import PtxInstructions
 from tilewright.targets.nvidia.matrix_moves import load_matrices, store_matrices
 from tilewright.targets.nvidia.mma import mma, type_choices
-from tilewright.targets.nvidia.overlap_products import overlap_products
+from tilewright.targets.nvidia.pipelines import lower_cp_async_pipelines, lower_hopper_pipelines
 from tilewright.targets.nvidia.proxy_fences import fence_wgmma_operands, prune_tma_fences
-from tilewright.targets.nvidia.tma import place_rings, select_tensor_copies
-from tilewright.targets.nvidia.warps import bind_warp, drop_unused_warp, elect_starters
+from tilewright.targets.nvidia.tma import TmaLoad, select_tma_loads
+from tilewright.targets.nvidia.warps import bind_warp, drop_unused_warp, elect_issuers
 
 _RESERVED_SHARED = 1024
 _LATER_VERSIONS = {
@@ -54,49 +53,51 @@ class NvidiaArchitecture(Architecture):
 
     def passes(self) -> list[LaunchPass]:
         if not self.is_hopper:
-            return [*pipeline.EXPAND, *pipeline.LAY_OUT, *pipeline.SYNCHRONIZE, sink_copies, converge, distribute]
+            return [*passes.EXPAND, *passes.LAY_OUT, lower_cp_async_pipelines, *passes.SYNCHRONIZE, *passes.DISTRIBUTE]
         return [
-            select_tensor_copies,
-            *pipeline.EXPAND,
-            *pipeline.LAY_OUT,
-            overlap_products,
-            *pipeline.SYNCHRONIZE,
-            place_rings,
-            converge,
+            select_tma_loads,
+            *passes.EXPAND,
+            *passes.LAY_OUT,
+            wgmma.select_wgmma_operands,
+            lower_hopper_pipelines,
+            *passes.SYNCHRONIZE,
             prune_tma_fences,
             fence_wgmma_operands,
             bind_warp,
-            elect_starters,
-            distribute,
+            elect_issuers,
+            *passes.DISTRIBUTE,
             drop_unused_warp,
         ]
 
-    def matrix_instructions(self, gemm: Gemm, plan: Plan) -> Iterator[MatrixInstruction]:
-        for types in type_choices(self.generation, allows_tf32(gemm, plan)):
-            if self.is_hopper and plan.threads % wgmma.GROUP_THREADS == 0:
+    def extra_parameters(self, body: Block) -> list[Parameter]:
+        return [*dict.fromkeys(stmt.map for stmt in walk(body) if isinstance(stmt, TmaLoad))]
+
+    def matrix_instructions(self, gemm: Gemm, follows_gemm: bool, context: Context) -> Iterator[MatrixInstruction]:
+        for types in type_choices(self.generation, allows_tf32(gemm, context)):
+            if self.is_hopper and context.threads % wgmma.WARPGROUP_THREADS == 0:
                 yield wgmma.wgmma(*types)
             if is_stored_by_rows(gemm.b) and gemm.b.buffer.dtype.bytes != 2:
                 yield interleaved(mma(*types))
             yield mma(*types)
 
-    def accepts(self, gemm: Gemm, tiling: Tiling, plan: Plan) -> bool:
-        if wgmma.is_grouped(tiling):
-            return wgmma.suits(gemm, tiling, plan)
-        (rows, columns, _), is_interleaved = product_shape(gemm), tiling.instruction.shape[1] > 8
+    def accepts(self, gemm: Gemm, tiling: Tiling, context: Context) -> bool:
+        if wgmma.uses_warpgroups(tiling):
+            return wgmma.suits(gemm, tiling, context)
+        (rows, columns, _), is_interleaved = gemm_shape(gemm), tiling.instruction.shape[1] > 8
         return not is_interleaved or (tiling.c.span == (rows, columns) and tiling.copies == 1)
 
     def widest_addition(self, dtype: DType) -> int:
         return memory.widest_addition(dtype, self.generation)
 
-    def lower(self, stmt: Spread | Product, facts: Facts, plan: Plan) -> list[Stmt] | None:
-        if isinstance(stmt, Product):
-            return wgmma.lower_group_product(stmt, plan) if wgmma.is_grouped(stmt.tiling) else None
-        return load_matrices(stmt, facts, plan) or (
-            store_matrices(stmt, facts, plan) if self.generation >= 90 else None
+    def lower(self, stmt: s.DistributedLoop | TiledGemm, facts: Facts, context: Context) -> list[Stmt] | None:
+        if isinstance(stmt, TiledGemm):
+            return wgmma.lower_warpgroup_gemm(stmt) if isinstance(stmt, wgmma.WarpgroupGemm) else None
+        return load_matrices(stmt, facts, context) or (
+            store_matrices(stmt, facts, context) if self.generation >= 90 else None
         )
 
-    def instructions(self, module: Any, name: str, parameters: list[Parameter], plan: Plan) -> Instructions:
-        return PtxInstructions(module, name, parameters, plan.threads, self.generation)
+    def instructions(self, module: Any, name: str, parameters: list[Parameter], context: Context) -> Instructions:
+        return PtxInstructions(module, name, parameters, context.threads, self.generation)
 
     def finished(self, assembly: str) -> str:
         """With the lowest version that serves, so that older drivers load it. LLVM cannot see into inline assembly."""

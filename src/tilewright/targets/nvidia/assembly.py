@@ -7,7 +7,8 @@ from collections.abc import Iterable, Sequence
 from llvmlite import ir
 
 from tilewright.ir.dtypes import BOOL, DType
-from tilewright.targets.llvm.builder import Code, Val, llvm_type
+from tilewright.targets.llvm.builder import Code
+from tilewright.targets.llvm.values import Val, llvm_type
 
 
 class Assembly:

@@ -10,14 +10,16 @@ from tilewright.ir.operators import Op
 from tilewright.ir.statements import MemoryOrder, Stmt
 from tilewright.targets.gpu.evaluator import ThreadEvaluator
 from tilewright.targets.gpu.instructions import Address, Instructions
+from tilewright.targets.gpu.nodes import SyncCount
 from tilewright.targets.gpu.program import Parameter, TensorMap, passed_as
 from tilewright.targets.gpu.tilings import MatrixInstruction
-from tilewright.targets.llvm.builder import POINTER, Code, Val, add_attribute
-from tilewright.targets.nvidia import mbarriers, memory, numbers, wgmma
+from tilewright.targets.llvm.builder import Code, add_attribute
+from tilewright.targets.llvm.values import POINTER, Val
+from tilewright.targets.nvidia import memory, numbers, tma, wgmma
 from tilewright.targets.nvidia.assembly import Assembly, statement
 from tilewright.targets.nvidia.matrix_moves import MatrixMove, emit_matrix_move
 from tilewright.targets.nvidia.mma import emit_mma
-from tilewright.targets.nvidia.proxy_fences import ProxyFence
+from tilewright.targets.nvidia.tma import ProxyFence
 from tilewright.targets.nvidia.warps import Elect, emit_election
 
 _SHARED = "shared_memory"
@@ -69,10 +71,10 @@ class PtxInstructions(Instructions):
     def barrier(self, among: Literal["warp", "block"]) -> None:
         statement(self.code, "bar.sync 0;" if among == "block" else "bar.warp.sync 0xffffffff;")
 
-    def census(self, condition: Val, among: Literal["warp", "block"]) -> Val:
+    def sync_count(self, condition: Val, stmt: SyncCount) -> Val:
         asm = Assembly(self.code)
         result, test = asm.output(UINT32), asm.input(condition)
-        if among == "block":
+        if stmt.among == "block":
             return asm.emit(f"bar.red.popc.u32 {result}, 0, {test};", is_collective=True)[0]
         (votes,) = asm.emit(f"vote.sync.ballot.b32 {result}, {test}, 0xffffffff;", is_collective=True)
         return self.code.elementwise("ctpop", votes)
@@ -107,12 +109,14 @@ class PtxInstructions(Instructions):
         match stmt:
             case MatrixMove():
                 emit_matrix_move(stmt, evaluator)
-            case wgmma.GroupMultiply():
-                wgmma.emit_group_multiply(stmt, evaluator)
-            case wgmma.GroupFence() | wgmma.GroupCommit() | wgmma.ProductWait():
-                wgmma.emit_group_order(stmt, evaluator)
-            case mbarriers.Signal():
-                mbarriers.emit_signal(stmt, self._maps, evaluator)
+            case wgmma.Wgmma():
+                wgmma.emit_wgmma(stmt, evaluator)
+            case wgmma.WgmmaFence() | wgmma.WgmmaCommit() | wgmma.WgmmaWait():
+                wgmma.emit_wgmma_order(stmt, evaluator)
+            case tma.MBarrierOp():
+                tma.emit_mbarrier_op(stmt, evaluator)
+            case tma.TmaLoad():
+                tma.emit_tma_load(stmt, self._maps[stmt.map], evaluator)
             case Elect():
                 emit_election(stmt, evaluator)
             case ProxyFence():

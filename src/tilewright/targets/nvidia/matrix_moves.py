@@ -15,12 +15,12 @@ from tilewright.ir import statements as s
 from tilewright.ir.affine import Affine
 from tilewright.ir.dtypes import UINT32
 from tilewright.ir.expressions import Buffer, Expr, Load, static_shape
+from tilewright.ir.layouts import Digit, Layout, Offset, digit_of
 from tilewright.ir.traversal import bound_variables
 from tilewright.targets.gpu.coalescing import vector_width
+from tilewright.targets.gpu.context import Context
 from tilewright.targets.gpu.evaluator import ThreadEvaluator
-from tilewright.targets.gpu.layouts import Digit, Layout, Offset, digit_of
-from tilewright.targets.gpu.nodes import Spread, UnzeroedAlloc, element
-from tilewright.targets.gpu.plan import Plan
+from tilewright.targets.gpu.nodes import UnzeroedAlloc, element
 from tilewright.targets.gpu.residence import loop_axes
 from tilewright.targets.gpu.transfers import bounds_check
 from tilewright.targets.nvidia.assembly import Assembly, braced
@@ -37,30 +37,37 @@ class MatrixMove(s.Stmt):
     is_transposed: bool
     is_store: bool
 
+    @property
+    def reads(self) -> tuple[s.Region, ...]:
+        return (s.Region.whole(self.array) if self.is_store else self.row,)
 
-def load_matrices(loop: Spread, facts: Facts, plan: Plan) -> list[s.Stmt] | None:
+    @property
+    def writes(self) -> tuple[s.Region, ...]:
+        return (self.row if self.is_store else s.Region.whole(self.array),)
+
+
+def load_matrices(loop: s.DistributedLoop, facts: Facts, context: Context) -> list[s.Stmt] | None:
     match loop.body:
         case [s.Store(buffer=Buffer(space="fragment"), value=Load(buffer=Buffer(space="shared")) as load) as store]:
-            return _moves(loop, s.Region.of(load), store.writes[0], facts, plan, is_store=False)
+            return _moves(loop, s.Region.of(load), store.writes[0], facts, context, is_store=False)
     return None
 
 
-def store_matrices(loop: Spread, facts: Facts, plan: Plan) -> list[s.Stmt] | None:
+def store_matrices(loop: s.DistributedLoop, facts: Facts, context: Context) -> list[s.Stmt] | None:
     *bindings, store = loop.body
     if not isinstance(store, s.Store) or store.buffer.space != "shared" or loop.layout.has_replicas:
         return None
     if not all(isinstance(stmt, s.Let) for stmt in bindings) or static_shape(loop.extents) is None:
         return None
-    held = s.Region(Buffer("outgoing", loop.extents, store.buffer.dtype, "fragment"), loop.vars)
-    plan.layouts[held.buffer] = loop.layout
-    if (moves := _moves(loop, store.writes[0], held, facts, plan, is_store=True)) is None:
+    held = s.Region(Buffer("outgoing", loop.extents, store.buffer.dtype, "fragment", layout=loop.layout), loop.vars)
+    if (moves := _moves(loop, store.writes[0], held, facts, context, is_store=True)) is None:
         return None
     filling = replace(loop, body=s.Block([*bindings, held.store((), store.value, store.location)]))
     return [UnzeroedAlloc(held.buffer), filling, *moves]
 
 
 def _moves(
-    loop: Spread, point: s.Region, held: s.Region, facts: Facts, plan: Plan, *, is_store: bool
+    loop: s.DistributedLoop, point: s.Region, held: s.Region, facts: Facts, context: Context, *, is_store: bool
 ) -> list[s.Stmt] | None:
     size, layout, extents = point.buffer.dtype.bytes, loop.layout, static_shape(loop.extents)
     digits = list(layout.thread_digits(32))
@@ -73,12 +80,12 @@ def _moves(
     if any(index.loads or index.variables & bound_variables(loop.body) for index in point.origin):
         return None
     along = next(
-        (a for a in (quads.axis, rows.axis) if vector_width(point, loop.vars[a], inside, plan) == 4 * word), None
+        (a for a in (quads.axis, rows.axis) if vector_width(point, loop.vars[a], inside, context) == 4 * word), None
     )
     if along is None or (along == rows.axis and size != 2) or bounds_check(point, inside) is not build.TRUE:
         return None
 
-    axes, fragment = loop_axes(held, loop), plan.layouts[held.buffer]
+    axes, fragment = loop_axes(held, loop), held.buffer.known_layout
     assert axes is not None
 
     def register(offset: Offset, step: int = 0) -> int:
@@ -97,21 +104,19 @@ def _moves(
             return None
 
     start = list(
-        Layout(layout.rank, (), (Digit(32), *(digit for digit, weight in digits if weight >= 32))).start(plan.thread)
+        Layout(layout.rank, (), (Digit(32), *(digit for digit, weight in digits if weight >= 32))).start(context.thread)
     )
-    start[rows.axis if along == quads.axis else quads.axis] += Affine.of(digit_of(plan.thread, 1, 8))
+    start[rows.axis if along == quads.axis else quads.axis] += Affine.of(digit_of(context.thread, 1, 8))
     moves: list[s.Stmt] = []
     for group in _groups(corners):
         values: dict[Expr, Expr] = {}
         for axis, var in enumerate(loop.vars):
             position = start[axis] + group[0][axis]
             for bit in range(len(group).bit_length() - 1):
-                position += Affine.of(digit_of(plan.thread, 8 << bit, 2)) * (group[1 << bit][axis] - group[0][axis])
+                position += Affine.of(digit_of(context.thread, 8 << bit, 2)) * (group[1 << bit][axis] - group[0][axis])
             values[var] = position.expr
         row = s.Region(point.buffer, tuple(build.substitute(index, values) for index in point.origin))
-        moves.append(
-            MatrixMove(row, plan.array(held.buffer), tuple(map(register, group)), along == rows.axis, is_store)
-        )
+        moves.append(MatrixMove(row, held.buffer.registers, tuple(map(register, group)), along == rows.axis, is_store))
     return moves
 
 

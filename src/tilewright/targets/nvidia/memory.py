@@ -9,7 +9,7 @@ from tilewright.ir.expressions import CachePolicy
 from tilewright.ir.operators import Op
 from tilewright.ir.statements import MemoryOrder
 from tilewright.targets.gpu.instructions import Address
-from tilewright.targets.llvm.builder import Val
+from tilewright.targets.llvm.values import Val
 from tilewright.targets.nvidia.assembly import Assembly, vector
 
 

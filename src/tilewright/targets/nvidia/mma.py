@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from tilewright.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8, INT32, UINT8, DType
-from tilewright.targets.gpu.layouts import Digit, Layout
+from tilewright.ir.layouts import Digit, Layout
 from tilewright.targets.gpu.tilings import MatrixInstruction
-from tilewright.targets.llvm.builder import Val
+from tilewright.targets.llvm.values import Val
 from tilewright.targets.nvidia.assembly import Assembly, braced
 from tilewright.targets.nvidia.numbers import FLOAT8_GENERATION, FLOAT8_NAMES
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from tilewright.ir.dtypes import BFLOAT16, FLOAT8_E4M3FN, FLOAT8_E5M2, FLOAT16, FLOAT32, UINT8, UINT16, UINT32, DType
 from tilewright.ir.operators import Op
 from tilewright.targets.gpu.instructions import in_any_base
-from tilewright.targets.llvm.builder import Val
+from tilewright.targets.llvm.values import Val
 from tilewright.targets.nvidia.assembly import computed
 
 FLOAT8_NAMES = {FLOAT8_E4M3FN: "e4m3", FLOAT8_E5M2: "e5m2"}

@@ -11,32 +11,25 @@ Nothing is needed in the other direction, after the wait for a copy or a wgmma, 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from tilewright.ir import statements as s
 from tilewright.ir.effects import buffers_written, jumps, regions_read
 from tilewright.ir.expressions import Buffer
 from tilewright.ir.traversal import map_blocks, walk
-from tilewright.targets.gpu.nodes import Landing, Product, Spread
-from tilewright.targets.gpu.plan import Plan
+from tilewright.targets.gpu.context import Context
 from tilewright.targets.gpu.shared_memory import overlap
-from tilewright.targets.nvidia.mbarriers import TensorCopy
-from tilewright.targets.nvidia.wgmma import ProductWait, reads_in_place
+from tilewright.targets.nvidia.tma import ProxyFence, TmaIssue, TmaLoad
+from tilewright.targets.nvidia.wgmma import WarpgroupGemm, WgmmaWait
 
 
-@dataclass(frozen=True, eq=False)
-class ProxyFence(s.Stmt):
-    pass
-
-
-def fence_wgmma_operands(body: s.Block, plan: Plan) -> s.Block:
+def fence_wgmma_operands(body: s.Block, context: Context) -> s.Block:
     """Adds a fence after each write by threads to a tile that wgmma reads, and so before the next barrier."""
-    products = (stmt for stmt in walk(body) if isinstance(stmt, Product))
-    operands = {side.buffer.memory for product in products for side in reads_in_place(product, plan)}
+    operands = {side.buffer.memory for stmt in walk(body) if isinstance(stmt, WarpgroupGemm) for side in stmt.in_place}
 
     def visit(block: s.Block) -> Iterator[s.Stmt]:
         for stmt in block:
-            if isinstance(stmt, Spread | s.Store | s.Atomic | s.Scan | Landing):
+            if isinstance(stmt, s.DistributedLoop | s.Store | s.Atomic | s.Scan | s.Wait):
                 yield stmt
                 if buffers_written([stmt]) & operands:
                     yield ProxyFence()
@@ -46,51 +39,50 @@ def fence_wgmma_operands(body: s.Block, plan: Plan) -> s.Block:
     return s.Block(visit(body)) if operands else body
 
 
-def prune_tma_fences(body: s.Block, plan: Plan) -> s.Block:
+def prune_tma_fences(body: s.Block, context: Context) -> s.Block:
     """Each group of TMA copies opens with a fence. Drops it where no unfenced access can have touched their targets."""
 
     def visit(block: s.Block, unfenced: set[Buffer]) -> tuple[s.Block, set[Buffer]]:
         """`unfenced` has the tiles that threads may have touched with no fence since, before the block and after it."""
         result = []
         for stmt in block:
-            if isinstance(stmt, s.If) and stmt.then and isinstance(stmt.then[0], ProxyFence):
-                targets = buffers_written([stmt])
-                overwritten = {tile for tile in unfenced if any(overlap(tile, target, plan) for target in targets)}
-                if not overwritten:
-                    stmt = replace(stmt, then=s.Block(stmt.then[1:]))
+            if isinstance(stmt, TmaIssue):
+                targets = {tile for tile in buffers_written([stmt]) if tile.space == "shared"}
+                overwritten = {tile for tile in unfenced if any(overlap(tile, target) for target in targets)}
+                stmt = replace(stmt, fences=bool(overwritten))
                 # A barrier precedes the fence for all of another tile, but only for one stage of the same tile.
-                unfenced = unfenced - (overwritten - targets) | _touched_by_threads([stmt], plan)
+                unfenced = unfenced - (overwritten - targets) | _touched_by_threads([stmt])
             elif isinstance(stmt, s.If):
-                unfenced = unfenced | _touched_by_threads([replace(stmt, then=s.Block(), otherwise=s.Block())], plan)
+                unfenced = unfenced | _touched_by_threads([replace(stmt, then=s.Block(), otherwise=s.Block())])
                 (then, first), (otherwise, second) = visit(stmt.then, unfenced), visit(stmt.otherwise, unfenced)
                 stmt, unfenced = replace(stmt, then=then, otherwise=otherwise), first | second
             elif isinstance(stmt, s.For | s.While):
-                unfenced = unfenced | _touched_by_threads([stmt], plan)  # Earlier iterations come first.
+                unfenced = unfenced | _touched_by_threads([stmt])  # Earlier iterations come first.
                 inner, after = visit(stmt.body, unfenced)
-                if isinstance(stmt, s.For) and plan.facts.interval(stmt.extent)[0] > 0 and not any(jumps(stmt.body)):
+                if isinstance(stmt, s.For) and context.facts.interval(stmt.extent)[0] > 0 and not any(jumps(stmt.body)):
                     unfenced = after
                 stmt = replace(stmt, body=inner)
-            elif isinstance(stmt, s.Async):
+            elif isinstance(stmt, s.Group):
                 inner, unfenced = visit(stmt.body, unfenced)
                 stmt = replace(stmt, body=inner)
             else:
-                unfenced = unfenced | _touched_by_threads([stmt], plan)
+                unfenced = unfenced | _touched_by_threads([stmt])
             result.append(stmt)
         return s.Block(result), unfenced
 
-    return visit(body, set())[0] if any(isinstance(stmt, TensorCopy) for stmt in walk(body)) else body
+    return visit(body, set())[0] if any(isinstance(stmt, TmaLoad) for stmt in walk(body)) else body
 
 
-def _touched_by_threads(block: Iterable[s.Stmt], plan: Plan) -> set[Buffer]:
+def _touched_by_threads(block: Iterable[s.Stmt]) -> set[Buffer]:
     """The shared tiles that these statements read or write in the generic proxy."""
     regions = []
     for stmt in walk(block):
-        if isinstance(stmt, Landing | ProductWait):  # These only name what other statements touch.
+        if isinstance(stmt, s.Wait | WgmmaWait):  # These only name what other statements touch.
             continue
         regions += regions_read(stmt)
-        if isinstance(stmt, Product):
-            for operand in reads_in_place(stmt, plan):
+        if isinstance(stmt, WarpgroupGemm):
+            for operand in stmt.in_place:
                 regions.remove(operand)
-        if not isinstance(stmt, TensorCopy):
+        if not isinstance(stmt, TmaLoad):
             regions += stmt.writes
     return {region.buffer.memory for region in regions if region.buffer.space == "shared"}

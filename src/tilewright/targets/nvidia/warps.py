@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from tilewright.ir import build
 from tilewright.ir import statements as s
 from tilewright.ir.dtypes import BOOL, INDEX, INT32
 from tilewright.ir.expressions import Var
-from tilewright.ir.traversal import rewrite_statements, used_variables, walk
+from tilewright.ir.traversal import rewrite_statements, used_variables
+from tilewright.targets.gpu.context import Context
 from tilewright.targets.gpu.evaluator import ThreadEvaluator
-from tilewright.targets.gpu.plan import Plan
 from tilewright.targets.nvidia.assembly import Assembly
-from tilewright.targets.nvidia.mbarriers import TensorCopy
+from tilewright.targets.nvidia.tma import ProxyFence, TmaIssue
 
 WARP = Var("warp", INT32, (0, 31), serial=-1)
 
@@ -29,14 +29,13 @@ class Elect(s.Stmt):
         return self.var
 
 
-def elect_starters(body: s.Block, plan: Plan) -> s.Block:
-    """The assembler knows that an elected lane is alone, and would otherwise wrap each copy in a loop over lanes."""
+def elect_issuers(body: s.Block, context: Context) -> s.Block:
+    """The assembler knows that an elected lane is alone, and would otherwise loop over lanes for each TMA load."""
 
     def rule(stmt: s.Stmt) -> Iterator[s.Stmt]:
-        is_start = isinstance(stmt, s.If) and stmt.condition is build.equal(plan.thread, 0)
-        if is_start and any(isinstance(inner, TensorCopy) for inner in walk([stmt])):
+        if isinstance(stmt, TmaIssue):
             chosen = Var("chosen", BOOL)
-            alone = replace(stmt, condition=chosen)  # type: ignore[call-arg]
+            alone = s.If(chosen, s.Block([ProxyFence(), *stmt.body]) if stmt.fences else stmt.body)
             stmt = s.If(build.equal(build.cast(WARP, INDEX), 0), s.Block([Elect(chosen), alone]))
         yield stmt
 
@@ -48,10 +47,10 @@ def emit_election(stmt: Elect, evaluator: ThreadEvaluator) -> None:
     (evaluator.values[stmt.var],) = asm.emit(f"elect.sync _|{asm.output(BOOL)}, 0xffffffff;", is_collective=True)
 
 
-def bind_warp(body: s.Block, plan: Plan) -> s.Block:
+def bind_warp(body: s.Block, context: Context) -> s.Block:
     """A shuffle shows the assembler that `WARP` is the same throughout a warp, and so can be in a uniform register."""
-    return s.Block([s.Shuffle(WARP, build.cast(build.floordiv(plan.thread, 32), INT32), build.ZERO), *body])
+    return s.Block([s.Shuffle(WARP, build.cast(build.floordiv(context.thread, 32), INT32), build.ZERO), *body])
 
 
-def drop_unused_warp(body: s.Block, plan: Plan) -> s.Block:
+def drop_unused_warp(body: s.Block, context: Context) -> s.Block:
     return body if WARP in used_variables(body) else s.Block(stmt for stmt in body if stmt.binds is not WARP)

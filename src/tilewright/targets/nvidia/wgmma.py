@@ -9,19 +9,20 @@ from tilewright.ir import build
 from tilewright.ir import statements as s
 from tilewright.ir.dtypes import FLOAT32, INDEX, UINT32, UINT64, DType
 from tilewright.ir.expressions import Buffer, Expr
+from tilewright.ir.layouts import Digit
+from tilewright.ir.traversal import rewrite_statements
+from tilewright.targets.gpu.context import Context
 from tilewright.targets.gpu.evaluator import ThreadEvaluator
-from tilewright.targets.gpu.gemms import operand_part, product_shape
-from tilewright.targets.gpu.layouts import Digit
-from tilewright.targets.gpu.nodes import Product, element
-from tilewright.targets.gpu.plan import Plan
+from tilewright.targets.gpu.gemms import gemm_shape, operand_part
+from tilewright.targets.gpu.nodes import TiledGemm, element
 from tilewright.targets.gpu.shared_memory import SWIZZLE_ROWS, panel_bytes, tile_shape
 from tilewright.targets.gpu.tilings import MatrixInstruction, Tiling
-from tilewright.targets.llvm.builder import Val
+from tilewright.targets.llvm.values import Val
 from tilewright.targets.nvidia.assembly import Assembly, braced, statement
 from tilewright.targets.nvidia.mma import TOTAL_NAMES, TYPE_NAMES, mma
 from tilewright.targets.nvidia.warps import WARP
 
-GROUP_THREADS = 128
+WARPGROUP_THREADS = 128
 _MOST_COLUMNS = 256
 _BLOCK_REGISTERS = 1 << 16
 _OTHER_REGISTERS = 32
@@ -30,25 +31,37 @@ _SWIZZLE_CODES = {128: 1, 64: 2, 32: 3}
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class OpenProduct(Product):
-    """It is still running when the next statement starts."""
+class WarpgroupGemm(TiledGemm):
+    """A GEMM by wgmma. One that `is_async` runs on until a `WgmmaWait` covers it."""
+
+    reads_a_in_place: bool
+    is_async: bool = False
+
+    @property
+    def in_place(self) -> list[s.Region]:
+        """The operands that it reads from shared memory, through descriptors."""
+        return [self.b, self.a] if self.reads_a_in_place else [self.b]
 
 
 @dataclass(frozen=True, eq=False)
-class ProductWait(s.TileOp):
-    """Let all products finish but the latest `pending`. Until then they read their `operands`."""
+class WgmmaWait(s.TileOp):
+    """Let all GEMMs finish but the latest `pending`. Until then they read their `operands`."""
 
     pending: int
-    totals: tuple[Buffer, ...]
+    accumulators: tuple[Buffer, ...]
     operands: tuple[s.Region, ...] = ()
 
     @property
     def reads(self) -> tuple[s.Region, ...]:
-        return self.operands
+        return (*self.operands, *self.writes)
+
+    @property
+    def writes(self) -> tuple[s.Region, ...]:
+        return tuple(map(s.Region.whole, self.accumulators))
 
 
 @dataclass(frozen=True, eq=False)
-class GroupMultiply(s.Stmt):
+class Wgmma(s.Stmt):
     """Into the registers from `c` on. An operand is a corner in shared memory or, for `a`, a first register."""
 
     instruction: MatrixInstruction
@@ -59,16 +72,28 @@ class GroupMultiply(s.Stmt):
     transposed: tuple[bool, bool]
     overwrites: bool
 
+    @property
+    def reads(self) -> tuple[s.Region, ...]:
+        return tuple(s.Region.whole(corner.buffer) for corner in (self.a, self.b, self.c))
+
+    @property
+    def writes(self) -> tuple[s.Region, ...]:
+        return (s.Region.whole(self.c.buffer),)
+
 
 @dataclass(frozen=True, eq=False)
-class GroupFence(s.Stmt):
-    """What was written to these arrays so far, the products that follow will see."""
+class WgmmaFence(s.Stmt):
+    """The wgmma that follow will see what has been written to these arrays so far."""
 
     arrays: tuple[Buffer, ...]
 
+    @property
+    def reads(self) -> tuple[s.Region, ...]:
+        return tuple(map(s.Region.whole, self.arrays))
+
 
 @dataclass(frozen=True, eq=False)
-class GroupCommit(s.Stmt):
+class WgmmaCommit(s.Stmt):
     pass
 
 
@@ -80,18 +105,18 @@ def wgmma(a: DType, b: DType, total: DType) -> MatrixInstruction:
     return replace(warp, name=name, a=left, b=warp.b.extended(threads=[Digit(4)]), c=totals)
 
 
-def is_grouped(tiling: Tiling) -> bool:
-    return tiling.instruction.c.thread_count == GROUP_THREADS
+def uses_warpgroups(tiling: Tiling) -> bool:
+    return tiling.instruction.c.thread_count == WARPGROUP_THREADS
 
 
-def suits(gemm: s.Gemm, tiling: Tiling, plan: Plan) -> bool:
+def suits(gemm: s.Gemm, tiling: Tiling, context: Context) -> bool:
     """The right operand must be read in place, so nothing can be padded."""
-    (rows, columns, depth), instruction = product_shape(gemm), tiling.instruction
+    (rows, columns, depth), instruction = gemm_shape(gemm), tiling.instruction
     if tiling.c.span != (rows, columns) or tiling.copies > 1 or depth % instruction.shape[2]:
         return False
     width = _width(tiling)
     is_offered = instruction.c_type is FLOAT32 or width <= 32 or width % 16 == 0
-    return is_offered and _is_readable(gemm.b.permuted((1, 0)), instruction.b_type, width, plan)
+    return is_offered and _is_readable(gemm.b.permuted((1, 0)), instruction.b_type, width, context)
 
 
 def _width(tiling: Tiling) -> int:
@@ -106,7 +131,7 @@ def _is_transposed(operand: s.Region) -> bool:
     return operand.axes[1] != len(operand.origin) - 1
 
 
-def _is_readable(operand: s.Region, dtype: DType, width: int, plan: Plan) -> bool:
+def _is_readable(operand: s.Region, dtype: DType, width: int, context: Context) -> bool:
     """Whether descriptors can name an operand's pieces, each `width` long and 32 bytes deep."""
     tile, rank = operand.buffer, len(operand.origin)
     is_matrix = sorted(operand.axes) == [rank - 2, rank - 1]
@@ -115,26 +140,31 @@ def _is_readable(operand: s.Region, dtype: DType, width: int, plan: Plan) -> boo
     unit = panel_bytes(tile) if _is_transposed(operand) else 32
     if _is_transposed(operand) and (dtype.bytes != 2 or width * dtype.bytes % unit):
         return False
-    row, column = (plan.alignment.divisor(start) for start in operand.origin[-2:])
-    return row % SWIZZLE_ROWS == 0 and column * dtype.bytes % unit == 0 and plan.is_inside(operand)
+    row, column = (context.alignment.divisor(start) for start in operand.origin[-2:])
+    return row % SWIZZLE_ROWS == 0 and column * dtype.bytes % unit == 0 and context.is_inside(operand)
 
 
-def reads_in_place(product: Product, plan: Plan) -> list[s.Region]:
-    """The operands that a product reads through descriptors."""
-    if not is_grouped(product.tiling):
-        return []
-    return [product.b, *[product.a] * _is_readable(product.a, product.tiling.instruction.a_type, 64, plan)]
+def select_wgmma_operands(body: s.Block, context: Context) -> s.Block:
+    """Once each fragment has its home, decide which left operands need not go through registers."""
+
+    def rule(gemm: s.Stmt) -> Iterator[s.Stmt]:
+        if isinstance(gemm, TiledGemm) and uses_warpgroups(gemm.tiling):
+            in_place = _is_readable(gemm.a, gemm.tiling.instruction.a_type, 64, context)
+            gemm = WarpgroupGemm(**vars(gemm), reads_a_in_place=in_place)
+        yield gemm
+
+    return rewrite_statements(body, rule)
 
 
-def lower_group_product(product: Product, plan: Plan) -> list[s.Stmt]:
-    tiling, depth, totals = product.tiling, product_shape(product)[2], plan.array(product.c.buffer)
+def lower_warpgroup_gemm(product: WarpgroupGemm) -> list[s.Stmt]:
+    tiling, depth, totals = product.tiling, gemm_shape(product)[2], product.c.buffer.registers
     instruction, (down, across), width = tiling.instruction, tiling.repeats, _width(tiling)
     each, group = instruction.shape[2], build.floordiv(build.cast(WARP, INDEX), 4)
     top = build.mul(build.floormod(group, tiling.teams[0]), 64 * down) if tiling.teams[0] > 1 else build.ZERO
     left = build.mul(build.floordiv(group, tiling.teams[0]), 8 * across) if tiling.teams[1] > 1 else build.ZERO
     held, loading = None, list[s.Stmt]()
-    if len(reads_in_place(product, plan)) < 2:
-        held, loading = operand_part(product, "a", build.ZERO, depth, tiling.a(tiling.steps(depth)), plan)
+    if not product.reads_a_in_place:
+        held, loading = operand_part(product, "a", build.ZERO, depth, tiling.a(tiling.steps(depth)))
     transposed = held is None and _is_transposed(product.a), _is_transposed(product.b.permuted((1, 0)))
 
     def corner(operand: s.Region, *position: Expr) -> s.Region:
@@ -149,14 +179,14 @@ def lower_group_product(product: Product, plan: Plan) -> list[s.Stmt]:
                 for column in range(0, 8 * across, width):
                     b = corner(product.b, start, build.add(left, column))
                     c = element(totals, (8 * row * across + column) // 2)
-                    yield GroupMultiply(instruction, a, b, c, width, transposed, overwrites)
+                    yield Wgmma(instruction, a, b, c, width, transposed, overwrites)
 
-    inputs = (*[totals] * (product.clear is not build.TRUE), *([held] if held else []))
-    wait = [] if isinstance(product, OpenProduct) else [ProductWait(0, (product.c.buffer,))]
-    return [*loading, GroupFence(inputs), *multiplies(), GroupCommit(), *wait]
+    inputs = tuple(filter(None, (None if product.clear is build.TRUE else totals, held)))
+    wait = [] if product.is_async else [WgmmaWait(0, (totals,))]
+    return [*loading, WgmmaFence(inputs), *multiplies(), WgmmaCommit(), *wait]
 
 
-def emit_group_multiply(stmt: GroupMultiply, evaluator: ThreadEvaluator) -> None:
+def emit_wgmma(stmt: Wgmma, evaluator: ThreadEvaluator) -> None:
     code, instruction, asm = evaluator.code, stmt.instruction, Assembly(evaluator.code)
     kind, places = instruction.c_type, evaluator.registers(stmt.c, stmt.columns // 2)
     totals = braced([asm.output(kind) if stmt.overwrites else asm.update(code.load(place, kind)) for place in places])
@@ -182,15 +212,15 @@ def _descriptor(corner: s.Region, is_transposed: bool, evaluator: ThreadEvaluato
     return low.to(UINT64) | (SWIZZLE_ROWS * panel // 16 << 32 | _SWIZZLE_CODES[panel] << 62)
 
 
-def emit_group_order(stmt: GroupFence | GroupCommit | ProductWait, evaluator: ThreadEvaluator) -> None:
+def emit_wgmma_order(stmt: WgmmaFence | WgmmaCommit | WgmmaWait, evaluator: ThreadEvaluator) -> None:
     """The registers pass through the instruction, so that LLVM moves no use of them across it."""
-    if isinstance(stmt, GroupCommit):
+    if isinstance(stmt, WgmmaCommit):
         return statement(evaluator.code, "wgmma.commit_group.sync.aligned;")
     asm = Assembly(evaluator.code)
-    if isinstance(stmt, GroupFence):
+    if isinstance(stmt, WgmmaFence):
         text, arrays = "wgmma.fence.sync.aligned;", list(stmt.arrays)
     else:
-        text, arrays = f"wgmma.wait_group.sync.aligned {stmt.pending};", [*map(evaluator.plan.array, stmt.totals)]
+        text, arrays = f"wgmma.wait_group.sync.aligned {stmt.pending};", list(stmt.accumulators)
     held = [(array, array.static_size or 0) for array in arrays]
     for array, count in held:
         for word in evaluator.read_words(element(array, 0), count):

@@ -14,9 +14,9 @@ from weakref import WeakKeyDictionary
 
 from tilewright.ir.dtypes import FLOAT64, DType
 from tilewright.ir.operators import Op
-from tilewright.targets.llvm.builder import Val
 from tilewright.targets.llvm.math import exponentials, remainder, trigonometric
 from tilewright.targets.llvm.math.arithmetic import call_shared
+from tilewright.targets.llvm.values import Val
 
 Specializations = Mapping[tuple[Op, DType], Callable[..., Val]]
 

@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tilewright.ir.dtypes import FLOAT32, UINT32, UINT64, DType
-from tilewright.targets.llvm.builder import Code, Val
+from tilewright.targets.llvm.builder import Code
+from tilewright.targets.llvm.values import Val
 
 Pair = tuple[Val, Val]
 """A number of twice the precision: a float, and a far smaller one to add to it."""

@@ -7,10 +7,10 @@ from functools import partial
 
 from tilewright.ir.dtypes import BOOL, FLOAT32, INT16, INT32
 from tilewright.ir.operators import Op
-from tilewright.targets.llvm.builder import Val, llvm_type
 from tilewright.targets.llvm.math import Specializations, exponentials
 from tilewright.targets.llvm.math.arithmetic import at_most, fma, magnitude, nearest_whole, polynomial, with_sign_of
 from tilewright.targets.llvm.math.coefficients import ERF_PIECES, TANH_PIECES
+from tilewright.targets.llvm.values import Val, llvm_type
 
 _LANES = 16
 _CURRENT_ROUNDING = 4

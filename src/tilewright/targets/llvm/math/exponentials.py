@@ -6,7 +6,6 @@ import math
 from collections.abc import Callable, Sequence
 
 from tilewright.ir.dtypes import FLOAT32, FLOAT64, INT32, INT64
-from tilewright.targets.llvm.builder import Val
 from tilewright.targets.llvm.math import arithmetic, coefficients
 from tilewright.targets.llvm.math.arithmetic import (
     Pair,
@@ -41,6 +40,7 @@ from tilewright.targets.llvm.math.coefficients import (
     WIDE_EXP2,
     WIDE_LOG2,
 )
+from tilewright.targets.llvm.values import Val
 
 # base^x is 2^n times a polynomial in what is left of x, for the whole number n nearest to x·log2(base).
 

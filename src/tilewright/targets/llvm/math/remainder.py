@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from tilewright.targets.llvm.builder import Val
 from tilewright.targets.llvm.math.arithmetic import fields, fma, iterate, magnitude, with_sign_of
+from tilewright.targets.llvm.values import Val
 
 
 def fmod(x: Val, y: Val) -> Val:

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from functools import cache
 
 from tilewright.ir.dtypes import FLOAT32, FLOAT64, INT32, DType
-from tilewright.targets.llvm.builder import Val
 from tilewright.targets.llvm.math import arithmetic
 from tilewright.targets.llvm.math.arithmetic import (
     Pair,
@@ -23,6 +22,7 @@ from tilewright.targets.llvm.math.arithmetic import (
     unless,
 )
 from tilewright.targets.llvm.math.coefficients import COS, HALF_PI, SIN, TWO_OVER_PI
+from tilewright.targets.llvm.values import Val
 
 _HUGE = {FLOAT32: 2.0**18, FLOAT64: 2.0**40}  # Beyond this, three terms of π/2 are too few.
 

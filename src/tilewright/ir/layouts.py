@@ -12,10 +12,13 @@ makes replicas. Digits need not be powers of two, and a layout may reach past it
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Literal
 
 from tilewright.ir import build
 from tilewright.ir.affine import Affine
@@ -171,8 +174,8 @@ def blocked(
     covered = [vector if axis == order[0] else 1 for axis in range(len(shape))] if order else []
     threads: list[Digit] = []
     for pool, axes in ((lanes, order), (warps, order[::-1])):
-        for is_thrifty, axis in [(thrift, axis) for thrift in (True, False) for axis in axes]:
-            size = _share(pool, -(-shape[axis] // covered[axis]), is_thrifty)
+        for limits_idling, axis in [(limit, axis) for limit in (True, False) for axis in axes]:
+            size = _share(pool, -(-shape[axis] // covered[axis]), limits_idling)
             threads.append(Digit(size, axis, covered[axis]))
             covered[axis], pool = covered[axis] * size, pool // size
         threads.append(Digit(pool))
@@ -185,7 +188,25 @@ def blocked(
     return Layout(len(shape), tuple(registers), tuple(threads))
 
 
-def _share(pool: int, needed: int, is_thrifty: bool) -> int:
-    """How many of a pool of threads to put along an axis. Thrift idles at most a quarter of them."""
-    options = [size for size in divisors(pool) if not is_thrifty or 3 * -(-needed // size) * size <= 4 * needed]
+def _share(pool: int, needed: int, limits_idling: bool) -> int:
+    """How many of a pool of threads to put along an axis. With `limits_idling`, at most a quarter of them are left
+    idle.
+    """
+    options = [size for size in divisors(pool) if not limits_idling or 3 * -(-needed // size) * size <= 4 * needed]
     return min(options, key=lambda size: -(-needed // size))
+
+
+@dataclass(frozen=True)
+class XorSwizzle:
+    """Bit n of the number of a `line` of bytes flips the bits `masks[n]` within it. It is its own inverse."""
+
+    line: int
+    masks: tuple[int, ...]
+
+    def of(self, offset: int) -> int:
+        flips = (mask for bit, mask in enumerate(self.masks) if offset & self.line << bit)
+        return functools.reduce(operator.xor, flips, offset)
+
+
+Swizzle = Literal["standard", "skewed"] | XorSwizzle
+"""How a shared tile's bytes are permuted. `targets/gpu/shared_memory.py` defines the two that have names."""

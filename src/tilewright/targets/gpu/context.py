@@ -1,10 +1,11 @@
-"""What the passes over one launch share, and what a vendor tells them."""
+"""What a pass over a launch may ask: of the GPU that it compiles for, and of the launch's surroundings."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from tilewright.analysis.dependences import Dependences
@@ -12,24 +13,24 @@ from tilewright.analysis.facts import Facts
 from tilewright.analysis.simplify import simplify
 from tilewright.analysis.uniformity import Uniformity
 from tilewright.ir import build
-from tilewright.ir.affine import Affine
+from tilewright.ir import statements as s
 from tilewright.ir.dtypes import DType
-from tilewright.ir.expressions import Buffer, Var
+from tilewright.ir.expressions import Var
 from tilewright.ir.report import Report
 from tilewright.ir.schedule import Schedule
 from tilewright.ir.statements import Block, Function, Gemm, Launch, Region, Stmt
-from tilewright.passes.software_pipeline import Form, asynchronous
-from tilewright.targets.gpu.alignment import Alignment
-from tilewright.targets.gpu.layouts import Layout
-from tilewright.targets.gpu.nodes import Product, Spread, thread_array
+from tilewright.ir.traversal import walk
+from tilewright.targets.gpu.alignment import Alignment, Variant
+from tilewright.targets.gpu.nodes import TiledGemm
 from tilewright.targets.gpu.program import MAX_BLOCKS, Kernel, Parameter, Program, Resources
 from tilewright.targets.gpu.tilings import MatrixInstruction, Tiling
-from tilewright.targets.llvm.backend import Compilation, Machine
+from tilewright.targets.llvm.backend import Compilation
+from tilewright.targets.llvm.machine import Machine
 
 if TYPE_CHECKING:
     from tilewright.targets.gpu.instructions import Instructions
 
-LaunchPass = Callable[[Block, "Plan"], Block]
+LaunchPass = Callable[[Block, "Context"], Block]
 """Rewrites the body of a launch."""
 
 
@@ -59,30 +60,31 @@ class Architecture(ABC):
         """In one launch."""
         return MAX_BLOCKS
 
-    def pipeline_form(self, alignment: Alignment, report: Report) -> Form:
-        return asynchronous
-
     @abstractmethod
     def passes(self) -> list[LaunchPass]:
-        """Those of `pipeline`, with the vendor's own between them."""
+        """Those of `passes.py`, with the vendor's own between them."""
 
     @abstractmethod
-    def matrix_instructions(self, gemm: Gemm, plan: Plan) -> Iterable[MatrixInstruction]:
+    def matrix_instructions(self, gemm: Gemm, follows_gemm: bool, context: Context) -> Iterable[MatrixInstruction]:
         """The candidates for a product, best first. The first whose types hold the operands is taken."""
 
-    def accepts(self, gemm: Gemm, tiling: Tiling, plan: Plan) -> bool:
+    def accepts(self, gemm: Gemm, tiling: Tiling, context: Context) -> bool:
         """Whether a candidate can be used as it was tiled."""
         return True
 
     @abstractmethod
-    def instructions(self, module: Any, name: str, parameters: list[Parameter], plan: Plan) -> Instructions:
+    def instructions(self, module: Any, name: str, parameters: list[Parameter], context: Context) -> Instructions:
         """Start a kernel's function in an LLVM module."""
+
+    def extra_parameters(self, body: Block) -> list[Parameter]:
+        """What the vendor's statements need from the host, besides tensors and scalars."""
+        return []
 
     def widest_addition(self, dtype: DType) -> int:
         """The most bytes that `Instructions.add` takes; zero if it does not take this type."""
         return 0
 
-    def lower(self, stmt: Spread | Product, facts: Facts, plan: Plan) -> list[Stmt] | None:
+    def lower(self, stmt: s.DistributedLoop | TiledGemm, facts: Facts, context: Context) -> list[Stmt] | None:
         """Other statements that do the same with special instructions, where there are such."""
         return None
 
@@ -106,56 +108,49 @@ class Architecture(ABC):
         """By kernel; empty where the tool that knows is missing."""
 
 
-@dataclass
-class Plan:
-    """`thread` counts the hardware's threads, whole warps of them. Only the first `program_threads` are the program's.
+@dataclass(frozen=True)
+class Context:
+    """A launch as one pass finds it. Whatever passes decide is in the IR, and the rest here is derived from that.
 
-    `facts` hold at the top of the launch, and `all_loops` adds the extent of each loop in it.
+    `facts` hold at the top of the launch. Its `thread` counts the hardware's threads, whole warps of them.
     """
 
-    architecture: Architecture
     function: Function
+    launch: Launch
+    facts: Facts
+    architecture: Architecture
+    variant: Variant
     schedule: Schedule
     report: Report
-    alignment: Alignment
     dependences: Dependences
-    facts: Facts
-    all_loops: Facts
-    thread: Var
-    program_threads: int
-    in_order: bool
-    is_frugal: bool
+    saves_shared_memory: bool
     """Shared memory is short, so none is spent on speed alone."""
-    layouts: dict[Buffer, Layout] = field(default_factory=dict)
-    """Of the fragments that stay in registers."""
-    arrays: dict[Buffer, Buffer] = field(default_factory=dict)
-    offsets: dict[Buffer, int] = field(default_factory=dict)
-    """Of the shared tiles, in bytes."""
-    swizzles: dict[Buffer, Callable[[Affine, Facts], Affine]] = field(default_factory=dict)
-    """For the tiles that do not have the usual one: from an element's offset with no swizzle to its true offset."""
-    shared_bytes: int = 0
-    skewed: set[Buffer] = field(default_factory=set)
-    parameters: list[Parameter] = field(default_factory=list)
-    """What the vendor's statements need from the host, besides tensors and scalars."""
+
+    @cached_property
+    def alignment(self) -> Alignment:
+        return Alignment(self.function, self.variant)
+
+    @cached_property
+    def all_loops(self) -> Facts:
+        """With the extent of each loop in the launch."""
+        return self.facts.counting(counter for stmt in walk(self.launch.body) for counter in stmt.counters)
+
+    @cached_property
+    def uniformity(self) -> Uniformity:
+        return Uniformity(self.launch)
+
+    @property
+    def thread(self) -> Var:
+        return self.launch.thread
 
     @property
     def threads(self) -> int:
-        assert self.thread.limits
-        return self.thread.limits[1] + 1
+        return self.launch.threads
 
     @property
     def warps(self) -> int:
         return self.threads // self.architecture.lanes
 
-    def uniformity(self, body: Block) -> Uniformity:
-        return Uniformity(Launch((), (), self.thread, Block(), body))
-
     def is_inside(self, region: Region) -> bool:
         """Whether a region is proved to lie within its buffer."""
         return simplify(region.in_range(), self.all_loops) is build.TRUE
-
-    def array(self, fragment: Buffer) -> Buffer:
-        """A thread's part of a fragment, by register."""
-        if fragment not in self.arrays:
-            self.arrays[fragment] = thread_array(fragment.name, len(self.layouts[fragment].offsets), fragment.dtype)
-        return self.arrays[fragment]

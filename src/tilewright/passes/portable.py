@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -17,11 +18,11 @@ from tilewright.ir.traversal import rewrite_statements, walk
 from tilewright.passes.cache_policy import assign_cache_policies, drop_idle_hints
 from tilewright.passes.canonicalize import canonicalize, remove_dead_code
 from tilewright.passes.expose_guards import expose_guards
-from tilewright.passes.flatten import coalesce
+from tilewright.passes.flatten import flatten_loops
 from tilewright.passes.manager import Pass, run_passes
 from tilewright.passes.orient_tiles import orient_tiles
 from tilewright.passes.read_in_place import read_in_place
-from tilewright.passes.software_pipeline import Form, asynchronous, carry_counters, software_pipeline
+from tilewright.passes.software_pipeline import AsyncStages, form_pipelines, lower_pipelines
 
 
 def opening_passes(schedule: Schedule, report: Report) -> list[Pass]:
@@ -38,17 +39,20 @@ def opening_passes(schedule: Schedule, report: Report) -> list[Pass]:
     ]
 
 
-def scheduling_passes(schedule: Schedule, report: Report, form: Form = asynchronous) -> list[Pass]:
-    """The opening, and then explicit pipelines, for a target that can copy asynchronously."""
+def scheduling_passes(schedule: Schedule, report: Report) -> list[Pass]:
+    """The opening, and then `Pipeline` nodes, for a target that can copy asynchronously."""
     return [
         *opening_passes(schedule, report),
-        *[partial(coalesce, report=report)] * schedule.coalesce,
+        partial(flatten_loops, schedule=schedule, report=report),
         partial(count_fills, report=report),
-        partial(software_pipeline, report=report, form=form),
+        partial(form_pipelines, report=report),
         simplify_function,
-        carry_counters,
         remove_dead_code,
     ]
+
+
+def lower_to_async_groups(function: Function) -> Function:
+    return replace(function, body=lower_pipelines(function.body, Facts(), lambda loop: AsyncStages(loop).schedule()))
 
 
 def fast_variant(function: Function) -> Function:
@@ -57,7 +61,9 @@ def fast_variant(function: Function) -> Function:
 
 
 def scheduled_form(function: Function, schedule: Schedule) -> Function:
-    return run_passes(fast_variant(function), scheduling_passes(schedule, Report(function.name, "")))
+    """The program with its pipelines written out, as no one target has it."""
+    passes = scheduling_passes(schedule, Report(function.name, ""))
+    return run_passes(fast_variant(function), [*passes, lower_to_async_groups, remove_dead_code])
 
 
 def drop_schedule_barriers(function: Function, report: Report) -> Function:
@@ -72,11 +78,16 @@ def drop_schedule_barriers(function: Function, report: Report) -> Function:
     return replace(function, body=rewrite_statements(function.body, rule))
 
 
-def override_stages(function: Function, stages: int | None) -> Function:
-    def rule(stmt: Stmt) -> list[Stmt]:
-        return [replace(stmt, num_stages=stages) if isinstance(stmt, For) and stmt.num_stages is not None else stmt]
+def override_stages(function: Function, stages: int | None, most: int | None = None) -> Function:
+    """Give every pipelined loop `stages`, if that is not None, and no loop more than `most`."""
 
-    return function if stages is None else replace(function, body=rewrite_statements(function.body, rule))
+    def rule(stmt: Stmt) -> Iterator[Stmt]:
+        if isinstance(stmt, For) and stmt.num_stages is not None:
+            wanted = stmt.num_stages if stages is None else stages
+            stmt = replace(stmt, num_stages=wanted if most is None else min(wanted, most))
+        yield stmt
+
+    return replace(function, body=rewrite_statements(function.body, rule))
 
 
 def count_fills(function: Function, report: Report) -> Function:

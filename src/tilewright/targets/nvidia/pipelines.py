@@ -1,0 +1,143 @@
+"""NVIDIA's schedules for a pipeline: `cp.async` groups or a ring of mbarriers, and the order of an iteration's work.
+
+wait; refill; consumer                             in general
+wait; gemm; refill                                 three stages or more, and nothing but GEMMs to do
+wait; start wgmma; wait for the one before; refill   nothing but wgmma on shared tiles
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from tilewright.analysis.outline import excerpt, without
+from tilewright.ir import build
+from tilewright.ir import statements as s
+from tilewright.ir.dtypes import INDEX, UINT64
+from tilewright.ir.effects import buffers_written, regions_touched
+from tilewright.ir.expressions import Buffer, Expr, Load, Var
+from tilewright.ir.report import Report
+from tilewright.ir.traversal import map_blocks, rewrite_statements, walk
+from tilewright.passes.software_pipeline import AsyncStages, if_reached, lower_pipelines
+from tilewright.targets.gpu.context import Context
+from tilewright.targets.gpu.nodes import Sync, only_multiplies
+from tilewright.targets.nvidia.tma import MBarrierExpect, MBarrierInit, MBarrierWait, ProxyFence, TmaIssue, TmaLoad
+from tilewright.targets.nvidia.wgmma import WarpgroupGemm, WgmmaWait
+
+
+def lower_cp_async_pipelines(body: s.Block, context: Context) -> s.Block:
+    def schedule(pipeline: s.Pipeline) -> Iterator[s.Stmt]:
+        stages = AsyncStages(pipeline)
+        # The GEMMs can then begin straight after the barrier. With two stages the copies could not wait that long.
+        if pipeline.stages > 2 and only_multiplies(stages.consumer):
+            return stages.schedule([s.Unordered(s.Block([*stages.consumer, *stages.refill()]))])
+        return stages.schedule()
+
+    return lower_pipelines(body, context.facts, schedule)
+
+
+def lower_hopper_pipelines(body: s.Block, context: Context) -> s.Block:
+    setup: list[s.Stmt] = []
+
+    def schedule(pipeline: s.Pipeline) -> Iterator[s.Stmt]:
+        if any(isinstance(stmt, TmaLoad) for stmt in walk(pipeline.producer)):
+            ring = TmaRing(pipeline)
+            setup.extend(ring.setup(context.thread))
+            return _overlapped(ring, context.report)
+        return _overlapped(AsyncStages(pipeline), context.report)
+
+    body = lower_pipelines(body, context.facts, schedule)
+    return s.Block([*setup, ProxyFence(), Sync(), *body]) if setup else body
+
+
+def _overlapped(stages: AsyncStages, report: Report) -> Iterator[s.Stmt]:
+    """Let an iteration's GEMMs run on into the next. The refill overwrites what the earlier ones read, so it comes
+    last.
+    """
+    work = [stmt for stmt in stages.consumer if not _is_bookkeeping(stmt)]
+    gemms = [stmt for stmt in work if isinstance(stmt, WarpgroupGemm) and stmt.reads_a_in_place]
+    if not gemms or gemms != work or any(gemm.clear is build.TRUE for gemm in gemms):
+        return stages.schedule()
+    report.note(gemms[0], "overlapped", "runs on while the next iteration waits for its tiles")
+    operands = tuple(dict.fromkeys(s.Region.whole(side.buffer) for gemm in gemms for side in (gemm.a, gemm.b)))
+    wait = WgmmaWait(len(gemms), tuple(dict.fromkeys(gemm.c.buffer for gemm in gemms)), operands)
+    started = (replace(stmt, is_async=True) if isinstance(stmt, WarpgroupGemm) else stmt for stmt in stages.consumer)
+    return stages.schedule([*started, wait, *stages.refill()], epilogue=[replace(wait, pending=0)])
+
+
+def _is_bookkeeping(stmt: s.Stmt) -> bool:
+    return isinstance(stmt, s.Let) and all(region.buffer.space == "var" for region in regions_touched(stmt))
+
+
+class TmaRing(AsyncStages):
+    """An mbarrier for each stage. Each start, even one past the end of the loop, ends a phase of the next mbarrier.
+
+    The copies that are left to the threads go in `cp.async` groups beside it.
+    """
+
+    def __init__(self, pipeline: s.Pipeline) -> None:
+        super().__init__(pipeline)
+        loads = {stmt for stmt in walk(self.producer) if isinstance(stmt, TmaLoad)}
+        self.loads, self.producer = excerpt(self.producer, loads), without(self.producer, loads)
+        self.is_mixed = not buffers_written(self.producer).isdisjoint(self.tiles.values())
+        self.mbarriers = Buffer("ring", (build.index(self.count),), UINT64, "mbarrier")
+        self.head, self.tail, self.parity = (
+            Load(Buffer(name, (), INDEX, "var"), ()) for name in ("head", "tail", "parity")
+        )
+
+    def setup(self, thread: Var) -> Iterator[s.Stmt]:
+        yield s.Alloc(self.mbarriers)
+        for counter in (self.head, self.tail, self.parity):
+            yield from (s.Alloc(counter.buffer), s.Store(counter.buffer, (), build.ZERO))
+        each = (MBarrierInit(s.Region(self.mbarriers, (build.index(n),))) for n in range(self.count))
+        yield s.If(build.equal(thread, 0), s.Block(each))
+
+    def start(self, iteration: Expr) -> list[s.Stmt]:
+        stepping, mbarrier, _ = self._advance(self.head)
+        issue = TmaIssue(_armed(if_reached(self.pipeline, iteration, self.loads), mbarrier), location=self.location)
+        return [*stepping, issue, *(super().start(iteration) if self.is_mixed else ())]
+
+    def refill(self) -> list[s.Stmt]:
+        """A thread that fell a whole ring behind the issuing one would wait for ever, even if it skipped the tiles."""
+        return [Sync(location=self.location), *super().refill()]
+
+    def wait(self) -> list[s.Stmt]:
+        return [*self._wait_for_tail(), *(super().wait() if self.is_mixed else ())]
+
+    def drain(self) -> list[s.Stmt]:
+        """No mbarrier may start another phase until every thread has seen its last."""
+        rest = s.For(Var("left"), build.index(self.count - 1), s.Block(self._wait_for_tail()))
+        return [*(super().drain() if self.is_mixed else ()), rest, Sync()]
+
+    def _advance(self, counter: Load) -> tuple[list[s.Stmt], s.Region, Expr]:
+        """Statements that step a counter; the mbarrier that it was at; and whether it wraps."""
+        now = Var(counter.buffer.name, limits=(0, self.count - 1))
+        wraps = build.equal(now, self.count - 1)
+        step = s.Store(counter.buffer, (), build.select(wraps, build.ZERO, build.add(now, 1)))
+        return [s.Let(now, counter), step], s.Region(self.mbarriers, (now,)), wraps
+
+    def _wait_for_tail(self) -> list[s.Stmt]:
+        (stepping, mbarrier, wraps), parity = self._advance(self.tail), Var("parity", limits=(0, 1))
+        flip = s.Store(self.parity.buffer, (), build.select(wraps, build.sub(1, parity), parity))
+        return [*stepping, s.Let(parity, self.parity), flip, MBarrierWait(mbarrier, parity)]
+
+
+def _armed(block: s.Block, mbarrier: s.Region) -> s.Block:
+    """Every path through the result arrives once, having announced the bytes that it loads."""
+    work = [stmt for stmt in block if not isinstance(stmt, s.Let)]
+    if len(work) == 1 and isinstance(work[0], s.If):
+        return s.Block(map_blocks(stmt, lambda side: _armed(side, mbarrier)) for stmt in block)
+    loads = [stmt for stmt in work if isinstance(stmt, TmaLoad)]
+    is_flat = loads == work
+
+    def rule(stmt: s.Stmt) -> Iterator[s.Stmt]:
+        if isinstance(stmt, TmaLoad):
+            if not is_flat:
+                yield MBarrierExpect(mbarrier, stmt.size, arrives=False)
+            stmt = replace(stmt, mbarrier=mbarrier)
+        yield stmt
+
+    block = rewrite_statements(block, rule)
+    if is_flat:
+        return s.Block([MBarrierExpect(mbarrier, sum(load.size for load in loads), arrives=True), *block])
+    return s.Block([*block, MBarrierExpect(mbarrier, 0, arrives=True)])
