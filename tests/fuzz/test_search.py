@@ -33,7 +33,7 @@ PLANTED = {
     "forwarding": (Dependences, "overwrites", lambda *_: False, "cpu", 3),
     "trimming": (trim_gemms, "_remaining", _one_short, "cpu", 12),
     "fusion": (fuse_loops, "_commute", lambda *_: True, "cpu", 3),
-    "fused reductions": (fuse_loops, "_belongs_to_one_iteration", lambda *_: True, "cpu", 59),
+    "fused reductions": (fuse_loops, "owns", lambda *_: True, "cpu", 59),
     "merging": (merge_steps, "_advances", lambda *_: True, "cpu", 56),
     "look-ahead": (lookahead.Planner, "_tile_obstacle", lambda *_: None, "sim:sm_80", 20),
     "waits": (

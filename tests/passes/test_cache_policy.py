@@ -11,6 +11,7 @@ from scheduled import check, said
 import tilewright as tw
 import tilewright.language as T
 from tilewright.ir.effects import regions_touched
+from tilewright.ir.statements import Wait
 from tilewright.ir.traversal import walk
 from tilewright.passes.portable import scheduled_form
 
@@ -19,7 +20,7 @@ def policies(func, **options):
     """For each tensor, the policies of its accesses in the scheduled program."""
     found = {}
     for stmt in walk(scheduled_form(func.function, tw.Schedule(**options)).body):
-        for box in regions_touched(stmt):
+        for box in () if isinstance(stmt, Wait) else regions_touched(stmt):
             if box.buffer.space == "global":
                 found.setdefault(box.buffer.name, set()).add(box.cache.operator)
             else:

@@ -36,7 +36,7 @@ def test_a_gpus_passes_are_dumped_and_timed_too(monkeypatch, capsys, target, nod
     assert re.findall(r"ms  \w+: (\w+)", dumped) == re.findall(r"# after (\w+)", dumped)
     assert re.search(r"in distributed\(.*layout=<registers: \d+ along", dumped)
     assert re.search(r"pipeline\(.*\n( +alloc .*\n)+ +producer:", dumped.partition("# after assign_layouts")[2])
-    assert re.search(r"alloc \w+: shared .* at \d+", dumped.partition("# after place_tiles")[2])
+    assert re.search(r"alloc \S+: shared .* at \d+", dumped.partition("# after place_tiles")[2])
     assert re.search(node, dumped.partition("# after distribute")[2])
     assert not re.search(r"0x[0-9a-f]{8}|Buffer\(|Layout\(", dumped)
 

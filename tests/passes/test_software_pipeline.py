@@ -534,7 +534,7 @@ def test_liveness_visits_a_deep_nest_few_times(monkeypatch):
 
     visits, visit = [], Liveness._block
     monkeypatch.setattr(Liveness, "_block", lambda *args: visits.append(args) or visit(*args))
-    Liveness(looped(step).function.body[0].body)
+    Liveness(body := looped(step).function.body[0].body, allocated(body))
     assert 30 < len(visits) < 100
 
 

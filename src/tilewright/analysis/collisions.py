@@ -11,17 +11,16 @@ import numpy as np
 
 from tilewright.analysis.facts import Facts
 from tilewright.analysis.instances import Nest, conjuncts
+from tilewright.analysis.ownership import determined, widened
 from tilewright.analysis.simplify import simplify
 from tilewright.ir import build
 from tilewright.ir.affine import Affine
-from tilewright.ir.dtypes import INDEX
 from tilewright.ir.effects import buffers_written, jumps
 from tilewright.ir.expressions import (
     MAX_EXPRESSION_DEPTH,
     MAX_EXPRESSION_SIZE,
     Apply,
     Buffer,
-    Cast,
     Const,
     Expr,
     Load,
@@ -143,45 +142,7 @@ class Iterations:
         """
         axes = (set(map(self._inlined, axis)) for axis in zip(*places, strict=True))
         equal = [*(axis.pop() for axis in axes if len(axis) == 1), *_differences(conditions)]
-        facts, found = reduce(Facts.assuming, conditions, self._facts), set[Expr]()
-        while True:
-            more = {digit for index in equal for digit in self._digits(self._split(index, found)[1])}
-            more |= {implied for term in found for implied in self._implied(term, found, facts)}
-            if more <= found:
-                return found
-            found |= more
-
-    def _digits(self, form: Affine) -> Iterator[Expr]:
-        """As in a positional number, a term that outweighs all lower ones can be read off."""
-        terms = sorted(form.terms.items(), key=lambda term: abs(term[1]))
-        while terms:
-            atom, factor = terms.pop()
-            lowest, highest = self._facts.form_interval(Affine(dict(terms)))
-            if abs(factor) <= highest - lowest:
-                return
-            yield atom
-
-    def _implied(self, term: Expr, found: Set[Expr], facts: Facts) -> Iterable[Expr]:
-        """What else iterations agree on, if `term` is one of those `found` and can be undone."""
-        match term:
-            case Apply(op=Op.FLOORDIV, args=(a, b)) if build.apply(Op.FLOORMOD, a, b) in found:
-                return [a]
-            case Cast(value=value) if value.dtype.is_integer and term.dtype.is_integer:
-                return [value] if facts.interval(value) == facts.interval(term) else []
-            case Apply(op=Op.XOR, args=(a, b)):
-                return [own for own, other in ((a, b), (b, a)) if self._is_fixed(other, found)]
-            case Apply(op=Op.ADD | Op.SUB | Op.MUL) if term.dtype.bits >= 32:
-                return self._digits(self._split(_widened(term), found)[1])
-            case Apply(op=Op.FLOORMOD, args=(a, b)) if self._is_fixed(b, found):
-                period = _widened(b)
-            case Apply(op=Op.AND, args=(a, Const(value=mask))) if mask > 0 and not mask & (mask + 1):
-                period = build.index(mask + 1)
-            case _:
-                return []
-        moving = self._split(_widened(a), found)[1]
-        lowest, highest = facts.form_interval(moving)
-        fits = highest - lowest < facts.interval(period)[0] or facts.proves_in_range(moving.expr, period)
-        return self._digits(moving) if fits else []
+        return determined(equal, reduce(Facts.assuming, conditions, self._facts), self._is_fixed)
 
     def _split(self, index: Expr, terms: Set[Expr]) -> tuple[Affine, Affine]:
         """An index as the part that is fixed among the iterations that agree on some terms, and the rest."""
@@ -257,23 +218,13 @@ class Iterations:
         return [[(a + b - offset).expr for (a, b), offset in zip(own, offsets, strict=True)] for own in forms]
 
 
-def _widened(expr: Expr) -> Expr:
-    """A sum of 32-bit integers as an index, which is the same unless it overflows."""
-    match expr:
-        case Apply(op=Op.ADD | Op.SUB | Op.MUL) if expr.dtype.bits == 32:
-            return build.apply(expr.op, *map(_widened, expr.args))
-        case Cast(value=value) if value.dtype.is_integer and min(value.dtype.bits, expr.dtype.bits) >= 32:
-            return _widened(value)
-    return build.cast(expr, INDEX)
-
-
 def _differences(conditions: Iterable[Expr]) -> Iterator[Expr]:
     """The indices that are zero where some conditions hold."""
     for condition in conditions:
         match condition:
             case Apply(op=Op.EQ, args=(a, b)) | Apply(op=Op.NOT, args=(Apply(op=Op.NE, args=(a, b)),)):
                 if a.dtype.is_integer:
-                    yield build.sub(_widened(a), _widened(b))
+                    yield build.sub(widened(a), widened(b))
 
 
 def _writes(block: Block, nest: Nest, may_be_skipped: bool) -> Iterator[Write]:

@@ -1,4 +1,4 @@
-"""Counts what a launch does, as the program states it: arithmetic, and bytes to and from tensors."""
+"""Counts what a program does, as it is stated: arithmetic, bytes to and from tensors, and roughly its instructions."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from tilewright.ir import build
 from tilewright.ir import statements as s
 from tilewright.ir.affine import Affine
 from tilewright.ir.effects import regions_read
-from tilewright.ir.expressions import Apply, Buffer, Const, Expr
-from tilewright.ir.operators import Op
+from tilewright.ir.expressions import Apply, Buffer, Const, Expr, Var
+from tilewright.ir.operators import APPROXIMATE, Op
 from tilewright.ir.printer import format_expr
 from tilewright.ir.report import Report
 from tilewright.ir.traversal import blocks, bound_variables, expressions, subexpressions, substitute, walk
@@ -22,12 +22,23 @@ from tilewright.ir.traversal import blocks, bound_variables, expressions, subexp
 Weight = Callable[[s.Stmt], Expr]
 
 
+_INSTRUCTIONS = dict.fromkeys(APPROXIMATE, 30) | dict.fromkeys((Op.SIN, Op.COS, Op.TAN, Op.POW), 120)
+
+
+def instruction_count(block: Iterable[s.Stmt]) -> int:
+    """Roughly, for one copy of a block. An expression that appears twice is computed once."""
+    nodes = subexpressions(expr for stmt in walk(block) for expr in expressions(stmt))
+    return sum(
+        _INSTRUCTIONS.get(node.op, 1) if isinstance(node, Apply) else 1 for node in nodes if not isinstance(node, Var)
+    )
+
+
 def measure_work(function: s.Function, report: Report) -> None:
     for launch, facts in walk_with_facts(simplify_function(function).body, Facts()):
         if isinstance(launch, s.Launch):
             for_each_thread = _for_each_thread(launch)
             weights: dict[str, Weight] = {
-                "flops": _operations,
+                "flops": _flops,
                 "bytes_read": lambda stmt: _tensor_bytes(dict.fromkeys(regions_read(stmt))),
                 "bytes_written": lambda stmt: _tensor_bytes(stmt.writes),
             }
@@ -58,16 +69,16 @@ def work_of_call(function: s.Function, values: Mapping[Expr, Expr]) -> tuple[int
         for box in regions(stmt)
         if box.buffer.space == "global"
     }
-    return count(_operations), sum(moved(tensor, regions) for tensor, regions in touched)
+    return count(_flops), sum(moved(tensor, regions) for tensor, regions in touched)
 
 
 def _for_each_thread(launch: s.Launch) -> Callable[[Weight], Weight]:
     """Makes a weight count once for each thread, in the statements that the threads do not do as one."""
-    uniformity = Uniformity(launch)
+    uniformity = Uniformity.of(launch)
     together = {
         inner for stmt in walk(launch.body) if isinstance(stmt, s.Parallel | s.TileOp) for inner in walk([stmt])
     }
-    own = {stmt for stmt in walk(launch.body) if isinstance(stmt, s.Atomic) or uniformity.depends_on_thread(stmt)}
+    own = {stmt for stmt in walk(launch.body) if isinstance(stmt, s.Atomic) or uniformity.varies(stmt)}
     own -= together
     return lambda weight: lambda stmt: build.mul(weight(stmt), launch.threads if stmt in own else 1)
 
@@ -107,7 +118,7 @@ def total(block: Iterable[s.Stmt], weight: Weight, facts: Facts) -> int | str:
     return figure(count) if is_known else "depends on the data"
 
 
-def _operations(stmt: s.Stmt) -> Expr:
+def _flops(stmt: s.Stmt) -> Expr:
     match stmt:
         case s.Gemm():
             return build.product([2, *stmt.a.shape, stmt.b.shape[1]])

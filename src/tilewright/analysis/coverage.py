@@ -64,6 +64,12 @@ class Sweep(NamedTuple):
     guards: tuple[_Guard, ...] = ()
 
 
+def overwrites(stmt: Stmt, buffer: Buffer) -> bool:
+    """Whether a statement writes all of a buffer, and reads none of it."""
+    is_read = buffer.memory in buffers_read([stmt])
+    return not is_read and covers(list(sure_writes([stmt])), buffer, bound_variables([stmt]))
+
+
 def shows_old_contents(function: Function, tensor: Buffer, is_returned: bool) -> bool:
     """Whether a tensor may be read, or else returned, before all of it has been written."""
     if not is_returned and tensor not in buffers_read(function.body):

@@ -1,10 +1,10 @@
-"""Which shared tiles hold something that may still be read."""
+"""Which buffers hold something that may still be read."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping
-from functools import cache
+from collections.abc import Container, Iterator, Mapping
+from functools import cache, partial
 
 from tilewright.analysis.coverage import Sweep, covers, sure_writes
 from tilewright.ir import build
@@ -23,13 +23,14 @@ _MAX_CONDITIONS = 4
 
 
 class Liveness:
-    """`after` has the answer at the end of each statement, nested ones included."""
+    """Of the `tracked` buffers. `before` is for the block's start, and `after` for the end of each statement."""
 
-    def __init__(self, block: Block) -> None:
+    def __init__(self, block: Block, tracked: Container[Buffer]) -> None:
         self.after: dict[Stmt, Live] = {}
         self._exposed: dict[Stmt, Live] = {}
-        self._replaced, self._read = cache(_replaced), cache(_read)
-        self._block(block, _NOTHING, _NOTHING, None)
+        self._tracked = tracked
+        self._replaced, self._read = cache(partial(_replaced, tracked=tracked)), cache(partial(_read, tracked=tracked))
+        self.before = self._block(block, _NOTHING, _NOTHING, None)
 
     def exposed(self, loop: For | While | Parallel) -> Live:
         """The tiles in which an iteration may read what it has not written.
@@ -37,7 +38,7 @@ class Liveness:
         A write and a read under separate tests of one condition go together, so each outcome is looked at alone.
         """
         if loop not in self._exposed:
-            conditions = list(dict.fromkeys(_guards(loop.body)))[:_MAX_CONDITIONS]
+            conditions = list(dict.fromkeys(_guards(loop.body, self._tracked)))[:_MAX_CONDITIONS]
             outcomes = itertools.product((build.TRUE, build.FALSE), repeat=len(conditions))
             cases = (dict(zip(conditions, outcome, strict=True)) for outcome in outcomes)
             self._exposed[loop] = _NOTHING.union(*(self._block(loop.body, _NOTHING, _NOTHING, c) for c in cases))
@@ -64,27 +65,26 @@ class Liveness:
         return live
 
 
-def _read(stmt: Stmt) -> Live:
-    return frozenset(region.buffer.memory for region in regions_read(stmt) if region.buffer.space == "shared")
+def _read(stmt: Stmt, tracked: Container[Buffer]) -> Live:
+    return frozenset(region.buffer.memory for region in regions_read(stmt) if region.buffer.memory in tracked)
 
 
-def _replaced(block: Block) -> list[Live]:
+def _replaced(block: Block, tracked: Container[Buffer]) -> list[Live]:
     """For each statement, last first: the tiles that it overwrites, with those after it, before any is read."""
     found: list[Live] = []
     written: dict[Buffer, list[Sweep]] = {}
     inner = bound_variables(block)
     for stmt in reversed(block):
-        sweeps = [sweep for sweep in sure_writes([stmt]) if sweep.region.buffer.space == "shared"]
+        sweeps = [sweep for sweep in sure_writes([stmt]) if sweep.region.buffer in tracked]
         read = buffers_read([stmt]) if written or sweeps else set()
         if written and any(jumps([stmt])):
             written = {}
-        for tile in read:
-            written.pop(tile, None)
-        sweeps = [sweep for sweep in sweeps if sweep.region.buffer not in read]
         for sweep in sweeps:
             written.setdefault(sweep.region.buffer, []).insert(0, sweep)
         whole = (tile for tile in {sweep.region.buffer for sweep in sweeps} if covers(written[tile], tile, inner))
         found.append(frozenset([stmt.buffer] if isinstance(stmt, Declaration) else whole))
+        for tile in read:  # What a statement reads itself is made live apart from this.
+            written.pop(tile, None)
     return found
 
 
@@ -94,13 +94,13 @@ def _sides(stmt: If | Group, case: Case | None) -> list[Block]:
     return list(blocks(stmt))
 
 
-def _guards(block: Block) -> Iterator[Expr]:
-    """The conditions under which shared tiles are written, where they hold for the whole of an iteration."""
+def _guards(block: Block, tracked: Container[Buffer]) -> Iterator[Expr]:
+    """The conditions under which those buffers are written, where they hold for the whole of an iteration."""
     for stmt in block:
-        if isinstance(stmt, If) and any(buffer.space == "shared" for buffer in buffers_written([stmt])):
+        if isinstance(stmt, If) and any(buffer in tracked for buffer in buffers_written([stmt])):
             yield from (term for term in _terms(stmt.condition) if not term.loads)
             for side in blocks(stmt):
-                yield from _guards(side)
+                yield from _guards(side, tracked)
 
 
 def _terms(condition: Expr) -> list[Expr]:

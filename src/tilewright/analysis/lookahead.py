@@ -102,7 +102,8 @@ class Planner:
     ) -> None:
         self.report, self.dependences = report, dependences
         self.attached, self.manual_barriers = attached, manual_barriers
-        self.uniformity, self.liveness = Uniformity(launch), Liveness(launch.body)
+        shared = {tile for tile in allocated(launch.body) if tile.space == "shared"}
+        self.uniformity, self.liveness = Uniformity.of(launch), Liveness(launch.body, shared)
         self.per_thread = {name for name in self.uniformity.varying if isinstance(name, Var)}
         self.diverged = set(walk(self.uniformity.divergent))
 

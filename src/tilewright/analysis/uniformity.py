@@ -1,12 +1,12 @@
-"""Which values and statements differ between the threads of a block."""
+"""Which values and statements differ between agents that run in step: a block's threads, or a vector's lanes."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 from tilewright.ir import statements as s
 from tilewright.ir.effects import regions_touched
-from tilewright.ir.expressions import Buffer, Var
+from tilewright.ir.expressions import Buffer, Expr, Var
 from tilewright.ir.traversal import allocated, blocks, expressions, used_variables, walk
 
 
@@ -21,21 +21,31 @@ def uses_threads(launch: s.Launch) -> bool:
     return exchanges or launch.thread in used_variables(launch.body) or counts_threads(launch.body)
 
 
-class Uniformity:
-    """`varying` are the names whose values may differ by thread.
+def depends_on(expr: Expr, names: Container[object]) -> bool:
+    """Whether an expression uses one of some variables or buffers."""
+    return any(name in names for name in (*expr.variables, *(load.buffer for load in expr.loads)))
 
-    `divergent` are the branches and loops that the threads may take differently. The buffers in `per_thread` count
-    as varying whatever they hold.
+
+class Uniformity:
+    """Of a block that several agents run, in which `sources` differ between them from the start.
+
+    `varying` are the names whose values may differ, and `divergent` the branches and loops that the agents may take
+    differently.
     """
 
-    def __init__(self, launch: s.Launch, per_thread: Iterable[Buffer] = ()) -> None:
-        self.varying: set[Var | Buffer] = {launch.thread, *per_thread}
+    def __init__(self, block: s.Block, sources: Iterable[Var | Buffer]) -> None:
+        self.varying: set[Var | Buffer] = set(sources)
         self.divergent: set[s.Stmt] = set()
         known = None
         while known != (known := (len(self.varying), len(self.divergent))):
-            self._visit(launch.body, None, False)
+            self._visit(block, None, False)
 
-    def depends_on_thread(self, stmt: s.Stmt) -> bool:
+    @staticmethod
+    def of(launch: s.Launch) -> Uniformity:
+        """Among the threads of a block."""
+        return Uniformity(launch.body, [launch.thread])
+
+    def varies(self, stmt: s.Stmt) -> bool:
         """Whether a statement itself, apart from its nested blocks, uses a varying name."""
         touched = (region.buffer.memory for region in regions_touched(stmt))
         return not self.varying.isdisjoint([*touched, *(var for expr in expressions(stmt) for var in expr.variables)])
@@ -45,7 +55,7 @@ class Uniformity:
         for stmt in block:
             if isinstance(stmt, s.Parallel):
                 continue
-            varies = self.depends_on_thread(stmt) or isinstance(stmt, s.Atomic | s.Shuffle | s.ThreadReduce)
+            varies = self.varies(stmt) or isinstance(stmt, s.Atomic | s.Shuffle | s.ThreadReduce)
             if varies:
                 self.varying.update(region.buffer.memory for region in stmt.writes if region.buffer.is_private)
                 self.varying.update([stmt.binds] if stmt.binds else [])

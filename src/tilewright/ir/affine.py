@@ -7,7 +7,6 @@ An atom is any index expression that is not a sum or a constant multiple: a vari
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -50,11 +49,6 @@ class Affine:
     def __mul__(self, factor: int) -> Affine:
         terms = {atom: coefficient * factor for atom, coefficient in self.terms.items()} if factor else {}
         return Affine(terms, self.constant * factor)
-
-    @property
-    def divisor(self) -> int:
-        """The greatest number known to divide the value; zero for zero itself."""
-        return math.gcd(self.constant, *self.terms.values())
 
     def step(self, var: Var) -> int | None:
         """How much the value grows when `var` grows by one, or None where that is not a constant."""

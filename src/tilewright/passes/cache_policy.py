@@ -9,18 +9,17 @@ The access's own hint comes first, then the schedule's, and then the reuse decid
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache
 
 from tilewright.analysis.accesses import Access, access
 from tilewright.analysis.dependences import Dependences
 from tilewright.analysis.facts import Facts, map_blocks_with_facts
+from tilewright.analysis.ownership import owns
 from tilewright.ir import build
-from tilewright.ir.affine import Affine
 from tilewright.ir.effects import regions_read, regions_touched
-from tilewright.ir.expressions import Apply, Buffer, CacheOperator, CachePolicy, Expr, Load, Var
-from tilewright.ir.operators import Op
+from tilewright.ir.expressions import Buffer, CacheOperator, CachePolicy, Expr, Load, Var
 from tilewright.ir.report import Report
 from tilewright.ir.schedule import Schedule
 from tilewright.ir.statements import Block, Copy, Function, If, Launch, Parallel, Region, Stmt, Store, TileOp, While
@@ -155,10 +154,10 @@ class _Assigner:
         own = next(t for t in peers if t.stmt is stmt and t.writes == writes and t.region == region)
         others = [touch for touch in peers if touch is not own and not own.excludes(touch)]
         neighbours = [touch for touch in others if self.launch in touch.path]
-        repeats = not in_block <= _recoverable(indices, {*in_block, *position}, within)
+        repeats = not owns(indices, in_block, within, position)
         if repeats or self._meets(own, neighbours, across_blocks=False):
             return "ca", "it is reused or broadcast within a block"
-        repeats = not counters <= _recoverable(indices, {*counters, *position}, within)
+        repeats = not owns(indices, counters, within, position)
         if repeats or self._meets(own, others, across_blocks=True):
             return "cg", "other blocks reuse it"
         return "cs", "it is touched once"
@@ -171,31 +170,3 @@ class _Assigner:
         """As a write, so that any overlap is a conflict."""
         swept = self.inner | (touch.facts.extents.keys() if across_blocks else set())
         return access(touch.region, touch.facts, swept, writes=True)
-
-
-def _recoverable(indices: Iterable[Expr], variables: set[Var], facts: Facts) -> set[Expr]:
-    """The atoms whose values the indices determine, as the digits of a number do, while only `variables` change."""
-    known: set[Expr] = set()
-    pending = list(indices)
-    while pending:
-        form = Affine.of(pending.pop())
-        digits = sorted(
-            (abs(factor), facts.interval(atom)) for atom, factor in form.terms.items() if atom.variables & variables
-        )
-        reach = 0
-        for factor, (lowest, highest) in digits:
-            if factor <= reach:
-                break
-            reach += factor * (highest - lowest)
-        else:
-            known.update(form.terms)
-            pending += filter(None, (_dividend(atom, known) for atom in form.terms))
-    return known
-
-
-def _dividend(atom: Expr, known: set[Expr]) -> Expr | None:
-    """x, once both x // d and x % d are known."""
-    if isinstance(atom, Apply) and atom.op in (Op.FLOORDIV, Op.FLOORMOD):
-        if {build.floordiv(*atom.args), build.floormod(*atom.args)} <= known:
-            return atom.args[0]
-    return None

@@ -42,7 +42,7 @@ def flatten_loops(
     attached = {stmt.buffer for stmt in walk(function.body) if isinstance(stmt, Attach)}
 
     def flatten_in(launch: Launch) -> Launch:
-        per_thread = cache(lambda: Uniformity(launch).varying)
+        per_thread = cache(lambda: Uniformity.of(launch).varying)
 
         def visit(block: Block, facts: Facts) -> Iterator[Stmt]:
             for stmt in block:

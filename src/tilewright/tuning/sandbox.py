@@ -24,7 +24,7 @@ from typing import Any
 from tilewright.config import disk_cache
 from tilewright.errors import DeviceError
 
-_PROGRAM = "from tilewright.autotuner.sandbox import serve; serve({}, {})"
+_PROGRAM = "from {} import serve; serve({}, {})"
 _IDLE_SECONDS = 30
 _SETTINGS = ("TILEWRIGHT_", "CUDA_", "HIP_", "ROCR_")
 
@@ -44,7 +44,7 @@ class Sandbox:
         self._connection, theirs = Pipe()
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", _PROGRAM.format(theirs.fileno(), os.getpid())],
+                [sys.executable, "-P", "-c", _PROGRAM.format(__name__, theirs.fileno(), os.getpid())],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=self._errors,

@@ -1,7 +1,8 @@
 """Swizzles, and the placing of tiles, against brute force."""
 
 import itertools
-from types import SimpleNamespace
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -14,13 +15,16 @@ from tilewright.ir import statements as s
 from tilewright.ir.dtypes import BY_NAME, FLOAT16
 from tilewright.ir.expressions import Apply, Buffer, Var
 from tilewright.ir.operators import evaluate
+from tilewright.ir.traversal import allocated
 from tilewright.targets.gpu.shared_memory import (
     SWIZZLE_ROWS,
     byte_offset,
     overlap,
     panel_bytes,
     place_tiles,
+    shared_bytes,
     tile_bytes,
+    unswizzled_offset,
 )
 
 sampled = settings(max_examples=40, deadline=None, derandomize=True)
@@ -42,7 +46,8 @@ def offsets(tile, swizzle):
             return evaluate(expr.op, expr.args[0].dtype, *map(value, expr.args))
         return grid[expr] if expr in grid else np.int64(expr.value)
 
-    return value(byte_offset(tile, list(counters), Facts().counting(counters.items()), swizzle).expr)
+    offset = partial(byte_offset, replace(tile, swizzle=swizzle)) if swizzle else partial(unswizzled_offset, tile)
+    return value(offset(list(counters), Facts().counting(counters.items())).expr)
 
 
 @sampled
@@ -64,7 +69,7 @@ def statements(outline, visible, fresh):
     visible = list(visible)
     for item in outline:
         if isinstance(item, list):
-            yield s.For(Var("turn"), build.index(2), s.Block(statements(item, visible, fresh)))
+            yield s.For(Var("k"), build.index(2), s.Block(statements(item, visible, fresh)))
             continue
         if (item == 0 or not visible) and fresh:
             visible.append(fresh.pop())
@@ -84,19 +89,19 @@ def trace(block):
     st.lists(tiles, min_size=8, max_size=8),
 )
 def test_no_tile_is_touched_while_another_keeps_values_in_its_bytes(outline, fresh):
-    body, plan = s.Block(statements(outline, [], list(fresh))), SimpleNamespace(offsets={}, shared_bytes=0)
-    place_tiles(body, plan)
-    places = {tile: slice(start, start + tile_bytes(tile)) for tile, start in plan.offsets.items()}
-    last_user, holding = np.full(plan.shared_bytes, -1), set()
+    body = place_tiles(s.Block(statements(outline, [], list(fresh))), None)
+    placed = allocated(body)
+    places = {tile: slice(tile.offset, tile.offset + tile_bytes(tile)) for tile in placed if tile.offset is not None}
+    last_user, holding = np.full(shared_bytes(body), -1), set()
     for stmt in trace(body):
         if isinstance(stmt, s.Alloc):
             holding.discard(stmt.buffer)
             continue
         tile = stmt.target.buffer
-        assert tile not in holding or (last_user[places[tile]] == fresh.index(tile)).all()
-        last_user[places[tile]] = fresh.index(tile)
+        assert tile not in holding or (last_user[places[tile]] == placed.index(tile)).all()
+        last_user[places[tile]] = placed.index(tile)
         holding.add(tile)
     for tile, place in places.items():
-        assert place.stop <= plan.shared_bytes and place.start % (SWIZZLE_ROWS * panel_bytes(tile) or 16) == 0
+        assert place.stop <= shared_bytes(body) and place.start % (SWIZZLE_ROWS * panel_bytes(tile) or 16) == 0
     for (a, first), (b, second) in itertools.combinations(places.items(), 2):
-        assert overlap(a, b, plan) == bool(range(max(first.start, second.start), min(first.stop, second.stop)))
+        assert overlap(a, b) == bool(range(max(first.start, second.start), min(first.stop, second.stop)))

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
+from tilewright.analysis.liveness import Liveness
 from tilewright.errors import CompileError
 from tilewright.ir import statements as s
-from tilewright.ir.effects import buffers_read, buffers_written, jumps, regions_read
-from tilewright.ir.expressions import Buffer, Expr, Var, static_value
-from tilewright.ir.traversal import allocated, blocks, bound_variables, rewrite_statements, used_variables, walk
+from tilewright.ir.effects import buffers_read, buffers_written
+from tilewright.ir.expressions import Buffer, Var
+from tilewright.ir.traversal import allocated, bound_variables, rewrite_statements, used_variables, walk
 
 
 def split_at_grid_barriers(function: s.Function) -> s.Function:
@@ -65,7 +66,7 @@ class _Phases:
         own = {*bound_variables(statements), *launch.vars, launch.thread}
         lost: list[Buffer | Var] = [*((used_variables(statements) - own) & self._variables)]
         lost += [buffer for buffer in inherited if buffer.space == "global"]  # Its address is the block's.
-        lost += _read_first(self._written.intersection(inherited), statements, {})
+        lost += Liveness(s.Block(statements), self._written.intersection(inherited)).before
         carried = [name.name for name in lost] + ["T.thread_return"] * bool(self._exits.difference(walk(statements)))
         if carried:
             raise CompileError(
@@ -75,17 +76,3 @@ class _Phases:
             )
         location = launch.location if self._is_first else statements[0].location
         return replace(launch, body=s.Block([*map(s.Alloc, inherited), *statements]), location=location)
-
-
-def _read_first(stale: set[Buffer], block: Iterable[s.Stmt], extents: dict[Expr, Expr]) -> Iterator[Buffer]:
-    """The buffers in `stale` that may be read before all of each is surely overwritten, which takes it out."""
-    for stmt in block:
-        yield from stale.intersection(region.buffer.memory for region in regions_read(stmt))
-        for region in stmt.writes:
-            is_swept = tuple(map(extents.get, region.origin)) == region.buffer.shape
-            if region.is_whole or (is_swept and len(set(region.origin)) == len(region.origin)):
-                stale.discard(region.buffer)
-        for inner in blocks(stmt):
-            is_sure = stmt.counters and all(static_value(extent) for _, extent in stmt.counters)
-            remaining = stale if is_sure and not any(jumps(inner)) else set(stale)
-            yield from _read_first(remaining, inner, extents | dict(stmt.counters))

@@ -47,7 +47,7 @@ def rejoin_updates(launch: Launch, reducers: Mapping[Buffer, Op]) -> Launch:
 def resolve_reducers(launch: Launch, reducers: Mapping[Buffer, Op]) -> Launch:
     if not reducers:
         return launch
-    uniformity = Uniformity(launch)
+    uniformity = Uniformity.of(launch)
 
     def resolve(block: Block, by_thread: bool) -> Iterator[Stmt]:
         for stmt in block:
@@ -55,9 +55,7 @@ def resolve_reducers(launch: Launch, reducers: Mapping[Buffer, Op]) -> Launch:
                 yield Parallel(
                     (Var("once"),), (build.ONE,), rewrite_statements([stmt], _serially), location=stmt.location
                 )
-            elif isinstance(stmt, Parallel) or (
-                isinstance(stmt, Store) and (by_thread or uniformity.depends_on_thread(stmt))
-            ):
+            elif isinstance(stmt, Parallel) or (isinstance(stmt, Store) and (by_thread or uniformity.varies(stmt))):
                 yield from _with_atomics([stmt], reducers)
             else:
                 diverges = by_thread or stmt in uniformity.divergent

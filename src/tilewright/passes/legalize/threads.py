@@ -11,7 +11,7 @@ from functools import partial, reduce
 
 from tilewright.analysis.accesses import may_overlap
 from tilewright.analysis.collisions import Iterations
-from tilewright.analysis.uniformity import Uniformity, uses_threads
+from tilewright.analysis.uniformity import Uniformity, depends_on, uses_threads
 from tilewright.errors import CompileError
 from tilewright.ir import build
 from tilewright.ir import statements as s
@@ -49,7 +49,7 @@ def resolve_threads(launch: s.Launch, annotations: Annotations) -> s.Launch:
 
 class _Resolver:
     def __init__(self, launch: s.Launch, annotations: Annotations) -> None:
-        self.launch, self.annotations, self.uniformity = launch, annotations, Uniformity(launch)
+        self.launch, self.annotations, self.uniformity = launch, annotations, Uniformity.of(launch)
         self.changed = self._some_returned = False
         self._returning = set(filter(_may_return, self.uniformity.divergent))
 
@@ -61,12 +61,12 @@ class _Resolver:
             if isinstance(stmt, s.Parallel) and (self._needs_its_thread(stmt) or (is_for_some and self._counts(stmt))):
                 self.changed = True
                 yield from self._by_threads(stmt, divergent)
-            elif isinstance(stmt, s.TileOp) and self.uniformity.depends_on_thread(stmt):
+            elif isinstance(stmt, s.TileOp) and self.uniformity.varies(stmt):
                 if not isinstance(stmt, s.Copy | s.Fill):
                     raise CompileError("the threads disagree about this tile operation's operands", "", stmt.location)
                 self.changed = True
                 yield from self._in_each_thread(stmt)
-            elif isinstance(stmt, s.Attach) and self.uniformity.depends_on_thread(stmt):
+            elif isinstance(stmt, s.Attach) and self.uniformity.varies(stmt):
                 raise CompileError("T.make_tensor needs an address that all threads share", "", stmt.location)
             elif isinstance(stmt, s.Parallel) or not any(blocks(stmt)):
                 yield stmt
@@ -126,7 +126,7 @@ class _Resolver:
 
     def _needs_its_thread(self, loop: s.Parallel) -> bool:
         return (
-            any(self.uniformity.depends_on_thread(stmt) or isinstance(stmt, _EXCHANGES) for stmt in walk([loop]))
+            any(self.uniformity.varies(stmt) or isinstance(stmt, _EXCHANGES) for stmt in walk([loop]))
             or any(buffer.space == "local" for buffer in (*buffers_written([loop]), *allocated([loop])))
             or bool(outer_variables(loop))
         )
@@ -207,7 +207,7 @@ def _positions(loop: s.Parallel, number: Expr) -> dict[Expr, Expr]:
 def replicated_fragments(launch: s.Launch, annotations: Annotations) -> list[Buffer]:
     if not (fragments := [tile for tile in allocated(launch.body) if tile.space == "fragment"]):
         return []
-    varying = Uniformity(launch).varying | {stmt.binds for stmt in walk(launch.body) if isinstance(stmt, s.Atomic)}
+    varying = Uniformity.of(launch).varying | {stmt.binds for stmt in walk(launch.body) if isinstance(stmt, s.Atomic)}
     spread, scratch = {*annotations.reducers, *annotations.owners}, set()
     loops = (Iterations(stmt, {}) for stmt in walk(launch.body) if isinstance(stmt, s.Parallel))
     updates = {stmt for loop in loops for stmt, *_ in loop.writes if stmt.buffer in fragments and loop.is_update(stmt)}
@@ -231,8 +231,7 @@ def replicated_fragments(launch: s.Launch, annotations: Annotations) -> list[Buf
                 visit(inner, lanes.union(more), in_branch or (isinstance(stmt, s.If) and bool(lanes)))
 
     def differs(expr: Expr, lanes: frozenset[Var]) -> bool:
-        names = [*expr.variables, *(load.buffer for load in expr.loads)]
-        return not (varying.isdisjoint(names) and lanes.isdisjoint(names))
+        return depends_on(expr, varying) or depends_on(expr, lanes)
 
     visit(launch.body, frozenset(), False)
     return [tile for tile in fragments if tile in scratch and tile not in spread]

@@ -17,6 +17,7 @@ import numpy as np
 from tilewright.config import __version__, logger
 from tilewright.errors import ArgumentError, CompileError, DeviceError, Location
 from tilewright.ir import expressions as e
+from tilewright.ir import layouts
 from tilewright.ir.dtypes import BOOL, INDEX, DType
 from tilewright.ir.encoding import Json, UnknownName, decode, encode, stored_fields
 from tilewright.ir.operators import Op, evaluate
@@ -229,7 +230,7 @@ def _items(value: Any, expected: Any) -> Sequence[tuple[Any, Any]] | None:
 
 @cache
 def _field_types(kind: type) -> list[tuple[str, Any]]:
-    hints = get_type_hints(kind)
+    hints = get_type_hints(kind, localns=vars(layouts))  # `Buffer` cannot import its layout's types.
     return [(field, hints[field]) for field in stored_fields(kind)]
 
 

@@ -12,14 +12,15 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from tilewright.analysis.facts import Facts, rewrite_blocks
+from tilewright.analysis.instances import conjuncts
+from tilewright.analysis.uniformity import depends_on
 from tilewright.ir import build
 from tilewright.ir import statements as s
 from tilewright.ir.affine import Affine
 from tilewright.ir.dtypes import BY_NAME, INT16, INT64, UINT32
-from tilewright.ir.expressions import Apply, Buffer, CachePolicy, Const, Expr, Select
-from tilewright.ir.operators import Op
+from tilewright.ir.expressions import Buffer, CachePolicy, Expr
 from tilewright.targets.amd.code import BUFFER, GLOBAL, KernelCode, overload, parts_of, typed
-from tilewright.targets.gpu.alignment import SHORT_REACH, depends_on
+from tilewright.targets.gpu.alignment import SHORT_REACH
 from tilewright.targets.gpu.context import Context
 from tilewright.targets.gpu.evaluator import ThreadEvaluator, bytes_along
 from tilewright.targets.gpu.nodes import Move
@@ -102,17 +103,9 @@ def buffer_access(
         if not is_short:
             return None
         base, offset, only_grows = Affine({}), base + offset, False
-    tests = list(_conjuncts(condition))
+    tests = list(conjuncts([condition]))
     for_all, for_each = (build.all_of(t for t in tests if depends_on(t, varying) is side) for side in (False, True))
     return BufferAccess(tensor, base, offset, for_all, for_each, only_grows, point.cache)
-
-
-def _conjuncts(condition: Expr) -> Iterator[Expr]:
-    match condition:
-        case Apply(op=Op.AND, args=(a, b)) | Select(condition=a, if_true=b, if_false=Const(value=False)):
-            yield from (*_conjuncts(a), *_conjuncts(b))
-        case _:
-            yield condition
 
 
 def cache_bits(policy: CachePolicy | None, is_load: bool) -> int:

@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from functools import reduce
 
 from tilewright.analysis.accesses import extreme
+from tilewright.analysis.cost import instruction_count
 from tilewright.analysis.facts import Facts
 from tilewright.ir import build
 from tilewright.ir.affine import Affine
 from tilewright.ir.dtypes import FLOAT64
-from tilewright.ir.expressions import Apply, Expr, Var
-from tilewright.ir.operators import APPROXIMATE, Op
+from tilewright.ir.expressions import Expr
+from tilewright.ir.operators import Op
 from tilewright.ir.statements import Block, Gemm, If, Launch, Parallel, Stmt, TileOp, While
-from tilewright.ir.traversal import blocks, bound_variables, expressions, subexpressions
+from tilewright.ir.traversal import blocks, bound_variables
 
 _UNKNOWN_TRIPS = 1e6
 _ROWS_PER_READ = 6  # Reading a product's right operand takes about as long as multiplying this many rows by it.
-_OPERATION_NS, _MATH_OPERATIONS = 0.15, 20
+_OPERATION_NS = 0.15
 
 
 def block_nanoseconds(launch: Launch, lanes: int) -> Expr:
@@ -56,11 +56,6 @@ def block_nanoseconds(launch: Launch, lanes: int) -> Expr:
                 return times(stmt.extents, build.apply(Op.DIV, nested[0], number(lanes)), facts)
         if nested:
             return times(tuple(extent for _, extent in stmt.counters), nested[0], facts)
-        return number(_OPERATION_NS * (1 + operations(expressions(stmt))))
+        return number(_OPERATION_NS * (1 + instruction_count([stmt])))
 
     return of_block(launch.body, Facts().counting(launch.counters))
-
-
-def operations(exprs: Iterable[Expr]) -> int:
-    nodes = (expr for expr in subexpressions(exprs) if not isinstance(expr, Var))
-    return sum(_MATH_OPERATIONS if isinstance(expr, Apply) and expr.op in APPROXIMATE else 1 for expr in nodes)

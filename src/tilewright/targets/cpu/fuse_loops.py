@@ -16,9 +16,9 @@ from dataclasses import replace
 
 from tilewright.analysis.dependences import Dependences, synchronizes
 from tilewright.analysis.facts import Facts, rewrite_blocks
-from tilewright.ir.affine import Affine
+from tilewright.analysis.ownership import owns
 from tilewright.ir.effects import buffers_read, buffers_written, may_exit, regions_read, regions_touched
-from tilewright.ir.expressions import Buffer, Var
+from tilewright.ir.expressions import Buffer
 from tilewright.ir.report import Report
 from tilewright.ir.statements import Alloc, Atomic, Block, Function, Parallel, Region, Stmt, Store
 from tilewright.ir.traversal import allocated, bound_variables, rewrite_statements, substitute, used_variables, walk
@@ -31,14 +31,14 @@ _MAX_BETWEEN = 12
 def fuse_loops(function: Function, report: Report) -> Function:
     dependences = Dependences.of(function)
 
-    def fuse(block: Block, _: Facts) -> list[Stmt]:
+    def fuse(block: Block, facts: Facts) -> list[Stmt]:
         result: list[Stmt] = []
         for stmt in block:
             nearby = (
                 range(len(result) - 1, max(len(result) - _MAX_BETWEEN, 0) - 1, -1) if isinstance(stmt, Parallel) else ()
             )
             at = next((n for n in nearby if _are_alike(result[n], stmt)), None)
-            if at is not None and (joined := _joined(result[at], result[at + 1 :], stmt, dependences)):
+            if at is not None and (joined := _joined(result[at], result[at + 1 :], stmt, dependences, facts)):
                 if stmt.location and (first := result[at].location):
                     report.note(stmt, "fused", f"runs in the same loop as line {first.line}")
                 result[at:] = joined
@@ -63,13 +63,15 @@ def _are_alike(first: Stmt, second: Stmt) -> bool:
     return isinstance(first, Parallel) and isinstance(second, Parallel) and first.extents == second.extents
 
 
-def _joined(first: Stmt, between: list[Stmt], second: Stmt, dependences: Dependences) -> list[Stmt] | None:
+def _joined(
+    first: Stmt, between: list[Stmt], second: Stmt, dependences: Dependences, facts: Facts
+) -> list[Stmt] | None:
     assert isinstance(first, Parallel) and isinstance(second, Parallel)
     before: list[Stmt] = []
     after: list[Stmt] = []
     for stmt in between:
         (before if _commute([first, *after], stmt, dependences) else after).append(stmt)
-    fused = _fused(first, second, dependences) if _commute(after, second, dependences) else None
+    fused = _fused(first, second, dependences, facts) if _commute(after, second, dependences) else None
     return [*before, fused, *after] if fused else None
 
 
@@ -87,30 +89,22 @@ def _commute(earlier: list[Stmt], later: Stmt, dependences: Dependences) -> bool
     return first_written.isdisjoint(written | read) and first_read.isdisjoint(written)
 
 
-def _fused(first: Parallel, second: Parallel, dependences: Dependences) -> Parallel | None:
+def _fused(first: Parallel, second: Parallel, dependences: Dependences, facts: Facts) -> Parallel | None:
     both = first.body + second.body
     if len(both) > _MAX_FUSED_STATEMENTS or may_exit(both) or synchronizes(both):
         return None
     tail = substitute(second.body, dict(zip(second.vars, first.vars, strict=True)))
     fused = replace(first, body=Block(first.body + tail))
-    inner = bound_variables(fused.body)
+    inner, facts = bound_variables(fused.body), facts.counting(fused.counters)
     for writer, other in ((first.body, tail), (tail, first.body)):
         touched: defaultdict[Buffer | None, set[Region]] = defaultdict(set)
         for region in _touched(other):
             touched[dependences.alias_class(region.buffer)].add(region)
         for write in {region for stmt in walk(writer) for region in stmt.writes}:
             clashes = touched[dependences.alias_class(write.buffer)]
-            if clashes and (clashes != {write} or not _belongs_to_one_iteration(write, fused, inner)):
+            if clashes and (clashes != {write} or not owns(write.origin, fused.vars, facts, inner)):
                 return None
     return fused
-
-
-def _belongs_to_one_iteration(element: Region, loop: Parallel, inner: set[Var]) -> bool:
-    """`inner` are the variables that the loop's body binds."""
-    if any(index.loads or index.variables & inner for index in element.origin):
-        return False
-    owners = [index for index in element.origin if len(index.variables.intersection(loop.vars)) == 1]
-    return all(any(Affine.of(index).step(var) in (1, -1) for index in owners) for var in loop.vars)
 
 
 def _contracted(loop: Parallel, touches: Counter[Buffer], facts: Facts) -> Parallel:
@@ -122,7 +116,7 @@ def _contracted(loop: Parallel, touches: Counter[Buffer], facts: Facts) -> Paral
         seen.update(region.buffer for region in regions_read(stmt))
         if isinstance(stmt, Store) and stmt.buffer.is_tile and not stmt.buffer.strides and stmt.buffer not in seen:
             tile, (element,) = stmt.buffer, stmt.writes
-            is_private = touched[element] == touches[tile] and _belongs_to_one_iteration(element, loop, inner)
+            is_private = touched[element] == touches[tile] and owns(element.origin, loop.vars, facts, inner)
             if is_private and all(map(facts.proves_in_range, stmt.indices, tile.shape)):
                 variables[tile] = Region(Buffer(tile.name, (), tile.dtype, "var"), ())
         seen.update(region.buffer for region in _touched(Block([stmt])))

@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import operator
 
+from tilewright.analysis.divisibility import divisor
 from tilewright.ir import build
-from tilewright.ir.affine import Affine
 from tilewright.ir.dtypes import INT32
 from tilewright.ir.expressions import Buffer
 from tilewright.ir.statements import Gemm
@@ -41,7 +41,7 @@ def emit_gemm(gemm: Gemm, scope: Scope) -> None:
     a_stride, c_stride = (scope(layout.strides(side.buffer)[side.axes[0]]) for side in (gemm.a, gemm.c))
     depth, packed_depth = (scope(build.floordiv(size, unit.group)) for size in (gemm.a.shape[1], packed.shape[-2]))
     clear, word = scope(gemm.clear), unit.word
-    is_even = Affine.of(gemm.a.shape[1]).divisor % (UNROLL * unit.group) == 0
+    is_even = divisor(gemm.a.shape[1]) % (UNROLL * unit.group) == 0
     panels = -(-columns // panel)
     groups = row_groups(rows, panel // scope.isa.lanes_of(dtype), scope.isa)
     # Kept tiles lie in the order of their use, so the next product's right operand follows this one's.
@@ -130,7 +130,7 @@ class _Product:
         self.a, self.b, self.c = (scope.address(side.buffer, side.origin) for side in (gemm.a, gemm.b, gemm.c))
         self.a_stride, self.c_stride = (scope(layout.strides(side.buffer)[side.axes[0]]) for side in (gemm.a, gemm.c))
         self.b_stride = scope(layout.strides(gemm.b.buffer)[gemm.b.axes[layout.contiguous_axis(gemm.b) == 0]])
-        self.depth_divisor, self.lanes = Affine.of(gemm.a.shape[1]).divisor, scope.isa.lanes_of(self.dtype)
+        self.depth_divisor, self.lanes = divisor(gemm.a.shape[1]), scope.isa.lanes_of(self.dtype)
         assert isinstance(gemm.a.buffer, layout.PackedTile)
         self.unit = gemm.a.buffer.multiplier
         self.prefetches = self.rows > 2  # With less arithmetic between the loads, the hardware keeps ahead by itself.

@@ -17,7 +17,6 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import reduce
-from itertools import pairwise
 
 from tilewright.analysis.accesses import extreme
 from tilewright.analysis.dependences import Dependences
@@ -253,9 +252,10 @@ def find_candidates(launch: Launch, dependences: Dependences, origins: Origins) 
     right_operands = {stmt.b.buffer for stmt in statements if isinstance(stmt, Gemm)}
 
     def search(block: Block, loops: tuple[For, ...]) -> Iterator[Candidate]:
-        for previous, stmt in pairwise((Stmt(), *block)):
-            if isinstance(stmt, Copy) and isinstance(previous, Alloc) and previous.buffer is stmt.target.buffer:
-                source, tile = stmt.source.buffer, previous.buffer
+        fresh = {stmt.buffer for stmt in block if isinstance(stmt, Alloc)}
+        for stmt in block:
+            if isinstance(stmt, Copy) and stmt.target.buffer in fresh:
+                source, tile = stmt.source.buffer, stmt.target.buffer
                 is_constant = source.space == "global" and dependences.alias_class(source) not in written
                 if is_constant and writers[tile] == 1 and tile not in read_otherwise and not tile.strides:
                     facts = Facts().counting([*launch.counters, *(loop.counters[0] for loop in loops)])

@@ -10,8 +10,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from tilewright.analysis.divisibility import divisor
 from tilewright.analysis.facts import Facts
 from tilewright.analysis.simplify import fit_int32, narrowed, simplify
+from tilewright.analysis.uniformity import depends_on
 from tilewright.ir import build
 from tilewright.ir.affine import Affine
 from tilewright.ir.dtypes import INDEX, INT32, UINT32, UINT64
@@ -85,16 +87,10 @@ class Scope:
         if (most := self.facts.interval(extent)[1]) >= count:
             with self.fuel.counted(whole, most, steps, count) as (self.values[var], _):
                 yield inner.nested(lanes=Lanes(var, count))
-        if Affine.of(extent).divisor % count:
+        if divisor(extent) % count:
             with code.when(whole < size):
                 self.values[var] = whole
                 yield inner.nested(lanes=Lanes(var, count, code.vector(range(count), INT32) < (size - whole).to(INT32)))
-
-
-def varies(expr: Expr, var: Var, varying: set[Var | Buffer]) -> bool:
-    return (
-        var in expr.variables or not varying.isdisjoint(expr.variables) or any(x.buffer in varying for x in expr.loads)
-    )
 
 
 class LaneEvaluator(Evaluator):
@@ -104,7 +100,7 @@ class LaneEvaluator(Evaluator):
         self.first_lane = self if scope.lanes is None else LaneEvaluator(replace(scope, lanes=None))
 
     def varies(self, expr: Expr) -> bool:
-        return self.lanes is not None and varies(expr, self.lanes.var, self.lanes.varying)
+        return self.lanes is not None and (self.lanes.var in expr.variables or depends_on(expr, self.lanes.varying))
 
     def lane_step(self, index: Expr) -> int | None:
         """The constant difference between one lane's value and the next, if there is one."""
@@ -215,7 +211,11 @@ class LaneEvaluator(Evaluator):
         ]
         if panel := layout.panel_width(buffer):  # No vector may straddle two panels.
             start = Affine.of(indices[-1]) - Affine.of(self.lanes.var)
-            if panel % self.lanes.count or start.divisor % self.lanes.count or layout.interleaved_rows(buffer) > 1:
+            if (
+                panel % self.lanes.count
+                or divisor(start.expr) % self.lanes.count
+                or layout.interleaved_rows(buffer) > 1
+            ):
                 return False
         return moving == [(1, build.ONE)]
 

@@ -7,22 +7,22 @@
 
 What is the same for all threads stays as it is, and runs once. The rest is gathered into thread loops, cut at barriers,
 exchanges and possible dependences between threads; what lives across a cut gets an axis for the thread. A divergent
-branch or loop with a cut inside runs in step: `waiting[thread]` is zero for the threads that take part, and otherwise
-says what will wake them.
+branch or loop with a cut inside runs under the predicates of `passes/predication.py`.
 """
 
 from __future__ import annotations
 
-import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 
 from tilewright.analysis.dependences import Dependences
+from tilewright.analysis.facts import Facts
+from tilewright.analysis.outline import without
+from tilewright.analysis.ownership import owns
 from tilewright.analysis.uniformity import Uniformity, uses_threads
 from tilewright.ir import build
 from tilewright.ir import statements as s
-from tilewright.ir.affine import Affine
 from tilewright.ir.dtypes import INDEX, INT32, DType
 from tilewright.ir.effects import jumps, regions_read
 from tilewright.ir.expressions import Buffer, Expr, Load, Var
@@ -30,15 +30,14 @@ from tilewright.ir.operators import Op
 from tilewright.ir.traversal import (
     allocated,
     bound_variables,
-    map_blocks,
     rewrite_launches,
     rewrite_statements,
     used_variables,
     walk,
 )
+from tilewright.passes.predication import RUNNING, Among, Mode, Predicator, has_exit
 from tilewright.passes.relocate import relocator
 
-_RUNNING, _ENDED = 0, -1
 _COLLECTIVE = s.Barrier | s.Shuffle | s.ThreadReduce | s.TileOp | s.Parallel | s.Exit
 
 
@@ -48,16 +47,15 @@ def lower_threads(function: s.Function) -> s.Function:
     def lower(launch: s.Launch) -> s.Launch:
         if uses_threads(launch):
             return replace(launch, body=_Lowering(launch, dependences).body)
-        return replace(
-            launch, body=rewrite_statements(launch.body, lambda stmt: [stmt] * (type(stmt) is not s.Barrier))
-        )
+        barriers = {stmt for stmt in walk(launch.body) if isinstance(stmt, s.Barrier)}
+        return replace(launch, body=without(launch.body, barriers))
 
     return rewrite_launches(function, lower)
 
 
-class _Lowering:
+class _Lowering(Predicator):
     def __init__(self, launch: s.Launch, dependences: Dependences) -> None:
-        self.thread, self.count, self.dependences = launch.thread, build.index(launch.threads), dependences
+        self.thread, self.extent, self.dependences = launch.thread, build.index(launch.threads), dependences
         self.tiles: list[Buffer] = []
         self.spilled: dict[Var, Buffer] = {}
         self.per_thread = {
@@ -65,54 +63,53 @@ class _Lowering:
             for buffer in allocated(launch.body)
             if buffer.space == "local"
         }
-        self.uniformity = Uniformity(launch, self.per_thread)  # Dead code may have been all that made one differ.
-        self.waiting = Load(self.tile("waiting", INT32), (build.ZERO, self.thread))
-        self.codes = itertools.count(1)
-        self.loops: list[tuple[int, int] | None] = []
-        """For each open loop that runs in step, the codes of the threads that broke out and that continued."""
-        some_end = any(isinstance(stmt, s.Exit) for stmt in walk(self.uniformity.divergent))
-        lowered = self.block(launch.body, masked=some_end)
-        everyone_runs = s.Fill(s.Region.whole(self.waiting.buffer), build.const(_RUNNING, INT32))
+        # Every local array counts as varying, since dead code may have been all that made it differ.
+        uniformity = Uniformity(launch.body, [launch.thread, *self.per_thread])
+        super().__init__(
+            uniformity, launch.threads, self.own(self.tile("waiting", INT32)), has_exit(uniformity.divergent)
+        )
+        lowered = list(self.block(launch.body, Mode(Facts().counting(launch.counters), self.masks_exits)))
+        everyone_runs = s.Fill(s.Region.whole(self.waiting.buffer), build.const(RUNNING, INT32))
         self.body = s.Block([*map(s.Alloc, self.tiles), everyone_runs, *lowered])
 
     def tile(self, name: str, dtype: DType, each: int = 1) -> Buffer:
         """So many elements for each thread, with the threads' side by side."""
-        self.tiles.append(Buffer(name, (build.index(each), self.count), dtype, "fragment"))
+        self.tiles.append(Buffer(name, (build.index(each), self.extent), dtype, "fragment"))
         return self.tiles[-1]
 
-    def block(self, block: Iterable[s.Stmt], masked: bool) -> list[s.Stmt]:
-        """`masked` says that some threads may be waiting."""
-        result: list[s.Stmt] = []
+    def block(self, block: s.Block, mode: Mode) -> Iterator[s.Stmt]:
         group: list[s.Stmt] = []
         traffic = self.traffic()
         for stmt in block:
             if isinstance(stmt, s.Alloc):
                 if stmt.buffer.space == "var" and stmt.buffer in self.uniformity.varying:
                     self.per_thread[stmt.buffer] = self.tile(stmt.buffer.name, stmt.buffer.dtype)
-                result += [stmt] * (stmt.buffer not in self.per_thread)
+                if stmt.buffer not in self.per_thread:
+                    yield stmt
                 continue
             joins = self.fits_thread_loop(stmt)
             if group and (not joins or traffic.meets(stmt)):
-                result.append(self.thread_loop(group, masked))
+                yield from self.in_each_thread(group, if_running=mode.is_masked)
                 group, traffic = [], self.traffic()
             if joins:
                 group.append(stmt)
                 traffic.add(stmt)
             else:
-                result += self.together(stmt, masked)
-        return [*result, self.thread_loop(group, masked)] if group else result
+                yield from self.together(stmt, mode)
+        if group:
+            yield from self.in_each_thread(group, if_running=mode.is_masked)
 
     def fits_thread_loop(self, stmt: s.Stmt) -> bool:
         if any(isinstance(inner, _COLLECTIVE) for inner in walk([stmt])) or any(jumps([stmt])):
             return False
         if not isinstance(stmt, s.If | s.For | s.While):
-            return isinstance(stmt, s.Atomic) or self.uniformity.depends_on_thread(stmt)
+            return isinstance(stmt, s.Atomic) or self.uniformity.varies(stmt)
         return stmt in self.uniformity.divergent and not self.traffic().add(stmt).meets(stmt)
 
     def traffic(self) -> _Traffic:
         return _Traffic(self.thread, self.uniformity, self.dependences)
 
-    def thread_loop(self, statements: list[s.Stmt], masked: bool) -> s.Stmt:
+    def in_each_thread(self, statements: list[s.Stmt], *, if_running: bool) -> list[s.Stmt]:
         reloaded = sorted(
             (var for var in used_variables(statements) if var in self.spilled), key=lambda var: var.serial
         )
@@ -123,9 +120,9 @@ class _Lowering:
                 self.spilled[var] = self.tile(var.name, var.dtype)
                 body.append(s.Store(self.spilled[var], (build.ZERO, self.thread), var))
         block = rewrite_statements(body, self.privatized)
-        if masked:
-            block = s.Block([s.If(self.is_waiting(_RUNNING), block)])
-        return s.Parallel((self.thread,), (self.count,), block, location=statements[0].location)
+        if if_running:
+            block = s.Block([s.If(self.has_code(), block)])
+        return [s.Parallel((self.thread,), (self.extent,), block, location=statements[0].location)]
 
     def own(self, tile: Buffer) -> Load:
         return Load(tile, (build.ZERO, self.thread))
@@ -142,94 +139,34 @@ class _Lowering:
         if not (isinstance(stmt, s.Alloc) and stmt.buffer in self.per_thread):
             yield relocator(moved)(stmt)
 
-    # Statements that the threads do together
+    def count(self, code: int, among: Among) -> tuple[list[s.Stmt], Var]:
+        tally, result = Load(self.tile("count", INT32), (build.ZERO, build.ZERO)), Var("running", INDEX)
+        add = s.Atomic(Op.ADD, tally.buffer, tally.indices, build.cast(self.has_code(code), INT32))
+        clear = s.Store(tally.buffer, tally.indices, build.const(0, INT32))
+        return [clear, *self.in_each_thread([add], if_running=False), s.Let(result, build.cast(tally, INDEX))], result
 
-    def is_waiting(self, code: int) -> Expr:
-        return build.apply(Op.EQ, self.waiting, build.const(code, INT32))
-
-    def wait(self, code: int) -> s.Store:
-        return s.Store(self.waiting.buffer, self.waiting.indices, build.const(code, INT32))
-
-    def wake(self, *codes: int) -> s.Stmt:
-        return self.thread_loop([s.If(self.is_waiting(code), s.Block([self.wait(_RUNNING)])) for code in codes], False)
-
-    def suspend_unless(self, condition: Expr, code: int) -> s.Stmt:
-        return self.thread_loop([s.If(condition, s.Block(), s.Block([self.wait(code)]))], True)
-
-    def census(self, code: int = _RUNNING) -> tuple[list[s.Stmt], Var]:
-        """Statements that count the threads with a code, and the variable that then holds the count."""
-        total, result = Load(self.tile("census", INT32), (build.ZERO, build.ZERO)), Var("running", INDEX)
-        add = s.Atomic(Op.ADD, total.buffer, total.indices, build.cast(self.is_waiting(code), INT32))
-        clear = s.Store(total.buffer, total.indices, build.const(0, INT32))
-        return [clear, self.thread_loop([add], False), s.Let(result, build.cast(total, INDEX))], result
-
-    def together(self, stmt: s.Stmt, masked: bool) -> list[s.Stmt]:
+    def collective(self, stmt: s.Stmt, mode: Mode) -> Iterator[s.Stmt]:
         match stmt:
             case s.Barrier():
-                return self.barrier(stmt) if masked and stmt.among == "block" else []
+                pass  # The cut between two thread loops is the barrier.
             case s.Shuffle() | s.ThreadReduce():
-                return self.exchange(stmt, masked)
-            case s.Exit() if masked:
-                return [self.thread_loop([self.wait(_ENDED)], True)]
-            case s.Break() | s.Continue() if codes := self.loops[-1]:
-                return [self.thread_loop([self.wait(codes[isinstance(stmt, s.Continue)])], True)]
-            case s.If() if stmt in self.uniformity.divergent:
-                return self.branch(stmt)
-            case s.For() | s.While() if masked or stmt in self.uniformity.divergent:
-                return self.loop(stmt)
-            case s.If():
-                return [map_blocks(stmt, lambda inner: self.block(inner, masked))]
-            case s.For() | s.While():
-                self.loops.append(None)
-                lowered = map_blocks(stmt, lambda inner: self.block(inner, False))
-                self.loops.pop()
-                return [lowered]
-            case _ if masked and not isinstance(stmt, s.Let | s.Attach):
-                counting, running = self.census()
-                return [*counting, s.If(build.less(0, running), s.Block([stmt]))]
-        return [stmt]
+                yield from self.exchange(stmt, mode.is_masked)
+            case _ if mode.is_masked and not isinstance(stmt, s.Let | s.Attach):
+                yield from self.if_any_running(stmt)
+            case _:
+                yield stmt
 
-    def barrier(self, barrier: s.Barrier) -> list[s.Stmt]:
-        (counting, running), (counting_ended, ended) = self.census(), self.census(_ENDED)
-        wanted = build.sub(self.count, ended) if barrier.count is None else build.index(barrier.count)
-        is_met = build.equal(build.floormod(running, wanted), 0)
-        return [*counting, *counting_ended, s.Assert(is_met, barrier.requirement, location=barrier.location)]
-
-    def exchange(self, stmt: s.Shuffle | s.ThreadReduce, masked: bool) -> list[s.Stmt]:
-        board = self.tile("exchanged", stmt.var.dtype)
+    def exchange(self, stmt: s.Shuffle | s.ThreadReduce, is_masked: bool) -> Iterator[s.Stmt]:
+        scratch = self.tile("exchanged", stmt.var.dtype)
         if isinstance(stmt, s.Shuffle):
             op, place = Op.ADD, stmt.source
-            offer: s.Stmt = s.Store(board, (build.ZERO, self.thread), stmt.value)
+            offer: s.Stmt = s.Store(scratch, (build.ZERO, self.thread), stmt.value)
         else:
             op, place = stmt.op, stmt.group(self.thread)
-            offer = s.Atomic(op, board, (build.ZERO, place), stmt.value)
-        return [
-            s.Fill(s.Region.whole(board), build.reduction_identity(op, board.dtype)),
-            self.thread_loop([offer], masked),
-            self.thread_loop([s.Let(stmt.var, Load(board, (build.ZERO, place)))], masked),
-        ]
-
-    def branch(self, stmt: s.If) -> list[s.Stmt]:
-        for_else, for_end = next(self.codes), next(self.codes)
-        result = [self.suspend_unless(stmt.condition, for_else), *self.block(stmt.then, True)]
-        if stmt.otherwise:
-            result += [self.thread_loop([self.wait(for_end)], True), self.wake(for_else)]
-            result += self.block(stmt.otherwise, True)
-        return [*result, self.wake(for_else, for_end)]
-
-    def loop(self, stmt: s.For | s.While) -> list[s.Stmt]:
-        left, continued = next(self.codes), next(self.codes)
-        trips = Load(Buffer("trips", (), INDEX, "var"), ())
-        condition = stmt.condition if isinstance(stmt, s.While) else build.less(stmt.var, stmt.extent)
-        counting, running = self.census()
-        body = [self.suspend_unless(condition, left), *counting, s.If(build.equal(running, 0), s.Block([s.Break()]))]
-        if isinstance(stmt, s.For):
-            body[:0] = [s.Let(stmt.var, trips), s.Store(trips.buffer, (), build.add(trips, 1))]
-        self.loops.append((left, continued))
-        body += [*self.block(stmt.body, True), self.wake(continued)]
-        self.loops.pop()
-        start = [s.Alloc(trips.buffer), s.Store(trips.buffer, (), build.ZERO)]
-        return [*start, s.While(build.TRUE, s.Block(body), location=stmt.location), self.wake(left)]
+            offer = s.Atomic(op, scratch, (build.ZERO, place), stmt.value)
+        yield s.Fill(s.Region.whole(scratch), build.reduction_identity(op, scratch.dtype))
+        yield from self.in_each_thread([offer], if_running=is_masked)
+        yield from self.in_each_thread([s.Let(stmt.var, Load(scratch, (build.ZERO, place)))], if_running=is_masked)
 
 
 class _Traffic:
@@ -269,8 +206,4 @@ class _Traffic:
                     yield self._dependences.alias_class(element.buffer), writes, party
 
     def _is_own(self, element: s.Region) -> bool:
-        return any(
-            Affine.of(index).step(self._thread) and not index.loads and self._bound.isdisjoint(index.variables)
-            for index in element.origin
-            if self._uniformity.varying.isdisjoint(index.variables - {self._thread})
-        )
+        return owns(element.origin, [self._thread], Facts(), {*self._bound, *self._uniformity.varying})

@@ -15,10 +15,10 @@ from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, field, replace
 
 from tilewright.analysis.dependences import Dependences, synchronizes
+from tilewright.analysis.divisibility import divisor
 from tilewright.analysis.facts import Facts, rewrite_blocks
 from tilewright.analysis.simplify import simplify
 from tilewright.ir import build
-from tilewright.ir.affine import Affine
 from tilewright.ir.dtypes import DType
 from tilewright.ir.effects import buffers_written
 from tilewright.ir.expressions import Buffer, Const, Expr
@@ -93,7 +93,7 @@ class _Packer:
 
     def _multiplier(self, gemm: Gemm) -> Multiplier:
         unit = multiplier(gemm.dtype, gemm.c.buffer.dtype, self.isa)
-        return plain(gemm.c.buffer.dtype) if Affine.of(gemm.a.shape[1]).divisor % unit.group else unit
+        return plain(gemm.c.buffer.dtype) if divisor(gemm.a.shape[1]) % unit.group else unit
 
     def _either(self, condition: Expr, gemm: Gemm, first: _Way, second: _Way) -> Iterator[Stmt]:
         condition = simplify(condition, self.facts)

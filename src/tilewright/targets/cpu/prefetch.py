@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 
+from tilewright.analysis.cost import instruction_count
 from tilewright.analysis.lookahead import Producers, rewrite_pipelines, stage_count
 from tilewright.analysis.outline import excerpt
 from tilewright.ir import build
@@ -17,14 +18,12 @@ from tilewright.ir.report import Report
 from tilewright.ir.statements import Block, Copy, For, Function, Gemm, If, Launch, Let, Parallel, Prefetch, Region, Stmt
 from tilewright.ir.traversal import (
     bound_variables,
-    expressions,
     renewed,
     rewrite_statements,
     substitute,
     walk,
 )
 from tilewright.targets.cpu import layout
-from tilewright.targets.cpu.cost import operations
 from tilewright.targets.cpu.lanes import Scope
 from tilewright.targets.cpu.vectorize import is_strided
 
@@ -133,7 +132,7 @@ def _overlapped(block: Block, turn: Var, report: Report) -> Block:
         loops
     ):  # A loop's host is the busiest of its shape, among the later ones that wait for nothing.
         if not inputs[loop]:
-            work = operations(expr for stmt in walk(loop.body) for expr in expressions(stmt))
+            work = instruction_count(loop.body)
             busiest[loop.extents] = max(busiest.get(loop.extents, (work, loop)), (work, loop), key=lambda pair: pair[0])
         elif loop.extents in busiest:
             hosts[loop] = busiest[loop.extents][1]

@@ -15,6 +15,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import reduce
 
+from tilewright.analysis.divisibility import divisor
 from tilewright.analysis.facts import Facts, rewrite_blocks
 from tilewright.analysis.simplify import simplify
 from tilewright.ir import build
@@ -86,7 +87,7 @@ def _trim_depth(gemm: Gemm, facts: Facts) -> Gemm:
         return gemm
     left = build.maximum(_remaining(a, a.axes[1]), _remaining(b, b.axes[0]))
     # Instructions for narrow types take a word's worth of the depth at a time.
-    unit = math.gcd(max(1, 32 // gemm.dtype.bits), Affine.of(a.shape[1]).divisor)
+    unit = math.gcd(max(1, 32 // gemm.dtype.bits), divisor(a.shape[1]))
     words = build.clamp(build.ceildiv(left, unit), 0, build.floordiv(a.shape[1], unit))
     depth = simplify(build.mul(words, unit), facts)
     return replace(gemm, a=replace(a, shape=(a.shape[0], depth)), b=replace(b, shape=(depth, b.shape[1])))

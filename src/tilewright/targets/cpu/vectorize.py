@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+from tilewright.analysis.divisibility import divisor
+from tilewright.analysis.uniformity import Uniformity
 from tilewright.ir import build
 from tilewright.ir.affine import Affine
 from tilewright.ir.effects import regions_read
-from tilewright.ir.expressions import Apply, Buffer, Expr, Var, static_value
+from tilewright.ir.expressions import Apply, Expr, Var, static_value
 from tilewright.ir.operators import APPROXIMATE
-from tilewright.ir.statements import Alloc, Atomic, Attach, Break, Continue, For, Let, Parallel, Print, Region, While
-from tilewright.ir.traversal import expressions, subexpressions, walk
-from tilewright.targets.cpu.lanes import varies
+from tilewright.ir.statements import Attach, Break, Continue, For, Parallel, Print, Region, While
+from tilewright.ir.traversal import allocated, expressions, subexpressions, walk
 from tilewright.targets.cpu.layout import panel_width, strides
 from tilewright.targets.cpu.reduce import LONG_LOOP, reductions_in
 
@@ -43,7 +44,7 @@ def vectors_at_once(loop: Parallel, var: Var, lanes: int) -> int:
     may_stream = any(region.cache and region.cache.operator == "cs" for region in writes)
     is_branch_bound = is_long and (may_stream or reductions_in(loop, var))
     fills_panels = any(panel_width(region.buffer) for region in writes)
-    is_even = Affine.of(extent).divisor % (2 * lanes) == 0
+    is_even = divisor(extent) % (2 * lanes) == 0
     return 2 if (has_math or is_branch_bound) and is_even and not fills_panels else 1
 
 
@@ -63,17 +64,8 @@ def is_strided(element: Region, var: Var) -> bool:
 
 
 def _runs_in_step(loop: Parallel, var: Var) -> bool:
-    varying: set[Var | Buffer] = set()
-    for stmt in walk(loop.body):
-        match stmt:
-            case Let() if varies(stmt.value, var, varying):
-                varying.add(stmt.var)
-            case Atomic(var=Var() as result):
-                varying.add(result)
-            case Alloc():
-                varying.add(stmt.buffer)
-            case For() if varies(stmt.extent, var, varying):
-                return False
-            case While() | Break() | Continue() | Parallel() | Print() | Attach():
-                return False
-    return True
+    statements = list(walk(loop.body))
+    if any(isinstance(stmt, While | Break | Continue | Parallel | Print | Attach) for stmt in statements):
+        return False
+    inner_loops = [stmt for stmt in statements if isinstance(stmt, For)]
+    return not inner_loops or Uniformity(loop.body, [var, *allocated(loop.body)]).divergent.isdisjoint(inner_loops)

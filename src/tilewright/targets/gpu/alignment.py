@@ -7,17 +7,18 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 
+from tilewright.analysis.divisibility import Divisors
+from tilewright.analysis.uniformity import depends_on
 from tilewright.ir import build
 from tilewright.ir.affine import Affine
 from tilewright.ir.dtypes import INDEX
-from tilewright.ir.expressions import Apply, Buffer, Cast, Const, Expr, Select, Var, static_shape
+from tilewright.ir.expressions import Apply, Buffer, Expr, Select, Var, static_shape
 from tilewright.ir.operators import Op
 from tilewright.ir.statements import Attach, Function, Let
 from tilewright.ir.traversal import walk
 
 VECTOR_BYTES = 16
 SHORT_REACH = 1 << 31
-_LARGEST = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,8 @@ class Hopes:
 class Alignment:
     def __init__(self, function: Function, variant: Variant) -> None:
         hopes, self._body, self._irregular = Hopes(function), function.body, variant.irregular
-        self._known: dict[Expr, int] = {size: n for size, n in hopes.multiples.items() if size not in variant.irregular}
+        multiples = {size: n for size, n in hopes.multiples.items() if size not in variant.irregular}
+        self.divisor = Divisors(multiples, lambda var: self._values.get(var))
         self._units: dict[Expr, Expr] = {unit: build.ONE for unit in hopes.units if unit not in variant.irregular}
         self._short = set() if variant.is_vast else set(hopes.tensors)
 
@@ -84,30 +86,6 @@ class Alignment:
 
     def strides(self, buffer: Buffer) -> tuple[Expr, ...]:
         return tuple(self._units.get(stride, stride) for stride in build.tensor_strides(buffer))
-
-    def divisor(self, expr: Expr) -> int:
-        """A power of two that divides an integer."""
-        if expr not in self._known:
-            self._known[expr] = math.gcd(self._divisor(expr), _LARGEST)
-        return self._known[expr]
-
-    def _divisor(self, expr: Expr) -> int:
-        match expr:
-            case Const():
-                return int(expr.value)
-            case Var() if expr.dtype.is_integer and expr in self._values:
-                return self.divisor(self._values[expr])
-            case Cast() if expr.value.dtype.is_integer:
-                return self.divisor(expr.value)
-            case Select():
-                return min(self.divisor(expr.if_true), self.divisor(expr.if_false))
-            case Apply(op=Op.ADD | Op.SUB | Op.NEG | Op.MIN | Op.MAX | Op.FLOORMOD):
-                return min(map(self.divisor, expr.args))
-            case Apply(op=Op.MUL):
-                return math.prod(map(self.divisor, expr.args))
-            case Apply(op=Op.FLOORDIV, args=(a, Const(value=by))) if by > 0 and self.divisor(a) % by == 0:
-                return int(self.divisor(a) // by)
-        return 1
 
     def width(
         self, buffer: Buffer, indices: tuple[Expr, ...], lane: Var, count: int, varying: Collection[object]
@@ -137,7 +115,3 @@ class Alignment:
                 if (step := gap.step(lane)) in (1, -1):
                     return self.divisor((gap - Affine.of(lane) * step - int(step == 1)).expr) % count == 0
         return False
-
-
-def depends_on(expr: Expr, names: Collection[object]) -> bool:
-    return any(name in names for name in (*expr.variables, *(load.buffer for load in expr.loads)))

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 
 from tilewright.analysis.accesses import Access, Runs, Span, access, extreme
 from tilewright.analysis.facts import Facts, walk_with_facts
+from tilewright.analysis.ownership import owns
 from tilewright.ir import build
 from tilewright.ir import statements as s
 from tilewright.ir.affine import Affine
@@ -146,7 +147,7 @@ class _Placer:
     def touches(self, outer: s.Stmt, facts: Facts, owner: _Owner | None) -> Iterator[_Touch]:
         inner = frozenset(bound_variables([outer]) if isinstance(outer, s.DistributedLoop) else ())
         swept = self.varying | inner if inner else self.varying
-        is_own = isinstance(outer, s.Atomic) or self.uniformity.depends_on_thread(outer)
+        is_own = isinstance(outer, s.Atomic) or self.uniformity.varies(outer)
         by_thread = is_own and not isinstance(outer, s.DistributedLoop | s.TileOp | s.Wait)
         for stmt, inside in walk_with_facts([outer], facts):
             order = stmt.order if isinstance(stmt, s.Atomic) else "relaxed"
@@ -173,8 +174,8 @@ class _Placer:
             kind, variables, changing = (kind, stmt.layout), stmt.vars, inner
         if any(index.variables.difference(variables) & changing for index in element.origin):
             return None
-        own = [index for index in element.origin if len(index.variables.intersection(variables)) == 1]
-        if not all(any(Affine.of(index).step(var) for index in own) for var in variables):
+        # Two loops may have equal owners and different extents, so the proof cannot use those.
+        if not owns(element.origin, variables, Facts()):
             return None
         renamed: dict[Expr, Expr] = dict(zip(variables, self.positions, strict=False))
         return _Owner(kind, tuple(build.substitute(index, renamed) for index in element.origin))

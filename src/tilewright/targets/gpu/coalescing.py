@@ -6,6 +6,7 @@ import math
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 
+from tilewright.analysis.cost import instruction_count
 from tilewright.analysis.facts import Facts, map_blocks_with_facts
 from tilewright.analysis.simplify import simplify
 from tilewright.ir import build
@@ -16,13 +17,12 @@ from tilewright.ir.expressions import Buffer, Expr, Load, Var, static_shape
 from tilewright.ir.layouts import Layout, blocked
 from tilewright.ir.traversal import allocated, bound_variables, walk
 from tilewright.targets.gpu.alignment import VECTOR_BYTES
-from tilewright.targets.gpu.code_size import operations
 from tilewright.targets.gpu.context import Context
 from tilewright.targets.gpu.shared_memory import tile_bytes
 
 _SECTOR_BYTES = 32
 _CODE_BUDGET = 2048
-"""The operations in one round of a loop."""
+"""The instructions in one round of a loop."""
 _LONG_AXIS = 1 << 20
 
 
@@ -92,7 +92,7 @@ def coalesced_layout(loop: s.Parallel, facts: Facts, context: Context, whole: Co
         vector = budget = 1
     else:
         is_copy = isinstance(loop.body[0], s.Store) and isinstance(loop.body[0].value, Load) and len(loop.body) == 1
-        budget = vector * (16 if is_copy else max(1, min(8, _CODE_BUDGET // (operations(loop.body) * vector))))
+        budget = vector * (16 if is_copy else max(1, min(8, _CODE_BUDGET // (instruction_count(loop.body) * vector))))
     return blocked(shape, order, vector, context.architecture.lanes, context.warps, budget=budget, whole=whole)
 
 

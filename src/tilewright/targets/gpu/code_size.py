@@ -3,26 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 
+from tilewright.analysis.cost import instruction_count
 from tilewright.ir import statements as s
-from tilewright.ir.expressions import Apply
-from tilewright.ir.operators import APPROXIMATE, Op
-from tilewright.ir.traversal import expressions, subexpressions, walk
 from tilewright.targets.gpu.context import Context
 
 MOST_ELEMENTS = 1024
 """Of a fragment, in one thread."""
 
 _MOST_OPERATIONS = 40_000
-_COSTS = dict.fromkeys(APPROXIMATE, 30) | dict.fromkeys((Op.SIN, Op.COS, Op.TAN, Op.POW), 120)
 _USUAL_RUN = 8
-
-
-def operations(block: Iterable[s.Stmt]) -> int:
-    """Roughly, the instructions in one copy of a block."""
-    nodes = subexpressions(expr for stmt in walk(block) for expr in expressions(stmt))
-    return sum(_COSTS.get(node.op, 1) if isinstance(node, Apply) else 1 for node in nodes)
 
 
 def can_unroll(loop: s.Parallel, axes: Collection[int | None], context: Context) -> bool:
@@ -30,4 +21,6 @@ def can_unroll(loop: s.Parallel, axes: Collection[int | None], context: Context)
     sizes = [context.all_loops.interval(extent)[1] for extent in loop.extents]
     along, across = (math.prod(n for axis, n in enumerate(sizes) if (axis in axes) is side) for side in (True, False))
     iterations = along * min(across, _USUAL_RUN * context.architecture.lanes) // context.threads
-    return iterations <= 1 or (iterations <= MOST_ELEMENTS and iterations * operations(loop.body) <= _MOST_OPERATIONS)
+    return iterations <= 1 or (
+        iterations <= MOST_ELEMENTS and iterations * instruction_count(loop.body) <= _MOST_OPERATIONS
+    )

@@ -24,9 +24,9 @@ from tilewright.ir.traversal import (
 )
 from tilewright.passes.fold_clears import fold_clears
 from tilewright.passes.manager import Pass, named_after, on_launches, run_passes
+from tilewright.passes.merge_aliases import merge_aliases
 from tilewright.passes.portable import drop_schedule_barriers, fast_variant, override_stages, scheduling_passes
 from tilewright.passes.separate_operands import separate_operands
-from tilewright.targets.gpu.aliases import merge_aliases
 from tilewright.targets.gpu.alignment import Variant
 from tilewright.targets.gpu.context import Architecture, Context, LaunchPass
 from tilewright.targets.gpu.grid import allocate_workspace, emit_kernel, fill_warps, rasterize, start_grid

@@ -137,7 +137,7 @@ class Context:
 
     @cached_property
     def uniformity(self) -> Uniformity:
-        return Uniformity(self.launch)
+        return Uniformity.of(self.launch)
 
     @property
     def thread(self) -> Var:

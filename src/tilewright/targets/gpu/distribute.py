@@ -15,20 +15,21 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from tilewright.analysis.cost import instruction_count
 from tilewright.analysis.facts import Facts
+from tilewright.analysis.ownership import owns
 from tilewright.analysis.simplify import simplify, simplify_block
+from tilewright.analysis.uniformity import depends_on
 from tilewright.ir import build
 from tilewright.ir import statements as s
 from tilewright.ir.affine import Affine
 from tilewright.ir.dtypes import BOOL
-from tilewright.ir.effects import buffers_written, jumps, regions_touched
+from tilewright.ir.effects import buffers_read, buffers_written, jumps, regions_touched
 from tilewright.ir.elementwise import nest
 from tilewright.ir.expressions import Buffer, Const, Expr, Var, static_value
 from tilewright.ir.operators import Op
 from tilewright.ir.traversal import allocated, bound_variables, expressions, map_parts, substitute, walk
-from tilewright.targets.gpu.alignment import depends_on
 from tilewright.targets.gpu.coalescing import memory_accesses, vector_axis, vector_width
-from tilewright.targets.gpu.code_size import operations
 from tilewright.targets.gpu.context import Context
 from tilewright.targets.gpu.gemms import lower_gemm
 from tilewright.targets.gpu.nodes import Commit, Fault, Preload, TiledGemm, when
@@ -314,7 +315,7 @@ def should_unroll(loop: s.For, copies: int) -> bool:
     if not is_plain or static_value(loop.extent) is None:
         return False
     is_short = copies * _unrolled([loop], lambda stmt: len(list(walk([stmt])))) <= _MAX_STATEMENTS
-    return is_short and copies * _unrolled([loop], lambda stmt: operations([stmt])) <= _MAX_OPERATIONS
+    return is_short and copies * _unrolled([loop], lambda stmt: instruction_count([stmt])) <= _MAX_OPERATIONS
 
 
 def _unrolled(block: Iterable[s.Stmt], size: Callable[[s.Stmt], int]) -> int:
@@ -348,7 +349,7 @@ def _keeps_order(buffer: Buffer, written: set[Buffer], loop: s.For, context: Con
     ]
     if buffer.is_private and len({stmt for stmt, _ in touches}) == 1:
         return not any(depends_on(index, [buffer]) for access in memory_accesses(loop.body) for index in access.origin)
-    changing = {*written, *allocated(loop.body), *bound_variables(loop.body)}
-    first = touches[0][1]
-    fixed = [index for index in first.origin if not depends_on(index, changing)]
-    return all(region == first for _, region in touches) and any(Affine.of(index).step(loop.var) for index in fixed)
+    first, inner = touches[0][1], bound_variables(loop.body)
+    constant = buffers_read(loop.body).difference(written, allocated(loop.body))
+    is_own = owns(first.origin, [loop.var], Facts().counting(loop.counters), inner, constant)
+    return is_own and all(region == first for _, region in touches)

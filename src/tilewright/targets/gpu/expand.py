@@ -35,7 +35,7 @@ def _expanded(stmt: s.Stmt, context: Context) -> Iterator[s.Stmt]:
         case s.Async() | s.Producer():
             yield replace(stmt, body=rewrite_statements(expand(stmt.body, context), _without_bindings))
         case s.Assert():
-            yield _unless(stmt, s.Exit())
+            yield fault_unless(stmt, s.Exit())
         case s.While():
             yield _tested_inside(replace(stmt, body=expand(stmt.body, context)))
         case _:
@@ -67,7 +67,7 @@ def _tested_inside(loop: s.While) -> s.While:
     return replace(loop, condition=build.TRUE, body=s.Block([leave, *loop.body]))
 
 
-def _unless(check: s.Assert, then: s.Stmt) -> s.If:
+def fault_unless(check: s.Assert, then: s.Stmt) -> s.If:
     fault = Fault(check.message, location=check.location)
     return s.If(build.negate(check.condition), s.Block([fault, then]), location=check.location)
 
@@ -81,7 +81,7 @@ def _checked(loop: s.Parallel, context: Context) -> Iterator[s.Stmt]:
 
     def checking(stmt: s.Stmt) -> s.Stmt:
         if isinstance(stmt, s.Assert):
-            return _unless(stmt, s.Store(failed.buffer, (), build.TRUE))
+            return fault_unless(stmt, s.Store(failed.buffer, (), build.TRUE))
         if isinstance(stmt, s.For | s.While):
             return replace(stmt, body=s.Block([s.If(failed, s.Block([s.Break()])), *guarded(stmt.body)]))
         return map_blocks(stmt, guarded)

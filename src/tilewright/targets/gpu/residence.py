@@ -11,6 +11,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
+from tilewright.analysis.coverage import overwrites
 from tilewright.errors import CompileError
 from tilewright.ir import build
 from tilewright.ir import statements as s
@@ -115,7 +116,7 @@ def _irregular_uses(body: s.Block, context: Context) -> Iterator[tuple[s.Stmt, d
             return isinstance(stmt, TiledGemm) and region.is_whole
         is_scalar = region.buffer.static_size == 1 and all(index is build.ZERO for index in region.origin)
         is_everywhere = is_scalar and not region.buffer.layout  # Of a product's result, one thread has it.
-        return is_everywhere and not (writes and (stmt in diverged or uniformity.depends_on_thread(stmt)))
+        return is_everywhere and not (writes and (stmt in diverged or uniformity.varies(stmt)))
 
     for stmt in walk(body):
         touched = [*((region, False) for region in regions_read(stmt)), *((region, True) for region in stmt.writes)]
@@ -143,18 +144,9 @@ def through_shared(
         text = f"{own.buffer.name} is needed in another layout, so its {size:,} bytes go through shared memory"
         context.report.note(stmt, "layout", text)
         yield s.Alloc(twin.buffer)
-        if not _overwrites(stmt, own.buffer):
+        if not overwrites(stmt, own.buffer):
             yield as_copy(s.Copy(own, twin, location=stmt.location))
     yield from substitute([stmt], {}, twins)
     for own, twin in pairs:
         if own.buffer in buffers_written([stmt]):
             yield as_copy(s.Copy(twin, own, location=stmt.location))
-
-
-def _overwrites(stmt: s.Stmt, tile: Buffer) -> bool:
-    match stmt:
-        case s.Parallel(body=[s.Store() as store]) if store.buffer is tile:
-            sizes = tuple(dict(stmt.counters).get(index, build.ONE) for index in store.indices)  # type: ignore[call-overload]
-            is_read = any(region.buffer is tile for region in regions_read(store))
-            return not is_read and loop_axes(store.writes[0], stmt) is not None and sizes == tile.shape
-    return False

@@ -7,10 +7,11 @@ from typing import Literal
 
 from tilewright.analysis.facts import Facts
 from tilewright.analysis.simplify import simplifier
+from tilewright.analysis.uniformity import depends_on
 from tilewright.ir import build
 from tilewright.ir import statements as s
 from tilewright.ir.expressions import Buffer, CachePolicy, Const, Expr, Load, Select
-from tilewright.targets.gpu.alignment import VECTOR_BYTES, depends_on
+from tilewright.targets.gpu.alignment import VECTOR_BYTES
 from tilewright.targets.gpu.context import Context
 from tilewright.targets.gpu.nodes import Move, UnzeroedAlloc, element, thread_array
 from tilewright.targets.gpu.slots import Scope, Slot, Vector, all_slots, both

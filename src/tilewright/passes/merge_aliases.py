@@ -11,12 +11,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
-from tilewright.analysis.accesses import Span, accesses
+from tilewright.analysis.accesses import accesses
 from tilewright.analysis.facts import Facts, walk_with_facts
+from tilewright.analysis.ownership import owns_boxes
 from tilewright.ir import statements as s
-from tilewright.ir.affine import Affine
 from tilewright.ir.effects import regions_touched
-from tilewright.ir.expressions import Buffer, Var
+from tilewright.ir.expressions import Buffer
 from tilewright.ir.traversal import substitute, walk
 
 
@@ -33,21 +33,6 @@ def merge_aliases(function: s.Function, aliases: Mapping[Buffer, Buffer]) -> s.F
             facts = facts.counting(launch.counters)
             found = accesses(launch.body, facts, [launch.thread])
             for tensor in {access.buffer for access in found if access.writes}.intersection(aliases.values()):
-                axes = list(zip(*(access.spans for access in found if access.buffer is tensor), strict=True))
-                moving = (var for var in launch.vars if facts.interval(var)[1] > 0)
-                if not all(any(_is_own(spans, var, launch) for spans in axes) for var in moving):
+                if not owns_boxes([access for access in found if access.buffer is tensor], launch.vars, facts):
                     return None
     return replace(function, body=body)
-
-
-def _is_own(spans: tuple[Span | None, ...], block: Var, launch: s.Launch) -> bool:
-    """Whether blocks that differ in this index touch different parts of an axis."""
-    if None in spans:
-        return False
-    ends = [end for span in spans if span for end in (span.first, span.last)]
-    step, offsets = ends[0].step(block), [end - ends[0] for end in ends]
-    if not step or any(offset.terms for offset in offsets):
-        return False
-    is_alone = (ends[0] - Affine.of(block) * step).expr.variables.isdisjoint(launch.vars)
-    constants = [offset.constant for offset in offsets]
-    return is_alone and max(constants) - min(constants) < abs(step)
