@@ -27,7 +27,7 @@ import tilewright as tw
 from tilewright.cli.comparison import TOLERANCES, optional
 from tilewright.profiler import do_bench
 from tilewright.profiling.timing import Rival, in_turns
-from tilewright.runtime.gpu.libraries import torch_vendor
+from tilewright.runtime.arrays import torch_vendor
 from tilewright.runtime.gpu.places import current_gpu
 
 OURS = "Tilewright"

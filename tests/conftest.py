@@ -12,7 +12,7 @@ from simulators import make_strict
 
 import tilewright as tw
 from tilewright.config import disk_cache
-from tilewright.runtime.arrays import new_like_kind
+from tilewright.runtime.arrays import new_host_array
 from tilewright.runtime.cpu import executable
 from tilewright.runtime.gpu.simulated import SimulatedDevice
 from tilewright.targets.cpu import compiler
@@ -58,7 +58,7 @@ def _guard_tensors(monkeypatch, at_end):
     make_launcher = executable.CpuExecutable._native_launcher
 
     def new(*description):
-        output = new_like_kind(*description)
+        output = new_host_array(*description)
         return against_a_guard_page(output, at_end) if type(output) is np.ndarray and output.size else output
 
     monkeypatch.setattr(executable, "allocate_outputs", partial(executable.allocate_outputs, new=new))

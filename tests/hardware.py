@@ -18,7 +18,7 @@ from tilewright.runtime.gpu.device import BoundTensorMap
 from tilewright.runtime.gpu.memory import Memory
 from tilewright.runtime.gpu.places import VENDORS, current_gpu
 from tilewright.runtime.gpu.submission import Submission
-from tilewright.runtime.gpu.views import device_view
+from tilewright.runtime.views import device_view
 
 
 def _find():

@@ -8,6 +8,7 @@ from tilewright import profiler
 from tilewright.config import __version__ as __version__
 from tilewright.config import clear_cache, disable_cache, enable_cache, set_log_level
 from tilewright.errors import ArgumentError, CompileError, DeviceError, Error, KernelError
+from tilewright.forks import delaying_forks
 from tilewright.frontend.files import keep_importer as _keep_importer
 from tilewright.ir.schedule import Schedule
 from tilewright.jit.decorator import jit
@@ -67,9 +68,10 @@ def __getattr__(name: str) -> Any:
         return sys.modules["tilewright.language"]
     # Most programs need none of these, so they load on first use.
     if name in ("autotuner", "compat", "ops", "sim", "testing", "torch"):
-        return import_module(f"tilewright.{name}")
+        with delaying_forks():
+            return import_module(f"tilewright.{name}")
     if name == "autotune":
-        return import_module("tilewright.autotuner").autotune
+        return __getattr__("autotuner").autotune
     raise AttributeError(f"module 'tilewright' has no attribute {name!r}")
 
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
 import logging
+import math
 import os
 import time
 from collections.abc import Callable
@@ -15,22 +17,20 @@ logger = logging.getLogger("tilewright")
 
 
 @dataclass
-class Compatibility:
-    """What `tw.compat.install` asks of the layers below it."""
+class Defaults:
+    """Policies that a program which hosts Tilewright may replace, as `tilewright.compat` does."""
 
-    is_installed: bool = False
-    """The program was written for TileLang on a GPU: it expects PyTorch tensors, and times things at a GPU's scale."""
-    target: str | None = None
+    forced_target: str | None = None
     """Replaces every kernel's own."""
-    redirects_gpu_target: Callable[[], bool] = lambda: False
-    """Asked each time that a kernel names a GPU as its target."""
-    default_target: Callable[[], str] = lambda: "cpu"
+    translate_target: Callable[[object], object] = lambda target: target
+    target: Callable[[], str] = lambda: "cpu"
     """For a kernel that names none, and has no tensors to follow."""
-
-    @property
-    def is_on_cpu(self) -> bool:
-        """Whether the CPU is standing in for the program's GPU."""
-        return self.is_installed and self.default_target() == "cpu"
+    wants_torch: Callable[[], bool] = lambda: False
+    """Whether arrays that have no example are PyTorch's. If so, it has been imported."""
+    times_gpus: Callable[[], bool] = lambda: True
+    """Whether a GPU that is named for timing is really there."""
+    longest_timing_ms: float = math.inf
+    longest_search_seconds: Callable[[], float] = lambda: math.inf
 
 
 @dataclass
@@ -38,15 +38,16 @@ class DiskCache:
     is_enabled: bool = True
 
 
-compatibility, disk_cache = Compatibility(), DiskCache()
+defaults, disk_cache = Defaults(), DiskCache()
 IMPORTED_AT = time.time_ns()
 """The source may have changed since."""
-_ENVIRONMENT, _TARGET_KEY = vars(os.environ)["_data"], os.environ.encodekey("TILEWRIGHT_TARGET")
+_getenv = ctypes.pythonapi["getenv"]
+_getenv.restype = ctypes.c_char_p
 
 
 def target_setting() -> object:
-    """TILEWRIGHT_TARGET in some form, for a cache's key. `os.environ.get` would take longer than a kernel's call."""
-    return _ENVIRONMENT.get(_TARGET_KEY)
+    """What decides a target besides a kernel's own, for a cache's key. `os.environ.get` would take too long."""
+    return defaults.forced_target or _getenv(b"TILEWRIGHT_TARGET")
 
 
 def is_set(variable: str) -> bool:

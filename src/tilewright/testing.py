@@ -14,9 +14,9 @@ import numpy as np
 
 from tilewright.compat.device import cuda_capability
 from tilewright.errors import ArgumentError, Error
-from tilewright.profiling.array_kinds import wants_torch
 from tilewright.profiling.comparison import assert_close
 from tilewright.profiling.supply import seed_supply
+from tilewright.runtime.arrays import uses_torch
 
 __all__ = [
     "assert_close",
@@ -41,7 +41,7 @@ def set_random_seed(seed: int = 42) -> None:
     random.seed(seed)
     np.random.seed(seed)
     seed_supply(seed)
-    if wants_torch():
+    if uses_torch():
         sys.modules["torch"].manual_seed(seed)
 
 
@@ -72,7 +72,7 @@ def requires_cuda(test: Callable[..., Any] | None = None) -> Any:
 
 def requires_rocm(test: Callable[..., Any] | None = None) -> Any:
     """Skip a test unless PyTorch has an AMD GPU."""
-    torch = sys.modules["torch"] if wants_torch() else None
+    torch = sys.modules["torch"] if uses_torch() else None
     return _skipped_unless(bool(torch and torch.version.hip and torch.accelerator.is_available()), "ROCm", test)
 
 

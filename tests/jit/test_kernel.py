@@ -10,7 +10,7 @@ from kernels import add
 
 import tilewright as tw
 import tilewright.language as T
-from tilewright.profiling.array_kinds import copy_of
+from tilewright.runtime.arrays import copy_of
 
 
 def test_the_host_source_lists_what_a_call_does():

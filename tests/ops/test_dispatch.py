@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_map
 
 import tilewright as tw
 from tilewright import ops
-from tilewright.ops import arrays, dispatch
+from tilewright.ops import dispatch
 
 A, B = whole((20, 20)), whole((20, 20), seed=1)
 
@@ -86,7 +86,7 @@ def test_a_reshape_is_a_view_exactly_where_numpys_is(order, steps, data):
     x = np.zeros((4, 2, 6), "float32")[tuple(slice(None, None, step) for step in steps)].transpose(order)
     shape = data.draw(st.sampled_from([(-1,), (x.shape[0], -1), (-1, x.shape[2]), (1, 2, -1), (-1, 1, 2)]))
     expected = x.reshape(shape)
-    found = arrays.describe("x", x).reshaped(*expected.shape)
+    found = dispatch.Call("", None, (x,), (), None, None)._describe("x", x).reshaped(*expected.shape)
     assert found.is_staged != np.shares_memory(x, expected)
     assert all(n == 1 or 4 * a == b for n, a, b in zip(found.shape, found.strides, expected.strides, strict=True))
 
@@ -160,3 +160,24 @@ def test_a_lazily_negated_view_counts_as_the_values_that_it_shows(name):
     out = tree_map(lambda result: torch._neg_view(torch.zeros_like(result)), expected)
     operator(*given, out=out)
     torch.testing.assert_close(tree_map(torch.resolve_neg, out), expected, rtol=0, atol=0)
+
+
+IN_PLACE = {
+    "add": lambda x, w, **out: ops.add(x, w, **out),
+    "add to itself": lambda x, w, **out: ops.add(x, x, **out),
+    "softmax": lambda x, w, **out: ops.softmax(x, **out),
+    "rms_norm": lambda x, w, **out: ops.rms_norm(x, w, **out),
+    "layer_norm": lambda x, w, **out: ops.layer_norm(x, w, w, **out),
+}
+
+
+@pytest.mark.parametrize("target", ["cpu", "sim:sm_80"])
+@pytest.mark.parametrize("shape", [(37, 100), (2, 20_000)])
+@pytest.mark.parametrize("name", IN_PLACE)
+def test_an_operator_that_reads_each_element_first_works_in_place_with_no_copy(name, shape, target, monkeypatch):
+    rng = np.random.default_rng(0)
+    x, w = rng.normal(size=shape).astype("f"), rng.normal(size=shape[1]).astype("f")
+    expected = IN_PLACE[name](x, w, target=target)
+    monkeypatch.setattr(dispatch, "_naming", lambda *_: pytest.fail("it was copied"))
+    assert IN_PLACE[name](x, w, out=x, target=target) is x
+    np.testing.assert_array_equal(x, expected)

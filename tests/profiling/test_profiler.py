@@ -9,7 +9,7 @@ from kernels import add, matmul
 
 import tilewright as tw
 import tilewright.language as T
-from tilewright.config import compatibility
+from tilewright.config import defaults
 
 
 def supplied(kind, dtype):
@@ -17,7 +17,7 @@ def supplied(kind, dtype):
     tw.testing.set_random_seed()
     profiler = tw.compile(add(T.dynamic("n"), dtype), -1).get_profiler(tensor_supply_type=kind)
     profiler.do_bench(lambda a, b: seen.append(a), n_warmup=2, n_repeat=3, dynamic_symbolic_constraints={"n": 5000})
-    assert len(seen) == 6 and seen[0].dtype == getattr(torch, dtype) and seen[0].shape == (5000,)
+    assert len(seen) == 7 and seen[0].dtype == getattr(torch, dtype) and seen[0].shape == (5000,)
     return seen[0].double().numpy()
 
 
@@ -37,7 +37,7 @@ def test_times_are_summarised_in_milliseconds(monkeypatch):
     monkeypatch.setattr("time.perf_counter", lambda: now[0])
 
     def bench(**options):
-        durations = iter([9, 0.001, 0.002, 0.006])
+        durations = iter([9, 9, 0.001, 0.002, 0.006])
         return profiler.do_bench(lambda *_: now.__setitem__(0, now[0] + next(durations)), rep=8, **options)
 
     assert bench() == pytest.approx(3)
@@ -72,7 +72,7 @@ def test_budgets_decide_the_number_of_calls(ticking):
 @pytest.mark.parametrize(("is_gpu_script", "expected"), [(False, 1 + 50 + 200), (True, 1 + 4 + 4)])
 def test_counts_are_exact_except_in_gpu_scripts(ticking, monkeypatch, is_gpu_script, expected):
     taking, calls = ticking
-    monkeypatch.setattr(compatibility, "is_installed", is_gpu_script)
+    monkeypatch.setattr(defaults, "longest_timing_ms", 1000 if is_gpu_script else float("inf"))
     assert tw.profiler.do_bench(taking(300), _n_warmup=50, _n_repeat=200) == pytest.approx(300)
     assert len(calls) == expected
 
@@ -87,6 +87,10 @@ def test_a_reference_gets_the_arrays_it_is_written_for(target):
     profiler = tw.compile(matmul(40, 24, 33, dtype="float16"), -1, target=target).get_profiler()
     profiler.assert_allclose(lambda a, b: a.float() @ b.float(), atol=1e-5, max_mismatched_ratio=0)
     profiler.assert_allclose(lambda a, b: a.astype(np.float32) @ b.astype(np.float32))
+    kinds = []
+    assert profiler.run_once(lambda a, b: kinds.append(type(a)) or np.var(np.maximum(a, 0)).shape) == ()
+    assert profiler.run_once(lambda a, b: kinds.append(type(a)) or a.dim()) == 2
+    assert kinds == [torch.Tensor, np.ndarray, torch.Tensor]
     with pytest.raises(AssertionError, match="output 0 differs from the reference"):
         profiler.assert_allclose(lambda a, b: -a.float() @ b.float())
     with pytest.raises(tw.Error, match="has dtype float32, and the reference has float16"):

@@ -7,15 +7,15 @@ from kernels import add
 
 import tilewright as tw
 import tilewright.language as T
-from tilewright.profiling import roofline
+from tilewright.profiling import measure
 from tilewright.profiling.roofline import Profile, Roofline, Timing
 
 
 @pytest.fixture
 def no_limits(monkeypatch):
     """Measuring them takes half a second."""
-    monkeypatch.setattr(roofline.limits, "operations_per_second", lambda dtype: {"float32": 1e11, "int8": 4e11}[dtype])
-    monkeypatch.setattr(roofline, "_bytes_per_second", lambda size: 1e10)
+    monkeypatch.setattr(measure.limits, "operations_per_second", lambda dtype: {"float32": 1e11, "int8": 4e11}[dtype])
+    monkeypatch.setattr(measure, "_bytes_per_second", lambda size: 1e10)
 
 
 def product(dtype, total):

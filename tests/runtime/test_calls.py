@@ -12,7 +12,10 @@ from kernels import add, matmul
 
 import tilewright as tw
 import tilewright.language as T
+from tilewright.passes.merge_aliases import specialize
+from tilewright.runtime.arguments import BoundCall
 from tilewright.runtime.arrays import as_torch
+from tilewright.targets.host.guards import DISJOINT
 
 
 @pytest.fixture(params=["cpu", "interpret"])
@@ -172,6 +175,74 @@ def test_a_later_load_sees_a_store_through_another_name(target):
     compiled, memory = tw.compile(kernel, -1, target=target), np.arange(64, dtype="f")
     assert compiled(memory[:32], memory[32:]).tolist() == [list(range(32))] * 2
     assert compiled(memory[:32], memory[29:61]).tolist() == [list(range(32)), [*range(29), 7, 7, 7]]
+
+
+def variants_of(kernel):
+    return [name for parts in kernel._parts.held.values() for name in parts]
+
+
+@T.prim_func
+def scaled_rows(X: T.Tensor((T.dynamic("rows"), 64)), Y: T.Tensor((T.dynamic("rows"), 64))):
+    with T.Kernel(X.shape[0], threads=64) as row:
+        T.device_assert(X[row, 0] >= 0, "a row starts below zero")
+        for j in T.Parallel(64):
+            Y[row, j] = 2 * X[row, j]
+
+
+@pytest.mark.parametrize("name", ["cpu", "sim:sm_80"])
+def test_a_call_in_place_that_is_proved_safe_runs_its_blocks_in_any_order(name):
+    kernel, x = tw.compile(scaled_rows, target=name), np.arange(5 * 64, dtype="f").reshape(5, 64)
+    expected = 4 * x
+    kernel(x, x), kernel(x, x[:])
+    assert_same(x, expected)
+    assert any("aliases=[(0, 1)]" in part for part in variants_of(kernel)) and "conservative" not in variants_of(kernel)
+    program = specialize(scaled_rows.function, overlapping=True, aliases=[scaled_rows.function.params])
+    assert program.disjoint and not program.body[-1].in_order
+    with pytest.raises(tw.KernelError, match="a row starts below zero"):
+        kernel(y := -x, y)
+    kernel(x[:4], x[1:])
+    assert_same(x, expected[0] * 2 ** np.arange(5, dtype="f")[:, None])
+
+
+@pytest.mark.parametrize("name", ["cpu", "sim:sm_80"])
+@pytest.mark.parametrize(
+    ("first", "second", "overlaps"),
+    [(np.s_[:, :4], np.s_[:, 4:], False), (np.s_[:, ::2], np.s_[:, 1::2], False), (np.s_[:, :4], np.s_[:, 3:7], True)],
+)
+def test_interleaved_arguments_do_not_overlap(name, first, second, overlaps):
+    @T.prim_func
+    def add_to(A: T.StridedTensor((4, 4), T.dynamic("a b")), B: T.StridedTensor((4, 4), T.dynamic("c d"))):
+        with T.Kernel(4, 4, threads=32) as (i, j):
+            B[i, j] += A[i, j]
+
+    kernel, memory = tw.compile(add_to, target=name), np.arange(32, dtype="f").reshape(4, 8)
+    expected = memory.copy()
+    for j in range(4):
+        expected[second][:, j] += expected[first][:, j]
+    kernel(memory[first], memory[second])
+    assert_same(memory, expected)
+    assert any("conservative" in part or "overlapping" in part for part in variants_of(kernel)) == overlaps
+
+
+def test_arguments_are_only_called_disjoint_if_they_share_no_byte():
+    @T.prim_func
+    def touch(
+        A: T.StridedTensor(T.dynamic("m n"), T.dynamic("a b")),
+        B: T.StridedTensor(T.dynamic("p q"), T.dynamic("c d"), "int16"),
+    ):
+        with T.Kernel(1):
+            B[0, 0] = T.int16(A[0, 0])
+
+    signature, rng, memory = tw.compile(touch, target="interpret")._signature, np.random.default_rng(0), np.zeros(999)
+
+    def view(dtype):
+        strides = rng.choice([1, 2, 4, 6, 8, 12, 16], 2) * np.dtype(dtype).itemsize
+        return np.lib.stride_tricks.as_strided(memory.view(dtype)[rng.integers(12) :], rng.integers(1, 4, 2), strides)
+
+    pairs = [(view("f"), view("i2")) for _ in range(2000)]
+    disjoint = [pair for pair in pairs if BoundCall(signature, pair).aliasing == DISJOINT]
+    assert not any(np.shares_memory(*pair) for pair in disjoint)
+    assert sum(np.may_share_memory(*pair) for pair in disjoint) > 100
 
 
 def test_overlapping_arguments_run_block_by_block(target):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence, Set
-from functools import cached_property, reduce
+from functools import reduce
 from itertools import combinations_with_replacement
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ from tilewright.analysis.facts import Facts
 from tilewright.analysis.instances import Nest, conjuncts
 from tilewright.analysis.ownership import determined, widened
 from tilewright.analysis.simplify import simplify
+from tilewright.caching import cached_property
 from tilewright.ir import build
 from tilewright.ir.affine import Affine
 from tilewright.ir.effects import buffers_written, jumps

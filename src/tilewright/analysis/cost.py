@@ -27,10 +27,11 @@ _INSTRUCTIONS = dict.fromkeys(APPROXIMATE, 30) | dict.fromkeys((Op.SIN, Op.COS, 
 
 def instruction_count(block: Iterable[s.Stmt]) -> int:
     """Roughly, for one copy of a block. An expression that appears twice is computed once."""
-    nodes = subexpressions(expr for stmt in walk(block) for expr in expressions(stmt))
-    return sum(
-        _INSTRUCTIONS.get(node.op, 1) if isinstance(node, Apply) else 1 for node in nodes if not isinstance(node, Var)
+    statements = list(walk(block))
+    nodes = (
+        x for x in subexpressions(expr for stmt in statements for expr in expressions(stmt)) if not isinstance(x, Var)
     )
+    return len(statements) + sum(_INSTRUCTIONS.get(node.op, 1) if isinstance(node, Apply) else 1 for node in nodes)
 
 
 def measure_work(function: s.Function, report: Report) -> None:

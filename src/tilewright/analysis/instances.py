@@ -14,8 +14,9 @@ import numpy as np
 from tilewright.analysis.facts import Facts
 from tilewright.ir import build
 from tilewright.ir.dtypes import BOOL
-from tilewright.ir.expressions import Apply, Cast, Const, Expr, Reinterpret, Select, Var
-from tilewright.ir.operators import Array, Op, convert, evaluate, reinterpret
+from tilewright.ir.evaluation import computed
+from tilewright.ir.expressions import Apply, Const, Expr, Select, Var
+from tilewright.ir.operators import Array, Op
 from tilewright.ir.statements import Block, If, Launch, Stmt, While
 
 _MOST_INSTANCES = 1 << 20
@@ -35,22 +36,8 @@ class Instances:
     def __call__(self, expr: Expr) -> Array:
         if expr not in self._columns:
             with np.errstate(all="ignore"):
-                self._columns[expr] = np.broadcast_to(_computed(expr, *map(self, expr.operands)), self._rows)
+                self._columns[expr] = np.broadcast_to(computed(expr, *map(self, expr.operands)), self._rows)
         return self._columns[expr]
-
-
-def _computed(expr: Expr, *operands: Array) -> Array:
-    match expr:
-        case Apply():
-            return evaluate(expr.op, expr.args[0].dtype, *operands)
-        case Cast():
-            return convert(operands[0], expr.value.dtype, expr.dtype)
-        case Reinterpret():
-            return reinterpret(operands[0], expr.value.dtype, expr.dtype)
-        case Select():
-            return np.where(*operands)
-    assert isinstance(expr, Const)
-    return expr.dtype.working.numpy.type(expr.value)
 
 
 @dataclass(frozen=True)

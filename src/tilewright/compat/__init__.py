@@ -8,7 +8,7 @@ from typing import Any
 from tilewright.compat import aliases, device
 from tilewright.compat.patching import intercept, when_imported
 from tilewright.compat.torch_redirect import redirect_torch
-from tilewright.config import compatibility
+from tilewright.config import defaults
 from tilewright.runtime.target import canonical_target
 
 __all__ = ["install"]
@@ -19,13 +19,11 @@ def install(target: str | None = None) -> None:
 
     A `target` replaces every kernel's own. The change lasts for the process, and a second call only sets the target.
     """
-    forced = None if target is None else canonical_target(target) or "auto"
-    if compatibility.is_installed:
-        compatibility.target = forced
+    defaults.forced_target = None if target is None else canonical_target(target) or "auto"
+    if device.is_installed():
         return
     aliases.install()
-    compatibility.is_installed, compatibility.target = True, forced
-    compatibility.redirects_gpu_target, compatibility.default_target = device.redirects_target, device.default_target
+    device.replace_defaults()
     when_imported("torch", redirect_torch)
     when_imported("multiprocessing.spawn", lambda spawn: intercept(spawn, "get_preparation_data", _prepare_child))
 
@@ -37,4 +35,4 @@ def _prepare_child(original: Callable[[str], dict[str, Any]], name: str) -> dict
 
 class _Installation:
     def __reduce__(self) -> tuple[Any, ...]:
-        return install, (compatibility.target,)
+        return install, (defaults.forced_target,)

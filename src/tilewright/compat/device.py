@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import math
 import os
+import re
 import sys
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
-from tilewright.config import compatibility
-from tilewright.profiling.array_kinds import wants_torch
+from tilewright.config import defaults
+from tilewright.runtime.arrays import uses_torch
 from tilewright.runtime.gpu.places import VENDORS, Place, gpu_at
+from tilewright.runtime.target import TARGETS
 
 CAPABILITY = (8, 9)
 """Has FP8, but none of the Hopper features that are refused, so that a script picks its portable kernels."""
@@ -20,7 +25,7 @@ def get_num_sms(device_id: object = 0) -> int:
     """Enough for a persistent kernel to fill every core, and for scripts that divide it or set a few aside."""
     from tilewright.runtime.cpu.threads import thread_count
 
-    if (vendor := compatibility.default_target()) in VENDORS:
+    if (vendor := defaults.target()) in VENDORS:
         return gpu_at(Place(vendor, device_id if isinstance(device_id, int) else 0)).properties.multiprocessors
     return max(thread_count(), 16)
 
@@ -49,35 +54,63 @@ class DeviceProperties:
 
 def stands_in(torch: Any) -> bool:
     """Whether the CPU plays the GPU: PyTorch has none, or every kernel is sent to a target on the host."""
-    if compatibility.target not in (None, "auto"):
-        return compatibility.target.partition(":")[0] not in VENDORS
+    if defaults.forced_target not in (None, "auto"):
+        return defaults.forced_target.partition(":")[0] not in VENDORS
     return torch is None or not (torch.version.cuda or torch.version.hip) or not torch.accelerator.is_available()
 
 
 def _torch() -> Any:
     """A script may name a target before it imports PyTorch."""
-    return sys.modules["torch"] if wants_torch() else None
+    return sys.modules["torch"] if uses_torch() else None
 
 
-def default_target() -> str:
+def _default_target() -> str:
     """TileLang's kernels are for the GPU, where there is one."""
     if stands_in(torch := _torch()):
         return "cpu"
-    if compatibility.target not in (None, "auto"):
-        return compatibility.target.partition(":")[0]
+    if defaults.forced_target not in (None, "auto"):
+        return defaults.forced_target.partition(":")[0]
     return "hip" if torch.version.hip else "cuda"
 
 
-def redirects_target() -> bool:
-    if is_redirected := stands_in(_torch()):
+def is_installed() -> bool:
+    return defaults.target is _default_target
+
+
+def replace_defaults() -> None:
+    """A script for TileLang expects PyTorch's tensors, and its repeat counts and search spaces are sized for a GPU."""
+    defaults.translate_target, defaults.target, defaults.wants_torch = _translated, _default_target, _imports_torch
+    defaults.times_gpus = lambda: _default_target() != "cpu"
+    defaults.longest_timing_ms = 1000
+    defaults.longest_search_seconds = lambda: 10 if _default_target() == "cpu" else math.inf
+
+
+def _imports_torch() -> bool:
+    with suppress(ImportError):
+        import torch  # noqa: F401
+    return sys.modules.get("torch") is not None
+
+
+def _translated(target: object) -> object:
+    if not (vendor := _vendor_named(target)):
+        return target
+    if stands_in(_torch()):
         announce()
-    return is_redirected
+        return None
+    return target if target in TARGETS else vendor
+
+
+def _vendor_named(target: object) -> str | None:
+    """As TileLang spells one: "cuda", "cuda -arch=sm_90" or {"kind": "hip", "mcpu": "gfx942"}."""
+    kind = target.get("kind") if isinstance(target, Mapping) else target
+    found = re.match(r"\s*(?:(cuda|cutedsl)|hip|rocm)\b", kind, re.IGNORECASE) if isinstance(kind, str) else None
+    return None if found is None else "cuda" if found[1] else "hip"
 
 
 def cuda_capability() -> tuple[int, int] | None:
     """That of the NVIDIA GPU which the program sees, real or not."""
     torch = _torch()
-    if compatibility.is_installed and stands_in(torch):
+    if is_installed() and stands_in(torch):
         return CAPABILITY
     return torch.cuda.get_device_capability() if torch and torch.version.cuda and torch.cuda.is_available() else None
 

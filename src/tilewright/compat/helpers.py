@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from tilewright.compat.device import cuda_capability
-from tilewright.config import compatibility
+from tilewright.config import defaults
 from tilewright.errors import ArgumentError
 from tilewright.frontend.dtypes import dtype
 
@@ -46,4 +46,4 @@ def determine_torch_fp8_type(fp8_format: str = "e4m3") -> Any:
 
 
 def determine_target(target: object = "auto", return_object: bool = False) -> object:
-    return ("cuda" if cuda_capability() else compatibility.default_target()) if target == "auto" else target
+    return ("cuda" if cuda_capability() else defaults.target()) if target == "auto" else target

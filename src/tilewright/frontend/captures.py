@@ -38,7 +38,7 @@ from collections.abc import (
 )
 from contextvars import ContextVar
 from dataclasses import is_dataclass
-from functools import cache, cached_property, partial, partialmethod, singledispatchmethod
+from functools import cache, partial, partialmethod, singledispatchmethod
 from importlib.util import resolve_name
 from itertools import chain
 from operator import getitem
@@ -56,6 +56,7 @@ from typing import Any
 
 import numpy as np
 
+from tilewright.caching import cached_property
 from tilewright.frontend import reads
 from tilewright.frontend.reads import (
     ATOMS,

@@ -7,17 +7,17 @@ argument supplies each. Then the whole of it is traced with their values.
 from __future__ import annotations
 
 import ast
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property, partial
-from typing import Any, NoReturn
+from functools import partial
+from typing import Any, NoReturn, TypeVar
 
+from tilewright.caching import cached_property
 from tilewright.errors import CompileError
 from tilewright.frontend.buffers import WholeBuffer
 from tilewright.frontend.control import Frame
 from tilewright.frontend.finishing import finish
-from tilewright.frontend.functions import PrimFunc
+from tilewright.frontend.functions import PrimFunc, prim_func
 from tilewright.frontend.parameters import POINTER, Placeholder, TensorType, is_run_time_annotation, make_parameter
 from tilewright.frontend.rewriter import parameter_names, stored_names
 from tilewright.frontend.side_effects import Memos, allowing_memos
@@ -28,6 +28,16 @@ from tilewright.ir import build
 from tilewright.ir.expressions import Buffer, Var
 
 _MUTATORS = {*dir(list), *dir(dict)} - {"copy", "clear"}
+
+
+_ONLY_IN_KERNELS: list[object] = []
+F = TypeVar("F")
+
+
+def only_in_kernels(member: F) -> F:
+    """Marks a function of the language whose use makes a `@tw.jit` function a kernel, and not a factory."""
+    _ONLY_IN_KERNELS.append(member)
+    return member
 
 
 @dataclass(frozen=True)
@@ -74,20 +84,18 @@ class EagerFunction:
     @cached_property
     def is_kernel(self) -> bool:
         """False for a factory: a function that makes a `@T.prim_func`."""
-        if "prim_func" in self.source.function.__code__.co_names:  # The usual factory, known without parsing it.
-            return False
         try:
-            mentioned = set(_mentioned(self.source.tree))
+            referents = list(self.source.referents())
         except CompileError:  # A factory needs no source of its own.
-            if {"Kernel", "empty"}.intersection(self.source.function.__code__.co_names):
-                raise
+            return self._has_tensors
+        if any(thing is prim_func for thing in referents):
             return False
-        if "prim_func" in mentioned:
-            return False
-        calls = (ast.unparse(node.func) for node in ast.walk(self.source.tree) if isinstance(node, ast.Call))
-        has_outputs = any(re.fullmatch(r"(?!np|numpy|torch)(.*\.)?empty", callee) for callee in calls)
-        has_tensors = any(isinstance(annotation, TensorType | Placeholder) for annotation in self._annotations.values())
-        return "Kernel" in mentioned or has_outputs or has_tensors or bool(self._declared)
+        launches = any(thing is member for thing in referents for member in _ONLY_IN_KERNELS)
+        return launches or self._has_tensors or bool(self._declared)
+
+    @property
+    def _has_tensors(self) -> bool:
+        return any(isinstance(annotation, TensorType | Placeholder) for annotation in self._annotations.values())
 
     @property
     def result_count(self) -> int:

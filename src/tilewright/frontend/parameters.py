@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
+from weakref import WeakValueDictionary
 
 from tilewright.errors import CompileError
 from tilewright.frontend.buffers import WholeBuffer
@@ -17,14 +17,17 @@ from tilewright.ir.affine import Affine
 from tilewright.ir.dtypes import INT32, DType
 from tilewright.ir.expressions import Buffer, Const, Expr, Var
 
+_sizes: WeakValueDictionary[tuple[str, DType], Value] = WeakValueDictionary()
 
-@cache
+
 def size_symbol(name: str, kind: DType) -> Value:
     """Sizes with one name and type are one size, wherever each is made."""
     if not kind.is_integer:
         raise CompileError(f"the size `{name}` must be an integer, not {kind}")
     var = Var(name, limits=(0, min(kind.limits[1], MAX_SIZE)), serial=-1)
-    return Value.index(var, kind if kind.bits == 64 else INT32)
+    symbol = Value.index(var, kind if kind.bits == 64 else INT32)
+    vars(var)["symbol"] = symbol  # So that it is remembered for as long as any program uses the size.
+    return _sizes.setdefault((name, kind), symbol)
 
 
 def as_extents(sizes: object, role: str) -> tuple[Expr, ...]:

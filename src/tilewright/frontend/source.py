@@ -6,14 +6,16 @@ import __future__
 import ast
 import inspect
 import sys
-from collections.abc import Callable
+from collections import ChainMap
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from itertools import pairwise
 from traceback import walk_stack
-from types import CellType, CodeType, FunctionType
+from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
+from tilewright.caching import cached_property
 from tilewright.errors import CompileError, Location
 from tilewright.frontend.files import lines_of, remember
 from tilewright.frontend.reads import closure_of
@@ -57,6 +59,19 @@ class Source:
             if type(annotation) is str and (annotation == "bool" or annotation not in BY_NAME):
                 annotation = eval(annotation, self.function.__globals__, _CellValues(self._cells))
         return annotation
+
+    def referents(self) -> Iterator[object]:
+        """What the names in the function stand for outside it, and the members that it takes from modules."""
+        scope = ChainMap(_CellValues(self._cells), self.function.__globals__)
+
+        def resolve(node: ast.AST) -> object:
+            if isinstance(node, ast.Attribute) and isinstance(module := resolve(node.value), ModuleType):
+                return vars(module).get(node.attr)
+            with suppress(KeyError, ValueError):  # A closure's cell may not have been filled yet.
+                return scope[node.id] if isinstance(node, ast.Name) else None
+            return None
+
+        return map(resolve, ast.walk(self.tree))
 
     def rewritten(self, select: Selection) -> Callable[..., Any]:
         """A function that takes a `Frame` and then a value for each parameter, in order."""

@@ -9,9 +9,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from weakref import WeakKeyDictionary
 
+from tilewright.caching import cached_property
 from tilewright.ir import build
 from tilewright.ir.dtypes import INDEX
 from tilewright.ir.expressions import Apply, Const, Expr, Load, Var

@@ -132,6 +132,14 @@ def all_of(conditions: Iterable[Expr]) -> Expr:
     return result
 
 
+def balanced(op: Op, terms: Sequence[Expr], neutral: Expr) -> Expr:
+    """Combine any number of terms into a shallow expression."""
+    if len(terms) < 2:
+        return terms[0] if terms else neutral
+    half = len(terms) // 2
+    return apply(op, balanced(op, terms[:half], neutral), balanced(op, terms[half:], neutral))
+
+
 def safe_value(buffer: Buffer) -> Const:
     return buffer.safe_value or const(0, buffer.dtype)
 

@@ -10,11 +10,11 @@ import itertools
 import math
 import os
 from dataclasses import dataclass, field
-from functools import cached_property
 from threading import RLock
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 from weakref import WeakValueDictionary
 
+from tilewright.caching import cached_property
 from tilewright.ir.dtypes import INDEX, DType
 from tilewright.ir.operators import Op, result_type
 

@@ -17,9 +17,9 @@ import math
 import operator
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Literal
 
+from tilewright.caching import cached_property
 from tilewright.ir import build
 from tilewright.ir.affine import Affine
 from tilewright.ir.expressions import Expr, Var

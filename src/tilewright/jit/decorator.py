@@ -6,11 +6,11 @@ import copy
 import functools
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
 from numbers import Integral
 from typing import Any
 
-from tilewright.config import compatibility, target_setting
+from tilewright.caching import BoundedCache, cached_property
+from tilewright.config import target_setting
 from tilewright.errors import ArgumentError, CompileError
 from tilewright.frontend.eager import EagerFunction, SizeSource
 from tilewright.frontend.functions import PrimFunc
@@ -19,11 +19,11 @@ from tilewright.frontend.source import Source
 from tilewright.ir.schedule import Schedule, as_schedule
 from tilewright.jit.kernel import JITKernel
 from tilewright.jit.pass_configs import apply_pass_configs, as_pass_configs
-from tilewright.jit.shortcuts import Shortcut, cache_key, is_all_in_key
-from tilewright.runtime.arrays import Unusable
+from tilewright.jit.shortcuts import MAX_KERNELS, Shortcut, cache_key, is_all_in_key
+from tilewright.runtime.arrays import view_anywhere
 from tilewright.runtime.autograd import outside_dynamo
-from tilewright.runtime.gpu.libraries import view_anywhere
 from tilewright.runtime.target import resolve_target
+from tilewright.runtime.views import Unusable
 
 _MAX_SPECIALIZATIONS = 32
 """For one key. A value that changes at every call must not leave a kernel behind each time."""
@@ -45,7 +45,7 @@ class _Specialization:
     key: Hashable
     guards: Guards
     size_sources: dict[str, list[SizeSource]] = field(default_factory=dict)
-    kernels: dict[Hashable, JITKernel] = field(default_factory=dict)
+    kernels: BoundedCache[Hashable, JITKernel] = field(default_factory=lambda: BoundedCache(MAX_KERNELS))
     """By the `T.const` sizes and the target."""
 
 
@@ -60,9 +60,12 @@ class JITFunction:
         self._pass_configs = as_pass_configs(pass_configs)
         self._source, self._out_idx, self._target = Source(function), out_idx, target
         self._eager = EagerFunction(self._source)
-        self._specializations: dict[Hashable, list[_Specialization]] = {}
-        self._shortcuts: dict[Hashable, Shortcut] = {}
+        self._start_caches()
         functools.update_wrapper(self, function)
+
+    def _start_caches(self) -> None:
+        self._specializations = BoundedCache[Hashable, list[_Specialization]](MAX_KERNELS)
+        self._shortcuts = BoundedCache[Hashable, Shortcut](MAX_KERNELS)
 
     def __get__(self, instance: object, owner: object = None) -> Any:
         return self if instance is None else BoundMethod(self, instance)
@@ -81,7 +84,7 @@ class JITFunction:
         kernel = self._kernel(specialization, arguments, {})
         if (shortcut := self._shortcuts.get(spelling := (len(args), *keywords))) is None:
             shortcut = Shortcut(self._source.signature.parameters, self._run_time, len(args), keywords)
-            self._shortcuts[spelling] = shortcut
+            self._shortcuts.put(spelling, shortcut)
         has_result = bool(kernel.prim_func.outputs) or self._out_idx is not None
         action = shortcut.runner(kernel, has_result=has_result) if self._eager.is_kernel else lambda values: kernel
         values = (*args, *keywords.values(), *shortcut.defaults)
@@ -99,7 +102,8 @@ class JITFunction:
 
     def __copy__(self) -> JITFunction:
         copied = object.__new__(JITFunction)
-        vars(copied).update(vars(self), _specializations={}, _shortcuts={})
+        vars(copied).update(vars(self))
+        copied._start_caches()
         return copied
 
     @outside_dynamo
@@ -230,17 +234,17 @@ class JITFunction:
         self, specialization: _Specialization, arguments: Mapping[str, Any], given_sizes: Mapping[str, int]
     ) -> JITKernel:
         sizes = self._sizes(specialization, arguments, given_sizes)
-        key = (*sizes.values(), target_setting(), compatibility.target)
-        if key not in (kernels := specialization.kernels):
+        key = (*sizes.values(), target_setting())
+        if (kernel := specialization.kernels.get(key)) is None:
             with specialization.guards.tracing(arguments):
                 func = self._trace(arguments, sizes)
             # What changed since an earlier trace may have made no difference to the program.
-            earlier = (other.kernels.get(key) for other in self._specializations[specialization.key][::-1])
+            earlier = (other.kernels.get(key) for other in self._specializations.get(specialization.key, [])[::-1])
             func = apply_pass_configs(func, self._pass_configs)
-            made = next((kernel for kernel in earlier if kernel and kernel.prim_func.is_same(func)), None)
+            made = next((other for other in earlier if other and other.prim_func.is_same(func)), None)
             made = made or JITKernel(func, self._out_idx, target=self._target, schedule=self._schedule)
-            kernels.setdefault(key, made)  # Threads that race all get the same one.
-        return kernels[key]
+            kernel = specialization.kernels.setdefault(key, made)
+        return kernel
 
 
 def jit(

@@ -9,7 +9,6 @@ from functools import partial
 from typing import Any
 
 from tilewright.analysis.cost import measure_work
-from tilewright.config import compatibility
 from tilewright.errors import ArgumentError, CompileError
 from tilewright.frontend.buffers import size_value
 from tilewright.frontend.dtypes import dtype
@@ -20,7 +19,6 @@ from tilewright.ir.report import Report
 from tilewright.ir.schedule import Schedule, as_schedule
 from tilewright.jit.pass_configs import apply_pass_configs
 from tilewright.passes.portable import scheduled_form
-from tilewright.profiling.array_kinds import as_wanted
 from tilewright.profiling.profiler import Profiler
 from tilewright.profiling.supply import TensorSupplyType
 from tilewright.runtime.arguments import given_tensors
@@ -78,6 +76,8 @@ class JITKernel:
     latency: float | None = None
     ref_latency: float | None = None
 
+    _signature_type = Signature
+
     def __init__(
         self,
         func: PrimFunc,
@@ -95,7 +95,7 @@ class JITKernel:
             raise CompileError("`out_idx` cannot be combined with T.empty", location=func.function.location)
         self.prim_func = func = apply_pass_configs(func, pass_configs)
         self._schedule = as_schedule(schedule)
-        self._signature = Signature(func.function, func.outputs or out_idx)
+        self._signature = self._signature_type(func.function, func.outputs or out_idx)
         self._parts = Parts(self._signature, self._schedule, _code, _saved_for)
         self._target, self._executables = resolve_target(target), dict[str, Executable]()
         self._latest = self._executable_for(()) if self._target else _UNDECIDED
@@ -113,17 +113,8 @@ class JITKernel:
     def _executable_for(self, args: Sequence[object]) -> Executable:
         target = concrete_target(self._target, given_tensors(self._signature, args))
         if target not in self._executables:
-            self._executables[target] = self._build(target)
+            self._executables[target] = build_executable(self._parts, target)
         return self._executables[target]
-
-    def _build(self, target: str) -> Executable:
-        executable = build_executable(self._parts, target)
-        if compatibility.is_installed and not any(isinstance(param, Buffer) for param in self._signature.inputs):
-            # No argument shows which kind of output is wanted, and TileLang's are PyTorch's.
-            launch, recover = executable.launch, executable.recover
-            executable.launch = lambda *args: as_wanted(launch(*args))
-            executable.recover = lambda *args: as_wanted(recover(*args))  # type: ignore[method-assign]
-        return executable
 
     def __call__(self, *args: object, **keywords: object) -> Any:
         if keywords:

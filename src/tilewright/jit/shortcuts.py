@@ -18,7 +18,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilewright.config import compatibility, target_setting
+from tilewright.caching import BoundedCache
+from tilewright.config import target_setting
 from tilewright.frontend.captures import is_constant
 from tilewright.frontend.dtypes import dtype
 from tilewright.frontend.eager import SizeSource
@@ -33,6 +34,9 @@ Action = Callable[[Values], Any]
 
 _Place = tuple[int, int, bool]
 """A tensor's position among the values, an axis, and whether the size is its stride."""
+
+MAX_KERNELS = 1024
+"""For one function. Those that it forgets come back from the disk cache."""
 
 _PLAIN = frozenset({int, bool, type(None)})
 
@@ -81,7 +85,7 @@ class _Route(NamedTuple):
     guards: Guards
     guarded: Callable[[Values], Values]
     places: list[_Place]
-    actions: dict[Hashable, Action]
+    actions: BoundedCache[Hashable, Action]
 
 
 class Shortcut:
@@ -103,7 +107,7 @@ class Shortcut:
         self._parameters, self._count, self._keywords = parameters, count, list(keywords)
         self._names, self.defaults = [*given, *defaults], tuple(defaults.values())
         self._compile_time = _picker([position for position, name in enumerate(self._names) if name not in run_time])
-        self._routes: dict[Hashable, _Route] = {}
+        self._routes = BoundedCache[Hashable, _Route](MAX_KERNELS)
 
     def find(self, values: Values) -> Action | None:
         try:
@@ -126,8 +130,10 @@ class Shortcut:
             return
         route = self._routes.get(key := self._key(values))
         if route is None or route.guards is not guards or route.places != places:
-            route = self._routes[key] = _Route(guards, self._arguments(guards.names), places, {})
-        route.actions[sizes] = action
+            route = self._routes.put(
+                key, _Route(guards, self._arguments(guards.names), places, BoundedCache(MAX_KERNELS))
+            )
+        route.actions.put(sizes, action)
 
     def _arguments(self, names: Sequence[str]) -> Callable[[Values], Values]:
         """Picks the arguments of some parameters from a call's values."""
@@ -154,7 +160,7 @@ class Shortcut:
         return run
 
     def _key(self, values: Values) -> Hashable:
-        return target_setting(), compatibility.target, *map(cache_key, self._compile_time(values))
+        return target_setting(), *map(cache_key, self._compile_time(values))
 
 
 def _sizes(places: list[_Place], values: Values) -> Hashable:

@@ -9,6 +9,7 @@ from tilewright.errors import CompileError
 from tilewright.frontend.buffers import WholeBuffer
 from tilewright.frontend.dtypes import dtype as Dtype
 from tilewright.frontend.dtypes import element_type
+from tilewright.frontend.eager import only_in_kernels
 from tilewright.frontend.packed import new_buffer
 from tilewright.frontend.parameters import POINTER, Placeholder, TensorType, as_extents, size_symbol
 from tilewright.frontend.tracer import tracer
@@ -88,6 +89,7 @@ def const(name: str, dtype: object = "int32") -> Any:
     return _for_each_name(name, lambda part: known.setdefault(part, size_symbol(part, element_type(dtype))))
 
 
+@only_in_kernels
 def empty(*dims: object, dtype: object = "float32") -> WholeBuffer:
     """An output of an eager function: `T.empty(shape, dtype)` or `T.empty(m, n, dtype=...)`.
 

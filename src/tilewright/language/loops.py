@@ -9,6 +9,7 @@ from typing import Any
 
 from tilewright.errors import CompileError
 from tilewright.frontend import control
+from tilewright.frontend.eager import only_in_kernels
 from tilewright.frontend.limits import MAX_RANK, MAX_THREADS
 from tilewright.frontend.loops import Grid, Loop, LoopNest, ParallelLoop, current_grid, only_if
 from tilewright.frontend.tracer import tracer
@@ -19,6 +20,7 @@ from tilewright.ir.schedule import MAX_STAGES
 from tilewright.language.hints import Fragment
 
 
+@only_in_kernels
 def Kernel(
     *blocks: object, threads: object = None, is_cpu: bool = False, prelude: object = None, cluster_dims: object = None
 ) -> Grid:

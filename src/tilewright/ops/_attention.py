@@ -9,7 +9,7 @@ import tilewright.language as T
 from tilewright.ops import tiles
 from tilewright.ops.dispatch import Call, Plan, dispatch
 from tilewright.ops.functions import LOG2_E, approximate_for
-from tilewright.ops.operands import Declaration, Operand, show
+from tilewright.ops.operands import Operand, Parameter, show
 from tilewright.ops.scores import HeadTile, OnlineSoftmax, key_steps, masked_scores, slice_count
 from tilewright.runtime.target import concrete_target
 
@@ -34,10 +34,10 @@ def attention(
 
 
 def program(
-    q: Declaration,
-    k: Declaration,
-    v: Declaration,
-    out: Declaration,
+    q: Parameter,
+    k: Parameter,
+    v: Parameter,
+    out: Parameter,
     causal: bool,
     sign: int,
     tile: tiles.Tile,

@@ -7,7 +7,7 @@ from tilewright.ops import tiles
 from tilewright.ops._attention import KEY_AXES, QUERY_AXES, check, fit_to_shared_memory
 from tilewright.ops.dispatch import Call, Plan, dispatch
 from tilewright.ops.functions import LOG2_E, approximate_for
-from tilewright.ops.operands import Declaration
+from tilewright.ops.operands import Parameter
 from tilewright.ops.scores import HeadTile, OnlineSoftmax, inner_products, key_steps, masked_scores, slice_count
 
 
@@ -67,13 +67,13 @@ def _greatest(Spread: Any, batch: Any, first_head: Any, heads: Any, size: int) -
 
 
 def program(
-    dout: Declaration,
-    q: Declaration,
-    k: Declaration,
-    v: Declaration,
-    dq: Declaration,
-    dk: Declaration,
-    dv: Declaration,
+    dout: Parameter,
+    q: Parameter,
+    k: Parameter,
+    v: Parameter,
+    dq: Parameter,
+    dk: Parameter,
+    dv: Parameter,
     causal: bool,
     sign: int,
     tile: tiles.Tile,

@@ -9,7 +9,7 @@ from tilewright.ops import tiles
 from tilewright.ops._matmul import plan_product
 from tilewright.ops.dispatch import Call, Plan, dispatch
 from tilewright.ops.functions import ACTIVATIONS, check_activation
-from tilewright.ops.operands import Declaration, show
+from tilewright.ops.operands import Parameter, show
 
 Pair = int | tuple[int, int] | list[int]
 
@@ -64,10 +64,10 @@ class Geometry(NamedTuple):
 
 
 def program(
-    x: Declaration,
-    w: Declaration,
-    bias: Declaration | None,
-    y: Declaration,
+    x: Parameter,
+    w: Parameter,
+    bias: Parameter | None,
+    y: Parameter,
     geometry: Geometry,
     activation: str | None,
     tile: tiles.Tile,
@@ -106,10 +106,10 @@ def program(
 
 
 def depthwise_program(
-    x: Declaration,
-    w: Declaration,
-    bias: Declaration | None,
-    y: Declaration,
+    x: Parameter,
+    w: Parameter,
+    bias: Parameter | None,
+    y: Parameter,
     down: Window,
     across: Window,
     activation: str | None,

@@ -8,7 +8,7 @@ import numpy as np
 import tilewright.language as T
 from tilewright.ops import tiles
 from tilewright.ops.dispatch import Call, Plan, dispatch
-from tilewright.ops.operands import Declaration, Operand, show
+from tilewright.ops.operands import Operand, Parameter, show
 
 _SMALL = 256  # For so few elements, making views of fewer axes takes longer than it saves.
 
@@ -23,7 +23,7 @@ def transpose(x: Any, *, out: Any = None, target: str | None = None) -> Any:
     return dispatch("transpose", _plan_transpose, (x,), (), out, target)
 
 
-def add_program(a: Declaration, b: Declaration, c: Declaration, tile: tiles.Tile) -> Any:
+def add_program(a: Parameter, b: Parameter, c: Parameter, tile: tiles.Tile) -> Any:
     @T.prim_func
     def add(A: a.type, B: b.type, C: c.type):
         *batch, rows, columns = (1, *tuple(C.shape))  # A vector is one row.
@@ -36,7 +36,7 @@ def add_program(a: Declaration, b: Declaration, c: Declaration, tile: tiles.Tile
     return add
 
 
-def transpose_program(x: Declaration, y: Declaration, tile: tiles.Tile) -> Any:
+def transpose_program(x: Parameter, y: Parameter, tile: tiles.Tile) -> Any:
     @T.prim_func
     def transpose(X: x.type, Y: y.type):
         *batch, rows, columns = X.shape

@@ -17,9 +17,9 @@ import numpy as np
 
 import tilewright.language as T
 from tilewright.language.scalars import next_power_of_2
-from tilewright.ops import arrays, tiles
+from tilewright.ops import tiles
 from tilewright.ops.dispatch import Call, Plan, dispatch
-from tilewright.ops.operands import Declaration, Operand
+from tilewright.ops.operands import Operand, Parameter
 from tilewright.ops.small_dft import Complex, dft, radices
 
 
@@ -93,8 +93,8 @@ def _middle_pass(Source: Any, length: int, most: int, Roots: Any) -> Any:
 
 
 def program(
-    x: Declaration,
-    y: Declaration,
+    x: Parameter,
+    y: Parameter,
     factors: tuple[int, ...],
     inverse: bool,
     chirped: tuple[bool, bool],
@@ -202,7 +202,7 @@ def _transform(
     declared, chirped = (x.declared(["rows"]), y.declared(["rows"])), (before is not None, after is not None)
     kernel = call.kernel(program, *declared, factors, inverse, chirped, points)
     tables = [
-        table if table is None else arrays.beside(call.tensors[0], table)
+        table if table is None else call.library.beside(call.tensors[0], table)
         for table in (*_tables(n1, n // n1), before, after)
     ]
     assert kernel
@@ -218,7 +218,7 @@ def _by_convolution(call: Call, x: Operand, y: Operand, inverse: bool) -> Callab
     middle = Operand("middle", (rows, padded), (padded, 1), x.dtype)
     forward = _transform(call, x, middle, padded, False, _planes(chirp), _planes(spectrum))
     backward = _transform(call, middle, y, padded, True, None, _planes(chirp / n if inverse else chirp))
-    allocate = arrays.allocator(call.tensors[0], middle.shape, middle.dtype)
+    allocate = call.library.allocator(call.tensors[0], middle.shape, middle.dtype)
 
     def run(source: Any, result: Any) -> None:
         forward(source, product := allocate())

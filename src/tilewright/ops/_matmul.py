@@ -9,7 +9,7 @@ import tilewright.language as T
 from tilewright.ops import tiles
 from tilewright.ops.dispatch import FLOATS, Call, Plan, dispatch
 from tilewright.ops.functions import ACTIVATIONS, check_activation
-from tilewright.ops.operands import Declaration, Operand, show
+from tilewright.ops.operands import Operand, Parameter, show
 
 
 def matmul(
@@ -23,10 +23,10 @@ def matmul(
 
 
 def program(
-    a: Declaration,
-    b: Declaration,
-    bias: Declaration | None,
-    c: Declaration,
+    a: Parameter,
+    b: Parameter,
+    bias: Parameter | None,
+    c: Parameter,
     activation: str | None,
     tile: tiles.Tile,
     is_short: bool,

@@ -7,7 +7,7 @@ import tilewright.language as T
 from tilewright.ops import tiles
 from tilewright.ops.dispatch import Call, Plan, dispatch
 from tilewright.ops.functions import ACTIVATIONS, check_activation
-from tilewright.ops.operands import Declaration, show
+from tilewright.ops.operands import Parameter, show
 
 
 def moe(
@@ -81,12 +81,12 @@ def _find_next(scores: Any, first: Any, experts: int, last: _Ranking, best: _Ran
 
 
 def program(
-    x: Declaration,
-    router: Declaration,
-    up: Declaration,
-    down: Declaration,
-    gate: Declaration | None,
-    y: Declaration,
+    x: Parameter,
+    router: Parameter,
+    up: Parameter,
+    down: Parameter,
+    gate: Parameter | None,
+    y: Parameter,
     top_k: int,
     activation: str | None,
     tile: tiles.Tile,

@@ -12,7 +12,7 @@ from typing import Any
 import tilewright.language as T
 from tilewright.ops import tiles
 from tilewright.ops.dispatch import Call, Plan, dispatch
-from tilewright.ops.operands import Declaration, Operand
+from tilewright.ops.operands import Operand, Parameter
 
 _LONG_ROW = 256
 _LARGEST_SCALE = 2.0**50  # Up to here, squares that underflow are too small to count.
@@ -133,10 +133,10 @@ class _Rows:
 
 
 def program(
-    x: Declaration,
-    weight: Declaration | None,
-    bias: Declaration | None,
-    y: Declaration,
+    x: Parameter,
+    weight: Parameter | None,
+    bias: Parameter | None,
+    y: Parameter,
     centred: bool,
     tile: tiles.Tile,
 ) -> Any:
@@ -156,11 +156,11 @@ def program(
 
 
 def backward_program(
-    dy: Declaration,
-    x: Declaration,
-    weight: Declaration | None,
-    dx: Declaration,
-    sums: Declaration,
+    dy: Parameter,
+    x: Parameter,
+    weight: Parameter | None,
+    dx: Parameter,
+    sums: Parameter,
     centred: bool,
     tile: tiles.Tile,
     parts: int,

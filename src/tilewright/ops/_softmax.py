@@ -6,7 +6,7 @@ import tilewright.language as T
 from tilewright.ops import tiles
 from tilewright.ops.dispatch import Call, Plan, dispatch
 from tilewright.ops.functions import LOG2_E, approximate_for
-from tilewright.ops.operands import Declaration
+from tilewright.ops.operands import Parameter
 
 
 def softmax(x: Any, *, out: Any = None, target: str | None = None) -> Any:
@@ -24,7 +24,7 @@ def _exp(x: Any) -> Any:
     return T.exp2(x * LOG2_E)
 
 
-def program(x: Declaration, y: Declaration, tile: tiles.Tile, fits: bool) -> Any:
+def program(x: Parameter, y: Parameter, tile: tiles.Tile, fits: bool) -> Any:
     """A row that `fits` the tile is read once. A longer one goes in pieces, with its total relative to its peak."""
 
     @T.prim_func
@@ -59,7 +59,7 @@ def program(x: Declaration, y: Declaration, tile: tiles.Tile, fits: bool) -> Any
     return softmax
 
 
-def backward_program(dy: Declaration, y: Declaration, dx: Declaration, tile: tiles.Tile) -> Any:
+def backward_program(dy: Parameter, y: Parameter, dx: Parameter, tile: tiles.Tile) -> Any:
     @T.prim_func
     def softmax_backward(DY: dy.type, Y: y.type, DX: dx.type):
         pieces = T.ceildiv(Y.shape[1], tile.columns)

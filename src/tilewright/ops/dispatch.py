@@ -8,25 +8,28 @@ from __future__ import annotations
 
 import inspect
 import operator
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cache, cached_property, partial
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import numpy as np
 
-from tilewright.config import compatibility, target_setting
+from tilewright.caching import BoundedCache, cached_property
+from tilewright.config import target_setting
 from tilewright.errors import ArgumentError, CompileError
 from tilewright.ir.schedule import Schedule, changed_schedule
+from tilewright.ir.statements import Function
 from tilewright.jit.kernel import JITKernel
-from tilewright.ops import arrays
-from tilewright.ops.arrays import fingerprint
-from tilewright.ops.operands import Declaration, Operand, Shape, row_major, show
+from tilewright.ops.operands import Operand, Parameter, Shape, row_major, show
 from tilewright.ops.tiles import Tile
+from tilewright.passes.merge_aliases import merge_aliases, reads_before_writing
 from tilewright.profiling.hardware import Site
-from tilewright.runtime.arrays import is_torch
+from tilewright.runtime.arrays import NamedLibrary, Step, fingerprint, is_masked_array, is_torch, library_of, place_of
 from tilewright.runtime.autograd import is_plain_call, recorded
-from tilewright.runtime.target import concrete_target, resolve_target
+from tilewright.runtime.target import concrete_target, is_amd, resolve_target
+from tilewright.runtime.views import Unusable
+from tilewright.targets.host.signature import Signature
 from tilewright.tuning import file
 from tilewright.tuning.file import argument_list, configured_path, spelled, tensor_type
 
@@ -36,8 +39,7 @@ Plan = Callable[[tuple[Any, ...], Any], Any]
 """Takes the tensors and `out`, and gives the result."""
 Planner = Callable[..., Plan]
 
-_MAX_PLANS = 4096
-_plans: dict[Hashable, Plan] = {}
+_plans = BoundedCache[Hashable, Plan](4096)
 
 call_watchers: list[Callable[[Call], None]] = []
 """Each is shown every call that is about to be planned."""
@@ -49,7 +51,7 @@ def dispatch(
     key: Hashable
     try:
         outs = out is None or (tuple(map(fingerprint, out)) if type(out) is tuple else fingerprint(out))
-        key = (name, options, target or target_setting(), compatibility.target, outs, *map(fingerprint, tensors))
+        key = (name, options, target, target_setting(), outs, *map(fingerprint, tensors))
         plan = _plans.get(key)
     except (AttributeError, TypeError, RuntimeError):  # Not a tensor, or an option with no hash: the planner decides.
         key = plan = None
@@ -60,10 +62,8 @@ def dispatch(
         plan = planner(call, *options)
         if is_torch(tensors[0]):
             plan = partial(_recorded, name, plan)
-        if len(_plans) >= _MAX_PLANS:
-            _plans.clear()
         if key is not None:
-            _plans[key] = plan
+            _plans.put(key, plan)
     return plan(tensors, out)
 
 
@@ -75,14 +75,39 @@ def _recorded(name: str, plan: Plan, tensors: tuple[Any, ...], out: Any) -> Any:
     return recorded(name, tensors, outs, lambda: outs, partial(plan, tensors, out))
 
 
-@cache
+class _OverlapError(Exception):
+    """An operator's kernel cannot work in place on these arguments."""
+
+
+class _OperatorSignature(Signature):
+    """An operator's results are as if it read all of its inputs first, whatever they overlap."""
+
+    def __init__(self, function: Function, out_idx: object) -> None:
+        super().__init__(function, out_idx)
+        # It reads only the scratch that it has written, which may depend on the data and so cannot be proved.
+        self.zeroed = set()
+        self._is_safe = cache(self._prove_safe)
+
+    def admit(self, aliasing: int) -> None:
+        if not self._is_safe(aliasing):
+            raise _OverlapError
+
+    def _prove_safe(self, aliasing: int) -> bool:
+        aliases = dict(self.guards.aliases(aliasing))
+        if not aliases or not self.written.isdisjoint(aliases) or not merge_aliases(self.function, aliases):
+            return False
+        return all(reads_before_writing(self.function, source, target) for source, target in aliases.items())
+
+
+class _OperatorKernel(JITKernel):
+    _signature_type = _OperatorSignature
+
+
+@lru_cache(1024)
 def compiled(
     program: Callable[..., Any], parameters: tuple[Hashable, ...], target: str | None, schedule: Schedule
 ) -> JITKernel:
-    kernel = JITKernel(program(*parameters), target=target, schedule=schedule)
-    # An operator reads only the scratch that it has written, which may depend on the data and so cannot be proved.
-    kernel._signature.zeroed = set()
-    return kernel
+    return _OperatorKernel(program(*parameters), target=target, schedule=schedule)
 
 
 class Call:
@@ -98,11 +123,18 @@ class Call:
 
     @property
     def on_gpu(self) -> bool:
-        return self.target.startswith(("cuda", "hip", "sim")) if self.target else arrays.is_on_gpu(self.tensors[0])
+        return self.target.startswith(("cuda", "hip", "sim")) if self.target else bool(place_of(self.tensors[0]))
 
     @property
     def on_amd(self) -> bool:
-        return self.on_gpu and "gfx" in concrete_target(self.target, self.tensors)
+        return self.on_gpu and is_amd(concrete_target(self.target, self.tensors))
+
+    @property
+    def library(self) -> NamedLibrary:
+        """That of all the arguments, once `inputs` has checked them."""
+        library = library_of(self.tensors[0])
+        assert isinstance(library, NamedLibrary)
+        return library
 
     def error(self, problem: str, remedy: str = "") -> ArgumentError:
         return ArgumentError(f"{self.name}: {problem}", remedy)
@@ -123,17 +155,17 @@ class Call:
         return self._inputs
 
     def _describe(self, name: str, tensor: Any) -> Operand:
-        if not arrays.is_dense_array(tensor):
-            raise self.error(
-                f"`{name}`: expected a NumPy array or a dense PyTorch or CuPy one, got {type(tensor).__name__}"
-            )
-        if arrays.is_masked_array(tensor):
+        """Strides that no kernel takes, such as negative ones, and a lazy negation make it a staged operand."""
+        library, kind = library_of(tensor), type(tensor).__name__
+        if not isinstance(library, NamedLibrary) or not library.is_dense(tensor):
+            raise self.error(f"`{name}`: expected a NumPy array or a dense PyTorch or CuPy one, got {kind}")
+        # Even with nothing masked, since a plan serves every array of one type and layout.
+        if is_masked_array(tensor):
             raise self.error(f"`{name}` is a masked array, whose mask would be ignored", "Use `.filled(value)`.")
-        if arrays.place(tensor) != arrays.place(self.tensors[0]):
-            raise self.error(
-                f"`{name}` is {arrays.place(tensor)}, but the first argument is {arrays.place(self.tensors[0])}"
-            )
-        return arrays.describe(name, tensor)
+        if (place := library.whereabouts(tensor)) != (first := self.library.whereabouts(self.tensors[0])):
+            raise self.error(f"`{name}` is {place}, but the first argument is {first}")
+        shape, strides, dtype = library.layout(tensor)
+        return Operand(name, shape, row_major(shape) if strides is None else strides, dtype, is_staged=strides is None)
 
     def require(self, operand: Operand | None, shape: Shape, meaning: str) -> None:
         if operand and operand.shape != shape:
@@ -181,7 +213,7 @@ class Call:
             (n for found in (*self._inputs, *self._outputs) if found for n in (found.size, *found.strides)), default=0
         )
         if reach >= 1 << 31:
-            parameters = tuple(replace(p, index_type="int64") if isinstance(p, Declaration) else p for p in parameters)
+            parameters = tuple(replace(p, index_type="int64") if isinstance(p, Parameter) else p for p in parameters)
         return self._compiled(program, parameters, changed_schedule(Schedule(), self.config.get("schedule")))
 
     def _compiled(self, program: Callable[..., Any], parameters: tuple[Hashable, ...], schedule: Schedule) -> JITKernel:
@@ -194,9 +226,9 @@ class Call:
             (position, step)
             for position, (given, view) in enumerate(zip((*self._inputs, *self._outputs), views, strict=True))
             if given and view
-            for step in _steps(self.name, given, view, example, is_input=position < count)
+            for step in self._steps(given, view, is_input=position < count)
         ]
-        allocators = [arrays.allocator(example, result.shape, result.dtype) for result in self._outputs]
+        allocators = [self.library.allocator(example, result.shape, result.dtype) for result in self._outputs]
         is_single = len(allocators) == 1
 
         def launch(tensors: tuple[Any, ...], out: Any) -> Any:
@@ -211,52 +243,50 @@ class Call:
 
         if self.out is None:
             return launch
-        return self._guarded(launch, is_staged=any(view and view.is_staged for view in views[count:]))
+        return self._into_out(launch, is_staged=any(view and view.is_staged for view in views[count:]))
 
-    def _guarded(self, launch: Plan, *, is_staged: bool) -> Plan:
-        """Where `out` has strides that the kernel cannot take, or may overlap another argument, it gets a copy."""
-        is_single, count = len(self._outputs) == 1, len(self.tensors)
-        examples = (*self.tensors, self.out) if is_single else (*self.tensors, *self.out)
-        results = list(enumerate(self._outputs, count))
-        checked = results if isinstance(examples[0], np.ndarray) else []
-        tests = [
-            (other, at, arrays.address_test(examples[other], examples[at]))
-            for at, _ in results
-            for other in range(at)
-            if examples[other] is not None
-        ]
+    def _steps(self, given: Operand, view: Operand, *, is_input: bool) -> Iterator[Step]:
+        """How an argument becomes the view that the kernel takes."""
+        library, is_copied = self.library, view.is_staged and is_input
+        if is_copied:
+            yield partial(_naming, self.name, given.name, library.contiguous)
+        if view.shape != given.shape or (is_copied and not given.shape):
+            yield library.reshaper(view.shape)
+        if view.dtype != given.dtype:
+            dtype = library.dtype(self.tensors[0], view.dtype)
+            yield partial(
+                _naming, self.name, given.name, partial(library.reinterpreted, dtype=dtype, is_written=not is_input)
+            )
+
+    def _into_out(self, launch: Plan, *, is_staged: bool) -> Plan:
+        """Where `out` has strides that the kernel cannot take, or overlaps what it should not, it gets a copy."""
+        is_single, is_numpy = len(self._outputs) == 1, isinstance(self.tensors[0], np.ndarray)
         again = partial(dispatch, self.name, self.planner, options=self.options, out=None, target=self.target)
+        name, names, assign = self.name, [result.name for result in self._outputs], self.library.assign
 
-        def guarded(tensors: tuple[Any, ...], out: Any) -> Any:
-            given = (*tensors, out) if is_single else tensors + out
-            for at, result in checked:
-                arrays.require_writable(self.name, result.name, given[at])
-            for other, at, overlaps in tests:
-                if is_staged or overlaps(given[other], given[at]):
-                    for at, result in results if is_torch(out if is_single else out[0]) else ():
-                        arrays.require_whole(self.name, result.name, given[at])
-                    found = again(tensors)
-                    for target, result in zip(given[count:], (found,) if is_single else found, strict=True):
-                        arrays.assign(target, result)
-                    return out
-            return launch(tensors, out)
+        def run(tensors: tuple[Any, ...], out: Any) -> Any:
+            targets = (out,) if is_single else out
+            for position, target in enumerate(targets if is_numpy else ()):
+                if not target.flags.writeable:
+                    raise ArgumentError(f"{name}: `{names[position]}` is read-only")
+            if not is_staged:
+                try:
+                    return launch(tensors, out)
+                except _OverlapError:
+                    pass
+            found = again(tensors)
+            for label, target, result in zip(names, targets, (found,) if is_single else found, strict=True):
+                _naming(name, label, assign, target, result)
+            return out
 
-        return guarded
+        return run
 
 
-def _steps(
-    operator_name: str, given: Operand, view: Operand, example: Any, *, is_input: bool
-) -> list[Callable[[Any], Any]]:
-    """How an argument becomes the view that the kernel takes."""
-    steps: list[Callable[[Any], Any]] = [arrays.contiguous] * (view.is_staged and is_input)
-    if view.shape != given.shape or (steps and not given.shape):
-        steps.append(arrays.reshaper(example, view.shape))
-    if view.dtype != given.dtype:
-        steps.append(partial(arrays.bits, operator_name, given.name, arrays.dtype_for(example, view.dtype), is_input))
-    is_copied = view.is_staged or view.dtype != given.dtype
-    return (
-        [partial(arrays.require_whole, operator_name, given.name), *steps] if is_copied and is_torch(example) else steps
-    )
+def _naming(operator_name: str, name: str, step: Callable[..., Any], *args: Any) -> Any:
+    try:
+        return step(*args)
+    except Unusable as what:
+        raise ArgumentError(f"{operator_name}: `{name}` is {what}") from None
 
 
 _SIZES = ("rows", "columns", "depth", "threads")

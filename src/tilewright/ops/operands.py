@@ -13,7 +13,7 @@ Shape = tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class Declaration:
+class Parameter:
     """A kernel parameter's type. A name stands for a size that is read at each call."""
 
     shape: tuple[int | str, ...]
@@ -102,17 +102,17 @@ class Operand:
                 runs[:1] = [[runs[0][0] // size, runs[0][1] * size]] * (runs[0][0] > size)
         return tuple(reversed(strides))
 
-    def declared(self, names: Sequence[str | None] = ()) -> Declaration:
+    def declared(self, names: Sequence[str | None] = ()) -> Parameter:
         """The leading axes that have names are dynamic. So are the strides other than 1, unless it is contiguous."""
         labels = [*names, *[None] * len(self.shape)]
         shape = tuple(label or size for label, size in zip(labels, self.shape, strict=False))
         if self.is_contiguous:
-            return Declaration(shape, self.dtype)
+            return Parameter(shape, self.dtype)
         # A dynamic axis that happens to have one element must not be mistaken for the contiguous one.
         steps = zip(self.shape, self.strides, strict=True)
         units = [axis for axis, (size, stride) in enumerate(steps) if stride == 1 and size > 1]
         strides = (1 if axis in units else f"{self.name}_stride{axis}" for axis in range(len(shape)))
-        return Declaration(shape, self.dtype, tuple(strides))
+        return Parameter(shape, self.dtype, tuple(strides))
 
 
 def row_major(shape: Shape) -> Shape:

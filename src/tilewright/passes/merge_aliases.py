@@ -8,31 +8,75 @@ part of the shared tensor to itself.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from tilewright.analysis.accesses import accesses
-from tilewright.analysis.facts import Facts, walk_with_facts
+from tilewright.analysis.facts import Facts, launches_with_facts
 from tilewright.analysis.ownership import owns_boxes
+from tilewright.analysis.uniformity import Uniformity
+from tilewright.ir import build
 from tilewright.ir import statements as s
-from tilewright.ir.effects import regions_touched
-from tilewright.ir.expressions import Buffer
-from tilewright.ir.traversal import substitute, walk
+from tilewright.ir.effects import buffers_read, buffers_written, regions_touched
+from tilewright.ir.expressions import Buffer, Var
+from tilewright.ir.traversal import blocks, rewrite_launches, substitute, walk
+from tilewright.passes.portable import fast_variant
+
+
+def specialize(function: s.Function, *, overlapping: bool, aliases: Iterable[tuple[Buffer, Buffer]] = ()) -> s.Function:
+    """The program for a call whose arguments overlap in this way. Its blocks run in order unless that cannot matter."""
+    merged = merge_aliases(function, dict(aliases)) if aliases else None
+    if overlapping and not merged:
+        return rewrite_launches(function, lambda launch: replace(launch, in_order=True))
+    return fast_variant(merged or function)
 
 
 def merge_aliases(function: s.Function, aliases: Mapping[Buffer, Buffer]) -> s.Function | None:
-    """With one name for each pair of arguments that are the same array; None if the blocks would have to take turns."""
+    """With one name for each pair of arguments that are the same array; None if the order of blocks would matter."""
     touched = {region.buffer for stmt in walk(function.body) for region in regions_touched(stmt)}
     if any(buffer.base in (*aliases, *aliases.values()) for buffer in touched):
         return None
-    if any(old.safe_value is not new.safe_value for old, new in aliases.items()):
-        return None
-    body = substitute(function.body, {}, aliases)
-    for launch, facts in walk_with_facts(body, Facts()):
-        if isinstance(launch, s.Launch):
-            facts = facts.counting(launch.counters)
-            found = accesses(launch.body, facts, [launch.thread])
-            for tensor in {access.buffer for access in found if access.writes}.intersection(aliases.values()):
-                if not owns_boxes([access for access in found if access.buffer is tensor], launch.vars, facts):
-                    return None
+    read, renamed = buffers_read(function.body), dict[Buffer, Buffer]()
+    for written in dict.fromkeys(aliases.values()):
+        names = [written, *(name for name, same in aliases.items() if same is written)]
+        readers = [name for name in names if name in read]
+        if len(set(map(build.safe_value, readers))) > 1:
+            return None
+        kept = readers[0] if readers and readers[0].safe_value is not written.safe_value else written
+        renamed |= dict.fromkeys(names, kept)
+    body = substitute(function.body, {}, renamed)
+    for launch, facts in launches_with_facts(body, Facts()):
+        facts = facts.counting(launch.counters)
+        found = accesses(launch.body, facts, [launch.thread])
+        for tensor in {access.buffer for access in found if access.writes}.intersection(renamed):
+            if not owns_boxes([access for access in found if access.buffer is tensor], launch.vars, facts):
+                return None
     return replace(function, body=body)
+
+
+def reads_before_writing(function: s.Function, source: Buffer, target: Buffer) -> bool:
+    """Whether each element of `source` is last read before that of `target` is written, so both can be one array."""
+
+    def holds(block: Iterable[s.Stmt], facts: Facts, per_thread: set[Var]) -> bool:
+        has_written = False
+        for stmt in block:
+            reads, writes = source in buffers_read([stmt]), target in buffers_written([stmt])
+            if reads and (has_written or (writes and not holds_within(stmt, facts, per_thread))):
+                return False
+            has_written |= writes
+        return True
+
+    def holds_within(stmt: s.Stmt, facts: Facts, per_thread: set[Var]) -> bool:
+        """A statement with no blocks reads all that it needs before it writes."""
+        if isinstance(stmt, s.While):
+            return False
+        if isinstance(stmt, s.Launch):
+            per_thread = {name for name in Uniformity.of(stmt).varying if isinstance(name, Var)}
+        facts, inner = facts.counting(stmt.counters), [nested for block in blocks(stmt) for nested in block]
+        if stmt.counters:
+            boxes = [box for box in accesses(inner, facts, per_thread) if box.buffer in (source, target)]
+            if not owns_boxes(boxes, dict(stmt.counters), facts):
+                return False
+        return holds(inner, facts, per_thread)
+
+    return holds(function.body, Facts(), set())

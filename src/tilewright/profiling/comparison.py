@@ -11,9 +11,7 @@ import numpy as np
 
 from tilewright.errors import Error
 from tilewright.ir.operators import Array
-from tilewright.runtime.arrays import is_torch
-from tilewright.runtime.gpu.libraries import place_of
-from tilewright.runtime.gpu.transfers import to_host
+from tilewright.runtime.arrays import is_torch, place_of, to_host
 
 _CHUNK = 1 << 18
 """Elements compared at a time, so that comparing in float64 takes little memory."""

@@ -7,12 +7,12 @@ import sys
 from collections.abc import Callable
 from functools import partial
 
-from tilewright.config import compatibility
+from tilewright.config import defaults
 from tilewright.errors import ArgumentError, DeviceError
 from tilewright.profiling.comparison import as_outputs
+from tilewright.runtime.arrays import default_library, library_of, place_of, torch_vendor
 from tilewright.runtime.executable import latest_launch
 from tilewright.runtime.gpu.driver import DEFAULT_STREAM, Gpu
-from tilewright.runtime.gpu.libraries import default_library, library_of, place_of, torch_vendor
 from tilewright.runtime.gpu.memory import Memory
 from tilewright.runtime.gpu.places import VENDORS, Place, gpu_at
 
@@ -28,7 +28,7 @@ def named_place(device: object) -> Place | None:
     found = re.fullmatch(r"cpu|None|(cuda|hip)(?::(\d+))?|(\d+)", str(device))
     if not found:
         raise ArgumentError(f'`device`: expected a name such as "cuda:0" or "cpu", got {device!r}')
-    if not any(found.groups()) or compatibility.is_on_cpu:
+    if not any(found.groups()) or not defaults.times_gpus():
         return None
     vendor = "hip" if "hip" in (found[1], torch_vendor()) else "cuda"
     number = found[2] or found[3]

@@ -8,11 +8,11 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from tilewright.config import compatibility
+from tilewright.config import defaults
+from tilewright.runtime.arrays import first_place
 from tilewright.runtime.cpu.identity import this_processor
 from tilewright.runtime.cpu.threads import thread_count
 from tilewright.runtime.gpu.driver import Gpu
-from tilewright.runtime.gpu.libraries import first_place
 from tilewright.runtime.gpu.places import VENDORS, Place, current_gpu, gpu_at
 
 
@@ -32,7 +32,7 @@ class Site(NamedTuple):
         place = first_place(tensors)
         if place and (target or place.vendor).startswith(place.vendor):
             return cls(target or place.vendor, place.number)
-        return cls(target or (None if tensors else compatibility.default_target()) or "cpu")
+        return cls(target or (None if tensors else defaults.target()) or "cpu")
 
     def gpu(self) -> Gpu | None:
         if (vendor := self.target.partition(":")[0]) not in VENDORS:

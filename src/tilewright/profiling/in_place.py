@@ -11,11 +11,9 @@ from typing import Any
 import numpy as np
 
 from tilewright.ir.effects import buffers_read
-from tilewright.profiling.array_kinds import copy_of
 from tilewright.profiling.comparison import as_outputs, is_identical
-from tilewright.runtime.arrays import Unusable, host_view
-from tilewright.runtime.gpu.libraries import place_of
-from tilewright.runtime.gpu.transfers import to_host, upload
+from tilewright.runtime.arrays import copy_of, host_view, place_of, to_host, upload
+from tilewright.runtime.views import Unusable
 from tilewright.targets.host.signature import Signature
 
 

@@ -14,11 +14,11 @@ from tilewright.frontend.functions import PrimFunc
 from tilewright.ir.dtypes import BY_NAME, FLOAT32, INT32, INT64
 from tilewright.ir.schedule import Schedule
 from tilewright.profiling.timing import Rival, Stopwatch, in_turns
+from tilewright.runtime.arrays import to_gpu
 from tilewright.runtime.cache.artifacts import Parts
 from tilewright.runtime.cpu.linker import link
 from tilewright.runtime.cpu.threads import thread_count
 from tilewright.runtime.gpu.driver import Gpu
-from tilewright.runtime.gpu.transfers import to_gpu
 from tilewright.runtime.target import build_executable
 from tilewright.targets.cpu.dots import multiplier
 from tilewright.targets.cpu.isa import best_instruction_set

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import lru_cache, partial
 from typing import Any
 
 from tilewright.analysis.cost import work_of_call
@@ -18,10 +18,10 @@ from tilewright.profiling.in_place import restorer
 from tilewright.profiling.roofline import Profile, Roofline, Timing
 from tilewright.profiling.timing import Stopwatch, wall_times
 from tilewright.runtime.arguments import BoundCall
+from tilewright.runtime.arrays import view_anywhere
 from tilewright.runtime.cpu.executable import CpuExecutable
 from tilewright.runtime.executable import Executable
 from tilewright.runtime.gpu.driver import Gpu
-from tilewright.runtime.gpu.libraries import view_anywhere
 from tilewright.targets.host.signature import Signature
 
 Step = Callable[[], object]
@@ -62,7 +62,7 @@ def profile_of(
     return Profile(function.name, hardware, Timing.of(own) if own else None, Timing.of(whole), flops, size, roofline)
 
 
-_bytes_per_second = cache(limits.bytes_per_second)
+_bytes_per_second = lru_cache(64)(limits.bytes_per_second)
 
 
 def _times_on_cpu(call: Step, restore: Step, rep: float, executable: CpuExecutable) -> tuple[list[float], list[float]]:

@@ -7,6 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from tilewright.errors import ArgumentError
+from tilewright.forks import delaying_forks
 from tilewright.profiling.comparison import Tolerance, assert_outputs_close, check_manually, compare
 from tilewright.profiling.in_place import copying, expected_results, outputs_or_written, results_of
 from tilewright.profiling.supply import TensorSupplyType, check_supply_type, generate_arguments
@@ -39,7 +40,9 @@ class Profiler:
 
     def run_once(self, func: Callable[..., Any] | None = None) -> Any:
         """The result of `func`, by default the kernel."""
-        return (func or self.func)(*self._get_inputs(consumer=func))
+        results = []  # Finding which kind of array `func` takes may already have run it.
+        inputs = self._get_inputs(consumer=(lambda *args: results.append(func(*args))) if func else None)
+        return results[0] if results else (func or self.func)(*inputs)
 
     def assert_allclose(
         self,
@@ -119,7 +122,8 @@ class Profiler:
 
         `flops` and `bytes` replace the counts that are made from the program.
         """
-        from tilewright.profiling.measure import profile_of
+        with delaying_forks():
+            from tilewright.profiling.measure import profile_of
 
         check_amounts(warmup=warmup, rep=rep, flops=flops or 0, bytes=bytes or 0)
         inputs = self._get_inputs(False, dynamic_symbolic_constraints) if input_tensors is None else input_tensors
@@ -141,7 +145,7 @@ class Profiler:
         with_output: bool = False,
         dynamic_symbolic_constraints: Mapping[str, int] | None = None,
         *,
-        consumer: object = None,
+        consumer: Callable[..., object] | None = None,
     ) -> list[Any]:
         """Generated arguments for `consumer`. TileLang scripts call this too, by this name."""
         sizes = dynamic_symbolic_constraints

@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from enum import Enum
 from functools import cache
 from typing import Any
 
 import numpy as np
 
-from tilewright.config import compatibility
+from tilewright.config import defaults
 from tilewright.errors import ArgumentError
 from tilewright.ir import build
 from tilewright.ir.dtypes import BFLOAT16, BY_NAME, FLOAT16, FLOAT32, INT8, DType
 from tilewright.ir.expressions import Buffer, Expr, Var, static_shape
 from tilewright.ir.operators import Array
-from tilewright.profiling.array_kinds import as_wanted, wants_torch
-from tilewright.runtime.arrays import as_torch
+from tilewright.runtime.arrays import as_torch, copy_of, to_gpu, uses_torch
 from tilewright.runtime.gpu.driver import Gpu
 from tilewright.runtime.gpu.places import VENDORS, current_gpu
-from tilewright.runtime.gpu.transfers import to_gpu
 from tilewright.targets.host.signature import Signature
 
 
@@ -57,8 +57,10 @@ def get_tensor_supply(supply_type: TensorSupplyType = TensorSupplyType.Integer) 
         if param.is_scalar() or not all(isinstance(size, int) for size in param.shape):
             raise ArgumentError(f"cannot generate `{param.name}`, which is a scalar or has a dynamic size")
         array = generate(supply_type, tuple(param.shape), BY_NAME[param.dtype])
-        vendor = compatibility.default_target()
-        return to_gpu(array, current_gpu(vendor)) if vendor in VENDORS else as_wanted(array)
+        vendor = defaults.target()
+        if vendor in VENDORS:
+            return to_gpu(array, current_gpu(vendor))
+        return as_torch(array) if uses_torch() else array
 
     return supply
 
@@ -69,7 +71,7 @@ def generate_arguments(
     gpu: Gpu | None,
     sizes: Mapping[str, int] | None = None,
     with_outputs: bool = False,
-    consumer: object = None,
+    consumer: Callable[..., object] | None = None,
 ) -> list[Any]:
     """On a GPU, or else of the kind that `consumer` wants. `sizes` are the dynamic ones, by name."""
     function, named = signature.function, {str(name): size for name, size in (sizes or {}).items()}
@@ -95,7 +97,30 @@ def generate_arguments(
     arrays = list(map(argument, function.params if with_outputs else signature.inputs))
     if gpu:
         return [to_gpu(array, gpu) for array in arrays]
-    return list(map(as_torch, arrays)) if wants_torch(consumer) else arrays
+    if uses_torch() and (defaults.wants_torch() or not _needs_numpy(consumer, arrays)):
+        return list(map(as_torch, arrays))
+    return arrays
+
+
+def _needs_numpy(consumer: Callable[..., object] | None, arrays: list[Array]) -> bool:
+    """Found by trying it on copies: it fails on tensors or hands them to NumPy, and it works on NumPy's arrays."""
+    if consumer is None:
+        return False
+    torch = sys.modules["torch"]
+
+    class WithoutNumPy(torch.overrides.TorchFunctionMode):  # type: ignore[misc, name-defined]
+        def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+            if func is torch.Tensor.__array__:
+                raise TypeError("a tensor was given to NumPy")
+            return func(*args, **(kwargs or {}))
+
+    with suppress(Exception), WithoutNumPy():
+        consumer(*(as_torch(copy_of(array)) for array in arrays))
+        return False
+    with suppress(Exception):
+        consumer(*map(copy_of, arrays))
+        return True
+    return False
 
 
 @cache

@@ -13,16 +13,13 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.config import compatibility
+from tilewright.config import defaults
 from tilewright.errors import ArgumentError
 from tilewright.profiling.gpu_timing import Budget, event_times, finishing, named_place, stream_to_time
 from tilewright.runtime.executable import latest_launch
 
 _SUMMARIES: dict[str, Callable[[list[float]], Any]] = {"min": min, "max": max, "mean": np.mean, "median": np.median}
 _BACKENDS = ("event", "cupti", "cudagraph")
-
-_GPU_SCRIPT_LIMIT_MS = 1000
-"""A repeat count chosen for a GPU can take hours on a CPU, so a TileLang script's warm-up and timing each stop here."""
 
 
 def do_bench(
@@ -120,7 +117,7 @@ def timed(function: Callable[[], Any]) -> tuple[Any, float]:
 def wall_times(
     function: Callable[[], object], prepare: Callable[[], object], budget_ms: float, count: int = 0
 ) -> list[float]:
-    limit_ms = min(math.inf if count else budget_ms, _GPU_SCRIPT_LIMIT_MS if compatibility.is_installed else math.inf)
+    limit_ms = min(math.inf if count else budget_ms, defaults.longest_timing_ms)
     deadline, times = time.perf_counter() + limit_ms / 1e3, list[float]()
     while not times or (len(times) < (count or math.inf) and time.perf_counter() < deadline):
         prepare()

@@ -1,4 +1,4 @@
-"""Checks a call's arguments in Python. The native launcher makes the same checks, and leaves the explaining to this."""
+"""Checks a call's arguments in Python, and explains what is wrong. The native launcher tests the same guards."""
 
 from __future__ import annotations
 
@@ -6,15 +6,17 @@ from collections.abc import Callable, Sequence
 from numbers import Integral, Real
 from typing import Any
 
-import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
 from tilewright.errors import ArgumentError
 from tilewright.ir import build
-from tilewright.ir.dtypes import BOOL
+from tilewright.ir.dtypes import BOOL, INDEX
 from tilewright.ir.expressions import Buffer, Const, Expr, Var
 from tilewright.ir.operators import Array
-from tilewright.runtime.arrays import Unusable, host_view, is_masked, is_torch, new_like_kind, require_memory
-from tilewright.targets.host.signature import Entry, Signature, entries
+from tilewright.runtime.arrays import host_view, is_masked, is_torch, new_host_array, require_memory
+from tilewright.runtime.views import Unusable, overlaps_itself
+from tilewright.targets.host.guards import DISJOINT, Guard
+from tilewright.targets.host.signature import Signature, entries
 
 
 class BoundCall:
@@ -38,24 +40,56 @@ class BoundCall:
             )
         for param, arg in zip(signature.inputs, args, strict=True):
             self.values[param] = self._tensor(param, arg) if isinstance(param, Buffer) else self._scalar(param, arg)
-        self._solve_sizes()
-        for param in signature.inputs:
-            if isinstance(param, Buffer) and self.values[param] is not None:
-                self._check_geometry(param, self.values[param])
-        for source, target, keeps_index in signature.function.unstaged_copies:
-            if source in self.values and target in self.values:
-                self._check_apart(source, target, keeps_index)
+        guards = signature.guards
+        scalars = (self.values[param] for param in signature.inputs if isinstance(param, Var))
+        self.measured = [*scalars, *(number for tensor in guards.measures for number in self._measure(tensor))]
+        """A value for each of the guards' parameters."""
+        self.aliasing, self.is_irregular, *results = guards.evaluate(*self.measured)
+        sizes, verdicts = results[: 2 * len(guards.sizes)], results[2 * len(guards.sizes) :]
+        for (size, _), value, is_known in zip(guards.sizes, sizes[::2], sizes[1::2], strict=True):
+            if is_known:
+                self.values[size] = int(value)
+        if not all(verdicts):
+            raise self._explain(guards.checks[verdicts.index(False)])
+        if self.aliasing != DISJOINT:
+            signature.admit(self.aliasing)
 
-    def _check_apart(self, source: Buffer, target: Buffer, keeps_index: bool) -> None:
-        read, written = self.values[source], self.values[target]
-        is_in_place = keeps_index and (read.ctypes.data, read.strides) == (written.ctypes.data, written.strides)
-        if np.may_share_memory(read, written) and not is_in_place:
-            remedy = (
-                "A large copy with a step, of a packed type or by single threads is not staged. Copy through a tile."
-            )
-            raise self._error(target, f"memory apart from `{source.name}`'s", "an array that overlaps it", remedy)
+    def _measure(self, tensor: Buffer) -> tuple[float, ...]:
+        """In the order of `Measures.variables`. A stride that is no whole number of elements equals none declared."""
+        if (view := self.values[tensor]) is None:
+            return (0,) * (4 + 2 * len(tensor.shape))
+        start, end = byte_bounds(view) if view.size else (0, 0)
+        may_collide = tensor.strides and tensor in self._signature.written and view.size and overlaps_itself(view)
+        steps = (
+            step if size > 1 else step - step % view.itemsize
+            for size, step in zip(view.shape, view.strides, strict=True)
+        )
+        strides = (step / view.itemsize if step % view.itemsize else step // view.itemsize for step in steps)
+        return True, bool(start % view.itemsize or may_collide), start, end, *view.shape, *strides
 
-    def allocate(self, new: Callable[..., Any] = new_like_kind) -> list[Any]:
+    def _explain(self, guard: Guard) -> ArgumentError:
+        tensor, view, solutions = guard.tensor, self.values[guard.tensor], self._signature.solutions
+        strides = self._measure(tensor)[4 + view.ndim :]
+        match guard.kind:
+            case "size":
+                size, entry = next((found.size, found.entry) for found in solutions if found.size is guard.subject)
+                most, kind = (size.limits or INDEX.limits)[1], "stride" if entry.is_stride else "size"
+                expected = f"{kind} {entry.expected} on axis {entry.axis}, with {size} from 0 to {most}"
+                remedy = f'Declare it as T.dynamic("{size}", "int64").' if self.values[size] > most else ""
+                return self._error(tensor, expected, (strides if entry.is_stride else view.shape)[entry.axis], remedy)
+            case "shape":
+                mentioned = {var for entry in entries(tensor) for var in entry.expected.variables}
+                origins = [f"{x.size} is from `{x.entry.tensor.name}`" for x in solutions if x.size in mentioned]
+                return self._error(tensor, f"shape {self._show(tensor.shape)}", view.shape, "; ".join(origins))
+            case "strides":
+                remedy = "Use np.ascontiguousarray or .contiguous(), or declare it with T.StridedTensor."
+                wanted = self._show(build.tensor_strides(tensor))
+                return self._error(tensor, f"strides {wanted}", strides, "" if tensor.strides else remedy)
+        assert guard.subject
+        remedy = "A large copy with a step, of a packed type or by single threads is not staged. Copy through a tile."
+        return self._error(tensor, f"memory apart from `{guard.subject.name}`'s", "an array that overlaps it", remedy)
+
+    def allocate(self, new: Callable[..., Any] = new_host_array) -> list[Any]:
         """The outputs and then the scratch, whose views join `values`."""
         signature = self._signature
         shapes = (tuple(self.value(extent) or 0 for extent in tensor.shape) for tensor in signature.allocated)
@@ -117,24 +151,6 @@ class BoundCall:
             raise self._error(param, "a writable array, as the kernel writes it", "a read-only one")
         return view.view(param.dtype.numpy)
 
-    def _actual(self, entry: Entry) -> int:
-        view = self.values[entry.tensor]
-        return int(view.strides[entry.axis] // view.itemsize if entry.is_stride else view.shape[entry.axis])
-
-    def _solve_sizes(self) -> None:
-        for solution in self._signature.solutions:
-            entry, size, rest = solution.entry, solution.size, self.value(solution.rest)
-            if self.values[entry.tensor] is None or rest is None:
-                continue
-            assert size.limits
-            value, remainder = divmod(self._actual(entry) - rest, solution.factor)
-            if remainder or not size.limits[0] <= value <= size.limits[1]:
-                kind = "stride" if entry.is_stride else "size"
-                expected = f"{kind} {entry.expected} on axis {entry.axis}, with {size} from 0 to {size.limits[1]}"
-                remedy = f'Declare it as T.dynamic("{size}", "int64").' if value > size.limits[1] else ""
-                raise self._error(entry.tensor, expected, self._actual(entry), remedy)
-            self.values[size] = value
-
     def value(self, expr: Expr) -> int | None:
         """An extent's value; None if it depends on a size that only an omitted tensor has."""
         if isinstance(expr, Const):
@@ -148,27 +164,11 @@ class BoundCall:
             value = None if isinstance(extent, Const) else self.value(extent)
             return str(extent) if value is None else f"{extent}={value}"
 
-        return f"({', '.join(map(show, extents))}{',' * (len(extents) == 1)})"
-
-    def _check_geometry(self, tensor: Buffer, view: Array) -> None:
-        if any(self.value(extent) not in (None, size) for extent, size in zip(tensor.shape, view.shape, strict=True)):
-            mentioned = {var for entry in entries(tensor) for var in entry.expected.variables}
-            origins = [
-                f"{s.size} is from `{s.entry.tensor.name}`" for s in self._signature.solutions if s.size in mentioned
-            ]
-            raise self._error(tensor, f"shape {self._show(tensor.shape)}", view.shape, "; ".join(origins))
-        wanted = build.tensor_strides(tensor)
-        for stride, size, actual in zip(wanted, view.shape, view.strides, strict=True):
-            if view.size and size > 1 and self.value(stride) not in (None, actual / view.itemsize):
-                got = tuple(
-                    step / view.itemsize if step % view.itemsize else step // view.itemsize for step in view.strides
-                )
-                remedy = "Use np.ascontiguousarray or .contiguous(), or declare it with T.StridedTensor."
-                raise self._error(tensor, f"strides {self._show(wanted)}", got, "" if tensor.strides else remedy)
+        return f"({', '.join(map(show, extents))}{',' if len(extents) == 1 else ''})"
 
 
 def allocate_outputs(
-    signature: Signature, example: object, *shapes: tuple[int, ...], new: Callable[..., Any] = new_like_kind
+    signature: Signature, example: object, *shapes: tuple[int, ...], new: Callable[..., Any] = new_host_array
 ) -> list[Any]:
     """The outputs and the scratch, of the same kind as `example`, the first tensor argument."""
     outputs = []

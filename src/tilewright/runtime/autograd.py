@@ -12,7 +12,7 @@ from functools import cache, wraps
 from typing import Any, NoReturn, ParamSpec, TypeVar
 
 from tilewright.errors import ArgumentError, Error
-from tilewright.runtime.arrays import is_torch
+from tilewright.runtime.arrays import is_torch, observer_test
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -24,17 +24,6 @@ _USE_AN_OPERATOR = "Make it an operator with tilewright.torch.custom_op, or use 
 
 class _NoBackward(Error, RuntimeError):
     """Also what autograd itself raises for a function that it cannot differentiate."""
-
-
-@cache
-def observer_test() -> Callable[[], bool]:
-    """Gives a quick test, which is true whenever something other than reverse-mode autograd may be watching."""
-    torch = sys.modules["torch"]
-    forward_mode, dispatch = vars(torch.autograd.forward_ad), vars(sys.modules["torch.utils._python_dispatch"])
-    modes, is_tracing = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
-    return lambda: (
-        forward_mode["_current_level"] >= 0 or dispatch["_is_in_torch_dispatch_mode"] or modes() > 0 or is_tracing()
-    )
 
 
 def is_plain_call(tensors: Iterable[Any]) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tilewright.errors import CompileError
+from tilewright.forks import delaying_forks
 from tilewright.ir.report import Report
 from tilewright.passes.portable import drop_schedule_barriers
 from tilewright.runtime.arguments import BoundCall
@@ -46,7 +47,8 @@ class Executable:
         return self.recover(result, args) if type(result) is int else result
 
     def recover(self, status: int, args: Sequence[object]) -> Any:
-        from tilewright.interpreter import run
+        with delaying_forks():
+            from tilewright.interpreter import run
 
         signature, call = self.signature, BoundCall(self.signature, args)
         allocated = call.allocate()

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from enum import Enum
-from functools import cached_property
 
 import numpy as np
 
+from tilewright.caching import cached_property
 from tilewright.sim.program import Array
 
 

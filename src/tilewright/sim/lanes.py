@@ -6,10 +6,11 @@ integer, for set algebra that costs next to nothing, and a mask for NumPy.
 
 from __future__ import annotations
 
-from functools import cache, cached_property
+from functools import cache
 
 import numpy as np
 
+from tilewright.caching import cached_property
 from tilewright.sim.program import Array
 
 _CACHED_SETS = 2048

@@ -9,11 +9,11 @@ from it to the thread.
 from __future__ import annotations
 
 from collections.abc import Hashable
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from tilewright.caching import cached_property
 from tilewright.sim.lanes import Lanes, Team
 from tilewright.sim.program import Array
 from tilewright.sim.reductions import every

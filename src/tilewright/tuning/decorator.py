@@ -9,14 +9,15 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
-from tilewright.config import compatibility, target_setting
+from tilewright.caching import BoundedCache
+from tilewright.config import target_setting
 from tilewright.errors import ArgumentError
 from tilewright.frontend.functions import PrimFunc
 from tilewright.jit.decorator import BoundMethod, JITFunction, jit
 from tilewright.jit.kernel import JITKernel
-from tilewright.jit.shortcuts import cache_key
-from tilewright.runtime.arrays import Unusable
-from tilewright.runtime.gpu.libraries import place_of, view_anywhere
+from tilewright.jit.shortcuts import MAX_KERNELS, cache_key
+from tilewright.runtime.arrays import place_of, view_anywhere
+from tilewright.runtime.views import Unusable
 from tilewright.targets.host.signature import Signature
 from tilewright.tuning.candidates import Config, Recipe, Space
 from tilewright.tuning.file import spelled, tensor_type
@@ -52,8 +53,8 @@ class TunedFunction:
         self._function, self._options, self._unspecialized = function, options, frozenset(unspecialized)
         self._signature = function._source.signature
         self._configs = configs if callable(configs) else Space(function, configs, options.schedules)
-        self._choices: dict[Hashable, _Choice] = {}
-        self._by_spelling: dict[Hashable, _Choice] = {}
+        self._choices = BoundedCache[Hashable, _Choice](MAX_KERNELS)
+        self._by_spelling = BoundedCache[Hashable, _Choice](MAX_KERNELS)
         parameters = self._signature.parameters.values()
         self._positional = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
         functools.update_wrapper(self, function, updated=())
@@ -93,7 +94,6 @@ class TunedFunction:
             values = [_geometry(value) if name in run_time else cache_key(value) for name, value in named]
             spelling = (
                 target_setting(),
-                compatibility.target,
                 len(args),
                 *keywords,
                 *values,
@@ -105,8 +105,10 @@ class TunedFunction:
         return choice or self._by_spelling.setdefault(spelling, self._bind_and_choose(args, keywords))
 
     def _choose_again(self, outdated: _Choice, args: tuple[object, ...], keywords: dict[str, object]) -> _Choice:
-        self._by_spelling = {}
-        self._choices = {key: choice for key, choice in self._choices.items() if choice is not outdated}
+        self._by_spelling.clear()
+        for key, choice in list(self._choices.items()):
+            if choice is outdated:
+                self._choices.pop(key, None)
         return self._choose(args, keywords)
 
     def _bind_and_choose(self, args: tuple[object, ...], keywords: dict[str, object]) -> _Choice:
@@ -121,8 +123,7 @@ class TunedFunction:
         tuned = dict.fromkeys(name for config in space.configs for name in config)
         if not tuned.keys().isdisjoint(given):
             return _Choice(self._function, {}, None, {name: arguments[name] for name in tuned if name in arguments})
-        self._choices[key] = self._search(space, args, keywords, arguments)
-        return self._choices[key]
+        return self._choices.put(key, self._search(space, args, keywords, arguments))
 
     def _given(self, args: tuple[object, ...], keywords: dict[str, object]) -> dict[str, object]:
         """The arguments by name. Keywords that are not parameters, such as `T.const` sizes, are among them."""
@@ -138,7 +139,7 @@ class TunedFunction:
             for name, value in sorted(arguments.items())
             if name not in self._unspecialized
         }
-        return *described, self._function._key(described), target_setting(), compatibility.target
+        return *described, self._function._key(described), target_setting()
 
     def _candidates(
         self, args: tuple[object, ...], keywords: dict[str, object], arguments: Mapping[str, object]

@@ -17,11 +17,11 @@ import numpy as np
 
 from tilewright.errors import KernelError
 from tilewright.jit.kernel import JITKernel
-from tilewright.profiling.array_kinds import copy_of
 from tilewright.profiling.comparison import Mismatch, Tolerance, as_outputs, assert_outputs_close, is_inexact
 from tilewright.profiling.hardware import Site
 from tilewright.profiling.in_place import restorer, results_of, written_tensors
 from tilewright.profiling.timing import Stopwatch
+from tilewright.runtime.arrays import copy_of
 from tilewright.tuning import sandbox
 from tilewright.tuning.candidates import Recipe
 from tilewright.tuning.machine_lock import MachineLock

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import os
 import signal
 import threading
@@ -13,7 +12,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, fields, replace
 from typing import Any, Literal, NoReturn
 
-from tilewright.config import compatibility
+from tilewright.config import defaults
 from tilewright.errors import ArgumentError
 from tilewright.profiling.comparison import Tolerance
 from tilewright.profiling.supply import TensorSupplyType, check_supply_type
@@ -82,15 +81,11 @@ class Options:
         return replace(self, **changes)
 
 
-_GPU_SCRIPT_SECONDS = 10
-"""A search space chosen for a GPU can take hours on a CPU."""
-
-
 def search_seconds() -> float:
     """After this long, a search that has a working candidate starts no other."""
     setting = os.environ.get("TILEWRIGHT_TUNING_SECONDS", "").strip()
     if not setting:
-        return _GPU_SCRIPT_SECONDS if compatibility.is_on_cpu else math.inf
+        return defaults.longest_search_seconds()
     with suppress(ValueError):
         if float(setting) >= 0:
             return float(setting)

@@ -13,6 +13,7 @@ from dataclasses import replace
 
 from tqdm import tqdm
 
+from tilewright.caching import BoundedCache
 from tilewright.config import logger
 from tilewright.errors import CompileError, DeviceError
 from tilewright.profiling.hardware import Site
@@ -29,7 +30,7 @@ from tilewright.tuning.trials import Trial
 
 _SAVING_SECONDS = 5
 
-_in_process: dict[str, dict[str, Outcome]] = {}
+_in_process = BoundedCache[str, dict[str, Outcome]](256)
 """For a notebook whose disk cache is off."""
 
 
@@ -52,7 +53,8 @@ class Journal:
                 self.save()
 
     def save(self) -> None:
-        _in_process[self._name], self._saved_at = self._outcomes, time.monotonic()
+        _in_process.put(self._name, self._outcomes)
+        self._saved_at = time.monotonic()
         if self._key and (self._outcomes or self._is_on_disk):
             rows = {name: [o.verdict, o.hardware, o.milliseconds, o.reason] for name, o in self._outcomes.items()}
             disk.write(self._key, rows)

@@ -12,12 +12,10 @@ from numpy.lib.array_utils import byte_bounds
 from numpy.lib.stride_tricks import as_strided
 
 from tilewright.ir.operators import Array
-from tilewright.profiling.array_kinds import copy_of
-from tilewright.runtime.arrays import Unusable, as_torch, host_view, is_torch
+from tilewright.runtime.arrays import as_torch, copy_of, host_view, is_torch, place_of, to_gpu, to_host
 from tilewright.runtime.gpu.driver import Gpu
-from tilewright.runtime.gpu.libraries import place_of
 from tilewright.runtime.gpu.places import gpu_at
-from tilewright.runtime.gpu.transfers import to_gpu, to_host
+from tilewright.runtime.views import Unusable
 
 _ALIGNMENT = 64
 

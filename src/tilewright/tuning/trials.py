@@ -16,13 +16,13 @@ from tilewright.ir.expressions import Buffer
 from tilewright.ir.statements import Attach
 from tilewright.ir.traversal import walk
 from tilewright.jit.kernel import KernelParam
-from tilewright.profiling.array_kinds import copy_of
 from tilewright.profiling.comparison import as_outputs, assert_outputs_close, check_manually
 from tilewright.profiling.hardware import Site
 from tilewright.profiling.in_place import expected_results, outputs_or_written
 from tilewright.profiling.supply import NoInputs, TensorSupplyType, generate_arguments
 from tilewright.profiling.timing import Stopwatch
 from tilewright.runtime.arguments import first_tensor
+from tilewright.runtime.arrays import copy_of
 from tilewright.targets.host.signature import Signature, entries
 from tilewright.tuning.measurement import GIVEN, PROBE, Outcome, Results, argument_name
 from tilewright.tuning.options import Options

@@ -86,7 +86,7 @@ def test_whatever_changes_the_code_is_a_miss(monkeypatch):
 
 def test_a_variant_that_was_not_warmed_up_is_a_compile_too():
     kernel, x = tw.compile(add(8), target="cpu"), whole(8)
-    with no_compiles(), pytest.raises(tw.CompileError, match="conservative"):
+    with no_compiles(), pytest.raises(tw.CompileError, match="aliases"):
         kernel(x, x, x)
     kernel(x, x, x)
     assert_same(x, 2 * whole(8))

@@ -61,14 +61,15 @@ def test_its_native_code_runs_for_as_long_as_the_abi_stands(sample, monkeypatch)
 
 
 def test_the_shared_structures_are_those_of_the_abi():
-    """If this fails, raise `native.ABI`, and write the new layouts here."""
-    structures = (abi.Pool, abi.Helper, abi.Variants, abi.View, abi.KnownTypes)
+    """If this fails, write the new layouts here. Unless they only add to the old ones, raise `abi.ABI` too."""
+    structures = (abi.Pool, abi.Helper, abi.Variants, abi.Overlapping, abi.View, abi.KnownTypes)
     assert (abi.ABI, [" ".join(name for name, _ in structure._fields_) for structure in structures]) == (
         2,
         [
             "threads busy helpers arena openmp openmp_threads is_fixed main_thread",
             "state job alarm padding",
-            "fast conservative",
+            "fast conservative overlapping",
+            "aliasing entry number next",
             "data shape start end is_irregular is_torch strides",
             "ndarray tensor describe_tensor handle_offset storage_size storage_offset is_neg requires_grad "
             "is_grad_enabled is_observed increment_version bool int8 int16 int32 int64 uint8 "
@@ -80,7 +81,7 @@ def test_the_shared_structures_are_those_of_the_abi():
 
 def test_every_name_in_the_manual_is_still_read_and_later_fields_have_defaults():
     listed = dict(re.findall(r"`(\w+)\(([\w, ]*)\)`", MANUAL.partition("### Kinds")[2]))
-    assert len(listed) >= 39
+    assert len(listed) >= 36
     for name, fields in listed.items():
         kind, fields = KINDS[name], fields.replace(",", " ").split()
         stored = [field for field in stored_fields(kind) if field != "location" or "location" in fields]

@@ -13,9 +13,8 @@ from on_gpu import assert_equal, axpy, tensor
 
 import tilewright as tw
 import tilewright.language as T
-from tilewright.runtime.gpu.libraries import view_anywhere
+from tilewright.runtime.arrays import to_gpu, to_host, view_anywhere
 from tilewright.runtime.gpu.memory import DeviceArray
-from tilewright.runtime.gpu.transfers import to_gpu, to_host
 
 pytestmark = pytest.mark.gpu
 nvidia_only = pytest.mark.skipif(GPU is None or GPU.vendor != "cuda", reason="the protocol is NVIDIA's")

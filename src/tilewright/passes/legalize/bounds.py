@@ -8,13 +8,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
 
 from tilewright.analysis.collisions import Iterations
 from tilewright.analysis.facts import Facts
 from tilewright.analysis.instances import Instances, Nest, conjuncts, contradicted
+from tilewright.caching import cached_property
 from tilewright.errors import CompileError, Location
 from tilewright.ir import build
 from tilewright.ir import statements as s

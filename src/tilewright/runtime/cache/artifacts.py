@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from tilewright.config import is_set
+from tilewright.config import is_set, logger
 from tilewright.errors import CompileError, DeviceError
 from tilewright.ir.encoding import IR, Json, Tables, Vocabulary, decode, encode
 from tilewright.ir.schedule import Schedule
@@ -62,6 +62,13 @@ class Parts:
             held[name] = cached(lambda: self._compile(target, name, compile), [identity, target, name, context], tables)
         part: Part = held[name]
         return part
+
+    def warn_of_serial_blocks(self) -> None:
+        logger.warning(
+            "%s was not saved with a variant for working in place, so its blocks will run one at a time. "
+            "Make such a call before saving it.",
+            self.signature.function.name,
+        )
 
     def _identity(self) -> tuple[Json, Tables]:
         if self._encoded is None:

@@ -19,6 +19,7 @@ from pathlib import Path
 
 from tilewright.config import disk_cache, is_watching_passes, logger
 from tilewright.errors import Error
+from tilewright.forks import delaying_forks
 from tilewright.ir.encoding import Json
 from tilewright.runtime.cache import files, fingerprint
 from tilewright.runtime.cache.files import write_atomically
@@ -39,7 +40,8 @@ def folder() -> Path:
 
 @cache
 def _default_folder() -> str:
-    import platformdirs
+    with delaying_forks():
+        import platformdirs
 
     return platformdirs.user_cache_dir("tilewright", appauthor=False)
 

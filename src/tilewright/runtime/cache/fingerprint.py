@@ -14,6 +14,7 @@ import llvmlite
 import numpy as np
 
 from tilewright.config import IMPORTED_AT, __version__
+from tilewright.forks import delaying_forks
 
 _ROOT = str(Path(__file__).parents[2])
 _BACK_END = ("ir", "analysis", "passes", "targets", "runtime")
@@ -65,7 +66,8 @@ def processor() -> list[str]:
         with suppress(OSError):
             found.append(Path("/sys/devices/system/cpu/cpu0/cache", figure).read_text())
     if not any(line.startswith(("flags", "Features")) for line in found):
-        from tilewright.targets.cpu.isa import host_machine
+        with delaying_forks():
+            from tilewright.targets.cpu.isa import host_machine
 
         found.append(repr(host_machine()))
     return found

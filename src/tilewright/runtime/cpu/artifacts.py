@@ -2,27 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from tilewright.ir.schedule import Schedule
-from tilewright.ir.traversal import rewrite_launches
-from tilewright.passes.portable import fast_variant
+from tilewright.passes.merge_aliases import specialize
 from tilewright.targets.cpu.compiler import CompiledVariant
 from tilewright.targets.cpu.isa import InstructionSet
 from tilewright.targets.host.abi import ObjectCode, for_printing
+from tilewright.targets.host.guards import Aliases
 from tilewright.targets.host.launcher import launcher_module
 from tilewright.targets.host.scheduler import define_scheduler
 from tilewright.targets.host.signature import Signature
 from tilewright.targets.host.unpack import define_unpacking
 from tilewright.targets.llvm.backend import Compilation
 from tilewright.targets.llvm.builder import new_module
-
-
-def lower(name: str, signature: Signature, isa: InstructionSet, schedule: Schedule) -> CompiledVariant:
-    if name == "fast":
-        return CompiledVariant(fast_variant(signature.function), isa, schedule)
-    in_order = rewrite_launches(signature.function, lambda launch: replace(launch, in_order=True))
-    return CompiledVariant(in_order, isa, schedule)
 
 
 def variant_code(variant: CompiledVariant, isa: InstructionSet) -> ObjectCode:
@@ -40,3 +31,9 @@ def support_code(isa: InstructionSet) -> ObjectCode:
     define_scheduler(module, has_huge_pages="linux" in isa.machine.triple)
     define_unpacking(module)
     return ObjectCode(isa.machine, Compilation(module, isa.machine, optimize=False).object_code)
+
+
+def lower(
+    signature: Signature, isa: InstructionSet, schedule: Schedule, *, overlapping: bool, aliases: Aliases = ()
+) -> CompiledVariant:
+    return CompiledVariant(specialize(signature.function, overlapping=overlapping, aliases=aliases), isa, schedule)

@@ -5,51 +5,50 @@ from __future__ import annotations
 import ctypes
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from tilewright.ir.dtypes import INT32, INT64
 from tilewright.runtime.cpu.linker import link
 from tilewright.targets.cpu.isa import host_machine
-from tilewright.targets.host.abi import Variants
 from tilewright.targets.llvm.backend import Compilation
 from tilewright.targets.llvm.builder import Code, new_module
 from tilewright.targets.llvm.values import POINTER, Val
-
-_NAMES = ("fast", "conservative")
 
 
 class EntryClock:
     """Puts a function in front of each variant that reads the clock before and after. It must outlive the launcher."""
 
-    def __init__(self, entries: Any) -> None:
-        self._entries, self._real, self._nanoseconds = entries, Variants(), ctypes.c_int64()
-        self._lock = threading.Lock()
-        module = new_module()
-        for name in _NAMES:
-            code = Code(module, f"timed_{name}", [POINTER], INT64, exported=True)
-            entry = code.load(code.address_of("real").offset(getattr(Variants, name).offset), POINTER)
-            start, status = _now(code), code.call(entry, code.args, INT64)
-            code.store(_now(code) - start, code.address_of("nanoseconds"))
-            code.finish(status)
-        imports = {"real": ctypes.addressof(self._real), "nanoseconds": ctypes.addressof(self._nanoseconds)}
-        binary = Compilation(module, host_machine()).object_code
-        self._library = link(binary, imports, [f"timed_{name}" for name in _NAMES])
+    def __init__(self, variants: Any, overlapping: Sequence[Any]) -> None:
+        self._variants, self._overlapping = variants, overlapping
+        self._nanoseconds, self._lock = ctypes.c_int64(), threading.Lock()
+        self._libraries: dict[int, Any] = {}
+        code = Code(new_module(), "timed", [POINTER], INT64, exported=True)
+        start, status = _now(code), code.call("real", code.args, INT64)
+        code.store(_now(code) - start, code.address_of("nanoseconds"))
+        code.finish(status)
+        self._binary = Compilation(code.module, host_machine()).object_code
+
+    def _timed(self, entry: int) -> int:
+        if entry not in self._libraries:
+            imports = {"real": entry, "nanoseconds": ctypes.addressof(self._nanoseconds)}
+            self._libraries[entry] = link(self._binary, imports, ["timed"])
+        return int(self._libraries[entry]["timed"])
 
     @contextmanager
     def running(self) -> Iterator[Callable[[], float]]:
         """Gives a function that reads the latest call's milliseconds. Its variant must have run before."""
+        slots = [(self._variants, "fast"), (self._variants, "conservative"), *((x, "entry") for x in self._overlapping)]
         with self._lock:
-            loaded = [name for name in _NAMES if getattr(self._entries, name)]
+            loaded = [(owner, name, entry) for owner, name in slots if (entry := getattr(owner, name))]
             try:
-                for name in loaded:
-                    setattr(self._real, name, getattr(self._entries, name))
-                    setattr(self._entries, name, self._library[f"timed_{name}"])
+                for owner, name, entry in loaded:
+                    setattr(owner, name, self._timed(entry))
                 yield lambda: self._nanoseconds.value / 1e6
             finally:
-                for name in loaded:
-                    setattr(self._entries, name, getattr(self._real, name) or getattr(self._entries, name))
+                for owner, name, entry in loaded:
+                    setattr(owner, name, entry)
 
 
 def _now(code: Code) -> Val:

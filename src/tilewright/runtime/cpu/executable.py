@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from tilewright.caching import cached_property
 from tilewright.errors import DeviceError, KernelError
+from tilewright.forks import delaying_forks
 from tilewright.ir.printer import format_line
 from tilewright.ir.report import Report
 from tilewright.ir.statements import Print
@@ -20,6 +22,7 @@ from tilewright.runtime.cpu.support import support
 from tilewright.runtime.executable import Executable
 from tilewright.targets.host import abi
 from tilewright.targets.host.abi import ADDRESS, DECLINED, ObjectCode, structure
+from tilewright.targets.host.guards import Aliases
 
 if TYPE_CHECKING:
     from tilewright.runtime.cpu.clock import EntryClock
@@ -50,13 +53,17 @@ class CpuExecutable(Executable):
         self._isa_name = target.partition(":")[2] or self._processor.best
         self._runs_here = self._isa_name in self._processor.instruction_sets
         self._entries = abi.Variants()
+        self._overlapping: list[Any] = []
+        self._names = ["fast", "conservative"]
+        """Of the variants, by number."""
+        self._aliases: dict[str, Aliases] = {}
         self._libraries: list[object] = []
         self._report: Report | None = None
         self._code("fast")
         if self._runs_here:
             self._support = support(partial(self._code, "support"))
             parts.held[target].setdefault("support", self._support.code)
-            self._add_variant("fast")
+            self._entries.fast = self._entry("fast")
             self.launch = self._native_launcher()
 
     def _code(self, name: str) -> ObjectCode:
@@ -64,27 +71,33 @@ class CpuExecutable(Executable):
         return self._parts.get(self._target, name, compile, tuned_for, is_common=name == "support")
 
     def _isa(self) -> InstructionSet:
-        from tilewright.targets.cpu import isa
+        with delaying_forks():
+            from tilewright.targets.cpu import isa
 
         return isa.instruction_sets()[self._isa_name] if self._isa_name else isa.best_instruction_set()
 
     def _compile(self, name: str, isa: InstructionSet) -> ObjectCode:
-        from tilewright.runtime.cpu import artifacts
+        with delaying_forks():
+            from tilewright.runtime.cpu import artifacts
 
         if name == "support":
             return artifacts.support_code(isa)
         if name == "launcher":
             return artifacts.launcher_code(self.signature, isa)
-        variant = artifacts.lower(name, self.signature, isa, self._parts.schedule)
+        aliases = self._aliases.get(name, ())
+        variant = artifacts.lower(
+            self.signature, isa, self._parts.schedule, overlapping=name != "fast", aliases=aliases
+        )
         if name == "fast" and not self._report:
             self._report = variant.report
         return artifacts.variant_code(variant, isa)
 
     def lowered(self) -> CompiledVariant:
         """The fast variant, taken through the passes again. Stored code comes with no report."""
-        from tilewright.runtime.cpu import artifacts
+        with delaying_forks():
+            from tilewright.runtime.cpu import artifacts
 
-        return artifacts.lower("fast", self.signature, self._isa(), self._parts.schedule)
+        return artifacts.lower(self.signature, self._isa(), self._parts.schedule, overlapping=False)
 
     @property
     def report(self) -> Report:  # type: ignore[override]
@@ -94,17 +107,34 @@ class CpuExecutable(Executable):
     def all_parts(self) -> dict[str, object]:
         """Where the target names an instruction set, the code is for every processor that has it."""
         if self._target == "cpu" or self._parts.saved_for:
-            return {name: self._code(name) for name in _PARTS}
-        from tilewright.targets.cpu.isa import portable_instruction_set
+            return {name: self._code(name) for name in (*_PARTS, *self._parts.held[self._target])}
+        with delaying_forks():
+            from tilewright.targets.cpu.isa import portable_instruction_set
 
         isa, target = portable_instruction_set(self._isa().name), f"{self._target} on any processor"
         parts = Parts(self.signature, self._parts.schedule)
-        return {name: parts.get(target, name, partial(self._compile, name, isa)) for name in _PARTS}
+        return {name: parts.get(target, name, partial(self._compile, name, isa)) for name in (*_PARTS, *self._aliases)}
 
-    def _add_variant(self, name: str) -> None:
+    def _entry(self, name: str) -> int:
         code = self._code(name)
         self._libraries.append(printer := partial(_print, code.prints))
-        setattr(self._entries, name, self._load(code, abi.ENTRY, {abi.PRINTER: id(printer)}))
+        return self._load(code, abi.ENTRY, {abi.PRINTER: id(printer)})
+
+    def _add_overlapping(self, aliasing: int) -> None:
+        self.signature.admit(aliasing)
+        name, aliases = "conservative", self.signature.guards.aliases(aliasing)
+        if aliases:
+            name = f"aliases={self.signature.numbered(aliases)}"
+            if self._parts.saved_for and name not in self._parts.held[self._target]:
+                self._parts.warn_of_serial_blocks()
+                name = "conservative"
+            else:
+                self._aliases[name] = aliases
+        self._names.append(name)
+        link = abi.Overlapping(aliasing, self._entry(name), self._names.index(name), self._entries.overlapping)
+        self._overlapping.append(link)
+        self._libraries.append(link)
+        self._entries.overlapping = ctypes.addressof(link)
 
     def _load(self, code: ObjectCode, symbol: str, imports: dict[str, int]) -> int:
         library = link(code.binary, self._support.symbols | imports, [symbol])
@@ -128,13 +158,16 @@ class CpuExecutable(Executable):
     def _retry(self, status: int, launch: Callable[[], Any]) -> Any:
         """Launch again with the variant that was missing, or raise the error that a status stands for."""
         assert status != DECLINED, "the launcher declined arguments that passed the checks"
-        if status == abi.NEEDS_CONSERVATIVE:
-            self._add_variant("conservative")
+        if status == abi.NEEDS_CONSERVATIVE or status < abi.NEEDS_OVERLAPPING:
+            if status == abi.NEEDS_CONSERVATIVE:
+                self._entries.conservative = self._entry("conservative")
+            else:
+                self._add_overlapping(abi.NEEDS_OVERLAPPING - status)
             return self._retry(result, launch) if type(result := launch()) is int else result
         if status == abi.OUT_OF_MEMORY:
             raise KernelError(f"{self.signature.function.name}: there is not enough memory for its tiles")
-        is_conservative, number = divmod(status, abi.CONSERVATIVE_STATUS)
-        message, location = self._code("conservative" if is_conservative else "fast").assertions[number - 1]
+        variant, number = divmod(status, abi.VARIANT_STATUS)
+        message, location = self._code(self._names[variant]).assertions[number - 1]
         raise KernelError(f"assertion failed: {message}", location=location)
 
     def _launch_checked(self, args: Sequence[object]) -> Any:
@@ -153,13 +186,15 @@ class CpuExecutable(Executable):
 
     @cached_property
     def clock(self) -> EntryClock:
-        from tilewright.runtime.cpu.clock import EntryClock
+        with delaying_forks():
+            from tilewright.runtime.cpu.clock import EntryClock
 
-        self._libraries.append(clock := EntryClock(self._entries))
+        self._libraries.append(clock := EntryClock(self._entries, self._overlapping))
         return clock
 
     def source(self, stage: str) -> str:
-        from tilewright.targets.llvm.backend import assembly_of
+        with delaying_forks():
+            from tilewright.targets.llvm.backend import assembly_of
 
         code = self._code("fast")
         return assembly_of(code.llvm, code.machine) if stage == "asm" else code.llvm

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from tilewright.errors import DeviceError
+from tilewright.forks import delaying_forks
 from tilewright.runtime.cache import fingerprint
 from tilewright.runtime.cache.artifacts import cached
 from tilewright.targets.host.abi import Processor
@@ -13,7 +14,8 @@ def this_processor() -> Processor:
 
 
 def _ask_llvm() -> Processor:
-    from tilewright.targets.cpu import isa
+    with delaying_forks():
+        from tilewright.targets.cpu import isa
 
     usable = tuple(name for name, found in isa.instruction_sets().items() if found.runs_here)
     try:

@@ -15,7 +15,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from tilewright.errors import DeviceError
-from tilewright.targets.llvm.lock import LOCK
+from tilewright.forks import LLVM_LOCK, delaying_forks
 
 # Loads LLVM's position-independent x86-64 ELF objects, which use only a few kinds of relocation.
 #
@@ -122,14 +122,15 @@ def link(object_code: bytes, imports: Mapping[str, int], exports: Iterable[str])
     """
     with suppress(Unsupported):
         return Image(object_code, imports)
-    from tilewright.targets.llvm.backend import llvm
+    with delaying_forks():
+        from tilewright.targets.llvm.backend import llvm
 
     builder = llvm.JITLibraryBuilder().add_object_img(object_code).add_current_process()
     for name, address in imports.items():
         builder.import_symbol(name, address)
     for name in (names := list(exports)):
         builder.export_symbol(name)
-    with LOCK:
+    with LLVM_LOCK:
         library = builder.link(_llvm_linker(), f"tilewright{next(_library_numbers)}")
     addresses = UserDict({name: library[name] for name in names})
     weakref.finalize(addresses, _unload, library).atexit = False
@@ -137,13 +138,14 @@ def link(object_code: bytes, imports: Mapping[str, int], exports: Iterable[str])
 
 
 def _unload(library: Any) -> None:
-    with LOCK:
+    with LLVM_LOCK:
         library.close()
 
 
 @cache
 def _llvm_linker() -> Any:
-    from tilewright.targets.llvm.backend import llvm
+    with delaying_forks():
+        from tilewright.targets.llvm.backend import llvm
 
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()

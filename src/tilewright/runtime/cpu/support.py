@@ -11,7 +11,7 @@ from threading import RLock
 import numpy as np
 
 from tilewright.ir.dtypes import BY_NAME
-from tilewright.runtime.autograd import observer_test
+from tilewright.runtime.arrays import observer_test
 from tilewright.runtime.cpu.linker import link
 from tilewright.runtime.cpu.threads import ThreadPool, allocate_forever
 from tilewright.targets.host import abi

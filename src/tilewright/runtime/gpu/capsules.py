@@ -9,8 +9,7 @@ import numpy as np
 
 from tilewright.ir.dtypes import BY_NAME
 from tilewright.ir.operators import Array
-from tilewright.runtime.arrays import Unusable
-from tilewright.runtime.gpu.views import device_view
+from tilewright.runtime.views import Unusable, device_view
 from tilewright.targets.host.dlpack import DLTensor, dlpack_code
 
 VENDORS = {2: "cuda", 13: "cuda", 10: "hip"}

@@ -9,6 +9,7 @@ from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from tilewright.errors import DeviceError
+from tilewright.forks import delaying_forks
 from tilewright.runtime.gpu.driver import Gpu, Properties, failure
 from tilewright.targets.gpu.program import MAP_ALIGNMENT
 
@@ -135,7 +136,8 @@ class CudaGpu(Gpu):
 
     def _best_architecture(self) -> Architecture:
         """A GPU that has no target of its own gets the latest that it can stand in for."""
-        from tilewright.targets.nvidia.architectures import ARCHITECTURES
+        with delaying_forks():
+            from tilewright.targets.nvidia.architectures import ARCHITECTURES
 
         usable = [each for each in ARCHITECTURES.values() if each.generation <= self._capability and self.runs(each)]
         if not usable:

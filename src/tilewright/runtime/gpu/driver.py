@@ -6,9 +6,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from tilewright.caching import cached_property
 from tilewright.errors import DeviceError, Error, KernelError
 
 if TYPE_CHECKING:
@@ -53,6 +53,7 @@ class Gpu(ABC):
     def __init__(self, index: int) -> None:
         self.index = index
         self._modules: dict[str, Any] = {}
+        """None is ever unloaded, since a captured graph may launch it after its kernel is gone."""
 
     def __str__(self) -> str:
         return f"{self.vendor}:{self.index} ({self.properties.name}, {self.properties.architecture})"

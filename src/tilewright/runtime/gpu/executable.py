@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
-import numpy as np
-
-from tilewright.config import logger
+from tilewright.caching import cached_property
 from tilewright.errors import ArgumentError
 from tilewright.ir import statements as s
 from tilewright.ir.effects import regions_touched
@@ -28,13 +26,12 @@ from tilewright.targets.gpu.compiler import compile_program
 from tilewright.targets.gpu.context import Architecture
 from tilewright.targets.gpu.program import Program
 from tilewright.targets.host.abi import for_printing
+from tilewright.targets.host.guards import DISJOINT
 from tilewright.targets.llvm.backend import object_code_of
 
 DeviceFinder = Callable[[Sequence[object]], Device]
 """The device for a call with these arguments."""
 
-_OVERLAP_EFFORT = 1000
-"""NumPy's steps to show that interleaved arrays are apart, after which they are taken to overlap."""
 _GENERAL = {False: "unaligned", True: "conservative"}
 """By whether arguments may overlap, the names of the variants that assume nothing else."""
 
@@ -56,18 +53,14 @@ class GpuExecutable(Executable):
             held, name = self._parts.held.get(self._target, {}), self._name(variant)
             stand_in = None if name in held else held.get(_GENERAL[variant.overlapping])
             if stand_in and variant.aliases:
-                logger.warning(
-                    "%s was not saved with a variant for working in place, so its blocks will run one at a time. "
-                    "Make such a call before saving it.",
-                    self.signature.function.name,
-                )
+                self._parts.warn_of_serial_blocks()
             self._programs[variant] = stand_in or self._parts.get(self._target, name, partial(self._compile, variant))
         return self._programs[variant]
 
     def _name(self, variant: Variant) -> str:
         function = self.signature.function
         number = [*function.params, *function.scratch, *function.sizes].index
-        aliases = [(number(tensor), number(same)) for tensor, same in variant.aliases]
+        aliases = self.signature.numbered(variant.aliases)
         numbered = vars(variant) | {"irregular": sorted(map(number, variant.irregular)), "aliases": aliases}
         return ", ".join(f"{name}={value}" for name, value in numbered.items() if value) or "fast"
 
@@ -84,19 +77,19 @@ class GpuExecutable(Executable):
 
     def all_parts(self) -> dict[str, object]:
         held = dict(self._parts.held[self._target])
-        parts = Parts(self.signature, self._parts.schedule)  # Apart, or this kernel would take to the stand-ins.
+        parts = Parts(self.signature, self._parts.schedule)  # Were they held here, later calls would run them.
         for overlapping, name in _GENERAL.items():
             if name not in held:
                 held[name] = parts.get(self._target, name, partial(self._compile, self._hopes.abandoned(overlapping)))
         return held
 
     def recover(self, status: int, args: Sequence[object]) -> Any:
-        return self._run_on(self._find_device(args), args)
+        device = self._find_device(args)
+        return self._run_on(device, BoundCall(self.signature, args, device.view, device.wanted), args)
 
-    def _run_on(self, device: Device, args: Sequence[object]) -> Any:
-        call = BoundCall(self.signature, args, device.view, device.wanted)
+    def _run_on(self, device: Device, call: BoundCall, args: Sequence[object]) -> Any:
         allocated = call.allocate(device.new)
-        Host(self.program(self._variant(call.values)), device, call.values, first_tensor(self.signature, args)).run()
+        Host(self.program(self._variant(call)), device, call.values, first_tensor(self.signature, args)).run()
         return call.result(allocated)
 
     @cached_property
@@ -108,8 +101,8 @@ class GpuExecutable(Executable):
             sizes[tensor] = max(sizes.get(tensor, tensor.dtype.bytes), region.buffer.dtype.bytes)
         return sizes
 
-    def _variant(self, values: Mapping[Buffer | Var, Any]) -> Variant:
-        hopes, signature = self._hopes, self.signature
+    def _variant(self, call: BoundCall) -> Variant:
+        hopes, signature, values = self._hopes, self.signature, call.values
         irregular: set[Buffer | Var] = {size for size, n in hopes.multiples.items() if values.get(size, 0) % n}
         irregular.update(unit for unit in hopes.units if values.get(unit, 1) != 1)
         views = {tensor: values[tensor] for tensor in hopes.tensors if tensor in signature.touched}
@@ -120,21 +113,8 @@ class GpuExecutable(Executable):
             if view.ctypes.data % VECTOR_BYTES or not view.size or (tensor.strides and 0 in view.strides):
                 irregular.add(tensor)
         is_vast = self.architecture.has_short_offsets and any(map(_is_vast, views.values()))
-        variant = Variant(irregular=frozenset(irregular), is_vast=is_vast)
-        overlaps = [
-            (tensor, earlier)
-            for earlier, tensor in itertools.combinations(views, 2)
-            if (earlier in signature.written or tensor in signature.written)
-            and np.may_share_memory(views[earlier], views[tensor], max_work=_OVERLAP_EFFORT)  # type: ignore[arg-type]
-        ]
-        if any(_overlaps_itself(view) for t, view in views.items() if t.strides and t in signature.written):
-            return replace(variant, overlapping=True)
-        if not overlaps or not all(_is_same(views[a], views[b]) for a, b in overlaps):
-            return replace(variant, overlapping=bool(overlaps))
-        shared = [tensor for tensor in views if any(tensor in pair for pair in overlaps)]
-        shared.sort(key=lambda tensor: tensor not in signature.written)
-        firsts = {tensor: next(t for t in shared if _is_same(views[t], views[tensor])) for tensor in shared}
-        return replace(variant, overlapping=True, aliases=tuple((a, b) for a, b in firsts.items() if a is not b))
+        overlapping = call.aliasing != DISJOINT or call.is_irregular
+        return Variant(overlapping, frozenset(irregular), signature.guards.aliases(call.aliasing), is_vast)
 
     @cached_property
     def report(self) -> Report:  # type: ignore[override]
@@ -165,10 +145,6 @@ def _is_vast(view: Array) -> bool:
     return bool(last + view.itemsize >= SHORT_REACH)
 
 
-def _is_same(a: Array, b: Array) -> bool:
-    return bool((a.ctypes.data, a.dtype, a.shape, a.strides) == (b.ctypes.data, b.dtype, b.shape, b.strides))
-
-
 def _for_running(program: Program) -> Program:
     """Without the launches' statements, but for those that show a simulator where raw addresses are used."""
     kernels = {}
@@ -184,15 +160,3 @@ def _for_running(program: Program) -> Program:
 
     host, prints = s.Block(emptied(program.host)), list(map(for_printing, program.prints))
     return replace(program, host=host, kernels=kernels, prints=prints, report=None)
-
-
-def _overlaps_itself(view: Array) -> bool:
-    """Unless each axis steps past all that the finer ones reach."""
-    reach = view.itemsize
-    for stride, size in sorted(
-        (abs(stride), size) for stride, size in zip(view.strides, view.shape, strict=True) if size > 1
-    ):
-        if stride < reach:
-            return True
-        reach += stride * (size - 1)
-    return False

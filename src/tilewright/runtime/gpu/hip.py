@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tilewright.errors import CompileError, DeviceError, Error
+from tilewright.forks import delaying_forks
 from tilewright.runtime.gpu.driver import Gpu, Properties, failure
 
 if TYPE_CHECKING:
@@ -159,7 +160,8 @@ class HipGpu(Gpu):
         return mode.value
 
     def _best_architecture(self) -> Architecture:
-        from tilewright.targets.amd.architectures import ARCHITECTURES
+        with delaying_forks():
+            from tilewright.targets.amd.architectures import ARCHITECTURES
 
         if self.properties.architecture not in ARCHITECTURES:
             raise DeviceError(f"{self} is not supported: Tilewright generates code for {' and '.join(ARCHITECTURES)}")

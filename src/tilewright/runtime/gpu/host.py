@@ -10,8 +10,9 @@ import numpy as np
 
 from tilewright.errors import DeviceError, KernelError
 from tilewright.ir import statements as s
-from tilewright.ir.expressions import Apply, Buffer, Const, Expr, Load, Reinterpret, Select, Var
-from tilewright.ir.operators import Array, convert, evaluate, reinterpret
+from tilewright.ir.evaluation import computed_number
+from tilewright.ir.expressions import Buffer, Const, Expr, Load, Select, Var
+from tilewright.ir.operators import Array
 from tilewright.ir.printer import format_line
 from tilewright.runtime.gpu.device import Argument, BoundTensorMap, Device
 from tilewright.targets.gpu.program import MAX_BLOCKS, RECORD_WORDS, RECORDS, Parameter, Program, TensorMap, passed_as
@@ -36,12 +37,7 @@ class Host:
                 return self.values[expr.buffer]
             case Select():
                 return self.value(expr.if_true if self.value(expr.condition) else expr.if_false)
-        with np.errstate(all="ignore"):
-            operands = [self.value(operand) for operand in expr.operands]
-            if isinstance(expr, Apply):
-                return evaluate(expr.op, expr.args[0].dtype, *operands).item()
-            change = reinterpret if isinstance(expr, Reinterpret) else convert
-            return change(operands[0], expr.operands[0].dtype, expr.dtype).item()
+        return computed_number(expr, *map(self.value, expr.operands))
 
     def block(self, block: s.Block) -> s.Stmt | None:
         """Gives the jump that ended it, if one did."""

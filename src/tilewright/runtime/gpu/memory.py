@@ -12,7 +12,7 @@ import numpy as np
 from tilewright.errors import Error
 from tilewright.runtime.gpu import capsules
 from tilewright.runtime.gpu.driver import DEFAULT_STREAM, Gpu
-from tilewright.runtime.gpu.views import device_view, span
+from tilewright.runtime.views import device_view, span
 
 
 class Memory:

@@ -11,7 +11,8 @@ returns one tensor, the function that is written is, in short:
             step(current_stream(index), (p0, a1, o0.data_ptr()))
         return o0
 
-A scalar that only the GPU reads stays out of the key, so that a seed or a step size may change at every call.
+The guards that depend on addresses are tested again, with all else filled in. A scalar that only the GPU reads stays
+out of the key, so that a seed or a step size may change at every call.
 """
 
 from __future__ import annotations
@@ -20,29 +21,33 @@ import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
-from itertools import combinations
 from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
+from tilewright.caching import BoundedCache
 from tilewright.errors import DeviceError
+from tilewright.ir import build
 from tilewright.ir import statements as s
-from tilewright.ir.expressions import Buffer, Var
+from tilewright.ir.evaluation import python_function
+from tilewright.ir.expressions import Buffer, Expr, Var
+from tilewright.ir.operators import Op
 from tilewright.ir.traversal import rewrite_statements, used_variables, walk
-from tilewright.runtime.arguments import given_tensors
+from tilewright.runtime.arguments import BoundCall, given_tensors
+from tilewright.runtime.arrays import ReplayableLibrary, library_of, place_of
 from tilewright.runtime.cache.artifacts import Parts
 from tilewright.runtime.gpu.device import BoundTensorMap
 from tilewright.runtime.gpu.driver import Gpu
 from tilewright.runtime.gpu.executable import GpuExecutable
-from tilewright.runtime.gpu.libraries import KnownLibrary, library_of, place_of
 from tilewright.runtime.gpu.places import current_gpu, gpu_at
 from tilewright.runtime.gpu.submission import Started, Submission
-from tilewright.runtime.gpu.views import span
+from tilewright.runtime.views import span
 from tilewright.targets.gpu.alignment import VECTOR_BYTES
 from tilewright.targets.gpu.context import Architecture
 from tilewright.targets.gpu.program import RECORDS, Program, passed_as
 from tilewright.targets.host.abi import DECLINED
+from tilewright.targets.host.guards import DISJOINT
 from tilewright.targets.host.signature import Signature, entries
 
 _MOST_PLANS, _MOST_MAPS = 1024, 64
@@ -57,12 +62,12 @@ class Replays:
         self._replayers: dict[Hashable, _Replayer] = {}
         self._steering: dict[int, frozenset[Var] | None] = {}
 
-    def learn(self, args: Sequence[object], submission: Submission) -> Callable[..., Any] | None:
+    def learn(self, args: Sequence[object], call: BoundCall, submission: Submission) -> Callable[..., Any] | None:
         """From a call that succeeded. Gives the function that now repeats it, if it can be repeated."""
         signature, pairs = self._signature, list(zip(self._signature.inputs, args, strict=True))
         libraries = {library_of(arg) for param, arg in pairs if isinstance(param, Buffer) and arg is not None}
         library = libraries.pop() if len(libraries) == 1 else None
-        if not isinstance(library, KnownLibrary) or not submission.launches:
+        if not isinstance(library, ReplayableLibrary) or not submission.launches:
             return None
         program = submission.launches[0].program
         if id(program) not in self._steering:
@@ -72,7 +77,7 @@ class Replays:
             return None
         if (library, steering) not in self._replayers:
             self._replayers[library, steering] = _Replayer(signature, library, steering)
-        return self._replayers[library, steering].learn(args, submission)
+        return self._replayers[library, steering].learn(args, call, submission)
 
 
 def _steering(signature: Signature, program: Program) -> frozenset[Var] | None:
@@ -93,18 +98,15 @@ def _steering(signature: Signature, program: Program) -> frozenset[Var] | None:
 
 
 class _Replayer:
-    def __init__(self, signature: Signature, library: KnownLibrary, steering: frozenset[Var]) -> None:
+    def __init__(self, signature: Signature, library: ReplayableLibrary, steering: frozenset[Var]) -> None:
         self._signature, self._library, self._steering = signature, library, steering
         inputs = signature.inputs
         self._tensors = [n for n, param in enumerate(inputs) if param in signature.touched]
         self._shrinkable = self._tensors if library.room else []
         self._scalars = [n for n, param in enumerate(inputs) if isinstance(param, Var) and param not in steering]
-        self._pairs = [
-            (i, j) for i, j in combinations(self._tensors, 2) if signature.written.intersection((inputs[i], inputs[j]))
-        ]
         passed = [*(inputs[n] for n in (*self._tensors, *self._scalars)), *signature.allocated]
         self._positions = {param: position for position, param in enumerate(passed)}
-        self._plans: dict[Hashable, tuple[Any, ...]] = {}
+        self._plans = BoundedCache[Hashable, tuple[Any, ...]](_MOST_PLANS)
         names: dict[str, Any] = {
             "plans": self._plans,
             "current_stream": library.stream_finder(),
@@ -125,14 +127,14 @@ class _Replayer:
         key = ", ".join(self._key_parts(n, param) for n, param in enumerate(signature.inputs))
         yield from ["def key(args):", *(f"    {line}" for line in reading), f"    return ({key},)"]
 
-        gaps = [f"low{k}, high{k}, overlapped{k}" for k in range(len(self._pairs))]
-        moved = (f"(low{k} < p{i} - p{j} < high{k}) is not overlapped{k}" for k, (i, j) in enumerate(self._pairs))
         sizes = [f"size{n}" for n in self._shrinkable]
         shrunk = (f"{str(library.room).format(f'a{n}')} < size{n}" for n in self._shrinkable)
-        refusals = [library.is_observed, *moved, *shrunk, *map(self._misfit, self._scalars)]
+        refusals = [library.is_observed, *shrunk, *map(self._misfit, self._scalars)]
+        if signature.guards.may_overlap is not build.FALSE:
+            refusals.append(f"not still_holds({', '.join(f'p{n}' for n in self._tensors)})[0]")
         attempt = [
             *reading,
-            f"{', '.join(['index, steps', *gaps, *sizes, *(f'new_{o}' for o in outputs)])} = plans[{key},]",
+            f"{', '.join(['index, steps, still_holds', *sizes, *(f'new_{o}' for o in outputs)])} = plans[{key},]",
             f"if {' or '.join(refusals)}: return {DECLINED}",
             *(f"{output} = new_{output}()" for output in outputs),
         ]
@@ -149,7 +151,7 @@ class _Replayer:
         if isinstance(param, Var):  # Equality does not tell 0.0 from -0.0.
             value = f"repr(a{n})" if param.dtype.is_float else f"a{n}"
             return f"type(a{n}), {value}" if param in self._steering else f"type(a{n})"
-        parts = f"type(a{n}), {self._library.layout.format(f'a{n}')}"
+        parts = f"type(a{n}), {self._library.key.format(f'a{n}')}"
         if n in self._tensors:
             return f"{parts}, p{n} % {VECTOR_BYTES} if p{n} else None"
         return f"None if a{n} is None else ({parts})"
@@ -160,23 +162,30 @@ class _Replayer:
             return f"{dtype.format.largest} < abs(a{n}) < inf"
         return f"not {dtype.limits[0]} <= a{n} <= {dtype.limits[1]}"
 
-    def learn(self, args: Sequence[object], submission: Submission) -> Callable[..., Any]:
-        views = {n: self._library.view(args[n]) for n in self._tensors}
-        gaps: list[int] = []
-        for i, j in self._pairs:
-            (start, size), (other_start, other_size) = span(views[i]), span(views[j])
-            shift = other_start - start
-            low, high = (shift - size, shift + other_size) if size and other_size else (0, 0)
-            # The variant may count on arrays being the same, or interleaved, so an overlap must be repeated exactly.
-            distance = views[i].ctypes.data - views[j].ctypes.data
-            gaps += [distance - 1, distance + 1, True] if low < distance < high else [low, high, False]
-        sizes = [span(views[n])[1] for n in self._shrinkable]
+    def learn(self, args: Sequence[object], call: BoundCall, submission: Submission) -> Callable[..., Any]:
+        sizes = [span(call.values[self._signature.inputs[n]])[1] for n in self._shrinkable]
         steps = [self._clearing(submission.gpu, position, size) for position, size in submission.cleared.items()]
         steps += (self._step(submission.gpu, started) for started in submission.launches)
-        if len(self._plans) >= _MOST_PLANS:
-            self._plans.clear()
-        self._plans[self._key(args)] = (submission.gpu.index, steps, *gaps, *sizes, *submission.allocators)
+        plan = submission.gpu.index, steps, self._address_test(call), *sizes, *submission.allocators
+        self._plans.put(self._key(args), plan)
         return self._launch
+
+    def _address_test(self, call: BoundCall) -> Callable[..., tuple[Any, ...]]:
+        """Whether tensors like this call's, at other addresses, pass the guards and overlap in the same way."""
+        guards = self._signature.guards
+        known: dict[Buffer | Var, Any] = call.values | dict(zip(guards.parameters, call.measured, strict=True))
+        values: dict[Expr, Expr] = {var: build.const(known[var], var.dtype) for var in guards.parameters}
+        values |= {size: build.index(known.get(size, 0)) for size, _ in guards.sizes}
+        moving = [measures for tensor, measures in guards.measures.items() if tensor in self._signature.touched]
+        for measures in (measures for measures in moving if known[measures.end]):
+            values[measures.end] = build.add(measures.start, known[measures.end] - known[measures.start])
+            del values[measures.start]
+        tests = [guard.holds for guard in guards.checks if guard.kind == "apart"]
+        tests.append(build.equal(guards.aliasing, call.aliasing))
+        test = build.substitute(build.all_of(tests), values)
+        if call.aliasing == DISJOINT:
+            test = build.apply(Op.OR, build.negate(build.substitute(guards.may_overlap, values)), test)
+        return python_function([measures.start for measures in moving], [test])
 
     def _clearing(self, gpu: Gpu, allocated: int, size: int) -> _Step:
         position = self._positions[self._signature.allocated[allocated]]
@@ -228,8 +237,9 @@ class DriverExecutable(GpuExecutable):
     def recover(self, status: int, args: Sequence[object]) -> Any:
         submission = self._submission(args)
         try:
-            result = self._run_on(submission, args)
+            call = BoundCall(self.signature, args, submission.view, submission.wanted)
+            result = self._run_on(submission, call, args)
         finally:
             submission.finish()
-        self.launch, self._latest = self._replays.learn(args, submission) or self.launch, submission.gpu
+        self.launch, self._latest = self._replays.learn(args, call, submission) or self.launch, submission.gpu
         return result

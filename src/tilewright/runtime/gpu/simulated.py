@@ -9,7 +9,7 @@ from tilewright.ir.dtypes import DType
 from tilewright.ir.operators import Array
 from tilewright.ir.statements import Attach
 from tilewright.ir.traversal import walk
-from tilewright.runtime.arrays import host_view, new_like_kind
+from tilewright.runtime.arrays import host_view, new_host_array
 from tilewright.runtime.executable import latest_launch
 from tilewright.runtime.gpu.device import Argument, BoundTensorMap, Device
 from tilewright.sim.amdgcn import kernel as amdgcn_kernel
@@ -38,7 +38,7 @@ class SimulatedDevice(Device):
         return host_view(tensor)
 
     def new(self, example: object, shape: tuple[int, ...], dtype: DType, is_zeroed: bool = False) -> Any:
-        return new_like_kind(example, shape, dtype, is_zeroed)
+        return new_host_array(example, shape, dtype, is_zeroed)
 
     def read(self, tensor: Array) -> Array:
         return tensor

@@ -16,16 +16,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tilewright.caching import BoundedCache
 from tilewright.errors import DeviceError
 from tilewright.ir.dtypes import DType
 from tilewright.ir.expressions import Buffer
 from tilewright.ir.operators import Array
-from tilewright.runtime.arrays import Unusable, is_torch
+from tilewright.runtime.arrays import ReplayableLibrary, Sizes, default_library, is_torch, library_of, place_of
 from tilewright.runtime.executable import latest_launch
 from tilewright.runtime.gpu.device import Argument, BoundTensorMap, Device
 from tilewright.runtime.gpu.driver import DEFAULT_STREAM, Gpu
-from tilewright.runtime.gpu.libraries import KnownLibrary, Sizes, default_library, library_of, place_of
 from tilewright.runtime.gpu.places import Place
+from tilewright.runtime.views import Unusable
 from tilewright.targets.gpu.context import Architecture
 from tilewright.targets.gpu.program import MAP_ALIGNMENT, Kernel, Parameter, Program, TensorMap, passed_as
 
@@ -70,14 +71,14 @@ class Submission(Device):
             if stream is not None:
                 self.gpu.order(stream, self.stream)
             self._others.add(stream)
-        return library.view(tensor, self.stream)
+        return library.gpu_view(tensor, self.stream)
 
     def new(self, example: object, shape: Sizes, dtype: DType, is_zeroed: bool = False) -> Any:
         library = library_of(example) or self._default
-        if not isinstance(library, KnownLibrary):
+        if not isinstance(library, ReplayableLibrary):
             self._refuse_capture("allocating a tensor that is neither PyTorch's nor CuPy's")
         strides = tuple(math.prod(max(size, 1) for size in shape[axis + 1 :]) for axis in range(len(shape)))
-        self.allocators.append(library.allocator(example, self.gpu, shape, strides, dtype))
+        self.allocators.append(library.gpu_allocator(example, self.gpu, shape, strides, dtype))
         tensor = self.allocators[-1]()
         if is_zeroed and (view := self.view(tensor)).nbytes:
             self.gpu.clear(view.ctypes.data, view.nbytes, self.stream)
@@ -133,7 +134,7 @@ Starter = Callable[[int, int, Sequence[object]], None]
 
 _CODES = {"int8": "b", "int16": "h", "int32": "i", "int64": "q", "float32": "f", "float64": "d"}
 
-_starters: dict[Hashable, Starter] = {}
+_starters = BoundedCache[Hashable, Starter](4096)
 
 
 def _code(parameter: Parameter) -> str:
@@ -147,9 +148,7 @@ def _code(parameter: Parameter) -> str:
 
 def starter(gpu: Gpu, architecture: Architecture, program: Program, kernel: Kernel) -> Starter:
     key = gpu, program.assembly, kernel.name, kernel.threads, kernel.shared_bytes
-    if key not in _starters:
-        _starters[key] = _new_starter(gpu, architecture, program, kernel)
-    return _starters[key]
+    return _starters.get(key) or _starters.put(key, _new_starter(gpu, architecture, program, kernel))
 
 
 def _new_starter(gpu: Gpu, architecture: Architecture, program: Program, kernel: Kernel) -> Starter:

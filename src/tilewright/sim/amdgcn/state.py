@@ -7,11 +7,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from tilewright.caching import cached_property
 from tilewright.errors import KernelError
 from tilewright.sim.amdgcn import abi
 from tilewright.sim.amdgcn.architecture import WAVE_SIZE, lds_phases

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from tilewright.caching import cached_property
 from tilewright.sim.block import Block
 from tilewright.sim.groups import CommitGroups
 from tilewright.sim.launch import Checks, Dimensions, Launch

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
+from tilewright.caching import cached_property
 from tilewright.sim.formats import BFLOAT16, E4M3, E5M2, FLOAT16, FLOAT32, FLOAT64, TFLOAT32, Format
 
 

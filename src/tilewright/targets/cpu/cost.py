@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from functools import reduce
-
 from tilewright.analysis.accesses import extreme
 from tilewright.analysis.cost import instruction_count
 from tilewright.analysis.facts import Facts
@@ -34,10 +32,7 @@ def block_nanoseconds(launch: Launch, lanes: int) -> Expr:
         return each
 
     def of_block(block: Block, facts: Facts) -> Expr:
-        costs = [of_statement(stmt, facts) for stmt in block] or [number(0)]
-        while len(costs) > 1:  # A balanced sum, so that a long block gives a shallow expression.
-            costs = [reduce(lambda a, b: build.apply(Op.ADD, a, b), costs[n : n + 2]) for n in range(0, len(costs), 2)]
-        return costs[0]
+        return build.balanced(Op.ADD, [of_statement(stmt, facts) for stmt in block], number(0))
 
     def of_statement(stmt: Stmt, facts: Facts) -> Expr:
         nested = [of_block(block, facts.counting(stmt.counters)) for block in blocks(stmt)]
@@ -56,6 +51,6 @@ def block_nanoseconds(launch: Launch, lanes: int) -> Expr:
                 return times(stmt.extents, build.apply(Op.DIV, nested[0], number(lanes)), facts)
         if nested:
             return times(tuple(extent for _, extent in stmt.counters), nested[0], facts)
-        return number(_OPERATION_NS * (1 + instruction_count([stmt])))
+        return number(_OPERATION_NS * instruction_count([stmt]))
 
     return of_block(launch.body, Facts().counting(launch.counters))

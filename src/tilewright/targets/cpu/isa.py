@@ -8,9 +8,9 @@ from functools import cache
 from pathlib import Path
 
 from tilewright.errors import DeviceError
+from tilewright.forks import LLVM_LOCK
 from tilewright.ir.dtypes import DType
 from tilewright.targets.llvm.backend import llvm
-from tilewright.targets.llvm.lock import LOCK
 from tilewright.targets.llvm.machine import Machine
 from tilewright.targets.llvm.math import Specializations, avx512
 
@@ -65,7 +65,7 @@ _BEST_FIRST = (
 
 @cache
 def host_machine() -> Machine:
-    with LOCK:
+    with LLVM_LOCK:
         triple, cpu = llvm.get_process_triple(), llvm.get_host_cpu_name()
         try:
             features = llvm.get_host_cpu_features()

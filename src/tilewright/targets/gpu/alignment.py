@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Collection
 from dataclasses import dataclass
-from functools import cached_property
 
 from tilewright.analysis.divisibility import Divisors
 from tilewright.analysis.uniformity import depends_on
+from tilewright.caching import cached_property
 from tilewright.ir import build
 from tilewright.ir.affine import Affine
 from tilewright.ir.dtypes import INDEX

@@ -24,8 +24,8 @@ from tilewright.ir.traversal import (
 )
 from tilewright.passes.fold_clears import fold_clears
 from tilewright.passes.manager import Pass, named_after, on_launches, run_passes
-from tilewright.passes.merge_aliases import merge_aliases
-from tilewright.passes.portable import drop_schedule_barriers, fast_variant, override_stages, scheduling_passes
+from tilewright.passes.merge_aliases import specialize
+from tilewright.passes.portable import drop_schedule_barriers, override_stages, scheduling_passes
 from tilewright.passes.separate_operands import separate_operands
 from tilewright.targets.gpu.alignment import Variant
 from tilewright.targets.gpu.context import Architecture, Context, LaunchPass
@@ -43,11 +43,7 @@ def compile_program(
     function: s.Function, architecture: Architecture, schedule: Schedule, variant: Variant, target: str
 ) -> Program:
     """Where shared memory runs out, the optional uses of it go first, and then one stage after another."""
-    merged = merge_aliases(function, dict(variant.aliases)) if variant.aliases else None
-    if variant.overlapping and not merged:
-        function = rewrite_launches(function, lambda launch: replace(launch, in_order=True))
-    else:
-        function = fast_variant(merged or function)
+    function = specialize(function, overlapping=variant.overlapping, aliases=variant.aliases)
     loops = [stmt for stmt in walk(function.body) if isinstance(stmt, s.For) and stmt.num_stages is not None]
     wishes = (loop.num_stages or 0 if schedule.num_stages is None else schedule.num_stages for loop in loops)
     asked = min(max(wishes, default=0), MAX_STAGES)

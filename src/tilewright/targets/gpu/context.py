@@ -5,13 +5,13 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from tilewright.analysis.dependences import Dependences
 from tilewright.analysis.facts import Facts
 from tilewright.analysis.simplify import simplify
 from tilewright.analysis.uniformity import Uniformity
+from tilewright.caching import cached_property
 from tilewright.ir import build
 from tilewright.ir import statements as s
 from tilewright.ir.dtypes import DType

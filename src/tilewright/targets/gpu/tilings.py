@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import TypeVar
 
+from tilewright.caching import cached_property
 from tilewright.ir.dtypes import DType
 from tilewright.ir.layouts import Digit, Layout, divisors
 

@@ -1,7 +1,7 @@
 """What the runtime and its generated code agree on. Loading compiled code needs only this, and none of the compiler.
 
 Saved kernels hold such code, with the `ABI` number of their day. Raise that whenever old code would no longer work
-with this file, with `targets/cpu/abi.py`, or with what the runtime makes of a `targets/gpu/program.py`.
+with this file, or with what the runtime makes of a `targets/gpu/program.py`.
 """
 
 from __future__ import annotations
@@ -25,8 +25,10 @@ IS_OBSERVED, MARK_WRITTEN = "tilewright_is_observed", "tilewright_mark_written"
 POOL, KNOWN_TYPES, VARIANTS = "tilewright_pool", "tilewright_types", "tilewright_variants"
 
 NEEDS_CONSERVATIVE = -3
-CONSERVATIVE_STATUS = 1 << 32
-"""Added to the number of an assertion that failed in the conservative variant."""
+NEEDS_OVERLAPPING = -8
+"""Less the call's aliasing, for which there is no variant yet."""
+VARIANT_STATUS = 1 << 32
+"""Times a variant's number, added to that of an assertion that failed in it. The fast one is 0, the conservative 1."""
 
 
 def structure(name: str, /, **fields: type) -> type[ctypes.Structure]:
@@ -43,7 +45,9 @@ Python runs its signal handlers on the main thread.
 """
 
 Helper = structure("Helper", state=WORD, job=ADDRESS, alarm=ADDRESS, padding=ctypes.c_char * 104)
-Variants = structure("Variants", fast=ADDRESS, conservative=ADDRESS)
+Variants = structure("Variants", fast=ADDRESS, conservative=ADDRESS, overlapping=ADDRESS)
+Overlapping = structure("Overlapping", aliasing=WORD, entry=ADDRESS, number=WORD, next=ADDRESS)
+"""A list of the variants for arguments that overlap, each for one value of `Guards.aliasing`."""
 
 KnownTypes = structure(
     "KnownTypes", ndarray=ADDRESS, tensor=ADDRESS, describe_tensor=ADDRESS, handle_offset=WORD, storage_size=ADDRESS,

@@ -1,8 +1,8 @@
-"""Generates a kernel's launcher: a CPython function that checks the arguments, picks a variant and runs it.
+"""Generates a kernel's launcher: a CPython function that tests the guards, picks a variant and runs it.
 
-It returns the outputs, or an integer: a kernel's status (see `targets.cpu.abi`), DECLINED or NEEDS_CONSERVATIVE. The
-fast variant needs every tensor aligned to its elements, and every written one clear of all others. The conservative
-variant assumes neither, and runs its blocks one at a time, in order.
+It returns the outputs, or an integer: a kernel's status (see `abi.py`), DECLINED, or a request for a variant. The fast
+variant needs every tensor aligned to its elements, and every written one clear of all others. The conservative variant
+assumes neither, and runs its blocks one at a time, in order.
 """
 
 from __future__ import annotations
@@ -10,31 +10,34 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Mapping
 from functools import reduce
-from itertools import combinations
 from operator import or_
 from typing import Any
 
 from tilewright.ir import build
 from tilewright.ir.dtypes import BOOL, FLOAT64, INT64, UINT32, UINT64
 from tilewright.ir.expressions import Buffer, Expr, Var
+from tilewright.ir.operators import Op
 from tilewright.targets.host import abi
 from tilewright.targets.host.abi import (
-    CONSERVATIVE_STATUS,
     DECLINED,
     IS_OBSERVED,
     KNOWN_TYPES,
     LAUNCHER,
     MARK_WRITTEN,
     NEEDS_CONSERVATIVE,
+    NEEDS_OVERLAPPING,
     UNPACK,
+    VARIANT_STATUS,
     VARIANTS,
     KnownTypes,
+    Overlapping,
     Variants,
     View,
 )
 from tilewright.targets.host.dlpack import dlpack_code
+from tilewright.targets.host.guards import DISJOINT
 from tilewright.targets.host.records import Record, write_frame
-from tilewright.targets.host.signature import Entry, Signature
+from tilewright.targets.host.signature import Signature
 from tilewright.targets.host.unpack import PyObject
 from tilewright.targets.llvm import conversions
 from tilewright.targets.llvm.builder import Code, new_module
@@ -68,12 +71,7 @@ class _Launcher:
                 self.tensor(param, argument)
         with code.when(reduce(or_, map(self.is_torch, self.views), code.const(False, BOOL))):
             self.decline(code.call(IS_OBSERVED, [], BOOL))
-        self.solve_sizes()
-        for tensor in self.views:
-            self.check_geometry(tensor)
-        for source, target, keeps_index in signature.function.unstaged_copies:
-            if source in self.views and target in self.views:
-                self.check_apart(source, target, keeps_index)
+        self.test_guards()
         example = none
         for tensor in reversed(self.views):
             example = code.select(given[tensor].ne(none), given[tensor], example)
@@ -117,6 +115,11 @@ class _Launcher:
             code.const(tensor in self.signature.written, BOOL),
         ]
         view["data"] = view["is_torch"] = 0
+        if tensor in self.present:
+            view["start"] = view["end"] = view["is_irregular"] = 0
+            view["shape"] = view.at("strides")
+            for axis in range(rank):
+                code.store(code.const(0, INT64), view.at("strides").offset(8 * axis))
         with code.when(self.has(tensor)):
             self.decline(~code.call(UNPACK, [argument, view.address, *expectation], BOOL))
 
@@ -126,49 +129,18 @@ class _Launcher:
     def is_torch(self, tensor: Buffer) -> Val:
         return self.views[tensor]["is_torch"].ne(0)
 
-    def knows(self, expr: Expr) -> Val:
-        """Whether the tensors that supply an extent's sizes were all given."""
-        known = self.code.const(True, BOOL)
-        for solution in self.signature.solutions:
-            if solution.size in expr.variables and self.present:
-                known = known & self.has(solution.entry.tensor) & self.knows(solution.rest)
-        return known
-
-    def actual(self, entry: Entry) -> Val:
-        view = self.views[entry.tensor]
-        return self.code.load((view.at("strides") if entry.is_stride else view["shape"]).offset(8 * entry.axis), INT64)
-
-    def solve_sizes(self) -> None:
-        for solution in self.signature.solutions:
-            assert solution.size.limits
-            (lowest, highest), size = solution.size.limits, self.code.variable(self.code.const(0, INT64))
-            with self.code.when(self.knows(solution.size)):
-                # An inexact quotient is caught when the entry is compared with what it should be.
-                size.set((self.actual(solution.entry) - self.evaluate(solution.rest)) // solution.factor)
-                self.decline((size.get() < lowest) | (size.get() > highest))
-            self.values[solution.size] = size.get()
-
-    def check_geometry(self, tensor: Buffer) -> None:
-        with self.code.when(self.has(tensor)):
-            has_elements = self.views[tensor]["end"].ne(0)
-            for axis, (extent, stride) in enumerate(zip(tensor.shape, build.tensor_strides(tensor), strict=True)):
-                size, step = (
-                    self.actual(Entry(tensor, axis, False, extent)),
-                    self.actual(Entry(tensor, axis, True, stride)),
-                )
-                self.decline(self.knows(extent) & size.ne(self.evaluate(extent)))
-                self.decline(self.knows(stride) & has_elements & (size > 1) & step.ne(self.evaluate(stride)))
-
-    def overlap(self, first: Buffer, second: Buffer) -> Val:
-        a, b = self.views[first], self.views[second]
-        return (a["start"] < b["end"]) & (b["start"] < a["end"])
-
-    def check_apart(self, source: Buffer, target: Buffer, keeps_index: bool) -> None:
-        is_in_place = self.code.const(keeps_index, BOOL) & self.views[source]["start"].eq(self.views[target]["start"])
-        for axis in range(len(source.shape)) if keeps_index else ():
-            read, written = (self.actual(Entry(tensor, axis, True, build.ZERO)) for tensor in (source, target))
-            is_in_place = is_in_place & read.eq(written)
-        self.decline(self.overlap(source, target) & ~is_in_place)
+    def test_guards(self) -> None:
+        code, guards = self.code, self.signature.guards
+        for tensor, measures in guards.measures.items():
+            view, axes = self.views[tensor], range(len(tensor.shape))
+            entries = (
+                code.load(start.offset(8 * n), INT64) for start in (view["shape"], view.at("strides")) for n in axes
+            )
+            found = [self.has(tensor), view["is_irregular"].ne(0), view["start"], view["end"], *entries]
+            self.values.update(zip(measures.variables, found, strict=True))
+        for size, value in guards.sizes:
+            self.values[size] = self.evaluate(value)
+        self.decline(~self.evaluate(build.balanced(Op.AND, [guard.holds for guard in guards.checks], build.TRUE)))
 
     def allocate_outputs(self, allocate: Val, example: Val) -> None:
         code, outputs = self.code, self.signature.allocated
@@ -183,22 +155,31 @@ class _Launcher:
             self.tensor(tensor, code.call("PyList_GetItem", [self.outputs.get(), code.const(position, INT64)], POINTER))
         return None
 
-    def run_variant(self, given: Mapping[Buffer | Var, Val]) -> None:
-        code, signature = self.code, self.signature
-        views = {tensor: view for tensor, view in self.views.items() if tensor in signature.touched}
-        is_hard = code.const(False, BOOL)
-        for view in views.values():
-            is_hard = is_hard | view["is_irregular"].ne(0)
-        for pair in combinations([tensor for tensor in views if tensor in signature.inputs], 2):
-            if signature.written.intersection(pair):
-                is_hard = is_hard | self.overlap(*pair)
-
-        variants = Record(Variants, code.address_of(VARIANTS))
-        entry = code.select(is_hard, variants["conservative"], variants["fast"])
+    def choose_variant(self) -> tuple[Val, Val]:
+        """Its entry and its number."""
+        code, guards = self.code, self.signature.guards
+        variants, is_irregular = Record(Variants, code.address_of(VARIANTS)), self.evaluate(guards.is_irregular)
+        entry = code.variable(code.select(is_irregular, variants["conservative"], variants["fast"]))
+        number = code.variable(is_irregular.to(INT64))
+        if guards.may_overlap is not build.FALSE:
+            with code.when(self.evaluate(guards.may_overlap), likely=False):
+                aliasing, cursor = self.evaluate(guards.aliasing), code.variable(variants["overlapping"])
+                self.status.set(-aliasing + NEEDS_OVERLAPPING)
+                with code.when(aliasing.ne(DISJOINT)), code.forever() as search:
+                    self.decline(cursor.get().eq(0))
+                    found = Record(Overlapping, cursor.get())
+                    entry.set(found["entry"])
+                    number.set(found["number"])
+                    cursor.set(found["next"])
+                    code.exit_when(found["aliasing"].eq(aliasing), search.exit)
         self.status.set(NEEDS_CONSERVATIVE)
-        self.decline(entry.eq(0))
+        self.decline(entry.get().eq(0))
         self.status.set(DECLINED)
-        for tensor in (tensor for tensor in views if tensor in given and tensor in signature.written):
+        return entry.get(), number.get()
+
+    def run_variant(self, given: Mapping[Buffer | Var, Val]) -> None:
+        code, signature, (entry, number) = self.code, self.signature, self.choose_variant()
+        for tensor in (tensor for tensor in signature.guards.measures if tensor in signature.written):
             with code.when(self.is_torch(tensor)):
                 self.decline(~code.call(MARK_WRITTEN, [given[tensor]], BOOL))
         names = abi.entry_names(signature.function)
@@ -207,7 +188,7 @@ class _Launcher:
         with code.when(status.ne(0), likely=False), code.when(code.call("PyErr_Occurred", [], POINTER).ne(0)):
             code.call("Py_DecRef", [self.outputs.get()])  # A signal's handler has raised.
             code.ret(0)
-        self.status.set(code.select(is_hard & (status > 0), status + CONSERVATIVE_STATUS, status))
+        self.status.set(code.select(status > 0, status + number * VARIANT_STATUS, status))
         self.decline(status.ne(0))
 
     def return_outputs(self) -> None:

@@ -1,14 +1,14 @@
-"""What a kernel asks of its arguments. The checks in Python and the native launcher are both made from this."""
+"""What a kernel takes and returns, and where its sizes come from."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from numbers import Integral
 from typing import Any
 
 from tilewright.analysis.coverage import shows_old_contents
+from tilewright.caching import cached_property
 from tilewright.errors import CompileError
 from tilewright.ir import build
 from tilewright.ir.affine import Affine
@@ -17,6 +17,7 @@ from tilewright.ir.expressions import Buffer, Expr, Var
 from tilewright.ir.report import Report
 from tilewright.ir.statements import Attach, Function, Launch, Stmt
 from tilewright.ir.traversal import used_variables, walk
+from tilewright.targets.host.guards import Aliases, Guards
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,17 @@ class Signature:
         }
         self.written_positions = [position for position, param in enumerate(self.inputs) if param in written]
         """The arguments that are written in place: tensors, and the pointers that tensors are made of."""
+
+    @cached_property
+    def guards(self) -> Guards:
+        return Guards(self)
+
+    def numbered(self, aliases: Aliases) -> list[tuple[int, int]]:
+        """By the parameters' positions, as a variant's name has them."""
+        return [(self.function.params.index(tensor), self.function.params.index(same)) for tensor, same in aliases]
+
+    def admit(self, aliasing: int) -> None:
+        """Called before arguments that overlap in this way are run. A kernel takes them all, and runs as written."""
 
     @cached_property
     def zeroed(self) -> set[Buffer]:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache, cached_property
+from functools import cache
 from typing import Any, TypeVar
 
-from tilewright.targets.llvm.lock import LOCK
+from tilewright.caching import cached_property
+from tilewright.forks import LLVM_LOCK
 from tilewright.targets.llvm.machine import Machine as Machine
 
-with LOCK:
+with LLVM_LOCK:
     import llvmlite.binding
 
 llvm = llvmlite.binding
@@ -19,7 +20,7 @@ Output = TypeVar("Output")
 
 @cache
 def target_machine(machine: Machine, effort: int = 2) -> Any:
-    with LOCK:
+    with LLVM_LOCK:
         llvm.initialize_all_targets()
         llvm.initialize_all_asmprinters()
         target = llvm.Target.from_triple(machine.triple)
@@ -33,7 +34,7 @@ class Compilation:
     """
 
     def __init__(self, module: Any, machine: Machine, *, optimize: bool = True, as_text: bool = False) -> None:
-        with LOCK:
+        with LLVM_LOCK:
             self._machine = target_machine(machine, 2 if optimize else 0)
             module.triple, module.data_layout = machine.triple, str(self._machine.target_data)
             with llvm.create_context() as context, llvm.parse_assembly(str(module), context) as parsed:
@@ -64,7 +65,7 @@ class Compilation:
 
 
 def _emitted(text: str, emit: Callable[[Any], Output]) -> Output:
-    with LOCK, llvm.create_context() as context, llvm.parse_assembly(text, context) as parsed:
+    with LLVM_LOCK, llvm.create_context() as context, llvm.parse_assembly(text, context) as parsed:
         return emit(parsed)
 
 

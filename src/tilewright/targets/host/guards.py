@@ -1,0 +1,183 @@
+"""The conditions on a call's arguments, as expressions of what is measured of each tensor.
+
+The native launcher compiles them, `BoundCall` evaluates them and explains the first that fails, and a GPU's replay
+tests again those that depend on addresses. They also say how the arguments overlap, and so which variant runs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import combinations
+from typing import TYPE_CHECKING, Any, Literal
+
+from tilewright.caching import cached_property
+from tilewright.ir import build
+from tilewright.ir.dtypes import BOOL
+from tilewright.ir.evaluation import python_function
+from tilewright.ir.expressions import Buffer, Expr, Var
+from tilewright.ir.operators import Op
+
+if TYPE_CHECKING:
+    from tilewright.targets.host.signature import Signature
+
+Aliases = tuple[tuple[Buffer, Buffer], ...]
+"""Arguments that are the same array: each with the one that stands for it."""
+
+DISJOINT, ARBITRARY = 0, 1
+"""Values of `Guards.aliasing`. Any other has a bit for each pair of arguments that are the same array."""
+_MOST_PAIRS = 60
+
+
+class Measures:
+    """The variables for one tensor argument. They are all zero for one that is None.
+
+    Its bytes lie from `start` up to `end`, which are zero if it is empty. `strides` count elements. It is irregular if
+    it is not aligned to its elements, or if it is written and may overlap itself.
+    """
+
+    def __init__(self, tensor: Buffer) -> None:
+        self.tensor = tensor
+        self.is_given, self.is_irregular = Var("is_given", BOOL), Var("is_irregular", BOOL)
+        self.start, self.end = Var("start"), Var("end")
+        self.shape, self.strides = (tuple(Var(name) for _ in tensor.shape) for name in ("size", "stride"))
+
+    @property
+    def variables(self) -> tuple[Var, ...]:
+        return self.is_given, self.is_irregular, self.start, self.end, *self.shape, *self.strides
+
+    @property
+    def byte_strides(self) -> list[Expr]:
+        return [build.mul(stride, self.tensor.dtype.bytes) for stride in self.strides]
+
+    def width(self, period: Expr) -> Expr:
+        """The bytes that it covers within each period, counted from its start."""
+        width: Expr = build.index(self.tensor.dtype.bytes)
+        for size, stride in zip(self.shape, self.byte_strides, strict=True):
+            is_whole = build.equal(build.floormod(stride, period), 0)
+            width = build.add(width, build.select(is_whole, build.ZERO, build.mul(build.sub(size, 1), stride)))
+        return width
+
+
+@dataclass(frozen=True)
+class Guard:
+    """`subject` is what the message names besides the tensor: the size that is solved, or the other tensor."""
+
+    holds: Expr
+    kind: Literal["size", "shape", "strides", "apart"]
+    tensor: Buffer
+    subject: Var | Buffer | None = None
+
+
+class Guards:
+    """`sizes` binds the function's sizes in order, after which `checks` must all hold."""
+
+    def __init__(self, signature: Signature) -> None:
+        self._signature = signature
+        self.measures = {param: Measures(param) for param in signature.inputs if isinstance(param, Buffer)}
+        self.sizes: list[tuple[Var, Expr]] = []
+        self._known: dict[Var, Expr] = {}
+        self.checks = [*self._solve_sizes(), *self._geometry(), *self._separation()]
+
+        touched = [tensor for tensor in self.measures if tensor in signature.touched]
+        pairs = [pair for pair in combinations(touched, 2) if signature.written.intersection(pair)]
+        alike = [(a, b) for a, b in pairs if a.dtype is b.dtype and len(a.shape) == len(b.shape)]
+        self._bits = {pair: 2 << number for number, pair in enumerate(alike[:_MOST_PAIRS])}
+        self._pairs = pairs
+        self.is_irregular = _any([self.measures[tensor].is_irregular for tensor in touched])
+        self.may_overlap = _any([self._ranges_meet(*pair) for pair in pairs])
+        """A quick test, which holds wherever `aliasing` is not `DISJOINT`."""
+
+    @cached_property
+    def aliasing(self) -> Expr:
+        """How the written tensors overlap the others."""
+        meets = {pair: self._meet(*pair) for pair in self._pairs}
+        harmless = {pair: build.all_of([self._are_same(*pair), build.negate(self.is_irregular)]) for pair in self._bits}
+        arbitrary = [build.all_of([meets[pair], build.negate(harmless.get(pair, build.FALSE))]) for pair in meets]
+        bits = [build.select(meets[pair], build.index(bit), build.ZERO) for pair, bit in self._bits.items()]
+        return build.select(_any(arbitrary), build.index(ARBITRARY), build.balanced(Op.OR, bits, build.ZERO))
+
+    def aliases(self, aliasing: int) -> Aliases:
+        """A written tensor stands for those that are the same array. Arbitrary overlap has no aliases."""
+        pairs = {frozenset(pair) for pair, bit in self._bits.items() if aliasing & bit}
+        shared = [tensor for tensor in self.measures if any(tensor in pair for pair in pairs)]
+        shared.sort(key=lambda tensor: tensor not in self._signature.written)
+        firsts = {a: next(b for b in shared if a is b or {a, b} in pairs) for a in shared}
+        return tuple((a, b) for a, b in firsts.items() if a is not b)
+
+    @cached_property
+    def parameters(self) -> list[Var]:
+        """The scalar arguments, and then each tensor's measures."""
+        scalars = (param for param in self._signature.inputs if isinstance(param, Var))
+        return [*scalars, *(var for measures in self.measures.values() for var in measures.variables)]
+
+    @cached_property
+    def evaluate(self) -> Callable[..., tuple[Any, ...]]:
+        """From `parameters`: `aliasing`, `is_irregular`, each size and whether it is known, and each check."""
+        sizes = (result for size, _ in self.sizes for result in (size, self._known[size]))
+        results = [self.aliasing, self.is_irregular, *sizes, *(guard.holds for guard in self.checks)]
+        return python_function(self.parameters, results, self.sizes)
+
+    def _is_given(self, tensor: Buffer) -> Expr:
+        return self.measures[tensor].is_given if tensor in self._signature.optional else build.TRUE
+
+    def _knows(self, extent: Expr) -> Expr:
+        """Whether the tensors that supply an extent's sizes were all given."""
+        return build.all_of(known for size, known in self._known.items() if size in extent.variables)
+
+    def _solve_sizes(self) -> Iterator[Guard]:
+        for solution in self._signature.solutions:
+            entry, size, measures = solution.entry, solution.size, self.measures[solution.entry.tensor]
+            assert size.limits
+            known = self._known[size] = build.all_of([self._is_given(entry.tensor), self._knows(solution.rest)])
+            multiple = build.sub((measures.strides if entry.is_stride else measures.shape)[entry.axis], solution.rest)
+            value = build.floordiv(multiple, solution.factor)
+            self.sizes.append((size, build.select(known, value, build.ZERO)))
+            is_exact = build.equal(build.mul(value, solution.factor), multiple)
+            fits = [is_exact, build.at_most(size.limits[0], value), build.at_most(value, size.limits[1])]
+            yield Guard(_implies([known], build.all_of(fits)), "size", entry.tensor, size)
+
+    def _geometry(self) -> Iterator[Guard]:
+        for tensor, actual in self.measures.items():
+            for size, extent in zip(actual.shape, tensor.shape, strict=True):
+                applies = [self._is_given(tensor), self._knows(extent)]
+                yield Guard(_implies(applies, build.equal(size, extent)), "shape", tensor)
+            for size, step, stride in zip(actual.shape, actual.strides, build.tensor_strides(tensor), strict=True):
+                matters = [self._knows(stride), build.less(0, actual.end), build.less(1, size)]
+                yield Guard(_implies(matters, build.equal(step, stride)), "strides", tensor)
+
+    def _separation(self) -> Iterator[Guard]:
+        for source, target, keeps_index in self._signature.function.unstaged_copies:
+            if source in self.measures and target in self.measures:
+                is_in_place = self._are_laid_alike(source, target) if keeps_index else build.FALSE
+                yield Guard(_implies([self._meet(source, target)], is_in_place), "apart", target, source)
+
+    def _ranges_meet(self, first: Buffer, second: Buffer) -> Expr:
+        a, b = self.measures[first], self.measures[second]
+        return build.all_of([build.less(a.start, b.end), build.less(b.start, a.end)])
+
+    def _meet(self, first: Buffer, second: Buffer) -> Expr:
+        """Strided tensors may interleave, as the halves of a matrix's rows do: modulo some stride, they are apart."""
+        a, b, apart = self.measures[first], self.measures[second], []
+        for stride in (*a.byte_strides, *b.byte_strides) if first.strides and second.strides else ():
+            period = build.maximum(stride, 1)
+            gap = build.floormod(build.sub(b.start, a.start), period)
+            fits = build.at_most(a.width(period), gap), build.at_most(build.add(gap, b.width(period)), period)
+            apart.append(build.all_of(fits))
+        return build.all_of([self._ranges_meet(first, second), build.negate(_any(apart))])
+
+    def _are_laid_alike(self, first: Buffer, second: Buffer) -> Expr:
+        a, b = self.measures[first], self.measures[second]
+        return build.all_of(map(build.equal, (a.start, *a.byte_strides), (b.start, *b.byte_strides)))
+
+    def _are_same(self, first: Buffer, second: Buffer) -> Expr:
+        shapes = map(build.equal, self.measures[first].shape, self.measures[second].shape)
+        return build.all_of([self._are_laid_alike(first, second), *shapes])
+
+
+def _any(conditions: list[Expr]) -> Expr:
+    return build.balanced(Op.OR, conditions, build.FALSE)
+
+
+def _implies(premises: list[Expr], conclusion: Expr) -> Expr:
+    return build.apply(Op.OR, build.negate(build.all_of(premises)), conclusion)
