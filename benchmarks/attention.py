@@ -7,7 +7,7 @@ import sys
 import time
 from pathlib import Path
 
-from timing import in_turns  # isort: skip
+from timing import in_rounds  # isort: skip
 
 import numpy as np
 import torch
@@ -31,7 +31,7 @@ def attention_row(heads, length, dim, causal):
     kernel.get_binary()
     compiling = time.perf_counter() - start
     torch.testing.assert_close(kernel(q, k, v).transpose(1, 2).float(), theirs(), rtol=2e-3, atol=2e-3)
-    ours, peer = in_turns([lambda: kernel(q, k, v), theirs])
+    ours, peer = in_rounds([lambda: kernel(q, k, v), theirs])
     name = f"{heads} × {length} × {dim}{', causal' * causal}"
     print(f"| {name} | {ours * 1e3:.1f} | {peer * 1e3:.1f} | {peer / ours:.2f} | {compiling:.2f} |", flush=True)
 

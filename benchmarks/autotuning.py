@@ -47,5 +47,5 @@ if __name__ == "__main__":
         seconds = time.perf_counter() - start
         print(f"{len(CONFIGS)} configurations in {seconds:.1f} s (goal: at most 20 s on two cores)")
         plain = matmul(1024, rows=128)
-        tuned, untuned = timing.in_turns([lambda: best(a, b), lambda: plain(a, b)], turn_seconds=0.05, pause=False)
+        tuned, untuned = timing.in_rounds([lambda: best(a, b), lambda: plain(a, b)], slice_seconds=0.05, pause=False)
         print(f"{best.config} takes {tuned * 1e3:.2f} ms, and 128×128×32 takes {untuned * 1e3:.2f} ms")

@@ -80,7 +80,7 @@ def seconds_of(call, recipes):
     start = time.perf_counter()
     kernels[0]()
     rounds = 9 if time.perf_counter() - start < 0.005 else 3
-    times = timing.in_turns(kernels, rounds=rounds, turn_seconds=0.003, pause=False)
+    times = timing.in_rounds(kernels, rounds=rounds, slice_seconds=0.003, pause=False)
     return dict(zip(VARIANTS, itertools.cycle(times), strict=False))
 
 

@@ -6,7 +6,7 @@ python benchmarks/functions.py [--target cpu:avx2] [--dtype float64] [--quick] [
 import argparse
 import time
 
-from timing import in_turns  # isort: skip
+from timing import in_rounds  # isort: skip
 
 import numpy as np
 import torch
@@ -46,7 +46,7 @@ def row(name, options):
     rivals = [lambda: kernel(x, y, z), lambda: getattr(torch, name)(*tensors, out=z)]
     if hasattr(np, name):
         rivals.append(lambda: getattr(np, name)(*arrays, out=out))
-    times = in_turns(rivals, rounds=1 if options.quick else 7, turn_seconds=0.05)
+    times = in_rounds(rivals, rounds=1 if options.quick else 7, slice_seconds=0.05)
     cells = [f"{seconds / SIZE * 1e9:.3f}" for seconds in times] + [""] * (3 - len(times))
     print(f"| `{name}` | {' | '.join(cells)} | {min(times[1:]) / times[0]:.1f} | {compiling:.2f} |", flush=True)
 

@@ -26,7 +26,7 @@ from gpu_cases import BLAS, cases
 import tilewright as tw
 from tilewright.cli.comparison import TOLERANCES, optional
 from tilewright.profiler import do_bench
-from tilewright.profiling.timing import Rival, in_turns
+from tilewright.profiling.timing import Rival, in_rounds
 from tilewright.runtime.arrays import torch_vendor
 from tilewright.runtime.gpu.places import current_gpu
 
@@ -79,7 +79,7 @@ def contend(contest, milliseconds):
     flushed = 256 if milliseconds else 1
     bench = partial(do_bench, warmup=milliseconds / 4, rep=milliseconds, return_mode="median", cache_size=flushed)
     rivals = [Rival(name, lambda call=call: (call(), torch.cuda.synchronize())) for name, call in calls.items()]
-    turns = in_turns(rivals, 5 if milliseconds else 1, milliseconds / 5e3)
+    turns = in_rounds(rivals, 5 if milliseconds else 1, milliseconds / 5e3)
     return {
         "kernel_seconds": {name: bench(call) / 1e3 for name, call in calls.items()},
         "call_seconds": dict(zip(calls, map(statistics.median, turns), strict=True)),

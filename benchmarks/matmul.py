@@ -8,7 +8,7 @@ Both sides write into an existing array. OpenBLAS does only the float32 products
 import sys
 from pathlib import Path
 
-from timing import in_turns  # isort: skip
+from timing import in_rounds  # isort: skip
 
 import ml_dtypes
 import numpy as np
@@ -158,10 +158,10 @@ def measure(func, inputs, products, expected):
     kernel(*inputs, ours)
     rounding = float(ml_dtypes.finfo(ours.dtype).eps)
     np.testing.assert_allclose(ours.astype(np.float32), expected, rtol=rounding, atol=1e-5 * abs(expected).max())
-    times = in_turns(
+    times = in_rounds(
         [lambda: kernel(*inputs, ours), lambda: [np.matmul(a, b, out=theirs) for a, b in products]],
         rounds=5,
-        turn_seconds=0.08,
+        slice_seconds=0.08,
     )
     return [sum(2 * a.size * b.shape[1] for a, b in products) / seconds / 1e9 for seconds in times]
 

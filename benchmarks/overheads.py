@@ -11,7 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from timing import in_turns  # isort: skip
+from timing import in_rounds  # isort: skip
 
 import numpy as np
 
@@ -104,11 +104,11 @@ def call_rows(library):
     )
     kernel(a, b, c)
     assert (c == 2).all()
-    ours, theirs = in_turns([lambda: kernel(a, b, c), lambda: library.add(a, b, out=c)], turn_seconds=0.1, batch=1000)
+    ours, theirs = in_rounds([lambda: kernel(a, b, c), lambda: library.add(a, b, out=c)], slice_seconds=0.1, batch=1000)
     measured = f"{ours * 1e6:.2f} µs, {ours / theirs:.2f}× `{library.__name__}.add(out=)`"
     print(f"| A checked call, three {library.__name__} arrays of 64 | {measured} | 1.5× |")
     calls = [lambda: kernel(a, b, c), lambda: eager_add(a, b, c), lambda: eager_add(a, b, c, block=32, dtype="float32")]
-    own, *eager = in_turns(calls, turn_seconds=0.1, batch=1000)
+    own, *eager = in_rounds(calls, slice_seconds=0.1, batch=1000)
     measured = "; ".join(f"{(time - own) * 1e6:.2f} µs more" for time in eager)
     print(f"| The same through an eager `@tw.jit` function; with two keywords | {measured} | 5 µs more |")
 

@@ -14,7 +14,7 @@ import tilewright as tw
 import tilewright.language as T
 
 RANDOM = np.random.default_rng(0)
-in_turns = partial(timing.in_turns, rounds=31, turn_seconds=0.01, pause=False)
+in_rounds = partial(timing.in_rounds, rounds=31, slice_seconds=0.01, pause=False)
 
 
 def noise(*shape):
@@ -48,11 +48,10 @@ def coalescing():
         kernels = [
             tw.compile(direct_convolution(size, channels), schedule=tw.Schedule(coalesce=on)) for on in (True, False)
         ]
-        fills = [kernel.explain().to_dict()["launches"][0]["pipeline_fills_per_block"] for kernel in kernels]
-        on, off = in_turns([partial(kernel, *arrays) for kernel in kernels])
+        on, off = in_rounds([partial(kernel, *arrays) for kernel in kernels])
         print(
-            f"3×3 convolution, {size}×{size}×{channels}: coalesced, {fills[0]} fill and {on * 1e6:.0f} µs; "
-            f"not, {fills[1]} fills and {off * 1e6:.0f} µs; {on / off - 1:+.1%} (goal: at most +3%)"
+            f"3×3 convolution, {size}×{size}×{channels}: coalesced, {on * 1e6:.0f} µs; "
+            f"not, {off * 1e6:.0f} µs; {on / off - 1:+.1%} (goal: at most +3%)"
         )
 
 
@@ -85,7 +84,7 @@ def layouts():
     for count, length in ((1024, 1024), (4096, 4096)):
         x, gain, y, z = noise(count, length), noise(length), noise(count, length), noise(count, length)
         by_rows, by_columns = layer_norm(count, length, False), layer_norm(count, length, True)
-        rows, columns = in_turns([partial(by_rows, x, gain, y), partial(by_columns, x.T, gain, z.T)])
+        rows, columns = in_rounds([partial(by_rows, x, gain, y), partial(by_columns, x.T, gain, z.T)])
         np.testing.assert_array_equal(y, z)
         print(
             f"layer norm, {count}×{length}: row-major {rows * 1e6:.0f} µs, column-major {columns * 1e6:.0f} µs; "
@@ -105,7 +104,7 @@ def streaming():
     kernels = [tw.compile(scale, schedule=tw.Schedule(store_cache=policy)) for policy in ("cs", "ca", "auto")]
     for name, size in (("256 MB", 1 << 26), ("256 kB", 1 << 16)):
         x, y = noise(size), noise(size)
-        on, off, auto = in_turns([partial(kernel, x, y) for kernel in kernels])
+        on, off, auto = in_rounds([partial(kernel, x, y) for kernel in kernels])
         print(
             f"scaling {name}: streaming {2 * x.nbytes / on / 1e9:.0f} GB/s, not {2 * x.nbytes / off / 1e9:.0f}, auto "
             f"{2 * x.nbytes / auto / 1e9:.0f}; {auto / min(on, off) - 1:+.1%} over the better time (goal: at most +5%)"
@@ -134,7 +133,7 @@ def prefetch():
         kernels = [
             tw.compile(embedding_bags(table, bags, width), schedule=tw.Schedule(num_stages=n)) for n in (None, 0)
         ]
-        on, off = in_turns([partial(kernel, *arrays) for kernel in kernels])
+        on, off = in_rounds([partial(kernel, *arrays) for kernel in kernels])
         print(f"summing random rows of {4 * width} B: prefetched {on * 1e3:.2f} ms, not {off * 1e3:.2f} ms")
 
 

@@ -10,7 +10,7 @@ for _setting in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
 from tilewright.profiling import timing  # noqa: E402
 
 
-def in_turns(calls, *, rounds=7, turn_seconds=0.25, batch=1, pause=True):
+def in_rounds(calls, *, rounds=7, slice_seconds=0.25, batch=1, pause=True):
     """Each call's seconds: the median of its turns' medians. `pause` lets OpenBLAS's threads fall asleep after each."""
     rivals = [timing.Rival("", call, lingers=pause) for call in calls]
-    return list(map(statistics.median, timing.in_turns(rivals, rounds, turn_seconds, batch)))
+    return list(map(statistics.median, timing.in_rounds(rivals, rounds, slice_seconds, batch)))

@@ -59,8 +59,8 @@ def test_a_direct_convolution_fills_its_pipeline_once(channels, coalesce):
     expected = sum(padded[r : r + 5, s : s + 5] @ w[r, s] for r in range(3) for s in range(3))
     assert_same(scheduled.results[0][-1], expected)
     assert_same(compiled(x, w), expected)
-    for report in (scheduled.report, compiled.explain()):
-        assert report.to_dict()["launches"][0]["pipeline_fills_per_block"] == (1 if coalesce else 9)
+    assert compiled.explain().to_dict()["launches"][0]["pipeline_fills_per_block"] == (1 if coalesce else 9)
+    assert "fills per block" not in str(compiled.explain())
     assert len(hot_loops(scheduled.function)) == (1 if coalesce else 3)
     for function in (scheduled.function, compiled._executable.lowered().lowered):
         assert not divisions(hot_loops(function)[-1])

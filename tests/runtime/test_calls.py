@@ -178,7 +178,7 @@ def test_a_later_load_sees_a_store_through_another_name(target):
 
 
 def variants_of(kernel):
-    return [name for parts in kernel._parts.held.values() for name in parts]
+    return [name for parts in kernel._artifacts.held.values() for name in parts]
 
 
 @T.prim_func
@@ -262,7 +262,7 @@ def test_a_tensor_that_overlaps_itself_is_written_block_by_block(name, strides, 
     kernel, memory = tw.compile(count_visits, target=name), np.zeros(400, "f")
     kernel(np.lib.stride_tricks.as_strided(memory, (4, 4), [4 * step for step in strides]))
     assert_same(memory, np.bincount([np.dot(at, strides) for at in np.ndindex(4, 4)], minlength=400).astype("f"))
-    assert any("conservative" in part or "overlapping" in part for part in kernel._parts.held[name]) == overlaps
+    assert any("conservative" in part or "overlapping" in part for part in kernel._artifacts.held[name]) == overlaps
 
 
 @T.prim_func

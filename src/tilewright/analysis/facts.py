@@ -170,7 +170,7 @@ def _operator_interval(op: Op, a: Interval, b: Interval) -> Interval | None:
             corners = [x * y for x in a for y in b]
             return min(corners), max(corners)
         case Op.FLOORDIV if b[0] >= 0:
-            corners = [x // max(y, 1) for x in a for y in b] + [0] * (b[0] == 0)
+            corners = [x // max(y, 1) for x in a for y in b] + ([0] if b[0] == 0 else [])
             return min(corners), max(corners)
         case Op.FLOORMOD if b[0] >= 0:
             return 0, max(b[1] - 1, 0)

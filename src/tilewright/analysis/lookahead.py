@@ -132,7 +132,7 @@ class Planner:
             if stmt in stuck:
                 names = ", ".join(sorted(tile.name for tile in fills[stmt]))
                 self.report.warn(
-                    stmt, "not prefetched", f"{names} is filled in its turn: {stuck[stmt][0]}", stuck[stmt][1]
+                    stmt, "not prefetched", f"{names} is filled in its own iteration: {stuck[stmt][0]}", stuck[stmt][1]
                 )
         fetched = {tile for stmt in fetching if stmt not in stuck for tile in fills[stmt]}
         movable = {stmt: tiles for stmt, tiles in fills.items() if stmt not in stuck}
@@ -205,7 +205,9 @@ class Planner:
             return None
         if cause.order != "relaxed":
             return f"it must follow the {cause.order} access to {cause.buffer.name}", "Synchronise before the loop."
-        remedy = "Write to a tensor that the loop does not read" + ", and use no T.make_tensor" * bool(self.attached)
+        remedy = "Write to a tensor that the loop does not read" + (
+            ", and use no T.make_tensor" if self.attached else ""
+        )
         return f"the loop may write, in {cause.buffer.name}, what it reads", f"{remedy}."
 
 

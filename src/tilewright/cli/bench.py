@@ -79,7 +79,7 @@ def _ratios(results: Sequence[Result]) -> dict[str, list[float]]:
             versus = (
                 " against a copy"
                 if "copy" in str(result.peer)
-                else f" against {result.peer}" * (result.operator == "fft")
+                else (f" against {result.peer}" if result.operator == "fft" else "")
             )
             groups.setdefault(result.operator + versus, []).append(result.ratio)
     return groups

@@ -82,7 +82,7 @@ def _pytorch(make: Callable[[Any], Callable[[], object]]) -> list[Rival]:
 def _matmul(batch: tuple[int, ...], m: int, n: int, k: int, dtype: str = "float32", flip: bool = False) -> Contest:
     a, b = noise(*batch, m, k, dtype=dtype), noise(n, k, dtype=dtype).T if flip else noise(*batch, k, n, dtype=dtype)
     out = np.zeros((*batch, m, n), "int32" if dtype == "int8" else dtype)
-    peers = [Rival("NumPy", partial(np.matmul, a, b, out=out), lingers=True)] * (dtype == "float32")
+    peers = [Rival("NumPy", partial(np.matmul, a, b, out=out), lingers=True)] if dtype == "float32" else []
     peers += _pytorch(
         lambda torch: partial(torch._int_mm if dtype == "int8" else torch.matmul, *tensors(a, b), out=tensors(out)[0])
     )
@@ -224,7 +224,9 @@ def cases(conv_shapes: list[tuple[int, ...]], conv_batch: int) -> Iterator[Case]
     yield Case("matmul", "8 × (1024×512×2048)", partial(_matmul, (8,), 1024, 512, 2048))
     for flip in (False, True):
         for m, n in ((1, 4096), (4, 4096), (16, 4096), (1, 1024), (8, 1024)):
-            yield Case("matmul", f"{m}×{n}×{n}{', b transposed' * flip}", partial(_matmul, (), m, n, n, flip=flip))
+            yield Case(
+                "matmul", f"{m}×{n}×{n}{', b transposed' if flip else ''}", partial(_matmul, (), m, n, n, flip=flip)
+            )
     for dtype in ("bfloat16", "int8"):
         for n in (1024, 2048):
             yield Case("matmul", f"{n}³, {dtype}", partial(_matmul, (), n, n, n, dtype))
@@ -232,7 +234,7 @@ def cases(conv_shapes: list[tuple[int, ...]], conv_batch: int) -> Iterator[Case]
         yield Case("matmul", "{}×{}×{}, bias and GELU".format(*sizes), partial(_linear_gelu, *sizes))
     for heads, length, dim in ((8, 1024, 64), (4, 2048, 128), (2, 4096, 64), (2, 4096, 128)):
         for causal in (False, True):
-            name = f"{heads} heads, {length}×{dim}{', causal' * causal}"
+            name = f"{heads} heads, {length}×{dim}{', causal' if causal else ''}"
             yield Case("attention", name, partial(_attention, heads, length, dim, causal))
     for shape in conv_shapes or _resnet50():
         name = "{}×{}×{}×{} → {}, {}×{}".format(conv_batch, *shape)

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.errors import KernelError
-from tilewright.profiling.timing import Rival, in_turns, let_blas_sleep
+from tilewright.profiling.timing import Rival, in_rounds, let_blas_sleep
 from tilewright.runtime.arrays import as_torch, host_view
 
 TOLERANCES = {"float32": 2e-5, "complex64": 2e-6, "float16": 2e-3, "bfloat16": 1.6e-2, "int32": 0}
@@ -75,15 +75,15 @@ def tensors(*arrays: Any) -> list[Any]:
     return list(map(as_torch, arrays))
 
 
-def run(case: Case, limit: Callable[[Contest], float], rounds: int, turn_seconds: float) -> Result:
+def run(case: Case, limit: Callable[[Contest], float], rounds: int, slice_seconds: float) -> Result:
     contest = case.prepare()
     _check(case, contest.ours(), contest.reference())
     let_blas_sleep()
     peers = contest.peers
     if len(peers) > 1:  # One that is far behind would only use up time.
-        first = [times[0] for times in in_turns(peers, 1, 0)]
+        first = [times[0] for times in in_rounds(peers, 1, 0)]
         peers = [peer for peer, seconds in zip(peers, first, strict=True) if seconds < 4 * min(first)]
-    ours, *theirs = in_turns([Rival("Tilewright", contest.ours), *peers], rounds, turn_seconds)
+    ours, *theirs = in_rounds([Rival("Tilewright", contest.ours), *peers], rounds, slice_seconds)
     turns = {peer.name: times for peer, times in zip(peers, theirs, strict=True)}
     medians = {name: statistics.median(times) for name, times in turns.items()}
     fastest = min(medians, key=medians.__getitem__, default=None)

@@ -37,7 +37,7 @@ def doctor() -> int:
     checks: dict[str, Callable[[], Iterator[Finding]]] = {
         "Versions": _versions,
         "Settings": _settings,
-        "Processor": _processor,
+        "CPU": _cpu,
         "Threads": _threads,
         "Cache": _cache,
         "Test kernel": _test_kernel,
@@ -91,7 +91,7 @@ def _settings() -> Iterator[Finding]:
     canonical_target(None)
 
 
-def _processor() -> Iterator[Finding]:
+def _cpu() -> Iterator[Finding]:
     from tilewright.targets.cpu.isa import best_instruction_set, host_machine, instruction_sets
 
     usable = [f"cpu:{name}" for name, isa in instruction_sets().items() if isa.runs_here]
@@ -103,7 +103,9 @@ def _threads() -> Iterator[Finding]:
     cores, quota, count = usable_cores(), cpu_quota(), thread_count()
     limits = f"{cores} of {os.cpu_count()} cores in the affinity mask, {f'a quota of {quota}' if quota else 'no quota'}"
     is_crowded = count > min(cores, quota or cores)
-    yield Finding(f"{count}, with {limits}", "That is more than can run: unset TILEWRIGHT_NUM_THREADS." * is_crowded)
+    yield Finding(
+        f"{count}, with {limits}", "That is more than can run: unset TILEWRIGHT_NUM_THREADS." if is_crowded else ""
+    )
 
 
 def _cache() -> Iterator[Finding]:

@@ -70,10 +70,10 @@ def _add_explain(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_bench(parser: argparse.ArgumentParser, owns_process: bool) -> None:
-    parser.description = "Check each operator against float64, then time it in turns with NumPy, PyTorch and SciPy."
+    parser.description = "Check each operator against float64, then time it in rounds beside NumPy, PyTorch and SciPy."
     parser.add_argument("operators", nargs="*", help="such as matmul or conv2d; all by default")
     add_case_options(parser)
-    parser.add_argument("--rounds", type=positive, default=7, metavar="N", help="turns for each side (default: 7)")
+    parser.add_argument("--rounds", type=positive, default=7, metavar="N", help="rounds for each side (default: 7)")
     parser.add_argument("--json", metavar="FILE", help="write the results as JSON")
     parser.add_argument("--chart", metavar="FILE", help="draw them, as .svg, .png or .pdf")
 
@@ -94,7 +94,7 @@ def _add_cache(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_doctor(parser: argparse.ArgumentParser) -> None:
-    parser.description = "List the versions, settings, processor and GPUs, and run a small kernel. Exit 1 on a fault."
+    parser.description = "List the versions, settings, CPU and GPUs, and run a small kernel. Exit 1 on a fault."
     parser.set_defaults(command=lambda options: sys.exit(import_module("tilewright.cli.doctor").doctor()))
 
 

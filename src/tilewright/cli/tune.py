@@ -85,7 +85,7 @@ def tune_call(call: Call, options: Options, stages: Sequence[str] = ("tile", "ti
         fresh = [config for change in changes if (config := _changed(own, best, change)) not in tried]
         if fresh or not winner:
             tried += fresh
-            winner = search(replace(problem, configs=[{}, *[best] * bool(best), *fresh]), options)
+            winner = search(replace(problem, configs=[{}, *([best] if best else []), *fresh]), options)
     assert winner
     return entry_for(problem, winner)
 
@@ -95,7 +95,7 @@ def _changed(own: Rehearsal, config: Config, change: Config) -> Config:
 
 
 def _other_tiles(own: Rehearsal, config: Config) -> Iterator[Config]:
-    for name in [*own.free, *["threads"] * (own.on_gpu and bool(own.free))]:
+    for name in [*own.free, *(["threads"] if own.on_gpu and bool(own.free) else [])]:
         size = config.get(name, getattr(own.own_tile, name))
         unit = 16 if size >= 32 else 1
         yield from ({name: other} for other in (-(-size // (2 * unit)) * unit, size * 2) if other != size)

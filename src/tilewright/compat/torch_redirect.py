@@ -9,7 +9,7 @@ from typing import Any
 from tilewright.compat.device import stands_in
 from tilewright.compat.patching import for_scripts, intercept, when_imported
 from tilewright.compat.torch_cuda import imitate_cuda
-from tilewright.compat.torch_products import widen_products
+from tilewright.compat.torch_matmuls import widen_matmuls
 from tilewright.profiling.timing import do_bench
 
 
@@ -18,7 +18,7 @@ def redirect_torch(torch: Any) -> None:
         return
     _tell_devices_apart(torch)
     imitate_cuda(torch)
-    widen_products(torch)
+    widen_matmuls(torch)
     for owner in (torch, torch.Tensor):
         intercept(owner, "histc", _count_integers_too)
     intercept(torch, "compile", _compile_eagerly)

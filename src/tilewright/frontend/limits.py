@@ -10,7 +10,7 @@ MAX_TILE_BYTES = 1 << 28
 
 MAX_STATEMENTS = 50_000
 MAX_EXPANSIONS = 100_000
-"""Turns of unrolled loops and calls of macros, which need not make any statement."""
+"""Iterations of unrolled loops and calls of macros, which need not make any statement."""
 
 MAX_NESTING = 48
 MAX_MACRO_DEPTH = 64

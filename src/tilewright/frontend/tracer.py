@@ -125,7 +125,7 @@ class Tracer:
             scope.watch.check(self._memos, self.here)
 
     def expand(self) -> None:
-        """Count a turn of an unrolled loop, or a call of a macro."""
+        """Count an iteration of an unrolled loop, or a call of a macro."""
         self._expansions += 1
         self.expect_expansions(self._expansions)
 

@@ -34,7 +34,7 @@ from tilewright.ir.printer import format_line
 from tilewright.ir.traversal import used_variables
 
 _LANES_AT_ONCE = 1 << 20
-_MOST_WHILE_TURNS = 100_000
+_MOST_WHILE_ITERATIONS = 100_000
 
 
 def run(
@@ -192,9 +192,9 @@ class _Machine(State):
             running = self.active = self.active & (self.value(control) if extent is None else iteration < extent)
             if not running.any():
                 break
-            if extent is None and iteration == _MOST_WHILE_TURNS:
+            if extent is None and iteration == _MOST_WHILE_ITERATIONS:
                 raise self.checker.fault(
-                    f"this `while` has made {_MOST_WHILE_TURNS:,} turns, and may never end",
+                    f"this `while` has made {_MOST_WHILE_ITERATIONS:,} iterations, and may never end",
                     "If it would end, interpret a smaller problem. A block cannot wait for a later one here.",
                 )
             self.broken = np.False_

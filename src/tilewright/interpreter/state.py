@@ -78,7 +78,7 @@ class State:
         if buffer.space == "var":
             self.scalars[buffer] = buffer.dtype.working.numpy.type(0), None
         else:
-            threads = (self.thread.size,) * (buffer.space == "local")
+            threads = (self.thread.size,) if buffer.space == "local" else ()
             self.checker.allocated(self.attach(buffer, poisoned(threads + self.sizes(buffer.shape), buffer.dtype)))
 
     def array(self, buffer: Buffer) -> Array:
@@ -95,7 +95,7 @@ class State:
 
     def elements(self, buffer: Buffer, indices: list[Tracked], lanes: Array, *, each_lane: bool) -> Elements:
         """With `each_lane`, an element that all lanes share is listed once for each of them."""
-        positions = [self.thread] * (buffer.space == "local") + [position for position, _ in indices]
+        positions = ([self.thread] if buffer.space == "local" else []) + [position for position, _ in indices]
         self.checker.require_sound(merged(*(taint for _, taint in indices)), lanes, f"indexes {buffer.name}")
         if each_lane and self.checker.lanes is not None:
             lanes = np.broadcast_to(lanes, self.checker.lanes.shape)

@@ -74,7 +74,7 @@ def run_tile_operation(op: TileOp, state: State) -> None:
             values, taint = state.evaluate(op.value)
         case Gemm():
             old = None if state.value(op.clear) else read(op.c)
-            values, taint = _product(op, read(op.a), read(op.b), old, op.live and state.sizes(op.live))
+            values, taint = _gemm(op, read(op.a), read(op.b), old, op.live and state.sizes(op.live))
         case Copy() | Reduce() | Scan():
             values, taint = read(op.source)
             values = convert(values, op.source.buffer.dtype, dtype)
@@ -89,7 +89,7 @@ def _along(taint: Taint, axis: int) -> Taint:
     return None if taint is None else taint.max(axis, keepdims=True, initial=0)
 
 
-def _product(gemm: Gemm, a: Tracked, b: Tracked, old: Tracked | None, live: tuple[int, ...] | None) -> Tracked:
+def _gemm(gemm: Gemm, a: Tracked, b: Tracked, old: Tracked | None, live: tuple[int, ...] | None) -> Tracked:
     result = gemm.c.buffer.dtype
     left, right = (
         convert(convert(values, region.buffer.dtype, gemm.dtype), gemm.dtype, result.working)

@@ -157,7 +157,7 @@ def neutral(op: Op, dtype: DType) -> Const:
 
 
 def reduction_result(op: Op, total: Expr, dtype: DType) -> Expr:
-    """A total as a `dtype`. A maximum or minimum is exact, so an 8-bit infinity stays one."""
+    """An accumulator as a `dtype`. A maximum or minimum is exact, so an 8-bit infinity stays one."""
     result = cast(total, dtype)
     if op in (Op.MIN, Op.MAX) and dtype is FLOAT8_E5M2:
         for end in (-math.inf, math.inf):

@@ -52,8 +52,8 @@ def combined(op: Op, a: Expr, b: Expr, propagate_nan: bool = False) -> Expr:
     return result
 
 
-def store_total(op: Reduce | Scan, position: Sequence[Expr], total: Expr) -> Store:
-    return op.target.store(position, build.reduction_result(op.op, total, op.target.buffer.dtype), op.location)
+def store_result(op: Reduce | Scan, position: Sequence[Expr], accumulator: Expr) -> Store:
+    return op.target.store(position, build.reduction_result(op.op, accumulator, op.target.buffer.dtype), op.location)
 
 
 def in_safe_order(

@@ -1,7 +1,7 @@
 """Linear layouts: which register of which thread holds each element of a tile.
 
 Write a thread's number and a register's number in mixed radix. Each digit moves along one axis of the tile by a fixed
-stride, so an element's index is a linear function of the digits. The accumulator of NVIDIA's 16×8 product is
+stride, so an element's index is a linear function of the digits. The accumulator of NVIDIA's 16×8 MMA is
 
     registers: 2 along axis 1 by 1,  2 along axis 0 by 8
     threads:   4 along axis 1 by 2,  8 along axis 0 by 1

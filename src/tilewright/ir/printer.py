@@ -194,12 +194,14 @@ class _Printer:
                 return f"fill({self.region(stmt.target)}, {self.expr(stmt.value)})"
             case s.Gemm():
                 options = "" if stmt.clear is build.FALSE else f", clear={self.expr(stmt.clear)}"
-                options += ", tf32" * stmt.allows_tf32
+                options += ", tf32" if stmt.allows_tf32 else ""
                 options += f", live=({self.list(stmt.live)})" if stmt.live else ""
                 return f"gemm({', '.join(map(self.region, (stmt.a, stmt.b, stmt.c)))}, {stmt.dtype}{options})"
             case s.Reduce():
-                options = ", clear=False" * (not stmt.clear) + ", propagate_nan=True" * stmt.propagate_nan
-                options += ", absolute=True" * stmt.absolute
+                options = ("" if stmt.clear else ", clear=False") + (
+                    ", propagate_nan=True" if stmt.propagate_nan else ""
+                )
+                options += ", absolute=True" if stmt.absolute else ""
                 return f"reduce_{stmt.op}({self.region(stmt.source)}, {self.region(stmt.target)}{options})"
         call = self.generic(stmt, skipped=["location", "var"])
         return f"{self.name(stmt.binds)} = {call}" if stmt.binds else call

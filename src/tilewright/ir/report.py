@@ -12,6 +12,9 @@ from tilewright.ir.statements import Launch, Stmt
 
 Place = tuple[str, int]
 
+_DATA_ONLY = ("pipeline_fills_per_block",)
+"""Figures of the portable form, which need not describe the code of the report's target."""
+
 
 @dataclass(frozen=True)
 class Remark:
@@ -61,9 +64,10 @@ class Report:
             yield f"  line {place[1]}: {linecache.getline(*place).strip()}".rstrip() if place[1] else "  everywhere:"
             for figures in (figures for at, figures in self._launches() if at == place):
                 for name, value in figures.items():
-                    yield f"    {name.replace('_', ' ')}: {f'{value:,}' if type(value) is int else value}"
+                    if name not in _DATA_ONLY:
+                        yield f"    {name.replace('_', ' ')}: {f'{value:,}' if type(value) is int else value}"
             for remark in remarks.get(place, ()):
-                yield f"    {'warning: ' * bool(remark.remedy)}{remark.kind}: {remark.text}"
+                yield f"    {'warning: ' if remark.remedy else ''}{remark.kind}: {remark.text}"
                 if remark.remedy:
                     yield f"      {remark.remedy}"
 

@@ -27,7 +27,7 @@ class Schedule:
     `load_cache` and `store_cache` are the policy for the accesses to tensors that name none: "ca" keeps at all levels,
     "cg" bypasses the first, "cs" streams, and "auto" follows the reuse. `instruction_order` steers the main loop on AMD
     GPUs: a name, or a list such as `[("valu", 8), ("vmem", 4), ("mfma", 16)]`. `tf32` lets a GPU round the operands of
-    a float32 product to TF32.
+    a float32 GEMM to TF32.
     """
 
     num_stages: int | None = None

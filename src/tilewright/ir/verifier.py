@@ -82,7 +82,7 @@ def _broken_invariants(stmt: s.Stmt, regions: list[s.Region]) -> Iterator[str]:
         case s.Copy() | s.Scan() if stmt.source.shape != stmt.target.shape:
             yield "a copy's shapes differ"
         case s.Gemm() if (*stmt.a.shape, *stmt.c.shape[1:]) != (*stmt.c.shape[:1], *stmt.b.shape):
-            yield "a product's shapes differ"
+            yield "a GEMM's shapes differ"
         case s.Reduce() if stmt.source.shape[:-1] != stmt.target.shape:
             yield "a reduction's shapes differ"
 

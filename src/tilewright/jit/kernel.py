@@ -18,12 +18,12 @@ from tilewright.ir.printer import format_function
 from tilewright.ir.report import Report
 from tilewright.ir.schedule import Schedule, as_schedule
 from tilewright.jit.pass_configs import apply_pass_configs
-from tilewright.passes.portable import scheduled_form
+from tilewright.passes.portable import count_fills, scheduled_form
 from tilewright.profiling.profiler import Profiler
 from tilewright.profiling.supply import TensorSupplyType
 from tilewright.runtime.arguments import given_tensors
 from tilewright.runtime.autograd import outside_dynamo, recorded
-from tilewright.runtime.cache.artifacts import Code, Parts
+from tilewright.runtime.cache.artifacts import Artifacts, Code
 from tilewright.runtime.cache.saved import SavedKernel
 from tilewright.runtime.executable import Executable
 from tilewright.runtime.target import build_executable, concrete_target, resolve_target
@@ -96,7 +96,7 @@ class JITKernel:
         self.prim_func = func = apply_pass_configs(func, pass_configs)
         self._schedule = as_schedule(schedule)
         self._signature = self._signature_type(func.function, func.outputs or out_idx)
-        self._parts = Parts(self._signature, self._schedule, _code, _saved_for)
+        self._artifacts = Artifacts(self._signature, self._schedule, _code, _saved_for)
         self._target, self._executables = resolve_target(target), dict[str, Executable]()
         self._latest = self._executable_for(()) if self._target else _UNDECIDED
         self._explained: set[Executable] = set()
@@ -113,7 +113,7 @@ class JITKernel:
     def _executable_for(self, args: Sequence[object]) -> Executable:
         target = concrete_target(self._target, given_tensors(self._signature, args))
         if target not in self._executables:
-            self._executables[target] = build_executable(self._parts, target)
+            self._executables[target] = build_executable(self._artifacts, target)
         return self._executables[target]
 
     def __call__(self, *args: object, **keywords: object) -> Any:
@@ -144,14 +144,14 @@ class JITKernel:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """It takes along whatever code it has so far."""
-        return _unpickled, (self._saved(self._parts.held, {}).to_bytes(),), self._tuning()
+        return _unpickled, (self._saved(self._artifacts.held, {}).to_bytes(),), self._tuning()
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the kernel, with the code for any call, for `tw.load`. A file that is there is replaced whole."""
         if not self._executables:
             self._latest = self._executable_for(())
-        used = {target: executable.all_parts() for target, executable in list(self._executables.items())}
-        code = {target: self._parts.held[target] for target in self._parts.saved_for} | used
+        used = {target: executable.all_artifacts() for target, executable in list(self._executables.items())}
+        code = {target: self._artifacts.held[target] for target in self._artifacts.saved_for} | used
         self._saved(code, self._tuning()).write(path)
 
     def _tuning(self) -> dict[str, Any]:
@@ -199,6 +199,7 @@ class JITKernel:
         executable = self._executable
         if executable not in self._explained:
             measure_work(self.prim_func.function, executable.report)
+            count_fills(self.prim_func.function, self._schedule, executable.report)
             self._signature.report_zeroing(executable.report)
             self._explained.add(executable)
         return executable.report

@@ -51,7 +51,7 @@ class Fragment:
         def any_of(replicas: range) -> Expr:
             if (half := len(replicas) // 2) > 0:
                 return build.apply(Op.OR, any_of(replicas[:half]), any_of(replicas[half:]))
-            owner = self._thread_of(*map(Value.index, position), *[replicas[0]] * (self._replicas > 1))
+            owner = self._thread_of(*map(Value.index, position), *([replicas[0]] if self._replicas > 1 else []))
             first = owner[0] if isinstance(owner, tuple | list) and owner else owner
             return build.equal(as_index(first, "a layout's thread"), thread)
 

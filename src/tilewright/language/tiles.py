@@ -130,7 +130,7 @@ def clear(buffer: Operand) -> None:
 
 
 class GemmWarpPolicy(IntEnum):
-    """A hint at how a GPU's warps should share a product."""
+    """A hint at how a GPU's warps should share a GEMM."""
 
     Square = 0
     FullRow = 1
@@ -157,7 +157,7 @@ def gemm(
     A, B = _unpacked(A), _unpacked(B)
     a, b, c = matrix("T.gemm", A, transpose_A), matrix("T.gemm", B, transpose_B), matrix("T.gemm", C, False)
     first, second = (
-        f"{side.buffer.name}{' transposed' * bool(flag)} is {format_shape(side.shape)}"
+        f"{side.buffer.name}{' transposed' if flag else ''} is {format_shape(side.shape)}"
         for side, flag in ((a, transpose_A), (b, transpose_B))
     )
     if a.shape[1] is not b.shape[0]:

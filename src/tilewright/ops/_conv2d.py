@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import tilewright.language as T
 from tilewright.ops import tiles
-from tilewright.ops._matmul import plan_product
+from tilewright.ops._matmul import plan_gemm
 from tilewright.ops.dispatch import Call, Plan, dispatch
 from tilewright.ops.functions import ACTIVATIONS, check_activation
 from tilewright.ops.operands import Parameter, show
@@ -72,7 +72,7 @@ def program(
     activation: str | None,
     tile: tiles.Tile,
 ) -> Any:
-    """A product whose rows are output pixels, and whose depth is taps and channels. Outside `X` is padding."""
+    """A GEMM whose rows are output pixels, and whose K is taps and channels. Outside `X` is padding."""
     down, across, (rows, columns), run, fold, groups = geometry
     piece = tile.depth // math.prod(fold)
 
@@ -115,7 +115,7 @@ def depthwise_program(
     activation: str | None,
     tile: tiles.Tile,
 ) -> Any:
-    """With one filter for each channel there is no product to make: channels go side by side."""
+    """With one filter for each channel there is no GEMM to make: channels go side by side."""
 
     @T.prim_func
     def depthwise_conv2d(X: x.type, W: w.type, Bias: (bias or y).type, Y: y.type):
@@ -164,7 +164,7 @@ def _plan(call: Call, stride: Any, padding: Any, dilation: Any, groups: Any, act
     (y,) = call.outputs(x.dtype, out=(images, *size, filters))
 
     if (taps_down, taps_across, groups) == (1, 1, 1) and pairs[:2] == ([1, 1], [0, 0]):
-        return plan_product(call, x.as_rows(), w.as_rows(), bias, y.as_rows(), activation)
+        return plan_gemm(call, x.as_rows(), w.as_rows(), bias, y.as_rows(), activation)
     bias = bias and bias.contiguous()
     declared_bias = bias and bias.declared()
     if depth == 1 and filters == groups > 1:
@@ -182,7 +182,7 @@ def _plan(call: Call, stride: Any, padding: Any, dilation: Any, groups: Any, act
     w = w.reshaped(taps[0] // fold[0], taps[1] // fold[1], math.prod(fold) * run, filters).contiguous_along(-1, -2)
     geometry = Geometry(down, Window(*(number * channels for number in across)), size, run, fold, groups)
     tile = tiles.conv2d(call.on_gpu, images, math.prod(size), filters // groups, w.shape[2], x.element_bytes)
-    tile = tiles.product_for_amd(tile, x.element_bytes) if call.on_amd else tile
-    tile = call.tile(tile, "rows columns depth" if fold == (1, 1) else "rows columns")  # Folded taps fill the depth.
+    tile = tiles.gemm_for_amd(tile, x.element_bytes) if call.on_amd else tile
+    tile = call.tile(tile, "rows columns depth" if fold == (1, 1) else "rows columns")  # Folded taps fill K.
     declared = x.declared(["images"]), w.declared(), declared_bias, y.declared(["pixels"])
     return call.plan(call.kernel(program, *declared, geometry, activation, tile), [x, w, bias, y])

@@ -81,17 +81,15 @@ def _plan(call: Call, activation: str | None) -> Plan:
 
     count = math.prod(batch)
     if math.prod(b.shape[:-2]) == 1 and a.can_view((count * m, k)) and c.can_view((count * m, n)):
-        return plan_product(
-            call, a.reshaped(count * m, k), b.reshaped(k, n), bias, c.reshaped(count * m, n), activation
-        )
+        return plan_gemm(call, a.reshaped(count * m, k), b.reshaped(k, n), bias, c.reshaped(count * m, n), activation)
     a, b = (
         x.reshaped(*(1,) * (len(batch) - len(x.shape[:-2])), *x.shape[:-2], *last)
         for x, last in ((a, (m, k)), (b, (k, n)))
     )
-    return plan_product(call, a, b, bias, c.reshaped(*batch, m, n), activation)
+    return plan_gemm(call, a, b, bias, c.reshaped(*batch, m, n), activation)
 
 
-def plan_product(call: Call, a: Operand, b: Operand, bias: Operand | None, c: Operand, activation: str | None) -> Plan:
+def plan_gemm(call: Call, a: Operand, b: Operand, bias: Operand | None, c: Operand, activation: str | None) -> Plan:
     """For matrices of one rank."""
     a, b, c, bias = (
         a.contiguous_along(-1, -2),
@@ -106,7 +104,7 @@ def plan_product(call: Call, a: Operand, b: Operand, bias: Operand | None, c: Op
 
     right = b.declared(batch_names(b))
     tile = tiles.matmul(call.on_gpu, math.prod(batch), m, n, a.shape[-1], a.element_bytes, right.is_transposed())
-    tile = tiles.product_for_amd(tile, a.element_bytes) if call.on_amd else tile
+    tile = tiles.gemm_for_amd(tile, a.element_bytes) if call.on_amd else tile
     tile = call.tile(tile, "rows columns depth")
     left, result = (x.declared([*batch_names(x), "m"]) for x in (a, c))
     kernel = call.kernel(program, left, right, bias and bias.declared(), result, activation, tile, m <= tile.rows)

@@ -1,4 +1,4 @@
-"""A mixture-of-experts layer as one kernel: routing, each expert's products on its own tokens, and the weighted sum."""
+"""A mixture-of-experts layer as one kernel: routing, each expert's GEMMs on its own tokens, and the weighted sum."""
 
 from numbers import Integral
 from typing import Any, NamedTuple
@@ -32,7 +32,7 @@ def moe(
 
 
 @T.macro
-def _products(load: Any, weights: list[Any], at: tuple[Any, ...], columns: int, tile: tiles.Tile) -> list[Any]:
+def _gemms(load: Any, weights: list[Any], at: tuple[Any, ...], columns: int, tile: tiles.Tile) -> list[Any]:
     """The rows that `load(i, k)` gives, times some columns of each of the weights. `at` is (expert, column)."""
     left = T.alloc_shared((tile.rows, tile.depth), weights[0].dtype)
     rights = [T.alloc_shared((tile.depth, columns), left.dtype) for _ in weights]
@@ -116,7 +116,7 @@ def program(
         with T.Kernel(T.ceildiv(tokens, rows), threads=tile.threads) as block:
             scores = T.alloc_shared((rows, width), "float32")
             for piece in T.serial(pieces):
-                (logits,) = _products(lambda i, k: X[block * rows + i, k], [Router], (piece * width,), width, tile)
+                (logits,) = _gemms(lambda i, k: X[block * rows + i, k], [Router], (piece * width,), width, tile)
                 for i, j in T.Parallel(rows, width):
                     # A NaN wins, and makes the shares NaN, so that it shows in the result.
                     scores[i, j] = T.if_then_else(T.isnan(logits[i, j]), T.infinity("float32"), logits[i, j])
@@ -157,7 +157,7 @@ def program(
         with T.Kernel(T.ceildiv(hidden, columns), *lists, threads=tile.threads) as (bx, by, expert):
             if by * rows < Counts[expert]:
                 jobs, weights = jobs_of(expert, by), [Gate, Up] if gate else [Up]
-                first, *second = _products(
+                first, *second = _gemms(
                     lambda i, k: X[jobs[i] // top_k, k], weights, (expert, bx * columns), columns, tile
                 )
                 for i, j in T.Parallel(rows, columns):
@@ -167,7 +167,7 @@ def program(
         with T.Kernel(T.ceildiv(dim, columns), *lists, threads=tile.threads) as (bx, by, expert):
             if by * rows < Counts[expert]:
                 jobs = jobs_of(expert, by)
-                (part,) = _products(lambda i, k: Hidden[jobs[i], k], [Down], (expert, bx * columns), columns, tile)
+                (part,) = _gemms(lambda i, k: Hidden[jobs[i], k], [Down], (expert, bx * columns), columns, tile)
                 for i, j in T.Parallel(rows, columns):
                     Parts[jobs[i], bx * columns + j] = part[i, j]
 

@@ -99,7 +99,7 @@ class Operand:
                 return None
             strides.append(runs[0][1] if size > 1 else 0)
             if size > 1:
-                runs[:1] = [[runs[0][0] // size, runs[0][1] * size]] * (runs[0][0] > size)
+                runs[:1] = [[runs[0][0] // size, runs[0][1] * size]] if runs[0][0] > size else []
         return tuple(reversed(strides))
 
     def declared(self, names: Sequence[str | None] = ()) -> Parameter:

@@ -31,7 +31,7 @@ def even_split(size: int, most: int, unit: int = 1) -> int:
     return size if steps == 1 else next(exact, -(-size // (steps * unit)) * unit)
 
 
-def _gpu_product(batch: int, m: int, n: int, k: int, element_bytes: int) -> Tile:
+def _gpu_gemm(batch: int, m: int, n: int, k: int, element_bytes: int) -> Tile:
     """The largest tile that still gives each of about a hundred multiprocessors a block."""
     blocks = batch * -(-m // 128) * -(-n // 128) if min(m, n) > 64 else 0
 
@@ -49,7 +49,7 @@ def _gpu_product(batch: int, m: int, n: int, k: int, element_bytes: int) -> Tile
 
 def matmul(on_gpu: bool, batch: int, m: int, n: int, k: int, element_bytes: int, b_is_transposed: bool) -> Tile:
     if on_gpu:
-        return _gpu_product(batch, m, n, k, element_bytes)
+        return _gpu_gemm(batch, m, n, k, element_bytes)
     k += -k % (4 // element_bytes) * (m > 4)  # Instructions for narrow types take a word of the depth at a time.
     if m > 16:
         rows = bucket(m, 128)
@@ -67,7 +67,7 @@ _CONV_DEPTH = 640
 
 
 def folded_taps(on_gpu: bool, taps: tuple[int, int], run: int) -> tuple[int, int]:
-    """How many taps, down and across, make one step of a convolution: several, where each alone is a short product."""
+    """How many taps, down and across, make one step of a convolution: several, where each alone is a short GEMM."""
     fitting = (fold for fold in (taps, (1, taps[1])) if fold[0] * fold[1] * run <= _CONV_DEPTH and run and not on_gpu)
     return next(fitting, (1, 1))
 
@@ -178,7 +178,7 @@ def routed_experts(experts: int) -> int:
     return -(-even_split(experts, 128, 16) // 16) * 16
 
 
-def product_for_amd(tile: Tile, element_bytes: int) -> Tile:
+def gemm_for_amd(tile: Tile, element_bytes: int) -> Tile:
     """A wave has 64 lanes, and two blocks should share the 64 kB, so that one multiplies while the other waits."""
     rows, columns = min(tile.rows, 128), min(tile.columns, 128)
     stages = 3 if (rows + columns) * tile.depth * element_bytes <= _AMD_BYTES // 4 else 2

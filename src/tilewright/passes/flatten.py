@@ -140,6 +140,6 @@ class _Nest:
 
 
 def is_linear(loop: Stmt) -> bool:
-    """Whether no index divides a loop's counter, as after coalescing a reduction that was tiled twice."""
+    """Whether no index divides a loop's counter, as after flattening a reduction that was tiled twice."""
     indices = (index for stmt in walk([loop]) for region in regions_touched(stmt) for index in region.origin)
     return all(Affine.of(index).step(loop.counters[0][0]) is not None for index in indices)

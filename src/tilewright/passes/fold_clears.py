@@ -1,9 +1,9 @@
-"""Lets a product overwrite its accumulator, where that was only just set to zero.
+"""Lets a GEMM overwrite its accumulator, where that was only just set to zero.
 
     fill(acc, 0)
     gemm(a, b, acc)      →      gemm(a, b, acc, clear=True)
 
-Legal where both cover the same region, nothing between them touches it, and the product's operands lie elsewhere.
+Legal where both cover the same region, nothing between them touches it, and the GEMM's operands lie elsewhere.
 """
 
 from __future__ import annotations

@@ -4,8 +4,8 @@
     reduce_add(tile.axes(1, 0), sums)          reduce_add(tile, sums)                          and tile is now 4×1024
 
 Axes that a copy, a reduction or a loop variable walks together form a family. Each access to a tensor votes for the
-family of its contiguous axis, and each tile and loop puts its most voted axis last. A product's accumulator stays as it
-is and votes for its own last axis; the product takes its other operands either way. Always legal.
+family of its contiguous axis, and each tile and loop puts its most voted axis last. A GEMM's accumulator stays as it
+is and votes for its own last axis; the GEMM takes its other operands either way. Always legal.
 """
 
 from __future__ import annotations
@@ -86,26 +86,26 @@ class _Orientation:
         }
         fixed |= {tile for tile in tiles if tile.strides or tile.is_packed or tile.space not in ("shared", "fragment")}
         self.families, self.report = _Families(launch.body, fixed), report
-        self.turned: dict[Buffer, tuple[Buffer, list[int]]] = {}
+        self.transposed: dict[Buffer, tuple[Buffer, list[int]]] = {}
         for tile in (tile for tile in tiles if tile not in fixed):
             order = self.families.order([(tile, axis) for axis in range(len(tile.shape))])
             if order != sorted(order):
-                self.turned[tile] = replace(tile, shape=tuple(tile.shape[axis] for axis in order)), order
+                self.transposed[tile] = replace(tile, shape=tuple(tile.shape[axis] for axis in order)), order
         self.relocate = relocator(self._region)
         self.launch = replace(launch, body=rewrite_statements(launch.body, lambda stmt: [self._statement(stmt)]))
 
     def _region(self, region: s.Region) -> s.Region:
-        if region.buffer not in self.turned:
+        if region.buffer not in self.transposed:
             return region
-        tile, order = self.turned[region.buffer]
+        tile, order = self.transposed[region.buffer]
         origin = tuple(region.origin[axis] for axis in order)
         return replace(region, buffer=tile, origin=origin, axes=tuple(map(order.index, region.axes)))
 
     def _statement(self, stmt: s.Stmt) -> s.Stmt:
-        stmt = self.relocate(stmt) if self.turned else stmt
+        stmt = self.relocate(stmt) if self.transposed else stmt
         match stmt:
-            case s.Alloc() if stmt.buffer in self.turned:
-                tile, order = self.turned[stmt.buffer]
+            case s.Alloc() if stmt.buffer in self.transposed:
+                tile, order = self.transposed[stmt.buffer]
                 self.report.note(
                     stmt, "layout", f"{tile.name} is contiguous along axis {order[-1]}, as its tensors are"
                 )

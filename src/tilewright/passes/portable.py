@@ -7,13 +7,12 @@ from dataclasses import replace
 from functools import partial
 
 from tilewright.analysis.cost import total
-from tilewright.analysis.facts import Facts
-from tilewright.analysis.lookahead import fetches_ahead
+from tilewright.analysis.facts import Facts, launches_with_facts
 from tilewright.analysis.simplify import simplify_function
 from tilewright.ir import build
 from tilewright.ir.report import Report
 from tilewright.ir.schedule import Schedule
-from tilewright.ir.statements import Attach, For, Function, Launch, ScheduleBarrier, Stmt
+from tilewright.ir.statements import Attach, For, Function, Pipeline, ScheduleBarrier, Stmt
 from tilewright.ir.traversal import rewrite_statements, walk
 from tilewright.passes.cache_policy import assign_cache_policies, drop_idle_hints
 from tilewright.passes.canonicalize import canonicalize, remove_dead_code
@@ -44,7 +43,6 @@ def scheduling_passes(schedule: Schedule, report: Report) -> list[Pass]:
     return [
         *opening_passes(schedule, report),
         partial(flatten_loops, schedule=schedule, report=report),
-        partial(count_fills, report=report),
         partial(form_pipelines, report=report),
         simplify_function,
         remove_dead_code,
@@ -90,12 +88,12 @@ def override_stages(function: Function, stages: int | None, most: int | None = N
     return replace(function, body=rewrite_statements(function.body, rule))
 
 
-def count_fills(function: Function, report: Report) -> Function:
-    """Report how often a block starts a pipeline from empty."""
-    for launch in walk(function.body):
-        if isinstance(launch, Launch) and any(map(fetches_ahead, walk(launch.body))):
-            fills = total(
-                launch.body, lambda stmt: build.index(int(fetches_ahead(stmt))), Facts().counting(launch.counters)
-            )
+def count_fills(function: Function, schedule: Schedule, report: Report) -> None:
+    """How often a block of the scheduled form starts a pipeline from empty."""
+    if not any(isinstance(stmt, For) and stmt.num_stages is not None for stmt in walk(function.body)):
+        return
+    scheduled = run_passes(fast_variant(function), scheduling_passes(schedule, Report(function.name, "")))
+    for launch, _ in launches_with_facts(scheduled.body, Facts()):
+        facts = Facts().counting(launch.counters)
+        if fills := total(launch.body, lambda stmt: build.index(int(isinstance(stmt, Pipeline))), facts):
             report.measure(launch, pipeline_fills_per_block=fills)
-    return function

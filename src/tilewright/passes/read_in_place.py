@@ -3,7 +3,7 @@
     copy(x[r :+ 128, k :+ 32], tile)
     gemm(tile, b, acc)                     →      gemm(x[r :+ 128, k :+ 32], b, acc)
 
-Legal until either side of the copy is overwritten, for reads that provably stay inside what was copied. A product
+Legal until either side of the copy is overwritten, for reads that provably stay inside what was copied. A GEMM
 always takes the source, since its target lays operands out afresh. Anything else does so only if it is the tile's one
 reader and is not in a serial loop: otherwise the tile is a useful cache. The copy is left for dead-code removal.
 """

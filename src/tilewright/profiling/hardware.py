@@ -10,7 +10,7 @@ from typing import NamedTuple, Self
 
 from tilewright.config import defaults
 from tilewright.runtime.arrays import first_place
-from tilewright.runtime.cpu.identity import this_processor
+from tilewright.runtime.cpu.identity import this_cpu
 from tilewright.runtime.cpu.threads import thread_count
 from tilewright.runtime.gpu.driver import Gpu
 from tilewright.runtime.gpu.places import VENDORS, Place, current_gpu, gpu_at
@@ -44,17 +44,17 @@ class Site(NamedTuple):
             target = self.target if ":" in self.target else f"{gpu.vendor}:{gpu.architecture.name}"
             return f"{target} on {gpu.properties.name}, {gpu.properties.multiprocessors} multiprocessors"
         if is_imitation(self.target):
-            return f"{self.target} on {_processor()}"
-        target, threads = f"cpu:{this_processor().best}" if self.target == "cpu" else self.target, thread_count()
-        return f"{target} on {_processor()}, {threads} thread{'s' * (threads > 1)}"
+            return f"{self.target} on {_cpu()}"
+        target, threads = f"cpu:{this_cpu().best}" if self.target == "cpu" else self.target, thread_count()
+        return f"{target} on {_cpu()}, {threads} thread{'s' if threads > 1 else ''}"
 
 
 @cache
-def _processor() -> str:
+def _cpu() -> str:
     """A virtual machine may hide the model, so the microarchitecture is named too."""
     try:
         model = re.search(r"^model name\s*:(.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
     except OSError:
         model = None
-    family = this_processor().machine.cpu
+    family = this_cpu().machine.cpu
     return f"{' '.join(model[1].split())} ({family})" if model else family

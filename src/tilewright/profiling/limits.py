@@ -13,9 +13,9 @@ import tilewright.language as T
 from tilewright.frontend.functions import PrimFunc
 from tilewright.ir.dtypes import BY_NAME, FLOAT32, INT32, INT64
 from tilewright.ir.schedule import Schedule
-from tilewright.profiling.timing import Rival, Stopwatch, in_turns
+from tilewright.profiling.timing import Rival, Stopwatch, in_rounds
 from tilewright.runtime.arrays import to_gpu
-from tilewright.runtime.cache.artifacts import Parts
+from tilewright.runtime.cache.artifacts import Artifacts
 from tilewright.runtime.cpu.linker import link
 from tilewright.runtime.cpu.threads import thread_count
 from tilewright.runtime.gpu.driver import Gpu
@@ -28,13 +28,13 @@ from tilewright.targets.llvm.builder import Code, new_module
 from tilewright.targets.llvm.values import POINTER
 
 _CHAINS, _STEPS = 12, 1 << 21
-_GPU_PRODUCT, _GPU_STEPS, _GPU_BLOCKS_EACH = (128, 128, 32), 2048, 4
+_GPU_GEMM, _GPU_STEPS, _GPU_BLOCKS_EACH = (128, 128, 32), 2048, 4
 _GPU_COPY_BYTES = 1 << 29
 
 
 @cache
 def operations_per_second(dtype: str) -> float:
-    """With the instruction that products of this type use, on every thread."""
+    """With the instruction that GEMMs of this type use, on every thread."""
     isa, total = best_instruction_set(), FLOAT32 if BY_NAME[dtype].is_float else INT32
     if dtype == "float64":  # Half as many lanes.
         return operations_per_second("float32") / 2
@@ -52,7 +52,7 @@ def operations_per_second(dtype: str) -> float:
     spin, threads = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(library["spin"]), thread_count()
     zeros = np.zeros((threads, _CHAINS * isa.vector_bytes), np.uint8)
     with ThreadPoolExecutor(threads) as pool:
-        (times,) = in_turns([Rival("", lambda: list(pool.map(spin, [row.ctypes.data for row in zeros])))], 15, 0)
+        (times,) = in_rounds([Rival("", lambda: list(pool.map(spin, [row.ctypes.data for row in zeros])))], 15, 0)
     return 2 * threads * _STEPS * _CHAINS * isa.lanes * unit.group / min(times)
 
 
@@ -60,7 +60,7 @@ def bytes_per_second(size: int, rivals: Sequence[Rival] = ()) -> float:
     """The best of our own copy and the rivals', for this much traffic."""
     source, target = np.ones((2, size // 8), np.float32)
     ours = Rival("", partial(_runner(_copy, "cpu"), source, target))
-    return size / min(map(min, in_turns([*rivals, ours], 5, 0.02)))
+    return size / min(map(min, in_rounds([*rivals, ours], 5, 0.02)))
 
 
 @cache
@@ -70,7 +70,7 @@ def gpu_operations_per_second(gpu: Gpu, dtype: str) -> float:
         math.ceil(_GPU_BLOCKS_EACH * gpu.properties.multiprocessors),
         "int32" if "int" in dtype else f"float{64 if '64' in dtype else 32}",
     )
-    rows, columns, depth = _GPU_PRODUCT
+    rows, columns, depth = _GPU_GEMM
 
     def products() -> PrimFunc:
         @T.prim_func
@@ -104,7 +104,7 @@ def _best_on(gpu: Gpu, program: Callable[[], PrimFunc], *arrays: Any) -> float:
 
 @cache
 def _runner(program: Callable[[], PrimFunc], target: str) -> Callable[..., None]:
-    executable = build_executable(Parts(Signature(program().function, None), Schedule()), target)
+    executable = build_executable(Artifacts(Signature(program().function, None), Schedule()), target)
     return lambda *args: executable.run(args)
 
 

@@ -97,9 +97,9 @@ def _scalars(signature: Signature, args: Sequence[object]) -> dict[Expr, Expr]:
 
 
 def _arithmetic_type(function: Function) -> str:
-    """That of the fastest product, if there is one, so that the limit is not understated."""
+    """That of the fastest GEMM, if there is one, so that the limit is not understated."""
     statements = list(walk(function.body))
-    if products := [stmt.dtype for stmt in statements if isinstance(stmt, Gemm)]:
-        return min(products, key=lambda dtype: dtype.bytes).name
+    if gemms := [stmt.dtype for stmt in statements if isinstance(stmt, Gemm)]:
+        return min(gemms, key=lambda dtype: dtype.bytes).name
     types = {part.dtype.name for stmt in statements for part in subexpressions(expressions(stmt))}
     return "float64" if "float64" in types else "float32"

@@ -136,9 +136,9 @@ class Rival:
     """Whether its threads spin long after a call, as OpenBLAS's do, and would take cores from the next rival."""
 
 
-def in_turns(rivals: Sequence[Rival], rounds: int, turn_seconds: float, batch: int = 1) -> list[list[float]]:
-    """For each rival and round, the median seconds per call within its turn."""
-    turns = [[_turn(rival, turn_seconds, batch) for rival in rivals] for _ in range(rounds)]
+def in_rounds(rivals: Sequence[Rival], rounds: int, slice_seconds: float, batch: int = 1) -> list[list[float]]:
+    """For each rival and round, the median seconds per call within that round."""
+    turns = [[_turn(rival, slice_seconds, batch) for rival in rivals] for _ in range(rounds)]
     return [list(times) for times in zip(*turns, strict=True)]
 
 

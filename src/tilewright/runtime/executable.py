@@ -60,7 +60,7 @@ class Executable:
         """The GPU on which to make inputs for it; None for the host's memory."""
         return None
 
-    def all_parts(self) -> dict[str, object]:
+    def all_artifacts(self) -> dict[str, object]:
         """By name, the compiled code that serves any call."""
         return {}
 

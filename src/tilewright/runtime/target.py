@@ -11,7 +11,7 @@ from tilewright.config import defaults
 from tilewright.errors import CompileError
 from tilewright.forks import delaying_forks
 from tilewright.runtime.arrays import place_of
-from tilewright.runtime.cache.artifacts import Parts
+from tilewright.runtime.cache.artifacts import Artifacts
 from tilewright.runtime.executable import Executable
 from tilewright.runtime.gpu.places import VENDORS, current_gpu, gpu_at
 
@@ -62,19 +62,19 @@ def is_amd(target: str) -> bool:
     return target.partition(":")[2] in _AMD
 
 
-def build_executable(parts: Parts, target: str) -> Executable:
+def build_executable(artifacts: Artifacts, target: str) -> Executable:
     if target == "interpret":
-        return Executable(parts.signature)
+        return Executable(artifacts.signature)
     kind, _, name = target.partition(":")
     if kind != "cpu":
-        return _build_for_gpu(parts, kind, name)
+        return _build_for_gpu(artifacts, kind, name)
     with delaying_forks():
         from tilewright.runtime.cpu.executable import CpuExecutable
 
-    return CpuExecutable(parts, target)
+    return CpuExecutable(artifacts, target)
 
 
-def _build_for_gpu(parts: Parts, kind: str, name: str) -> Executable:
+def _build_for_gpu(artifacts: Artifacts, kind: str, name: str) -> Executable:
     with delaying_forks():
         from tilewright.runtime.gpu.executable import GpuExecutable
 
@@ -82,7 +82,7 @@ def _build_for_gpu(parts: Parts, kind: str, name: str) -> Executable:
         with delaying_forks():
             from tilewright.runtime.gpu.replay import DriverExecutable
 
-        return DriverExecutable(parts, kind, architecture_named(name))
+        return DriverExecutable(artifacts, kind, architecture_named(name))
 
     def find_device(args: Sequence[object]) -> Device:
         with delaying_forks():
@@ -90,7 +90,7 @@ def _build_for_gpu(parts: Parts, kind: str, name: str) -> Executable:
 
         return SimulatedAmd() if name in _AMD else SimulatedNvidia()
 
-    return GpuExecutable(parts, f"{kind}:{name}", architecture_named(name), find_device)
+    return GpuExecutable(artifacts, f"{kind}:{name}", architecture_named(name), find_device)
 
 
 def architecture_named(name: str) -> Architecture:

@@ -1,4 +1,4 @@
-"""Runs GPU code on the processor, and checks it strictly."""
+"""Runs GPU code on the CPU, and checks it strictly."""
 
 from tilewright.sim.amdgcn.run import run_amdgcn
 from tilewright.sim.ptx.run import run_ptx

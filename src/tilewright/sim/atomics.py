@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tilewright.sim.elementwise import Function, bitwise, carried_upwards
-from tilewright.sim.memory import Access, Memory, apply_in_turn
+from tilewright.sim.memory import Access, Memory, apply_in_order
 from tilewright.sim.program import Array
 from tilewright.sim.registers import Poison, smear
 
@@ -48,7 +48,7 @@ class AtomicUpdate:
             )
             for data, poison in inputs
         )
-        turns = apply_in_turn(access.addresses, old, lambda now, rows: self._combine(now, *(x[rows] for x in rest)))
+        turns = apply_in_order(access.addresses, old, lambda now, rows: self._combine(now, *(x[rows] for x in rest)))
         found, new = (
             (rows[:, 0].view(np.uint8), Poison(rows[:, 1].view(np.uint8), origin) if origin else None) for rows in turns
         )

@@ -34,15 +34,15 @@ class Block:
     def __init__(self, launch: Launch, index: tuple[int, int, int], registers: Registers, shared: range) -> None:
         self.launch = launch
         self.index = index
-        self.team = launch.team
+        self.geometry = launch.geometry
         self.registers = registers
-        self.ordering = Ordering(self.team)
+        self.ordering = Ordering(self.geometry)
         self.global_memory = (
             WatchedMemory(launch.memory, self.ordering) if launch.checks.global_races else launch.memory
         )
         self.shared = SharedMemory(shared.start, len(shared), self.ordering, launch.progress)
         self.barriers: defaultdict[Hashable, Barrier] = defaultdict(Barrier)
-        self.live = self.team.everyone
+        self.live = self.geometry.everyone
         self.pc = 0
         self.steps = 0
         self.stuck = False  # whether the last turn left everything as it was
@@ -65,7 +65,7 @@ class Block:
         try:
             while self._ready:
                 pc = min(self._ready)
-                self._run_strand(pc, self.team.lanes(self._ready.pop(pc)))
+                self._run_strand(pc, self.geometry.lanes(self._ready.pop(pc)))
             if not self.live:
                 self.shared.check_idle()
                 return True
@@ -90,7 +90,7 @@ class Block:
         """The running instruction reads something that another thread may be about to change."""
         self._polled = self.pc
 
-    def count_turns(self, addresses: Array) -> None:
+    def count_collisions(self, addresses: Array) -> None:
         """Atomics on one address are simulated one after another, so each is a step towards the limit."""
         self.steps += max(Counter(addresses.tolist()).values()) - 1
 
@@ -103,7 +103,7 @@ class Block:
 
     def rejoin(self, lanes: Lanes) -> Lanes:
         """These lanes, and those that are parked at the running instruction."""
-        return self.team.lanes(lanes.bits | self._parked.pop(self.pc)) if self.pc in self._parked else lanes
+        return self.geometry.lanes(lanes.bits | self._parked.pop(self.pc)) if self.pc in self._parked else lanes
 
     def park(self, bits: int) -> None:
         """Hold threads at the running instruction until more reach it, or any thread ends."""
@@ -203,14 +203,14 @@ class Barrier:
     def settle(self, block: Block) -> None:
         while self.waiting or self._passed:
             present = sum(arrival.bits for arrival in self.waiting)
-            running = [bits for warp in block.team.warp_bits if (bits := warp & block.live & self._members)]
+            running = [bits for warp in block.geometry.warp_bits if (bits := warp & block.live & self._members)]
             arrived = [bits for bits in running if not bits & ~present]
             expected = self._expected or len(running)
             if not expected or len(arrived) + len(self._passed) < expected:
                 return
             clocks, self._passed = self._passed[:expected], self._passed[expected:]
             if bits := sum(arrived[: expected - len(clocks)]):
-                self._open(block, block.team.lanes(bits), clocks)
+                self._open(block, block.geometry.lanes(bits), clocks)
 
     def _open(self, block: Block, lanes: Lanes, clocks: list[Array]) -> None:
         if lanes.bits == block.live:
@@ -220,13 +220,13 @@ class Barrier:
         for arrival in self.waiting:
             if bits := arrival.bits & lanes.bits:
                 if arrival.opened:
-                    arrival.opened(block.team.lanes(bits), lanes)
+                    arrival.opened(block.geometry.lanes(bits), lanes)
                 block.resume(arrival.pc + 1, bits)
                 arrival.bits ^= bits
         self.waiting = [arrival for arrival in self.waiting if arrival.bits]
 
     def _expect(self, warps: int | None, lanes: Lanes) -> None:
-        counts = {count or lanes.team.warp_count for count in (warps, self._expected)}
+        counts = {count or lanes.geometry.warp_count for count in (warps, self._expected)}
         if (self.waiting or self._passed) and len(counts) > 1:
             raise Fault("threads disagree on how many take part in this barrier", first_thread(lanes.bits))
         self._expected = warps

@@ -39,7 +39,7 @@ class CommitGroups:
         limit = self._committed - newest
         for operation in self._operations:
             is_due = operation.groups < limit
-            due = lanes.bits & (-is_due if isinstance(is_due, bool) else lanes.team.bits(is_due))
+            due = lanes.bits & (-is_due if isinstance(is_due, bool) else lanes.geometry.bits(is_due))
             if not due:  # nor is any later one
                 break
             if done := operation.awaited & due:

@@ -21,21 +21,21 @@ def first_thread(bits: int) -> int:
 
 
 class Lanes:
-    def __init__(self, team: Team, bits: int, mask: Array) -> None:
-        self.team = team
+    def __init__(self, geometry: BlockGeometry, bits: int, mask: Array) -> None:
+        self.geometry = geometry
         self.bits = bits
         self.mask = mask
         self.threads = np.flatnonzero(mask)
-        self.full = bits == team.everyone
-        self.flags = bits | bits << team.width  # this set's part of a register's flags
+        self.full = bits == geometry.everyone
+        self.flags = bits | bits << geometry.width  # this set's part of a register's flags
         self.other_flags = ~self.flags
-        self.warps = np.flatnonzero(mask.reshape(-1, team.warp_size).any(axis=1))
+        self.warps = np.flatnonzero(mask.reshape(-1, geometry.warp_size).any(axis=1))
         self.warp_count = len(self.warps)
 
     @cached_property
     def whole_warps(self) -> int:
         """Every lane of each warp that has one in this set."""
-        return sum(self.team.warp_bits[warp] for warp in self.warps)
+        return sum(self.geometry.warp_bits[warp] for warp in self.warps)
 
     def pick(self, values: Array) -> Array:
         """From a value for each thread of the block, those of this set."""
@@ -43,14 +43,14 @@ class Lanes:
 
     def spread(self, values: Array) -> Array:
         """The inverse of `pick`, with zeros for the other threads."""
-        if len(values) == self.team.width:
+        if len(values) == self.geometry.width:
             return values
-        result = np.zeros((self.team.width, *values.shape[1:]), values.dtype)
+        result = np.zeros((self.geometry.width, *values.shape[1:]), values.dtype)
         result[self.threads] = values
         return result
 
 
-class Team:
+class BlockGeometry:
     """The threads of a block. Arrays over them are `width` long: the last warp is padded with lanes that never run."""
 
     def __init__(self, size: int, warp_size: int) -> None:
@@ -80,4 +80,4 @@ class Team:
         return int.from_bytes(np.packbits(mask, bitorder="little").tobytes(), "little")
 
 
-team_of = cache(Team)
+geometry_of = cache(BlockGeometry)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tilewright.sim.block import Block
-from tilewright.sim.lanes import team_of
+from tilewright.sim.lanes import geometry_of
 from tilewright.sim.memory import Access, Allocation, GlobalMemory, Progress
 from tilewright.sim.program import Array, Instruction
 from tilewright.sim.statistics import Statistics, bank_conflicts, sectors
@@ -38,7 +38,7 @@ class Launch:
     ) -> None:
         self.language = language
         self.instructions = instructions
-        self.team = team_of(threads, warp_size)
+        self.geometry = geometry_of(threads, warp_size)
         self.checks = checks
         self.progress = Progress()
         self.memory = GlobalMemory(allocations, self.progress)
@@ -69,7 +69,7 @@ class Launch:
 
     def count_sectors(self, access: Access, size: int) -> None:
         offsets = access.addresses - self.memory.origin(int(access.addresses[0]))
-        warps = self.team.warp_of.take(access.threads)
+        warps = self.geometry.warp_of.take(access.threads)
         self.statistics.global_sectors_by_line[access.instruction.line] += sectors(warps, offsets, size)
 
     def count_conflicts(self, access: Access, phases: Array, size: int, banks: int) -> None:

@@ -274,7 +274,7 @@ class PrivateMemory:
         return cells
 
 
-def apply_in_turn(addresses: Array, old: Array, combine: Callable[[Array, Array], Array]) -> tuple[Array, Array]:
+def apply_in_order(addresses: Array, old: Array, combine: Callable[[Array, Array], Array]) -> tuple[Array, Array]:
     """Atomic updates, one after another where addresses repeat. `combine(values, rows)` updates the given rows.
 
     Returns the value that each row found, and the value that its address ends with.

@@ -14,37 +14,37 @@ from typing import Any
 import numpy as np
 
 from tilewright.caching import cached_property
-from tilewright.sim.lanes import Lanes, Team
+from tilewright.sim.lanes import BlockGeometry, Lanes
 from tilewright.sim.program import Array
 from tilewright.sim.reductions import every
 
-_ENGINES = 96
+_ASYNC_AGENTS = 96
 _SEPARATE_FLAGS = 8
 
 
 class Ordering:
-    def __init__(self, team: Team) -> None:
-        self.team = team
+    def __init__(self, geometry: BlockGeometry) -> None:
+        self.geometry = geometry
         self.now = 0
         self.floor = 0  # everyone sees everything up to this time; most kernels need no more than this
-        self._warp_floor = np.zeros(team.warp_count, np.int32)  # likewise, within each warp
+        self._warp_floor = np.zeros(geometry.warp_count, np.int32)  # likewise, within each warp
         self._acquired = False  # whether `_seen` has anything above the floor
-        self._warp_of_agent = np.concatenate([team.warp_of, np.full(_ENGINES, -1)])
-        self._engines: dict[Hashable, int] = {}
+        self._warp_of_agent = np.concatenate([geometry.warp_of, np.full(_ASYNC_AGENTS, -1)])
+        self._async_agents: dict[Hashable, int] = {}
         self._flags: dict[int | None, Array] = {}
 
     @cached_property
     def _seen(self) -> Array:
         """For each thread, the time up to which it sees each agent."""
-        return np.zeros((self.team.width, len(self._warp_of_agent)), np.int32)
+        return np.zeros((self.geometry.width, len(self._warp_of_agent)), np.int32)
 
     def tick(self) -> int:
         self.now += 1
         return self.now
 
-    def engine(self, name: Hashable) -> int:
+    def async_agent(self, name: Hashable) -> int:
         """The agent that stands for some asynchronous hardware."""
-        return self._engines.setdefault(name, self.team.width + len(self._engines) % _ENGINES)
+        return self._async_agents.setdefault(name, self.geometry.width + len(self._async_agents) % _ASYNC_AGENTS)
 
     def sees(self, threads: Array, agents: Any, times: Any) -> Array:
         """The arguments broadcast against each other."""
@@ -52,7 +52,7 @@ class Ordering:
         if self._acquired and not every(seen):
             seen = seen | (self._seen[threads, agents] >= times)
         if not every(seen):
-            warps = self.team.warp_of[threads]
+            warps = self.geometry.warp_of[threads]
             seen = seen | (warps == self._warp_of_agent[agents]) & (times <= self._warp_floor[warps])
         return seen
 
@@ -62,7 +62,7 @@ class Ordering:
 
     def clocks(self, threads: Array) -> Array:
         """For each of these threads, a clock of all that it has done or seen."""
-        warps = self.team.warp_of[threads, None]
+        warps = self.geometry.warp_of[threads, None]
         clocks: Array = np.maximum(np.where(warps == self._warp_of_agent, self._warp_floor[warps], 0), self.floor)
         if self._acquired:
             np.maximum(clocks, self._seen[threads], out=clocks)
@@ -73,9 +73,9 @@ class Ordering:
         """A clock of all that these threads have done or seen."""
         clock: Array = self._seen[threads].max(axis=0) if self._acquired else self.blank()
         warp_floor = np.zeros_like(self._warp_floor)
-        warps = self.team.warp_of[threads]
+        warps = self.geometry.warp_of[threads]
         warp_floor[warps] = self._warp_floor[warps]
-        np.maximum(clock[: self.team.width], warp_floor[self.team.warp_of], out=clock[: self.team.width])
+        np.maximum(clock[: self.geometry.width], warp_floor[self.geometry.warp_of], out=clock[: self.geometry.width])
         clock[threads] = self.now
         return np.maximum(clock, self.floor)
 
@@ -83,9 +83,9 @@ class Ordering:
         self._seen[threads] = np.maximum(self._seen[threads], clock)
         self._acquired = True
 
-    def observe(self, threads: Array, engine: int) -> None:
-        """These threads have waited for all that an engine has finished."""
-        self._seen[threads, engine] = self.now
+    def observe(self, threads: Array, async_agent: int) -> None:
+        """These threads have waited for all that an asynchronous agent has finished."""
+        self._seen[threads, async_agent] = self.now
         self._acquired = True
 
     def join_block(self) -> None:
@@ -99,7 +99,7 @@ class Ordering:
         """The lanes of each of these warps see all that any of them has done or seen."""
         self.converge(lanes)
         if self._acquired:
-            by_warp = self._seen.reshape(self.team.warp_count, self.team.warp_size, -1)
+            by_warp = self._seen.reshape(self.geometry.warp_count, self.geometry.warp_size, -1)
             by_warp[lanes.warps] = by_warp[lanes.warps].max(axis=1, keepdims=True)
 
     def converge(self, lanes: Lanes) -> None:

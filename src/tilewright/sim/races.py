@@ -192,7 +192,7 @@ class RaceDetector:
                 raise self._race(accessors[row, i], verb, shared[i], agents[i], access.verb, access.instruction)
 
     def _race(self, thread: Any, verb: str, cell: Any, agent: Any, did: str, instruction: Instruction) -> Fault:
-        other = f"thread {agent}" if agent < self.ordering.team.width else "an asynchronous operation"
+        other = f"thread {agent}" if agent < self.ordering.geometry.width else "an asynchronous operation"
         return Fault(f"race: it {verb} {self.place(cell)}, which {other} {did} at {instruction}", thread, _REMEDY)
 
 

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilewright.sim.lanes import Lanes, Team, first_thread
+from tilewright.sim.lanes import BlockGeometry, Lanes, first_thread
 from tilewright.sim.program import Array, Fault, Instruction
 
 
@@ -40,8 +40,8 @@ def smear(where: Array, dtype: np.dtype) -> Array:
 
 
 class Registers:
-    def __init__(self, team: Team, names: Sequence[str], values: list[Array], flags: list[int]) -> None:
-        self.team = team
+    def __init__(self, geometry: BlockGeometry, names: Sequence[str], values: list[Array], flags: list[int]) -> None:
+        self.geometry = geometry
         self.names = names
         self.values = values
         self.flags = flags
@@ -49,7 +49,7 @@ class Registers:
         self._deliveries: dict[int, list[tuple[Delivery, int]]] = {}
 
     def write(self, slot: int, value: Array, lanes: Lanes, poison: Poison | None = None) -> None:
-        if poison is not None and (poisoned := self.team.bits(poison.bits != 0) & lanes.bits):
+        if poison is not None and (poisoned := self.geometry.bits(poison.bits != 0) & lanes.bits):
             self._poison[slot] = Poison(np.where(lanes.mask, poison.bits, self.poison_bits(slot)), poison.origin)
             self.values[slot] = np.where(lanes.mask, value, self.values[slot])
             self.flags[slot] = self.flags[slot] & lanes.other_flags | poisoned
@@ -82,7 +82,7 @@ class Registers:
         origin = None
         for slot in slots:
             if flags := self.flags[slot] & lanes.flags:
-                if delivered and flags >> self.team.width:
+                if delivered and flags >> self.geometry.width:
                     self._check_delivered(slot, lanes)
                 if flags & lanes.bits and (origin is None or slot in self._poison):
                     origin = self._origin(slot)
@@ -90,10 +90,10 @@ class Registers:
 
     def poison_bits(self, slot: int) -> Array:
         dtype = self.values[slot].dtype
-        poisoned = self.flags[slot] & self.team.everyone
+        poisoned = self.flags[slot] & self.geometry.everyone
         if not poisoned:
-            return np.zeros(self.team.width, dtype)
-        bits = smear(self.team.mask(poisoned), dtype)
+            return np.zeros(self.geometry.width, dtype)
+        bits = smear(self.geometry.mask(poisoned), dtype)
         return bits & self._poison[slot].bits if slot in self._poison else bits
 
     def gather(self, slots: Sequence[int], lanes: Lanes, delivered: bool = True) -> tuple[Array, Poison | None]:
@@ -119,11 +119,11 @@ class Registers:
         """Forbid these threads to use a register until they have waited for its delivery."""
         others = [(earlier, rest) for earlier, old in self._deliveries.get(slot, ()) if (rest := old & ~bits)]
         self._deliveries[slot] = [*others, (delivery, bits)]
-        self.flags[slot] |= bits << self.team.width
+        self.flags[slot] |= bits << self.geometry.width
 
     def expected(self, slot: int) -> int:
         """The threads that have neither used nor overwritten a register since `expect`."""
-        return self.flags[slot] >> self.team.width
+        return self.flags[slot] >> self.geometry.width
 
     def _awaited(self, slot: int, lanes: Lanes) -> list[tuple[Delivery, int]]:
         flagged = self.expected(slot) & lanes.bits
@@ -135,7 +135,7 @@ class Registers:
             writer = f"{delivery.kind} at {delivery.instruction}"
             problem = f"missing wait: {self.names[slot]} is used while it is being written by {writer}"
             raise Fault(problem, first_thread(late))
-        self.flags[slot] &= ~(lanes.bits << self.team.width)
+        self.flags[slot] &= ~(lanes.bits << self.geometry.width)
 
     def _origin(self, slot: int) -> str:
         return self._poison[slot].origin if slot in self._poison else f"{self.names[slot]}, an uninitialised register"
@@ -146,14 +146,14 @@ class RegisterFile:
 
     def __init__(self, names: Sequence[str], dtypes: Sequence[np.dtype], constants: Mapping[int, int]) -> None:
         self._names, self._dtypes, self._constants = names, dtypes, constants
-        self._initial: dict[Team, tuple[list[Array], list[int]]] = {}
+        self._initial: dict[BlockGeometry, tuple[list[Array], list[int]]] = {}
 
-    def fresh(self, team: Team) -> Registers:
-        if team not in self._initial:
-            zeros = {dtype: np.zeros(team.width, dtype) for dtype in set(self._dtypes)}
-            values, flags = [zeros[dtype] for dtype in self._dtypes], [team.everyone] * len(self._dtypes)
+    def fresh(self, geometry: BlockGeometry) -> Registers:
+        if geometry not in self._initial:
+            zeros = {dtype: np.zeros(geometry.width, dtype) for dtype in set(self._dtypes)}
+            values, flags = [zeros[dtype] for dtype in self._dtypes], [geometry.everyone] * len(self._dtypes)
             for slot, bits in self._constants.items():
-                values[slot], flags[slot] = np.full(team.width, bits, self._dtypes[slot]), 0
-            self._initial[team] = values, flags
-        values, flags = self._initial[team]
-        return Registers(team, self._names, list(values), list(flags))
+                values[slot], flags[slot] = np.full(geometry.width, bits, self._dtypes[slot]), 0
+            self._initial[geometry] = values, flags
+        values, flags = self._initial[geometry]
+        return Registers(geometry, self._names, list(values), list(flags))

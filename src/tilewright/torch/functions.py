@@ -33,7 +33,7 @@ def matmul(a: Any, b: Any, *, bias: Any = None, activation: str | None = None) -
     return _matmul(a, b, bias, activation)
 
 
-def _product_like(a: Any, b: Any, *_: object) -> Any:
+def _matmul_like(a: Any, b: Any, *_: object) -> Any:
     shape = *torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), *a.shape[-2:-1], *(b.shape[-1:] if b.dim() > 1 else ())
     return a.new_empty(shape, dtype=torch.int32 if a.dtype is torch.int8 else a.dtype)
 
@@ -58,7 +58,7 @@ _matmul = define(
     "tilewright::matmul",
     "(Tensor a, Tensor b, Tensor? bias, str? activation) -> Tensor",
     lambda a, b, bias, activation: ops.matmul(a, b, bias=bias, activation=activation),
-    _product_like,
+    _matmul_like,
     _matmul_gradients,
 )
 

@@ -88,7 +88,7 @@ class Outcome:
 
     def __str__(self) -> str:
         if self.works:
-            return f"{self.milliseconds:.4g} ms{', dropped early' * (self.verdict == 'dropped')}"
+            return f"{self.milliseconds:.4g} ms{', dropped early' if self.verdict == 'dropped' else ''}"
         return "checked" if self.verdict == "checked" else f"skipped: {self.reason}"
 
 
@@ -128,7 +128,7 @@ def measure_in_place(job: Job) -> Outcome:
 
 
 def final(jobs: Sequence[Job], measure: Callable[[Job], Outcome]) -> list[Outcome]:
-    """One task, and so one machine, times the jobs in turns. Noise only adds, so each keeps its better time."""
+    """One task, and so one machine, times the jobs in rounds. Noise only adds, so each keeps its better time."""
     shares = [replace(job, is_exempt=True, rules=replace(job.rules, rep=job.rules.rep / _FINAL_ROUNDS)) for job in jobs]
     rounds = [list(map(measure, shares)) for _ in range(_FINAL_ROUNDS)]
     return [

@@ -67,7 +67,7 @@ class Journal:
 
 
 _MAX_WORKERS = 8
-"""Timing takes turns, so more would mostly wait, each holding memory and perhaps a GPU's context."""
+"""One is timed at a time, so more would mostly wait, each holding memory and perhaps a GPU's context."""
 _BYTES_IN_FLIGHT = 1 << 29
 _HOPELESS_FACTOR = 5
 """Without `early_stop`, a candidate is still dropped if it is this much slower than the best."""

@@ -21,7 +21,7 @@ from tilewright.ir.encoding import KINDS, stored_fields
 from tilewright.ir.operators import Op
 from tilewright.runtime.cache import files
 from tilewright.runtime.cache.saved import SavedKernel
-from tilewright.runtime.cpu.identity import this_processor
+from tilewright.runtime.cpu.identity import this_cpu
 from tilewright.targets.host import abi
 from tilewright.targets.llvm.machine import Machine
 
@@ -53,7 +53,7 @@ def test_the_first_format_opens_on_any_processor(name):
 
 @pytest.mark.parametrize("sample", ["format1-avx2.twk", "format1-sm_80.twk"])
 def test_its_native_code_runs_for_as_long_as_the_abi_stands(sample, monkeypatch):
-    if "avx2" in sample and "avx2" not in this_processor().instruction_sets:
+    if "avx2" in sample and "avx2" not in this_cpu().instruction_sets:
         pytest.skip("needs AVX2")
     if document(SAMPLES / sample)["abi"] == {"version": abi.ABI, "object_header": object.__basicsize__}:
         monkeypatch.setenv("TILEWRIGHT_FORBID_COMPILE", "1")
@@ -171,7 +171,7 @@ def test_code_for_another_abi_is_compiled_again(saved, tmp_path, caplog, monkeyp
 
 
 def test_a_file_for_another_processor_is_refused_but_a_pickle_is_compiled_again(saved, tmp_path, monkeypatch):
-    other = "cpu:avx2" if "neon" in this_processor().instruction_sets else "cpu:neon"
+    other = "cpu:avx2" if "neon" in this_cpu().instruction_sets else "cpu:neon"
     tw.compile(add(8), target=other).save(path := tmp_path / "other.twk")
     with pytest.raises(tw.DeviceError, match=r'add was saved for another processor(?s:.*)target="cpu"'):
         tw.load(path)

@@ -53,7 +53,7 @@ def test_other_functions_are_timed_where_they_work(machine):
 @pytest.mark.gpu
 @pytest.mark.slow
 def test_a_profile_has_the_events_time_and_the_gpus_limits(machine, monkeypatch):
-    small = {"_GPU_PRODUCT": (16, 16, 16), "_GPU_STEPS": 2, "_GPU_BLOCKS_EACH": 1e-3, "_GPU_COPY_BYTES": 4096}
+    small = {"_GPU_GEMM": (16, 16, 16), "_GPU_STEPS": 2, "_GPU_BLOCKS_EACH": 1e-3, "_GPU_COPY_BYTES": 4096}
     for name, value in small.items():
         monkeypatch.setattr(limits, name, value)
     profile = tw.compile(product(64, 64, 32), -1, target=GPU.vendor).get_profiler().profile(warmup=0, rep=0)

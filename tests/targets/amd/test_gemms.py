@@ -38,7 +38,7 @@ def test_each_type_has_its_instruction(architecture, dtypes, depth, flip, instru
     options = {"tile": (64, 64, depth), "dtypes": dtypes, "total": total, "flips": (False, flip)}
     kernel, statistics = check(f"sim:{architecture}", (64, 64, 3 * depth), schedule=UNSTEERED, **options)
     assert executed(statistics, f"v_mfma_{instruction}") == executed(statistics, "v_mfma") > 0
-    assert remarks(kernel, "product")[0].startswith(f"v_mfma_{instruction} on")
+    assert remarks(kernel, "gemm")[0].startswith(f"v_mfma_{instruction} on")
 
 
 def test_float32_keeps_its_precision_unless_tf32_is_allowed():

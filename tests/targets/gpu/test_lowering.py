@@ -64,7 +64,7 @@ def test_uses_that_disagree_meet_in_shared_memory_and_the_cost_is_reported():
     ("tile", "dtype", "kind", "text"),
     [
         ((20, 12, 24), "float16", "padded", "20×12×24 is padded to 32×16×32"),
-        ((32, 32, 8), "float32", "product", "use FMA"),
+        ((32, 32, 8), "float32", "gemm", "use FMA"),
     ],
 )
 def test_shapes_and_types_that_suit_no_instruction_are_explained(tile, dtype, kind, text):

@@ -67,7 +67,9 @@ class _Phases:
         lost: list[Buffer | Var] = [*((used_variables(statements) - own) & self._variables)]
         lost += [buffer for buffer in inherited if buffer.space == "global"]  # Its address is the block's.
         lost += Liveness(s.Block(statements), self._written.intersection(inherited)).before
-        carried = [name.name for name in lost] + ["T.thread_return"] * bool(self._exits.difference(walk(statements)))
+        carried = [name.name for name in lost] + (
+            ["T.thread_return"] if self._exits.difference(walk(statements)) else []
+        )
         if carried:
             raise CompileError(
                 f"T.sync_grid: a block's own state cannot be carried across it, and `{min(carried)}` would be",

@@ -51,7 +51,7 @@ def resolve_reducers(launch: Launch, reducers: Mapping[Buffer, Op]) -> Launch:
 
     def resolve(block: Block, by_thread: bool) -> Iterator[Stmt]:
         for stmt in block:
-            if isinstance(stmt, Parallel) and must_take_turns(stmt, reducers):
+            if isinstance(stmt, Parallel) and must_run_in_order(stmt, reducers):
                 yield Parallel(
                     (Var("once"),), (build.ONE,), rewrite_statements([stmt], _serially), location=stmt.location
                 )
@@ -64,7 +64,7 @@ def resolve_reducers(launch: Launch, reducers: Mapping[Buffer, Op]) -> Launch:
     return replace(launch, body=Block(resolve(launch.body, False)))
 
 
-def must_take_turns(loop: Parallel, reducers: Mapping[Buffer, Op]) -> bool:
+def must_run_in_order(loop: Parallel, reducers: Mapping[Buffer, Op]) -> bool:
     """Whether a loop reads a reducer, and also stores to it in a way that no atomic does."""
     body = _with_atomics(loop.body, reducers)
     stored = {stmt.buffer for stmt in walk(body) if isinstance(stmt, Store) and stmt.buffer in reducers}

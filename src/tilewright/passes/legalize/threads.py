@@ -22,7 +22,7 @@ from tilewright.ir.expressions import Buffer, Expr, Load, Var, static_shape
 from tilewright.ir.traversal import allocated, blocks, loads, map_blocks, rewrite_statements, substitute, walk
 from tilewright.passes.legalize.annotations import Annotations, ThreadLayout
 from tilewright.passes.legalize.ordering import contended_fragments
-from tilewright.passes.legalize.reducers import must_take_turns
+from tilewright.passes.legalize.reducers import must_run_in_order
 from tilewright.passes.legalize.variables import outer_variables, privatize_variables
 
 _EXCHANGES = s.Shuffle | s.ThreadReduce | s.Barrier | s.Exit
@@ -91,7 +91,7 @@ class _Resolver:
                 "Write it as a serial loop over the thread's own elements.",
                 loop.location,
             )
-        if must_take_turns(loop, self.annotations.reducers):
+        if must_run_in_order(loop, self.annotations.reducers):
             raise CompileError(
                 "this T.Parallel uses thread-local values, so it can only combine a value into a reducer",
                 "Write `r[i] += x`, `r[i] = T.max(r[i], x)` or T.reducer_update.",
@@ -160,13 +160,13 @@ class _Resolver:
             advance, has_more = s.Store(cursor.buffer, (), build.add(cursor, 1)), build.less(cursor, total)
             is_foreign = build.negate(owner(list(_positions(loop, cursor).values()), thread))
             search = s.While(build.all_of([has_more, is_foreign]), s.Block([advance]))
-            turn_body = s.Block([s.Let(number, cursor), advance, search, *substitute(body, _positions(loop, number))])
+            trip_body = s.Block([s.Let(number, cursor), advance, search, *substitute(body, _positions(loop, number))])
             start = [s.Alloc(cursor.buffer), s.Store(cursor.buffer, (), build.ZERO)]
-            return s.Block([*start, search, s.While(has_more, turn_body, location=location)])
-        turn = Var("turn")
-        flat = build.add(build.mul(turn, self.launch.threads), thread)
+            return s.Block([*start, search, s.While(has_more, trip_body, location=location)])
+        trip = Var("trip")
+        flat = build.add(build.mul(trip, self.launch.threads), thread)
         guarded = s.If(build.less(flat, total), substitute(body, _positions(loop, flat)), location=location)
-        return nest([(turn, build.ceildiv(total, self.launch.threads))], [guarded], location)
+        return nest([(trip, build.ceildiv(total, self.launch.threads))], [guarded], location)
 
     def _default_layout(self, loop: s.Parallel, position: Sequence[Expr], thread: Expr) -> Expr:
         """The layout of a loop that has none."""

@@ -1,4 +1,6 @@
-"""Where a kernel's compiled parts come from: the file that it was loaded from, the disk cache, or else the compiler."""
+"""Where a kernel's compiled artifacts come from: the file that it was loaded from, the disk cache, or else the
+compiler.
+"""
 
 from __future__ import annotations
 
@@ -11,19 +13,19 @@ from tilewright.ir.encoding import IR, Json, Tables, Vocabulary, decode, encode
 from tilewright.ir.schedule import Schedule
 from tilewright.runtime.cache import disk
 from tilewright.targets.gpu import program
-from tilewright.targets.host.abi import ObjectCode, Processor
+from tilewright.targets.host.abi import Cpu, ObjectCode
 from tilewright.targets.host.signature import Signature
 from tilewright.targets.llvm.machine import Machine
 
-Part = TypeVar("Part")
+Artifact = TypeVar("Artifact")
 Code = Mapping[str, Mapping[str, Any]]
-"""Compiled parts, by target and name."""
+"""Compiled artifacts, by target and name."""
 
 COMPILED = Vocabulary(
     {
         **IR.kinds,
         "machine": Machine,
-        "processor": Processor,
+        "processor": Cpu,
         "object_code": ObjectCode,
         "gpu_program": program.Program,
         "gpu_kernel": program.Kernel,
@@ -33,8 +35,8 @@ COMPILED = Vocabulary(
 )
 
 
-class Parts:
-    """One kernel's parts, by target and name. They hold no source location that is not one of the function's own.
+class Artifacts:
+    """One kernel's artifacts, by target and name. They hold no source location that is not one of the function's own.
 
     A key has the function without its locations, and an entry refers to those by number. So a kernel that has moved,
     within its file or to another, is found again, and its errors point to where it now is.
@@ -44,13 +46,15 @@ class Parts:
         self, signature: Signature, schedule: Schedule, code: Code | None = None, saved_for: Sequence[str] = ()
     ) -> None:
         self.signature, self.schedule = signature, schedule
-        self.held = {target: dict(parts) for target, parts in (code or {}).items()}
+        self.held = {target: dict(artifacts) for target, artifacts in (code or {}).items()}
         self.saved_for = saved_for
         """The only targets that a loaded kernel may be used on."""
         self._encoded: tuple[Json, Tables] | None = None
 
-    def get(self, target: str, name: str, compile: Callable[[], Part], *context: Json, is_common: bool = False) -> Part:
-        """`context` is whatever else the part depends on. A common part is the same for every kernel."""
+    def get(
+        self, target: str, name: str, compile: Callable[[], Artifact], *context: Json, is_common: bool = False
+    ) -> Artifact:
+        """`context` is whatever else the artifact depends on. A common artifact is the same for every kernel."""
         if self.saved_for and target not in self.saved_for:
             raise DeviceError(
                 f"{self.signature.function.name} was saved for {' and '.join(self.saved_for)}, not for {target}",
@@ -60,8 +64,8 @@ class Parts:
         if name not in held:
             identity, tables = (None, Tables()) if is_common else self._identity()
             held[name] = cached(lambda: self._compile(target, name, compile), [identity, target, name, context], tables)
-        part: Part = held[name]
-        return part
+        artifact: Artifact = held[name]
+        return artifact
 
     def warn_of_serial_blocks(self) -> None:
         logger.warning(
@@ -76,7 +80,7 @@ class Parts:
             self._encoded = [document["root"], document["nodes"]], tables
         return self._encoded
 
-    def _compile(self, target: str, name: str, compile: Callable[[], Part]) -> Part:
+    def _compile(self, target: str, name: str, compile: Callable[[], Artifact]) -> Artifact:
         if is_set("TILEWRIGHT_FORBID_COMPILE"):
             function = self.signature.function
             raise CompileError(
@@ -87,7 +91,7 @@ class Parts:
         return compile()
 
 
-def cached(make: Callable[[], Part], identity: Json, tables: Tables | None = None) -> Part:
+def cached(make: Callable[[], Artifact], identity: Json, tables: Tables | None = None) -> Artifact:
     """What `make` gives is decoded from its entry even when it is new, so that a hit cannot behave differently."""
     key = disk.key_for(identity)
     document = disk.read(key) if key else None
@@ -95,5 +99,5 @@ def cached(make: Callable[[], Part], identity: Json, tables: Tables | None = Non
         document, _ = encode(make(), COMPILED, tables)
         if key:
             disk.write(key, document)
-    part: Part = decode(document, COMPILED, tables)[0]
-    return part
+    artifact: Artifact = decode(document, COMPILED, tables)[0]
+    return artifact

@@ -1,7 +1,7 @@
 """The disk cache: JSON documents by key, in a folder that only its user can read or write.
 
 It needs no locks. Entries are written whole and then renamed, and two processes that write one entry write the same
-thing. A key's first digit picks one of sixteen shelves, each with its share of the size limit, so that making room
+thing. A key's first digit picks one of sixteen shards, each with its share of the size limit, so that making room
 never lists the whole cache. Nothing that goes wrong here is an error: the worst outcome is a compile.
 """
 
@@ -26,7 +26,7 @@ from tilewright.runtime.cache.files import write_atomically
 
 DEFAULT_MEGABYTES = 512
 _KIND, _VERSION = "cache", 1
-_SHELVES = "0123456789abcdef"
+_SHARDS = "0123456789abcdef"
 _OURS = re.compile(r"[0-9a-f]{64}(\.[0-9a-f]+\.tmp)?")
 
 _warned: set[Path] = set()
@@ -83,12 +83,12 @@ def write(key: str, value: Json) -> None:
     if fingerprint.was_edited():
         return
     root, data = folder(), files.pack(_KIND, _VERSION, {"key": key, "value": value})
-    if (room := size_limit() // len(_SHELVES) - len(data)) < 0:
+    if (room := size_limit() // len(_SHARDS) - len(data)) < 0:
         return
     try:
-        shelf = _prepared(root, key[0])
-        _shrink(shelf, room)
-        write_atomically(shelf / key, data, mode=0o600)
+        shard = _prepared(root, key[0])
+        _shrink(shard, room)
+        write_atomically(shard / key, data, mode=0o600)
     except OSError as error:
         if root not in _warned:
             _warned.add(root)
@@ -112,7 +112,7 @@ def obstacle() -> str | None:
 
 
 def entries() -> list[tuple[Path, os.stat_result]]:
-    return [entry for shelf in _SHELVES for entry in _entries(folder() / shelf)]
+    return [entry for shard in _SHARDS for entry in _entries(folder() / shard)]
 
 
 def clear() -> None:
@@ -123,11 +123,11 @@ def clear() -> None:
             raise Error(f"cannot remove {path}: {error.strerror}") from None
 
 
-def _prepared(root: Path, shelf: str) -> Path:
+def _prepared(root: Path, shard: str) -> Path:
     root.mkdir(0o700, parents=True, exist_ok=True)
     _require_private(root)
-    (root / shelf).mkdir(0o700, exist_ok=True)
-    return root / shelf
+    (root / shard).mkdir(0o700, exist_ok=True)
+    return root / shard
 
 
 def _require_private(root: Path) -> None:
@@ -139,16 +139,16 @@ def _require_private(root: Path) -> None:
         raise PermissionError("other users can write to it")
 
 
-def _entries(shelf: Path) -> Iterator[tuple[Path, os.stat_result]]:
+def _entries(shard: Path) -> Iterator[tuple[Path, os.stat_result]]:
     """What a killed writer left behind is counted too, and so goes in its turn."""
     with suppress(OSError):
-        for name in filter(_OURS.fullmatch, os.listdir(shelf)):
+        for name in filter(_OURS.fullmatch, os.listdir(shard)):
             with suppress(FileNotFoundError):
-                yield shelf / name, os.lstat(f"{shelf}/{name}")
+                yield shard / name, os.lstat(f"{shard}/{name}")
 
 
-def _shrink(shelf: Path, room: int) -> None:
-    for path, status in sorted(_entries(shelf), key=lambda entry: -entry[1].st_mtime_ns):
+def _shrink(shard: Path, room: int) -> None:
+    for path, status in sorted(_entries(shard), key=lambda entry: -entry[1].st_mtime_ns):
         room -= status.st_size
         if room < 0:
             path.unlink(missing_ok=True)

@@ -1,4 +1,4 @@
-"""What tells one compiler from another, and one processor from another, without loading LLVM."""
+"""What tells one compiler from another, and one CPU from another, without loading LLVM."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ def _sources(folder: str) -> Iterator[os.DirEntry[str]]:
 
 
 @cache
-def processor() -> list[str]:
+def cpu() -> list[str]:
     """All that the CPU's code is tuned for: the model, its features and its caches."""
     found = []
     with suppress(OSError), open("/proc/cpuinfo") as listing:

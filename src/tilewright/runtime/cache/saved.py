@@ -28,7 +28,7 @@ from tilewright.ir.verifier import verify
 from tilewright.runtime.cache import files
 from tilewright.runtime.cache.artifacts import COMPILED, Code
 from tilewright.runtime.cache.files import regular_file, write_atomically
-from tilewright.runtime.cpu.identity import this_processor
+from tilewright.runtime.cpu.identity import this_cpu
 from tilewright.targets.gpu.program import RECORDS, Program, TensorMap
 from tilewright.targets.host import abi
 from tilewright.targets.host.abi import ObjectCode
@@ -59,7 +59,11 @@ class SavedKernel:
             "target": self.target,
             "tuning": json.loads(json.dumps(self.tuning, default=_plain, skipkeys=True)),
             "abi": _abi(),
-            "code": {target: encode(dict(parts), COMPILED, tables)[0] for target, parts in self.code.items() if parts},
+            "code": {
+                target: encode(dict(artifacts), COMPILED, tables)[0]
+                for target, artifacts in self.code.items()
+                if artifacts
+            },
         }
         return files.pack(_KIND, VERSION, document)
 
@@ -74,7 +78,9 @@ class SavedKernel:
                 check_type(document[key], kind, key)
             code = {}
             if document["abi"] == _abi():
-                code = {target: decode(parts, COMPILED, tables)[0] for target, parts in document["code"].items()}
+                code = {
+                    target: decode(artifacts, COMPILED, tables)[0] for target, artifacts in document["code"].items()
+                }
                 check_code(code, function)
             elif document["code"]:
                 logger.warning(
@@ -118,18 +124,18 @@ class SavedKernel:
         return SavedKernel.from_bytes(data, str(file))
 
     def usable_code(self, *, required: bool) -> Code:
-        """Without what this processor cannot run. Whether a GPU can run its code shows only at a call."""
-        lacking = {target: _lacking(parts) for target, parts in self.code.items()}
+        """Without what this CPU cannot run. Whether a GPU can run its code shows only at a call."""
+        lacking = {target: _lacking(artifacts) for target, artifacts in self.code.items()}
         if required and lacking and all(lacking.values()):
             target, missing = next(iter(lacking.items()))
-            theirs, ours = next(iter(self.code[target].values())).machine.cpu, this_processor().machine.cpu
+            theirs, ours = next(iter(self.code[target].values())).machine.cpu, this_cpu().machine.cpu
             raise DeviceError(
-                f"{self.function.name} was saved for another processor ({theirs}): "
+                f"{self.function.name} was saved for another CPU ({theirs}): "
                 f"this one ({ours}) cannot run code for {', '.join(missing)}",
                 'Compile it again as it loads, with tw.load(path, target="cpu"). '
-                'A kernel that is saved with a target such as "cpu:avx2" runs on every processor that has that.',
+                'A kernel that is saved with a target such as "cpu:avx2" runs on every CPU that has that.',
             )
-        return {target: parts for target, parts in self.code.items() if not lacking[target]}
+        return {target: artifacts for target, artifacts in self.code.items() if not lacking[target]}
 
 
 def _abi() -> Json:
@@ -137,9 +143,9 @@ def _abi() -> Json:
     return {"version": abi.ABI, "object_header": object.__basicsize__}
 
 
-def _lacking(parts: Mapping[str, object]) -> list[str]:
-    machines = {part.machine for part in parts.values() if isinstance(part, abi.ObjectCode)}
-    return sorted({name for machine in machines for name in this_processor().machine.lacks(machine)})
+def _lacking(artifacts: Mapping[str, object]) -> list[str]:
+    machines = {part.machine for part in artifacts.values() if isinstance(part, abi.ObjectCode)}
+    return sorted({name for machine in machines for name in this_cpu().machine.lacks(machine)})
 
 
 def _as_path(path: object) -> Path:
@@ -167,9 +173,9 @@ def check_program(function: Any, schedule: Any) -> None:
 
 
 def check_code(code: Code, function: Function) -> None:
-    for target, parts in code.items():
-        check_type(parts, dict[str, ObjectCode] if target.startswith("cpu") else dict[str, Program], target)
-        for part in parts.values():
+    for target, artifacts in code.items():
+        check_type(artifacts, dict[str, ObjectCode] if target.startswith("cpu") else dict[str, Program], target)
+        for part in artifacts.values():
             if isinstance(part, Program):
                 check_launches(part, function)
 

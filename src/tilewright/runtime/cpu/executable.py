@@ -15,8 +15,8 @@ from tilewright.ir.report import Report
 from tilewright.ir.statements import Print
 from tilewright.runtime.arguments import BoundCall, allocate_outputs
 from tilewright.runtime.cache import fingerprint
-from tilewright.runtime.cache.artifacts import Parts
-from tilewright.runtime.cpu.identity import this_processor
+from tilewright.runtime.cache.artifacts import Artifacts
+from tilewright.runtime.cpu.identity import this_cpu
 from tilewright.runtime.cpu.linker import link
 from tilewright.runtime.cpu.support import support
 from tilewright.runtime.executable import Executable
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from tilewright.targets.cpu.compiler import CompiledVariant
     from tilewright.targets.cpu.isa import InstructionSet
 
-_PARTS = ("fast", "conservative", "launcher", "support")
+_ARTIFACTS = ("fast", "conservative", "launcher", "support")
 
 _Method = structure("Method", name=ctypes.c_char_p, function=ADDRESS, flags=ctypes.c_int32, doc=ctypes.c_char_p)
 _METH_FASTCALL = 0x80
@@ -47,11 +47,11 @@ def _print(statements: Sequence[Print], number: int, frame: int) -> None:
 class CpuExecutable(Executable):
     default_stage = "asm"
 
-    def __init__(self, parts: Parts, target: str) -> None:
-        self.signature, self._parts, self._target = parts.signature, parts, target
-        self._processor = this_processor()
-        self._isa_name = target.partition(":")[2] or self._processor.best
-        self._runs_here = self._isa_name in self._processor.instruction_sets
+    def __init__(self, artifacts: Artifacts, target: str) -> None:
+        self.signature, self._artifacts, self._target = artifacts.signature, artifacts, target
+        self._cpu = this_cpu()
+        self._isa_name = target.partition(":")[2] or self._cpu.best
+        self._runs_here = self._isa_name in self._cpu.instruction_sets
         self._entries = abi.Variants()
         self._overlapping: list[Any] = []
         self._names = ["fast", "conservative"]
@@ -62,13 +62,13 @@ class CpuExecutable(Executable):
         self._code("fast")
         if self._runs_here:
             self._support = support(partial(self._code, "support"))
-            parts.held[target].setdefault("support", self._support.code)
+            artifacts.held[target].setdefault("support", self._support.code)
             self._entries.fast = self._entry("fast")
             self.launch = self._native_launcher()
 
     def _code(self, name: str) -> ObjectCode:
-        compile, tuned_for = lambda: self._compile(name, self._isa()), fingerprint.processor()
-        return self._parts.get(self._target, name, compile, tuned_for, is_common=name == "support")
+        compile, tuned_for = lambda: self._compile(name, self._isa()), fingerprint.cpu()
+        return self._artifacts.get(self._target, name, compile, tuned_for, is_common=name == "support")
 
     def _isa(self) -> InstructionSet:
         with delaying_forks():
@@ -78,42 +78,45 @@ class CpuExecutable(Executable):
 
     def _compile(self, name: str, isa: InstructionSet) -> ObjectCode:
         with delaying_forks():
-            from tilewright.runtime.cpu import artifacts
+            from tilewright.runtime.cpu import compiling
 
         if name == "support":
-            return artifacts.support_code(isa)
+            return compiling.support_code(isa)
         if name == "launcher":
-            return artifacts.launcher_code(self.signature, isa)
+            return compiling.launcher_code(self.signature, isa)
         aliases = self._aliases.get(name, ())
-        variant = artifacts.lower(
-            self.signature, isa, self._parts.schedule, overlapping=name != "fast", aliases=aliases
+        variant = compiling.lower(
+            self.signature, isa, self._artifacts.schedule, overlapping=name != "fast", aliases=aliases
         )
         if name == "fast" and not self._report:
             self._report = variant.report
-        return artifacts.variant_code(variant, isa)
+        return compiling.variant_code(variant, isa)
 
     def lowered(self) -> CompiledVariant:
         """The fast variant, taken through the passes again. Stored code comes with no report."""
         with delaying_forks():
-            from tilewright.runtime.cpu import artifacts
+            from tilewright.runtime.cpu import compiling
 
-        return artifacts.lower(self.signature, self._isa(), self._parts.schedule, overlapping=False)
+        return compiling.lower(self.signature, self._isa(), self._artifacts.schedule, overlapping=False)
 
     @property
     def report(self) -> Report:  # type: ignore[override]
         self._report = self._report or self.lowered().report
         return self._report
 
-    def all_parts(self) -> dict[str, object]:
-        """Where the target names an instruction set, the code is for every processor that has it."""
-        if self._target == "cpu" or self._parts.saved_for:
-            return {name: self._code(name) for name in (*_PARTS, *self._parts.held[self._target])}
+    def all_artifacts(self) -> dict[str, object]:
+        """Where the target names an instruction set, the code is for every CPU that has it."""
+        if self._target == "cpu" or self._artifacts.saved_for:
+            return {name: self._code(name) for name in (*_ARTIFACTS, *self._artifacts.held[self._target])}
         with delaying_forks():
             from tilewright.targets.cpu.isa import portable_instruction_set
 
-        isa, target = portable_instruction_set(self._isa().name), f"{self._target} on any processor"
-        parts = Parts(self.signature, self._parts.schedule)
-        return {name: parts.get(target, name, partial(self._compile, name, isa)) for name in (*_PARTS, *self._aliases)}
+        isa, target = portable_instruction_set(self._isa().name), f"{self._target} on any CPU"
+        artifacts = Artifacts(self.signature, self._artifacts.schedule)
+        return {
+            name: artifacts.get(target, name, partial(self._compile, name, isa))
+            for name in (*_ARTIFACTS, *self._aliases)
+        }
 
     def _entry(self, name: str) -> int:
         code = self._code(name)
@@ -125,8 +128,8 @@ class CpuExecutable(Executable):
         name, aliases = "conservative", self.signature.guards.aliases(aliasing)
         if aliases:
             name = f"aliases={self.signature.numbered(aliases)}"
-            if self._parts.saved_for and name not in self._parts.held[self._target]:
-                self._parts.warn_of_serial_blocks()
+            if self._artifacts.saved_for and name not in self._artifacts.held[self._target]:
+                self._artifacts.warn_of_serial_blocks()
                 name = "conservative"
             else:
                 self._aliases[name] = aliases
@@ -173,8 +176,8 @@ class CpuExecutable(Executable):
     def _launch_checked(self, args: Sequence[object]) -> Any:
         """Explain what is wrong with the arguments or, if nothing is, run on plain views of them."""
         if not self._runs_here:
-            usable = ", ".join(f'"cpu:{name}"' for name in self._processor.instruction_sets)
-            raise DeviceError(f"this processor cannot run {self._isa_name} code", f'Use target="cpu" or {usable}.')
+            usable = ", ".join(f'"cpu:{name}"' for name in self._cpu.instruction_sets)
+            raise DeviceError(f"this CPU cannot run {self._isa_name} code", f'Use target="cpu" or {usable}.')
         call = BoundCall(self.signature, args)
         self._support.refresh()
         allocated = call.allocate()

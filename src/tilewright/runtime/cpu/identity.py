@@ -1,4 +1,4 @@
-"""What this processor can run. Asking LLVM means loading it, so the answer is kept in the disk cache."""
+"""What this CPU can run. Asking LLVM means loading it, so the answer is kept in the disk cache."""
 
 from __future__ import annotations
 
@@ -6,14 +6,14 @@ from tilewright.errors import DeviceError
 from tilewright.forks import delaying_forks
 from tilewright.runtime.cache import fingerprint
 from tilewright.runtime.cache.artifacts import cached
-from tilewright.targets.host.abi import Processor
+from tilewright.targets.host.abi import Cpu
 
 
-def this_processor() -> Processor:
-    return cached(_ask_llvm, ["processor", fingerprint.processor()])
+def this_cpu() -> Cpu:
+    return cached(_ask_llvm, ["processor", fingerprint.cpu()])
 
 
-def _ask_llvm() -> Processor:
+def _ask_llvm() -> Cpu:
     with delaying_forks():
         from tilewright.targets.cpu import isa
 
@@ -22,4 +22,4 @@ def _ask_llvm() -> Processor:
         best = isa.best_instruction_set().name
     except DeviceError:
         best = None
-    return Processor(isa.host_machine(), usable, best)
+    return Cpu(isa.host_machine(), usable, best)

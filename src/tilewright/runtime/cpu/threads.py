@@ -1,6 +1,6 @@
 """How many threads a launch may use, and whose they are.
 
-PyTorch's OpenMP threads spin for a while after each of its operators, and would take half the processor from a second
+PyTorch's OpenMP threads spin for a while after each of its operators, and would take half the CPU from a second
 pool. So where PyTorch is in use, launches run on that OpenMP runtime. A forked child always uses our own
 pool, because GNU OpenMP hangs there.
 """
@@ -87,11 +87,11 @@ def _was_forked_before_import() -> bool:
         return False
 
 
-# A container's share of the processors, as Linux's control groups limit it, in either of their versions.
+# A container's share of the CPUs, as Linux's control groups limit it, in either of their versions.
 
 
 def cpu_quota(process: Path = Path("/proc/self")) -> int | None:
-    """In whole processors, rounded up. Each group above the process's own limits it too."""
+    """In whole CPUs, rounded up. Each group above the process's own limits it too."""
     shares = []
     for group in _groups(process):
         for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):

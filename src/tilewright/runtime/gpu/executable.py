@@ -17,11 +17,11 @@ from tilewright.ir.operators import Array
 from tilewright.ir.report import Report
 from tilewright.ir.traversal import map_blocks, walk
 from tilewright.runtime.arguments import BoundCall, first_tensor
-from tilewright.runtime.cache.artifacts import Parts
+from tilewright.runtime.cache.artifacts import Artifacts
 from tilewright.runtime.executable import Executable
 from tilewright.runtime.gpu.device import Device
 from tilewright.runtime.gpu.host import Host
-from tilewright.targets.gpu.alignment import SHORT_REACH, VECTOR_BYTES, Hopes, Variant
+from tilewright.targets.gpu.alignment import SHORT_REACH, VECTOR_BYTES, Assumptions, Variant
 from tilewright.targets.gpu.compiler import compile_program
 from tilewright.targets.gpu.context import Architecture
 from tilewright.targets.gpu.program import Program
@@ -39,10 +39,12 @@ _GENERAL = {False: "unaligned", True: "conservative"}
 class GpuExecutable(Executable):
     default_stage = "asm"
 
-    def __init__(self, parts: Parts, target: str, architecture: Architecture, find_device: DeviceFinder) -> None:
-        self.signature, self.architecture = parts.signature, architecture
-        self._parts, self._target, self._find_device = parts, target, find_device
-        self._hopes = Hopes(self.signature.function)
+    def __init__(
+        self, artifacts: Artifacts, target: str, architecture: Architecture, find_device: DeviceFinder
+    ) -> None:
+        self.signature, self.architecture = artifacts.signature, architecture
+        self._artifacts, self._target, self._find_device = artifacts, target, find_device
+        self._assumptions = Assumptions(self.signature.function)
         self._programs: dict[Variant, Program] = {}
         self._compiled: Program | None = None
         self._fast = self.program(Variant())
@@ -50,22 +52,30 @@ class GpuExecutable(Executable):
     def program(self, variant: Variant) -> Program:
         """A saved kernel cannot hold a variant for each mix of irregular arguments. It has two that assume nothing."""
         if variant not in self._programs:
-            held, name = self._parts.held.get(self._target, {}), self._name(variant)
+            held, name = self._artifacts.held.get(self._target, {}), self._name(variant)
             stand_in = None if name in held else held.get(_GENERAL[variant.overlapping])
             if stand_in and variant.aliases:
-                self._parts.warn_of_serial_blocks()
-            self._programs[variant] = stand_in or self._parts.get(self._target, name, partial(self._compile, variant))
+                self._artifacts.warn_of_serial_blocks()
+            self._programs[variant] = stand_in or self._artifacts.get(
+                self._target, name, partial(self._compile, variant)
+            )
         return self._programs[variant]
 
     def _name(self, variant: Variant) -> str:
         function = self.signature.function
         number = [*function.params, *function.scratch, *function.sizes].index
-        aliases = self.signature.numbered(variant.aliases)
-        numbered = vars(variant) | {"irregular": sorted(map(number, variant.irregular)), "aliases": aliases}
+        numbered = {  # Saved kernels hold these names.
+            "overlapping": variant.overlapping,
+            "irregular": sorted(map(number, variant.irregular)),
+            "aliases": self.signature.numbered(variant.aliases),
+            "is_vast": variant.needs_64_bit_offsets,
+        }
         return ", ".join(f"{name}={value}" for name, value in numbered.items() if value) or "fast"
 
     def _compile_whole(self, variant: Variant) -> Program:
-        return compile_program(self.signature.function, self.architecture, self._parts.schedule, variant, self._target)
+        return compile_program(
+            self.signature.function, self.architecture, self._artifacts.schedule, variant, self._target
+        )
 
     def _compile(self, variant: Variant) -> Program:
         program = self._compile_whole(variant)
@@ -75,12 +85,16 @@ class GpuExecutable(Executable):
             program = replace(program, object_code=object_code_of(program.llvm, self.architecture.machine))
         return _for_running(program)
 
-    def all_parts(self) -> dict[str, object]:
-        held = dict(self._parts.held[self._target])
-        parts = Parts(self.signature, self._parts.schedule)  # Were they held here, later calls would run them.
+    def all_artifacts(self) -> dict[str, object]:
+        held = dict(self._artifacts.held[self._target])
+        artifacts = Artifacts(
+            self.signature, self._artifacts.schedule
+        )  # Were they held here, later calls would run them.
         for overlapping, name in _GENERAL.items():
             if name not in held:
-                held[name] = parts.get(self._target, name, partial(self._compile, self._hopes.abandoned(overlapping)))
+                held[name] = artifacts.get(
+                    self._target, name, partial(self._compile, self._assumptions.general_variant(overlapping))
+                )
         return held
 
     def recover(self, status: int, args: Sequence[object]) -> Any:
@@ -102,19 +116,19 @@ class GpuExecutable(Executable):
         return sizes
 
     def _variant(self, call: BoundCall) -> Variant:
-        hopes, signature, values = self._hopes, self.signature, call.values
-        irregular: set[Buffer | Var] = {size for size, n in hopes.multiples.items() if values.get(size, 0) % n}
-        irregular.update(unit for unit in hopes.units if values.get(unit, 1) != 1)
-        views = {tensor: values[tensor] for tensor in hopes.tensors if tensor in signature.touched}
+        assumptions, signature, values = self._assumptions, self.signature, call.values
+        irregular: set[Buffer | Var] = {size for size, n in assumptions.multiples.items() if values.get(size, 0) % n}
+        irregular.update(unit for unit in assumptions.units if values.get(unit, 1) != 1)
+        views = {tensor: values[tensor] for tensor in assumptions.tensors if tensor in signature.touched}
         for tensor, view in views.items():
             if view.size and view.ctypes.data % (size := self._element_sizes.get(tensor, view.itemsize)):
                 problem = f"expected elements aligned to their size, {size}, got the address {view.ctypes.data:#x}"
                 raise ArgumentError(f"{signature.function.name}: `{tensor.name}`: {problem}", "Copy it.")
             if view.ctypes.data % VECTOR_BYTES or not view.size or (tensor.strides and 0 in view.strides):
                 irregular.add(tensor)
-        is_vast = self.architecture.has_short_offsets and any(map(_is_vast, views.values()))
+        needs_64_bit_offsets = self.architecture.has_short_offsets and any(map(_needs_64_bit_offsets, views.values()))
         overlapping = call.aliasing != DISJOINT or call.is_irregular
-        return Variant(overlapping, frozenset(irregular), signature.guards.aliases(call.aliasing), is_vast)
+        return Variant(overlapping, frozenset(irregular), signature.guards.aliases(call.aliasing), needs_64_bit_offsets)
 
     @cached_property
     def report(self) -> Report:  # type: ignore[override]
@@ -140,7 +154,7 @@ class GpuExecutable(Executable):
         return self.architecture.assemble(self._fast)
 
 
-def _is_vast(view: Array) -> bool:
+def _needs_64_bit_offsets(view: Array) -> bool:
     last = sum(stride * (size - 1) for stride, size in zip(view.strides, view.shape, strict=True))
     return bool(last + view.itemsize >= SHORT_REACH)
 

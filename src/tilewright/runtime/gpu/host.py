@@ -81,7 +81,7 @@ class Host:
         if not blocks:
             return
         has_records = RECORDS in kernel.parameters
-        temporaries = [*kernel.workspace, *[RECORDS] * has_records]
+        temporaries = [*kernel.workspace, *([RECORDS] if has_records else [])]
         if has_records:
             device.expect_reading()
         owners = [

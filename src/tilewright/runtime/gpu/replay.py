@@ -36,7 +36,7 @@ from tilewright.ir.operators import Op
 from tilewright.ir.traversal import rewrite_statements, used_variables, walk
 from tilewright.runtime.arguments import BoundCall, given_tensors
 from tilewright.runtime.arrays import ReplayableLibrary, library_of, place_of
-from tilewright.runtime.cache.artifacts import Parts
+from tilewright.runtime.cache.artifacts import Artifacts
 from tilewright.runtime.gpu.device import BoundTensorMap
 from tilewright.runtime.gpu.driver import Gpu
 from tilewright.runtime.gpu.executable import GpuExecutable
@@ -217,9 +217,9 @@ class _Replayer:
 class DriverExecutable(GpuExecutable):
     """`launch` only replays. A call unlike all earlier ones is checked and run by `recover`."""
 
-    def __init__(self, parts: Parts, vendor: str, architecture: Architecture) -> None:
-        super().__init__(parts, f"{vendor}:{architecture.name}", architecture, self._submission)
-        self._vendor, self._replays = vendor, Replays(parts.signature)
+    def __init__(self, artifacts: Artifacts, vendor: str, architecture: Architecture) -> None:
+        super().__init__(artifacts, f"{vendor}:{architecture.name}", architecture, self._submission)
+        self._vendor, self._replays = vendor, Replays(artifacts.signature)
         self._latest: Gpu | None = None
 
     def home(self) -> Gpu:

@@ -34,7 +34,7 @@ from tilewright.targets.gpu.program import MAP_ALIGNMENT, Kernel, Parameter, Pro
 class Started(NamedTuple):
     program: Program
     kernel: Kernel
-    start: Starter
+    start: Launcher
     blocks: int
     arguments: Sequence[Argument]
 
@@ -86,7 +86,7 @@ class Submission(Device):
         return tensor
 
     def launch(self, program: Program, kernel: Kernel, blocks: int, arguments: Sequence[Argument]) -> None:
-        start = starter(self.gpu, self._architecture, program, kernel)
+        start = launcher(self.gpu, self._architecture, program, kernel)
         start(blocks, self.stream, list(map(self._passed, arguments)))
         self.launches.append(Started(program, kernel, start, blocks, arguments))
 
@@ -123,18 +123,22 @@ def _described(thing: Any, place: Place | None) -> str:
         return f"a tensor on {place or thing.device}"
     if isinstance(thing, np.ndarray):
         return "a NumPy array, which is on the CPU"
-    return "None" if thing is None else f"a {type(thing).__name__}" + " that is not on a GPU" * bool(library_of(thing))
+    return (
+        "None"
+        if thing is None
+        else f"a {type(thing).__name__}" + (" that is not on a GPU" if library_of(thing) else "")
+    )
 
 
 # A loaded kernel, and the memory in which its arguments are handed to the driver.
 
 
-Starter = Callable[[int, int, Sequence[object]], None]
+Launcher = Callable[[int, int, Sequence[object]], None]
 """Takes the number of blocks, the stream, and an address, a number or a tensor map's bytes for each parameter."""
 
 _CODES = {"int8": "b", "int16": "h", "int32": "i", "int64": "q", "float32": "f", "float64": "d"}
 
-_starters = BoundedCache[Hashable, Starter](4096)
+_launchers = BoundedCache[Hashable, Launcher](4096)
 
 
 def _code(parameter: Parameter) -> str:
@@ -146,12 +150,12 @@ def _code(parameter: Parameter) -> str:
     return _CODES.get(name) or _CODES[name.removeprefix("u")].upper()
 
 
-def starter(gpu: Gpu, architecture: Architecture, program: Program, kernel: Kernel) -> Starter:
+def launcher(gpu: Gpu, architecture: Architecture, program: Program, kernel: Kernel) -> Launcher:
     key = gpu, program.assembly, kernel.name, kernel.threads, kernel.shared_bytes
-    return _starters.get(key) or _starters.put(key, _new_starter(gpu, architecture, program, kernel))
+    return _launchers.get(key) or _launchers.put(key, _new_launcher(gpu, architecture, program, kernel))
 
 
-def _new_starter(gpu: Gpu, architecture: Architecture, program: Program, kernel: Kernel) -> Starter:
+def _new_launcher(gpu: Gpu, architecture: Architecture, program: Program, kernel: Kernel) -> Launcher:
     """The driver gets a pointer to each argument, and so it alone needs to know where the kernel expects them."""
     layout, offsets = "<", []
     for code in map(_code, kernel.parameters):

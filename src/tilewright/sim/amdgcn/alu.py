@@ -239,10 +239,10 @@ def shuffle(d: Decoder, slot: int) -> Callable[[AmdBlock, Lanes], Lanes]:
     zero_fills = d.flag("bound_ctrl")
 
     def fetch(block: AmdBlock, waves: Lanes) -> Lanes:
-        team, active = block.team, block.active(waves)
-        threads = team.warp_of * WAVE_SIZE + sources.take(team.lane_of)
-        valid = (sources >= 0).take(team.lane_of) & active.mask.take(threads)
+        geometry, active = block.geometry, block.active(waves)
+        threads = geometry.warp_of * WAVE_SIZE + sources.take(geometry.lane_of)
+        valid = (sources >= 0).take(geometry.lane_of) & active.mask.take(threads)
         block.rearrange([SHUFFLED], [slot], waves, active, lambda bits: [bits.take(threads) * valid])
-        return team.lanes(active.bits & team.bits(enabled.take(team.lane_of) & (valid | zero_fills)))
+        return geometry.lanes(active.bits & geometry.bits(enabled.take(geometry.lane_of) & (valid | zero_fills)))
 
     return fetch

@@ -81,7 +81,7 @@ class Counters:
         shared = self._block.shared
         for entry in self._lds_accesses:
             if late := entry.awaited & waves.bits:
-                access = entry.access.subset(self._block.team.mask(late).take(entry.access.threads))
+                access = entry.access.subset(self._block.geometry.mask(late).take(entry.access.threads))
                 threads, cells = access.threads[:, None], shared.cells(access)
                 if access.atomic:
                     shared.races.update(threads, cells, np.zeros(cells.shape, bool), access.instruction)

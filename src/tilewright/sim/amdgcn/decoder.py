@@ -103,7 +103,7 @@ class Decoder:
         file = found and ("s" if found[0] < slots.VGPRS else "v" if found[0] < slots.AGPRS else "a")
         if not found or not file or len(found) != count or file not in files:
             kind = {"s": "scalar ", "sva": ""}.get(files, "vector ")
-            raise Fault(f"{text!r} must be {count} {kind}register{'s' * (count > 1)}")
+            raise Fault(f"{text!r} must be {count} {kind}register{'s' if count > 1 else ''}")
         limit = self.kernel.register_counts[file]
         if found[-1] in slots.FILES[file][limit:] and self.pc in self.kernel.body:
             raise Fault(f"{text} is beyond the {limit} registers of its kind that the kernel descriptor allots")

@@ -32,7 +32,7 @@ def run_amdgcn(
     shared_bytes: int = 0,
     entry: str | None = None,
 ) -> Statistics:
-    """Run a kernel in gfx942 or gfx950 assembly on the processor, checking all that it does.
+    """Run a kernel in gfx942 or gfx950 assembly on the CPU, checking all that it does.
 
     `grid` counts workgroups. `args` are NumPy arrays (pointers), NumPy scalars, None (a null pointer), or bytes for a
     structure; hidden arguments are filled in. `shared_bytes` is the dynamic LDS. `entry` names the kernel, where there

@@ -53,7 +53,7 @@ class AmdBlock(Block):
     launch: AmdLaunch
 
     def __init__(self, launch: AmdLaunch, index: Dimensions) -> None:
-        super().__init__(launch, index, launch.kernel.registers.fresh(launch.team), launch.shared)
+        super().__init__(launch, index, launch.kernel.registers.fresh(launch.geometry), launch.shared)
         for slot, value in launch.dispatch.initial_registers(index).items():
             self.registers.values[slot], self.registers.flags[slot] = value, 0
         self._ready = {launch.kernel.body.start: self.live}
@@ -62,7 +62,7 @@ class AmdBlock(Block):
 
     @cached_property
     def scratch(self) -> PrivateMemory:
-        return PrivateMemory(self.launch.kernel.descriptor.scratch_size, self.team.width)
+        return PrivateMemory(self.launch.kernel.descriptor.scratch_size, self.geometry.width)
 
     def active(self, waves: Lanes) -> Lanes:
         registers = self.registers
@@ -72,11 +72,11 @@ class AmdBlock(Block):
                 registers.defined(slot, waves, "the EXEC mask")
         if low is not self._exec[0] or high is not self._exec[1]:
             self._exec = low, high, int.from_bytes(mask_bytes(low, high).tobytes(), "little")
-        return self.team.lanes(self._exec[2] & waves.bits)
+        return self.geometry.lanes(self._exec[2] & waves.bits)
 
     def in_order(self, waves: Lanes) -> None:
         """A wave's memory accesses take effect in order, so its lanes need no barrier between them."""
-        if self.team.warp_count == 1:
+        if self.geometry.warp_count == 1:
             self.ordering.join_block()  # which says the same, and is far quicker to check
         else:
             self.ordering.converge(waves)
@@ -84,11 +84,11 @@ class AmdBlock(Block):
     def by_value(self, values: Array, waves: Lanes) -> Iterator[tuple[int, Lanes]]:
         """Group waves by a scalar."""
         for value in sorted(set(values[::WAVE_SIZE].take(waves.warps).tolist())):
-            yield value, self.team.lanes(waves.bits & self.team.bits(values == value))
+            yield value, self.geometry.lanes(waves.bits & self.geometry.bits(values == value))
 
     def check_overwrite(self, slots: Sequence[int], lanes: Lanes) -> None:
         """A load that lands later would undo a write to its register."""
-        flags, width = self.registers.flags, self.team.width
+        flags, width = self.registers.flags, self.geometry.width
         for slot in slots:
             if flags[slot] >> width:
                 self.registers.poisoned([slot], lanes)
@@ -124,7 +124,7 @@ class AmdBlock(Block):
             self.launch.count_sectors(access, _SECTOR)
         elif space == "lds":
             architecture, size = self.launch.kernel.architecture, 16 if access.size == 12 else access.size
-            phases = lds_phases(architecture, self.team.width, size, reads).take(access.threads)
+            phases = lds_phases(architecture, self.geometry.width, size, reads).take(access.threads)
             self.launch.count_conflicts(access, phases, size, architecture.banks)
 
     def error(self, fault: Fault) -> KernelError:

@@ -17,7 +17,7 @@ class MBarrier:
         self.expected = self.pending = expected
         self.phase = 0
         self._block = block
-        self._engine = block.ordering.engine(address)
+        self._agent = block.ordering.async_agent(address)
         self._bytes = 0
         self._looked_at = 0
         self._released = self._published = block.ordering.blank()
@@ -52,10 +52,10 @@ class MBarrier:
     def acquire(self, threads: Array) -> None:
         """These threads have seen the last phase end."""
         for cells in self._finished:
-            self._block.shared.races.land(self._engine, cells)
+            self._block.shared.races.land(self._agent, cells)
         self._finished.clear()
         self._block.ordering.acquire(threads, self._published)
-        self._block.ordering.observe(threads, self._engine)
+        self._block.ordering.observe(threads, self._agent)
 
     def _advance(self) -> None:
         self._block.launch.progress.changes += 1
@@ -66,7 +66,7 @@ class MBarrier:
             self._copies = []
 
 
-class ProductRegisters:
+class WgmmaRegisters:
     """The rules for the registers of wgmma: a fence must come before it, and a wait before its result is used.
 
     From the fence to the commit, compilers break both rules and the assembler puts that right: it moves writes back
@@ -93,8 +93,8 @@ class ProductRegisters:
 
     def check(self, registers: Registers, lanes: Lanes, slots: list[int]) -> None:
         """A register must be as the fence or a wgmma left it."""
-        for warp in lanes.team.lanes(lanes.bits & ~self._open).warps.tolist():
-            own, fenced = lanes.team.lanes(lanes.team.warp_bits[warp]), self._values.get(warp)
+        for warp in lanes.geometry.lanes(lanes.bits & ~self._open).warps.tolist():
+            own, fenced = lanes.geometry.lanes(lanes.geometry.warp_bits[warp]), self._values.get(warp)
             for slot in slots:
                 unchanged = fenced is not None and (own.pick(fenced[slot]) == own.pick(registers.values[slot])).all()
                 if not unchanged and own.bits & ~registers.expected(slot):

@@ -90,8 +90,8 @@ class Decoder:
         slot = self.source(predicate.name if isinstance(predicate, Not) else predicate, PRED)
 
         def narrow(block: PtxBlock, lanes: Lanes) -> Lanes:
-            holds = block.team.bits(block.registers.defined(slot, lanes, "the guard predicate"))
-            return block.team.lanes(lanes.bits & (~holds if negated else holds))
+            holds = block.geometry.bits(block.registers.defined(slot, lanes, "the guard predicate"))
+            return block.geometry.lanes(lanes.bits & (~holds if negated else holds))
 
         return narrow
 
@@ -101,7 +101,9 @@ class Decoder:
     def needs(self, architecture: int, specific: bool = False) -> None:
         module = self.storage.module
         if module.architecture < architecture or (specific and module.target != f"sm_{architecture}a"):
-            raise Fault(f"{self.statement.opcode} needs sm_{architecture}{'a' * specific}, not {module.target}")
+            raise Fault(
+                f"{self.statement.opcode} needs sm_{architecture}{'a' if specific else ''}, not {module.target}"
+            )
 
     def option(self, *choices: str) -> str | None:
         """Take the first modifier that is one of these."""

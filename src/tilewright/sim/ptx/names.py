@@ -54,11 +54,11 @@ class Names:
 
 def _special_registers() -> dict[str, Callable[[PtxBlock], Any]]:
     def lanes_below(block: PtxBlock, extra: int) -> Any:
-        return (1 << block.team.lane_of + extra) - 1
+        return (1 << block.geometry.lane_of + extra) - 1
 
     registers: dict[str, Callable[[PtxBlock], Any]] = {
-        "%laneid": lambda block: block.team.lane_of,
-        "%warpid": lambda block: block.team.warp_of,
+        "%laneid": lambda block: block.geometry.lane_of,
+        "%warpid": lambda block: block.geometry.warp_of,
         "%nwarpid": lambda block: 64,
         "%smid": lambda block: 0,
         "%nsmid": lambda block: 1,
@@ -66,7 +66,7 @@ def _special_registers() -> dict[str, Callable[[PtxBlock], Any]]:
         "%cluster_ctarank": lambda block: 0,
         "%cluster_nctarank": lambda block: 1,
         "%is_explicit_cluster": lambda block: 0,
-        "%lanemask_eq": lambda block: 1 << block.team.lane_of,
+        "%lanemask_eq": lambda block: 1 << block.geometry.lane_of,
         "%lanemask_lt": lambda block: lanes_below(block, 0),
         "%lanemask_le": lambda block: lanes_below(block, 1),
         "%lanemask_ge": lambda block: ~lanes_below(block, 0),
@@ -79,7 +79,7 @@ def _special_registers() -> dict[str, Callable[[PtxBlock], Any]]:
     def add_axis(name: str, axis: int) -> None:
         def thread(block: PtxBlock) -> Any:
             sizes = block.launch.block
-            return np.arange(block.team.width) // (1, sizes[0], sizes[0] * sizes[1])[axis] % sizes[axis]
+            return np.arange(block.geometry.width) // (1, sizes[0], sizes[0] * sizes[1])[axis] % sizes[axis]
 
         registers[f"%tid.{name}"] = thread
         registers[f"%ntid.{name}"] = lambda block: block.launch.block[axis]

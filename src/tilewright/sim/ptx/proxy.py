@@ -70,12 +70,12 @@ class AsyncProxy:
         self._check(threads, cells, writes=False)
         return read
 
-    def end_reads(self, reads: list[ReadInFlight], engine_name: Hashable, waiters: Array) -> None:
+    def end_reads(self, reads: list[ReadInFlight], agent_name: Hashable, waiters: Array) -> None:
         """The first wait empties `reads`. Every waiter then knows that they are over."""
-        engine = self._ordering.engine(engine_name)
+        async_agent = self._ordering.async_agent(agent_name)
         while reads:
-            self._shared.end_read(reads.pop(), engine)
-        self._ordering.observe(waiters, engine)
+            self._shared.end_read(reads.pop(), async_agent)
+        self._ordering.observe(waiters, async_agent)
 
     def begin_write(self, access: Access, data: Array) -> Array:
         """Returns the cells, which are in flight until `races.land`."""

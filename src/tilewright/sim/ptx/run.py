@@ -35,7 +35,7 @@ def run_ptx(
     shared_bytes: int = 0,
     entry: str | None = None,
 ) -> Statistics:
-    """Run a PTX kernel on the processor, checking all that it does.
+    """Run a PTX kernel on the CPU, checking all that it does.
 
     `args` are NumPy arrays (pointers), NumPy scalars, None (a null pointer), tensor maps, or bytes for a structure.
     `shared_bytes` is the dynamic shared memory. `entry` names the kernel, where there are several.

@@ -13,7 +13,7 @@ from tilewright.sim.groups import CommitGroups
 from tilewright.sim.launch import Checks, Dimensions, Launch
 from tilewright.sim.memory import Access, Allocation, ConstantMemory, Memory, PrivateMemory, aligned_copy
 from tilewright.sim.program import Array, Fault
-from tilewright.sim.ptx.asynchrony import MBarrier, ProductRegisters
+from tilewright.sim.ptx.asynchrony import MBarrier, WgmmaRegisters
 from tilewright.sim.ptx.proxy import AsyncProxy
 from tilewright.sim.ptx.storage import SHARED_START, WINDOW_BITS, WINDOWS
 from tilewright.sim.registers import Poison
@@ -58,21 +58,21 @@ class PtxBlock(Block):
 
     def __init__(self, launch: PtxLaunch, index: Dimensions) -> None:
         storage = launch.kernel.storage
-        super().__init__(launch, index, launch.kernel.registers.fresh(launch.team), launch.shared)
+        super().__init__(launch, index, launch.kernel.registers.fresh(launch.geometry), launch.shared)
         for slot, value in storage.inputs.items():
-            self.registers.values[slot] = np.full(self.team.width, value(self)).astype(storage.dtypes[slot])
+            self.registers.values[slot] = np.full(self.geometry.width, value(self)).astype(storage.dtypes[slot])
             self.registers.flags[slot] = 0
         self.copies = CommitGroups()
         self.bulk_stores = CommitGroups()
-        self.products = CommitGroups()
+        self.gemms = CommitGroups()
         self.mbarriers: dict[int, MBarrier] = {}
         self.proxy = AsyncProxy(self.shared, self.ordering, launch.kernel.uses_async_proxy)
-        self.product_registers = ProductRegisters()
-        self.ballots = np.zeros(self.team.width, bool)  # what each thread brought to the barrier that it waits at
+        self.wgmma_registers = WgmmaRegisters()
+        self.ballots = np.zeros(self.geometry.width, bool)  # what each thread brought to the barrier that it waits at
 
     @cached_property
     def local(self) -> PrivateMemory:
-        return PrivateMemory(self.launch.kernel.storage.sizes["local"], self.team.width)
+        return PrivateMemory(self.launch.kernel.storage.sizes["local"], self.geometry.width)
 
     def memory(self, space: str) -> Memory:
         if space in ("shared", "local"):

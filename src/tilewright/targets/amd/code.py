@@ -71,4 +71,4 @@ def parts_of(vector: Val) -> list[Val]:
 
 def overload(value: Val) -> str:
     """How an intrinsic's name ends, for a value of this type."""
-    return f"v{value.lanes}" * (value.lanes > 1) + f"{'f' if value.dtype.is_float else 'i'}{value.dtype.bits}"
+    return (f"v{value.lanes}" if value.lanes > 1 else "") + f"{'f' if value.dtype.is_float else 'i'}{value.dtype.bits}"

@@ -53,7 +53,9 @@ class Memory:
         code, absent = self.code, self.code.joined(fill)
         result = code.variable(absent)
         with self._only_if(condition):
-            notes = f", !invariant.load {self._empty}" * address.is_constant  # A scalar load can then serve a wave.
+            notes = (
+                f", !invariant.load {self._empty}" if address.is_constant else ""
+            )  # A scalar load can then serve a wave.
             text = f"load {absent.ref.type}, {self._place(address, absent)}{notes}"
             result.set(code.write(text, absent.dtype, absent.lanes))
         return parts_of(result.get())
@@ -80,7 +82,7 @@ class Memory:
             return value
         if dtype.bits < 32 or (dtype.is_float and op is not Op.ADD):
             return None
-        prefix = "f" if dtype.is_float else "u" * (dtype.kind == "uint" and op in (Op.MIN, Op.MAX))
+        prefix = "f" if dtype.is_float else ("u" if dtype.kind == "uint" and op in (Op.MIN, Op.MAX) else "")
         return self._update(f"{prefix}{op}", address, value, order)
 
     def _update(self, operation: str, address: Address, value: Val, order: MemoryOrder) -> Val:

@@ -1,7 +1,7 @@
-"""The matrix instructions. All make a 16×16 result, with four groups of 16 lanes side by side along the depth.
+"""The matrix instructions. All make a 16×16 result, with four groups of 16 lanes side by side along K.
 
 The operands change places, so that a lane gets four neighbours in a row of the result. That is a wide store, and also
-the left operand of a following product. Any order along the depth gives the same sum, so a lane takes as much as one
+the left operand of a following GEMM. Any order along K gives the same sum, so a lane takes as much as one
 LDS read brings, and feeds it to several instructions.
 """
 
@@ -30,7 +30,7 @@ class _Native:
 
     a: DType
     b: DType
-    total: DType
+    accumulator: DType
     count: int
     types: str
     intrinsic: str
@@ -65,21 +65,21 @@ def _natives(architecture: str, allows_tf32: bool) -> Iterator[_Native]:
     yield _Native(FLOAT64, FLOAT64, FLOAT64, 1, "f64", "f64.16x16x4f64", FLOAT64)
 
 
-def candidates(architecture: str, depth: int, allows_tf32: bool, is_chained: bool) -> Iterator[Mfma]:
+def candidates(architecture: str, k_size: int, allows_tf32: bool, is_chained: bool) -> Iterator[Mfma]:
     """With `is_chained`, the left operand has the layout of a result."""
     natives = list(_natives(architecture, allows_tf32))
     for native in natives:
         has_shorter = any((n.a, n.b) == (native.a, native.b) and n.count < native.count for n in natives)
-        if has_shorter and depth % (GROUPS * native.count):
+        if has_shorter and k_size % (GROUPS * native.count):
             continue
         count, longest = native.count, 16 // native.a.bytes
-        while count < longest and depth % (2 * GROUPS * count) == 0:
+        while count < longest and k_size % (2 * GROUPS * count) == 0:
             count *= 2
         yield _instruction(native, count, min(count, longest, _result_run(native) if is_chained else count))
 
 
 def _result_run(native: _Native) -> int:
-    return 1 if native.total is FLOAT64 else 4
+    return 1 if native.accumulator is FLOAT64 else 4
 
 
 def _instruction(native: _Native, count: int, run: int) -> Mfma:
@@ -87,18 +87,22 @@ def _instruction(native: _Native, count: int, run: int) -> Mfma:
         registers = Digit(run, 1, 1), Digit(count // run, 1, GROUPS * run)
         return Layout(2, registers, (Digit(SIDE, 0, 1), Digit(GROUPS, 1, run)))
 
-    total = "i32" if native.total is INT32 else f"f{native.total.bits}"
-    name, a = f"v_mfma_{total}_16x16x{GROUPS * native.count}_{native.types}", rows(count, run)
-    return Mfma(name, native.a, native.b, native.total, a, a.project((1, 0)), rows(4, _result_run(native)), native)
+    accumulator = "i32" if native.accumulator is INT32 else f"f{native.accumulator.bits}"
+    name, a = f"v_mfma_{accumulator}_16x16x{GROUPS * native.count}_{native.types}", rows(count, run)
+    return Mfma(
+        name, native.a, native.b, native.accumulator, a, a.project((1, 0)), rows(4, _result_run(native)), native
+    )
 
 
 def emit_mfma(instruction: Mfma, a: list[Val], b: list[Val], c: list[Val], code: KernelCode) -> list[Val]:
     native, results = instruction.native, []
     each = native.count * native.a.bytes // 4
     for part in range(len(c) // 4):  # An interleaved one has several.
-        totals, column = code.joined(c[4 * part : 4 * part + 4]), b[len(a) * part :]
+        accumulators, column = code.joined(c[4 * part : 4 * part + 4]), b[len(a) * part :]
         for start in range(0, len(a), each):
             right, left = (code.joined(words[start : start + each]).regrouped(native.carrier) for words in (column, a))
-            totals = code.amdgcn(f"mfma.{native.intrinsic}", [right, left, totals, *native.options], native.total, 4)
-        results += parts_of(totals)
+            accumulators = code.amdgcn(
+                f"mfma.{native.intrinsic}", [right, left, accumulators, *native.options], native.accumulator, 4
+            )
+        results += parts_of(accumulators)
     return results

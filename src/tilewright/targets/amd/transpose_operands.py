@@ -1,4 +1,4 @@
-"""Stores a product's operand with its depth contiguous, where the LDS cannot transpose as it reads.
+"""Stores a GEMM's operand with K contiguous, where the LDS cannot transpose as it reads.
 
                                            copy(x[k :+ 32, c :+ 128], held)          a thread has 2 rows of 8
     copy(x[k :+ 32, c :+ 128], b)    →     copy(held, b.axes(1, 0))                  and writes 8 columns of 2
@@ -32,7 +32,7 @@ def transpose_operands(body: s.Block, context: Context) -> s.Block:
     for stmt in walk(body):
         for buffer in {region.buffer for region in regions_touched(stmt)}:
             users[buffer].append(stmt)
-    turned = {
+    transposed = {
         tile: replace(tile, shape=(*tile.shape[:-2], tile.shape[-1], tile.shape[-2]))
         for tile in allocated(body)
         if tile.space == "shared" and tile.dtype.bytes < 4 and panel_bytes(tile)
@@ -41,17 +41,17 @@ def transpose_operands(body: s.Block, context: Context) -> s.Block:
     layouts: dict[Buffer, Layout] = {}
 
     def region(box: s.Region) -> s.Region:
-        if box.buffer not in turned:
+        if box.buffer not in transposed:
             return box
         order = [*range(len(box.origin) - 2), len(box.origin) - 1, len(box.origin) - 2]
         origin, axes = tuple(box.origin[axis] for axis in order), tuple(order[axis] for axis in box.axes)
-        return replace(box, buffer=turned[box.buffer], origin=origin, axes=axes)
+        return replace(box, buffer=transposed[box.buffer], origin=origin, axes=axes)
 
     def rule(stmt: s.Stmt) -> Iterator[s.Stmt]:
         if isinstance(stmt, s.Alloc):
-            stmt = replace(stmt, buffer=turned.get(stmt.buffer, stmt.buffer))
-        elif isinstance(stmt, s.Copy) and (tile := stmt.target.buffer) in turned:
-            context.report.note(stmt, "turned", f"{tile.name} is transposed on its way into the LDS")
+            stmt = replace(stmt, buffer=transposed.get(stmt.buffer, stmt.buffer))
+        elif isinstance(stmt, s.Copy) and (tile := stmt.target.buffer) in transposed:
+            context.report.note(stmt, "transposed", f"{tile.name} is transposed on its way into the LDS")
             if stmt.source.buffer.space == "global":
                 held = s.Region.whole(replace(tile, shape=tile.shape[-2:], space="fragment"))
                 yield from (s.Alloc(held.buffer), replace(stmt, target=held))
@@ -59,7 +59,7 @@ def transpose_operands(body: s.Block, context: Context) -> s.Block:
             layouts[stmt.source.buffer] = _in_patches(tile, context)
         yield map_parts(stmt, region=region)
 
-    return annotated(rewrite_statements(body, rule), "layout", layouts) if turned else body
+    return annotated(rewrite_statements(body, rule), "layout", layouts) if transposed else body
 
 
 def _last_axes(tile: Buffer) -> tuple[int, int]:
@@ -69,8 +69,8 @@ def _last_axes(tile: Buffer) -> tuple[int, int]:
 def _reads_across(stmt: s.Stmt, tile: Buffer) -> bool:
     if not isinstance(stmt, s.Gemm) or stmt.c.buffer is tile:
         return False
-    depth_first = [side for side in (stmt.a.permuted((1, 0)), stmt.b) if side.buffer is tile]
-    return bool(depth_first) and all(side.axes == _last_axes(tile) for side in depth_first)
+    k_first = [side for side in (stmt.a.permuted((1, 0)), stmt.b) if side.buffer is tile]
+    return bool(k_first) and all(side.axes == _last_axes(tile) for side in k_first)
 
 
 def _fills(stmt: s.Stmt, tile: Buffer, users: dict[Buffer, list[s.Stmt]]) -> bool:
@@ -90,13 +90,13 @@ def _fills(stmt: s.Stmt, tile: Buffer, users: dict[Buffer, list[s.Stmt]]) -> boo
 
 def _in_patches(tile: Buffer, context: Context) -> Layout:
     """A thread gets a patch that is at least a word in both directions, and as wide as a load where it can be."""
-    (depth, columns), size = tile_shape(tile)[-2:], tile.dtype.bytes
-    share, word = 1 << max(depth * columns // context.threads, 1).bit_length() - 1, 4 // size
+    (k_size, columns), size = tile_shape(tile)[-2:], tile.dtype.bytes
+    share, word = 1 << max(k_size * columns // context.threads, 1).bit_length() - 1, 4 // size
     width = max(word, min(VECTOR_BYTES // size, share // word))
-    height = math.gcd(depth, max(word, min(2 * word, share // width)))
+    height = math.gcd(k_size, max(word, min(2 * word, share // width)))
     line = math.gcd(columns, _LANES_IN_A_ROW * width)
     coarse = blocked(
-        (columns // line, depth // height, line), (2, 1, 0), width, context.architecture.lanes, context.warps
+        (columns // line, k_size // height, line), (2, 1, 0), width, context.architecture.lanes, context.warps
     )
 
     def fine(digit: Digit) -> Digit:

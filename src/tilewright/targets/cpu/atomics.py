@@ -1,4 +1,4 @@
-"""Atomic accesses. A tile belongs to one CPU thread, so only tensors need the processor's atomic instructions."""
+"""Atomic accesses. A tile belongs to one CPU thread, so only tensors need the CPU's atomic instructions."""
 
 from __future__ import annotations
 

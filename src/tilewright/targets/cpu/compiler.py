@@ -4,19 +4,17 @@ from __future__ import annotations
 
 from functools import partial
 
-from tilewright.analysis.lookahead import is_pipelined
 from tilewright.analysis.simplify import simplify_function
 from tilewright.ir.expressions import static_value
 from tilewright.ir.report import Report
 from tilewright.ir.schedule import Schedule
 from tilewright.ir.statements import Function, Stmt
-from tilewright.ir.traversal import walk
 from tilewright.passes.canonicalize import remove_dead_code
 from tilewright.passes.carry_counters import carry_counters
 from tilewright.passes.flatten import flatten_loops, is_linear
 from tilewright.passes.fold_clears import fold_clears
 from tilewright.passes.manager import Pass, run_passes
-from tilewright.passes.portable import count_fills, drop_schedule_barriers, opening_passes
+from tilewright.passes.portable import drop_schedule_barriers, opening_passes
 from tilewright.passes.read_in_place import read_in_place
 from tilewright.passes.separate_operands import separate_operands
 from tilewright.targets.cpu import remarks
@@ -31,7 +29,7 @@ from tilewright.targets.cpu.module import KernelModule
 from tilewright.targets.cpu.pack_operands import pack_operands
 from tilewright.targets.cpu.prefetch import indirect_copies, overlap_reads, prefetch_ahead
 from tilewright.targets.cpu.split_edges import split_edges
-from tilewright.targets.cpu.trim_gemms import trim_products
+from tilewright.targets.cpu.trim_gemms import trim_gemms
 from tilewright.targets.llvm.backend import Compilation
 
 
@@ -47,7 +45,7 @@ class CompiledVariant:
         return Compilation(self._module, self._machine)
 
 
-PRODUCT_DEPTH = 256
+MERGED_K = 256
 BUDGET = Budget(8 << 20, 4 << 20, lambda tile: static_value(tile_bytes(tile)) or 1)
 
 
@@ -56,18 +54,17 @@ def passes(isa: InstructionSet, schedule: Schedule, report: Report) -> list[Pass
         partial(drop_schedule_barriers, report=report),
         *opening_passes(schedule, report),
         partial(remarks.on_hints, schedule=schedule, report=report),
-        partial(_count_fills, schedule=schedule, report=report),
-        # The passes for products follow plain counters best, so the other nests are coalesced after them.
+        # The passes for GEMMs follow plain counters best, so the other nests are flattened after them.
         partial(flatten_loops, schedule=schedule, report=report, wanted=_gains_early),
         partial(prefetch_ahead, report=report),
         lower_threads,
-        # Products first see through their tiles to the tensors, and then get tiles that suit this machine.
+        # GEMMs first see through their tiles to the tensors, and then get tiles that suit this machine.
         partial(read_in_place, report=report),
         remove_dead_code,
-        partial(merge_steps, report=report, depth=PRODUCT_DEPTH),
+        partial(merge_steps, report=report, k_size=MERGED_K),
         simplify_function,
         fold_clears,
-        trim_products,
+        trim_gemms,
         partial(pack_operands, report=report, isa=isa),
         partial(keep_tiles, report=report, budget=BUDGET),
         partial(flatten_loops, schedule=schedule, report=report),
@@ -88,10 +85,3 @@ def passes(isa: InstructionSet, schedule: Schedule, report: Report) -> list[Pass
 
 def _gains_early(loop: Stmt) -> bool:
     return is_linear(loop) or bool(indirect_copies(loop))
-
-
-def _count_fills(function: Function, schedule: Schedule, report: Report) -> Function:
-    """A CPU fills no pipeline, and merging steps hides them. The figure is that of the portable form, as on a GPU."""
-    if any(map(is_pipelined, walk(function.body))):
-        count_fills(flatten_loops(function, schedule, Report("", "")), report)
-    return function

@@ -14,7 +14,7 @@ from tilewright.ir.statements import Block, Gemm, If, Launch, Parallel, Stmt, Ti
 from tilewright.ir.traversal import blocks, bound_variables
 
 _UNKNOWN_TRIPS = 1e6
-_ROWS_PER_READ = 6  # Reading a product's right operand takes about as long as multiplying this many rows by it.
+_ROWS_PER_READ = 6  # Reading a GEMM's right operand takes about as long as multiplying this many rows by it.
 _OPERATION_NS = 0.15
 
 

@@ -1,4 +1,4 @@
-"""The multiply-add at the heart of a product: an FMA, or a sum of several narrow products in each lane."""
+"""The multiply-add at the heart of a GEMM: an FMA, or a sum of several narrow products in each lane."""
 
 from __future__ import annotations
 
@@ -13,13 +13,13 @@ from tilewright.targets.llvm.values import Val
 
 @dataclass(frozen=True)
 class Multiplier:
-    """Operands are held as `storage`. A lane is one `word`, with `group` neighbours along the depth in it."""
+    """Operands are held as `storage`. A lane is one `word`, with `group` neighbours along K in it."""
 
     name: str
     storage: DType
     word: DType
     step: Callable[[Val, Val, Val], Val]
-    """Adds the products of the left and right words to a total."""
+    """Adds the products of the left and right words to an accumulator."""
     left_bias: int = 0
     """Bits to flip in each left word, where the instruction wants it unsigned. That adds 128 to every element."""
 
@@ -29,32 +29,36 @@ class Multiplier:
 
 
 @cache
-def plain(total: DType) -> Multiplier:
+def plain(accumulator: DType) -> Multiplier:
     def step(a: Val, b: Val, running: Val) -> Val:
-        return a.code.elementwise("fma", a, b, running) if total.is_float else a * b + running
+        return a.code.elementwise("fma", a, b, running) if accumulator.is_float else a * b + running
 
-    return Multiplier(total.name, total, total, step)
+    return Multiplier(accumulator.name, accumulator, accumulator, step)
 
 
-def multiplier(operands: DType, total: DType, isa: InstructionSet) -> Multiplier:
-    """The fastest that this processor has."""
-    fitting = (unit for name, takes, unit in _FASTEST_FIRST if name in isa.extensions and (operands, total) in takes)
-    return next(fitting, plain(total))
+def multiplier(operands: DType, accumulator: DType, isa: InstructionSet) -> Multiplier:
+    """The fastest that this CPU has."""
+    fitting = (
+        unit for name, takes, unit in _FASTEST_FIRST if name in isa.extensions and (operands, accumulator) in takes
+    )
+    return next(fitting, plain(accumulator))
 
 
 def _accumulating(intrinsic: str, element: DType) -> Callable[[Val, Val, Val], Val]:
-    """An intrinsic that takes the total first. Its name may have a place for the vector's bits."""
+    """An intrinsic that takes the accumulator first. Its name may have a place for the vector's bits."""
 
-    def step(a: Val, b: Val, total: Val) -> Val:
-        operands = [total, a.regrouped(element), b.regrouped(element)]
-        return a.code.intrinsic(intrinsic.format(32 * total.lanes), operands, total.dtype, total.lanes)
+    def step(a: Val, b: Val, accumulator: Val) -> Val:
+        operands = [accumulator, a.regrouped(element), b.regrouped(element)]
+        return a.code.intrinsic(
+            intrinsic.format(32 * accumulator.lanes), operands, accumulator.dtype, accumulator.lanes
+        )
 
     return step
 
 
-def _short_pairs(a: Val, b: Val, total: Val) -> Val:
-    name = "x86.avx512.pmaddw.d.512" if total.lanes == 16 else "x86.avx2.pmadd.wd"
-    return total + a.code.intrinsic(name, [a.regrouped(INT16), b.regrouped(INT16)], INT32, total.lanes)
+def _short_pairs(a: Val, b: Val, accumulator: Val) -> Val:
+    name = "x86.avx512.pmaddw.d.512" if accumulator.lanes == 16 else "x86.avx2.pmadd.wd"
+    return accumulator + a.code.intrinsic(name, [a.regrouped(INT16), b.regrouped(INT16)], INT32, accumulator.lanes)
 
 
 def _dot(name: str, element: DType, intrinsic: str, left_bias: int = 0) -> Multiplier:

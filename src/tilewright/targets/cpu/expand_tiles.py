@@ -1,7 +1,7 @@
 """Writes tile operations as parallel loops, except where a special routine does better.
 
 A reduction along contiguous memory becomes a loop of atomic updates, which can then fuse with the loop that computes
-its elements. What remains afterwards: products, copies that interleave rows, and transposing copies that are in range
+its elements. What remains afterwards: GEMMs, copies that interleave rows, and transposing copies that are in range
 and a whole number of vectors on both axes.
 """
 
@@ -16,7 +16,7 @@ from tilewright.analysis.facts import Facts, rewrite_blocks
 from tilewright.analysis.simplify import simplify
 from tilewright.ir import build
 from tilewright.ir.dtypes import DType
-from tilewright.ir.elementwise import as_loop, combined, loop_over, reduced_element, store_total
+from tilewright.ir.elementwise import as_loop, combined, loop_over, reduced_element, store_result
 from tilewright.ir.expressions import Buffer, Expr, Load, Var, static_shape
 from tilewright.ir.operators import Op
 from tilewright.ir.statements import (
@@ -103,25 +103,25 @@ def _part(copy: Copy, axis: int, start: Expr, extent: Expr) -> Copy:
     return replace(copy, source=cut(copy.source), target=cut(copy.target))
 
 
-def _running_step(reduce: Reduce, total: Expr, value: Expr) -> Expr:
-    """One step of a reduction, which keeps the first of two zeros. `total` is NaN only if a NaN has propagated."""
+def _running_step(reduce: Reduce, accumulator: Expr, value: Expr) -> Expr:
+    """One step of a reduction, which keeps the first of two zeros. Only a propagated NaN makes `accumulator` one."""
     if reduce.op not in (Op.MIN, Op.MAX):
-        return build.apply(reduce.op, total, value)
-    wins = build.apply(Op.LT, *((total, value) if reduce.op is Op.MAX else (value, total)))
+        return build.apply(reduce.op, accumulator, value)
+    wins = build.apply(Op.LT, *((accumulator, value) if reduce.op is Op.MAX else (value, accumulator)))
     if reduce.propagate_nan:
         wins = build.apply(Op.OR, wins, _is_nan(value))
-    return build.select(wins, value, total)
+    return build.select(wins, value, accumulator)
 
 
 def _starting_value(reduce: Reduce) -> Expr:
     return build.reduction_identity(Op.ADD if reduce.absolute else reduce.op, reduce.target.buffer.dtype.working)
 
 
-def _store_total(reduce: Reduce, position: tuple[Expr, ...], total: Expr) -> Store:
+def _store_result(reduce: Reduce, position: tuple[Expr, ...], accumulator: Expr) -> Store:
     if not reduce.clear:
-        old = build.cast(reduce.target.load(position), total.dtype)
-        total = combined(reduce.op, total, old, reduce.propagate_nan)
-    return store_total(reduce, position, total)
+        old = build.cast(reduce.target.load(position), accumulator.dtype)
+        accumulator = combined(reduce.op, accumulator, old, reduce.propagate_nan)
+    return store_result(reduce, position, accumulator)
 
 
 def _variable(name: str, dtype: DType) -> Load:
@@ -143,41 +143,43 @@ def _along_rows(op: Reduce | Scan, starts: dict[Load, Expr], each: _Step, after:
 
 def _reduction_across_rows(reduce: Reduce) -> Stmt:
     start = _starting_value(reduce)
-    total = _variable("total", start.dtype)
-    starts: dict[Load, Expr] = {total: start}
-    steps: dict[Load, Callable[[Expr], Expr]] = {total: partial(_running_step, reduce, total)}
-    result: Expr = total
-    if is_float_extreme(reduce.op, total.dtype) and not reduce.absolute:
-        zero, word = winning_zero(reduce.op, total.dtype)
+    accumulator = _variable("accumulator", start.dtype)
+    starts: dict[Load, Expr] = {accumulator: start}
+    steps: dict[Load, Callable[[Expr], Expr]] = {accumulator: partial(_running_step, reduce, accumulator)}
+    result: Expr = accumulator
+    if is_float_extreme(reduce.op, accumulator.dtype) and not reduce.absolute:
+        zero, word = winning_zero(reduce.op, accumulator.dtype)
         least = _variable("least_bits", word)
         starts[least] = build.const(word.limits[1], word)
         steps[least] = lambda element: build.apply(Op.MIN, least, build.reinterpret(element, word))
-        tests = build.apply(Op.EQ, total, zero), build.apply(Op.EQ, least, build.reinterpret(zero, word))
-        result = build.select(build.all_of(tests), zero, total)
+        tests = build.apply(Op.EQ, accumulator, zero), build.apply(Op.EQ, least, build.reinterpret(zero, word))
+        result = build.select(build.all_of(tests), zero, accumulator)
 
     def each(position: tuple[Expr, ...]) -> list[Stmt]:
         return [Store(variable.buffer, (), step(reduced_element(reduce, position))) for variable, step in steps.items()]
 
-    return _along_rows(reduce, starts, each, lambda row: [_store_total(reduce, row, result)])
+    return _along_rows(reduce, starts, each, lambda row: [_store_result(reduce, row, result)])
 
 
 def _reduction_along_rows(reduce: Reduce) -> Iterator[Stmt]:
     start, shape, place = _starting_value(reduce), reduce.target.shape, reduce.location
-    totals, nans = (Region.whole(Buffer(name, shape, start.dtype, "fragment")) for name in ("totals", "nans"))
+    accumulators, nans = (
+        Region.whole(Buffer(name, shape, start.dtype, "fragment")) for name in ("accumulators", "nans")
+    )
     keeps_nan = reduce.propagate_nan and start.dtype.is_float
     zero = build.const(0, start.dtype)
 
     def update(position: tuple[Var, ...]) -> Iterator[Stmt]:
         element, row = reduced_element(reduce, position), position[:-1]
-        yield ReductionStep(reduce.op, totals.buffer, row, element, location=place)
+        yield ReductionStep(reduce.op, accumulators.buffer, row, element, location=place)
         if keeps_nan:
             yield Atomic(Op.ADD, nans.buffer, row, build.select(_is_nan(element), element, zero), location=place)
 
     def finish(row: tuple[Var, ...]) -> list[Stmt]:
-        total, nan = totals.load(row), nans.load(row)
-        return [_store_total(reduce, row, build.select(_is_nan(nan), nan, total) if keeps_nan else total)]
+        accumulator, nan = accumulators.load(row), nans.load(row)
+        return [_store_result(reduce, row, build.select(_is_nan(nan), nan, accumulator) if keeps_nan else accumulator)]
 
-    for tile, first in ((totals, start), (nans, zero))[: 1 + keeps_nan]:
+    for tile, first in ((accumulators, start), (nans, zero))[: 1 + keeps_nan]:
         yield from (Alloc(tile.buffer), as_loop(Fill(tile, first)))
     yield from (loop_over(reduce.source.shape, update, reduce), loop_over(shape, finish, Stmt()))
 
@@ -187,14 +189,14 @@ def _is_nan(value: Expr) -> Expr:
 
 
 def _scan(scan: Scan) -> Stmt:
-    target, total = scan.target, _variable("total", scan.target.buffer.dtype.working)
+    target, accumulator = scan.target, _variable("accumulator", scan.target.buffer.dtype.working)
 
     def each(position: tuple[Expr, ...]) -> list[Stmt]:
         if scan.reverse:
             position = (*position[:-1], build.sub(build.sub(target.shape[-1], 1), position[-1]))
         return [
-            Store(total.buffer, (), build.apply(scan.op, total, reduced_element(scan, position))),
-            store_total(scan, position, total),
+            Store(accumulator.buffer, (), build.apply(scan.op, accumulator, reduced_element(scan, position))),
+            store_result(scan, position, accumulator),
         ]
 
-    return _along_rows(scan, {total: build.reduction_identity(scan.op, total.dtype)}, each, lambda _: [])
+    return _along_rows(scan, {accumulator: build.reduction_identity(scan.op, accumulator.dtype)}, each, lambda _: [])

@@ -1,4 +1,4 @@
-"""Products with a packed right operand, as loops around micro-kernels.
+"""GEMMs with a packed right operand, as loops around micro-kernels.
 
 The rows are the outer loop, so the left operand is read from memory once, and the right one streams from cache.
 """
@@ -39,39 +39,39 @@ def emit_gemm(gemm: Gemm, scope: Scope) -> None:
     live_rows, live_columns = map(scope, gemm.live or gemm.c.shape)
     a, b, c = (scope.address(side.buffer, side.origin) for side in (gemm.a, gemm.b, gemm.c))
     a_stride, c_stride = (scope(layout.strides(side.buffer)[side.axes[0]]) for side in (gemm.a, gemm.c))
-    depth, packed_depth = (scope(build.floordiv(size, unit.group)) for size in (gemm.a.shape[1], packed.shape[-2]))
+    k_size, packed_k = (scope(build.floordiv(size, unit.group)) for size in (gemm.a.shape[1], packed.shape[-2]))
     clear, word = scope(gemm.clear), unit.word
     is_even = divisor(gemm.a.shape[1]) % (UNROLL * unit.group) == 0
     panels = -(-columns // panel)
     groups = row_groups(rows, panel // scope.isa.lanes_of(dtype), scope.isa)
-    # Kept tiles lie in the order of their use, so the next product's right operand follows this one's.
+    # Kept tiles lie in the order of their use, so the next GEMM's right operand follows this one's.
     b_pace = -(-panel // sum(count for _, count in groups)) if _is_far(packed) else 0
-    starts = _bias_corrections(b, depth, packed_depth, panel, panels, unit, scope) if unit.left_bias else b
+    starts = _bias_corrections(b, k_size, packed_k, panel, panels, unit, scope) if unit.left_bias else b
 
     first_row = 0
     for height, count in groups:
         a_share = prefetched_rows(height, columns, panel) if _is_far(gemm.a.buffer) else 0
         with code.count(live_rows.min(first_row + height * count), first_row, height) as row:
             # After the last rows comes, most likely, the next stretch of the first ones.
-            ahead = code.select(row + height < live_rows, (row + height) * a_stride, depth * unit.group)
+            ahead = code.select(row + height < live_rows, (row + height) * a_stride, k_size * unit.group)
             for start, stop in column_runs(columns, panel):
                 kernel = MicroKernel(
                     unit, dtype, height, min(panel, stop - start), is_even, panel, None, a_share, b_pace
                 )
                 with code.count(live_columns.min(stop), start, panel) as column:
-                    left, right = a.offset(row * a_stride, unit.storage), b.offset(column * packed_depth, word)
+                    left, right = a.offset(row * a_stride, unit.storage), b.offset(column * packed_k, word)
                     share = (column // panel * a_share).min(height - a_share) * a_stride
                     next_left = a.offset(ahead + share, unit.storage)
-                    next_right = right.offset(packed_depth * panel * (row + panels * rows) // rows, word)
+                    next_right = right.offset(packed_k * panel * (row + panels * rows) // rows, word)
                     result, first = c.offset(row * c_stride + column, dtype), starts.offset(column, word)
                     operands = (
                         left,
                         a_stride,
                         right,
-                        depth,
+                        k_size,
                         result,
                         c_stride,
-                        depth,
+                        k_size,
                         clear,
                         next_left,
                         next_right,
@@ -88,23 +88,23 @@ def _is_far(buffer: Buffer) -> bool:
 
 
 def _bias_corrections(
-    b: Val, depth: Val, packed_depth: Val, panel: int, panels: int, unit: Multiplier, scope: Scope
+    b: Val, k_size: Val, packed_k: Val, panel: int, panels: int, unit: Multiplier, scope: Scope
 ) -> Val:
     """For each column, minus what the multiplier gives for a left row of zeros."""
     code, word, lanes = scope.code, unit.word, scope.isa.lanes
     found, bias = code.stack(panels * panel * word.bytes), code.const(unit.left_bias, word, lanes)
     with code.count(panels * panel, step=panel) as column:
         sums = {start: code.variable(code.const(0, word, lanes)) for start in range(0, panel, lanes)}
-        with code.count(depth) as k:
-            row = b.offset(column * packed_depth + k * panel, word)
-            for start, total in sums.items():
-                total.set(unit.step(bias, code.load(row.offset(start, word), word, lanes), total.get()))
-        for start, total in sums.items():
-            code.store(-total.get(), found.offset(column + start, word))
+        with code.count(k_size) as k:
+            row = b.offset(column * packed_k + k * panel, word)
+            for start, accumulator in sums.items():
+                accumulator.set(unit.step(bias, code.load(row.offset(start, word), word, lanes), accumulator.get()))
+        for start, accumulator in sums.items():
+            code.store(-accumulator.get(), found.offset(column + start, word))
     return found
 
 
-# Products of a few rows, whose time goes into reading the right operand. That is read once, where it lies.
+# GEMMs of a few rows, whose time goes into reading the right operand. That is read once, where it lies.
 #
 # If its rows are contiguous, a few of them at a time are swept from end to end, which the memory system follows best.
 # If its columns are, each element of the result is a dot product along them.
@@ -114,15 +114,15 @@ _SWEPT_ROWS = 8
 
 
 def emit_thin_gemm(gemm: Gemm, scope: Scope) -> None:
-    product = _Product(gemm, scope)
+    product = _PackedGemm(gemm, scope)
     return product.by_sweeps() if layout.contiguous_axis(gemm.b) == 1 else product.by_dots()
 
 
-class _Product:
+class _PackedGemm:
     def __init__(self, gemm: Gemm, scope: Scope) -> None:
         self.code, self.isa, self.dtype, self.b_type = scope.code, scope.isa, gemm.c.buffer.dtype, gemm.b.buffer.dtype
         self.rows, self.columns = (scope.facts.interval(extent)[1] for extent in gemm.c.shape)
-        self.live_rows, self.depth, self.clear = (
+        self.live_rows, self.k_size, self.clear = (
             scope((gemm.live or gemm.c.shape)[0]),
             scope(gemm.a.shape[1]),
             scope(gemm.clear),
@@ -130,7 +130,7 @@ class _Product:
         self.a, self.b, self.c = (scope.address(side.buffer, side.origin) for side in (gemm.a, gemm.b, gemm.c))
         self.a_stride, self.c_stride = (scope(layout.strides(side.buffer)[side.axes[0]]) for side in (gemm.a, gemm.c))
         self.b_stride = scope(layout.strides(gemm.b.buffer)[gemm.b.axes[layout.contiguous_axis(gemm.b) == 0]])
-        self.depth_divisor, self.lanes = divisor(gemm.a.shape[1]), scope.isa.lanes_of(self.dtype)
+        self.k_divisor, self.lanes = divisor(gemm.a.shape[1]), scope.isa.lanes_of(self.dtype)
         assert isinstance(gemm.a.buffer, layout.PackedTile)
         self.unit = gemm.a.buffer.multiplier
         self.prefetches = self.rows > 2  # With less arithmetic between the loads, the hardware keeps ahead by itself.
@@ -138,10 +138,10 @@ class _Product:
     def by_sweeps(self) -> None:
         code, dtype, b_type = self.code, self.dtype, self.b_type
         vectors = panel_vectors(self.rows, self.columns, dtype, self.isa)
-        width, is_even = vectors * self.lanes, self.depth_divisor % UNROLL == 0
-        # A product of no depth may still have to clear the result.
-        with code.count(self.depth.max(1), step=_SWEPT_ROWS) as k:
-            depth, clear = (self.depth - k).min(_SWEPT_ROWS), self.clear & k.eq(0)
+        width, is_even = vectors * self.lanes, self.k_divisor % UNROLL == 0
+        # A GEMM with K = 0 may still have to clear the result.
+        with code.count(self.k_size.max(1), step=_SWEPT_ROWS) as k:
+            k_size, clear = (self.k_size - k).min(_SWEPT_ROWS), self.clear & k.eq(0)
             for start, stop in column_runs(self.columns, width):
                 with code.count(stop, start, width) as column:
                     right, first_row = self.b.offset(k * self.b_stride + column, b_type), 0
@@ -159,7 +159,7 @@ class _Product:
                         )
                         with code.count(self.live_rows.min(first_row + height * count), first_row, height) as row:
                             left, result = self.a.offset(row * self.a_stride + k, dtype), self._result(row, column)
-                            operands = left, self.a_stride, right, self.b_stride, result, self.c_stride, depth, clear
+                            operands = left, self.a_stride, right, self.b_stride, result, self.c_stride, k_size, clear
                             kernel.call(Operands(*operands, left, later, left), self.isa)
                         first_row += height * count
 
@@ -180,10 +180,10 @@ class _Product:
     def _dots(self, row: Val, column: Val, height: int, width: int) -> None:
         code, isa, dtype, b_type, lanes = self.code, self.isa, self.dtype, self.b_type, self.lanes
         unit = self.unit
-        read_as, depth = b_type if unit.group == 1 else unit.word, self.depth // unit.group
+        read_as, k_size = b_type if unit.group == 1 else unit.word, self.k_size // unit.group
         lefts = [self.a.offset((row + n) * self.a_stride, unit.storage) for n in range(height)]
         rights = [self.b.offset((column + n) * self.b_stride, b_type) for n in range(width)]
-        totals = [[code.variable(code.const(0, dtype, lanes)) for _ in rights] for _ in lefts]
+        accumulators = [[code.variable(code.const(0, dtype, lanes)) for _ in rights] for _ in lefts]
         # Between them, the groups of rows fetch the next columns.
         share = -(-width * height // self.rows) * self.prefetches
         first_ahead = column + width + (row // height * share).min(width - share)
@@ -191,21 +191,21 @@ class _Product:
 
         def step(k: Val, mask: Val | None) -> None:
             vectors = [load_as(isa, right.offset(k, read_as), read_as, unit.word, lanes, mask) for right in rights]
-            for left, running in zip(lefts, totals, strict=True):
+            for left, running in zip(lefts, accumulators, strict=True):
                 vector = memory.load(isa, left.offset(k, unit.word), unit.word, lanes, mask)
-                for other, total in zip(vectors, running, strict=True):
-                    total.set(unit.step(vector, other, total.get()))
+                for other, accumulator in zip(vectors, running, strict=True):
+                    accumulator.set(unit.step(vector, other, accumulator.get()))
 
-        whole = depth & -lanes
+        whole = k_size & -lanes
         with code.count(whole, step=lanes) as k:
             for ahead in aheads:
                 ahead.offset(k, read_as).prefetch()
             step(k, None)
-        if self.depth_divisor % (lanes * unit.group):
-            with code.when(whole < depth):
-                step(whole, code.vector(range(lanes), INT32) < (depth - whole).to(INT32))
-        for n, running in enumerate(totals):
-            place, sums = self._result(row + n, column), _lane_sums([total.get() for total in running])
+        if self.k_divisor % (lanes * unit.group):
+            with code.when(whole < k_size):
+                step(whole, code.vector(range(lanes), INT32) < (k_size - whole).to(INT32))
+        for n, running in enumerate(accumulators):
+            place, sums = self._result(row + n, column), _lane_sums([accumulator.get() for accumulator in running])
             code.store(code.select(self.clear, sums, sums + code.load(place, dtype, width)), place)
 
 

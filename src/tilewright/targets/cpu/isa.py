@@ -1,4 +1,4 @@
-"""The instruction sets, and which of them this processor has."""
+"""The instruction sets, and which of them this CPU has."""
 
 from __future__ import annotations
 
@@ -25,14 +25,14 @@ class InstructionSet:
     multiplies_by_lane: bool
     """Whether a multiply-add can take one lane of a vector, so that no broadcast is needed."""
     cache_ways: int
-    """The associativity of the first-level cache: this processor's if it says, or else a typical one's."""
+    """The associativity of the first-level cache: this CPU's if it says, or else a typical one's."""
     machine: Machine
     needs: tuple[str, ...]
     runs_here: bool = False
     last_cache_bytes: int = 32 << 20
     """What a program can expect to keep in the last-level cache: all of a small one, or its share of a large one."""
     extensions: frozenset[str] = frozenset()
-    """The dot-product instructions that this processor has for these vectors."""
+    """The dot-product instructions that this CPU has for these vectors."""
     math: Specializations = field(default_factory=dict, compare=False, repr=False)
     """Functions written in instructions of its own, which LLVM cannot emulate on another machine."""
 
@@ -69,7 +69,7 @@ def host_machine() -> Machine:
         triple, cpu = llvm.get_process_triple(), llvm.get_host_cpu_name()
         try:
             features = llvm.get_host_cpu_features()
-        except RuntimeError:  # LLVM cannot ask on every system; the processor's name then implies them.
+        except RuntimeError:  # LLVM cannot ask on every system; the CPU's name then implies them.
             features = {}
     if triple.startswith("aarch64"):  # LLVM does not ask for these.
         with suppress(OSError):
@@ -90,7 +90,7 @@ def _host_cache(level: int, figure: str) -> int | None:
 
 @cache
 def instruction_sets() -> dict[str, InstructionSet]:
-    """By name, best first. One that this processor has is tuned for it."""
+    """By name, best first. One that this CPU has is tuned for it."""
     host = host_machine()
     architecture, flags = host.triple.partition("-")[0].replace("arm64", "aarch64"), host.features.split(",")
     found = {}
@@ -109,7 +109,7 @@ def instruction_sets() -> dict[str, InstructionSet]:
 
 
 def portable_instruction_set(name: str) -> InstructionSet:
-    """For code that runs on every processor that has it."""
+    """For code that runs on every CPU that has it."""
     (isa,) = (isa for isa in _BEST_FIRST if isa.name == name)
     features = [*filter(None, [isa.machine.features]), *(f"+{feature}" for feature in isa.needs)]
     return replace(isa, machine=replace(isa.machine, features=",".join(features)))
@@ -119,4 +119,4 @@ def best_instruction_set() -> InstructionSet:
     for isa in instruction_sets().values():
         if isa.runs_here:
             return isa
-    raise DeviceError("this processor has neither AVX2 with FMA nor NEON", 'Use target="interpret".')
+    raise DeviceError("this CPU has neither AVX2 with FMA nor NEON", 'Use target="interpret".')

@@ -239,7 +239,7 @@ class Origins:
 
 
 def find_candidates(launch: Launch, dependences: Dependences, origins: Origins) -> list[Candidate]:
-    """Fresh tiles that one copy fills from a read-only tensor, and only products read, by no other name.
+    """Fresh tiles that one copy fills from a read-only tensor, and only GEMMs read, by no other name.
 
     Right operands come first.
     """

@@ -17,7 +17,7 @@ CACHE_LINE = 64
 
 @dataclass(frozen=True, eq=False, repr=False)
 class PackedTile(Buffer):
-    """A product's operand, held as its multiplier wants it, so that the copy into it does the widening.
+    """A GEMM's operand, held as its multiplier wants it, so that the copy into it does the widening.
 
     With a `panel` width, each matrix (the last two axes) is cut into strips of that many columns, and the strips are
     stored one after another: a micro-kernel then reads its strip from start to end. Where the multiplier takes several

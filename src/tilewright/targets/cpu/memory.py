@@ -70,7 +70,7 @@ def _partial_access(caller: Code, dtype: DType, lanes: int, kind: str) -> str:
     if name not in caller.module.globals:
         is_load = kind == "load"
         code = Code(
-            caller.module, name, [POINTER, (BOOL, lanes), *[vector] * (not is_load)], vector if is_load else None
+            caller.module, name, [POINTER, (BOOL, lanes), *([] if is_load else [vector])], vector if is_load else None
         )
         code.function.attributes.add("noinline")
         address, mask, *value = code.args

@@ -1,11 +1,11 @@
-"""Merges the steps of an accumulation into longer products, so that the accumulator is visited less often.
+"""Merges the steps of an accumulation into longer GEMMs, so that the accumulator is visited less often.
 
     for k in range(32):                              for k in range(4):
         gemm(a[:, k * 32 :+ 32],             →           gemm(a[:, k * 256 :+ 256],
              b[k * 32 :+ 32, :], acc)                         b[k * 256 :+ 256, :], acc)
 
-Legal for a product whose operands advance by their own depth and are not written in the loop, and whose accumulator
-stays put, is touched only by such products, and is not rounded between steps. The rest of the body is then independent
+Legal for a GEMM whose operands advance by their own K and are not written in the loop, and whose accumulator
+stays put, is touched only by such GEMMs, and is not rounded between steps. The rest of the body is then independent
 of it, and keeps the original loop.
 """
 
@@ -26,18 +26,18 @@ from tilewright.ir.statements import Block, For, Function, Gemm, Region, Stmt
 from tilewright.ir.traversal import allocated, bound_variables, substitute, used_variables
 
 
-def merge_steps(function: Function, report: Report, depth: int) -> Function:
-    """`depth` is the inner size to aim for."""
+def merge_steps(function: Function, report: Report, k_size: int) -> Function:
+    """`k_size` is the inner size to aim for."""
     dependences = Dependences.of(function)
 
     def merge_loops(block: Block, facts: Facts) -> Iterator[Stmt]:
         for stmt in block:
-            products = _mergeable(stmt, dependences, facts) if isinstance(stmt, For) else []
-            steps = _steps_to_merge(stmt, products, depth) if isinstance(stmt, For) and products else 1
+            gemms = _mergeable(stmt, dependences, facts) if isinstance(stmt, For) else []
+            steps = _steps_to_merge(stmt, gemms, k_size) if isinstance(stmt, For) and gemms else 1
             if isinstance(stmt, For) and steps > 1:
-                report.note(stmt, "merged", f"{steps} steps at a time make one product")
-                yield replace(stmt, body=Block(other for other in stmt.body if other not in products))
-                yield from _merged(stmt, products, steps, facts)
+                report.note(stmt, "merged", f"{steps} steps at a time make one GEMM")
+                yield replace(stmt, body=Block(other for other in stmt.body if other not in gemms))
+                yield from _merged(stmt, gemms, steps, facts)
             else:
                 yield stmt
 
@@ -45,14 +45,14 @@ def merge_steps(function: Function, report: Report, depth: int) -> Function:
 
 
 def _mergeable(loop: For, dependences: Dependences, facts: Facts) -> list[Gemm]:
-    products = [stmt for stmt in loop.body if isinstance(stmt, Gemm)]
-    if not products or may_exit(loop.body) or synchronizes(loop.body):
+    gemms = [stmt for stmt in loop.body if isinstance(stmt, Gemm)]
+    if not gemms or may_exit(loop.body) or synchronizes(loop.body):
         return []
     inner, local = bound_variables(loop.body), set(allocated(loop.body))
     written = set(map(dependences.alias_class, buffers_written(loop.body)))
-    products = [
+    gemms = [
         gemm
-        for gemm in products
+        for gemm in gemms
         if _advances(gemm, loop.var)
         and _clears_first_or_never(gemm, loop, facts)
         and gemm.c.buffer.dtype.working is gemm.c.buffer.dtype
@@ -61,23 +61,23 @@ def _mergeable(loop: For, dependences: Dependences, facts: Facts) -> list[Gemm]:
         and not any(region.buffer.memory in local for region in (gemm.a, gemm.b, gemm.c))
         and not any(dependences.alias_class(region.buffer) in written for region in (gemm.a, gemm.b))
     ]
-    others = [stmt for stmt in loop.body if stmt not in products]
+    others = [stmt for stmt in loop.body if stmt not in gemms]
     entangled = buffers_read(others) | buffers_written(others)
-    first = {gemm.c.buffer: gemm for gemm in reversed(products)}
-    for gemm in products:
-        # A merged clear would wipe out several steps of an earlier product, not one.
+    first = {gemm.c.buffer: gemm for gemm in reversed(gemms)}
+    for gemm in gemms:
+        # A merged clear would wipe out several steps of an earlier GEMM, not one.
         if gemm.clear is not build.FALSE and gemm is not first[gemm.c.buffer]:
             entangled.add(gemm.c.buffer)
-    return [gemm for gemm in products if gemm.c.buffer not in entangled]
+    return [gemm for gemm in gemms if gemm.c.buffer not in entangled]
 
 
 def _advances(gemm: Gemm, var: Var) -> bool:
     def moves(region: Region, axis: int | None) -> bool:
         steps = (Affine.of(start).step(var) for start in region.origin)
-        return all(step == (depth if position == axis else 0) for position, step in enumerate(steps))
+        return all(step == (k_size if position == axis else 0) for position, step in enumerate(steps))
 
-    depth = static_value(gemm.a.shape[1])
-    return bool(depth) and moves(gemm.a, gemm.a.axes[1]) and moves(gemm.b, gemm.b.axes[0]) and moves(gemm.c, None)
+    k_size = static_value(gemm.a.shape[1])
+    return bool(k_size) and moves(gemm.a, gemm.a.axes[1]) and moves(gemm.b, gemm.b.axes[0]) and moves(gemm.c, None)
 
 
 def _clears_first_or_never(gemm: Gemm, loop: For, facts: Facts) -> bool:
@@ -85,8 +85,8 @@ def _clears_first_or_never(gemm: Gemm, loop: For, facts: Facts) -> bool:
     return simplify(gemm.clear, later) is build.FALSE
 
 
-def _steps_to_merge(loop: For, products: list[Gemm], depth: int) -> int:
-    most = max(1, depth // max(static_value(gemm.a.shape[1]) or 1 for gemm in products))
+def _steps_to_merge(loop: For, gemms: list[Gemm], k_size: int) -> int:
+    most = max(1, k_size // max(static_value(gemm.a.shape[1]) or 1 for gemm in gemms))
     if not isinstance(loop.extent, Const):
         return most
     count: int = loop.extent.value
@@ -94,17 +94,17 @@ def _steps_to_merge(loop: For, products: list[Gemm], depth: int) -> int:
     return -(-count // groups)
 
 
-def _merged(loop: For, products: list[Gemm], steps: int, facts: Facts) -> Block:
+def _merged(loop: For, gemms: list[Gemm], steps: int, facts: Facts) -> Block:
     group = Var(loop.var.name)
     groups, first = simplify(build.ceildiv(loop.extent, steps), facts), build.mul(group, steps)
     count = simplify(build.minimum(steps, build.sub(loop.extent, first)), facts.counting([(group, groups)]))
 
     def lengthened(gemm: Gemm) -> Gemm:
-        depth: Expr = build.mul(count, gemm.a.shape[1])
-        a, b = replace(gemm.a, shape=(gemm.a.shape[0], depth)), replace(gemm.b, shape=(depth, gemm.b.shape[1]))
+        k_size: Expr = build.mul(count, gemm.a.shape[1])
+        a, b = replace(gemm.a, shape=(gemm.a.shape[0], k_size)), replace(gemm.b, shape=(k_size, gemm.b.shape[1]))
         return replace(gemm, a=a, b=b, max_depth=gemm.max_depth * steps)
 
-    body = Block(map(lengthened, products))
-    if groups is build.ONE:  # Without its loop, the product may merge again in the loop around it.
+    body = Block(map(lengthened, gemms))
+    if groups is build.ONE:  # Without its loop, the GEMM may merge again in the loop around it.
         return substitute(body, {loop.var: build.ZERO, group: build.ZERO})
     return Block([replace(loop, var=group, extent=groups, body=substitute(body, {loop.var: first}))])

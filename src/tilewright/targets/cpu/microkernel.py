@@ -1,6 +1,6 @@
-"""The innermost loop of a product.
+"""The innermost loop of a GEMM.
 
-A micro-kernel keeps a few rows of one panel of the result in registers. For each step of the depth it loads one row of
+A micro-kernel keeps a few rows of one panel of the result in registers. For each step of K it loads one row of
 the right operand's panel, and multiplies that by one broadcast word from each of its rows of the left operand.
 """
 
@@ -24,7 +24,7 @@ UNROLL = 4
 
 @dataclass(frozen=True)
 class Operands:
-    """A call's arguments. Strides count elements, and the depth words. A biased multiplier's sums begin at `start`."""
+    """A call's arguments. Strides count elements, and K words. A biased multiplier's sums begin at `start`."""
 
     a: Val
     a_stride: Val
@@ -32,7 +32,7 @@ class Operands:
     b_stride: Val
     c: Val
     c_stride: Val
-    depth: Val
+    k_size: Val
     clear: Val
     next_a: Val
     next_b: Val
@@ -50,10 +50,10 @@ class MicroKernel:
     """
 
     multiplier: Multiplier
-    total: DType
+    accumulator: DType
     rows: int
     columns: int
-    has_even_depth: bool
+    has_even_k: bool
     panel: int | None = None
     tensor: DType | None = None
     a_share: int = 0
@@ -65,21 +65,26 @@ class MicroKernel:
 
     def _define(self, module: Any, isa: InstructionSet) -> str:
         name = f"product_{self.rows}x{self.columns}_{self.multiplier.storage}"
-        name += f".{self.panel or self.tensor}.{self.has_even_depth:d}.{self.a_share}.{self.b_pace}"
+        name += f".{self.panel or self.tensor}.{self.has_even_k:d}.{self.a_share}.{self.b_pace}"
         if name in module.globals:
             return name
         code = Code(module, name, _PARAMETERS, None)
         code.function.attributes.add("noinline")
-        given, unit, word, lanes = Operands(*code.args), self.multiplier, self.multiplier.word, isa.lanes_of(self.total)
+        given, unit, word, lanes = (
+            Operands(*code.args),
+            self.multiplier,
+            self.multiplier.word,
+            isa.lanes_of(self.accumulator),
+        )
         starts = range(0, self.columns, lanes)
         masks = {start: lane_mask(code, self.columns - start, lanes) for start in starts}
         firsts = {
             start: code.load(given.start.offset(start, word), word, lanes)
             if unit.left_bias
-            else code.const(0, self.total, lanes)
+            else code.const(0, self.accumulator, lanes)
             for start in starts
         }
-        totals = {(row, start): code.variable(firsts[start]) for row in range(self.rows) for start in starts}
+        accumulators = {(row, start): code.variable(firsts[start]) for row in range(self.rows) for start in starts}
         a_rows = [given.a.offset(given.a_stride * row, unit.storage) for row in range(self.rows)]
         b_type, b_stride = self.tensor or word, self.panel or given.b_stride
 
@@ -91,7 +96,7 @@ class MicroKernel:
             return code.load(row.offset(start, word), word, lanes)
 
         def steps(k: Val, count: int) -> None:
-            sums = {cell: total.get() for cell, total in totals.items()}
+            sums = {cell: accumulator.get() for cell, accumulator in accumulators.items()}
             lefts, rights = [row.offset(k, word) for row in a_rows], given.b.offset(k * b_stride, b_type)
             at_once = min(count, lanes) if isa.multiplies_by_lane else 1
             loaded: dict[int, Val] = {}
@@ -106,26 +111,30 @@ class MicroKernel:
                     left = left if bias is None else left ^ bias
                     for start, vector in zip(starts, vectors, strict=True):
                         sums[row, start] = unit.step(left, vector, sums[row, start])
-            for cell, total in totals.items():
-                total.set(sums[cell])
+            for cell, accumulator in accumulators.items():
+                accumulator.set(sums[cell])
 
-        unrolled = given.depth & -UNROLL
+        unrolled = given.k_size & -UNROLL
         with code.count(unrolled, step=UNROLL) as k:
             for row in range(self.a_share):
                 given.next_a.offset(given.a_stride * row + k * unit.group, unit.storage).prefetch()
             if not self.tensor:
                 _prefetch(given.next_b.offset(k * self.b_pace, word), self.b_pace * UNROLL * word.bytes)
             steps(k, UNROLL)
-        if not self.has_even_depth:
-            with code.count(given.depth, unrolled) as k:
+        if not self.has_even_k:
+            with code.count(given.k_size, unrolled) as k:
                 steps(k, 1)
 
-        places = {(row, start): given.c.offset(given.c_stride * row + start, self.total) for row, start in totals}
+        places = {
+            (row, start): given.c.offset(given.c_stride * row + start, self.accumulator) for row, start in accumulators
+        }
         with code.when(~given.clear):
-            for cell, total in totals.items():
-                total.set(total.get() + memory.load(isa, places[cell], self.total, lanes, masks[cell[1]]))
-        for cell, total in totals.items():
-            memory.store(isa, places[cell], total.get(), masks[cell[1]])
+            for cell, accumulator in accumulators.items():
+                accumulator.set(
+                    accumulator.get() + memory.load(isa, places[cell], self.accumulator, lanes, masks[cell[1]])
+                )
+        for cell, accumulator in accumulators.items():
+            memory.store(isa, places[cell], accumulator.get(), masks[cell[1]])
         return code.finish()
 
 
@@ -150,7 +159,7 @@ def load_as(isa: InstructionSet, address: Val, stored: DType, wanted: DType, lan
     return conversions.convert(conversions.from_stored(raw, stored), stored, wanted)
 
 
-# Chooses the block of a product's result that stays in registers.
+# Chooses the block of a GEMM's result that stays in registers.
 
 
 _MAX_ROWS = 8  # Each row of the left operand takes an address register.
@@ -178,10 +187,10 @@ def prefetched_rows(height: int, columns: int, panel: int) -> int:
 
 def panel_vectors(rows: int, columns: int, dtype: DType, isa: InstructionSet) -> int:
     """The width in vectors that takes the fewest cycles a step, by a simple model; loads break ties."""
-    total = -(-columns // isa.lanes_of(dtype))
+    accumulator = -(-columns // isa.lanes_of(dtype))
 
     def cycles(vectors: int) -> float:
-        widths = ((vectors, total // vectors), (total % vectors, total % vectors > 0))
+        widths = ((vectors, accumulator // vectors), (accumulator % vectors, accumulator % vectors > 0))
         return sum(
             across
             * down
@@ -192,7 +201,7 @@ def panel_vectors(rows: int, columns: int, dtype: DType, isa: InstructionSet) ->
 
     # The packing loops write `isa.lanes` elements at a time, and must not straddle two panels.
     unit = isa.lanes // isa.lanes_of(dtype)
-    return min(range(unit, max(unit, min(total, isa.registers // 4)) + 1, unit), key=cycles)
+    return min(range(unit, max(unit, min(accumulator, isa.registers // 4)) + 1, unit), key=cycles)
 
 
 def column_runs(columns: int, panel: int) -> list[tuple[int, int]]:

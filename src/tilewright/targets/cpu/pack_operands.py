@@ -1,11 +1,11 @@
-"""Gives each product operands that a micro-kernel can read, copying those that it cannot.
+"""Gives each GEMM operands that a micro-kernel can read, copying those that it cannot.
 
                                       alloc b_packed; copy(b[k, n], b_packed)
     gemm(a[m, k], b[k, n], acc)   →   if a[m, k] is in range: gemm(a[m, k], b_packed, acc)
                                       else: alloc a_packed; copy(a[m, k], a_packed); gemm(a_packed, b_packed, acc)
 
 The right operand is packed into panels, unless a few rows are all that would ever use it. The left one and the result
-are used where they lie if they have the type of the arithmetic and contiguous rows. Products that share an operand
+are used where they lie if they have the type of the arithmetic and contiguous rows. GEMMs that share an operand
 share its copy.
 """
 
@@ -73,15 +73,15 @@ class _Packer:
     def product(self, gemm: Gemm) -> Iterator[Stmt]:
         compute = compute_type(gemm.c.buffer.dtype)
         if not _is_plain(gemm.c, compute) or simplify(gemm.c.in_range(), self.facts) is not build.TRUE:
-            total = Region.whole(Buffer(f"{gemm.c.buffer.name}_total", gemm.c.shape, compute, "fragment"))
-            yield Alloc(total.buffer)
+            accumulator = Region.whole(Buffer(f"{gemm.c.buffer.name}_total", gemm.c.shape, compute, "fragment"))
+            yield Alloc(accumulator.buffer)
             if gemm.clear is not build.TRUE:
-                yield Copy(gemm.c, total, location=gemm.location)
-            yield from self.product(replace(gemm, c=total))
-            yield Copy(total, gemm.c, location=gemm.location)
+                yield Copy(gemm.c, accumulator, location=gemm.location)
+            yield from self.product(replace(gemm, c=accumulator))
+            yield Copy(accumulator, gemm.c, location=gemm.location)
             return
         if gemm.c.shape[1] is build.ONE and _is_plain(flipped := gemm.c.permuted((1, 0)), compute):
-            # One column is one row of the transposed product.
+            # One column is one row of the transposed GEMM.
             a, b, live = gemm.b.permuted((1, 0)), gemm.a.permuted((1, 0)), gemm.live and gemm.live[::-1]
             gemm = replace(gemm, a=a, b=b, c=flipped, live=live)
         b = gemm.b
@@ -103,7 +103,7 @@ class _Packer:
             yield If(condition, *(Block(way(replace(self), gemm)) for way in (first, second)), location=gemm.location)
 
     def _thin(self, gemm: Gemm) -> Iterator[Stmt]:
-        self.report.note(gemm, "product", f"few rows, so {gemm.b.buffer.name} is read where it lies")
+        self.report.note(gemm, "gemm", f"few rows, so {gemm.b.buffer.name} is read where it lies")
         unit = self._multiplier(gemm)
         has_words = contiguous_axis(gemm.b) == 0 and unit.storage is gemm.dtype and not unit.left_bias
         yield from self._packing_left(gemm, unit if has_words else plain(gemm.c.buffer.dtype))
@@ -113,7 +113,7 @@ class _Packer:
         rows, columns = (self.facts.interval(extent)[1] for extent in gemm.c.shape)
         vectors = panel_vectors(rows, columns, compute, isa)
         panel, height = vectors * isa.lanes_of(compute), row_groups(rows, vectors, isa)[0][0]
-        self.report.note(gemm, "product", f"{height}×{panel} {unit.name} micro-kernel")
+        self.report.note(gemm, "gemm", f"{height}×{panel} {unit.name} micro-kernel")
         gemm = replace(gemm, b=(yield from self._packed(gemm, gemm.b, unit, panel)))
 
         a = gemm.a
@@ -140,8 +140,8 @@ class _Packer:
         copies = self.copies.setdefault(self.dependences.alias_class(operand.buffer), {})
         if key not in copies:
             most = max(1, min(gemm.max_depth, self.facts.interval(gemm.a.shape[1])[1]))
-            depth = build.index(-(-most // unit.group) * unit.group)
-            shape = (depth, operand.shape[1]) if panel else (operand.shape[0], depth)
+            k_size = build.index(-(-most // unit.group) * unit.group)
+            shape = (k_size, operand.shape[1]) if panel else (operand.shape[0], k_size)
             tile = PackedTile(
                 f"{operand.buffer.name}_packed", shape, gemm.dtype, "shared", multiplier=unit, panel=panel
             )

@@ -56,7 +56,7 @@ def _prefetching(loop: For, producers: Producers, report: Report) -> For:
     indirect = [copy for copy in indirect_copies(loop) if copy in moved]
     copies = dict.fromkeys(copy for copy in indirect if _is_worthwhile(copy.source))
     if not copies:
-        unless = ", as a prefetch pays only for a contiguous 512 to 8,192 bytes" * bool(indirect)
+        unless = ", as a prefetch pays only for a contiguous 512 to 8,192 bytes" if indirect else ""
         report.note(loop, "pipelined", f"its copies can run ahead, and are left to the hardware{unless}")
         return loop
     distance = stage_count(loop) - 1
@@ -119,9 +119,9 @@ def overlap_reads(function: Function, report: Report) -> Function:
     return replace(function, body=rewrite_statements(function.body, rule))
 
 
-def _overlapped(block: Block, turn: Var, report: Report) -> Block:
+def _overlapped(block: Block, counter: Var, report: Report) -> Block:
     loops = [stmt for stmt in block if isinstance(stmt, Parallel)]
-    inputs = {loop: _rows_read(loop, turn) for loop in loops}
+    inputs = {loop: _rows_read(loop, counter) for loop in loops}
     seen: set[Buffer] = set()
     for loop in loops:  # Only the first reading of a tensor waits for memory.
         inputs[loop] = [row for row in inputs[loop] if row.buffer not in seen]
@@ -138,7 +138,7 @@ def _overlapped(block: Block, turn: Var, report: Report) -> Block:
             hosts[loop] = busiest[loop.extents][1]
     hints: dict[Stmt, list[Stmt]] = {}
     for loop, host in reversed(hosts.items()):
-        moved: dict[Expr, Expr] = {**dict(zip(loop.vars, host.vars, strict=True)), turn: build.add(turn, 1)}
+        moved: dict[Expr, Expr] = {**dict(zip(loop.vars, host.vars, strict=True)), counter: build.add(counter, 1)}
         for row in inputs[loop]:
             ahead = Region(row.buffer, tuple(build.substitute(index, moved) for index in row.origin))
             hints.setdefault(host, []).append(Prefetch(ahead, location=host.location))
@@ -149,8 +149,8 @@ def _overlapped(block: Block, turn: Var, report: Report) -> Block:
     )
 
 
-def _rows_read(loop: Parallel, turn: Var) -> list[Region]:
-    """Elements of tensors that the loop runs along, and that lie elsewhere at the next turn."""
+def _rows_read(loop: Parallel, counter: Var) -> list[Region]:
+    """Elements of tensors that the loop runs along, and that lie elsewhere at the next iteration."""
     inner = bound_variables(loop.body)
     elements = dict.fromkeys(
         box for stmt in walk(loop.body) for box in regions_read(stmt) if box.buffer.space == "global"
@@ -159,7 +159,7 @@ def _rows_read(loop: Parallel, turn: Var) -> list[Region]:
         element
         for element in elements
         if not any(index.loads or index.variables & inner for index in element.origin)
-        and any(Affine.of(index).step(turn) for index in element.origin)
+        and any(Affine.of(index).step(counter) for index in element.origin)
         and any(loop.vars[-1] in index.variables for index in element.origin)
         and not is_strided(element, loop.vars[-1])
     ]

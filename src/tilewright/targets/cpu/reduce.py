@@ -20,7 +20,7 @@ from tilewright.targets.llvm.expressions import apply
 from tilewright.targets.llvm.values import Val
 
 LONG_LOOP = 16  # In vectors.
-_CHAINS = 4  # Independent running totals, to cover the latency of an addition.
+_CHAINS = 4  # Independent accumulators, to cover the latency of an addition.
 
 
 def reductions_in(loop: Parallel, var: Var) -> list[Atomic]:
@@ -36,8 +36,8 @@ def reductions_in(loop: Parallel, var: Var) -> list[Atomic]:
     return [stmt for stmt in loop.body if isinstance(stmt, Atomic) and is_plain_update(stmt)]
 
 
-class Totals:
-    """The running totals that stand in for one such update."""
+class Accumulators:
+    """The accumulators that stand in for one such update."""
 
     def __init__(self, update: Atomic, scope: Scope, lanes: int, length: int) -> None:
         assert isinstance(update.op, Op)
@@ -45,31 +45,31 @@ class Totals:
         identity = scope(build.reduction_identity(self.op, self.dtype))
         width = scope.isa.lanes
         chains = max(1, _CHAINS * width // max(lanes, width)) if length >= LONG_LOOP * width else 1
-        self.totals = [scope.code.variable(identity.splat(lanes)) for _ in range(chains)]
+        self.accumulators = [scope.code.variable(identity.splat(lanes)) for _ in range(chains)]
         self.missed = _Missed(self.op, self.dtype, scope, lanes) if is_float_extreme(self.op, self.dtype) else None
 
-    def _combine(self, total: Val, value: Val) -> Val:
-        if self.op in (Op.MIN, Op.MAX):  # A total is never NaN, so one comparison passes over a value that is.
-            return value.max(total) if self.op is Op.MAX else value.min(total)
-        return apply(self.op, self.dtype, total, value)
+    def _combine(self, accumulator: Val, value: Val) -> Val:
+        if self.op in (Op.MIN, Op.MAX):  # An accumulator is never NaN, so one comparison passes over a value that is.
+            return value.max(accumulator) if self.op is Op.MAX else value.min(accumulator)
+        return apply(self.op, self.dtype, accumulator, value)
 
     def add(self, scope: Scope) -> None:
         assert scope.lanes
         value, mask = scope(self.update.value), scope.lanes.mask
         value = value if mask is None else scope.code.select(mask, value, scope(build.neutral(self.op, self.dtype)))
-        # The totals take turns, which needs no unrolling.
-        oldest, *others = (running.get() for running in self.totals)
-        for running, new in zip(self.totals, [*others, self._combine(oldest, value)], strict=True):
+        # The accumulators rotate, which needs no unrolling.
+        oldest, *others = (running.get() for running in self.accumulators)
+        for running, new in zip(self.accumulators, [*others, self._combine(oldest, value)], strict=True):
             running.set(new)
         if self.missed:
             self.missed.add(value)
 
     def finish(self, scope: Scope) -> None:
-        total = reduce(self._combine, (running.get() for running in self.totals)).fold(self._combine)
+        accumulator = reduce(self._combine, (running.get() for running in self.accumulators)).fold(self._combine)
         if self.missed:
-            total = self.missed.with_zero(total)
-            total = total if isinstance(self.update, ReductionStep) else self.missed.with_nan(total)
-        scope.values[var := Var("total", self.dtype)] = total
+            accumulator = self.missed.with_zero(accumulator)
+            accumulator = accumulator if isinstance(self.update, ReductionStep) else self.missed.with_nan(accumulator)
+        scope.values[var := Var("accumulator", self.dtype)] = accumulator
         emit_atomic(replace(self.update, value=var), scope)
 
 
@@ -85,27 +85,29 @@ class _Missed:
         self.least_bits.set(self.least_bits.get().min(value.bits_as(self.word)))
         self.met_number.set(self.met_number.get() | -value.eq(value).to(self.word))
 
-    def with_zero(self, total: Val) -> Val:
-        signed = self.code.variable(total)
-        with self.code.when(total.eq(0), likely=False):
-            signed.set(self.code.select(self.least_bits.get().eq(self.word.limits[0]).any(), self.zero.value, total))
+    def with_zero(self, accumulator: Val) -> Val:
+        signed = self.code.variable(accumulator)
+        with self.code.when(accumulator.eq(0), likely=False):
+            signed.set(
+                self.code.select(self.least_bits.get().eq(self.word.limits[0]).any(), self.zero.value, accumulator)
+            )
         return signed.get()
 
-    def with_nan(self, total: Val) -> Val:
+    def with_nan(self, accumulator: Val) -> Val:
         """In place of the identity, which would replace an element that is NaN."""
-        return self.code.select(self.met_number.get().ne(0).any(), total, math.nan)
+        return self.code.select(self.met_number.get().ne(0).any(), accumulator, math.nan)
 
 
 # A running maximum or minimum of floats, in two instructions a step.
 #
-# One plain comparison passes over a NaN if the total is never one, but cannot tell the zeros apart. So the values' bits
-# have a running minimum too, as integers of a type in which the winning zero is the lowest: +0 as unsigned, -0 as
-# signed.
+# One plain comparison passes over a NaN if the accumulator is never one, but cannot tell the zeros apart. So the
+# values' bits have a running minimum too, as integers of a type in which the winning zero is the lowest: +0 as
+# unsigned, -0 as signed.
 
 
 @dataclass(frozen=True, eq=False)
 class ReductionStep(Atomic):
-    """An update of a reduction's own total, which starts at the identity. A maximum or minimum is then never NaN."""
+    """An update of an accumulator that starts at the identity. A maximum or minimum is then never NaN."""
 
 
 def is_float_extreme(op: object, dtype: DType) -> bool:

@@ -17,7 +17,7 @@ from tilewright.targets.cpu.gemm import emit_gemm
 from tilewright.targets.cpu.lanes import LaneEvaluator, Scope
 from tilewright.targets.cpu.polling import cost_of
 from tilewright.targets.cpu.prefetch import emit_prefetch
-from tilewright.targets.cpu.reduce import Totals, reductions_in
+from tilewright.targets.cpu.reduce import Accumulators, reductions_in
 from tilewright.targets.cpu.vectorize import lane_variable, vectors_at_once
 from tilewright.targets.host import abi
 from tilewright.targets.host.records import write_frame
@@ -142,13 +142,15 @@ class StatementEmitter:
     def _vector_loop(self, loop: s.Parallel, var: Var, scope: Scope) -> None:
         extent, at_once = dict(loop.counters)[var], vectors_at_once(loop, var, scope.isa.lanes)
         lanes, length = scope.lanes_for(extent) * at_once, scope.facts.interval(extent)[1]
-        totals: dict[s.Stmt, Totals] = {stmt: Totals(stmt, scope, lanes, length) for stmt in reductions_in(loop, var)}
+        accumulators: dict[s.Stmt, Accumulators] = {
+            stmt: Accumulators(stmt, scope, lanes, length) for stmt in reductions_in(loop, var)
+        }
         for inner in scope.vectors(var, extent, at_once, cost_of(loop.body, scope.counting(var, extent).facts)):
             for stmt in loop.body:
-                totals[stmt].add(inner) if stmt in totals else self.statement(stmt, inner)
-        for total in totals.values():
+                accumulators[stmt].add(inner) if stmt in accumulators else self.statement(stmt, inner)
+        for accumulator in accumulators.values():
             with scope.code.when(scope(extent) > 0):
-                total.finish(scope.nested())
+                accumulator.finish(scope.nested())
 
 
 def _active(condition: Val, scope: Scope) -> Val:

@@ -1,9 +1,9 @@
-"""Spares a product the work that a tensor's ragged edge would waste.
+"""Spares a GEMM the work that a tensor's ragged edge would waste.
 
     gemm(a[r :+ 128, k :+ 256], b[k :+ 256, :], acc)          gemm(a[r :+ 128, k :+ min(256, K - k)], ...,
     copy(acc, c[r :+ 128, :])                           →          live=(min(128, M - r), ...))
 
-The depth stops where both operands read as zero. Rows and columns are another matter: zero times infinity is NaN, so
+K stops where both operands read as zero. Rows and columns are another matter: zero times infinity is NaN, so
 they are dropped only where nothing uses them. That is found backwards from the stores, one tile axis at a time.
 """
 
@@ -48,7 +48,7 @@ _EVERYTHING: Need = frozenset({None})
 _MAX_LIMITS = 16
 
 
-def trim_products(function: Function) -> Function:
+def trim_gemms(function: Function) -> Function:
     return rewrite_launches(function, _trim_launch)
 
 
@@ -61,7 +61,7 @@ def _trim_launch(launch: Launch) -> Launch:
 
     def trim(block: Block, facts: Facts) -> Iterator[Stmt]:
         for stmt in block:
-            yield _trim_depth(_trim_result(stmt, needs, unbound, facts), facts) if isinstance(stmt, Gemm) else stmt
+            yield _trim_k(_trim_result(stmt, needs, unbound, facts), facts) if isinstance(stmt, Gemm) else stmt
 
     body: list[Stmt] = []
     for stmt in launch.body:
@@ -80,17 +80,17 @@ def _trim_result(gemm: Gemm, needs: _Needs, unbound: set[Var], facts: Facts) -> 
     return gemm if tuple(live) == gemm.c.shape else replace(gemm, live=(live[0], live[1]))
 
 
-def _trim_depth(gemm: Gemm, facts: Facts) -> Gemm:
+def _trim_k(gemm: Gemm, facts: Facts) -> Gemm:
     a, b = gemm.a, gemm.b
     if any(build.safe_value(side.buffer).value != 0 or not facts.is_exact(side.origin[axis]) for side, axis in
            ((a, a.axes[1]), (b, b.axes[0]))):  # fmt: skip
         return gemm
     left = build.maximum(_remaining(a, a.axes[1]), _remaining(b, b.axes[0]))
-    # Instructions for narrow types take a word's worth of the depth at a time.
+    # Instructions for narrow types take a word's worth of K at a time.
     unit = math.gcd(max(1, 32 // gemm.dtype.bits), divisor(a.shape[1]))
     words = build.clamp(build.ceildiv(left, unit), 0, build.floordiv(a.shape[1], unit))
-    depth = simplify(build.mul(words, unit), facts)
-    return replace(gemm, a=replace(a, shape=(a.shape[0], depth)), b=replace(b, shape=(depth, b.shape[1])))
+    k_size = simplify(build.mul(words, unit), facts)
+    return replace(gemm, a=replace(a, shape=(a.shape[0], k_size)), b=replace(b, shape=(k_size, b.shape[1])))
 
 
 def _must_see_real_values(stmt: Stmt) -> bool:

@@ -35,7 +35,8 @@ def lane_variable(loop: Parallel, lanes: int) -> Var | None:
 def vectors_at_once(loop: Parallel, var: Var, lanes: int) -> int:
     """Two, where one at a time would wait: on a polynomial's chain of dependent steps, or on the loop's own branches.
 
-    The second holds for a long reduction, whose totals rotate, and for a store that asks each time whether to stream.
+    The second holds for a long reduction, whose accumulators rotate, and for a store that asks each time whether to
+    stream.
     """
     statements, extent = list(walk(loop.body)), dict(loop.counters)[var]
     writes = [region for stmt in statements for region in stmt.writes]

@@ -23,7 +23,7 @@ SHORT_REACH = 1 << 31
 
 @dataclass(frozen=True)
 class Variant:
-    """The default is the fast one: no overlap, and every tensor and size as `Hopes` would have it.
+    """The default is the fast one: no overlap, and every tensor and size as `Assumptions` would have it.
 
     Where the only overlap is of tensors that are the same array, `aliases` pairs each with one that stands for it.
     """
@@ -31,11 +31,11 @@ class Variant:
     overlapping: bool = False
     irregular: frozenset[Buffer | Var] = frozenset()
     aliases: tuple[tuple[Buffer, Buffer], ...] = ()
-    is_vast: bool = False
+    needs_64_bit_offsets: bool = False
     """Some tensor spans `SHORT_REACH` bytes or more."""
 
 
-class Hopes:
+class Assumptions:
     """Tensors start on 16 bytes, and so do their rows: some sizes are `multiples`, and some strides are `units`."""
 
     def __init__(self, function: Function) -> None:
@@ -52,18 +52,18 @@ class Hopes:
                 if size not in self.units and any(size in extent.variables for extent in extents):
                     self.multiples[size] = max(self.multiples.get(size, 1), per_vector)
 
-    def abandoned(self, overlapping: bool) -> Variant:
+    def general_variant(self, overlapping: bool) -> Variant:
         """The variant that assumes none of this."""
-        return Variant(overlapping, frozenset([*self.tensors, *self.multiples, *self.units]), is_vast=True)
+        return Variant(overlapping, frozenset([*self.tensors, *self.multiples, *self.units]), needs_64_bit_offsets=True)
 
 
 class Alignment:
     def __init__(self, function: Function, variant: Variant) -> None:
-        hopes, self._body, self._irregular = Hopes(function), function.body, variant.irregular
-        multiples = {size: n for size, n in hopes.multiples.items() if size not in variant.irregular}
+        assumptions, self._body, self._irregular = Assumptions(function), function.body, variant.irregular
+        multiples = {size: n for size, n in assumptions.multiples.items() if size not in variant.irregular}
         self.divisor = Divisors(multiples, lambda var: self._values.get(var))
-        self._units: dict[Expr, Expr] = {unit: build.ONE for unit in hopes.units if unit not in variant.irregular}
-        self._short = set() if variant.is_vast else set(hopes.tensors)
+        self._units: dict[Expr, Expr] = {unit: build.ONE for unit in assumptions.units if unit not in variant.irregular}
+        self._short = set() if variant.needs_64_bit_offsets else set(assumptions.tensors)
 
     @cached_property
     def _loose(self) -> set[Buffer | Var]:

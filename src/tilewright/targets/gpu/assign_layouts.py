@@ -1,7 +1,7 @@
 """Gives each parallel loop and each fragment a layout. It cannot fail.
 
-Products fix their accumulators'. A loop takes the layout of a fragment that it sweeps, and gives it to the others that
-it touches. When that stalls, the products' operands get theirs, and then the largest loop left gets one that suits its
+GEMMs fix their accumulators'. A loop takes the layout of a fragment that it sweeps, and gives it to the others that
+it touches. When that stalls, the GEMMs' operands get theirs, and then the largest loop left gets one that suits its
 accesses to memory. Wherever two uses still disagree, the fragment goes through shared memory.
 """
 
@@ -47,7 +47,7 @@ class _Assignment:
         self.context, self.fragments = context, {tile: tile.layout for tile in allocated(body) if tile.layout}
         self.facts = {loop: f for loop, f in walk_with_facts(body, context.facts) if isinstance(loop, s.Parallel)}
         self.uses = {loop: list(_uses(loop)) for loop in self.facts}
-        self.totals = {use.fragment for uses in self.uses.values() for use in uses if use.accumulates}
+        self.accumulators = {use.fragment for uses in self.uses.values() for use in uses if use.accumulates}
         self.loops: dict[s.Parallel, Layout] = {}
         self.sweepers: dict[Buffer, list[tuple[int, s.Parallel]]] = defaultdict(list)
         for position, (loop, uses) in enumerate(self.uses.items()):
@@ -58,10 +58,10 @@ class _Assignment:
             if tile.static_size == 1:
                 self.fragments.setdefault(tile, self._plain(tile))
         self._propagate(list(self.fragments))
-        for product in walk(body):
-            if isinstance(product, TiledGemm) and product.tiling.instruction.name != FMA:
-                for fragment, layout in _operands(product):
-                    if fragment not in self.totals and fragment not in self.fragments:
+        for gemm in walk(body):
+            if isinstance(gemm, TiledGemm) and gemm.tiling.instruction.name != FMA:
+                for fragment, layout in _operands(gemm):
+                    if fragment not in self.accumulators and fragment not in self.fragments:
                         self.fragments[fragment] = layout
                         self._propagate([fragment])
         for loop in sorted(self.facts, key=self._importance, reverse=True):
@@ -99,7 +99,7 @@ class _Assignment:
         self.loops[loop], settled = layout, []
         for use in self.uses[loop]:
             extents = tuple(build.ONE if axis is None else loop.extents[axis] for axis in use.axes)
-            may_decide = use.accumulates or (use.fragment not in self.totals and extents == use.fragment.shape)
+            may_decide = use.accumulates or (use.fragment not in self.accumulators and extents == use.fragment.shape)
             if may_decide and use.fragment not in self.fragments:
                 self.fragments[use.fragment] = layout.project(use.axes)
                 settled.append(use.fragment)
@@ -108,14 +108,14 @@ class _Assignment:
     def block(self, block: s.Block) -> Iterator[s.Stmt]:
         for stmt in block:
             if isinstance(stmt, s.Parallel):
-                yield from self._spread(stmt)
+                yield from self._distributed(stmt)
             elif isinstance(stmt, TiledGemm):
                 clashes = [tile for tile, layout in _operands(stmt) if not self.fragments[tile].holds(layout)]
                 yield from through_shared(stmt, clashes, self.context, self._copy)
             else:
                 yield map_blocks(stmt, self.block)
 
-    def _spread(self, loop: s.Parallel) -> Iterator[s.Stmt]:
+    def _distributed(self, loop: s.Parallel) -> Iterator[s.Stmt]:
         layout, uses = self.loops[loop], self.uses[loop]
         misfits = {use.fragment for use in uses if not self.fragments[use.fragment].holds(layout.project(use.axes))}
         may_repeat = not layout.has_replicas or _is_repeatable(loop, misfits, self.context)
@@ -125,8 +125,8 @@ class _Assignment:
             if use.fragment in misfits or (use.writes and not use.accumulates and not may_repeat)
         }
         in_replicas = may_repeat and any(use.writes and use.fragment not in clashes for use in uses)
-        spread = s.DistributedLoop(loop.vars, loop.extents, loop.body, layout, in_replicas, location=loop.location)
-        return through_shared(spread, clashes, self.context, self._copy)
+        distributed = s.DistributedLoop(loop.vars, loop.extents, loop.body, layout, in_replicas, location=loop.location)
+        return through_shared(distributed, clashes, self.context, self._copy)
 
     def _copy(self, copy: s.Copy) -> s.DistributedLoop:
         loop, is_filling = as_loop(copy), copy.target.buffer.space == "fragment"
@@ -146,10 +146,10 @@ def _uses(loop: s.Parallel) -> Iterator[_Use]:
                 yield _Use(region.buffer, axes, writes, accumulates)
 
 
-def _operands(product: TiledGemm) -> Iterator[tuple[Buffer, Layout]]:
+def _operands(gemm: TiledGemm) -> Iterator[tuple[Buffer, Layout]]:
     """Those that are fragments, each with the layout in which the instruction takes it."""
-    steps = product.tiling.steps(gemm_shape(product)[2])
-    for region, layout in ((product.a, product.tiling.a), (product.b, product.tiling.b)):
+    steps = gemm.tiling.steps(gemm_shape(gemm)[2])
+    for region, layout in ((gemm.a, gemm.tiling.a), (gemm.b, gemm.tiling.b)):
         if region.buffer.space == "fragment":
             yield region.buffer, as_stored(layout(steps), region)
 

@@ -124,7 +124,7 @@ class _Placer:
         stmt = replace(stmt, then=_statements(then), otherwise=_statements(otherwise))
         first, second = _summary(stmt, then), _summary(stmt, otherwise)
         syncs = first.syncs and second.syncs
-        pending = first.pending + second.pending + test * (not syncs)
+        pending = first.pending + second.pending + ([] if syncs else test)
         return _Step(
             stmt, test + first.exposed + second.exposed, pending, test + first.everything + second.everything, syncs
         )

@@ -66,7 +66,7 @@ class Architecture(ABC):
 
     @abstractmethod
     def matrix_instructions(self, gemm: Gemm, follows_gemm: bool, context: Context) -> Iterable[MatrixInstruction]:
-        """The candidates for a product, best first. The first whose types hold the operands is taken."""
+        """The candidates for a GEMM, best first. The first whose types hold the operands is taken."""
 
     def accepts(self, gemm: Gemm, tiling: Tiling, context: Context) -> bool:
         """Whether a candidate can be used as it was tiled."""

@@ -1,6 +1,6 @@
 """Writes out each thread's own program.
 
-    for i in spread(1024):                 move(x[8 * thread], held, 8)
+    for i in distributed(1024):            move(x[8 * thread], held, 8)
         y[i] <- x[i] * 2         →         out[0] <- held[0] * 2;  ...;  out[7] <- held[7] * 2
                                            move(out, y[8 * thread], 8)
 
@@ -63,7 +63,7 @@ class _Distributor:
             return
         match stmt:
             case s.DistributedLoop():
-                yield from self.spread(stmt, vectors[0], scope)
+                yield from self.distributed(stmt, vectors[0], scope)
             case TiledGemm():
                 yield from self.block(list(lower_gemm(stmt)), vectors, scope)
             case s.Scan():
@@ -98,7 +98,7 @@ class _Distributor:
                 yield from Transfers(vectors, scope, context).fetch(expressions(stmt))
                 yield from self.plain(stmt, vectors, scope)
 
-    def spread(self, loop: s.DistributedLoop, outer: Vector, scope: Scope) -> Iterator[s.Stmt]:
+    def distributed(self, loop: s.DistributedLoop, outer: Vector, scope: Scope) -> Iterator[s.Stmt]:
         share, is_primary = Share(loop, scope.facts, self.context), loop.layout.is_primary(self.context.thread)
         has_effects, runs = (is_primary, build.TRUE) if loop.in_replicas else (build.TRUE, is_primary)
         inner = Scope(share.facts, share.lane, set(), True, has_effects, scope.touched_later, scope.preloaded)
@@ -248,12 +248,12 @@ _WIDEST = 16
 
 @dataclass(frozen=True)
 class _Axis:
-    """The layout's `span` is repeated in `turns` rounds, which `turn` counts."""
+    """The layout's `span` is repeated `rounds` times, which `round` counts."""
 
     run: Var
     width: int
-    turn: Var
-    turns: Expr
+    round: Var
+    rounds: Expr
     span: int
 
 
@@ -264,10 +264,10 @@ class Share:
         self.width = 1 if fastest is None else math.gcd(layout.run(fastest), _WIDEST)
         self.axes: list[_Axis] = []
         for axis, ((var, extent), span) in enumerate(zip(loop.counters, layout.span, strict=True)):
-            turns = build.ONE if facts.interval(extent)[1] <= span else simplify(build.ceildiv(extent, span), facts)
-            self.axes.append(_Axis(Var(var.name), self.width if axis == fastest else 1, Var("round"), turns, span))
-        self.rounds = [(axis.turn, axis.turns) for axis in self.axes if axis.turns is not build.ONE]
-        runs = [(axis.run, build.mul(axis.turns, axis.span // axis.width)) for axis in self.axes]
+            rounds = build.ONE if facts.interval(extent)[1] <= span else simplify(build.ceildiv(extent, span), facts)
+            self.axes.append(_Axis(Var(var.name), self.width if axis == fastest else 1, Var("round"), rounds, span))
+        self.rounds = [(axis.round, axis.rounds) for axis in self.axes if axis.rounds is not build.ONE]
+        runs = [(axis.run, build.mul(axis.rounds, axis.span // axis.width)) for axis in self.axes]
         self.facts = facts.counting([*self.rounds, *runs, (self.lane, build.index(self.width))])
 
     def body(self) -> s.Block:
@@ -276,7 +276,7 @@ class Share:
             var: build.add(build.mul(axis.run, axis.width), self.lane) if axis.width > 1 else axis.run
             for var, axis in zip(loop.vars, self.axes, strict=True)
         }
-        # A loop of one turn gives a `continue` something to end.
+        # A loop of one iteration gives a `continue` something to end.
         body = s.Block([s.For(Var("once"), build.ONE, loop.body)]) if any(jumps(loop.body)) else loop.body
         is_live = build.all_of(build.less(var, extent) for var, extent in loop.counters)
         return simplify_block(substitute([s.If(is_live, body)], split), self.facts)
@@ -285,7 +285,7 @@ class Share:
         (parent,), layout = outer.slots, self.loop.layout
         starts: dict[Expr, Affine] = {}
         for axis, start in zip(self.axes, layout.start(self.context.thread), strict=True):
-            earlier = Affine.of(0 if axis.turns is build.ONE else axis.turn) * axis.span
+            earlier = Affine.of(0 if axis.rounds is build.ONE else axis.round) * axis.span
             starts[axis.run], _ = (start + earlier).split(axis.width)
         vectors = []
         for offset in sorted(layout.offsets):

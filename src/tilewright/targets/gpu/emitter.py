@@ -184,21 +184,21 @@ class Emitter:
         for row in range(down):
             for column in range(across)[:: -1 if row % 2 else 1]:  # Each shares an operand with the one before.
                 places = evaluator.registers(element(stmt.c, (row * across + column) * each_c), each_c)
-                totals = [self.code.load(place, instruction.c_type) for place in places]
+                accumulators = [self.code.load(place, instruction.c_type) for place in places]
                 if instruction.name == FMA:
-                    totals = _multiply_add(lefts[row], rights[column], totals)
+                    accumulators = _multiply_add(lefts[row], rights[column], accumulators)
                 else:
-                    totals = self.instructions.multiply(instruction, lefts[row], rights[column], totals)
-                for total, place in zip(totals, places, strict=True):
-                    self.code.store(total, place)
+                    accumulators = self.instructions.multiply(instruction, lefts[row], rights[column], accumulators)
+                for accumulator, place in zip(accumulators, places, strict=True):
+                    self.code.store(accumulator, place)
 
 
-def _multiply_add(column: list[Val], rows: list[Val], totals: list[Val]) -> list[Val]:
-    """`rows` has as many values as `totals` for each one of `column`."""
+def _multiply_add(column: list[Val], rows: list[Val], accumulators: list[Val]) -> list[Val]:
+    """`rows` has as many values as `accumulators` for each one of `column`."""
     for step, a in enumerate(column):
-        pairs = zip(rows[step * len(totals) :], totals, strict=False)
-        totals = [a.code.elementwise("fma", a, b, c) if a.dtype.is_float else a * b + c for b, c in pairs]
-    return totals
+        pairs = zip(rows[step * len(accumulators) :], accumulators, strict=False)
+        accumulators = [a.code.elementwise("fma", a, b, c) if a.dtype.is_float else a * b + c for b, c in pairs]
+    return accumulators
 
 
 # Atomic accesses. What the hardware lacks is a loop that compares and swaps the word around the element.

@@ -1,4 +1,4 @@
-"""Chooses an instruction and a tiling for each product, and later writes it as steps along its depth.
+"""Chooses an instruction and a tiling for each GEMM, and later writes it as steps along K.
 
     gemm(a, b, acc)      →      for each step:  a_part <- a[:, step];  b_part <- b[step, :];  multiply
 
@@ -68,35 +68,38 @@ def tile_gemms(body: s.Block, context: Context) -> s.Block:
 
 
 def _tiling(gemm: s.Gemm, whole_rows: bool, follows_gemm: bool, context: Context) -> Tiling:
-    a, b, total = operand_type(gemm, gemm.a), operand_type(gemm, gemm.b), gemm.c.buffer.dtype.working
+    a, b, accumulator = operand_type(gemm, gemm.a), operand_type(gemm, gemm.b), gemm.c.buffer.dtype.working
     shape, lanes = gemm_shape(gemm), context.architecture.lanes
     for candidate in context.architecture.matrix_instructions(gemm, follows_gemm, context):
-        if candidate.c_type is total and candidate.a_type.holds(a) and candidate.b_type.holds(b):
+        if candidate.c_type is accumulator and candidate.a_type.holds(a) and candidate.b_type.holds(b):
             # Several warps that multiply together share the right operand, and gain from long rows.
             tiling = Tiling.choose(
                 candidate, *shape[:2], context.threads, whole_rows or candidate.c.thread_count > lanes
             )
             if context.architecture.accepts(gemm, tiling, context):
                 return tiling
-    return Tiling.choose(fma_instruction(total, shape, lanes, context.warps), *shape[:2], context.threads, whole_rows)
+    return Tiling.choose(
+        fma_instruction(accumulator, shape, lanes, context.warps), *shape[:2], context.threads, whole_rows
+    )
 
 
 def _report(gemm: s.Gemm, tiling: Tiling, context: Context) -> None:
     instruction, shape = tiling.instruction, gemm_shape(gemm)
-    team = instruction.c.thread_count // context.architecture.lanes
-    grid = f"{tiling.teams[0]}×{tiling.teams[1]} {'warps' if team == 1 else f'groups of {team} warps'}"
+    together = instruction.c.thread_count // context.architecture.lanes
+    unit = "warps" if together == 1 else "warpgroups"
+    grid = f"{tiling.warp_grid[0]}×{tiling.warp_grid[1]} {unit}"
     if instruction.name == FMA:
         text = f"no matrix instruction multiplies {gemm.dtype} into {instruction.c_type}, so {grid} use FMA"
         remedy = "Use 16-bit or 8-bit operands, or for float32 tw.Schedule(tf32=True)."
-        return context.report.warn(gemm, "product", text, remedy)
-    context.report.note(gemm, "product", f"{instruction.name} on {grid}")
+        return context.report.warn(gemm, "gemm", text, remedy)
+    context.report.note(gemm, "gemm", f"{instruction.name} on {grid}")
     padded = (*tiling.c.span, tiling.steps(shape[2]) * instruction.shape[2])
     if padded != shape or tiling.copies > 1:
         before, after = (format_shape(map(build.index, sizes)) for sizes in (shape, padded))
         text = f"{before} is padded to {after}" if padded != shape else f"{before} is too small to share out"
         units = format_shape(map(build.index, instruction.shape))
         context.report.warn(
-            gemm, "padded", text, f"Give each of the {context.warps // team} teams a multiple of {units}."
+            gemm, "padded", text, f"Give each of the {context.warps // together} {unit} a multiple of {units}."
         )
     return None
 
@@ -121,39 +124,37 @@ def _in_registers(gemm: s.Gemm, tiling: Tiling, layouts: dict[Buffer, Layout]) -
         yield as_loop(s.Copy(c, gemm.c, location=location))
 
 
-def lower_gemm(product: TiledGemm) -> Iterator[s.Stmt]:
-    tiling, depth = product.tiling, gemm_shape(product)[2]
-    instruction, steps, each = tiling.instruction, tiling.steps(depth), tiling.instruction.shape[2]
+def lower_gemm(gemm: TiledGemm) -> Iterator[s.Stmt]:
+    tiling, k_size = gemm.tiling, gemm_shape(gemm)[2]
+    instruction, steps, each = tiling.instruction, tiling.steps(k_size), tiling.instruction.shape[2]
 
     def step(start: Expr, length: int) -> Iterator[s.Stmt]:
-        a, load_a = operand_part(product, "a", start, length, tiling.a())
-        b, load_b = operand_part(product, "b", start, length, tiling.b())
+        a, load_a = operand_part(gemm, "a", start, length, tiling.a())
+        b, load_b = operand_part(gemm, "b", start, length, tiling.b())
         yield from (*load_a, *load_b)
-        yield Mma(tiling, a, b, product.c.buffer.registers, location=product.location)
+        yield Mma(tiling, a, b, gemm.c.buffer.registers, location=gemm.location)
 
-    if product.clear is build.TRUE:
-        yield s.Alloc(product.c.buffer)
+    if gemm.clear is build.TRUE:
+        yield s.Alloc(gemm.c.buffer)
     cost = len(tiling.c.offsets) * each if instruction.name == FMA else tiling.repeats[0] * tiling.repeats[1]
     rolled = 0
-    if cost * steps > _MAX_UNROLLED and product.a.buffer.space == product.b.buffer.space == "shared":
-        counter, rolled = Var("step"), depth // each
+    if cost * steps > _MAX_UNROLLED and gemm.a.buffer.space == gemm.b.buffer.space == "shared":
+        counter, rolled = Var("step"), k_size // each
         yield s.For(counter, build.index(rolled), s.Block(step(build.mul(counter, each), each)))
-    for start in range(rolled * each, depth, each):
-        yield from step(build.index(start), min(each, depth - start))
+    for start in range(rolled * each, k_size, each):
+        yield from step(build.index(start), min(each, k_size - start))
 
 
-def operand_part(
-    product: TiledGemm, side: str, start: Expr, length: int, layout: Layout
-) -> tuple[Buffer, list[s.Stmt]]:
-    """A thread's array of an operand, for so much of the depth, and the statements that fill it. Padding is zero."""
-    instruction, position = product.tiling.instruction, (Var("row"), Var("column"))
+def operand_part(gemm: TiledGemm, side: str, start: Expr, length: int, layout: Layout) -> tuple[Buffer, list[s.Stmt]]:
+    """A thread's array of an operand, for so much of K, and the statements that fill it. Padding is zero."""
+    instruction, position = gemm.tiling.instruction, (Var("row"), Var("column"))
     if side == "a":
-        source, dtype, extents = product.a, instruction.a_type, (product.a.shape[0], build.index(length))
+        source, dtype, extents = gemm.a, instruction.a_type, (gemm.a.shape[0], build.index(length))
         value = source.load((position[0], build.add(start, position[1])))
     else:
-        source, dtype, extents = product.b, instruction.b_type, (build.index(length), product.b.shape[1])
+        source, dtype, extents = gemm.b, instruction.b_type, (build.index(length), gemm.b.shape[1])
         value = source.load((build.add(start, position[0]), position[1]))
     part = Buffer(side, tuple(map(build.index, layout.span)), dtype, "fragment", layout=layout)
-    converted = build.cast(value, operand_type(product, source))
-    store = s.Region.whole(part).store(position, converted, product.location)
+    converted = build.cast(value, operand_type(gemm, source))
+    store = s.Region.whole(part).store(position, converted, gemm.location)
     return part.registers, [s.Alloc(part), s.DistributedLoop(position, extents, s.Block([store]), layout, True)]

@@ -105,7 +105,7 @@ def start_grid(launch: s.Launch, most: int, facts: Facts) -> Start:
     return Start(s.For(portion, count, s.Block([launch]), location=launch.location), launch, first)
 
 
-# Orders a product's blocks in strips, so that those in flight together share both operands in the L2 cache.
+# Orders a GEMM's blocks in strips, so that those in flight together share both operands in the L2 cache.
 
 
 _STRIP = 8

@@ -15,7 +15,9 @@ from tilewright.targets.gpu.tilings import Tiling
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Accumulate(s.Update):
-    """A contribution to a fragment of totals, which are whole when the loop ends. Every thread begins from `start`."""
+    """A contribution to a fragment of accumulators, which are whole when the loop ends. Every thread begins from
+    `start`.
+    """
 
     start: Expr
     propagate_nan: bool = False
@@ -23,7 +25,7 @@ class Accumulate(s.Update):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class TiledGemm(s.Gemm):
-    """A product into a whole fragment, which has the tiling's layout."""
+    """A GEMM into a whole fragment, which has the tiling's layout."""
 
     tiling: Tiling
 
@@ -96,7 +98,7 @@ class Commit(s.Stmt):
 
 @dataclass(frozen=True, eq=False)
 class Mma(s.Stmt):
-    """One step along the depth of a product, on arrays in the tiling's register order."""
+    """One step along K of a GEMM, on arrays in the tiling's register order."""
 
     tiling: Tiling
     a: Buffer

@@ -25,7 +25,7 @@ each has 1 plus its statement's number and then its values, widened to 64 bits. 
 
 @dataclass(frozen=True)
 class TensorMap:
-    """A recipe for the descriptor through which a copy engine reads boxes of a tensor. Axes come fastest first.
+    """A recipe for the descriptor through which TMA reads boxes of a tensor. Axes come fastest first.
 
     `strides` are in bytes, and leave out the first axis. `swizzle` is in bytes too: 0, 32, 64 or 128.
     """

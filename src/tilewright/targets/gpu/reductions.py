@@ -1,9 +1,10 @@
 """Reductions: each thread combines its own elements, a warp's lanes exchange theirs, and warps meet in shared memory.
 
-    reduce_max(x, out)      →      for i, j in parallel(m, n): accumulate(totals[i], x[i, j])
-                                   for i in parallel(m): out[i] <- totals[i]
+    reduce_max(x, out)      →      for i, j in parallel(m, n): accumulate(accumulators[i], x[i, j])
+                                   for i in parallel(m): out[i] <- accumulators[i]
 
-The totals take the loop's layout without its reduced axes, so every thread that held part of a row gets its total.
+The accumulators take the loop's layout without its reduced axes, so every thread that held part of a row gets its
+accumulator.
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ from tilewright.ir import build
 from tilewright.ir import statements as s
 from tilewright.ir.dtypes import INDEX
 from tilewright.ir.effects import regions_touched
-from tilewright.ir.elementwise import as_loop, combined, reduced_element, store_total
+from tilewright.ir.elementwise import as_loop, combined, reduced_element, store_result
 from tilewright.ir.expressions import Buffer, Expr, Load, Var, static_shape
 from tilewright.ir.layouts import Digit, Layout
 from tilewright.ir.operators import Op
@@ -47,8 +48,8 @@ def expand_reductions(body: s.Block, context: Context) -> s.Block:
             case s.ThreadReduce():
                 yield from _over_threads(stmt, context)
             case s.Shuffle() if stmt.width > context.architecture.lanes:
-                board = yield from _posted(stmt.value, context.thread, build.const(0, stmt.value.dtype), context)
-                yield s.Let(stmt.var, Load(board, (stmt.source,)), location=stmt.location)
+                scratch = yield from _posted(stmt.value, context.thread, build.const(0, stmt.value.dtype), context)
+                yield s.Let(stmt.var, Load(scratch, (stmt.source,)), location=stmt.location)
             case _:
                 yield stmt
 
@@ -57,18 +58,24 @@ def expand_reductions(body: s.Block, context: Context) -> s.Block:
 
 def _reduction(reduce: s.Reduce) -> Iterator[s.Stmt]:
     dtype, shape = reduce.target.buffer.dtype, reduce.target.shape
-    totals, position, row = Buffer("totals", shape, dtype.working, "fragment"), _over(reduce.source.shape), _over(shape)
+    accumulators, position, row = (
+        Buffer("accumulators", shape, dtype.working, "fragment"),
+        _over(reduce.source.shape),
+        _over(shape),
+    )
     value = reduced_element(reduce, position)
-    total: Expr = Load(totals, row)
+    accumulator: Expr = Load(accumulators, row)
     if reduce.absolute:
-        total = combined(reduce.op, total, build.const(0, dtype.working), reduce.propagate_nan)
+        accumulator = combined(reduce.op, accumulator, build.const(0, dtype.working), reduce.propagate_nan)
     if not reduce.clear:
-        total = combined(reduce.op, total, build.cast(reduce.target.load(row), dtype.working), reduce.propagate_nan)
+        accumulator = combined(
+            reduce.op, accumulator, build.cast(reduce.target.load(row), dtype.working), reduce.propagate_nan
+        )
     start = build.reduction_identity(reduce.op, dtype.working)
-    add = Accumulate(reduce.op, totals, position[:-1], value, start=start, propagate_nan=reduce.propagate_nan)
-    yield s.Alloc(totals, location=reduce.location)
+    add = Accumulate(reduce.op, accumulators, position[:-1], value, start=start, propagate_nan=reduce.propagate_nan)
+    yield s.Alloc(accumulators, location=reduce.location)
     yield _loop(position, reduce.source.shape, add, reduce)
-    yield _loop(row, shape, store_total(reduce, row, total), reduce)
+    yield _loop(row, shape, store_result(reduce, row, accumulator), reduce)
 
 
 def _gathered_updates(loop: s.Parallel, context: Context) -> Iterator[s.Stmt]:
@@ -92,27 +99,27 @@ def _gathered_updates(loop: s.Parallel, context: Context) -> Iterator[s.Stmt]:
         if not (is_alone and is_regular and fits and can_unroll(loop, axes, context)):
             yield stmt
             return
-        totals, row = Buffer("totals", shape, tile.dtype.working, "fragment"), _over(shape)
+        accumulators, row = Buffer("accumulators", shape, tile.dtype.working, "fragment"), _over(shape)
         place = s.Region(
             tile, tuple(build.substitute(index, dict(zip(kept, row, strict=True))) for index in stmt.indices)
         )
-        total = combined(stmt.op, build.cast(place.load(), totals.dtype), Load(totals, row))
-        total = build.reduction_result(stmt.op, total, tile.dtype)
-        before.append(s.Alloc(totals))
-        after.append(_loop(row, shape, place.store((), total, stmt.location), loop))
-        value, start = build.cast(stmt.value, totals.dtype), build.neutral(stmt.op, totals.dtype)
-        yield Accumulate(stmt.op, totals, kept, value, start=start, location=stmt.location)
+        accumulator = combined(stmt.op, build.cast(place.load(), accumulators.dtype), Load(accumulators, row))
+        accumulator = build.reduction_result(stmt.op, accumulator, tile.dtype)
+        before.append(s.Alloc(accumulators))
+        after.append(_loop(row, shape, place.store((), accumulator, stmt.location), loop))
+        value, start = build.cast(stmt.value, accumulators.dtype), build.neutral(stmt.op, accumulators.dtype)
+        yield Accumulate(stmt.op, accumulators, kept, value, start=start, location=stmt.location)
 
     body = rewrite_statements(loop.body, rule) if atomics else loop.body
     yield from (*before, replace(loop, body=body), *after)
 
 
 def _posted(value: Expr, place: Expr, absent: Expr, context: Context) -> Generator[s.Stmt, None, Buffer]:
-    """Statements that put each thread's value at its place on a board that all can read; and that board."""
-    board = Buffer("board", (build.index(context.threads),), value.dtype, "shared")
-    yield from (s.Alloc(board), as_loop(s.Fill(s.Region.whole(board), absent)))
-    yield from (s.Store(board, (place,), value), Sync())
-    return board
+    """Statements that put each thread's value at its place in a shared tile; and that tile."""
+    scratch = Buffer("scratch", (build.index(context.threads),), value.dtype, "shared")
+    yield from (s.Alloc(scratch), as_loop(s.Fill(s.Region.whole(scratch), absent)))
+    yield from (s.Store(scratch, (place,), value), Sync())
+    return scratch
 
 
 def _over_threads(stmt: s.ThreadReduce, context: Context) -> Iterator[s.Stmt]:
@@ -132,13 +139,16 @@ def _over_threads(stmt: s.ThreadReduce, context: Context) -> Iterator[s.Stmt]:
         value = partial
     if near < width:
         # All the lanes that share a partial result post it, since any one of them may be absent.
-        board = yield from _posted(value, first_of(near), build.reduction_identity(stmt.op, dtype), context)
-        total, step = Load(Buffer("total", (), dtype, "var"), ()), Var("step", INDEX)
-        offered = Load(board, (build.add(first_of(width), build.mul(step, stride * near)),))
-        add = s.Store(total.buffer, (), combined(stmt.op, total, offered))
-        yield from (s.Alloc(total.buffer), s.Store(total.buffer, (), build.reduction_identity(stmt.op, dtype)))
+        scratch = yield from _posted(value, first_of(near), build.reduction_identity(stmt.op, dtype), context)
+        accumulator, step = Load(Buffer("accumulator", (), dtype, "var"), ()), Var("step", INDEX)
+        offered = Load(scratch, (build.add(first_of(width), build.mul(step, stride * near)),))
+        add = s.Store(accumulator.buffer, (), combined(stmt.op, accumulator, offered))
+        yield from (
+            s.Alloc(accumulator.buffer),
+            s.Store(accumulator.buffer, (), build.reduction_identity(stmt.op, dtype)),
+        )
         yield s.For(step, build.index(width // near), s.Block([add]))
-        value = total
+        value = accumulator
     yield s.Let(stmt.var, build.cast(value, stmt.var.dtype), location=stmt.location)
 
 
@@ -173,14 +183,14 @@ def finish_reductions(body: s.Block, context: Context) -> s.Block:
 
 def _in_registers(stmt: s.Stmt) -> Iterator[s.Stmt]:
     if isinstance(stmt, Accumulate):
-        total = combined(Op(stmt.op), Load(stmt.buffer, stmt.indices), stmt.value, stmt.propagate_nan)
-        stmt = s.Store(stmt.buffer, stmt.indices, total, location=stmt.location)
+        accumulator = combined(Op(stmt.op), Load(stmt.buffer, stmt.indices), stmt.value, stmt.propagate_nan)
+        stmt = s.Store(stmt.buffer, stmt.indices, accumulator, location=stmt.location)
     yield stmt
 
 
 def _exchanges(add: Accumulate, loop: s.DistributedLoop, context: Context) -> Iterator[s.Stmt]:
-    totals, op, lanes = add.buffer, Op(add.op), context.architecture.lanes
-    layout, row = totals.known_layout, _over(totals.shape)
+    accumulators, op, lanes = add.buffer, Op(add.op), context.architecture.lanes
+    layout, row = accumulators.known_layout, _over(accumulators.shape)
     kept = [loop.vars.index(index) if isinstance(index, Var) else None for index in add.indices]
     masks: list[int] = []
     writers: list[Digit] = []
@@ -197,16 +207,25 @@ def _exchanges(add: Accumulate, loop: s.DistributedLoop, context: Context) -> It
             writers.append(Digit(digit.size, len(row), warps))
             warps *= digit.size
     if masks:
-        shuffles, total = butterfly(op, Load(totals, row), masks, context.thread, add.propagate_nan)
+        shuffles, accumulator = butterfly(op, Load(accumulators, row), masks, context.thread, add.propagate_nan)
         padded = tuple(map(build.index, layout.span))  # No lane may skip a shuffle.
-        yield s.DistributedLoop(row, padded, s.Block([*shuffles, s.Store(totals, row, total)]), layout, True)
+        yield s.DistributedLoop(
+            row, padded, s.Block([*shuffles, s.Store(accumulators, row, accumulator)]), layout, True
+        )
     if warps > 1:
-        context.report.note(loop, "reduction", f"{warps} warps share each total, and combine theirs in shared memory")
-        partials, warp = Buffer("partials", (build.index(warps), *totals.shape), totals.dtype, "shared"), Var("warp")
-        post = s.Block([s.Store(partials, (warp, *row), Load(totals, row))])
+        context.report.note(
+            loop, "reduction", f"{warps} warps share each accumulator, and combine theirs in shared memory"
+        )
+        partials, warp = (
+            Buffer("partials", (build.index(warps), *accumulators.shape), accumulators.dtype, "shared"),
+            Var("warp"),
+        )
+        post = s.Block([s.Store(partials, (warp, *row), Load(accumulators, row))])
         by_warp = Layout(len(row) + 1, layout.registers, tuple(writers))
         parts: list[Expr] = [Load(partials, (build.index(number), *row)) for number in range(warps)]
-        total = functools.reduce(lambda a, b: combined(op, a, b, add.propagate_nan), parts)
+        accumulator = functools.reduce(lambda a, b: combined(op, a, b, add.propagate_nan), parts)
         yield s.Alloc(partials)
-        yield s.DistributedLoop((*row, warp), (*totals.shape, build.index(warps)), post, by_warp, False)
-        yield s.DistributedLoop(row, totals.shape, s.Block([s.Store(totals, row, total)]), layout, True)
+        yield s.DistributedLoop((*row, warp), (*accumulators.shape, build.index(warps)), post, by_warp, False)
+        yield s.DistributedLoop(
+            row, accumulators.shape, s.Block([s.Store(accumulators, row, accumulator)]), layout, True
+        )

@@ -59,7 +59,7 @@ def settle_fragments(body: s.Block, context: Context) -> s.Block:
             elif (count := _elements_in_a_thread(stmt.buffer, context)) > MOST_ELEMENTS:
                 if stmt.buffer in pinned:
                     raise CompileError(
-                        f"a thread would hold {count:,} elements of {stmt.buffer.name}, and on a GPU a product or a "
+                        f"a thread would hold {count:,} elements of {stmt.buffer.name}, and on a GPU a GEMM or a "
                         f"reduction can give it {MOST_ELEMENTS:,}",
                         "Use smaller tiles, or more threads.",
                         stmt.location,
@@ -115,7 +115,7 @@ def _irregular_uses(body: s.Block, context: Context) -> Iterator[tuple[s.Stmt, d
         if isinstance(stmt, s.TileOp):
             return isinstance(stmt, TiledGemm) and region.is_whole
         is_scalar = region.buffer.static_size == 1 and all(index is build.ZERO for index in region.origin)
-        is_everywhere = is_scalar and not region.buffer.layout  # Of a product's result, one thread has it.
+        is_everywhere = is_scalar and not region.buffer.layout  # Of a GEMM's result, one thread has it.
         return is_everywhere and not (writes and (stmt in diverged or uniformity.varies(stmt)))
 
     for stmt in walk(body):

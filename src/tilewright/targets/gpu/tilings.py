@@ -1,4 +1,4 @@
-"""Matrix instructions, and how a block's warps repeat one to cover a product."""
+"""Matrix instructions, and how a block's warps repeat one to cover a GEMM."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ Instruction = TypeVar("Instruction", bound=MatrixInstruction)
 def interleaved(single: Instruction) -> Instruction:
     """Four side by side, whose columns alternate, so that a thread can load its part of a row of `b` at once.
 
-    That is for a `b` that is contiguous along its rows, where no instruction can turn it as it loads.
+    That is for a `b` that is contiguous along its rows, where no instruction can transpose it as it loads.
     """
 
     def widened(layout: Layout) -> Layout:
@@ -53,9 +53,9 @@ def interleaved(single: Instruction) -> Instruction:
 
 def fma_instruction(dtype: DType, shape: tuple[int, int, int], lanes: int, warps: int) -> MatrixInstruction:
     """Plain multiply-adds in the guise of an instruction: a warp's outer product, with operands 16 bytes at a time."""
-    rows, columns, depth = shape
+    rows, columns, k_size = shape
     vector = max(1, min(16 // dtype.bytes, 4))
-    steps = max(size for size in (1, 2, 4) if size <= vector and depth % size == 0)
+    steps = max(size for size in (1, 2, 4) if size <= vector and k_size % size == 0)
     width = max(size for size in (1, 2, 4) if size <= vector and columns % size == 0)
     width = width if rows * columns >= width * lanes * warps else 1
 
@@ -71,19 +71,19 @@ def fma_instruction(dtype: DType, shape: tuple[int, int, int], lanes: int, warps
 
 @dataclass(frozen=True)
 class Tiling:
-    """A grid of `teams`, each the threads of one instruction, which it repeats over its own block of the result.
+    """Each warp, or warpgroup, of `warp_grid` repeats the instruction over its own block of the result.
 
     Any threads left over repeat the others' work, `copies` times in all.
     """
 
     instruction: MatrixInstruction
-    teams: tuple[int, int]
+    warp_grid: tuple[int, int]
     repeats: tuple[int, int]
     copies: int
 
     @staticmethod
     def choose(instruction: MatrixInstruction, rows: int, columns: int, threads: int, whole_rows: bool) -> Tiling:
-        """The least work for a team, then the fewest operands. `whole_rows` prefers to keep each row in one team."""
+        """The least work for a warp, then the fewest operands. `whole_rows` prefers to keep each row in one warp."""
         (m, n, _), count = instruction.shape, threads // instruction.c.thread_count
 
         def tiling(down: int, across: int) -> Tiling:
@@ -92,28 +92,34 @@ class Tiling:
 
         def cost(option: Tiling) -> tuple[int, ...]:
             down, across = option.repeats
-            return down * across, option.teams[1] * whole_rows, down * m + across * n, -option.copies, option.teams[1]
+            return (
+                down * across,
+                option.warp_grid[1] * whole_rows,
+                down * m + across * n,
+                -option.copies,
+                option.warp_grid[1],
+            )
 
         return min((tiling(down, across) for down in divisors(count) for across in divisors(count // down)), key=cost)
 
     @cached_property
-    def _teams(self) -> Layout:
+    def _over_warps(self) -> Layout:
         (m, n, _), (down, across) = self.instruction.shape, self.repeats
-        teams = Digit(self.teams[0], 0, down * m), Digit(self.teams[1], 1, across * n), Digit(self.copies)
-        return Layout(2, (Digit(across, 1, n), Digit(down, 0, m)), teams)
+        warp_grid = Digit(self.warp_grid[0], 0, down * m), Digit(self.warp_grid[1], 1, across * n), Digit(self.copies)
+        return Layout(2, (Digit(across, 1, n), Digit(down, 0, m)), warp_grid)
 
     @cached_property
     def c(self) -> Layout:
-        return self.instruction.c.extended(self._teams.registers, self._teams.threads)
+        return self.instruction.c.extended(self._over_warps.registers, self._over_warps.threads)
 
     def a(self, steps: int = 1) -> Layout:
-        """The left operand of so many steps along the depth."""
-        rows = self._teams.project((0, None))
+        """The left operand of so many steps along K."""
+        rows = self._over_warps.project((0, None))
         return self.instruction.a.extended([*rows.registers, Digit(steps, 1, self.instruction.shape[2])], rows.threads)
 
     def b(self, steps: int = 1) -> Layout:
-        columns, depth = self._teams.project((None, 1)), Digit(steps, 0, self.instruction.shape[2])
-        return self.instruction.b.extended([*columns.registers, depth], columns.threads)
+        columns, k_size = self._over_warps.project((None, 1)), Digit(steps, 0, self.instruction.shape[2])
+        return self.instruction.b.extended([*columns.registers, k_size], columns.threads)
 
-    def steps(self, depth: int) -> int:
-        return -(-depth // self.instruction.shape[2])
+    def steps(self, k_size: int) -> int:
+        return -(-k_size // self.instruction.shape[2])

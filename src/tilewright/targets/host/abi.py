@@ -83,7 +83,7 @@ def for_printing(stmt: Print) -> Print:
 
 
 @dataclass(frozen=True)
-class Processor:
+class Cpu:
     """This one. `best` is None where it has none of the instruction sets."""
 
     machine: Machine

@@ -34,7 +34,7 @@ _NS_PER_WORKER = 10_000  # Less work than this does not repay waking a thread.
 _NS_TO_RELEASE_GIL = 5_000
 _NS_PER_CLAIM, _NS_PER_CLAIM_ALONE = 5_000, 1_000_000
 _US_BETWEEN_SIGNAL_CHECKS = 100_000  # Each takes the GIL, which a busy Python thread keeps for 5 ms.
-_SPINS_BEFORE_SLEEP = 400  # Each yields the processor; together a few hundred microseconds.
+_SPINS_BEFORE_SLEEP = 400  # Each yields the CPU; together a few hundred microseconds.
 _MAX_KEPT_ARENA = 128 << 20
 _HUGE_PAGE, _MADV_HUGEPAGE = 2 << 20, 14
 

@@ -103,7 +103,9 @@ class NvidiaArchitecture(Architecture):
         """With the lowest version that serves, so that older drivers load it. LLVM cannot see into inline assembly."""
         assembly = re.sub(r"\t// (begin|end) inline asm\n", "", assembly)
         needed = [version for pattern, version in _LATER_VERSIONS.items() if re.search(pattern, assembly)]
-        needed += [8.1] * any(_parameter_bytes(entry) > 4096 for entry in re.findall(r"\.entry [^)]*", assembly))
+        needed += (
+            [8.1] if any(_parameter_bytes(entry) > 4096 for entry in re.findall(r"\.entry [^)]*", assembly)) else []
+        )
         return re.sub(
             r"\.version (\S+)", lambda found: f".version {max([float(found[1]), *needed])}", assembly, count=1
         )

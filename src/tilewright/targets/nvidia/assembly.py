@@ -48,7 +48,7 @@ class Assembly:
         types = [llvm_type(dtype) for dtype in self._outputs]
         result = ir.LiteralStructType(types) if len(types) > 1 else types[0] if types else ir.VoidType()
         signature = ir.FunctionType(result, [value.ref.type for value in arguments])
-        attributes = ["nounwind", *["readnone"] * is_pure, *["convergent"] * is_collective]
+        attributes = ["nounwind", *(["readnone"] if is_pure else []), *(["convergent"] if is_collective else [])]
         builder = self.code.builder
         callee = ir.InlineAsm(signature, text, ",".join(constraints), side_effect=not is_pure)
         call = builder.call(callee, [value.ref for value in arguments], attrs=attributes)

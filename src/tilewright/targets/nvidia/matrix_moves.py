@@ -131,7 +131,7 @@ def _groups(corners: list[Offset]) -> Iterator[list[Offset]]:
 
 def emit_matrix_move(move: MatrixMove, evaluator: ThreadEvaluator) -> None:
     asm, address, word = Assembly(evaluator.code), evaluator.address(move.row), 4 // move.array.dtype.bytes
-    form = f"matrix.sync.aligned.m8n8.x{len(move.registers)}{'.trans' * move.is_transposed}.shared.b16"
+    form = f"matrix.sync.aligned.m8n8.x{len(move.registers)}{'.trans' if move.is_transposed else ''}.shared.b16"
     if move.is_store:
         words = [evaluator.read_words(element(move.array, first), word)[0] for first in move.registers]
         asm.emit(f"st{form} {operand(asm, address)}, {braced(map(asm.input, words))};", is_collective=True)

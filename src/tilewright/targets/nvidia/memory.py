@@ -66,9 +66,9 @@ def widest_addition(dtype: DType, generation: int) -> int:
 
 def add(address: Address, words: list[Val], dtype: DType, condition: Val | None) -> None:
     asm, kind = Assembly(address.base.code), {FLOAT32: "f32", FLOAT16: "f16", BFLOAT16: "bf16"}[dtype]
-    name = "red.relaxed.gpu.global.add" + ".noftz" * (dtype.bits == 16) + f".v{len(words)}" * (len(words) > 1)
+    name = "red.relaxed.gpu.global.add" + (".noftz" if dtype.bits == 16 else "") + f".v{len(words)}" * (len(words) > 1)
     values = vector([asm.input(word) for word in words])
-    kind += "x2" * (words[0].dtype.bits > dtype.bits)
+    kind += "x2" if words[0].dtype.bits > dtype.bits else ""
     asm.emit(f"{asm.guard(condition)}{name}.{kind} {operand(asm, address)}, {values};")
 
 

@@ -19,7 +19,7 @@ from tilewright.targets.gpu.shared_memory import SWIZZLE_ROWS, panel_bytes, tile
 from tilewright.targets.gpu.tilings import MatrixInstruction, Tiling
 from tilewright.targets.llvm.values import Val
 from tilewright.targets.nvidia.assembly import Assembly, braced, statement
-from tilewright.targets.nvidia.mma import TOTAL_NAMES, TYPE_NAMES, mma
+from tilewright.targets.nvidia.mma import ACCUMULATOR_NAMES, TYPE_NAMES, mma
 from tilewright.targets.nvidia.warps import WARP
 
 WARPGROUP_THREADS = 128
@@ -97,12 +97,12 @@ class WgmmaCommit(s.Stmt):
     pass
 
 
-def wgmma(a: DType, b: DType, total: DType) -> MatrixInstruction:
-    """For 8 columns. A team's repeats along a row become one instruction."""
-    warp = mma(a, b, total)
-    name = f"wgmma.m64k{warp.shape[2]}.{TOTAL_NAMES[total]}.{TYPE_NAMES[a]}.{TYPE_NAMES[b]}"
-    left, totals = (layout.extended(threads=[Digit(4, 0, 16)]) for layout in (warp.a, warp.c))
-    return replace(warp, name=name, a=left, b=warp.b.extended(threads=[Digit(4)]), c=totals)
+def wgmma(a: DType, b: DType, accumulator: DType) -> MatrixInstruction:
+    """For 8 columns. A warpgroup's repeats along a row become one instruction."""
+    warp = mma(a, b, accumulator)
+    name = f"wgmma.m64k{warp.shape[2]}.{ACCUMULATOR_NAMES[accumulator]}.{TYPE_NAMES[a]}.{TYPE_NAMES[b]}"
+    left, accumulators = (layout.extended(threads=[Digit(4, 0, 16)]) for layout in (warp.a, warp.c))
+    return replace(warp, name=name, a=left, b=warp.b.extended(threads=[Digit(4)]), c=accumulators)
 
 
 def uses_warpgroups(tiling: Tiling) -> bool:
@@ -111,8 +111,8 @@ def uses_warpgroups(tiling: Tiling) -> bool:
 
 def suits(gemm: s.Gemm, tiling: Tiling, context: Context) -> bool:
     """The right operand must be read in place, so nothing can be padded."""
-    (rows, columns, depth), instruction = gemm_shape(gemm), tiling.instruction
-    if tiling.c.span != (rows, columns) or tiling.copies > 1 or depth % instruction.shape[2]:
+    (rows, columns, k_size), instruction = gemm_shape(gemm), tiling.instruction
+    if tiling.c.span != (rows, columns) or tiling.copies > 1 or k_size % instruction.shape[2]:
         return False
     width = _width(tiling)
     is_offered = instruction.c_type is FLOAT32 or width <= 32 or width % 16 == 0
@@ -127,12 +127,12 @@ def _width(tiling: Tiling) -> int:
 
 
 def _is_transposed(operand: s.Region) -> bool:
-    """Of an operand whose last axis is the depth: whether it is the other that is contiguous."""
+    """Of an operand whose last axis is K: whether it is the other that is contiguous."""
     return operand.axes[1] != len(operand.origin) - 1
 
 
 def _is_readable(operand: s.Region, dtype: DType, width: int, context: Context) -> bool:
-    """Whether descriptors can name an operand's pieces, each `width` long and 32 bytes deep."""
+    """Whether descriptors can name an operand's pieces, each `width` long and 32 bytes along K."""
     tile, rank = operand.buffer, len(operand.origin)
     is_matrix = sorted(operand.axes) == [rank - 2, rank - 1]
     if tile.space != "shared" or tile.dtype is not dtype or not is_matrix or not panel_bytes(tile):
@@ -156,51 +156,56 @@ def select_wgmma_operands(body: s.Block, context: Context) -> s.Block:
     return rewrite_statements(body, rule)
 
 
-def lower_warpgroup_gemm(product: WarpgroupGemm) -> list[s.Stmt]:
-    tiling, depth, totals = product.tiling, gemm_shape(product)[2], product.c.buffer.registers
+def lower_warpgroup_gemm(gemm: WarpgroupGemm) -> list[s.Stmt]:
+    tiling, k_size, accumulators = gemm.tiling, gemm_shape(gemm)[2], gemm.c.buffer.registers
     instruction, (down, across), width = tiling.instruction, tiling.repeats, _width(tiling)
     each, group = instruction.shape[2], build.floordiv(build.cast(WARP, INDEX), 4)
-    top = build.mul(build.floormod(group, tiling.teams[0]), 64 * down) if tiling.teams[0] > 1 else build.ZERO
-    left = build.mul(build.floordiv(group, tiling.teams[0]), 8 * across) if tiling.teams[1] > 1 else build.ZERO
+    top = build.mul(build.floormod(group, tiling.warp_grid[0]), 64 * down) if tiling.warp_grid[0] > 1 else build.ZERO
+    left = build.mul(build.floordiv(group, tiling.warp_grid[0]), 8 * across) if tiling.warp_grid[1] > 1 else build.ZERO
     held, loading = None, list[s.Stmt]()
-    if not product.reads_a_in_place:
-        held, loading = operand_part(product, "a", build.ZERO, depth, tiling.a(tiling.steps(depth)))
-    transposed = held is None and _is_transposed(product.a), _is_transposed(product.b.permuted((1, 0)))
+    if not gemm.reads_a_in_place:
+        held, loading = operand_part(gemm, "a", build.ZERO, k_size, tiling.a(tiling.steps(k_size)))
+    transposed = held is None and _is_transposed(gemm.a), _is_transposed(gemm.b.permuted((1, 0)))
 
     def corner(operand: s.Region, *position: Expr) -> s.Region:
         return s.Region(operand.buffer, operand.indices(position))
 
     def multiplies() -> Iterator[s.Stmt]:
-        for step in range(tiling.steps(depth)):
-            start, overwrites = build.index(step * each), product.clear is build.TRUE and step == 0
+        for step in range(tiling.steps(k_size)):
+            start, overwrites = build.index(step * each), gemm.clear is build.TRUE and step == 0
             for row in range(down):
-                a = corner(product.a, build.add(top, 64 * row), start)
+                a = corner(gemm.a, build.add(top, 64 * row), start)
                 a = a if held is None else element(held, (step * down + row) * len(instruction.a.offsets))
                 for column in range(0, 8 * across, width):
-                    b = corner(product.b, start, build.add(left, column))
-                    c = element(totals, (8 * row * across + column) // 2)
+                    b = corner(gemm.b, start, build.add(left, column))
+                    c = element(accumulators, (8 * row * across + column) // 2)
                     yield Wgmma(instruction, a, b, c, width, transposed, overwrites)
 
-    inputs = tuple(filter(None, (None if product.clear is build.TRUE else totals, held)))
-    wait = [] if product.is_async else [WgmmaWait(0, (totals,))]
+    inputs = tuple(filter(None, (None if gemm.clear is build.TRUE else accumulators, held)))
+    wait = [] if gemm.is_async else [WgmmaWait(0, (accumulators,))]
     return [*loading, WgmmaFence(inputs), *multiplies(), WgmmaCommit(), *wait]
 
 
 def emit_wgmma(stmt: Wgmma, evaluator: ThreadEvaluator) -> None:
     code, instruction, asm = evaluator.code, stmt.instruction, Assembly(evaluator.code)
     kind, places = instruction.c_type, evaluator.registers(stmt.c, stmt.columns // 2)
-    totals = braced([asm.output(kind) if stmt.overwrites else asm.update(code.load(place, kind)) for place in places])
+    accumulators = braced(
+        [asm.output(kind) if stmt.overwrites else asm.update(code.load(place, kind)) for place in places]
+    )
     if is_held := stmt.a.buffer.is_private:
         left = braced(map(asm.input, evaluator.read_words(stmt.a, len(instruction.a.offsets))))
     else:
         left = asm.input(_descriptor(stmt.a, stmt.transposed[0], evaluator))
     right = asm.input(_descriptor(stmt.b, stmt.transposed[1], evaluator))
-    signs, turns = [True, True] * kind.is_float, stmt.transposed[is_held:] if instruction.a_type.bytes == 2 else ()
-    options = [not stmt.overwrites, *signs, *turns]
+    signs, transposes = (
+        ([True, True] if kind.is_float else []),
+        stmt.transposed[is_held:] if instruction.a_type.bytes == 2 else (),
+    )
+    options = [not stmt.overwrites, *signs, *transposes]
     name = instruction.name.replace("wgmma.m64", f"wgmma.mma_async.sync.aligned.m64n{stmt.columns}")
-    text = f"{name} {totals}, {left}, {right}, {', '.join(str(int(option)) for option in options)};"
-    for total, place in zip(asm.emit(text, is_collective=True), places, strict=True):
-        code.store(total, place)
+    text = f"{name} {accumulators}, {left}, {right}, {', '.join(str(int(option)) for option in options)};"
+    for accumulator, place in zip(asm.emit(text, is_collective=True), places, strict=True):
+        code.store(accumulator, place)
 
 
 def _descriptor(corner: s.Region, is_transposed: bool, evaluator: ThreadEvaluator) -> Val:

@@ -56,13 +56,15 @@ def conditional_branch(d: Decoder) -> Step:
     low, high = slots[0], slots[-1]
 
     def run(block: AmdBlock, waves: Lanes) -> bool | None:
-        registers, team = block.registers, block.team
+        registers, geometry = block.registers, block.geometry
         values = registers.values
         if (registers.flags[low] | registers.flags[high]) & waves.flags and registers.poisoned(slots, waves):
             settled = values[low] & ~registers.poison_bits(low) | values[high] & ~registers.poison_bits(high)
             for slot in slots:
-                registers.defined(slot, team.lanes(waves.bits & team.bits(settled == 0)), "the branch condition")
-        is_set = team.bits(values[low] | values[high] != 0)
+                registers.defined(
+                    slot, geometry.lanes(waves.bits & geometry.bits(settled == 0)), "the branch condition"
+                )
+        is_set = geometry.bits(values[low] | values[high] != 0)
         if not (taken := waves.bits & (is_set if if_set else ~is_set)):
             return None
         block.branch(target, taken)
@@ -88,7 +90,9 @@ def program_counter(d: Decoder) -> Step:
         following = start + INSTRUCTION_SIZE * (block.pc + 1)
         block.check_overwrite(saved, waves)
         for i, slot in enumerate(saved):
-            block.registers.write(slot, np.full(block.team.width, following >> 32 * i & 0xFFFFFFFF, np.uint32), waves)
+            block.registers.write(
+                slot, np.full(block.geometry.width, following >> 32 * i & 0xFFFFFFFF, np.uint32), waves
+            )
         return True if destination else None
 
     return run

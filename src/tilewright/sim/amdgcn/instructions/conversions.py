@@ -143,7 +143,7 @@ def narrow_to_small(d: Decoder) -> Step:
     (format, width), scales, chosen = _small_format(d, name), "scale" in d.name, d.bits("op_sel")
     if scales:
         d.needs_gfx950()
-    operands = {"f32": "f32 f32", "f16": "2f16", "bf16": "2b16"}[origin] + " u32" * scales
+    operands = {"f32": "f32 f32", "f16": "2f16", "bf16": "2b16"}[origin] + (" u32" if scales else "")
     part = chosen[2] + 2 * chosen[3] if name == "fp4" else chosen[len(operands.split())]
     encode = _encode(d, format)
 

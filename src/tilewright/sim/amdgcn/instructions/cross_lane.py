@@ -34,7 +34,7 @@ def read_lane(d: Decoder) -> Step:
             chosen = block.active(waves).mask.reshape(-1, WAVE_SIZE).argmax(axis=1).repeat(WAVE_SIZE)
         else:
             chosen = block.registers.defined(selector, waves, "the lane") % WAVE_SIZE
-        threads = block.team.warp_of * WAVE_SIZE + chosen
+        threads = block.geometry.warp_of * WAVE_SIZE + chosen
         block.rearrange(target, source, waves, waves, lambda bits: [bits.take(threads)])
 
     return run
@@ -50,8 +50,10 @@ def write_lane(d: Decoder) -> Step:
     )
 
     def run(block: AmdBlock, waves: Lanes) -> None:
-        chosen = block.registers.defined(selector, waves, "the lane") % WAVE_SIZE == block.team.lane_of
-        block.rearrange(target, source, block.team.lanes(waves.bits & block.team.bits(chosen)), waves, lambda a: [a])
+        chosen = block.registers.defined(selector, waves, "the lane") % WAVE_SIZE == block.geometry.lane_of
+        block.rearrange(
+            target, source, block.geometry.lanes(waves.bits & block.geometry.bits(chosen)), waves, lambda a: [a]
+        )
 
     return run
 
@@ -95,7 +97,7 @@ def permute(d: Decoder) -> Step:
     offset = d.option("offset", range(1 << 16))
 
     def named_threads(block: AmdBlock, addresses: Array) -> Any:
-        return block.team.warp_of * WAVE_SIZE + (addresses + offset >> 2) % WAVE_SIZE
+        return block.geometry.warp_of * WAVE_SIZE + (addresses + offset >> 2) % WAVE_SIZE
 
     def pull(block: AmdBlock, lanes: Lanes) -> tuple[Array, Poison | None]:
         registers, poison = block.registers, None
@@ -104,7 +106,7 @@ def permute(d: Decoder) -> Step:
         return named_threads(block, registers.values[address]), poison
 
     def push(block: AmdBlock, lanes: Lanes) -> tuple[Array, None]:
-        threads = np.full(block.team.width, -1)
+        threads = np.full(block.geometry.width, -1)
         threads[lanes.pick(named_threads(block, block.registers.defined(address, lanes, "the lane")))] = lanes.threads
         return threads, None
 
@@ -137,7 +139,9 @@ def _swizzle_pattern(d: Decoder) -> Any:
 def swizzle(d: Decoder) -> Step:
     (target, source), pattern = (d.registers(text, 1, "va")[0] for text in d.operands(2)), _swizzle_pattern(d)
     return _through_lds(
-        target, source, lambda block, lanes: (block.team.warp_of * WAVE_SIZE + pattern.take(block.team.lane_of), None)
+        target,
+        source,
+        lambda block, lanes: (block.geometry.warp_of * WAVE_SIZE + pattern.take(block.geometry.lane_of), None),
     )
 
 

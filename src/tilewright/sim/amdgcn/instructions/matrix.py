@@ -65,11 +65,11 @@ def _names(table: dict[str, str]) -> list[str]:
 
 
 @cache
-def _factor_places(blocks: int, rows: int, depth: int, pieces: int) -> Array:
+def _factor_places(blocks: int, rows: int, k_size: int, pieces: int) -> Array:
     """For each block, row and k, its place among a wave's elements, which are listed lane by lane."""
     groups = WAVE_SIZE // (blocks * rows)
-    places = np.arange(blocks * rows * depth).reshape(groups, blocks, rows, pieces, -1)
-    return places.transpose(1, 2, 3, 0, 4).reshape(blocks, rows, depth)
+    places = np.arange(blocks * rows * k_size).reshape(groups, blocks, rows, pieces, -1)
+    return places.transpose(1, 2, 3, 0, 4).reshape(blocks, rows, k_size)
 
 
 @cache
@@ -100,23 +100,23 @@ class _Operand(NamedTuple):
         return values, poison and Poison(arranged(poison.bits) != 0, poison.origin)
 
 
-def _scale(d: Decoder, text: str, byte: int, rows: int, depth: int) -> _Operand:
+def _scale(d: Decoder, text: str, byte: int, rows: int, k_size: int) -> _Operand:
     """A lane has the power of two for 32 consecutive k of its row."""
     element = _Element(8, lambda bits: np.where(bits == 0xFF, np.nan, np.ldexp(1.0, bits.astype(np.int32) - 127)))
-    places = _factor_places(1, rows, depth // 32, 1).repeat(32, axis=2) * 4 + byte
+    places = _factor_places(1, rows, k_size // 32, 1).repeat(32, axis=2) * 4 + byte
     return _Operand(source_slots(d, text, type_of("u32")), element, places)
 
 
-def _factors(d: Decoder, texts: list[str], types: list[str], blocks: int, size: int, depth: int) -> list[_Operand]:
+def _factors(d: Decoder, texts: list[str], types: list[str], blocks: int, size: int, k_size: int) -> list[_Operand]:
     """A, B, and their scales if they have any."""
-    count = blocks * size * depth // WAVE_SIZE
+    count = blocks * size * k_size // WAVE_SIZE
     if types == ["f8f6f4"]:  # 8-bit elements come in two runs of 16, each for one half of K
         elements = [_F8F6F4[d.option(name, range(5))] for name in ("cbsz", "blgp")]
-        places = [_factor_places(1, size, depth, 2 if element.bits == 8 else 1) for element in elements]
+        places = [_factor_places(1, size, k_size, 2 if element.bits == 8 else 1) for element in elements]
     else:
         float8 = {name: _Element(8, format.decode) for name, format in d.architecture.float8.items()}
         elements = [(_ELEMENTS | float8)[name] for name in (types[0], types[-1])]
-        plain, sharing = _factor_places(blocks, size, depth, 1), 1 << d.option("cbsz", range(blocks.bit_length()))
+        plain, sharing = _factor_places(blocks, size, k_size, 1), 1 << d.option("cbsz", range(blocks.bit_length()))
         places = [
             plain[np.arange(blocks) // sharing * sharing + d.option("abid", range(sharing))],
             _B_LANES[d.option("blgp", range(1 if types == ["f64"] else 8))][plain // count] * count + plain % count,
@@ -127,7 +127,7 @@ def _factors(d: Decoder, texts: list[str], types: list[str], blocks: int, size: 
     ]
     if scales := texts[3:]:
         low, high = d.bits("op_sel"), d.bits("op_sel_hi")
-        factors += [_scale(d, text, low[i] + 2 * high[i], size, depth) for i, text in enumerate(scales)]
+        factors += [_scale(d, text, low[i] + 2 * high[i], size, k_size) for i, text in enumerate(scales)]
     return factors
 
 
@@ -139,9 +139,9 @@ def multiply(d: Decoder) -> Step:
         raise Fault(f"{d.architecture.name} has no xf32 instructions")
     result, shape, *types = d.name.replace("scale_", "").split("_")[2:]
     blocks = int(types.pop(0)[:-1]) if types[0][0].isdigit() else 1
-    (size, _, depth), type = map(int, shape.split("x")), type_of(result)
+    (size, _, k_size), type = map(int, shape.split("x")), type_of(result)
     destination, *texts = d.operands(6 if "scale" in d.name else 4)
-    factors = _factors(d, texts, types, blocks, size, depth)
+    factors = _factors(d, texts, types, blocks, size, k_size)
     places = _result_places(blocks, size, result == "f64")
     words = places.size // WAVE_SIZE * type.bits // 32
     targets, order = d.registers(destination, words, "va"), np.argsort(places.ravel())

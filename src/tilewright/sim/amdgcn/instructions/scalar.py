@@ -79,7 +79,7 @@ def _define_for_width(n: int) -> None:
 
 def _define_comparison(name: str, relation: Function) -> None:
     rule = bits.equality if name in ("eq", "lg") else None
-    for type in ("i32", "u32", *["u64"] * (name in ("eq", "lg"))):
+    for type in ("i32", "u32", *(["u64"] if name in ("eq", "lg") else [])):
         define(f"s_cmp_{name}_{type}", f"bool@scc = {type} {type}", relation, rule)
     define(f"s_cmpk_{name}_i32", "bool@scc = i32 i16", relation)
     define(f"s_cmpk_{name}_u32", "bool@scc = u32 u16", relation)

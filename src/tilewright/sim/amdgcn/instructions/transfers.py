@@ -99,5 +99,5 @@ class Atomic:
         found = update.apply_to(block.memory(space), access, [mapped(shape.narrow, *each) for each in operands])
         block.ordering.signal(access.threads, access.addresses, acquires=False, releases=True)
         block.count(space, access, reads=False)
-        block.count_turns(access.addresses)
+        block.count_collisions(access.addresses)
         return mapped(shape.widen, *found)

@@ -74,7 +74,7 @@ def _step(addressing: Addressing, perform: Perform, atomic: bool) -> Step:
                 in_lds = part.lanes.whole_warps
         block.counters.vector.commit(waves)
         if in_lds:
-            block.counters.lds.commit(block.team.lanes(in_lds))
+            block.counters.lds.commit(block.geometry.lanes(in_lds))
 
     return run
 
@@ -125,13 +125,15 @@ def load_to_lds(d: Decoder) -> Step:
 
     def perform(block: AmdBlock, part: Part, access: Access) -> None:
         lanes, words = part.lanes, _read(block, part, access, shape)
-        places = block.defined64([M0], lanes, "the LDS address in M0") + addressing.offset + block.team.lane_of * pitch
+        places = (
+            block.defined64([M0], lanes, "the LDS address in M0") + addressing.offset + block.geometry.lane_of * pitch
+        )
         write = Access(block.instruction, lanes.threads, lanes.pick(places), 4 * shape.words)
         write.check_alignment(4)
         cells = block.shared.store(write, *mapped(lambda rows: rows.view(np.uint8), *words), lands=False)
 
         def complete(bits: int) -> None:
-            rows = lanes.pick(block.team.lanes(bits).mask)
+            rows = lanes.pick(block.geometry.lanes(bits).mask)
             block.shared.races.land(lanes.threads[rows, None], cells[rows])
 
         block.counters.vector.issue(lanes, complete)
@@ -204,7 +206,7 @@ class Addressing(NamedTuple):
 
 
 def _where(lanes: Lanes, condition: Array) -> Lanes:
-    return lanes.team.lanes(lanes.bits & lanes.team.bits(condition))
+    return lanes.geometry.lanes(lanes.bits & lanes.geometry.bits(condition))
 
 
 def flat_addressing(d: Decoder, vector: str, scalar: str, size: int) -> Addressing:
@@ -217,7 +219,7 @@ def flat_addressing(d: Decoder, vector: str, scalar: str, size: int) -> Addressi
         terms.append(d.registers(vector, 1 if terms or space == "scratch" else 2, "v"))
 
     def parts(block: AmdBlock, lanes: Lanes) -> Iterator[Part]:
-        addresses = np.full(block.team.width, offset, np.int64)
+        addresses = np.full(block.geometry.width, offset, np.int64)
         for slots in terms:
             addresses += block.defined64(slots, lanes, "the address")
         if space != "flat":
@@ -226,7 +228,7 @@ def flat_addressing(d: Decoder, vector: str, scalar: str, size: int) -> Addressi
         for name, aperture in (("lds", SHARED_APERTURE), ("scratch", PRIVATE_APERTURE)):
             if (inside := _where(lanes, addresses >> 32 == aperture)).bits:
                 yield Part(name, inside, addresses & 0xFFFFFFFF, size)
-                lanes = block.team.lanes(lanes.bits ^ inside.bits)
+                lanes = block.geometry.lanes(lanes.bits ^ inside.bits)
         if lanes.bits:
             yield Part("global", lanes, addresses, size)
 
@@ -248,7 +250,7 @@ def buffer_addressing(d: Decoder, vector: str, resource: str, scalar: str, size:
             raise Fault("swizzled and per-thread buffers are not simulated", lanes.threads[0])
         if lanes.pick((second >> 47 & 15 == 0) & (records != 0)).any():
             raise Fault("the buffer resource has no data format, so it is unbound", lanes.threads[0])
-        offsets = np.full(block.team.width, offset, np.int64)
+        offsets = np.full(block.geometry.width, offset, np.int64)
         if has_offset:
             offsets = offsets + block.defined64(vectors[-1:], lanes, "the address") & 0xFFFFFFFF
         addresses = (first & 2**48 - 1) + block.defined64([scalar_offset], lanes, "the address") + offsets

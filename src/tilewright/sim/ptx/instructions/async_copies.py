@@ -33,9 +33,9 @@ def copy(d: Decoder) -> Step:
     def run(block: PtxBlock, lanes: Lanes) -> None:
         lengths = block.registers.defined(limit_slot, lanes, "the source's size")
         lengths = np.where(lengths, 0, size) if ignores else lengths
-        data = np.zeros((block.team.width, size), np.uint8)  # what is not read is filled with zeros
+        data = np.zeros((block.geometry.width, size), np.uint8)  # what is not read is filled with zeros
         for length in set(lanes.pick(lengths).tolist()) - {0}:
-            readers = block.team.lanes(lanes.bits & block.team.bits(lengths == length))
+            readers = block.geometry.lanes(lanes.bits & block.geometry.bits(lengths == length))
             if length > size:
                 raise Fault(f"the source's size, {length}, is more than the copy's", readers.threads[0])
             read = Access(block.instruction, readers.threads, source.of(block, readers), length)
@@ -48,7 +48,7 @@ def copy(d: Decoder) -> Step:
         block.count("shared", write)
 
         def complete(bits: int) -> None:
-            rows: Array = lanes.pick(block.team.lanes(bits).mask)
+            rows: Array = lanes.pick(block.geometry.lanes(bits).mask)
             block.shared.races.land(lanes.threads[rows, None], cells[rows])
             block.proxy.record_generic(write.subset(rows), writes=True)
 

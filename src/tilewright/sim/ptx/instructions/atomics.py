@@ -68,7 +68,7 @@ def atomic(d: Decoder) -> Step:
             if undefined:
                 spoiled[rows], origin = undefined
             block.record(part_space, part, writes=True)
-            block.count_turns(part.addresses)
+            block.count_collisions(part.addresses)
         order.synchronise(block, access, reads=False, writes=True)
         if result:
             result.write(block, lanes, found, Poison(spoiled, origin) if origin else None)

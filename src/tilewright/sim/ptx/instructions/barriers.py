@@ -37,7 +37,7 @@ def barrier(d: Decoder) -> Step:
     def run(block: PtxBlock, lanes: Lanes) -> bool | None:
         def reduce(arrival: Lanes, everyone: Lanes) -> None:
             assert reduction is not None
-            result = np.full(block.team.width, reduction(ballots[everyone.threads]), type.raw)
+            result = np.full(block.geometry.width, reduction(ballots[everyone.threads]), type.raw)
             block.registers.write(target, result, arrival)
 
         names, counts = (block.registers.defined(slot, lanes, "the barrier") for slot in (name, count))
@@ -45,7 +45,7 @@ def barrier(d: Decoder) -> Step:
             ballots = block.ballots
             ballots[lanes.threads] = lanes.pick(block.registers.defined(votes, lanes, "the barrier's predicate"))
         for number in sorted(set(lanes.pick(names).tolist())):
-            group = block.team.lanes(lanes.bits & block.team.bits(names == number))
+            group = block.geometry.lanes(lanes.bits & block.geometry.bits(names == number))
             warps, odd = divmod(int(counts[group.threads[0]]), WARP_SIZE)
             if number >= _BARRIERS or odd or (kind == "arrive" and not warps):
                 raise Fault("a barrier's number is below 16, and it counts whole warps of threads", group.threads[0])
@@ -59,7 +59,7 @@ def barrier(d: Decoder) -> Step:
 
 
 def _incomplete_warps(block: PtxBlock, lanes: Lanes) -> int:
-    return lanes.bits & block.team.lanes(block.live & ~lanes.bits).whole_warps
+    return lanes.bits & block.geometry.lanes(block.live & ~lanes.bits).whole_warps
 
 
 @instruction("bar.warp")
@@ -73,9 +73,13 @@ def warp_barrier(d: Decoder) -> Step:
         if not _incomplete_warps(block, lanes) and (lanes.pick(masks) == EVERY_LANE).all():
             block.ordering.join_warps(lanes)
             return None
-        for warp, mask in set(zip(lanes.pick(block.team.warp_of).tolist(), lanes.pick(masks).tolist(), strict=True)):
+        for warp, mask in set(
+            zip(lanes.pick(block.geometry.warp_of).tolist(), lanes.pick(masks).tolist(), strict=True)
+        ):
             members = mask << warp * WARP_SIZE
-            arriving = block.team.lanes(lanes.bits & block.team.warp_bits[warp] & block.team.bits(masks == mask))
+            arriving = block.geometry.lanes(
+                lanes.bits & block.geometry.warp_bits[warp] & block.geometry.bits(masks == mask)
+            )
             if arriving.bits & ~members:
                 raise Fault("a thread is not in its own member mask", arriving.threads[0])
             block.barriers["warp", members].wait(block, arriving, 1, members=members)
@@ -102,7 +106,7 @@ def cluster_barrier(d: Decoder) -> Step:
 @instruction("fence", "membar")
 def fence(d: Decoder) -> Step:
     d.option("sc", "acq_rel", "acquire", "release")
-    d.choice(*SCOPES, *["gl"] * (d.name == "membar"))
+    d.choice(*SCOPES, *(["gl"] if d.name == "membar" else []))
     d.option("sync_restrict::shared::cta", "sync_restrict::shared::cluster")
     if not d.flag("mbarrier_init"):
         d.kernel.has_fence = True

@@ -144,7 +144,7 @@ def bulk_copy(d: Decoder) -> Step:
     if is_tensor:
         locate = _tensor_locator(d, in_global, stores)
     else:
-        d.option(*["noftz"] * bool(reduction))
+        d.option(*(["noftz"] if reduction else []))
         type = (
             d.type("b32", "b64", "u32", "s32", "u64", "s64", "f16", "bf16", "f32", "f64")
             if reduction
@@ -156,7 +156,7 @@ def bulk_copy(d: Decoder) -> Step:
 
     def run(block: PtxBlock, lanes: Lanes) -> None:
         for number in lanes.threads.tolist():
-            thread = block.team.lanes(1 << number)
+            thread = block.geometry.lanes(1 << number)
             if not len((box := locate(block, thread)).addresses):
                 continue
             access = _shared_side(block, thread, address, box)

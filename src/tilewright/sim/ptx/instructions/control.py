@@ -42,7 +42,7 @@ def branch_by_index(d: Decoder) -> Step:
             chosen = lanes.mask & (indices == i)
             if i >= len(targets):
                 raise Fault(f"branch index {i} is outside a table of {len(targets)}", chosen.argmax())
-            block.branch(targets[i].pc, block.team.bits(chosen))
+            block.branch(targets[i].pc, block.geometry.bits(chosen))
         return True
 
     return run

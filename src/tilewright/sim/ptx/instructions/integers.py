@@ -84,7 +84,7 @@ def _high_product(type: Type) -> Function:
 
 
 def _multiply(d: Decoder, type: Type) -> Step:
-    half = d.choice("lo", "hi", *["wide"] * (type.bits < 64))
+    half = d.choice("lo", "hi", *(["wide"] if type.bits < 64 else []))
     product = np.multiply if half == "lo" else _high_product(type) if half == "hi" else _wide_product(type)
     result = TYPES[f"b{2 * type.bits}"] if half == "wide" else type
     rule = carried_upwards if half == "lo" else None

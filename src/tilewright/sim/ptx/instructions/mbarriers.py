@@ -31,7 +31,7 @@ def barriers_at(block: PtxBlock, lanes: Lanes, address: Address) -> Iterator[tup
             raise access.fault(
                 rows, "no mbarrier", "was never initialised as one, or has been invalidated or overwritten"
             )
-        yield block.mbarriers[place], block.team.lanes(block.team.bits(lanes.spread(rows)))
+        yield block.mbarriers[place], block.geometry.lanes(block.geometry.bits(lanes.spread(rows)))
 
 
 def _address(d: Decoder, operand: Operand) -> Address:
@@ -92,7 +92,7 @@ def arrive(d: Decoder) -> Step:
     target, address, slot = d.target(state, B64), _address(d, location), d.source(1 if amount is None else amount, B32)
 
     def run(block: PtxBlock, lanes: Lanes) -> None:
-        amounts, states = block.registers.defined(slot, lanes, "the count"), np.zeros(block.team.width, np.uint64)
+        amounts, states = block.registers.defined(slot, lanes, "the count"), np.zeros(block.geometry.width, np.uint64)
         for barrier, group in barriers_at(block, lanes, address):
             clock = block.ordering.release(group.threads) if releases else None
             for thread, amount in zip(group.threads.tolist(), group.pick(amounts).tolist(), strict=True):
@@ -132,7 +132,7 @@ def wait(d: Decoder) -> Step:
     target, address, slot = d.target(done, PRED), _address(d, location), d.source(phase, B32 if by_parity else B64)
 
     def run(block: PtxBlock, lanes: Lanes) -> None:
-        phases, over = block.registers.defined(slot, lanes, "the phase"), np.zeros(block.team.width, bool)
+        phases, over = block.registers.defined(slot, lanes, "the phase"), np.zeros(block.geometry.width, bool)
         for barrier, group in barriers_at(block, lanes, address):
             ended = group.mask & ((phases if by_parity else phases >> 32) & 1 != barrier.phase & 1)
             if ended.any() and not barrier.keeps_waiting():

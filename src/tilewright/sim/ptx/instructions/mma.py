@@ -37,7 +37,7 @@ def matrix_multiply(d: Decoder) -> Step:
     if result.name not in accumulators or (d.option("row", "col"), d.option("row", "col")) != ("row", "col"):
         raise d.unknown("its types or layouts do not go together")
     d.needs(89 if "e4m3" in family else 90 if left.name == "f64" and shape != "m8n8k4" else 75)
-    d.option(*["rn"] * (left.name == "f64"))
+    d.option(*(["rn"] if left.name == "f64" else []))
     saturates = not result.format and d.flag("satfinite")
     m, n, k = map(int, shape[1:].replace("n", "k").split("k"))
 
@@ -59,7 +59,7 @@ def matrix_multiply(d: Decoder) -> Step:
 
 def _row_access(block: PtxBlock, lanes: Lanes, address: Address, count: int) -> Access:
     """Each of the first 8·count lanes of a warp gives the address of one row."""
-    givers = block.team.lanes(lanes.bits & block.team.bits(block.team.lane_of < 8 * count))
+    givers = block.geometry.lanes(lanes.bits & block.geometry.bits(block.geometry.lane_of < 8 * count))
     access = Access(block.instruction, givers.threads, address.of(block, givers), _ROW_BYTES)
     return block.in_shared(address.space, access)
 

@@ -43,7 +43,7 @@ def move(d: Decoder) -> Step:
 
 def _time(block: PtxBlock) -> Array:
     """The clocks count instructions, so that a loop that waits for one ends."""
-    return np.full(block.team.width, block.steps)
+    return np.full(block.geometry.width, block.steps)
 
 
 @instruction("cvta")

@@ -27,7 +27,7 @@ def together(step: Step, absent: Callable[[PtxBlock, Lanes], int]) -> Step:
         lanes = block.rejoin(arrived)
         if early := absent(block, lanes):
             block.park(early)
-            lanes = block.team.lanes(lanes.bits & ~early)
+            lanes = block.geometry.lanes(lanes.bits & ~early)
         if lanes.bits:
             block.ordering.converge(lanes)
             if step(block, lanes):
@@ -48,8 +48,8 @@ def aligned(d: Decoder, step: Step, warps: int = 1) -> Step:
 
     def absent(block: PtxBlock, lanes: Lanes) -> int:
         early = 0
-        if not lanes.full or block.team.size % size:
-            for start in range(0, block.team.size, size):
+        if not lanes.full or block.geometry.size % size:
+            for start in range(0, block.geometry.size, size):
                 group = (1 << size) - 1 << start
                 if lanes.bits & group not in (0, group):
                     if group & ~block.live:
@@ -63,7 +63,7 @@ def aligned(d: Decoder, step: Step, warps: int = 1) -> Step:
 
 def _per_warp(bits: int, block: PtxBlock) -> Array:
     """For each thread, the lanes of its warp that are in a set."""
-    return np.frombuffer(bits.to_bytes(block.team.width // 8, "little"), np.uint32).repeat(WARP_SIZE)
+    return np.frombuffer(bits.to_bytes(block.geometry.width // 8, "little"), np.uint32).repeat(WARP_SIZE)
 
 
 def with_members(d: Decoder, operand: Operand, step: Callable[[PtxBlock, Lanes, Array], None]) -> Step:
@@ -76,9 +76,9 @@ def with_members(d: Decoder, operand: Operand, step: Callable[[PtxBlock, Lanes, 
         if whole and lanes.bits == block.live:
             return 0
         members = block.registers.defined(slot, lanes, "the member mask")
-        if (outside := lanes.mask & (members >> block.team.lane_of & 1 == 0)).any():
+        if (outside := lanes.mask & (members >> block.geometry.lane_of & 1 == 0)).any():
             raise Fault("a thread is not in its own member mask", outside.argmax())
-        return lanes.bits & block.team.bits(members & _per_warp(block.live & ~lanes.bits, block) != 0)
+        return lanes.bits & block.geometry.bits(members & _per_warp(block.live & ~lanes.bits, block) != 0)
 
     def run(block: PtxBlock, lanes: Lanes) -> None:
         step(block, lanes, block.registers.values[slot] & _per_warp(lanes.bits, block))
@@ -118,7 +118,7 @@ def shuffle(d: Decoder) -> Step:
     source, selector, limits = d.source(a, type), d.source(b, B32), d.source(c, B32)
 
     def run(block: PtxBlock, lanes: Lanes, members: Array) -> None:
-        registers, lane = block.registers, block.team.lane_of
+        registers, lane = block.registers, block.geometry.lane_of
         b, c = registers.values[selector] & 31, registers.values[limits]
         segment = c >> 8 & 31
         bound = lane & segment | c & 31 & ~segment
@@ -128,7 +128,7 @@ def shuffle(d: Decoder) -> Step:
         )  # fmt: skip
         valid = chosen >= bound if mode == "up" else chosen <= bound
         chosen = np.where(valid, chosen, lane)
-        threads = block.team.warp_of * WARP_SIZE + chosen
+        threads = block.geometry.warp_of * WARP_SIZE + chosen
         poison, idle = None, members >> chosen & 1 == 0
         if (origin := registers.poisoned([source, selector, limits], lanes)) or (idle & lanes.mask).any():
             lost = idle | (registers.poison_bits(selector) | registers.poison_bits(limits) != 0)
@@ -196,7 +196,7 @@ def elect(d: Decoder) -> Step:
     def run(block: PtxBlock, lanes: Lanes, members: Array) -> None:
         lowest = np.bitwise_count(~members & members - 1).astype(np.uint32)
         block.registers.write(leader, lowest, lanes)
-        block.registers.write(elected, lowest == block.team.lane_of, lanes)
+        block.registers.write(elected, lowest == block.geometry.lane_of, lanes)
 
     return with_members(d, members, run)
 

@@ -1,4 +1,4 @@
-"""The asynchronous matrix product of a group of four warps, each of which holds 16 rows of the result."""
+"""The asynchronous MMA of a warpgroup: four warps, each of which holds 16 rows of the result."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from tilewright.sim.shared import ReadInFlight
 
 _WARPS = 4
 _THREADS = _WARPS * WARP_SIZE
-_DEPTH = 32  # bytes
+_K = 32  # bytes
 _ACCUMULATORS = {
     ("f16",): ("f16", "f32"),
     ("bf16",): ("f32",),
@@ -36,7 +36,7 @@ def _addresses(descriptor: int, rows: int, size: int, transposed: bool) -> Array
     """The address of each byte of a matrix in shared memory, as `rows` rows along K: the manual's canonical layouts."""
     start, leading, stride = ((descriptor >> shift & 0x3FFF) << 4 for shift in (0, 16, 32))
     span = (0, 128, 64, 32)[descriptor >> 62]
-    row, (k, byte) = np.arange(rows)[:, None], np.divmod(np.arange(_DEPTH), size)
+    row, (k, byte) = np.arange(rows)[:, None], np.divmod(np.arange(_K), size)
     # One index runs along contiguous bytes. The other crosses them, in groups of 8.
     along, across = (row * size + byte, k) if transposed else (k * size + byte, row)
     width = span or 16
@@ -63,7 +63,7 @@ class _SharedOperand:
         if cells.min() < 0 or cells.max() >= shared.size:
             problem = f"the matrix with descriptor {descriptor:#x} is outside the {shared.size} bytes of shared memory"
             raise Fault(f"out-of-range access: {problem}", group.threads[0])
-        cells = cells.reshape(_WARPS if self.split else 1, -1, _DEPTH)
+        cells = cells.reshape(_WARPS if self.split else 1, -1, _K)
         reads.append(block.proxy.begin_read(group.threads[::WARP_SIZE], cells, block.instruction))
         data, poison = shared.contents(reads[-1])
         values = numbers(data.view(self.type.raw), self.type)
@@ -77,7 +77,7 @@ def multiply(d: Decoder) -> Step:
     result = d.type("f16", "f32", "s32")
     left = d.type(*(name for family in _ACCUMULATORS for name in family))
     family = next(family for family in _ACCUMULATORS if left.name in family)
-    right, k, integers = d.type(*family), _DEPTH // left.size, not left.format
+    right, k, integers = d.type(*family), _K // left.size, not left.format
     shape = d.option(*(f"m64n{n}k{k}" for n in range(8, 257, 8) if not (integers and n > 32 and n % 16)))
     if shape is None or result.name not in _ACCUMULATORS[family]:
         raise d.unknown("its shape and types do not go together")
@@ -88,7 +88,7 @@ def multiply(d: Decoder) -> Step:
     destination, a, b, keeps, *flags = d.operands(4 + 2 * (not integers) + transposes)
     sign = 1 if integers else d.integer(flags[0], (1, -1)) * d.integer(flags[1], (1, -1))
     *_, transposes_a, transposes_b = 0, 0, *(d.integer(flag, (0, 1)) for flag in flags[2:])
-    total = Fragment(d.targets(destination, B32, n * result.size // 8), result, 16, n, 2)
+    accumulator = Fragment(d.targets(destination, B32, n * result.size // 8), result, 16, n, 2)
     matrix_a = (
         Fragment(d.sources(a, B32, 4), left, 16, k, 4 // left.size)
         if in_registers
@@ -96,33 +96,33 @@ def multiply(d: Decoder) -> Step:
     )
     matrix_b = _SharedOperand(d.source(b, B64), right, n, bool(transposes_b), split=False)
     keeps_slot = d.source(keeps, PRED)
-    registers = total.slots + (matrix_a.slots if isinstance(matrix_a, Fragment) else [])
+    registers = accumulator.slots + (matrix_a.slots if isinstance(matrix_a, Fragment) else [])
 
     def run_group(block: PtxBlock, group: Lanes) -> None:
         reads: list[ReadInFlight] = []
         x = matrix_a.read(block, group) if isinstance(matrix_a, Fragment) else matrix_a.read(block, group, reads)
         y = matrix_b.read(block, group, reads)
         if _uniform(block, group, keeps_slot, "scale-d"):
-            z = total.read(block, group, delivered=False)  # products on one accumulator queue up
+            z = accumulator.read(block, group, delivered=False)  # wgmmas on one accumulator queue up
         else:
             z = Matrices(np.zeros(()))
-        total.write(block, group, multiply_add(x._replace(values=sign * x.values), y, z, integers), saturates)
+        accumulator.write(block, group, multiply_add(x._replace(values=sign * x.values), y, z, integers), saturates)
         delivery = Delivery(0, "the wgmma", block.instruction)
-        block.product_registers.issue(delivery, group)
-        for slot in total.slots:
+        block.wgmma_registers.issue(delivery, group)
+        for slot in accumulator.slots:
             block.registers.expect(slot, delivery, group.bits)
 
         def complete(bits: int) -> None:
             delivery.awaited &= ~bits
-            block.proxy.end_reads(reads, ("wgmma", group.bits), block.team.lanes(bits).threads)
+            block.proxy.end_reads(reads, ("wgmma", group.bits), block.geometry.lanes(bits).threads)
 
-        block.products.issue(group, complete)
+        block.gemms.issue(group, complete)
 
     def run(block: PtxBlock, lanes: Lanes) -> None:
-        block.product_registers.check(block.registers, lanes, registers)
+        block.wgmma_registers.check(block.registers, lanes, registers)
         block.ordering.join_warps(lanes)
         for first in lanes.threads[::_THREADS].tolist():
-            run_group(block, block.team.lanes((1 << _THREADS) - 1 << first))
+            run_group(block, block.geometry.lanes((1 << _THREADS) - 1 << first))
 
     return aligned(d, run, _WARPS)
 
@@ -130,7 +130,7 @@ def multiply(d: Decoder) -> Step:
 @instruction("wgmma.fence")
 def fence(d: Decoder) -> Step:
     d.needs(90, specific=True)
-    return aligned(d, lambda block, lanes: block.product_registers.fence(block.registers, lanes))
+    return aligned(d, lambda block, lanes: block.wgmma_registers.fence(block.registers, lanes))
 
 
 @instruction("wgmma.commit_group")
@@ -138,8 +138,8 @@ def commit(d: Decoder) -> Step:
     d.needs(90, specific=True)
 
     def run(block: PtxBlock, lanes: Lanes) -> None:
-        block.products.commit(lanes)
-        block.product_registers.commit(lanes)
+        block.gemms.commit(lanes)
+        block.wgmma_registers.commit(lanes)
 
     return aligned(d, run)
 
@@ -152,8 +152,8 @@ def wait(d: Decoder) -> Step:
     def run(block: PtxBlock, lanes: Lanes) -> None:
         if (
             not newest
-        ):  # products that were never committed are not covered by this wait, so their results may not be used
-            block.product_registers.commit(lanes)
-        block.products.wait(lanes, newest)
+        ):  # wgmmas that were never committed are not covered by this wait, so their results may not be used
+            block.wgmma_registers.commit(lanes)
+        block.gemms.wait(lanes, newest)
 
     return aligned(d, run)

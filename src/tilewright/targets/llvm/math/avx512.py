@@ -30,7 +30,7 @@ def _exp(x: Val) -> Val:
 
 
 def _scaled(mantissa: Val, n: Val) -> Val:
-    """The mask spares a softmax's masked lanes an underflow, which some processors do slowly."""
+    """The mask spares a softmax's masked lanes an underflow, which some CPUs do slowly."""
     return _instruction("mask.scalef.ps", mantissa, n, where=~(n < -150))
 
 

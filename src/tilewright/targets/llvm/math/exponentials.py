@@ -85,7 +85,7 @@ def _exp_near_zero(r: Val) -> Val:
 def _exponential(x: Val, log2_base: float, mantissa: Callable[[Val, Val], Val]) -> Val:
     """2^n is applied in two factors, since it need not be a normal number.
 
-    At the lower limit both are zero, so a softmax's masked lanes do not underflow, which some processors do slowly.
+    At the lower limit both are zero, so a softmax's masked lanes do not underflow, which some CPUs do slowly.
     """
     _, bias = fields(x.dtype)
     x = clamped(x, -2 * bias / log2_base, (bias + 2) / log2_base)
@@ -96,7 +96,7 @@ def _exponential(x: Val, log2_base: float, mantissa: Callable[[Val, Val], Val]) 
 
 # x is split into 2^e × (1 + f) with 1 + f near 1, so that ln(x) is e·ln(2) + f + a small remainder.
 #
-# Each function takes the way to split, since some processors have instructions for that.
+# Each function takes the way to split, since some CPUs have instructions for that.
 
 
 Split = Callable[[Val], tuple[Val, Val]]

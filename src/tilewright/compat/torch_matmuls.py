@@ -11,15 +11,15 @@ import warnings
 from functools import partial
 from typing import Any
 
-_MATRIX_PRODUCTS = ("mm", "bmm", "addmm", "baddbmm", "addbmm", "mv", "addmv", "dot")
+_MATMULS = ("mm", "bmm", "addmm", "baddbmm", "addbmm", "mv", "addmv", "dot")
 _ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
-_OPERATORS = (*_MATRIX_PRODUCTS, "convolution", "convolution_backward", _ATTENTION, f"{_ATTENTION}_backward")
+_OPERATORS = (*_MATMULS, "convolution", "convolution_backward", _ATTENTION, f"{_ATTENTION}_backward")
 
 _libraries: list[object] = []
 """PyTorch undoes a library's registrations when it is freed."""
 
 
-def widen_products(torch: Any) -> None:
+def widen_matmuls(torch: Any) -> None:
     if not hasattr(torch.library, "get_kernel"):  # Before PyTorch 2.9, a replacement cannot call what it replaces.
         return
     library = torch.library.Library("aten", "IMPL")
@@ -33,7 +33,7 @@ def widen_products(torch: Any) -> None:
         warnings.simplefilter("ignore")  # It warns of the replacing.
         for name in _OPERATORS:
             replace(name, _in_float32)
-        for name in _MATRIX_PRODUCTS:
+        for name in _MATMULS:
             replace(f"{name}.out", _into_given)
             if "dtype" in getattr(torch.ops.aten, name).overloads():
                 library.impl(f"{name}.dtype", partial(_with_out_dtype, torch, name), "CPU")
