@@ -1,6 +1,9 @@
-"""The `run` fixture: its tests run on the interpreter, with every instruction set, and on simulated GPUs."""
+"""The `target` and `run` fixtures, whose tests run on the interpreter, with every instruction set, and on simulated
+GPUs.
 
-import re
+The usual tests take this CPU's best instruction set and one GPU, and `pytest -m slow` takes the others.
+"""
+
 from dataclasses import replace
 from functools import partial
 
@@ -8,6 +11,7 @@ import numpy as np
 import pytest
 from guard_pages import against_a_guard_page, call_guarded
 from hardware import GPU, launch_on_copies
+from helpers import slow
 from simulators import make_strict
 
 import tilewright as tw
@@ -19,13 +23,22 @@ from tilewright.targets.cpu import compiler
 from tilewright.targets.cpu.isa import best_instruction_set, instruction_sets
 from tilewright.targets.llvm.backend import Compilation
 
-NATIVE = [f"cpu:{name}" for name in instruction_sets()]
-GUARDED_BEFORE = [f"cpu:{name} before" for name, isa in instruction_sets().items() if isa.runs_here]
+_BEST = best_instruction_set().name
+NATIVE = [f"cpu:{name}" if name == _BEST else slow(f"cpu:{name}") for name in instruction_sets()]
+GUARDED_BEFORE = [slow(f"cpu:{name} before") for name, isa in instruction_sets().items() if isa.runs_here]
 NVIDIA = ["sim:sm_80", "sim:sm_90a"]
 SIMULATED = [*NVIDIA, "sim:gfx942"]
 HARDWARE = [pytest.param("hardware", marks=pytest.mark.gpu)] if GPU else []
-ORDERED = [f"sim:{name} {order}" for name in ("gfx942", "gfx950") for order in ("grouped", "interleaved", "llvm")]
-SWEEP = [pytest.param(name, marks=pytest.mark.slow) for name in (*GUARDED_BEFORE, "sim:gfx950", *ORDERED)]
+SWEPT = [
+    pytest.param(name, marks=[pytest.mark.slow, pytest.mark.in_sweep(sweep)])
+    for sweep, names in {
+        "gfx950": ["sim:gfx950"],
+        "orders": [
+            f"sim:{gpu} {order}" for gpu in ("gfx942", "gfx950") for order in ("grouped", "interleaved", "llvm")
+        ],
+    }.items()
+    for name in names
+]
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -69,24 +82,14 @@ def _guard_tensors(monkeypatch, at_end):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Hopper's code differs from Ampere's mainly in products and pipelines, so its other tests can wait."""
     for item in items:
         if GPU is None and item.get_closest_marker("gpu"):
             item.add_marker(pytest.mark.skip(reason="there is no GPU"))
-        if "sim:sm_90a" in item.name and not re.search(r"gpu|nvidia|ops|tiles", item.nodeid.split("::")[0]):
-            item.add_marker(pytest.mark.slow)
-        if "sim:gfx942" in item.name and "_wait_" in item.nodeid:  # They run for long.
-            item.add_marker(pytest.mark.slow)
-    items[:] = filter(_is_swept, items)
+    items[:] = [item for item in items if _arguments(item, "in_sweep") <= _arguments(item, "sweep")]
 
 
-def _is_swept(item):
-    """What AMD's sweeps keep. An order changes only code with MFMAs; gfx950 has its own products and conversions."""
-    name = item.callspec.params.get("target") if hasattr(item, "callspec") else None
-    has_products = re.search(r"ops/test_(attention|conv2d|matmul|moe)", item.nodeid)
-    if name == "sim:gfx950":
-        return not has_products and re.search(r"ops/|test_gemms|test_conver", item.nodeid)
-    return has_products if isinstance(name, str) and name in ORDERED else True
+def _arguments(item, marker):
+    return {argument for mark in item.iter_markers(marker) for argument in mark.args}
 
 
 def _enable(name, monkeypatch):
@@ -117,7 +120,9 @@ def _enable(name, monkeypatch):
     return name
 
 
-@pytest.fixture(params=["interpret", *NATIVE, *SIMULATED, *SWEEP, *HARDWARE])
+@pytest.fixture(
+    params=["interpret", *NATIVE, SIMULATED[0], *map(slow, SIMULATED[1:]), *GUARDED_BEFORE, *SWEPT, *HARDWARE]
+)
 def target(request, monkeypatch):
     return _enable(request.param, monkeypatch)
 

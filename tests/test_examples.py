@@ -19,6 +19,7 @@ def test_example_passes_its_own_check(example, target_name, monkeypatch, capsys)
     assert len(capsys.readouterr().out.splitlines()) == 1
 
 
+@pytest.mark.slow
 def test_a_small_transformer_matches_pytorch(capsys):
     runpy.run_path(str(FOLDER / "transformer.py"))["main"](
         vocabulary=50, context=40, width=32, heads=2, layers=2, repeats=1

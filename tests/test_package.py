@@ -16,6 +16,7 @@ from helpers import run_script
 ROOT = Path(__file__).resolve().parent.parent
 
 
+@pytest.mark.slow
 def test_the_quickstart_runs_from_a_wheel_with_no_compiler_and_no_pytorch(tmp_path):
     subprocess.run([sys.executable, "-m", "build", "-nw", "-o", tmp_path, ROOT], check=True, capture_output=True)
     site = tmp_path / "site"
@@ -37,6 +38,7 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in MANUAL if blocks(page, "python")], ids=lambda page: page.name)
 def test_the_manuals_code_runs(tmp_path, page):
     """A block marked `text` is what the code prints, with ... for what is left out."""

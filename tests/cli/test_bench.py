@@ -14,6 +14,7 @@ SHAPES = (
 )
 
 
+@pytest.mark.slow
 def test_a_run_prints_a_table_and_writes_json_and_a_chart(tmp_path, capsys):
     (tmp_path / "shapes.csv").write_text(f"{SHAPES}\n9,8,6,4,3,2,2,1,1,0,1,2,2\n")
     files = {"--conv-shapes": "shapes.csv", "--json": "results.json", "--chart": "chart.svg"}
@@ -42,6 +43,7 @@ SMALL = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("prepare", SMALL)
 def test_each_kind_of_case_agrees_with_its_reference_and_has_a_peer(prepare, monkeypatch):
     monkeypatch.setattr("tilewright.profiling.timing._BLAS_SPIN_SECONDS", 0)

@@ -10,6 +10,7 @@ from searches import Scripted
 
 import tilewright as tw
 from tilewright import ops
+from tilewright.caching import BoundedCache
 from tilewright.cli import tune
 from tilewright.cli.comparison import noise
 from tilewright.cli.main import main
@@ -25,7 +26,7 @@ SAMPLE = Path(__file__).parents[1] / "tuning" / "samples" / "tuning-v1.json"
 @pytest.fixture
 def path(tmp_path, monkeypatch):
     monkeypatch.setenv("TILEWRIGHT_TUNING_FILE", str(tmp_path / "tuning.json"))
-    monkeypatch.setattr(dispatch, "_plans", {})
+    monkeypatch.setattr(dispatch, "_plans", BoundedCache(64))
     return tmp_path / "tuning.json"
 
 
@@ -104,6 +105,7 @@ def test_a_bad_entry_is_named(path, config):
         planned(CALLS["transpose"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("milliseconds", "config"), [(0.99, {}), pytest.param(0.9, {"rows": 32}, marks=pytest.mark.slow)]
 )

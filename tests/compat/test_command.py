@@ -71,6 +71,7 @@ def test_bad_command_lines_are_explained(command, words, message):
     assert (done.returncode, done.stdout) == (2, "") and message in done.stderr and "Traceback" not in done.stderr
 
 
+@pytest.mark.slow
 def test_gpu_targets_go_to_the_cpu_with_one_notice(command):
     targets = ["cuda", "hip", "cuda -arch=sm_90a", {"kind": "hip", "mcpu": "gfx942"}, "interpret"]
     done = command(DOUBLE + f"print(*map(target_of, {targets}))")
@@ -93,6 +94,7 @@ if __name__ == "__main__":
     assert done.stdout == "interpret\n", done.stderr
 
 
+@pytest.mark.slow
 def test_a_gpu_script_checks_tunes_and_times_itself(command):
     source = """
         import itertools
@@ -146,6 +148,7 @@ def test_a_gpu_script_checks_tunes_and_times_itself(command):
     assert (done.stdout, done.stderr) == ("True\n", NOTICE + "\n")
 
 
+@pytest.mark.slow
 def test_a_test_file_runs_itself(command):
     source = """
         import tilelang.testing
@@ -170,6 +173,7 @@ def test_a_test_file_runs_itself(command):
     assert done.returncode == 1 and "1 failed, 2 skipped" in done.stdout, done.stdout + done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cases", [["alias_cases.py"], ["torch_cases.py", "device_cases.py"]], ids=["alias", "torch"])
 def test_the_cases_that_need_a_process_of_their_own(request, cases):
     line = [sys.executable, "-m", "tilewright", "run", "-m", "pytest", "-q", *map(request.path.with_name, cases)]

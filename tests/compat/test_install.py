@@ -1,3 +1,4 @@
+import pytest
 from helpers import run_script
 
 
@@ -43,6 +44,7 @@ def test_an_imported_tilelang_is_not_replaced_and_a_real_tvm_is_kept(tmp_path):
     assert run_script(tmp_path, source) == "False True\n"
 
 
+@pytest.mark.slow
 def test_tritons_timer_runs_on_the_host(tmp_path):
     (tmp_path / "triton").mkdir()
     (tmp_path / "triton" / "__init__.py").write_text("")

@@ -131,6 +131,7 @@ LONG = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("length", [5, pytest.param(30, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("kind", LONG)
 def test_a_kernel_ten_times_as_long_takes_ten_times_the_calls_to_trace(tmp_path, kind, length):

@@ -61,6 +61,7 @@ def test_a_planted_fault_is_found_and_shrunk_to_a_script_that_fails(name, monkey
         runpy.run_path(str(tmp_path / "failure.py"))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::SyntaxWarning")
 def test_a_damaged_program_gets_one_of_our_errors():
     assert not any(crash(seed, "cpu") for seed in range(15))

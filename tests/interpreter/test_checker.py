@@ -326,7 +326,7 @@ def test_an_output_starts_uninitialised():
 
 def test_an_endless_loop(monkeypatch):
     monkeypatch.setattr("tilewright.interpreter.machine._MOST_WHILE_ITERATIONS", 50)
-    with refused("has made 50 turns, and may never end", tw.KernelError):
+    with refused("has made 50 iterations, and may never end", tw.KernelError):
 
         @T.prim_func
         def kernel(last: T.int32, Out: T.Tensor(1)):

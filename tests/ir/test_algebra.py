@@ -102,6 +102,7 @@ digits = st.recursive(
 )
 
 
+@pytest.mark.slow
 @quickly
 @given(digits, divisors, divisors, st.sampled_from([1, -1, 3]))
 def test_cutting_and_joining_digits_keeps_the_value(x, low, high, factor):

@@ -205,6 +205,7 @@ def test_a_value_computed_at_run_time_is_exact(dtype, where):
     assert list(itertools.chain(*found)) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", BY_NAME.values(), ids=str)
 def test_an_identity_or_a_merged_conversion_keeps_the_value(dtype):
     values, formulas, expectations = samples(dtype), [], []

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from kernels import add, matmul
 from scheduled import said
 
@@ -144,12 +145,14 @@ def explain(tmp_path, *words):
     return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=600)
 
 
+@pytest.mark.slow
 def test_the_command_explains_each_kernel_once_even_if_the_script_fails(tmp_path):
     done = explain(tmp_path, "script.py", "2", "3")
     assert done.returncode == 3 and done.stdout.startswith("from the script\ndouble on cpu:")
     assert done.stdout.count("line 9: for i in T.Parallel(64):\n    vectorised:") == 1
 
 
+@pytest.mark.slow
 def test_the_command_prints_json_alone(tmp_path):
     done = explain(tmp_path, "--json", "script.py", "1", "0")
     assert (done.returncode, done.stderr) == (0, "from the script\n")

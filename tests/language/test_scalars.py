@@ -129,6 +129,7 @@ def test_float_operators_round_after_each_step(run, dtype):
     assert_same(formulas_of(run, list(meanings), a, b, dtype), expected)
 
 
+@pytest.mark.sweep("gfx950")
 @pytest.mark.parametrize("source", ["bool", "uint8", "int32", "uint64", *FLOATS])
 def test_conversions(run, source):
     a = np.array([True, False]) if source == "bool" else awkward(source)

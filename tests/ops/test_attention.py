@@ -8,6 +8,8 @@ from helpers import assert_near, exact, noise, on_each_kind_of_target, slow, who
 from tilewright import ops
 from tilewright.ops import tiles
 
+pytestmark = pytest.mark.sweep("orders")
+
 
 def operands(batch, heads, key_heads, queries, keys, dim, value_dim, dtype):
     shapes = (batch, heads, queries, dim), (batch, key_heads, keys, dim), (batch, key_heads, keys, value_dim)
@@ -37,7 +39,7 @@ def check_backward(arrays, dtype, target=None, dout_scale=1, **options):
 @pytest.mark.parametrize(
     ("dtype", "causal"),
     [
-        pytest.param("float32", False, marks=pytest.mark.slow_on("cpu:neon", "sim:sm_90a", "sim:gfx942")),
+        ("float32", False),
         ("float16", True),
     ],
 )
@@ -48,7 +50,7 @@ def test_grouped_heads_on_each_target(target, dtype, causal):
     )
 
 
-@pytest.mark.slow_on("cpu:avx2", "cpu:neon", "sim:sm_90a", "sim:gfx942")
+@pytest.mark.slow
 def test_gradients_on_each_target(target):
     check_backward(operands(1, 2, 1, 40, 37, 16, 16, "float16"), "float16", target, causal=True)
 
@@ -61,12 +63,14 @@ CASES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("sizes", "dtype", "options"), CASES)
 def test_sequences_of_several_tiles(sizes, dtype, options):
     arrays = operands(*sizes, dtype)
     assert_near(ops.attention(*arrays, **options), reference(*map(exact, arrays), **options).numpy(), dtype)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("sizes", "dtype", "options"),
     [((2, 4, 2, 300, 260, 24, 16), "float32", {"causal": True, "scale": -0.3}), slow(*CASES[0]), slow(*CASES[2])],
@@ -87,6 +91,7 @@ def check_both(arrays, dtype, target, dout_scale=1, **options):
     check_backward(arrays, dtype, target, dout_scale, **options)
 
 
+@pytest.mark.slow
 @on_each_kind_of_target(usual="sim:sm_80")
 @pytest.mark.parametrize(
     ("dtype", "size", "causal"), [("float16", 1e4, True), slow("bfloat16", 1e15, False), slow("float32", 1e6, True)]
@@ -102,6 +107,7 @@ def test_scores_so_large_that_one_key_takes_all_the_weight(target, dtype, size, 
     assert_near(ops.attention_backward(dout, q, k, v, causal=causal, target=target)[2], leaf.grad.numpy(), dtype)
 
 
+@pytest.mark.slow
 @on_each_kind_of_target(usual="cpu")
 def test_gradients_of_scores_that_float16_could_not_hold(target):
     q, k, v = operands(1, 2, 1, 40, 70, 16, 16, "float16")
@@ -110,6 +116,7 @@ def test_gradients_of_scores_that_float16_could_not_hold(target):
         check_backward(arrays, "float16", target, dout_scale=dout, causal=True, scale=scale)
 
 
+@pytest.mark.slow
 @on_each_kind_of_target(usual="sim:sm_80")
 @pytest.mark.parametrize(("dim", "value_dim"), [(45, 70), slow(70, 20), slow(20, 70)])
 def test_heads_that_are_wider_than_a_tile(target, monkeypatch, dim, value_dim):

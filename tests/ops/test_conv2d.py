@@ -4,6 +4,8 @@ from helpers import assert_near, exact, noise
 
 from tilewright import ops
 
+pytestmark = pytest.mark.sweep("orders")
+
 
 def check(image, filter, dtype="float32", target=None, view=lambda x: x, **options):
     x, w, bias = view(noise(image, dtype)), view(noise(filter, dtype, 1)), noise(filter[-1], dtype, 2)
@@ -12,7 +14,6 @@ def check(image, filter, dtype="float32", target=None, view=lambda x: x, **optio
     assert_near(found, expected.relu().permute(0, 2, 3, 1).numpy(), dtype)
 
 
-@pytest.mark.slow_on("cpu:neon")
 @pytest.mark.parametrize(
     ("image", "filter", "dtype", "options"),
     [

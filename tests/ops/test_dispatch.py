@@ -171,7 +171,7 @@ IN_PLACE = {
 }
 
 
-@pytest.mark.parametrize("target", ["cpu", "sim:sm_80"])
+@pytest.mark.parametrize("target", ["cpu", slow("sim:sm_80")])
 @pytest.mark.parametrize("shape", [(37, 100), (2, 20_000)])
 @pytest.mark.parametrize("name", IN_PLACE)
 def test_an_operator_that_reads_each_element_first_works_in_place_with_no_copy(name, shape, target, monkeypatch):

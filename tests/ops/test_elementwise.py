@@ -3,8 +3,9 @@ from helpers import assert_same, noise
 
 from tilewright import ops
 
+pytestmark = pytest.mark.sweep("gfx950")
 
-@pytest.mark.slow_on("cpu:neon", "sim:sm_90a")
+
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_on_each_target(target, dtype):
     a, b = noise((2, 37, 70), dtype), noise(70, dtype, 1)

@@ -6,6 +6,8 @@ from helpers import assert_near, noise, on_each_kind_of_target, slow
 from tilewright import ops
 from tilewright.ops import tiles
 
+pytestmark = pytest.mark.sweep("gfx950")
+
 
 def signal(*shape):
     return noise(shape) + 1j * noise(shape, seed=1)
@@ -15,12 +17,12 @@ def check(name, x, target=None):
     assert_near(getattr(ops, name)(x, target=target), getattr(np.fft, name)(x.astype(complex)), "complex64")
 
 
-@pytest.mark.slow_on("sim:sm_90a")
 def test_on_each_target(target):
     """The inverse is the forward program, with a swap and a factor around it."""
     check("ifft", signal(3, 256), target)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "n"),
     [*(("fft", n) for n in (1, 2, 32, 210, 11, 2048)), *(("ifft", n) for n in (1, 2, 97, 1 << 16))],

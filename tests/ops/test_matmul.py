@@ -5,6 +5,8 @@ from helpers import assert_near, assert_same, exact, noise, slow, whole
 
 from tilewright import ops
 
+pytestmark = pytest.mark.sweep("orders")
+
 ACTIVATIONS = {"relu": torch.relu, "gelu": torch.nn.functional.gelu, "silu": torch.nn.functional.silu}
 
 
@@ -40,6 +42,7 @@ PATHS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dtype", "m", "n", "k", "flips"), PATHS)
 def test_every_path_at_sizes_of_several_tiles(dtype, m, n, k, flips):
     a, b = whole((m, k), dtype), whole((k, n), dtype, 1)

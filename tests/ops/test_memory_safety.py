@@ -23,6 +23,7 @@ CASES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("operator", "dtype", "shapes"), CASES)
 @pytest.mark.parametrize("isa", ["cpu", "cpu:avx2"])
 def test_nothing_outside_a_tensor_is_touched(operator, dtype, shapes, isa):

@@ -5,6 +5,8 @@ from helpers import assert_near, exact, noise, on_each_kind_of_target, slow
 
 from tilewright import ops
 
+pytestmark = pytest.mark.sweep("orders")
+
 
 def check(tokens, dim, hidden, experts, top_k, dtype, is_gated, target=None, router_scale=1):
     x, router = noise((2, tokens, dim), dtype), noise((dim, experts), dtype, 1) * router_scale
@@ -23,7 +25,6 @@ def check(tokens, dim, hidden, experts, top_k, dtype, is_gated, target=None, rou
     assert_near(found, expected.numpy(), dtype)
 
 
-@pytest.mark.slow_on("cpu:avx2", "cpu:neon", "sim:gfx942")
 def test_on_each_target(target):
     check(20, 32, 48, 4, 2, "float16", True, target)
 
@@ -34,6 +35,7 @@ def test_several_tiles_and_ties(top_k, is_gated):
         check(150, 140, 200, 5, top_k, "float32", is_gated, router_scale=router_scale)
 
 
+@pytest.mark.slow
 @on_each_kind_of_target(usual="sim:gfx942")
 def test_more_experts_than_the_router_scores_at_once(target):
     for router_scale in (1, 1000, 0):

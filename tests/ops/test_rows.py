@@ -9,6 +9,8 @@ from torch.nn import functional
 
 from tilewright import ops
 
+pytestmark = pytest.mark.sweep("gfx950")
+
 
 def check_all(shape, dtype="float32", target=None, mean=0):
     x, dy = (noise(shape, seed=seed) + mean * (seed == 0) for seed in (0, 1))
@@ -27,11 +29,11 @@ def check_all(shape, dtype="float32", target=None, mean=0):
     assert_near(ops.softmax(x, target=target), exact(x).softmax(-1).numpy(), dtype)
 
 
-@pytest.mark.slow_on("cpu:avx2", "cpu:neon", "sim:sm_90a")
 def test_on_each_target(target):
     check_all((2, 19, 100), "float16", target)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("shape", "dtype"), [((3000, 7), "float32"), ((1024,), "bfloat16"), ((3, 70001), "float32")])
 def test_short_and_long_rows(shape, dtype):
     check_all(shape, dtype)

@@ -12,6 +12,7 @@ def empty(*shape, dtype="float16"):
     return np.empty(shape, dtype)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("operator", "arguments", "options"),
     [

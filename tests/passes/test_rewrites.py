@@ -58,6 +58,7 @@ A, B = whole((24, 600)), whole((600, 32), seed=1)
 ALL = ("forwarded", "merged", "kept")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flips", [(False, False), (True, True)])
 @pytest.mark.parametrize("sizes", [(40, 48, 600), T.dynamic("m n k")])
 def test_the_three_rewrites_fire(flips, sizes):
@@ -67,6 +68,7 @@ def test_the_three_rewrites_fire(flips, sizes):
     assert all(stmt.live for stmt in walk(lowered.body) if isinstance(stmt, Gemm))
 
 
+@pytest.mark.slow
 def test_a_clear_on_the_first_step_merges_and_one_on_another_does_not():
     check(looped(lambda a, b, acc, s: T.gemm(a, b, acc, clear_accum=s == 0)), A, B, expected=A @ B, fired=ALL)
     late = looped(lambda a, b, acc, s: T.gemm(a, b, acc, clear_accum=s == 70))
@@ -85,6 +87,7 @@ def test_a_reduction_tiled_twice_merges():
     assert "200" in T.PrimFunc(lowered).script()
 
 
+@pytest.mark.slow
 def test_steps_stay_apart_when_the_accumulator_is_used_between_them():
     @T.macro
     def negating(a, b, acc, s):
@@ -102,6 +105,7 @@ def test_steps_stay_apart_when_the_accumulator_is_used_between_them():
     check(looped(leaving), A, B, expected=A[:, :24] @ B[:24], withheld=["merged"])
 
 
+@pytest.mark.slow
 def test_a_tile_that_is_changed_is_not_read_in_place():
     @T.macro
     def step(a, b, acc, s):

@@ -40,6 +40,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_values_and_gradients_are_pytorchs(name):
     shapes, *functions = CASES[name]
@@ -50,6 +51,7 @@ def test_values_and_gradients_are_pytorchs(name):
     torch.testing.assert_close(*found, rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "case", "options"),
     [
@@ -95,6 +97,7 @@ class Transformer(nn.Module):
         return functional.nll_loss(chances[:, :-1].log().mT, tokens[:, 1:])
 
 
+@pytest.mark.slow
 def test_a_compiled_transformer_trains_to_pytorchs_loss():
     torch.manual_seed(0)
     first, tokens, losses = Transformer(), torch.randint(16, (4, 12)), {True: [], False: []}

@@ -100,6 +100,7 @@ def adding(call):
     return lambda x: call(x) + 1
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_a_mode_that_only_watches_and_dynamo_change_nothing():
     kernel = tw.compile(double, -1)
@@ -167,6 +168,7 @@ def test_inference_may_write_any_view(double_into):
         total.sum().backward()
 
 
+@pytest.mark.slow
 def test_a_compiled_operator_that_writes_raises_only_in_its_backward():
     def run(w):
         operator(w, written := torch.zeros(4))
@@ -179,6 +181,7 @@ def test_a_compiled_operator_that_writes_raises_only_in_its_backward():
         result.sum().backward()
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_dynamo_leaves_a_jit_method_alone():
     class Layer(torch.nn.Module):

@@ -10,7 +10,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from stand_in import model
-from tilewright.targets.host.dlpack import DLTensor
+from tilewright.targets.host.abi import DLTensor
 
 _NEEDS_NO_DATA = {"__get__", "data_ptr", "stride", "is_neg", "is_conj", "numel", "element_size", "view", "detach"}
 _NEEDS_NO_DATA |= {"__getitem__", "resolve_conj", "__hash__", "untyped_storage", "storage_offset", "is_floating_point"}

@@ -157,6 +157,7 @@ def test_an_argument_that_is_written_and_then_read_is_workspace(is_result, caplo
     assert dropped(total, [RIGHT, ALSO_RIGHT], caplog) == [ALSO_RIGHT] * is_result
 
 
+@pytest.mark.slow
 def test_many_narrow_atomics_do_not_excuse_a_missing_part_of_k(caplog):
     def dot(split):
         @T.prim_func
@@ -219,6 +220,7 @@ def gemm(dtype, accumulator, step, split=1, skipped=0, k=8192):
     return main
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dtype", "accumulator"),
     [("float16", "float16"), ("float16", "float32"), ("bfloat16", "float32"), ("float32", "float32")],

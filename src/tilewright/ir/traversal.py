@@ -9,7 +9,18 @@ from typing import Any, TypeVar
 
 from tilewright.ir import build
 from tilewright.ir.expressions import Buffer, Expr, Load, Var
-from tilewright.ir.statements import Attach, Block, BlockOrder, Declaration, Function, Launch, Region, Stmt
+from tilewright.ir.statements import (
+    Attach,
+    Block,
+    BlockOrder,
+    Declaration,
+    Function,
+    Launch,
+    Region,
+    Stmt,
+    Store,
+    Update,
+)
 
 S = TypeVar("S", bound=Stmt)
 
@@ -176,3 +187,17 @@ def annotated(block: Iterable[Stmt], attribute: str, values: Mapping[Buffer, Any
 def replaced(stmt: Stmt, replacements: Mapping[Stmt, Stmt]) -> Stmt:
     """A statement with some of those in it exchanged for others."""
     return replacements.get(stmt) or map_blocks(stmt, lambda block: (replaced(inner, replacements) for inner in block))
+
+
+def relocator(move: Callable[[Region], Region]) -> Callable[[Stmt], Stmt]:
+    """A function that applies `move` to each region and element that a statement itself touches."""
+    load = build.rewriter(lambda expr: move(Region.of(expr)).load() if isinstance(expr, Load) else expr)
+
+    def relocate(stmt: Stmt) -> Stmt:
+        stmt = map_parts(stmt, load, region=move)
+        if not isinstance(stmt, Store | Update):
+            return stmt
+        element = move(Region(stmt.buffer, stmt.indices))
+        return replace(stmt, buffer=element.buffer, indices=element.origin)
+
+    return relocate

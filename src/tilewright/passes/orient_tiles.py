@@ -20,8 +20,7 @@ from tilewright.ir.affine import Affine
 from tilewright.ir.effects import regions_touched
 from tilewright.ir.expressions import Buffer
 from tilewright.ir.report import Report
-from tilewright.ir.traversal import allocated, rewrite_launches, rewrite_statements, walk
-from tilewright.passes.relocate import relocator
+from tilewright.ir.traversal import allocated, relocator, rewrite_launches, rewrite_statements, walk
 
 
 def orient_tiles(function: s.Function, report: Report) -> s.Function:

@@ -32,13 +32,13 @@ from tilewright.ir.expressions import Buffer, Expr, Var
 from tilewright.ir.report import Report
 from tilewright.ir.traversal import (
     allocated,
+    relocator,
     renewed,
     rewrite_statements,
     substitute,
     walk,
 )
 from tilewright.passes.carry_counters import carry_counters_in
-from tilewright.passes.relocate import relocator
 
 
 def form_pipelines(function: s.Function, report: Report) -> s.Function:

@@ -21,10 +21,9 @@ import numpy as np
 from tilewright.config import defaults
 from tilewright.ir.dtypes import BY_NAME, DType
 from tilewright.ir.operators import Array
-from tilewright.runtime.gpu import capsules
 from tilewright.runtime.gpu.cuda import CudaGpu
 from tilewright.runtime.gpu.driver import DEFAULT_STREAM, Gpu
-from tilewright.runtime.gpu.memory import DeviceArray
+from tilewright.runtime.gpu.memory import DLPACK_VENDORS, DLPACK_VERSION, DeviceArray, view_of_capsule
 from tilewright.runtime.gpu.places import Place, gpu_at
 from tilewright.runtime.views import Unusable, device_view, span, view_at
 
@@ -340,19 +339,19 @@ class _ArrayInterface(Library):
 class _DLPack(Library):
     def place(self, array: Any) -> Place | None:
         kind, index = array.__dlpack_device__() if hasattr(array, "__dlpack_device__") else (None, 0)
-        return Place(capsules.VENDORS[kind], index) if kind in capsules.VENDORS else None
+        return Place(DLPACK_VENDORS[kind], index) if kind in DLPACK_VENDORS else None
 
     def gpu_view(self, array: Any, stream: int | None = None) -> Array:
-        if stream == DEFAULT_STREAM and capsules.VENDORS[array.__dlpack_device__()[0]] == "cuda":
+        if stream == DEFAULT_STREAM and DLPACK_VENDORS[array.__dlpack_device__()[0]] == "cuda":
             stream = _LEGACY_STREAM
         try:
             try:
-                capsule = array.__dlpack__(stream=stream, max_version=capsules.VERSION)
+                capsule = array.__dlpack__(stream=stream, max_version=DLPACK_VERSION)
             except TypeError:  # From before DLPack 1.0.
                 capsule = array.__dlpack__(stream=stream)
         except (BufferError, RuntimeError, TypeError, ValueError) as error:
             raise Unusable(f"a {type(array).__name__} that cannot be exported ({error})") from error
-        return capsules.view_of_capsule(capsule)
+        return view_of_capsule(capsule)
 
 
 _NUMPY, _PYTORCH, _CUPY = _NumPy(), _PyTorch(), _CuPy()

@@ -78,7 +78,7 @@ def test_whatever_changes_the_code_is_a_miss(monkeypatch):
         for change in changes:
             with pytest.raises(tw.CompileError, match=r"add needs compiling for cpu.*TILEWRIGHT_FORBID_COMPILE"):
                 tw.compile(**options | change)
-        for name in ("processor", "compiler"):
+        for name in ("cpu", "compiler"):
             with monkeypatch.context() as patch, pytest.raises(tw.CompileError, match="needs compiling"):
                 patch.setattr(fingerprint, name, lambda: "another")
                 tw.compile(**options)
@@ -203,6 +203,7 @@ print("llvmlite.binding" in sys.modules)
 """
 
 
+@pytest.mark.slow
 def test_processes_may_race_and_the_next_needs_no_compiler(tmp_path):
     (script := tmp_path / "race.py").write_text(SCRIPT)
     racers = [subprocess.Popen([sys.executable, script], stdout=subprocess.DEVNULL) for _ in range(3)]

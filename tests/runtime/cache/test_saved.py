@@ -173,7 +173,7 @@ def test_code_for_another_abi_is_compiled_again(saved, tmp_path, caplog, monkeyp
 def test_a_file_for_another_processor_is_refused_but_a_pickle_is_compiled_again(saved, tmp_path, monkeypatch):
     other = "cpu:avx2" if "neon" in this_cpu().instruction_sets else "cpu:neon"
     tw.compile(add(8), target=other).save(path := tmp_path / "other.twk")
-    with pytest.raises(tw.DeviceError, match=r'add was saved for another processor(?s:.*)target="cpu"'):
+    with pytest.raises(tw.DeviceError, match=r'add was saved for another CPU(?s:.*)target="cpu"'):
         tw.load(path)
     pickled, x = pickle.dumps(tw.load(saved)), whole(8)
     monkeypatch.setattr(Machine, "lacks", lambda *args: ["avx1024"])

@@ -48,7 +48,7 @@ def test_a_grid_may_be_long_on_any_axis_but_not_past_the_hardwares_limit():
 
 
 def test_prints_that_do_not_fit_are_dropped_with_a_note(capsys, monkeypatch):
-    for module in ("runtime.gpu.host", "targets.gpu.records"):
+    for module in ("runtime.gpu.host", "targets.gpu.emitter"):
         monkeypatch.setattr(f"tilewright.{module}.RECORD_WORDS", 9)
 
     @T.prim_func

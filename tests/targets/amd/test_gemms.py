@@ -15,6 +15,7 @@ BOTH = pytest.mark.parametrize("amd", ["sim:gfx942", "sim:gfx950"])
 UNSTEERED = tw.Schedule(instruction_order="llvm")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("architecture", "dtypes", "depth", "flip", "instruction"),
     [

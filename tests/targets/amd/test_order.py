@@ -4,6 +4,7 @@ import itertools
 import re
 
 import numpy as np
+import pytest
 from gpus import check, figures, remarks
 from helpers import assert_same, whole
 
@@ -25,6 +26,7 @@ def ordered(order):
     return check("sim:gfx942", (128, 128, 160), **options)[0]
 
 
+@pytest.mark.slow
 def test_each_named_order_does_as_it_says_and_auto_takes_the_fewest_modelled_cycles():
     kernels = {order: ordered(order) for order in ("grouped", "interleaved", "llvm", "auto")}
     assert runs(kernels["grouped"]) == [("valu", 8), ("ds_read", 8), ("ds_write", 10), ("vmem_read", 4), ("mfma", 32)]

@@ -78,6 +78,7 @@ class Generator:
         return lines
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("target_name", "seed"),
     [

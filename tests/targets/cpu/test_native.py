@@ -125,6 +125,7 @@ def test_each_stage_can_be_read():
         kernel.get_kernel_source(stage="c")
 
 
+@pytest.mark.slow
 def test_code_does_not_depend_on_what_was_compiled_before(tmp_path):
     script = """
         import hashlib, sys

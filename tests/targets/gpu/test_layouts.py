@@ -63,7 +63,7 @@ def test_a_blocked_layout_gives_each_element_one_primary(shape, vector, threads)
 
 def test_an_accumulator_is_the_next_left_operand_only_if_warps_keep_whole_rows():
     whole, square = (Tiling.choose(HALF, 64, 64, 128, whole_rows) for whole_rows in (True, False))
-    assert (whole.teams, square.teams) == ((4, 1), (2, 2))
+    assert (whole.warp_grid, square.warp_grid) == ((4, 1), (2, 2))
     assert whole.c.holds(whole.a(4)) and not square.c.holds(square.a(4))
 
 

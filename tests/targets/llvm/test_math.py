@@ -171,6 +171,7 @@ def test_saturating_functions_reach_one_and_never_pass_it(native, name, dtype):
     assert found.max() == 1 and (found[x > 20] == 1).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "machine",
     [

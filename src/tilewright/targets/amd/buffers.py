@@ -24,7 +24,7 @@ from tilewright.targets.gpu.alignment import SHORT_REACH
 from tilewright.targets.gpu.context import Context
 from tilewright.targets.gpu.evaluator import ThreadEvaluator, bytes_along
 from tilewright.targets.gpu.nodes import Move
-from tilewright.targets.gpu.transfers import reads_zero_outside
+from tilewright.targets.gpu.vectors import reads_zero_outside
 from tilewright.targets.llvm.values import Val
 
 _WORD_FORMAT = 0x27000

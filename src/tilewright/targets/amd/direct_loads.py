@@ -26,7 +26,7 @@ from tilewright.targets.gpu.alignment import VECTOR_BYTES, Alignment
 from tilewright.targets.gpu.context import Context
 from tilewright.targets.gpu.evaluator import ThreadEvaluator
 from tilewright.targets.gpu.shared_memory import panel_bytes, swizzled, tile_bytes, tile_shape
-from tilewright.targets.gpu.transfers import bounds_check, reads_zero_outside
+from tilewright.targets.gpu.vectors import bounds_check, reads_zero_outside
 from tilewright.targets.llvm.values import Val
 
 

@@ -20,7 +20,7 @@ from tilewright.targets.gpu.coalescing import vector_width
 from tilewright.targets.gpu.context import Context
 from tilewright.targets.gpu.evaluator import ThreadEvaluator
 from tilewright.targets.gpu.nodes import element
-from tilewright.targets.gpu.transfers import bounds_check
+from tilewright.targets.gpu.vectors import bounds_check
 
 
 @dataclass(frozen=True, eq=False)

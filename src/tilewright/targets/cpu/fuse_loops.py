@@ -21,8 +21,15 @@ from tilewright.ir.effects import buffers_read, buffers_written, may_exit, regio
 from tilewright.ir.expressions import Buffer
 from tilewright.ir.report import Report
 from tilewright.ir.statements import Alloc, Atomic, Block, Function, Parallel, Region, Stmt, Store
-from tilewright.ir.traversal import allocated, bound_variables, rewrite_statements, substitute, used_variables, walk
-from tilewright.passes.relocate import relocator
+from tilewright.ir.traversal import (
+    allocated,
+    bound_variables,
+    relocator,
+    rewrite_statements,
+    substitute,
+    used_variables,
+    walk,
+)
 
 _MAX_FUSED_STATEMENTS = 48
 _MAX_BETWEEN = 12

@@ -30,13 +30,13 @@ from tilewright.ir.operators import Op
 from tilewright.ir.traversal import (
     allocated,
     bound_variables,
+    relocator,
     rewrite_launches,
     rewrite_statements,
     used_variables,
     walk,
 )
 from tilewright.passes.predication import RUNNING, Among, Mode, Predicator, has_exit
-from tilewright.passes.relocate import relocator
 
 _COLLECTIVE = s.Barrier | s.Shuffle | s.ThreadReduce | s.TileOp | s.Parallel | s.Exit
 

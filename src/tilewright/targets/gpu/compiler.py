@@ -29,10 +29,10 @@ from tilewright.passes.portable import drop_schedule_barriers, override_stages, 
 from tilewright.passes.separate_operands import separate_operands
 from tilewright.targets.gpu.alignment import Variant
 from tilewright.targets.gpu.context import Architecture, Context, LaunchPass
+from tilewright.targets.gpu.emitter import Messages
 from tilewright.targets.gpu.grid import allocate_workspace, emit_kernel, fill_warps, rasterize, start_grid
 from tilewright.targets.gpu.nodes import Fault
 from tilewright.targets.gpu.program import MAX_BLOCKS, RECORDS, Kernel, Parameter, Program
-from tilewright.targets.gpu.records import Messages
 from tilewright.targets.gpu.shared_memory import SharedMemoryError, shared_bytes, tile_bytes
 from tilewright.targets.llvm.builder import new_module
 

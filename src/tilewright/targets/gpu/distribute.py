@@ -33,10 +33,8 @@ from tilewright.targets.gpu.coalescing import memory_accesses, vector_axis, vect
 from tilewright.targets.gpu.context import Context
 from tilewright.targets.gpu.gemms import lower_gemm
 from tilewright.targets.gpu.nodes import Commit, Fault, Preload, TiledGemm, when
-from tilewright.targets.gpu.reductions import butterfly
-from tilewright.targets.gpu.scans import lower_scan
-from tilewright.targets.gpu.slots import Scope, Slot, Vector, all_slots, both
-from tilewright.targets.gpu.transfers import Transfers, bounds_check, in_memory
+from tilewright.targets.gpu.reductions import butterfly, lower_scan
+from tilewright.targets.gpu.vectors import Scope, Slot, Transfers, Vector, all_slots, bounds_check, in_memory
 
 _SLOTS_AT_ONCE = 64
 
@@ -143,7 +141,7 @@ class _Distributor:
             scope.varying.add(stmt.binds)
         is_visible = isinstance(stmt, s.Print | Fault) or any(map(in_memory, stmt.reads))
         for vector in vectors:
-            runs = both(vector.active, scope.has_effects) if is_visible else vector.active
+            runs = build.all_of([vector.active, scope.has_effects]) if is_visible else vector.active
             for slot in vector.slots[: 1 if is_shared else None]:
                 own = map_parts(stmt, slot, slot.buffer)
                 if stmt.binds and scope.is_copy:
@@ -151,7 +149,7 @@ class _Distributor:
                     for sharer in vector.slots if is_shared else [slot]:
                         sharer.values[stmt.binds] = fresh
                 if isinstance(own, s.Atomic):
-                    yield from _guarded(own, both(runs, slot(bounds_check(stmt.reads[0], scope.facts))))
+                    yield from _guarded(own, build.all_of([runs, slot(bounds_check(stmt.reads[0], scope.facts))]))
                 else:
                     yield from [own] if isinstance(own, s.Binding) else when(runs, [own])
 

@@ -21,7 +21,7 @@ from tilewright.ir.traversal import expressions as statement_expressions
 from tilewright.targets.gpu.context import Context
 from tilewright.targets.gpu.instructions import Address, Instructions
 from tilewright.targets.gpu.shared_memory import byte_offset, start_of, unswizzled_offset
-from tilewright.targets.gpu.transfers import bounds_check
+from tilewright.targets.gpu.vectors import bounds_check
 from tilewright.targets.llvm import conversions, expressions
 from tilewright.targets.llvm.builder import Variable
 from tilewright.targets.llvm.values import Val

@@ -17,11 +17,10 @@ from tilewright.ir.report import Report
 from tilewright.ir.statements import BlockOrder, Gemm, Launch
 from tilewright.ir.traversal import allocated, substitute, walk
 from tilewright.targets.gpu.context import Architecture, Context
-from tilewright.targets.gpu.emitter import Emitter
+from tilewright.targets.gpu.emitter import Emitter, Messages
 from tilewright.targets.gpu.evaluator import ThreadEvaluator
 from tilewright.targets.gpu.instructions import Instructions
 from tilewright.targets.gpu.program import MAX_BLOCKS, Parameter
-from tilewright.targets.gpu.records import Messages
 from tilewright.targets.llvm.values import Val
 
 

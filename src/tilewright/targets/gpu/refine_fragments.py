@@ -20,8 +20,7 @@ from tilewright.ir import statements as s
 from tilewright.ir.effects import regions_touched
 from tilewright.ir.expressions import Apply, Buffer, Expr, Var, static_shape, static_value
 from tilewright.ir.operators import Op
-from tilewright.ir.traversal import rewrite_statements, substitute, walk
-from tilewright.passes.relocate import relocator
+from tilewright.ir.traversal import relocator, rewrite_statements, substitute, walk
 from tilewright.targets.gpu.context import Context
 
 _SHORTEST_RUN = 16

@@ -8,9 +8,10 @@ those statements alone.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
 
+from tilewright.analysis.cost import instruction_count
 from tilewright.analysis.coverage import overwrites
 from tilewright.errors import CompileError
 from tilewright.ir import build
@@ -20,7 +21,6 @@ from tilewright.ir.effects import buffers_written, may_exit, regions_read, regio
 from tilewright.ir.elementwise import as_loop
 from tilewright.ir.expressions import Buffer, Var
 from tilewright.ir.traversal import allocated, blocks, map_blocks, substitute, walk
-from tilewright.targets.gpu.code_size import MOST_ELEMENTS, can_unroll
 from tilewright.targets.gpu.context import Context
 from tilewright.targets.gpu.nodes import Accumulate, TiledGemm
 
@@ -150,3 +150,22 @@ def through_shared(
     for own, twin in pairs:
         if own.buffer in buffers_written([stmt]):
             yield as_copy(s.Copy(twin, own, location=stmt.location))
+
+
+# How far a thread's code may be unrolled. LLVM's time grows faster than the length of a stretch with no branch.
+
+MOST_ELEMENTS = 1024
+"""Of a fragment, in one thread."""
+
+_MOST_OPERATIONS = 40_000
+_USUAL_RUN = 8
+
+
+def can_unroll(loop: s.Parallel, axes: Collection[int | None], context: Context) -> bool:
+    """Along these axes, as it must be to name registers. The other axes may take all of a warp's lanes."""
+    sizes = [context.all_loops.interval(extent)[1] for extent in loop.extents]
+    along, across = (math.prod(n for axis, n in enumerate(sizes) if (axis in axes) is side) for side in (True, False))
+    iterations = along * min(across, _USUAL_RUN * context.architecture.lanes) // context.threads
+    return iterations <= 1 or (
+        iterations <= MOST_ELEMENTS and iterations * instruction_count(loop.body) <= _MOST_OPERATIONS
+    )

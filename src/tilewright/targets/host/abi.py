@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 
 from tilewright.errors import Location
 from tilewright.ir import build
-from tilewright.ir.dtypes import BY_NAME
+from tilewright.ir.dtypes import BY_NAME, DType
 from tilewright.ir.expressions import Buffer, Var
 from tilewright.ir.statements import Function, Print
 from tilewright.targets.llvm.machine import Machine
@@ -121,3 +121,28 @@ def entry_names(function: Function) -> list[Name]:
 
 DECLINED = -2
 """What `launch` gives, having done nothing, for a call that it has no quick way to run."""
+
+
+# DLPack's description of a tensor.
+
+_KINDS = {"int": 0, "uint": 1, "float": 2, "bfloat16": 4, "bool": 6}
+_KINDS |= {"float8_e4m3fn": 10, "float8_e4m3fnuz": 11, "float8_e5m2": 12, "float8_e5m2fnuz": 13}
+
+
+class DLTensor(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("device", ctypes.c_int32),
+        ("device_number", ctypes.c_int32),
+        ("rank", ctypes.c_int32),
+        ("dtype", ctypes.c_uint32),
+        ("shape", ctypes.c_void_p),
+        ("strides", ctypes.c_void_p),
+        ("offset", ctypes.c_int64),
+    )
+
+
+def dlpack_code(dtype: DType) -> int:
+    """DLPack's kind, width and lane count (one), as they lie in memory."""
+    kind = _KINDS.get(dtype.name) or _KINDS[dtype.kind]
+    return kind | dtype.bits << 8 | 1 << 16

@@ -33,8 +33,8 @@ from tilewright.targets.host.abi import (
     Overlapping,
     Variants,
     View,
+    dlpack_code,
 )
-from tilewright.targets.host.dlpack import dlpack_code
 from tilewright.targets.host.guards import DISJOINT
 from tilewright.targets.host.records import Record, write_frame
 from tilewright.targets.host.signature import Signature

@@ -15,11 +15,11 @@ from tilewright.targets.host.abi import (
     KNOWN_TYPES,
     MARK_WRITTEN,
     UNPACK,
+    DLTensor,
     KnownTypes,
     View,
     structure,
 )
-from tilewright.targets.host.dlpack import DLTensor
 from tilewright.targets.host.records import Record
 from tilewright.targets.llvm.builder import Code
 from tilewright.targets.llvm.values import POINTER, Val

@@ -22,7 +22,7 @@ from tilewright.targets.gpu.context import Context
 from tilewright.targets.gpu.evaluator import ThreadEvaluator
 from tilewright.targets.gpu.nodes import UnzeroedAlloc, element
 from tilewright.targets.gpu.residence import loop_axes
-from tilewright.targets.gpu.transfers import bounds_check
+from tilewright.targets.gpu.vectors import bounds_check
 from tilewright.targets.nvidia.assembly import Assembly, braced
 from tilewright.targets.nvidia.memory import operand
 

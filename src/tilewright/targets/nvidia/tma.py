@@ -25,7 +25,7 @@ from tilewright.targets.gpu.context import Context
 from tilewright.targets.gpu.evaluator import ThreadEvaluator
 from tilewright.targets.gpu.program import TensorMap
 from tilewright.targets.gpu.shared_memory import panel_bytes, tile_shape
-from tilewright.targets.gpu.transfers import reads_zero_outside
+from tilewright.targets.gpu.vectors import reads_zero_outside
 from tilewright.targets.llvm.values import Val
 from tilewright.targets.nvidia.assembly import Assembly, braced
 from tilewright.targets.nvidia.memory import operand

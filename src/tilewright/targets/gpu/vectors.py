@@ -1,8 +1,9 @@
-"""Turns the loads and stores of a vector of iterations into moves, as wide as their alignment and bounds allow."""
+"""The iterations that one thread runs side by side, and their loads and stores as moves that are as wide as can be."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from tilewright.analysis.facts import Facts
@@ -10,11 +11,101 @@ from tilewright.analysis.simplify import simplifier
 from tilewright.analysis.uniformity import depends_on
 from tilewright.ir import build
 from tilewright.ir import statements as s
-from tilewright.ir.expressions import Buffer, CachePolicy, Const, Expr, Load, Select
+from tilewright.ir.affine import Affine
+from tilewright.ir.effects import buffers_read, buffers_written
+from tilewright.ir.expressions import Buffer, CachePolicy, Const, Expr, Load, Select, Var
+from tilewright.ir.statements import Region, Stmt
 from tilewright.targets.gpu.alignment import VECTOR_BYTES
 from tilewright.targets.gpu.context import Context
 from tilewright.targets.gpu.nodes import Move, UnzeroedAlloc, element, thread_array
-from tilewright.targets.gpu.slots import Scope, Slot, Vector, all_slots, both
+
+
+@dataclass
+class Slot:
+    """One iteration. `offsets` give its loop variables relative to the thread's first, which names its registers."""
+
+    values: dict[Expr, Expr] = field(default_factory=dict)
+    offsets: dict[Expr, int] = field(default_factory=dict)
+    buffers: dict[Buffer, Buffer] = field(default_factory=dict)
+    known: dict[Expr, Expr] = field(default_factory=dict)
+    """For the current statement. Its loads from memory are put here first."""
+
+    def child(self, values: Mapping[Expr, Expr], offsets: Mapping[Expr, int] = {}) -> Slot:
+        return Slot({**self.values, **values}, {**self.offsets, **offsets}, dict(self.buffers))
+
+    def __call__(self, expr: Expr) -> Expr:
+        found = self.known.get(expr) or self.values.get(expr)
+        if found is None:
+            if isinstance(expr, Load):
+                assert expr.buffer.space not in ("global", "shared"), f"{expr} was not fetched"
+                found = self.place(Region.of(expr)).load()
+            else:
+                found = build.with_operands(expr, tuple(map(self, expr.operands)))
+            self.known[expr] = found
+        return found
+
+    def buffer(self, buffer: Buffer) -> Buffer:
+        return buffer.registers if buffer.space == "fragment" else self.buffers.get(buffer, buffer)
+
+    def place(self, point: Region) -> Region:
+        buffer = point.buffer
+        if buffer.space != "fragment":
+            return Region(self.buffer(buffer), tuple(map(self, point.origin)), cache=point.cache)
+        forms = map(Affine.of, point.origin)
+        offset = tuple(form.constant + sum(n * self.offsets[var] for var, n in form.terms.items()) for form in forms)
+        return element(buffer.registers, buffer.known_layout.offsets[offset])
+
+
+@dataclass(frozen=True)
+class Vector:
+    """Iterations that differ only in the scope's lane, and run only where `active` holds."""
+
+    slots: list[Slot]
+    active: Expr = build.TRUE
+
+    def where(self, condition: Expr) -> Vector:
+        return Vector(self.slots, build.all_of([self.active, condition]))
+
+    def apart(self) -> list[Vector]:
+        return [Vector([slot], self.active) for slot in self.slots]
+
+
+@dataclass(frozen=True)
+class Scope:
+    """`varying` are the names, besides `lane`, whose values may differ within a vector."""
+
+    facts: Facts
+    lane: Var = field(default_factory=lambda: Var("lane"))
+    varying: set[Var | Buffer] = field(default_factory=set)
+    is_copy: bool = False
+    """The statements are repeated, so what they bind needs new names."""
+    has_effects: Expr = build.TRUE
+    """False in a replica."""
+    touched_later: frozenset[Buffer] | None = None
+    """Within a group of asynchronous copies, the tiles that the rest of the group touches."""
+    preloaded: frozenset[Buffer] = frozenset()
+    """Within a `Preload`, the fragments whose old values nobody wants."""
+
+    def before(self, block: Sequence[Stmt]) -> Scope:
+        """For what runs ahead of some statements."""
+        if self.touched_later is None:
+            return self
+        return replace(self, touched_later=self.touched_later | buffers_read(block) | buffers_written(block))
+
+    def along(self, block: Sequence[Stmt]) -> list[Scope]:
+        """For each statement of a block."""
+        scopes = [self]
+        for stmt in block[:0:-1]:
+            scopes.append(scopes[-1].before([stmt]))
+        return scopes[::-1]
+
+    def knowing(self, facts: Facts) -> Scope:
+        return replace(self, facts=facts)
+
+
+def all_slots(vectors: Iterable[Vector]) -> list[Slot]:
+    return [slot for vector in vectors for slot in vector.slots]
+
 
 _Kind = Literal["load", "store", "add"]
 
@@ -51,7 +142,7 @@ def _gathered(value: Expr) -> tuple[Load, Expr] | None:
     wanted: Expr = build.TRUE
     zero = build.const(0, value.dtype)
     while isinstance(value, Select) and value.if_false is zero:
-        wanted, value = both(wanted, value.condition), value.if_true
+        wanted, value = build.all_of([wanted, value.condition]), value.if_true
     if not isinstance(value, Load) or value.buffer.space != "global" or not reads_zero_outside(value.buffer):
         return None
     return value, wanted
@@ -104,7 +195,7 @@ class Transfers:
                 yield UnzeroedAlloc(held[0])
                 yield from (element(held[0], n).store((), each, None) for n, each in enumerate(values))
             kind: _Kind = "add" if widest_addition else "store"
-            moves += self.moves(kind, point, held, run, both(active, self.scope.has_effects), check)
+            moves += self.moves(kind, point, held, run, build.all_of([active, self.scope.has_effects]), check)
         yield from moves
 
     def moves(
@@ -113,7 +204,7 @@ class Transfers:
         def move(position: int, count: int, condition: Expr) -> Move:
             far, near = run[position].place(point), element(held[0], held[1] + position)
             source, target = (far, near) if kind == "load" else (near, far)
-            return Move(source, target, count, both(active, condition), adds=kind == "add")
+            return Move(source, target, count, build.all_of([active, condition]), adds=kind == "add")
 
         def passes(slot: Slot) -> Expr:
             return check if check is build.TRUE else self.simplify(slot(check))
@@ -122,7 +213,9 @@ class Transfers:
             yield move(0, len(run), passes(run[0]))
         else:  # An edge may cut through it.
             singly = s.Block(move(position, 1, passes(slot)) for position, slot in enumerate(run))
-            yield s.If(both(passes(run[0]), passes(run[-1])), s.Block([move(0, len(run), build.TRUE)]), singly)
+            yield s.If(
+                build.all_of([passes(run[0]), passes(run[-1])]), s.Block([move(0, len(run), build.TRUE)]), singly
+            )
 
     def preload(self, store: s.Store) -> Iterator[s.Stmt]:
         """Into a fragment, with no arithmetic on what is loaded if its conditions can be the load's own."""
@@ -146,7 +239,7 @@ class Transfers:
             return None
         value, wanted = gather
         source, (target,) = s.Region.of(value), store.writes
-        readable = both(wanted, bounds_check(source, self.scope.facts))
+        readable = build.all_of([wanted, bounds_check(source, self.scope.facts)])
         writable, width = bounds_check(target, self.scope.facts), min(self.width(source), self.width(target))
         while width > 1 and not (self.is_same(readable, width) and self.is_same(writable, width)):
             width //= 2
@@ -157,6 +250,6 @@ class Transfers:
             self.context.report.warn(store, "cache", text, "Start each row on 16 bytes, and give each thread as many.")
         result = list(self.fetch([wanted, *source.origin, *target.origin]))
         for (slot, *_), active in self.runs(width):
-            runs = both(active, self.scope.has_effects, self.simplify(slot(writable)))
+            runs = build.all_of([active, self.scope.has_effects, self.simplify(slot(writable))])
             result.append(Move(slot.place(source), slot.place(target), width, self.simplify(slot(readable)), runs))
         return result
