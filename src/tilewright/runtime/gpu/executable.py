@@ -64,12 +64,8 @@ class GpuExecutable(Executable):
     def _name(self, variant: Variant) -> str:
         function = self.signature.function
         number = [*function.params, *function.scratch, *function.sizes].index
-        numbered = {  # Saved kernels hold these names.
-            "overlapping": variant.overlapping,
-            "irregular": sorted(map(number, variant.irregular)),
-            "aliases": self.signature.numbered(variant.aliases),
-            "is_vast": variant.needs_64_bit_offsets,
-        }
+        aliases = self.signature.numbered(variant.aliases)
+        numbered = vars(variant) | {"irregular": sorted(map(number, variant.irregular)), "aliases": aliases}
         return ", ".join(f"{name}={value}" for name, value in numbered.items() if value) or "fast"
 
     def _compile_whole(self, variant: Variant) -> Program:
