@@ -47,7 +47,7 @@ _getenv.restype = ctypes.c_char_p
 
 def target_setting() -> object:
     """What decides a target besides a kernel's own, for a cache's key. `os.environ.get` would take too long."""
-    return defaults.forced_target or _getenv(b"TILEWRIGHT_TARGET")
+    return defaults.forced_target, _getenv(b"TILEWRIGHT_TARGET")
 
 
 def is_set(variable: str) -> bool:

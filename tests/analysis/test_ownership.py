@@ -11,7 +11,7 @@ from tilewright.analysis.facts import Facts
 from tilewright.analysis.ownership import owns, owns_boxes
 from tilewright.ir import build
 from tilewright.ir import statements as s
-from tilewright.ir.dtypes import INDEX, INT32
+from tilewright.ir.dtypes import INDEX, INT32, UINT32
 from tilewright.ir.expressions import Buffer, Load, Var
 from tilewright.ir.operators import Op
 from tilewright.ir.traversal import walk
@@ -31,6 +31,7 @@ def scrambled(nest, expr, depth):
         build.floormod(expr, other),
         build.apply(Op.AND, expr, build.index(pick.choice([1, 3, 7, 6]))),
         build.cast(narrow, INDEX),
+        build.floormod(build.cast(build.cast(build.sub(expr, 2), UINT32), INDEX), pick.choice([5, 7, 8, 2**32 - 3])),
     ]
     return scrambled(nest, pick.choice(options), depth - 1)
 

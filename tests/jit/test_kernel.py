@@ -102,3 +102,28 @@ def test_gpu_tests_are_skipped_where_nothing_plays_the_gpu():
         def test(): ...
 
         assert [mark.name for mark in test.pytestmark] == ["skip"]
+
+
+def test_a_factory_is_told_from_a_kernel_however_it_reaches_the_language():
+    @tw.jit(out_idx=0)
+    def through_the_package():
+        @tw.language.prim_func
+        def ones(X: T.Tensor(4)):
+            with T.Kernel(1):
+                T.fill(X, 1)
+
+        return ones
+
+    @tw.jit
+    def through_a_local_import():
+        import tilewright.language as local
+
+        X = local.empty(4)
+        with local.Kernel(1):
+            local.fill(X, 1)
+        return X
+
+    assert through_the_package()().tolist() == through_a_local_import().tolist() == [1] * 4
+    exec("def lost():\n    with T.Kernel(1):\n        pass", scope := {"T": T})
+    with pytest.raises(tw.CompileError, match="the source of `lost` cannot be read"):
+        tw.jit(scope["lost"])()

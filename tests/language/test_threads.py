@@ -355,3 +355,32 @@ def test_a_copy_by_elements_reads_everything_before_it_writes(run):
             T.copy(nibbles, Out[2, :, :])
 
     assert run(kernel, np.arange(8, dtype=np.int32).reshape(2, 4)).tolist() == [[[0, 0, 1, 2], [4, 4, 5, 6]]] * 3
+
+
+def test_a_long_loop_ends_once_every_thread_has_returned(run):
+    @T.prim_func
+    def kernel(Trips: T.Tensor(32, "int32"), Out: T.Tensor(32, "int32")):
+        with T.Kernel(1, threads=32):
+            tx = T.get_thread_binding()
+            Out[tx] = 0
+            for i in T.serial(1 << 40):
+                if Trips[tx] <= i:
+                    T.thread_return()
+                Out[tx] += 1
+                T.sync_warp()
+                if i == 100:
+                    break
+
+    trips = np.arange(32, dtype=np.int32) % 5
+    assert (run(kernel, trips) == trips).all()
+
+
+def test_a_threads_updates_that_collide_through_a_wrapped_index_are_all_made(run):
+    @T.prim_func
+    def kernel(A: T.Tensor(8, "int32"), Out: T.Tensor(10, "int32")):
+        with T.Kernel(1, threads=1):
+            T.clear(Out)
+            for i in T.serial(8):
+                Out[T.cast(T.cast(i - 4, T.uint32), T.int64) % 10] += A[i]
+
+    assert run(kernel, np.arange(1, 9, dtype=np.int32)).tolist() == [5, 6, 8, 10, 3, 4, 0, 0, 0, 0]

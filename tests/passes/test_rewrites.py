@@ -368,3 +368,20 @@ def test_a_tile_is_not_read_in_place_past_a_barrier_that_the_kernel_placed():
 
     x, manual = whole(128), {"tl.disable_thread_storage_sync": True}
     assert_same(tw.compile(kernel, -1, target="sim:sm_80", pass_configs=manual)(x), np.stack([x, -x])[:, ::-1])
+
+
+def test_a_tile_whose_index_changes_within_an_iteration_is_not_made_a_variable(run):
+    @T.prim_func
+    def kernel(A: T.Tensor(64, "int32"), Out: T.Tensor(64, "int32")):
+        with T.Kernel(1):
+            pair = T.alloc_shared((64, 2), "int32")
+            for i in T.Parallel(64):
+                side = T.alloc_var(T.int32)
+                side = A[i]
+                pair[i, side % 2] = 10
+                side += 1
+                pair[i, side % 2] = 20
+                side += 1
+                Out[i] = pair[i, side % 2]
+
+    assert (run(kernel, np.arange(64, dtype=np.int32)) == 10).all()

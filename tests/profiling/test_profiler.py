@@ -17,7 +17,7 @@ def supplied(kind, dtype):
     tw.testing.set_random_seed()
     profiler = tw.compile(add(T.dynamic("n"), dtype), -1).get_profiler(tensor_supply_type=kind)
     profiler.do_bench(lambda a, b: seen.append(a), n_warmup=2, n_repeat=3, dynamic_symbolic_constraints={"n": 5000})
-    assert len(seen) == 7 and seen[0].dtype == getattr(torch, dtype) and seen[0].shape == (5000,)
+    assert len(seen) == 6 and seen[0].dtype == getattr(torch, dtype) and seen[0].shape == (5000,)
     return seen[0].double().numpy()
 
 
@@ -37,7 +37,7 @@ def test_times_are_summarised_in_milliseconds(monkeypatch):
     monkeypatch.setattr("time.perf_counter", lambda: now[0])
 
     def bench(**options):
-        durations = iter([9, 9, 0.001, 0.002, 0.006])
+        durations = iter([9, 0.001, 0.002, 0.006])
         return profiler.do_bench(lambda *_: now.__setitem__(0, now[0] + next(durations)), rep=8, **options)
 
     assert bench() == pytest.approx(3)
@@ -90,7 +90,10 @@ def test_a_reference_gets_the_arrays_it_is_written_for(target):
     kinds = []
     assert profiler.run_once(lambda a, b: kinds.append(type(a)) or np.var(np.maximum(a, 0)).shape) == ()
     assert profiler.run_once(lambda a, b: kinds.append(type(a)) or a.dim()) == 2
-    assert kinds == [torch.Tensor, np.ndarray, torch.Tensor]
+    assert profiler.run_once(lambda a, b: kinds.append(type(a)) or a.astype("f").ndim) == 2
+    assert kinds == [np.ndarray, torch.Tensor, torch.Tensor, np.ndarray]
+    with pytest.raises(NameError):
+        profiler.run_once(lambda a, b: a.astype(misspelt))  # noqa: F821
     with pytest.raises(AssertionError, match="output 0 differs from the reference"):
         profiler.assert_allclose(lambda a, b: -a.float() @ b.float())
     with pytest.raises(tw.Error, match="has dtype float32, and the reference has float16"):

@@ -177,6 +177,17 @@ def test_a_later_load_sees_a_store_through_another_name(target):
     assert compiled(memory[:32], memory[29:61]).tolist() == [list(range(32)), [*range(29), 7, 7, 7]]
 
 
+@pytest.mark.parametrize("name", ["cpu", "interpret", "sim:sm_80"])
+def test_a_stride_that_is_no_whole_number_of_elements_is_refused(name):
+    @T.prim_func
+    def doubled(X: T.StridedTensor((4,), (T.dynamic("step"),))):
+        with T.Kernel(4) as i:
+            X[i] *= 2
+
+    with pytest.raises(tw.ArgumentError, match=r"expected strides of whole elements, got \(1.5,\)"):
+        tw.compile(doubled, target=name)(np.zeros(4, [("value", "f4"), ("tag", "i2")])["value"])
+
+
 def variants_of(kernel):
     return [name for parts in kernel._artifacts.held.values() for name in parts]
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from tilewright.analysis.facts import Facts
 from tilewright.analysis.instances import Nest, conjuncts
-from tilewright.analysis.ownership import determined, widened
+from tilewright.analysis.ownership import as_index_mod_2_32, determined
 from tilewright.analysis.simplify import simplify
 from tilewright.caching import cached_property
 from tilewright.ir import build
@@ -225,7 +225,7 @@ def _differences(conditions: Iterable[Expr]) -> Iterator[Expr]:
         match condition:
             case Apply(op=Op.EQ, args=(a, b)) | Apply(op=Op.NOT, args=(Apply(op=Op.NE, args=(a, b)),)):
                 if a.dtype.is_integer:
-                    yield build.sub(widened(a), widened(b))
+                    yield build.sub(as_index_mod_2_32(a), as_index_mod_2_32(b))
 
 
 def _writes(block: Block, nest: Nest, may_be_skipped: bool) -> Iterator[Write]:

@@ -20,7 +20,7 @@ from tilewright.analysis.simplify import factors_of, simplify
 from tilewright.ir import build
 from tilewright.ir.affine import Affine
 from tilewright.ir.dtypes import BOOL, INDEX
-from tilewright.ir.effects import buffers_read, jumps
+from tilewright.ir.effects import buffers_read, has_exit, jumps
 from tilewright.ir.expressions import Apply, Buffer, Const, Expr, Select, Var, static_shape, static_value
 from tilewright.ir.operators import Array, Op
 from tilewright.ir.statements import (
@@ -122,7 +122,7 @@ def sure_writes(block: Iterable[Stmt], counters: Counters = (), guards: tuple[_G
 
 def _may_end_thread(block: Iterable[Stmt]) -> bool:
     """Those of a launch in the block do not count."""
-    return not any(isinstance(stmt, Launch) for stmt in walk(block)) and any(isinstance(s, Exit) for s in walk(block))
+    return not any(isinstance(stmt, Launch) for stmt in walk(block)) and has_exit(block)
 
 
 def _may_break(stmt: Stmt) -> bool:

@@ -19,6 +19,8 @@ from tilewright.ir.traversal import S, blocks, map_blocks
 Interval = tuple[int, int]
 
 _PROOF_STEPS = 48
+MOST_TRIPS = 1 << 40
+"""No loop gets this far, whatever its extent, so a counter's multiples do not wrap."""
 
 
 class Facts:

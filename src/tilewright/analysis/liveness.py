@@ -83,7 +83,7 @@ def _replaced(block: Block, tracked: Container[Buffer]) -> list[Live]:
             written.setdefault(sweep.region.buffer, []).insert(0, sweep)
         whole = (tile for tile in {sweep.region.buffer for sweep in sweeps} if covers(written[tile], tile, inner))
         found.append(frozenset([stmt.buffer] if isinstance(stmt, Declaration) else whole))
-        for tile in read:  # What a statement reads itself is made live apart from this.
+        for tile in read:  # `_block` adds the statement's own reads afterwards.
             written.pop(tile, None)
     return found
 

@@ -19,7 +19,7 @@ from tilewright.analysis.liveness import Liveness
 from tilewright.analysis.outline import Outline, steps
 from tilewright.analysis.uniformity import Uniformity
 from tilewright.ir import statements as s
-from tilewright.ir.effects import buffers_read, buffers_written, jumps, may_exit, regions_touched
+from tilewright.ir.effects import buffers_read, buffers_written, has_exit, jumps, may_leave, regions_touched
 from tilewright.ir.expressions import Buffer, Var, static_value
 from tilewright.ir.report import Report
 from tilewright.ir.schedule import MAX_STAGES
@@ -79,7 +79,7 @@ class _Effects:
         self.allocated = set(allocated(loop.body))
         self.changing = buffers_written(loop.body) | self.allocated
         self.swept = frozenset(bound_variables(loop.body) | per_thread)
-        self.may_exit = may_exit(loop.body)
+        self.may_leave = may_leave(loop.body)
         self._dependences, self._order = dependences, [step.stmt for step in steps(loop.body)]
         self._fences = [position for position, stmt in enumerate(self._order) if synchronizes([stmt])]
         self._writers: defaultdict[Buffer | None, list[int]] = defaultdict(list)
@@ -143,7 +143,7 @@ class Planner:
     def _loop_obstacle(self, loop: s.For) -> Obstacle | None:
         if self.manual_barriers:
             return "the kernel places its own barriers", "Leave TL_DISABLE_THREAD_STORAGE_SYNC off."
-        if loop in self.diverged or any(isinstance(stmt, s.Exit) for stmt in walk(loop.body)):
+        if loop in self.diverged or has_exit(loop.body):
             return "the threads may not run the loop together", "Make its bounds and exits the same for all threads."
         if any(map(fetches_ahead, walk(loop.body))):
             return "a loop inside this one is pipelined", "Make this one T.serial, or move the copy into that one."
@@ -183,7 +183,7 @@ class Planner:
         self, loop: s.For, effects: _Effects, needs: s.Block, position: int, facts: Facts
     ) -> Obstacle | None:
         read = buffers_read(needs)
-        if read & self.attached and effects.may_exit:
+        if read & self.attached and effects.may_leave:
             return (
                 "it would read a raw address that the loop may skip",
                 "Bound the loop, or put the copy under an `if`.",

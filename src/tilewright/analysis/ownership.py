@@ -9,20 +9,21 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence, Set
 
-from tilewright.analysis.accesses import Access, Span
-from tilewright.analysis.facts import Facts
+from tilewright.analysis.accesses import Access, Span, accesses
+from tilewright.analysis.facts import MOST_TRIPS, Facts
 from tilewright.analysis.simplify import simplifier
+from tilewright.analysis.uniformity import Uniformity
 from tilewright.ir import build
+from tilewright.ir import statements as s
 from tilewright.ir.affine import Affine
 from tilewright.ir.dtypes import INDEX
+from tilewright.ir.effects import buffers_read, buffers_written
 from tilewright.ir.expressions import Apply, Buffer, Cast, Const, Expr, Load, Var, static_value
 from tilewright.ir.operators import Op
+from tilewright.ir.traversal import blocks
 
 IsFixed = Callable[[Expr, Set[Expr]], bool]
 """Whether an expression has one value in all the instances that agree on some terms."""
-
-_MOST_TRIPS = 1 << 40
-"""No loop gets this far, whatever its extent, so a counter's multiples do not wrap."""
 
 
 def owns(
@@ -46,8 +47,8 @@ def owns(
         may_be_stale = isinstance(expr, Load) and expr.buffer not in constant
         return not may_be_stale and all(is_fixed(operand, terms) for operand in expr.operands)
 
-    unbounded = (var for var in agents if not var.limits and facts.interval(var)[1] > _MOST_TRIPS)
-    facts = facts.counting((var, build.index(_MOST_TRIPS)) for var in unbounded)
+    unbounded = (var for var in agents if not var.limits and facts.interval(var)[1] > MOST_TRIPS)
+    facts = facts.counting((var, build.index(MOST_TRIPS)) for var in unbounded)
     wanted = {var for var in agents if len(set(facts.interval(var))) > 1}
     return wanted <= determined(indices, facts, is_fixed, enough=wanted)
 
@@ -71,7 +72,7 @@ def _enclosing(spans: Sequence[Span | None]) -> Iterator[tuple[Affine, Affine]]:
         if len(matching) == len(spans) and not any(gap.terms for gap in gaps):
             lowest = min(gap.constant for gap in gaps)
             highest = max(gap.constant + runs.length - 1 for gap, runs in zip(gaps, matching, strict=True))
-            if highest - lowest < _MOST_TRIPS:
+            if highest - lowest < 1 << 62:
                 within, reach = Var("within", limits=(lowest, highest)), (1 << 62) // max(step, 1)
                 yield first.start, Affine.of(within) + Affine.of(Var("run", limits=(-reach, reach))) * step
 
@@ -108,7 +109,7 @@ class _Reader:
         return highest - lowest
 
     def digits(self, form: Affine, modulus: int = 1 << INDEX.bits) -> Iterator[Expr]:
-        """Of a form that is known modulo a number. A term that outweighs all lower ones can be read off."""
+        """The terms that can be read off a form known modulo a number: each that outweighs all the smaller ones."""
         terms = sorted(form.terms.items(), key=lambda term: abs(term[1])) if self.width(form) < modulus else []
         while terms:
             atom, factor = terms.pop()
@@ -125,34 +126,62 @@ class _Reader:
                 return [value] if self.facts.interval(value) == self.facts.interval(term) else []
             case Apply(op=Op.XOR, args=(a, b)):
                 return [own for own, other in ((a, b), (b, a)) if self.is_fixed(other, self.found)]
-            case Apply(op=Op.ADD | Op.SUB | Op.MUL) if term.dtype.bits >= 32:
-                return self.digits(self.moving(widened(term)), 1 << term.dtype.bits)
+            case Apply(op=Op.ADD | Op.SUB | Op.MUL) if term.dtype is INDEX:
+                return self.digits(self.moving(term))
+            case Apply(op=Op.ADD | Op.SUB | Op.MUL) if term.dtype.bits == 32:
+                return self.digits(self.moving(as_index_mod_2_32(term)), 1 << 32)
             case Apply(op=Op.FLOORMOD, args=(a, b)) if self._is_divisor(b):
                 return self._digits_modulo(a, b)
-            case Apply(op=Op.AND, args=(a, Const(value=mask))) if 0 < mask < _MOST_TRIPS and not mask & (mask + 1):
-                return (
-                    self.digits(self.moving(widened(a)), min(mask + 1, 1 << a.dtype.bits)) if a.dtype.bits >= 32 else []
-                )
+            case Apply(op=Op.AND, args=(a, Const(value=mask))) if mask > 0 and not mask & (mask + 1):
+                return self._digits_modulo(a, build.index(mask + 1)) if mask < INDEX.limits[1] else []
         return []
 
     def _is_divisor(self, expr: Expr) -> bool:
         return self.is_fixed(expr, self.found) and self.facts.proves_at_most(build.ONE, build.cast(expr, INDEX))
 
     def _digits_modulo(self, dividend: Expr, period: Expr) -> Iterable[Expr]:
-        """Where the dividend moves by less than a period, and does not wrap."""
-        whole, period = widened(dividend), build.cast(period, INDEX)
-        (lowest, highest), (least, most) = self.facts.form_interval(Affine.of(whole)), dividend.dtype.limits
-        is_exact, is_power_of_2 = least <= lowest and highest <= most, (static_value(period) or 0).bit_count() == 1
+        """The terms that a remainder determines. There are none unless the dividend varies by less than the period."""
+        whole, constant = as_index_mod_2_32(dividend), static_value(period := build.cast(period, INDEX)) or 0
+        is_exact = self.facts.interval(dividend) == self.facts.form_interval(Affine.of(whole))
+        survives_wrapping = constant.bit_count() == 1 and constant <= 1 << 32
         moving = self.moving(whole)
         fits = self.width(moving) < self.facts.interval(period)[0] or self.facts.proves_in_range(moving.expr, period)
-        return self.digits(moving) if fits and (is_exact or is_power_of_2) else []
+        return self.digits(moving) if fits and (is_exact or survives_wrapping) else []
 
 
-def widened(expr: Expr) -> Expr:
+def as_index_mod_2_32(expr: Expr) -> Expr:
     """A sum of 32-bit integers as an index, which is the same modulo 2³²."""
     match expr:
         case Apply(op=Op.ADD | Op.SUB | Op.MUL) if expr.dtype.bits == 32:
-            return build.apply(expr.op, *map(widened, expr.args))
+            return build.apply(expr.op, *map(as_index_mod_2_32, expr.args))
         case Cast(value=value) if value.dtype.is_integer and min(value.dtype.bits, expr.dtype.bits) >= 32:
-            return widened(value)
+            return as_index_mod_2_32(value)
     return build.cast(expr, INDEX)
+
+
+def reads_before_writing(function: s.Function, source: Buffer, target: Buffer) -> bool:
+    """Whether each element of `source` is last read before that of `target` is written, so both can be one array."""
+
+    def holds(block: Iterable[s.Stmt], facts: Facts, per_thread: set[Var]) -> bool:
+        has_written = False
+        for stmt in block:
+            reads, writes = source in buffers_read([stmt]), target in buffers_written([stmt])
+            if reads and (has_written or (writes and not holds_within(stmt, facts, per_thread))):
+                return False
+            has_written |= writes
+        return True
+
+    def holds_within(stmt: s.Stmt, facts: Facts, per_thread: set[Var]) -> bool:
+        """A statement with no blocks reads all that it needs before it writes."""
+        if isinstance(stmt, s.While):
+            return False
+        if isinstance(stmt, s.Launch):
+            per_thread = {name for name in Uniformity.of(stmt).varying if isinstance(name, Var)}
+        facts, inner = facts.counting(stmt.counters), [nested for block in blocks(stmt) for nested in block]
+        if stmt.counters:
+            boxes = [box for box in accesses(inner, facts, per_thread) if box.buffer in (source, target)]
+            if not owns_boxes(boxes, dict(stmt.counters), facts):
+                return False
+        return holds(inner, facts, per_thread)
+
+    return holds(function.body, Facts(), set())

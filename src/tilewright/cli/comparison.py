@@ -84,10 +84,10 @@ def run(case: Case, limit: Callable[[Contest], float], rounds: int, slice_second
         first = [times[0] for times in in_rounds(peers, 1, 0)]
         peers = [peer for peer, seconds in zip(peers, first, strict=True) if seconds < 4 * min(first)]
     ours, *theirs = in_rounds([Rival("Tilewright", contest.ours), *peers], rounds, slice_seconds)
-    turns = {peer.name: times for peer, times in zip(peers, theirs, strict=True)}
-    medians = {name: statistics.median(times) for name, times in turns.items()}
+    timings = {peer.name: times for peer, times in zip(peers, theirs, strict=True)}
+    medians = {name: statistics.median(times) for name, times in timings.items()}
     fastest = min(medians, key=medians.__getitem__, default=None)
-    ratios = [their / our for our, their in zip(ours, turns[fastest], strict=True)] if fastest else []
+    ratios = [their / our for our, their in zip(ours, timings[fastest], strict=True)] if fastest else []
     seconds = statistics.median(ours)
     rate = (contest.flops or contest.bytes) / seconds
     return Result(

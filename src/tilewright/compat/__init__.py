@@ -20,7 +20,7 @@ def install(target: str | None = None) -> None:
     A `target` replaces every kernel's own. The change lasts for the process, and a second call only sets the target.
     """
     defaults.forced_target = None if target is None else canonical_target(target) or "auto"
-    if device.is_installed():
+    if device.installed.is_set():
         return
     aliases.install()
     device.replace_defaults()

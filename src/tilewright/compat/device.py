@@ -6,6 +6,7 @@ import math
 import os
 import re
 import sys
+import threading
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -19,6 +20,10 @@ from tilewright.runtime.target import TARGETS
 
 CAPABILITY = (8, 9)
 """Has FP8, but none of the Hopper features that are refused, so that a script picks its portable kernels."""
+
+
+installed = threading.Event()
+"""Set by `tw.compat.install`."""
 
 
 def get_num_sms(device_id: object = 0) -> int:
@@ -73,12 +78,9 @@ def _default_target() -> str:
     return "hip" if torch.version.hip else "cuda"
 
 
-def is_installed() -> bool:
-    return defaults.target is _default_target
-
-
 def replace_defaults() -> None:
     """A script for TileLang expects PyTorch's tensors, and its repeat counts and search spaces are sized for a GPU."""
+    installed.set()
     defaults.translate_target, defaults.target, defaults.wants_torch = _translated, _default_target, _imports_torch
     defaults.times_gpus = lambda: _default_target() != "cpu"
     defaults.longest_timing_ms = 1000
@@ -110,7 +112,7 @@ def _vendor_named(target: object) -> str | None:
 def cuda_capability() -> tuple[int, int] | None:
     """That of the NVIDIA GPU which the program sees, real or not."""
     torch = _torch()
-    if is_installed() and stands_in(torch):
+    if installed.is_set() and stands_in(torch):
         return CAPABILITY
     return torch.cuda.get_device_capability() if torch and torch.version.cuda and torch.cuda.is_available() else None
 

@@ -91,7 +91,7 @@ def _held(value: object) -> Any:
 class _OpenLoop(NamedTuple):
     iterable: object
     scope: Scope
-    turns: int
+    iterations: int
     """How many times its body is sure to be traced."""
 
 
@@ -139,12 +139,12 @@ class Frame(Names):
         """Trace a run-time loop's body once; unroll anything else. `may_skip` says that the body has a jump."""
         if isinstance(iterable, Value):
             raise CompileError(f"cannot loop over the scalar `{iterable}`", "Use `range` or T.serial.")
-        turns = len(iterable) if isinstance(iterable, Sized) and not may_skip else 1
-        self._loops.append(_OpenLoop(iterable, tracer().scopes[-1], turns))
+        iterations = len(iterable) if isinstance(iterable, Sized) and not may_skip else 1
+        self._loops.append(_OpenLoop(iterable, tracer().scopes[-1], iterations))
         if isinstance(iterable, Loop):
             yield from iterable.trace()
         else:
-            tracer().expect_expansions(math.prod(loop.turns for loop in self._loops))
+            tracer().expect_expansions(math.prod(loop.iterations for loop in self._loops))
             for item in iterable:
                 tracer().expand()
                 yield item

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NoReturn, TypeVar
@@ -66,9 +67,19 @@ class EagerFunction:
         try:
             return self.source.annotation(name)
         except NameError:
-            if "Tensor" in self.source.signature.parameters[name].annotation:
+            if self._is_tensor_type(self.source.signature.parameters[name].annotation):
                 raise
             return None  # A compile-time parameter's annotation may name something imported only for type checkers.
+
+    def _is_tensor_type(self, annotation: str) -> bool:
+        """Whether it calls or subscripts one of the language's, whatever is wrong with the arguments."""
+        match ast.parse(annotation, mode="eval").body:
+            case ast.Constant(value=str(quoted)):
+                return self._is_tensor_type(quoted)
+            case ast.Call(func=maker) | ast.Subscript(value=maker):
+                with suppress(NameError):
+                    return is_run_time_annotation(self.source.evaluate(ast.unparse(maker)))
+        return False
 
     @cached_property
     def _declared(self) -> set[str]:
@@ -88,9 +99,10 @@ class EagerFunction:
             referents = list(self.source.referents())
         except CompileError:  # A factory needs no source of its own.
             return self._has_tensors
-        if any(thing is prim_func for thing in referents):
+        spelled = {thing for thing in referents if type(thing) is str}  # As through a local import.
+        if "prim_func" in spelled or any(thing is prim_func for thing in referents):
             return False
-        launches = any(thing is member for thing in referents for member in _ONLY_IN_KERNELS)
+        launches = "Kernel" in spelled or any(thing is member for thing in referents for member in _ONLY_IN_KERNELS)
         return launches or self._has_tensors or bool(self._declared)
 
     @property

@@ -52,26 +52,35 @@ class Source:
     def tree(self) -> ast.FunctionDef:
         return parse(self.function.__code__, self.location)
 
+    def require_text(self) -> None:
+        """A kernel whose source is lost is taken for a factory. When that goes wrong, this raises the true cause."""
+        parse(self.function.__code__, self.location)
+
     def annotation(self, name: str) -> object:
         """A parameter's annotation, evaluated if it is a string."""
         annotation = self.signature.parameters[name].annotation
         for _ in range(2):  # A quoted annotation that is also postponed is a string of a string.
             if type(annotation) is str and (annotation == "bool" or annotation not in BY_NAME):
-                annotation = eval(annotation, self.function.__globals__, _CellValues(self._cells))
+                annotation = self.evaluate(annotation)
         return annotation
 
+    def evaluate(self, text: str) -> object:
+        return eval(text, self.function.__globals__, _CellValues(self._cells))
+
     def referents(self) -> Iterator[object]:
-        """What the names in the function stand for outside it, and the members that it takes from modules."""
+        """What each name, or member of a module, in the function stands for outside it; or else the name itself."""
         scope = ChainMap(_CellValues(self._cells), self.function.__globals__)
 
-        def resolve(node: ast.AST) -> object:
-            if isinstance(node, ast.Attribute) and isinstance(module := resolve(node.value), ModuleType):
-                return vars(module).get(node.attr)
-            with suppress(KeyError, ValueError):  # A closure's cell may not have been filled yet.
-                return scope[node.id] if isinstance(node, ast.Name) else None
-            return None
+        def resolve(node: ast.Name | ast.Attribute) -> object:
+            if isinstance(node, ast.Attribute):
+                owner = resolve(node.value) if isinstance(node.value, ast.Name | ast.Attribute) else None
+                return vars(owner).get(node.attr, node.attr) if isinstance(owner, ModuleType) else node.attr
+            try:
+                return scope[node.id]
+            except (KeyError, ValueError):  # A closure's cell may not have been filled yet.
+                return node.id
 
-        return map(resolve, ast.walk(self.tree))
+        return (resolve(node) for node in ast.walk(self.tree) if isinstance(node, ast.Name | ast.Attribute))
 
     def rewritten(self, select: Selection) -> Callable[..., Any]:
         """A function that takes a `Frame` and then a value for each parameter, in order."""

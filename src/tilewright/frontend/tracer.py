@@ -237,10 +237,16 @@ def is_tracing() -> bool:
     return _active.get() is not None
 
 
+class OutsideKernelError(CompileError):
+    pass
+
+
 def tracer() -> Tracer:
     active = _active.get()
     if active is None:
-        raise CompileError("this works only inside a kernel", "Use it in a @T.prim_func, @T.macro or @tw.jit function.")
+        raise OutsideKernelError(
+            "this works only inside a kernel", "Use it in a @T.prim_func, @T.macro or @tw.jit function."
+        )
     return active
 
 

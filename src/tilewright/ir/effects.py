@@ -37,7 +37,12 @@ def jumps(block: Iterable[Stmt]) -> Iterator[Stmt]:
                 yield from jumps(inner)
 
 
-def may_exit(block: Iterable[Stmt]) -> bool:
+def may_leave(block: Iterable[Stmt]) -> bool:
     """Whether control can leave a block before its end, or its progress be seen from outside."""
     statements = list(block)
     return any(jumps(statements)) or any(isinstance(stmt, Assert | Exit | Print) for stmt in walk(statements))
+
+
+def has_exit(block: Iterable[Stmt]) -> bool:
+    """Whether a thread may end in a block, as by `T.thread_return`."""
+    return any(isinstance(stmt, Exit) for stmt in walk(block))

@@ -119,7 +119,14 @@ class _Printer:
     def statement(self, stmt: s.Stmt) -> Iterator[str]:
         header = self.header(stmt)
         portable: Any = next(kind for kind in type(stmt).__mro__ if kind.__module__ == s.__name__)
-        if portable not in (type(stmt), s.Stmt, s.TileOp, s.Group, s.Update):  # A target's refinement of it.
+        if portable not in (
+            type(stmt),
+            s.Stmt,
+            s.TileOp,
+            s.Group,
+            s.PipelinePart,
+            s.Update,
+        ):  # A target's refinement of it.
             header += f"  # {self.generic(stmt, skipped=[field.name for field in fields(portable)])}"
         yield header
         match stmt:

@@ -321,17 +321,21 @@ class Group(Stmt):
 
 
 @dataclass(frozen=True, eq=False)
-class Producer(Group):
-    """The statements of a `Pipeline` that fill its tiles. They depend on the loop's counter and on nothing that it
-    does.
-    """
+class PipelinePart(Group):
+    """A part of a `Pipeline`'s body that its schedule moves to another iteration. The rest is the consumer."""
+
+
+@dataclass(frozen=True, eq=False)
+class Producer(PipelinePart):
+    """Fills the tiles. It may use the loop's counter, but nothing that the rest of the loop computes."""
 
 
 @dataclass(frozen=True, eq=False)
 class Pipeline(For):
-    """A loop whose `Producer` may run up to `num_stages - 1` iterations early, as each iteration allocates its tiles.
+    """A loop whose `Producer` may run up to `num_stages - 1` iterations early.
 
-    It stays whole until a target has its layouts, and then `passes/software_pipeline.py` writes its schedule out.
+    That is safe because each iteration allocates its own tiles. The node stays whole until a target has its layouts,
+    and then `passes/software_pipeline.py` writes its schedule out.
     """
 
     @property
@@ -342,7 +346,7 @@ class Pipeline(For):
     def producer(self) -> Block:
         return self.part(Producer)
 
-    def part(self, kind: type[Group]) -> Block:
+    def part(self, kind: type[PipelinePart]) -> Block:
         return Block(stmt for group in self.body if isinstance(group, kind) for stmt in group.body)
 
 

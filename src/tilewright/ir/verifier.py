@@ -10,7 +10,7 @@ from tilewright.ir import statements as s
 from tilewright.ir.dtypes import BOOL, INDEX
 from tilewright.ir.effects import buffers_read, buffers_written, regions_touched
 from tilewright.ir.expressions import Buffer, Var
-from tilewright.ir.traversal import allocated, blocks, expressions
+from tilewright.ir.traversal import allocated, blocks, bound_variables, expressions, used_variables
 
 _Name = Var | Buffer
 
@@ -98,7 +98,9 @@ def _named_buffers(part: object) -> Iterator[Buffer]:
 def _unsafe_producers(pipeline: s.Pipeline) -> Iterator[str]:
     for tile in buffers_written(pipeline.producer).difference(allocated(pipeline.body)):
         yield f"a producer writes {tile.name}, which outlives its iteration"
-    rest = (stmt for stmt in pipeline.body if not isinstance(stmt, s.Producer))
+    rest = [stmt for stmt in pipeline.body if not isinstance(stmt, s.Producer)]
+    for var in used_variables(pipeline.producer) & bound_variables(rest):
+        yield f"a producer uses {var.name}, which its loop binds"
     for buffer in (buffers_read(pipeline.producer) & buffers_written(rest)).difference(allocated(pipeline.body)):
         if buffer.space != "global":
             yield f"a producer reads {buffer.name}, which its loop writes"

@@ -16,6 +16,7 @@ from tilewright.frontend.eager import EagerFunction, SizeSource
 from tilewright.frontend.functions import PrimFunc
 from tilewright.frontend.guards import Guards
 from tilewright.frontend.source import Source
+from tilewright.frontend.tracer import OutsideKernelError
 from tilewright.ir.schedule import Schedule, as_schedule
 from tilewright.jit.kernel import JITKernel
 from tilewright.jit.pass_configs import apply_pass_configs, as_pass_configs
@@ -171,6 +172,7 @@ class JITFunction:
             return cache_key(value)
         except TypeError as error:
             if hasattr(value, "shape"):
+                self._source.require_text()
                 remedy = f"Annotate it as `{name}: T.Tensor(shape, dtype)`, or pass only what the program is made from."
                 raise self._error(f"`{name}` is a tensor with no annotation, and cannot be cached", remedy) from None
             remedy = "Pass numbers, strings, and lists or dicts of them."
@@ -221,7 +223,11 @@ class JITFunction:
             return self._eager.trace(self._compile_time(arguments), sizes)
         bound = self._source.signature.bind_partial()
         bound.arguments.update(arguments)
-        func = self._source.function(*bound.args, **bound.kwargs)
+        try:
+            func = self._source.function(*bound.args, **bound.kwargs)
+        except OutsideKernelError:
+            self._source.require_text()
+            raise
         if not isinstance(func, PrimFunc):
             raise CompileError(
                 f"`{self._source.function.__name__}` returned {func!r}, not a @T.prim_func",

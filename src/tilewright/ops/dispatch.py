@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from tilewright.analysis.ownership import reads_before_writing
 from tilewright.caching import BoundedCache, cached_property
 from tilewright.config import target_setting
 from tilewright.errors import ArgumentError, CompileError
@@ -23,9 +24,9 @@ from tilewright.ir.statements import Function
 from tilewright.jit.kernel import JITKernel
 from tilewright.ops.operands import Operand, Parameter, Shape, row_major, show
 from tilewright.ops.tiles import Tile
-from tilewright.passes.merge_aliases import merge_aliases, reads_before_writing
+from tilewright.passes.merge_aliases import merge_aliases
 from tilewright.profiling.hardware import Site
-from tilewright.runtime.arrays import NamedLibrary, Step, fingerprint, is_masked_array, is_torch, library_of, place_of
+from tilewright.runtime.arrays import NamedLibrary, Step, is_masked_array, is_torch, layout_key, library_of, place_of
 from tilewright.runtime.autograd import is_plain_call, recorded
 from tilewright.runtime.target import concrete_target, is_amd, resolve_target
 from tilewright.runtime.views import Unusable
@@ -50,8 +51,8 @@ def dispatch(
 ) -> Any:
     key: Hashable
     try:
-        outs = out is None or (tuple(map(fingerprint, out)) if type(out) is tuple else fingerprint(out))
-        key = (name, options, target, target_setting(), outs, *map(fingerprint, tensors))
+        outs = out is None or (tuple(map(layout_key, out)) if type(out) is tuple else layout_key(out))
+        key = (name, options, target, target_setting(), outs, *map(layout_key, tensors))
         plan = _plans.get(key)
     except (AttributeError, TypeError, RuntimeError):  # Not a tensor, or an option with no hash: the planner decides.
         key = plan = None
@@ -259,7 +260,7 @@ class Call:
             )
 
     def _into_out(self, launch: Plan, *, is_staged: bool) -> Plan:
-        """Where `out` has strides that the kernel cannot take, or overlaps what it should not, it gets a copy."""
+        """Where the kernel cannot take `out`'s strides or its overlap, compute into a new array and copy that."""
         is_single, is_numpy = len(self._outputs) == 1, isinstance(self.tensors[0], np.ndarray)
         again = partial(dispatch, self.name, self.planner, options=self.options, out=None, target=self.target)
         name, names, assign = self.name, [result.name for result in self._outputs], self.library.assign

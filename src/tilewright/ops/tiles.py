@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tilewright.language.scalars import next_power_of_2
 from tilewright.runtime.cpu.threads import thread_count
-from tilewright.runtime.target import architecture_named
+from tilewright.runtime.target import architecture_named, is_amd
 
 _AMD_BYTES = 64 << 10
 
@@ -133,7 +133,7 @@ def attention_within(room: int, tile: Tile, dims: tuple[int, int], element_bytes
 def room_for_tiles(target: str) -> int:
     """The bytes of a block's shared memory on a GPU target. On NVIDIA, 4 KiB is kept for sums across warps."""
     name = target.partition(":")[2]
-    return architecture_named(name).max_shared_bytes - (0 if "gfx" in name else 4 << 10)
+    return architecture_named(name).max_shared_bytes - (0 if is_amd(target) else 4 << 10)
 
 
 def rows(on_gpu: bool, length: int) -> Tile:

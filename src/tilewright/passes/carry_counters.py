@@ -6,8 +6,8 @@
                                                tap <- q + (r == 2);  channel <- select(r == 2, 0, r + 1)
                                                copy(x[q, r], t)
 
-A clock is an index that grows by one in some iterations, its ticks, and otherwise stands still. The loop's counter is
-one; so is a clock plus an invariant, and a clock's quotient by a positive invariant. Always legal.
+An induction variable here is an index that each iteration increments by one or leaves alone. The loop's counter is one;
+so is such a variable plus an invariant, and its quotient by a positive invariant. Always legal.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from tilewright.analysis.facts import Facts, rewrite_blocks
+from tilewright.analysis.facts import MOST_TRIPS, Facts, rewrite_blocks
 from tilewright.analysis.simplify import simplify
 from tilewright.ir import build
 from tilewright.ir.affine import Affine
@@ -29,8 +29,6 @@ from tilewright.ir.traversal import (
     rewrite_statements,
     walk,
 )
-
-_MOST_TRIPS = 1 << 60  # No loop gets this far, so a counter does not wrap, whatever its extent might be.
 
 
 def carry_counters(function: Function) -> Function:
@@ -55,7 +53,7 @@ def _is_hot(loop: For) -> bool:
 class _Carrier:
     def __init__(self, loop: For, facts: Facts) -> None:
         self.loop, self.outside = loop, facts
-        self.facts = facts.counting([(loop.var, build.minimum(loop.extent, _MOST_TRIPS))])
+        self.facts = facts.counting([(loop.var, build.minimum(loop.extent, MOST_TRIPS))])
         self.varying = bound_variables([loop])
         self.rewritten: dict[Expr, Expr] = {}
         self.before: list[Stmt] = []
@@ -71,14 +69,14 @@ class _Carrier:
         if self.loop.var not in expr.variables:
             return expr
         if expr not in self.rewritten:
-            if isinstance(expr, Apply) and self._divides_a_clock(expr) and not _is_shift(expr):
+            if isinstance(expr, Apply) and self._divides_an_induction(expr) and not _is_shift(expr):
                 self._carry(expr)
             else:
                 self.rewritten[expr] = build.with_operands(expr, tuple(map(self.rewrite, expr.operands)))
         return self.rewritten[expr]
 
     def _carry(self, expr: Apply) -> None:
-        clock, divisor = expr.args
+        induction, divisor = expr.args
         name = "quotient" if expr.op is Op.FLOORDIV else "remainder"
         cell, now = Buffer(name, (), INDEX, "var"), Var(name[0], limits=self.facts.interval(expr))
         self.rewritten[expr] = now
@@ -87,37 +85,45 @@ class _Carrier:
         self.reads.append(Let(now, Load(cell, ())))
         stepped = build.add(expr, 1)
         if expr.op is Op.FLOORMOD:
-            after = build.select(self._ticks(clock), build.select(_wraps(clock, divisor), build.ZERO, stepped), expr)
+            after = build.select(
+                self._increments(induction), build.select(_wraps(induction, divisor), build.ZERO, stepped), expr
+            )
         else:
-            after = build.select(self._ticks(expr), stepped, expr)
+            after = build.select(self._increments(expr), stepped, expr)
         self.updates.append(Store(cell, (), self.rewrite(after)))
 
     def _is_invariant(self, expr: Expr) -> bool:
         return not expr.loads and not expr.variables & self.varying
 
-    def _divides_a_clock(self, expr: Apply) -> bool:
+    def _divides_an_induction(self, expr: Apply) -> bool:
         if expr.op not in (Op.FLOORDIV, Op.FLOORMOD) or expr.dtype is not INDEX:
             return False
-        clock, divisor = expr.args
+        induction, divisor = expr.args
         is_fixed = self._is_invariant(divisor) and self.facts.interval(divisor)[0] > 0
-        return is_fixed and self._hand(clock) is not None
+        return is_fixed and self._moving_term(induction) is not None
 
-    def _hand(self, clock: Expr) -> Expr | None:
-        """The one term of a clock that moves, or None if this is no clock."""
-        match [(atom, factor) for atom, factor in Affine.of(clock).terms.items() if not self._is_invariant(atom)]:
-            case [(self.loop.var as hand, 1)] if self.facts.is_exact(clock):
-                return hand
-            case [(Apply(op=Op.FLOORDIV) as hand, 1)] if self.facts.is_exact(clock) and self._divides_a_clock(hand):
-                return hand
+    def _moving_term(self, induction: Expr) -> Expr | None:
+        """The one term that changes, or None if this is no induction variable."""
+        match [(atom, factor) for atom, factor in Affine.of(induction).terms.items() if not self._is_invariant(atom)]:
+            case [(self.loop.var as term, 1)] if self.facts.is_exact(induction):
+                return term
+            case [(Apply(op=Op.FLOORDIV) as term, 1)] if self.facts.is_exact(induction) and self._divides_an_induction(
+                term
+            ):
+                return term
         return None
 
-    def _ticks(self, clock: Expr) -> Expr:
-        hand = self._hand(clock)
-        return build.all_of([self._ticks(hand.args[0]), _wraps(*hand.args)]) if isinstance(hand, Apply) else build.TRUE
+    def _increments(self, induction: Expr) -> Expr:
+        term = self._moving_term(induction)
+        return (
+            build.all_of([self._increments(term.args[0]), _wraps(*term.args)])
+            if isinstance(term, Apply)
+            else build.TRUE
+        )
 
 
-def _wraps(clock: Expr, divisor: Expr) -> Expr:
-    return build.equal(build.floormod(clock, divisor), build.sub(divisor, 1))
+def _wraps(induction: Expr, divisor: Expr) -> Expr:
+    return build.equal(build.floormod(induction, divisor), build.sub(divisor, 1))
 
 
 def _is_shift(division: Apply) -> bool:

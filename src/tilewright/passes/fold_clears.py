@@ -12,7 +12,7 @@ from dataclasses import replace
 
 from tilewright.analysis.facts import Facts, rewrite_blocks
 from tilewright.ir import build
-from tilewright.ir.effects import buffers_read, buffers_written, may_exit
+from tilewright.ir.effects import buffers_read, buffers_written, may_leave
 from tilewright.ir.expressions import Buffer
 from tilewright.ir.statements import Block, Fill, Function, Gemm, Stmt
 
@@ -31,7 +31,7 @@ def _fold(block: Block, _: Facts) -> list[Stmt]:
                 folded.add(fill)
                 stmt = replace(stmt, clear=build.TRUE)
         if cleared:
-            for tile in list(cleared) if may_exit([stmt]) else buffers_read([stmt]) | buffers_written([stmt]):
+            for tile in list(cleared) if may_leave([stmt]) else buffers_read([stmt]) | buffers_written([stmt]):
                 cleared.pop(tile, None)
         if isinstance(stmt, Fill) and not stmt.target.buffer.base and stmt.value is build.const(0, stmt.value.dtype):
             cleared[stmt.target.buffer] = stmt

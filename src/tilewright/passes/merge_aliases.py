@@ -14,12 +14,11 @@ from dataclasses import replace
 from tilewright.analysis.accesses import accesses
 from tilewright.analysis.facts import Facts, launches_with_facts
 from tilewright.analysis.ownership import owns_boxes
-from tilewright.analysis.uniformity import Uniformity
 from tilewright.ir import build
 from tilewright.ir import statements as s
-from tilewright.ir.effects import buffers_read, buffers_written, regions_touched
-from tilewright.ir.expressions import Buffer, Var
-from tilewright.ir.traversal import blocks, rewrite_launches, substitute, walk
+from tilewright.ir.effects import buffers_read, regions_touched
+from tilewright.ir.expressions import Buffer
+from tilewright.ir.traversal import rewrite_launches, substitute, walk
 from tilewright.passes.portable import fast_variant
 
 
@@ -52,31 +51,3 @@ def merge_aliases(function: s.Function, aliases: Mapping[Buffer, Buffer]) -> s.F
             if not owns_boxes([access for access in found if access.buffer is tensor], launch.vars, facts):
                 return None
     return replace(function, body=body)
-
-
-def reads_before_writing(function: s.Function, source: Buffer, target: Buffer) -> bool:
-    """Whether each element of `source` is last read before that of `target` is written, so both can be one array."""
-
-    def holds(block: Iterable[s.Stmt], facts: Facts, per_thread: set[Var]) -> bool:
-        has_written = False
-        for stmt in block:
-            reads, writes = source in buffers_read([stmt]), target in buffers_written([stmt])
-            if reads and (has_written or (writes and not holds_within(stmt, facts, per_thread))):
-                return False
-            has_written |= writes
-        return True
-
-    def holds_within(stmt: s.Stmt, facts: Facts, per_thread: set[Var]) -> bool:
-        """A statement with no blocks reads all that it needs before it writes."""
-        if isinstance(stmt, s.While):
-            return False
-        if isinstance(stmt, s.Launch):
-            per_thread = {name for name in Uniformity.of(stmt).varying if isinstance(name, Var)}
-        facts, inner = facts.counting(stmt.counters), [nested for block in blocks(stmt) for nested in block]
-        if stmt.counters:
-            boxes = [box for box in accesses(inner, facts, per_thread) if box.buffer in (source, target)]
-            if not owns_boxes(boxes, dict(stmt.counters), facts):
-                return False
-        return holds(inner, facts, per_thread)
-
-    return holds(function.body, Facts(), set())

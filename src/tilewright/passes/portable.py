@@ -59,7 +59,7 @@ def fast_variant(function: Function) -> Function:
 
 
 def scheduled_form(function: Function, schedule: Schedule) -> Function:
-    """The program with its pipelines written out, as no one target has it."""
+    """The program with its pipelines lowered to `Async` groups, for display. No target compiles this form."""
     passes = scheduling_passes(schedule, Report(function.name, ""))
     return run_passes(fast_variant(function), [*passes, lower_to_async_groups, remove_dead_code])
 

@@ -14,7 +14,7 @@ from __future__ import annotations
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -23,9 +23,10 @@ from tilewright.analysis.uniformity import Uniformity
 from tilewright.ir import build
 from tilewright.ir import statements as s
 from tilewright.ir.dtypes import INT32
+from tilewright.ir.effects import has_exit
 from tilewright.ir.expressions import Expr, Load, Var
 from tilewright.ir.operators import Op
-from tilewright.ir.traversal import map_blocks, walk
+from tilewright.ir.traversal import map_blocks
 
 RUNNING, ENDED = 0, -1
 Among = Literal["warp", "block"]
@@ -46,12 +47,8 @@ class Mode:
     """If the innermost loop is predicated, the codes of the threads that break out and that continue."""
 
 
-def has_exit(block: Iterable[s.Stmt]) -> bool:
-    return any(isinstance(stmt, s.Exit) for stmt in walk(block))
-
-
 class Predicator(ABC):
-    """`waiting` is one thread's code. With `masks_exits`, a thread that ends may leave others that still need it."""
+    """`waiting` loads a thread's code. With `masks_exits`, one that returns is only marked, as others still need it."""
 
     def __init__(self, uniformity: Uniformity, threads: int, waiting: Load, masks_exits: bool) -> None:
         self.uniformity, self.threads, self.waiting, self.masks_exits = uniformity, threads, waiting, masks_exits
@@ -111,8 +108,9 @@ class Predicator(ABC):
             case s.For() | s.While() if is_divergent:
                 yield from self._loop(stmt, mode.facts)
             case s.For() | s.While():
-                # No thread may be left to change what the loop waits for.
-                may_be_deserted = isinstance(stmt, s.While) and (mode.is_divergent or self.masks_exits)
+                # Leave once no thread is running, since none could then end the loop or change what it waits for.
+                may_be_deserted = self.masks_exits and has_exit(stmt.body)
+                may_be_deserted |= isinstance(stmt, s.While) and (mode.is_divergent or self.masks_exits)
                 leave = self._leave_if_none(mode.among) if may_be_deserted else []
                 body = self.block(stmt.body, replace(mode, facts=mode.facts.counting(stmt.counters), loop=None))
                 yield from self.collective(replace(stmt, body=s.Block([*leave, *body])), mode)
@@ -126,7 +124,7 @@ class Predicator(ABC):
         return [*counting, s.If(build.equal(running, 0), s.Block([s.Break()]))]
 
     def _checked_barrier(self, barrier: s.Barrier) -> list[s.Stmt]:
-        """Counting is itself a barrier."""
+        """Check that the right number of threads arrive. Counting them also synchronises them."""
         (counting, running), (counting_ended, ended) = self.count(RUNNING, "block"), self.count(ENDED, "block")
         wanted = build.sub(self.threads, ended) if barrier.count is None else build.index(barrier.count)
         is_met = build.equal(build.floormod(running, wanted), 0)

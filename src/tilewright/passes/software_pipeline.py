@@ -45,7 +45,9 @@ def form_pipelines(function: s.Function, report: Report) -> s.Function:
     def pipeline(loop: s.For, producers: Producers) -> s.Pipeline:
         filled = set[Buffer]().union(*producers.values())
         written = dict.fromkeys(region.buffer.memory for stmt in walk(producers) for region in stmt.writes)
-        tiles = sorted((tile for tile in written if tile in filled), key=lambda tile: tile.name)  # Names may tie.
+        tiles = sorted(
+            (tile for tile in written if tile in filled), key=lambda tile: tile.name
+        )  # Ties keep their order.
         names, stages = ", ".join(tile.name for tile in tiles), stage_count(loop)
         report.note(loop, "pipelined", f"{stages} stages of {names}, filled {stages - 1} ahead")
         allocations = (stmt for stmt in walk(loop.body) if isinstance(stmt, s.Alloc) and stmt.buffer in filled)
@@ -117,13 +119,13 @@ class AsyncStages:
 
 
 def staged_tiles(pipeline: s.Pipeline) -> list[Buffer]:
-    """What an iteration allocates for its groups to fill."""
-    filled = buffers_written(stmt for stmt in pipeline.body if isinstance(stmt, s.Group))
+    """What an iteration allocates for its moving parts to fill."""
+    filled = buffers_written(stmt for stmt in pipeline.body if isinstance(stmt, s.PipelinePart))
     return [stmt.buffer for stmt in pipeline.body if isinstance(stmt, s.Alloc) and stmt.buffer in filled]
 
 
 def consumer_of(pipeline: s.Pipeline) -> s.Block:
-    tiles, rest = staged_tiles(pipeline), (stmt for stmt in pipeline.body if not isinstance(stmt, s.Group))
+    tiles, rest = staged_tiles(pipeline), (stmt for stmt in pipeline.body if not isinstance(stmt, s.PipelinePart))
     return s.Block(stmt for stmt in rest if not (isinstance(stmt, s.Alloc) and stmt.buffer in tiles))
 
 

@@ -35,12 +35,15 @@ _GPU_COPY_BYTES = 1 << 29
 @cache
 def operations_per_second(dtype: str) -> float:
     """With the instruction that GEMMs of this type use, on every thread."""
-    isa, total = best_instruction_set(), FLOAT32 if BY_NAME[dtype].is_float else INT32
+    isa, accumulator_type = best_instruction_set(), FLOAT32 if BY_NAME[dtype].is_float else INT32
     if dtype == "float64":  # Half as many lanes.
         return operations_per_second("float32") / 2
-    unit, code = multiplier(BY_NAME[dtype], total, isa), Code(new_module(), "spin", [POINTER], None, exported=True)
+    unit, code = (
+        multiplier(BY_NAME[dtype], accumulator_type, isa),
+        Code(new_module(), "spin", [POINTER], None, exported=True),
+    )
     places = [code.args[0].offset(isa.vector_bytes * chain) for chain in range(_CHAINS)]
-    sums = [code.variable(code.load(place, total, isa.lanes)) for place in places]
+    sums = [code.variable(code.load(place, accumulator_type, isa.lanes)) for place in places]
     operand = code.load(code.args[0], unit.word, isa.lanes)
     with code.count(code.const(_STEPS, INT64)):
         for running in sums:
@@ -66,27 +69,27 @@ def bytes_per_second(size: int, rivals: Sequence[Rival] = ()) -> float:
 @cache
 def gpu_operations_per_second(gpu: Gpu, dtype: str) -> float:
     """What `T.gemm` reaches on operands that stay in shared memory, which may be less than the GPU's own peak."""
-    blocks, total = (
+    blocks, accumulator_type = (
         math.ceil(_GPU_BLOCKS_EACH * gpu.properties.multiprocessors),
         "int32" if "int" in dtype else f"float{64 if '64' in dtype else 32}",
     )
     rows, columns, depth = _GPU_GEMM
 
-    def products() -> PrimFunc:
+    def gemms() -> PrimFunc:
         @T.prim_func
-        def products(Totals: T.Tensor((blocks, rows, columns), total)):
+        def gemms(Accumulators: T.Tensor((blocks, rows, columns), accumulator_type)):
             with T.Kernel(blocks, threads=256) as block:
                 a, b = T.alloc_shared((rows, depth), dtype), T.alloc_shared((depth, columns), dtype)
-                sums = T.alloc_fragment((rows, columns), total)
+                sums = T.alloc_fragment((rows, columns), accumulator_type)
                 for tile in (a, b, sums):
                     T.clear(tile)
                 for _ in T.serial(_GPU_STEPS):
                     T.gemm(a, b, sums)
-                T.copy(sums, Totals[block, :, :])
+                T.copy(sums, Accumulators[block, :, :])
 
-        return products
+        return gemms
 
-    seconds = _best_on(gpu, products, np.zeros((blocks, rows, columns), total))
+    seconds = _best_on(gpu, gemms, np.zeros((blocks, rows, columns), accumulator_type))
     return 2 * blocks * rows * columns * depth * _GPU_STEPS / seconds
 
 

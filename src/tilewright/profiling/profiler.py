@@ -10,7 +10,7 @@ from tilewright.errors import ArgumentError
 from tilewright.forks import delaying_forks
 from tilewright.profiling.comparison import Tolerance, assert_outputs_close, check_manually, compare
 from tilewright.profiling.in_place import copying, expected_results, outputs_or_written, results_of
-from tilewright.profiling.supply import TensorSupplyType, check_supply_type, generate_arguments
+from tilewright.profiling.supply import TensorSupplyType, check_supply_type, generate_arguments, with_suitable_kind
 from tilewright.profiling.timing import check_amounts, do_bench
 from tilewright.runtime.executable import Executable
 from tilewright.targets.host.signature import Signature
@@ -40,9 +40,7 @@ class Profiler:
 
     def run_once(self, func: Callable[..., Any] | None = None) -> Any:
         """The result of `func`, by default the kernel."""
-        results = []  # Finding which kind of array `func` takes may already have run it.
-        inputs = self._get_inputs(consumer=(lambda *args: results.append(func(*args))) if func else None)
-        return results[0] if results else (func or self.func)(*inputs)
+        return self._with_inputs(func, None, lambda inputs: (func or self.func)(*inputs))
 
     def assert_allclose(
         self,
@@ -57,10 +55,13 @@ class Profiler:
         By default every element must agree: floats within atol=1e-2 and rtol=1e-2, and integers exactly.
         """
         tolerance = Tolerance(rtol, atol, max_mismatched_ratio).or_else(self._defaults)
-        inputs = self._inputs_for(reference_program, input_tensors)
-        actual = results_of(*self._run(self.func, inputs))  # First, as a reference may overwrite its inputs.
-        expected = expected_results(*self._run(reference_program, inputs), before=inputs)
-        assert_outputs_close(actual, expected, tolerance)
+
+        def check(inputs: Sequence[object]) -> None:
+            actual = results_of(*self._run(self.func, inputs))  # First, as a reference may overwrite its inputs.
+            expected = expected_results(*self._run(reference_program, inputs), before=inputs)
+            assert_outputs_close(actual, expected, tolerance)
+
+        self._with_inputs(_as_reference(reference_program), input_tensors, check)
 
     def manual_assert_close(
         self,
@@ -71,9 +72,11 @@ class Profiler:
         """Call `manual_check_prog` with the kernel's outputs and the reference's. It fails by raising or by False."""
         if not callable(manual_check_prog):
             raise ArgumentError(f"`manual_check_prog`: expected a function of two lists, got {manual_check_prog!r}")
-        inputs = self._inputs_for(reference_program, input_tensors)
-        actual, expected = (outputs_or_written(*self._run(func, inputs)) for func in (self.func, reference_program))
-        check_manually(manual_check_prog, actual, expected)
+
+        def both(inputs: Sequence[object]) -> list[list[Any]]:
+            return [outputs_or_written(*self._run(func, inputs)) for func in (self.func, reference_program)]
+
+        check_manually(manual_check_prog, *self._with_inputs(_as_reference(reference_program), input_tensors, both))
 
     def assert_consistent(self, repeat: int = 10) -> None:
         """Check that `repeat` more runs on the same inputs give what the first gave, but for rounding."""
@@ -103,10 +106,12 @@ class Profiler:
         """
         if func is not None and not callable(func):
             raise ArgumentError(f"`func`: expected a function to time, got a {type(func).__name__}")
-        if input_tensors is None:
-            input_tensors = self._get_inputs(False, dynamic_symbolic_constraints, consumer=func)
-        call = partial(self.func if func is None else func, *input_tensors)
-        return do_bench(call, warmup, rep, n_warmup, n_repeat, quantiles, backend=backend, return_mode=return_mode)
+
+        def time(inputs: Sequence[object]) -> Any:
+            call = partial(self.func if func is None else func, *inputs)
+            return do_bench(call, warmup, rep, n_warmup, n_repeat, quantiles, backend=backend, return_mode=return_mode)
+
+        return self._with_inputs(func, input_tensors, time, dynamic_symbolic_constraints)
 
     def profile(
         self,
@@ -130,10 +135,17 @@ class Profiler:
         args = copying(inputs, self._signature.written_positions)
         return profile_of(self.func, self._signature, self._latest_used, args, (warmup, rep), flops, bytes)
 
-    def _inputs_for(self, reference: Callable[..., Any], given: Sequence[object] | None) -> Sequence[object]:
-        if not callable(reference):
-            raise ArgumentError(f"`reference_program`: expected a function, got a {type(reference).__name__}")
-        return self._get_inputs(consumer=reference) if given is None else given
+    def _with_inputs(
+        self,
+        consumer: object,
+        given: Sequence[object] | None,
+        use: Callable[[Sequence[object]], Any],
+        sizes: Mapping[str, int] | None = None,
+    ) -> Any:
+        """Unless they are given, they are generated, of the kind that `consumer` takes."""
+        if given is not None:
+            return use(given)
+        return with_suitable_kind(consumer, lambda kind: use(self._get_inputs(False, sizes, as_tensors=kind)))
 
     def _run(self, func: Callable[..., Any], inputs: Sequence[object]) -> tuple[object, Signature, list[Any]]:
         """What `func` returns, and its arguments, in which those that the kernel writes are copies."""
@@ -145,10 +157,16 @@ class Profiler:
         with_output: bool = False,
         dynamic_symbolic_constraints: Mapping[str, int] | None = None,
         *,
-        consumer: Callable[..., object] | None = None,
+        as_tensors: bool | None = None,
     ) -> list[Any]:
-        """Generated arguments for `consumer`. TileLang scripts call this too, by this name."""
+        """Generated arguments. TileLang scripts call this too, by this name."""
         sizes = dynamic_symbolic_constraints
         return generate_arguments(
-            self._signature, self._supply_type, self._latest_used()[1].home(), sizes, with_output, consumer
+            self._signature, self._supply_type, self._latest_used()[1].home(), sizes, with_output, as_tensors
         )
+
+
+def _as_reference(function: object) -> object:
+    if not callable(function):
+        raise ArgumentError(f"`reference_program`: expected a function, got a {type(function).__name__}")
+    return function

@@ -2,25 +2,27 @@
 
 from __future__ import annotations
 
-import sys
+import inspect
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from enum import Enum
-from functools import cache
-from typing import Any
+from functools import cache, partial
+from typing import Any, TypeVar
 
 import numpy as np
 
 from tilewright.config import defaults
-from tilewright.errors import ArgumentError
+from tilewright.errors import ArgumentError, Error
 from tilewright.ir import build
 from tilewright.ir.dtypes import BFLOAT16, BY_NAME, FLOAT16, FLOAT32, INT8, DType
 from tilewright.ir.expressions import Buffer, Expr, Var, static_shape
 from tilewright.ir.operators import Array
-from tilewright.runtime.arrays import as_torch, copy_of, to_gpu, uses_torch
+from tilewright.runtime.arrays import as_torch, to_gpu, uses_torch
 from tilewright.runtime.gpu.driver import Gpu
 from tilewright.runtime.gpu.places import VENDORS, current_gpu
 from tilewright.targets.host.signature import Signature
+
+Result = TypeVar("Result")
 
 
 class NoInputs(ArgumentError):
@@ -71,9 +73,9 @@ def generate_arguments(
     gpu: Gpu | None,
     sizes: Mapping[str, int] | None = None,
     with_outputs: bool = False,
-    consumer: Callable[..., object] | None = None,
+    as_tensors: bool | None = None,
 ) -> list[Any]:
-    """On a GPU, or else of the kind that `consumer` wants. `sizes` are the dynamic ones, by name."""
+    """On a GPU, or else as PyTorch's tensors if that is in use. `sizes` are the dynamic ones, by name."""
     function, named = signature.function, {str(name): size for name, size in (sizes or {}).items()}
     values: dict[Expr, Expr] = {var: build.index(named[var.name]) for var in function.sizes if var.name in named}
 
@@ -97,30 +99,36 @@ def generate_arguments(
     arrays = list(map(argument, function.params if with_outputs else signature.inputs))
     if gpu:
         return [to_gpu(array, gpu) for array in arrays]
-    if uses_torch() and (defaults.wants_torch() or not _needs_numpy(consumer, arrays)):
-        return list(map(as_torch, arrays))
-    return arrays
+    return list(map(as_torch, arrays)) if (uses_torch() if as_tensors is None else as_tensors) else arrays
 
 
-def _needs_numpy(consumer: Callable[..., object] | None, arrays: list[Array]) -> bool:
-    """Found by trying it on copies: it fails on tensors or hands them to NumPy, and it works on NumPy's arrays."""
-    if consumer is None:
-        return False
-    torch = sys.modules["torch"]
+def kinds_for(function: object) -> list[bool]:
+    """Whether to give a function tensors and not NumPy's arrays: the likelier answer, and then any other to try."""
+    if defaults.wants_torch() or function is None or not uses_torch():
+        return [uses_torch()]
+    function = function.func if isinstance(function, partial) else function
+    if inspect.isfunction(function) or inspect.ismethod(function):
+        with suppress(ValueError):  # A closure's cell may be empty.
+            outer = inspect.getclosurevars(function)
+            modules = (x for x in (*outer.globals.values(), *outer.nonlocals.values()) if inspect.ismodule(x))
+            packages = {module.__name__.partition(".")[0] for module in modules}
+            return [True] if "torch" in packages else [False, True] if "numpy" in packages else [True, False]
+    is_numpys = isinstance(function, np.ufunc) or getattr(function, "__module__", "") == "numpy"
+    return [False] if is_numpys else [True, False]
 
-    class WithoutNumPy(torch.overrides.TorchFunctionMode):  # type: ignore[misc, name-defined]
-        def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
-            if func is torch.Tensor.__array__:
-                raise TypeError("a tensor was given to NumPy")
-            return func(*args, **(kwargs or {}))
 
-    with suppress(Exception), WithoutNumPy():
-        consumer(*(as_torch(copy_of(array)) for array in arrays))
-        return False
-    with suppress(Exception):
-        consumer(*map(copy_of, arrays))
-        return True
-    return False
+def with_suitable_kind(function: object, attempt: Callable[[bool], Result]) -> Result:
+    """`attempt` calls a user's function on one kind of array. If the function fails on that, it gets the other."""
+    first, *others = kinds_for(function)
+    try:
+        return attempt(first)
+    except Exception as error:
+        if isinstance(error, Error) or not others:
+            raise
+        try:
+            return attempt(others[0])
+        except AttributeError:  # The usual sign of the wrong kind, so the first error says more.
+            raise error from None
 
 
 @cache

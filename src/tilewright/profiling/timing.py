@@ -138,15 +138,15 @@ class Rival:
 
 def in_rounds(rivals: Sequence[Rival], rounds: int, slice_seconds: float, batch: int = 1) -> list[list[float]]:
     """For each rival and round, the median seconds per call within that round."""
-    turns = [[_turn(rival, slice_seconds, batch) for rival in rivals] for _ in range(rounds)]
-    return [list(times) for times in zip(*turns, strict=True)]
+    results = [[_time_round(rival, slice_seconds, batch) for rival in rivals] for _ in range(rounds)]
+    return [list(times) for times in zip(*results, strict=True)]
 
 
 def let_blas_sleep() -> None:
     time.sleep(_BLAS_SPIN_SECONDS)
 
 
-def _turn(rival: Rival, seconds: float, batch: int) -> float:
+def _time_round(rival: Rival, seconds: float, batch: int) -> float:
     times: list[float] = []
     deadline = time.perf_counter() + seconds
     while len(times) < 2 or time.perf_counter() < deadline:

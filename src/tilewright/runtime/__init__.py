@@ -1,1 +1,1 @@
-"""Runs compiled kernels: argument checks, native launchers and threads."""
+"""Runs compiled kernels: arrays, argument checks, caches, threads and GPU drivers."""

@@ -48,23 +48,19 @@ class BoundCall:
         sizes, verdicts = results[: 2 * len(guards.sizes)], results[2 * len(guards.sizes) :]
         for (size, _), value, is_known in zip(guards.sizes, sizes[::2], sizes[1::2], strict=True):
             if is_known:
-                self.values[size] = int(value)
+                self.values[size] = value
         if not all(verdicts):
             raise self._explain(guards.checks[verdicts.index(False)])
         if self.aliasing != DISJOINT:
             signature.admit(self.aliasing)
 
-    def _measure(self, tensor: Buffer) -> tuple[float, ...]:
-        """In the order of `Measures.variables`. A stride that is no whole number of elements equals none declared."""
+    def _measure(self, tensor: Buffer) -> tuple[int, ...]:
+        """In the order of `Measures.variables`."""
         if (view := self.values[tensor]) is None:
             return (0,) * (4 + 2 * len(tensor.shape))
         start, end = byte_bounds(view) if view.size else (0, 0)
         may_collide = tensor.strides and tensor in self._signature.written and view.size and overlaps_itself(view)
-        steps = (
-            step if size > 1 else step - step % view.itemsize
-            for size, step in zip(view.shape, view.strides, strict=True)
-        )
-        strides = (step / view.itemsize if step % view.itemsize else step // view.itemsize for step in steps)
+        strides = (step // view.itemsize for step in view.strides)
         return True, bool(start % view.itemsize or may_collide), start, end, *view.shape, *strides
 
     def _explain(self, guard: Guard) -> ArgumentError:
@@ -149,6 +145,11 @@ class BoundCall:
             raise self._error(param, f"rank {len(param.shape)}, shape {self._show(param.shape)}", f"shape {view.shape}")
         if param in self._signature.written and not view.flags.writeable:
             raise self._error(param, "a writable array, as the kernel writes it", "a read-only one")
+        if any(step % view.itemsize for size, step in zip(view.shape, view.strides, strict=True) if size > 1):
+            got = tuple(
+                step / view.itemsize if step % view.itemsize else step // view.itemsize for step in view.strides
+            )
+            raise self._error(param, "strides of whole elements", got, "Use np.ascontiguousarray.")
         return view.view(param.dtype.numpy)
 
     def value(self, expr: Expr) -> int | None:

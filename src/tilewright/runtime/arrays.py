@@ -56,7 +56,7 @@ class Library:
         raise Unusable(f"a {type(array).__name__} that is not on a GPU")
 
     def stream(self, array: Any, index: int) -> int | None:
-        """That on which the library's work on the array is ordered, if it tells."""
+        """The stream on which the library orders its work on the array, or None if it does not say."""
         return None
 
     def gpu_allocator(self, example: Any, gpu: Gpu, shape: Sizes, strides: Sizes, dtype: DType) -> Callable[[], Any]:
@@ -359,7 +359,7 @@ _OWN, _INTERFACE, _DLPACK = _Own(), _ArrayInterface(), _DLPack()
 
 
 def library_of(thing: object) -> Library | None:
-    """None for what is no array."""
+    """None for a value that is not an array."""
     if isinstance(thing, np.ndarray):
         return _NUMPY
     if is_torch(thing):
@@ -410,7 +410,7 @@ def view_anywhere(thing: object) -> Array:
 
 
 def copy_of(value: Any) -> Any:
-    """What is no array is itself."""
+    """A copy with the same strides. A value that is not an array is returned unchanged."""
     library = library_of(value)
     return library.copy(value) if library else value
 
@@ -423,8 +423,11 @@ def new_host_array(example: object, shape: Sizes, dtype: DType, is_zeroed: bool 
     return (np.zeros if is_zeroed else np.empty)(shape, dtype.numpy)
 
 
-def fingerprint(array: Any) -> object:
-    """Equal for two arrays of a named library only if they differ in nothing but their addresses and contents."""
+def layout_key(array: Any) -> object:
+    """Equal for two arrays of a named library only if they differ in nothing but their addresses and contents.
+
+    Every operator's call computes it, so it does not take the time to look up a `Library`.
+    """
     if isinstance(array, np.ndarray):
         return type(array), array.shape, array.strides, array.dtype
     try:
@@ -443,7 +446,7 @@ def is_masked(thing: Any) -> bool:
     return is_masked_array(thing) and bool(np.ma.is_masked(thing))
 
 
-# Copies between the host and a GPU that keep an array's strides, for the profiler. A kernel's call never copies.
+# Copies between the host and a GPU that keep an array's strides, for checking and tuning. A call never copies.
 
 
 def _located(tensor: object) -> tuple[Gpu, Array, int]:

@@ -19,7 +19,7 @@ from tilewright.jit.kernel import KernelParam
 from tilewright.profiling.comparison import as_outputs, assert_outputs_close, check_manually
 from tilewright.profiling.hardware import Site
 from tilewright.profiling.in_place import expected_results, outputs_or_written
-from tilewright.profiling.supply import NoInputs, TensorSupplyType, generate_arguments
+from tilewright.profiling.supply import NoInputs, TensorSupplyType, generate_arguments, kinds_for, with_suitable_kind
 from tilewright.profiling.timing import Stopwatch
 from tilewright.runtime.arguments import first_tensor
 from tilewright.runtime.arrays import copy_of
@@ -186,7 +186,18 @@ def _generated_inputs(signature: Signature, site: Site, options: Options) -> lis
     gpu = None
     with suppress(DeviceError):  # The GPUs may all be the executor's.
         gpu = site.gpu() if options.ref_prog else None
-    return generate_arguments(signature, options.supply_type, gpu, consumer=options.ref_prog)
+    generate = partial(generate_arguments, signature, options.supply_type, gpu, None, False)
+    reference, kinds = options.ref_prog, kinds_for(options.ref_prog)
+
+    def tried(as_tensors: bool) -> bool:
+        assert reference
+        reference(*generate(as_tensors))
+        return as_tensors
+
+    if len(kinds) > 1 and not gpu:
+        with suppress(Exception):  # A reference that fails on both kinds is reported when it is first needed.
+            kinds = [with_suitable_kind(reference, tried)]
+    return generate(kinds[0])
 
 
 def _has_addresses(signature: Signature, inputs: Sequence[object]) -> bool:

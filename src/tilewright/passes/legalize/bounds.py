@@ -19,7 +19,7 @@ from tilewright.errors import CompileError, Location
 from tilewright.ir import build
 from tilewright.ir import statements as s
 from tilewright.ir.dtypes import BOOL
-from tilewright.ir.effects import buffers_written, jumps
+from tilewright.ir.effects import buffers_written, has_exit, jumps
 from tilewright.ir.expressions import Apply, Buffer, Expr, Load, Select, Var
 from tilewright.ir.operators import Op
 from tilewright.ir.printer import format_shape
@@ -260,7 +260,7 @@ def _guarded_operands(expr: Expr) -> list[tuple[Expr, tuple[Expr, ...]]]:
 
 
 def _may_stop_early(body: s.Block) -> bool:
-    return any(isinstance(stmt, s.Break) for stmt in jumps(body)) or any(isinstance(x, s.Exit) for x in walk(body))
+    return any(isinstance(stmt, s.Break) for stmt in jumps(body)) or has_exit(body)
 
 
 def _goes_on(block: s.Block | list[s.Stmt]) -> Expr:
@@ -269,7 +269,7 @@ def _goes_on(block: s.Block | list[s.Stmt]) -> Expr:
     def passes(stmt: s.Stmt) -> Expr:
         if isinstance(stmt, s.If):
             return build.select(stmt.condition, _goes_on(stmt.then), _goes_on(stmt.otherwise))
-        exits = not isinstance(stmt, s.Launch) and any(isinstance(inner, s.Exit) for inner in walk([stmt]))
+        exits = not isinstance(stmt, s.Launch) and has_exit([stmt])
         return build.FALSE if exits or isinstance(stmt, s.Break | s.Continue) else build.TRUE
 
     return build.all_of(map(passes, block))

@@ -16,7 +16,7 @@ from tilewright.errors import CompileError
 from tilewright.ir import build
 from tilewright.ir import statements as s
 from tilewright.ir.dtypes import INDEX
-from tilewright.ir.effects import buffers_written, regions_read, regions_touched
+from tilewright.ir.effects import buffers_written, has_exit, regions_read, regions_touched
 from tilewright.ir.elementwise import as_loop, in_safe_order, loop_over, nest
 from tilewright.ir.expressions import Buffer, Expr, Load, Var, static_shape
 from tilewright.ir.statements import Alloc, Block, For, If, Parallel, Stmt, Store, While
@@ -51,7 +51,7 @@ class _Resolver:
     def __init__(self, launch: s.Launch, annotations: Annotations) -> None:
         self.launch, self.annotations, self.uniformity = launch, annotations, Uniformity.of(launch)
         self.changed = self._some_returned = False
-        self._returning = set(filter(_may_return, self.uniformity.divergent))
+        self._returning = {stmt for stmt in self.uniformity.divergent if has_exit([stmt])}
 
     def block(self, block: s.Block, divergent: s.Stmt | None) -> Iterator[s.Stmt]:
         for stmt in block:
@@ -186,10 +186,6 @@ class _Resolver:
         )
 
 
-def _may_return(stmt: s.Stmt) -> bool:
-    return any(isinstance(inner, s.Exit) for inner in walk([stmt]))
-
-
 def _positions(loop: s.Parallel, number: Expr) -> dict[Expr, Expr]:
     """The indices of a loop's `number`-th iteration, row-major."""
     positions: dict[Expr, Expr] = {}
@@ -235,9 +231,6 @@ def replicated_fragments(launch: s.Launch, annotations: Annotations) -> list[Buf
 
     visit(launch.body, frozenset(), False)
     return [tile for tile in fragments if tile in scratch and tile not in spread]
-
-
-# Gives each iteration of a `T.Parallel` its own copy of an outer `T.alloc_var` that it uses as a temporary.
 
 
 def privatize_variables(body: Block) -> Block:

@@ -144,7 +144,7 @@ def _abi() -> Json:
 
 
 def _lacking(artifacts: Mapping[str, object]) -> list[str]:
-    machines = {part.machine for part in artifacts.values() if isinstance(part, abi.ObjectCode)}
+    machines = {artifact.machine for artifact in artifacts.values() if isinstance(artifact, abi.ObjectCode)}
     return sorted({name for machine in machines for name in this_cpu().machine.lacks(machine)})
 
 
@@ -175,9 +175,9 @@ def check_program(function: Any, schedule: Any) -> None:
 def check_code(code: Code, function: Function) -> None:
     for target, artifacts in code.items():
         check_type(artifacts, dict[str, ObjectCode] if target.startswith("cpu") else dict[str, Program], target)
-        for part in artifacts.values():
-            if isinstance(part, Program):
-                check_launches(part, function)
+        for artifact in artifacts.values():
+            if isinstance(artifact, Program):
+                check_launches(artifact, function)
 
 
 def check_launches(program: Program, function: Function) -> None:

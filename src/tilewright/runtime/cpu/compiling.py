@@ -1,4 +1,4 @@
-"""Compiles the object files that run a kernel on the CPU. A kernel that is saved or cached never imports this."""
+"""Compiles the object files that run a kernel on the CPU. Running stored code does not import this."""
 
 from __future__ import annotations
 

@@ -56,6 +56,7 @@ class CpuExecutable(Executable):
         self._overlapping: list[Any] = []
         self._names = ["fast", "conservative"]
         """Of the variants, by number."""
+        self._linked: dict[str, int] = {}
         self._aliases: dict[str, Aliases] = {}
         self._libraries: list[object] = []
         self._report: Report | None = None
@@ -119,9 +120,11 @@ class CpuExecutable(Executable):
         }
 
     def _entry(self, name: str) -> int:
-        code = self._code(name)
-        self._libraries.append(printer := partial(_print, code.prints))
-        return self._load(code, abi.ENTRY, {abi.PRINTER: id(printer)})
+        if name not in self._linked:
+            code = self._code(name)
+            self._libraries.append(printer := partial(_print, code.prints))
+            self._linked[name] = self._load(code, abi.ENTRY, {abi.PRINTER: id(printer)})
+        return self._linked[name]
 
     def _add_overlapping(self, aliasing: int) -> None:
         self.signature.admit(aliasing)
@@ -133,10 +136,10 @@ class CpuExecutable(Executable):
                 name = "conservative"
             else:
                 self._aliases[name] = aliases
-        self._names.append(name)
+        if name not in self._names:
+            self._names.append(name)
         link = abi.Overlapping(aliasing, self._entry(name), self._names.index(name), self._entries.overlapping)
         self._overlapping.append(link)
-        self._libraries.append(link)
         self._entries.overlapping = ctypes.addressof(link)
 
     def _load(self, code: ObjectCode, symbol: str, imports: dict[str, int]) -> int:
@@ -152,7 +155,7 @@ class CpuExecutable(Executable):
 
     def _launcher_with(self, allocate: Callable[..., list[Any]]) -> Any:
         # The function holds `allocate`, and through it everything that its code points to.
-        vars(allocate)["keeps_alive"] = (self._method, self._libraries, self._entries)
+        vars(allocate)["keeps_alive"] = (self._method, self._libraries, self._entries, self._overlapping)
         return _new_function(ctypes.addressof(self._method), allocate, None)
 
     def recover(self, status: int, args: Sequence[object]) -> Any:

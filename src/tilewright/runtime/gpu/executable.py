@@ -83,9 +83,8 @@ class GpuExecutable(Executable):
 
     def all_artifacts(self) -> dict[str, object]:
         held = dict(self._artifacts.held[self._target])
-        artifacts = Artifacts(
-            self.signature, self._artifacts.schedule
-        )  # Were they held here, later calls would run them.
+        # A separate store, so that later calls do not run these slower, general variants.
+        artifacts = Artifacts(self.signature, self._artifacts.schedule)
         for overlapping, name in _GENERAL.items():
             if name not in held:
                 held[name] = artifacts.get(

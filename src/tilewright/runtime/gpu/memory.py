@@ -1,4 +1,4 @@
-"""An array in a GPU's memory, for a call that has no library's allocator to use."""
+"""An array in a GPU's memory for calls that have no library's allocator, and DLPack's capsules for such memory."""
 
 from __future__ import annotations
 

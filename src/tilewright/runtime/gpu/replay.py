@@ -5,8 +5,8 @@ returns one tensor, the function that is written is, in short:
 
     def launch(a0, a1):
         p0 = a0.data_ptr()
-        index, steps, ..., new0 = plans[type(a0), a0.shape, a0.stride(), a0.dtype, ..., p0 & 15, type(a1)]
-        o0 = new0()
+        index, steps, still_holds, ..., new_o0 = plans[type(a0), a0.shape, a0.stride(), ..., p0 % 16, type(a1)]
+        o0 = new_o0()
         for step in steps:
             step(current_stream(index), (p0, a1, o0.data_ptr()))
         return o0

@@ -34,7 +34,7 @@ from tilewright.targets.gpu import passes
 from tilewright.targets.gpu.context import Architecture, Context, LaunchPass
 from tilewright.targets.gpu.gemms import allows_tf32, gemm_shape, is_stored_by_rows
 from tilewright.targets.gpu.instructions import Instructions
-from tilewright.targets.gpu.nodes import SyncCount, TiledGemm
+from tilewright.targets.gpu.nodes import SyncThreadsCount, TiledGemm
 from tilewright.targets.gpu.program import Kernel, Parameter, Program, Resources
 from tilewright.targets.gpu.shared_memory import shared_bytes
 from tilewright.targets.gpu.tilings import MatrixInstruction, Tiling, interleaved
@@ -132,7 +132,7 @@ class AmdArchitecture(Architecture):
 
 def _allocate_count_scratch(body: Block, context: Context) -> Block:
     """`s_barrier` cannot count, so each wave posts its own count in a word at the end of the LDS."""
-    counts = [stmt for stmt in walk(body) if isinstance(stmt, SyncCount) and stmt.among == "block"]
+    counts = [stmt for stmt in walk(body) if isinstance(stmt, SyncThreadsCount) and stmt.among == "block"]
     if not counts:
         return body
     scratch = Buffer("counts", (build.index(context.warps),), UINT32, "shared", offset=shared_bytes(body, 16))

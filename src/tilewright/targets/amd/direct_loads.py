@@ -15,10 +15,10 @@ from tilewright.analysis.simplify import simplify
 from tilewright.ir import build
 from tilewright.ir import statements as s
 from tilewright.ir.affine import Affine
-from tilewright.ir.effects import buffers_read
+from tilewright.ir.effects import buffers_read, buffers_written
 from tilewright.ir.expressions import Buffer, Expr, Var
 from tilewright.ir.layouts import XorSwizzle
-from tilewright.ir.traversal import replaced
+from tilewright.ir.traversal import replaced, walk
 from tilewright.passes.software_pipeline import AsyncStages, in_iteration, rewrite_each_pipeline, staged_tiles
 from tilewright.targets.amd.buffers import BufferAccess, buffer_access, cache_bits, operands
 from tilewright.targets.amd.memory import Memory
@@ -127,17 +127,23 @@ class DirectStages(AsyncStages):
 
 
 def expand_direct_copies(body: s.Block, context: Context) -> s.Block:
+    tiles = directly_filled(body)
+
     def rule(block: s.Block, facts: Facts) -> Iterator[s.Stmt]:
         for stmt in block:
             if isinstance(stmt, DirectCopy):
                 yield from _loads(stmt, facts, context)
-            elif isinstance(stmt, s.Wait) and stmt.sources:  # The others wait for writes from registers.
+            elif isinstance(stmt, s.Wait) and buffers_written([stmt]) & tiles:
                 in_a_group = sum(len(_load_starts(target.buffer, context)) for target in stmt.targets)
                 yield LoadWait(stmt.pending * in_a_group, stmt.targets)
             else:
                 yield stmt
 
-    return rewrite_blocks(body, context.facts, rule)
+    return rewrite_blocks(body, context.facts, rule) if tiles else body
+
+
+def directly_filled(body: s.Block) -> set[Buffer]:
+    return buffers_written(stmt for stmt in walk(body) if isinstance(stmt, DirectCopy))
 
 
 def _load_starts(tile: Buffer, context: Context) -> range:

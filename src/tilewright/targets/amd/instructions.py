@@ -19,7 +19,7 @@ from tilewright.targets.amd.transposed_reads import TransposedRead, emit_transpo
 from tilewright.targets.gpu.context import Context
 from tilewright.targets.gpu.evaluator import ThreadEvaluator
 from tilewright.targets.gpu.instructions import Address, Instructions
-from tilewright.targets.gpu.nodes import SyncCount
+from tilewright.targets.gpu.nodes import SyncThreadsCount
 from tilewright.targets.gpu.program import Parameter, passed_as
 from tilewright.targets.gpu.shared_memory import start_of
 from tilewright.targets.gpu.tilings import MatrixInstruction
@@ -47,7 +47,7 @@ class GcnInstructions(Instructions):
         self, module: Any, name: str, parameters: list[Parameter], context: Context, attributes: list[str]
     ) -> None:
         types = [passed_as(p.dtype) if isinstance(p, Var) else INDEX for p in parameters]
-        self.code, self._plan = KernelCode(module, name, types, None, exported=True), context
+        self.code, self._context = KernelCode(module, name, types, None, exported=True), context
         self.code.function.calling_convention = "amdgpu_kernel"
         size = f'"amdgpu-flat-work-group-size"="{context.threads},{context.threads}"'
         unused = (f'"amdgpu-no-{name}"' for name in _UNUSED_INPUTS.split())
@@ -93,9 +93,9 @@ class GcnInstructions(Instructions):
         """For the LDS, and for all but so many accesses to tensors."""
         self.code.amdgcn("s.waitcnt", [under_way >> 4 << 14 | 0x70 | under_way & 15])
 
-    def sync_count(self, condition: Val, stmt: SyncCount) -> Val:
+    def syncthreads_count(self, condition: Val, stmt: SyncThreadsCount) -> Val:
         """A wave counts as one warp, so that both of its halves leave a loop together."""
-        code, memory, context = self.code, self._memory, self._plan
+        code, memory, context = self.code, self._memory, self._context
         count = code.elementwise("ctpop", code.amdgcn("ballot.i64", [condition], UINT64)).to(UINT32)
         if stmt.among == "warp":
             return count
@@ -132,10 +132,10 @@ class GcnInstructions(Instructions):
         return emit_mfma(instruction, a, b, c, self.code)
 
     def narrowed(self, value: Val, dtype: DType) -> Val | None:
-        return numbers.narrowed(value, dtype, self._plan.architecture.name)
+        return numbers.narrowed(value, dtype, self._context.architecture.name)
 
     def widened(self, stored: Val, dtype: DType) -> Val | None:
-        return numbers.widened(stored, dtype, self._plan.architecture.name)
+        return numbers.widened(stored, dtype, self._context.architecture.name)
 
     def statement(self, stmt: Stmt, evaluator: ThreadEvaluator) -> None:
         match stmt:

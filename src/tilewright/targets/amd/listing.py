@@ -60,8 +60,8 @@ def main_loop(assembly: str, kernel: str) -> list[Instruction]:
             instructions.append(Instruction(str(kind.lastgroup), name, operands.strip()))
             if "branch" in name and operands.strip() in labels:
                 ends[labels[operands.strip()]] = len(instructions)
-    products = list(itertools.accumulate((each.kind == "mfma" for each in instructions), initial=0))
-    loops = {(start, end): count for start, end in ends.items() if (count := products[end] - products[start])}
+    mfma_counts = list(itertools.accumulate((each.kind == "mfma" for each in instructions), initial=0))
+    loops = {(start, end): count for start, end in ends.items() if (count := mfma_counts[end] - mfma_counts[start])}
     inner = [loop for loop in loops if not any(o != loop and loop[0] <= o[0] and o[1] <= loop[1] for o in loops)]
     return instructions[slice(*max(inner, key=loops.__getitem__, default=(0, 0)))]
 

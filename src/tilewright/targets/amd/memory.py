@@ -53,9 +53,8 @@ class Memory:
         code, absent = self.code, self.code.joined(fill)
         result = code.variable(absent)
         with self._only_if(condition):
-            notes = (
-                f", !invariant.load {self._empty}" if address.is_constant else ""
-            )  # A scalar load can then serve a wave.
+            # A scalar load can serve a whole wave, if the memory is constant.
+            notes = f", !invariant.load {self._empty}" if address.is_constant else ""
             text = f"load {absent.ref.type}, {self._place(address, absent)}{notes}"
             result.set(code.write(text, absent.dtype, absent.lanes))
         return parts_of(result.get())

@@ -34,11 +34,11 @@ from tilewright.passes.software_pipeline import (
 )
 from tilewright.targets.amd.direct_loads import DirectStages, is_direct
 from tilewright.targets.gpu.context import Context
-from tilewright.targets.gpu.nodes import Preload, only_multiplies
+from tilewright.targets.gpu.nodes import Preload, has_only_gemms
 
 
 @dataclass(frozen=True, eq=False)
-class LdsWrite(s.Group):
+class LdsWrite(s.PipelinePart):
     """The part of a pipeline that moves its producer's fragments into the tiles."""
 
 
@@ -90,7 +90,7 @@ def _through_registers(pipeline: s.Pipeline) -> Iterator[s.Stmt]:
         return
     refill, consumer = s.Async(at_stage(writes, following), location=location), at_stage(consumer, pipeline.var)
     work = [refill, load(later), *consumer]
-    if only_multiplies(consumer):  # LLVM cannot tell that they read the other stage, and so would not move them up.
+    if has_only_gemms(consumer):  # LLVM cannot tell that they read the other stage, and so would not move them up.
         work = [s.Unordered(s.Block([*consumer, refill])), load(later)]
     yield steady_state(pipeline, [wait_for(refill.body, 0, location), *work])
     yield wait_for(refill.body, 0, location)

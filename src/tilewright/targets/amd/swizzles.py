@@ -18,12 +18,11 @@ import numpy as np
 from tilewright.analysis.facts import walk_with_facts
 from tilewright.ir import statements as s
 from tilewright.ir.affine import Affine
-from tilewright.ir.effects import buffers_written
 from tilewright.ir.expressions import Apply, Buffer, Const, Expr, Var
 from tilewright.ir.layouts import XorSwizzle
 from tilewright.ir.operators import Array, evaluate
-from tilewright.ir.traversal import annotated, walk
-from tilewright.targets.amd.direct_loads import DirectCopy
+from tilewright.ir.traversal import annotated
+from tilewright.targets.amd.direct_loads import directly_filled
 from tilewright.targets.amd.transposed_reads import TransposedRead
 from tilewright.targets.gpu.alignment import VECTOR_BYTES
 from tilewright.targets.gpu.context import Context
@@ -53,7 +52,7 @@ def choose_swizzles(body: s.Block, context: Context, banks: Banks) -> s.Block:
                 offset = unswizzled_offset(point.buffer, point.origin, facts)
                 own = Affine({atom: n for atom, n in offset.terms.items() if context.thread in atom.variables})
                 patterns[point.buffer][own.expr, max(size, 4), is_read] += _LOOP_WEIGHT ** len(facts.extents)
-    filled = buffers_written(stmt for stmt in walk(body) if isinstance(stmt, DirectCopy))
+    filled = directly_filled(body)
     swizzles = dict.fromkeys(filled, XorSwizzle(VECTOR_BYTES, ()))
     for tile, found in patterns.items():
         gaps: Counter[tuple[int, int]] = Counter()

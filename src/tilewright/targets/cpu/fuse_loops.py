@@ -17,7 +17,7 @@ from dataclasses import replace
 from tilewright.analysis.dependences import Dependences, synchronizes
 from tilewright.analysis.facts import Facts, rewrite_blocks
 from tilewright.analysis.ownership import owns
-from tilewright.ir.effects import buffers_read, buffers_written, may_exit, regions_read, regions_touched
+from tilewright.ir.effects import buffers_read, buffers_written, may_leave, regions_read, regions_touched
 from tilewright.ir.expressions import Buffer
 from tilewright.ir.report import Report
 from tilewright.ir.statements import Alloc, Atomic, Block, Function, Parallel, Region, Stmt, Store
@@ -84,7 +84,7 @@ def _joined(
 
 def _commute(earlier: list[Stmt], later: Stmt, dependences: Dependences) -> bool:
     both = [*earlier, later]
-    if earlier and (may_exit(both) or synchronizes(both) or used_variables([later]) & bound_variables(earlier)):
+    if earlier and (may_leave(both) or synchronizes(both) or used_variables([later]) & bound_variables(earlier)):
         return False
     (first_written, first_read), (written, read) = (
         [
@@ -98,7 +98,7 @@ def _commute(earlier: list[Stmt], later: Stmt, dependences: Dependences) -> bool
 
 def _fused(first: Parallel, second: Parallel, dependences: Dependences, facts: Facts) -> Parallel | None:
     both = first.body + second.body
-    if len(both) > _MAX_FUSED_STATEMENTS or may_exit(both) or synchronizes(both):
+    if len(both) > _MAX_FUSED_STATEMENTS or may_leave(both) or synchronizes(both):
         return None
     tail = substitute(second.body, dict(zip(second.vars, first.vars, strict=True)))
     fused = replace(first, body=Block(first.body + tail))
@@ -123,7 +123,9 @@ def _contracted(loop: Parallel, touches: Counter[Buffer], facts: Facts) -> Paral
         seen.update(region.buffer for region in regions_read(stmt))
         if isinstance(stmt, Store) and stmt.buffer.is_tile and not stmt.buffer.strides and stmt.buffer not in seen:
             tile, (element,) = stmt.buffer, stmt.writes
-            is_private = touched[element] == touches[tile] and owns(element.origin, loop.vars, facts, inner)
+            # An index that loads may name another element later in the same iteration.
+            is_steady = touched[element] == touches[tile] and not any(index.loads for index in stmt.indices)
+            is_private = is_steady and owns(element.origin, loop.vars, facts, inner)
             if is_private and all(map(facts.proves_in_range, stmt.indices, tile.shape)):
                 variables[tile] = Region(Buffer(tile.name, (), tile.dtype, "var"), ())
         seen.update(region.buffer for region in _touched(Block([stmt])))

@@ -114,8 +114,8 @@ _SWEPT_ROWS = 8
 
 
 def emit_thin_gemm(gemm: Gemm, scope: Scope) -> None:
-    product = _PackedGemm(gemm, scope)
-    return product.by_sweeps() if layout.contiguous_axis(gemm.b) == 1 else product.by_dots()
+    packed = _PackedGemm(gemm, scope)
+    return packed.by_sweeps() if layout.contiguous_axis(gemm.b) == 1 else packed.by_dots()
 
 
 class _PackedGemm:

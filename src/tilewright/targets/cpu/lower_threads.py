@@ -24,7 +24,7 @@ from tilewright.analysis.uniformity import Uniformity, uses_threads
 from tilewright.ir import build
 from tilewright.ir import statements as s
 from tilewright.ir.dtypes import INDEX, INT32, DType
-from tilewright.ir.effects import jumps, regions_read
+from tilewright.ir.effects import has_exit, jumps, regions_read
 from tilewright.ir.expressions import Buffer, Expr, Load, Var
 from tilewright.ir.operators import Op
 from tilewright.ir.traversal import (
@@ -36,7 +36,7 @@ from tilewright.ir.traversal import (
     used_variables,
     walk,
 )
-from tilewright.passes.predication import RUNNING, Among, Mode, Predicator, has_exit
+from tilewright.passes.predication import RUNNING, Among, Mode, Predicator
 
 _COLLECTIVE = s.Barrier | s.Shuffle | s.ThreadReduce | s.TileOp | s.Parallel | s.Exit
 

@@ -19,7 +19,7 @@ from tilewright.analysis.facts import Facts, rewrite_blocks
 from tilewright.analysis.simplify import simplify
 from tilewright.ir import build
 from tilewright.ir.affine import Affine
-from tilewright.ir.effects import buffers_read, buffers_written, may_exit
+from tilewright.ir.effects import buffers_read, buffers_written, may_leave
 from tilewright.ir.expressions import Const, Expr, Var, static_value
 from tilewright.ir.report import Report
 from tilewright.ir.statements import Block, For, Function, Gemm, Region, Stmt
@@ -46,7 +46,7 @@ def merge_steps(function: Function, report: Report, k_size: int) -> Function:
 
 def _mergeable(loop: For, dependences: Dependences, facts: Facts) -> list[Gemm]:
     gemms = [stmt for stmt in loop.body if isinstance(stmt, Gemm)]
-    if not gemms or may_exit(loop.body) or synchronizes(loop.body):
+    if not gemms or may_leave(loop.body) or synchronizes(loop.body):
         return []
     inner, local = bound_variables(loop.body), set(allocated(loop.body))
     written = set(map(dependences.alias_class, buffers_written(loop.body)))

@@ -24,7 +24,7 @@ UNROLL = 4
 
 @dataclass(frozen=True)
 class Operands:
-    """A call's arguments. Strides count elements, and K words. A biased multiplier's sums begin at `start`."""
+    """A call's arguments. Strides are in elements, and K in words. A biased multiplier's sums begin at `start`."""
 
     a: Val
     a_stride: Val

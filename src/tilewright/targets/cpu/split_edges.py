@@ -20,7 +20,7 @@ from tilewright.analysis.facts import Facts, map_blocks_with_facts, walk_with_fa
 from tilewright.analysis.simplify import simplify
 from tilewright.ir import build
 from tilewright.ir.affine import Affine
-from tilewright.ir.effects import buffers_read, buffers_written, may_exit, regions_touched
+from tilewright.ir.effects import buffers_read, buffers_written, may_leave, regions_touched
 from tilewright.ir.expressions import Buffer, Expr, Var
 from tilewright.ir.statements import Block, Declaration, For, Function, If, Let, Parallel, Prefetch, Stmt, Store
 from tilewright.ir.traversal import allocated, bound_variables, substitute, walk
@@ -76,7 +76,7 @@ def _trimmed(loop: Parallel, facts: Facts) -> Parallel:
 def _gathers_rows(loop: Parallel, facts: Facts) -> bool:
     """Whether the last variable runs along a tensor's rows, which the others pick in a way that is not linear."""
     (*outer, last), inner = loop.vars, bound_variables(loop.body)
-    if not outer or may_exit(loop.body) or any(isinstance(stmt, Parallel) for stmt in walk(loop.body)):
+    if not outer or may_leave(loop.body) or any(isinstance(stmt, Parallel) for stmt in walk(loop.body)):
         return False
     for stmt, known in walk_with_facts([loop], facts):
         for element in (box for box in regions_touched(stmt) if box.buffer.space == "global" and box.origin):

@@ -14,25 +14,25 @@ from tilewright.analysis.uniformity import Uniformity
 from tilewright.ir import build
 from tilewright.ir import statements as s
 from tilewright.ir.dtypes import INDEX, INT32
-from tilewright.ir.effects import buffers_read, buffers_written, jumps
+from tilewright.ir.effects import buffers_read, buffers_written, has_exit, jumps
 from tilewright.ir.expressions import Apply, Buffer, Expr, Load, Var
 from tilewright.ir.operators import Op
 from tilewright.ir.traversal import allocated, map_blocks, walk
-from tilewright.passes.predication import ENDED, RUNNING, Among, Mode, Predicator, has_exit
+from tilewright.passes.predication import ENDED, RUNNING, Among, Mode, Predicator
 from tilewright.targets.gpu.context import Context
 from tilewright.targets.gpu.expand import fault_unless
-from tilewright.targets.gpu.nodes import Sync, SyncCount, only_if
+from tilewright.targets.gpu.nodes import BlockWide, Sync, SyncThreadsCount, only_if
 
 
 def meeting(block: Iterable[s.Stmt]) -> Among | None:
     """The most threads that some statement needs."""
     found: Among | None = None
     for stmt in walk(block):
-        if isinstance(stmt, s.Parallel | s.TileOp | s.Group | s.Wait | Sync):
+        if isinstance(stmt, s.Parallel | s.TileOp | s.Group | s.Wait | BlockWide):
             return "block"
-        if isinstance(stmt, s.Barrier | SyncCount) and stmt.among == "block":
+        if isinstance(stmt, s.Barrier | SyncThreadsCount) and stmt.among == "block":
             return "block"
-        if isinstance(stmt, s.Barrier | SyncCount | s.Shuffle | s.ThreadReduce):
+        if isinstance(stmt, s.Barrier | SyncThreadsCount | s.Shuffle | s.ThreadReduce):
             found = "warp"
     return found
 
@@ -92,7 +92,7 @@ class _Convergence(Predicator):
 
     def count(self, code: int, among: Among) -> tuple[list[s.Stmt], Var]:
         present = Var("present", INDEX, (0, self.threads))
-        return [SyncCount(present, self.has_code(code), among)], present
+        return [SyncThreadsCount(present, self.has_code(code), among)], present
 
     def check(self, assertion: s.Assert) -> s.Stmt:
         return fault_unless(assertion, s.Exit())
@@ -114,7 +114,7 @@ class _Convergence(Predicator):
             yield from self.in_each_thread(list(block), if_running=mode.is_masked)
             return
         for stmt in block:
-            if isinstance(stmt, s.Declaration | s.Wait | Sync | SyncCount):
+            if isinstance(stmt, s.Declaration | s.Wait | BlockWide | SyncThreadsCount):
                 yield stmt
             elif not self.is_free([stmt], mode):
                 yield from self.together(stmt, mode)

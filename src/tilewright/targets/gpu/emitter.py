@@ -16,7 +16,7 @@ from tilewright.ir.expressions import Apply, Buffer, Const
 from tilewright.ir.operators import Op
 from tilewright.ir.statements import Atomic
 from tilewright.targets.gpu.evaluator import ThreadEvaluator, stored_bits
-from tilewright.targets.gpu.nodes import Commit, Fault, Mma, Move, Sync, SyncCount, UnzeroedAlloc, element
+from tilewright.targets.gpu.nodes import Commit, Fault, Mma, Move, Sync, SyncThreadsCount, UnzeroedAlloc, element
 from tilewright.targets.gpu.program import RECORD_WORDS, RECORDS
 from tilewright.targets.gpu.tilings import FMA
 from tilewright.targets.llvm import conversions, expressions
@@ -85,8 +85,8 @@ class Emitter:
                     evaluator.bind(stmt.var, old)
             case s.Shuffle():
                 evaluator.bind(stmt.var, self.shuffled(stmt))
-            case SyncCount():
-                evaluator.values[stmt.var] = instructions.sync_count(evaluator(stmt.condition), stmt).to(INDEX)
+            case SyncThreadsCount():
+                evaluator.values[stmt.var] = instructions.syncthreads_count(evaluator(stmt.condition), stmt).to(INDEX)
             case Sync() | s.Barrier():
                 instructions.barrier("block" if isinstance(stmt, Sync) else "warp")
             case Commit():

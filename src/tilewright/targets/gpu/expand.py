@@ -17,7 +17,7 @@ from tilewright.ir.expressions import Buffer, CachePolicy, Load, Var
 from tilewright.ir.traversal import map_blocks, rewrite_statements, substitute, walk
 from tilewright.passes.software_pipeline import wait_for
 from tilewright.targets.gpu.context import Context
-from tilewright.targets.gpu.nodes import Fault, SyncCount, only_if
+from tilewright.targets.gpu.nodes import Fault, SyncThreadsCount, only_if
 
 
 def expand(body: s.Block, context: Context) -> s.Block:
@@ -98,7 +98,7 @@ def _checked(loop: s.Parallel, context: Context) -> Iterator[s.Stmt]:
 
     yield from (s.Alloc(failed.buffer), s.Store(failed.buffer, (), build.FALSE))
     yield replace(loop, body=s.Block(guarded(loop.body)))
-    yield from (SyncCount(count, failed, "block"), s.If(build.less(0, count), s.Block([s.Exit()])))
+    yield from (SyncThreadsCount(count, failed, "block"), s.If(build.less(0, count), s.Block([s.Exit()])))
 
 
 def _has_assertion(stmt: s.Stmt) -> bool:

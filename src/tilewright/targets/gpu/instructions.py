@@ -15,7 +15,7 @@ from tilewright.ir.dtypes import DType
 from tilewright.ir.expressions import CachePolicy
 from tilewright.ir.operators import Op
 from tilewright.ir.statements import MemoryOrder, Stmt
-from tilewright.targets.gpu.nodes import SyncCount
+from tilewright.targets.gpu.nodes import SyncThreadsCount
 from tilewright.targets.gpu.tilings import MatrixInstruction
 from tilewright.targets.llvm.builder import Code
 from tilewright.targets.llvm.values import Val
@@ -86,7 +86,7 @@ class Instructions(ABC):
         """It also orders these threads' accesses to all memory."""
 
     @abstractmethod
-    def sync_count(self, condition: Val, stmt: SyncCount) -> Val: ...
+    def syncthreads_count(self, condition: Val, stmt: SyncThreadsCount) -> Val: ...
 
     @abstractmethod
     def shuffle(self, word: Val, source: Val | int) -> Val:

@@ -36,12 +36,17 @@ class Preload(s.Group):
 
 
 @dataclass(frozen=True, eq=False)
-class Sync(s.Stmt):
-    """The hardware's barrier, which every thread of the block reaches."""
+class BlockWide(s.Stmt):
+    """Every thread of the block runs it, even one that a predicate has turned off."""
 
 
 @dataclass(frozen=True, eq=False)
-class SyncCount(s.Stmt):
+class Sync(BlockWide):
+    """The hardware's barrier."""
+
+
+@dataclass(frozen=True, eq=False)
+class SyncThreadsCount(s.Stmt):
     """The number of threads in the warp or the block for which a condition holds. All of them take part."""
 
     var: Var
@@ -142,5 +147,5 @@ def only_if(condition: Expr, stmt: s.Stmt) -> list[s.Stmt]:
     return [s.Alloc(kept), *when(condition, inner), s.Let(var, Load(kept, ()))]
 
 
-def only_multiplies(block: s.Block) -> bool:
+def has_only_gemms(block: s.Block) -> bool:
     return all(isinstance(stmt, TiledGemm) for stmt in block)

@@ -17,7 +17,7 @@ from tilewright.errors import CompileError
 from tilewright.ir import build
 from tilewright.ir import statements as s
 from tilewright.ir.dtypes import BOOL
-from tilewright.ir.effects import buffers_written, may_exit, regions_read, regions_touched
+from tilewright.ir.effects import buffers_written, may_leave, regions_read, regions_touched
 from tilewright.ir.elementwise import as_loop
 from tilewright.ir.expressions import Buffer, Var
 from tilewright.ir.traversal import allocated, blocks, map_blocks, substitute, walk
@@ -96,7 +96,7 @@ def _elements_in_a_thread(fragment: Buffer, context: Context) -> int:
 
 
 def _is_anchored(construct: s.Stmt) -> bool:
-    return may_exit([construct]) or any(isinstance(stmt, TiledGemm | s.Group) for stmt in walk([construct]))
+    return may_leave([construct]) or any(isinstance(stmt, TiledGemm | s.Group) for stmt in walk([construct]))
 
 
 def _irregular_uses(body: s.Block, context: Context) -> Iterator[tuple[s.Stmt, dict[Buffer, str]]]:

@@ -26,9 +26,9 @@ POOL, KNOWN_TYPES, VARIANTS = "tilewright_pool", "tilewright_types", "tilewright
 
 NEEDS_CONSERVATIVE = -3
 NEEDS_OVERLAPPING = -8
-"""Less the call's aliasing, for which there is no variant yet."""
+"""The launcher returns this minus `Guards.aliasing` when it has no variant for that overlap yet."""
 VARIANT_STATUS = 1 << 32
-"""Times a variant's number, added to that of an assertion that failed in it. The fast one is 0, the conservative 1."""
+"""A failed assertion's status is its number, plus this times its variant's: 0 if fast, 1 if conservative, and so on."""
 
 
 def structure(name: str, /, **fields: type) -> type[ctypes.Structure]:

@@ -25,7 +25,7 @@ Aliases = tuple[tuple[Buffer, Buffer], ...]
 """Arguments that are the same array: each with the one that stands for it."""
 
 DISJOINT, ARBITRARY = 0, 1
-"""Values of `Guards.aliasing`. Any other has a bit for each pair of arguments that are the same array."""
+"""Two values of `Guards.aliasing`. Every other is a mask, with a bit for each pair that is the same array."""
 _MOST_PAIRS = 60
 
 

@@ -1,8 +1,8 @@
 """Generates a kernel's launcher: a CPython function that tests the guards, picks a variant and runs it.
 
 It returns the outputs, or an integer: a kernel's status (see `abi.py`), DECLINED, or a request for a variant. The fast
-variant needs every tensor aligned to its elements, and every written one clear of all others. The conservative variant
-assumes neither, and runs its blocks one at a time, in order.
+variant needs every tensor aligned to its elements, and every written one clear of all others. Arguments that are the
+same array get a variant of their own. Any other call gets the conservative variant, which runs its blocks in order.
 """
 
 from __future__ import annotations

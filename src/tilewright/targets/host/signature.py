@@ -82,7 +82,7 @@ class Signature:
         return [(self.function.params.index(tensor), self.function.params.index(same)) for tensor, same in aliases]
 
     def admit(self, aliasing: int) -> None:
-        """Called before arguments that overlap in this way are run. A kernel takes them all, and runs as written."""
+        """May raise to refuse arguments that overlap in this way. A kernel accepts any, but an operator does not."""
 
     @cached_property
     def zeroed(self) -> set[Buffer]:

@@ -10,7 +10,7 @@ from tilewright.ir.operators import Op
 from tilewright.ir.statements import MemoryOrder, Stmt
 from tilewright.targets.gpu.evaluator import ThreadEvaluator
 from tilewright.targets.gpu.instructions import Address, Instructions
-from tilewright.targets.gpu.nodes import SyncCount
+from tilewright.targets.gpu.nodes import SyncThreadsCount
 from tilewright.targets.gpu.program import Parameter, TensorMap, passed_as
 from tilewright.targets.gpu.tilings import MatrixInstruction
 from tilewright.targets.llvm.builder import Code, add_attribute
@@ -71,7 +71,7 @@ class PtxInstructions(Instructions):
     def barrier(self, among: Literal["warp", "block"]) -> None:
         statement(self.code, "bar.sync 0;" if among == "block" else "bar.warp.sync 0xffffffff;")
 
-    def sync_count(self, condition: Val, stmt: SyncCount) -> Val:
+    def syncthreads_count(self, condition: Val, stmt: SyncThreadsCount) -> Val:
         asm = Assembly(self.code)
         result, test = asm.output(UINT32), asm.input(condition)
         if stmt.among == "block":

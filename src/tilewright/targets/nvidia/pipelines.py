@@ -1,8 +1,10 @@
 """NVIDIA's schedules for a pipeline: `cp.async` groups or a ring of mbarriers, and the order of an iteration's work.
 
-wait; refill; consumer                             in general
-wait; gemm; refill                                 three stages or more, and nothing but GEMMs to do
-wait; start wgmma; wait for the one before; refill   nothing but wgmma on shared tiles
+That order is one of these:
+
+    wait; refill; consumer                                in general
+    wait; gemm; refill                                    with three stages or more, and nothing but GEMMs to do
+    wait; start wgmma; wait for the one before; refill    with nothing but wgmma on shared tiles
 """
 
 from __future__ import annotations
@@ -20,7 +22,7 @@ from tilewright.ir.report import Report
 from tilewright.ir.traversal import map_blocks, rewrite_statements, walk
 from tilewright.passes.software_pipeline import AsyncStages, if_reached, lower_pipelines
 from tilewright.targets.gpu.context import Context
-from tilewright.targets.gpu.nodes import Sync, only_multiplies
+from tilewright.targets.gpu.nodes import Sync, has_only_gemms
 from tilewright.targets.nvidia.tma import MBarrierExpect, MBarrierInit, MBarrierWait, ProxyFence, TmaIssue, TmaLoad
 from tilewright.targets.nvidia.wgmma import WarpgroupGemm, WgmmaWait
 
@@ -29,7 +31,7 @@ def lower_cp_async_pipelines(body: s.Block, context: Context) -> s.Block:
     def schedule(pipeline: s.Pipeline) -> Iterator[s.Stmt]:
         stages = AsyncStages(pipeline)
         # The GEMMs can then begin straight after the barrier. With two stages the copies could not wait that long.
-        if pipeline.stages > 2 and only_multiplies(stages.consumer):
+        if pipeline.stages > 2 and has_only_gemms(stages.consumer):
             return stages.schedule([s.Unordered(s.Block([*stages.consumer, *stages.refill()]))])
         return stages.schedule()
 
@@ -98,7 +100,7 @@ class TmaRing(AsyncStages):
         return [*stepping, issue, *(super().start(iteration) if self.is_mixed else ())]
 
     def refill(self) -> list[s.Stmt]:
-        """A thread that fell a whole ring behind the issuing one would wait for ever, even if it skipped the tiles."""
+        """Synchronise first: a thread that fell a whole ring behind would miss its phase, and wait for ever."""
         return [Sync(location=self.location), *super().refill()]
 
     def wait(self) -> list[s.Stmt]:

@@ -14,7 +14,7 @@ from tilewright.ir.traversal import rewrite_statements
 from tilewright.targets.gpu.context import Context
 from tilewright.targets.gpu.evaluator import ThreadEvaluator
 from tilewright.targets.gpu.gemms import gemm_shape, operand_part
-from tilewright.targets.gpu.nodes import TiledGemm, element
+from tilewright.targets.gpu.nodes import BlockWide, TiledGemm, element
 from tilewright.targets.gpu.shared_memory import SWIZZLE_ROWS, panel_bytes, tile_shape
 from tilewright.targets.gpu.tilings import MatrixInstruction, Tiling
 from tilewright.targets.llvm.values import Val
@@ -44,7 +44,7 @@ class WarpgroupGemm(TiledGemm):
 
 
 @dataclass(frozen=True, eq=False)
-class WgmmaWait(s.TileOp):
+class WgmmaWait(BlockWide):
     """Let all GEMMs finish but the latest `pending`. Until then they read their `operands`."""
 
     pending: int
