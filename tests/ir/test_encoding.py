@@ -16,7 +16,7 @@ from tilewright.ir.encoding import KINDS, decode, encode
 def test_every_node_of_a_traced_program_has_a_stored_name():
     abstract = {expressions.Expr, statements.Stmt, statements.Binding, statements.TileOp}
     abstract |= {statements.Declaration, statements.Update, statements.Group}
-    lowered = "Async DistributedLoop Pipeline Prefetch Producer Unordered Wait"
+    lowered = "Async DistributedLoop Pipeline PipelinePart Prefetch Producer Unordered Wait"
     defined = [thing for module in (expressions, statements) for thing in vars(module).values()]
     nodes = {kind for kind in defined if isinstance(kind, type) and issubclass(kind, tuple(abstract))}
     assert sorted(kind.__name__ for kind in nodes - abstract - set(KINDS.values())) == lowered.split()

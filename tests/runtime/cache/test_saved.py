@@ -51,6 +51,14 @@ def test_the_first_format_opens_on_any_processor(name):
     check_sample(tw.load(SAMPLES / "format1-avx2.twk", target=name))
 
 
+def test_the_first_formats_pickle_opens_with_the_config_that_a_search_gave_it():
+    kernel = pickle.loads((SAMPLES / "format1.pickle").read_bytes())
+    fast_math = {tw.PassConfigKey.TL_ENABLE_FAST_MATH: True}
+    assert kernel.config == {"schedule": tw.Schedule(num_stages=3), "pass_configs": fast_math}
+    kernel.config = {"block": 16}
+    check_sample(kernel)
+
+
 @pytest.mark.parametrize("sample", ["format1-avx2.twk", "format1-sm_80.twk"])
 def test_its_native_code_runs_for_as_long_as_the_abi_stands(sample, monkeypatch):
     if "avx2" in sample and "avx2" not in this_cpu().instruction_sets:

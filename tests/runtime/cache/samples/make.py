@@ -1,6 +1,7 @@
 """Wrote the samples of format 1. Never write over one: they stand for the files that users have."""
 
 import os
+import pickle
 import runpy
 from pathlib import Path
 
@@ -46,3 +47,9 @@ if __name__ == "__main__":
         kernel = tw.compile(func, [-2, -1], target=target, schedule=tw.Schedule(num_stages=3))
         kernel.config = {"block": 16}
         kernel.save(f"format1-{target.partition(':')[2]}.twk")
+    kernel = tw.compile(func, [-2, -1], target="interpret")
+    kernel.config = {
+        "schedule": tw.Schedule(num_stages=3),
+        "pass_configs": {tw.PassConfigKey.TL_ENABLE_FAST_MATH: True},
+    }
+    Path("format1.pickle").write_bytes(pickle.dumps(kernel))
