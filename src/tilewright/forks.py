@@ -20,7 +20,7 @@ _importers: list[int] = []
 
 @contextmanager
 def delaying_forks() -> Iterator[None]:
-    """For an import inside a function. Threads that are importing do not wait for each other."""
+    """Wraps an import inside a function. Threads that are importing do not wait for each other."""
     with _changed:
         _importers.append(get_ident())
     try:

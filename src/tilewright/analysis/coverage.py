@@ -121,7 +121,7 @@ def sure_writes(block: Iterable[Stmt], counters: Counters = (), guards: tuple[_G
 
 
 def _may_end_thread(block: Iterable[Stmt]) -> bool:
-    """Those of a launch in the block do not count."""
+    """Whether a thread may return in a block that holds no launch."""
     return not any(isinstance(stmt, Launch) for stmt in walk(block)) and has_exit(block)
 
 
@@ -175,7 +175,7 @@ def _solution_covers(sweeps: Sequence[Sweep], buffer: Buffer, inner: set[Var]) -
 
 
 def _enumeration_covers(sweeps: Sequence[Sweep], buffer: Buffer) -> bool:
-    """For a small buffer and indices that cannot be solved, such as a swizzle: each element is marked."""
+    """Marks each element that is written. This serves a small buffer with unsolved indices, such as a swizzle."""
     if not (shape := static_shape(buffer.shape)) or math.prod(shape) > _MAX_ENUMERATED:
         return False
     reached = np.zeros(shape, bool)
@@ -302,7 +302,7 @@ class _Inverse:
         self._needs.append(self._is_nonnegative(gap))
 
     def _is_nonnegative(self, form: Affine) -> Expr:
-        """One that may wrap says nothing."""
+        """The test that a form is at least zero, or false if the form may wrap."""
         expr = simplify(form.expr, self._facts)
         return build.at_most(0, expr) if self._facts.is_exact(expr) else build.FALSE
 

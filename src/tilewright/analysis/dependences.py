@@ -31,7 +31,7 @@ class Dependences:
         return Dependences(function.disjoint, frozenset(tensors))
 
     def alias_class(self, buffer: Buffer) -> Buffer | None:
-        """The same for any two buffers that may overlap, so that accesses can be looked up and not searched."""
+        """A key that any two buffers which may overlap share, so that accesses can be looked up and not searched."""
         return None if buffer.space == "global" and not self.disjoint else buffer.memory
 
     def may_alias(self, a: Buffer, b: Buffer) -> bool:

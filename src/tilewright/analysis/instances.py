@@ -121,7 +121,7 @@ def conjuncts(conditions: Iterable[Expr]) -> Iterator[Expr]:
 
 
 def contradicted(conditions: Iterable[Expr]) -> set[Expr]:
-    """Those whose negation is among them too."""
+    """The conditions whose negation is among them too."""
     present = set(conditions)
     reversals = {Op.LT: Op.LE, Op.EQ: Op.NE}
 

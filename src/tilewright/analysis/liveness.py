@@ -23,7 +23,9 @@ _MAX_CONDITIONS = 4
 
 
 class Liveness:
-    """Of the `tracked` buffers. `before` is for the block's start, and `after` for the end of each statement."""
+    """Which of the `tracked` buffers are live. `before` is for the block's start, and `after` for the end of each
+    statement.
+    """
 
     def __init__(self, block: Block, tracked: Container[Buffer]) -> None:
         self.after: dict[Stmt, Live] = {}

@@ -27,7 +27,7 @@ def depends_on(expr: Expr, names: Container[object]) -> bool:
 
 
 class Uniformity:
-    """Of a block that several agents run, in which `sources` differ between them from the start.
+    """What differs between the agents that run a block, given the `sources` that differ from the start.
 
     `varying` are the names whose values may differ, and `divergent` the branches and loops that the agents may take
     differently.

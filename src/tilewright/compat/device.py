@@ -110,7 +110,7 @@ def _vendor_named(target: object) -> str | None:
 
 
 def cuda_capability() -> tuple[int, int] | None:
-    """That of the NVIDIA GPU which the program sees, real or not."""
+    """The capability of the NVIDIA GPU which the program sees, real or not."""
     torch = _torch()
     if installed.is_set() and stands_in(torch):
         return CAPABILITY

@@ -49,7 +49,7 @@ def memory_of(tensor: Any) -> Any:
 
 
 def memories_in(values: Iterable[object]) -> list[Any]:
-    """Those of the tensors among `values`, and in their lists and tuples."""
+    """The memories of the tensors among `values`, and in their lists and tuples."""
     found = []
     for value in values:
         if isinstance(value, _Tensor):

@@ -140,7 +140,7 @@ def _wrap_methods(wrappers: dict[str, Wrapper]) -> list[Function]:
 
 
 def _wrappers_by_name() -> Iterator[tuple[str, Wrapper]]:
-    """For each name that may give a new tensor. Of two for one name, the later holds."""
+    """A wrapper for each name that may give a new tensor. Of two for one name, the later holds."""
     schemas = [
         (name, schema)
         for schema in torch._C._jit_get_all_schemas()

@@ -131,7 +131,9 @@ def _is_code(member: object) -> bool:
 
 
 def _is_instance(value: object, *classes: str) -> bool:
-    """Of a class that is given by its path. A module that is not imported yet has no instances."""
+    """Whether it is an instance of a class that is given by its path. A module that is not imported yet has no
+    instances.
+    """
     paths = (path.rpartition(".") for path in classes)
     return isinstance(value, tuple(getattr(sys.modules.get(module), name, ()) for module, _, name in paths))
 
@@ -362,7 +364,9 @@ class Captures:
     def _look_up(
         self, function: Callable[..., Any], owner: object, key: object, rest: Path, label: str, in_library: bool
     ) -> None:
-        """One that makes a new object each time, such as a view or a bound method, stands for any use of its owner."""
+        """A look-up that makes a new object each time, such as a view or a bound method, counts as any use of its
+        owner.
+        """
         trial = Read(function, owner, (key,), f"{label}.{key}" if function is getattr else f"{label}[{key!r}]")
         if is_same(trial.again(), trial.again()):
             self._follow(self._read(function, owner, key, label=trial.label), rest, trial.label, in_library)
@@ -467,7 +471,9 @@ class Captures:
                     self._follow(value, (Step("attribute", name), *rest), label, in_library)
 
     def _attributes_used(self, value: Any, named: Paths, label: str, *, picks_any: bool) -> Iterator[str]:
-        """Those that the code names, those that Python looks up for it, and all where the code picks them itself."""
+        """The attributes that the code names or that Python looks up for it; all of them where the code computes the
+        names.
+        """
         is_class, own = isinstance(value, type), namespace_of(value)
         if isinstance(value, ModuleType) and self._is_library(own):
             yield from [name for name in own if name in named]

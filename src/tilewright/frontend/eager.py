@@ -83,7 +83,7 @@ class EagerFunction:
 
     @cached_property
     def _declared(self) -> set[str]:
-        """Those that the body declares."""
+        """The parameters that the body declares."""
         return {name for name, _ in _declarations(self.source.tree, self.source.tree)}
 
     @cached_property

@@ -29,7 +29,7 @@ def lines_of(code: CodeType) -> list[str] | None:
 
 
 def remember(code: CodeType, lines: list[str] | None) -> None:
-    """For the functions that are nested in it too."""
+    """Keep a file's lines for a function, and for the functions that are nested in it."""
     for inner in _nested(code):
         if id(inner) not in _LINES:
             _LINES[id(inner)] = lines

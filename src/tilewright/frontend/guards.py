@@ -24,7 +24,7 @@ _self_changing: WeakSet[Guards] = WeakSet()
 
 
 class Guards:
-    """For one function, and those of its compile-time arguments that a cache's key does not describe in full."""
+    """Watches what a function reads, and those of its compile-time arguments that a cache's key does not describe."""
 
     def __init__(self, function: FunctionType, arguments: Mapping[str, object], *, is_eager: bool) -> None:
         self._function, self._is_eager = function, is_eager

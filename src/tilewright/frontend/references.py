@@ -36,7 +36,7 @@ Paths = dict[str, dict[Path, None]]
 
 @dataclass
 class References:
-    """Those of a function, and of the functions that are nested in it."""
+    """The access paths in a function, and in the functions that are nested in it."""
 
     globals: Paths = field(default_factory=lambda: defaultdict(dict))
     locals: Paths = field(default_factory=lambda: defaultdict(dict))
@@ -50,7 +50,7 @@ class References:
     """The names that a nested function assigns."""
 
     def only(self, names: Collection[str]) -> References:
-        """Those that start from some names."""
+        """The references that start from some names."""
         return replace(
             self,
             globals={name: self.globals[name] for name in names if name in self.globals},
@@ -78,7 +78,7 @@ def references(code: CodeType, *, has_declarations: bool = False) -> References:
 
 
 def _annotations(code: CodeType) -> Iterator[ast.expr]:
-    """Those in the body. A function with no source has none that a trace could evaluate."""
+    """The references of the annotations in the body. A function with no source has none that a trace could evaluate."""
     with suppress(CompileError):
         for node in (node for stmt in parse(code).body for node in ast.walk(stmt)):
             match node:

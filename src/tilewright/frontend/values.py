@@ -225,7 +225,7 @@ def as_value(thing: object) -> Value:
 
 
 def as_value_or_pair(thing: object) -> Value:
-    """For an operation that only moves bits."""
+    """The operand of an operation that only moves bits, and so also takes a pair."""
     return thing if isinstance(thing, Value) else as_value(thing)
 
 

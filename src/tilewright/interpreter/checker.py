@@ -70,7 +70,7 @@ class Checker:
         self.block, self._clock = position, self.blocks.order.start(number)
 
     def for_another_block(self) -> Checker:
-        """One that runs meanwhile, with lanes of its own."""
+        """A checker for a block that runs at the same time, with lanes of its own."""
         other = copy.copy(self)
         other.tensor_lanes, other.tile_lanes = _lane_detector(), _lane_detector()
         return other

@@ -23,7 +23,7 @@ class Order(ABC):
 
     @abstractmethod
     def unordered(self, earlier: Array, agents: Array, suspects: Array) -> Array:
-        """Those of the `suspects` in which the `earlier` agent is not known to come before the present one."""
+        """The `suspects` in which the `earlier` agent is not known to come before the present one."""
 
 
 class LaneOrder(Order):

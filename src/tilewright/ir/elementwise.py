@@ -63,7 +63,7 @@ def in_safe_order(
     target_steps: Mapping[int, int],
     location: Location | None = None,
 ) -> Callable[[Sequence[Expr]], list[Expr]]:
-    """From the counters of a serial nest to the position to copy: each axis runs against the data's movement."""
+    """Maps a serial nest's counters to the position to copy, so that each axis runs against the data's movement."""
     if (source.buffer, source.axes, source_steps) != (target.buffer, target.axes, target_steps):
         raise CompileError(
             f"this copy of run-time length may overwrite the part of {source.buffer.memory.name} that it reads",

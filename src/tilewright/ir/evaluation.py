@@ -37,7 +37,7 @@ def computed(expr: Expr, *operands: Array) -> Array:
 
 
 def computed_number(expr: Expr, *operands: Any) -> Any:
-    """The same, for Python's numbers."""
+    """As `computed`, for Python's numbers."""
     with np.errstate(all="ignore"):
         return computed(expr, *operands).item()
 

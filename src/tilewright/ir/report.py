@@ -18,7 +18,7 @@ _DATA_ONLY = ("pipeline_fills_per_block",)
 
 @dataclass(frozen=True)
 class Remark:
-    """One with a remedy is a warning."""
+    """A remark that has a remedy is a warning."""
 
     file: str
     line: int

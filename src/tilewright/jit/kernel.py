@@ -105,7 +105,7 @@ class JITKernel:
 
     @property
     def _executable(self) -> Executable:
-        """That of the latest call. With no target named, compiling waits until the code is needed."""
+        """The executable of the latest call. With no target named, compiling waits until the code is needed."""
         if self._latest is _UNDECIDED:
             self._latest = self._executable_for(())
         return self._latest

@@ -89,7 +89,9 @@ class _Route(NamedTuple):
 
 
 class Shortcut:
-    """For one spelling. A call's values are its positional arguments, then its keywords' and then `defaults`."""
+    """Serves the calls that are spelled in one way. A call's values are its positional arguments, then its keywords'
+    and then `defaults`.
+    """
 
     def __init__(
         self, parameters: Mapping[str, Parameter], run_time: Collection[str], count: int, keywords: Collection[str]

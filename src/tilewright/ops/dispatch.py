@@ -132,7 +132,7 @@ class Call:
 
     @property
     def library(self) -> NamedLibrary:
-        """That of all the arguments, once `inputs` has checked them."""
+        """The library of all the arguments, once `inputs` has checked them."""
         library = library_of(self.tensors[0])
         assert isinstance(library, NamedLibrary)
         return library

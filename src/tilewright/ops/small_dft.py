@@ -16,7 +16,7 @@ class Complex(NamedTuple):
 
     @staticmethod
     def unpacked(word: Any) -> Complex:
-        """From the 64 bits of a complex64, which move as one."""
+        """Splits the 64 bits of a complex64, which are loaded as one word."""
         return Complex(*(T.reinterpret(T.int32(half), "float32") for half in (word, word >> 32)))
 
     def packed(self) -> Any:

@@ -167,6 +167,6 @@ class _Assigner:
         return any(self.dependences.conflict(self.box(own, across_blocks), box, own.facts) for box in boxes)
 
     def _box(self, touch: _Touch, across_blocks: bool) -> Access:
-        """As a write, so that any overlap is a conflict."""
+        """The box is marked as a write, so that any overlap is a conflict."""
         swept = self.inner | (touch.facts.extents.keys() if across_blocks else set())
         return access(touch.region, touch.facts, swept, writes=True)

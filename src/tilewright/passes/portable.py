@@ -65,7 +65,7 @@ def scheduled_form(function: Function, schedule: Schedule) -> Function:
 
 
 def drop_schedule_barriers(function: Function, report: Report) -> Function:
-    """For a target that leaves the order of instructions to others."""
+    """Removes the barriers, on a target that leaves the order of instructions to others."""
 
     def rule(stmt: Stmt) -> list[Stmt]:
         if not isinstance(stmt, ScheduleBarrier):

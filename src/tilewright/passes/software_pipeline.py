@@ -98,11 +98,11 @@ class AsyncStages:
         return [s.Async(if_reached(self.pipeline, iteration, self.producer), location=self.location)]
 
     def wait(self) -> list[s.Stmt]:
-        """Until this iteration's stage is full."""
+        """Wait until this iteration's stage is full."""
         return [wait_for(self.producer, self.count - 2, self.location)]
 
     def drain(self) -> list[s.Stmt]:
-        """Until no copy is in flight."""
+        """Wait until no copy is in flight."""
         return [wait_for(self.producer, 0, self.location)]
 
     def refill(self) -> list[s.Stmt]:

@@ -114,7 +114,7 @@ def compare(
 
 
 def _row_length(shape: tuple[int, ...]) -> int:
-    """That of the last axis, or of as many last axes as make a long enough row."""
+    """The length of the last axis, or of as many last axes as make a long enough row."""
     length = 1
     for extent in reversed(shape):
         if length < _SHORTEST_ROW:

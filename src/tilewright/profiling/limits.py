@@ -95,7 +95,7 @@ def gpu_operations_per_second(gpu: Gpu, dtype: str) -> float:
 
 @cache
 def gpu_bytes_per_second(gpu: Gpu) -> float:
-    """Of a copy that is too large for any GPU's cache."""
+    """The speed of a copy that is too large for any GPU's cache."""
     source = np.ones(_GPU_COPY_BYTES // 4, np.float32)
     return 2 * source.nbytes / _best_on(gpu, _copy, source, source)
 

@@ -97,7 +97,7 @@ def _scalars(signature: Signature, args: Sequence[object]) -> dict[Expr, Expr]:
 
 
 def _arithmetic_type(function: Function) -> str:
-    """That of the fastest GEMM, if there is one, so that the limit is not understated."""
+    """The type of the fastest GEMM, if there is one, so that the limit is not understated."""
     statements = list(walk(function.body))
     if gemms := [stmt.dtype for stmt in statements if isinstance(stmt, Gemm)]:
         return min(gemms, key=lambda dtype: dtype.bytes).name

@@ -142,7 +142,7 @@ class Profiler:
         use: Callable[[Sequence[object]], Any],
         sizes: Mapping[str, int] | None = None,
     ) -> Any:
-        """Unless they are given, they are generated, of the kind that `consumer` takes."""
+        """Call `use` with the given inputs, or with generated ones of the kind that `consumer` takes."""
         if given is not None:
             return use(given)
         return with_suitable_kind(consumer, lambda kind: use(self._get_inputs(False, sizes, as_tensors=kind)))

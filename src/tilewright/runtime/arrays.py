@@ -49,7 +49,8 @@ class Library:
             raise Unusable(f"a {type(array).__name__} that is not in the CPU's memory ({error})") from error
 
     def gpu_view(self, array: Any, stream: int | None = None) -> Array:
-        """Of an array that has a place. `stream` is where it will be used, for a library that does its own ordering.
+        """Describes an array that is on a GPU. `stream` is where it will be used, for a library that does its own
+        ordering.
 
         None means the default stream. DLPack's -1 would ask for no ordering, but some libraries take it for a handle.
         """
@@ -98,7 +99,7 @@ class NamedLibrary(Library, ABC):
         """Makes uninitialised row-major arrays where `example` is."""
 
     def reshaper(self, shape: Sizes) -> Step:
-        """For a shape that a view can have."""
+        """Makes views of a shape that needs no copy."""
         return methodcaller("reshape", shape)
 
     def reinterpreted(self, array: Any, dtype: Any, is_written: bool) -> Any:
@@ -133,7 +134,7 @@ class ReplayableLibrary(NamedLibrary):
 
     @abstractmethod
     def stream_finder(self) -> Callable[[int], int]:
-        """From a GPU's index to the current stream."""
+        """A function from a GPU's index to its current stream."""
 
     def stream(self, array: object, index: int) -> int:
         return self.stream_finder()(index)
@@ -523,7 +524,7 @@ def require_memory(tensor: Any) -> None:
 
 
 def _element_type(tensor: Any) -> DType:
-    """That of a tensor on any device, if its memory simply holds its elements."""
+    """The dtype of a tensor on any device, if its memory simply holds its elements."""
     name = str(tensor.dtype).removeprefix("torch.")
     name = "uint8" if name == "float4_e2m1fn_x2" else name
     if not _PYTORCH.is_dense(tensor):

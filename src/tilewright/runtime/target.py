@@ -58,7 +58,7 @@ def concrete_target(target: str | None, tensors: Sequence[object]) -> str:
 
 
 def is_amd(target: str) -> bool:
-    """Of a concrete target."""
+    """Whether a concrete target is one of AMD's."""
     return target.partition(":")[2] in _AMD
 
 

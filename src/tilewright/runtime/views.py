@@ -57,7 +57,7 @@ def span(view: Array) -> tuple[int, int]:
 
 
 def overlaps_itself(view: Array) -> bool:
-    """Unless each axis steps past all that the finer ones reach."""
+    """Whether elements may share memory. They cannot if each axis steps past all that the finer ones reach."""
     reach = view.itemsize
     for stride, size in sorted(
         (abs(stride), size) for stride, size in zip(view.strides, view.shape, strict=True) if size > 1

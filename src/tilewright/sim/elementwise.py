@@ -42,7 +42,7 @@ def elementwise(function: Function, target: int, sources: Sequence[int], rule: R
 def elementwise_many(
     function: Function, targets: Sequence[int], sources: Sequence[int], rule: Rule | None = None
 ) -> Step:
-    """Likewise, for a function and a rule that give an array for each of several targets."""
+    """As `elementwise`, for a function and a rule that give an array for each of several targets."""
 
     def run(block: Block, lanes: Lanes) -> None:
         registers = block.registers
@@ -60,7 +60,7 @@ def elementwise_many(
 
 
 def moved_by(function: Function, controls: Sequence[int] = ()) -> Rule:
-    """For a function that only moves bits about, as the operands at the positions `controls` direct."""
+    """The rule for a function that only moves bits about, as the operands at the positions `controls` direct."""
 
     def rule(values: Sequence[Array], poison: Sequence[Array]) -> Any:
         moved = function(*(values[i] if i in controls else bits for i, bits in enumerate(poison)))
@@ -70,7 +70,7 @@ def moved_by(function: Function, controls: Sequence[int] = ()) -> Rule:
 
 
 def bitwise(function: Function) -> Rule:
-    """For a function of bits in the same place: a bit is defined if no choice of the undefined ones would change it."""
+    """The rule for a bitwise function: a bit is defined if no choice of the undefined ones would change it."""
 
     def rule(values: Sequence[Array], poison: Sequence[Array]) -> Any:
         choices: list[list[Array]] = [[]]

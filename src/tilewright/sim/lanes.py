@@ -38,7 +38,7 @@ class Lanes:
         return sum(self.geometry.warp_bits[warp] for warp in self.warps)
 
     def pick(self, values: Array) -> Array:
-        """From a value for each thread of the block, those of this set."""
+        """This set's values, out of a value for each thread of the block."""
         return values if len(self.threads) == len(values) else values[self.threads]
 
     def spread(self, values: Array) -> Array:

@@ -74,7 +74,9 @@ class Ballot:
         return None
 
     def questions(self) -> list[_Question]:
-        """Those that mean the same to all. A workspace does not, nor a result whose type depends on the candidate."""
+        """The questions that mean the same to every candidate. A workspace does not, nor a result whose type depends on
+        the candidate.
+        """
 
         def is_fair(question: _Question) -> bool:
             types = {(answer.result.values.shape, answer.result.values.dtype) for answer in self._answers[question]}

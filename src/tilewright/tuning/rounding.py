@@ -102,7 +102,7 @@ def _norm(values: Array) -> float:
 
 
 def quantized_buffers(function: s.Function) -> set[Buffer]:
-    """Those that get integers converted from floats, directly or through variables and tiles."""
+    """The buffers that get integers converted from floats, directly or through variables and tiles."""
     holders: set[Var | Buffer] = set()
 
     @cache

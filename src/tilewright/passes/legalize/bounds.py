@@ -202,7 +202,7 @@ def _suspect(region: s.Region, location: Location | None, nest: Nest, facts: Fac
 
 
 def _leaving_axes(region: s.Region, facts: Facts) -> list[int]:
-    """Those along which a region is not proved to stay inside its tile."""
+    """The axes along which a region is not proved to stay inside its tile."""
     spans = zip(region.origin, region.extents, region.buffer.shape, strict=True) if region.buffer.is_tile else ()
     return [
         axis

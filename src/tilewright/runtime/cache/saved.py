@@ -192,7 +192,7 @@ def check_launches(program: Program, function: Function) -> None:
 
 
 def check_type(value: Any, expected: Any, name: str) -> None:
-    """Of a value, and of all that is in it."""
+    """Check a value, and all that is in it."""
     pending, seen = [(value, expected, name)], set()
     for value, expected, name in pending:
         if (items := _items(value, expected)) is None:

@@ -92,7 +92,7 @@ class CudaGpu(Gpu):
 
     @staticmethod
     def index_of(address: int) -> int | None:
-        """That of the GPU whose memory this is."""
+        """The index of the GPU whose memory this is."""
         driver = _driver()
         status, index = driver.cuPointerGetAttribute(
             driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, address

@@ -63,7 +63,7 @@ class Replays:
         self._steering: dict[int, frozenset[Var] | None] = {}
 
     def learn(self, args: Sequence[object], call: BoundCall, submission: Submission) -> Callable[..., Any] | None:
-        """From a call that succeeded. Gives the function that now repeats it, if it can be repeated."""
+        """Record a call that succeeded. Gives the function that now repeats it, if it can be repeated."""
         signature, pairs = self._signature, list(zip(self._signature.inputs, args, strict=True))
         libraries = {library_of(arg) for param, arg in pairs if isinstance(param, Buffer) and arg is not None}
         library = libraries.pop() if len(libraries) == 1 else None

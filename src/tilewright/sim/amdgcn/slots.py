@@ -46,13 +46,13 @@ def named(text: str) -> range | None:
 
 
 def mask_bytes(low: Array, high: Array) -> Array:
-    """From a pair of scalar registers to a bit for each thread."""
+    """Converts a pair of scalar registers to a bit for each thread."""
     words = np.empty(len(low) // 32, np.uint32)
     words[0::2], words[1::2] = low[::WAVE_SIZE], high[::WAVE_SIZE]
     return words.view(np.uint8)
 
 
 def mask_words(mask: Array) -> tuple[Array, Array]:
-    """From a truth for each thread to a pair of scalar registers."""
+    """Converts a boolean for each thread to a pair of scalar registers."""
     words = np.packbits(mask, bitorder="little").view(np.uint32)
     return words[0::2].repeat(WAVE_SIZE), words[1::2].repeat(WAVE_SIZE)

@@ -32,7 +32,7 @@ from tilewright.targets.llvm.values import Val
 
 @dataclass(frozen=True, eq=False)
 class DirectCopy(s.TileOp):
-    """Into one stage of a tile, which gets zeros unless the copy is `wanted`."""
+    """A copy into one stage of a tile, which gets zeros unless the copy is `wanted`."""
 
     source: s.Region
     target: s.Region
@@ -66,7 +66,7 @@ class DirectLoad(s.Stmt):
 
 @dataclass(frozen=True, eq=False)
 class LoadWait(s.Stmt):
-    """Until no more than `count` of the wave's accesses to tensors are under way."""
+    """Waits until no more than `count` of the wave's accesses to tensors are under way."""
 
     count: int
     targets: tuple[s.Region, ...]
@@ -77,7 +77,7 @@ class LoadWait(s.Stmt):
 
 
 def select_direct_copies(body: s.Block, context: Context) -> s.Block:
-    """For the pipelines in which each tile is filled by one plain copy."""
+    """Use direct loads in the pipelines that fill each tile by one plain copy."""
     alignment = context.alignment
 
     def rule(pipeline: s.Pipeline, facts: Facts) -> Sequence[s.Stmt]:

@@ -90,7 +90,7 @@ class GcnInstructions(Instructions):
         self.code.write('fence syncscope("wavefront") acquire')
 
     def _wait(self, under_way: int) -> None:
-        """For the LDS, and for all but so many accesses to tensors."""
+        """Wait for the LDS, and for all but so many accesses to tensors."""
         self.code.amdgcn("s.waitcnt", [under_way >> 4 << 14 | 0x70 | under_way & 15])
 
     def syncthreads_count(self, condition: Val, stmt: SyncThreadsCount) -> Val:

@@ -31,7 +31,7 @@ class Instruction:
 
 @dataclass(frozen=True)
 class Usage:
-    """For each lane. `registers` are the VGPRs and the AGPRs together."""
+    """The registers and scratch memory that each lane uses. `registers` are the VGPRs and the AGPRs together."""
 
     registers: int
     agprs: int
@@ -48,7 +48,7 @@ def usage(assembly: str, kernel: str) -> Usage:
 
 
 def main_loop(assembly: str, kernel: str) -> list[Instruction]:
-    """Of the loops with no loop of MFMAs inside them, the one with the most. Empty if no loop has any."""
+    """The innermost loop that has the most MFMAs. Empty if no loop has any."""
     text = assembly.partition(f"\n{kernel}:")[2].partition(".Lfunc_end")[0]
     instructions: list[Instruction] = []
     labels: dict[str, int] = {}

@@ -74,7 +74,7 @@ def _reads_across(stmt: s.Stmt, tile: Buffer) -> bool:
 
 
 def _fills(stmt: s.Stmt, tile: Buffer, users: dict[Buffer, list[s.Stmt]]) -> bool:
-    """From a tensor, or from a fragment that serves nothing else."""
+    """Whether a statement fills a tile from a tensor, or from a fragment that serves nothing else."""
     if not isinstance(stmt, s.Copy) or stmt.target.buffer is not tile:
         return False
     source = stmt.source.buffer

@@ -17,7 +17,7 @@ from tilewright.targets.llvm.values import Val
 
 
 def emit_copy(copy: Copy, scope: Scope) -> None:
-    """One that `expand_tiles` has left whole."""
+    """Emit a copy that `expand_tiles` did not turn into loops."""
     (_transpose if transposes(copy) else _interleave)(copy, scope.nested())
 
 

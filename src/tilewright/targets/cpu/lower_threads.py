@@ -73,7 +73,7 @@ class _Lowering(Predicator):
         self.body = s.Block([*map(s.Alloc, self.tiles), everyone_runs, *lowered])
 
     def tile(self, name: str, dtype: DType, each: int = 1) -> Buffer:
-        """So many elements for each thread, with the threads' side by side."""
+        """A new tile with so many elements for each thread, in which the threads' elements are neighbours."""
         self.tiles.append(Buffer(name, (build.index(each), self.extent), dtype, "fragment"))
         return self.tiles[-1]
 

@@ -24,6 +24,7 @@ from tilewright.targets.host import abi
 from tilewright.targets.host.records import read_frame, write_frame
 from tilewright.targets.llvm import math
 from tilewright.targets.llvm.builder import Code, new_module
+from tilewright.targets.llvm.expressions import block_position
 from tilewright.targets.llvm.values import POINTER, Val
 
 _MAX_BLOCKS = 2.0**62
@@ -90,7 +91,7 @@ class KernelModule:
         block = self._routine("block", launch.body, [*names, *launch.vars], facts.counting(launch.counters), launch)
         outcome = code.variable(code.const(0, INDEX))
         with code.counted(stop, first) as (number, blocks):
-            status = code.call(block, [*values, *_block_indices(launch, number, scope), scratch], INDEX)
+            status = code.call(block, [*values, *block_position(launch, number, scope), scratch], INDEX)
             outcome.set(status)
             code.exit_when(status.ne(0), blocks.exit)
         stores = (region for stmt in walk(launch.body) for region in stmt.writes)
@@ -127,18 +128,3 @@ def _place_tiles(launch: Launch, scope: Scope) -> tuple[dict[Buffer, Val], Val]:
             # The spare line keeps tiles of equal size from sharing their cache sets.
             offsets[tile], end = end, end + ((scope(tile_bytes(tile)) + (2 * CACHE_LINE - 1)) & -CACHE_LINE)
     return offsets, end
-
-
-def _block_indices(launch: Launch, number: Val, scope: Scope) -> list[Val]:
-    """The position in the grid of the block that is `number`-th in the launch's order."""
-    extents, indices = [scope(extent) for extent in launch.extents], {}
-    if order := launch.order:
-        across, down, width = extents[order.across], extents[order.down], scope(order.width)
-        within, number = number % (across * down), number // (across * down)
-        strip_start, within = within // (width * down) * width, within % (width * down)
-        strip_width = width.min(across - strip_start)
-        indices = {order.across: strip_start + within % strip_width, order.down: within // strip_width}
-    for axis, extent in enumerate(extents):
-        if axis not in indices:
-            indices[axis], number = number % extent, number // extent
-    return [indices[axis] for axis in range(len(extents))]

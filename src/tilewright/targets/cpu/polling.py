@@ -54,7 +54,9 @@ def _is_long(trips: int, steps: int) -> bool:
 
 
 class Fuel:
-    """For one function, which returns the status of a poll that says to stop. `scratch` is null outside a launch."""
+    """Decides when one function polls. The function returns the status of a poll that says to stop. `scratch` is null
+    outside a launch.
+    """
 
     def __init__(self, code: Code, scratch: Val) -> None:
         self._code, self._scratch, self._left = code, scratch, code.variable(code.const(_FUEL, INDEX))

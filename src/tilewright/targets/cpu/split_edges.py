@@ -117,7 +117,7 @@ def _by_row(row: Parallel, facts: Facts, written: set[Buffer]) -> Iterator[Stmt]
 
 
 def _strictest(tests: Iterable[tuple[Affine, Expr]]) -> list[Expr]:
-    """One of each family whose margins differ by a constant, as those of an unrolled stencil do."""
+    """Of conditions that differ by a constant, as an unrolled stencil's do, keeps the one that implies the rest."""
     kept: dict[frozenset[tuple[Expr, int]], tuple[int, Expr]] = {}
     for margin, test in tests:
         family = frozenset(margin.terms.items())

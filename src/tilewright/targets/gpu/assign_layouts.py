@@ -81,7 +81,7 @@ class _Assignment:
         return size, max((16 // tensor.dtype.bytes for tensor in tensors), default=0)
 
     def _propagate(self, settled: list[Buffer]) -> None:
-        """From some fragments that have just got their layouts, in sweeps over the loops from first to last."""
+        """Spread the layouts that some fragments have just got, in sweeps over the loops from first to last."""
         ready = sorted({(0, position, loop) for tile in settled for position, loop in self.sweepers[tile]})
         while ready:
             sweep, now, loop = heapq.heappop(ready)
@@ -147,7 +147,7 @@ def _uses(loop: s.Parallel) -> Iterator[_Use]:
 
 
 def _operands(gemm: TiledGemm) -> Iterator[tuple[Buffer, Layout]]:
-    """Those that are fragments, each with the layout in which the instruction takes it."""
+    """The operands that are fragments, each with the layout in which the instruction takes it."""
     steps = gemm.tiling.steps(gemm_shape(gemm)[2])
     for region, layout in ((gemm.a, gemm.tiling.a), (gemm.b, gemm.tiling.b)):
         if region.buffer.space == "fragment":

@@ -62,7 +62,7 @@ class Architecture(ABC):
 
     @abstractmethod
     def passes(self) -> list[LaunchPass]:
-        """Those of `passes.py`, with the vendor's own between them."""
+        """The passes of `passes.py`, with the vendor's own between them."""
 
     @abstractmethod
     def matrix_instructions(self, gemm: Gemm, follows_gemm: bool, context: Context) -> Iterable[MatrixInstruction]:

@@ -124,7 +124,7 @@ class IndexEvaluator(expressions.Evaluator):
         return expressions.apply(expr.op, INT32, *args)
 
     def address(self, point: Region) -> Address:
-        """Of an element that is in range."""
+        """The address of an element that is in range."""
         buffer = point.buffer
         if buffer.space != "global":
             return self.in_tile(buffer, byte_offset(buffer, point.origin, self.facts))
@@ -145,7 +145,7 @@ class IndexEvaluator(expressions.Evaluator):
         return self._once("sum", address, lambda _: expressions.apply(op, INDEX, *map(self._sum, args)))
 
     def corner_address(self, point: Region) -> Address:
-        """For an instruction that applies a tile's swizzle itself."""
+        """The address before the swizzle, for an instruction that applies that itself."""
         return self.in_tile(point.buffer, unswizzled_offset(point.buffer, point.origin, self.facts))
 
     def in_tile(self, tile: Buffer, offset: Affine) -> Address:

@@ -21,6 +21,7 @@ from tilewright.targets.gpu.emitter import Emitter, Messages
 from tilewright.targets.gpu.evaluator import ThreadEvaluator
 from tilewright.targets.gpu.instructions import Instructions
 from tilewright.targets.gpu.program import MAX_BLOCKS, Parameter
+from tilewright.targets.llvm.expressions import block_position
 from tilewright.targets.llvm.values import Val
 
 
@@ -40,7 +41,8 @@ def emit_kernel(
     evaluator.values[context.thread] = instructions.thread().to(UINT32).to(INDEX)
 
     def run_block(number: Val) -> None:
-        for var, index in zip(launch.vars, _block_indices(launch, number, evaluator), strict=True):
+        position = block_position(launch, number, lambda extent: evaluator.short(extent).to(UINT32))
+        for var, index in zip(launch.vars, position, strict=True):
             evaluator.values[var] = index.to(INDEX)
         end = code.function.append_basic_block()
         Emitter(launch.body, evaluator, messages, end).block(launch.body)
@@ -54,22 +56,6 @@ def emit_kernel(
     else:
         run_block((instructions.block() + evaluator.short(first_block)).to(UINT32))
     code.finish()
-
-
-def _block_indices(launch: s.Launch, number: Val, evaluator: ThreadEvaluator) -> list[Val]:
-    """The position in the grid of the block that is `number`-th in the launch's order."""
-    extents, indices = [evaluator.short(extent).to(UINT32) for extent in launch.extents], {}
-    rest = list(range(len(extents)))
-    if order := launch.order:
-        across, down, width = extents[order.across], extents[order.down], evaluator.short(order.width).to(UINT32)
-        within, number, width = number % (across * down), number // (across * down), width.min(across)
-        strip_start, within = within // (width * down) * width, within % (width * down)
-        strip_width = width.min(across - strip_start)
-        indices = {order.across: strip_start + within % strip_width, order.down: within // strip_width}
-        rest = [axis for axis in rest if axis not in indices]
-    for axis in rest:
-        indices[axis], number = number if axis == rest[-1] else number % extents[axis], number // extents[axis]
-    return [indices[axis] for axis in range(len(extents))]
 
 
 # Starts a grid in portions, where it may have more blocks than the GPU takes in one launch.

@@ -72,7 +72,7 @@ class Instructions(ABC):
     def store(self, address: Address, words: list[Val], condition: Val | None) -> None: ...
 
     def copy_async(self, source: Address, target: Address, size: int, reads: Val | None, runs: Val | None) -> None:
-        """Unless it `reads` it writes zeros, and unless it `runs` it does nothing."""
+        """Start a copy. It writes zeros unless it `reads`, and does nothing unless it `runs`."""
         raise AssertionError("`async_copy_bytes` offered this")
 
     @abstractmethod
@@ -90,7 +90,9 @@ class Instructions(ABC):
 
     @abstractmethod
     def shuffle(self, word: Val, source: Val | int) -> Val:
-        """From the thread with that number, taken modulo the lanes. A constant is instead a mask to flip bits by."""
+        """The word of the thread with that number, taken modulo the lanes. A constant is instead a mask to flip bits
+        by.
+        """
 
     @abstractmethod
     def atomic(
@@ -118,5 +120,5 @@ class Instructions(ABC):
         return None
 
     def statement(self, stmt: Stmt, evaluator: ThreadEvaluator) -> None:
-        """One that the vendor's own passes made."""
+        """Emit a statement that the vendor's own passes made."""
         raise AssertionError(f"no code for {type(stmt).__name__}")

@@ -52,7 +52,9 @@ def panel_bytes(tile: Buffer) -> int:
 
 
 def byte_offset(tile: Buffer, indices: Sequence[Expr], facts: Facts) -> Affine:
-    """Of an element that is in range. Whatever the swizzle leaves alone stays affine, so constants can be split off."""
+    """The offset of an element that is in range. Whatever the swizzle leaves alone stays affine, so constants can be
+    split off.
+    """
     if isinstance(tile.swizzle, XorSwizzle):
         return swizzled(tile.swizzle, unswizzled_offset(tile, indices, facts), facts)
     return _panel_offset(tile, indices, facts, tile.swizzle)
@@ -118,7 +120,7 @@ def _possible_bits(form: Affine, facts: Facts) -> int:
 
 
 def skew_tiles(body: s.Block, context: Context) -> s.Block:
-    """Those of which a thread takes several rows at a time, as in a transposition, and that only loops touch."""
+    """Skew the tiles that only loops touch, and of which a thread takes several rows at a time, as in a transpose."""
     in_loops: set[s.Stmt] = set()
     skewed: set[Buffer] = set()
     for loop in (stmt for stmt in walk(body) if isinstance(stmt, s.DistributedLoop)):
@@ -189,7 +191,7 @@ def overlap(a: Buffer, b: Buffer) -> bool:
 
 
 def _lives(body: s.Block) -> dict[Buffer, tuple[int, int]]:
-    """From the first statement that touches a tile to the last, and all of any loop that it outlives."""
+    """Each tile's life: from the first statement that touches it to the last, and all of any loop that it outlives."""
     lives: dict[Buffer, tuple[int, int]] = {}
     born: dict[Buffer, int] = {}
     clock = 0

@@ -87,13 +87,13 @@ class Scope:
     """Within a `Preload`, the fragments whose old values nobody wants."""
 
     def before(self, block: Sequence[Stmt]) -> Scope:
-        """For what runs ahead of some statements."""
+        """The scope of what runs ahead of some statements."""
         if self.touched_later is None:
             return self
         return replace(self, touched_later=self.touched_later | buffers_read(block) | buffers_written(block))
 
     def along(self, block: Sequence[Stmt]) -> list[Scope]:
-        """For each statement of a block."""
+        """The scope of each statement of a block."""
         scopes = [self]
         for stmt in block[:0:-1]:
             scopes.append(scopes[-1].before([stmt]))
@@ -124,7 +124,7 @@ def bounds_check(point: s.Region, facts: Facts) -> Expr:
 
 
 def reads_zero_outside(tensor: Buffer) -> bool:
-    """As the hardware's own bounds checks do."""
+    """Whether its safe value is zero, which is what the hardware's own bounds checks give."""
     return build.safe_value(tensor) is build.const(0, tensor.dtype)
 
 
@@ -149,7 +149,7 @@ def _gathered(value: Expr) -> tuple[Load, Expr] | None:
 
 
 class Transfers:
-    """For one statement, in some vectors of one length."""
+    """Makes the memory accesses of one statement, in some vectors of one length."""
 
     def __init__(self, vectors: Sequence[Vector], scope: Scope, context: Context) -> None:
         self.vectors, self.scope, self.context = vectors, scope, context
@@ -184,7 +184,7 @@ class Transfers:
                     slot.known[load] = arrays[key][position % width]
 
     def store(self, point: s.Region, value: Expr, widest_addition: int = 0) -> Iterator[s.Stmt]:
-        """Or add atomically, up to so many bytes at a time."""
+        """With `widest_addition`, add atomically instead, up to so many bytes at a time."""
         width, check = self.width(point), bounds_check(point, self.scope.facts)
         width = min(width, widest_addition // value.dtype.bytes or width)
         moves: list[s.Stmt] = []
@@ -218,7 +218,7 @@ class Transfers:
             )
 
     def preload(self, store: s.Store) -> Iterator[s.Stmt]:
-        """Into a fragment, with no arithmetic on what is loaded if its conditions can be the load's own."""
+        """Load into a fragment, with no arithmetic on what is loaded if its conditions can be the load's own."""
         value, transfers = store.value, self
         if (gather := _gathered(value)) and self.is_same(gather[1], self.count):
             value, wanted = gather

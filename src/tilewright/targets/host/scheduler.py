@@ -71,7 +71,7 @@ def _define_plan(module: Any) -> None:
 
 
 def _team_size(code: Code) -> Val:
-    """That of PyTorch's operators, if it has a team: OpenMP ends and restarts threads whenever the size changes."""
+    """The size of PyTorch's OpenMP team, if it has one: OpenMP restarts its threads whenever the size changes."""
     pool = _pool(code)
     theirs = code.call(pool["openmp_threads"], [], INT32).to(INT64)
     return code.select((theirs > 1) & pool["is_fixed"].eq(0), theirs, theirs.max(pool["threads"]))

@@ -121,7 +121,7 @@ def _define_unpack(module: Any) -> None:
 
 
 def _may_overlap_itself(rank: Val, shape: Val, strides: Val) -> Val:
-    """Unless each axis steps past all that the finer ones reach."""
+    """Elements cannot share memory if each axis steps past all that the finer ones reach."""
     code = rank.code
     found, reach = code.variable(code.const(False, BOOL)), code.variable(code.const(0, INT64))
     with code.count(rank) as axis:

@@ -41,7 +41,7 @@ class Assembly:
         return "" if condition is None else f"@{self.input(condition)} "
 
     def emit(self, text: str, *, is_pure: bool = False, is_collective: bool = False) -> list[Val]:
-        """Unless it is pure, it keeps its place among the others."""
+        """Emit the instruction. Unless it is pure, it keeps its place among the others."""
         arguments = [*self._inputs, *self._tied.values()]
         constraints = [*(f"={_constraint(dtype)}" for dtype in self._outputs)]
         constraints += [*(_constraint(value.dtype) for value in self._inputs), *map(str, self._tied)]

@@ -18,7 +18,7 @@ ACCUMULATOR = Layout(2, (Digit(2, 1, 1), Digit(2, 0, 8)), (Digit(4, 1, 2), Digit
 
 
 def type_choices(generation: int, allows_tf32: bool) -> Iterator[tuple[DType, DType, DType]]:
-    """Of the two operands and the accumulator, fastest first."""
+    """The types of the two operands and the accumulator, fastest first."""
     if generation >= FLOAT8_GENERATION:
         yield from ((a, b, FLOAT32) for a in FLOAT8_NAMES for b in FLOAT8_NAMES)
     yield from ((dtype, dtype, INT32) for dtype in (INT8, UINT8))

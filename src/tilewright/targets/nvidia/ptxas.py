@@ -31,7 +31,7 @@ class Assembled:
 
 @cache
 def find_ptxas() -> str | None:
-    """That of the package nvidia-cuda-nvcc, or else of a CUDA toolkit."""
+    """The ptxas of the package nvidia-cuda-nvcc, or else of a CUDA toolkit."""
     package = importlib.util.find_spec("nvidia")
     roots = package and package.submodule_search_locations
     folders = [*(folder for root in roots or () for folder in sorted(Path(root).glob("*/bin"), reverse=True))]

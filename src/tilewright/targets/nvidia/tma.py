@@ -49,7 +49,7 @@ class MBarrierOp(s.Stmt):
 
 @dataclass(frozen=True, eq=False)
 class MBarrierInit(MBarrierOp):
-    """For one arrival in each phase."""
+    """Sets an mbarrier up to expect one arrival in each phase."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,7 +62,7 @@ class MBarrierExpect(MBarrierOp):
 
 @dataclass(frozen=True, eq=False)
 class MBarrierWait(MBarrierOp):
-    """Until the phase of this parity has ended."""
+    """Waits until the phase of this parity has ended."""
 
     parity: Expr
 
@@ -136,7 +136,7 @@ def select_tma_loads(body: s.Block, context: Context) -> s.Block:
 
 
 def _conversions(pipeline: s.Pipeline, inner: set[Var], context: Context) -> Iterator[tuple[s.Stmt, TmaLoad]]:
-    """For each copy that TMA can do, and that is the only statement to fill its tile."""
+    """Each copy that TMA can do and that alone fills its tile, with the load that replaces it."""
     touches = Counter(region.buffer.memory for stmt in walk(pipeline.producer) for region in regions_touched(stmt))
     undecided = set(staged_tiles(pipeline))
     for stmt in (step.stmt for step in steps(pipeline.producer)):

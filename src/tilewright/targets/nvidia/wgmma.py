@@ -62,7 +62,9 @@ class WgmmaWait(BlockWide):
 
 @dataclass(frozen=True, eq=False)
 class Wgmma(s.Stmt):
-    """Into the registers from `c` on. An operand is a corner in shared memory or, for `a`, a first register."""
+    """One instruction, which accumulates into the registers from `c` on. An operand is a corner in shared memory or,
+    for `a`, a first register.
+    """
 
     instruction: MatrixInstruction
     a: s.Region
@@ -127,7 +129,7 @@ def _width(tiling: Tiling) -> int:
 
 
 def _is_transposed(operand: s.Region) -> bool:
-    """Of an operand whose last axis is K: whether it is the other that is contiguous."""
+    """Whether an operand, whose last axis is K, is contiguous along the other one."""
     return operand.axes[1] != len(operand.origin) - 1
 
 

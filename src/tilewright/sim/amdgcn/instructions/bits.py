@@ -72,7 +72,7 @@ def lowest_one(a: Array) -> Array:
 
 
 def leading_zeros(a: Array) -> Array:
-    """Of a signed number, the bits that equal its sign. -1 if that is all of them."""
+    """For a signed number, this counts the leading bits that equal its sign. -1 if that is all of them."""
     if a.dtype.kind == "i":
         a = np.where(a < 0, ~a, a).view(f"u{a.itemsize}")
     return lowest_one(reverse(a))

@@ -74,7 +74,7 @@ def _factor_places(blocks: int, rows: int, k_size: int, pieces: int) -> Array:
 
 @cache
 def _result_places(blocks: int, size: int, is_double: bool) -> Array:
-    """Likewise for each block, row and column of C and D."""
+    """For each block, row and column of C and D, its place among a wave's elements."""
     b, i, j = np.indices((blocks, size, size))
     height = 1 if is_double else 4  # the consecutive rows that a lane holds
     across = max(WAVE_SIZE * height // size**2, 1)  # the blocks that share a register

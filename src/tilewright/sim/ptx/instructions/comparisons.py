@@ -38,7 +38,7 @@ _SELECTABLE = (*BITS, *INTEGERS, "f32", "f64")
 
 
 def _comparison(d: Decoder, type: Type) -> Function:
-    """From the bits of two operands to a truth for each of their elements."""
+    """A function from the bits of two operands to a boolean for each of their elements."""
     format, element = type.format, type.element
     table = _FLOATING if format else _ORDERED if type.signed else _ORDERED | _UNSIGNED
     compare = table[d.choice(*table)]

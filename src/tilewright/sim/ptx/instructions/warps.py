@@ -92,7 +92,7 @@ def _warp_rows(values: Array) -> Array:
 
 
 def _ballot(truth: Array) -> Array:
-    """From a truth for each lane in a row, the row's mask."""
+    """Each row's mask, from a boolean for each of its lanes."""
     return np.packbits(truth, bitorder="little").view(np.uint32)
 
 
