@@ -21,6 +21,7 @@ _INFIX = {
     **{op: (symbol, 3) for op, symbol in {Op.ADD: "+", Op.SUB: "-"}.items()},
     **{op: (symbol, 4) for op, symbol in {Op.MUL: "*", Op.DIV: "/", Op.FLOORDIV: "//", Op.FLOORMOD: "%"}.items()},
 }
+_ABSTRACT = (s.Stmt, s.TileOp, s.Group, s.PipelinePart, s.Update)
 
 
 def format_expr(expr: Expr) -> str:
@@ -119,14 +120,7 @@ class _Printer:
     def statement(self, stmt: s.Stmt) -> Iterator[str]:
         header = self.header(stmt)
         portable: Any = next(kind for kind in type(stmt).__mro__ if kind.__module__ == s.__name__)
-        if portable not in (
-            type(stmt),
-            s.Stmt,
-            s.TileOp,
-            s.Group,
-            s.PipelinePart,
-            s.Update,
-        ):  # A target's refinement of it.
+        if portable is not type(stmt) and portable not in _ABSTRACT:  # A target's refinement of it.
             header += f"  # {self.generic(stmt, skipped=[field.name for field in fields(portable)])}"
         yield header
         match stmt:

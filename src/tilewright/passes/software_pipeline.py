@@ -45,9 +45,8 @@ def form_pipelines(function: s.Function, report: Report) -> s.Function:
     def pipeline(loop: s.For, producers: Producers) -> s.Pipeline:
         filled = set[Buffer]().union(*producers.values())
         written = dict.fromkeys(region.buffer.memory for stmt in walk(producers) for region in stmt.writes)
-        tiles = sorted(
-            (tile for tile in written if tile in filled), key=lambda tile: tile.name
-        )  # Ties keep their order.
+        # Ties keep their order.
+        tiles = sorted((tile for tile in written if tile in filled), key=lambda tile: tile.name)
         names, stages = ", ".join(tile.name for tile in tiles), stage_count(loop)
         report.note(loop, "pipelined", f"{stages} stages of {names}, filled {stages - 1} ahead")
         allocations = (stmt for stmt in walk(loop.body) if isinstance(stmt, s.Alloc) and stmt.buffer in filled)

@@ -14,7 +14,7 @@ from tilewright.ir.dtypes import BOOL, INDEX
 from tilewright.ir.expressions import Buffer, Const, Expr, Var
 from tilewright.ir.operators import Array
 from tilewright.runtime.arrays import host_view, is_masked, is_torch, new_host_array, require_memory
-from tilewright.runtime.views import Unusable, overlaps_itself
+from tilewright.runtime.views import Unusable, element_strides, overlaps_itself
 from tilewright.targets.host.guards import DISJOINT, Guard
 from tilewright.targets.host.signature import Signature, entries
 
@@ -57,15 +57,14 @@ class BoundCall:
     def _measure(self, tensor: Buffer) -> tuple[int, ...]:
         """In the order of `Measures.variables`."""
         if (view := self.values[tensor]) is None:
-            return (0,) * (4 + 2 * len(tensor.shape))
+            return (0,) * len(self._signature.guards.measures[tensor].variables)
         start, end = byte_bounds(view) if view.size else (0, 0)
         may_collide = tensor.strides and tensor in self._signature.written and view.size and overlaps_itself(view)
-        strides = (step // view.itemsize for step in view.strides)
-        return True, bool(start % view.itemsize or may_collide), start, end, *view.shape, *strides
+        return True, bool(start % view.itemsize or may_collide), start, end, *view.shape, *element_strides(view)
 
     def _explain(self, guard: Guard) -> ArgumentError:
         tensor, view, solutions = guard.tensor, self.values[guard.tensor], self._signature.solutions
-        strides = self._measure(tensor)[4 + view.ndim :]
+        strides = element_strides(view)
         match guard.kind:
             case "size":
                 size, entry = next((found.size, found.entry) for found in solutions if found.size is guard.subject)

@@ -25,7 +25,7 @@ from tilewright.runtime.gpu.cuda import CudaGpu
 from tilewright.runtime.gpu.driver import DEFAULT_STREAM, Gpu
 from tilewright.runtime.gpu.memory import DLPACK_VENDORS, DLPACK_VERSION, DeviceArray, view_of_capsule
 from tilewright.runtime.gpu.places import Place, gpu_at
-from tilewright.runtime.views import Unusable, device_view, span, view_at
+from tilewright.runtime.views import Unusable, device_view, element_strides, span, view_at
 
 Sizes = tuple[int, ...]
 Step = Callable[[Any], Any]
@@ -470,8 +470,8 @@ def to_gpu(array: Array, gpu: Gpu, example: object = None) -> Any:
     """A tensor of `example`'s kind."""
     if min(array.strides, default=0) < 0:
         array = array.copy()
-    library, strides = library_of(example) or default_library(gpu.vendor), [n // array.itemsize for n in array.strides]
-    tensor = library.gpu_allocator(example, gpu, array.shape, tuple(strides), BY_NAME[array.dtype.name])()
+    library, strides = library_of(example) or default_library(gpu.vendor), element_strides(array)
+    tensor = library.gpu_allocator(example, gpu, array.shape, strides, BY_NAME[array.dtype.name])()
     upload(tensor, array)
     return tensor
 

@@ -56,6 +56,10 @@ def span(view: Array) -> tuple[int, int]:
     return (start - view.ctypes.data, end - start) if view.size else (0, 0)
 
 
+def element_strides(view: Array) -> tuple[int, ...]:
+    return tuple(step // view.itemsize for step in view.strides)
+
+
 def overlaps_itself(view: Array) -> bool:
     """Whether elements may share memory. They cannot if each axis steps past all that the finer ones reach."""
     reach = view.itemsize

@@ -17,7 +17,7 @@ from tilewright.jit.decorator import BoundMethod, JITFunction, jit
 from tilewright.jit.kernel import JITKernel
 from tilewright.jit.shortcuts import MAX_KERNELS, cache_key
 from tilewright.runtime.arrays import place_of, view_anywhere
-from tilewright.runtime.views import Unusable
+from tilewright.runtime.views import Unusable, element_strides
 from tilewright.targets.host.signature import Signature
 from tilewright.tuning.candidates import Config, Recipe, Space
 from tilewright.tuning.file import spelled, tensor_type
@@ -224,7 +224,7 @@ def _tensor_type(value: Any) -> str:
         view = view_anywhere(value)
     except Unusable:
         return ""
-    strides = None if view.flags.c_contiguous else [step // view.itemsize for step in view.strides]
+    strides = None if view.flags.c_contiguous else list(element_strides(view))
     return tensor_type(view.dtype.name, view.shape, strides)
 
 

@@ -164,17 +164,20 @@ class CpuExecutable(Executable):
     def _retry(self, status: int, launch: Callable[[], Any]) -> Any:
         """Launch again with the variant that was missing, or raise the error that a status stands for."""
         assert status != DECLINED, "the launcher declined arguments that passed the checks"
-        if status == abi.NEEDS_CONSERVATIVE or status < abi.NEEDS_OVERLAPPING:
-            if status == abi.NEEDS_CONSERVATIVE:
-                self._entries.conservative = self._entry("conservative")
-            else:
-                self._add_overlapping(abi.NEEDS_OVERLAPPING - status)
-            return self._retry(result, launch) if type(result := launch()) is int else result
+        if status == abi.NEEDS_CONSERVATIVE:
+            self._entries.conservative = self._entry("conservative")
+        elif status < abi.NEEDS_OVERLAPPING:
+            self._add_overlapping(abi.NEEDS_OVERLAPPING - status)
+        else:
+            raise self._failure(status)
+        return self._retry(result, launch) if type(result := launch()) is int else result
+
+    def _failure(self, status: int) -> KernelError:
         if status == abi.OUT_OF_MEMORY:
-            raise KernelError(f"{self.signature.function.name}: there is not enough memory for its tiles")
+            return KernelError(f"{self.signature.function.name}: there is not enough memory for its tiles")
         variant, number = divmod(status, abi.VARIANT_STATUS)
         message, location = self._code(self._names[variant]).assertions[number - 1]
-        raise KernelError(f"assertion failed: {message}", location=location)
+        return KernelError(f"assertion failed: {message}", location=location)
 
     def _launch_checked(self, args: Sequence[object]) -> Any:
         """Explain what is wrong with the arguments or, if nothing is, run on plain views of them."""

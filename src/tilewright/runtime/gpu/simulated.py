@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from tilewright.ir.dtypes import DType
@@ -48,36 +49,28 @@ class SimulatedNvidia(SimulatedDevice):
     def launch(self, program: Program, kernel: Kernel, blocks: int, arguments: Sequence[Argument]) -> None:
         module = parse(program.assembly)
         values = [_encoded(value) if isinstance(value, BoundTensorMap) else value for value in arguments]
-        parameters, allocations = pack_arguments(kernel_of(module, kernel.name).parameters, values)
-        launch(
-            module,
-            parameters,
-            _reachable(program, allocations),
-            grid=blocks,
-            block=kernel.threads,
-            shared_bytes=kernel.shared_bytes,
-            entry=kernel.name,
-        )
+        packed = pack_arguments(kernel_of(module, kernel.name).parameters, values)
+        _simulate(partial(launch, module), program, kernel, blocks, *packed)
 
 
 class SimulatedAmd(SimulatedDevice):
     def launch(self, program: Program, kernel: Kernel, blocks: int, arguments: Sequence[Argument]) -> None:
         module = amdgcn_syntax.parse(program.assembly)
-        parameters, allocations = pack_arguments(amdgcn_kernel.kernel_of(module, kernel.name).parameters, arguments)
-        amdgcn_run.launch(
-            module,
-            parameters,
-            _reachable(program, allocations),
-            grid=blocks,
-            block=kernel.threads,
-            shared_bytes=kernel.shared_bytes,
-            entry=kernel.name,
-        )
+        packed = pack_arguments(amdgcn_kernel.kernel_of(module, kernel.name).parameters, arguments)
+        _simulate(partial(amdgcn_run.launch, module), program, kernel, blocks, *packed)
 
 
-def _reachable(program: Program, allocations: Sequence[Allocation]) -> Sequence[Allocation]:
-    """Nothing can check a raw address."""
-    return [_ANYWHERE] if any(isinstance(stmt, Attach) for stmt in walk(program.host)) else allocations
+def _simulate(
+    run: Callable[..., object],
+    program: Program,
+    kernel: Kernel,
+    blocks: int,
+    parameters: bytes,
+    allocations: Sequence[Allocation],
+) -> None:
+    if any(isinstance(stmt, Attach) for stmt in walk(program.host)):  # Nothing can check a raw address.
+        allocations = [_ANYWHERE]
+    run(parameters, allocations, grid=blocks, block=kernel.threads, shared_bytes=kernel.shared_bytes, entry=kernel.name)
 
 
 def _encoded(bound: BoundTensorMap) -> Structure:

@@ -94,14 +94,14 @@ def _compile(
     module, messages = new_module(), Messages()
     kernels: dict[s.Launch, Kernel] = {}
     starts: dict[s.Stmt, s.Stmt] = {}
-    stages = zip(launches_with_facts(scheduled.body, Facts()), contexts(shaped), lowered, strict=True)
-    for number, ((original, facts), before, context) in enumerate(stages):
+    earlier = (launches_with_facts(form.body, Facts()) for form in (scheduled, shaped))
+    for number, (context, (original, facts), (unlowered, _)) in enumerate(zip(lowered, *earlier, strict=True)):
         launch, name = context.launch, re.sub(r"\W", "_", function.name, flags=re.ASCII) + "_kernel"
         name += f"_{number}" if len(lowered) > 1 else ""
         _check_arrays(launch, architecture)
         most = MAX_BLOCKS if launch.in_order else architecture.most_blocks(launch.threads)
         starts[original], started, first_block = start_grid(original, most, facts)
-        parameters = _parameters(before.launch, launch.body, shaped)
+        parameters = _parameters(unlowered, launch.body, shaped)
         parameters += [*first_block.variables, *architecture.extra_parameters(launch.body)]
         instructions = architecture.instructions(module, name, parameters, context)
         emit_kernel(first_block, parameters, instructions, context, messages)
