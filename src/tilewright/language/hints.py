@@ -86,6 +86,6 @@ def _hint(*args: object, **keywords: object) -> None:
 
 
 use_swizzle = assume = annotate_l2_hit_ratio = annotate_min_blocks_per_sm = annotate_compile_flags = _hint
-set_max_nreg = inc_max_nreg = dec_max_nreg = no_set_max_nreg = disable_warp_group_reg_alloc = _hint
-annotate_producer_reg_dealloc = annotate_consumer_reg_alloc = func_attr = _hint
+no_set_max_nreg = disable_warp_group_reg_alloc = annotate_producer_reg_dealloc = annotate_consumer_reg_alloc = _hint
+func_attr = _hint
 annotate_restrict_buffers = _hint  # Every call checks for overlap anyway.

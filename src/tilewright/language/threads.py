@@ -38,7 +38,6 @@ from tilewright.ir.expressions import Apply, Var
 from tilewright.ir.operators import Op
 from tilewright.ir.statements import WARP, Barrier, Exit, Shuffle, ThreadReduce
 from tilewright.language.loops import get_block_binding
-from tilewright.language.tiles import copy
 
 ALL_LANES = 0xFFFFFFFF
 
@@ -101,16 +100,6 @@ def thread_binding(start: Any, stop: Any = None, thread: Any = None, *, annotati
             yield index
 
     return GeneratedLoop(trace, runs_once=True)
-
-
-def sync_threads(barrier_id: object = None, arrive_count: object = None) -> None:
-    """Wait for the block's other threads, or for `arrive_count` of them."""
-    count = None if arrive_count is None else as_static_int(arrive_count, "`arrive_count`")
-    if count is not None and not 0 < count <= math.prod(current_grid().threads):
-        raise CompileError(
-            f"a barrier for {count} threads cannot be met in a block of {math.prod(current_grid().threads)}"
-        )
-    tracer().emit(Barrier("block", count))
 
 
 def sync_warp(mask: object = None) -> None:
@@ -266,17 +255,6 @@ def tvm_thread_allreduce(
     offered = select(as_condition(condition), value, identity)
     width, stride = math.prod(extents[axis] for axis in axes), math.prod(extents[: axes[0]])
     point("T.tvm_thread_allreduce", out_element).store(_over_threads(combined.op, offered, width, stride))
-
-
-async_copy = copy
-
-
-def ptx_commit_group() -> None:
-    """Nothing to do: `async_copy` has finished when it returns."""
-
-
-def ptx_wait_group(n: object = 0) -> None:
-    """Nothing to do: `async_copy` has finished when it returns."""
 
 
 def pdl_sync() -> None:

@@ -1,0 +1,3 @@
+"""Foreign calls."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Pointers."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Sparse and block-scaled GEMMs."""
+
+__all__: list[str] = []
