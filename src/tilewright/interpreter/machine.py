@@ -5,22 +5,18 @@
 
 from __future__ import annotations
 
-import copy
 import ctypes
 import itertools
 import math
-import threading
 from collections import deque
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
-from concurrent.futures import CancelledError, ThreadPoolExecutor
+from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from contextvars import copy_context
-from functools import cache, partial
+from functools import cache
 
 import numpy as np
 
-from tilewright.analysis.uniformity import uses_threads
 from tilewright.interpreter import exchanges
+from tilewright.interpreter.launches import run_launch
 from tilewright.interpreter.state import State, Write
 from tilewright.interpreter.tickets import roles_in
 from tilewright.interpreter.tiles import run_tile_operation
@@ -48,13 +44,13 @@ def run(
     The `fresh` tensors count as unwritten, and are filled with poison unless they are `zeroed`.
     """
     with np.errstate(all="ignore"):
-        machine = _Machine(function, arguments)
+        machine = Machine(function, arguments)
         for tensor in fresh:
             machine.leave_unwritten(tensor, poisons=tensor not in zeroed)
         machine.block(function.body)
 
 
-class _Machine(State):
+class Machine(State):
     def __init__(self, function: s.Function, arguments: Mapping[Buffer | Var, Array]) -> None:
         super().__init__(function, {**arguments, s.MAX_WORKERS: 1})
         self.manual_barriers = function.manual_barriers
@@ -135,7 +131,7 @@ class _Machine(State):
                 while len(self.in_flight) > stmt.pending:
                     self.land(self.in_flight.popleft())
             case s.Launch():
-                self.launch(stmt)
+                run_launch(stmt, self)
 
     def store(self, stmt: s.Store) -> None:
         buffer, (value, taint) = stmt.buffer, self.evaluate(stmt.value)
@@ -240,93 +236,6 @@ class _Machine(State):
             self.active = np.True_
         self.in_parallel, self.checker.lanes = False, None
 
-    def launch(self, launch: s.Launch) -> None:
-        checker, grid, self.launched = self.checker, self.sizes(launch.extents), launch
-        self.block(launch.setup)
-        self.thread = np.arange(launch.threads) if uses_threads(launch) else np.int64(0)
-        self.scalars[launch.thread] = self.thread, None
-
-        def position(number: int) -> tuple[int, ...]:
-            return tuple(map(int, np.unravel_index(number, grid, order="F")))
-
-        count, roles = math.prod(grid), self.roles(launch)
-        written = {buffer for buffer in self.written(launch.body) if buffer.space == "global" and count > 1}
-        checker.start_launch(lambda number: f"block {position(number)}", written, roles)
-        # These are defined to run one block at a time.
-        is_in_order = launch.in_order or launch.setup or any(group & written for group in checker.overlapping)
-        if roles.has_queue and count > 1 and not is_in_order:
-            run_round_robin(lambda number, pause: self.beside(pause).run_block(number, position(number)), range(count))
-        else:
-            for number in range(count):
-                self.run_block(number, position(number))
-        self.thread, checker.block, checker.lanes = np.int64(0), None, None
-
-    def run_block(self, number: int, position: tuple[int, ...]) -> None:
-        assert self.launched
-        self.checker.start_block(number, position)
-        self.scalars.update({var: (np.int64(at), None) for var, at in zip(self.launched.vars, position, strict=True)})
-        if self.thread.ndim:
-            self.watch_threads()
-        self.block(self.launched.body)
-        self.active, self.ended = np.True_, np.False_
-        self.in_flight.clear()
-
-    def beside(self, pause: Pause) -> _Machine:
-        """A machine for a block that takes turns with others."""
-        other = copy.copy(self)
-        other.scalars, other.memories, other.in_flight = dict(self.scalars), dict(self.memories), deque()
-        other.checker, other.pause = self.checker.for_another_block(), pause
-        return other
-
 
 def _simplest(lanes: Array) -> Array:
     return np.True_ if lanes.all() else lanes
-
-
-# Runs blocks round-robin. If each ran to its end, the first would empty a work queue, and no two would ever meet.
-
-
-_RESIDENT_BLOCKS = 8
-
-Pause = Callable[[], None]
-"""Lets each other resident block have a turn."""
-
-
-def run_round_robin(run_block: Callable[[int, Pause], None], numbers: Iterable[int]) -> None:
-    """Blocks start in order. Each has a thread for its stack, but only one runs at a time, so a run is repeatable."""
-    waiting, changed, queue = deque(numbers), threading.Condition(), deque(range(_RESIDENT_BLOCKS))
-
-    def await_turn(slot: int) -> None:
-        with changed:
-            changed.wait_for(lambda: not queue or queue[0] == slot)
-            if not queue:
-                raise CancelledError
-
-    def move(step: Callable[[], object]) -> None:
-        with changed:
-            if queue:
-                step()
-            changed.notify_all()
-
-    def pause(slot: int) -> None:
-        move(partial(queue.rotate, -1))
-        await_turn(slot)
-
-    def work(slot: int) -> None:
-        try:
-            await_turn(slot)
-            while waiting and queue:
-                run_block(waiting.popleft(), partial(pause, slot))
-            move(queue.popleft)
-        except CancelledError:
-            pass
-        except BaseException:
-            move(queue.clear)
-            raise
-
-    with ThreadPoolExecutor(_RESIDENT_BLOCKS, "tilewright-block") as pool:
-        try:
-            for slot in [pool.submit(copy_context().run, work, slot) for slot in range(_RESIDENT_BLOCKS)]:
-                slot.result()
-        finally:
-            move(queue.clear)

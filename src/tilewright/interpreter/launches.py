@@ -1,0 +1,64 @@
+"""Runs the blocks of a launch: one after another, or taking turns where they can affect each other."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections import deque
+from functools import partial
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from tilewright.analysis.uniformity import uses_threads
+from tilewright.interpreter.scheduler import Pause, run_round_robin
+from tilewright.ir import statements as s
+
+if TYPE_CHECKING:
+    from tilewright.interpreter.machine import Machine
+
+_RESIDENT_BLOCKS = 8
+
+
+def run_launch(launch: s.Launch, machine: Machine) -> None:
+    checker, grid, machine.launched = machine.checker, machine.sizes(launch.extents), launch
+    machine.block(launch.setup)
+    machine.thread = np.arange(launch.threads) if uses_threads(launch) else np.int64(0)
+    machine.scalars[launch.thread] = machine.thread, None
+
+    def position(number: int) -> tuple[int, ...]:
+        return tuple(map(int, np.unravel_index(number, grid, order="F")))
+
+    def take_turns(number: int, pause: Pause) -> None:
+        _run_block(launch, _beside(machine, pause), number, position(number))
+
+    count, roles = math.prod(grid), machine.roles(launch)
+    written = {buffer for buffer in machine.written(launch.body) if buffer.space == "global" and count > 1}
+    checker.start_launch(lambda number: f"block {position(number)}", written, roles)
+    # These are defined to run one block at a time.
+    is_in_order = launch.in_order or launch.setup or any(group & written for group in checker.overlapping)
+    if roles.has_queue and count > 1 and not is_in_order:
+        # If each block ran to its end, the first would empty a work queue, and no two would ever meet.
+        run_round_robin((partial(take_turns, number) for number in range(count)), _RESIDENT_BLOCKS)
+    else:
+        for number in range(count):
+            _run_block(launch, machine, number, position(number))
+    machine.thread, checker.block, checker.lanes = np.int64(0), None, None
+
+
+def _run_block(launch: s.Launch, machine: Machine, number: int, position: tuple[int, ...]) -> None:
+    machine.checker.start_block(number, position)
+    machine.scalars.update({var: (np.int64(at), None) for var, at in zip(launch.vars, position, strict=True)})
+    if machine.thread.ndim:
+        machine.watch_threads()
+    machine.block(launch.body)
+    machine.active, machine.ended = np.True_, np.False_
+    machine.in_flight.clear()
+
+
+def _beside(machine: Machine, pause: Pause) -> Machine:
+    """A machine for a block that takes turns with others."""
+    other = copy.copy(machine)
+    other.scalars, other.memories, other.in_flight = dict(machine.scalars), dict(machine.memories), deque()
+    other.checker, other.pause = machine.checker.for_another_block(), pause
+    return other
