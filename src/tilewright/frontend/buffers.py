@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from tilewright.analysis.simplify import simplify
 from tilewright.errors import CompileError
@@ -18,6 +18,9 @@ from tilewright.ir.expressions import Buffer, Const, Expr, Load, static_value
 from tilewright.ir.operators import Op
 from tilewright.ir.printer import format_shape
 from tilewright.ir.statements import Region, Store
+
+if TYPE_CHECKING:
+    from tilewright.frontend.pointers import Pointer
 
 _MAX_VECTOR_MOVE = 256
 
@@ -164,6 +167,20 @@ class WholeBuffer(_Array):
     def data(self) -> WholeBuffer:
         """For `T.Tensor(shape, dtype, x.data)`, an older spelling of a view."""
         return self
+
+    def access_ptr(
+        self,
+        access_mask: str | int,
+        ptr_type: str = "handle",
+        content_lanes: int = 1,
+        offset: object = 0,
+        extent: object = None,
+    ) -> Pointer:
+        """A pointer to the element at a flat, row-major `offset`."""
+        from tilewright.frontend.pointers import as_pointer, check_access_type
+
+        check_access_type("access_ptr", access_mask)
+        return as_pointer("access_ptr", self).advanced(as_index(offset, "a pointer's `offset`"))
 
     def load(self, indices: tuple[Expr, ...]) -> Expr:
         return Load(self.buffer, indices)

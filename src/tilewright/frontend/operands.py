@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from tilewright.errors import CompileError
 from tilewright.frontend.buffers import Element, Slice, WholeBuffer, steps_of
+from tilewright.frontend.pointers import Pointer
 from tilewright.frontend.tracer import tracer
 from tilewright.frontend.values import describe
 from tilewright.ir import build
@@ -24,12 +25,16 @@ def region(operation: str, operand: object, *, takes_steps: bool = False) -> Reg
         raise CompileError(f"{operation} cannot take a slice with a step", "T.copy the slice to or from a tile.")
     if isinstance(operand, WholeBuffer | Slice):
         return operand.region
+    if isinstance(operand, Pointer):
+        return Region(operand.whole.buffer, operand.indices)
     if isinstance(operand, Element):
         return Region(operand.buffer, tracer().freeze(*operand.place().indices))
     raise CompileError(f"{operation} takes buffers and slices of them, not {describe(operand)}")
 
 
 def point(operation: str, operand: object) -> Element:
+    if isinstance(operand, Pointer):
+        operand = operand.element()
     if not isinstance(operand, Element):
         raise CompileError(f"{operation} takes one element, as in `x[i]`, not {describe(operand)}")
     return operand.place()
@@ -92,9 +97,9 @@ def _spanning(origin: Region, extents: tuple[Expr, ...]) -> Region:
 def paired(operation: str, src: object, dst: object, *, target_rules: bool = False) -> tuple[Region, Region]:
     """Two regions of one shape, by the rules of `T.copy`. With `target_rules`, the target always sets the shape."""
     source, target = (region(operation, side, takes_steps=True) for side in (src, dst))
-    if isinstance(src, Element):
+    if isinstance(src, Element | Pointer):
         source = _spanning(source, target.extents)
-    elif isinstance(dst, Element):
+    elif isinstance(dst, Element | Pointer):
         target = _spanning(target, source.extents)
     mismatch = CompileError(
         f"{operation}: the shapes differ: {format_shape(source.extents)} from {source.buffer.name}, "

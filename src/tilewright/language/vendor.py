@@ -15,9 +15,7 @@ _FEATURES = {
     "Blackwell's tensor memory and clusters": """
         alloc_tmem tcgen05_* ClusterKernel alloc_cluster_barrier block_rank_in_cluster cluster_* copy_cluster clc_*
         *gemm_blockscaled float4_e2m1_unpacked WS* ws_op annotate_ws_schedule""",
-    "foreign code": """
-        call_extern call_pure_extern call_intrin import_source CUDASourceCodeKernel access_ptr address_of
-        tvm_access_ptr""",
+    "foreign code": "call_extern call_pure_extern call_intrin import_source CUDASourceCodeKernel",
     "one vendor's instructions": "ptx_* ldg* stg* lds* sts* __ldg ds_read_* tvm_mfma* tvm_rdna* *IntrinEmitter",
     "2:4 sparsity": "gemm_sp*",
     "cuRAND's streams": "rng_*",
