@@ -96,11 +96,11 @@ class _Array:
     scalar_remedy = "There is no array arithmetic: work on elements, inside `for i, j in T.Parallel(...)`."
 
     whole: WholeBuffer
-    region: Region
+    box: Region
 
     @property
     def name(self) -> str:
-        return self.region.buffer.name
+        return self.box.buffer.name
 
     @property
     def dtype(self) -> dtype:
@@ -108,7 +108,7 @@ class _Array:
 
     @property
     def shape(self) -> tuple[int | Value, ...]:
-        return tuple(map(size_value, self.region.extents))
+        return tuple(map(size_value, self.box.extents))
 
     def _refuse_arithmetic(self, *_: object) -> NoReturn:
         raise CompileError(f"{self!r} is not a scalar", self.scalar_remedy)
@@ -131,17 +131,17 @@ class Slice(_Array):
     """
 
     def __init__(self, whole: WholeBuffer, region: Region, steps: Mapping[int, int]) -> None:
-        self.whole, self.region, self.steps = whole, region, steps
+        self.whole, self.box, self.steps = whole, region, steps
 
     def __repr__(self) -> str:
-        return f"a {_sized(self.region.shape)} slice of {self.name}"
+        return f"a {_sized(self.box.shape)} slice of {self.name}"
 
     __bool__ = _Array._refuse_arithmetic
 
     def assign(self, source: object) -> None:
         if not isinstance(source, _Array):
             raise CompileError(f"cannot assign {describe(source)} to a slice", "Use T.fill for a scalar, or T.copy.")
-        reads, writes = source.region, self.region
+        reads, writes = source.box, self.box
         length = static_value(writes.shape[0])
         if len(writes.shape) != 1 or reads.shape != writes.shape or length is None or length > _MAX_VECTOR_MOVE:
             remedy = f"Use equal slices of one axis, of a constant length up to {_MAX_VECTOR_MOVE}; or T.copy."
@@ -156,12 +156,12 @@ class WholeBuffer(_Array):
     """A tensor parameter or a tile."""
 
     def __init__(self, buffer: Buffer, element_dtype: dtype | None = None) -> None:
-        self.buffer, self.whole, self.region = buffer, self, Region.whole(buffer)
+        self.buffer, self.whole, self.box = buffer, self, Region.whole(buffer)
         self.element_dtype = element_dtype or dtype(buffer.dtype)
 
     @property
     def strides(self) -> tuple[int | Value, ...]:
-        return tuple(map(size_value, self.buffer.strides or build.row_major_strides(self.region.shape)))
+        return tuple(map(size_value, self.buffer.strides or build.row_major_strides(self.box.shape)))
 
     @property
     def data(self) -> WholeBuffer:
@@ -192,7 +192,7 @@ class WholeBuffer(_Array):
         active.emit(Store(self.buffer, indices, self.element_dtype(value).expr))
 
     def __repr__(self) -> str:
-        return f"the {_sized(self.region.shape)} {'tile' if self.buffer.is_tile else 'tensor'} {self.name}"
+        return f"the {_sized(self.box.shape)} {'tile' if self.buffer.is_tile else 'tensor'} {self.name}"
 
     def __getitem__(self, subscript: object) -> Element | Slice:
         parts = subscript if isinstance(subscript, tuple | list) else (subscript,)
@@ -224,17 +224,17 @@ class WholeBuffer(_Array):
     def _position(self, part: object, axis: int) -> Expr:
         position = as_index(part, f"an index into {self.name}")
         from_end = isinstance(part, Integral) and int(part) < 0
-        return build.add(self.region.shape[axis], position) if from_end else position
+        return build.add(self.box.shape[axis], position) if from_end else position
 
     def _element_index(self, part: object, axis: int) -> Expr:
-        position, size = self._position(part, axis), self.region.shape[axis]
+        position, size = self._position(part, axis), self.box.shape[axis]
         if self.buffer.is_tile and isinstance(position, Const) and isinstance(size, Const):
             if not 0 <= position.value < size.value:
                 raise CompileError(f"index {part} is outside axis {axis} of {self!r}")
         return position
 
     def _extent(self, stop: object, start: Expr, step: int, axis: int) -> Expr:
-        edge = self.region.shape[axis] if step > 0 else build.index(-1)
+        edge = self.box.shape[axis] if step > 0 else build.index(-1)
         end = edge if stop is None else self._position(stop, axis)
         span = ((Affine.of(end) - Affine.of(start)) * (1 if step > 0 else -1)).expr
         # As `k * 32 // 2 : (k + 1) * 32 // 2` does, the ends may differ by a constant once they are simplified.

@@ -24,7 +24,7 @@ def region(operation: str, operand: object, *, takes_steps: bool = False) -> Reg
     if steps_of(operand) and not takes_steps:
         raise CompileError(f"{operation} cannot take a slice with a step", "T.copy the slice to or from a tile.")
     if isinstance(operand, WholeBuffer | Slice):
-        return operand.region
+        return operand.box
     if isinstance(operand, Pointer):
         return Region(operand.whole.buffer, operand.indices)
     if isinstance(operand, Element):
@@ -58,7 +58,7 @@ def tile_region(operation: str, operand: Operand) -> Region:
         )
     if static_shape(found.shape) is None:
         raise CompileError(f"{operation}: the shape {format_shape(found.shape)} must be known while compiling")
-    for start, extent, size in zip(found.origin, found.extents, operand.whole.region.shape, strict=True):
+    for start, extent, size in zip(found.origin, found.extents, operand.whole.box.shape, strict=True):
         if build.FALSE in (build.at_most(0, start), build.at_most(build.add(start, extent), size)):
             raise CompileError(f"{operation}: {describe(operand)} reaches outside that tile")
     return found

@@ -41,7 +41,7 @@ def new_buffer(
 class _Nibbles(WholeBuffer):
     def __init__(self, buffer: Buffer, kind: dtype, shape: tuple[Expr, ...]) -> None:
         super().__init__(buffer, kind)
-        self.region = Region(buffer, self.region.origin, self.region.axes, shape)
+        self.box = Region(buffer, self.box.origin, self.box.axes, shape)
 
     @staticmethod
     def _locate(indices: tuple[Expr, ...]) -> tuple[tuple[Expr, ...], Value]:

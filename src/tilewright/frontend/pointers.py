@@ -35,7 +35,7 @@ class Pointer:
 
         `aligned_run` promises that both lie in one aligned run of that many elements, as in a wide access.
         """
-        shape, count = self.whole.region.shape, build.index(count)
+        shape, count = self.whole.box.shape, build.index(count)
         if count is build.ZERO:
             return Element(self.whole, self.indices)
         if not shape:
@@ -68,7 +68,7 @@ def as_pointer(operation: str, operand: object) -> Pointer:
         case Element():
             return Pointer(operand.whole, operand.place().indices)
         case WholeBuffer() | Slice():
-            return Pointer(operand.whole, operand.region.origin)
+            return Pointer(operand.whole, operand.box.origin)
     raise CompileError(
         f"{operation} takes a place in a buffer, not {describe(operand)}",
         'Give `x[i, j]`, a slice, or `T.access_ptr(x[i, j], "r")`.',

@@ -25,7 +25,7 @@ def print(obj: object = None, msg: str = "", warp_group_id: int = 0, warp_id: in
     if not isinstance(obj, WholeBuffer | Slice):
         tracer().settle()
         return tracer().emit(Print(prefix + "{}", (as_value_or_pair(obj).expr,)))
-    with each_element(obj.region.shape, serial=True) as position:
-        indices = indices_in(obj, obj.region, position)
+    with each_element(obj.box.shape, serial=True) as position:
+        indices = indices_in(obj, obj.box, position)
         text = f"{prefix}{obj.name}[{', '.join('{}' for _ in indices)}] = {{}}"
         return tracer().emit(Print(text, (*indices, Element(obj.whole, indices).place().expr)))

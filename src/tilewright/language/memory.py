@@ -74,7 +74,7 @@ def view(src: WholeBuffer, shape: object = None, dtype: object = None) -> WholeB
     if not isinstance(src, WholeBuffer) or src.buffer.space == "local":
         raise CompileError(f"a view is of a whole tensor, shared tile or fragment, not {describe(src)}")
     old, kind = src.buffer, src.dtype if dtype is None else Dtype(dtype)
-    extents = src.region.shape if shape is None else as_extents(shape, "a view's shape")
+    extents = src.box.shape if shape is None else as_extents(shape, "a view's shape")
     if old.is_tile and static_shape(extents) is None:
         raise CompileError(f"a view of a tile needs a shape that is known while compiling, not {format_shape(extents)}")
     for sizes in (extents, old.shape):  # No statement declares a view, so no pass follows its shape's variables.
@@ -86,7 +86,7 @@ def view(src: WholeBuffer, shape: object = None, dtype: object = None) -> WholeB
     if old.strides not in (None, build.row_major_strides(old.shape)):
         raise CompileError(f"{src.name} is strided, so it has no row-major view")
     result = new_buffer(src.name, extents, kind, old.space)
-    same_size = build.equal(build.product([*extents, kind.bits]), build.product([*src.region.shape, src.dtype.bits]))
+    same_size = build.equal(build.product([*extents, kind.bits]), build.product([*src.box.shape, src.dtype.bits]))
     rule = f"a view ({format_shape(extents)} of {kind}) must have as many bits as {src!r} of {src.dtype}"
     if same_size is build.FALSE:
         raise CompileError(rule)

@@ -88,8 +88,8 @@ def _reduce_in_thread(reduction: Reduce, source: WholeBuffer, target: WholeBuffe
     dtype, op = target.buffer.dtype, reduction.op
     if may_overlap(reduction.source, reduction.target, tracer().annotations.facts):
         staged = alloc_local(tuple(map(Value, reduction.source.shape)), source.dtype)
-        move(source, staged, reduction.source, staged.region)
-        reduction, source = replace(reduction, source=staged.region), staged
+        move(source, staged, reduction.source, staged.box)
+        reduction, source = replace(reduction, source=staged.box), staged
 
     def include(total: Element, value: Value) -> None:
         total.store(Value(combined(op, total.expr, convert(value, dtype.working).expr, reduction.propagate_nan)))

@@ -72,8 +72,8 @@ def move(src: Operand, dst: Operand, source: Region, target: Region) -> None:
     if overlaps or (between_tensors and shape is not None and 0 < math.prod(shape) <= _MAX_STAGED):
         allocate = alloc_local if per_thread else alloc_fragment
         staged = allocate(tuple(map(Value, source.shape)), _unpacked_type(src.whole.dtype))
-        move(src, staged, source, staged.region)
-        src, source = staged, staged.region
+        move(src, staged, source, staged.box)
+        src, source = staged, staged.box
     elif between_tensors and source.buffer.memory is not target.buffer.memory:
         alike = [(box.origin, box.axes, box.buffer.dtype, box.buffer.base) for box in (source, target)]
         keeps_index = alike[0] == alike[1] and steps_of(src) == steps_of(dst)
@@ -219,7 +219,7 @@ def im2col(
     _, height, width, channels, rows, columns = sizes
     down, across = ((size + 2 * pad - dilation * (kernel - 1) - 1) // stride + 1 for size in (height, width))
     tracer().settle()
-    with caching("T.im2col", None, eviction_policy, img), each_element(col.region.shape, serial=False) as position:
+    with caching("T.im2col", None, eviction_policy, img), each_element(col.box.shape, serial=False) as position:
         p, q = map(Value.index, position)
         pixel, column = nhw_step * rows + p, c_step * columns + q
         tap, channel = column // channels, column % channels
