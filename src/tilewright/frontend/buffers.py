@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 from tilewright.analysis.simplify import simplify
 from tilewright.errors import CompileError
@@ -124,14 +124,32 @@ class _Array:
     __neg__ = __lt__ = __gt__ = __le__ = __ge__ = __matmul__ = __iter__ = _refuse_arithmetic
 
 
+class Range(NamedTuple):
+    """A slice's first index and length along one axis of its buffer."""
+
+    min: int | Value
+    extent: int | Value
+
+
 class Slice(_Array):
     """`buffer[i, a:b]` or `buffer[i, a:b:step]`: an operand for tile operations.
 
-    `steps` has those that are not 1, by the buffer's axis. `region` then gives the first element and the counts.
+    `steps` has those that are not 1, by the buffer's axis. `box` then gives the first element and the counts.
     """
 
-    def __init__(self, whole: WholeBuffer, region: Region, steps: Mapping[int, int]) -> None:
-        self.whole, self.box, self.steps = whole, region, steps
+    def __init__(self, whole: WholeBuffer, box: Region, steps: Mapping[int, int]) -> None:
+        self.whole, self.box, self.steps = whole, box, steps
+
+    @property
+    def buffer(self) -> WholeBuffer:
+        return self.whole
+
+    @property
+    def region(self) -> tuple[Range, ...]:
+        """A range for each axis of the buffer. One that a scalar index picks has extent 1."""
+        if self.steps:
+            raise CompileError(f"{self!r} has a step, which `.region` cannot describe", "Use its `.shape`.")
+        return tuple(map(Range, map(_index_value, self.box.origin), map(_index_value, self.box.extents)))
 
     def __repr__(self) -> str:
         return f"a {_sized(self.box.shape)} slice of {self.name}"
@@ -267,6 +285,10 @@ def _axes(count: int) -> str:
 
 def _sized(shape: tuple[Expr, ...]) -> str:
     return format_shape(shape) + "-element" * (len(shape) == 1)
+
+
+def _index_value(index: Expr) -> int | Value:
+    return size_value(index) if isinstance(index, Const) else Value.index(index)
 
 
 def size_value(size: Expr) -> int | Value:
