@@ -208,7 +208,7 @@ def test_a_call_in_place_that_is_proved_safe_runs_its_blocks_in_any_order(name):
     assert_same(x, expected)
     assert any("aliases=[(0, 1)]" in part for part in variants_of(kernel)) and "conservative" not in variants_of(kernel)
     program = specialize(scaled_rows.function, overlapping=True, aliases=[scaled_rows.function.params])
-    assert program.disjoint and not program.body[-1].in_order
+    assert program.disjoint and program.body[-1].progress == "independent"
     with pytest.raises(tw.KernelError, match="a row starts below zero"):
         kernel(y := -x, y)
     kernel(x[:4], x[1:])

@@ -36,7 +36,7 @@ def run_launch(launch: s.Launch, machine: Machine) -> None:
     written = {buffer for buffer in machine.written(launch.body) if buffer.space == "global" and count > 1}
     checker.start_launch(lambda number: f"block {position(number)}", written, roles)
     # These are defined to run one block at a time.
-    is_in_order = launch.in_order or launch.setup or any(group & written for group in checker.overlapping)
+    is_in_order = launch.progress == "serial" or launch.setup or any(group & written for group in checker.overlapping)
     if roles.has_queue and count > 1 and not is_in_order:
         # If each block ran to its end, the first would empty a work queue, and no two would ever meet.
         run_round_robin((partial(take_turns, number) for number in range(count)), _RESIDENT_BLOCKS)

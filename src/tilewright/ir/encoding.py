@@ -208,7 +208,9 @@ class _Decoder:
         raise UnknownName(tag)
 
     def _record(self, record: Mapping[str, Json]) -> Any:
-        kind = _named(self._vocabulary.kinds, record["kind"])
+        kind, record = _named(self._vocabulary.kinds, record["kind"]), dict(record)
+        if "in_order" in record:  # The first release had only these two modes.
+            record["progress"] = "serial" if record.pop("in_order") else "independent"
         for name in record.keys() - {"kind", *stored_fields(kind)}:
             raise UnknownName(f"{record['kind']}.{name}")
         parts = {name: self.value(record[name]) for name in stored_fields(kind) if name in record}

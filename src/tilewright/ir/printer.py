@@ -175,7 +175,9 @@ class _Printer:
             case s.Parallel():
                 return f"for {self.list(stmt.vars)} in parallel({self.list(stmt.extents)}):"
             case s.Launch():
-                options = f"{self.name(stmt.thread)} < {stmt.threads}{', in_order' if stmt.in_order else ''}"
+                options = f"{self.name(stmt.thread)} < {stmt.threads}"
+                if stmt.progress != "independent":
+                    options += f", {stmt.progress}"
                 if stmt.spare_threads:
                     options += f", spare_threads={stmt.spare_threads}"
                 if order := stmt.order:

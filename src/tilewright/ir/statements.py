@@ -510,9 +510,19 @@ class BlockOrder:
     width: Expr
 
 
+Progress = Literal["independent", "ordered", "coresident", "serial"]
+"""Which blocks of a launch are sure to run while one of them waits.
+
+- `independent`: none. They run in any order.
+- `ordered`: they start in order, as many at once as fit. So a block may wait for earlier ones, or for any if all fit.
+- `coresident`: all of them, or the launch fails.
+- `serial`: none. Each starts when the one before it has ended.
+"""
+
+
 @dataclass(frozen=True, eq=False)
 class Launch(Stmt):
-    """A grid of blocks, in any order, or with `in_order` one at a time. `thread` is a thread's number in its block.
+    """A grid of blocks. `thread` is a thread's number in its block.
 
     Blocks are shared out among at most `MAX_WORKERS` workers. Each runs `setup` before its first block, and what that
     allocates lasts from one of its blocks to the next.
@@ -524,7 +534,7 @@ class Launch(Stmt):
     setup: Block
     body: Block
     order: BlockOrder | None = None
-    in_order: bool = False
+    progress: Progress = "independent"
     spare_threads: int = field(default=0, metadata=LOWERED)
     """The last so many only fill up a GPU's warp, and take part in nothing but parallel loops and tile operations."""
 
@@ -532,6 +542,10 @@ class Launch(Stmt):
     def threads(self) -> int:
         assert self.thread.limits
         return self.thread.limits[1] + 1
+
+    @property
+    def has_waits(self) -> bool:
+        return self.progress in ("ordered", "coresident")
 
     @property
     def counters(self) -> tuple[tuple[Var, Expr], ...]:

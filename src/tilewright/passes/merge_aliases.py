@@ -26,7 +26,7 @@ def specialize(function: s.Function, *, overlapping: bool, aliases: Iterable[tup
     """The program for a call whose arguments overlap in this way. Its blocks run in order unless that cannot matter."""
     merged = merge_aliases(function, dict(aliases)) if aliases else None
     if overlapping and not merged:
-        return rewrite_launches(function, lambda launch: replace(launch, in_order=True))
+        return rewrite_launches(function, lambda launch: replace(launch, progress="serial"))
     return fast_variant(merged or function)
 
 

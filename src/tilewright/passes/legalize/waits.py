@@ -39,7 +39,7 @@ def bound_waits(function: s.Function) -> s.Function:
     def rule(launch: s.Launch) -> s.Launch:
         if not any(isinstance(stmt, s.While) and _is_wait(stmt) for stmt in walk(launch.body)):
             return launch
-        return replace(launch, body=rewrite_statements(launch.body, bound), in_order=True)
+        return replace(launch, body=rewrite_statements(launch.body, bound), progress="serial")
 
     return rewrite_launches(function, rule)
 

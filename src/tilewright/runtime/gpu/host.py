@@ -89,7 +89,8 @@ class Host:
             for tensor in temporaries
         ]
         self.values.update(zip(temporaries, map(device.view, owners), strict=True))
-        device.launch(self.program, kernel, 1 if kernel.in_order else blocks, [*map(self.argument, kernel.parameters)])
+        blocks = 1 if kernel.progress == "serial" else blocks
+        device.launch(self.program, kernel, blocks, [*map(self.argument, kernel.parameters)])
         if has_records:
             self.report(device.read(self.values[RECORDS]))
 

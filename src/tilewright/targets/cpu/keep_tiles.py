@@ -82,7 +82,7 @@ class _Keeper:
         self.candidates = find_candidates(launch, dependences, self.origins)
         self.sharers = Counter(candidate.copy.source.buffer for candidate in self.candidates)
         self.on_host: dict[Expr, Let] = {}
-        self.order = self._block_order() if self.candidates and not launch.in_order else None
+        self.order = self._block_order() if self.candidates and launch.progress == "independent" else None
 
     def statements(self, report: Report) -> list[Stmt]:
         setup, replacements, homes = list(self.launch.setup), {}, {}

@@ -62,7 +62,8 @@ class KernelModule:
         with code.when(rough_count >= _MAX_BLOCKS, likely=False):
             code.ret(len(self.assertions))
         cost = host(block_nanoseconds(launch, self._isa.lanes))
-        workers = code.const(1, INDEX) if launch.in_order else code.call(abi.PLAN, [blocks, cost], INDEX)
+        is_serial = launch.progress == "serial"
+        workers = code.const(1, INDEX) if is_serial else code.call(abi.PLAN, [blocks, cost], INDEX)
 
         touched = {region.buffer for stmt in walk([launch]) for region in _addressed(stmt)}
         # Shapes and strides are needed for addressing, even where no expression names them.
@@ -110,9 +111,8 @@ class KernelModule:
         for parameter, argument in zip(names, arguments, strict=True):
             if isinstance(parameter, Buffer) and (parameter.is_tile or self._function.disjoint):
                 argument.ref.add_attribute("noalias")
-        self._emitter.block(
-            body, self._scope(code, scratch, facts, names, arguments).nested(is_concurrent=not launch.in_order)
-        )
+        scope = self._scope(code, scratch, facts, names, arguments)
+        self._emitter.block(body, scope.nested(is_concurrent=launch.progress != "serial"))
         return code.finish(0)
 
 

@@ -99,18 +99,18 @@ def _compile(
         launch, name = context.launch, re.sub(r"\W", "_", function.name, flags=re.ASCII) + "_kernel"
         name += f"_{number}" if len(lowered) > 1 else ""
         _check_arrays(launch, architecture)
-        most = MAX_BLOCKS if launch.in_order else architecture.most_blocks(launch.threads)
+        most = MAX_BLOCKS if launch.progress == "serial" else architecture.most_blocks(launch.threads)
         starts[original], started, first_block = start_grid(original, most, facts)
         parameters = _parameters(unlowered, launch.body, shaped)
         parameters += [*first_block.variables, *architecture.extra_parameters(launch.body)]
         instructions = architecture.instructions(module, name, parameters, context)
         emit_kernel(first_block, parameters, instructions, context, messages)
         size, workspace = shared_bytes(launch.body), tuple(allocated(launch.setup))
-        kernels[started] = Kernel(name, launch.threads, size, tuple(parameters), workspace, launch.in_order)
+        kernels[started] = Kernel(name, launch.threads, size, tuple(parameters), workspace, launch.progress)
         report.measure(original, threads=launch.threads, shared_bytes=size)
         if schedule.instruction_order != "auto" and not architecture.orders_instructions:
             report.note(launch, "ignored", "`instruction_order`: this GPU's own assembler orders the instructions")
-        if launch.in_order:
+        if launch.progress == "serial":
             text = "one block of threads runs the blocks, one after another"
             report.warn(launch, "in order", text, "Avoid waits between blocks, and copies that overlap themselves.")
     assembly, llvm = architecture.generate(module, kernels, schedule, report)

@@ -49,7 +49,7 @@ def emit_kernel(
         code.builder.branch(end)
         code.builder.position_at_end(end)
 
-    if launch.in_order:
+    if launch.progress == "serial":
         with code.count(evaluator.short(build.product(launch.extents))) as number:
             run_block(number.to(UINT32))
             instructions.barrier("block")
@@ -98,7 +98,8 @@ _STRIP = 8
 
 def rasterize(launch: Launch, report: Report) -> Launch:
     """Worth it where one tensor is read by the first axis of the grid alone, and another by the second."""
-    if launch.in_order or len(launch.vars) < 2 or not any(isinstance(stmt, Gemm) for stmt in walk(launch.body)):
+    has_gemm = any(isinstance(stmt, Gemm) for stmt in walk(launch.body))
+    if launch.progress != "independent" or len(launch.vars) < 2 or not has_gemm:
         return launch
     reads = (region for stmt in walk(launch.body) for region in regions_read(stmt) if region.buffer.space == "global")
     users = {tuple(any(var in index.variables for index in read.origin) for var in launch.vars[:2]) for read in reads}
@@ -133,4 +134,4 @@ def allocate_workspace(launch: s.Launch) -> s.Launch:
     small = [s.Alloc(tile) for tile in tiles if tile not in tensors]
     body = s.Block([*small, *(substitute(launch.body, {}, tensors) if tensors else launch.body)])
     setup = s.Block(map(s.Alloc, tensors.values()))
-    return replace(launch, setup=setup, body=body, in_order=launch.in_order or bool(tensors))
+    return replace(launch, setup=setup, body=body, progress="serial" if tensors else launch.progress)

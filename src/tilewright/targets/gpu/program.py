@@ -9,7 +9,7 @@ from tilewright.ir import build
 from tilewright.ir.dtypes import BOOL, INT64, UINT8, DType
 from tilewright.ir.expressions import Buffer, Expr, Var
 from tilewright.ir.report import Report
-from tilewright.ir.statements import Block, Launch, Print
+from tilewright.ir.statements import Block, Launch, Print, Progress
 
 MAP_ALIGNMENT = 128
 MAX_BLOCKS = 2**31 - 1
@@ -58,7 +58,7 @@ class Kernel:
     shared_bytes: int
     parameters: tuple[Parameter, ...]
     workspace: tuple[Buffer, ...]
-    in_order: bool
+    progress: Progress
 
 
 @dataclass(frozen=True)

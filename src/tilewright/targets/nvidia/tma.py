@@ -122,7 +122,7 @@ def select_tma_loads(body: s.Block, context: Context) -> s.Block:
     assertions = (stmt for stmt in walk(body) if isinstance(stmt, s.Assert))
     by_thread = [*uniformity.divergent, *filter(uniformity.varies, assertions)]
     may_lack_thread_0 = any(isinstance(stmt, s.Exit | s.Assert) for stmt in walk(by_thread))
-    if context.launch.in_order or context.launch.spare_threads or may_lack_thread_0:
+    if context.launch.progress == "serial" or context.launch.spare_threads or may_lack_thread_0:
         return body
     inner = bound_variables(body) | context.facts.extents.keys()
 
