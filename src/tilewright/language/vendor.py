@@ -18,7 +18,6 @@ _FEATURES = {
     "foreign code": "call_extern call_pure_extern call_intrin import_source CUDASourceCodeKernel",
     "one vendor's instructions": "ptx_* ldg* stg* lds* sts* __ldg ds_read_* tvm_mfma* tvm_rdna* *IntrinEmitter",
     "2:4 sparsity": "gemm_sp*",
-    "cuRAND's streams": "rng_*",
 }
 
 
