@@ -77,7 +77,7 @@ def test_a_pair_may_be_chosen_and_shuffled_and_has_a_safe_value(run):
 @pytest.mark.parametrize(
     "operation",
     [
-        lambda pairs, nibbles, plain: pairs[0, 0] + pairs[0, 1],
+        lambda pairs, nibbles, plain: pairs[0, 0] < pairs[0, 1],
         lambda pairs, nibbles, plain: abs(pairs[0, 0]),
         lambda pairs, nibbles, plain: T.exp(pairs[0, 0]),
         lambda pairs, nibbles, plain: T.if_then_else(plain[0, 0] > 0, pairs[0, 0], 1),

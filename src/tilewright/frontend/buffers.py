@@ -31,11 +31,11 @@ class Element(Value):
     def __init__(self, whole: WholeBuffer, indices: tuple[Expr, ...]) -> None:
         super().__init__(whole.load(indices))
         self.whole, self.buffer, self.indices = whole, whole.buffer, indices
-        self.is_pair = whole.dtype.is_pair
+        self.is_vector = whole.dtype.is_vector
 
     @property
     def dtype(self) -> dtype:
-        return self.whole.dtype if self.whole.dtype.bits > 4 else super().dtype
+        return self.whole.dtype if self.whole.dtype.width > 4 else super().dtype
 
     def freeze(self, name: str = "t") -> None:
         self.indices = tracer().freeze(*self.indices)
@@ -110,6 +110,11 @@ class _Array:
     def shape(self) -> tuple[int | Value, ...]:
         return tuple(map(size_value, self.box.extents))
 
+    def elements(self) -> list[Element]:
+        """Each element of a box that has one axis, of constant length."""
+        positions = map(build.index, range(static_value(self.box.shape[0]) or 0))
+        return [Element(self.whole, indices_in(self, self.box, [position])) for position in positions]
+
     def _refuse_arithmetic(self, *_: object) -> NoReturn:
         raise CompileError(f"{self!r} is not a scalar", self.scalar_remedy)
 
@@ -156,18 +161,28 @@ class Slice(_Array):
 
     __bool__ = _Array._refuse_arithmetic
 
+    @property
+    def vector_length(self) -> int | None:
+        """The number of elements, if they lie along one axis and are few enough to be moved one by one."""
+        length = static_value(self.box.shape[0]) if len(self.box.shape) == 1 else None
+        return length if length is not None and length <= _MAX_VECTOR_MOVE else None
+
     def assign(self, source: object) -> None:
-        if not isinstance(source, _Array):
-            raise CompileError(f"cannot assign {describe(source)} to a slice", "Use T.fill for a scalar, or T.copy.")
-        reads, writes = source.box, self.box
-        length = static_value(writes.shape[0])
-        if len(writes.shape) != 1 or reads.shape != writes.shape or length is None or length > _MAX_VECTOR_MOVE:
-            remedy = f"Use equal slices of one axis, of a constant length up to {_MAX_VECTOR_MOVE}; or T.copy."
-            raise CompileError(f"cannot assign {source!r} to {self!r}", remedy)
-        positions = [(build.index(position),) for position in range(length)]
-        values = [Element(source.whole, indices_in(source, reads, position)) for position in positions]
-        for position, value in zip(positions, values, strict=True):
-            self.whole.store(indices_in(self, writes, position), value)
+        from tilewright.frontend.vectors import lanes_of, vector_type
+
+        length, values = self.vector_length, source
+        if isinstance(source, _Array):
+            if length is None or source.box.shape != self.box.shape:
+                remedy = f"Use equal slices of one axis, of a constant length up to {_MAX_VECTOR_MOVE}; or T.copy."
+                raise CompileError(f"cannot assign {source!r} to {self!r}", remedy)
+            values = source.elements()
+        elif kind := vector_type(source):
+            values = lanes_of(source, kind.lanes)
+        if not isinstance(values, list | tuple) or len(values) != length:
+            remedy = "Use T.fill for a scalar, or T.copy. A vector or a list needs a slice of its own length."
+            raise CompileError(f"cannot assign {describe(source)} to {self!r}", remedy)
+        for position, value in enumerate(values):
+            self.whole.store(indices_in(self, self.box, [build.index(position)]), value)
 
 
 class WholeBuffer(_Array):

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
+import re
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from tilewright.errors import CompileError
 from tilewright.ir.dtypes import BY_NAME, DType
-
-if TYPE_CHECKING:
-    from tilewright.frontend.values import Value
 
 ALIASES = {
     "float": "float32",
@@ -32,10 +30,18 @@ ALIASES = {
 _STORED_AS = {
     "tfloat32": "float32",
     **dict.fromkeys(("int4", "uint4", "float4_e2m1fn"), "uint8"),
-    **dict.fromkeys(("float16x2", "bfloat16x2"), "uint32"),
-    "float32x2": "uint64",
 }
-"""The types that the IR does not have. `packed` spells out the 4-bit ones and the pairs in integer arithmetic."""
+"""The scalar types that the IR does not have. `packed` spells out the 4-bit ones in integer arithmetic."""
+
+LANE_COUNTS = (2, 4, 8, 16, 32, 64)
+_VECTOR = re.compile(rf"(.*[^_])x({'|'.join(map(str, LANE_COUNTS))})")
+WORD_BITS = 64
+"""A vector of up to so many bits is one integer in the IR."""
+
+
+def _split(name: str) -> tuple[str, int]:
+    """The type of a lane, and the number of lanes."""
+    return (found[1], int(found[2])) if (found := _VECTOR.fullmatch(name)) else (name, 1)
 
 
 def _canonical(spelling: object) -> str:
@@ -48,10 +54,20 @@ def _canonical(spelling: object) -> str:
         name = str(spelling).removeprefix("torch.")
     else:
         name = ""
-    name = ALIASES.get(name, name)
-    if name not in BY_NAME and name not in _STORED_AS:
-        raise CompileError(f"{spelling!r} is not a dtype", f"The dtypes are {', '.join([*BY_NAME, *_STORED_AS])}.")
-    return name
+    lane, count = _split(name)
+    lane = ALIASES.get(lane, lane)
+    if (lane not in BY_NAME and lane not in _STORED_AS) or (lane == "bool" and count > 1):
+        remedy = f"The dtypes are {', '.join([*BY_NAME, *_STORED_AS])}, and vectors of numbers such as float16x2."
+        raise CompileError(f"{spelling!r} is not a dtype", remedy)
+    return lane if count == 1 else f"{lane}x{count}"
+
+
+def is_dtype(thing: object) -> bool:
+    try:
+        _canonical(thing)
+    except CompileError:
+        return False
+    return True
 
 
 def element_type(spelling: object) -> DType:
@@ -70,31 +86,66 @@ class dtype(str):
         return super().__new__(cls, _canonical(spelling))
 
     @property
-    def storage(self) -> DType:
-        return BY_NAME[_STORED_AS.get(self, self)]
+    def lanes(self) -> int:
+        return _split(self)[1]
 
-    @property
-    def is_packed(self) -> bool:
-        return self in _STORED_AS and self != "tfloat32"
-
-    @property
-    def is_pair(self) -> bool:
-        return self.endswith("x2")
+    def with_lanes(self, lanes: int) -> dtype:
+        return dtype(f"{_split(self)[0]}x{lanes}".removesuffix("x1"))
 
     @property
     def bits(self) -> int:
-        return 4 if _STORED_AS.get(self) == "uint8" else self.storage.bits
+        """The bits of one lane."""
+        lane = _split(self)[0]
+        return 4 if _STORED_AS.get(lane) == "uint8" else BY_NAME[_STORED_AS.get(lane, lane)].bits
+
+    @property
+    def width(self) -> int:
+        """The bits of all lanes together."""
+        return self.bits * self.lanes
 
     @property
     def bytes(self) -> int:
-        return self.storage.bytes
+        return -(-self.width // 8)
+
+    itemsize = bytes
+
+    @property
+    def storage(self) -> DType:
+        if not self.is_vector:
+            return BY_NAME[_STORED_AS.get(self, self)]
+        if self.width > WORD_BITS:
+            raise CompileError(
+                f"a {self} has over {WORD_BITS} bits, so it can be a value but not a buffer's element or a variable",
+                f"Keep {self.with_lanes(1)} elements, and move {self.lanes} at once as a slice: `x[i : i + n] = v`.",
+            )
+        return BY_NAME[f"uint{self.width}"]
+
+    @property
+    def is_vector(self) -> bool:
+        return self.lanes > 1
+
+    @property
+    def is_packed(self) -> bool:
+        return self.is_vector or self.bits == 4
+
+    def is_float4(self) -> bool:
+        return self.startswith("float4")
+
+    def is_float4_e2m1fn(self) -> bool:
+        return self.startswith("float4_e2m1fn")
+
+    def is_float4_e2m1_unpacked(self) -> bool:
+        return self.startswith("float4_e2m1_unpacked")
 
     def as_torch(self) -> Any:
         import torch
 
-        return getattr(torch, {"int4": "int8", "float4_e2m1fn": "float4_e2m1fn_x2"}.get(self, self.storage.name))
+        if self in ("float4_e2m1fn", "float4_e2m1fnx2"):
+            return torch.float4_e2m1fn_x2
+        return torch.int8 if self == "int4" else getattr(torch, self.storage.name)
 
-    def __call__(self, value: object) -> Value:
-        from tilewright.frontend.packed import cast
+    def __call__(self, *values: object, is_size_var: bool = False) -> Any:
+        """Convert a value, or make a vector of one value for each lane."""
+        from tilewright.frontend.vectors import construct
 
-        return cast(value, self)
+        return construct(self, values)

@@ -1,4 +1,4 @@
-"""Types that share a machine word: 4-bit values, two to a byte, and pairs of floats. The IR sees only the integers.
+"""4-bit types, which are stored two to a byte. The IR sees only the bytes.
 
 A 4-bit element reads as an int8 or, for float4, a float16. The even one of a byte's two is in its low bits.
 """
@@ -6,17 +6,15 @@ A 4-bit element reads as an int8 or, for float4, a float16. The even one of a by
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from typing import Any, TypeGuard
 
 from tilewright.errors import CompileError
 from tilewright.frontend.buffers import WholeBuffer
 from tilewright.frontend.dtypes import dtype
 from tilewright.frontend.limits import MAX_SIZE
 from tilewright.frontend.tracer import tracer
-from tilewright.frontend.values import Pair, Value, as_value, binary, convert, converted_exactly, select
+from tilewright.frontend.values import Value, binary, convert, converted_exactly, select
 from tilewright.ir import build
-from tilewright.ir.dtypes import BOOL, BY_NAME, FLOAT16, FLOAT32, INT8, INT32, UINT8, UINT16
+from tilewright.ir.dtypes import BOOL, BY_NAME, FLOAT16, FLOAT32, INT8, INT32, UINT8, UINT16, DType
 from tilewright.ir.expressions import Buffer, Expr, Load, Space, static_value
 from tilewright.ir.operators import Op
 from tilewright.ir.printer import format_shape
@@ -30,7 +28,7 @@ def new_buffer(
 ) -> WholeBuffer:
     if math.prod(static_value(extent) or 1 for extent in shape) > MAX_SIZE and build.ZERO not in shape:
         raise CompileError(f"a buffer holds fewer than 2⁴⁷ elements, not {format_shape(shape)}")
-    if kind.bits > 4:
+    if kind.width > 4:
         return WholeBuffer(Buffer(name, shape, kind.storage, space, strides), kind)
     if strides or not shape or (static_value(shape[-1]) or 0) % 2:
         raise CompileError(f"a {kind} buffer is contiguous, with an even last axis; {format_shape(shape)} is not")
@@ -78,52 +76,32 @@ def _encoded(value: object, kind: dtype) -> Value:
     return convert(code, UINT8)
 
 
-def _is_pair(thing: object) -> TypeGuard[Value]:
-    return isinstance(thing, Value) and thing.is_pair
-
-
-def halves(thing: object) -> tuple[Value, Value]:
-    if not _is_pair(thing):
-        return as_value(thing), as_value(thing)
-    half, word = BY_NAME[thing.dtype.removesuffix("x2")], Value(thing.expr)
-    low, high = (convert(part, BY_NAME[f"uint{half.bits}"]).expr for part in (word, word >> half.bits))
-    return Value(build.reinterpret(low, half)), Value(build.reinterpret(high, half))
-
-
-def _joined(parts: tuple[object, object], kind: dtype) -> Pair:
-    half = BY_NAME[kind.removesuffix("x2")]
-    low, high = (
-        convert(Value(build.reinterpret(convert(part, half).expr, BY_NAME[f"uint{half.bits}"])), kind.storage)
-        for part in parts
-    )
-    return Pair(binary(Op.OR, low, high << half.bits).expr, kind)
-
-
-def on_both_halves(function: Callable[..., Any], *operands: object) -> Pair:
-    kind = next((operand.dtype for operand in operands if _is_pair(operand)), None)
-    if kind is None:
-        raise CompileError("two-lane math takes float16x2, bfloat16x2 or float32x2", "Use T.reinterpret or T.view.")
-    low, high = (function(*parts) for parts in zip(*map(halves, operands), strict=True))
-    return _joined((low, high), kind)
-
-
 def cast(value: object, kind: dtype) -> Value:
-    """A conversion that the program asks for."""
+    """A conversion of a scalar that the program asks for."""
+    return _decoded(_encoded(value, kind), kind) if kind.bits == 4 else converted_exactly(value, kind.storage)
+
+
+def to_code(value: object, kind: dtype) -> Value:
+    """The bits of a scalar in a type, as an unsigned integer."""
     if kind.bits == 4:
-        return _decoded(_encoded(value, kind), kind)
-    if kind.is_packed:
-        return _joined(halves(value), kind)
-    return converted_exactly(value, kind.storage)
+        return _encoded(value, kind)
+    number = cast(value, kind)
+    return convert(number, UINT8) if kind == "bool" else Value(build.reinterpret(number.expr, unsigned(kind.bits)))
+
+
+def from_code(code: Value, kind: dtype) -> Value:
+    """The scalar whose bits are the lowest of an unsigned integer."""
+    code = convert(code, unsigned(kind.bits))
+    if kind.bits == 4:
+        return _decoded(code & 15, kind)
+    return convert(code, BOOL) if kind == "bool" else Value(build.reinterpret(code.expr, kind.storage))
+
+
+def unsigned(bits: int) -> DType:
+    return BY_NAME[f"uint{max(bits, 8)}"]
 
 
 def stored_throughout(value: object, kind: dtype) -> Expr:
     """What each unit of a buffer's memory holds where all of its elements are `value`."""
-    return (_encoded(value, kind) * convert(0x11, UINT8) if kind.bits == 4 else cast(value, kind)).expr
-
-
-def reinterpreted(value: Value, kind: dtype) -> Value:
-    source, target = value.expr.dtype, kind.storage
-    if source.bits != kind.bits or (BOOL in (source, target) and source is not target):
-        raise CompileError(f"T.reinterpret needs numeric types of one width, not {value.dtype} and {kind}")
-    bits = build.reinterpret(value.expr, target)
-    return Pair(bits, kind) if kind.is_packed else Value(bits)
+    unit: Value = _encoded(value, kind) * convert(0x11, UINT8) if kind.width == 4 else kind(value)
+    return unit.expr

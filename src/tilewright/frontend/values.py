@@ -28,12 +28,17 @@ _RING = (Op.ADD, Op.SUB, Op.MUL)
 _DIVISIONS = (Op.FLOORDIV, Op.FLOORMOD, Op.TRUNCDIV, Op.TRUNCMOD)
 _BITWISE = (Op.AND, Op.OR, Op.XOR, Op.SHL, Op.SHR)
 _ON_LITERALS = (*_RING, Op.DIV, Op.MIN, Op.MAX)
+_ON_VECTORS = (*_RING, Op.DIV)
 
 
 def _operator(op: Op, *, reflected: bool = False) -> Callable[[Value, Any], Any]:
     def method(self: Value, other: object) -> Any:
         if not is_scalar(other):
             return NotImplemented
+        if op in _ON_VECTORS and (self.is_vector or getattr(other, "is_vector", False)):
+            from tilewright.frontend.vectors import on_each_lane
+
+            return on_each_lane(partial(binary, op), *((other, self) if reflected else (self, other)))
         return binary(op, other, self) if reflected else binary(op, self, other)
 
     return method
@@ -46,7 +51,7 @@ class Value:
     """
 
     __array_ufunc__ = None
-    is_pair = False
+    is_vector = False
 
     def __init__(self, expr: Expr, wide: Expr | None = None, *, is_index: bool = False) -> None:
         if (_is_unwieldy(expr) or (wide and _is_unwieldy(wide))) and is_tracing():
@@ -69,7 +74,7 @@ class Value:
     def dtype(self) -> dtype:
         return dtype(self.expr.dtype)
 
-    def astype(self, dtype: object) -> Value:
+    def astype(self, dtype: object, span: object = None) -> Any:
         return _dtype(dtype)(self)
 
     def __repr__(self) -> str:
@@ -146,10 +151,10 @@ class Value:
         return power(base, self)
 
 
-class Pair(Value):
-    """Two floats in one integer, the first in its low half."""
+class PackedVector(Value):
+    """A vector in one integer, with its first lane lowest."""
 
-    is_pair = True
+    is_vector = True
 
     def __init__(self, expr: Expr, kind: dtype) -> None:
         super().__init__(expr)
@@ -158,6 +163,11 @@ class Pair(Value):
     @property
     def dtype(self) -> dtype:
         return self._kind
+
+    def __getitem__(self, lane: int) -> object:
+        from tilewright.frontend.vectors import lanes_of
+
+        return lanes_of(self, self._kind.lanes)[lane]
 
 
 class _NarrowShift(Value):
@@ -203,10 +213,10 @@ def _is_int_literal(thing: object) -> bool:
 def as_value(thing: object) -> Value:
     """A Python integer counts as int32, or wider if it must, and a Python float as float32."""
     match thing:
-        case Value(is_pair=True):
+        case Value(is_vector=True):
             raise CompileError(
-                f"a {thing.dtype} is two values, and one is needed here",
-                "Use T.add2, T.max2 and their kin, or T.reinterpret.",
+                f"a {thing.dtype} is {thing.dtype.lanes} values, and one is needed here",
+                "Use T.extract_lane, T.reinterpret, or T.max2 and its kin.",
             )
         case Value():
             return thing
@@ -224,13 +234,13 @@ def as_value(thing: object) -> Value:
     raise CompileError(f"expected a scalar, got {describe(thing)}", getattr(thing, "scalar_remedy", ""))
 
 
-def as_value_or_pair(thing: object) -> Value:
-    """The operand of an operation that only moves bits, and so also takes a pair."""
+def as_value_or_vector(thing: object) -> Value:
+    """The operand of an operation that only moves bits, and so also takes a packed vector."""
     return thing if isinstance(thing, Value) else as_value(thing)
 
 
 def of_same_type(model: Value, expr: Expr) -> Value:
-    return Pair(expr, model.dtype) if model.is_pair else Value(expr)
+    return PackedVector(expr, model.dtype) if model.is_vector else Value(expr)
 
 
 def describe(thing: object) -> str:
@@ -372,7 +382,7 @@ def _widened_constant(expr: Expr) -> Expr | None:
 
 def alternatives(a: object, b: object) -> tuple[list[tuple[Expr, Expr]], Callable[..., Value]]:
     """Two values in their common type, then any twins, and how to make a value of what is chosen from each pair."""
-    if isinstance(a, Value) and isinstance(b, Value) and a.is_pair and a.dtype == b.dtype:
+    if isinstance(a, Value) and isinstance(b, Value) and a.is_vector and a.dtype == b.dtype:
         return [(a.expr, b.expr)], partial(of_same_type, a)
     common = common_type(a, b)
     a, b = _beside(a, b), _beside(b, a)

@@ -15,37 +15,37 @@ from tilewright.language.declarations import (
 )
 from tilewright.language.hints import (
     Fragment, Layout, annotate_compile_flags, annotate_consumer_reg_alloc, annotate_l2_hit_ratio, annotate_layout,
-    annotate_min_blocks_per_sm, annotate_pass_configs, annotate_producer_reg_dealloc, annotate_restrict_buffers,
-    assume, disable_warp_group_reg_alloc, func_attr, no_set_max_nreg, schedule_barrier, use_swizzle,
+    annotate_min_blocks_per_sm, annotate_pass_configs, annotate_producer_reg_dealloc, annotate_restrict_buffers, assume,
+    disable_warp_group_reg_alloc, func_attr, no_set_max_nreg, schedule_barrier, use_swizzle,
 )
 from tilewright.language.loops import (
     Else, If, Kernel, Parallel, Pipelined, Then, get_block_binding, get_block_bindings, get_block_extent,
     get_block_extents, grid, loop_break, serial, unroll, vectorized,
 )
 from tilewright.language.math import (
-    abs, ceil, copysign, cos, erf, exp, exp2, exp10, floor, fmod, ieee_add, ieee_fdiv, ieee_mul, ieee_sub, isfinite,
-    isinf, isnan, log, log1p, log2, log10, nearbyint, pow, round, rsqrt, sigmoid, sin, sqrt, tan, tanh, trunc,
+    abs, ceil, copysign, cos, erf, exp, exp10, exp2, floor, fmod, ieee_add, ieee_fdiv, ieee_mul, ieee_sub, isfinite,
+    isinf, isnan, log, log10, log1p, log2, nearbyint, pow, round, rsqrt, sigmoid, sin, sqrt, tan, tanh, trunc,
 )
 from tilewright.language.memory import (
     alloc_fragment, alloc_local, alloc_shared, alloc_var, annotate_safe_value, reshape, view,
 )
-from tilewright.language.math import abs2, add2, max2, min2, mul2, sub2
+from tilewright.language.vectors import abs2, add2, extract_lane, max2, min2, mul2, sub2
 from tilewright.language.persistent import Persistent, PersistentTileScheduler
 from tilewright.language.reductions import (
     all_of, alloc_reducer, any_of, cummax, cumsum, finalize_reducer, reduce, reduce_absmax, reduce_abssum,
     reduce_bitand, reduce_bitor, reduce_bitxor, reduce_max, reduce_min, reduce_sum, reducer_init, reducer_update,
 )
 from tilewright.language.scalars import (
-    And, Cast, Not, Or, Select, bitwise_and, bitwise_not, bitwise_or, bitwise_xor, cast, ceildiv, clamp, clz,
-    floordiv, floormod, if_then_else, index_to_coordinates, infinity, max, max_value, min, min_value, popcount,
-    reinterpret, shift_left, shift_right, truncdiv, truncmod,
+    And, Cast, Not, Or, Select, bitwise_and, bitwise_not, bitwise_or, bitwise_xor, cast, ceildiv, clamp, clz, floordiv,
+    floormod, if_then_else, index_to_coordinates, infinity, max, max_value, min, min_value, popcount, reinterpret,
+    shift_left, shift_right, truncdiv, truncmod,
 )
 from tilewright.language.threads import (
     all_sync, any_sync, attr, ballot_sync, comm_reducer, evaluate, get_lane_idx, get_thread_binding,
-    get_thread_bindings, get_thread_extent, get_thread_extents, get_warp_idx, pdl_sync, pdl_trigger,
-    shfl_down, shfl_sync, shfl_up, shfl_xor, sync_grid, sync_warp, thread_binding,
-    thread_return, tvm_thread_allreduce, tvm_warp_shuffle, tvm_warp_shuffle_down, tvm_warp_shuffle_up,
-    warp_reduce_bitand, warp_reduce_bitor, warp_reduce_max, warp_reduce_min, warp_reduce_sum,
+    get_thread_bindings, get_thread_extent, get_thread_extents, get_warp_idx, pdl_sync, pdl_trigger, shfl_down,
+    shfl_sync, shfl_up, shfl_xor, sync_grid, sync_warp, thread_binding, thread_return, tvm_thread_allreduce,
+    tvm_warp_shuffle, tvm_warp_shuffle_down, tvm_warp_shuffle_up, warp_reduce_bitand, warp_reduce_bitor,
+    warp_reduce_max, warp_reduce_min, warp_reduce_sum,
 )
 from tilewright.language.tiles import GemmWarpPolicy, clear, copy, fill, gemm, im2col, transpose
 from tilewright.language import asynchronous, foreign, pointers, random, roles, scaled_gemms
@@ -82,30 +82,29 @@ __all__ = [  # noqa: RUF022
     "__exp10", "__log", "__log10", "__log2", "__sin", "__tan", "abs", "abs2", "add2", "all_of", "all_sync",
     "alloc_buffer", "alloc_fragment", "alloc_global", "alloc_local", "alloc_reducer", "alloc_shared", "alloc_var",
     "annotate_compile_flags", "annotate_consumer_reg_alloc", "annotate_l2_hit_ratio", "annotate_layout",
-    "annotate_min_blocks_per_sm", "annotate_pass_configs", "annotate_producer_reg_dealloc",
-    "annotate_restrict_buffers", "annotate_safe_value", "any_of", "any_sync", "assume", "atomic_add",
-    "atomic_addx2", "atomic_addx4", "atomic_load", "atomic_max", "atomic_min", "atomic_store", "attr", "ballot_sync",
-    "bfloat16", "bfloat16x2", "bitwise_and", "bitwise_not", "bitwise_or", "bitwise_xor", "bool", "c2d_im2col", "cast",
-    "cdiv", "ceil", "ceildiv", "clamp", "clear", "clz", "comm_reducer", "const", "copy", "copysign", "cos", "cummax",
-    "cumsum", "device_assert", "disable_warp_group_reg_alloc", "double", "dp4a", "dtype", "dynamic",
-    "empty", "erf", "evaluate", "exp", "exp10", "exp2", "fill", "finalize_reducer", "float", "float16", "float16x2",
-    "float32", "float32x2", "float4_e2m1fn", "float64", "float8_e4m3", "float8_e4m3fn", "float8_e4m3fnuz",
-    "float8_e5m2", "float8_e5m2fnuz", "floor", "floordiv", "floormod", "fmod", "func_attr", "gemm", "gemm_v1",
-    "gemm_v2", "get_block_binding", "get_block_bindings", "get_block_extent", "get_block_extents", "get_lane_idx",
-    "get_thread_binding", "get_thread_bindings", "get_thread_extent", "get_thread_extents", "get_warp_idx", "grid",
-    "half", "handle", "ieee_add", "ieee_fdiv", "ieee_mul", "ieee_sub", "if_then_else", "im2col",
-    "index_to_coordinates", "infinity", "int", "int16", "int32", "int4", "int64", "int8", "isfinite", "isinf",
-    "isnan", "log", "log10", "log1p", "log2", "long", "loop_break", "macro", "make_tensor", "max", "max2",
-    "max_value", "min", "min2", "min_value", "mul2", "nearbyint", "no_set_max_nreg", "parallel", "pdl_sync",
-    "pdl_trigger", "popcount", "pow", "prim_func", "print", "ptr", "reduce",
-    "reduce_absmax", "reduce_abssum", "reduce_bitand", "reduce_bitor", "reduce_bitxor", "reduce_max", "reduce_min",
-    "reduce_sum", "reducer_init", "reducer_update", "reinterpret", "reshape", "round", "rsqrt", "schedule_barrier",
-    "serial", "shfl_down", "shfl_sync", "shfl_up", "shfl_xor", "shift_left", "shift_right", "short",
-    "sigmoid", "sin", "sqrt", "sub2", "symbolic", "sync_grid", "sync_warp", "tan", "tanh", "tfloat32",
-    "thread_binding", "thread_return", "transpose", "trunc", "truncdiv", "truncmod", "tvm_thread_allreduce",
-    "tvm_warp_shuffle", "tvm_warp_shuffle_down", "tvm_warp_shuffle_up", "uint", "uint16", "uint32", "uint4", "uint64",
-    "uint8", "unroll", "use_swizzle", "vectorized", "view", "warp_reduce_bitand", "warp_reduce_bitor",
-    "warp_reduce_max", "warp_reduce_min", "warp_reduce_sum",
+    "annotate_min_blocks_per_sm", "annotate_pass_configs", "annotate_producer_reg_dealloc", "annotate_restrict_buffers",
+    "annotate_safe_value", "any_of", "any_sync", "assume", "atomic_add", "atomic_addx2", "atomic_addx4", "atomic_load",
+    "atomic_max", "atomic_min", "atomic_store", "attr", "ballot_sync", "bfloat16", "bfloat16x2", "bitwise_and",
+    "bitwise_not", "bitwise_or", "bitwise_xor", "bool", "c2d_im2col", "cast", "cdiv", "ceil", "ceildiv", "clamp",
+    "clear", "clz", "comm_reducer", "const", "copy", "copysign", "cos", "cummax", "cumsum", "device_assert",
+    "disable_warp_group_reg_alloc", "double", "dp4a", "dtype", "dynamic", "empty", "erf", "evaluate", "exp", "exp10",
+    "exp2", "extract_lane", "fill", "finalize_reducer", "float", "float16", "float16x2", "float32", "float32x2",
+    "float4_e2m1fn", "float64", "float8_e4m3", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz",
+    "floor", "floordiv", "floormod", "fmod", "func_attr", "gemm", "gemm_v1", "gemm_v2", "get_block_binding",
+    "get_block_bindings", "get_block_extent", "get_block_extents", "get_lane_idx", "get_thread_binding",
+    "get_thread_bindings", "get_thread_extent", "get_thread_extents", "get_warp_idx", "grid", "half", "handle",
+    "ieee_add", "ieee_fdiv", "ieee_mul", "ieee_sub", "if_then_else", "im2col", "index_to_coordinates", "infinity",
+    "int", "int16", "int32", "int4", "int64", "int8", "isfinite", "isinf", "isnan", "log", "log10", "log1p", "log2",
+    "long", "loop_break", "macro", "make_tensor", "max", "max2", "max_value", "min", "min2", "min_value", "mul2",
+    "nearbyint", "no_set_max_nreg", "parallel", "pdl_sync", "pdl_trigger", "popcount", "pow", "prim_func", "print",
+    "ptr", "reduce", "reduce_absmax", "reduce_abssum", "reduce_bitand", "reduce_bitor", "reduce_bitxor", "reduce_max",
+    "reduce_min", "reduce_sum", "reducer_init", "reducer_update", "reinterpret", "reshape", "round", "rsqrt",
+    "schedule_barrier", "serial", "shfl_down", "shfl_sync", "shfl_up", "shfl_xor", "shift_left", "shift_right", "short",
+    "sigmoid", "sin", "sqrt", "sub2", "symbolic", "sync_grid", "sync_warp", "tan", "tanh", "tfloat32", "thread_binding",
+    "thread_return", "transpose", "trunc", "truncdiv", "truncmod", "tvm_thread_allreduce", "tvm_warp_shuffle",
+    "tvm_warp_shuffle_down", "tvm_warp_shuffle_up", "uint", "uint16", "uint32", "uint4", "uint64", "uint8", "unroll",
+    "use_swizzle", "vectorized", "view", "warp_reduce_bitand", "warp_reduce_bitor", "warp_reduce_max",
+    "warp_reduce_min", "warp_reduce_sum",
 ]
 __all__ += asynchronous.__all__
 __all__ += foreign.__all__

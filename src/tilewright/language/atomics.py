@@ -10,9 +10,9 @@ from tilewright.frontend.buffers import Element, Slice, WholeBuffer, indices_in
 from tilewright.frontend.loops import each_element
 from tilewright.frontend.names import snapshot
 from tilewright.frontend.operands import Operand, is_per_thread, paired, point, region, squeezed
-from tilewright.frontend.packed import halves
 from tilewright.frontend.tracer import tracer
 from tilewright.frontend.values import Value, binary, convert
+from tilewright.frontend.vectors import lanes_of, vector, vector_type
 from tilewright.ir import build
 from tilewright.ir.dtypes import BOOL, INT32
 from tilewright.ir.expressions import Expr, Var
@@ -132,19 +132,19 @@ def _run_from(name: str, operand: Operand, length: int) -> list[Element]:
 def _add_several(length: int, dst: Operand, value: Any, return_prev: bool) -> Any:
     name = f"T.atomic_addx{length}"
     targets = [target.place() for target in _run_from(name, dst, length)]
-    is_pair = length == 2 and isinstance(value, Value) and value.dtype.is_packed
-    values = halves(value) if is_pair else _run_from(name, value, length)
+    is_vector = not isinstance(value, Slice) and vector_type(value)
+    values = lanes_of(value, length) if is_vector else _run_from(name, value, length)
     olds = [_one(Op.ADD, to.whole, to.indices, part, return_prev) for to, part in zip(targets, values, strict=True)]
-    return olds if return_prev else None
+    return vector(olds, dst.dtype) if return_prev else None
 
 
 def atomic_addx2(dst: Operand, value: Any, return_prev: bool = False) -> Any:
-    """Add two consecutive elements, each atomically. The old values come as a list."""
+    """Add two consecutive elements, each atomically. The old values come as a vector."""
     return _add_several(2, dst, value, return_prev)
 
 
 def atomic_addx4(dst: Operand, value: Any, return_prev: bool = False) -> Any:
-    """Add four consecutive elements, each atomically. The old values come as a list."""
+    """Add four consecutive elements, each atomically. The old values come as a vector."""
     return _add_several(4, dst, value, return_prev)
 
 

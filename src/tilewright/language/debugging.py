@@ -5,7 +5,7 @@ from __future__ import annotations
 from tilewright.frontend.buffers import Element, Slice, WholeBuffer, indices_in
 from tilewright.frontend.loops import each_element
 from tilewright.frontend.tracer import tracer
-from tilewright.frontend.values import as_condition, as_value_or_pair
+from tilewright.frontend.values import as_condition, as_value_or_vector
 from tilewright.ir.statements import Assert, Print
 
 
@@ -24,7 +24,7 @@ def print(obj: object = None, msg: str = "", warp_group_id: int = 0, warp_id: in
     prefix = f"{label}: " if label else ""
     if not isinstance(obj, WholeBuffer | Slice):
         tracer().settle()
-        return tracer().emit(Print(prefix + "{}", (as_value_or_pair(obj).expr,)))
+        return tracer().emit(Print(prefix + "{}", (as_value_or_vector(obj).expr,)))
     with each_element(obj.box.shape, serial=True) as position:
         indices = indices_in(obj, obj.box, position)
         text = f"{prefix}{obj.name}[{', '.join('{}' for _ in indices)}] = {{}}"

@@ -8,7 +8,7 @@ from typing import Any
 from tilewright.errors import CompileError
 from tilewright.frontend.buffers import WholeBuffer
 from tilewright.frontend.dtypes import dtype as Dtype
-from tilewright.frontend.dtypes import element_type
+from tilewright.frontend.dtypes import element_type, is_dtype
 from tilewright.frontend.eager import only_in_kernels
 from tilewright.frontend.packed import new_buffer
 from tilewright.frontend.parameters import POINTER, Placeholder, TensorType, as_extents, size_symbol
@@ -21,7 +21,7 @@ from tilewright.language.memory import view
 class _Subscriptable(Placeholder):
     def __getitem__(self, arguments: object) -> Any:
         # `T.Tensor[shape, dtype]` has two arguments; `T.Tensor[m, n]` and `T.Tensor[shape]` have one.
-        several = isinstance(arguments, tuple) and (isinstance(arguments[0], Sequence) or _is_dtype(arguments[-1]))
+        several = isinstance(arguments, tuple) and (isinstance(arguments[0], Sequence) or is_dtype(arguments[-1]))
         return self(*arguments) if isinstance(arguments, tuple) and several else self(arguments)
 
     __call__: Callable[..., Any]
@@ -61,14 +61,6 @@ SharedBuffer = FragmentBuffer = LocalBuffer = _TileAnnotation()
 ptr = POINTER
 
 
-def _is_dtype(thing: object) -> bool:
-    try:
-        Dtype(thing)
-    except CompileError:
-        return False
-    return True
-
-
 def _for_each_name(names: str, make: Callable[[str], object]) -> Any:
     parts = names.replace(",", " ").split() if isinstance(names, str) else []
     if not parts:
@@ -98,7 +90,7 @@ def empty(*dims: object, dtype: object = "float32") -> WholeBuffer:
     active = tracer()
     if active.constants is None or len(active.scopes) > 1:
         raise CompileError("T.empty works only in an eager @tw.jit function, outside T.Kernel")
-    if dims and _is_dtype(dims[-1]):
+    if dims and is_dtype(dims[-1]):
         dims, dtype = dims[:-1], dims[-1]
     output = _new_tensor("out", Tensor(dims[0] if len(dims) == 1 else dims, dtype))
     active.outputs.append(output.buffer)

@@ -5,11 +5,9 @@ from __future__ import annotations
 import builtins
 import math
 from collections.abc import Callable
-from functools import partial
 
 from tilewright.errors import CompileError
 from tilewright.frontend import values
-from tilewright.frontend.packed import on_both_halves
 from tilewright.frontend.values import Value, as_value, binary, convert
 from tilewright.ir import build
 from tilewright.ir.dtypes import FLOAT32
@@ -130,22 +128,3 @@ def _ieee(op: Op) -> Callable[..., Value]:
 
 
 ieee_add, ieee_sub, ieee_mul, ieee_fdiv = _ieee(Op.ADD), _ieee(Op.SUB), _ieee(Op.MUL), _ieee(Op.DIV)
-
-
-# Math on both halves of a `float16x2`, `bfloat16x2` or `float32x2`.
-
-
-def abs2(x: object) -> Value:
-    """The magnitude of each half."""
-    return on_both_halves(abs, x)
-
-
-def _of_two(op: Op) -> Callable[[object, object], Value]:
-    def function(x: object, y: object) -> Value:
-        """The operator on each half of two pairs. A scalar stands for both halves."""
-        return on_both_halves(partial(binary, op), x, y)
-
-    return function
-
-
-add2, sub2, mul2, max2, min2 = map(_of_two, (Op.ADD, Op.SUB, Op.MUL, Op.MAX, Op.MIN))

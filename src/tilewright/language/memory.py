@@ -62,7 +62,7 @@ def alloc_local(shape: object, dtype: object, scope: str = "local") -> WholeBuff
 def alloc_var(dtype: object, init: object = None, scope: str = "local.var") -> Variable:
     """A mutable scalar, one per thread: assigning to its name stores. It starts at `init`, or zero."""
     kind = Dtype(dtype)
-    buffer = tracer().unnamed(Buffer("var", (), kind.storage if kind.bits > 4 else element_type(kind), "var"))
+    buffer = tracer().unnamed(Buffer("var", (), kind.storage if kind.width > 4 else element_type(kind), "var"))
     tracer().emit(Alloc(buffer))
     variable = Variable(WholeBuffer(buffer, kind), ())
     variable.store(0 if init is None or (isinstance(init, str) and init.startswith("local")) else init)
@@ -86,7 +86,7 @@ def view(src: WholeBuffer, shape: object = None, dtype: object = None) -> WholeB
     if old.strides not in (None, build.row_major_strides(old.shape)):
         raise CompileError(f"{src.name} is strided, so it has no row-major view")
     result = new_buffer(src.name, extents, kind, old.space)
-    same_size = build.equal(build.product([*extents, kind.bits]), build.product([*src.box.shape, src.dtype.bits]))
+    same_size = build.equal(build.product([*extents, kind.width]), build.product([*src.box.shape, src.dtype.width]))
     rule = f"a view ({format_shape(extents)} of {kind}) must have as many bits as {src!r} of {src.dtype}"
     if same_size is build.FALSE:
         raise CompileError(rule)

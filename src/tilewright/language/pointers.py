@@ -53,5 +53,5 @@ def tvm_access_ptr(ptype: object, data: object, offset: object, extent: object, 
         raise CompileError(f"T.tvm_access_ptr takes a buffer's memory, as in `x.data`, not {describe(data)}")
     if (kind := Dtype(ptype)) != data.dtype:
         extents: Any = data.shape
-        data = view(data, (math.prod(extents) * data.dtype.bits // kind.bits,), kind)
+        data = view(data, (math.prod(extents) * data.dtype.width // kind.width,), kind)
     return as_pointer("T.tvm_access_ptr", data).advanced(as_index(offset, "a pointer's `offset`"))

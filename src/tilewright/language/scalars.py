@@ -13,9 +13,9 @@ from typing import Any, SupportsIndex
 from tilewright.errors import ArgumentError, CompileError
 from tilewright.frontend import values
 from tilewright.frontend.dtypes import dtype as Dtype
-from tilewright.frontend.dtypes import element_type
-from tilewright.frontend.packed import reinterpreted
+from tilewright.frontend.dtypes import element_type, is_dtype
 from tilewright.frontend.values import Value, as_boolean, as_value, binary, convert, is_scalar
+from tilewright.frontend.vectors import reinterpreted
 from tilewright.ir import build
 from tilewright.ir.dtypes import INT32
 from tilewright.ir.expressions import Const
@@ -85,7 +85,7 @@ def min_value(dtype: object) -> Value:
     return -max_value(dtype) if kind.is_float else convert(kind.limits[0], kind)
 
 
-def cast(value: object, dtype: object, round: str = "", sat: bool = True, rbits: object = None) -> Value:
+def cast(value: object, dtype: object, round: str = "", sat: bool = True, rbits: object = None) -> Any:
     """Convert by value. A float narrows to the nearest even; to an integer it truncates and saturates."""
     if round not in ("", "rn") or rbits is not None:
         raise CompileError(f"T.cast supports only rounding to nearest even, not round={round!r}")
@@ -94,16 +94,16 @@ def cast(value: object, dtype: object, round: str = "", sat: bool = True, rbits:
     return Dtype(dtype)(value)
 
 
-def Cast(dtype: object, value: object) -> Value:
+def Cast(dtype: object, value: object) -> Any:
     """`T.cast` with the dtype first."""
     return cast(value, dtype)
 
 
-def reinterpret(value: object, dtype: object) -> Value:
+def reinterpret(value: object, dtype: object) -> Any:
     """The same bits as another type of the same width. The arguments may come in either order."""
-    if not is_scalar(value):
+    if is_dtype(value) or is_scalar(dtype):
         value, dtype = dtype, value
-    return reinterpreted(values.as_value_or_pair(value), Dtype(dtype))
+    return reinterpreted(value, Dtype(dtype))
 
 
 def Select(cond: object, t: object, f: object) -> Value:

@@ -26,7 +26,7 @@ from tilewright.frontend.values import (
     as_integer,
     as_static_int,
     as_value,
-    as_value_or_pair,
+    as_value_or_vector,
     binary,
     convert,
     of_same_type,
@@ -119,7 +119,7 @@ def thread_return() -> None:
 
 def _exchanged(value: object, make: Callable[[Var, Any], Shuffle | ThreadReduce]) -> Value:
     tracer().settle()
-    offered = as_value_or_pair(value)
+    offered = as_value_or_vector(value)
     result = tracer().unnamed(Var("exchanged", offered.expr.dtype))
     tracer().emit(make(result, offered.expr))
     return of_same_type(offered, result)

@@ -184,12 +184,12 @@ def gemm(
 
 
 def _unpacked_type(kind: Dtype) -> str:
-    return kind if kind.bits > 4 else "float16" if kind == "float4_e2m1fn" else "int8"
+    return kind if kind.width > 4 else "float16" if kind == "float4_e2m1fn" else "int8"
 
 
 def _unpacked(operand: Operand) -> Operand:
     """A 4-bit tile's values in a tile of whole bytes."""
-    if not isinstance(operand, WholeBuffer | Slice) or operand.dtype.bits > 4:
+    if not isinstance(operand, WholeBuffer | Slice) or operand.dtype.width > 4:
         return operand
     wide = alloc_shared(operand.shape, _unpacked_type(operand.dtype))
     copy(operand, wide)

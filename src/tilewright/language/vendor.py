@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import sys
 from fnmatch import fnmatchcase
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from tilewright.errors import CompileError
+from tilewright.frontend.dtypes import dtype, is_dtype
 
 _FEATURES = {
     "Hopper's asynchronous hardware": """
@@ -37,7 +38,9 @@ class _Refused:
         return f"T.{self._name}, which needs {self._feature},"
 
 
-def lookup(name: str) -> _Refused:
+def lookup(name: str) -> Any:
+    if is_dtype(name):  # There are too many vector types to list.
+        return dtype(name)
     for feature, patterns in _FEATURES.items():
         if any(fnmatchcase(name, pattern) for pattern in patterns.split()):
             return _Refused(name, feature)
