@@ -11,7 +11,7 @@ import pytest
 import tilewright as tw
 from tilewright.frontend.functions import PrimFunc
 from tilewright.ir import build
-from tilewright.ir.dtypes import BOOL, BY_NAME, FLOAT8_E5M2, FLOAT32, INT32
+from tilewright.ir.dtypes import BOOL, BY_NAME, FLOAT8_E5M2, FLOAT8_E8M0FNU, FLOAT32, INT32
 from tilewright.ir.expressions import Buffer, Const, Load, Var
 from tilewright.ir.operators import APPROXIMATE, COMPARISONS, Op, result_type
 from tilewright.ir.statements import Block, Function, Launch, Parallel, Store
@@ -32,6 +32,8 @@ def rounded(value, dtype):
         )
     if value != value:
         return math.nan
+    if dtype is FLOAT8_E8M0FNU:
+        return next((2.0**exponent for exponent in range(-127, 127) if 2.0**exponent >= abs(value)), 2.0**127)
     kind, sign = dtype.format, math.copysign(1, value) if isinstance(value, float) else -1 if value < 0 else 1
     if (size := abs(value)) not in (0, math.inf):
         size = Fraction(size)
@@ -122,6 +124,8 @@ def operations(dtype):
 
         def expected(*operands, op=op, meaning=meaning, count=count, result=result):
             value = meaning(*operands[:count])
+            if result is FLOAT8_E8M0FNU:  # It is computed in float32, which only rounding upwards can reveal.
+                value = rounded(value, FLOAT32)
             if op in (Op.MIN, Op.MAX) and dtype.is_float and operands == (0, 0):
                 return None  # Either zero.
             if op is Op.COPYSIGN and math.isnan(operands[1]):

@@ -24,6 +24,7 @@ ALIASES = {
     "handle": "int64",
     "float8_e4m3": "float8_e4m3fn",
     "float4_e2m1fn_x2": "float4_e2m1fn",
+    "float4_e2m1_unpacked": "float4_e2m1fn",  # It names a tile's layout, which is the compiler's to choose.
 }
 
 

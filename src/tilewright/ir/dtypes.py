@@ -84,6 +84,8 @@ class DType:
 
     def holds(self, other: DType) -> bool:
         """Whether every value of `other` converts to this type unchanged."""
+        if other is FLOAT8_E8M0FNU and self is FLOAT16:
+            return False
         if self.is_float or other.is_float:
             return self is other or (self.is_float and self.bits > other.bits)
         return self.limits[0] <= other.limits[0] and other.limits[1] <= self.limits[1]
@@ -100,6 +102,8 @@ FLOAT8_E4M3FN = DType("float8_e4m3fn", "float", 8, FloatFormat(3, 7, 448.0))
 FLOAT8_E5M2 = DType("float8_e5m2", "float", 8, FloatFormat(2, 15, 57344.0))
 FLOAT8_E4M3FNUZ = DType("float8_e4m3fnuz", "float", 8, FloatFormat(3, 8, 240.0, nan_is_minus_zero=True))
 FLOAT8_E5M2FNUZ = DType("float8_e5m2fnuz", "float", 8, FloatFormat(2, 16, 57344.0, nan_is_minus_zero=True))
+FLOAT8_E8M0FNU = DType("float8_e8m0fnu", "float", 8, FloatFormat(0, 127, 2.0**127))
+"""A scale: the powers of two from 2⁻¹²⁷ up, and NaN. It has no sign and no zero."""
 
 INDEX = INT64
 """The type of every index, extent and stride."""

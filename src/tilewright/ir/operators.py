@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.ir.dtypes import BFLOAT16, BOOL, FLOAT64, DType
+from tilewright.ir.dtypes import BFLOAT16, BOOL, FLOAT8_E8M0FNU, FLOAT64, DType
 
 Array = Any
 """A NumPy array or scalar."""
@@ -129,7 +129,7 @@ def result_type(op: Op, operand: DType) -> DType:
 
 def rounds(op: Op, dtype: DType) -> bool:
     """Whether a result must be fitted to its type. An exact one is left alone, so that an 8-bit infinity stays one."""
-    lacks_minus_zero = dtype.format is not None and dtype.format.nan_is_minus_zero
+    lacks_minus_zero = dtype is FLOAT8_E8M0FNU or (dtype.format is not None and dtype.format.nan_is_minus_zero)
     return op not in COMPARISONS and (op not in _SELECTING or lacks_minus_zero)
 
 
@@ -155,6 +155,9 @@ def convert(value: Array, source: DType, target: DType) -> Array:
     if target.working is not target and not target.working.holds(source):
         value = _round_to_odd_float32((value if source.is_float else _with_53_bits(value)).astype(np.float64))
     value = value.astype(target.working.numpy)
+    if target is FLOAT8_E8M0FNU:  # As in CUDA, the magnitude rounds up, so that what it scales stays in range.
+        fraction, exponent = np.frexp(np.clip(np.abs(value), 2.0**-127, 2.0**127))
+        return np.ldexp(np.ceil(2 * fraction), exponent - 1)
     if target.format and target.is_float8:
         value = np.clip(value, -target.format.largest, target.format.largest)
     if target is BFLOAT16:

@@ -17,7 +17,7 @@ from tilewright.frontend.dtypes import element_type, is_dtype
 from tilewright.frontend.values import Value, as_boolean, as_value, binary, convert, is_scalar
 from tilewright.frontend.vectors import reinterpreted
 from tilewright.ir import build
-from tilewright.ir.dtypes import INT32
+from tilewright.ir.dtypes import FLOAT8_E8M0FNU, INT32
 from tilewright.ir.expressions import Const
 from tilewright.ir.operators import Op
 
@@ -81,7 +81,8 @@ def max_value(dtype: object) -> Value:
 
 def min_value(dtype: object) -> Value:
     """The lowest finite value of a type."""
-    kind = element_type(dtype)
+    if (kind := element_type(dtype)) is FLOAT8_E8M0FNU:
+        return convert(0, kind)
     return -max_value(dtype) if kind.is_float else convert(kind.limits[0], kind)
 
 

@@ -25,7 +25,7 @@ from tilewright.frontend.operands import (
 )
 from tilewright.frontend.tracer import tracer
 from tilewright.frontend.values import Value, as_condition, as_index, describe, select
-from tilewright.ir.dtypes import BOOL, FLOAT32
+from tilewright.ir.dtypes import BOOL, FLOAT8_E8M0FNU, FLOAT32
 from tilewright.ir.elementwise import in_safe_order
 from tilewright.ir.expressions import Expr, Var, static_shape, static_value
 from tilewright.ir.printer import format_shape
@@ -176,7 +176,8 @@ def gemm(
             "T.copy one of them into a tile of the other's dtype.",
         )
     is_packed = any(operand.whole.dtype.is_packed for operand in (A, B, C))
-    if is_packed or BOOL in (dtype, accumulator) or (dtype.is_float and not accumulator.is_float):
+    lacks_zero = FLOAT8_E8M0FNU in (a.buffer.dtype, b.buffer.dtype, accumulator)
+    if is_packed or lacks_zero or BOOL in (dtype, accumulator) or (dtype.is_float and not accumulator.is_float):
         raise CompileError(f"T.gemm: products of {A.whole.dtype} cannot accumulate in {C.whole.dtype}")
     (clear,) = tracer().freeze(as_condition(clear_accum))
     allows_tf32 = "tfloat32" in (A.whole.dtype, B.whole.dtype)

@@ -126,7 +126,7 @@ DECLINED = -2
 # DLPack's description of a tensor.
 
 _KINDS = {"int": 0, "uint": 1, "float": 2, "bfloat16": 4, "bool": 6}
-_KINDS |= {"float8_e4m3fn": 10, "float8_e4m3fnuz": 11, "float8_e5m2": 12, "float8_e5m2fnuz": 13}
+_KINDS |= {"float8_e4m3fn": 10, "float8_e4m3fnuz": 11, "float8_e5m2": 12, "float8_e5m2fnuz": 13, "float8_e8m0fnu": 14}
 
 
 class DLTensor(ctypes.Structure):

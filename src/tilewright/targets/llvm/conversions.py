@@ -11,6 +11,7 @@ from tilewright.ir.dtypes import (
     BFLOAT16,
     BOOL,
     FLOAT8_E5M2,
+    FLOAT8_E8M0FNU,
     FLOAT16,
     FLOAT32,
     FLOAT64,
@@ -35,6 +36,8 @@ def from_stored(raw: Val, dtype: DType) -> Val:
         return raw.bits_as(FLOAT16).to(FLOAT32)
     if dtype is BFLOAT16:
         return (raw.to(UINT32) << 16).bits_as(FLOAT32)
+    if dtype is FLOAT8_E8M0FNU:
+        return raw.code.select(raw.eq(0xFF), math.nan, _power_of_two(raw.to(INT32)))
     if dtype.is_float8:
         return _decode_float8(raw, dtype)
     return raw.ne(0) if dtype is BOOL else raw
@@ -46,6 +49,8 @@ def to_stored(value: Val, dtype: DType) -> Val:
         return value.to(FLOAT16).bits_as(UINT16)
     if dtype is BFLOAT16:
         return (value.bits_as(UINT32) >> 16).to(UINT16)
+    if dtype is FLOAT8_E8M0FNU:
+        return (value.bits_as(UINT32) >> 23).to(UINT8)
     return _encode_float8(value, dtype) if dtype.is_float8 else value.to(stored_type(dtype))
 
 
@@ -58,6 +63,8 @@ def rounded(value: Val, dtype: DType) -> Val:
         nearest_even = bits + 0x7FFF + ((bits >> 16) & 1)
         # The carry would turn some NaNs into infinity or zero.
         return (value.code.select(value.ne(value), bits | 0x400000, nearest_even) & 0xFFFF0000).bits_as(FLOAT32)
+    if dtype is FLOAT8_E8M0FNU:
+        return _round_up_to_power_of_two(value)
     return _round_to_float8(value, dtype) if dtype.is_float8 else value
 
 
@@ -105,7 +112,22 @@ def _round_to_odd_float32(value: Val) -> Val:
     return ((nearest.bits_as(UINT32) - overshot.to(UINT32)) | back.ne(value).to(UINT32)).bits_as(FLOAT32)
 
 
-# The 8-bit floats, in integer and float32 arithmetic. No step makes a float32 denormal, which would be slow.
+# float8_e8m0fnu is a float32's exponent field, except that 0 means 2⁻¹²⁷.
+
+_LEAST_SCALE = 0x400000
+
+
+def _power_of_two(exponent: Val) -> Val:
+    return (exponent << 23).max(_LEAST_SCALE).bits_as(FLOAT32)
+
+
+def _round_up_to_power_of_two(value: Val) -> Val:
+    select, size = value.code.select, value.bits_as(INT32) & 0x7FFFFFFF
+    exponent = select(size <= _LEAST_SCALE, 0, (size.min(254 << 23) + 0x7FFFFF) >> 23)
+    return select(value.ne(value), math.nan, _power_of_two(exponent))
+
+
+# The other 8-bit floats, in integer and float32 arithmetic. No step makes a float32 denormal, which would be slow.
 
 
 def _round_to_float8(value: Val, dtype: DType) -> Val:
