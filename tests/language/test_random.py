@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import assert_same
+from helpers import assert_same, on_each_kind_of_target, slow
 
 import tilewright as tw
 import tilewright.language as T
@@ -47,6 +47,7 @@ def test_each_thread_has_the_stream_that_it_asks_for(run):
 
 
 @pytest.mark.parametrize("threads", [1, 32])
+@on_each_kind_of_target("cpu")
 def test_a_parallel_loop_draws_from_the_thread_that_runs_the_iteration(run, threads):
     @T.prim_func
     def kernel(seed: T.int32, Out: T.Tensor((2, 70), "float32")):
@@ -61,6 +62,7 @@ def test_a_parallel_loop_draws_from_the_thread_that_runs_the_iteration(run, thre
     assert_same(run(kernel, -3), words.astype(np.float32) * np.float32(2**-32) + np.float32(2**-33))
 
 
+@on_each_kind_of_target("cpu")
 def test_a_stream_outlives_its_branch_and_advances_only_where_it_is_drawn(run):
     @T.prim_func
     def kernel(Out: T.Tensor((32,), "uint32")):
@@ -77,6 +79,7 @@ def test_a_stream_outlives_its_branch_and_advances_only_where_it_is_drawn(run):
     assert_same(run(kernel), np.array([stream(1 + t % 2, 0, t % 7, 1)[0] for t in range(32)]))
 
 
+@pytest.mark.parametrize("target", ["interpret", *map(slow, ["cpu", "sim:sm_80", "sim:gfx942"])], indirect=True)
 def test_mixed_draws_are_curands(run):
     """The numbers are those of cuRAND 10.4's headers, compiled for the host."""
 

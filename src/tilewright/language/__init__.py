@@ -48,13 +48,14 @@ from tilewright.language.threads import (
     warp_reduce_max, warp_reduce_min, warp_reduce_sum,
 )
 from tilewright.language.tiles import GemmWarpPolicy, clear, copy, fill, gemm, im2col, transpose
-from tilewright.language import asynchronous, foreign, pointers, random, roles, scaled_gemms
+from tilewright.language import asynchronous, foreign, pointers, random, roles, scaled_gemms, sparse_gemms
 from tilewright.language.asynchronous import *  # noqa: F403
 from tilewright.language.foreign import *  # noqa: F403
 from tilewright.language.pointers import *  # noqa: F403
 from tilewright.language.random import *  # noqa: F403
 from tilewright.language.roles import *  # noqa: F403
 from tilewright.language.scaled_gemms import *  # noqa: F403
+from tilewright.language.sparse_gemms import *  # noqa: F403
 from tilewright.language.vendor import lookup as __getattr__  # noqa: F401
 
 for _name, _member in list(globals().items()):  # Python's messages name a function, and so does `help`.
@@ -67,6 +68,7 @@ uint4, uint8, uint16, uint32, uint64 = map(dtype, ("uint4", "uint8", "uint16", "
 float16, bfloat16, tfloat32, float32, float64 = map(dtype, ("float16", "bfloat16", "tfloat32", "float32", "float64"))
 float8_e4m3fn, float8_e4m3fnuz, float8_e4m3 = map(dtype, ("float8_e4m3fn", "float8_e4m3fnuz", "float8_e4m3"))
 float8_e5m2, float8_e5m2fnuz, float4_e2m1fn = map(dtype, ("float8_e5m2", "float8_e5m2fnuz", "float4_e2m1fn"))
+float8_e8m0fnu, float4_e2m1_unpacked = map(dtype, ("float8_e8m0fnu", "float4_e2m1_unpacked"))
 float16x2, bfloat16x2, float32x2 = map(dtype, ("float16x2", "bfloat16x2", "float32x2"))
 half, float, double, short, int, long, uint = float16, float32, float64, int16, int32, int64, uint32
 handle = int64
@@ -106,9 +108,11 @@ __all__ = [  # noqa: RUF022
     "use_swizzle", "vectorized", "view", "warp_reduce_bitand", "warp_reduce_bitor", "warp_reduce_max",
     "warp_reduce_min", "warp_reduce_sum",
 ]
+__all__ += ["float4_e2m1_unpacked", "float8_e8m0fnu"]
 __all__ += asynchronous.__all__
 __all__ += foreign.__all__
 __all__ += pointers.__all__
 __all__ += random.__all__
 __all__ += roles.__all__
 __all__ += scaled_gemms.__all__
+__all__ += sparse_gemms.__all__

@@ -15,10 +15,9 @@ _FEATURES = {
         get_mbarrier fence_proxy_async wgmma_* wait_wgmma warpgroup_* cp_async_barrier_noinc shuffle_elect ws""",
     "Blackwell's tensor memory and clusters": """
         alloc_tmem tcgen05_* ClusterKernel alloc_cluster_barrier block_rank_in_cluster cluster_* copy_cluster clc_*
-        *gemm_blockscaled float4_e2m1_unpacked WS* ws_op annotate_ws_schedule""",
+        WS* ws_op annotate_ws_schedule""",
     "foreign code": "call_extern call_pure_extern call_intrin import_source CUDASourceCodeKernel",
     "one vendor's instructions": "ptx_* ldg* stg* lds* sts* __ldg ds_read_* tvm_mfma* tvm_rdna* *IntrinEmitter",
-    "2:4 sparsity": "gemm_sp*",
 }
 
 
