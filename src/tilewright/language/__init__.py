@@ -48,7 +48,7 @@ from tilewright.language.threads import (
     warp_reduce_max, warp_reduce_min, warp_reduce_sum,
 )
 from tilewright.language.tiles import GemmWarpPolicy, clear, copy, fill, gemm, im2col, transpose
-from tilewright.language import asynchronous, foreign, pointers, random, roles, scaled_gemms, sparse_gemms
+from tilewright.language import asynchronous, foreign, pointers, random, roles, scaled_gemms, sparse_gemms, wide_accesses
 from tilewright.language.asynchronous import *  # noqa: F403
 from tilewright.language.foreign import *  # noqa: F403
 from tilewright.language.pointers import *  # noqa: F403
@@ -56,6 +56,7 @@ from tilewright.language.random import *  # noqa: F403
 from tilewright.language.roles import *  # noqa: F403
 from tilewright.language.scaled_gemms import *  # noqa: F403
 from tilewright.language.sparse_gemms import *  # noqa: F403
+from tilewright.language.wide_accesses import *  # noqa: F403
 from tilewright.language.vendor import lookup as __getattr__  # noqa: F401
 
 for _name, _member in list(globals().items()):  # Python's messages name a function, and so does `help`.
@@ -116,3 +117,4 @@ __all__ += random.__all__
 __all__ += roles.__all__
 __all__ += scaled_gemms.__all__
 __all__ += sparse_gemms.__all__
+__all__ += wide_accesses.__all__

@@ -17,7 +17,7 @@ _FEATURES = {
         alloc_tmem tcgen05_* ClusterKernel alloc_cluster_barrier block_rank_in_cluster cluster_* copy_cluster clc_*
         WS* ws_op annotate_ws_schedule""",
     "foreign code": "call_extern call_pure_extern call_intrin import_source CUDASourceCodeKernel",
-    "one vendor's instructions": "ptx_* ldg* stg* lds* sts* __ldg ds_read_* tvm_mfma* tvm_rdna* *IntrinEmitter",
+    "one vendor's instructions": "ptx_* ds_read_* tvm_mfma* tvm_rdna* *IntrinEmitter",
 }
 
 
