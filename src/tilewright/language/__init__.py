@@ -48,7 +48,9 @@ from tilewright.language.threads import (
     warp_reduce_max, warp_reduce_min, warp_reduce_sum,
 )
 from tilewright.language.tiles import GemmWarpPolicy, clear, copy, fill, gemm, im2col, transpose
-from tilewright.language import asynchronous, foreign, pointers, random, roles, scaled_gemms, sparse_gemms, wide_accesses
+from tilewright.language import (
+    asynchronous, foreign, pointers, random, roles, scaled_gemms, sparse_gemms, wide_accesses,
+)
 from tilewright.language.asynchronous import *  # noqa: F403
 from tilewright.language.foreign import *  # noqa: F403
 from tilewright.language.pointers import *  # noqa: F403
