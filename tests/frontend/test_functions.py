@@ -151,12 +151,26 @@ def test_dynamic_sizes_are_solved_and_size_the_outputs(target):
         differences(np.zeros(4, np.int32))
 
 
-def test_bad_declarations_are_refused():
+def test_a_size_that_no_argument_shows_is_given_by_name():
     @tw.jit
-    def doubled(X):
+    def stutter(X):
         n = T.const("n")
-        X: T.Tensor(2 * n)
+        X: T.Tensor(n // 2)
+        Y = T.empty(n)
+        with T.Kernel(threads=32):
+            for i in T.Parallel(n):
+                Y[i] = X[i // 2]
+        return Y
 
+    x = noise(4)
+    assert stutter.compile(n=8)(x).tolist() == x.repeat(2).tolist()
+    for n in (8, 9, 8):
+        assert stutter(x, n=n).tolist() == [*x.repeat(2), 0][:n]
+    with pytest.raises(tw.ArgumentError, match="`n` is not an entry of any parameter's shape"):
+        stutter(x)
+
+
+def test_bad_declarations_are_refused():
     @tw.jit
     def forgetful(X: T.Tensor(4)):
         T.empty(4)
@@ -165,7 +179,7 @@ def test_bad_declarations_are_refused():
     def both(X: T.Tensor(4)):
         return T.empty(4)
 
-    for function, message in ((doubled, "is not an entry"), (forgetful, "returns each"), (both, "cannot be combined")):
+    for function, message in ((forgetful, "returns each"), (both, "cannot be combined")):
         with pytest.raises(tw.CompileError, match=message):
             function(noise(4))
 

@@ -107,3 +107,52 @@ def test_each_thread_copies_the_whole_of_its_own_row(run):
             T.copy(X[T.get_thread_binding(), :], Out[T.get_thread_binding(), :])
 
     assert run(kernel, np.full((3, 2), 0x21, np.uint8)).tolist() == [[1, 2, 1, 2]] * 3
+
+
+def test_a_four_bit_tensor_may_have_a_dynamic_length_and_row_stride(run):
+    n, stride = T.dynamic("n stride")
+
+    @T.prim_func
+    def kernel(X: T.StridedTensor((3, n), (stride, 1), "uint4"), Wide: T.Tensor((3, n)), Next: T.Tensor(n, "uint4")):
+        with T.Kernel(3) as b:
+            for i in T.serial(n):
+                Wide[b, i] = X[b, i] + X.strides[0]
+                if b == 1:
+                    Next[i] = X[b, i] + 1
+
+    for count in (5, 16):
+        raw = np.random.default_rng(0).integers(0, 256, (3, 32), np.uint8)[:, :count]
+        values = np.stack([raw & 15, raw >> 4], -1).reshape(3, -1)
+        wide, following = run(kernel, raw)
+        assert_same(wide, values.astype("f") + 64)
+        assert_same(following, (values[1, 0::2] + 1) & 15 | (values[1, 1::2] + 1) << 4)
+
+
+def test_constant_sizes_of_a_four_bit_tensor_count_values():
+    @tw.jit
+    def geometry(X):
+        n, stride = T.const("n stride")
+        X: T.StridedTensor((2, n), (stride, 1), T.float4_e2m1fn)
+        Out = T.empty(5)
+        with T.Kernel():
+            Out[:] = [n, stride, X[1, n - 1], T.max_value(X.dtype), T.min_value("int4")]
+        return Out
+
+    assert geometry(np.full((2, 8), 0x50, np.uint8)[:, :3]).tolist() == [6, 16, 3, 6, -8]
+
+
+def test_a_count_of_four_bit_values_must_be_even():
+    n = T.dynamic("n")
+
+    @T.prim_func
+    def kernel(X: T.Tensor(n), Codes: T.Tensor(n, "int4")):
+        with T.Kernel(n) as b:
+            Codes[b] = X[b]
+
+    with pytest.raises(tw.ArgumentError, match="`Codes`: expected an even n, as two values share a byte, got 3"):
+        tw.compile(kernel, -1)(noise(3))
+    with pytest.raises(tw.CompileError, match="last stride is 1 and its others are even"):
+
+        @T.prim_func
+        def transposed(X: T.StridedTensor((4, 4), (1, 4), "int4")):
+            pass

@@ -1,8 +1,10 @@
 """Views and safe values."""
 
 import numpy as np
+import pytest
 from helpers import assert_same, noise, refused, whole
 
+import tilewright as tw
 import tilewright.language as T
 
 
@@ -53,3 +55,75 @@ def test_a_views_shape_cannot_be_computed_in_the_kernel():
             with T.Kernel(1):
                 T.reshape(X, (rows, 64 // rows))
                 T.reshape(X, (N[0], 8))  # here
+
+
+def test_a_threads_array_may_be_viewed_as_other_types_and_shapes(run):
+    @T.prim_func
+    def kernel(X: T.Tensor((8, 2), "uint32"), Words: T.Tensor((8, 2), "uint32"), Halves: T.Tensor((8, 2), "int16")):
+        with T.Kernel(1, threads=8):
+            t, raw = T.get_thread_binding(), T.alloc_local(4, "float16")
+            words, halves, codes = T.view(raw, 2, "uint32"), T.view(raw, (2, 2), "int16"), T.view(raw, 16, "uint4")
+            T.copy(X[t, :], words)
+            codes[t] = 9
+            halves[1, t % 2] += 1
+            T.copy(words, Words[t, :])
+            T.copy(halves[:, 1], Halves[t, :])
+
+    x = np.random.default_rng(0).integers(0, 2**32, (8, 2), np.uint32) | np.uint32(0x7C00)  # As float16, some are NaN.
+    words, halves = run(kernel, x.copy())
+    t = np.arange(8, dtype=np.uint32)
+    x[:, 0] = x[:, 0] & ~(15 << 4 * t) | 9 << 4 * t
+    x.view(np.int16)[t, 2 + t % 2] += 1
+    assert_same(words, x)
+    assert_same(halves, x.view(np.int16)[:, 1::2])
+
+
+def test_the_checker_sees_an_unwritten_part_of_a_viewed_array():
+    @T.prim_func
+    def kernel(Out: T.Tensor(2, "int32")):
+        with T.Kernel(1, threads=2):
+            word = T.alloc_local(1, "int32")
+            T.view(word, 2, "int16")[0] = T.get_thread_binding()
+            Out[T.get_thread_binding()] = word[0]
+
+    with pytest.raises(tw.KernelError, match="word"):
+        tw.compile(kernel, -1, target="interpret")()
+
+
+def test_a_view_may_have_strides_and_an_offset(run):
+    @T.prim_func
+    def kernel(X: T.Tensor((4, 6)), Turned: T.Tensor((7, 4)), Parts: T.Tensor((2, 3))):
+        with T.Kernel(1, threads=1):
+            tile = T.alloc_shared((4, 6), "float32")
+            T.copy(T.view(X, (6, 4), strides=(1, 6))[0, 0], Turned)
+            T.copy(X, tile)
+            corner = T.Buffer((2, 3), "float32", tile.data, (6, 1), elem_offset=9)
+            T.atomic_add(corner[1, 1], 100)
+            T.copy(corner, Parts)
+
+    x = whole((4, 6))
+    turned, parts = run(kernel, x)
+    assert_same(turned, np.pad(x.T, ((0, 1), (0, 0))))
+    assert_same(parts, x[1:3, 3:] + np.array([[0, 0, 0], [0, 100, 0]], "f"))
+
+
+def test_a_strided_view_is_no_operand_of_a_reduction():
+    with refused("cannot take a view with strides"):
+
+        @T.prim_func
+        def kernel():
+            with T.Kernel(1):
+                turned = T.view(T.alloc_shared((4, 6), "float32"), (6, 4), strides=(1, 6))
+                T.reduce_sum(turned, T.alloc_fragment(6, "float32"))  # here
+
+
+def test_a_tensor_that_is_only_viewed_may_be_none(run):
+    rows = T.dynamic("rows")
+
+    @T.prim_func
+    def kernel(X: T.Tensor(4), Extra: T.Tensor((rows, 4)), Out: T.Tensor(4)):
+        with T.Kernel():
+            T.reshape(Extra, (rows // 2, 8))
+            T.copy(X, Out)
+
+    assert_same(run(kernel, noise(4), None), noise(4))

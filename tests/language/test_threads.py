@@ -384,3 +384,23 @@ def test_a_threads_updates_that_collide_through_a_wrapped_index_are_all_made(run
                 Out[T.cast(T.cast(i - 4, T.uint32), T.int64) % 10] += A[i]
 
     assert run(kernel, np.arange(1, 9, dtype=np.int32)).tolist() == [5, 6, 8, 10, 3, 4, 0, 0, 0, 0]
+
+
+def test_a_binding_of_a_whole_axis_is_its_index(run):
+    @T.prim_func
+    def kernel(Out: T.Tensor((3, 2, 4), "int32")):
+        with T.Kernel(3, threads=(4, 2)):
+            b, y = T.thread_binding(3, thread="blockIdx.x"), T.launch_thread("threadIdx.y", 2)
+            x = T.thread_binding(10, 14, thread="threadIdx.x")
+            Out[b, y, x - 10] = b * 8 + y * 4 + x
+
+    assert run(kernel).ravel().tolist() == list(range(10, 34))
+
+
+def test_a_binding_of_part_of_an_axis_needs_a_loop():
+    with refused("It leaves out some threads"):
+
+        @T.prim_func
+        def kernel(Out: T.Tensor(1, "int32")):
+            with T.Kernel(threads=64):
+                Out[0] = T.thread_binding(32, thread="threadIdx.x")  # here

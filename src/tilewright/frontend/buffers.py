@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral
-from typing import TYPE_CHECKING, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from tilewright.analysis.simplify import simplify
 from tilewright.errors import CompileError
 from tilewright.frontend.dtypes import dtype
+from tilewright.frontend.dtypes import dtype as _dtype
 from tilewright.frontend.tracer import tracer
 from tilewright.frontend.values import Value, as_index, as_static_int, binary, describe, is_scalar
 from tilewright.ir import build
@@ -23,6 +24,13 @@ if TYPE_CHECKING:
     from tilewright.frontend.pointers import Pointer
 
 _MAX_VECTOR_MOVE = 256
+_SCOPES = {
+    "global": "global",
+    "shared": "shared.dyn",
+    "fragment": "local.fragment",
+    "local": "local",
+    "var": "local.var",
+}
 
 
 class Element(Value):
@@ -115,6 +123,9 @@ class _Array:
         positions = map(build.index, range(static_value(self.box.shape[0]) or 0))
         return [Element(self.whole, indices_in(self, self.box, [position])) for position in positions]
 
+    def same_as(self, other: object) -> bool:
+        return self is other
+
     def _refuse_arithmetic(self, *_: object) -> NoReturn:
         raise CompileError(f"{self!r} is not a scalar", self.scalar_remedy)
 
@@ -188,13 +199,19 @@ class Slice(_Array):
 class WholeBuffer(_Array):
     """A tensor parameter or a tile."""
 
+    READ, WRITE = 1, 2
+    is_indirect = False
+    """Whether its elements are those of another buffer, which `resolved` finds. No tile operation may name it."""
+    offset: Expr = build.ZERO
+
     def __init__(self, buffer: Buffer, element_dtype: dtype | None = None) -> None:
         self.buffer, self.whole, self.box = buffer, self, Region.whole(buffer)
         self.element_dtype = element_dtype or dtype(buffer.dtype)
+        self.given_strides = buffer.strides
 
     @property
     def strides(self) -> tuple[int | Value, ...]:
-        return tuple(map(size_value, self.buffer.strides or build.row_major_strides(self.box.shape)))
+        return tuple(map(size_value, self.given_strides or build.row_major_strides(self.box.shape)))
 
     @property
     def data(self) -> WholeBuffer:
@@ -214,6 +231,43 @@ class WholeBuffer(_Array):
 
         check_access_type("access_ptr", access_mask)
         return as_pointer("access_ptr", self).advanced(as_index(offset, "a pointer's `offset`"))
+
+    @property
+    def elem_offset(self) -> int | Value:
+        return _index_value(self.offset)
+
+    def scope(self) -> str:
+        return _SCOPES[self.buffer.space]
+
+    def offset_of(self, indices: Sequence[object]) -> tuple[Any]:
+        """An element's distance from the start of the memory, in a tuple."""
+        steps: Sequence[Any] = self.strides
+        return (sum((index * step for index, step in zip(indices, steps, strict=True)), self.elem_offset),)
+
+    def get_flattened_buffer(self) -> WholeBuffer:
+        from tilewright.frontend.views import view
+
+        return view(self, Value(build.product(self.box.shape)))
+
+    def vload(self, begin: object, dtype: object = None, predicate: object = None) -> Any:
+        """The element at an index, or with a vector `dtype`, the run of them that starts there."""
+        kind = self.dtype if dtype is None else _dtype(dtype)
+        return kind(self[self._run(begin, kind.lanes // self.dtype.lanes, predicate)])
+
+    def vstore(self, begin: object, value: Any, predicate: object = None) -> None:
+        lanes = value.dtype.lanes if isinstance(getattr(value, "dtype", None), dtype) else 1
+        count = value.vector_length or 0 if isinstance(value, Slice) else lanes // self.dtype.lanes
+        self[self._run(begin, count, predicate)] = value
+
+    def _run(self, begin: Any, count: int, predicate: object) -> tuple[object, ...]:
+        if predicate is not None:
+            raise CompileError("a load or store cannot take a `predicate`", "Put it under an `if`.")
+        *leading, last = begin if isinstance(begin, Sequence) else (begin,)
+        return (*leading, last if count <= 1 else slice(last, last + count))
+
+    def resolved(self, indices: tuple[Expr, ...]) -> tuple[WholeBuffer, tuple[Expr, ...]]:
+        """The buffer that holds an element in the IR, and its indices there."""
+        return self, indices
 
     def load(self, indices: tuple[Expr, ...]) -> Expr:
         return Load(self.buffer, indices)

@@ -19,13 +19,13 @@ from tilewright.frontend.buffers import WholeBuffer
 from tilewright.frontend.control import Frame
 from tilewright.frontend.finishing import finish
 from tilewright.frontend.functions import PrimFunc, prim_func
+from tilewright.frontend.packed import in_bytes
 from tilewright.frontend.parameters import POINTER, Placeholder, TensorType, is_run_time_annotation, make_parameter
 from tilewright.frontend.rewriter import parameter_names, stored_names
 from tilewright.frontend.side_effects import Memos, allowing_memos
 from tilewright.frontend.source import Selection, Source, whole_body
 from tilewright.frontend.tracer import tracing
 from tilewright.frontend.values import Value
-from tilewright.ir import build
 from tilewright.ir.expressions import Buffer, Var
 
 _MUTATORS = {*dir(list), *dir(dict)} - {"copy", "clear"}
@@ -134,13 +134,9 @@ class EagerFunction:
             except Exception:  # Code that needs a size's value fails here. Any real fault shows again in the trace.
                 if not symbols or not all(any(_places(symbol, frame.params.values())) for symbol in symbols.values()):
                     raise
-            found = {name: list(_places(symbol, frame.params.values())) for name, symbol in symbols.items()}
-            for name in (name for name, places in found.items() if not places):
-                raise CompileError(
-                    f"the T.const size `{name}` is not an entry of any parameter's shape or strides",
-                    "Use it by itself in an annotation, or make it a parameter of the function.",
-                )
-            return frame.params, found
+            return frame.params, {
+                name: list(_places(symbol, frame.params.values())) for name, symbol in symbols.items()
+            }
 
     def trace(self, compile_time: Mapping[str, object], sizes: Mapping[str, int]) -> PrimFunc:
         return allowing_memos(partial(self._trace, compile_time, sizes), PrimFunc.is_same)
@@ -208,7 +204,7 @@ def _places(symbol: object, params: Iterable[Buffer | Var]) -> Iterator[SizeSour
             for axis, entry in enumerate(entries):
                 if entry is (symbol.wide or symbol.expr):
                     yield SizeSource(tensor.name, len(entries), axis, is_stride)
-                elif tensor.is_packed and entry is build.ceildiv(symbol.wide or symbol.expr, 2):
+                elif tensor.is_packed and entry is in_bytes(symbol.wide or symbol.expr):
                     yield SizeSource(tensor.name, len(entries), axis, is_stride, 2)
 
 

@@ -23,6 +23,8 @@ def region(operation: str, operand: object, *, takes_steps: bool = False) -> Reg
     """A caller that `takes_steps` finds the elements with `indices_in`."""
     if steps_of(operand) and not takes_steps:
         raise CompileError(f"{operation} cannot take a slice with a step", "T.copy the slice to or from a tile.")
+    if isinstance(operand, Operand) and operand.whole.is_indirect and not takes_steps:
+        raise CompileError(f"{operation} cannot take a view with strides or an offset", "T.copy it to or from a tile.")
     if isinstance(operand, WholeBuffer | Slice):
         return operand.box
     if isinstance(operand, Pointer):
@@ -46,7 +48,8 @@ def is_per_thread(*operands: Operand) -> bool:
 
 
 def goes_by_elements(*operands: Operand) -> bool:
-    return is_per_thread(*operands) or any(operand.whole.dtype.is_packed or steps_of(operand) for operand in operands)
+    is_irregular = (side.whole.dtype.is_packed or side.whole.is_indirect or steps_of(side) for side in operands)
+    return is_per_thread(*operands) or any(is_irregular)
 
 
 def tile_region(operation: str, operand: Operand) -> Region:

@@ -14,6 +14,7 @@ from tilewright.frontend.limits import MAX_SIZE
 from tilewright.frontend.tracer import tracer
 from tilewright.frontend.values import Value, binary, convert, converted_exactly, select
 from tilewright.ir import build
+from tilewright.ir.affine import Affine
 from tilewright.ir.dtypes import BOOL, BY_NAME, FLOAT16, FLOAT32, INT8, INT32, UINT8, UINT16, DType
 from tilewright.ir.expressions import Buffer, Expr, Load, Space, static_value
 from tilewright.ir.operators import Op
@@ -30,16 +31,27 @@ def new_buffer(
         raise CompileError(f"a buffer holds fewer than 2⁴⁷ elements, not {format_shape(shape)}")
     if kind.width > 4:
         return WholeBuffer(Buffer(name, shape, kind.storage, space, strides), kind)
-    if strides or not shape or (static_value(shape[-1]) or 0) % 2:
-        raise CompileError(f"a {kind} buffer is contiguous, with an even last axis; {format_shape(shape)} is not")
-    pairs = build.ceildiv(shape[-1], 2)
-    return _Nibbles(Buffer(name, (*shape[:-1], pairs), UINT8, space, is_packed=True), kind, shape)
+    if not shape or (static_value(shape[-1]) or 0) % 2:
+        raise CompileError(f"a {kind} buffer's last axis is even, as two share a byte; {format_shape(shape)}'s is not")
+    if strides and (
+        static_value(strides[-1]) not in (1, None) or any((static_value(n) or 0) % 2 for n in strides[:-1])
+    ):
+        raise CompileError(f"a {kind} tensor's last stride is 1 and its others are even, unlike {strides}")
+    byte_strides = strides and (*map(in_bytes, strides[:-1]), strides[-1])
+    buffer = Buffer(name, (*shape[:-1], in_bytes(shape[-1])), UINT8, space, byte_strides, is_packed=True)
+    return _Nibbles(buffer, kind, shape, strides)
+
+
+def in_bytes(count: Expr) -> Expr:
+    """A call checks that a count of 4-bit values is even, unless its form shows that."""
+    half, odd = Affine.of(count).split(2)
+    return build.floordiv(count, 2) if odd.terms or odd.constant else half.expr
 
 
 class _Nibbles(WholeBuffer):
-    def __init__(self, buffer: Buffer, kind: dtype, shape: tuple[Expr, ...]) -> None:
+    def __init__(self, buffer: Buffer, kind: dtype, shape: tuple[Expr, ...], strides: tuple[Expr, ...] | None) -> None:
         super().__init__(buffer, kind)
-        self.box = Region(buffer, self.box.origin, self.box.axes, shape)
+        self.box, self.given_strides = Region(buffer, self.box.origin, self.box.axes, shape), strides
 
     @staticmethod
     def _locate(indices: tuple[Expr, ...]) -> tuple[tuple[Expr, ...], Value]:

@@ -60,6 +60,10 @@ class Scope:
     """For the first side of a branch, the other side."""
     axes: int = 1
     """For a loop, how many it stands for."""
+    counter: Var | None = None
+    """For a loop, its outermost counter. Any younger variable may differ between its iterations."""
+    condition: Expr | None = None
+    """For a side of a branch, what holds there."""
     unsettled: WeakValueDictionary[int, Value] = field(default_factory=WeakValueDictionary)
     """The values made here whose loads have not been."""
     watch: Watch | None = None
@@ -72,6 +76,12 @@ class Scope:
     def is_within(self, outer: Scope) -> bool:
         return self is outer or (self.parent is not None and self.parent.is_within(outer))
 
+    def up_to(self, outer: Scope) -> Iterator[Scope]:
+        """This scope and those around it that are inside `outer`."""
+        if self is not outer and self.parent:
+            yield self
+            yield from self.parent.up_to(outer)
+
 
 class Tracer:
     def __init__(self, root: FrameType, memos: Memos) -> None:
@@ -82,6 +92,8 @@ class Tracer:
         self.pointers: list[Var] = []
         self.annotations = Annotations()
         self.unstaged_copies: list[tuple[Buffer, Buffer, bool]] = []
+        self.view_checks: dict[Stmt, Buffer] = {}
+        """The assertions that a view is as large as this memory."""
         self.outputs: list[Buffer] = []
         self.constants: dict[str, object] | None = None
         """The values of an eager function's `T.const` sizes."""
@@ -101,13 +113,15 @@ class Tracer:
     def inside(self, kind: ScopeKind) -> bool:
         return any(scope.kind == kind for scope in self.scopes)
 
-    def open(self, kind: ScopeKind) -> Scope:
+    def open(self, kind: ScopeKind, *, counter: Var | None = None, condition: Expr | None = None) -> Scope:
         if len(self.scopes) > MAX_NESTING:
             raise CompileError(
                 f"loops and branches nest more than {MAX_NESTING} deep", "Each `elif` is one level: write `if` instead."
             )
         self.settle()
-        return self._enter(kind)
+        scope = self._enter(kind)
+        scope.counter, scope.condition = counter or Var("iteration"), condition
+        return scope
 
     def _enter(self, kind: ScopeKind) -> Scope:
         self.scopes.append(Scope(kind, self.scopes[-1], watch=None if kind == "launch" else Watch(self.calls)))

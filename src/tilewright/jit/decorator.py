@@ -80,16 +80,17 @@ class JITFunction:
 
     @outside_dynamo
     def _call_and_remember(self, args: tuple[object, ...], keywords: dict[str, object]) -> Any:
-        arguments = self._bind(args, keywords)
+        arguments, sizes = self._bind_with_sizes(args, dict(keywords), partial=False)
         specialization = self._specialize(arguments)
-        kernel = self._kernel(specialization, arguments, {})
+        kernel = self._kernel(specialization, arguments, sizes)
         if (shortcut := self._shortcuts.get(spelling := (len(args), *keywords))) is None:
             shortcut = Shortcut(self._source.signature.parameters, self._run_time, len(args), keywords)
             self._shortcuts.put(spelling, shortcut)
         has_result = bool(kernel.prim_func.outputs) or self._out_idx is not None
         action = shortcut.runner(kernel, has_result=has_result) if self._eager.is_kernel else lambda values: kernel
         values = (*args, *keywords.values(), *shortcut.defaults)
-        shortcut.remember(values, specialization.guards, specialization.size_sources.values(), action)
+        sources = [places for name, places in specialization.size_sources.items() if name not in sizes]
+        shortcut.remember(values, specialization.guards, sources, action)
         return action(values)
 
     def __getattr__(self, name: str) -> Any:
@@ -110,13 +111,13 @@ class JITFunction:
     @outside_dynamo
     def compile(self, *args: object, **keywords: object) -> JITKernel:
         """The kernel, without running it. An eager function's sizes, given by name, can stand for its tensors."""
-        arguments, sizes = self._bind_for_compiling(args, keywords)
+        arguments, sizes = self._bind_with_sizes(args, keywords)
         return self._kernel(self._specialize(arguments), arguments, sizes)
 
     @outside_dynamo
     def get_tir(self, *args: object, **keywords: object) -> PrimFunc:
         """The traced program."""
-        arguments, sizes = self._bind_for_compiling(args, keywords)
+        arguments, sizes = self._bind_with_sizes(args, keywords)
         specialization = self._specialize(arguments)
         with specialization.guards.tracing(arguments):
             return self._trace(arguments, self._sizes(specialization, arguments, sizes))
@@ -152,14 +153,14 @@ class JITFunction:
                 raise self._error(f"missing a required argument: {name!r}")
         return dict(bound.arguments)
 
-    def _bind_for_compiling(
-        self, args: tuple[object, ...], keywords: dict[str, Any]
+    def _bind_with_sizes(
+        self, args: tuple[object, ...], keywords: dict[str, Any], *, partial: bool = True
     ) -> tuple[dict[str, Any], dict[str, int]]:
         names = [name for name in keywords if self._eager.is_kernel and name not in self._source.signature.parameters]
         sizes = {name: keywords.pop(name) for name in names}
         for name in (name for name, size in sizes.items() if not isinstance(size, Integral) or size < 0):
             raise self._error(f"`{name}`: expected a size, got {sizes[name]!r}")
-        return self._bind(args, keywords, partial=True), sizes
+        return self._bind(args, keywords, partial=partial), sizes
 
     def _compile_time(self, arguments: Mapping[str, object]) -> dict[str, object]:
         return {name: value for name, value in arguments.items() if name not in self._run_time}
@@ -216,6 +217,9 @@ class JITFunction:
                 raise self._error(f"`{source.parameter}`: expected rank {source.rank}, got shape {tuple(array.shape)}")
             entry = array.strides[source.axis] // array.itemsize if source.is_stride else array.shape[source.axis]
             return int(entry) * source.values_per_element
+        if not sources:
+            problem = f"the T.const size `{name}` is not an entry of any parameter's shape or strides"
+            raise self._error(problem, f"Pass `{name}=`, or use it by itself in an annotation.")
         raise self._error(f"the size `{name}` is not known", f"Pass `{sources[0].parameter}`, or `{name}=` to compile.")
 
     def _trace(self, arguments: Mapping[str, Any], sizes: Mapping[str, int]) -> PrimFunc:

@@ -5,6 +5,7 @@
 from tilewright.frontend.dtypes import dtype
 from tilewright.frontend.functions import PrimFunc, macro, prim_func
 from tilewright.frontend.parameters import Ref
+from tilewright.frontend.views import reshape, view
 from tilewright.language.atomics import (
     atomic_add, atomic_addx2, atomic_addx4, atomic_load, atomic_max, atomic_min, atomic_store, dp4a,
 )
@@ -26,9 +27,7 @@ from tilewright.language.math import (
     abs, ceil, copysign, cos, erf, exp, exp10, exp2, floor, fmod, ieee_add, ieee_fdiv, ieee_mul, ieee_sub, isfinite,
     isinf, isnan, log, log10, log1p, log2, nearbyint, pow, round, rsqrt, sigmoid, sin, sqrt, tan, tanh, trunc,
 )
-from tilewright.language.memory import (
-    alloc_fragment, alloc_local, alloc_shared, alloc_var, annotate_safe_value, reshape, view,
-)
+from tilewright.language.memory import alloc_fragment, alloc_local, alloc_shared, alloc_var, annotate_safe_value
 from tilewright.language.vectors import abs2, add2, extract_lane, max2, min2, mul2, sub2
 from tilewright.language.persistent import Persistent, PersistentTileScheduler
 from tilewright.language.reductions import (
@@ -42,8 +41,8 @@ from tilewright.language.scalars import (
 )
 from tilewright.language.threads import (
     all_sync, any_sync, attr, ballot_sync, comm_reducer, evaluate, get_lane_idx, get_thread_binding,
-    get_thread_bindings, get_thread_extent, get_thread_extents, get_warp_idx, pdl_sync, pdl_trigger, shfl_down,
-    shfl_sync, shfl_up, shfl_xor, sync_grid, sync_warp, thread_binding, thread_return, tvm_thread_allreduce,
+    get_thread_bindings, get_thread_extent, get_thread_extents, get_warp_idx, launch_thread, pdl_sync, pdl_trigger,
+    shfl_down, shfl_sync, shfl_up, shfl_xor, sync_grid, sync_warp, thread_binding, thread_return, tvm_thread_allreduce,
     tvm_warp_shuffle, tvm_warp_shuffle_down, tvm_warp_shuffle_up, warp_reduce_bitand, warp_reduce_bitor,
     warp_reduce_max, warp_reduce_min, warp_reduce_sum,
 )
@@ -94,24 +93,24 @@ __all__ = [  # noqa: RUF022
     "clear", "clz", "comm_reducer", "const", "copy", "copysign", "cos", "cummax", "cumsum", "device_assert",
     "disable_warp_group_reg_alloc", "double", "dp4a", "dtype", "dynamic", "empty", "erf", "evaluate", "exp", "exp10",
     "exp2", "extract_lane", "fill", "finalize_reducer", "float", "float16", "float16x2", "float32", "float32x2",
-    "float4_e2m1fn", "float64", "float8_e4m3", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz",
-    "floor", "floordiv", "floormod", "fmod", "func_attr", "gemm", "gemm_v1", "gemm_v2", "get_block_binding",
-    "get_block_bindings", "get_block_extent", "get_block_extents", "get_lane_idx", "get_thread_binding",
-    "get_thread_bindings", "get_thread_extent", "get_thread_extents", "get_warp_idx", "grid", "half", "handle",
-    "ieee_add", "ieee_fdiv", "ieee_mul", "ieee_sub", "if_then_else", "im2col", "index_to_coordinates", "infinity",
-    "int", "int16", "int32", "int4", "int64", "int8", "isfinite", "isinf", "isnan", "log", "log10", "log1p", "log2",
-    "long", "loop_break", "macro", "make_tensor", "max", "max2", "max_value", "min", "min2", "min_value", "mul2",
-    "nearbyint", "no_set_max_nreg", "parallel", "pdl_sync", "pdl_trigger", "popcount", "pow", "prim_func", "print",
-    "ptr", "reduce", "reduce_absmax", "reduce_abssum", "reduce_bitand", "reduce_bitor", "reduce_bitxor", "reduce_max",
-    "reduce_min", "reduce_sum", "reducer_init", "reducer_update", "reinterpret", "reshape", "round", "rsqrt",
-    "schedule_barrier", "serial", "shfl_down", "shfl_sync", "shfl_up", "shfl_xor", "shift_left", "shift_right", "short",
-    "sigmoid", "sin", "sqrt", "sub2", "symbolic", "sync_grid", "sync_warp", "tan", "tanh", "tfloat32", "thread_binding",
-    "thread_return", "transpose", "trunc", "truncdiv", "truncmod", "tvm_thread_allreduce", "tvm_warp_shuffle",
-    "tvm_warp_shuffle_down", "tvm_warp_shuffle_up", "uint", "uint16", "uint32", "uint4", "uint64", "uint8", "unroll",
-    "use_swizzle", "vectorized", "view", "warp_reduce_bitand", "warp_reduce_bitor", "warp_reduce_max",
-    "warp_reduce_min", "warp_reduce_sum",
+    "float4_e2m1_unpacked", "float4_e2m1fn", "float64", "float8_e4m3", "float8_e4m3fn", "float8_e4m3fnuz",
+    "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu", "floor", "floordiv", "floormod", "fmod", "func_attr", "gemm",
+    "gemm_v1", "gemm_v2", "get_block_binding", "get_block_bindings", "get_block_extent", "get_block_extents",
+    "get_lane_idx", "get_thread_binding", "get_thread_bindings", "get_thread_extent", "get_thread_extents",
+    "get_warp_idx", "grid", "half", "handle", "ieee_add", "ieee_fdiv", "ieee_mul", "ieee_sub", "if_then_else", "im2col",
+    "index_to_coordinates", "infinity", "int", "int16", "int32", "int4", "int64", "int8", "isfinite", "isinf", "isnan",
+    "launch_thread", "log", "log10", "log1p", "log2", "long", "loop_break", "macro", "make_tensor", "max", "max2",
+    "max_value", "min", "min2", "min_value", "mul2", "nearbyint", "no_set_max_nreg", "parallel", "pdl_sync",
+    "pdl_trigger", "popcount", "pow", "prim_func", "print", "ptr", "reduce", "reduce_absmax", "reduce_abssum",
+    "reduce_bitand", "reduce_bitor", "reduce_bitxor", "reduce_max", "reduce_min", "reduce_sum", "reducer_init",
+    "reducer_update", "reinterpret", "reshape", "round", "rsqrt", "schedule_barrier", "serial", "shfl_down",
+    "shfl_sync", "shfl_up", "shfl_xor", "shift_left", "shift_right", "short", "sigmoid", "sin", "sqrt", "sub2",
+    "symbolic", "sync_grid", "sync_warp", "tan", "tanh", "tfloat32", "thread_binding", "thread_return", "transpose",
+    "trunc", "truncdiv", "truncmod", "tvm_thread_allreduce", "tvm_warp_shuffle", "tvm_warp_shuffle_down",
+    "tvm_warp_shuffle_up", "uint", "uint16", "uint32", "uint4", "uint64", "uint8", "unroll", "use_swizzle",
+    "vectorized", "view", "warp_reduce_bitand", "warp_reduce_bitor", "warp_reduce_max", "warp_reduce_min",
+    "warp_reduce_sum",
 ]
-__all__ += ["float4_e2m1_unpacked", "float8_e8m0fnu"]
 __all__ += asynchronous.__all__
 __all__ += foreign.__all__
 __all__ += pointers.__all__

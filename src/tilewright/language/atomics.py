@@ -36,6 +36,7 @@ def _one(
     wanted: bool,
     order: MemoryOrder = "relaxed",
 ) -> Any:
+    whole, indices = whole.resolved(indices)
     buffer = whole.buffer
     if buffer.space == "var" or whole.dtype.is_packed or (buffer.dtype is BOOL and isinstance(op, Op)):
         raise CompileError(f"an atomic {op} cannot be made on {buffer.name}, a {buffer.space} {whole.dtype}")

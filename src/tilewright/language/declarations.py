@@ -14,8 +14,9 @@ from tilewright.frontend.packed import new_buffer
 from tilewright.frontend.parameters import POINTER, Placeholder, TensorType, as_extents, size_symbol
 from tilewright.frontend.tracer import tracer
 from tilewright.frontend.values import as_index
+from tilewright.frontend.views import part_of
+from tilewright.ir import build
 from tilewright.ir.statements import Attach
-from tilewright.language.memory import view
 
 
 class _Subscriptable(Placeholder):
@@ -27,37 +28,72 @@ class _Subscriptable(Placeholder):
     __call__: Callable[..., Any]
 
 
+def _array(shape: object, dtype: object, data: Any, strides: object, elem_offset: object = None) -> Any:
+    """A parameter's type or, given another buffer's `data`, a view."""
+    if data is not None:
+        return part_of(data, shape, dtype, strides, 0 if elem_offset is None else elem_offset)
+    if elem_offset is not None and as_index(elem_offset, "`elem_offset`") is not build.ZERO:
+        raise CompileError("a parameter cannot have an `elem_offset`", "Pass a slice of the array.")
+    extents = as_extents(shape, "a tensor's shape")
+    steps = None if strides is None else as_extents(strides, "a tensor's strides")
+    if steps is not None and len(extents) != len(steps):
+        raise CompileError(f"T.StridedTensor has {len(extents)} sizes and {len(steps)} strides")
+    return TensorType(extents, Dtype(dtype), steps)
+
+
 class _Tensor(_Subscriptable):
     """`T.Tensor(shape, dtype)`: a contiguous, row-major tensor."""
 
-    def __call__(self, shape: object, dtype: object = "float32", data: Any = None, *, strides: object = None) -> Any:
-        if data is not None:
-            return view(data, shape, dtype)
-        if strides is not None:
-            return StridedTensor(shape, strides, dtype)
-        return TensorType(as_extents(shape, "a tensor's shape"), Dtype(dtype))
+    def __call__(
+        self,
+        shape: object,
+        dtype: object = "float32",
+        data: object = None,
+        scope: object = None,
+        *,
+        strides: object = None,
+    ) -> Any:
+        return _array(shape, dtype, data, strides)
+
+    def from_ptr(self, pointer_var: object, shape: object, dtype: object = "float32", strides: object = None) -> Any:
+        return make_tensor(pointer_var, shape, dtype, strides)
 
 
 class _StridedTensor(_Subscriptable):
     """`T.StridedTensor(shape, strides, dtype)`: strides count elements, and may be dynamic."""
 
-    def __call__(self, shape: object, strides: object, dtype: object = "float32") -> Any:
-        extents, steps = as_extents(shape, "a tensor's shape"), as_extents(strides, "a tensor's strides")
-        if len(extents) != len(steps):
-            raise CompileError(f"T.StridedTensor has {len(extents)} sizes and {len(steps)} strides")
-        return TensorType(extents, Dtype(dtype), steps)
+    def __call__(
+        self, shape: object, strides: object, dtype: object = "float32", scope: object = None, *, data: object = None
+    ) -> Any:
+        return _array(shape, dtype, data, strides)
 
 
-class _TileAnnotation(_Subscriptable):
-    """Documents a macro's parameter, and has no effect."""
+class _Buffer(_Subscriptable):
+    """An older spelling of a tensor's type, or of a view. The arguments after `elem_offset` are hints."""
 
-    def __call__(self, shape: object, dtype: object = "float32") -> Any:
-        return self
+    def __init__(self, *, is_tile: bool) -> None:
+        self._is_tile = is_tile
+
+    def __call__(
+        self,
+        shape: object,
+        dtype: object = "float32",
+        data: object = None,
+        strides: object = None,
+        elem_offset: object = None,
+        scope: object = None,
+        align: object = None,
+        offset_factor: object = None,
+        buffer_type: str = "",
+        axis_separators: object = None,
+    ) -> Any:
+        """A tile's type documents a macro's parameter, and has no effect."""
+        return self if self._is_tile and data is None else _array(shape, dtype, data, strides, elem_offset)
 
 
-Tensor = Buffer = _Tensor()
-StridedTensor = _StridedTensor()
-SharedBuffer = FragmentBuffer = LocalBuffer = _TileAnnotation()
+Tensor, StridedTensor = _Tensor(), _StridedTensor()
+Buffer = buffer = _Buffer(is_tile=False)
+SharedBuffer = FragmentBuffer = LocalBuffer = _Buffer(is_tile=True)
 ptr = POINTER
 
 

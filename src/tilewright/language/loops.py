@@ -22,20 +22,29 @@ from tilewright.language.hints import Fragment
 
 @only_in_kernels
 def Kernel(
-    *blocks: object, threads: object = None, is_cpu: bool = False, prelude: object = None, cluster_dims: object = None
+    *blocks: object,
+    threads: object = None,
+    is_cpu: bool = False,
+    prelude: object = None,
+    cluster_dims: object = None,
+    name: object = None,
 ) -> Grid:
-    """`with T.Kernel(nx, ny) as (bx, by)`: run the body once per block of a grid, in any order."""
-    if prelude is not None or cluster_dims is not None:
-        raise CompileError("T.Kernel's `prelude` and `cluster_dims` are vendor-specific, and not supported")
+    """`with T.Kernel(nx, ny) as (bx, by)`: run the body once per block of a grid, in any order.
+
+    With no extents there is one block. `prelude` and `name` are ignored.
+    """
+    sizes = cluster_dims if isinstance(cluster_dims, Sequence) else (1 if cluster_dims is None else cluster_dims,)
+    if any(as_static_int(size, "`cluster_dims`") != 1 for size in sizes):
+        raise CompileError("T.Kernel's `cluster_dims` is not supported: it needs clusters of blocks")
     counts = threads if isinstance(threads, Sequence) else (128 if threads is None else threads,)
     shape = tuple(as_static_int(count, "`threads`") for count in counts)
     if math.prod(shape) > MAX_THREADS:
         raise CompileError(f"a block has at most {MAX_THREADS:,} threads, not {math.prod(shape):,}")
-    if not 1 <= len(blocks) <= 3:
-        raise CompileError(f"T.Kernel takes one to three grid extents, not {len(blocks)}")
+    if len(blocks) > 3:
+        raise CompileError(f"T.Kernel takes up to three grid extents, not {len(blocks)}")
     if not 1 <= len(shape) <= 3 or min(shape) < 1:
         raise CompileError(f"`threads` takes one to three positive integers, not {threads!r}")
-    return Grid(blocks, (1,) if is_cpu else shape)
+    return Grid(blocks or (1,), (1,) if is_cpu else shape)
 
 
 def _grid_axis(dim: int) -> int:

@@ -15,10 +15,9 @@ from tilewright.frontend.packed import new_buffer, stored_throughout
 from tilewright.frontend.parameters import as_extents
 from tilewright.frontend.tracer import amend, tracer
 from tilewright.frontend.values import describe
-from tilewright.ir import build
-from tilewright.ir.expressions import Buffer, Const, Space, static_shape
+from tilewright.ir.expressions import Buffer, Const, Space
 from tilewright.ir.printer import format_shape
-from tilewright.ir.statements import Alloc, Assert
+from tilewright.ir.statements import Alloc
 
 
 def _tile(shape: object, dtype: object, space: Space) -> WholeBuffer:
@@ -67,41 +66,6 @@ def alloc_var(dtype: object, init: object = None, scope: str = "local.var") -> V
     variable = Variable(WholeBuffer(buffer, kind), ())
     variable.store(0 if init is None or (isinstance(init, str) and init.startswith("local")) else init)
     return variable
-
-
-def view(src: WholeBuffer, shape: object = None, dtype: object = None) -> WholeBuffer:
-    """The same memory as a row-major array of another shape or dtype, with as many bits. Nothing is converted."""
-    if not isinstance(src, WholeBuffer) or src.buffer.space == "local":
-        raise CompileError(f"a view is of a whole tensor, shared tile or fragment, not {describe(src)}")
-    old, kind = src.buffer, src.dtype if dtype is None else Dtype(dtype)
-    extents = src.box.shape if shape is None else as_extents(shape, "a view's shape")
-    if old.is_tile and static_shape(extents) is None:
-        raise CompileError(f"a view of a tile needs a shape that is known while compiling, not {format_shape(extents)}")
-    for sizes in (extents, old.shape):  # No statement declares a view, so no pass follows its shape's variables.
-        if any(var.serial >= 0 and var not in tracer().scalars for extent in sizes for var in extent.variables):
-            raise CompileError(
-                f"a view needs shapes made of sizes and scalar parameters, and {format_shape(sizes)} is not one",
-                "Compute the index into a flat tensor, or use T.make_tensor.",
-            )
-    if old.strides not in (None, build.row_major_strides(old.shape)):
-        raise CompileError(f"{src.name} is strided, so it has no row-major view")
-    result = new_buffer(src.name, extents, kind, old.space)
-    same_size = build.equal(build.product([*extents, kind.width]), build.product([*src.box.shape, src.dtype.width]))
-    rule = f"a view ({format_shape(extents)} of {kind}) must have as many bits as {src!r} of {src.dtype}"
-    if same_size is build.FALSE:
-        raise CompileError(rule)
-    if same_size is not build.TRUE:
-        tracer().emit(Assert(same_size, rule))
-    amend(tracer().unnamed(result.buffer), base=old.memory)
-    if old.is_tile:
-        for buffer in (result.buffer, old.memory):
-            amend(buffer, strides=build.row_major_strides(buffer.shape))
-    return result
-
-
-def reshape(src: WholeBuffer, shape: object) -> WholeBuffer:
-    """The same memory as a row-major array of another shape."""
-    return view(src, shape)
 
 
 def annotate_safe_value(values: Mapping[WholeBuffer, object]) -> None:

@@ -10,8 +10,8 @@ from tilewright.frontend.buffers import WholeBuffer
 from tilewright.frontend.dtypes import dtype as Dtype
 from tilewright.frontend.pointers import Pointer, as_pointer, check_access_type
 from tilewright.frontend.values import as_index, as_static_int, describe
+from tilewright.frontend.views import view
 from tilewright.ir import build
-from tilewright.language.memory import view
 
 __all__ = ["access_ptr", "address_of", "tvm_access_ptr", "type_annotation"]
 

@@ -73,17 +73,24 @@ def infinity(dtype: object) -> Value:
     return convert(math.inf, element_type(dtype))
 
 
+_FOUR_BIT_LIMITS = {"int4": (-8, 7), "uint4": (0, 15), "float4_e2m1fn": (-6, 6)}
+
+
+def _finite_limit(dtype: object, end: int) -> Value:
+    if limits := _FOUR_BIT_LIMITS.get(Dtype(dtype)):
+        return as_value(Dtype(dtype)(limits[end]))
+    kind = element_type(dtype)
+    return convert((-kind.format.largest, kind.format.largest)[end] if kind.format else kind.limits[end], kind)
+
+
 def max_value(dtype: object) -> Value:
     """The highest finite value of a type."""
-    kind = element_type(dtype)
-    return convert(kind.format.largest if kind.format else kind.limits[1], kind)
+    return _finite_limit(dtype, 1)
 
 
 def min_value(dtype: object) -> Value:
     """The lowest finite value of a type."""
-    if (kind := element_type(dtype)) is FLOAT8_E8M0FNU:
-        return convert(0, kind)
-    return -max_value(dtype) if kind.is_float else convert(kind.limits[0], kind)
+    return convert(0, FLOAT8_E8M0FNU) if Dtype(dtype) == "float8_e8m0fnu" else _finite_limit(dtype, 0)
 
 
 def cast(value: object, dtype: object, round: str = "", sat: bool = True, rbits: object = None) -> Any:

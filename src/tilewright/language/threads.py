@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from tilewright.analysis.facts import Facts
 from tilewright.analysis.simplify import simplify
 from tilewright.errors import CompileError
 from tilewright.frontend.buffers import Element
@@ -83,7 +82,10 @@ def get_warp_idx(warp_size: int | None = None) -> Any:
 
 
 def thread_binding(start: Any, stop: Any = None, thread: Any = None, *, annotations: object = None) -> Loop:
-    """A loop whose index is an axis of the threads or blocks, such as `"threadIdx.x"`."""
+    """A loop whose index is an axis of the threads or blocks, such as `"threadIdx.x"`.
+
+    One that spans its whole axis is also that index, and can be given a name in place of a `for`.
+    """
     if isinstance(stop, str):
         stop, thread = None, stop
     first, stop = (as_integer(end, "a loop's bound") for end in ((0, start) if stop is None else (start, stop)))
@@ -94,12 +96,32 @@ def thread_binding(start: Any, stop: Any = None, thread: Any = None, *, annotati
     if kind == "threadIdx" and as_static_int(stop - first, "the loop's extent") > get_thread_extent(axis):
         raise CompileError(f"T.thread_binding needs {stop - first} threads, and T.Kernel has {get_thread_extent(axis)}")
 
+    index = (get_thread_binding if kind == "threadIdx" else get_block_binding)(axis) + first
+    is_inside = simplify((index < stop).expr, tracer().annotations.facts)
+
     def trace() -> Iterator[Value]:
-        index = (get_thread_binding if kind == "threadIdx" else get_block_binding)(axis) + first
-        with only_if(simplify((index < stop).expr, Facts())):
+        with only_if(is_inside):
             yield index
 
-    return GeneratedLoop(trace, runs_once=True)
+    return _WholeAxis(trace, index) if is_inside is build.TRUE else _PartOfAxis(trace, runs_once=True)
+
+
+def launch_thread(thread: str, extent: object) -> Loop:
+    """The index along a whole axis of the threads or blocks, such as `"threadIdx.x"`."""
+    return thread_binding(extent, thread=thread)
+
+
+class _PartOfAxis(GeneratedLoop):
+    scalar_remedy = "It leaves out some threads or blocks, so write `for i in T.thread_binding(...)`."
+
+    def __repr__(self) -> str:
+        return "a loop"
+
+
+class _WholeAxis(Value, GeneratedLoop):
+    def __init__(self, trace: Callable[[], Iterator[Value]], index: Value) -> None:
+        Value.__init__(self, index.expr, index.wide, is_index=index.is_index)
+        GeneratedLoop.__init__(self, trace, runs_once=True)
 
 
 def sync_warp(mask: object = None) -> None:

@@ -63,8 +63,13 @@ class BoundCall:
         return True, bool(start % view.itemsize or may_collide), start, end, *view.shape, *element_strides(view)
 
     def _explain(self, guard: Guard) -> ArgumentError:
-        tensor, view, solutions = guard.tensor, self.values[guard.tensor], self._signature.solutions
-        strides = element_strides(view)
+        tensor, solutions = guard.tensor, self._signature.solutions
+        if guard.kind == "even":
+            assert isinstance(guard.subject, Expr)
+            return self._error(
+                tensor, f"an even {guard.subject}, as two values share a byte", self.value(guard.subject)
+            )
+        strides = element_strides(view := self.values[tensor])
         match guard.kind:
             case "size":
                 size, entry = next((found.size, found.entry) for found in solutions if found.size is guard.subject)
@@ -80,7 +85,7 @@ class BoundCall:
                 remedy = "Use np.ascontiguousarray or .contiguous(), or declare it with T.StridedTensor."
                 wanted = self._show(build.tensor_strides(tensor))
                 return self._error(tensor, f"strides {wanted}", strides, "" if tensor.strides else remedy)
-        assert guard.subject
+        assert isinstance(guard.subject, Buffer)
         remedy = "A large copy with a step, of a packed type or by single threads is not staged. Copy through a tile."
         return self._error(tensor, f"memory apart from `{guard.subject.name}`'s", "an array that overlaps it", remedy)
 

@@ -9,6 +9,7 @@ from tilewright.ir.statements import Function
 from tilewright.passes.legalize.annotations import Annotations
 from tilewright.passes.legalize.bounds import refuse_outside_tiles
 from tilewright.passes.legalize.grid_barriers import split_at_grid_barriers
+from tilewright.passes.legalize.local_views import merge_local_views
 from tilewright.passes.legalize.ordering import order_updates
 from tilewright.passes.legalize.reducers import rejoin_updates, resolve_reducers
 from tilewright.passes.legalize.threads import resolve_threads
@@ -18,6 +19,7 @@ from tilewright.passes.manager import on_launches, run_passes
 
 def legalize(function: Function, annotations: Annotations) -> Function:
     passes = [
+        on_launches(merge_local_views, annotations.facts),
         on_launches(rejoin_updates, annotations.reducers),
         on_launches(resolve_threads, annotations),
         refuse_outside_tiles,

@@ -15,7 +15,7 @@ from tilewright.caching import cached_property
 from tilewright.ir import build
 from tilewright.ir.dtypes import BOOL
 from tilewright.ir.evaluation import python_function
-from tilewright.ir.expressions import Buffer, Expr, Var
+from tilewright.ir.expressions import Apply, Buffer, Const, Expr, Var
 from tilewright.ir.operators import Op
 
 if TYPE_CHECKING:
@@ -61,12 +61,12 @@ class Measures:
 
 @dataclass(frozen=True)
 class Guard:
-    """`subject` is what the message names besides the tensor: the size that is solved, or the other tensor."""
+    """`subject` is what the message names besides the tensor: a size, or the other tensor."""
 
     holds: Expr
-    kind: Literal["size", "shape", "strides", "apart"]
+    kind: Literal["size", "shape", "strides", "even", "apart"]
     tensor: Buffer
-    subject: Var | Buffer | None = None
+    subject: Expr | Buffer | None = None
 
 
 class Guards:
@@ -77,7 +77,7 @@ class Guards:
         self.measures = {param: Measures(param) for param in signature.inputs if isinstance(param, Buffer)}
         self.sizes: list[tuple[Var, Expr]] = []
         self._known: dict[Var, Expr] = {}
-        self.checks = [*self._solve_sizes(), *self._geometry(), *self._separation()]
+        self.checks = [*self._solve_sizes(), *self._whole_bytes(), *self._geometry(), *self._separation()]
 
         touched = [tensor for tensor in self.measures if tensor in signature.touched]
         pairs = [pair for pair in combinations(touched, 2) if signature.written.intersection(pair)]
@@ -130,12 +130,22 @@ class Guards:
             entry, size, measures = solution.entry, solution.size, self.measures[solution.entry.tensor]
             assert size.limits
             known = self._known[size] = build.all_of([self._is_given(entry.tensor), self._knows(solution.rest)])
-            multiple = build.sub((measures.strides if entry.is_stride else measures.shape)[entry.axis], solution.rest)
+            measured = (measures.strides if entry.is_stride else measures.shape)[entry.axis]
+            multiple = build.sub(build.mul(measured, solution.scale), solution.rest)
             value = build.floordiv(multiple, solution.factor)
             self.sizes.append((size, build.select(known, value, build.ZERO)))
             is_exact = build.equal(build.mul(value, solution.factor), multiple)
             fits = [is_exact, build.at_most(size.limits[0], value), build.at_most(value, size.limits[1])]
             yield Guard(_implies([known], build.all_of(fits)), "size", entry.tensor, size)
+
+    def _whole_bytes(self) -> Iterator[Guard]:
+        for tensor in self._signature.function.tensors:
+            for extent in (*tensor.shape[-1:], *(tensor.strides or ())):
+                if values := values_counted(tensor, extent):
+                    is_even = build.equal(build.floormod(values, 2), 0)
+                    yield Guard(
+                        _implies([self._is_given(tensor), self._knows(values)], is_even), "even", tensor, values
+                    )
 
     def _geometry(self) -> Iterator[Guard]:
         for tensor, actual in self.measures.items():
@@ -173,6 +183,14 @@ class Guards:
     def _are_same(self, first: Buffer, second: Buffer) -> Expr:
         shapes = map(build.equal, self.measures[first].shape, self.measures[second].shape)
         return build.all_of([self._are_laid_alike(first, second), *shapes])
+
+
+def values_counted(tensor: Buffer, extent: Expr) -> Expr | None:
+    """The number of 4-bit values, where an extent is the bytes that hold them and does not show that it is even."""
+    match extent:
+        case Apply(op=Op.FLOORDIV, args=(values, Const(value=2))) if tensor.is_packed:
+            return values
+    return None
 
 
 def _any(conditions: list[Expr]) -> Expr:

@@ -17,7 +17,7 @@ from tilewright.ir.expressions import Buffer, Expr, Var
 from tilewright.ir.report import Report
 from tilewright.ir.statements import Attach, Function, Launch, Stmt
 from tilewright.ir.traversal import used_variables, walk
-from tilewright.targets.host.guards import Aliases, Guards
+from tilewright.targets.host.guards import Aliases, Guards, values_counted
 
 
 @dataclass(frozen=True)
@@ -32,12 +32,13 @@ class Entry:
 
 @dataclass(frozen=True)
 class Solution:
-    """`size` is (the entry's value - rest) / factor."""
+    """`size` is (the entry's value × scale - rest) / factor. The scale is 2 where the entry counts pairs of values."""
 
     size: Var
     entry: Entry
     factor: int
     rest: Expr
+    scale: int
 
 
 def entries(tensor: Buffer) -> Iterator[Entry]:
@@ -124,9 +125,10 @@ def _solution(entry: Entry, unknown: list[Var]) -> Solution | None:
     mentioned = entry.expected.variables.intersection(unknown)
     if len(mentioned) != 1:
         return None
-    (size,), form = mentioned, Affine.of(entry.expected)
+    values = values_counted(entry.tensor, entry.expected)
+    (size,), form = mentioned, Affine.of(values or entry.expected)
     factor = form.step(size)
-    return Solution(size, entry, factor, (form - Affine.of(size) * factor).expr) if factor else None
+    return Solution(size, entry, factor, (form - Affine.of(size) * factor).expr, 2 if values else 1) if factor else None
 
 
 def _output_positions(function: Function, out_idx: object) -> list[int]:
