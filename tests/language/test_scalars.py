@@ -345,3 +345,17 @@ def test_a_chosen_literal_keeps_its_precision_beside_a_float64(run):
         rate.astype(np.float32) * x.astype(np.float32),
     ]
     assert_same(run(kernel, x), expected)
+
+
+def test_products_and_sums_of_booleans_are_conditions(run):
+    meanings = {
+        lambda a, b: T.if_then_else((a > 0) * (b > 0), 1, 2): lambda a, b: np.where((a > 0) & (b > 0), 1, 2),
+        lambda a, b: T.Not(T.min(a > 0, T.max(b > 1, b < 0))): lambda a, b: ~((a > 0) & ((b > 1) | (b < 0))),
+        lambda a, b: T.Select((a > 0) * (b > 0) + (a < b), 5, 6): lambda a, b: np.where(
+            (a > 0) & (b > 0) | (a < b), 5, 6
+        ),
+        lambda a, b: (a > 0) + (b > 0) - (a > b) * True: lambda a, b: 1 * (a > 0) + (b > 0) - (a > b),
+    }
+    a, b = (x.ravel() for x in np.mgrid[-1:3, -1:3].astype(np.int32))
+    found = formulas_of(run, list(meanings), a, b, "int32")
+    assert found.tolist() == [meaning(a, b).tolist() for meaning in meanings.values()]

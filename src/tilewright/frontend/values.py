@@ -28,6 +28,7 @@ _RING = (Op.ADD, Op.SUB, Op.MUL)
 _DIVISIONS = (Op.FLOORDIV, Op.FLOORMOD, Op.TRUNCDIV, Op.TRUNCMOD)
 _BITWISE = (Op.AND, Op.OR, Op.XOR, Op.SHL, Op.SHR)
 _ON_LITERALS = (*_RING, Op.DIV, Op.MIN, Op.MAX)
+_ON_BOOLEANS = {Op.MUL: Op.AND, Op.MIN: Op.AND, Op.MAX: Op.OR} | {op: op for op in (Op.ADD, Op.SUB, Op.AND, Op.OR)}
 _ON_VECTORS = (*_RING, Op.DIV)
 
 
@@ -170,6 +171,10 @@ class PackedVector(Value):
         return lanes_of(self, self._kind.lanes)[lane]
 
 
+class _Count(Value):
+    """A sum of booleans. It is an int32, but like them it may be a condition."""
+
+
 class _NarrowShift(Value):
     """A left shift of an 8- or 16-bit integer. Converted straight to a wider type, it is done in that type.
 
@@ -297,10 +302,13 @@ def as_condition(thing: object) -> Expr:
 
 
 def as_boolean(thing: object, role: str) -> Expr:
-    value = as_value(thing)
-    if value.expr.dtype is not BOOL:
+    if not _is_logical(value := as_value(thing)):
         raise CompileError(f"{role} must be boolean, and `{thing}` is {value.dtype}", "Compare it, as in `x != 0`.")
-    return value.expr
+    return as_condition(value)
+
+
+def _is_logical(thing: object) -> bool:
+    return isinstance(thing, _Count | bool) or (isinstance(thing, Value) and thing.expr.dtype is BOOL)
 
 
 def common_type(a: object, b: object) -> DType:
@@ -344,6 +352,14 @@ def _beside(thing: object, other: object) -> object:
 
 
 def binary(op: Op, a: object, b: object) -> Value:
+    if op not in _ON_BOOLEANS or not (_is_logical(a) and _is_logical(b)):
+        return _binary(op, a, b)
+    are_booleans = common_type(a, b) is BOOL
+    result = _binary(_ON_BOOLEANS[op] if are_booleans else op, a, b)
+    return result if result.expr.dtype is BOOL else _Count(result.expr)
+
+
+def _binary(op: Op, a: object, b: object) -> Value:
     common = _operand_type(op, a, b)
     if op is Op.SHR and isinstance(a, _NarrowShift):  # `(x << 4) >> n` drops the top bits, whatever the type of `n`.
         a = Value(a.expr)
