@@ -261,3 +261,94 @@ def test_python_state_that_starts_anew_in_each_iteration_may_change():
                 A[row, column] = total
 
     assert tw.compile(kernel, -1)().tolist() == [[7, 6, 5, 3], [8, 7, 6, 6]]
+
+
+def test_a_name_may_be_reused_where_no_later_iteration_could_read_it(run):
+    @T.prim_func
+    def kernel(gain: Integers, Out: T.Tensor((5, 8), "int32")):
+        with T.Kernel(2) as b:
+            early = tail = fixed = scale = gain[7]
+            place = b * 4
+            for r in T.serial(4):
+                at = place + r
+                place = b * 4
+                if r < 2 and b < 5:
+                    Out[0, at] = early
+                elif r >= 2:
+                    early = gain[r] * 2
+                    Out[0, at] = early
+                if r == 3:
+                    tail = gain[r]
+                    Out[1, at] = tail
+                else:
+                    Out[1, at] = tail
+                if b % 2 == 0:
+                    fixed = -r
+                    Out[2, at] = fixed
+                else:
+                    Out[2, at] = fixed
+                mine = gain[r] + scale
+                for i in T.Parallel(1):
+                    scale = scale + i + 1
+                    Out[3, at] = scale
+                for _ in T.serial(1):
+                    gain = mine
+                    Out[4, at] = gain
+
+    assert run(kernel, np.arange(8, dtype=np.int32)).tolist() == [
+        [7, 7, 4, 6] * 2,
+        [7, 7, 7, 3] * 2,
+        [0, -1, -2, -3, 7, 7, 7, 7],
+        [8] * 8,
+        [7, 8, 9, 10] * 2,
+    ]
+
+
+@pytest.mark.parametrize(
+    "rebinds",
+    [lambda A, i, j: A[i] > 0, lambda A, i, j: i == 0, lambda A, i, j: i % 2 == 1, lambda A, i, j: j >= 2],
+    ids=["data", "first", "alternate", "inner"],
+)
+def test_a_value_that_one_side_could_leave_for_the_other_is_refused(rebinds):
+    with refused("`x` is read and then rebound"):
+
+        @T.prim_func
+        def kernel(A: Integers):
+            with T.Kernel(1):
+                x = A[0]
+                for i in range(8):
+                    for j in range(4):
+                        if not rebinds(A, i, j):
+                            A[i] = x
+                        else:
+                            x = A[i]  # here
+                            A[j] = x
+
+
+@pytest.mark.parametrize("loop", [T.serial, T.Parallel])
+def test_a_value_cannot_carry_out_of_an_inner_loop(loop):
+    with refused("`last` is read and then rebound"):
+
+        @T.prim_func
+        def kernel(A: Integers):
+            with T.Kernel(1):
+                last = A[0]
+                for i in range(8):
+                    A[i] = last
+                    for j in loop(4):
+                        last = A[j]  # here
+
+
+def test_a_harmless_reuse_does_not_hide_a_later_one_that_carries():
+    with refused("`x` is read and then rebound"):
+
+        @T.prim_func
+        def kernel(A: Integers):
+            with T.Kernel(1):
+                x = A[0]
+                for i in range(8):
+                    A[i] = x
+                    for j in T.Parallel(4):
+                        x = j
+                        A[j] = x
+                    x = A[1]  # here

@@ -39,14 +39,14 @@ class Branch:
 
     def then(self) -> bool:
         if self._condition is not None:
-            self._location, self._scope = tracer().here(), tracer().open("branch")
+            self._location, self._scope = tracer().here(), tracer().open("branch", condition=self._condition)
         return self._taken
 
     def otherwise(self) -> bool:
         if self._condition is None:
             return not self._taken
         self._then = tracer().close(self._scope)
-        self._scope.alternative = self._scope = tracer().open("branch")
+        self._scope.alternative = self._scope = tracer().open("branch", condition=build.negate(self._condition))
         return True
 
     def end(self) -> None:
@@ -109,9 +109,11 @@ class Frame(Names):
         """Trace the function, given a value for each parameter."""
         tracer().calls.append(self._call)
         try:
-            return self._source.rewritten(select)(self, *values)
+            result = self._source.rewritten(select)(self, *values)
         finally:
             tracer().calls.pop()
+        self.leave()
+        return result
 
     def before_statement(self, *names: str) -> None:
         self._call.names = names
@@ -137,7 +139,7 @@ class Frame(Names):
 
     def loop(self, iterable: Iterable[object], may_skip: bool) -> Iterator[object]:
         """Trace a run-time loop's body once; unroll anything else. `may_skip` says that the body has a jump."""
-        if isinstance(iterable, Value):
+        if isinstance(iterable, Value) and not isinstance(iterable, Loop):
             raise CompileError(f"cannot loop over the scalar `{iterable}`", "Use `range` or T.serial.")
         iterations = len(iterable) if isinstance(iterable, Sized) and not may_skip else 1
         self._loops.append(_OpenLoop(iterable, tracer().scopes[-1], iterations))

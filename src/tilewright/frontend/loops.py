@@ -70,7 +70,8 @@ class SerialLoop(Loop):
             extent = build.ceildiv(span, step)
         else:
             extent = build.apply(Op.NEG, build.floordiv(build.apply(Op.NEG, span), step))
-        var, location, scope = active.unnamed(Var("i")), active.here(), active.open("loop")
+        var = active.unnamed(Var("i"))
+        location, scope = active.here(), active.open("loop", counter=var)
         active.annotations.facts.extents[var] = extent
         yield Value.index(build.add(start, build.mul(var, step)), _index_type(*bounds))
         active.emit(For(var, extent, active.close(scope), self.num_stages, location=location))
@@ -83,7 +84,7 @@ class LoopNest(Loop):
     def trace(self) -> Iterator[Any]:
         active = tracer()
         variables, extents, values = _counters(self.extents, "a loop's extent")
-        location, scope = active.here(), active.open("loop")
+        location, scope = active.here(), active.open("loop", counter=variables[0])
         scope.axes = len(values)
         yield values if len(values) > 1 else _OnlyIndex(values[0])
         active.emit(nest(list(zip(variables, extents, strict=True)), active.close(scope), location)[0])
@@ -170,7 +171,7 @@ class GeneratedLoop(Loop):
 
 @contextmanager
 def only_if(condition: Expr) -> Iterator[None]:
-    location, scope = tracer().here(), tracer().open("branch")
+    location, scope = tracer().here(), tracer().open("branch", condition=condition)
     yield
     tracer().emit(If(condition, tracer().close(scope), location=location))
 

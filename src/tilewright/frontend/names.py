@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import takewhile
+from numbers import Real
 from types import FunctionType
 from typing import Any
 
 from tilewright.errors import CompileError
 from tilewright.frontend.buffers import Element, Slice, Variable, WholeBuffer
+from tilewright.frontend.carrying import may_follow
 from tilewright.frontend.reads import closure_of, held_by, is_same, wrapped
 from tilewright.frontend.side_effects import Call
 from tilewright.frontend.tracer import Scope, tracer
 from tilewright.frontend.values import Value, describe, of_same_type
+from tilewright.frontend.vectors import WideVector
 from tilewright.ir.expressions import Var
 
+_RUN_TIME = Value | WideVector | WholeBuffer | Slice
 _PLACES = {"branch": "a run-time `if`", "launch": "T.Kernel", "lazy": "a run-time `and`, `or` or conditional"}
 
 
@@ -27,6 +33,7 @@ def _not_carried(name: str, value: object) -> CompileError:
     return CompileError(
         f"`{name}` is read and then rebound in a run-time loop, but no binding carries to the next iteration",
         _remedy(name, value),
+        tracer().here(),
     )
 
 
@@ -49,7 +56,7 @@ def current_value(thing: Any) -> Any:
     return thing.current() if isinstance(thing, Variable) else thing
 
 
-@dataclass
+@dataclass(eq=False)
 class _Binding:
     value: object
     scope: Scope
@@ -57,7 +64,7 @@ class _Binding:
     previous: _Binding | None
     is_assigned: bool = False
     """False for a loop's index, which nobody expects to carry."""
-    read_in_loops: set[Scope] = field(default_factory=set)
+    read_in: set[Scope] = field(default_factory=set)
 
     @property
     def in_force(self) -> _Binding:
@@ -67,6 +74,12 @@ class _Binding:
             binding = binding.previous
         return binding
 
+    def and_shadowed(self) -> Iterator[_Binding]:
+        """This binding, and those before it that assignments have hidden."""
+        yield self
+        if self.is_assigned and self.previous:
+            yield from self.previous.and_shadowed()
+
 
 class Names:
     """The names of one call of a kernel function or macro."""
@@ -74,11 +87,17 @@ class Names:
     def __init__(self, function: FunctionType) -> None:
         self._bindings: dict[str, _Binding] = {}
         self._call = Call(function)
+        self._unread: dict[_Binding, CompileError] = {}
+        """Bindings that pass for the reuse of a name only if their own scope reads them."""
 
     def enter(self, mentions_all: FunctionType) -> None:
         """Takes a function whose closure has each local name."""
         cells = closure_of(mentions_all)
         self._call.cells = {name: cells[name] for name in cells if name not in self._call.function.__code__.co_freevars}
+
+    def leave(self) -> None:
+        for error in self._unread.values():
+            raise error
 
     def inherit(self, name: str, value: object) -> None:
         """A `global` or `nonlocal` name."""
@@ -92,13 +111,33 @@ class Names:
             if binding.expires and not binding.scope.is_open:
                 place = _PLACES.get(binding.scope.kind, "a run-time loop")
                 raise CompileError(f"`{name}` was bound inside {place}, and is read after it", _remedy(name, value))
-            loops = _scopes_since(binding.scope, ("loop", "parallel"))
-            if latest.is_assigned and latest is not binding and any(map(latest.scope.is_within, loops)):
-                raise _not_carried(name, value)
-            binding.read_in_loops.update(loops)
+            for other in takewhile(lambda other: other is not binding, latest.and_shadowed()):
+                if other.is_assigned:
+                    self._refuse_carrying(name, binding, other, tracer().scopes[-1])
+            self._note_read(binding)
         if callable(value):
             self._read_through(value, set())
         return current_value(value)
+
+    def _note_read(self, binding: _Binding) -> None:
+        binding.read_in.add(tracer().scopes[-1])
+        self._unread.pop(binding, None)
+
+    def _refuse_carrying(self, name: str, old: _Binding, new: _Binding, reader: Scope) -> None:
+        """Refuse a new binding that, as Python would run the loop, a later iteration could read in place of the old."""
+        if _differ_in_rank(old.value, new.value) or _is_same_value(old.value, new.value):
+            return
+        for loop in _open_loops_since(old.scope):
+            if not (reader.is_within(loop) and new.scope.is_within(loop)):
+                continue
+            if any(scope.kind == "parallel" for scope in (loop, *new.scope.up_to(loop))):
+                # No iteration of T.Parallel is the last. But a Python number there is the start of an accumulation.
+                if not isinstance(old.value, _RUN_TIME):
+                    raise _not_carried(name, new.value)
+                if not new.read_in:
+                    self._unread[new] = _not_carried(name, new.value)
+            elif may_follow(new.scope, reader, loop):
+                raise _not_carried(name, new.value)
 
     def _read_through(self, helper: object, seen: set[str]) -> None:
         """Using a nested function or macro counts as reading the names that it takes from this one."""
@@ -107,7 +146,7 @@ class Names:
             if cell is self._call.cells.get(name) and name not in seen:
                 seen.add(name)
                 if binding := name in self._bindings and self._bindings[name].in_force:
-                    binding.read_in_loops.update(_scopes_since(binding.scope, ("loop", "parallel")))
+                    self._note_read(binding)
                 self._read_through(held_by(cell), seen)
 
     def assign(self, name: str, value: object) -> Any:
@@ -117,10 +156,11 @@ class Names:
         if old and isinstance(old.value, Variable) and old.scope.is_open and not allocation:
             old.value.store(value)
             return self._bindings[name].value
-        if old and not is_same(old.value, value) and any(loop.is_open for loop in old.read_in_loops):
-            raise _not_carried(name, value)
         value = self.bind(name, value if allocation else current_value(value))
-        self._bindings[name].is_assigned = True
+        (new := self._bindings[name]).is_assigned = True
+        for hidden in old.and_shadowed() if old else ():
+            for reader in hidden.read_in:
+                self._refuse_carrying(name, hidden, new, reader)
         return value
 
     def bind(self, name: str, value: object) -> Any:
@@ -139,7 +179,7 @@ class Names:
         else:
             # A Python value outlives its scope, unless which value the name has would depend on the run.
             changes = old is not None and scope.kind != "launch" and (old.scope is not scope or old.expires)
-            is_run_time = isinstance(value, Value | WholeBuffer | Slice)
+            is_run_time = isinstance(value, _RUN_TIME)
             is_conditional = scope.kind in ("branch", "lazy")
             previous = old.previous if old and old.scope is scope else old
             self._bindings[name] = _Binding(value, scope, changes or is_run_time or is_conditional, previous)
@@ -181,9 +221,21 @@ def _is_on_the_other_side(scope: Scope) -> bool:
     return not scope.is_open
 
 
-def _scopes_since(outer: Scope, kinds: tuple[str, ...]) -> list[Scope]:
-    scopes = tracer().scopes
-    return [scope for scope in scopes[scopes.index(outer) + 1 :] if scope.kind in kinds] if outer.is_open else []
+def _open_loops_since(outer: Scope) -> list[Scope]:
+    scopes = tracer().scopes[-1].up_to(outer) if outer.is_open else ()
+    return [scope for scope in scopes if scope.kind in ("loop", "parallel")]
+
+
+def _differ_in_rank(*values: object) -> bool:
+    """Code that reads an array can take neither a scalar nor an array of another rank in its place."""
+    ranks = {len(value.shape) if isinstance(value, WholeBuffer | Slice) else None for value in values}
+    return len(ranks) > 1 and all(isinstance(value, _RUN_TIME | Real) for value in values)
+
+
+def _is_same_value(old: object, new: object) -> bool:
+    if isinstance(old, Value) and isinstance(new, Value):
+        return (old.expr, old.wide, old.dtype) == (new.expr, new.wide, new.dtype)
+    return is_same(old, new)
 
 
 def _outer_home(name: str, value: object) -> Scope:
