@@ -19,9 +19,10 @@ from tilewright.frontend.pointers import Pointer, as_pointer
 from tilewright.frontend.tracer import tracer
 from tilewright.frontend.values import Value, as_condition, as_index, as_value, describe
 from tilewright.frontend.vectors import lanes_of, reinterpreted, vector, vector_type
+from tilewright.frontend.views import view
 from tilewright.ir import build
 from tilewright.ir.expressions import Expr, Space
-from tilewright.language.memory import alloc_local, view
+from tilewright.language.memory import alloc_local
 
 __all__ = [
     "__ldg", "ldg32", "ldg64", "ldg128", "ldg256", "lds32", "lds64", "lds128",
