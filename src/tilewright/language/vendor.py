@@ -16,7 +16,7 @@ _FEATURES = {
     "Blackwell's tensor memory and clusters": """
         alloc_tmem tcgen05_* ClusterKernel alloc_cluster_barrier block_rank_in_cluster cluster_* copy_cluster clc_*
         WS* ws_op annotate_ws_schedule""",
-    "foreign code": "call_extern call_pure_extern call_intrin import_source CUDASourceCodeKernel",
+    "foreign code": "CUDASourceCodeKernel",
     "one vendor's instructions": "ptx_* ds_read_* tvm_mfma* tvm_rdna* *IntrinEmitter",
 }
 

@@ -1,0 +1,96 @@
+"""C's math functions, and CUDA's intrinsics for floats. A fast, approximate one gets the accurate function."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+from tilewright.frontend.values import Value
+from tilewright.frontend.vectors import on_each_lane
+from tilewright.language import math, scalars
+from tilewright.language.cuda.declarations import Builtin
+from tilewright.language.cuda.integers import average
+
+_Table = dict[str, tuple[int, Callable[..., Any]]]
+"""Each function, with the number of its parameters."""
+
+
+def _twins(count: int, names: str) -> _Table:
+    return {name: (count, getattr(math, name)) for name in names.split()}
+
+
+def _with(kind: str, count: int, function: Callable[..., Any]) -> Builtin:
+    return Builtin(" ".join([kind] * count), function)
+
+
+_MATH: _Table = {
+    **_twins(1, "exp exp2 exp10 log log2 log10 log1p sqrt rsqrt sin cos tan tanh erf floor ceil trunc nearbyint"),
+    **_twins(2, "pow fmod copysign"),
+    "fabs": (1, math.abs),
+    "rint": (1, math.nearbyint),
+    "round": (1, partial(math.round, rounding_mode="ties-away-from-zero")),
+    "fmin": (2, scalars.min),
+    "fmax": (2, scalars.max),
+}
+_TESTS = _twins(1, "isnan isinf isfinite")
+_FAST = ("exp", "exp10", "log", "log2", "log10", "sin", "cos", "tan", "tanh", "pow")
+_ROUNDED: _Table = {
+    "add": (2, math.ieee_add),
+    "sub": (2, math.ieee_sub),
+    "mul": (2, math.ieee_mul),
+    "div": (2, math.ieee_fdiv),
+}
+_ON_HALVES: _Table = {
+    "add": (2, operator.add),
+    "sub": (2, operator.sub),
+    "mul": (2, operator.mul),
+    "min": (2, scalars.min),
+    "max": (2, scalars.max),
+    "abs": (1, abs),
+    "neg": (1, operator.neg),
+}
+_HALF_MATH = ("exp", "exp2", "exp10", "log", "log2", "log10", "sqrt", "rsqrt", "sin", "cos", "tanh")
+_HALF_ROUNDING = ("floor", "ceil", "trunc", "rint")
+
+
+def _families() -> Iterator[tuple[str, Builtin]]:
+    for name, entry in (_MATH | _TESTS).items():
+        yield name, _with("any", *entry)
+    for name, entry in _MATH.items():
+        yield f"{name}f", _with("float32", *entry)
+    for name in _FAST:
+        yield f"__{name}f", _with("float32", *_MATH[name])
+    for name, (count, function) in _ROUNDED.items():
+        for mode in ("rn", "rz", "rd", "ru"):
+            yield f"__f{name}_{mode}", _with("float32", count, partial(function, rounding_mode=mode))
+            yield f"__d{name}_{mode}", _with("float64", count, partial(function, rounding_mode=mode))
+    for name, (count, function) in _ON_HALVES.items():
+        yield f"__h{name}", _with("any", count, function)
+        yield f"__h{name}2", _with("any", count, partial(on_each_lane, function))
+    for name in (*_HALF_MATH, *_HALF_ROUNDING):
+        yield f"h{name}", Builtin("any", _MATH[name][1])
+        yield f"h2{name}", Builtin("any", partial(on_each_lane, _MATH[name][1]))
+
+
+def _hadd(x: Value, y: Value) -> Any:
+    """CUDA has two functions of this name: the sum of halves, and the average of integers."""
+    return x + y if x.expr.dtype.is_float else average(x, y)
+
+
+BUILTINS = {
+    **dict(_families()),
+    "__hadd": Builtin("any any", _hadd),
+    "__hdiv": Builtin("any any", operator.truediv),
+    "__h2div": Builtin("any any", partial(on_each_lane, operator.truediv)),
+    "__fdividef": Builtin("float32 float32", operator.truediv),
+    "__saturatef": Builtin("float32", lambda x: scalars.clamp(x, 0.0, 1.0)),
+}
+
+OPERATORS = {
+    **{name: _with("any", *entry) for name, entry in (_MATH | _TESTS | _twins(1, "round sigmoid")).items()},
+    "popcount": Builtin("any", scalars.popcount),
+    "clz": Builtin("any", scalars.clz),
+}
+"""By TVM's names for them."""
