@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from helpers import assert_same, noise
+from helpers import assert_same, noise, slow
 
 import tilewright as tw
 import tilewright.language as T
@@ -156,3 +156,19 @@ def test_a_count_of_four_bit_values_must_be_even():
         @T.prim_func
         def transposed(X: T.StridedTensor((4, 4), (1, 4), "int4")):
             pass
+
+
+@pytest.mark.parametrize("shift", [0, slow(1)])
+def test_four_bit_tiles_are_copied_from_even_and_odd_columns(run, shift):
+    @T.prim_func
+    def kernel(X: T.Tensor((6, 88), "uint4"), Y: T.Tensor((6, 96), "uint4")):
+        with T.Kernel(2, threads=32) as b:
+            tile = T.alloc_shared((4, 32), "uint4")
+            for k in T.Pipelined(3, num_stages=2):
+                T.copy(X[4 * b, 32 * k + shift], tile)
+                T.copy(tile, Y[4 * b, 32 * k])
+
+    x = np.random.default_rng(0).integers(0, 16, (6, 88), np.uint8)
+    y = np.pad(x[:, shift:], ((0, 0), (0, 8 + shift)))
+    assert_same(run(kernel, x[:, ::2] | x[:, 1::2] << 4), y[:, ::2] | y[:, 1::2] << 4)
+    assert ("atomic" in str(kernel)) == bool(shift)

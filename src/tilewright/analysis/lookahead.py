@@ -154,7 +154,7 @@ class Planner:
         for buffer in buffers_written([stmt]) - own:
             if buffer.space != "shared":
                 return f"{buffer.name} is not shared memory", "Copy into a T.alloc_shared tile first."
-            if buffer.is_packed:
+            if buffer.is_packed and not isinstance(stmt, s.Copy):
                 return f"{buffer.name} is written half a byte at a time", "Copy into a tile of 8 bits or more."
         if not all(isinstance(inner, _PLAIN) for inner in walk([stmt])) or any(jumps([stmt])):
             return "it does more than move data", "Do the rest in a statement of its own."

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from enum import IntEnum
 from typing import Any
 
@@ -25,6 +26,8 @@ from tilewright.frontend.operands import (
 )
 from tilewright.frontend.tracer import tracer
 from tilewright.frontend.values import Value, as_condition, as_index, describe, select
+from tilewright.ir import build
+from tilewright.ir.affine import Affine
 from tilewright.ir.dtypes import BOOL, FLOAT8_E8M0FNU, FLOAT32
 from tilewright.ir.elementwise import in_safe_order
 from tilewright.ir.expressions import Expr, Var, static_shape, static_value
@@ -63,6 +66,8 @@ def move(src: Operand, dst: Operand, source: Region, target: Region) -> None:
     """Copy between regions of one shape."""
     if not goes_by_elements(src, dst):
         return tracer().emit(Copy(source, target))
+    if src.whole.dtype == dst.whole.dtype and (reads := _bytes(src, source)) and (writes := _bytes(dst, target)):
+        return tracer().emit(Copy(reads, writes))
     per_thread = is_per_thread(src, dst)
     shape, overlaps = static_shape(source.shape), _overwrites_its_source(src, dst, source, target)
     if overlaps and shape is None:
@@ -80,6 +85,17 @@ def move(src: Operand, dst: Operand, source: Region, target: Region) -> None:
         tracer().unstaged_copies.append((source.buffer.memory, target.buffer.memory, keeps_index))
     with each_element(target.shape, serial=per_thread, copies=True) as position:
         return _move_element(src, dst, source, target, position)
+
+
+def _bytes(operand: Operand, box: Region) -> Region | None:
+    """The bytes of a 4-bit region, if its rows are known to fill them."""
+    is_plain = not (operand.whole.is_indirect or is_per_thread(operand) or steps_of(operand))
+    if operand.whole.dtype.width != 4 or not is_plain or box.axes[-1:] != (len(box.origin) - 1,):
+        return None
+    (start, odd_start), (length, odd_length) = (Affine.of(ends[-1]).split(2) for ends in (box.origin, box.shape))
+    if odd_start.expr is not build.ZERO or odd_length.expr is not build.ZERO:
+        return None
+    return replace(box, origin=(*box.origin[:-1], start.expr), shape=(*box.shape[:-1], length.expr))
 
 
 def _move_element(src: Operand, dst: Operand, source: Region, target: Region, position: Sequence[Expr]) -> None:
