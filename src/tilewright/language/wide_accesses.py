@@ -6,7 +6,7 @@ Each is a short serial loop between the buffer and a local array, which a GPU me
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 from tilewright.errors import CompileError
@@ -67,13 +67,12 @@ class _Run:
 
 def _as_integers(pointer: Pointer) -> Pointer:
     """The same place in whole bytes or more. A narrow float would lose a NaN's bits on its way through a register."""
-    whole, indices = pointer.whole, pointer.indices
+    whole, indices = pointer.whole.resolved(pointer.indices)
     if whole.dtype.width == 4:
         return Pointer(WholeBuffer(whole.buffer), (*indices[:-1], build.floordiv(indices[-1], 2)))
-    stored = whole.buffer.dtype
-    is_row_major = whole.buffer.strides in (None, build.row_major_strides(whole.buffer.shape))
-    if stored.working is not stored and is_row_major:
-        return Pointer(view(whole, dtype=unsigned(stored.bits)), indices)
+    if (stored := whole.buffer.dtype).working is not stored:
+        with suppress(CompileError):  # A strided tensor has no view.
+            return Pointer(view(whole, dtype=unsigned(stored.bits)), indices)
     return Pointer(WholeBuffer(whole.buffer), indices)
 
 
