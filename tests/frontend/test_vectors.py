@@ -97,3 +97,21 @@ def test_what_a_vector_cannot_do_is_named(misuse, message):
         def kernel():
             with T.Kernel(1):
                 misuse()
+
+
+def test_vectors_are_built_and_rearranged(run):
+    @T.prim_func
+    def kernel(X: T.Tensor(32, "float32"), Out: T.Tensor((5, 32), "float32")):
+        with T.Kernel(1, threads=8):
+            t = T.get_thread_binding()
+            own = T.Ramp(4 * t, 1, 4)
+            x = T.float32x4(X[own])
+            Out[0, own] = T.Broadcast(X[t], 4) + x
+            Out[1, T.ramp(t, 8, 4)] = X[T.Ramp(4 * t + 3, -1, 4)]
+            Out[2, own] = T.Ramp(t, t, 4) * T.broadcast(2, 4)
+            Out[3, own] = T.Shuffle([x, T.Shuffle([x], [1])], [3, 4, 0, 0])
+            Out[4, own] = T.vectorcombine("float32x4", T.vectorhigh("float32x2", x), T.vectorlow("float32x2", x))
+
+    x, t = noise((8, 4)), np.arange(8)[:, None]
+    expected = [x.ravel()[t] + x, x[:, ::-1].T, 2 * t * np.arange(1, 5), x[:, [3, 1, 0, 0]], np.roll(x, 2, 1)]
+    assert_same(run(kernel, x.ravel()), np.array([rows.ravel() for rows in expected], np.float32))

@@ -282,7 +282,8 @@ class WholeBuffer(_Array):
         return f"the {_sized(self.box.shape)} {'tile' if self.buffer.is_tile else 'tensor'} {self.name}"
 
     def __getitem__(self, subscript: object) -> Element | Slice:
-        parts = subscript if isinstance(subscript, tuple | list) else (subscript,)
+        given = subscript if isinstance(subscript, tuple | list) else (subscript,)
+        parts: list[Any] = [getattr(part, "as_slice", part) for part in given]  # A `T.Ramp` has one.
         if len(parts) != len(self.buffer.shape):
             raise CompileError(
                 f"{self.name} has {_axes(len(self.buffer.shape))}, and the subscript names {_axes(len(parts))}",

@@ -122,7 +122,9 @@ def reinterpreted(value: object, kind: dtype) -> Value | WideVector:
     if own.width != kind.width or ((own == "bool") != (kind == "bool")):
         raise CompileError(f"T.reinterpret needs numeric types of one width, not {own} and {kind}")
     if kind.width <= WORD_BITS:
-        word = _joined(lanes_of(value, own.lanes), own.with_lanes(1)) if isinstance(value, Slice) else value
+        word = (
+            _joined(lanes_of(value, own.lanes), own.with_lanes(1)) if isinstance(value, Slice | WideVector) else value
+        )
         bits = build.reinterpret((word if isinstance(word, Value) else as_value(word)).expr, kind.storage)
         return PackedVector(bits, kind) if kind.is_vector else Value(bits)
     lanes, old, new = lanes_of(value, own.lanes), own.with_lanes(1), kind.with_lanes(1)

@@ -28,7 +28,10 @@ from tilewright.language.math import (
     isinf, isnan, log, log10, log1p, log2, nearbyint, pow, round, rsqrt, sigmoid, sin, sqrt, tan, tanh, trunc,
 )
 from tilewright.language.memory import alloc_fragment, alloc_local, alloc_shared, alloc_var, annotate_safe_value
-from tilewright.language.vectors import abs2, add2, extract_lane, max2, min2, mul2, sub2
+from tilewright.language.vectors import (
+    Broadcast, Ramp, Shuffle, abs2, add2, broadcast, extract_lane, max2, min2, mul2, ramp, sub2, vectorcombine,
+    vectorhigh, vectorlow,
+)
 from tilewright.language.persistent import Persistent, PersistentTileScheduler
 from tilewright.language.reductions import (
     all_of, alloc_reducer, any_of, cummax, cumsum, finalize_reducer, reduce, reduce_absmax, reduce_abssum,
@@ -111,6 +114,7 @@ __all__ = [  # noqa: RUF022
     "vectorized", "view", "warp_reduce_bitand", "warp_reduce_bitor", "warp_reduce_max", "warp_reduce_min",
     "warp_reduce_sum",
 ]
+__all__ += ["Broadcast", "Ramp", "Shuffle", "broadcast", "ramp", "vectorcombine", "vectorhigh", "vectorlow"]
 __all__ += asynchronous.__all__
 __all__ += foreign.__all__
 __all__ += pointers.__all__
