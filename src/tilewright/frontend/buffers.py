@@ -126,6 +126,14 @@ class _Array:
     def same_as(self, other: object) -> bool:
         return self is other
 
+    is_, id_ = same_as, property(id)
+
+    def script(self, **printing: object) -> str:
+        return repr(self)
+
+    def show(self, style: object = None, black_format: object = None, **printing: object) -> None:
+        print(self.script())
+
     def _refuse_arithmetic(self, *_: object) -> NoReturn:
         raise CompileError(f"{self!r} is not a scalar", self.scalar_remedy)
 
@@ -200,6 +208,8 @@ class WholeBuffer(_Array):
     """A tensor parameter or a tile."""
 
     READ, WRITE = 1, 2
+    axis_separators, buffer_type, data_alignment, offset_factor, span = (), 1, 1, 1, None
+    """As TVM describes a plain buffer of which nothing is assumed."""
     is_indirect = False
     """Whether its elements are those of another buffer, which `resolved` finds. No tile operation may name it."""
     offset: Expr = build.ZERO

@@ -83,8 +83,8 @@ class dtype(str):
 
     __slots__ = ()
 
-    def __new__(cls, spelling: object) -> dtype:
-        return super().__new__(cls, _canonical(spelling))
+    def __new__(cls, value: object) -> dtype:
+        return super().__new__(cls, _canonical(value))
 
     @property
     def lanes(self) -> int:

@@ -21,7 +21,7 @@ from tilewright.frontend.dtypes import dtype as _dtype
 from tilewright.frontend.tracer import is_tracing, tracer
 from tilewright.ir import build
 from tilewright.ir.dtypes import BOOL, BY_NAME, FLOAT16, FLOAT32, FLOAT64, INDEX, INT32, INT64, UINT64, DType
-from tilewright.ir.expressions import MAX_EXPRESSION_DEPTH, MAX_EXPRESSION_SIZE, Const, Expr
+from tilewright.ir.expressions import MAX_EXPRESSION_DEPTH, MAX_EXPRESSION_SIZE, Const, Expr, Var
 from tilewright.ir.operators import COMPARISONS, Op
 
 _RING = (Op.ADD, Op.SUB, Op.MUL)
@@ -74,6 +74,20 @@ class Value:
     @property
     def dtype(self) -> dtype:
         return dtype(self.expr.dtype)
+
+    @property
+    def name(self) -> str:
+        """Only a size, an index or a parameter has one."""
+        if not isinstance(known := self.wide if self.is_index else self.expr, Var):
+            raise AttributeError(f"`{self}` has no name")
+        return known.name
+
+    @property
+    def value(self) -> Any:
+        """Only a constant has one."""
+        if not isinstance(known := self.wide if self.is_index else self.expr, Const):
+            raise AttributeError(f"`{self}` is known only at run time, so it has no `.value`")
+        return known.value
 
     def astype(self, dtype: object, span: object = None) -> Any:
         return _dtype(dtype)(self)
