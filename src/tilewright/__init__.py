@@ -14,8 +14,7 @@ from tilewright.ir.schedule import Schedule
 from tilewright.jit.decorator import jit
 from tilewright.jit.kernel import JITKernel, compile, load
 from tilewright.jit.pass_configs import PassConfigKey
-from tilewright.language import cdiv
-from tilewright.language.scalars import next_power_of_2
+from tilewright.language.scalars import cdiv, next_power_of_2
 from tilewright.profiling.supply import TensorSupplyType
 
 if TYPE_CHECKING:

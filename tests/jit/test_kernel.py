@@ -127,3 +127,9 @@ def test_a_factory_is_told_from_a_kernel_however_it_reaches_the_language():
     exec("def lost():\n    with T.Kernel(1):\n        pass", scope := {"T": T})
     with pytest.raises(tw.CompileError, match="the source of `lost` cannot be read"):
         tw.jit(scope["lost"])()
+
+
+@pytest.mark.parametrize("kind", [torch.tensor, np.array, lambda x: np.array(x, np.uint8)])
+def test_cdiv_takes_arrays(kind):
+    assert tw.cdiv(kind([0, 1, 16, 17, 40]), 16).tolist() == [0, 1, 1, 2, 3]
+    assert tw.cdiv(40, kind([7, 8])).tolist() == [6, 5] and (tw.cdiv(7, -2), tw.cdiv(-7, 2)) == (-3, -3)

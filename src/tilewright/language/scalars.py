@@ -177,6 +177,11 @@ def index_to_coordinates(index: Any, shape: Sequence[Any]) -> list[Any]:
     return coordinates[::-1]
 
 
+def cdiv(a: Any, b: Any) -> Any:
+    """`T.ceildiv`, which host code may also give arrays, tensors and floats. For those the divisor must be positive."""
+    return ceildiv(a, b) if all(isinstance(side, Value | Integral) for side in (a, b)) else (a + (b - 1)) // b
+
+
 def next_power_of_2(x: SupportsIndex) -> int:
     """The smallest power of two that is at least `x`."""
     try:
