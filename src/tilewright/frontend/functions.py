@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import partial, update_wrapper
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self, overload
 
-from tilewright.errors import CompileError
-from tilewright.frontend.buffers import Element, Variable
+from tilewright.errors import CompileError, Location
+from tilewright.frontend.buffers import Element, Variable, WholeBuffer
 from tilewright.frontend.control import Frame
+from tilewright.frontend.dtypes import dtype
 from tilewright.frontend.finishing import finish
 from tilewright.frontend.names import current_value
 from tilewright.frontend.parameters import Ref, make_parameter
@@ -18,8 +19,36 @@ from tilewright.frontend.source import Source
 from tilewright.frontend.tracer import tracer, tracing
 from tilewright.frontend.values import describe
 from tilewright.ir.encoding import decode, encode
+from tilewright.ir.expressions import Buffer, Var
 from tilewright.ir.printer import format_function
 from tilewright.ir.statements import Function
+
+_NAME = "global_symbol"
+"""The attribute that is the function's name."""
+_OF_TVMS_IR = ("body", "specialize", "struct_info", "struct_info_", "with_body")
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """A tensor's has the dtype "handle", and is its key in the `buffer_map`."""
+
+    name: str
+    dtype: str
+
+    @classmethod
+    def of(cls, param: Buffer | Var) -> Parameter:
+        if isinstance(param, Buffer):
+            return cls(f"{param.name}_handle", "handle")
+        return cls(param.name, dtype(param.dtype))
+
+
+class Attributes(dict[str, Any]):
+    """Its keys can be read as attributes too."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(f"the function has no attribute {name!r}")
+        return self[name]
 
 
 @dataclass(frozen=True, repr=False)
@@ -28,15 +57,73 @@ class PrimFunc:
 
     function: Function
     outputs: tuple[int, ...] = ()
+    orig_func: Callable[..., Any] | None = field(default=None, compare=False)
+    """What was traced, if that was in this process."""
+    _attributes: Mapping[str, Any] = field(default_factory=dict, compare=False)
 
-    def script(self) -> str:
-        """The program as text."""
+    ret_type = None
+
+    def __new__(cls, function: object = None, *args: object, **keywords: object) -> Self:
+        if not isinstance(function, Function):
+            raise CompileError("a `PrimFunc` cannot be made from its parts", "Decorate a function with @T.prim_func.")
+        return super().__new__(cls)
+
+    @property
+    def params(self) -> tuple[Parameter, ...]:
+        return tuple(map(Parameter.of, self.function.params))
+
+    @property
+    def buffer_map(self) -> dict[Parameter, WholeBuffer]:
+        return {Parameter.of(param): WholeBuffer(param) for param in self.function.params if isinstance(param, Buffer)}
+
+    @property
+    def span(self) -> Location | None:
+        return self.function.location
+
+    @property
+    def attrs(self) -> Attributes:
+        """Only "global_symbol", the function's name, means anything to the compiler."""
+        return Attributes({_NAME: self.function.name, **self._attributes})
+
+    def with_attrs(self, attr_map: Mapping[str, Any]) -> PrimFunc:
+        attributes = {**self.attrs, **attr_map}
+        if not isinstance(name := attributes.pop(_NAME), str) or not name.isidentifier():
+            raise CompileError(f"a function's name must be an identifier, not {name!r}")
+        return replace(self, function=replace(self.function, name=name), _attributes=attributes)
+
+    def with_attr(self, attr_key_or_dict: str | Mapping[str, Any], attr_value: object = None) -> PrimFunc:
+        given = attr_key_or_dict
+        return self.with_attrs({given: attr_value} if isinstance(given, str) else given)
+
+    def without_attr(self, attr_key: str) -> PrimFunc:
+        """A function always keeps a name."""
+        return replace(self, _attributes={key: value for key, value in self._attributes.items() if key != attr_key})
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name in _OF_TVMS_IR:
+            raise CompileError(
+                f"`PrimFunc.{name}` is not supported: it works on TVM's IR, which Tilewright does not use",
+                "Read the program with `.script()`, and change it by tracing it again with other arguments.",
+            )
+        raise AttributeError(f"a @T.prim_func has no attribute {name!r}")
+
+    def script(self, **printing: object) -> str:
+        """The program as text. The keywords are hints."""
         return format_function(self.function)
 
     __repr__ = script
 
-    def show(self) -> None:
+    def show(self, style: object = None, black_format: object = None, **printing: object) -> None:
         print(self.script())
+
+    def same_as(self, other: object) -> bool:
+        return self is other
+
+    is_ = same_as
+
+    @property
+    def id_(self) -> int:
+        return id(self)
 
     def is_same(self, other: PrimFunc) -> bool:
         """Whether two traces gave one program."""
@@ -53,16 +140,24 @@ def _decoded(document: dict[str, Any], outputs: tuple[int, ...]) -> PrimFunc:
     return PrimFunc(decode(document)[0], outputs)
 
 
-def prim_func(function: Callable[..., Any]) -> PrimFunc:
+@overload
+def prim_func(func: Callable[..., Any], *, eager_jit: bool = False) -> PrimFunc: ...
+@overload
+def prim_func(func: None = None, *, eager_jit: bool = False) -> Callable[[Callable[..., Any]], PrimFunc]: ...
+def prim_func(func: Callable[..., Any] | None = None, *, eager_jit: bool = False) -> Any:
     """Trace a kernel now. Each parameter is annotated with a tensor type or, for a scalar, a dtype."""
-    source = Source(function)
+    if eager_jit:
+        raise CompileError("@T.prim_func cannot take `eager_jit`", "Decorate an eager function with @tw.jit.")
+    if func is None:
+        return prim_func
+    source = Source(func)
 
     def trace(memos: Memos) -> PrimFunc:
         with tracing(source.location, memos) as active:
             made = [make_parameter(name, source.annotation(name)) for name in source.signature.parameters]
             if Frame(source).run(value for _, value in made) is not None:
                 raise CompileError("a @T.prim_func returns nothing", "Write to a parameter, and name it in `out_idx`.")
-            return PrimFunc(finish(active, source, [param for param, _ in made]))
+            return PrimFunc(finish(active, source, [param for param, _ in made]), orig_func=func)
 
     return allowing_memos(trace, PrimFunc.is_same)
 
