@@ -2,7 +2,7 @@
 
     python tools/list_tilelang.py tests/compat/released
 
-Run it once under each release; it needs no GPU, and not Tilewright. Each line of a listing is a name, its parameters if
+Run it once under each release; it needs pytest, but no GPU. Each line of a listing is a name, its parameters if
 it can be called, and the releases that have it so. A parameter that has a default ends in `=`. A line for an object's
 member starts with its class, as in `JITKernel:get_profiler`.
 """
@@ -14,7 +14,7 @@ import inspect
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -55,7 +55,7 @@ def is_borrowed(value: object) -> bool:
 
 def members(owner: object, prefix: str) -> Iterator[str]:
     for name in dir(owner):
-        if name.startswith("_"):
+        if name.startswith("_") or name == "TYPE_CHECKING":
             continue
         try:
             value = getattr(owner, name)
@@ -66,7 +66,7 @@ def members(owner: object, prefix: str) -> Iterator[str]:
 
 
 def module_members(path: str) -> Iterator[str]:
-    with suppress(ModuleNotFoundError):  # Not every release has every module.
+    if find_spec(path):  # Not every release has every module.
         yield from members(importlib.import_module(path), f"{path}.")
 
 

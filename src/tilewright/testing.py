@@ -12,7 +12,8 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from tilewright.compat.device import cuda_capability
+from tilewright.compat.device import cuda_capability, visible_gpu
+from tilewright.compat.gpus import vendor_of
 from tilewright.errors import ArgumentError, Error
 from tilewright.profiling.comparison import assert_close
 from tilewright.profiling.supply import seed_supply
@@ -71,9 +72,8 @@ def requires_cuda(test: Callable[..., Any] | None = None) -> Any:
 
 
 def requires_rocm(test: Callable[..., Any] | None = None) -> Any:
-    """Skip a test unless PyTorch has an AMD GPU."""
-    torch = sys.modules["torch"] if uses_torch() else None
-    return _skipped_unless(bool(torch and torch.version.hip and torch.accelerator.is_available()), "ROCm", test)
+    """Skip a test unless there is an AMD GPU, or the CPU stands in for one."""
+    return _skipped_unless(vendor_of(visible_gpu()) == "hip", "ROCm", test)
 
 
 def requires_package(*names: str) -> Any:

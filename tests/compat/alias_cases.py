@@ -2,7 +2,9 @@
 
 import importlib
 import inspect
+import os
 import sys
+from pkgutil import resolve_name
 from typing import Optional
 
 import numpy as np
@@ -18,8 +20,7 @@ from tilewright.compat.names import MEMBERS
 def test_every_member_is_tilewrights_own(path):
     module = importlib.import_module(path)
     for name, place in MEMBERS[path].items():
-        owner, _, source = place.partition(":")
-        assert getattr(module, name) is getattr(importlib.import_module(owner), source)
+        assert getattr(module, name) == resolve_name(place) and place.startswith("tilewright")
 
 
 def test_each_spelling_of_an_import():
@@ -33,7 +34,7 @@ def test_each_spelling_of_an_import():
     from tilelang.tileop.base import GemmWarpPolicy
 
     assert tilelang.language is language is T and inspect.isfunction(T.copy)
-    assert (tilelang.jit.__wrapped__, JITKernel) == (tw.jit, tw.JITKernel)
+    assert tilelang.jit.__wrapped__ is tw.jit and issubclass(JITKernel, tw.JITKernel)
     assert (alloc_shared, GemmWarpPolicy) == (T.alloc_shared, T.GemmWarpPolicy)
     assert driver.get_num_sms() == tilelang.carver.arch.driver.get_num_sms() >= 1
     assert tilelang.math.next_power_of_2(5) == 8 and tilelang.cdiv(7, 2) == 4
@@ -127,14 +128,13 @@ def test_the_platforms_fp8_types():
         "tilelang:lower",
         "tilelang.engine.callback:register_cuda_postproc_callback",
         "tilelang.transform:LayoutInference",
-        "tilelang.contrib.nvcc:get_target_compute_version",
+        "tilelang.contrib.nvcc:compile_cuda",
         "tilelang.carver.template:MatmulTemplate",
-        "tilelang.carver.arch:CUDA",
         "tilelang.cuda.intrinsics.macro:TensorCoreIntrinEmitter",
         "tilelang.quantize:_unpack",
         "tilelang.tools:plot_layout",
-        "tilelang.tvm.tir:const",
-        "tvm.tir:Cast",
+        "tilelang.tvm.tir:SeqStmt",
+        "tvm.tir:For",
     ],
 )
 def test_internals_import_and_are_refused_by_name(path):
@@ -148,12 +148,13 @@ def test_internals_may_annotate_and_be_subclassed_but_not_decide():
     from tvm import DataType, tir
 
     class Visitor(tir.PyStmtExprVisitor):
-        def visit(self, a: tir.PrimExpr | int, b: Optional[tir.Var]): ...  # noqa: UP045
+        def visit(self, a: tir.Stmt | int, b: Optional[tir.For]): ...  # noqa: UP045
 
     assert DataType("float16").bits == 16
-    for use in (Visitor, lambda: isinstance(1, tir.Var), lambda: bool(tir.flag), lambda: tir.table[0]):
+    uses = (bool, len, int, os.fspath, lambda x: x[0], lambda x: 2 * x, lambda x: x > 1, lambda x: isinstance(1, x))
+    for use in (lambda _: Visitor(), *uses):
         with pytest.raises(tw.CompileError, match=r"tvm\.tir\."):
-            use()
+            use(tir.For)
 
 
 def test_tools_that_scan_modules_are_not_refused():

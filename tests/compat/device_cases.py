@@ -19,8 +19,9 @@ from torch.utils.dlpack import to_dlpack
 
 import tilewright as tw
 import tilewright.language as T
+from tilewright.compat.device import stands_in_for_gpu
 
-pytestmark = pytest.mark.skipif(torch.accelerator.is_available(), reason="PyTorch has a GPU")
+pytestmark = pytest.mark.skipif(not stands_in_for_gpu(), reason="PyTorch has a GPU")
 on_each_side = pytest.mark.parametrize("side", ["cpu", "cuda"])
 OTHER = {"cpu": "cuda", "cuda": "cpu"}
 
@@ -230,6 +231,30 @@ def test_graphs_are_captured_whole():
     assert side_of(compiled(x := torch.ones(2, device="cuda"))) == "cuda" and torch.equal(compiled(x), layer(x))
     with FakeTensorMode():
         assert layer(torch.ones(2, device="cuda")).shape == (4,)
+
+
+@on_each_side
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_traced_code_and_fake_kernels_see_the_side(side, backend):
+    seen = []
+
+    @torch.library.custom_op(f"cases::{backend}_{side}", mutates_args=())
+    def double(x: torch.Tensor) -> torch.Tensor:
+        return x * 2
+
+    @double.register_fake
+    def _(x):
+        seen.append((x.device.type, x.is_cuda))
+        return torch.empty_like(x)
+
+    def layer(x):
+        gpu = torch.cuda.is_available() * torch.cuda.get_device_capability()[0]
+        return double(x) + 10 * x.is_cuda + 100 * (x.device.type == "cuda") + 1000 * gpu
+
+    torch._dynamo.reset()
+    result = torch.compile(layer, backend=backend, fullgraph=True)(torch.ones(1, device=side))
+    assert result.item() == {"cpu": 9002, "cuda": 9112}[side] and side_of(result) == side
+    assert set(seen) == {(side, side == "cuda")}
 
 
 def test_device_memory_is_freed_with_its_tensor():

@@ -1,5 +1,6 @@
 """`tilewright run`, as a user meets it."""
 
+import os
 import subprocess
 import sys
 import textwrap
@@ -64,7 +65,11 @@ def test_a_module_runs_too(command):
 
 @pytest.mark.parametrize(
     ("words", "message"),
-    [(["absent.py"], "no file 'absent.py'"), (["--target", "tpu", "folder/script.py"], "'tpu' is not available")],
+    [
+        (["absent.py"], "no file 'absent.py'"),
+        (["--target", "tpu", "folder/script.py"], "'tpu' is not available"),
+        (["--gpu", "v100", "folder/script.py"], "The GPUs are h100, a100, b200, mi300x"),
+    ],
 )
 def test_bad_command_lines_are_explained(command, words, message):
     done = command("print('ran')", *words)
@@ -92,6 +97,23 @@ if __name__ == "__main__":
 """
     done = command(DOUBLE + source, "--target", "interpret", "folder/script.py")
     assert done.stdout == "interpret\n", done.stderr
+
+
+def test_any_python_that_is_started_is_redirected_and_keeps_its_own_startup(command, tmp_path, monkeypatch):
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site" / "sitecustomize.py").write_text("is_the_users = True")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"), prepend=os.pathsep)
+    source = """
+import sitecustomize, subprocess, sys
+from tilewright.compat.device import imitated_gpu
+
+if sys.argv[1:]:
+    print(target_of("cuda"), imitated_gpu().name, sitecustomize.is_the_users)
+else:
+    subprocess.run([sys.executable, __file__, "child"])
+"""
+    done = command(DOUBLE.replace("target=target", "") + source, "--target=interpret", "--gpu=b200", "folder/script.py")
+    assert (done.stdout, done.stderr) == ("interpret NVIDIA B200 True\n", "")
 
 
 @pytest.mark.slow
@@ -158,8 +180,8 @@ def test_a_test_file_runs_itself(command):
         def test_portable():
             assert False
 
-        @tilelang.testing.requires_cuda_compute_version(9, 0)
-        def test_hopper():
+        @tilelang.testing.requires_cuda_compute_version(10, 0)
+        def test_blackwell():
             pass
 
         @tilelang.testing.requires_rocm
@@ -173,9 +195,22 @@ def test_a_test_file_runs_itself(command):
     assert done.returncode == 1 and "1 failed, 2 skipped" in done.stdout, done.stdout + done.stderr
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("cases", [["alias_cases.py"], ["torch_cases.py", "device_cases.py"]], ids=["alias", "torch"])
-def test_the_cases_that_need_a_process_of_their_own(request, cases):
-    line = [sys.executable, "-m", "tilewright", "run", "-m", "pytest", "-q", *map(request.path.with_name, cases)]
+def in_a_process(*cases, options=(), marks=pytest.mark.slow):
+    return pytest.param(options, cases, marks=marks, id=" ".join([*cases, *options]))
+
+
+@pytest.mark.parametrize(
+    ("options", "cases"),
+    [
+        in_a_process("surface", "gpu", marks=()),
+        in_a_process("alias", "member", "scalar"),
+        in_a_process("torch", "device"),
+        *(in_a_process("gpu", options=["--gpu", gpu]) for gpu in ("a100", "b200", "mi300x")),
+        in_a_process("gpu", options=["--target", "sim:gfx942"]),
+    ],
+)
+def test_the_cases_that_need_a_process_of_their_own(request, options, cases):
+    files = [request.path.with_name(f"{name}_cases.py") for name in cases]
+    line = [sys.executable, "-m", "tilewright", "run", *options, "-m", "pytest", "-q", "--noconftest", *files]
     done = subprocess.run(line, capture_output=True, text=True, timeout=240)
     assert done.returncode == 0, done.stdout + done.stderr

@@ -11,8 +11,9 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import tilewright as tw
+from tilewright.compat.device import stands_in_for_gpu
 
-pytestmark = pytest.mark.skipif(torch.accelerator.is_available(), reason="PyTorch has a GPU")
+pytestmark = pytest.mark.skipif(not stands_in_for_gpu(), reason="PyTorch has a GPU")
 
 
 @pytest.mark.parametrize("device", ["cuda", "cuda:1", torch.device("cuda"), torch.device("cuda", 0), 0])
@@ -58,6 +59,33 @@ def test_seeds_and_generators():
         assert torch.manual_seed(1).initial_seed() == 1
 
 
+@pytest.mark.parametrize("devices", [None, [0], range(1), ["cuda"], [torch.device("cuda", 0)]])
+def test_a_forked_generator_is_restored(devices):
+    torch.manual_seed(7)
+    expected = torch.rand(4, device="cuda")
+    torch.manual_seed(7)
+    with torch.random.fork_rng(devices=devices):
+        torch.rand(100, device="cuda")
+    states = torch.cuda.get_rng_state_all()
+    assert torch.equal(torch.rand(4, device="cuda"), expected)
+    torch.cuda.set_rng_state_all(states)
+    assert torch.equal(torch.rand(4, device="cuda", generator=torch.cuda.default_generators[0]), expected)
+
+
+def test_the_accelerator_is_the_device():
+    assert torch.accelerator.is_available() and torch.backends.cuda.is_built()
+    assert torch.ones(1, device=torch.accelerator.current_accelerator()).is_cuda
+    assert torch.get_device_module() is torch.cuda and torch.cuda.memory.mem_get_info() == torch.cuda.mem_get_info()
+
+
+def test_a_test_may_patch_what_the_device_says(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.version, "cuda", "11.8")
+        patch.setattr(torch.cuda, "get_device_capability", lambda *_: (7, 5))
+        assert (torch.version.cuda, torch.cuda.get_device_capability()) == ("11.8", (7, 5))
+    assert (torch.version.cuda, torch.cuda.get_device_capability()) == ("13.0", (9, 0))
+
+
 def test_events_streams_and_queries():
     start, end, stream = torch.cuda.Event(enable_timing=True), torch.cuda.Event(), torch.cuda.Stream()
     with pytest.raises(tw.DeviceError, match="recorded"):
@@ -71,7 +99,7 @@ def test_events_streams_and_queries():
     torch.cuda.empty_cache()
     assert start.elapsed_time(end) >= 10 and isinstance(stream, torch.cuda.Stream | None)
     properties = torch.cuda.get_device_properties(torch.ones(1).device)
-    assert (properties.major, properties.minor) == torch.cuda.get_device_capability() == (8, 9)
+    assert (properties.major, properties.minor) == torch.cuda.get_device_capability() == (9, 0)
     assert torch.cuda.is_available() and torch.cuda.device_count() == 1 and torch.cuda.max_memory_allocated() == 0
     with pytest.raises(tw.DeviceError, match="CUDA graphs"):
         torch.cuda.CUDAGraph()
@@ -147,6 +175,7 @@ PRODUCTS = {
     "linear": lambda a, b: F.linear(a, b[0], b[1, :, 0].contiguous()),
     "conv": lambda a, b: F.conv2d(a[None], b[None, :, :3, :3], padding=1),
     "attention": attend,
+    "pooling": lambda a, b: F.avg_pool3d(a[None], 2),
 }
 
 

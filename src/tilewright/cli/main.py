@@ -15,6 +15,7 @@ from tilewright import __version__, compat
 from tilewright.cli import cache as cache_command
 from tilewright.cli import tune
 from tilewright.cli.options import add_case_options, positive
+from tilewright.compat.gpus import DEFAULT_GPU, GPUS
 from tilewright.compat.scripts import run_module, run_script
 from tilewright.errors import Error
 from tilewright.jit.kernel import JITKernel, kernel_watchers
@@ -107,8 +108,9 @@ def _print_explanations(kernels: list[JITKernel], as_json: bool) -> None:
 
 
 def _program_runner(parser: argparse.ArgumentParser, more_usage: str = "") -> Callable[[argparse.Namespace], None]:
-    parser.usage = f"%(prog)s [--target TARGET] {more_usage}(script.py | -m module) [args ...]"
+    parser.usage = f"%(prog)s [--target TARGET] [--gpu GPU] {more_usage}(script.py | -m module) [args ...]"
     parser.add_argument("--target", help="replaces every kernel's target: cpu, interpret, cuda, sim:sm_80, ...")
+    parser.add_argument("--gpu", help=f"what the CPU stands in for: {', '.join(GPUS)} (default: {DEFAULT_GPU})")
     parser.add_argument("-m", dest="is_module", action="store_true", help="run a module, as `python -m` does")
     parser.add_argument("program", nargs=argparse.REMAINDER, help="the script or module, and then its own arguments")
 
@@ -119,7 +121,7 @@ def _program_runner(parser: argparse.ArgumentParser, more_usage: str = "") -> Ca
         if not options.is_module and not os.path.isfile(words[0]):
             parser.error(f"there is no file {words[0]!r}")
         try:
-            compat.install(options.target)
+            compat.install(options.target, options.gpu)
         except Error as error:
             parser.error(str(error))
         (run_module if options.is_module else run_script)(words[0], words[1:])

@@ -9,12 +9,13 @@ from collections.abc import Sequence
 from importlib.machinery import ModuleSpec
 from pkgutil import resolve_name
 from types import ModuleType
-from typing import Any, NoReturn
+from typing import Any
 
 from tilewright import language
-from tilewright.compat.helpers import layout_helper
-from tilewright.compat.names import MEMBERS, PACKAGES
-from tilewright.errors import CompileError, Error
+from tilewright.compat.api.layouts import layout_helper
+from tilewright.compat.names import REEXPORTED, TOP_LEVEL, has_twin, leads_to_members, members_of
+from tilewright.compat.refusals import Refusal, is_special
+from tilewright.errors import Error
 from tilewright.frontend.files import keep_importer
 
 _LANGUAGE = "tilelang.language"
@@ -28,77 +29,38 @@ def install() -> None:
     sys.meta_path.append(_Finder("tvm"))  # Last, so that a real TVM is left alone.
 
 
-# Names of TileLang's compiler internals. They import, so that a module's other kernels work, and fail when used.
-
-
-class Refusal(ModuleType):
-    """Stands for a module, class, function or constant alike. Each attribute of it is another."""
-
-    def __init__(self, name: str) -> None:
-        super().__init__(name)
-        vars(self).update(__path__=[], __all__=[])
-
-    def __getattr__(self, name: str) -> Any:
-        if is_special(name):
-            raise AttributeError(name)
-        return Refusal(f"{self.__name__}.{name}")
-
-    def __repr__(self) -> str:
-        return f"<{self.__name__}, which Tilewright does not have>"
-
-    def _refuse(self, *args: object, **keywords: object) -> NoReturn:
-        raise CompileError(
-            f"`{self.__name__}` is one of TileLang's compiler internals or vendor intrinsics, which Tilewright lacks",
-            "Write the kernel with the portable `T.` operations, and build it with `jit` or `compile`.",
-        )
-
-    __call__ = __getitem__ = __iter__ = __bool__ = __index__ = __enter__ = __exit__ = __instancecheck__ = _refuse
-
-    def __or__(self, other: object) -> Any:
-        """Annotations may mention it."""
-        return Any
-
-    __ror__ = __or__
-
-    def __mro_entries__(self, bases: object) -> tuple[type]:
-        """A subclass can be defined, but has no instances."""
-        return (type(self.__name__, (), {"__new__": self._refuse}),)
-
-
-def is_special(name: str) -> bool:
-    """A name that Python and its tools probe modules for, expecting it to be missing."""
-    return name.startswith(("__", "_ipython_", "_repr_", "_pytest")) or name == "pytestmark"
-
-
 class _Alias(Refusal):
     """A module that offers its `MEMBERS`, and refuses the rest."""
 
     def __init__(self, name: str) -> None:
         super().__init__(name)
-        vars(self)["__all__"] = [member for member in MEMBERS.get(name, ()) if not is_special(member)]
+        vars(self)["__all__"] = [member for member in members_of(name) if not is_special(member)]
 
     def __getattr__(self, name: str) -> Any:
         path = f"{self.__name__}.{name}"
         if path == _LANGUAGE:
             keep_importer(sys._getframe(1))
             return importlib.import_module(path)
-        if place := MEMBERS.get(self.__name__, {}).get(name):
+        if place := members_of(self.__name__).get(name):
             return resolve_name(place)
         if is_special(name) or not _exists(path):
             raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
+        if leads_to_members(path):
+            return importlib.import_module(path)
+        if has_twin(self.__name__, name) and hasattr(language, name):
+            return getattr(language, name)
+        if place := REEXPORTED.get(name):
+            return resolve_name(place)
         if re.fullmatch(r"make_\w*layout\w*", name) or (self.__name__ == "tilelang.layout" and name[:5] == "make_"):
             return layout_helper(name)
-        if self.__name__.startswith((f"{_LANGUAGE}.", "tilelang.dtypes")) and hasattr(language, name):
-            return getattr(language, name)
-        leads_to_members = any(f"{module}.".startswith(f"{path}.") for module in MEMBERS)
-        return importlib.import_module(path) if leads_to_members else _Alias(path)
+        return _Alias(path)
 
     def __setattr__(self, name: str, value: object) -> None:
         """Importing `tilelang.jit`, the module, must not hide `tilelang.jit`, the function.
 
         Nor is the language kept, so that each import of it comes to `__getattr__`.
         """
-        if value is not language and not (isinstance(value, _Alias) and name in MEMBERS.get(self.__name__, ())):
+        if value is not language and not (isinstance(value, _Alias) and name in members_of(self.__name__)):
             super().__setattr__(name, value)
 
     def __bool__(self) -> bool:  # type: ignore[override]
@@ -109,7 +71,7 @@ class _Alias(Refusal):
         return list(self.__all__)
 
     def __repr__(self) -> str:
-        return f"<module {self.__name__!r} from Tilewright>" if self.__name__ in MEMBERS else super().__repr__()
+        return f"<module {self.__name__!r} from Tilewright>" if members_of(self.__name__) else super().__repr__()
 
 
 class _Language(ModuleType):
@@ -121,7 +83,7 @@ class _Language(ModuleType):
 
 def _exists(path: str) -> bool:
     root, *below = path.split(".")
-    return root != "tilelang" or not below or below[0] in PACKAGES
+    return root != "tilelang" or not below or below[0] in TOP_LEVEL
 
 
 class _Finder:

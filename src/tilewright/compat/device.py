@@ -9,52 +9,71 @@ import sys
 import threading
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
+from tilewright.compat.gpus import DEFAULT_GPU, GPUS, DeviceProperties, simulated_gpu, vendor_of
 from tilewright.config import defaults
+from tilewright.errors import ArgumentError
 from tilewright.runtime.arrays import uses_torch
-from tilewright.runtime.gpu.places import VENDORS, Place, gpu_at
-from tilewright.runtime.target import TARGETS
+from tilewright.runtime.gpu.places import VENDORS
+from tilewright.runtime.target import TARGETS, canonical_target
 
-CAPABILITY = (8, 9)
-"""Has FP8, but none of the Hopper features that are refused, so that a script picks its portable kernels."""
-
+_GPU_SETTING = "TILEWRIGHT_GPU"
+"""The choice lives in the environment, where child processes find it."""
 
 installed = threading.Event()
 """Set by `tw.compat.install`."""
 
 
-def get_num_sms(device_id: object = 0) -> int:
-    """Enough for a persistent kernel to fill every core, and for scripts that divide it or set a few aside."""
-    from tilewright.runtime.cpu.threads import thread_count
+def choose(target: str | None, gpu: str | None) -> None:
+    """Force a target, and name the GPU to stand in for. None leaves either as it is."""
+    forced = defaults.forced_target if target is None else canonical_target(target) or "auto"
+    named = _named_gpu() if gpu is None else _checked(gpu, "gpu")
+    kind, _, architecture = (effective := canonical_target(forced) or "").partition(":")
+    if named and kind == "sim" and simulated_gpu(effective) is not GPUS[named]:
+        raise ArgumentError(
+            f"the target {effective} simulates {architecture}, which the GPU {named} is not",
+            f"Leave out the GPU, and unset {_GPU_SETTING}: a `sim:` target implies its own.",
+        )
+    if named and forced and kind in VENDORS:
+        raise ArgumentError(
+            f"the target {effective} runs on a real GPU, so nothing can stand in for the {named}",
+            "Leave out the GPU, or the target.",
+        )
+    defaults.forced_target = forced
+    if named:
+        os.environ[_GPU_SETTING] = named
 
-    if (vendor := defaults.target()) in VENDORS:
-        return gpu_at(Place(vendor, device_id if isinstance(device_id, int) else 0)).properties.multiprocessors
-    return max(thread_count(), 16)
+
+def _checked(gpu: object, origin: str) -> str:
+    if not isinstance(gpu, str) or gpu.lower() not in GPUS:
+        raise ArgumentError(f"{origin}={gpu!r} is not available", f"The GPUs are {', '.join(GPUS)}.")
+    return gpu.lower()
 
 
-@dataclass(frozen=True)
-class DeviceProperties:
-    """What `torch.cuda.get_device_properties` gives."""
+def _named_gpu() -> str | None:
+    setting = os.environ.get(_GPU_SETTING, "").strip()
+    return _checked(setting, _GPU_SETTING) if setting else None
 
-    name: str = "Tilewright CPU"
-    major: int = CAPABILITY[0]
-    minor: int = CAPABILITY[1]
-    multi_processor_count: int = field(default_factory=get_num_sms)
-    total_memory: int = field(default_factory=lambda: os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-    warp_size: int = 32
-    max_threads_per_block: int = 1024
-    max_threads_per_multi_processor: int = 1536
-    regs_per_multiprocessor: int = 65536
-    shared_memory_per_block: int = 48 << 10
-    shared_memory_per_block_optin: int = 99 << 10
-    shared_memory_per_multiprocessor: int = 100 << 10
-    L2_cache_size: int = 4 << 20
-    gcnArchName: str = ""
-    is_integrated: int = 1
-    is_multi_gpu_board: int = 0
+
+def imitated_gpu() -> DeviceProperties:
+    target = canonical_target(defaults.forced_target) or ""
+    return simulated_gpu(target) if target.startswith("sim:") else GPUS[_named_gpu() or DEFAULT_GPU]
+
+
+def visible_gpu(device: object = None) -> Any:
+    """PyTorch's properties of the GPU that the program sees, real or not. None if it sees none."""
+    if stands_in_for_gpu():
+        return imitated_gpu()
+    torch = _torch()
+    return torch.cuda.get_device_properties(device) if torch and torch.cuda.is_available() else None
+
+
+def cuda_capability() -> tuple[int, int] | None:
+    """None unless the program sees an NVIDIA GPU."""
+    gpu = visible_gpu()
+    return (gpu.major, gpu.minor) if gpu and vendor_of(gpu) == "cuda" else None
 
 
 def stands_in(torch: Any) -> bool:
@@ -62,6 +81,10 @@ def stands_in(torch: Any) -> bool:
     if defaults.forced_target not in (None, "auto"):
         return defaults.forced_target.partition(":")[0] not in VENDORS
     return torch is None or not (torch.version.cuda or torch.version.hip) or not torch.accelerator.is_available()
+
+
+def stands_in_for_gpu() -> bool:
+    return installed.is_set() and stands_in(_torch())
 
 
 def _torch() -> Any:
@@ -94,27 +117,20 @@ def _imports_torch() -> bool:
 
 
 def _translated(target: object) -> object:
-    if not (vendor := _vendor_named(target)):
-        return target
+    """TileLang spells a target "cuda", "cuda -arch=sm_90", {"kind": "hip", "mcpu": "gfx942"} or as a `Target`."""
+    options = target.export() if hasattr(target, "export") else target
+    kind = options.get("kind") if isinstance(options, Mapping) else target
+    if not (vendor := _vendor_named(kind)):
+        return "cpu" if isinstance(kind, str) and kind.partition(" ")[0] in ("c", "llvm") else target
     if stands_in(_torch()):
         announce()
         return None
     return target if target in TARGETS else vendor
 
 
-def _vendor_named(target: object) -> str | None:
-    """As TileLang spells one: "cuda", "cuda -arch=sm_90" or {"kind": "hip", "mcpu": "gfx942"}."""
-    kind = target.get("kind") if isinstance(target, Mapping) else target
+def _vendor_named(kind: object) -> str | None:
     found = re.match(r"\s*(?:(cuda|cutedsl)|hip|rocm)\b", kind, re.IGNORECASE) if isinstance(kind, str) else None
     return None if found is None else "cuda" if found[1] else "hip"
-
-
-def cuda_capability() -> tuple[int, int] | None:
-    """The capability of the NVIDIA GPU which the program sees, real or not."""
-    torch = _torch()
-    if installed.is_set() and stands_in(torch):
-        return CAPABILITY
-    return torch.cuda.get_device_capability() if torch and torch.version.cuda and torch.cuda.is_available() else None
 
 
 @cache

@@ -13,6 +13,8 @@ from tilewright.compat.device import announce
 
 _LIBRARIES = ("torch", "triton", "tilewright")
 """These are told the truth. Believing in a GPU, they would call a driver that is not there."""
+_FOLDING = ("torch._dynamo.variables.torch", "call_function")
+"""Where Dynamo makes a script's call for it, to take the result as a constant."""
 
 
 def intercept(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
@@ -46,7 +48,9 @@ def rebind(replacements: Iterable[tuple[object, object]]) -> None:
 
 
 def is_library(frame: FrameType) -> bool:
-    return str(frame.f_globals.get("__name__")).partition(".")[0] in _LIBRARIES
+    """Dynamo's interpreter of a frame will do too."""
+    module = str(frame.f_globals.get("__name__"))
+    return module.partition(".")[0] in _LIBRARIES and (module, frame.f_code.co_name) != _FOLDING
 
 
 def for_scripts(original: Callable[..., Any], pretence: Callable[..., Any]) -> Callable[..., Any]:
@@ -60,6 +64,23 @@ def for_scripts(original: Callable[..., Any], pretence: Callable[..., Any]) -> C
         return pretence(*args, **keywords)
 
     return choose
+
+
+def pretend_constants(module: ModuleType, **pretences: Callable[[], object]) -> None:
+    """As `for_scripts`, for a module's constants. One that the program assigns holds what it was given."""
+    truths = {name: getattr(module, name) for name in pretences}
+
+    def constant(name: str) -> property:
+        def read(_: object) -> object:
+            value = vars(module)[name]
+            return value if value is not truths[name] or is_library(sys._getframe(1)) else pretences[name]()
+
+        def write(_: object, value: object) -> None:
+            vars(module)[name] = value
+
+        return property(read, write)
+
+    module.__class__ = type(type(module).__name__, (type(module),), {name: constant(name) for name in pretences})
 
 
 def when_imported(name: str, action: Callable[[Any], None]) -> None:
@@ -76,7 +97,8 @@ class _Watcher:
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         if name != self._name:
             return None
-        others = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]  # An earlier one may be watching this module too.
+        others = (finder for finder in later if hasattr(finder, "find_spec"))
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
         if spec and spec.loader:
             spec.loader = _Reporting(spec.loader, self._loaded)  # type: ignore[assignment]

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from tilewright.compat.patching import for_scripts, intercept, is_library
-from tilewright.compat.torch_memory import CUDA, STAND_IN, is_on_device, names_device, real_device
+from tilewright.compat.patching import for_scripts, intercept, is_library, when_imported
+from tilewright.compat.torch_memory import CUDA, STAND_IN, is_on_device, names_device, place, real_device
 
 
 def redirect_devices() -> None:
@@ -23,6 +23,8 @@ def redirect_devices() -> None:
     intercept(torch, "get_default_device", lambda original: CUDA if (found := original()) is STAND_IN else found)
     _redirect_generators()
     _redirect_autocast()
+    when_imported("torch._subclasses.fake_tensor", _redirect_fake_tensors)
+    when_imported("torch._dynamo", _redirect_traced_tensors)
 
 
 def _answer(original: Callable[[Any], Any], to_scripts: object, to_libraries: object) -> Callable[[Any], Any]:
@@ -35,6 +37,32 @@ def _answer(original: Callable[[Any], Any], to_scripts: object, to_libraries: ob
 
     answer.__name__ = original.__name__
     return answer
+
+
+def _redirect_fake_tensors(module: Any) -> None:
+    """A custom operator's fake kernel is handed these, and often checks them as the real kernel does."""
+    fake = module.FakeTensor
+    fake.device = fake.device.getter(_answer(fake.device.fget, to_scripts=CUDA, to_libraries=STAND_IN))
+
+    def convert(original: Callable[..., Any], converter: object, mode: object, t: Any, *args: Any, **kw: Any) -> Any:
+        return place(original(converter, mode, t, *args, **kw), is_on_device(t))
+
+    intercept(module.FakeTensorConverter, "from_real_tensor", convert)
+
+
+def _redirect_traced_tensors(dynamo: Any) -> None:
+    """Dynamo answers for a tensor in the code that it traces, and that code is the script's."""
+
+    def answering(answer: object) -> Callable[..., Any]:
+        def attribute(original: Callable[..., Any], variable: Any, translator: Any) -> Any:
+            if not is_library(translator) and is_on_device(variable.as_proxy().node.meta.get("example_value")):
+                return dynamo.variables.ConstantVariable.create(answer)
+            return original(variable, translator)
+
+        return attribute
+
+    for name, answer in {"device": CUDA, "is_cuda": True}.items():
+        intercept(dynamo.variables.TensorVariable, f"method_attr_{name}", answering(answer))
 
 
 def _redirect_generators() -> None:

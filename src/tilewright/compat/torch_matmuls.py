@@ -13,7 +13,9 @@ from typing import Any
 
 _MATMULS = ("mm", "bmm", "addmm", "baddbmm", "addbmm", "mv", "addmv", "dot")
 _ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
-_OPERATORS = (*_MATMULS, "convolution", "convolution_backward", _ATTENTION, f"{_ATTENTION}_backward")
+_CUDA_ONLY = ("avg_pool3d", "avg_pool3d_backward")
+"""PyTorch has these in 16 bits only for CUDA."""
+_OPERATORS = (*_MATMULS, "convolution", "convolution_backward", _ATTENTION, f"{_ATTENTION}_backward", *_CUDA_ONLY)
 
 _libraries: list[object] = []
 """PyTorch undoes a library's registrations when it is freed."""

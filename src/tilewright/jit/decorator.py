@@ -103,7 +103,7 @@ class JITFunction:
         return self._source.function.__qualname__
 
     def __copy__(self) -> JITFunction:
-        copied = object.__new__(JITFunction)
+        copied = object.__new__(type(self))
         vars(copied).update(vars(self))
         copied._start_caches()
         return copied

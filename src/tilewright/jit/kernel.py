@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 from tilewright.analysis.cost import measure_work
 from tilewright.errors import ArgumentError, CompileError
-from tilewright.frontend.buffers import size_value
-from tilewright.frontend.dtypes import dtype
 from tilewright.frontend.functions import PrimFunc
-from tilewright.ir.expressions import Buffer, Var
+from tilewright.ir.expressions import Buffer
 from tilewright.ir.printer import format_function
 from tilewright.ir.report import Report
 from tilewright.ir.schedule import Schedule, as_schedule
+from tilewright.jit.params import KernelParam
 from tilewright.jit.pass_configs import apply_pass_configs
 from tilewright.passes.portable import count_fills, scheduled_form
 from tilewright.profiling.profiler import Profiler
@@ -45,27 +43,6 @@ class _Undecided(Executable):
 
 
 _UNDECIDED: Executable = _Undecided()
-
-
-@dataclass(frozen=True)
-class KernelParam:
-    """A parameter's name and type. A scalar's shape is empty."""
-
-    name: str
-    dtype: dtype
-    shape: list[Any]
-    _is_scalar: bool = field(default=False, repr=False)
-
-    @classmethod
-    def of(cls, param: Buffer | Var) -> KernelParam:
-        shape = list(map(size_value, param.shape)) if isinstance(param, Buffer) else []
-        return cls(param.name, dtype(param.dtype), shape, not isinstance(param, Buffer))
-
-    def is_scalar(self) -> bool:
-        return self._is_scalar
-
-    def torch_dtype(self) -> Any:
-        return self.dtype.as_torch()
 
 
 class JITKernel:

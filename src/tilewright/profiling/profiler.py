@@ -98,6 +98,8 @@ class Profiler:
         quantiles: Sequence[float] | None = None,
         return_mode: str = "mean",
         dynamic_symbolic_constraints: Mapping[str, int] | None = None,
+        device: object = None,
+        early_stop_baseline: float | None = None,
     ) -> Any:
         """Milliseconds for a call of `func`, by default the kernel, timed as by `tilewright.profiler.do_bench`.
 
@@ -109,7 +111,8 @@ class Profiler:
 
         def time(inputs: Sequence[object]) -> Any:
             call = partial(self.func if func is None else func, *inputs)
-            return do_bench(call, warmup, rep, n_warmup, n_repeat, quantiles, backend=backend, return_mode=return_mode)
+            budgets = (warmup, rep, n_warmup, n_repeat)
+            return do_bench(call, *budgets, quantiles, backend=backend, return_mode=return_mode, device=device)
 
         return self._with_inputs(func, input_tensors, time, dynamic_symbolic_constraints)
 

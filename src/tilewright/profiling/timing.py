@@ -19,7 +19,7 @@ from tilewright.profiling.gpu_timing import Budget, event_times, finishing, name
 from tilewright.runtime.executable import latest_launch
 
 _SUMMARIES: dict[str, Callable[[list[float]], Any]] = {"min": min, "max": max, "mean": np.mean, "median": np.median}
-_BACKENDS = ("event", "cupti", "cudagraph")
+_BACKENDS = ("event", "cupti", "cudagraph", "wall")
 
 
 def do_bench(
@@ -34,6 +34,7 @@ def do_bench(
     return_mode: str = "mean",
     device: object = None,
     cache_size: int = 256,
+    early_stop_baseline: float | None = None,
 ) -> Any:
     """Milliseconds for a call of `fn`.
 
@@ -42,7 +43,7 @@ def do_bench(
     launches a Tilewright kernel nor takes or returns a tensor that shows it.
 
     `warmup` and `rep` are budgets in milliseconds, which `_n_warmup` and `_n_repeat` replace with counts. Several
-    `quantiles` give a list. `fast_flush` and `backend` are hints.
+    `quantiles` give a list. `fast_flush`, `backend` and `early_stop_baseline` are hints.
     """
     if not callable(fn):
         raise ArgumentError(f"do_bench: expected a function to time, got a {type(fn).__name__}")

@@ -15,7 +15,7 @@ from tilewright.errors import ArgumentError, DeviceError
 from tilewright.ir.expressions import Buffer
 from tilewright.ir.statements import Attach
 from tilewright.ir.traversal import walk
-from tilewright.jit.kernel import KernelParam
+from tilewright.jit.params import KernelParam
 from tilewright.profiling.comparison import as_outputs, assert_outputs_close, check_manually
 from tilewright.profiling.hardware import Site
 from tilewright.profiling.in_place import expected_results, outputs_or_written
