@@ -13,6 +13,7 @@ from typing import Any
 from tilewright.analysis.simplify import simplify
 from tilewright.errors import CompileError
 from tilewright.frontend.buffers import Element, WholeBuffer
+from tilewright.frontend.dtypes import dtype as Dtype
 from tilewright.frontend.loops import each_element, only_if
 from tilewright.frontend.matrices import Matrix, element_at
 from tilewright.frontend.operands import Operand, tile_region
@@ -47,13 +48,12 @@ class _Scales:
     granularity: int
     dtype: DType
 
-    def decoded(self, rows: int, k_start: Value, step: int, steps: int) -> WholeBuffer:
-        """A float32 tile with each row's scale for each step along K."""
-        tile = alloc_shared((steps, rows), "float32")
+    def decoded(self, rows: int, k_start: Value, k: Value) -> WholeBuffer:
+        """A float32 tile with each row's scale at position `k`."""
+        tile = alloc_shared(rows, "float32")
+        shift = convert((k_start + k) // self.granularity % _SCALES_PER_WORD * 8, UINT32)
         with each_element(tile.box.shape, serial=False) as position:
-            number, row = map(Value.index, position)
-            shift = (k_start + number * step) // self.granularity % _SCALES_PER_WORD * 8
-            byte = convert(convert(self.word(row, number * step), UINT32) >> convert(shift, UINT32), UINT8)
+            byte = convert(convert(self.word(Value.index(position[0]), k), UINT32) >> shift, UINT8)
             unsigned = byte & 0x7F if self.dtype is FLOAT8_E4M3FN else byte
             tile.store(position, Value(build.reinterpret(unsigned.expr, self.dtype)))
         return tile
@@ -72,19 +72,18 @@ def _add_scaled_product(
         if not operand.dtype.startswith(("float", "bfloat")):
             raise CompileError(f"{name} takes floats, and {operand.name} is {operand.dtype}")
     step = _step(name, math.gcd(inner, *(side.granularity for side in scales)), k_start)
-    a, b = _unpacked(a, beside=b), _unpacked(b, beside=a)
-    a_scales, b_scales = (
-        side.decoded(count, k_start, step, inner // step) for side, count in zip(scales, c.shape, strict=True)
-    )
     if (clears := as_condition(clear_accum)) is not build.FALSE:
         with only_if(*tracer().freeze(clears)):
             clear(c.slice)
-    unscaled = alloc_fragment(c.shape, "float32")
     with each_element([build.index(inner // step)], serial=True) as (number,):
-        start = build.mul(number, step)
-        gemm(a.columns(start, step).slice, b.columns(start, step).transposed.slice, unscaled, clear_accum=True)
+        k, unscaled = build.mul(number, step), alloc_fragment(c.shape, "float32")
+        left, right = _unpacked(a.columns(k, step), b.dtype), _unpacked(b.columns(k, step), a.dtype)
+        a_scales, b_scales = (
+            side.decoded(count, k_start, Value.index(k)) for side, count in zip(scales, c.shape, strict=True)
+        )
+        gemm(left.slice, right.transposed.slice, unscaled, clear_accum=True)
         with each_element(unscaled.box.shape, serial=False) as (m, n):
-            scale = Element(a_scales, (number, m)) * Element(b_scales, (number, n))
+            scale = Element(a_scales, (m,)) * Element(b_scales, (n,))
             c[m, n].store(convert(c[m, n], FLOAT32) + Element(unscaled, (m, n)) * scale)
 
 
@@ -99,11 +98,11 @@ def _step(name: str, longest: int, k_start: Value) -> int:
     return longest
 
 
-def _unpacked(operand: Matrix, beside: Matrix) -> Matrix:
+def _unpacked(operand: Matrix, other: Dtype) -> Matrix:
     """4-bit values in a type that `T.gemm` multiplies with the other operand's."""
     if operand.dtype.bits > 4:
         return operand
-    wide = alloc_shared(operand.shape, beside.dtype if beside.dtype.bits > 4 else "float16")
+    wide = alloc_shared(operand.shape, other if other.bits > 4 else "float16")
     copy(operand.slice, wide)
     return Matrix.of("", wide)
 
