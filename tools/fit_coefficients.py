@@ -163,6 +163,10 @@ def sections():
     yield polynomials("COS", "(cos(r) - 1) / r², likewise", of_root(lambda r: (mp.cos(r) - 1) / r**2),
                       0, 0.64, of_root(lambda r: r**2 / mp.cos(r)), FLOAT32=4, FLOAT64=7)
 
+    yield polynomials("ATAN", "(atan(t) - t) / t³, in t², for |t| <= 1", of_root(lambda t: (mp.atan(t) - t) / t**3),
+                      0, 1, of_root(lambda t: t**3 / mp.atan(t)), FLOAT32=9, FLOAT64=20)
+    yield polynomials("SINH", "(sinh(x) - x) / x³, in x², for |x| <= 3/2", of_root(lambda x: (mp.sinh(x) - x) / x**3),
+                      0, 2.25, of_root(lambda x: x**3 / mp.sinh(x)), FLOAT32=4, FLOAT64=8)
     yield polynomials("TANH", "(tanh(x) - x) / x³, in x², for |x| <= 5/8", of_root(lambda x: (mp.tanh(x) - x) / x**3),
                       0, 0.625**2, of_root(lambda x: x**3 / mp.tanh(x)), FLOAT32=5, FLOAT64=11)
     yield polynomials("ERF", "erf(x) / x - 1, in x², for |x| <= 1", of_root(lambda x: mp.erf(x) / x - 1),

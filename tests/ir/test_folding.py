@@ -66,6 +66,12 @@ def exactly(function):
     return meaning
 
 
+def fused(a, b):
+    """a * b + a. With a zero, an infinity or a NaN among them, float64's answer is exact."""
+    is_plain = all(x != 0 and math.isfinite(x) for x in (a, b)) and b != -1
+    return Fraction(a) * Fraction(b) + Fraction(a) if is_plain else a * b + a
+
+
 def to_whole(function):
     return lambda a: math.copysign(function(a), a) if math.isfinite(a) else a
 
@@ -93,6 +99,9 @@ def meanings(dtype):
             Op.RINT: to_whole(round),
             Op.SQRT: lambda a: math.nan if a < 0 else math.sqrt(a),
             Op.COPYSIGN: math.copysign,
+            Op.IEEE_DIV: exactly(operator.truediv),
+            Op.IEEE_SQRT: lambda a: math.nan if a < 0 else math.sqrt(a),
+            Op.FMA: fused,
         }
     return {
         **ordered,
@@ -113,7 +122,7 @@ def meanings(dtype):
     }
 
 
-UNARY = {Op.NEG, Op.NOT, Op.ABS, Op.FLOOR, Op.CEIL, Op.TRUNC, Op.RINT, Op.SQRT, Op.POPCOUNT, Op.CLZ}
+UNARY = {Op.NEG, Op.NOT, Op.ABS, Op.FLOOR, Op.CEIL, Op.TRUNC, Op.RINT, Op.SQRT, Op.IEEE_SQRT, Op.POPCOUNT, Op.CLZ}
 KEEPS_INFINITY = {Op.MIN, Op.MAX, Op.NEG, Op.ABS, Op.FLOOR, Op.CEIL, Op.TRUNC, Op.RINT}
 
 
@@ -124,7 +133,7 @@ def operations(dtype):
 
         def expected(*operands, op=op, meaning=meaning, count=count, result=result):
             value = meaning(*operands[:count])
-            if result is FLOAT8_E8M0FNU:  # It is computed in float32, which only rounding upwards can reveal.
+            if result is FLOAT8_E8M0FNU or (op is Op.FMA and dtype.bits < 32):  # These show their rounding in float32.
                 value = rounded(value, FLOAT32)
             if op in (Op.MIN, Op.MAX) and dtype.is_float and operands == (0, 0):
                 return None  # Either zero.
@@ -134,7 +143,8 @@ def operations(dtype):
                 value if dtype is FLOAT8_E5M2 and op in KEEPS_INFINITY and math.isinf(value) else rounded(value, result)
             )
 
-        yield op, lambda *args, op=op, count=count: build.apply(op, *args[:count]), result, expected
+        arity = 3 if op is Op.FMA else count
+        yield op, lambda a, b, op=op, arity=arity: build.apply(op, *(a, b, a)[:arity]), result, expected
 
 
 def conversions(dtype):

@@ -1,7 +1,8 @@
 """Math functions."""
 
 import numpy as np
-from helpers import formulas_of
+import pytest
+from helpers import formulas_of, slow
 
 import tilewright.language as T
 
@@ -43,3 +44,21 @@ def test_fast_math_and_division_by_name(run):
     a, b = np.linspace(-1, 1, 20, dtype="f"), np.linspace(1, 9, 20, dtype="f")
     found = formulas_of(run, list(meanings), a, b, "float32")
     np.testing.assert_allclose(found, [meaning(a, b) for meaning in meanings.values()], rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize("dtype", ["float32", slow("float16"), slow("float64")])
+def test_inverse_and_hyperbolic_functions(run, dtype):
+    meanings = {
+        **{lambda a, b, name=name: getattr(T, name)(a): getattr(np, name) for name in ("asin", "acos", "atan", "fabs")},
+        **{lambda a, b, name=name: getattr(T, name)(a): getattr(np, name) for name in ("sinh", "asinh", "atanh")},
+        lambda a, b: T.cosh(a): np.cosh,
+        lambda a, b: T.acosh(a): np.acosh,
+        lambda a, b: T.fast_rcp(a): np.reciprocal,
+    }
+    values = np.array([-np.inf, -7, -1, -0.3, -0.0, 0.001, 0.75, 1, 1.25, 9, np.nan], dtype)
+    a, b = (x.ravel() for x in np.meshgrid(values, values))
+    with np.errstate(all="ignore"):
+        wide = a.astype(float), b.astype(float)
+        expected = [*(meaning(wide[0]) for meaning in meanings.values()), np.atan2(*wide), np.hypot(*wide)]
+    found = formulas_of(run, [*meanings, T.atan2, T.hypot], a, b, dtype)
+    np.testing.assert_allclose(found, expected, rtol=3 * np.finfo(dtype).eps)

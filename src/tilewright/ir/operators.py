@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from enum import StrEnum, auto
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -65,6 +66,18 @@ class Op(StrEnum):
     COPYSIGN = auto()
     POPCOUNT = auto()
     CLZ = auto()
+    FMA = auto()
+    IEEE_DIV = auto()
+    IEEE_SQRT = auto()
+    ATAN2 = auto()
+    ASIN = auto()
+    ACOS = auto()
+    SINH = auto()
+    COSH = auto()
+    ASINH = auto()
+    ACOSH = auto()
+    ATANH = auto()
+    HYPOT = auto()
 
 
 COMPARISONS = frozenset({Op.LT, Op.LE, Op.EQ, Op.NE})
@@ -100,6 +113,10 @@ _EXACT: dict[Op, Callable[..., Array]] = {
     Op.RINT: np.rint,
     Op.SQRT: np.sqrt,
     Op.COPYSIGN: np.copysign,
+    # Fast math neither approximates these, nor fuses them with another.
+    Op.FMA: lambda a, b, c: _fma(a, b, c),
+    Op.IEEE_DIV: np.divide,
+    Op.IEEE_SQRT: np.sqrt,
     Op.POPCOUNT: lambda a: np.bitwise_count(a.view(f"u{a.itemsize}")),
     Op.CLZ: lambda a: sum((a.view(f"u{a.itemsize}") >> shift == 0).astype(int) for shift in range(8 * a.itemsize)),
 }
@@ -119,6 +136,15 @@ APPROXIMATE: dict[Op, Callable[..., Array]] = {
     Op.COS: np.cos,
     Op.TAN: np.tan,
     Op.FMOD: np.fmod,
+    Op.ATAN2: np.arctan2,
+    Op.ASIN: np.arcsin,
+    Op.ACOS: np.arccos,
+    Op.SINH: np.sinh,
+    Op.COSH: np.cosh,
+    Op.ASINH: np.arcsinh,
+    Op.ACOSH: np.arccosh,
+    Op.ATANH: np.arctanh,
+    Op.HYPOT: np.hypot,
 }
 """Operators that a target may get wrong in the last bits. Their meaning is the float64 result, rounded."""
 
@@ -169,6 +195,27 @@ def convert(value: Array, source: DType, target: DType) -> Array:
 
 def reinterpret(value: Array, source: DType, target: DType) -> Array:
     return np.asarray(value).astype(source.numpy).view(target.numpy).astype(target.working.numpy)
+
+
+def _fma(a: Array, b: Array, c: Array) -> Array:
+    """A float32 product is exact in float64. The sum is rounded to odd there, so that narrowing it rounds only once."""
+    if a.dtype == np.float64:
+        return np.vectorize(_fma_float64, otypes=[np.float64])(a, b, c)
+    product = a.astype(np.float64) * b
+    total = np.asarray(product + c)
+    from_c = total - product
+    error = (product - (total - from_c)) + (c - from_c)
+    moves = (total.view(np.uint64) % 2 == 0) & (abs(error) > 0)
+    return np.where(moves, np.nextafter(total, error * np.inf), total).astype(np.float32)
+
+
+def _fma_float64(a: float, b: float, c: float) -> float:
+    if not (a and b and math.isfinite(a) and math.isfinite(b)):
+        return a * b + c
+    if not math.isfinite(c):
+        return c
+    exact = Fraction(a) * Fraction(b) + Fraction(c)
+    return float(exact) if abs(exact) < 2**1024 - 2**970 else math.inf if exact > 0 else -math.inf
 
 
 def _with_53_bits(value: Array) -> Array:

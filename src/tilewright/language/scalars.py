@@ -5,7 +5,7 @@ from __future__ import annotations
 import builtins
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral
 from operator import index
 from typing import Any, SupportsIndex
@@ -15,11 +15,12 @@ from tilewright.frontend import values
 from tilewright.frontend.dtypes import dtype as Dtype
 from tilewright.frontend.dtypes import element_type, is_dtype
 from tilewright.frontend.values import Value, as_boolean, as_value, binary, convert, is_scalar
-from tilewright.frontend.vectors import reinterpreted
+from tilewright.frontend.vectors import lanes_of, reinterpreted
 from tilewright.ir import build
 from tilewright.ir.dtypes import FLOAT8_E8M0FNU, INT32
 from tilewright.ir.expressions import Const
 from tilewright.ir.operators import Op
+from tilewright.language.rounding import converted
 
 
 def _on_integers(op: Op, in_python: Callable[[int, int], int], doc: str) -> Callable[[Any, Any], Any]:
@@ -93,18 +94,27 @@ def min_value(dtype: object) -> Value:
     return convert(0, FLOAT8_E8M0FNU) if Dtype(dtype) == "float8_e8m0fnu" else _finite_limit(dtype, 0)
 
 
-def cast(value: object, dtype: object, round: str = "", sat: bool = True, rbits: object = None) -> Any:
-    """Convert by value. A float narrows to the nearest even; to an integer it truncates and saturates."""
-    if round not in ("", "rn") or rbits is not None:
-        raise CompileError(f"T.cast supports only rounding to nearest even, not round={round!r}")
-    if not sat and (kind := Dtype(dtype)).startswith(("float8", "float4")):
+def cast(
+    value: object, dtype: object, round: str = "", sat: bool = True, rbits: object = None, span: object = None
+) -> Any:
+    """Convert by value. A float narrows to the nearest even; to an integer it truncates and saturates.
+
+    `round` may choose another way: "rn", "rz", "ru" or "rd".
+    """
+    kind = Dtype(dtype)
+    if round == "rs" or rbits is not None:
+        raise CompileError("T.cast does not support stochastic rounding, whose bits differ between GPUs")
+    if not sat and kind.startswith(("float8", "float4")):
         raise CompileError(f"T.cast to {kind} always saturates, so `sat` cannot be false")
-    return Dtype(dtype)(value)
+    if round == "":
+        return kind(value)
+    lanes = [converted(lane, kind.with_lanes(1), round) for lane in lanes_of(value, kind.lanes)]
+    return kind(*lanes)
 
 
-def Cast(dtype: object, value: object) -> Any:
+def Cast(dtype: object, value: object, annotations: Mapping[str, Any] | None = None, span: object = None) -> Any:
     """`T.cast` with the dtype first."""
-    return cast(value, dtype)
+    return cast(value, dtype, **(annotations or {}))
 
 
 def reinterpret(value: object, dtype: object) -> Any:

@@ -15,6 +15,7 @@ from tilewright.frontend.vectors import Vector, WideVector, lanes_of, on_each_la
 from tilewright.ir import build
 from tilewright.ir.expressions import static_value
 from tilewright.ir.operators import Op
+from tilewright.language.math import fma
 
 
 def abs2(x: object) -> Vector:
@@ -31,6 +32,11 @@ def _of_two(op: Op) -> Callable[[object, object], Vector]:
 
 
 add2, sub2, mul2, max2, min2 = map(_of_two, (Op.ADD, Op.SUB, Op.MUL, Op.MAX, Op.MIN))
+
+
+def fma2(x: object, y: object, z: object) -> Vector:
+    """`T.fma` on each lane."""
+    return on_each_lane(fma, x, y, z)
 
 
 def extract_lane(vector: object, lane: object, span: object = None) -> Any:

@@ -5,7 +5,7 @@ from functools import cache
 
 import numpy as np
 import pytest
-from helpers import assert_same, run_script
+from helpers import assert_same, run_script, slow
 from mpmath import mp, mpf
 
 import tilewright as tw
@@ -29,8 +29,19 @@ BOUNDS = {
     "cos": (1.5, 1.5),
     "tan": (3, 3),
     "fmod": (0, 0),
+    "atan": (2, 2),
+    "atan2": (2, 2),
+    "asin": (2.5, 2.5),
+    "acos": (2.5, 2.5),
+    "sinh": (2, 2),
+    "cosh": (2, 2),
+    "asinh": (2.5, 2.5),
+    "acosh": (2.5, 2.5),
+    "atanh": (2.5, 2.5),
+    "hypot": (1.5, 1.5),
 }
-BINARY = ("pow", "fmod")
+BINARY = ("pow", "fmod", "atan2", "hypot")
+RARE = ("atan", "atan2", "asin", "acos", "sinh", "cosh", "asinh", "acosh", "atanh", "hypot")
 COUNT = {"float32": 1 << 18, "float64": 1 << 12}
 
 NUMPY = {
@@ -75,13 +86,20 @@ def arguments(name, dtype):
         hard[0] = {"float32": 16367173 * 2.0**72, "float64": 6381956970095103 * 2.0**797}[dtype]  # The nearest of all.
     elif name.startswith("exp"):
         hard = exponents / math.log2({"exp": math.e, "exp2": 2, "exp10": 10}[name])
+    elif name in ("sinh", "cosh"):
+        hard = exponents * math.log(2)
     else:
-        hard = near_one if name.startswith("log") or name == "pow" else spread(-3, 4)
+        hard = (
+            near_one if name.startswith("log") or name in ("pow", "asin", "acos", "acosh", "atanh") else spread(-3, 4)
+        )
     x = np.concatenate([anything(), hard, rng.uniform(-2, 4, count), spread(-30, 30)], dtype=dtype)
     y = np.concatenate([anything(), anything(), spread(-30, 3), spread(-30, 30)], dtype=dtype)
     if name == "pow":
         y = (np.tile(exponents, 4) / np.log2(abs(x))).astype(dtype)
         y = np.where(x < 0, np.round(y), y)
+    if name in ("atan2", "hypot"):
+        y[count : 3 * count] = x[count : 3 * count] * np.tile(spread(-2, 2), 2)
+        y[: count // 2] = x[: count // 2] * spread(-2, 2)[::2]
     pairs = np.meshgrid(special_values(dtype), special_values(dtype))
     return [np.concatenate([special.ravel(), rest]) for special, rest in zip(pairs, (x, y), strict=True)]
 
@@ -136,7 +154,7 @@ def apply(name, target, x, y, width=64):
 
 
 @pytest.mark.parametrize("dtype", COUNT)
-@pytest.mark.parametrize("name", BOUNDS)
+@pytest.mark.parametrize("name", [slow(name) if name in RARE else name for name in BOUNDS])
 def test_error_is_within_its_bound_everywhere(native, name, dtype):
     found = apply(name, native, *arguments(name, dtype))
     assert largest_error(name, found) <= BOUNDS[name][dtype == "float64"]
@@ -194,11 +212,12 @@ def test_no_function_needs_a_library(tmp_path, machine):
         from tilewright.targets.llvm.expressions import apply
 
         machine, module = Machine(*{machine}), new_module()
-        ops = [*APPROXIMATE, Op.SQRT, Op.FLOOR, Op.CEIL, Op.TRUNC, Op.RINT, Op.DIV, Op.COPYSIGN]
+        ops = [*APPROXIMATE, Op.SQRT, Op.FLOOR, Op.CEIL, Op.TRUNC, Op.RINT, Op.DIV, Op.COPYSIGN, Op.FMA]
+        arities = dict.fromkeys((Op.POW, Op.FMOD, Op.DIV, Op.COPYSIGN, Op.ATAN2, Op.HYPOT), 2) | {{Op.FMA: 3}}
         for dtype in (FLOAT32, FLOAT64):
             for op in ops:
-                code = Code(module, f"test_{{op}}_{{dtype}}", [dtype, dtype], dtype, exported=True)
-                code.finish(apply(op, dtype, *code.args[: 1 + (op in (Op.POW, Op.FMOD, Op.DIV, Op.COPYSIGN))]))
+                code = Code(module, f"test_{{op}}_{{dtype}}", [dtype] * 3, dtype, exported=True)
+                code.finish(apply(op, dtype, *code.args[: arities.get(op, 1)]))
         module.triple, module.data_layout = machine.triple, str(target_machine(machine).target_data)
         parsed = llvm.parse_assembly(str(module))
         parsed.verify()

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from itertools import permutations
 from typing import Any
 
 from tilewright.frontend.dtypes import dtype
 from tilewright.frontend.names import snapshot
-from tilewright.frontend.packed import from_code, to_code
 from tilewright.frontend.values import Value, select
 from tilewright.frontend.vectors import reinterpreted, vector
 from tilewright.language import math
 from tilewright.language.cuda.declarations import Builtin
+from tilewright.language.rounding import TO_WHOLE, converted
 from tilewright.language.vectors import extract_lane
 
 _TYPES = {
@@ -23,45 +23,20 @@ _TYPES = {
 }  # fmt: skip
 """As they are spelled in the functions' names."""
 
-_TO_WHOLE = {"rn": math.nearbyint, "rz": math.trunc, "rd": math.floor, "ru": math.ceil}
 
-
-def _to_integer(kind: dtype, mode: str, value: Value) -> Any:
-    whole = kind(_TO_WHOLE[mode](value))
-    return select(math.isnan(value).expr, kind(1 << 63), whole) if kind.bits == 64 else whole
-
-
-def _overshoots(nearest: Value, exact: Value) -> tuple[Value, Value]:
-    """Whether a rounded value is above the exact one, and whether it is below."""
-    back = exact.dtype(nearest)
-    if exact.expr.dtype.is_float:
-        return back > exact, back < exact
-    lowest, highest = exact.expr.dtype.limits  # Converting back saturates at these.
-    wide = dtype(nearest.expr.dtype.working)(nearest)
-    return (back > exact) | (wide >= float(highest + 1)), (back < exact) | (wide < float(lowest))
-
-
-def _to_float(kind: dtype, mode: str, value: Value) -> Value:
-    """Round to nearest, and step to the neighbour where that went the wrong way. Neighbours have consecutive bits."""
-    nearest: Value = snapshot(kind(value := snapshot(value)))
-    if mode == "rn":
-        return nearest
-    (is_above, is_below), is_negative = _overshoots(nearest, value), value < 0
-    is_further, is_nearer = select(is_negative.expr, is_below, is_above), select(is_negative.expr, is_above, is_below)
-    rounds_outwards = {"rz": is_negative & False, "rd": is_negative, "ru": ~is_negative}[mode]
-    code = to_code(nearest, kind)
-    return from_code(code + code.dtype(is_nearer & rounds_outwards) - code.dtype(is_further & ~rounds_outwards), kind)
+def _rounded(kind: dtype, mode: str, value: Value) -> Any:
+    result = converted(snapshot(value), kind, mode)
+    return select(math.isnan(value).expr, kind(1 << 63), result) if kind in ("int64", "uint64") else result
 
 
 def _rounding() -> Iterator[tuple[str, Builtin]]:
     for source, target in permutations(_TYPES, 2):
         old, new = dtype(_TYPES[source]), dtype(_TYPES[target])
-        convert: Callable[..., Value] = _to_float if new.storage.is_float else _to_integer
         if old.storage.is_float and new.storage.is_float:
             yield f"__{source}2{target}", Builtin(old, new)
         if old.storage.is_float or new.storage.is_float:
             yield from (
-                (f"__{source}2{target}_{mode}", Builtin(old, partial(convert, new, mode))) for mode in _TO_WHOLE
+                (f"__{source}2{target}_{mode}", Builtin(old, partial(_rounded, new, mode))) for mode in TO_WHOLE
             )
 
 

@@ -9,9 +9,10 @@ from typing import Any
 
 from tilewright.frontend.values import Value
 from tilewright.frontend.vectors import on_each_lane
-from tilewright.language import math, scalars
+from tilewright.language import math, rounding, scalars
 from tilewright.language.cuda.declarations import Builtin
 from tilewright.language.cuda.integers import average
+from tilewright.language.rounding import TO_WHOLE
 
 _Table = dict[str, tuple[int, Callable[..., Any]]]
 """Each function, with the number of its parameters."""
@@ -28,6 +29,9 @@ def _with(kind: str, count: int, function: Callable[..., Any]) -> Builtin:
 _MATH: _Table = {
     **_twins(1, "exp exp2 exp10 log log2 log10 log1p sqrt rsqrt sin cos tan tanh erf floor ceil trunc nearbyint"),
     **_twins(2, "pow fmod copysign"),
+    **_twins(1, "asin acos atan sinh cosh asinh acosh atanh"),
+    **_twins(2, "atan2 hypot nextafter"),
+    **_twins(3, "fma"),
     "fabs": (1, math.abs),
     "rint": (1, math.nearbyint),
     "round": (1, partial(math.round, rounding_mode="ties-away-from-zero")),
@@ -37,15 +41,18 @@ _MATH: _Table = {
 _TESTS = _twins(1, "isnan isinf isfinite")
 _FAST = ("exp", "exp10", "log", "log2", "log10", "sin", "cos", "tan", "tanh", "pow")
 _ROUNDED: _Table = {
-    "add": (2, math.ieee_add),
-    "sub": (2, math.ieee_sub),
-    "mul": (2, math.ieee_mul),
-    "div": (2, math.ieee_fdiv),
+    "add": (2, rounding.ieee_add),
+    "sub": (2, rounding.ieee_sub),
+    "mul": (2, rounding.ieee_mul),
+    "div": (2, rounding.ieee_fdiv),
+    "rcp": (1, rounding.ieee_frcp),
+    "sqrt": (1, rounding.ieee_fsqrt),
 }
 _ON_HALVES: _Table = {
     "add": (2, operator.add),
     "sub": (2, operator.sub),
     "mul": (2, operator.mul),
+    "fma": (3, math.fma),
     "min": (2, scalars.min),
     "max": (2, scalars.max),
     "abs": (1, abs),
@@ -63,7 +70,7 @@ def _families() -> Iterator[tuple[str, Builtin]]:
     for name in _FAST:
         yield f"__{name}f", _with("float32", *_MATH[name])
     for name, (count, function) in _ROUNDED.items():
-        for mode in ("rn", "rz", "rd", "ru"):
+        for mode in TO_WHOLE:
             yield f"__f{name}_{mode}", _with("float32", count, partial(function, rounding_mode=mode))
             yield f"__d{name}_{mode}", _with("float64", count, partial(function, rounding_mode=mode))
     for name, (count, function) in _ON_HALVES.items():
@@ -84,6 +91,11 @@ BUILTINS = {
     "__hadd": Builtin("any any", _hadd),
     "__hdiv": Builtin("any any", operator.truediv),
     "__h2div": Builtin("any any", partial(on_each_lane, operator.truediv)),
+    **{f"__fmaf_{mode}": _with("float32", 3, partial(rounding.ieee_fmaf, rounding_mode=mode)) for mode in TO_WHOLE},
+    "__fma_rn": _with("float64", 3, math.fma),
+    "__frsqrt_rn": Builtin("float32", rounding.ieee_frsqrt),
+    "ldexpf": Builtin("float32 int32", math.ldexp),
+    "ldexp": Builtin("any int32", math.ldexp),
     "__fdividef": Builtin("float32 float32", operator.truediv),
     "__saturatef": Builtin("float32", lambda x: scalars.clamp(x, 0.0, 1.0)),
 }

@@ -13,6 +13,7 @@ from tilewright.ir.operators import APPROXIMATE, Op, rounds
 from tilewright.ir.statements import Launch
 from tilewright.targets.llvm import conversions, math
 from tilewright.targets.llvm.builder import Code
+from tilewright.targets.llvm.math.arithmetic import fma
 from tilewright.targets.llvm.values import Val
 
 
@@ -90,6 +91,9 @@ _OPERATORS: dict[Op, Callable[..., Val]] = {
     Op.POPCOUNT: _intrinsic("ctpop"),
     Op.CLZ: lambda a: a.code.intrinsic("ctlz", [a, a.code.const(0, BOOL)], a.dtype, a.lanes, overloads=[a]),
     Op.COPYSIGN: lambda a, b: a.code.elementwise("copysign", a, b),
+    Op.FMA: fma,
+    Op.IEEE_DIV: operator.truediv,
+    Op.IEEE_SQRT: _intrinsic("sqrt"),
     **{op: partial(math.approximate, op) for op in APPROXIMATE},
 }
 

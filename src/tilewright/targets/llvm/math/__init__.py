@@ -14,7 +14,7 @@ from weakref import WeakKeyDictionary
 
 from tilewright.ir.dtypes import FLOAT64, DType
 from tilewright.ir.operators import Op
-from tilewright.targets.llvm.math import exponentials, remainder, trigonometric
+from tilewright.targets.llvm.math import angles, exponentials, hyperbolic, remainder, trigonometric
 from tilewright.targets.llvm.math.arithmetic import call_shared
 from tilewright.targets.llvm.values import Val
 
@@ -35,6 +35,15 @@ _PORTABLE: dict[Op, Callable[..., Val]] = {
     Op.COS: trigonometric.cos,
     Op.TAN: trigonometric.tan,
     Op.FMOD: remainder.fmod,
+    Op.ATAN2: angles.atan2,
+    Op.ASIN: angles.asin,
+    Op.ACOS: angles.acos,
+    Op.HYPOT: angles.hypot,
+    Op.SINH: hyperbolic.sinh,
+    Op.COSH: hyperbolic.cosh,
+    Op.ASINH: hyperbolic.asinh,
+    Op.ACOSH: hyperbolic.acosh,
+    Op.ATANH: hyperbolic.atanh,
 }
 
 _specializations: WeakKeyDictionary[Any, Specializations] = WeakKeyDictionary()

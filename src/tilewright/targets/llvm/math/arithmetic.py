@@ -29,6 +29,10 @@ def magnitude(x: Val) -> Val:
     return x.code.elementwise("fabs", x)
 
 
+def sqrt(x: Val) -> Val:
+    return x.code.elementwise("sqrt", x)
+
+
 def with_sign_of(x: Val, size: Val) -> Val:
     return x.code.elementwise("copysign", size, x)
 

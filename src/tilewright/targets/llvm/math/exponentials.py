@@ -56,6 +56,11 @@ def exp(x: Val) -> Val:
     return _exponential(x, LOG2_E, exp_over_power_of_two)
 
 
+def half_exp(x: Val) -> Val:
+    """e^x / 2, which is finite a little beyond where e^x is."""
+    return _exponential(x, LOG2_E, lambda x, n: exp_over_power_of_two(x, n) * 0.5)
+
+
 def exp_of_pair(pair: Pair) -> Val:
     high, low = LN_2[pair[0].dtype]
     return _exponential(pair[0], LOG2_E, lambda x, n: _exp_near_zero(fma(n, -high, x) + fma(n, -low, pair[1])))
@@ -88,7 +93,7 @@ def _exponential(x: Val, log2_base: float, mantissa: Callable[[Val, Val], Val]) 
     At the lower limit both are zero, so a softmax's masked lanes do not underflow, which some CPUs do slowly.
     """
     _, bias = fields(x.dtype)
-    x = clamped(x, -2 * bias / log2_base, (bias + 2) / log2_base)
+    x = clamped(x, -2 * bias / log2_base, (bias + 3) / log2_base)
     n, exponents = nearest_whole(x, log2_base, 2 * bias)
     half = exponents >> 1
     return mantissa(x, n) * power_of_two(half, x.dtype) * power_of_two(exponents - half, x.dtype)
@@ -194,7 +199,7 @@ def _scaled(f: Val, factor: float, small: Val) -> Val:
 
 
 def rsqrt(x: Val) -> Val:
-    return 1 / x.code.elementwise("sqrt", x)
+    return 1 / arithmetic.sqrt(x)
 
 
 def power(x: Val, y: Val, split: Split = split_bits) -> Val:
