@@ -60,6 +60,19 @@ def cache_folder(tmp_path, monkeypatch):
     return tmp_path / "cache" / "kernels"
 
 
+@pytest.fixture
+def impatient(target, monkeypatch):
+    """The CPU reports a deadlock sooner."""
+    if target.startswith("cpu"):
+        load = executable.support
+
+        def load_and_hurry(code):
+            monkeypatch.setattr((support := load(code)).pool.patience, "value", 20_000)
+            return support
+
+        monkeypatch.setattr(executable, "support", load_and_hurry)
+
+
 @pytest.fixture(autouse=True)
 def verified_passes(monkeypatch):
     monkeypatch.setenv("TILEWRIGHT_VERIFY_IR", "1")

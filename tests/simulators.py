@@ -27,7 +27,7 @@ def _compile_and_assemble(order, function, architecture, schedule, *options):
     return program
 
 
-def _launch_watching_tensors(launch, module, parameters, allocations, **options):
+def _launch_watching_tensors(launch, module, parameters, allocations, checks=Checks(), **options):
     """The simulator runs warps in step, so only this check can show that a barrier for a tensor is missing."""
-    checks = Checks(global_races=all(allocation.size < 1 << 24 for allocation in allocations))
+    checks = checks._replace(global_races=all(allocation.size < 1 << 24 for allocation in allocations))
     return launch(module, parameters, allocations, checks=checks, **options)

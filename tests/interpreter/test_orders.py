@@ -268,10 +268,10 @@ def test_stream_k_waits_for_every_partial_sum(awaited):
     def body(b, Sync, Data, Out):
         if b % 3 < 2:
             Data[b] = b + 1
-            T.atomic_add(Sync[b], 1)
+            T.atomic_add(Sync[b], 1, "release")
         else:
             for peer in T.serial(awaited):
-                while T.atomic_load(Sync[b - 1 - peer], "relaxed") < 1:
+                while T.atomic_load(Sync[b - 1 - peer], "acquire") < 1:
                     pass
             Out[b // 3] = Data[b - 2] + Data[b - 1]
 

@@ -208,27 +208,6 @@ def test_a_barrier_that_some_threads_skip_is_an_error(run):
         run(kernel)
 
 
-@pytest.mark.parametrize("neighbour", [-1, 1])
-def test_a_wait_for_an_earlier_block_works_and_for_a_later_one_is_refused(target, neighbour):
-    @T.prim_func
-    def kernel(Flags: T.Tensor(6, "int32"), Sums: T.Tensor(6, "int32")):
-        with T.Kernel(6, threads=32) as b:
-            if T.get_thread_binding() == 0:
-                if 0 <= b + neighbour < 6:
-                    while T.atomic_load(Flags[b + neighbour], "acquire") == 0:
-                        pass
-                Sums[b] = Sums[b + neighbour] + b
-                T.atomic_store(Flags[b], 1, "release")
-
-    compiled, (flags, sums) = tw.compile(kernel, target=target), np.zeros((2, 6), np.int32)
-    if neighbour < 0:
-        compiled(flags, sums)
-        assert sums.tolist() == [0, 1, 3, 6, 10, 15]
-    else:
-        with pytest.raises(tw.KernelError, match="spin-wait must be for an earlier block"):
-            compiled(flags, sums)
-
-
 def test_a_grid_barrier(run):
     @T.prim_func
     def kernel(X: T.Tensor((4, 8)), Y: T.Tensor((4, 8))):
@@ -248,16 +227,6 @@ def test_a_grid_barrier(run):
         y = np.roll(x, -1, 0)
         x = y + y[::-1]
     assert_same(found, y)
-
-    with refused("`tile` would be"):
-
-        @T.prim_func
-        def carrying(X: T.Tensor((4, 8))):
-            with T.Kernel(4) as b:
-                tile = T.alloc_shared(8, "float32")
-                T.copy(X[b, :], tile)
-                T.sync_grid()  # here
-                T.copy(tile, X[3 - b, :])
 
 
 def test_exchanges_in_conditional_expressions_and_parallel_loops(run):
@@ -297,22 +266,6 @@ def test_a_fragment_that_nothing_spreads_is_each_threads_own(run):
 
     x = whole((40, 4))
     assert_same(run(kernel, x), np.stack([(x * x).sum(1), x[:, 0] + 1]))
-
-
-@pytest.mark.parametrize(
-    "poll", [lambda flag: flag, T.atomic_load, lambda flag: T.atomic_max(flag, 0, return_prev=True)]
-)
-def test_a_hopeless_wait_ends_even_if_it_counts_its_turns(run, poll):
-    @T.prim_func
-    def kernel(Flag: T.Tensor(1, "int32"), Turns: T.Tensor(1, "int32")):
-        with T.Kernel(1, threads=1):
-            turns = T.alloc_var("int32")
-            while poll(Flag[0]) == 0:
-                turns += 1
-                Turns[0] = turns
-
-    with pytest.raises(tw.KernelError, match="spin-wait"):
-        run(kernel, np.zeros(1, np.int32))
 
 
 def test_a_long_search_is_not_a_wait(run):

@@ -136,6 +136,8 @@ class Cuda(Machine):
     cuThreadExchangeStreamCaptureMode, cuStreamWaitEvent = Machine.exchange_capture_mode, Machine.wait_for_event
     cuEventCreate, cuEventDestroy, cuEventRecord = Machine.create_event, Machine.destroy_event, Machine.record_event
     cuEventElapsedTime, cuModuleGetFunction, cuModuleUnload = Machine.elapsed_time, Machine.get_function, Machine.unload
+    cuLaunchCooperativeKernel = Machine.launch_cooperatively
+    cuOccupancyMaxActiveBlocksPerMultiprocessor = Machine.occupancy
 
 
 def install():

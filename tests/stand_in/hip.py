@@ -88,6 +88,8 @@ class Hip(Machine):
     hipEventCreateWithFlags, hipEventDestroy = Machine.create_event, Machine.destroy_event
     hipEventRecord, hipEventElapsedTime = Machine.record_event, Machine.elapsed_time
     hipModuleGetFunction, hipModuleUnload = Machine.get_function, Machine.unload
+    hipModuleLaunchCooperativeKernel = Machine.launch_cooperatively
+    hipModuleOccupancyMaxActiveBlocksPerMultiprocessor = Machine.occupancy
 
 
 def _offset_of_text(field):

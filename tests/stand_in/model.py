@@ -9,10 +9,12 @@ import numpy as np
 
 import tilewright as tw
 from stand_in.library import Int, Refusal, numbers, put, require
+from tilewright.sim.launch import Checks
 from tilewright.sim.memory import Allocation
 
 INVALID_VALUE, OUT_OF_MEMORY, INVALID_DEVICE, INVALID_HANDLE, NOT_FOUND, NOT_READY = 1, 2, 101, 400, 500, 600
 ILLEGAL_ADDRESS, CAPTURE_UNSUPPORTED, CAPTURE_INVALIDATED, CAPTURE_ISOLATION = 700, 900, 901, 905
+COOPERATIVE_LAUNCH_TOO_LARGE = 720
 RELAXED = 2
 MEMORY_BYTES = 1 << 30
 
@@ -137,12 +139,19 @@ class Machine:
         require(function.module.is_loaded, INVALID_HANDLE, "its module was unloaded")
         return function
 
-    def launch(self, handle, grid, block, shared, stream_handle, pointers):
+    def blocks_per_multiprocessor(self, function, threads, shared):
+        if shared > function.most_shared_bytes:
+            return 0
+        return min(16, 2048 // threads, self.gpus[function.module.gpu].shared_bytes // max(shared, 1))
+
+    def launch(self, handle, grid, block, shared, stream_handle, pointers, is_cooperative=False):
         function, stream = self.find_function(handle), self.stream(stream_handle)
         gpu = function.module.gpu
         require(gpu == self.current() == stream.gpu, INVALID_HANDLE, "the function or the stream is another GPU's")
         require(min(*grid, *block) > 0 and np.prod(block) <= 1024, INVALID_VALUE, f"a grid of {grid} × {block}")
         require(shared <= function.most_shared_bytes, INVALID_VALUE, f"{shared} bytes of shared memory")
+        room = self.blocks_per_multiprocessor(function, int(np.prod(block)), shared) * self.gpus[gpu].multiprocessors
+        require(not is_cooperative or np.prod(grid) <= room, COOPERATIVE_LAUNCH_TOO_LARGE, f"a grid of {grid}")
         data = bytearray(max((each.offset + each.size for each in function.parameters), default=0))
         addresses = numbers(pointers, len(function.parameters) + 1)
         require(all(addresses[:-1]) and not addresses[-1], INVALID_VALUE, "the wrong number of arguments")
@@ -160,7 +169,8 @@ class Machine:
                 if not function.module.is_loaded:
                     raise tw.KernelError("its module was unloaded")
                 options = {"grid": grid, "block": block, "shared_bytes": shared, "entry": function.name}
-                self.simulate(function.module.code, bytes(data), reachable, **options)
+                checks = Checks(resident_blocks=room)
+                self.simulate(function.module.code, bytes(data), reachable, checks=checks, **options)
             except tw.Error as error:
                 self.has_faulted = True
                 self.refusals.append(f"{function.name}: {error}")
@@ -168,6 +178,14 @@ class Machine:
         self.enqueue(stream, work)
 
     # The functions that differ only in name.
+
+    def launch_cooperatively(
+        self, function, x: Int, y: Int, z: Int, tx: Int, ty: Int, tz: Int, shared: Int, stream, pointers
+    ):
+        self.launch(function, (x, y, z), (tx, ty, tz), shared, stream, pointers, is_cooperative=True)
+
+    def occupancy(self, result, handle, threads: Int, shared):
+        put(result, self.blocks_per_multiprocessor(self.find_function(handle), threads, shared), Int)
 
     def allocate(self, result, size):
         gpu = self.current()

@@ -15,6 +15,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from tilewright.config import logger
 from tilewright.errors import KernelError
 from tilewright.interpreter.memory import Cells, Elements, Memory, Place
 from tilewright.interpreter.orders import BlockOrder, Clock, LaneOrder
@@ -28,6 +29,11 @@ Taint = Array | None
 """Zero where a value is sound, or None where all of it is."""
 
 _NEVER_WRITTEN = -1
+_UNORDERED = "Nothing orders them. Use an atomic or a reduction, or put a barrier or a new launch between them."
+_TOO_WEAK = (
+    'The atomics between them are too weak to order them. The one that signals needs `memory_order="release"`, and the '
+    'one that sees it "acquire"; "acq_rel" is both.'
+)
 
 
 def merged(*taints: Taint) -> Taint:
@@ -51,7 +57,10 @@ class Checker:
         self.describe_lane: Callable[[int], str] = str
         self._clock = Clock(0, 0)
         self._roles = Roles()
-        self._acquired: set[Buffer] = set()
+        self.signals: set[Buffer] = set()
+        """The tensors that this launch reads atomically."""
+        self._across_arguments = False
+        self._warned: set[Stmt] = set()
         self._numbers: dict[Stmt, int] = {}
         self._taints: WeakKeyDictionary[Memory, Array] = WeakKeyDictionary()
         self._bad_reads: dict[tuple[Stmt, str, tuple[int, ...]], int] = {}
@@ -61,9 +70,13 @@ class Checker:
         place = "" if self.block is None else f", in block {self.block}"
         return KernelError(problem + place, remedy, (stmt or self.statement).location)
 
-    def start_launch(self, describe: Callable[[int], str], written: set[Buffer], roles: Roles) -> None:
-        self.written_by_blocks = written
-        self._roles, self._acquired = roles, {atomic.buffer.memory for atomic in roles.reads}
+    def start_launch(
+        self, describe: Callable[[int], str], written: set[Buffer], roles: Roles, *, across_arguments: bool
+    ) -> None:
+        """Blocks can race `across_arguments` that overlap only if they wait. Otherwise they run in order."""
+        self.written_by_blocks = self._with_overlapping(written) if across_arguments else written
+        self._across_arguments = across_arguments
+        self._roles, self.signals = roles, {atomic.buffer.memory for atomic in roles.reads}
         self.blocks.new_round(BlockOrder(describe))
 
     def start_block(self, number: int, position: tuple[int, ...]) -> None:
@@ -78,8 +91,11 @@ class Checker:
     def start_lanes(self, count: int, describe: Callable[[int], str], written: set[Buffer]) -> None:
         """The caller sets `lanes` to the numbers of those that it runs at once."""
         self._lane_count, self.describe_lane = count, describe
-        self.written_by_lanes = written.union(*(group for group in self.overlapping if group & written))
+        self.written_by_lanes = self._with_overlapping(written)
         self.barrier()
+
+    def _with_overlapping(self, buffers: set[Buffer]) -> set[Buffer]:
+        return buffers.union(*(group for group in self.overlapping if group & buffers))
 
     def barrier(self, *, tiles_only: bool = False) -> None:
         for detector in (self.tile_lanes, self.tensor_lanes)[: 1 if tiles_only else 2]:
@@ -106,27 +122,37 @@ class Checker:
         *,
         by_lanes: bool = True,
     ) -> None:
-        """Blocks run in order where arguments overlap, so only lanes can race from one argument to another."""
         watchers: list[tuple[RaceDetector[Any], Cells | None, Array]] = []
         if buffer.memory in self.written_by_blocks:
-            watchers.append((self.blocks, memory.cells, np.int64(self._clock.epoch)))
+            cells = memory.shared_cells if self._across_arguments else memory.cells
+            watchers.append((self.blocks, cells, np.int64(self._clock.epoch)))
+            self.blocks.order.trusts_relaxed = buffer.memory in self.signals
         if by_lanes and isinstance(place, Elements) and place.wanted.ndim and self.watches_lanes(buffer):
             lanes = self.tile_lanes if buffer.is_tile else self.tensor_lanes
             watchers.append((lanes, memory.shared_cells, lanes.order.agents(place.pick(self.lanes))))
         number = self._numbers.setdefault(self.statement, len(self._numbers))
         for detector, cells, agents in watchers:
-            if cells and (race := detector.access(cells, array, place.key, kind, agents, number, changes)):
-                raise self.fault(
-                    f"race on {_element(buffer, array.shape, place, race.position)}: {race.agents[0]} {kind} it here, "
-                    f"and {race.agents[1]} {race.earlier_kind} it",
-                    f"The other access:\n{list(self._numbers)[race.earlier_statement].location}\n"
-                    "Nothing orders them. Use an atomic or a reduction, or put a barrier or a new launch between them.",
-                )
+            if not cells or not (race := detector.access(cells, array, place.key, kind, agents, number, changes)):
+                continue
+            self.blocks.order.trusts_relaxed = True
+            unordered = detector.access(cells, array, place.key, kind, agents, number, changes)
+            race = unordered or race
+            error = self.fault(
+                f"race on {_element(buffer, array.shape, place, race.position)}: {race.agents[0]} {kind} it here, "
+                f"and {race.agents[1]} {race.earlier_kind} it",
+                f"The other access:\n{list(self._numbers)[race.earlier_statement].location}\n"
+                + (_UNORDERED if unordered else _TOO_WEAK),
+            )
+            if unordered or self._roles.names_orders:
+                raise error
+            if self.statement not in self._warned:  # Many kernels rely on relaxed atomics, and GPUs mostly let them.
+                self._warned.add(self.statement)
+                logger.warning("%s", error)
 
     def atomic(self, stmt: Atomic, memory: Memory, array: Array, place: Elements) -> None:
-        """Any atomic write releases what its block has done. Lanes that read a tensor atomically may be waiting."""
+        """Lanes that read a tensor atomically may be waiting."""
         elements: dict[Hashable, Hashable] = {}
-        if stmt.buffer.memory in self._acquired & self.written_by_blocks and place.wanted.any():
+        if stmt.buffer.memory in self.signals & self.written_by_blocks and place.wanted.any():
             offsets = sum(
                 (index * step for index, step in zip(place.key, array.strides, strict=True)), np.zeros(1, int)
             )
@@ -135,12 +161,12 @@ class Checker:
         if stmt in self._roles.counts:
             self.blocks.order.draw(self._clock, stmt, elements)
         elif stmt in self._roles.reads:
-            self.blocks.order.acquire(self._clock, elements)
+            self.blocks.order.acquire(self._clock, stmt, elements)
         kind: Kind = "atomically updates" if stmt.writes else "atomically reads"
         by_lanes = bool(stmt.writes) and (stmt.buffer.is_tile or not stmt.var)
         self.access(kind, stmt.buffer, memory, array, place, by_lanes=by_lanes)
         if elements and stmt.writes:
-            self.blocks.order.release(self._clock, elements, is_store=stmt.op == "store")
+            self.blocks.order.release(self._clock, stmt, elements)
 
     def branch(self, test: Expr, value: Array, lanes: Array) -> None:
         """`test` may be a branch's condition or a loop's extent."""

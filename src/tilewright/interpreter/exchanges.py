@@ -15,7 +15,7 @@ from tilewright.ir.statements import Atomic, Shuffle, ThreadReduce
 def run_atomic(stmt: Atomic, state: State) -> None:
     """The lanes take their turns in order."""
     buffer, dtype, checker = stmt.buffer, stmt.buffer.dtype, state.checker
-    if stmt.var and not buffer.is_tile:
+    if buffer.memory in checker.signals:
         state.pause()
     values, taint = state.evaluate(stmt.value)
     place = state.written_elements(buffer, [state.evaluate(index) for index in stmt.indices], each_lane=True)

@@ -11,13 +11,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from tilewright.analysis.uniformity import uses_threads
+from tilewright.interpreter.residents import Residents
 from tilewright.interpreter.scheduler import Pause, run_round_robin
 from tilewright.ir import statements as s
 
 if TYPE_CHECKING:
     from tilewright.interpreter.machine import Machine
-
-_RESIDENT_BLOCKS = 8
 
 
 def run_launch(launch: s.Launch, machine: Machine) -> None:
@@ -30,16 +29,21 @@ def run_launch(launch: s.Launch, machine: Machine) -> None:
         return tuple(map(int, np.unravel_index(number, grid, order="F")))
 
     def take_turns(number: int, pause: Pause) -> None:
-        _run_block(launch, _beside(machine, pause), number, position(number))
+        block = _beside(machine, pause)
+        with residents.holding(position(number), block):
+            block.block(launch.setup)
+            _run_block(launch, block, number, position(number))
 
     count, roles = math.prod(grid), machine.roles(launch)
     written = {buffer for buffer in machine.written(launch.body) if buffer.space == "global" and count > 1}
-    checker.start_launch(lambda number: f"block {position(number)}", written, roles)
+    waits = machine.waits(launch) if launch.has_waits else {}
+    residents = machine.residents = Residents(count, waits, are_all_resident=launch.progress == "coresident")
+    checker.start_launch(lambda number: f"block {position(number)}", written, roles, across_arguments=launch.has_waits)
     # These are defined to run one block at a time.
     is_in_order = launch.progress == "serial" or launch.setup or any(group & written for group in checker.overlapping)
-    if roles.has_queue and count > 1 and not is_in_order:
-        # If each block ran to its end, the first would empty a work queue, and no two would ever meet.
-        run_round_robin((partial(take_turns, number) for number in range(count)), _RESIDENT_BLOCKS)
+    # If each block ran to its end, the first would empty a work queue, and no two would ever meet.
+    if launch.has_waits or (roles.has_queue and count > 1 and not is_in_order):
+        run_round_robin((partial(take_turns, number) for number in range(count)), lambda: residents.limit)
     else:
         for number in range(count):
             _run_block(launch, machine, number, position(number))

@@ -15,8 +15,10 @@ from functools import cache
 
 import numpy as np
 
+from tilewright.analysis.waits import waits_between_blocks
 from tilewright.interpreter import exchanges
 from tilewright.interpreter.launches import run_launch
+from tilewright.interpreter.residents import Residents, Spin
 from tilewright.interpreter.state import State, Write
 from tilewright.interpreter.tickets import roles_in
 from tilewright.interpreter.tiles import run_tile_operation
@@ -61,6 +63,7 @@ class Machine(State):
         self.launched: s.Launch | None = None
         self.written = cache(buffers_written)
         self.roles = cache(roles_in)
+        self.waits, self.residents = cache(waits_between_blocks), Residents(0, {})
         self.mentioned = cache(lambda stmt: used_variables([stmt]) | buffers_read([stmt]))
 
     def block(self, block: s.Block) -> None:
@@ -181,6 +184,7 @@ class Machine(State):
     def loop(self, loop: s.For | s.While, control: Expr, extent: Array = None) -> None:
         """Run the body while `control` holds or, given an extent, while it counts up to that."""
         entered, outer_broken = self.active, self.broken
+        spin = Spin(loop, wait) if (wait := self.residents.waits.get(loop)) else None
         for iteration in itertools.count():
             self.checker.statement = loop
             if isinstance(control, Var) and extent is not None:
@@ -188,10 +192,12 @@ class Machine(State):
             running = self.active = self.active & (self.value(control) if extent is None else iteration < extent)
             if not running.any():
                 break
-            if extent is None and iteration == _MOST_WHILE_ITERATIONS:
+            if spin and iteration:
+                self.residents.repeat(spin, iteration, self)
+            if extent is None and (spin.searched if spin else iteration) == _MOST_WHILE_ITERATIONS:
                 raise self.checker.fault(
                     f"this `while` has made {_MOST_WHILE_ITERATIONS:,} iterations, and may never end",
-                    "If it would end, interpret a smaller problem. A block cannot wait for a later one here.",
+                    "If it would end, interpret a smaller problem.",
                 )
             self.broken = np.False_
             self.block(loop.body)

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tilewright.ir.operators import Array
+from tilewright.ir.statements import Atomic
 
 
 class Order(ABC):
@@ -53,21 +54,34 @@ class LaneOrder(Order):
         return suspects & (other != lane) & (phase >= self._seen[lane, other])
 
 
+@dataclass(frozen=True)
+class Past:
+    """Some epochs, as the bits of integers: those that atomics show to be `earlier`, and those of them whose accesses
+    a release and an acquire have made `visible`.
+    """
+
+    earlier: int = 0
+    visible: int = 0
+
+    def __or__(self, other: Past) -> Past:
+        return Past(self.earlier | other.earlier, self.visible | other.visible)
+
+
 class Ticket(NamedTuple):
-    """A counter's old value, and the epochs that had released the counter by then."""
+    """A counter's old value, and the epochs that had written the counter by then."""
 
     element: Hashable
     value: Hashable
-    before: int
+    past: Past
 
 
 @dataclass
 class Clock:
-    """A block's present epoch, and the epochs that happen before it, as the bits of an integer."""
+    """A block's present epoch, and those that come before it."""
 
     block: int
     epoch: int
-    before: int = 0
+    past: Past = Past()
     tickets: dict[Hashable, list[Ticket]] = field(default_factory=dict)
     """The latest that it has drawn at each atomic."""
 
@@ -77,12 +91,15 @@ class BlockOrder(Order):
 
     A block that draws a ticket acquires only at a branch that no other value of the counter has taken the same way.
     That is how the last block to finish, or the taker of a lock, knows who came before it.
+
+    Relaxed atomics order nothing but the accesses to their own tensor. For those the checker sets `trusts_relaxed`.
     """
 
     def __init__(self, describe: Callable[[int], str]) -> None:
         super().__init__(0, lambda epoch: describe(self._clocks[epoch].block))
         self._clocks: list[Clock] = []
-        self._released: dict[Hashable, int] = {}
+        self.trusts_relaxed = False
+        self._released: dict[Hashable, Past] = {}
         self._first_values: dict[Hashable, Hashable] = {}
         """For each outcome of a branch and each counter, the ticket that first led to it."""
 
@@ -94,26 +111,34 @@ class BlockOrder(Order):
         clock.epoch, self.count = self.count, self.count + 1
         self._clocks.append(clock)
 
-    def acquire(self, clock: Clock, elements: Iterable[Hashable]) -> None:
+    def acquire(self, clock: Clock, atomic: Atomic, elements: Iterable[Hashable]) -> None:
         for element in elements:
-            clock.before |= self._released.get(element, 0)
+            _learn(clock, atomic, self._released.get(element, Past()))
 
-    def draw(self, clock: Clock, atomic: Hashable, values: Mapping[Hashable, Hashable]) -> None:
-        clock.tickets[atomic] = [Ticket(at, value, self._released.get(at, 0)) for at, value in values.items()]
+    def draw(self, clock: Clock, atomic: Atomic, values: Mapping[Hashable, Hashable]) -> None:
+        clock.tickets[atomic] = [Ticket(at, value, self._released.get(at, Past())) for at, value in values.items()]
 
-    def branch(self, clock: Clock, atomic: Hashable, outcome: Hashable) -> None:
+    def branch(self, clock: Clock, atomic: Atomic, outcome: Hashable) -> None:
         for ticket in clock.tickets.get(atomic, ()):
             if self._first_values.setdefault((outcome, ticket.element), ticket.value) == ticket.value:
-                clock.before |= ticket.before
+                _learn(clock, atomic, ticket.past)
 
-    def release(self, clock: Clock, elements: Iterable[Hashable], *, is_store: bool) -> None:
-        clock.before |= 1 << clock.epoch
+    def release(self, clock: Clock, atomic: Atomic, elements: Iterable[Hashable]) -> None:
+        clock.past |= Past(1 << clock.epoch, 1 << clock.epoch)
+        releases = atomic.order not in ("relaxed", "acquire")
         for element in elements:
-            self._released[element] = clock.before if is_store else clock.before | self._released.get(element, 0)
+            old = self._released.get(element, Past())
+            new = clock.past if releases else Past(clock.past.earlier, old.visible)
+            self._released[element] = new if atomic.op == "store" else new | old
         self._start_epoch(clock)
 
     def unordered(self, earlier: Array, agents: Array, suspects: Array) -> Array:
-        if not (before := self._clocks[agents].before) or not suspects.any():
+        past = self._clocks[agents].past
+        if not (before := past.earlier if self.trusts_relaxed else past.visible) or not suspects.any():
             return suspects
         known = [epoch for epoch in np.unique(earlier[suspects]).tolist() if before >> epoch & 1]
         return suspects & ~np.isin(earlier, known)
+
+
+def _learn(clock: Clock, atomic: Atomic, past: Past) -> None:
+    clock.past |= past if atomic.order not in ("relaxed", "release") else Past(past.earlier)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -15,10 +16,10 @@ Pause = Callable[[], None]
 Task = Callable[[Pause], None]
 
 
-def run_round_robin(tasks: Iterable[Task], at_once: int | None = None) -> None:
-    """Tasks start in order, as earlier ones make room. An exception in one cancels the others, and is raised here."""
+def run_round_robin(tasks: Iterable[Task], at_once: Callable[[], int] = lambda: sys.maxsize) -> None:
+    """Tasks start in order, as earlier ones end or `at_once` grows. An exception cancels all, and is raised here."""
     unstarted = map(_Coroutine, tasks)
-    live = deque(islice(unstarted, at_once))
+    live = deque(islice(unstarted, at_once()))
     try:
         while live:
             if live[0].resume():
@@ -26,6 +27,7 @@ def run_round_robin(tasks: Iterable[Task], at_once: int | None = None) -> None:
             else:
                 live.popleft()
                 live.extendleft(islice(unstarted, 1))
+            live.extend(islice(unstarted, at_once() - len(live)))
     finally:
         for coroutine in live:
             coroutine.cancel()

@@ -50,7 +50,7 @@ class State:
         for view in (*touched, *(view.memory for view in touched)):
             self._units[view.memory] = min(view.dtype.bytes, self._units.get(view.memory, view.dtype.bytes))
         self.pause: Callable[[], None] = lambda: None
-        """Comes before each atomic that reads a tensor."""
+        """Comes before each atomic on a tensor that is read atomically, and each iteration of a wait."""
         for name, value in arguments.items():
             if isinstance(name, Var):
                 self.scalars[name] = name.dtype.working.numpy.type(value), None

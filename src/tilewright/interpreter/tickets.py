@@ -20,13 +20,15 @@ from tilewright.ir.traversal import blocks, expressions, subexpressions, walk
 class Roles(NamedTuple):
     """`reads` are the atomics that return a tensor's old value, and `counts` those of them that draw tickets.
 
-    `tests` has the counts that each condition or extent may depend on. A launch `has_queue` if it counts in a loop.
+    `tests` has the counts that each condition or extent may depend on. A launch `has_queue` if it counts in a loop,
+    and `names_orders` if an atomic on a tensor that it reads atomically has a `memory_order` that is not the default.
     """
 
     reads: frozenset[s.Atomic] = frozenset()
     counts: frozenset[s.Atomic] = frozenset()
     tests: Mapping[Expr, list[s.Atomic]] = {}
     has_queue: bool = False
+    names_orders: bool = False
 
 
 def roles_in(launch: s.Launch) -> Roles:
@@ -38,7 +40,11 @@ def roles_in(launch: s.Launch) -> Roles:
         for test in use.tests:
             tests[test].append(count)
     counts = frozenset(count for count, use in uses.items() if not use.is_tested_among_others)
-    return Roles(frozenset(reads), counts, dict(tests), any(stmt in uses for stmt in _repeated(launch.body)))
+    signals = {stmt.buffer.memory for stmt in reads}
+    atomics = (stmt for stmt in statements if isinstance(stmt, s.Atomic) and stmt.buffer.memory in signals)
+    names_orders = any(stmt.order != ("seq_cst" if stmt.op in ("load", "store") else "relaxed") for stmt in atomics)
+    has_queue = any(stmt in uses for stmt in _repeated(launch.body))
+    return Roles(frozenset(reads), counts, dict(tests), has_queue, names_orders)
 
 
 def _counts(atomic: s.Atomic) -> bool:

@@ -26,8 +26,13 @@ def specialize(function: s.Function, *, overlapping: bool, aliases: Iterable[tup
     """The program for a call whose arguments overlap in this way. Its blocks run in order unless that cannot matter."""
     merged = merge_aliases(function, dict(aliases)) if aliases else None
     if overlapping and not merged:
-        return rewrite_launches(function, lambda launch: replace(launch, progress="serial"))
+        return rewrite_launches(function, _serial)
     return fast_variant(merged or function)
+
+
+def _serial(launch: s.Launch) -> s.Launch:
+    """Blocks that wait for each other set their own order, and could not run one at a time."""
+    return launch if launch.has_waits else replace(launch, progress="serial")
 
 
 def merge_aliases(function: s.Function, aliases: Mapping[Buffer, Buffer]) -> s.Function | None:

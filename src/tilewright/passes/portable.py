@@ -17,8 +17,9 @@ from tilewright.ir.traversal import rewrite_statements, walk
 from tilewright.passes.cache_policy import assign_cache_policies, drop_idle_hints
 from tilewright.passes.canonicalize import canonicalize, remove_dead_code
 from tilewright.passes.expose_guards import expose_guards
+from tilewright.passes.expose_waits import expose_waits
 from tilewright.passes.flatten import flatten_loops
-from tilewright.passes.manager import Pass, run_passes
+from tilewright.passes.manager import Pass, on_launches, run_passes
 from tilewright.passes.orient_tiles import orient_tiles
 from tilewright.passes.read_in_place import read_in_place
 from tilewright.passes.software_pipeline import AsyncStages, form_pipelines, lower_pipelines
@@ -27,6 +28,7 @@ from tilewright.passes.software_pipeline import AsyncStages, form_pipelines, low
 def opening_passes(schedule: Schedule, report: Report) -> list[Pass]:
     """What every target starts with."""
     return [
+        on_launches(expose_waits),
         canonicalize,
         partial(drop_idle_hints, report=report),
         partial(read_in_place, report=report, between_tiles=True),

@@ -88,7 +88,7 @@ def _build_for_gpu(artifacts: Artifacts, kind: str, name: str) -> Executable:
         with delaying_forks():
             from tilewright.runtime.gpu.simulated import SimulatedAmd, SimulatedNvidia
 
-        return SimulatedAmd() if name in _AMD else SimulatedNvidia()
+        return (SimulatedAmd if name in _AMD else SimulatedNvidia)(architecture_named(name))
 
     return GpuExecutable(artifacts, f"{kind}:{name}", architecture_named(name), find_device)
 

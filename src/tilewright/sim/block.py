@@ -51,6 +51,8 @@ class Block:
         self._asleep: dict[int, int] = {}
         self._parked: dict[int, int] = {}  # those that wait for the rest of a warp
         self._polled: int | None = None
+        self._places: set[int] = set()  # those that it has polled
+        self._is_searching = False  # whether this iteration has polled a new place, and so is getting on
         self._loops: dict[int, tuple[int, int]] = {}  # by a loop's start: the progress last time round, and its poll
         self._backward_branches = 0
         self._last_turn: tuple[object, list[Array]] = (None, [])
@@ -86,9 +88,12 @@ class Block:
         else:
             self.resume(target, bits)
 
-    def poll(self) -> None:
+    def poll(self, addresses: Array | None = None) -> None:
         """The running instruction reads something that another thread may be about to change."""
         self._polled = self.pc
+        if addresses is not None and (place := hash(addresses.tobytes())) not in self._places:
+            self._places.add(place)
+            self._is_searching = True
 
     def count_collisions(self, addresses: Array) -> None:
         """Atomics on one address are simulated one after another, so each is a step towards the limit."""
@@ -150,8 +155,9 @@ class Block:
         if self._polled is not None:
             self.polls += 1
             before, now = self._loops.get(loop), (self.launch.progress.changes, self._polled)
-            self._loops[loop], self._polled = now, None
-            if before == now:
+            is_repeat = before == now and not self._is_searching
+            self._loops[loop], self._polled, self._is_searching = now, None, False
+            if is_repeat:
                 return True
         return self._backward_branches % _TIME_SLICE == 0
 

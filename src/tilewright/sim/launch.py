@@ -16,7 +16,6 @@ from tilewright.sim.statistics import Statistics, bank_conflicts, sectors
 
 Dimensions = tuple[int, int, int]
 
-_RESIDENT_BLOCKS = 1024
 _PATIENCE = 1024  # a block that has polled this often is taken to be waiting, even though it changes memory
 _IDLE_TURNS = 100_000  # loops that count their polls never repeat a state, so they are given up on
 
@@ -24,6 +23,7 @@ _IDLE_TURNS = 100_000  # loops that count their polls never repeat a state, so t
 class Checks(NamedTuple):
     step_limit: int = 5_000_000  # instructions in one block
     global_races: bool = False
+    resident_blocks: int = 1024
 
 
 class Launch:
@@ -59,7 +59,7 @@ class Launch:
                 if any(not block.stuck and block.polls < (1 if idle else _PATIENCE) for block in resident):
                     continue
                 # Doubling their number keeps a barrier across the whole grid from taking quadratic time.
-                room = min(max(len(resident), 1), _RESIDENT_BLOCKS - len(resident))
+                room = min(max(len(resident), 1), self.checks.resident_blocks - len(resident))
                 started = [new_block(index) for index in itertools.islice(indices, room)]
                 if not started and not resident:
                     return self._summarise()

@@ -11,6 +11,7 @@ import torch
 from gpus import product
 from hardware import GPU
 from on_gpu import assert_equal, axpy, checked, n, tensor
+from waiting import look_back_scan, swap_rows
 
 import tilewright as tw
 import tilewright.language as T
@@ -323,6 +324,43 @@ def test_a_replay_zeroes_its_outputs_even_in_a_graph(checks):
         graph.replay()
         assert_equal(result, x)
     assert len(checks) <= 2
+
+
+def test_blocks_that_wait_are_replayed_and_captured(checks):
+    kernel, x = tw.compile(look_back_scan(3), -1), tensor(3 * 48, "int32")
+    status, expected = torch.zeros_like(x[:3]), x.cpu().cumsum(0).int()
+    for _ in range(2):
+        assert_equal(kernel(x, status.zero_()), expected)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        result = kernel(x, status)
+    for _ in range(2):
+        status.zero_()
+        graph.replay()
+        assert_equal(result, expected)
+    assert len(checks) == 1
+
+
+def test_blocks_that_keep_a_tile_across_a_grid_barrier_must_all_be_resident(checks):
+    kernel, x = tw.compile(swap_rows()), tensor((3, 1 << 14), "int8")
+    expected = x.cpu().flip(0)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        for _ in range(3):
+            kernel(x)
+    graph.replay()
+    assert_equal(x, expected)
+    assert len(checks) == 1
+    with pytest.raises(tw.DeviceError, match=r"has 5,000 blocks, and the GPU can hold [\d,]+ of them at once"):
+        kernel(torch.empty((5000, 1 << 14), dtype=x.dtype, device=x.device))
+
+
+def test_only_a_grid_barrier_takes_a_cooperative_launch_and_no_wait_stops_the_host(machine):
+    x = tensor(2 * 48, "int32")
+    scan, swap = tw.compile(look_back_scan(2), -1), tw.compile(swap_rows())
+    status, rows = torch.zeros_like(x[:2]), tensor((2, 1 << 14), "int8")
+    machine.calls.clear()
+    scan(x, status)
+    swap(rows)
+    assert machine.calls.count("launch_cooperatively") == 1 and "synchronize" not in machine.calls
 
 
 def test_a_replay_tells_autograd_and_refuses_freed_memory(checks):

@@ -8,12 +8,12 @@ from __future__ import annotations
 from tilewright.ir.statements import Function
 from tilewright.passes.legalize.annotations import Annotations
 from tilewright.passes.legalize.bounds import refuse_outside_tiles
-from tilewright.passes.legalize.grid_barriers import split_at_grid_barriers
+from tilewright.passes.legalize.grid_barriers import lower_grid_barriers
 from tilewright.passes.legalize.local_views import merge_local_views
 from tilewright.passes.legalize.ordering import order_updates
 from tilewright.passes.legalize.reducers import rejoin_updates, resolve_reducers
 from tilewright.passes.legalize.threads import resolve_threads
-from tilewright.passes.legalize.waits import bound_waits
+from tilewright.passes.legalize.waits import choose_progress
 from tilewright.passes.manager import on_launches, run_passes
 
 
@@ -25,7 +25,7 @@ def legalize(function: Function, annotations: Annotations) -> Function:
         refuse_outside_tiles,
         on_launches(order_updates, annotations),
         on_launches(resolve_reducers, annotations.reducers),
-        split_at_grid_barriers,
-        bound_waits,
+        lower_grid_barriers,
+        on_launches(choose_progress),
     ]
     return run_passes(function, passes)

@@ -1,4 +1,14 @@
-"""A grid barrier ends one launch and starts the next; a loop around one moves to the host."""
+"""Spells out `T.sync_grid`.
+
+Where only tensors are carried across, a barrier ends one launch and starts the next, and a loop around one moves to the
+host. That works for a grid of any size. Otherwise all blocks are resident, and count their arrivals in a tensor:
+
+                         barrier(block)
+                         for _ in parallel(1):
+    barrier(grid)   →        before = atomic_add(arrivals[0], 1, release)
+                             while atomic_load(arrivals[0], acquire) < (before // blocks + 1) * blocks: pass
+                         barrier(block)
+"""
 
 from __future__ import annotations
 
@@ -6,22 +16,68 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from tilewright.analysis.liveness import Liveness
-from tilewright.errors import CompileError
+from tilewright.errors import CompileError, Location
+from tilewright.ir import build
 from tilewright.ir import statements as s
-from tilewright.ir.effects import buffers_read, buffers_written
-from tilewright.ir.expressions import Buffer, Var
+from tilewright.ir.dtypes import INDEX
+from tilewright.ir.effects import buffers_read, buffers_written, jumps
+from tilewright.ir.expressions import Buffer, Expr, Var
+from tilewright.ir.operators import Op
 from tilewright.ir.traversal import allocated, bound_variables, rewrite_statements, used_variables, walk
 
 
-def split_at_grid_barriers(function: s.Function) -> s.Function:
-    def split(stmt: s.Stmt) -> Iterable[s.Stmt]:
-        return _Phases(stmt).of(stmt.body) if isinstance(stmt, s.Launch) and _barrier_in(stmt.body) else [stmt]
+def lower_grid_barriers(function: s.Function) -> s.Function:
+    scratch = list(function.scratch)
 
-    return replace(function, body=rewrite_statements(function.body, split))
+    def lower(stmt: s.Stmt) -> Iterable[s.Stmt]:
+        if isinstance(stmt, s.Parallel) and (barrier := _barrier_in(stmt.body)):
+            problem = "T.sync_grid cannot be inside T.Parallel, whose iterations are unordered"
+            raise CompileError(problem, "Put it between two such loops.", barrier.location)
+        if not isinstance(stmt, s.Launch) or not _barrier_in(stmt.body):
+            return [stmt]
+        try:
+            return list(_Phases(stmt).of(stmt.body))
+        except _CannotSplit:
+            scratch.append(Buffer("arrivals", (build.ONE,), INDEX, "global"))
+            return _with_resident_blocks(stmt, scratch[-1])
+
+    body = rewrite_statements(function.body, lower)
+    return replace(function, body=body, scratch=tuple(scratch))
+
+
+def _is_barrier(stmt: s.Stmt) -> bool:
+    return isinstance(stmt, s.Barrier) and stmt.among == "grid"
 
 
 def _barrier_in(block: Iterable[s.Stmt]) -> s.Stmt | None:
-    return next((stmt for stmt in walk(block) if isinstance(stmt, s.Barrier) and stmt.among == "grid"), None)
+    return next(filter(_is_barrier, walk(block)), None)
+
+
+def _with_resident_blocks(launch: s.Launch, arrivals: Buffer) -> list[s.Stmt]:
+    def lower(stmt: s.Stmt) -> Iterable[s.Stmt]:
+        return _counting(arrivals, build.product(launch.extents), stmt.location) if _is_barrier(stmt) else [stmt]
+
+    clear = s.Block([s.Store(arrivals, (build.ZERO,), build.ZERO, location=launch.location)])
+    block, thread = Var("block"), Var("thread", limits=(0, 0))
+    return [
+        s.Launch((block,), (build.ONE,), thread, s.Block(), clear, location=launch.location),
+        replace(launch, body=rewrite_statements(launch.body, lower), progress="coresident"),
+    ]
+
+
+def _counting(arrivals: Buffer, blocks: Expr, at: Location | None) -> list[s.Stmt]:
+    """No block can arrive at the next barrier before all have at this one, so the count itself tells the phase."""
+    before, now, cell = Var("before"), Var("now"), (arrivals, (build.ZERO,))
+    is_open = build.at_most(build.mul(build.add(build.floordiv(before, blocks), 1), blocks), now)
+    poll = s.Atomic("load", *cell, build.ZERO, now, "acquire", location=at), s.If(is_open, s.Block([s.Break()]))
+    arrive = s.Atomic(Op.ADD, *cell, build.ONE, before, "release", location=at)
+    body = s.Block([arrive, s.While(build.TRUE, s.Block(poll), location=at)])
+    once = s.Parallel((Var("once"),), (build.ONE,), body, location=at)
+    return [s.Barrier("block", location=at), once, s.Barrier("block", location=at)]
+
+
+class _CannotSplit(Exception):
+    """A block carries something of its own across a barrier, or decides whether it comes to one."""
 
 
 class _Phases:
@@ -36,45 +92,38 @@ class _Phases:
 
     def of(self, block: s.Block) -> Iterator[s.Stmt]:
         current: list[s.Stmt] = []
-        barrier = _barrier_in(block)
-        assert barrier
-        for stmt in (*block, barrier):
-            if not (found := _barrier_in([stmt])):
+        for stmt in (*block, s.Barrier("grid")):
+            if not _barrier_in([stmt]):
                 current.append(stmt)
                 continue
             if current:
-                yield self._phase(current, barrier)
+                yield self._phase(current)
                 self._remember(current)
-            current, barrier = [], found
+            current = []
             if isinstance(stmt, s.For) and self._variables.isdisjoint(stmt.extent.variables):
                 self._variables.remove(stmt.var)
                 self._remember(stmt.body)
                 yield replace(stmt, body=s.Block(self.of(stmt.body)))
-            elif stmt is not found:
-                problem = "T.sync_grid cannot be inside a branch, or a loop whose bounds come from the block"
-                raise CompileError(problem, location=stmt.location)
+            elif not _is_barrier(stmt):
+                raise _CannotSplit
 
     def _remember(self, statements: Iterable[s.Stmt]) -> None:
         self._is_first = False
         self._written |= buffers_written(statements)
         self._exits.update(stmt for stmt in walk(statements) if isinstance(stmt, s.Exit))
 
-    def _phase(self, statements: list[s.Stmt], barrier: s.Stmt) -> s.Launch:
+    def _phase(self, statements: list[s.Stmt]) -> s.Launch:
         launch = self._launch
         touched = (buffers_read(statements) | buffers_written(statements)).difference(allocated(statements))
         inherited = sorted(filter(self._ages.__contains__, touched), key=self._ages.__getitem__)
         own = {*bound_variables(statements), *launch.vars, launch.thread}
-        lost: list[Buffer | Var] = [*((used_variables(statements) - own) & self._variables)]
-        lost += [buffer for buffer in inherited if buffer.space == "global"]  # Its address is the block's.
-        lost += Liveness(s.Block(statements), self._written.intersection(inherited)).before
-        carried = [name.name for name in lost] + (
-            ["T.thread_return"] if self._exits.difference(walk(statements)) else []
-        )
-        if carried:
-            raise CompileError(
-                f"T.sync_grid: a block's own state cannot be carried across it, and `{min(carried)}` would be",
-                "Store it in a tensor, such as a T.alloc_global, and read it again afterwards.",
-                barrier.location,
-            )
+        if (
+            (used_variables(statements) - own) & self._variables
+            or any(buffer.space == "global" for buffer in inherited)  # Its address is the block's.
+            or Liveness(s.Block(statements), self._written.intersection(inherited)).before
+            or self._exits.difference(walk(statements))
+            or any(jumps(statements))
+        ):
+            raise _CannotSplit
         location = launch.location if self._is_first else statements[0].location
         return replace(launch, body=s.Block([*map(s.Alloc, inherited), *statements]), location=location)

@@ -31,7 +31,7 @@ COMPILED = Vocabulary(
         "gpu_kernel": program.Kernel,
         "tensor_map": program.TensorMap,
     },
-    {**IR.unique, "records": program.RECORDS},
+    {**IR.unique, "records": program.RECORDS, "tickets": program.TICKETS},
 )
 
 

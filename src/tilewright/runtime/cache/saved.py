@@ -182,7 +182,7 @@ def check_code(code: Code, function: Function) -> None:
 
 def check_launches(program: Program, function: Function) -> None:
     """Each launch has a kernel, and the host has a value for all that the kernel takes."""
-    known = {*function.params, *function.scratch, *function.sizes, MAX_WORKERS, RECORDS}
+    known = {*function.params, *function.scratch, *function.sizes, MAX_WORKERS, RECORDS, *program.counters}
     known.update(bound_variables(program.host), allocated(program.host))
     for launch in (stmt for stmt in walk(program.host) if isinstance(stmt, Launch)):
         kernel = program.kernels[launch]

@@ -176,7 +176,14 @@ class CpuExecutable(Executable):
         if status == abi.OUT_OF_MEMORY:
             return KernelError(f"{self.signature.function.name}: there is not enough memory for its tiles")
         variant, number = divmod(status, abi.VARIANT_STATUS)
-        message, location = self._code(self._names[variant]).assertions[number - 1]
+        message, location = self._code(self._names[variant]).assertions[number % abi.DEADLOCK - 1]
+        if number > abi.DEADLOCK:
+            return KernelError(
+                f"deadlock: every running block has been waiting for {self._support.pool.patience.value / 1e6:g} s",
+                'Find the cause with target="interpret". If the wait is for another thread or process, '
+                "set TILEWRIGHT_DEADLOCK_SECONDS higher.",
+                location,
+            )
         return KernelError(f"assertion failed: {message}", location=location)
 
     def _launch_checked(self, args: Sequence[object]) -> Any:

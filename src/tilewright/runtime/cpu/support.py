@@ -38,6 +38,7 @@ class Support:
         library = link(code.binary, state, _EXPORTS)
         threads = {abi.THREADS: ctypes.addressof(self.pool.state) + Pool.threads.offset}
         self.symbols = state | threads | {name: library[name] for name in _EXPORTS}
+        self.symbols[abi.PATIENCE] = ctypes.addressof(self.pool.patience)
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))  # Helper threads run this code until the process ends.
         self._lock = RLock()
         os.register_at_fork(after_in_child=self._after_fork)

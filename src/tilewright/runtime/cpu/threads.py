@@ -20,6 +20,7 @@ from tilewright.errors import DeviceError
 from tilewright.targets.host.abi import Helper, Pool
 
 _MAX_THREADS = 4096
+_DEADLOCK_SECONDS = 5
 _FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC, in the flags of Linux's /proc/self/stat.
 
 
@@ -40,11 +41,22 @@ def _chosen_count() -> int | None:
     return int(setting)
 
 
+def deadlock_seconds() -> float:
+    """Another thread or process may yet end a wait that no block can, so only time tells a deadlock."""
+    setting = os.environ.get("TILEWRIGHT_DEADLOCK_SECONDS", "").strip()
+    with suppress(ValueError):
+        if (seconds := float(setting or _DEADLOCK_SECONDS)) > 0:
+            return seconds
+    raise DeviceError(f"TILEWRIGHT_DEADLOCK_SECONDS must be a positive number or inf, not {setting!r}")
+
+
 class ThreadPool:
     """Helpers start when they are first needed and never end, so their memory is not Python's to free."""
 
     def __init__(self) -> None:
         self.state = Pool.from_address(allocate_forever(ctypes.sizeof(Pool)))
+        self.patience = ctypes.c_int64.from_address(allocate_forever(8))
+        self.patience.value = int(min(deadlock_seconds() * 1e6, 2**62))
         self._is_forked = self._needs_count = False
         self.state.main_thread = threading.main_thread().ident
         self._count()

@@ -164,7 +164,7 @@ class CudaGpu(Gpu):
             raise failure("cuModuleLoadDataEx", int(status), status.name)
         return module
 
-    def launcher(self, function: Any, kernel: Kernel, parameters: int) -> Callable[[int, int], None]:
+    def configure(self, function: Any, kernel: Kernel) -> None:
         attributes, threads, shared = self._driver.CUfunction_attribute, kernel.threads, kernel.shared_bytes
         most, registers, static = (
             self.call("FuncGetAttribute", getattr(attributes, f"CU_FUNC_ATTRIBUTE_{name}"), function)
@@ -176,15 +176,21 @@ class CudaGpu(Gpu):
         if static + shared > _SHARED_WITHOUT_OPT_IN:
             room = self.properties.max_shared_bytes - static
             self.call("FuncSetAttribute", function, attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, room)
-        get_context, launch_kernel, context = self._driver.cuCtxGetCurrent, self._driver.cuLaunchKernel, self._context
+
+    def launcher(self, function: Any, kernel: Kernel, parameters: int) -> Callable[[int, int], None]:
+        name, last = "cuLaunchKernel", [parameters, 0]
+        if kernel.progress == "coresident":
+            name, last = "cuLaunchCooperativeKernel", [parameters]
+        get_context, launch_kernel, context = self._driver.cuCtxGetCurrent, getattr(self._driver, name), self._context
+        threads, shared = kernel.threads, kernel.shared_bytes
 
         def launch(blocks: int, stream: int) -> None:
             if int(get_context()[1] or 0) != context:
                 with self.current():
                     return launch(blocks, stream)
-            (status,) = launch_kernel(function, blocks, 1, 1, threads, 1, 1, shared, stream, parameters, 0)
+            (status,) = launch_kernel(function, blocks, 1, 1, threads, 1, 1, shared, stream, *last)
             if status:
-                raise failure(f"cuLaunchKernel for {kernel.name}", int(status), status.name)
+                raise failure(f"{name} for {kernel.name}", int(status), status.name)
             return None
 
         return launch

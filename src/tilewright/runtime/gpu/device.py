@@ -47,6 +47,10 @@ class Device(ABC):
     def launch(self, program: Program, kernel: Kernel, blocks: int, arguments: Sequence[Argument]) -> None:
         """Start a kernel, after all earlier ones. A program is loaded when it is first seen."""
 
+    @abstractmethod
+    def resident_blocks(self, program: Program, kernel: Kernel) -> int:
+        """How many of a kernel's blocks it holds at once."""
+
     def expect_reading(self) -> None:  # noqa: B027
         """Refuse, before a launch, if `read` will not be possible after it."""
 

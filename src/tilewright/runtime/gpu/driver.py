@@ -98,6 +98,9 @@ class Gpu(ABC):
     def load(self, program: Program, architecture: Architecture) -> Any:
         """A module."""
 
+    def configure(self, function: Any, kernel: Kernel) -> None:  # noqa: B027
+        """Check that a function's block fits, and ask for what it needs."""
+
     @abstractmethod
     def launcher(self, function: Any, kernel: Kernel, parameters: int) -> Callable[[int, int], None]:
         """Takes the number of blocks and the stream. `parameters` is the address of a pointer to each argument."""
@@ -136,17 +139,27 @@ class Gpu(ABC):
     def prepare(
         self, program: Program, architecture: Architecture, kernel: Kernel, parameters: int
     ) -> Callable[[int, int], None]:
-        """A kernel's `launcher`. Its module is never unloaded, as a graph may go on using it without our knowing."""
+        """A kernel's `launcher`."""
+        with self._beside_captures():
+            return self.launcher(self._function(program, architecture, kernel), kernel, parameters)
+
+    def resident_blocks(self, program: Program, architecture: Architecture, kernel: Kernel) -> int:
+        with self._beside_captures():
+            function = self._function(program, architecture, kernel)
+            each = self.call("OccupancyMaxActiveBlocksPerMultiprocessor", function, kernel.threads, kernel.shared_bytes)
+        return int(each) * self.properties.multiprocessors
+
+    def _function(self, program: Program, architecture: Architecture, kernel: Kernel) -> Any:
         if kernel.shared_bytes > (limit := self.properties.max_shared_bytes):
             raise DeviceError(
                 f"{kernel.name} needs {kernel.shared_bytes:,} bytes of shared memory, and {self} has {limit:,}",
                 f'Use target="{self.vendor}", which fits the stages to the GPU, or smaller tiles.',
             )
-        with self._beside_captures():
-            if (assembly := program.assembly) not in self._modules:
-                self._modules[assembly] = self.load(program, architecture)
-            function = self.call("ModuleGetFunction", self._modules[assembly], kernel.name.encode())
-            return self.launcher(function, kernel, parameters)
+        if (assembly := program.assembly) not in self._modules:
+            self._modules[assembly] = self.load(program, architecture)
+        function = self.call("ModuleGetFunction", self._modules[assembly], kernel.name.encode())
+        self.configure(function, kernel)
+        return function
 
     def allocate(self, size: int) -> int:
         with self._beside_captures():

@@ -53,6 +53,10 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "ModuleLoadData": ("hipModuleLoadData", [c_void_p], c_char_p),
     "ModuleGetFunction": ("hipModuleGetFunction", [c_void_p], c_void_p, c_char_p),
     "LaunchKernel": ("hipModuleLaunchKernel", c_void_p, *[c_uint] * 7, c_void_p, c_void_p, c_void_p),
+    "LaunchCooperativeKernel": ("hipModuleLaunchCooperativeKernel", c_void_p, *[c_uint] * 7, c_void_p, c_void_p),
+    "OccupancyMaxActiveBlocksPerMultiprocessor": (
+        "hipModuleOccupancyMaxActiveBlocksPerMultiprocessor", [c_int], c_void_p, c_int, c_size_t,
+    ),
     "MemAlloc": ("hipMalloc", [c_void_p], c_size_t),
     "MemFree": ("hipFree", c_void_p),
     "MemsetD8Async": ("hipMemsetD8Async", c_void_p, c_ubyte, c_size_t, c_void_p),
@@ -65,7 +69,7 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "EventRecord": ("hipEventRecord", c_void_p, c_void_p),
     "EventElapsedTime": ("hipEventElapsedTime", [c_float], c_void_p, c_void_p),
     "EventDestroy": ("hipEventDestroy", c_void_p),
-}
+}  # fmt: skip
 
 
 def _candidates() -> list[str]:
@@ -178,15 +182,18 @@ class HipGpu(Gpu):
         return _Module(self.call("ModuleLoadData", code_object), code_object)
 
     def launcher(self, function: Any, kernel: Kernel, parameters: int) -> Callable[[int, int], None]:
-        get_device, launch_kernel = _function("CtxGetDevice"), _function("LaunchKernel")
+        name, last = "LaunchKernel", [parameters, None]
+        if kernel.progress == "coresident":
+            name, last = "LaunchCooperativeKernel", [parameters]
+        get_device, launch_kernel = _function("CtxGetDevice"), _function(name)
         threads, shared, current = kernel.threads, kernel.shared_bytes, c_int()
 
         def launch(blocks: int, stream: int) -> None:
             if get_device(current) or current.value != self.index:
                 with self.current():
                     return launch(blocks, stream)
-            if status := launch_kernel(function, blocks, 1, 1, threads, 1, 1, shared, stream, parameters, None):
-                raise _failure(f"hipModuleLaunchKernel for {kernel.name}", status)
+            if status := launch_kernel(function, blocks, 1, 1, threads, 1, 1, shared, stream, *last):
+                raise _failure(f"hipModule{name} for {kernel.name}", status)
             return None
 
         return launch

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Container, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,9 +24,17 @@ class Host:
 
     def __init__(self, program: Program, device: Device, values: dict[Buffer | Var, Any], example: object) -> None:
         self.program, self.device, self.values, self.example = program, device, values, example
+        self._owners: dict[Buffer, object] = {}
 
     def run(self) -> None:
+        self.allocate(self.program.counters, zeroed=self.program.counters)
         self.block(self.program.host)
+
+    def allocate(self, tensors: Sequence[Buffer], zeroed: Container[Buffer]) -> None:
+        for tensor in tensors:
+            shape = tuple(map(self.value, tensor.shape))
+            self._owners[tensor] = self.device.new(self.example, shape, tensor.dtype, tensor in zeroed)
+            self.values[tensor] = self.device.view(self._owners[tensor])
 
     def value(self, expr: Expr) -> Any:
         match expr:
@@ -80,15 +89,17 @@ class Host:
             raise DeviceError(problem, "Give each block more to do.", launch.location)
         if not blocks:
             return
+        if kernel.progress == "coresident" and blocks > (room := device.resident_blocks(self.program, kernel)):
+            raise DeviceError(
+                f"this launch has {blocks:,} blocks, and the GPU can hold {room:,} of them at once",
+                "All must be resident at a T.sync_grid that is under a condition, or across which a block keeps "
+                "anything but tensors. Launch one block for each multiprocessor, and let each loop over its share.",
+                launch.location,
+            )
         has_records = RECORDS in kernel.parameters
-        temporaries = [*kernel.workspace, *([RECORDS] if has_records else [])]
         if has_records:
             device.expect_reading()
-        owners = [
-            device.new(self.example, tuple(map(self.value, tensor.shape)), tensor.dtype, tensor is RECORDS)
-            for tensor in temporaries
-        ]
-        self.values.update(zip(temporaries, map(device.view, owners), strict=True))
+        self.allocate([*kernel.workspace, *([RECORDS] if has_records else [])], zeroed=[RECORDS])
         blocks = 1 if kernel.progress == "serial" else blocks
         device.launch(self.program, kernel, blocks, [*map(self.argument, kernel.parameters)])
         if has_records:

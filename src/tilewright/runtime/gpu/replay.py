@@ -75,9 +75,9 @@ class Replays:
         steering = self._steering[id(program)]
         if steering is None or any(isinstance(param, Var) and type(arg) not in _NUMBERS for param, arg in pairs):
             return None
-        if (library, steering) not in self._replayers:
-            self._replayers[library, steering] = _Replayer(signature, library, steering)
-        return self._replayers[library, steering].learn(args, call, submission)
+        if (kind := (library, steering, program.counters)) not in self._replayers:
+            self._replayers[kind] = _Replayer(signature, *kind)
+        return self._replayers[kind].learn(args, call, submission)
 
 
 def _steering(signature: Signature, program: Program) -> frozenset[Var] | None:
@@ -98,13 +98,15 @@ def _steering(signature: Signature, program: Program) -> frozenset[Var] | None:
 
 
 class _Replayer:
-    def __init__(self, signature: Signature, library: ReplayableLibrary, steering: frozenset[Var]) -> None:
+    def __init__(
+        self, signature: Signature, library: ReplayableLibrary, steering: frozenset[Var], counters: Sequence[Buffer]
+    ) -> None:
         self._signature, self._library, self._steering = signature, library, steering
-        inputs = signature.inputs
+        inputs, self._allocated = signature.inputs, [*signature.allocated, *counters]
         self._tensors = [n for n, param in enumerate(inputs) if param in signature.touched]
         self._shrinkable = self._tensors if library.room else []
         self._scalars = [n for n, param in enumerate(inputs) if isinstance(param, Var) and param not in steering]
-        passed = [*(inputs[n] for n in (*self._tensors, *self._scalars)), *signature.allocated]
+        passed = [*(inputs[n] for n in (*self._tensors, *self._scalars)), *self._allocated]
         self._positions = {param: position for position, param in enumerate(passed)}
         self._plans = BoundedCache[Hashable, tuple[Any, ...]](_MOST_PLANS)
         names: dict[str, Any] = {
@@ -119,7 +121,7 @@ class _Replayer:
 
     def _source(self) -> Iterator[str]:
         signature, library, address = self._signature, self._library, self._library.address.format
-        outputs = [f"o{n}" for n in range(len(signature.allocated))]
+        outputs = [f"o{n}" for n in range(len(self._allocated))]
         reading = [
             f"[{', '.join(f'a{n}' for n in range(len(signature.inputs)))}] = args",
             *(f"p{n} = {address(f'a{n}')}" for n in self._tensors),
@@ -188,7 +190,7 @@ class _Replayer:
         return python_function([measures.start for measures in moving], [test])
 
     def _clearing(self, gpu: Gpu, allocated: int, size: int) -> _Step:
-        position = self._positions[self._signature.allocated[allocated]]
+        position = self._positions[self._allocated[allocated]]
         return lambda stream, values: gpu.clear(values[position], size, stream)
 
     def _step(self, gpu: Gpu, started: Started) -> _Step:

@@ -17,22 +17,30 @@ from tilewright.sim.amdgcn import kernel as amdgcn_kernel
 from tilewright.sim.amdgcn import run as amdgcn_run
 from tilewright.sim.amdgcn import syntax as amdgcn_syntax
 from tilewright.sim.arguments import Structure, pack_arguments
+from tilewright.sim.launch import Checks
 from tilewright.sim.memory import Allocation
 from tilewright.sim.ptx.kernel import kernel_of
 from tilewright.sim.ptx.run import launch
 from tilewright.sim.ptx.syntax import parse
 from tilewright.sim.ptx.tensor_maps import encode_tiled
+from tilewright.targets.gpu.context import Architecture
 from tilewright.targets.gpu.program import Kernel, Program
 
 _ANYWHERE = Allocation(1 << 16, (1 << 47) - (1 << 16), True, "the host's memory")
 _UNSIGNED_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}
 _SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
+_MULTIPROCESSORS = {
+    "sm_80": 108, "sm_86": 84, "sm_87": 16, "sm_89": 142, "sm_90": 132, "sm_90a": 132, "sm_100": 148, "sm_103": 160,
+    "sm_110": 20, "sm_120": 188, "sm_121": 48, "gfx942": 304, "gfx950": 256,
+}  # fmt: skip
+"""Those of a large GPU of each architecture."""
 
 
 class SimulatedDevice(Device):
     wanted = "NumPy array or PyTorch tensor on the CPU"
 
-    def __init__(self) -> None:
+    def __init__(self, architecture: Architecture) -> None:
+        self._architecture = architecture
         latest_launch.where = "the simulator"
 
     def view(self, tensor: object) -> Array:
@@ -44,33 +52,38 @@ class SimulatedDevice(Device):
     def read(self, tensor: Array) -> Array:
         return tensor
 
+    def resident_blocks(self, program: Program, kernel: Kernel) -> int:
+        return _MULTIPROCESSORS[self._architecture.name] * self._architecture.blocks_per_multiprocessor(kernel)
+
+    def _simulate(
+        self,
+        run: Callable[..., object],
+        program: Program,
+        kernel: Kernel,
+        blocks: int,
+        parameters: bytes,
+        allocations: Sequence[Allocation],
+    ) -> None:
+        if any(isinstance(stmt, Attach) for stmt in walk(program.host)):  # Nothing can check a raw address.
+            allocations = [_ANYWHERE]
+        shape = {"grid": blocks, "block": kernel.threads, "shared_bytes": kernel.shared_bytes}
+        checks = Checks(resident_blocks=self.resident_blocks(program, kernel))
+        run(parameters, allocations, entry=kernel.name, checks=checks, **shape)
+
 
 class SimulatedNvidia(SimulatedDevice):
     def launch(self, program: Program, kernel: Kernel, blocks: int, arguments: Sequence[Argument]) -> None:
         module = parse(program.assembly)
         values = [_encoded(value) if isinstance(value, BoundTensorMap) else value for value in arguments]
         packed = pack_arguments(kernel_of(module, kernel.name).parameters, values)
-        _simulate(partial(launch, module), program, kernel, blocks, *packed)
+        self._simulate(partial(launch, module), program, kernel, blocks, *packed)
 
 
 class SimulatedAmd(SimulatedDevice):
     def launch(self, program: Program, kernel: Kernel, blocks: int, arguments: Sequence[Argument]) -> None:
         module = amdgcn_syntax.parse(program.assembly)
         packed = pack_arguments(amdgcn_kernel.kernel_of(module, kernel.name).parameters, arguments)
-        _simulate(partial(amdgcn_run.launch, module), program, kernel, blocks, *packed)
-
-
-def _simulate(
-    run: Callable[..., object],
-    program: Program,
-    kernel: Kernel,
-    blocks: int,
-    parameters: bytes,
-    allocations: Sequence[Allocation],
-) -> None:
-    if any(isinstance(stmt, Attach) for stmt in walk(program.host)):  # Nothing can check a raw address.
-        allocations = [_ANYWHERE]
-    run(parameters, allocations, grid=blocks, block=kernel.threads, shared_bytes=kernel.shared_bytes, entry=kernel.name)
+        self._simulate(partial(amdgcn_run.launch, module), program, kernel, blocks, *packed)
 
 
 def _encoded(bound: BoundTensorMap) -> Structure:

@@ -90,6 +90,9 @@ class Submission(Device):
         start(blocks, self.stream, list(map(self._passed, arguments)))
         self.launches.append(Started(program, kernel, start, blocks, arguments))
 
+    def resident_blocks(self, program: Program, kernel: Kernel) -> int:
+        return self.gpu.resident_blocks(program, self._architecture, kernel)
+
     def _passed(self, argument: Argument) -> object:
         if isinstance(argument, BoundTensorMap):
             return self.gpu.encode(argument, argument.tensor.ctypes.data)
@@ -151,7 +154,7 @@ def _code(parameter: Parameter) -> str:
 
 
 def launcher(gpu: Gpu, architecture: Architecture, program: Program, kernel: Kernel) -> Launcher:
-    key = gpu, program.assembly, kernel.name, kernel.threads, kernel.shared_bytes
+    key = gpu, program.assembly, kernel.name, kernel.threads, kernel.shared_bytes, kernel.progress
     return _launchers.get(key) or _launchers.put(key, _new_launcher(gpu, architecture, program, kernel))
 
 

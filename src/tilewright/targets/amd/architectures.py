@@ -121,10 +121,13 @@ class AmdArchitecture(Architecture):
         return {kernel.name: self._resources(kernel, usage(assembly, kernel.name)) for kernel in kernels}
 
     def _resources(self, kernel: Kernel, used: Usage) -> Resources:
+        blocks = self.blocks_per_multiprocessor(kernel, used.registers)
+        return Resources(used.registers, used.spilled_bytes, blocks, blocks * (kernel.threads // LANES) / 32)
+
+    def blocks_per_multiprocessor(self, kernel: Kernel, registers: int = 1) -> int:
         """Each of a compute unit's four SIMDs has 512 vector registers for a lane, and holds up to 8 waves."""
-        waves, by_registers = kernel.threads // LANES, min(8, 512 // max(8, -(-used.registers // 8) * 8))
-        blocks = min(4 * by_registers // waves, self._blocks_by_lds(kernel.shared_bytes), 32 if waves == 1 else 16)
-        return Resources(used.registers, used.spilled_bytes, blocks, blocks * waves / 32)
+        waves, by_registers = kernel.threads // LANES, min(8, 512 // max(8, -(-registers // 8) * 8))
+        return min(4 * by_registers // waves, self._blocks_by_lds(kernel.shared_bytes), 32 if waves == 1 else 16)
 
     def _blocks_by_lds(self, size: int) -> int:
         return self.max_shared_bytes // max(1, -(-size // self.lds_granule) * self.lds_granule)

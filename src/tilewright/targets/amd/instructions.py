@@ -131,6 +131,9 @@ class GcnInstructions(Instructions):
         assert isinstance(instruction, Mfma)
         return emit_mfma(instruction, a, b, c, self.code)
 
+    def uniform(self, word: Val) -> Val:
+        return self.code.amdgcn("readfirstlane.i32", [word], UINT32)
+
     def narrowed(self, value: Val, dtype: DType) -> Val | None:
         return numbers.narrowed(value, dtype, self._context.architecture.name)
 

@@ -13,7 +13,7 @@ from tilewright.passes.canonicalize import remove_dead_code
 from tilewright.passes.carry_counters import carry_counters
 from tilewright.passes.flatten import flatten_loops, is_linear
 from tilewright.passes.fold_clears import fold_clears
-from tilewright.passes.manager import Pass, run_passes
+from tilewright.passes.manager import Pass, on_launches, run_passes
 from tilewright.passes.portable import drop_schedule_barriers, opening_passes
 from tilewright.passes.read_in_place import read_in_place
 from tilewright.passes.separate_operands import separate_operands
@@ -27,6 +27,7 @@ from tilewright.targets.cpu.lower_threads import lower_threads
 from tilewright.targets.cpu.merge_steps import merge_steps
 from tilewright.targets.cpu.module import KernelModule
 from tilewright.targets.cpu.pack_operands import pack_operands
+from tilewright.targets.cpu.pauses import insert_pauses
 from tilewright.targets.cpu.prefetch import indirect_copies, overlap_reads, prefetch_ahead
 from tilewright.targets.cpu.split_edges import split_edges
 from tilewright.targets.cpu.trim_gemms import trim_gemms
@@ -57,6 +58,7 @@ def passes(isa: InstructionSet, schedule: Schedule, report: Report) -> list[Pass
         # The passes for GEMMs follow plain counters best, so the other nests are flattened after them.
         partial(flatten_loops, schedule=schedule, report=report, wanted=_gains_early),
         partial(prefetch_ahead, report=report),
+        on_launches(insert_pauses),
         lower_threads,
         # GEMMs first see through their tiles to the tensors, and then get tiles that suit this machine.
         partial(read_in_place, report=report),

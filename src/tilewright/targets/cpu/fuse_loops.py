@@ -11,7 +11,7 @@ out of the way: before the first loop, or after the second, whichever they are i
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from tilewright.analysis.dependences import Dependences, synchronizes
@@ -30,6 +30,7 @@ from tilewright.ir.traversal import (
     used_variables,
     walk,
 )
+from tilewright.targets.cpu.pauses import Pause
 
 _MAX_FUSED_STATEMENTS = 48
 _MAX_BETWEEN = 12
@@ -82,9 +83,13 @@ def _joined(
     return [*before, fused, *after] if fused else None
 
 
+def _keeps_its_order(block: Sequence[Stmt]) -> bool:
+    return may_leave(block) or synchronizes(block) or any(isinstance(stmt, Pause) for stmt in walk(block))
+
+
 def _commute(earlier: list[Stmt], later: Stmt, dependences: Dependences) -> bool:
     both = [*earlier, later]
-    if earlier and (may_leave(both) or synchronizes(both) or used_variables([later]) & bound_variables(earlier)):
+    if earlier and (_keeps_its_order(both) or used_variables([later]) & bound_variables(earlier)):
         return False
     (first_written, first_read), (written, read) = (
         [
@@ -98,7 +103,7 @@ def _commute(earlier: list[Stmt], later: Stmt, dependences: Dependences) -> bool
 
 def _fused(first: Parallel, second: Parallel, dependences: Dependences, facts: Facts) -> Parallel | None:
     both = first.body + second.body
-    if len(both) > _MAX_FUSED_STATEMENTS or may_leave(both) or synchronizes(both):
+    if len(both) > _MAX_FUSED_STATEMENTS or _keeps_its_order(both):
         return None
     tail = substitute(second.body, dict(zip(second.vars, first.vars, strict=True)))
     fused = replace(first, body=Block(first.body + tail))

@@ -71,7 +71,9 @@ def keep_tiles(function: Function, report: Report, budget: Budget) -> Function:
     dependences = Dependences.of(function)
 
     def rule(stmt: Stmt) -> list[Stmt]:
-        return _Keeper(stmt, dependences, budget).statements(report) if isinstance(stmt, Launch) else [stmt]
+        if not isinstance(stmt, Launch) or stmt.has_waits:  # A block that waits has no one worker.
+            return [stmt]
+        return _Keeper(stmt, dependences, budget).statements(report)
 
     return replace(function, body=rewrite_statements(function.body, rule))
 

@@ -18,10 +18,12 @@ from tilewright.targets.cpu.cost import block_nanoseconds
 from tilewright.targets.cpu.isa import InstructionSet
 from tilewright.targets.cpu.lanes import Scope
 from tilewright.targets.cpu.layout import CACHE_LINE, tile_bytes
+from tilewright.targets.cpu.pauses import Coroutine
 from tilewright.targets.cpu.polling import Fuel
 from tilewright.targets.cpu.statements import StatementEmitter
 from tilewright.targets.host import abi
 from tilewright.targets.host.records import read_frame, write_frame
+from tilewright.targets.host.turns import run_in_turns
 from tilewright.targets.llvm import math
 from tilewright.targets.llvm.builder import Code, new_module
 from tilewright.targets.llvm.expressions import block_position
@@ -73,9 +75,14 @@ class KernelModule:
         memories = {buffer.memory for buffer in touched}
         captured: dict[abi.Name, Val] = {tensor: at for tensor, at in host.addresses.items() if tensor in memories}
         captured |= {var: value for var, value in host.values.items() if var in free}
-        task = code.address_of(self._task(launch, list(captured), host.facts))
-        frame = write_frame(code, list(captured.values()))
-        status = code.call(abi.RUN, [task, frame, blocks, cost, workers, _place_tiles(launch, host)[1]], INDEX)
+        task = code.address_of(
+            (self._coroutine if launch.has_waits else self._task)(launch, list(captured), host.facts)
+        )
+        frame, size = write_frame(code, list(captured.values())), _place_tiles(launch, host)[1]
+        if launch.has_waits:
+            status = run_in_turns(task, frame, blocks, workers, size, are_resident=launch.progress == "coresident")
+        else:
+            status = code.call(abi.RUN, [task, frame, blocks, cost, workers, size], INDEX)
         with code.when(status.ne(0), likely=False):
             code.ret(status)
 
@@ -95,10 +102,26 @@ class KernelModule:
             status = code.call(block, [*values, *block_position(launch, number, scope), scratch], INDEX)
             outcome.set(status)
             code.exit_when(status.ne(0), blocks.exit)
+        self._drain_stores(launch, code)
+        return code.finish(outcome.get())
+
+    def _coroutine(self, launch: Launch, captured: list[abi.Name], facts: Facts) -> str:
+        """One block, which can pause."""
+        code = Coroutine(self.module, self.module.get_unique_name("block"), [POINTER, POINTER, INDEX])
+        _, frame, scratch, number = code.args
+        scope = self._scope(code, scratch, facts.counting(launch.counters), captured, read_frame(frame, captured))
+        scope.values.update(zip(launch.vars, block_position(launch, number, scope), strict=True))
+        for tile, offset in _place_tiles(launch, scope)[0].items():
+            scope.addresses[tile] = code.block.at("tiles").offset(offset)
+        self._emitter.block(Block(launch.setup + launch.body), scope.nested(is_concurrent=True))
+        self._drain_stores(launch, code)
+        return code.finish(0)
+
+    def _drain_stores(self, launch: Launch, code: Code) -> None:
+        """Nothing else orders non-temporal stores before a task's end."""
         stores = (region for stmt in walk(launch.body) for region in stmt.writes)
         if any(memory.wants_streaming(region, self._isa) is not build.FALSE for region in stores):
-            code.builder.fence("seq_cst")  # Nothing else orders non-temporal stores before the task's end.
-        return code.finish(outcome.get())
+            code.builder.fence("seq_cst")
 
     def _routine(self, name: str, body: Block, names: list[abi.Name], facts: Facts, launch: Launch) -> str:
         """A function with a parameter for each name, which is the way to tell LLVM what cannot overlap.

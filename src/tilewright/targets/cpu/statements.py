@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
+from tilewright.ir import build
 from tilewright.ir import statements as s
 from tilewright.ir.dtypes import INDEX
 from tilewright.ir.expressions import Expr, Var
@@ -15,6 +16,7 @@ from tilewright.targets.cpu.atomics import emit_atomic
 from tilewright.targets.cpu.copies import emit_copy
 from tilewright.targets.cpu.gemm import emit_gemm
 from tilewright.targets.cpu.lanes import LaneEvaluator, Scope
+from tilewright.targets.cpu.pauses import Coroutine, Pause
 from tilewright.targets.cpu.polling import cost_of
 from tilewright.targets.cpu.prefetch import emit_prefetch
 from tilewright.targets.cpu.reduce import Accumulators, reductions_in
@@ -68,6 +70,10 @@ class StatementEmitter:
                 status = code.call(abi.PRINT, [code.address_of(abi.PRINTER), number, frame], INDEX)
                 with code.when(status.ne(0), likely=False):
                     code.ret(status)
+            case Pause():
+                assert isinstance(code, Coroutine)
+                self.assertions.append(s.Assert(build.FALSE, "this wait ends", location=stmt.location))
+                code.pause(stmt.state, abi.DEADLOCK + len(self.assertions))
             case s.Exit():
                 code.ret(0)
             case s.If():

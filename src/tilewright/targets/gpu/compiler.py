@@ -27,12 +27,21 @@ from tilewright.passes.manager import Pass, named_after, on_launches, run_passes
 from tilewright.passes.merge_aliases import specialize
 from tilewright.passes.portable import drop_schedule_barriers, override_stages, scheduling_passes
 from tilewright.passes.separate_operands import separate_operands
+from tilewright.targets.gpu.abandon_waits import abandon_waits
 from tilewright.targets.gpu.alignment import Variant
 from tilewright.targets.gpu.context import Architecture, Context, LaunchPass
 from tilewright.targets.gpu.emitter import Messages
-from tilewright.targets.gpu.grid import allocate_workspace, emit_kernel, fill_warps, rasterize, start_grid
+from tilewright.targets.gpu.grid import (
+    TICKET_BYTES,
+    allocate_workspace,
+    draws_tickets,
+    emit_kernel,
+    fill_warps,
+    rasterize,
+    start_grid,
+)
 from tilewright.targets.gpu.nodes import Fault
-from tilewright.targets.gpu.program import MAX_BLOCKS, RECORDS, Kernel, Parameter, Program
+from tilewright.targets.gpu.program import MAX_BLOCKS, RECORDS, TICKETS, Kernel, Parameter, Program
 from tilewright.targets.gpu.shared_memory import SharedMemoryError, shared_bytes, tile_bytes
 from tilewright.targets.llvm.builder import new_module
 
@@ -76,7 +85,7 @@ def _compile(
     opening = [] if architecture.orders_instructions else [partial(drop_schedule_barriers, report=report)]
     scheduled = run_passes(function, [*opening, *scheduling_passes(schedule, report), fold_clears, separate_operands])
     shaping = [on_launches(rasterize, report), on_launches(allocate_workspace), on_launches(fill_warps, architecture)]
-    shaped = run_passes(scheduled, shaping)
+    shaped = run_passes(scheduled, [abandon_waits, *shaping])
     settings = architecture, variant, schedule, report, Dependences.of(shaped), saves_shared_memory
 
     def contexts(function: s.Function) -> list[Context]:
@@ -99,20 +108,22 @@ def _compile(
         launch, name = context.launch, re.sub(r"\W", "_", function.name, flags=re.ASCII) + "_kernel"
         name += f"_{number}" if len(lowered) > 1 else ""
         _check_arrays(launch, architecture)
-        most = MAX_BLOCKS if launch.progress == "serial" else architecture.most_blocks(launch.threads)
+        most = MAX_BLOCKS if launch.progress in ("serial", "coresident") else architecture.most_blocks(launch.threads)
         starts[original], started, first_block = start_grid(original, most, facts)
         parameters = _parameters(unlowered, launch.body, shaped)
         parameters += [*first_block.variables, *architecture.extra_parameters(launch.body)]
+        size, workspace = shared_bytes(launch.body), tuple(allocated(launch.setup))
+        if draws_tickets(launch):
+            parameters, size = [*parameters, TICKETS], max(size, TICKET_BYTES)
         instructions = architecture.instructions(module, name, parameters, context)
         emit_kernel(first_block, parameters, instructions, context, messages)
-        size, workspace = shared_bytes(launch.body), tuple(allocated(launch.setup))
         kernels[started] = Kernel(name, launch.threads, size, tuple(parameters), workspace, launch.progress)
         report.measure(original, threads=launch.threads, shared_bytes=size)
         if schedule.instruction_order != "auto" and not architecture.orders_instructions:
             report.note(launch, "ignored", "`instruction_order`: this GPU's own assembler orders the instructions")
         if launch.progress == "serial":
             text = "one block of threads runs the blocks, one after another"
-            report.warn(launch, "in order", text, "Avoid waits between blocks, and copies that overlap themselves.")
+            report.warn(launch, "in order", text, "Avoid copies that overlap themselves.")
     assembly, llvm = architecture.generate(module, kernels, schedule, report)
     host = s.Block(replaced(stmt, starts) for stmt in scheduled.body)
     return Program(assembly, llvm, host, kernels, messages.assertions, messages.prints, report)

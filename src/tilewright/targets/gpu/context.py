@@ -104,6 +104,10 @@ class Architecture(ABC):
         """The binary that a driver loads."""
 
     @abstractmethod
+    def blocks_per_multiprocessor(self, kernel: Kernel, registers: int = 1) -> int:
+        """How many are resident at once, if each thread has so many registers."""
+
+    @abstractmethod
     def resources(self, assembly: str, kernels: Iterable[Kernel]) -> dict[str, Resources]:
         """By kernel; empty where the tool that knows is missing."""
 

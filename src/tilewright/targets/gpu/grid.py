@@ -13,14 +13,16 @@ from tilewright.ir import statements as s
 from tilewright.ir.dtypes import BOOL, INDEX, UINT32
 from tilewright.ir.effects import regions_read
 from tilewright.ir.expressions import Buffer, Expr, Var, static_value
+from tilewright.ir.operators import Op
 from tilewright.ir.report import Report
 from tilewright.ir.statements import BlockOrder, Gemm, Launch
-from tilewright.ir.traversal import allocated, substitute, walk
+from tilewright.ir.traversal import allocated, relocator, rewrite_statements, substitute, walk
 from tilewright.targets.gpu.context import Architecture, Context
 from tilewright.targets.gpu.emitter import Emitter, Messages
 from tilewright.targets.gpu.evaluator import ThreadEvaluator
-from tilewright.targets.gpu.instructions import Instructions
-from tilewright.targets.gpu.program import MAX_BLOCKS, Parameter
+from tilewright.targets.gpu.instructions import Address, Instructions
+from tilewright.targets.gpu.nodes import element
+from tilewright.targets.gpu.program import MAX_BLOCKS, TICKETS, Parameter
 from tilewright.targets.llvm.expressions import block_position
 from tilewright.targets.llvm.values import Val
 
@@ -53,9 +55,37 @@ def emit_kernel(
         with code.count(evaluator.short(build.product(launch.extents))) as number:
             run_block(number.to(UINT32))
             instructions.barrier("block")
+    elif draws_tickets(launch):
+        run_block(_draw_ticket(evaluator, evaluator.short(build.product(launch.extents)).to(UINT32)))
     else:
         run_block((instructions.block() + evaluator.short(first_block)).to(UINT32))
     code.finish()
+
+
+TICKET_BYTES = 4
+
+
+def draws_tickets(launch: Launch) -> bool:
+    """No GPU promises to start blocks in order, so those of an ordered launch are numbered as they start."""
+    return launch.progress == "ordered" and static_value(build.product(launch.extents)) != 1
+
+
+def _draw_ticket(evaluator: ThreadEvaluator, blocks: Val) -> Val:
+    """It passes through the first word of shared memory, before any tile is there."""
+    instructions, code = evaluator.instructions, evaluator.code
+    counter, word = evaluator.address(element(TICKETS, 0)), Address("shared", instructions.shared_start(), 0)
+    counter, zero = replace(counter, is_constant=False), code.const(0, UINT32)
+    with code.when(instructions.thread().eq(0)):
+        drawn = instructions.atomic(Op.ADD, counter, code.const(1, UINT32), UINT32, "relaxed")
+        assert drawn is not None
+        with code.when(drawn.eq(blocks - 1)):
+            instructions.atomic("store", counter, zero, UINT32, "relaxed")
+        instructions.store(word, [drawn], None)
+    instructions.barrier("block")
+    (ticket,) = instructions.load(word, [zero], None)
+    instructions.fence_async_copies()
+    instructions.barrier("block")
+    return instructions.uniform(ticket)
 
 
 # Starts a grid in portions, where it may have more blocks than the GPU takes in one launch.
@@ -63,7 +93,8 @@ def emit_kernel(
 #     launch(n, m)    →    for portion in range(ceildiv(n * m, most)):
 #                              launch(min(n * m - portion * most, most))
 #
-# The kernel adds `portion * most` to its block's number. This is legal for blocks that may run in any order.
+# The kernel adds `portion * most` to its block's number, unless that is a ticket. This is legal for blocks that may run
+# in any order, or wait only for earlier ones.
 
 
 class Start(NamedTuple):
@@ -127,11 +158,26 @@ _LARGEST_TEMPORARY = 32 << 10
 
 
 def allocate_workspace(launch: s.Launch) -> s.Launch:
-    """A temporary that is too large for a block becomes a tensor in `setup`, which the blocks use one after another."""
+    """A temporary that is too large for a block becomes a tensor in `setup`.
+
+    The blocks use it one after another, unless they wait for each other.
+    """
     tiles = allocated(launch.setup)
     large = (tile for tile in tiles if (tile.static_size or 1 << 30) * tile.dtype.bytes > _LARGEST_TEMPORARY)
     tensors = {tile: replace(tile, space="global") for tile in large}
     small = [s.Alloc(tile) for tile in tiles if tile not in tensors]
     body = s.Block([*small, *(substitute(launch.body, {}, tensors) if tensors else launch.body)])
-    setup = s.Block(map(s.Alloc, tensors.values()))
-    return replace(launch, setup=setup, body=body, progress="serial" if tensors else launch.progress)
+    launch = replace(launch, setup=s.Block(map(s.Alloc, tensors.values())), body=body)
+    if not tensors:
+        return launch
+    return _with_workspace_for_each_block(launch) if launch.has_waits else replace(launch, progress="serial")
+
+
+def _with_workspace_for_each_block(launch: s.Launch) -> s.Launch:
+    stacks = {old: replace(old, shape=(build.product(launch.extents), *old.shape)) for old in allocated(launch.setup)}
+    number: Expr = build.ZERO
+    for var, extent in launch.counters:
+        number = build.add(build.mul(number, extent), var)
+    relocate = relocator(lambda box: box.under(stacks[box.buffer], number) if box.buffer in stacks else box)
+    body = rewrite_statements(launch.body, lambda stmt: [relocate(stmt)])
+    return replace(launch, setup=s.Block(map(s.Alloc, stacks.values())), body=body)

@@ -112,6 +112,13 @@ class Instructions(ABC):
         """Atomically for each element, in no order with anything else."""
         raise AssertionError("`widest_addition` offered this")
 
+    def uniform(self, word: Val) -> Val:
+        """A word that all threads have, in a form that tells the compiler so."""
+        return word
+
+    def fence_async_copies(self) -> None:  # noqa: B027
+        """With a barrier after it, orders this thread's use of shared memory before later asynchronous copies."""
+
     def narrowed(self, value: Val, dtype: DType) -> Val | None:
         """A float32 rounded to a narrower float, as stored; None where the portable code must do it."""
         return None

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from tilewright.errors import Location
 from tilewright.ir import build
-from tilewright.ir.dtypes import BOOL, INT64, UINT8, DType
+from tilewright.ir.dtypes import BOOL, INT64, UINT8, UINT32, DType
 from tilewright.ir.expressions import Buffer, Expr, Var
 from tilewright.ir.report import Report
 from tilewright.ir.statements import Block, Launch, Print, Progress
@@ -21,6 +21,10 @@ RECORDS = Buffer("records", (build.index(RECORD_WORDS),), INT64, "global")
 Word 0 is 1 plus the number of a failed assertion. Word 1 counts the words that prints have claimed, from word 2 on:
 each has 1 plus its statement's number and then its values, widened to 64 bits. One that does not fit is dropped.
 """
+
+TICKETS = Buffer("tickets", (build.ONE,), UINT32, "global")
+"""Counts the blocks of an ordered launch as they start. The host zeroes it once in a call, and each launch's last block
+does so again."""
 
 
 @dataclass(frozen=True)
@@ -85,3 +89,8 @@ class Program:
     """None once it has been stored."""
     object_code: bytes | None = None
     """For a driver that cannot compile the assembly itself, so that running it takes only a link."""
+
+    @property
+    def counters(self) -> tuple[Buffer, ...]:
+        """The tensors that the host provides for each call, zeroed."""
+        return (TICKETS,) if any(TICKETS in kernel.parameters for kernel in self.kernels.values()) else ()

@@ -112,6 +112,11 @@ ENTRY, PRINT, PLAN, RUN = "tilewright_entry", "tilewright_print", "tilewright_pl
 POLL, PRINTER, THREADS = "tilewright_poll", "tilewright_printer", "tilewright_threads"
 OUT_OF_MEMORY, RAISED = -1, -4
 
+PATIENCE = "tilewright_patience"
+"""The microseconds for which every block of a launch may wait, before that counts as a deadlock."""
+DEADLOCK = 1 << 31
+"""Its status is this, plus the number of an assertion that has the wait's location."""
+
 Name = Buffer | Var
 
 

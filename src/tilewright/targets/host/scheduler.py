@@ -85,13 +85,18 @@ def _is_main_thread(code: Code) -> Val:
     return code.call("PyThread_get_thread_ident", [], INT64).eq(_pool(code)["main_thread"])
 
 
+def microseconds(code: Code) -> Val:
+    time = code.stack(16)
+    code.call("gettimeofday", [time, code.const(0, POINTER)], INT32)
+    return code.load(time, INT64) * 1_000_000 + code.load(time.offset(8), INT32).to(INT64)
+
+
 def _define_check(module: Any) -> None:
     """A job's status, after any signals that are due have been handled."""
     code = Code(module, "check", [POINTER], INT64)
-    job, time = Record(_Job, code.args[0]), code.stack(16)
+    job = Record(_Job, code.args[0])
     with code.when(job.acquire("status").eq(0) & _is_main_thread(code)):
-        code.call("gettimeofday", [time, code.const(0, POINTER)], INT32)
-        now = code.load(time, INT64) * 1_000_000 + code.load(time.offset(8), INT32).to(INT64)
+        now = microseconds(code)
         job["signals_checked"] = code.select(job["signals_checked"].eq(0), now, job["signals_checked"])
         with code.when((now - job["signals_checked"]).to(UINT64) >= _US_BETWEEN_SIGNAL_CHECKS):
             job["signals_checked"], gil = now, code.call("PyGILState_Ensure", [], INT32)

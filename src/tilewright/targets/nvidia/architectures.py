@@ -120,13 +120,16 @@ class NvidiaArchitecture(Architecture):
         return {kernel.name: self._resources(kernel, *assembled.usage(kernel.name)) for kernel in kernels}
 
     def _resources(self, kernel: Kernel, registers: int, spilled: int) -> Resources:
+        blocks = self.blocks_per_multiprocessor(kernel, registers)
+        return Resources(registers, spilled, blocks, blocks * (kernel.threads // self.lanes) / self.resident_warps)
+
+    def blocks_per_multiprocessor(self, kernel: Kernel, registers: int = 1) -> int:
         """Each of a multiprocessor's four parts has 16,384 registers, which it gives a warp 256 at a time."""
         warps, by_registers = kernel.threads // self.lanes, 4 * (16384 // (-(-registers // 8) * 256))
         by_memory = (self.max_shared_bytes + _RESERVED_SHARED) // (
             -(-kernel.shared_bytes // 128) * 128 + _RESERVED_SHARED
         )
-        blocks = min(self.resident_blocks, min(self.resident_warps, by_registers) // warps, by_memory)
-        return Resources(registers, spilled, blocks, blocks * warps / self.resident_warps)
+        return min(self.resident_blocks, min(self.resident_warps, by_registers) // warps, by_memory)
 
 
 def _parameter_bytes(entry: str) -> int:

@@ -99,6 +99,10 @@ class PtxInstructions(Instructions):
     def add(self, address: Address, words: list[Val], dtype: DType, condition: Val | None) -> None:
         memory.add(address, words, dtype, condition)
 
+    def fence_async_copies(self) -> None:
+        if self._maps:
+            Assembly(self.code).emit("fence.proxy.async.shared::cta;")
+
     def narrowed(self, value: Val, dtype: DType) -> Val | None:
         return numbers.narrowed(value, dtype, self._generation)
 

@@ -94,7 +94,7 @@ class Atomic:
         access.check_alignment(self.size)
         if self.returns:
             block.ordering.signal(access.threads, access.addresses, acquires=True, releases=False)
-            block.poll()
+            block.poll(access.addresses)
         update, shape = self._in_lds if space == "lds" else self._in_memory, Shape(self.size)
         found = update.apply_to(block.memory(space), access, [mapped(shape.narrow, *each) for each in operands])
         block.ordering.signal(access.threads, access.addresses, acquires=False, releases=True)

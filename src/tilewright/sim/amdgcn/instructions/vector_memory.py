@@ -85,7 +85,7 @@ def _read(block: AmdBlock, part: Part, access: Access, shape: Shape) -> tuple[Ar
         return np.zeros((len(access.threads), shape.words), np.uint32), None
     if access.atomic:
         block.ordering.signal(access.threads, access.addresses, acquires=True, releases=False)
-        block.poll()
+        block.poll(access.addresses)
     data, poison = block.memory(part.space).load(access)
     block.count(part.space, access, reads=True)
     if access.size < shape.size:

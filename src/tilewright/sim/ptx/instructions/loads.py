@@ -33,7 +33,7 @@ class Order(NamedTuple):
         if acquires or releases:
             block.ordering.signal(access.threads, access.addresses, acquires, releases)
         if reads:
-            block.poll()
+            block.poll(access.addresses)
 
 
 def memory_order(d: Decoder, *orders: str) -> Order:
