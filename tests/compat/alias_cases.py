@@ -1,6 +1,7 @@
 """The `tilelang` modules. test_command.py runs this file under `tilewright run -m pytest`."""
 
 import importlib
+import importlib.metadata
 import inspect
 import os
 import sys
@@ -43,6 +44,18 @@ def test_each_spelling_of_an_import():
     names = {}
     exec("from tilelang.autotuner import *\nfrom tilelang.intrinsics import *", names)
     assert names["autotune"].__wrapped__ is tw.autotune and "set_autotune_inputs" in names
+
+
+def test_a_dialect_is_the_language():
+    import tilelang.rocm.language as rocm
+    from tilelang.cuda import language as cuda
+    from tilelang.cuda.language.copy_op import copy
+
+    assert cuda is rocm is tilelang.cpu.language is T and copy is T.copy
+
+
+def test_it_seems_to_be_installed():
+    assert importlib.metadata.version("tilelang") == tilelang.__version__ and os.path.isfile(tilelang.__file__)
 
 
 def doubling(slip):

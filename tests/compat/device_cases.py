@@ -249,7 +249,8 @@ def test_traced_code_and_fake_kernels_see_the_side(side, backend):
 
     def layer(x):
         gpu = torch.cuda.is_available() * torch.cuda.get_device_capability()[0]
-        return double(x) + 10 * x.is_cuda + 100 * (x.device.type == "cuda") + 1000 * gpu
+        with torch.cuda.device(0):
+            return double(x) + 10 * x.is_cuda + 100 * (x.device.type == "cuda") + 1000 * gpu
 
     torch._dynamo.reset()
     result = torch.compile(layer, backend=backend, fullgraph=True)(torch.ones(1, device=side))

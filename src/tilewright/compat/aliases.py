@@ -12,13 +12,13 @@ from types import ModuleType
 from typing import Any
 
 from tilewright import language
+from tilewright.compat import api
 from tilewright.compat.api.layouts import layout_helper
-from tilewright.compat.names import REEXPORTED, TOP_LEVEL, has_twin, leads_to_members, members_of
+from tilewright.compat.names import LANGUAGES, REEXPORTED, TOP_LEVEL, has_twin, leads_to_members, members_of
 from tilewright.compat.refusals import Refusal, is_special
 from tilewright.errors import Error
 from tilewright.frontend.files import keep_importer
 
-_LANGUAGE = "tilelang.language"
 
 
 def install() -> None:
@@ -38,7 +38,7 @@ class _Alias(Refusal):
 
     def __getattr__(self, name: str) -> Any:
         path = f"{self.__name__}.{name}"
-        if path == _LANGUAGE:
+        if path in LANGUAGES:
             keep_importer(sys._getframe(1))
             return importlib.import_module(path)
         if place := members_of(self.__name__).get(name):
@@ -101,6 +101,16 @@ class _Finder:
         return _Alias(spec.name)
 
     def exec_module(self, module: ModuleType) -> None:
-        if module.__name__ == _LANGUAGE:
-            sys.modules[_LANGUAGE] = language
-            importlib.import_module(f"{_LANGUAGE}.fp8")  # Scripts also reach it as `T.fp8`.
+        if module.__name__ == "tilelang":  # Scripts look beside it for headers.
+            module.__file__ = api.__file__
+        if module.__name__ in LANGUAGES:
+            sys.modules[module.__name__] = language
+            importlib.import_module("tilelang.language.fp8")  # Scripts also reach it as `T.fp8`.
+
+    def find_distributions(self, context: Any) -> list[Any]:
+        """For `importlib.metadata.version("tilelang")`. A list of what is installed does not have it."""
+        if not (context.name or "").lower() == self._root == "tilelang":
+            return []
+        from tilewright.compat.api.distribution import Distribution
+
+        return [Distribution()]

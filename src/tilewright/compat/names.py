@@ -95,6 +95,9 @@ _QUANTIZE = _api(
     "scalars", "_tir_packed_to_unsigned_convert _tir_packed_to_signed_convert _tir_packed_int_to_int_convert"
 )
 
+LANGUAGES = tuple(f"tilelang{dialect}.language" for dialect in ("", ".cpu", ".cuda", ".rocm"))
+"""Each of these is `tilewright.language` itself."""
+
 _TIR = [f"tvm.{module}{part}" for module in ("tir", "tirx") for part in ("", ".expr", ".op")]
 
 MEMBERS: dict[str, dict[str, str]] = {
@@ -229,11 +232,11 @@ def members_of(module: str) -> dict[str, str]:
 
 
 def leads_to_members(path: str) -> bool:
-    return any(f"{module}.".startswith(f"{_canonical(path)}.") for module in MEMBERS)
+    return any(f"{module}.".startswith(f"{_canonical(path)}.") for module in (*MEMBERS, *LANGUAGES))
 
 
 def has_twin(module: str, name: str) -> bool:
     """Whether this means what the language's name does, if it has one."""
     if _canonical(module) in _TIR:
         return name != "dp4a"  # TVM's takes vectors, and the language's takes buffers.
-    return module.startswith(("tilelang.language.", "tilelang.dtypes", "tilelang.cuda.language"))
+    return module.startswith((*LANGUAGES, "tilelang.dtypes"))

@@ -177,6 +177,8 @@ def imitate_cuda(torch: Any) -> None:
             (cuda.get_device_properties, get_device_properties),
             (cuda.get_device_name, get_device_name),
             (cuda.get_device_capability, get_device_capability),
+            (cuda._exchange_device, _giving(0)),
+            (cuda._maybe_exchange_device, _giving(0)),
             (cuda.get_rng_state, lambda device=None: torch.get_rng_state()),
             (cuda.set_rng_state, lambda new_state, device=None: torch.set_rng_state(new_state)),
         ]
