@@ -20,7 +20,6 @@ from tilewright.errors import Error
 from tilewright.frontend.files import keep_importer
 
 
-
 def install() -> None:
     if "tilelang" in sys.modules:
         raise Error("`tilelang` is already imported", "Call tw.compat.install() before anything imports it.")

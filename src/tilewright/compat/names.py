@@ -52,6 +52,7 @@ _BUFFERS = _api(
     "buffers",
     """array_reduce bits_product get_buffer_elems get_prim_func_name is_fragment is_full_region is_global is_local
     is_local_var is_shared prim_expr_equal retrieve_dtype retrieve_offset retrieve_shape retrieve_stride""",
+    is_shared_dynamic="is_shared",
 )
 _TARGET = _api("targets", "Target determine_target auto_detect_target")
 _CUDA_TARGETS = _api(
@@ -135,6 +136,7 @@ MEMBERS: dict[str, dict[str, str]] = {
         "capabilities",
         """get_cuda_version get_target_arch get_target_arch_and_code get_target_compute_version have_bf16 have_cudagraph
         have_fp16 have_fp8 have_int8 have_mbarrier have_pdl have_tensorcore have_tma is_hopper parse_compute_version""",
+        get_nvcc_version="get_cuda_version",
     ),
     "tilelang.contrib.rocm": _api("capabilities", "get_rocm_arch have_matrixcore parse_compute_version"),
     "tilelang.cuda.intrinsics.sparse_layout": _SPARSE,
@@ -146,7 +148,7 @@ MEMBERS: dict[str, dict[str, str]] = {
     "tilelang.engine.param": _PARAM,
     "tilelang.env": _CACHE | _ENV | _PATHS,
     "tilelang.jit": _JIT | _api("kernels", "cached") | _from(".language", "prim_func"),
-    "tilelang.jit.kernel": _JIT,
+    "tilelang.jit.kernel": _JIT | _api("targets", is_cuda_target="target_is_cuda", is_hip_target="target_is_hip"),
     "tilelang.language.fp8": _FP8,
     "tilelang.layout": _LAYOUTS,
     "tilelang.layout.fragment": _LAYOUTS,

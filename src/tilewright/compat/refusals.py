@@ -13,7 +13,7 @@ _Class = TypeVar("_Class", bound=type)
 
 _PORTABLE = "Write the kernel with the portable `T.` operations, and build it with `jit` or `compile`."
 _REASONS = {
-    "*ascend* *metal* *webgpu* *cutedsl* *_cores *rdna* *npu*": (
+    "*ascend* *metal* *webgpu* *cutedsl* *_cores *rdna*": (
         "it is for hardware or a back end that Tilewright has no target for",
         "Tilewright compiles for CPUs, NVIDIA's GPUs and AMD's Instinct GPUs.",
     ),
