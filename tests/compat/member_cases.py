@@ -43,6 +43,14 @@ def test_a_jit_function_describes_itself():
     assert torch.equal(y, X * 2)
 
 
+def test_a_program_may_carry_its_options():
+    def carrying():
+        return scaling(2).with_attrs({"tilelang_out_idx": [-1], "tilelang_pass_configs": {"tl.enable_fast_math": True}})
+
+    for kernel in (tilelang.compile(carrying()), tilelang.jit(carrying)()):
+        assert torch.equal(kernel(X), X * 2) and kernel.prim_func.function.fast_math
+
+
 def test_many_kernels_compile_at_once():
     function = tilelang.jit(out_idx=-1)(scaling)
     kernels = function.par_compile([(2,), {"factor": 3}]) + tilelang.par_compile([scaling(4)], -1)

@@ -82,7 +82,7 @@ class PrimFunc:
 
     @property
     def attrs(self) -> Attributes:
-        """Only "global_symbol", the function's name, means anything to the compiler."""
+        """The function's name is "global_symbol". The others are kept for whoever reads them."""
         return Attributes({_NAME: self.function.name, **self._attributes})
 
     def with_attrs(self, attr_map: Mapping[str, Any]) -> PrimFunc:

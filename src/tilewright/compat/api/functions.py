@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
-from tilewright.compat.api.kernels import JITKernel, adopted, compile, compile_each
+from tilewright.compat.api.kernels import JITKernel, adopted, compile, compile_each, following_attributes
 from tilewright.errors import CompileError
 from tilewright.frontend.functions import PrimFunc
 from tilewright.jit import decorator, kernel
@@ -80,6 +80,9 @@ class JITImpl(decorator.JITFunction):
             return self.compile(**config) if isinstance(config, Mapping) else self.compile(*config)
 
         return compile_each(configs, make, ignore_error)
+
+    def _trace(self, *args: Any) -> PrimFunc:
+        return following_attributes(super()._trace(*args))
 
     def _kernel(self, *args: Any, **keywords: Any) -> kernel.JITKernel:
         hints = {name: getattr(self, name) for name in (*_KERNEL_HINTS, "pass_configs")}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -17,8 +18,10 @@ from tilewright.errors import ArgumentError, DeviceError, Error
 from tilewright.frontend.functions import PrimFunc
 from tilewright.ir.schedule import Schedule
 from tilewright.jit import kernel
+from tilewright.jit.pass_configs import apply_pass_configs
 from tilewright.profiling.supply import TensorSupplyType
 from tilewright.runtime.target import TARGETS, build_executable
+from tilewright.targets.host.signature import Signature
 
 _Item = TypeVar("_Item")
 _File = str | os.PathLike[str]
@@ -50,6 +53,7 @@ class JITKernel(kernel.JITKernel):
         *,
         schedule: Schedule | None = None,
     ) -> None:
+        func = following_attributes(func) if isinstance(func, PrimFunc) else func
         super().__init__(func, out_idx, target=target, pass_configs=pass_configs, schedule=schedule)
         self.execution_backend, self.target_host, self.verbose = execution_backend, target_host, verbose
         self.pass_configs, self.compile_flags, self._named_target = pass_configs or {}, compile_flags, target
@@ -163,6 +167,13 @@ class JITKernel(kernel.JITKernel):
 def _write(path: _File, text: str) -> None:
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     Path(path).write_text(text)
+
+
+def following_attributes(func: PrimFunc) -> PrimFunc:
+    """A program may carry its own outputs and `pass_configs`."""
+    if (out_idx := func.attrs.get("tilelang_out_idx")) is not None and not func.outputs:
+        func = replace(func, outputs=tuple(Signature(func.function, out_idx).out_idx))
+    return apply_pass_configs(func, func.attrs.get("tilelang_pass_configs"))
 
 
 def adopted(made: kernel.JITKernel, **hints: object) -> JITKernel:
