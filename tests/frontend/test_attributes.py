@@ -3,6 +3,7 @@
 import numpy as np
 from helpers import assert_same, noise
 
+import tilewright as tw
 import tilewright.language as T
 
 
@@ -21,3 +22,46 @@ def test_a_slice_can_be_taken_apart(run):
 
     x = noise((3, 16))
     assert_same(run(kernel, x, np.array([0, 5, 8], np.int32)), [x[0, 4:8], x[1, 9:13], x[2, 12:]])
+
+
+def test_a_buffer_describes_itself(run):
+    @T.prim_func
+    def kernel(X: T.Tensor((3, 8)), Out: T.Tensor(8)):
+        with T.Kernel(threads=1):
+            tiles = [allocate(4, "float32") for allocate in (T.alloc_shared, T.alloc_fragment, T.alloc_local)]
+            assert [each.scope() for each in (X, *tiles)] == ["global", "shared.dyn", "local.fragment", "local"]
+            assert (X.elem_offset, X.shape[1].value, X.shape[0].dtype) == (0, 8, "int32")
+            Out.vstore([0], X.vload([1, 2], "float32x4"))
+            Out.vstore([4], X.get_flattened_buffer()[X.offset_of([2, 5])])
+            Out[5] = X.shape[1].astype("float32") / 16
+            Out[6] = X.vload([2, 6])
+
+    x = noise((3, 8))
+    assert_same(run(kernel, x), np.array([*x[1, 2:6], x[2, 5], 0.5, x[2, 6], 0], "f"))
+
+
+def test_a_dtype_describes_itself():
+    kinds = [T.bool, T.float4_e2m1fn, T.float4_e2m1fnx2, T.bfloat16x2, T.float32x4, T.get_tvm_dtype(float)]
+    assert [(kind.bits, kind.lanes, kind.bytes, kind.itemsize) for kind in kinds] == [
+        (8, 1, 1, 1), (4, 1, 1, 1), (4, 2, 1, 1), (16, 2, 4, 4), (32, 4, 16, 16), (32, 1, 4, 4),
+    ]  # fmt: skip
+    assert (
+        [kind for kind in kinds if T.is_float4(kind)]
+        == [kind for kind in kinds if T.is_float4_e2m1fn(kind)]
+        == kinds[1:3]
+    )
+    assert T.is_f8f6f4_family("float8_e4m3x4") and not T.is_f8f6f4_family("int8")
+    assert not T.is_float4_e2m1_unpacked(T.float4_e2m1fn)
+    assert T.float8_e4m3x4.with_lanes(1) == "float8_e4m3fn" and T.AnyDType | None
+
+
+def test_the_open_launch_describes_itself():
+    @T.prim_func
+    def kernel(Out: T.Tensor((3, 2), "int32")):
+        assert T.KernelLaunchFrame.Current() is None
+        with T.Kernel(3, threads=(4, 2)):
+            frame = T.KernelLaunchFrame.Current()
+            assert frame.get_block_extents() == [3, 1, 1]
+            Out[frame.blocks[0], frame.threads[1]] = frame.num_threads * frame.get_block_binding()
+
+    assert tw.compile(kernel, -1)().tolist() == [[0, 0], [8, 8], [16, 16]]

@@ -15,7 +15,7 @@ def test_a_pair_is_built_from_its_lanes_and_computes_on_each(run):
             t = T.get_thread_binding()
             pair = T.bfloat16x2(X[2 * t], X[2 * t + 1])
             Words[t] = T.reinterpret(T.abs2(pair), "int32")
-            Out[t, 0:2] = 1 - pair * pair
+            Out[t, 0:2] = 1 - pair * T.fma2(pair, 1, 0)
             Out[t, 2] = T.extract_lane(pair, t % 2)
 
     x = noise((8, 2), "bfloat16")

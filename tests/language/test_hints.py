@@ -60,3 +60,53 @@ def test_loops_by_other_names_among_hints(run):
             Out[bx, by] = digits[0] + bx * by
 
     assert (run(kernel) == 71212121212 + np.outer(range(2), range(3))).all()
+
+
+def test_a_plan_of_roles_and_supplied_source_change_nothing(run):
+    @T.prim_func
+    def kernel(X: T.Tensor(8), Out: T.Tensor(8)):
+        T.annotate_host_mapped_buffers(X)
+        with T.Kernel(prelude="#include <stdio.h>", cluster_dims=(1, 1, 1), name="relay"):
+            tile, total = T.alloc_shared(8, "float32"), T.alloc_reducer(1, "float32")
+            load = [
+                T.WSSync.producer_acquire("tile"),
+                T.WSOpRef("load"),
+                T.WSSync(T.WSSyncKind.PRODUCER_COMMIT, "tile"),
+            ]
+            assert all(isinstance(step, T.WSInstr) for step in load) and load[0].kind is T.WSSyncKind.PRODUCER_ACQUIRE
+            roles, scopes = (
+                [T.WSRole("producer", warps_lo=0, warps_hi=4)],
+                [T.WSScope(T.WSScope.ROOT, {"producer": load})],
+            )
+            T.annotate_ws_schedule(T.WSSchedule(4, roles, [T.WSPipeline("tile", [tile], 2)], scopes))
+            T.annotate_ws_pipeline_depth({tile: 2})
+            T.annotate_layout({tile: T.make_mma_swizzle_layout(tile), total: T.PartialFragment((1,), lambda i: (0, 0))})
+            for prefetch in (T.prefetch_l1, T.prefetch_l2, T.prefetchu_l1):
+                prefetch(X[0])
+            with T.ws_op("load"):
+                T.copy(X, tile)
+            T.copy(tile, Out, annotations={T.WSID: "store"})
+            T.sync_global()
+
+    assert_same(run(kernel, noise(8)), noise(8))
+
+
+def test_a_fragment_layout_may_be_repeated_and_replicated(run):
+    base = T.Fragment((2, 4), forward_thread_fn=lambda i, j: i * 2 + j // 2)
+    layouts = [base.repeat([2, 3], True), base.repeat([2, 3], True, lower_dim_first=False), base.repeat([2, 3])]
+    assert [each.get_thread_size() for each in (*layouts, base.replicate(2))] == [24, 24, 4, 8]
+    assert base.map_forward_thread([1, 3]) == (3,) and layouts[0].get_input_shape() == (4, 12)
+
+    @T.prim_func
+    def kernel(Out: T.Tensor((3, 4, 12), "int32")):
+        with T.Kernel(threads=24):
+            for n, layout in enumerate(layouts):
+                for i, j in T.Parallel(4, 12, loop_layout=layout):
+                    Out[n, i, j] = T.get_thread_binding()
+
+    i, j = np.indices((4, 12))
+    within = i % 2 * 2 + j % 4 // 2
+    assert (
+        run(kernel).tolist()
+        == np.array([i // 2 * 12 + j // 4 * 4 + within, j // 4 * 8 + i // 2 * 4 + within, within]).tolist()
+    )

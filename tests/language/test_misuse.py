@@ -11,10 +11,25 @@ import tilewright.language as T
 CALLS = {
     "x": """abs bitwise_not ceil clz cos erf evaluate exp exp10 exp2 floor isfinite isinf isnan log log10 log1p log2
         nearbyint popcount print rsqrt sigmoid sin sqrt tan tanh trunc warp_reduce_bitand warp_reduce_bitor
-        warp_reduce_max warp_reduce_min warp_reduce_sum float32 int4 float16x2 bool""",
+        warp_reduce_max warp_reduce_min warp_reduce_sum float32 int4 float16x2 bool acos acosh asin asinh atan
+        atanh cosh sinh fast_rcp ieee_frsqrt __ffs ballot syncthreads_and syncthreads_count syncthreads_or boolean bind
+        meta_var""",
     "x, x": """bitwise_and bitwise_or bitwise_xor ceildiv copysign floordiv floormod fmod max min pow shift_left
-        shift_right truncdiv truncmod""",
-    "x, x, x": "clamp",
+        shift_right truncdiv truncmod atan2 hypot ldexp nextafter fmul align_up clamp_symmetric Add Div GT float32x2""",
+    "x, x, x": "clamp fma __fns",
+    "1.5, 'rz'": "ieee_frcp ieee_fsqrt",
+    "1.5, x, x, 'ru'": "ieee_fmaf",
+    "x, 'float16', 'rd'": "cast",
+    "pair, 1": "extract_lane",
+    "v > 0": "While",
+    "a, [0, 0]": "BufferLoad",
+    "a, 1, [0, 0]": "buffer_store",
+    "'shared'": "tvm_storage_sync",
+    "32, 4": "get_warp_group_idx",
+    "'threadIdx.x', 32": "launch_thread",
+    "(4,), 'int32', 'shared'": "alloc_buffer alloc_shared",
+    "(2, 2), 'int32', a, (4, 1), 1": "Buffer decl_buffer",
+    "own, (4, 8), 'int16', (1, 4)": "view",
     "1.5, x, 'rn'": "ieee_add ieee_fdiv ieee_mul ieee_sub",
     "1.5, 'ties-to-even'": "round",
     "x > 0": "Not If",
@@ -49,7 +64,7 @@ CALLS = {
     "r, 1": "reducer_init",
     "r[0], 1": "reducer_update",
     "r, a[0, :]": "finalize_reducer",
-    "a[0, 0], 1, 'relaxed', False": "atomic_add atomic_max atomic_min",
+    "a[0, 0], 1, 'relaxed', False": "atomic_add atomic_max atomic_min atomic_or",
     "a, b, 'relaxed', False": "atomic_add",
     "a[0, 0], 'relaxed'": "atomic_load",
     "a[0, 0], 1, 'relaxed'": "atomic_store",

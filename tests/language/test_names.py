@@ -14,7 +14,7 @@ def test_every_public_name_appears_in_a_test():
 
 def test_second_names():
     assert (T.double, T.uint, T.short, T.long, T.handle) == ("float64", "uint32", "int16", "int64", "int64")
-    assert (T.alloc_buffer, T.im2col, T.gemm_v2, T.symbolic) == (T.alloc_global, T.c2d_im2col, T.gemm, T.dynamic)
+    assert (T.im2col, T.gemm_v2, T.symbolic) == (T.c2d_im2col, T.gemm, T.dynamic)
 
 
 def test_every_public_function_has_a_docstring_and_a_public_name():

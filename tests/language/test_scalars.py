@@ -359,3 +359,20 @@ def test_products_and_sums_of_booleans_are_conditions(run):
     a, b = (x.ravel() for x in np.mgrid[-1:3, -1:3].astype(np.int32))
     found = formulas_of(run, list(meanings), a, b, "int32")
     assert found.tolist() == [meaning(a, b).tolist() for meaning in meanings.values()]
+
+
+def test_finding_set_bits(run):
+    def nth(mask, base, offset):
+        places = [base] if offset == 0 else range(base, 32) if offset > 0 else range(base, -1, -1)
+        return [*(place for place in places if mask >> place & 1), *[2**32 - 1] * 32][max(abs(offset) - 1, 0)]
+
+    rng, offsets = np.random.default_rng(0), (0, 1, 5, -1, -4)
+    masks = np.append(rng.integers(0, 2**32, 61), [0, 2**31, 2**32 - 1]).astype(np.uint32)
+    bases = np.arange(64, dtype=np.uint32) % 32
+    formulas = [lambda a, b, n=n: T.__fns(a, b, n) for n in offsets]
+    found = formulas_of(
+        run, [*formulas, lambda a, b: T.__ffs(a), lambda a, b: T.__ffs(T.int64(a) << 9)], masks, bases, "int64"
+    )
+    first = [(mask & -mask).bit_length() for mask in masks.tolist()]
+    expected = [[nth(*pair, n) for pair in zip(masks.tolist(), bases.tolist(), strict=True)] for n in offsets]
+    assert found.tolist() == [*expected, first, [place and place + 9 for place in first]]

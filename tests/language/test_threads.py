@@ -357,3 +357,30 @@ def test_a_binding_of_part_of_an_axis_needs_a_loop():
         def kernel(Out: T.Tensor(1, "int32")):
             with T.Kernel(threads=64):
                 Out[0] = T.thread_binding(32, thread="threadIdx.x")  # here
+
+
+def test_votes_of_a_warp_and_of_a_block(run):
+    @T.prim_func
+    def kernel(X: T.Tensor(160, "int32"), Bits: T.Tensor(1, "int32"), Out: T.Tensor((8, 160), "int64")):
+        with T.Kernel(threads=160):
+            t = T.get_thread_binding()
+            x = X[t]
+            Out[0, t] = T.syncthreads_count(x % 3)
+            Out[1, t] = T.syncthreads_and(x >= 0) + 2 * T.syncthreads_and(x > 0)
+            Out[2, t] = T.syncthreads_or(x == 7) + 2 * T.syncthreads_or(x < 0)
+            Out[3, t] = 63 - T.clz(T.ballot(x % 5 == 0))
+            Out[4, t] = T.get_warp_group_idx() * 100 + T.get_warp_group_idx(16, 3) * 10 + T.get_warp_idx_sync()
+            for scope in ("shared", "warp"):
+                T.tvm_storage_sync(scope)
+            if t % 32 < 3:
+                Out[5, t], Out[6, t] = T.activemask(), T.tvm_warp_activemask()
+                T.atomic_or(Bits[0], 1 << t // 32 * 2)
+
+    t = np.arange(160)
+    x = np.random.default_rng(0).permutation(t).astype("i")
+    out = run(kernel, x, bits := np.zeros(1, "i"))
+    last = np.array([np.flatnonzero(warp % 5 == 0)[-1] for warp in x.reshape(5, 32)]).repeat(32)
+    active = np.where(t % 32 < 3, 7, 0)
+    expected = [106, 1, 1, last, t // 128 * 100 + t // 48 * 10 + t // 32, active, active, 0]
+    assert_same(out, np.broadcast_arrays(*expected))
+    assert bits[0] == 0b101010101

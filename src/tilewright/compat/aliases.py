@@ -15,9 +15,10 @@ from tilewright import language
 from tilewright.compat import api
 from tilewright.compat.api.layouts import layout_helper
 from tilewright.compat.names import LANGUAGES, REEXPORTED, TOP_LEVEL, has_twin, leads_to_members, members_of
-from tilewright.compat.refusals import Refusal, is_special
+from tilewright.compat.refusals import Refusal
 from tilewright.errors import Error
 from tilewright.frontend.files import keep_importer
+from tilewright.language.refusals import is_special
 
 
 def install() -> None:

@@ -80,17 +80,21 @@ _ARCHITECTURES = _api(
     is_ampere_arch is_cdna_arch is_cpu_arch is_cuda_arch is_hopper_arch is_metal_arch is_rdna_arch
     is_tensorcore_supported_precision is_volta_arch""",
 )
-_NODES = _api("scalars", "Buffer BufferLoad BufferRegion FloatImm IntImm PrimExpr Var", SizeVar="Var") | _from(
-    ".language", "PrimFunc"
+_NODES = _api("scalars", "Buffer BufferRegion") | _from(
+    ".language", "BufferLoad FloatImm IntImm PrimExpr PrimFunc SizeVar Var"
 )
-_SCALARS = _NODES | _api(
-    "scalars",
-    """Add Div EQ FloorDiv FloorMod GE GT LE LT Max Min Mod Mul NE Sub add const convert div indexdiv indexmod multiply
-    power subtract""",
-    all="all_of",
-    any="any_of",
-    max="greatest",
-    min="least",
+_OPERATORS = _from(".language", "Add Div EQ FloorDiv FloorMod GE GT LE LT Max Min Mod Mul NE Sub")
+_SCALARS = (
+    _NODES
+    | _OPERATORS
+    | _api(
+        "scalars",
+        "add const convert div indexdiv indexmod multiply power subtract",
+        all="all_of",
+        any="any_of",
+        max="greatest",
+        min="least",
+    )
 )
 _QUANTIZE = _api(
     "scalars", "_tir_packed_to_unsigned_convert _tir_packed_to_signed_convert _tir_packed_int_to_int_convert"
@@ -141,8 +145,8 @@ MEMBERS: dict[str, dict[str, str]] = {
     "tilelang.contrib.rocm": _api("capabilities", "get_rocm_arch have_matrixcore parse_compute_version"),
     "tilelang.cuda.intrinsics.sparse_layout": _SPARSE,
     "tilelang.cuda.target": _CUDA_TARGETS,
-    "tilelang.dtypes": _api(
-        "dtypes", "get_tvm_dtype is_f8f6f4_family is_float4 is_float4_e2m1_unpacked is_float4_e2m1fn"
+    "tilelang.dtypes": _from(
+        ".language", "get_tvm_dtype is_f8f6f4_family is_float4 is_float4_e2m1_unpacked is_float4_e2m1fn"
     ),
     "tilelang.engine": _PARAM,
     "tilelang.engine.param": _PARAM,
@@ -183,7 +187,7 @@ MEMBERS: dict[str, dict[str, str]] = {
     "tilelang.utils.tensor": _TENSOR,
     "tilelang.utils.version": _UTILITIES,
     "tvm": _DATA_TYPE,
-    "tvm.ir": _api("scalars", "PrimExpr"),
+    "tvm.ir": _from(".language", "PrimExpr"),
     "tvm.runtime": _DATA_TYPE | _api("scalars", "const convert"),
     "tvm.target": _api("targets", "Target"),
     **dict.fromkeys(_TIR, _SCALARS),

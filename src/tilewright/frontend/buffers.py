@@ -262,7 +262,8 @@ class WholeBuffer(_Array):
     def vload(self, begin: object, dtype: object = None, predicate: object = None) -> Any:
         """The element at an index, or with a vector `dtype`, the run of them that starts there."""
         kind = self.dtype if dtype is None else _dtype(dtype)
-        return kind(self[self._run(begin, kind.lanes // self.dtype.lanes, predicate)])
+        loaded = self[self._run(begin, kind.lanes // self.dtype.lanes, predicate)]
+        return loaded if kind == self.dtype else kind(loaded)
 
     def vstore(self, begin: object, value: Any, predicate: object = None) -> None:
         lanes = value.dtype.lanes if isinstance(getattr(value, "dtype", None), dtype) else 1
@@ -272,8 +273,8 @@ class WholeBuffer(_Array):
     def _run(self, begin: Any, count: int, predicate: object) -> tuple[object, ...]:
         if predicate is not None:
             raise CompileError("a load or store cannot take a `predicate`", "Put it under an `if`.")
-        *leading, last = begin if isinstance(begin, Sequence) else (begin,)
-        return (*leading, last if count <= 1 else slice(last, last + count))
+        indices = tuple(begin) if isinstance(begin, Sequence) else (begin,)
+        return (*indices[:-1], slice(indices[-1], indices[-1] + count)) if indices and count > 1 else indices
 
     def resolved(self, indices: tuple[Expr, ...]) -> tuple[WholeBuffer, tuple[Expr, ...]]:
         """The buffer that holds an element in the IR, and its indices there."""
@@ -367,6 +368,15 @@ def _sized(shape: tuple[Expr, ...]) -> str:
     return format_shape(shape) + "-element" * (len(shape) == 1)
 
 
+class StaticSize(int):
+    """A constant extent: a Python integer, with the members of a run-time one."""
+
+    dtype, value = dtype("int32"), property(int)
+
+    def astype(self, dtype: object, span: object = None) -> Any:
+        return _dtype(dtype)(self)
+
+
 def _index_value(index: Expr) -> int | Value:
     return size_value(index) if isinstance(index, Const) else Value.index(index)
 
@@ -374,6 +384,6 @@ def _index_value(index: Expr) -> int | Value:
 def size_value(size: Expr) -> int | Value:
     """A buffer's extent as the user sees it."""
     if isinstance(size, Const):
-        return int(size.value)
+        return StaticSize(size.value)
     narrow = all(var.limits and var.limits[1] <= INT32.limits[1] for var in size.variables)
     return Value.index(size, INT32 if narrow else INT64)

@@ -145,8 +145,8 @@ class dtype(str):
             return torch.float4_e2m1fn_x2
         return torch.int8 if self == "int4" else getattr(torch, self.storage.name)
 
-    def __call__(self, *values: object, is_size_var: bool = False) -> Any:
+    def __call__(self, *values: object, expr: object = None, is_size_var: bool = False) -> Any:
         """Convert a value, or make a vector of one value for each lane."""
         from tilewright.frontend.vectors import construct
 
-        return construct(self, values)
+        return construct(self, values if expr is None else (*values, expr))

@@ -196,6 +196,6 @@ class Macro:
         return Variable(value.whole, tracer().freeze(*value.place().indices))
 
 
-def macro(function: Callable[..., Any] | None = None) -> Any:
+def macro(func: Callable[..., Any] | None = None) -> Any:
     """Make a function traceable inside kernels. Buffers pass by reference, and scalars by value unless `T.Ref`."""
-    return macro if function is None else Macro(function)
+    return macro if func is None else Macro(func)

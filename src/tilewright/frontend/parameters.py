@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 from weakref import WeakValueDictionary
 
 from tilewright.errors import CompileError
@@ -12,9 +13,9 @@ from tilewright.frontend.dtypes import dtype, element_type
 from tilewright.frontend.limits import MAX_RANK, MAX_SIZE
 from tilewright.frontend.packed import new_buffer
 from tilewright.frontend.tracer import tracer
-from tilewright.frontend.values import Value, as_index, describe
+from tilewright.frontend.values import Value, as_index, convert, describe, is_scalar
 from tilewright.ir.affine import Affine
-from tilewright.ir.dtypes import INT32, DType
+from tilewright.ir.dtypes import INT32, INT64, DType
 from tilewright.ir.expressions import Buffer, Const, Expr, Var
 
 _sizes: WeakValueDictionary[tuple[str, DType], Value] = WeakValueDictionary()
@@ -65,8 +66,19 @@ class _Pointer(Placeholder):
     def __repr__(self) -> str:
         return "ptr"
 
+    def __call__(self, dtype: object = None, storage_scope: str = "global", *, is_size_var: bool = False) -> _Pointer:
+        """What it points to is said by `T.make_tensor`."""
+        return self
 
-POINTER = _Pointer()
+
+class _Handle(dtype):
+    """`T.handle`: the dtype int64, which as a parameter's annotation means `T.ptr`."""
+
+    def __call__(self, dtype: object = None, storage_scope: str = "global", *, is_size_var: bool = False) -> Any:  # type: ignore[override]
+        return convert(dtype, INT64) if is_scalar(dtype) else POINTER
+
+
+POINTER, HANDLE = _Pointer(), _Handle("int64")
 
 
 def is_run_time_annotation(annotation: object) -> bool:
@@ -84,6 +96,6 @@ def make_parameter(name: str, annotation: object) -> tuple[Buffer | Var, WholeBu
         )
     var = Var(name, element_type(annotation))
     tracer().scalars.add(var)
-    if annotation is POINTER:
+    if annotation is POINTER or annotation is HANDLE:
         tracer().pointers.append(var)
     return var, Value(var)

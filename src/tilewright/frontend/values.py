@@ -92,6 +92,12 @@ class Value:
     def astype(self, dtype: object, span: object = None) -> Any:
         return _dtype(dtype)(self)
 
+    def equal(self, other: object, span: object = None) -> Value:
+        return binary(Op.EQ, self, other)
+
+    def same_as(self, other: object) -> bool:
+        return isinstance(other, Value) and self.expr is other.expr
+
     def __repr__(self) -> str:
         return repr(self.wide or self.expr)
 

@@ -7,21 +7,29 @@ from tilewright.frontend.functions import PrimFunc, macro, prim_func
 from tilewright.frontend.parameters import Ref
 from tilewright.frontend.views import reshape, view
 from tilewright.language.atomics import (
-    atomic_add, atomic_addx2, atomic_addx4, atomic_load, atomic_max, atomic_min, atomic_store, dp4a,
+    atomic_add, atomic_addx2, atomic_addx4, atomic_load, atomic_max, atomic_min, atomic_or, atomic_store, dp4a,
 )
+from tilewright.language.debugging import assertion as Assert
 from tilewright.language.debugging import device_assert, print
 from tilewright.language.declarations import (
-    Buffer, FragmentBuffer, LocalBuffer, SharedBuffer, StridedTensor, Tensor, alloc_global, const, dynamic, empty,
-    make_tensor, ptr,
+    Buffer, FragmentBuffer, LocalBuffer, SharedBuffer, StridedTensor, Tensor, alloc_buffer, alloc_global, buffer, const,
+    decl_buffer, dynamic, empty, handle, make_tensor, make_tensor_from_addr, match_buffer, ptr,
+)
+from tilewright.language.dtype_queries import (
+    AnyDType, get_tvm_dtype, is_f8f6f4_family, is_float4, is_float4_e2m1_unpacked, is_float4_e2m1fn,
 )
 from tilewright.language.hints import (
-    Fragment, Layout, annotate_compile_flags, annotate_consumer_reg_alloc, annotate_l2_hit_ratio, annotate_layout,
-    annotate_min_blocks_per_sm, annotate_pass_configs, annotate_producer_reg_dealloc, annotate_restrict_buffers, assume,
-    disable_warp_group_reg_alloc, func_attr, no_set_max_nreg, schedule_barrier, use_swizzle,
+    WSID, WSInstr, WSOpRef, WSPipeline, WSRole, WSSchedule, WSScope, WSSync, WSSyncKind, annotate_compile_flags,
+    annotate_consumer_reg_alloc, annotate_host_mapped_buffers, annotate_l2_hit_ratio, annotate_min_blocks_per_sm,
+    annotate_pass_configs, annotate_producer_reg_dealloc, annotate_restrict_buffers, annotate_ws_pipeline_depth,
+    annotate_ws_schedule, assume, disable_warp_group_reg_alloc, func_attr, no_set_max_nreg, prefetch_l1, prefetch_l2,
+    prefetchu_l1, schedule_barrier, use_swizzle, ws_op,
 )
+from tilewright.language.launch_frame import KernelLaunchFrame
+from tilewright.language.layouts import Fragment, Layout, PartialFragment, annotate_layout, make_mma_swizzle_layout
 from tilewright.language.loops import (
-    Else, If, Kernel, Parallel, Pipelined, Then, get_block_binding, get_block_bindings, get_block_extent,
-    get_block_extents, grid, loop_break, serial, unroll, vectorized,
+    Else, If, Kernel, Parallel, Pipelined, Then, While, continue_loop, get_block_binding, get_block_bindings,
+    get_block_extent, get_block_extents, grid, loop_break, serial, unroll, vectorized,
 )
 from tilewright.language.math import (
     abs, acos, acosh, asin, asinh, atan, atan2, atanh, ceil, copysign, cos, cosh, erf, exp, exp10, exp2, fast_rcp,
@@ -33,6 +41,11 @@ from tilewright.language.vectors import (
     Broadcast, Ramp, Shuffle, abs2, add2, broadcast, extract_lane, fma2, max2, min2, mul2, ramp, sub2, vectorcombine,
     vectorhigh, vectorlow,
 )
+from tilewright.language.nodes import (
+    Add, BufferLoad, Div, EQ, FloatImm, FloorDiv, FloorMod, GE, GT, IntImm, LE, LT, Max, Min, Mod, Mul, NE, PrimExpr,
+    SizeVar, Sub, Var, bind, boolean, buffer_store, get_let_value, has_let_value, ignore_loop_partition, likely,
+    meta_class, meta_var, tvm_thread_invariant, var,
+)
 from tilewright.language.persistent import Persistent, PersistentTileScheduler
 from tilewright.language.reductions import (
     all_of, alloc_reducer, any_of, cummax, cumsum, finalize_reducer, reduce, reduce_absmax, reduce_abssum,
@@ -42,16 +55,19 @@ from tilewright.language.rounding import (
     fmul, ieee_add, ieee_fdiv, ieee_fmaf, ieee_frcp, ieee_frsqrt, ieee_fsqrt, ieee_mul, ieee_sub,
 )
 from tilewright.language.scalars import (
-    And, Cast, Not, Or, Select, bitwise_and, bitwise_not, bitwise_or, bitwise_xor, cast, ceildiv, clamp, clz, floordiv,
-    floormod, if_then_else, index_to_coordinates, infinity, max, max_value, min, min_value, popcount, reinterpret,
-    shift_left, shift_right, truncdiv, truncmod,
+    And, Cast, Not, Or, Select, align_up, bitwise_and, bitwise_not, bitwise_or, bitwise_xor, cast, ceildiv, clamp,
+    clamp_symmetric, clz, floordiv, floormod, if_then_else, index_to_coordinates, infinity, max, max_value, min,
+    min_value, popcount, reinterpret, shift_left, shift_right, truncdiv, truncmod,
 )
+from tilewright.language.scalars import first_set as __ffs
+from tilewright.language.scalars import nth_set as __fns
 from tilewright.language.threads import (
-    all_sync, any_sync, attr, ballot_sync, comm_reducer, evaluate, get_lane_idx, get_thread_binding,
-    get_thread_bindings, get_thread_extent, get_thread_extents, get_warp_idx, launch_thread, pdl_sync, pdl_trigger,
-    shfl_down, shfl_sync, shfl_up, shfl_xor, sync_grid, sync_warp, thread_binding, thread_return, tvm_thread_allreduce,
-    tvm_warp_shuffle, tvm_warp_shuffle_down, tvm_warp_shuffle_up, warp_reduce_bitand, warp_reduce_bitor,
-    warp_reduce_max, warp_reduce_min, warp_reduce_sum,
+    activemask, all_sync, any_sync, attr, ballot, ballot_sync, comm_reducer, evaluate, get_lane_idx, get_thread_binding,
+    get_thread_bindings, get_thread_extent, get_thread_extents, get_warp_group_idx, get_warp_idx, launch_thread,
+    pdl_sync, pdl_trigger, shfl_down, shfl_sync, shfl_up, shfl_xor, sync_grid, sync_warp, syncthreads_and,
+    syncthreads_count, syncthreads_or, thread_binding, thread_return, tvm_storage_sync, tvm_thread_allreduce,
+    tvm_warp_activemask, tvm_warp_shuffle, tvm_warp_shuffle_down, tvm_warp_shuffle_up, warp_reduce_bitand,
+    warp_reduce_bitor, warp_reduce_max, warp_reduce_min, warp_reduce_sum,
 )
 from tilewright.language.tiles import GemmWarpPolicy, clear, copy, fill, gemm, im2col, transpose
 from tilewright.language import (
@@ -80,46 +96,56 @@ float8_e5m2, float8_e5m2fnuz, float4_e2m1fn = map(dtype, ("float8_e5m2", "float8
 float8_e8m0fnu, float4_e2m1_unpacked = map(dtype, ("float8_e8m0fnu", "float4_e2m1_unpacked"))
 float16x2, bfloat16x2, float32x2 = map(dtype, ("float16x2", "bfloat16x2", "float32x2"))
 half, float, double, short, int, long, uint = float16, float32, float64, int16, int32, int64, uint32
-handle = int64
-fabs = abs
 
 Serial, Unroll, Vectorized, parallel = serial, unroll, vectorized, vectorized
-alloc_buffer, c2d_im2col, cdiv, gemm_v1, gemm_v2, symbolic = alloc_global, im2col, ceildiv, gemm, gemm, dynamic
+c2d_im2col, cdiv, fabs, gemm_v1, gemm_v2, inline, symbolic = im2col, ceildiv, abs, gemm, gemm, macro, dynamic
+break_loop, get_warp_idx_sync, sync_global = loop_break, get_warp_idx, sync_grid
+buffer_decl = sblock_alloc_buffer = decl_buffer
 __exp, __exp10, __log, __log2, __log10, __sin, __cos, __tan = exp, exp10, log, log2, log10, sin, cos, tan
 
 __all__ = [  # noqa: RUF022
-    "And", "Broadcast", "Buffer", "Cast", "Else", "Fragment", "FragmentBuffer", "GemmWarpPolicy", "If", "Kernel",
-    "Layout", "LocalBuffer", "Not", "Or", "Parallel", "Persistent", "PersistentTileScheduler", "Pipelined", "PrimFunc",
-    "Ramp", "Ref", "Select", "Serial", "SharedBuffer", "Shuffle", "StridedTensor", "Tensor", "Then", "Unroll",
-    "Vectorized", "__cos", "__exp", "__exp10", "__log", "__log10", "__log2", "__sin", "__tan", "abs", "abs2", "acos",
-    "acosh", "add2", "all_of", "all_sync", "alloc_buffer", "alloc_fragment", "alloc_global", "alloc_local",
-    "alloc_reducer", "alloc_shared", "alloc_var", "annotate_compile_flags", "annotate_consumer_reg_alloc",
-    "annotate_l2_hit_ratio", "annotate_layout", "annotate_min_blocks_per_sm", "annotate_pass_configs",
-    "annotate_producer_reg_dealloc", "annotate_restrict_buffers", "annotate_safe_value", "any_of", "any_sync", "asin",
-    "asinh", "assume", "atan", "atan2", "atanh", "atomic_add", "atomic_addx2", "atomic_addx4", "atomic_load",
-    "atomic_max", "atomic_min", "atomic_store", "attr", "ballot_sync", "bfloat16", "bfloat16x2", "bitwise_and",
-    "bitwise_not", "bitwise_or", "bitwise_xor", "bool", "broadcast", "c2d_im2col", "cast", "cdiv", "ceil", "ceildiv",
-    "clamp", "clear", "clz", "comm_reducer", "const", "copy", "copysign", "cos", "cosh", "cummax", "cumsum",
-    "device_assert", "disable_warp_group_reg_alloc", "double", "dp4a", "dtype", "dynamic", "empty", "erf", "evaluate",
-    "exp", "exp10", "exp2", "extract_lane", "fabs", "fast_rcp", "fill", "finalize_reducer", "float", "float16",
-    "float16x2", "float32", "float32x2", "float4_e2m1_unpacked", "float4_e2m1fn", "float64", "float8_e4m3",
+    "Add", "And", "AnyDType", "Assert", "Broadcast", "Buffer", "BufferLoad", "Cast", "Div", "EQ", "Else", "FloatImm",
+    "FloorDiv", "FloorMod", "Fragment", "FragmentBuffer", "GE", "GT", "GemmWarpPolicy", "If", "IntImm", "Kernel",
+    "KernelLaunchFrame", "LE", "LT", "Layout", "LocalBuffer", "Max", "Min", "Mod", "Mul", "NE", "Not", "Or", "Parallel",
+    "PartialFragment", "Persistent", "PersistentTileScheduler", "Pipelined", "PrimExpr", "PrimFunc", "Ramp", "Ref",
+    "Select", "Serial", "SharedBuffer", "Shuffle", "SizeVar", "StridedTensor", "Sub", "Tensor", "Then", "Unroll", "Var",
+    "Vectorized", "WSID", "WSInstr", "WSOpRef", "WSPipeline", "WSRole", "WSSchedule", "WSScope", "WSSync", "WSSyncKind",
+    "While", "__cos", "__exp", "__exp10", "__ffs", "__fns", "__log", "__log10", "__log2", "__sin", "__tan", "abs",
+    "abs2", "acos", "acosh", "activemask", "add2", "align_up", "all_of", "all_sync", "alloc_buffer", "alloc_fragment",
+    "alloc_global", "alloc_local", "alloc_reducer", "alloc_shared", "alloc_var", "annotate_compile_flags",
+    "annotate_consumer_reg_alloc", "annotate_host_mapped_buffers", "annotate_l2_hit_ratio", "annotate_layout",
+    "annotate_min_blocks_per_sm", "annotate_pass_configs", "annotate_producer_reg_dealloc", "annotate_restrict_buffers",
+    "annotate_safe_value", "annotate_ws_pipeline_depth", "annotate_ws_schedule", "any_of", "any_sync", "asin", "asinh",
+    "assume", "atan", "atan2", "atanh", "atomic_add", "atomic_addx2", "atomic_addx4", "atomic_load", "atomic_max",
+    "atomic_min", "atomic_or", "atomic_store", "attr", "ballot", "ballot_sync", "bfloat16", "bfloat16x2", "bind",
+    "bitwise_and", "bitwise_not", "bitwise_or", "bitwise_xor", "bool", "boolean", "break_loop", "broadcast", "buffer",
+    "buffer_decl", "buffer_store", "c2d_im2col", "cast", "cdiv", "ceil", "ceildiv", "clamp", "clamp_symmetric", "clear",
+    "clz", "comm_reducer", "const", "continue_loop", "copy", "copysign", "cos", "cosh", "cummax", "cumsum",
+    "decl_buffer", "device_assert", "disable_warp_group_reg_alloc", "double", "dp4a", "dtype", "dynamic", "empty",
+    "erf", "evaluate", "exp", "exp10", "exp2", "extract_lane", "fabs", "fast_rcp", "fill", "finalize_reducer", "float",
+    "float16", "float16x2", "float32", "float32x2", "float4_e2m1_unpacked", "float4_e2m1fn", "float64", "float8_e4m3",
     "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu", "floor", "floordiv",
     "floormod", "fma", "fma2", "fmod", "fmul", "func_attr", "gemm", "gemm_v1", "gemm_v2", "get_block_binding",
-    "get_block_bindings", "get_block_extent", "get_block_extents", "get_lane_idx", "get_thread_binding",
-    "get_thread_bindings", "get_thread_extent", "get_thread_extents", "get_warp_idx", "grid", "half", "handle", "hypot",
+    "get_block_bindings", "get_block_extent", "get_block_extents", "get_lane_idx", "get_let_value",
+    "get_thread_binding", "get_thread_bindings", "get_thread_extent", "get_thread_extents", "get_tvm_dtype",
+    "get_warp_group_idx", "get_warp_idx", "get_warp_idx_sync", "grid", "half", "handle", "has_let_value", "hypot",
     "ieee_add", "ieee_fdiv", "ieee_fmaf", "ieee_frcp", "ieee_frsqrt", "ieee_fsqrt", "ieee_mul", "ieee_sub",
-    "if_then_else", "im2col", "index_to_coordinates", "infinity", "int", "int16", "int32", "int4", "int64", "int8",
-    "isfinite", "isinf", "isnan", "launch_thread", "ldexp", "log", "log10", "log1p", "log2", "long", "loop_break",
-    "macro", "make_tensor", "max", "max2", "max_value", "min", "min2", "min_value", "mul2", "nearbyint", "nextafter",
-    "no_set_max_nreg", "parallel", "pdl_sync", "pdl_trigger", "popcount", "pow", "prim_func", "print", "ptr", "ramp",
-    "reduce", "reduce_absmax", "reduce_abssum", "reduce_bitand", "reduce_bitor", "reduce_bitxor", "reduce_max",
-    "reduce_min", "reduce_sum", "reducer_init", "reducer_update", "reinterpret", "reshape", "round", "rsqrt",
-    "schedule_barrier", "serial", "shfl_down", "shfl_sync", "shfl_up", "shfl_xor", "shift_left", "shift_right", "short",
-    "sigmoid", "sin", "sinh", "sqrt", "sub2", "symbolic", "sync_grid", "sync_warp", "tan", "tanh", "tfloat32",
-    "thread_binding", "thread_return", "transpose", "trunc", "truncdiv", "truncmod", "tvm_thread_allreduce",
-    "tvm_warp_shuffle", "tvm_warp_shuffle_down", "tvm_warp_shuffle_up", "uint", "uint16", "uint32", "uint4", "uint64",
-    "uint8", "unroll", "use_swizzle", "vectorcombine", "vectorhigh", "vectorized", "vectorlow", "view",
-    "warp_reduce_bitand", "warp_reduce_bitor", "warp_reduce_max", "warp_reduce_min", "warp_reduce_sum",
+    "if_then_else", "ignore_loop_partition", "im2col", "index_to_coordinates", "infinity", "inline", "int", "int16",
+    "int32", "int4", "int64", "int8", "is_f8f6f4_family", "is_float4", "is_float4_e2m1_unpacked", "is_float4_e2m1fn",
+    "isfinite", "isinf", "isnan", "launch_thread", "ldexp", "likely", "log", "log10", "log1p", "log2", "long",
+    "loop_break", "macro", "make_mma_swizzle_layout", "make_tensor", "make_tensor_from_addr", "match_buffer", "max",
+    "max2", "max_value", "meta_class", "meta_var", "min", "min2", "min_value", "mul2", "nearbyint", "nextafter",
+    "no_set_max_nreg", "parallel", "pdl_sync", "pdl_trigger", "popcount", "pow", "prefetch_l1", "prefetch_l2",
+    "prefetchu_l1", "prim_func", "print", "ptr", "ramp", "reduce", "reduce_absmax", "reduce_abssum", "reduce_bitand",
+    "reduce_bitor", "reduce_bitxor", "reduce_max", "reduce_min", "reduce_sum", "reducer_init", "reducer_update",
+    "reinterpret", "reshape", "round", "rsqrt", "sblock_alloc_buffer", "schedule_barrier", "serial", "shfl_down",
+    "shfl_sync", "shfl_up", "shfl_xor", "shift_left", "shift_right", "short", "sigmoid", "sin", "sinh", "sqrt", "sub2",
+    "symbolic", "sync_global", "sync_grid", "sync_warp", "syncthreads_and", "syncthreads_count", "syncthreads_or",
+    "tan", "tanh", "tfloat32", "thread_binding", "thread_return", "transpose", "trunc", "truncdiv", "truncmod",
+    "tvm_storage_sync", "tvm_thread_allreduce", "tvm_thread_invariant", "tvm_warp_activemask", "tvm_warp_shuffle",
+    "tvm_warp_shuffle_down", "tvm_warp_shuffle_up", "uint", "uint16", "uint32", "uint4", "uint64", "uint8", "unroll",
+    "use_swizzle", "var", "vectorcombine", "vectorhigh", "vectorized", "vectorlow", "view", "warp_reduce_bitand",
+    "warp_reduce_bitor", "warp_reduce_max", "warp_reduce_min", "warp_reduce_sum", "ws_op",
 ]
 __all__ += ["Broadcast", "Ramp", "Shuffle", "broadcast", "ramp", "vectorcombine", "vectorhigh", "vectorlow"]
 __all__ += asynchronous.__all__

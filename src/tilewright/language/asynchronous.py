@@ -13,5 +13,5 @@ def ptx_commit_group() -> None:
     """Nothing to do: `async_copy` has finished when it returns."""
 
 
-def ptx_wait_group(n: object = 0) -> None:
+def ptx_wait_group(num: object = 0) -> None:
     """Nothing to do: `async_copy` has finished when it returns."""

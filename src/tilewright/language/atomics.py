@@ -38,7 +38,8 @@ def _one(
 ) -> Any:
     whole, indices = whole.resolved(indices)
     buffer = whole.buffer
-    if buffer.space == "var" or whole.dtype.is_packed or (buffer.dtype is BOOL and isinstance(op, Op)):
+    is_senseless = (buffer.dtype is BOOL and isinstance(op, Op)) or (buffer.dtype.is_float and op in (Op.AND, Op.OR))
+    if buffer.space == "var" or whole.dtype.is_packed or is_senseless:
         raise CompileError(f"an atomic {op} cannot be made on {buffer.name}, a {buffer.space} {whole.dtype}")
     if buffer.is_private:
         before = _plainly(op, Element(whole, indices), value)
@@ -107,6 +108,11 @@ def atomic_min(
 ) -> Any:
     """As `atomic_add`, with the minimum."""
     return _update(Op.MIN, dst, value, memory_order, return_prev)
+
+
+def atomic_or(dst: Operand, value: object, memory_order: str | None = None, return_prev: bool = False) -> Any:
+    """As `atomic_add`, with the bitwise or of integers."""
+    return _update(Op.OR, dst, value, memory_order, return_prev)
 
 
 def atomic_load(src: Element, memory_order: str = "seq_cst") -> Any:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager, nullcontext
+
 from tilewright.frontend.buffers import Element, Slice, WholeBuffer, indices_in
 from tilewright.frontend.loops import each_element
 from tilewright.frontend.tracer import tracer
@@ -13,6 +15,12 @@ def device_assert(condition: object, msg: str = "", no_stack_info: bool = False)
     """End the launch with a `KernelError` unless the condition holds."""
     tracer().settle()
     tracer().emit(Assert(as_condition(condition), str(msg) if msg else "T.device_assert"))
+
+
+def assertion(condition: object, message: object, error_kind: str = "RuntimeError") -> AbstractContextManager[None]:
+    """`T.device_assert`, which may also head a `with` statement."""
+    device_assert(condition, str(message))
+    return nullcontext()
 
 
 def print(obj: object = None, msg: str = "", warp_group_id: int = 0, warp_id: int = 0) -> None:

@@ -11,12 +11,13 @@ from tilewright.frontend.dtypes import dtype as Dtype
 from tilewright.frontend.dtypes import element_type, is_dtype
 from tilewright.frontend.eager import only_in_kernels
 from tilewright.frontend.packed import new_buffer
-from tilewright.frontend.parameters import POINTER, Placeholder, TensorType, as_extents, size_symbol
+from tilewright.frontend.parameters import HANDLE, POINTER, Placeholder, TensorType, as_extents, size_symbol
 from tilewright.frontend.tracer import tracer
 from tilewright.frontend.values import as_index
 from tilewright.frontend.views import part_of
 from tilewright.ir import build
 from tilewright.ir.statements import Attach
+from tilewright.language.memory import allocate
 
 
 class _Subscriptable(Placeholder):
@@ -94,7 +95,7 @@ class _Buffer(_Subscriptable):
 Tensor, StridedTensor = _Tensor(), _StridedTensor()
 Buffer = buffer = _Buffer(is_tile=False)
 SharedBuffer = FragmentBuffer = LocalBuffer = _Buffer(is_tile=True)
-ptr = POINTER
+ptr, handle = POINTER, HANDLE
 
 
 def _for_each_name(names: str, make: Callable[[str], object]) -> Any:
@@ -150,6 +151,53 @@ def make_tensor(ptr: object, shape: object, dtype: object = "float32", strides: 
     (address,) = tracer().freeze(as_index(ptr, "an address"))
     tracer().emit(Attach(tensor.buffer, address))
     return tensor
+
+
+def make_tensor_from_addr(
+    addr: object, shape: object, dtype: object = "float32", strides: object = None, storage_scope: str = "global"
+) -> WholeBuffer:
+    """`T.make_tensor`."""
+    return make_tensor(addr, shape, dtype, strides)
+
+
+def match_buffer(
+    param: object,
+    shape: object = None,
+    dtype: object = "float32",
+    data: object = None,
+    strides: object = None,
+    elem_offset: object = None,
+    scope: str = "global",
+    align: int = -1,
+    offset_factor: int = 0,
+    buffer_type: str = "default",
+    axis_separators: object = None,
+) -> WholeBuffer:
+    """`T.make_tensor`, for a `T.handle` parameter."""
+    if data is not None or elem_offset is not None:
+        raise CompileError("T.match_buffer takes neither `data` nor `elem_offset`", "Use T.Buffer for a view.")
+    return make_tensor(param, shape, dtype, strides)
+
+
+def alloc_buffer(shape: object, dtype: object = "float32", scope: str = "global", annotations: object = None) -> Any:
+    """A tile, or `T.alloc_global`, as `scope` says."""
+    return alloc_global(shape, dtype) if scope == "global" else allocate(shape, dtype, scope)
+
+
+def decl_buffer(
+    shape: object,
+    dtype: object = "float32",
+    data: object = None,
+    strides: object = None,
+    elem_offset: object = None,
+    scope: str = "global",
+    align: int = 0,
+    offset_factor: int = 0,
+    buffer_type: str = "",
+    axis_separators: object = None,
+) -> Any:
+    """A view of another buffer's `data`, or without that, `T.alloc_buffer`."""
+    return alloc_buffer(shape, dtype, scope) if data is None else _array(shape, dtype, data, strides, elem_offset)
 
 
 def _new_tensor(name: str, kind: TensorType) -> WholeBuffer:

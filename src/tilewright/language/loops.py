@@ -13,11 +13,11 @@ from tilewright.frontend.eager import only_in_kernels
 from tilewright.frontend.limits import MAX_RANK, MAX_THREADS
 from tilewright.frontend.loops import Grid, Loop, LoopNest, ParallelLoop, current_grid, only_if
 from tilewright.frontend.tracer import tracer
-from tilewright.frontend.values import as_condition, as_static_int
+from tilewright.frontend.values import as_condition, as_static_int, as_value
 from tilewright.ir import build
 from tilewright.ir import statements as s
 from tilewright.ir.schedule import MAX_STAGES
-from tilewright.language.hints import Fragment
+from tilewright.language.layouts import Fragment
 
 
 @only_in_kernels
@@ -65,12 +65,12 @@ def get_block_bindings() -> list[Any]:
 
 def get_block_extent(dim: int = 0) -> Any:
     """The number of blocks along an axis of the grid."""
-    return current_grid().blocks[_grid_axis(dim)]
+    return 1 if dim in range(len(current_grid().blocks), 3) else current_grid().blocks[_grid_axis(dim)]
 
 
 def get_block_extents() -> list[Any]:
-    """The number of blocks along each axis of the grid."""
-    return list(current_grid().blocks)
+    """The number of blocks along each of the grid's three axes."""
+    return [get_block_extent(dim) for dim in range(3)]
 
 
 def _some(extents: tuple[object, ...]) -> tuple[object, ...]:
@@ -145,9 +145,26 @@ def grid(*extents: object) -> Loop:
     return LoopNest(_some(extents))
 
 
-def loop_break() -> None:
+def loop_break(span: object = None) -> None:
     """Leave the innermost run-time loop."""
     control.jump(s.Break)
+
+
+def continue_loop(span: object = None) -> None:
+    """End this iteration of the innermost run-time loop."""
+    control.jump(s.Continue)
+
+
+@contextmanager
+def While(condition: object) -> Iterator[None]:
+    """A run-time `while`. What the condition reads is read again before each iteration."""
+    active, test = tracer(), as_condition(condition)
+    if not test.loads:
+        raise CompileError("T.While's condition reads no variable or memory, so it cannot change", "Use T.alloc_var.")
+    active.forget(as_value(condition))
+    location, scope = active.here(), active.open("loop")
+    yield
+    active.emit(s.While(test, active.close(scope), location=location))
 
 
 @contextmanager

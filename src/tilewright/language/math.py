@@ -148,6 +148,7 @@ def ldexp(x1: object, x2: object) -> Value:
 def nextafter(x1: object, x2: object) -> Value:
     """The next value of x1's type after it, in the direction of x2."""
     start = _as_float(x1)
+    x2 = x2 if isinstance(x2, float) else as_value(x2)
     if start.expr.dtype.is_float8:
         raise CompileError(f"T.nextafter takes floats of 16 bits or more, not {start.dtype}")
     code, is_rising = to_code(start, start.dtype), start < x2

@@ -19,8 +19,17 @@ from tilewright.ir.expressions import Buffer, Const, Space
 from tilewright.ir.printer import format_shape
 from tilewright.ir.statements import Alloc
 
+_SPACES: dict[object, Space] = {
+    **dict.fromkeys(("shared", "shared.dyn"), "shared"),
+    **dict.fromkeys(("local", "local.var"), "local"),
+    "local.fragment": "fragment",
+}
 
-def _tile(shape: object, dtype: object, space: Space) -> WholeBuffer:
+
+def allocate(shape: object, dtype: object, scope: object) -> WholeBuffer:
+    if scope not in list(_SPACES):
+        raise CompileError(f"a tile's `scope` is one of {', '.join(map(str, _SPACES))}, not {describe(scope)}")
+    space = _SPACES[scope]
     tile = new_buffer(space, as_extents(shape, "a tile's shape"), Dtype(dtype), space)
     buffer = tile.buffer
     if buffer.static_size is None:
@@ -45,17 +54,17 @@ def _tile(shape: object, dtype: object, space: Space) -> WholeBuffer:
 
 def alloc_shared(shape: object, dtype: object, scope: str = "shared.dyn") -> WholeBuffer:
     """An uninitialised tile, one per block."""
-    return _tile(shape, dtype, "shared")
+    return allocate(shape, dtype, scope)
 
 
 def alloc_fragment(shape: object, dtype: object, scope: str = "local.fragment") -> WholeBuffer:
     """An uninitialised tile, one per block, that a GPU spreads over its threads' registers."""
-    return _tile(shape, dtype, "fragment")
+    return allocate(shape, dtype, scope)
 
 
 def alloc_local(shape: object, dtype: object, scope: str = "local") -> WholeBuffer:
     """An uninitialised array, one per thread."""
-    return _tile(shape, dtype, "local")
+    return allocate(shape, dtype, scope)
 
 
 def alloc_var(dtype: object, init: object = None, scope: str = "local.var") -> Variable:
@@ -68,11 +77,11 @@ def alloc_var(dtype: object, init: object = None, scope: str = "local.var") -> V
     return variable
 
 
-def annotate_safe_value(values: Mapping[WholeBuffer, object]) -> None:
+def annotate_safe_value(safe_value_map: Mapping[WholeBuffer, object]) -> None:
     """Say what reading outside each tensor gives, in place of zero, throughout the function."""
-    if not isinstance(values, Mapping):
-        raise CompileError(f"T.annotate_safe_value takes a dict of tensors and values, not {describe(values)}")
-    for tensor, value in values.items():
+    if not isinstance(safe_value_map, Mapping):
+        raise CompileError(f"T.annotate_safe_value takes a dict of tensors and values, not {describe(safe_value_map)}")
+    for tensor, value in safe_value_map.items():
         if not isinstance(tensor, WholeBuffer):
             raise CompileError(f"T.annotate_safe_value takes tensors as keys, not {describe(tensor)}")
         constant = stored_throughout(value, tensor.dtype)

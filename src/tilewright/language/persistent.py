@@ -8,7 +8,8 @@ from typing import Any
 
 from tilewright.errors import CompileError
 from tilewright.frontend.loops import GeneratedLoop, Loop, SerialLoop, current_grid, only_if
-from tilewright.frontend.values import as_integer, as_value
+from tilewright.frontend.names import snapshot
+from tilewright.frontend.values import as_integer
 from tilewright.language import scalars
 from tilewright.language.loops import stage_count
 from tilewright.language.memory import alloc_var
@@ -65,11 +66,23 @@ class PersistentTileScheduler:
         self._extents = (num_m_tiles, num_n_tiles) if column_major else (num_n_tiles, num_m_tiles)
         self._workers = math.prod(current_grid().blocks) if num_workers is None else num_workers  # type: ignore[arg-type]
         self._strip, self._column_major = swizzle_size, column_major
-        self._ticket, self._turn = alloc_var("int32"), alloc_var("int32")
+        self._ticket, self._turn, self._m, self._n = (alloc_var("int32") for _ in range(4))
 
-    def init(self, worker: Any) -> None:
-        self._ticket.store(worker)
+    def coord(self, tile_id: Any) -> tuple[Any, Any]:
+        """The position of the tile with this number."""
+        down, across = self._extents
+        start, within = tile_id // (down * self._strip) * self._strip, tile_id % (down * self._strip)
+        width = scalars.max(scalars.min(across - start, self._strip), 1)
+        return (within // width, start + within % width)[:: 1 if self._column_major else -1]
+
+    def update_current_idx(self, linear_idx: Any) -> None:
+        for variable, value in zip((self._m, self._n), self.coord(snapshot(linear_idx)), strict=True):
+            variable.store(value)
+
+    def init(self, worker_id: Any) -> None:
+        self._ticket.store(worker_id)
         self._turn.store(0)
+        self.update_current_idx(self.linear_idx)
 
     def valid(self) -> Any:
         return self._ticket < math.prod(self._extents)
@@ -77,20 +90,19 @@ class PersistentTileScheduler:
     def next_tile(self) -> None:
         self._ticket += self._workers
         self._turn += 1
-
-    def _coordinates(self) -> tuple[Any, Any]:
-        (down, across), ticket = self._extents, self._ticket.current()
-        start, within = ticket // (down * self._strip) * self._strip, ticket % (down * self._strip)
-        width = scalars.min(as_value(across) - start, self._strip)
-        return (within // width, start + within % width)[:: 1 if self._column_major else -1]
+        self.update_current_idx(self.linear_idx)
 
     @property
     def m_idx(self) -> Any:
-        return self._coordinates()[0]
+        return self._m.current()
 
     @property
     def n_idx(self) -> Any:
-        return self._coordinates()[1]
+        return self._n.current()
+
+    @property
+    def linear_idx(self) -> Any:
+        return self._ticket.current()
 
     @property
     def current_iter(self) -> Any:

@@ -36,9 +36,9 @@ def access_ptr(
     return Pointer(start.whole, indices).advanced(as_index(offset, "a pointer's `offset`"))
 
 
-def address_of(obj: object, span: object = None) -> Pointer:
-    """A pointer to an element, or to a buffer's first."""
-    return as_pointer("T.address_of", obj)
+def address_of(obj: object = None, span: object = None, *, buffer_load: object = None) -> Pointer:
+    """A pointer to an element, or to a buffer's first. TileLang's releases give the parameter either name."""
+    return as_pointer("T.address_of", obj if buffer_load is None else buffer_load)
 
 
 def type_annotation(dtype: object) -> Dtype:

@@ -152,12 +152,16 @@ def _scan(name: str, op: Op, src: Operand, dst: Operand | None, dim: int, revers
     tracer().emit(Scan(_for_types(name, op, src.whole.dtype, dst.whole.dtype), source, target, bool(reverse)))
 
 
-def cumsum(src: Operand, dst: Operand | None = None, dim: int = 0, reverse: bool = False) -> None:
+def cumsum(
+    src: Operand, dst: Operand | None = None, dim: int = 0, reverse: bool = False, annotations: object = None
+) -> None:
     """Inclusive running sums along an axis, in place without `dst`."""
     _scan("T.cumsum", Op.ADD, src, dst, dim, reverse)
 
 
-def cummax(src: Operand, dst: Operand | None = None, dim: int = 0, reverse: bool = False) -> None:
+def cummax(
+    src: Operand, dst: Operand | None = None, dim: int = 0, reverse: bool = False, annotations: object = None
+) -> None:
     """Inclusive running maxima along an axis, in place without `dst`."""
     _scan("T.cummax", Op.MAX, src, dst, dim, reverse)
 
@@ -170,14 +174,14 @@ def _test(name: str, op: Op, operand: Operand) -> Value:
     return outcome.current()
 
 
-def any_of(x: Operand) -> Value:
+def any_of(buffer: Operand) -> Value:
     """Whether some element is true, or not zero."""
-    return _test("T.any_of", Op.OR, x)
+    return _test("T.any_of", Op.OR, buffer)
 
 
-def all_of(x: Operand) -> Value:
+def all_of(buffer: Operand) -> Value:
     """Whether every element is true, or not zero."""
-    return _test("T.all_of", Op.AND, x)
+    return _test("T.all_of", Op.AND, buffer)
 
 
 def alloc_reducer(shape: object, dtype: object, op: str = "sum", replication: object = None) -> WholeBuffer:
@@ -195,20 +199,22 @@ def _reducer_op(name: str, operand: object) -> Op:
     return op
 
 
-def reducer_init(r: WholeBuffer, init: object = None) -> None:
+def reducer_init(reducer: WholeBuffer, init: object = None) -> None:
     """Start a reduction, from `init` or the operator's identity."""
-    identity = build.reduction_identity(_reducer_op("T.reducer_init", r), r.buffer.dtype)
-    fill(r, Value(identity) if init is None else init)
+    identity = build.reduction_identity(_reducer_op("T.reducer_init", reducer), reducer.buffer.dtype)
+    fill(reducer, Value(identity) if init is None else init)
 
 
-def reducer_update(element: Element, value: object) -> None:
+def reducer_update(target: Element, value: object) -> None:
     """Contribute a value to one element of a reducer."""
-    element = point("T.reducer_update", element)
+    element = point("T.reducer_update", target)
     element.store(binary(_reducer_op("T.reducer_update", element), element, element.dtype(value)))
 
 
-def finalize_reducer(r: WholeBuffer, dst: Operand | None = None, batch: int = 1) -> None:
+def finalize_reducer(
+    reducer: WholeBuffer, dst: Operand | None = None, batch: int = 1, annotations: object = None
+) -> None:
     """End a reduction. The result is then in `dst`, or without one in the reducer itself."""
-    _reducer_op("T.finalize_reducer", r)
+    _reducer_op("T.finalize_reducer", reducer)
     if dst is not None:
-        copy(r, dst)
+        copy(reducer, dst)

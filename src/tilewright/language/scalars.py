@@ -17,14 +17,14 @@ from tilewright.frontend.dtypes import element_type, is_dtype
 from tilewright.frontend.values import Value, as_boolean, as_value, binary, convert, is_scalar
 from tilewright.frontend.vectors import lanes_of, reinterpreted
 from tilewright.ir import build
-from tilewright.ir.dtypes import FLOAT8_E8M0FNU, INT32
+from tilewright.ir.dtypes import FLOAT8_E8M0FNU, INT32, UINT32
 from tilewright.ir.expressions import Const
 from tilewright.ir.operators import Op
 from tilewright.language.rounding import converted
 
 
-def _on_integers(op: Op, in_python: Callable[[int, int], int], doc: str) -> Callable[[Any, Any], Any]:
-    def function(a: Any, b: Any) -> Any:
+def _on_integers(op: Op, in_python: Callable[[int, int], int], doc: str) -> Callable[..., Any]:
+    def function(a: Any, b: Any, span: object = None) -> Any:
         in_host = isinstance(a, Integral) and isinstance(b, Integral) and (b != 0 or op in (Op.MIN, Op.MAX))
         return in_python(int(a), int(b)) if in_host else binary(op, a, b)
 
@@ -44,30 +44,40 @@ truncdiv = _on_integers(Op.TRUNCDIV, _truncated, "The quotient, rounded towards 
 truncmod = _on_integers(Op.TRUNCMOD, lambda a, b: a - b * _truncated(a, b), "The remainder, with the dividend's sign.")
 
 
-def ceildiv(a: Any, b: Any) -> Any:
+def ceildiv(lhs: Any, rhs: Any, span: object = None) -> Any:
     """The quotient, rounded towards plus infinity, whatever the signs."""
-    if not isinstance(a, Value) and not isinstance(b, Value):
-        if not (isinstance(a, Integral) and isinstance(b, Integral)) or b == 0:
-            raise CompileError(f"T.ceildiv takes integers and a divisor that is not zero; got {a!r} and {b!r}")
-        return -(-int(a) // int(b))
-    dividend, divisor = as_value(a), as_value(b)
+    if not isinstance(lhs, Value) and not isinstance(rhs, Value):
+        if not (isinstance(lhs, Integral) and isinstance(rhs, Integral)) or rhs == 0:
+            raise CompileError(f"T.ceildiv takes integers and a divisor that is not zero; got {lhs!r} and {rhs!r}")
+        return -(-int(lhs) // int(rhs))
+    dividend, divisor = as_value(lhs), as_value(rhs)
     if dividend.is_index and divisor.is_index and isinstance(divisor.wide, Const) and divisor.wide.value > 0:
         return (dividend + (divisor - 1)) // divisor
-    quotient = floordiv(a, b)
-    return quotient + if_then_else(floormod(a, b) != 0, quotient.dtype(1), quotient.dtype(0))
+    quotient = floordiv(lhs, rhs)
+    return quotient + if_then_else(floormod(lhs, rhs) != 0, quotient.dtype(1), quotient.dtype(0))
 
 
-def clamp(x: object, lo: object, hi: object) -> Any:
-    """`min(max(x, lo), hi)`."""
-    return min(max(x, lo), hi)
+def align_up(x: Any, y: Any) -> Any:
+    """The least multiple of y that is not below x."""
+    return ceildiv(x, y) * y
 
 
-def if_then_else(cond: object, t: object, f: object) -> Value:
+def clamp(dst: object, min_val: object, max_val: object) -> Any:
+    """`min(max(dst, min_val), max_val)`."""
+    return min(max(dst, min_val), max_val)
+
+
+def clamp_symmetric(x: object, limit: object) -> Any:
+    """`T.clamp(x, -limit, limit)`."""
+    return clamp(x, -as_value(limit), limit)
+
+
+def if_then_else(cond: object, t: object, f: object, span: object = None) -> Value:
     """`t` where the boolean `cond` holds and `f` elsewhere, in their common type."""
     return values.select(as_boolean(cond, "T.if_then_else's condition"), t, f)
 
 
-def infinity(dtype: object) -> Value:
+def infinity(dtype: object, span: object = None) -> Value:
     """Plus infinity. Of the 8-bit floats, only float8_e5m2 has one."""
     if not element_type(dtype).has_infinity:
         raise CompileError(f"{dtype} has no infinity", "Use T.max_value.")
@@ -84,12 +94,12 @@ def _finite_limit(dtype: object, end: int) -> Value:
     return convert((-kind.format.largest, kind.format.largest)[end] if kind.format else kind.limits[end], kind)
 
 
-def max_value(dtype: object) -> Value:
+def max_value(dtype: object, span: object = None) -> Value:
     """The highest finite value of a type."""
     return _finite_limit(dtype, 1)
 
 
-def min_value(dtype: object) -> Value:
+def min_value(dtype: object, span: object = None) -> Value:
     """The lowest finite value of a type."""
     return convert(0, FLOAT8_E8M0FNU) if Dtype(dtype) == "float8_e8m0fnu" else _finite_limit(dtype, 0)
 
@@ -117,30 +127,30 @@ def Cast(dtype: object, value: object, annotations: Mapping[str, Any] | None = N
     return cast(value, dtype, **(annotations or {}))
 
 
-def reinterpret(value: object, dtype: object) -> Any:
+def reinterpret(value: object, dtype: object, span: object = None) -> Any:
     """The same bits as another type of the same width. The arguments may come in either order."""
     if is_dtype(value) or is_scalar(dtype):
         value, dtype = dtype, value
     return reinterpreted(value, Dtype(dtype))
 
 
-def Select(cond: object, t: object, f: object) -> Value:
+def Select(condition: object, true_value: object, false_value: object, span: object = None) -> Value:
     """`if_then_else`, which may evaluate both sides."""
-    return if_then_else(cond, t, f)
+    return if_then_else(condition, true_value, false_value)
 
 
-def _logical(op: Op) -> Callable[[object, object], Value]:
-    def function(a: object, b: object) -> Value:
+def _logical(op: Op) -> Callable[..., Value]:
+    def function(a: object, b: object, span: object = None) -> Value:
         """The connective of two booleans. Both are evaluated."""
         return Value(build.apply(op, *(as_boolean(side, f"an operand of {op}") for side in (a, b))))
 
     return function
 
 
-def _bitwise(op: Op) -> Callable[[object, object], Value]:
-    def function(a: object, b: object) -> Value:
+def _bitwise(op: Op) -> Callable[..., Value]:
+    def function(x: object, y: object, span: object = None) -> Value:
         """As Python's operator on integers. A Python integer takes the other operand's type."""
-        return binary(op, a, b)
+        return binary(op, x, y)
 
     return function
 
@@ -149,12 +159,12 @@ And, Or = _logical(Op.AND), _logical(Op.OR)
 bitwise_and, bitwise_or, bitwise_xor, shift_left, shift_right = map(_bitwise, (Op.AND, Op.OR, Op.XOR, Op.SHL, Op.SHR))
 
 
-def Not(a: object) -> Value:
+def Not(a: object, span: object = None) -> Value:
     """`not a`, for a boolean."""
     return Value(build.negate(as_boolean(a, "the operand of T.Not")))
 
 
-def bitwise_not(x: object) -> Value:
+def bitwise_not(x: object, span: object = None) -> Value:
     """`~x`."""
     return ~as_value(x)
 
@@ -174,6 +184,28 @@ def popcount(x: object) -> Value:
 def clz(x: object) -> Value:
     """The number of leading zero bits, as an int32."""
     return convert(_counting_bits(Op.CLZ, x), INT32)
+
+
+def first_set(value: object) -> Any:
+    """The place of the lowest bit that is set, counted from 1, or 0 where none is."""
+    x = as_value(value)
+    return x.dtype.bits - clz(x & -x)
+
+
+def nth_set(mask: object, base: object, offset: object) -> Value:
+    """The place of a set bit of a uint32: the `offset`-th from `base` upwards, or downwards if that is negative.
+
+    The bit at `base` counts, and an `offset` of 0 asks for it alone. Where there is no such bit, all bits are set.
+    """
+    bits, start, steps = convert(mask, UINT32), convert(base, UINT32), convert(offset, INT32)
+    upwards, downwards = bits >> start << start, bits & (convert(2, UINT32) << start) - convert(1, UINT32)
+    candidates = if_then_else(steps > 0, upwards, if_then_else(steps < 0, downwards, upwards & downwards))
+    rank = if_then_else(steps < 0, convert(popcount(candidates), INT32) + steps, max(steps - 1, 0))  # From the lowest.
+    place = convert(0, UINT32)
+    for size in (16, 8, 4, 2, 1):  # The highest place that has at most `rank` candidates below it.
+        further = place | size
+        place = if_then_else(popcount(candidates & ~(convert(-1, UINT32) << further)) <= rank, further, place)
+    return if_then_else((rank >= 0) & (rank < popcount(candidates)), place, convert(-1, UINT32))
 
 
 def index_to_coordinates(index: Any, shape: Sequence[Any]) -> list[Any]:

@@ -32,11 +32,12 @@ from tilewright.frontend.values import (
     select,
 )
 from tilewright.ir import build
-from tilewright.ir.dtypes import BOOL, INT32, UINT32
+from tilewright.ir.dtypes import BOOL, INT32, UINT32, UINT64
 from tilewright.ir.expressions import Apply, Var
 from tilewright.ir.operators import Op
 from tilewright.ir.statements import WARP, Barrier, Exit, Shuffle, ThreadReduce
 from tilewright.language.loops import get_block_binding
+from tilewright.language.roles import sync_threads
 
 ALL_LANES = 0xFFFFFFFF
 
@@ -79,6 +80,11 @@ def get_lane_idx(warp_size: int | None = None) -> Any:
 def get_warp_idx(warp_size: int | None = None) -> Any:
     """The number of this thread's warp in the block."""
     return binary(Op.FLOORDIV, _thread(), warp_size or WARP)
+
+
+def get_warp_group_idx(warp_size: int | None = None, warps_per_group: int | None = None) -> Any:
+    """The number of this thread's warpgroup, of four warps, in the block."""
+    return binary(Op.FLOORDIV, get_warp_idx(warp_size), warps_per_group or 4)
 
 
 def thread_binding(start: Any, stop: Any = None, thread: Any = None, *, annotations: object = None) -> Loop:
@@ -134,7 +140,7 @@ def sync_grid() -> None:
     tracer().emit(Barrier("grid"))
 
 
-def thread_return() -> None:
+def thread_return(span: object = None) -> None:
     """End this thread."""
     tracer().emit(Exit())
 
@@ -184,15 +190,20 @@ shfl_down, shfl_up = _relative(partial(binary, Op.ADD)), _relative(partial(binar
 shfl_xor = _relative(partial(binary, Op.XOR), reach_back=True)
 
 
+def tvm_warp_shuffle(mask: object, value: object, warp_id: object, width: int, warp_size: int) -> Value:
+    """An older spelling of `T.shfl_sync`."""
+    return shfl_sync(value, warp_id, width)
+
+
 def _mask_first(shuffle: Callable[..., Value]) -> Callable[..., Value]:
-    def function(mask: object, value: object, lane: object, width: int, warp_size: int) -> Value:
+    def function(mask: object, value: object, offset: object, width: int, warp_size: int) -> Value:
         """An older spelling of a shuffle."""
-        return shuffle(value, lane, width)
+        return shuffle(value, offset, width)
 
     return function
 
 
-tvm_warp_shuffle, tvm_warp_shuffle_up, tvm_warp_shuffle_down = map(_mask_first, (shfl_sync, shfl_up, shfl_down))
+tvm_warp_shuffle_up, tvm_warp_shuffle_down = map(_mask_first, (shfl_up, shfl_down))
 
 
 def _over_threads(op: Op, value: object, width: int = WARP, stride: int = 1) -> Value:
@@ -224,9 +235,24 @@ warp_reduce_sum, warp_reduce_max, warp_reduce_min, warp_reduce_bitand, warp_redu
 
 
 def ballot_sync(predicate: object, mask: Any = ALL_LANES) -> Any:
-    """A uint32 with the bit of each lane in `mask` whose predicate holds."""
+    """A uint64 with the bit of each lane in `mask` whose predicate holds."""
     bit = convert(Value(as_condition(predicate)), UINT32) << convert(get_lane_idx(), UINT32)
-    return _over_threads(Op.OR, bit) & convert(mask, UINT32)
+    return convert(_over_threads(Op.OR, bit) & convert(mask, UINT32), UINT64)
+
+
+def ballot(predicate: object) -> Any:
+    """`T.ballot_sync` of all lanes."""
+    return ballot_sync(predicate)
+
+
+def activemask() -> Any:
+    """A uint64 with the bit of each lane that gets here."""
+    return ballot_sync(True)
+
+
+def tvm_warp_activemask() -> Value:
+    """`T.activemask`, as a uint32."""
+    return convert(activemask(), UINT32)
 
 
 def any_sync(predicate: object, mask: Any = ALL_LANES) -> Any:
@@ -237,6 +263,36 @@ def any_sync(predicate: object, mask: Any = ALL_LANES) -> Any:
 def all_sync(predicate: object, mask: Any = ALL_LANES) -> Any:
     """Whether the predicate holds in every lane of `mask`."""
     return ballot_sync(Value(build.negate(as_condition(predicate))), mask) == 0
+
+
+def syncthreads_count(predicate: object) -> Value:
+    """`T.sync_threads`, which gives each thread the number of them whose predicate holds."""
+    vote = Value(as_condition(predicate))
+    sync_threads()
+    return _over_threads(Op.ADD, vote, math.prod(current_grid().threads))
+
+
+def syncthreads_or(predicate: object) -> Any:
+    """`T.sync_threads`, which tells each thread whether the predicate holds in any."""
+    return syncthreads_count(predicate) != 0
+
+
+def syncthreads_and(predicate: object) -> Any:
+    """`T.sync_threads`, which tells each thread whether the predicate holds in all."""
+    return syncthreads_count(Value(build.negate(as_condition(predicate)))) == 0
+
+
+def tvm_storage_sync(storage_scope: str) -> None:
+    """An older spelling of the barrier of a "warp", of a block's "shared" memory, or of the "global" grid."""
+    barriers: dict[str, Callable[[], None]] = {
+        "warp": sync_warp,
+        "shared": sync_threads,
+        "shared.dyn": sync_threads,
+        "global": sync_grid,
+    }
+    if storage_scope not in list(barriers):
+        raise CompileError(f"T.tvm_storage_sync takes one of {', '.join(barriers)}, not {storage_scope!r}")
+    barriers[storage_scope]()
 
 
 @dataclass

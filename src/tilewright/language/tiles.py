@@ -121,7 +121,7 @@ def _shift(src: Operand, dst: Operand, source: Region, target: Region) -> None:
         _move_element(src, dst, source, target, position(counts))
 
 
-def transpose(src: Operand, dst: Operand) -> None:
+def transpose(src: Operand, dst: Operand, annotations: object = None) -> None:
     """Copy, exchanging the last two axes."""
     source, target = (region("T.transpose", side, takes_steps=True) for side in (src, dst))
     rank = len(source.shape)
@@ -130,7 +130,7 @@ def transpose(src: Operand, dst: Operand) -> None:
     move(src, dst, source, target)
 
 
-def fill(buffer: Operand, value: object) -> None:
+def fill(buffer: Operand, value: object, annotations: object = None) -> None:
     """Set every element of a buffer or slice."""
     target = squeezed(region("T.fill", buffer, takes_steps=True))
     tracer().settle()
@@ -140,7 +140,7 @@ def fill(buffer: Operand, value: object) -> None:
         return buffer.whole.store(indices_in(buffer, target, position), value)
 
 
-def clear(buffer: Operand) -> None:
+def clear(buffer: Operand, annotations: object = None) -> None:
     """Set every element of a buffer or slice to zero."""
     fill(buffer, 0)
 
@@ -151,6 +151,15 @@ class GemmWarpPolicy(IntEnum):
     Square = 0
     FullRow = 1
     FullCol = 2
+
+    def is_square(self) -> bool:
+        return self is GemmWarpPolicy.Square
+
+    def is_full_row(self) -> bool:
+        return self is GemmWarpPolicy.FullRow
+
+    def is_full_col(self) -> bool:
+        return self is GemmWarpPolicy.FullCol
 
 
 def gemm(
@@ -223,6 +232,7 @@ def im2col(
     dilation: Any,
     pad: Any,
     eviction_policy: object = None,
+    annotations: object = None,
 ) -> None:
     """Fill a tile of a convolution's patch matrix from an NHWC image. The steps count tiles."""
     if [len(operand.shape) for operand in (img, col) if isinstance(operand, WholeBuffer)] != [4, 2]:

@@ -13,10 +13,6 @@ _FP8_FORMATS = {"e4m3": ("float8_e4m3fn", "float8_e4m3fnuz"), "e5m2": ("float8_e
 _NEGATIVE_ZERO = 0x80
 
 
-def get_tvm_dtype(value: object) -> Dtype:
-    return Dtype(value)
-
-
 def map_torch_type(intype: object) -> Any:
     return Dtype(intype).as_torch()
 
@@ -42,22 +38,6 @@ def is_float8_dtype(dtype: object) -> bool:
 def fp8_remove_negative_zeros_(tensor: Any) -> None:
     bits = tensor.view(Dtype("uint8").as_torch())
     bits[(bits == _NEGATIVE_ZERO) & (tensor.float() == 0)] = 0
-
-
-def is_float4(value: object) -> bool:
-    return Dtype(value).is_float4()
-
-
-def is_float4_e2m1fn(value: object) -> bool:
-    return Dtype(value).is_float4_e2m1fn()
-
-
-def is_float4_e2m1_unpacked(value: object) -> bool:
-    return Dtype(value).is_float4_e2m1_unpacked()
-
-
-def is_f8f6f4_family(value: object) -> bool:
-    return Dtype(value).startswith(("float8", "float6", "float4"))
 
 
 GROUP_CONFIG = {Dtype("float32"): (1, 2)} | {

@@ -7,7 +7,8 @@ import tempfile
 from typing import Any
 
 from tilewright import config
-from tilewright.compat.refusals import Refusal, is_special
+from tilewright.compat.refusals import Refusal
+from tilewright.language.refusals import is_special
 from tilewright.runtime.cache import disk
 
 

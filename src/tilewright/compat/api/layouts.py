@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from tilewright.compat.refusals import Refusal, is_special
+from tilewright.compat.refusals import Refusal
+from tilewright.language.refusals import is_special
 
 _DERIVATIONS = ("condense_rep_var", "expand", "repeat", "replicate", "reshape")
 

@@ -11,16 +11,11 @@ from tilewright.frontend.values import Value, convert, select
 from tilewright.frontend.vectors import lanes_of, reinterpreted
 from tilewright.ir.dtypes import INT32, INT64, UINT32, UINT64
 from tilewright.language.cuda.declarations import Builtin
-from tilewright.language.scalars import clz, max, min, popcount
+from tilewright.language.scalars import clz, first_set, max, min, nth_set, popcount
 
 
 def _count_ones(x: Value) -> Value:
     return convert(popcount(x), INT32)
-
-
-def _first_set(x: Value) -> Any:
-    """Counted from 1, or 0 where no bit is set."""
-    return x.dtype.bits - clz(x & -x)
 
 
 def _reversed_bits(x: Any) -> Any:
@@ -95,9 +90,10 @@ _WORDS = "uint32 uint32 uint32"
 BUILTINS = {
     **{
         f"__{name}{suffix}": Builtin(kind, function)
-        for name, function in {"popc": _count_ones, "clz": clz, "ffs": _first_set, "brev": _reversed_bits}.items()
+        for name, function in {"popc": _count_ones, "clz": clz, "ffs": first_set, "brev": _reversed_bits}.items()
         for suffix, kind in {"": "uint32", "ll": "uint64"}.items()
     },
+    "__fns": Builtin("uint32 uint32 int32", nth_set),
     "__byte_perm": Builtin(_WORDS, _permuted_bytes),
     "__mulhi": Builtin("int32 int32", _high_product),
     "__umulhi": Builtin("uint32 uint32", _high_product),
