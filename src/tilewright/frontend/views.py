@@ -45,6 +45,7 @@ def view(src: WholeBuffer, shape: object = None, dtype: object = None, strides: 
     kind = src.dtype if dtype is None else Dtype(dtype)
     extents = src.box.shape if shape is None else as_extents(shape, "a view's shape")
     _check_shape(src, extents)
+    result = _row_major(src, extents, kind)
     same_size = simplify(build.equal(build.product([*extents, kind.width]), _bits(src)), tracer().annotations.facts)
     rule = f"a view ({format_shape(extents)} of {kind}) must have as many bits as {src!r} of {src.dtype}"
     if same_size is build.FALSE:
@@ -53,7 +54,7 @@ def view(src: WholeBuffer, shape: object = None, dtype: object = None, strides: 
         tracer().emit(check := Assert(same_size, rule, location=tracer().here()))
         tracer().view_checks[check] = src.buffer.memory
     if strides is None or as_extents(strides, "a view's strides") == build.row_major_strides(extents):
-        return _row_major(src, extents, kind)
+        return result
     return part_of(src, tuple(map(Value, extents)), kind, strides)
 
 

@@ -156,7 +156,9 @@ class JITFunction:
     def _bind_with_sizes(
         self, args: tuple[object, ...], keywords: dict[str, Any], *, partial: bool = True
     ) -> tuple[dict[str, Any], dict[str, int]]:
-        names = [name for name in keywords if self._eager.is_kernel and name not in self._source.signature.parameters]
+        parameters = self._source.signature.parameters
+        takes_any = not partial and any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+        names = [name for name in keywords if self._eager.is_kernel and not takes_any and name not in parameters]
         sizes = {name: keywords.pop(name) for name in names}
         for name in (name for name, size in sizes.items() if not isinstance(size, Integral) or size < 0):
             raise self._error(f"`{name}`: expected a size, got {sizes[name]!r}")
