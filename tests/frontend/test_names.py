@@ -352,3 +352,18 @@ def test_a_harmless_reuse_does_not_hide_a_later_one_that_carries():
                         x = j
                         A[j] = x
                     x = A[1]  # here
+
+
+def test_a_python_value_outlives_a_branch_where_it_is_the_same_on_every_path(run):
+    @T.prim_func
+    def kernel(A: Integers, Out: Integers):
+        with T.Kernel(1):
+            if A[0] > 0:
+                half, step = 4, 2
+                Out[0] = half
+            else:
+                step = 2
+                Out[0] = -half
+            Out[1] = half + step
+
+    assert run(kernel, np.zeros(8, np.int32))[:2].tolist() == [-4, 6]

@@ -127,3 +127,16 @@ def test_a_tensor_that_is_only_viewed_may_be_none(run):
             T.copy(X, Out)
 
     assert_same(run(kernel, noise(4), None), noise(4))
+
+
+def test_an_iteration_may_have_a_fragment_and_a_variable_may_have_four_bits(run):
+    @T.prim_func
+    def kernel(X: T.Tensor(40), Out: T.Tensor(40)):
+        with T.Kernel(threads=32):
+            for i in T.Parallel(40):
+                own, code = T.alloc_fragment(2, "float32"), T.alloc_var(T.float4_e2m1fn)
+                own[0], own[1], code = X[i], -X[i], X[i] * 1.1
+                Out[i] = own[i % 2] + code * 10
+
+    x = whole(40)
+    assert_same(run(kernel, x), x * np.resize([11, 9], 40).astype("f"))

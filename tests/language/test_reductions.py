@@ -204,3 +204,15 @@ def test_running_maxima_of_zeros_and_infinities(run, dtype):
     started = np.where(np.isnan(x.astype(float)), -np.inf, x.astype(float))
     expected = np.stack([extreme("max", started[:, : n + 1], 1) for n in range(40)], 1)
     assert_same_signs(run(kernel, x), expected.astype(dtype))
+
+
+def test_a_scan_may_write_to_a_tensor(run):
+    @T.prim_func
+    def kernel(X: T.Tensor((4, 8)), Out: T.Tensor((2, 4, 8))):
+        with T.Kernel():
+            tile = T.alloc_fragment((4, 8), "float32")
+            T.copy(X, tile)
+            T.cumsum(tile, Out[1, :, :], dim=1)
+
+    x = whole((4, 8))
+    assert_same(run(kernel, x), [0 * x, x.cumsum(1)])

@@ -376,3 +376,17 @@ def test_finding_set_bits(run):
     first = [(mask & -mask).bit_length() for mask in masks.tolist()]
     expected = [[nth(*pair, n) for pair in zip(masks.tolist(), bases.tolist(), strict=True)] for n in offsets]
     assert found.tolist() == [*expected, first, [place and place + 9 for place in first]]
+
+
+def test_a_mask_may_be_written_as_a_negative_literal(run):
+    a = np.array([0, 0x1234, 0xFFFFFFFF], np.uint32)
+    found = formulas_of(run, [lambda a, b: a & ~0xFFF, lambda a, b: T.uint8(a) ^ ~0x8F], a, a, "uint32")
+    assert found.tolist() == [[0, 0x1000, 0xFFFFF000], [0x70, 0x44, 0x8F]]
+
+
+def test_host_code_may_compare_a_dynamic_size_and_read_a_quotient_as_a_constant():
+    n, m = T.dynamic("n m")
+    assert [n, 4] == [T.dynamic("n"), 4] and n != m and n not in (1, 128)
+    assert (T.ceildiv(100, 16).value, T.max(3, 4).dtype, float(T.min(3, 4).astype("float32"))) == (7, "int32", 3)
+    with pytest.raises(tw.CompileError, match="known only at run time"):
+        bool(n < 128)

@@ -11,7 +11,7 @@ from tilewright.errors import CompileError
 from tilewright.frontend.dtypes import dtype
 from tilewright.frontend.dtypes import dtype as _dtype
 from tilewright.frontend.tracer import tracer
-from tilewright.frontend.values import Value, as_index, as_static_int, binary, describe, is_scalar
+from tilewright.frontend.values import StaticInt, Value, as_index, as_static_int, binary, describe, is_scalar
 from tilewright.ir import build
 from tilewright.ir.affine import Affine
 from tilewright.ir.dtypes import INT32, INT64
@@ -368,15 +368,6 @@ def _sized(shape: tuple[Expr, ...]) -> str:
     return format_shape(shape) + "-element" * (len(shape) == 1)
 
 
-class StaticSize(int):
-    """A constant extent: a Python integer, with the members of a run-time one."""
-
-    dtype, value = dtype("int32"), property(int)
-
-    def astype(self, dtype: object, span: object = None) -> Any:
-        return _dtype(dtype)(self)
-
-
 def _index_value(index: Expr) -> int | Value:
     return size_value(index) if isinstance(index, Const) else Value.index(index)
 
@@ -384,6 +375,6 @@ def _index_value(index: Expr) -> int | Value:
 def size_value(size: Expr) -> int | Value:
     """A buffer's extent as the user sees it."""
     if isinstance(size, Const):
-        return StaticSize(size.value)
+        return StaticInt(size.value)
     narrow = all(var.limits and var.limits[1] <= INT32.limits[1] for var in size.variables)
     return Value.index(size, INT32 if narrow else INT64)

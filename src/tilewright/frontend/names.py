@@ -178,11 +178,14 @@ class Names:
             old.value = value
         else:
             # A Python value outlives its scope, unless which value the name has would depend on the run.
-            changes = old is not None and scope.kind != "launch" and (old.scope is not scope or old.expires)
+            changes = (
+                old is not None
+                and scope.kind != "launch"
+                and (old.expires or (old.scope is not scope and not is_same(old.value, value)))
+            )
             is_run_time = isinstance(value, _RUN_TIME)
-            is_conditional = scope.kind in ("branch", "lazy")
             previous = old.previous if old and old.scope is scope else old
-            self._bindings[name] = _Binding(value, scope, changes or is_run_time or is_conditional, previous)
+            self._bindings[name] = _Binding(value, scope, changes or is_run_time, previous)
         return value
 
     def container(self, target: Any) -> Any:

@@ -21,7 +21,7 @@ from tilewright.frontend.dtypes import dtype as _dtype
 from tilewright.frontend.tracer import is_tracing, tracer
 from tilewright.ir import build
 from tilewright.ir.dtypes import BOOL, BY_NAME, FLOAT16, FLOAT32, FLOAT64, INDEX, INT32, INT64, UINT64, DType
-from tilewright.ir.expressions import MAX_EXPRESSION_DEPTH, MAX_EXPRESSION_SIZE, Const, Expr, Var
+from tilewright.ir.expressions import MAX_EXPRESSION_DEPTH, MAX_EXPRESSION_SIZE, Apply, Const, Expr, Var
 from tilewright.ir.operators import COMPARISONS, Op
 
 _RING = (Op.ADD, Op.SUB, Op.MUL)
@@ -108,6 +108,9 @@ class Value:
         return known.value
 
     def __bool__(self) -> bool:
+        match self.expr:
+            case Apply(op=Op.EQ | Op.NE as op) if _is_size(self) and not is_tracing():
+                return op is Op.NE  # To a factory, a dynamic size equals only itself, so it takes its general path.
         return bool(
             self._constant("Branch with `if`, `and` and `or` in a kernel or @T.macro; elsewhere use T.if_then_else.")
         )
@@ -170,6 +173,15 @@ class Value:
 
     def __rpow__(self, base: object) -> Value:
         return power(base, self)
+
+
+class StaticInt(int):
+    """A constant extent or quotient: a Python integer, with the members of a run-time one."""
+
+    dtype, value = dtype("int32"), property(int)
+
+    def astype(self, dtype: object, span: object = None) -> Any:
+        return _dtype(dtype)(self)
 
 
 class PackedVector(Value):
@@ -348,7 +360,10 @@ def _operand_type(op: Op, a: object, b: object) -> DType:
         own = as_value(other).expr.dtype
         if own.is_integer:
             assert isinstance(literal, Integral)
-            if not own.limits[0] <= int(literal) <= own.limits[1]:
+            lowest = (
+                own.limits[0] if op in (Op.SHL, Op.SHR) else -(1 << own.bits - (own.kind == "int"))
+            )  # As in `x & ~15`.
+            if not lowest <= int(literal) <= own.limits[1]:
                 raise CompileError(
                     f"the literal {literal} does not fit the other operand's {own}", "Cast that operand."
                 )
@@ -384,6 +399,8 @@ def _binary(op: Op, a: object, b: object) -> Value:
     if op is Op.SHR and isinstance(a, _NarrowShift):  # `(x << 4) >> n` drops the top bits, whatever the type of `n`.
         a = Value(a.expr)
     left, right = convert(_beside(a, b), common), convert(_beside(b, a), common)
+    if op in (Op.EQ, Op.NE) and common.is_integer and (left.expr, left.wide) == (right.expr, right.wide):
+        return Value(Const(op is Op.EQ, BOOL))
     if op is Op.SHL and common.bits < 32:
         return _NarrowShift(left.expr, right.expr)
     if common is FLOAT32 and op in _ON_LITERALS and _is_from_literals(a) and _is_from_literals(b):

@@ -8,7 +8,6 @@ from collections.abc import Mapping
 from tilewright.errors import CompileError
 from tilewright.frontend.buffers import Variable, WholeBuffer
 from tilewright.frontend.dtypes import dtype as Dtype
-from tilewright.frontend.dtypes import element_type
 from tilewright.frontend.limits import MAX_TILE_BYTES
 from tilewright.frontend.loops import current_grid
 from tilewright.frontend.packed import new_buffer, stored_throughout
@@ -30,6 +29,8 @@ def allocate(shape: object, dtype: object, scope: object) -> WholeBuffer:
     if scope not in list(_SPACES):
         raise CompileError(f"a tile's `scope` is one of {', '.join(map(str, _SPACES))}, not {describe(scope)}")
     space = _SPACES[scope]
+    if space == "fragment" and tracer().inside("parallel"):  # It belongs to one iteration, and so to one thread.
+        space = "local"
     tile = new_buffer(space, as_extents(shape, "a tile's shape"), Dtype(dtype), space)
     buffer = tile.buffer
     if buffer.static_size is None:
@@ -40,7 +41,9 @@ def allocate(shape: object, dtype: object, scope: object) -> WholeBuffer:
     if buffer.static_size == 0:
         raise CompileError(f"a tile cannot be empty, as one of {format_shape(buffer.shape)} would be")
     if tracer().inside("parallel") and space != "local":
-        raise CompileError("a tile belongs to the block, and cannot be allocated inside T.Parallel", "Move it above.")
+        raise CompileError(
+            "a shared tile belongs to the block, and cannot be allocated inside T.Parallel", "Move it above."
+        )
     tracer().emit(Alloc(tracer().unnamed(buffer)))
     grid = current_grid()
     grid.tile_bytes += buffer.static_size * buffer.dtype.bytes * (math.prod(grid.threads) if space == "local" else 1)
@@ -70,7 +73,7 @@ def alloc_local(shape: object, dtype: object, scope: str = "local") -> WholeBuff
 def alloc_var(dtype: object, init: object = None, scope: str = "local.var") -> Variable:
     """A mutable scalar, one per thread: assigning to its name stores. It starts at `init`, or zero."""
     kind = Dtype(dtype)
-    buffer = tracer().unnamed(Buffer("var", (), kind.storage if kind.width > 4 else element_type(kind), "var"))
+    buffer = tracer().unnamed(Buffer("var", (), kind(0).expr.dtype if kind.width == 4 else kind.storage, "var"))
     tracer().emit(Alloc(buffer))
     variable = Variable(WholeBuffer(buffer, kind), ())
     variable.store(0 if init is None or (isinstance(init, str) and init.startswith("local")) else init)

@@ -142,6 +142,10 @@ def reduce_abssum(buffer: Operand, out: Operand, dim: int = -1, batch: int = 1, 
 
 def _scan(name: str, op: Op, src: Operand, dst: Operand | None, dim: int, reverse: bool) -> None:
     dst = src if dst is None else dst
+    if isinstance(dst, Operand) and dst.whole.buffer.space == "global":
+        staged = alloc_fragment(tuple(map(Value, tile_region(name, src).extents)), dst.whole.dtype)
+        _scan(name, op, src, staged, _axis_last(name, tile_region(name, src), dim).axes[-1], reverse)
+        return copy(staged, dst)
     given, result = tile_region(name, src), tile_region(name, dst)
     if given.extents != result.extents or is_per_thread(src, dst):
         raise CompileError(
@@ -149,7 +153,7 @@ def _scan(name: str, op: Op, src: Operand, dst: Operand | None, dim: int, revers
         )
     source = _axis_last(name, given, dim)
     target = replace(result, axes=source.axes, shape=source.shape)
-    tracer().emit(Scan(_for_types(name, op, src.whole.dtype, dst.whole.dtype), source, target, bool(reverse)))
+    return tracer().emit(Scan(_for_types(name, op, src.whole.dtype, dst.whole.dtype), source, target, bool(reverse)))
 
 
 def cumsum(

@@ -14,7 +14,7 @@ from tilewright.errors import ArgumentError, CompileError
 from tilewright.frontend import values
 from tilewright.frontend.dtypes import dtype as Dtype
 from tilewright.frontend.dtypes import element_type, is_dtype
-from tilewright.frontend.values import Value, as_boolean, as_value, binary, convert, is_scalar
+from tilewright.frontend.values import StaticInt, Value, as_boolean, as_value, binary, convert, is_scalar
 from tilewright.frontend.vectors import lanes_of, reinterpreted
 from tilewright.ir import build
 from tilewright.ir.dtypes import FLOAT8_E8M0FNU, INT32, UINT32
@@ -26,7 +26,7 @@ from tilewright.language.rounding import converted
 def _on_integers(op: Op, in_python: Callable[[int, int], int], doc: str) -> Callable[..., Any]:
     def function(a: Any, b: Any, span: object = None) -> Any:
         in_host = isinstance(a, Integral) and isinstance(b, Integral) and (b != 0 or op in (Op.MIN, Op.MAX))
-        return in_python(int(a), int(b)) if in_host else binary(op, a, b)
+        return StaticInt(in_python(int(a), int(b))) if in_host else binary(op, a, b)
 
     function.__doc__ = doc
     return function
@@ -49,7 +49,7 @@ def ceildiv(lhs: Any, rhs: Any, span: object = None) -> Any:
     if not isinstance(lhs, Value) and not isinstance(rhs, Value):
         if not (isinstance(lhs, Integral) and isinstance(rhs, Integral)) or rhs == 0:
             raise CompileError(f"T.ceildiv takes integers and a divisor that is not zero; got {lhs!r} and {rhs!r}")
-        return -(-int(lhs) // int(rhs))
+        return StaticInt(-(-int(lhs) // int(rhs)))
     dividend, divisor = as_value(lhs), as_value(rhs)
     if dividend.is_index and divisor.is_index and isinstance(divisor.wide, Const) and divisor.wide.value > 0:
         return (dividend + (divisor - 1)) // divisor
