@@ -9,15 +9,21 @@ from kernels import matmul
 
 import tilewright as tw
 import tilewright.language as T
-from tilewright.ir import expressions, statements
+from tilewright.ir import concurrency, expressions, statements
 from tilewright.ir.encoding import KINDS, decode, encode
 
 
 def test_every_node_of_a_traced_program_has_a_stored_name():
     abstract = {expressions.Expr, statements.Stmt, statements.Binding, statements.TileOp}
-    abstract |= {statements.Declaration, statements.Update, statements.Group}
-    lowered = "Async DistributedLoop Pipeline PipelinePart Prefetch Producer Unordered Wait"
-    defined = [thing for module in (expressions, statements) for thing in vars(module).values()]
+    abstract |= {
+        statements.Declaration,
+        statements.Update,
+        statements.Group,
+        concurrency.Synchronization,
+        concurrency.MBarrierOp,
+    }
+    lowered = "DistributedLoop Pipeline PipelinePart Prefetch Producer Unordered Yield"
+    defined = [thing for module in (expressions, statements, concurrency) for thing in vars(module).values()]
     nodes = {kind for kind in defined if isinstance(kind, type) and issubclass(kind, tuple(abstract))}
     assert sorted(kind.__name__ for kind in nodes - abstract - set(KINDS.values())) == lowered.split()
 

@@ -101,7 +101,7 @@ def test_a_ragged_matmul_with_run_time_sizes():
 def test_the_interpreter_catches_a_missing_or_short_wait(change):
     function = check(looped(plain), *calls(5), native=False).function
     body = rewrite_statements(function.body, lambda stmt: change(stmt) if isinstance(stmt, Wait) else [stmt])
-    with pytest.raises(tw.KernelError, match="a is read while a copy into it is in flight"):
+    with pytest.raises(tw.KernelError, match=r"(?s)race on a.*used before its load is awaited"):
         outcome(interpreted(replace(function, body=body)), *calls(5))
 
 

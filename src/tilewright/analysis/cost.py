@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from tilewright.analysis.accesses import extreme
 from tilewright.analysis.facts import Facts, walk_with_facts
+from tilewright.analysis.roles import as_sequential
 from tilewright.analysis.simplify import simplify, simplify_function
 from tilewright.analysis.uniformity import Uniformity
 from tilewright.ir import build
@@ -35,7 +36,7 @@ def instruction_count(block: Iterable[s.Stmt]) -> int:
 
 
 def measure_work(function: s.Function, report: Report) -> None:
-    for launch, facts in walk_with_facts(simplify_function(function).body, Facts()):
+    for launch, facts in walk_with_facts(simplify_function(as_sequential(function)).body, Facts()):
         if isinstance(launch, s.Launch):
             for_each_thread = _for_each_thread(launch)
             weights: dict[str, Weight] = {
@@ -49,7 +50,7 @@ def measure_work(function: s.Function, report: Report) -> None:
 
 def work_of_call(function: s.Function, values: Mapping[Expr, Expr]) -> tuple[int | None, int]:
     """Operations, None if the data decides; and the bytes that must move: each element at most once each way."""
-    function = simplify_function(replace(function, body=substitute(function.body, values)))
+    function = simplify_function(replace(function, body=substitute(as_sequential(function).body, values)))
     weighers = {stmt: _for_each_thread(stmt) for stmt in walk(function.body) if isinstance(stmt, s.Launch)}
     owners = {stmt: weigher for launch, weigher in weighers.items() for stmt in walk(launch.body)}
 

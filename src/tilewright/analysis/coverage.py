@@ -16,6 +16,7 @@ import numpy as np
 
 from tilewright.analysis.facts import Facts
 from tilewright.analysis.instances import Instances
+from tilewright.analysis.roles import as_sequential
 from tilewright.analysis.simplify import factors_of, simplify
 from tilewright.ir import build
 from tilewright.ir.affine import Affine
@@ -74,7 +75,7 @@ def shows_old_contents(function: Function, tensor: Buffer, is_returned: bool) ->
     """Whether a tensor may be read, or else returned, before all of it has been written."""
     if not is_returned and tensor not in buffers_read(function.body):
         return False
-    block = list(_before_reading(function.body, tensor))
+    block = list(_before_reading(as_sequential(function).body, tensor))
     sweeps = [sweep for sweep in sure_writes(block) if sweep.region.buffer.memory is tensor]
     views = dict.fromkeys(sweep.region.buffer for sweep in sweeps)
     inner = bound_variables(block)

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from tilewright.analysis.accesses import Access, access, accesses
 from tilewright.analysis.facts import Facts
 from tilewright.ir import build
+from tilewright.ir.concurrency import Yield
 from tilewright.ir.effects import buffers_written
 from tilewright.ir.expressions import Buffer, Var
 from tilewright.ir.statements import Atomic, Barrier, For, Function, Region, Stmt
@@ -76,8 +77,10 @@ class Dependences:
 
 
 def synchronizes(block: Iterable[Stmt]) -> bool:
-    """Whether other blocks' writes may become visible here, or this one's to them."""
+    """Whether the writes of other blocks or roles may become visible here, or this one's to them."""
     return any(
-        (isinstance(stmt, Atomic) and stmt.order != "relaxed") or (isinstance(stmt, Barrier) and stmt.among == "grid")
+        (isinstance(stmt, Atomic) and stmt.order != "relaxed")
+        or (isinstance(stmt, Barrier) and stmt.among == "grid")
+        or isinstance(stmt, Yield)
         for stmt in walk(block)
     )

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Container, Iterable
+from functools import partial
 
+from tilewright.analysis.roles import ThreadSet, Warps
 from tilewright.ir import statements as s
+from tilewright.ir.concurrency import Role, Roles, Synchronization
 from tilewright.ir.effects import regions_touched
 from tilewright.ir.expressions import Buffer, Expr, Var
-from tilewright.ir.traversal import allocated, blocks, expressions, used_variables, walk
+from tilewright.ir.traversal import allocated, blocks, expressions, map_parts, used_variables, walk
 
 
 def uses_threads(launch: s.Launch) -> bool:
@@ -17,7 +20,9 @@ def uses_threads(launch: s.Launch) -> bool:
         outside_parallel = (stmt for stmt in block if not isinstance(stmt, s.Parallel))
         return any(isinstance(stmt, s.Atomic) or any(map(counts_threads, blocks(stmt))) for stmt in outside_parallel)
 
-    exchanges = any(isinstance(stmt, s.Shuffle | s.ThreadReduce | s.Exit) for stmt in walk(launch.body))
+    exchanges = any(
+        isinstance(stmt, s.Shuffle | s.ThreadReduce | s.Exit | Roles | Synchronization) for stmt in walk(launch.body)
+    )
     return exchanges or launch.thread in used_variables(launch.body) or counts_threads(launch.body)
 
 
@@ -30,10 +35,11 @@ class Uniformity:
     """What differs between the agents that run a block, given the `sources` that differ from the start.
 
     `varying` are the names whose values may differ, and `divergent` the branches and loops that the agents may take
-    differently.
+    differently. Where the agents are `among` a block's threads, what their numbers settle is the same for all.
     """
 
-    def __init__(self, block: s.Block, sources: Iterable[Var | Buffer]) -> None:
+    def __init__(self, block: s.Block, sources: Iterable[Var | Buffer], among: ThreadSet | None = None) -> None:
+        self._among = among
         self.varying: set[Var | Buffer] = set(sources)
         self.divergent: set[s.Stmt] = set()
         known = None
@@ -41,12 +47,13 @@ class Uniformity:
             self._visit(block, None, False)
 
     @staticmethod
-    def of(launch: s.Launch) -> Uniformity:
-        """Among the threads of a block."""
-        return Uniformity(launch.body, [launch.thread])
+    def of(launch: s.Launch, warps: Warps | None = None) -> Uniformity:
+        """Among the threads of a block, or of one of its roles."""
+        return Uniformity(launch.body, [launch.thread], None if warps is None else ThreadSet.of(launch, warps))
 
     def varies(self, stmt: s.Stmt) -> bool:
         """Whether a statement itself, apart from its nested blocks, uses a varying name."""
+        stmt = map_parts(stmt, self._among.fold) if self._among else stmt
         touched = (region.buffer.memory for region in regions_touched(stmt))
         return not self.varying.isdisjoint([*touched, *(var for expr in expressions(stmt) for var in expr.variables)])
 
@@ -62,13 +69,22 @@ class Uniformity:
                 self.varying.update([stmt.buffer] if isinstance(stmt, s.Attach) else [])
             if isinstance(stmt, s.Break | s.Continue) and diverged and loop:
                 self._diverge(loop)
-            elif isinstance(stmt, s.Group):
-                self._visit(stmt.body, loop, diverged)
+            elif isinstance(stmt, s.Group | Roles):
+                self._visit(next(blocks(stmt)), loop, diverged)
+            elif isinstance(stmt, Role):
+                is_for_all = self._among is not None and set(self._among.warps) <= set(stmt.warps)
+                if self._may_enter(stmt, stmt.body):
+                    if not is_for_all:
+                        self._diverge(stmt)
+                    self._visit(stmt.body, loop, diverged or not is_for_all)
             elif isinstance(stmt, s.If | s.For | s.While):
                 if varies:
                     self._diverge(stmt)
-                for inner in blocks(stmt):
+                for inner in filter(partial(self._may_enter, stmt), blocks(stmt)):
                     self._visit(inner, *((loop, diverged or varies) if isinstance(stmt, s.If) else (stmt, False)))
+
+    def _may_enter(self, stmt: s.Stmt, block: s.Block) -> bool:
+        return self._among is None or len(self._among.inside(stmt, block)) > 0
 
     def _diverge(self, construct: s.Stmt) -> None:
         """Some threads skip its stores, unless the variable itself is made inside."""

@@ -33,6 +33,7 @@ def finish(active: Tracer, source: Source, params: Sequence[Buffer | Var]) -> Fu
         tuple(sorted(sizes, key=atom_order)),
         body,
         source.location,
+        manual_barriers=active.manual_barriers,
         fast_math=active.fast_math,
         scratch=tuple(active.scratch),
         pointers=tuple(active.pointers),

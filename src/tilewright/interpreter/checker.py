@@ -19,8 +19,9 @@ from tilewright.config import logger
 from tilewright.errors import KernelError
 from tilewright.interpreter.memory import Cells, Elements, Memory, Place
 from tilewright.interpreter.orders import BlockOrder, Clock, LaneOrder
-from tilewright.interpreter.races import Kind, RaceDetector
-from tilewright.interpreter.tickets import Roles
+from tilewright.interpreter.races import Kind, Race, RaceDetector
+from tilewright.interpreter.strands import Strand, StrandOrder, race_remedy
+from tilewright.interpreter.tickets import AtomicUses
 from tilewright.ir.expressions import Buffer, Expr
 from tilewright.ir.operators import Array
 from tilewright.ir.statements import Atomic, Stmt
@@ -41,6 +42,10 @@ def merged(*taints: Taint) -> Taint:
     return np.maximum.reduce(np.broadcast_arrays(*present)) if present else None
 
 
+class UninitialisedError(KernelError):
+    pass
+
+
 class Checker:
     def __init__(self, scratch: Container[Buffer]) -> None:
         self._scratch = scratch
@@ -56,11 +61,13 @@ class Checker:
         self._lane_count = 0
         self.describe_lane: Callable[[int], str] = str
         self._clock = Clock(0, 0)
-        self._roles = Roles()
+        self._uses = AtomicUses()
         self.signals: set[Buffer] = set()
         """The tensors that this launch reads atomically."""
         self._across_arguments = False
         self._warned: set[Stmt] = set()
+        self.strand: Strand | None = None
+        self._strands, self._written_by_strands = RaceDetector(StrandOrder()), set[Buffer]()
         self._numbers: dict[Stmt, int] = {}
         self._taints: WeakKeyDictionary[Memory, Array] = WeakKeyDictionary()
         self._bad_reads: dict[tuple[Stmt, str, tuple[int, ...]], int] = {}
@@ -71,19 +78,26 @@ class Checker:
         return KernelError(problem + place, remedy, (stmt or self.statement).location)
 
     def start_launch(
-        self, describe: Callable[[int], str], written: set[Buffer], roles: Roles, *, across_arguments: bool
+        self, describe: Callable[[int], str], written: set[Buffer], uses: AtomicUses, *, across_arguments: bool
     ) -> None:
         """Blocks can race `across_arguments` that overlap only if they wait. Otherwise they run in order."""
         self.written_by_blocks = self._with_overlapping(written) if across_arguments else written
         self._across_arguments = across_arguments
-        self._roles, self.signals = roles, {atomic.buffer.memory for atomic in roles.reads}
+        self._uses, self.signals = uses, {atomic.buffer.memory for atomic in uses.reads}
         self.blocks.new_round(BlockOrder(describe))
 
     def start_block(self, number: int, position: tuple[int, ...]) -> None:
         self.block, self._clock = position, self.blocks.order.start(number)
 
-    def for_another_block(self) -> Checker:
-        """A checker for a block that runs at the same time, with lanes of its own."""
+    def start_strands(self, written: set[Buffer] | None) -> None:
+        """For a block in which roles or asynchronous work may race on what is `written`; None if it has neither."""
+        self.strand, self._written_by_strands = None, written or set()
+        if written is not None:
+            self._strands = RaceDetector(StrandOrder())
+            self.strand = Strand(self._strands.order, "the block", {})
+
+    def with_own_lanes(self) -> Checker:
+        """A checker for a block or a role that runs at the same time."""
         other = copy.copy(self)
         other.tensor_lanes, other.tile_lanes = _lane_detector(), _lane_detector()
         return other
@@ -131,23 +145,38 @@ class Checker:
             lanes = self.tile_lanes if buffer.is_tile else self.tensor_lanes
             watchers.append((lanes, memory.shared_cells, lanes.order.agents(place.pick(self.lanes))))
         number = self._numbers.setdefault(self.statement, len(self._numbers))
+        if self.strand and buffer.space == "fragment":
+            self.strand.use_fragment(buffer, writes=kind in ("writes", "atomically updates"))
+        elif self.strand and memory.cells and buffer.memory in self._written_by_strands and not buffer.is_private:
+            order, agent = self._strands.order, self.strand.agent
+            order.present, matters = self.strand.present, self.strand.is_starting or changes
+            if race := self._strands.access(memory.cells, array, place.key, kind, np.int64(agent), number, matters):
+                remedy = race_remedy(
+                    order.agents[agent],
+                    order.agents[race.earlier_agent],
+                    writes=kind == "writes",
+                    wrote=race.earlier_kind == "writes",
+                )
+                raise self._race(race, kind, _element(buffer, array.shape, place, race.position), remedy)
         for detector, cells, agents in watchers:
             if not cells or not (race := detector.access(cells, array, place.key, kind, agents, number, changes)):
                 continue
             self.blocks.order.trusts_relaxed = True
             unordered = detector.access(cells, array, place.key, kind, agents, number, changes)
             race = unordered or race
-            error = self.fault(
-                f"race on {_element(buffer, array.shape, place, race.position)}: {race.agents[0]} {kind} it here, "
-                f"and {race.agents[1]} {race.earlier_kind} it",
-                f"The other access:\n{list(self._numbers)[race.earlier_statement].location}\n"
-                + (_UNORDERED if unordered else _TOO_WEAK),
-            )
-            if unordered or self._roles.names_orders:
+            element = _element(buffer, array.shape, place, race.position)
+            error = self._race(race, kind, element, _UNORDERED if unordered else _TOO_WEAK)
+            if unordered or self._uses.names_orders:
                 raise error
             if self.statement not in self._warned:  # Many kernels rely on relaxed atomics, and GPUs mostly let them.
                 self._warned.add(self.statement)
                 logger.warning("%s", error)
+
+    def _race(self, race: Race, kind: Kind, element: str, remedy: str) -> KernelError:
+        return self.fault(
+            f"race on {element}: {race.agents[0]} {kind} it here, and {race.agents[1]} {race.earlier_kind} it",
+            f"The other access:\n{list(self._numbers)[race.earlier_statement].location}\n{remedy}",
+        )
 
     def atomic(self, stmt: Atomic, memory: Memory, array: Array, place: Elements) -> None:
         """Lanes that read a tensor atomically may be waiting."""
@@ -158,9 +187,9 @@ class Checker:
             )
             olds = np.ravel(array[place.key]).tolist()
             elements = {(memory, offset): old for offset, old in zip(offsets.tolist(), olds, strict=True)}
-        if stmt in self._roles.counts:
+        if stmt in self._uses.counts:
             self.blocks.order.draw(self._clock, stmt, elements)
-        elif stmt in self._roles.reads:
+        elif stmt in self._uses.reads:
             self.blocks.order.acquire(self._clock, stmt, elements)
         kind: Kind = "atomically updates" if stmt.writes else "atomically reads"
         by_lanes = bool(stmt.writes) and (stmt.buffer.is_tile or not stmt.var)
@@ -170,7 +199,7 @@ class Checker:
 
     def branch(self, test: Expr, value: Array, lanes: Array) -> None:
         """`test` may be a branch's condition or a loop's extent."""
-        for atomic in self._roles.tests.get(test, ()):
+        for atomic in self._uses.tests.get(test, ()):
             self.blocks.order.branch(self._clock, atomic, (self.statement, test, (lanes & (value > 0)).tobytes()))
 
     def check_one_value(self, buffer: Buffer, shape: tuple[int, ...], place: Elements, lost: Array) -> None:
@@ -226,7 +255,10 @@ class Checker:
             stmt, problem, shape = list(self._bad_reads)[read - 1]
             index = ", ".join(map(str, np.unravel_index(position, shape))) if shape else ""
             remedy = "\nWrite it first, or start it with T.clear." if shape else ""
-            raise self.fault(problem.format(index), f"What comes of it {use}:\n{self.statement.location}{remedy}", stmt)
+            error = self.fault(
+                problem.format(index), f"What comes of it {use}:\n{self.statement.location}{remedy}", stmt
+            )
+            raise UninitialisedError(error.problem, error.remedy, error.location)
 
 
 def _lane_detector() -> RaceDetector[LaneOrder]:

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import copy
 import math
-from collections import deque
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -12,6 +10,7 @@ import numpy as np
 
 from tilewright.analysis.uniformity import uses_threads
 from tilewright.interpreter.residents import Residents
+from tilewright.interpreter.roles import RoleScheduler
 from tilewright.interpreter.scheduler import Pause, run_round_robin
 from tilewright.ir import statements as s
 
@@ -29,40 +28,33 @@ def run_launch(launch: s.Launch, machine: Machine) -> None:
         return tuple(map(int, np.unravel_index(number, grid, order="F")))
 
     def take_turns(number: int, pause: Pause) -> None:
-        block = _beside(machine, pause)
+        block = machine.beside(pause)
         with residents.holding(position(number), block):
             block.block(launch.setup)
             _run_block(launch, block, number, position(number))
 
-    count, roles = math.prod(grid), machine.roles(launch)
+    count, uses = math.prod(grid), machine.atomic_uses(launch)
     written = {buffer for buffer in machine.written(launch.body) if buffer.space == "global" and count > 1}
     waits = machine.waits(launch) if launch.has_waits else {}
     residents = machine.residents = Residents(count, waits, are_all_resident=launch.progress == "coresident")
-    checker.start_launch(lambda number: f"block {position(number)}", written, roles, across_arguments=launch.has_waits)
+    checker.start_launch(lambda number: f"block {position(number)}", written, uses, across_arguments=launch.has_waits)
     # These are defined to run one block at a time.
     is_in_order = launch.progress == "serial" or launch.setup or any(group & written for group in checker.overlapping)
     # If each block ran to its end, the first would empty a work queue, and no two would ever meet.
-    if launch.has_waits or (roles.has_queue and count > 1 and not is_in_order):
+    if launch.has_waits or (uses.has_queue and count > 1 and not is_in_order):
         run_round_robin((partial(take_turns, number) for number in range(count)), lambda: residents.limit)
     else:
         for number in range(count):
             _run_block(launch, machine, number, position(number))
-    machine.thread, checker.block, checker.lanes = np.int64(0), None, None
+    machine.thread, checker.block, checker.lanes, checker.strand = np.int64(0), None, None, None
 
 
 def _run_block(launch: s.Launch, machine: Machine, number: int, position: tuple[int, ...]) -> None:
     machine.checker.start_block(number, position)
+    machine.checker.start_strands(machine.written(launch.body) if machine.is_explicit(launch.body) else None)
+    machine.scheduler = RoleScheduler()
     machine.scalars.update({var: (np.int64(at), None) for var, at in zip(launch.vars, position, strict=True)})
     if machine.thread.ndim:
         machine.watch_threads()
     machine.block(launch.body)
     machine.active, machine.ended = np.True_, np.False_
-    machine.in_flight.clear()
-
-
-def _beside(machine: Machine, pause: Pause) -> Machine:
-    """A machine for a block that takes turns with others."""
-    other = copy.copy(machine)
-    other.scalars, other.memories, other.in_flight = dict(machine.scalars), dict(machine.memories), deque()
-    other.checker, other.pause = machine.checker.for_another_block(), pause
-    return other

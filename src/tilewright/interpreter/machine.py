@@ -5,31 +5,38 @@
 
 from __future__ import annotations
 
+import copy
 import ctypes
 import itertools
 import math
-from collections import deque
 from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
 
 import numpy as np
 
+from tilewright.analysis.roles import Warps, is_explicit
 from tilewright.analysis.waits import waits_between_blocks
 from tilewright.interpreter import exchanges
 from tilewright.interpreter.launches import run_launch
 from tilewright.interpreter.residents import Residents, Spin
-from tilewright.interpreter.state import State, Write
-from tilewright.interpreter.tickets import roles_in
+from tilewright.interpreter.roles import RoleScheduler
+from tilewright.interpreter.scheduler import Pause
+from tilewright.interpreter.state import State
+from tilewright.interpreter.strands import Strand
+from tilewright.interpreter.tickets import atomic_uses
 from tilewright.interpreter.tiles import run_tile_operation
 from tilewright.ir import build
 from tilewright.ir import statements as s
+from tilewright.ir.concurrency import BulkLoad, Roles, Synchronization
 from tilewright.ir.effects import buffers_read, buffers_written
 from tilewright.ir.elementwise import nest
 from tilewright.ir.expressions import Buffer, Expr, Var
 from tilewright.ir.operators import Array
 from tilewright.ir.printer import format_line
 from tilewright.ir.traversal import used_variables
+from tilewright.passes.order_roles import order_roles
+from tilewright.passes.separate_roles import separate_roles
 
 _LANES_AT_ONCE = 1 << 20
 _MOST_WHILE_ITERATIONS = 100_000
@@ -46,6 +53,7 @@ def run(
     The `fresh` tensors count as unwritten, and are filled with poison unless they are `zeroed`.
     """
     with np.errstate(all="ignore"):
+        function = separate_roles(order_roles(function))
         machine = Machine(function, arguments)
         for tensor in fresh:
             machine.leave_unwritten(tensor, poisons=tensor not in zeroed)
@@ -59,12 +67,26 @@ class Machine(State):
         self.broken: Array = np.False_
         self.ended: Array = np.False_
         self.in_parallel = False
-        self.in_flight: deque[list[Write]] = deque()
+        self.scheduler, self.is_explicit = RoleScheduler(), cache(is_explicit)
+        self.warps: Warps | None = None
+        """Of the role that this machine runs."""
         self.launched: s.Launch | None = None
         self.written = cache(buffers_written)
-        self.roles = cache(roles_in)
+        self.atomic_uses = cache(atomic_uses)
         self.waits, self.residents = cache(waits_between_blocks), Residents(0, {})
         self.mentioned = cache(lambda stmt: used_variables([stmt]) | buffers_read([stmt]))
+
+    @property
+    def strand(self) -> Strand:
+        assert self.checker.strand
+        return self.checker.strand
+
+    def beside(self, pause: Pause) -> Machine:
+        """A machine for a block or a role that takes turns with others."""
+        other = copy.copy(self)
+        other.scalars, other.memories = dict(self.scalars), dict(self.memories)
+        other.checker, other.pause = self.checker.with_own_lanes(), pause
+        return other
 
     def block(self, block: s.Block) -> None:
         for stmt in block:
@@ -86,6 +108,9 @@ class Machine(State):
                 self.allocate(stmt.buffer)
             case s.Store():
                 self.store(stmt)
+            case s.Atomic() if self.warps:
+                with self.scheduler.barriers.signalling(stmt, self.strand):
+                    exchanges.run_atomic(stmt, self)
             case s.Atomic():
                 exchanges.run_atomic(stmt, self)
             case s.If():
@@ -124,15 +149,26 @@ class Machine(State):
             case s.TileOp():
                 with self.together(stmt):
                     run_tile_operation(stmt, self)
+                if isinstance(stmt, s.Gemm) and (strand := self.checker.strand) and not strand.is_starting:
+                    strand.wait("gemms", 0)
             case s.Async():
-                self.in_flight.append([])
-                with self.deferring(self.in_flight[-1]):
+                if stmt.queue == "gemms" and not (self.active | self.ended).all():
+                    raise self.checker.fault("only part of its role reaches this GEMM, which takes whole warpgroups")
+                with self.strand.queuing(stmt):
+                    self.block(stmt.body)
+            case BulkLoad():
+                with self.scheduler.barriers.loading(stmt, self):
                     self.block(stmt.body)
             case s.Group():
                 self.block(stmt.body)
             case s.Wait():
-                while len(self.in_flight) > stmt.pending:
-                    self.land(self.in_flight.popleft())
+                self.strand.wait(stmt.queue, stmt.pending)
+            case Roles():
+                self.scheduler.run(stmt, self)
+            case Synchronization():
+                self.scheduler.barriers.run(stmt, self)
+                if stmt.arrives:
+                    self.scheduler.pause(self)
             case s.Launch():
                 run_launch(stmt, self)
 
@@ -169,9 +205,10 @@ class Machine(State):
         if barrier.among == "block" and self.active.ndim:
             present, missing = int(self.active.sum()), ~self.active & ~self.ended
             if missing.any() if barrier.count is None else present % barrier.count:
+                absent = self.describe_thread(int(np.argmax(missing)))
                 raise self.checker.fault(
-                    f"thread {np.argmax(missing)} does not reach a barrier that {present} others do",
-                    f"It is required that {barrier.requirement}. Threads cannot meet from different branches.",
+                    f"{absent} does not reach a barrier that {present} others do",
+                    f"It is required that {barrier.requirement}.",
                 )
         lanes = np.flatnonzero(np.broadcast_to(self.active, self.thread.shape))
         if barrier.among == "warp" and self.thread.ndim:
@@ -192,6 +229,8 @@ class Machine(State):
             running = self.active = self.active & (self.value(control) if extent is None else iteration < extent)
             if not running.any():
                 break
+            if self.warps and extent is None and not self.in_parallel:  # It may be waiting for another role.
+                self.scheduler.pause(self)
             if spin and iteration:
                 self.residents.repeat(spin, iteration, self)
             if extent is None and (spin.searched if spin else iteration) == _MOST_WHILE_ITERATIONS:
@@ -221,9 +260,12 @@ class Machine(State):
         self.active, self.ended = active, ended
         self.watch_threads()
 
+    def describe_thread(self, lane: int) -> str:
+        return f"thread {self.warps[lane // s.WARP] * s.WARP + lane % s.WARP if self.warps else lane}"
+
     def watch_threads(self) -> None:
         assert self.launched
-        self.checker.start_lanes(self.thread.size, "thread {}".format, self.written(self.launched.body))
+        self.checker.start_lanes(self.thread.size, self.describe_thread, self.written(self.launched.body))
         self.checker.lanes = self.thread
 
     def parallel(self, loop: s.Parallel) -> None:

@@ -37,6 +37,7 @@ class Race:
 
     position: int
     agents: tuple[str, str]
+    earlier_agent: int
     earlier_kind: Kind
     earlier_statement: int
 
@@ -71,7 +72,7 @@ class RaceDetector(Generic[_Order]):
                         at = int(np.argmax(clash))
                         mine, mark = (int(np.broadcast_to(x, clash.shape).flat[at]) for x in (agents, marks))
                         names = self.order.describe(mine), self.order.describe(self._agents(mark))
-                        return Race(at, names, other_kind, mark & (1 << _STATEMENT_BITS) - 1)
+                        return Race(at, names, self._agents(mark), other_kind, mark & (1 << _STATEMENT_BITS) - 1)
         for history in parts:
             self._record(history, key, kind, agents, statement, changes)
         return None

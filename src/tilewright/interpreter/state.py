@@ -7,8 +7,7 @@ that control flow has reached. A float narrower than 32 bits is a float32 everyw
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -33,7 +32,6 @@ from tilewright.ir.statements import Function, Region
 from tilewright.ir.traversal import walk
 
 Tracked = tuple[Array, Taint]
-Write = tuple[Buffer, Place, Array, Taint]
 
 
 class State:
@@ -43,7 +41,6 @@ class State:
         self.thread: Array = np.int64(0)
         self.scalars: dict[Buffer | Var, Tracked] = {}
         self.memories: dict[Buffer, Memory] = {}
-        self._deferred: list[Write] | None = None
         touched = {region.buffer for stmt in walk(function.body) for region in regions_touched(stmt)}
         self._units: dict[Buffer, int] = {}
         """The bytes of the narrowest type that each memory is seen as."""
@@ -137,31 +134,14 @@ class State:
         array, memory, checker = self.array(buffer), self.memories[buffer.memory], self.checker
         if isinstance(place, Elements) and not place.wanted.any():
             return
-        if self._deferred is not None and buffer.space == "shared":
-            self._deferred.append((buffer, place, np.array(values), taint))
-            values = poisoned((), buffer.dtype.working)
-            taint = checker.tainted(True, f"{buffer.name} is read while a copy into it is in flight")
         new, bits = place.pick(values).astype(array.dtype), f"u{array.itemsize}"
         checker.stored(buffer, memory, array, place, taint)
-        if buffer.space == "global" or checker.watches_lanes(buffer):
+        if buffer.space == "global" or checker.watches_lanes(buffer) or checker.strand:
             changes = np.asarray(array[place.key]).view(bits) != new.view(bits)
             checker.access("writes", buffer, memory, array, place, changes)
         array[place.key] = new if place.key else new[-1]
         if isinstance(place, Elements) and memory.is_checked and place.key:
             checker.check_one_value(buffer, array.shape, place, (array[place.key] != new) & (new == new))
-
-    @contextmanager
-    def deferring(self, group: list[Write]) -> Iterator[None]:
-        """Writes to shared tiles leave poison for now, and go into `group`."""
-        self._deferred = group
-        yield
-        self._deferred = None
-
-    def land(self, group: list[Write]) -> None:
-        lanes, self.checker.lanes = self.checker.lanes, None
-        for write in group:
-            self.write(*write)
-        self.checker.lanes = lanes
 
     # Expressions
 

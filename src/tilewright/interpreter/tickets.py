@@ -17,7 +17,7 @@ from tilewright.ir.operators import Op
 from tilewright.ir.traversal import blocks, expressions, subexpressions, walk
 
 
-class Roles(NamedTuple):
+class AtomicUses(NamedTuple):
     """`reads` are the atomics that return a tensor's old value, and `counts` those of them that draw tickets.
 
     `tests` has the counts that each condition or extent may depend on. A launch `has_queue` if it counts in a loop,
@@ -31,7 +31,7 @@ class Roles(NamedTuple):
     names_orders: bool = False
 
 
-def roles_in(launch: s.Launch) -> Roles:
+def atomic_uses(launch: s.Launch) -> AtomicUses:
     statements = list(walk(launch.body))
     reads = [stmt for stmt in statements if isinstance(stmt, s.Atomic) and stmt.var and not stmt.buffer.is_tile]
     uses = {stmt: _uses(stmt, statements) for stmt in reads if _counts(stmt)}
@@ -44,7 +44,7 @@ def roles_in(launch: s.Launch) -> Roles:
     atomics = (stmt for stmt in statements if isinstance(stmt, s.Atomic) and stmt.buffer.memory in signals)
     names_orders = any(stmt.order != ("seq_cst" if stmt.op in ("load", "store") else "relaxed") for stmt in atomics)
     has_queue = any(stmt in uses for stmt in _repeated(launch.body))
-    return Roles(frozenset(reads), counts, dict(tests), has_queue, names_orders)
+    return AtomicUses(frozenset(reads), counts, dict(tests), has_queue, names_orders)
 
 
 def _counts(atomic: s.Atomic) -> bool:

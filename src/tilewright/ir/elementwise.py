@@ -9,6 +9,7 @@ from tilewright.ir import build
 from tilewright.ir.expressions import Expr, Var
 from tilewright.ir.operators import Op
 from tilewright.ir.statements import Block, Copy, Fill, For, Parallel, Reduce, Region, Scan, Stmt, Store
+from tilewright.ir.traversal import rewrite_statements
 
 
 def nest(counters: Sequence[tuple[Var, Expr]], body: Iterable[Stmt], location: Location | None) -> Block:
@@ -17,6 +18,11 @@ def nest(counters: Sequence[tuple[Var, Expr]], body: Iterable[Stmt], location: L
     for var, extent in reversed(counters):
         block = Block([For(var, extent, block, location=location)])
     return block
+
+
+def serialized(block: Iterable[Stmt]) -> Block:
+    """With each parallel loop as serial ones."""
+    return rewrite_statements(block, lambda x: nest(x.counters, x.body, x.location) if isinstance(x, Parallel) else [x])
 
 
 def loop_over(

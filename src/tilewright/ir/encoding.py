@@ -16,6 +16,7 @@ from functools import cache
 from typing import Any
 
 from tilewright.errors import Location
+from tilewright.ir import concurrency as c
 from tilewright.ir import expressions as e
 from tilewright.ir import statements as s
 from tilewright.ir.dtypes import BY_NAME, DType
@@ -61,6 +62,17 @@ KINDS: dict[str, type] = {
     "reduce": s.Reduce,
     "scan": s.Scan,
     "launch": s.Launch,
+    "async": s.Async,
+    "wait": s.Wait,
+    "roles": c.Roles,
+    "role": c.Role,
+    "named_barrier": c.NamedBarrier,
+    "mbarrier_init": c.MBarrierInit,
+    "mbarrier_expect": c.MBarrierExpect,
+    "mbarrier_arrive": c.MBarrierArrive,
+    "mbarrier_wait": c.MBarrierWait,
+    "bulk_load": c.BulkLoad,
+    "set_max_registers": c.SetMaxRegisters,
 }
 
 

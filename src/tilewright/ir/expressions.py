@@ -219,6 +219,8 @@ class Buffer:
     offset: int | None = field(default=None, metadata=LOWERED)
     """In bytes, from the start of a GPU's shared memory."""
     swizzle: Swizzle = field(default="standard", metadata=LOWERED)
+    is_pinned: bool = field(default=False, metadata=LOWERED)
+    """Whether a shared tile needs its memory throughout the block, as its author's asynchronous work may outlast it."""
 
     def __repr__(self) -> str:
         return f"<{self.space} {self.name}>"

@@ -11,6 +11,7 @@ from typing import Any
 from tilewright.ir import build
 from tilewright.ir import statements as s
 from tilewright.ir.affine import Affine
+from tilewright.ir.concurrency import Role, Roles
 from tilewright.ir.dtypes import BOOL, FLOAT32, INDEX
 from tilewright.ir.expressions import Apply, Buffer, CachePolicy, Cast, Const, Expr, Load, Reinterpret, Select, Var
 from tilewright.ir.operators import Op
@@ -129,7 +130,9 @@ class _Printer:
                 if stmt.otherwise:
                     yield "else:"
                     yield from self.block(stmt.otherwise)
-            case s.For() | s.While() | s.Parallel() | s.Launch() | s.Group():
+            case Roles():
+                yield from self.block(stmt.roles)
+            case s.For() | s.While() | s.Parallel() | s.Launch() | s.Group() | Role():
                 if isinstance(stmt, s.Launch) and stmt.setup:
                     yield "    once for each worker:"
                     yield from ("    " + line for line in self.block(stmt.setup))
@@ -185,8 +188,13 @@ class _Printer:
                 return f"for {self.list(stmt.vars)} in launch({self.list(stmt.extents)}, {options}):"
             case s.Group():
                 return self.generic(stmt, skipped=["location", "body"]).removesuffix("()") + ":"
+            case Roles():
+                return "roles:"
+            case Role():
+                thread = f" as {self.name(stmt.thread)}" if stmt.thread else ""
+                return f"warps {', '.join(map(str, stmt.warps))}{thread}:"
             case s.Wait():
-                return f"wait(pending={stmt.pending})"
+                return f"wait(pending={stmt.pending}{'' if stmt.queue == 'copies' else f', queue={stmt.queue}'})"
             case s.Break() | s.Continue() | s.Exit():
                 return type(stmt).__name__.lower()
             case s.Prefetch():
@@ -212,8 +220,8 @@ class _Printer:
     def generic(self, node: Any, skipped: Container[str] = ()) -> str:
         """Any other node, such as a target's own, as a call with each field that does not have its default."""
         values = ((field, getattr(node, field.name)) for field in fields(node) if field.name not in skipped)
-        parts = (f"{field.name}={self.part(value)}" for field, value in values if value is not field.default)
-        name = re.sub(r"(?<=.)(?=[A-Z])", "_", type(node).__name__).lower()
+        parts = (f"{field.name}={self.part(value)}" for field, value in values if value != field.default)
+        name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", type(node).__name__).lower()
         return f"{name}({', '.join(parts)})"
 
     def part(self, value: object) -> str:

@@ -268,7 +268,7 @@ class Exit(Stmt):
 
 @dataclass(frozen=True, eq=False)
 class Barrier(Stmt):
-    """Wait for the others. A block's barrier is for every thread that has not ended, or for `count` of them."""
+    """Wait for the others. A block's is for every thread of the role that has not ended, or for `count` of them."""
 
     among: Literal["warp", "block", "grid"]
     count: int | None = None
@@ -350,26 +350,35 @@ class Pipeline(For):
         return Block(stmt for group in self.body if isinstance(group, kind) for stmt in group.body)
 
 
+Queue = Literal["copies", "stores", "gemms"]
+"""Asynchronous work of one kind ends in order: copies into shared tiles, copies out of them, or GEMMs."""
+
+
 @dataclass(frozen=True, eq=False)
 class Async(Group):
-    """Copies from tensors to shared tiles, whose elements are undefined until a `Wait` covers the group.
+    """Starts work, which may touch its shared tiles and tensors at any time until a `Wait` covers its group.
 
-    The body may also fill tiles, and gather with `Parallel`, under conditions. Running it on the spot is always right.
+    The group is all that the queue has been given since the last `Async` that `commits`. The body of a copy may also
+    fill tiles, and gather with `Parallel`, under conditions. Running it on the spot is always right.
     """
+
+    queue: Queue = "copies"
+    commits: bool = True
 
     is_asynchronous = True
 
 
 @dataclass(frozen=True, eq=False)
 class Wait(Stmt):
-    """Let every `Async` group complete but the latest `pending`. It is no barrier.
+    """Let every group of a queue complete but the latest `pending`. It is no barrier.
 
-    It has the effects of the copies that it completes: the whole of each buffer that they read and write.
+    It has the effects of the work that it completes: the whole of each tensor and shared tile that is read and written.
     """
 
     pending: int
-    sources: tuple[Region, ...]
-    targets: tuple[Region, ...]
+    sources: tuple[Region, ...] = ()
+    targets: tuple[Region, ...] = ()
+    queue: Queue = "copies"
 
     @property
     def reads(self) -> tuple[Region, ...]:
@@ -535,8 +544,8 @@ class Launch(Stmt):
     body: Block
     order: BlockOrder | None = None
     progress: Progress = "independent"
-    spare_threads: int = field(default=0, metadata=LOWERED)
-    """The last so many only fill up a GPU's warp, and take part in nothing but parallel loops and tile operations."""
+    spare_threads: tuple[range, ...] = field(default=(), metadata=LOWERED)
+    """These only fill up a GPU's warp, and take part in nothing but parallel loops and tile operations."""
 
     @property
     def threads(self) -> int:

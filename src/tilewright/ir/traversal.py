@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from tilewright.ir import build
+from tilewright.ir.concurrency import Role
 from tilewright.ir.expressions import Buffer, Expr, Load, Var
 from tilewright.ir.statements import (
     Attach,
@@ -82,7 +83,7 @@ def use_counts(block: Iterable[Stmt]) -> Counter[Var]:
 def bound_variables(block: Iterable[Stmt]) -> set[Var]:
     statements = list(walk(block))
     counters = {var for stmt in statements for var, _ in stmt.counters}
-    counters |= {stmt.thread for stmt in statements if isinstance(stmt, Launch)}
+    counters |= {stmt.thread for stmt in statements if isinstance(stmt, Launch | Role) and stmt.thread}
     return counters | {stmt.binds for stmt in statements if stmt.binds}
 
 

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 from tilewright.errors import CompileError
 from tilewright.ir import statements as s
+from tilewright.ir.concurrency import Role
 from tilewright.ir.dtypes import BOOL, INDEX
 from tilewright.ir.effects import buffers_read, buffers_written, regions_touched
 from tilewright.ir.expressions import Buffer, Var
@@ -39,6 +40,7 @@ def _verify_block(block: s.Block, visible: dict[_Name, None]) -> None:
             with _scope(visible, [*counters, stmt.thread]):
                 _verify_block(s.Block([*stmt.setup, *stmt.body]), visible)
         else:
+            counters += [stmt.thread] if isinstance(stmt, Role) and stmt.thread else []
             for nested in blocks(stmt):
                 with _scope(visible, counters):
                     _verify_block(nested, visible)

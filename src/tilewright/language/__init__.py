@@ -71,10 +71,11 @@ from tilewright.language.threads import (
 )
 from tilewright.language.tiles import GemmWarpPolicy, clear, copy, fill, gemm, im2col, transpose
 from tilewright.language import (
-    asynchronous, foreign, pointers, random, roles, scaled_gemms, sparse_gemms, wide_accesses,
+    asynchronous, foreign, mbarriers, pointers, random, roles, scaled_gemms, sparse_gemms, wide_accesses,
 )
 from tilewright.language.asynchronous import *  # noqa: F403
 from tilewright.language.foreign import *  # noqa: F403
+from tilewright.language.mbarriers import *  # noqa: F403
 from tilewright.language.pointers import *  # noqa: F403
 from tilewright.language.random import *  # noqa: F403
 from tilewright.language.roles import *  # noqa: F403
@@ -150,6 +151,7 @@ __all__ = [  # noqa: RUF022
 __all__ += ["Broadcast", "Ramp", "Shuffle", "broadcast", "ramp", "vectorcombine", "vectorhigh", "vectorlow"]
 __all__ += asynchronous.__all__
 __all__ += foreign.__all__
+__all__ += mbarriers.__all__
 __all__ += pointers.__all__
 __all__ += random.__all__
 __all__ += roles.__all__

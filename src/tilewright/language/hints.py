@@ -15,10 +15,11 @@ from tilewright.ir.statements import ScheduleBarrier
 
 
 def annotate_pass_configs(configs: Mapping[str, object]) -> None:
-    """`{"tl.enable_fast_math": True}` lets a GPU approximate throughout the function. Other keys are hints."""
+    """The function's own `pass_configs`. All keys are hints but those for fast math and for manual barriers."""
     if not isinstance(configs, Mapping):
         raise CompileError(f"T.annotate_pass_configs takes a dict, not {describe(configs)}")
     tracer().fast_math |= bool(configs.get("tl.enable_fast_math"))
+    tracer().manual_barriers |= bool(configs.get("tl.disable_thread_storage_sync"))
 
 
 def schedule_barrier() -> None:

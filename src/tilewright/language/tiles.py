@@ -33,7 +33,9 @@ from tilewright.ir.elementwise import in_safe_order
 from tilewright.ir.expressions import Expr, Var, static_shape, static_value
 from tilewright.ir.printer import format_shape
 from tilewright.ir.statements import Copy, Fill, Gemm, Region
+from tilewright.language.mbarriers import mbarrier_arrive
 from tilewright.language.memory import alloc_fragment, alloc_local, alloc_shared
+from tilewright.language.roles import once_in
 
 _MAX_STAGED = 4096  # Elements.
 
@@ -176,9 +178,10 @@ def gemm(
     *,
     wg_wait: int = 0,
 ) -> None:
-    """Add the product of two tiles to `C`, or replace `C` by it where `clear_accum` holds."""
-    if mbar is not None:
-        raise CompileError("T.gemm's `mbar` is vendor-specific, and not supported")
+    """Add the product of two tiles to `C`, or replace `C` by it where `clear_accum` holds.
+
+    Afterwards the role makes one arrival on `mbar`, if that is given.
+    """
     A, B = _unpacked(A), _unpacked(B)
     a, b, c = matrix("T.gemm", A, transpose_A), matrix("T.gemm", B, transpose_B), matrix("T.gemm", C, False)
     first, second = (
@@ -207,6 +210,9 @@ def gemm(
     (clear,) = tracer().freeze(as_condition(clear_accum))
     allows_tf32 = "tfloat32" in (A.whole.dtype, B.whole.dtype)
     tracer().emit(Gemm(a, b, c, dtype, static_value(a.shape[1]) or 0, clear, allows_tf32=allows_tf32))
+    if mbar is not None:
+        with once_in("role"):
+            mbarrier_arrive(mbar)
 
 
 def _unpacked_type(kind: Dtype) -> str:

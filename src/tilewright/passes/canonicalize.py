@@ -8,9 +8,11 @@ from dataclasses import replace
 from tilewright.analysis.simplify import simplify_function
 from tilewright.ir import build
 from tilewright.ir.affine import Affine
-from tilewright.ir.effects import buffers_written, regions_read
+from tilewright.ir.concurrency import BulkLoad, Role, Roles, Synchronization
+from tilewright.ir.effects import buffers_written, regions_touched
 from tilewright.ir.expressions import Buffer, Cast, Const, Load, Var, static_shape
 from tilewright.ir.statements import (
+    Async,
     Attach,
     Binding,
     Block,
@@ -27,6 +29,7 @@ from tilewright.ir.statements import (
     Region,
     Stmt,
     Store,
+    Wait,
 )
 from tilewright.ir.traversal import blocks, expressions, map_blocks, rewrite_statements, walk
 
@@ -38,7 +41,8 @@ def remove_dead_code(function: Function) -> Function:
 
     def prune(stmt: Stmt) -> Iterator[Stmt]:
         name = _defines(stmt)
-        empty = isinstance(stmt, If | For | Parallel | Group | Launch) and not any(blocks(stmt))
+        empty = isinstance(stmt, If | For | Parallel | Group | Launch | Roles | Role) and not any(blocks(stmt))
+        empty &= not (isinstance(stmt, Async) and stmt.commits)  # Waits count the empty groups too.
         if not empty and (name is None or name in live):
             yield stmt
 
@@ -48,7 +52,8 @@ def remove_dead_code(function: Function) -> Function:
 def _defines(stmt: Stmt) -> Var | Buffer | None:
     if isinstance(stmt, Binding | Declaration):
         return stmt.var if isinstance(stmt, Binding) else stmt.buffer
-    return stmt.writes[0].buffer.memory if stmt.writes and not stmt.binds else None
+    is_store = stmt.writes and not stmt.binds and not isinstance(stmt, Synchronization | BulkLoad | Wait)
+    return stmt.writes[0].buffer.memory if is_store else None
 
 
 def _live_names(function: Function) -> set[Var | Buffer | None]:
@@ -56,7 +61,7 @@ def _live_names(function: Function) -> set[Var | Buffer | None]:
     inputs: dict[Var | Buffer | None, set[Var | Buffer]] = {}
     for stmt in walk(function.body):
         names = inputs.setdefault(_defines(stmt), set())
-        names.update(region.buffer.memory for region in regions_read(stmt))
+        names.update(region.buffer.memory for region in regions_touched(stmt))
         names.update(var for expr in expressions(stmt) for var in expr.variables)
     pending: list[Var | Buffer | None] = [None, *function.tensors]
     pending += (stmt.buffer for stmt in walk(function.body) if isinstance(stmt, Attach))

@@ -2,24 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 
 from tilewright.analysis.cost import total
 from tilewright.analysis.facts import Facts, launches_with_facts
+from tilewright.analysis.roles import is_explicit
 from tilewright.analysis.simplify import simplify_function
 from tilewright.ir import build
+from tilewright.ir.concurrency import BulkLoad, MBarrierArrive, MBarrierExpect, SetMaxRegisters
 from tilewright.ir.report import Report
 from tilewright.ir.schedule import Schedule
-from tilewright.ir.statements import Attach, For, Function, Pipeline, ScheduleBarrier, Stmt
+from tilewright.ir.statements import Async, Attach, Block, For, Function, Group, Pipeline, ScheduleBarrier, Stmt, Wait
 from tilewright.ir.traversal import rewrite_statements, walk
 from tilewright.passes.cache_policy import assign_cache_policies, drop_idle_hints
 from tilewright.passes.canonicalize import canonicalize, remove_dead_code
 from tilewright.passes.expose_guards import expose_guards
 from tilewright.passes.expose_waits import expose_waits
 from tilewright.passes.flatten import flatten_loops
-from tilewright.passes.manager import Pass, on_launches, run_passes
+from tilewright.passes.manager import Pass, named_after, on_launches, run_passes
+from tilewright.passes.order_roles import order_roles
 from tilewright.passes.orient_tiles import orient_tiles
 from tilewright.passes.read_in_place import read_in_place
 from tilewright.passes.software_pipeline import AsyncStages, form_pipelines, lower_pipelines
@@ -29,13 +32,14 @@ def opening_passes(schedule: Schedule, report: Report) -> list[Pass]:
     """What every target starts with."""
     return [
         on_launches(expose_waits),
+        order_roles,
         canonicalize,
         partial(drop_idle_hints, report=report),
-        partial(read_in_place, report=report, between_tiles=True),
+        unless_explicit(partial(read_in_place, report=report, between_tiles=True)),
         remove_dead_code,
-        partial(orient_tiles, report=report),
+        unless_explicit(partial(orient_tiles, report=report)),
         partial(override_stages, stages=schedule.num_stages),
-        expose_guards,
+        unless_explicit(expose_guards),
         partial(assign_cache_policies, schedule=schedule, report=report),
     ]
 
@@ -44,11 +48,29 @@ def scheduling_passes(schedule: Schedule, report: Report) -> list[Pass]:
     """The opening, and then `Pipeline` nodes, for a target that can copy asynchronously."""
     return [
         *opening_passes(schedule, report),
-        partial(flatten_loops, schedule=schedule, report=report),
+        unless_explicit(partial(flatten_loops, schedule=schedule, report=report)),
         partial(form_pipelines, report=report),
         simplify_function,
         remove_dead_code,
     ]
+
+
+def unless_explicit(rewrite: Pass) -> Pass:
+    """For a pass that takes source order to be the order in which things happen."""
+    return named_after(rewrite, lambda function: function if is_explicit(function.body) else rewrite(function))
+
+
+def on_the_spot(body: Block, stays: Callable[[Stmt], bool] = lambda stmt: False) -> Block:
+    """Finish asynchronous work where it starts, which is one legal timing, but for what `stays`."""
+
+    def rule(stmt: Stmt) -> Iterable[Stmt]:
+        if isinstance(stmt, MBarrierArrive) and not stays(stmt):
+            return [replace(stmt, size=build.ZERO)]
+        if not isinstance(stmt, Async | BulkLoad | Wait | MBarrierExpect | SetMaxRegisters) or stays(stmt):
+            return [stmt]
+        return stmt.body if isinstance(stmt, Group) else []
+
+    return rewrite_statements(body, rule)
 
 
 def lower_to_async_groups(function: Function) -> Function:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
 from tilewright.analysis.facts import Facts
 from tilewright.ir.expressions import Buffer, Expr, Var
@@ -21,5 +22,9 @@ class Annotations:
     owners: dict[Buffer, ThreadLayout] = field(default_factory=dict)
     loop_owners: dict[Var, ThreadLayout] = field(default_factory=dict)
     """Layouts given to T.Parallel loops, by their first variable."""
+    specialized: set[Var] = field(default_factory=set)
+    """The thread's variable of each launch that names its roles with T.ws."""
+    leaders: dict[Var, Literal["warp", "role"]] = field(default_factory=dict)
+    """Conditions that are to hold in the first thread, of each warp or of all, that gets to where they are bound."""
     copying_loops: set[Var] = field(default_factory=set)
     """The first variable of each T.Parallel that stands for a copy or a fill."""

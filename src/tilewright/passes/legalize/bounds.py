@@ -14,6 +14,7 @@ import numpy as np
 from tilewright.analysis.collisions import Iterations
 from tilewright.analysis.facts import Facts
 from tilewright.analysis.instances import Instances, Nest, conjuncts, contradicted
+from tilewright.analysis.roles import as_sequential
 from tilewright.caching import cached_property
 from tilewright.errors import CompileError, Location
 from tilewright.ir import build
@@ -49,7 +50,8 @@ class _Suspect:
 
 
 def refuse_outside_tiles(function: s.Function) -> s.Function:
-    _Checker(function).block(function.body, Nest(), Facts())
+    sequential = as_sequential(function)
+    _Checker(sequential).block(sequential.body, Nest(), Facts())
     return function
 
 

@@ -16,6 +16,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from tilewright.analysis.liveness import Liveness
+from tilewright.analysis.roles import is_concurrent
 from tilewright.errors import CompileError, Location
 from tilewright.ir import build
 from tilewright.ir import statements as s
@@ -84,6 +85,8 @@ class _Phases:
     """Keeps what the phases that may have run so far have done."""
 
     def __init__(self, launch: s.Launch) -> None:
+        if is_concurrent(launch.body):  # Barriers have a state too.
+            raise _CannotSplit
         self._launch, self._is_first = launch, True
         self._variables = bound_variables([launch])
         self._ages = {buffer: age for age, buffer in enumerate(allocated(launch.body))}

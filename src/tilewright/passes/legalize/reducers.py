@@ -12,8 +12,9 @@ from functools import partial
 from tilewright.analysis.facts import Facts, rewrite_blocks
 from tilewright.analysis.uniformity import Uniformity
 from tilewright.ir import build
+from tilewright.ir.concurrency import Role
 from tilewright.ir.effects import buffers_read, buffers_written
-from tilewright.ir.elementwise import nest
+from tilewright.ir.elementwise import serialized
 from tilewright.ir.expressions import Apply, Buffer, Cast, Expr, Load, Var
 from tilewright.ir.operators import Op
 from tilewright.ir.statements import Atomic, Block, Launch, Let, Parallel, Stmt, Store
@@ -47,21 +48,20 @@ def rejoin_updates(launch: Launch, reducers: Mapping[Buffer, Op]) -> Launch:
 def resolve_reducers(launch: Launch, reducers: Mapping[Buffer, Op]) -> Launch:
     if not reducers:
         return launch
-    uniformity = Uniformity.of(launch)
 
-    def resolve(block: Block, by_thread: bool) -> Iterator[Stmt]:
+    def resolve(block: Block, by_thread: bool, uniformity: Uniformity) -> Iterator[Stmt]:
         for stmt in block:
             if isinstance(stmt, Parallel) and must_run_in_order(stmt, reducers):
-                yield Parallel(
-                    (Var("once"),), (build.ONE,), rewrite_statements([stmt], _serially), location=stmt.location
-                )
+                yield Parallel((Var("once"),), (build.ONE,), serialized([stmt]), location=stmt.location)
             elif isinstance(stmt, Parallel) or (isinstance(stmt, Store) and (by_thread or uniformity.varies(stmt))):
                 yield from _with_atomics([stmt], reducers)
+            elif isinstance(stmt, Role):
+                yield replace(stmt, body=Block(resolve(stmt.body, False, Uniformity.of(launch, stmt.warps))))
             else:
                 diverges = by_thread or stmt in uniformity.divergent
-                yield map_blocks(stmt, partial(resolve, by_thread=diverges))
+                yield map_blocks(stmt, partial(resolve, by_thread=diverges, uniformity=uniformity))
 
-    return replace(launch, body=Block(resolve(launch.body, False)))
+    return replace(launch, body=Block(resolve(launch.body, False, Uniformity.of(launch))))
 
 
 def must_run_in_order(loop: Parallel, reducers: Mapping[Buffer, Op]) -> bool:
@@ -81,10 +81,6 @@ def _with_atomics(block: Iterable[Stmt], reducers: Mapping[Buffer, Op]) -> Block
         return [stmt]
 
     return rewrite_statements(block, as_atomic)
-
-
-def _serially(stmt: Stmt) -> Block:
-    return nest(stmt.counters, stmt.body, stmt.location) if isinstance(stmt, Parallel) else Block([stmt])
 
 
 def _only_combines(expr: Expr, op: Op, old: Load) -> bool:

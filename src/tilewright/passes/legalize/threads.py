@@ -7,17 +7,19 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial, reduce
+from functools import cache, partial, reduce
 
 from tilewright.analysis.accesses import may_overlap
 from tilewright.analysis.collisions import Iterations
+from tilewright.analysis.roles import ThreadSet, Warps, has_roles, walk_with_threads
 from tilewright.analysis.uniformity import Uniformity, depends_on, uses_threads
 from tilewright.errors import CompileError
 from tilewright.ir import build
 from tilewright.ir import statements as s
+from tilewright.ir.concurrency import Role, Synchronization
 from tilewright.ir.dtypes import INDEX
 from tilewright.ir.effects import buffers_written, has_exit, regions_read, regions_touched
-from tilewright.ir.elementwise import as_loop, in_safe_order, loop_over, nest
+from tilewright.ir.elementwise import as_loop, in_safe_order, loop_over, nest, serialized
 from tilewright.ir.expressions import Buffer, Expr, Load, Var, static_shape
 from tilewright.ir.statements import Alloc, Block, For, If, Parallel, Stmt, Store, While
 from tilewright.ir.traversal import allocated, blocks, loads, map_blocks, rewrite_statements, substitute, walk
@@ -25,7 +27,7 @@ from tilewright.passes.legalize.annotations import Annotations, ThreadLayout
 from tilewright.passes.legalize.ordering import contended_fragments
 from tilewright.passes.legalize.reducers import must_run_in_order
 
-_EXCHANGES = s.Shuffle | s.ThreadReduce | s.Barrier | s.Exit
+_EXCHANGES = s.Shuffle | s.ThreadReduce | s.Barrier | s.Exit | s.Wait | Synchronization
 
 
 def resolve_threads(launch: s.Launch, annotations: Annotations) -> s.Launch:
@@ -39,17 +41,26 @@ def resolve_threads(launch: s.Launch, annotations: Annotations) -> s.Launch:
     if not uses_threads(launch) and not any(buffer.space == "local" for buffer in allocated(launch.body)):
         return launch
     while True:
-        resolver = _Resolver(launch, annotations)
+        resolver = _Resolver(launch, annotations, None)
         launch = replace(launch, body=s.Block(resolver.block(launch.body, None)))
         if not resolver.changed:
             break
-    shared = (b for b in allocated(launch.body) if b.space == "local" and b not in resolver.uniformity.varying)
-    return replace(launch, body=substitute(launch.body, {}, {b: replace(b, space="fragment") for b in shared}))
+    # Roles may each have their own contents in one array, until `separate_roles` gives each its own.
+    return launch if has_roles(launch.body) else replace(launch, body=share_arrays(launch.body, resolver.uniformity))
+
+
+def share_arrays(body: s.Block, uniformity: Uniformity) -> s.Block:
+    """Make a fragment of each local array that holds the same in all threads."""
+    shared = (b for b in allocated(body) if b.space == "local" and b not in uniformity.varying)
+    return substitute(body, {}, {b: replace(b, space="fragment") for b in shared})
 
 
 class _Resolver:
-    def __init__(self, launch: s.Launch, annotations: Annotations) -> None:
-        self.launch, self.annotations, self.uniformity = launch, annotations, Uniformity.of(launch)
+    """For the statements of one role, or with no `warps`, of the block."""
+
+    def __init__(self, launch: s.Launch, annotations: Annotations, warps: Warps | None) -> None:
+        self.launch, self.annotations, self.uniformity = launch, annotations, Uniformity.of(launch, warps)
+        self.threads, self._for_role = ThreadSet.of(launch, warps), cache(partial(_Resolver, launch, annotations))
         self.changed = self._some_returned = False
         self._returning = {stmt for stmt in self.uniformity.divergent if has_exit([stmt])}
 
@@ -70,6 +81,10 @@ class _Resolver:
                 raise CompileError("T.make_tensor needs an address that all threads share", "", stmt.location)
             elif isinstance(stmt, s.Parallel) or not any(blocks(stmt)):
                 yield stmt
+            elif isinstance(stmt, Role):
+                inner = self._for_role(stmt.warps)
+                yield replace(stmt, body=s.Block(inner.block(stmt.body, None)))
+                self.changed |= inner.changed
             else:
                 enclosing = stmt if stmt in self.uniformity.divergent else divergent
                 yield map_blocks(stmt, partial(self.block, divergent=enclosing))
@@ -85,6 +100,8 @@ class _Resolver:
     def _by_threads(self, loop: s.Parallel, divergent: s.Stmt | None) -> Iterable[s.Stmt]:
         if loop.vars[0] in self.annotations.copying_loops:
             return nest(loop.counters, loop.body, loop.location)
+        if divergent and len(dict(walk_with_threads([divergent], self.threads))[loop]) <= 1:
+            return serialized(s.Block([loop]))
         if divergent:
             raise CompileError(
                 "this T.Parallel uses thread-local values, under a condition on the thread",
@@ -105,7 +122,7 @@ class _Resolver:
         alone = Iterations(loop, extents, varying)
         if not contended_fragments(alone, alone.repeated, self.annotations):
             return False
-        thread, threads = self.launch.thread, build.index(self.launch.threads)
+        thread, threads = self.launch.thread, build.index(len(self.threads))
         owned = s.Block([s.If(owner(loop.vars, thread), loop.body)])
         by_thread = s.Parallel((*loop.vars, thread), (*loop.extents, threads), owned)
         return bool(contended_fragments(Iterations(by_thread, extents, varying), [thread], self.annotations))
@@ -136,10 +153,7 @@ class _Resolver:
 
         The threads run their iterations side by side, or one at a time if they update the same elements of a fragment.
         """
-        thread, location = self.launch.thread, loop.location
-        body = rewrite_statements(
-            loop.body, lambda stmt: nest(stmt.counters, stmt.body, location) if isinstance(stmt, s.Parallel) else [stmt]
-        )
+        thread, location, body = self.threads.rank, loop.location, serialized(loop.body)
         total = build.select(
             build.all_of(build.less(0, size) for size in loop.extents), build.product(loop.extents), build.ZERO
         )
@@ -164,14 +178,14 @@ class _Resolver:
             start = [s.Alloc(cursor.buffer), s.Store(cursor.buffer, (), build.ZERO)]
             return s.Block([*start, search, s.While(has_more, trip_body, location=location)])
         trip = Var("trip")
-        flat = build.add(build.mul(trip, self.launch.threads), thread)
+        flat = build.add(build.mul(trip, len(self.threads)), thread)
         guarded = s.If(build.less(flat, total), substitute(body, _positions(loop, flat)), location=location)
-        return nest([(trip, build.ceildiv(total, self.launch.threads))], [guarded], location)
+        return nest([(trip, build.ceildiv(total, len(self.threads)))], [guarded], location)
 
     def _default_layout(self, loop: s.Parallel, position: Sequence[Expr], thread: Expr) -> Expr:
         """The layout of a loop that has none."""
         number = reduce(build.add, map(build.mul, position, build.row_major_strides(loop.extents)))
-        return build.equal(build.floormod(number, self.launch.threads), thread)
+        return build.equal(build.floormod(number, len(self.threads)), thread)
 
     def _layout(self, loop: s.Parallel) -> ThreadLayout | None:
         """The loop's own layout, or that of an annotated fragment that it addresses directly."""
@@ -203,33 +217,37 @@ def _positions(loop: s.Parallel, number: Expr) -> dict[Expr, Expr]:
 def replicated_fragments(launch: s.Launch, annotations: Annotations) -> list[Buffer]:
     if not (fragments := [tile for tile in allocated(launch.body) if tile.space == "fragment"]):
         return []
-    varying = Uniformity.of(launch).varying | {stmt.binds for stmt in walk(launch.body) if isinstance(stmt, s.Atomic)}
+    drawn = {stmt.binds for stmt in walk(launch.body) if isinstance(stmt, s.Atomic)}
+    varying_in = cache(lambda warps: Uniformity.of(launch, warps).varying | drawn)
     spread, scratch = {*annotations.reducers, *annotations.owners}, set()
     loops = (Iterations(stmt, {}) for stmt in walk(launch.body) if isinstance(stmt, s.Parallel))
     updates = {stmt for loop in loops for stmt, *_ in loop.writes if stmt.buffer in fragments and loop.is_update(stmt)}
 
-    def visit(block: s.Block, lanes: frozenset[Var], in_branch: bool) -> None:
+    def visit(block: s.Block, lanes: frozenset[Var], in_branch: bool, warps: Warps | None) -> None:
+        varying = varying_in(warps)
+
+        def differs(expr: Expr) -> bool:
+            return depends_on(expr, varying) or depends_on(expr, lanes)
+
         for stmt in block:
-            if isinstance(stmt, s.Let) and differs(stmt.value, lanes):
+            if isinstance(stmt, s.Let) and differs(stmt.value):
                 varying.add(stmt.var)
             for region in regions_touched(stmt):
                 is_collective = isinstance(stmt, s.Gemm | s.Reduce | s.Scan | s.Atomic) or region.buffer.base
-                if is_collective or any(differs(index, lanes) for index in region.origin):
+                if is_collective or any(differs(index) for index in region.origin):
                     spread.add(region.buffer.memory)
-            if isinstance(stmt, s.Store) and not in_branch and differs(stmt.value, lanes) and stmt not in updates:
+            if isinstance(stmt, s.Store) and not in_branch and differs(stmt.value) and stmt not in updates:
                 scratch.add(stmt.buffer)
-            if isinstance(stmt, s.Copy) and any(differs(start, lanes) for start in stmt.source.origin):
+            if isinstance(stmt, s.Copy) and any(differs(start) for start in stmt.source.origin):
                 scratch.add(stmt.target.buffer)
             for inner in blocks(stmt):
                 more = (
                     stmt.vars if isinstance(stmt, s.Parallel) and stmt.vars[0] not in annotations.copying_loops else ()
                 )
-                visit(inner, lanes.union(more), in_branch or (isinstance(stmt, s.If) and bool(lanes)))
+                role = stmt.warps if isinstance(stmt, Role) else warps
+                visit(inner, lanes.union(more), in_branch or (isinstance(stmt, s.If) and bool(lanes)), role)
 
-    def differs(expr: Expr, lanes: frozenset[Var]) -> bool:
-        return depends_on(expr, varying) or depends_on(expr, lanes)
-
-    visit(launch.body, frozenset(), False)
+    visit(launch.body, frozenset(), False, None)
     return [tile for tile in fragments if tile in scratch and tile not in spread]
 
 

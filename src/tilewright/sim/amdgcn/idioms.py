@@ -10,7 +10,7 @@ from functools import lru_cache
 
 from tilewright.sim.amdgcn.syntax import Module, Statement
 
-_SWAP_LOOP, _POLLING_LOOP = 64, 24  # the most instructions
+_SWAP_LOOP, _POLLING_LOOP, _SLEEPING_LOOP = 64, 24, 512  # the most instructions
 
 
 def starts_swap_loop(module: Module, pc: int, swap: str) -> bool:
@@ -32,14 +32,15 @@ def ends_swap_loop(module: Module, pc: int) -> bool:
 
 @lru_cache(maxsize=64)
 def polling_reads(module: Module) -> frozenset[int]:
-    """The LDS reads that a short loop repeats at one address, with no other access to memory."""
+    """The LDS reads that a loop repeats with no other access to memory, if it sleeps or is short, at one address."""
     found = set()
     for end, branch in enumerate(module.statements):
-        if "branch" in branch.opcode and 0 < end - (start := module.labels.get(branch.rest, end)) < _POLLING_LOOP:
+        if "branch" in branch.opcode and 0 < end - (start := module.labels.get(branch.rest, end)) < _SLEEPING_LOOP:
             loop = module.statements[start:end]
             accesses = [i for i, each in enumerate(loop) if not re.match("v_|s_(?!barrier)", each.opcode)]
             if len(accesses) == 1 and (read := re.match(r"ds_read_\w+ [^,]+, *(v\d+)", loop[accesses[0]].text)):
-                if not any(_may_change(each, read[1]) for each in loop if each.opcode.startswith("v_")):
+                moves = any(_may_change(each, read[1]) for each in loop if each.opcode.startswith("v_"))
+                if any(each.opcode == "s_sleep" for each in loop) or (len(loop) < _POLLING_LOOP and not moves):
                     found.add(start + accesses[0])
     return frozenset(found)
 

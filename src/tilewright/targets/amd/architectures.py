@@ -36,6 +36,7 @@ from tilewright.targets.gpu.gemms import allows_tf32, gemm_shape, is_stored_by_r
 from tilewright.targets.gpu.instructions import Instructions
 from tilewright.targets.gpu.nodes import SyncThreadsCount, TiledGemm
 from tilewright.targets.gpu.program import Kernel, Parameter, Program, Resources
+from tilewright.targets.gpu.roles import clamp_slots, in_each_entry
 from tilewright.targets.gpu.shared_memory import shared_bytes
 from tilewright.targets.gpu.tilings import MatrixInstruction, Tiling, interleaved
 from tilewright.targets.llvm.backend import object_code_of
@@ -64,6 +65,8 @@ class AmdArchitecture(Architecture):
         if self.generation >= 4:
             opening = [select_direct_copies, stage_in_registers]
         return [
+            clamp_slots,
+            passes.finish_on_the_spot,
             *opening,
             *passes.EXPAND,
             *passes.LAY_OUT,
@@ -73,7 +76,7 @@ class AmdArchitecture(Architecture):
             *passes.DISTRIBUTE,
             partial(choose_swizzles, banks=self.banks),
             expand_direct_copies,
-            use_buffers,
+            in_each_entry(use_buffers),
             pack_bytes,
         ]
 

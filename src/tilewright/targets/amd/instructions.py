@@ -60,6 +60,9 @@ class GcnInstructions(Instructions):
     def thread(self) -> Val:
         return self.code.amdgcn("workitem.id.x", [], INT32)
 
+    def sleep(self) -> None:
+        self.code.amdgcn("s.sleep", [1])
+
     def block(self) -> Val:
         return self.code.amdgcn("workgroup.id.x", [], INT32)
 

@@ -16,12 +16,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from tilewright.analysis.facts import walk_with_facts
+from tilewright.ir import build
 from tilewright.ir import statements as s
 from tilewright.ir.affine import Affine
+from tilewright.ir.concurrency import Role
 from tilewright.ir.expressions import Apply, Buffer, Const, Expr, Var
 from tilewright.ir.layouts import XorSwizzle
 from tilewright.ir.operators import Array, evaluate
-from tilewright.ir.traversal import annotated
+from tilewright.ir.traversal import annotated, walk
 from tilewright.targets.amd.direct_loads import directly_filled
 from tilewright.targets.amd.transposed_reads import TransposedRead
 from tilewright.targets.gpu.alignment import VECTOR_BYTES
@@ -46,10 +48,12 @@ class Banks:
 
 def choose_swizzles(body: s.Block, context: Context, banks: Banks) -> s.Block:
     patterns: dict[Buffer, Counter[tuple[Expr, int, bool]]] = defaultdict(Counter)
+    threads: dict[Expr, Expr] = {x.thread: context.thread for x in walk(body) if isinstance(x, Role) and x.thread}
     for stmt, facts in walk_with_facts(body, context.facts):
         for point, size, is_read in _accesses(stmt):
             if panel_bytes(point.buffer):
                 offset = unswizzled_offset(point.buffer, point.origin, facts)
+                offset = Affine.of(build.substitute(offset.expr, threads)) if threads else offset
                 own = Affine({atom: n for atom, n in offset.terms.items() if context.thread in atom.variables})
                 patterns[point.buffer][own.expr, max(size, 4), is_read] += _LOOP_WEIGHT ** len(facts.extents)
     filled = directly_filled(body)

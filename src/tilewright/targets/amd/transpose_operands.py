@@ -14,6 +14,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
+from tilewright.analysis.roles import ThreadSet, walk_with_roles
 from tilewright.ir import statements as s
 from tilewright.ir.effects import regions_read, regions_touched
 from tilewright.ir.expressions import Buffer
@@ -39,6 +40,7 @@ def transpose_operands(body: s.Block, context: Context) -> s.Block:
         if all(_reads_across(stmt, tile) or _fills(stmt, tile, users) for stmt in users[tile])
     }
     layouts: dict[Buffer, Layout] = {}
+    warps = dict(walk_with_roles(body, ThreadSet.of(context.launch).warps))
 
     def region(box: s.Region) -> s.Region:
         if box.buffer not in transposed:
@@ -51,12 +53,13 @@ def transpose_operands(body: s.Block, context: Context) -> s.Block:
         if isinstance(stmt, s.Alloc):
             stmt = replace(stmt, buffer=transposed.get(stmt.buffer, stmt.buffer))
         elif isinstance(stmt, s.Copy) and (tile := stmt.target.buffer) in transposed:
+            layout = _in_patches(tile, len(warps[stmt]) * s.WARP, context.architecture.lanes)
             context.report.note(stmt, "transposed", f"{tile.name} is transposed on its way into the LDS")
             if stmt.source.buffer.space == "global":
                 held = s.Region.whole(replace(tile, shape=tile.shape[-2:], space="fragment"))
                 yield from (s.Alloc(held.buffer), replace(stmt, target=held))
                 stmt = replace(stmt, source=held)
-            layouts[stmt.source.buffer] = _in_patches(tile, context)
+            layouts[stmt.source.buffer] = layout
         yield map_parts(stmt, region=region)
 
     return annotated(rewrite_statements(body, rule), "layout", layouts) if transposed else body
@@ -88,16 +91,14 @@ def _fills(stmt: s.Stmt, tile: Buffer, users: dict[Buffer, list[s.Stmt]]) -> boo
     return stmt.source == s.Region.whole(source) and not (is_read or is_result or source.strides)
 
 
-def _in_patches(tile: Buffer, context: Context) -> Layout:
+def _in_patches(tile: Buffer, threads: int, lanes: int) -> Layout:
     """A thread gets a patch that is at least a word in both directions, and as wide as a load where it can be."""
     (k_size, columns), size = tile_shape(tile)[-2:], tile.dtype.bytes
-    share, word = 1 << max(k_size * columns // context.threads, 1).bit_length() - 1, 4 // size
+    share, word = 1 << max(k_size * columns // threads, 1).bit_length() - 1, 4 // size
     width = max(word, min(VECTOR_BYTES // size, share // word))
     height = math.gcd(k_size, max(word, min(2 * word, share // width)))
     line = math.gcd(columns, _LANES_IN_A_ROW * width)
-    coarse = blocked(
-        (columns // line, k_size // height, line), (2, 1, 0), width, context.architecture.lanes, context.warps
-    )
+    coarse = blocked((columns // line, k_size // height, line), (2, 1, 0), width, lanes, threads // lanes)
 
     def fine(digit: Digit) -> Digit:
         if digit.axis is None:

@@ -14,9 +14,10 @@ from tilewright.passes.carry_counters import carry_counters
 from tilewright.passes.flatten import flatten_loops, is_linear
 from tilewright.passes.fold_clears import fold_clears
 from tilewright.passes.manager import Pass, on_launches, run_passes
-from tilewright.passes.portable import drop_schedule_barriers, opening_passes
+from tilewright.passes.portable import drop_schedule_barriers, opening_passes, unless_explicit
 from tilewright.passes.read_in_place import read_in_place
 from tilewright.passes.separate_operands import separate_operands
+from tilewright.passes.separate_roles import separate_roles
 from tilewright.targets.cpu import remarks
 from tilewright.targets.cpu.expand_tiles import expand_tiles
 from tilewright.targets.cpu.fuse_loops import fuse_loops
@@ -29,6 +30,7 @@ from tilewright.targets.cpu.module import KernelModule
 from tilewright.targets.cpu.pack_operands import pack_operands
 from tilewright.targets.cpu.pauses import insert_pauses
 from tilewright.targets.cpu.prefetch import indirect_copies, overlap_reads, prefetch_ahead
+from tilewright.targets.cpu.roles import finish_asynchronous_work, lower_barriers
 from tilewright.targets.cpu.split_edges import split_edges
 from tilewright.targets.cpu.trim_gemms import trim_gemms
 from tilewright.targets.llvm.backend import Compilation
@@ -53,30 +55,33 @@ BUDGET = Budget(8 << 20, 4 << 20, lambda tile: static_value(tile_bytes(tile)) or
 def passes(isa: InstructionSet, schedule: Schedule, report: Report) -> list[Pass]:
     return [
         partial(drop_schedule_barriers, report=report),
+        finish_asynchronous_work,
         *opening_passes(schedule, report),
+        separate_roles,
+        lower_barriers,
         partial(remarks.on_hints, schedule=schedule, report=report),
         # The passes for GEMMs follow plain counters best, so the other nests are flattened after them.
-        partial(flatten_loops, schedule=schedule, report=report, wanted=_gains_early),
-        partial(prefetch_ahead, report=report),
+        unless_explicit(partial(flatten_loops, schedule=schedule, report=report, wanted=_gains_early)),
+        unless_explicit(partial(prefetch_ahead, report=report)),
         on_launches(insert_pauses),
         lower_threads,
         # GEMMs first see through their tiles to the tensors, and then get tiles that suit this machine.
-        partial(read_in_place, report=report),
+        unless_explicit(partial(read_in_place, report=report)),
         remove_dead_code,
-        partial(merge_steps, report=report, k_size=MERGED_K),
+        unless_explicit(partial(merge_steps, report=report, k_size=MERGED_K)),
         simplify_function,
-        fold_clears,
-        trim_gemms,
+        unless_explicit(fold_clears),
+        unless_explicit(trim_gemms),
         partial(pack_operands, report=report, isa=isa),
-        partial(keep_tiles, report=report, budget=BUDGET),
-        partial(flatten_loops, schedule=schedule, report=report),
+        unless_explicit(partial(keep_tiles, report=report, budget=BUDGET)),
+        unless_explicit(partial(flatten_loops, schedule=schedule, report=report)),
         # Everything else becomes loops over elements.
         separate_operands,
         partial(expand_tiles, lanes=isa.lanes),
         simplify_function,
         partial(fuse_loops, report=report),
         remove_dead_code,
-        partial(overlap_reads, report=report),
+        unless_explicit(partial(overlap_reads, report=report)),
         split_edges,
         simplify_function,
         carry_counters,

@@ -54,6 +54,8 @@ class Scope:
     variables: dict[Buffer, Variable] = field(default_factory=dict)
     lanes: Lanes | None = None
     loop: Loop | None = None
+    exit: Any = None
+    """The block of code to which a role jumps when it returns."""
     is_concurrent: bool = True
     """Whether other blocks may be running."""
     row: Var | None = None

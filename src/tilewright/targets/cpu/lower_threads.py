@@ -15,14 +15,17 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 from tilewright.analysis.dependences import Dependences
 from tilewright.analysis.facts import Facts
 from tilewright.analysis.outline import without
 from tilewright.analysis.ownership import owns
+from tilewright.analysis.roles import has_roles
 from tilewright.analysis.uniformity import Uniformity, uses_threads
 from tilewright.ir import build
 from tilewright.ir import statements as s
+from tilewright.ir.concurrency import Role, Yield
 from tilewright.ir.dtypes import INDEX, INT32, DType
 from tilewright.ir.effects import has_exit, jumps, regions_read
 from tilewright.ir.expressions import Buffer, Expr, Load, Var
@@ -38,13 +41,20 @@ from tilewright.ir.traversal import (
 )
 from tilewright.passes.predication import RUNNING, Among, Mode, Predicator
 
-_COLLECTIVE = s.Barrier | s.Shuffle | s.ThreadReduce | s.TileOp | s.Parallel | s.Exit
+_COLLECTIVE = s.Barrier | s.Shuffle | s.ThreadReduce | s.TileOp | s.Parallel | s.Exit | Yield
 
 
 def lower_threads(function: s.Function) -> s.Function:
     dependences = Dependences.of(function)
 
+    def lower_role(launch: s.Launch, role: s.Stmt) -> list[s.Stmt]:
+        if isinstance(role, Role) and role.thread:
+            role = replace(role, body=_Lowering(replace(launch, thread=role.thread, body=role.body), dependences).body)
+        return [role]
+
     def lower(launch: s.Launch) -> s.Launch:
+        if has_roles(launch.body):
+            return replace(launch, body=rewrite_statements(launch.body, partial(lower_role, launch)))
         if uses_threads(launch):
             return replace(launch, body=_Lowering(launch, dependences).body)
         barriers = {stmt for stmt in walk(launch.body) if isinstance(stmt, s.Barrier)}

@@ -24,7 +24,7 @@ from tilewright.ir.effects import buffers_written
 from tilewright.ir.expressions import Buffer, Const, Expr
 from tilewright.ir.report import Report
 from tilewright.ir.statements import Alloc, Block, Copy, Function, Gemm, If, Launch, Region, Stmt
-from tilewright.ir.traversal import rewrite_launches
+from tilewright.ir.traversal import allocated, rewrite_launches
 from tilewright.targets.cpu.dots import Multiplier, multiplier, plain
 from tilewright.targets.cpu.isa import InstructionSet
 from tilewright.targets.cpu.keep_tiles import Origins
@@ -47,7 +47,7 @@ def pack_operands(function: Function, report: Report, isa: InstructionSet) -> Fu
             for stmt in block:
                 yield from packer.product(stmt) if isinstance(stmt, Gemm) else [stmt]
                 if packer.copies:
-                    by_others = dependences.written if synchronizes([stmt]) else ()
+                    by_others = (*dependences.written, *allocated(launch.body)) if synchronizes([stmt]) else ()
                     packer.forget(buffers_written([stmt]).union(by_others))
 
         return replace(launch, body=rewrite_blocks(launch.body, Facts().counting(launch.counters), pack_block))

@@ -17,6 +17,7 @@ from typing import Any
 
 from llvmlite import ir
 
+from tilewright.analysis.roles import has_roles
 from tilewright.analysis.waits import waits_between_blocks
 from tilewright.ir import build
 from tilewright.ir import statements as s
@@ -50,7 +51,9 @@ def insert_pauses(launch: s.Launch) -> s.Launch:
                 count = Load(Buffer("iterations", (), INDEX, "var"), ())
                 yield from (s.Alloc(count.buffer), s.Store(count.buffer, (), build.ZERO))
                 step = s.Store(count.buffer, (), build.add(count, 1))
-                new = replace(new, body=s.Block([step, _pausing(stmt, count, waits[stmt].settles), *new.body]))
+                # While one role waits, another may be getting on.
+                settles = None if has_roles(launch.body) else waits[stmt].settles
+                new = replace(new, body=s.Block([step, _pausing(stmt, count, settles), *new.body]))
             yield new
 
     return replace(launch, body=s.Block(visit(launch.body))) if waits else launch

@@ -8,6 +8,7 @@ from functools import partial
 
 from tilewright.ir import build
 from tilewright.ir import statements as s
+from tilewright.ir.concurrency import Roles
 from tilewright.ir.dtypes import INDEX
 from tilewright.ir.expressions import Expr, Var
 from tilewright.ir.report import Report
@@ -20,10 +21,12 @@ from tilewright.targets.cpu.pauses import Coroutine, Pause
 from tilewright.targets.cpu.polling import cost_of
 from tilewright.targets.cpu.prefetch import emit_prefetch
 from tilewright.targets.cpu.reduce import Accumulators, reductions_in
+from tilewright.targets.cpu.roles import emit_roles
 from tilewright.targets.cpu.vectorize import lane_variable, vectors_at_once
 from tilewright.targets.host import abi
 from tilewright.targets.host.records import write_frame
 from tilewright.targets.llvm import conversions
+from tilewright.targets.llvm.builder import Code
 from tilewright.targets.llvm.values import POINTER, Val
 
 _Counters = tuple[tuple[Var, Expr], ...]
@@ -75,7 +78,9 @@ class StatementEmitter:
                 self.assertions.append(s.Assert(build.FALSE, "this wait ends", location=stmt.location))
                 code.pause(stmt.state, abi.DEADLOCK + len(self.assertions))
             case s.Exit():
-                code.ret(0)
+                code.jump(scope.exit) if scope.exit else code.ret(0)
+            case Roles():
+                emit_roles(stmt, self, scope)
             case s.If():
                 self._branch(stmt, scope)
             case s.For():
@@ -90,9 +95,8 @@ class StatementEmitter:
                 assert scope.loop
                 code.jump(scope.loop.exit if isinstance(stmt, s.Break) else scope.loop.repeat)
             case s.Assert():
-                self.assertions.append(stmt)
                 with code.when(_active(~scope(stmt.condition), scope).any(), likely=False):
-                    code.ret(len(self.assertions))
+                    self.fail(stmt, code)
             case s.Parallel():
                 self._parallel(stmt, scope)
             case s.Launch():
@@ -106,6 +110,10 @@ class StatementEmitter:
                 emit_prefetch(stmt.region, scope)
             case _:
                 assert isinstance(stmt, s.Alloc), "tiles are placed when the launch starts"
+
+    def fail(self, assertion: s.Assert, code: Code) -> None:
+        self.assertions.append(assertion)
+        code.ret(len(self.assertions))
 
     def _branch(self, stmt: s.If, scope: Scope) -> None:
         code, condition = scope.code, scope(stmt.condition)

@@ -16,10 +16,13 @@ from tilewright.analysis.ownership import owns
 from tilewright.ir import build
 from tilewright.ir import statements as s
 from tilewright.ir.affine import Affine
-from tilewright.ir.effects import jumps
-from tilewright.ir.expressions import Const, Expr, Var
+from tilewright.ir.concurrency import NamedBarrier, Synchronization
+from tilewright.ir.dtypes import BOOL
+from tilewright.ir.effects import has_exit, jumps
+from tilewright.ir.expressions import Buffer, Const, Expr, Var
 from tilewright.ir.operators import Op
-from tilewright.ir.traversal import bound_variables, loads
+from tilewright.ir.statements import MemoryOrder
+from tilewright.ir.traversal import bound_variables, loads, walk
 from tilewright.targets.gpu.context import Context
 from tilewright.targets.gpu.converge import lone_thread
 from tilewright.targets.gpu.nodes import Sync
@@ -27,6 +30,10 @@ from tilewright.targets.gpu.shared_memory import overlap
 
 _MOST_TOUCHES = 32
 """More are merged, or a long stretch with no barrier would have all its pairs compared."""
+
+
+_SIGNAL = Buffer("signal", (), BOOL, "mbarrier")
+"""What an arrival at any barrier, or a wait there, is taken to touch."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +64,10 @@ class _Step:
 
 
 def place_barriers(body: s.Block, context: Context) -> s.Block:
-    return _statements(_Placer(body, context).block(body, context.facts, None, []))
+    steps = _Placer(body, context).block(body, context.facts, None, [])
+    # The role's last entry may have left anything unfinished.
+    follows_entry = context.role and context.role.is_reentered and _summary(s.Stmt(), steps).exposed
+    return s.Block([Sync(), *_statements(steps)]) if follows_entry else _statements(steps)
 
 
 def _statements(steps: Iterable[_Step]) -> s.Block:
@@ -79,6 +89,8 @@ class _Placer:
     def __init__(self, body: s.Block, context: Context) -> None:
         self.context, self.uniformity = context, context.uniformity
         self.varying = frozenset(name for name in self.uniformity.varying if isinstance(name, Var))
+        self.diverged = set(walk(self.uniformity.divergent))
+        self.has_helpers = bool(context.launch.spare_threads) or has_exit(self.uniformity.divergent)
         self.positions = [Var("position") for _ in range(32)]
 
     def block(self, block: s.Block, facts: Facts, owner: _Owner | None, pending: list[_Touch]) -> list[_Step]:
@@ -98,6 +110,8 @@ class _Placer:
         match stmt:
             case Sync() | s.Barrier(among="block"):
                 return _Step(stmt, syncs=True)
+            case Synchronization():
+                return self.synchronization(stmt, owner)
             case s.If():
                 return self.branch(stmt, facts, owner)
             case s.For() | s.While():
@@ -110,9 +124,35 @@ class _Placer:
                 group = _summary(replace(stmt, body=_statements(steps)), steps)
                 if stmt.is_asynchronous:  # Its writes count again at the wait.
                     group.pending = [touch for touch in group.pending if not touch.access.writes]
+                    # An arrival by only some threads must follow the start of another's copy.
+                    group.pending += (
+                        [_Touch(Access(_SIGNAL, (), False), False, owner, None)] if self.context.role else []
+                    )
                 return group
         touches = _few(list(self.touches(stmt, facts, owner)))
         return _Step(stmt, [] if isinstance(stmt, s.Wait) else touches, touches, touches)
+
+    def synchronization(self, stmt: Synchronization, owner: _Owner | None) -> _Step:
+        """Where all threads use one barrier, each orders its own accesses, and none need be placed.
+
+        Where only some get here, they act for the rest. Otherwise each stands for its own accesses, but not for its
+        share of the work that they do together.
+        """
+        by_some, apart = stmt in self.diverged, self.has_helpers or self.uniformity.varies(stmt)
+        if (
+            not (by_some or apart)
+            and isinstance(stmt, NamedBarrier)
+            and stmt.blocks
+            and stmt.count >= self.context.threads
+        ):
+            return _Step(stmt, syncs=True)
+
+        def signal(order: MemoryOrder) -> _Touch:
+            return _Touch(Access(_SIGNAL, (), False, order), not by_some, owner, None)
+
+        before = [signal("release")] if stmt.arrives and (by_some or apart) else []
+        after = [signal("acquire" if by_some or apart else "relaxed")] if stmt.waits else []
+        return _Step(stmt, before, after, before + after)
 
     def branch(self, stmt: s.If, facts: Facts, owner: _Owner | None) -> _Step:
         test = list(self.touches(replace(stmt, then=s.Block(), otherwise=s.Block()), facts, owner))
@@ -184,6 +224,9 @@ class _Placer:
         a, b = first.access, second.access
         if (first.owner and first.owner == second.owner) or (first.effect and first.effect == second.effect):
             return False
+        if _SIGNAL in (a.buffer, b.buffer):
+            orders = (a.buffer, a.order) == (_SIGNAL, "acquire") or (b.buffer, b.order) == (_SIGNAL, "release")
+            return orders and not (first.by_thread and second.by_thread)
         if a.buffer.space == b.buffer.space == "shared" and a.buffer.memory is not b.buffer.memory:
             return (a.writes or b.writes) and overlap(a.buffer, b.buffer)
         is_authors = self.context.function.manual_barriers or "global" in (a.buffer.space, b.buffer.space)

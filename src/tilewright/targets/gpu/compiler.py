@@ -25,7 +25,7 @@ from tilewright.ir.traversal import (
 from tilewright.passes.fold_clears import fold_clears
 from tilewright.passes.manager import Pass, named_after, on_launches, run_passes
 from tilewright.passes.merge_aliases import specialize
-from tilewright.passes.portable import drop_schedule_barriers, override_stages, scheduling_passes
+from tilewright.passes.portable import drop_schedule_barriers, override_stages, scheduling_passes, unless_explicit
 from tilewright.passes.separate_operands import separate_operands
 from tilewright.targets.gpu.abandon_waits import abandon_waits
 from tilewright.targets.gpu.alignment import Variant
@@ -83,7 +83,9 @@ def _compile(
     saves_shared_memory: bool,
 ) -> Program:
     opening = [] if architecture.orders_instructions else [partial(drop_schedule_barriers, report=report)]
-    scheduled = run_passes(function, [*opening, *scheduling_passes(schedule, report), fold_clears, separate_operands])
+    scheduled = run_passes(
+        function, [*opening, *scheduling_passes(schedule, report), unless_explicit(fold_clears), separate_operands]
+    )
     shaping = [on_launches(rasterize, report), on_launches(allocate_workspace), on_launches(fill_warps, architecture)]
     shaped = run_passes(scheduled, [abandon_waits, *shaping])
     settings = architecture, variant, schedule, report, Dependences.of(shaped), saves_shared_memory

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from tilewright.analysis.dependences import Dependences
@@ -14,6 +14,7 @@ from tilewright.analysis.uniformity import Uniformity
 from tilewright.caching import cached_property
 from tilewright.ir import build
 from tilewright.ir import statements as s
+from tilewright.ir.concurrency import Role
 from tilewright.ir.dtypes import DType
 from tilewright.ir.expressions import Var
 from tilewright.ir.report import Report
@@ -49,6 +50,8 @@ class Architecture(ABC):
     """For all of a thread's own arrays. It leaves some room for spills."""
     orders_instructions: ClassVar[bool] = False
     """Whether it heeds `Schedule.instruction_order`."""
+    named_barriers: ClassVar[int] = 0
+    """How many a block has. One that has any has mbarriers too."""
     has_short_offsets: ClassVar[bool] = False
     """Whether it gains by knowing that a tensor spans less than 2 GB."""
 
@@ -129,6 +132,14 @@ class Context:
     dependences: Dependences
     saves_shared_memory: bool
     """Shared memory is short, so none is spent on speed alone."""
+    role: Role | None = None
+    """The role that `launch` stands for, if it is not a whole one."""
+    whole_launch: Launch | None = None
+
+    def in_role(self, role: Role, body: Block, facts: Facts) -> Context:
+        assert role.thread
+        launch = replace(self.launch, thread=role.thread, body=body, spare_threads=role.spare_threads)
+        return replace(self, launch=launch, facts=facts, role=role, whole_launch=self.whole_launch or self.launch)
 
     @cached_property
     def alignment(self) -> Alignment:
@@ -141,7 +152,7 @@ class Context:
 
     @cached_property
     def uniformity(self) -> Uniformity:
-        return Uniformity.of(self.launch)
+        return Uniformity(self.launch.body, [self.thread, *(self.role.varying if self.role else ())])
 
     @property
     def thread(self) -> Var:
@@ -150,6 +161,10 @@ class Context:
     @property
     def threads(self) -> int:
         return self.launch.threads
+
+    @property
+    def block_threads(self) -> int:
+        return (self.whole_launch or self.launch).threads
 
     @property
     def warps(self) -> int:

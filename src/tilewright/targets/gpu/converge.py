@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
+from tilewright.analysis.roles import is_among
 from tilewright.analysis.uniformity import Uniformity
 from tilewright.ir import build
 from tilewright.ir import statements as s
@@ -21,18 +22,19 @@ from tilewright.ir.traversal import allocated, map_blocks, walk
 from tilewright.passes.predication import ENDED, RUNNING, Among, Mode, Predicator
 from tilewright.targets.gpu.context import Context
 from tilewright.targets.gpu.expand import fault_unless
-from tilewright.targets.gpu.nodes import BlockWide, Sync, SyncThreadsCount, only_if
+from tilewright.targets.gpu.nodes import BlockWide, HiddenRoles, Sync, SyncThreadsCount, only_if
 
 
 def meeting(block: Iterable[s.Stmt]) -> Among | None:
     """The most threads that some statement needs."""
     found: Among | None = None
     for stmt in walk(block):
-        if isinstance(stmt, s.Parallel | s.TileOp | s.Group | s.Wait | BlockWide):
+        is_threads_own = isinstance(stmt, s.Async) and not stmt.commits
+        if isinstance(stmt, s.Parallel | s.TileOp | s.Group | s.Wait | BlockWide) and not is_threads_own:
             return "block"
         if isinstance(stmt, s.Barrier | SyncThreadsCount) and stmt.among == "block":
             return "block"
-        if isinstance(stmt, s.Barrier | SyncThreadsCount | s.Shuffle | s.ThreadReduce):
+        if isinstance(stmt, s.Barrier | SyncThreadsCount | s.Shuffle | s.ThreadReduce | HiddenRoles):
             found = "warp"
     return found
 
@@ -76,14 +78,15 @@ def count_once(body: s.Block, context: Context) -> s.Block:
 
 def converge(body: s.Block, context: Context) -> s.Block:
     convergence, spare = _Convergence(body, context), context.launch.spare_threads
-    is_spare = build.at_most(context.threads - spare, context.thread) if spare else build.FALSE
+    is_spare = is_among(context.thread, spare)
     start = [s.Alloc(convergence.waiting.buffer), convergence.set_code(RUNNING), convergence.set_code(ENDED, is_spare)]
-    return s.Block([*start, *convergence.block(body, Mode(context.facts, convergence.masks_exits or spare > 0))])
+    return s.Block([*start, *convergence.block(body, Mode(context.facts, convergence.masks_exits or bool(spare)))])
 
 
 class _Convergence(Predicator):
     def __init__(self, body: s.Block, context: Context) -> None:
         self.meets, uniformity = meeting(body) is not None, context.uniformity
+        self.has_role = context.role is not None
         waiting = Load(Buffer("waiting", (), INT32, "var"), ())
         super().__init__(uniformity, context.threads, waiting, self.meets and has_exit(uniformity.divergent))
 
@@ -95,7 +98,7 @@ class _Convergence(Predicator):
         return [SyncThreadsCount(present, self.has_code(code), among)], present
 
     def check(self, assertion: s.Assert) -> s.Stmt:
-        return fault_unless(assertion, s.Exit())
+        return fault_unless(assertion) if self.has_role else fault_unless(assertion, s.Exit())
 
     def meeting_in(self, loop: s.For | s.While) -> Among:
         return meeting([loop]) or "warp"
@@ -127,6 +130,9 @@ class _Convergence(Predicator):
         match stmt:
             case s.Barrier(among="block"):
                 yield Sync(location=stmt.location)
+            case HiddenRoles() if mode.is_masked:  # A role's spare lanes go in with the rest of their warp.
+                counting, running = self.count(RUNNING, "warp")
+                yield from (*counting, s.If(build.less(0, running), s.Block([stmt])))
             case s.Shuffle() | s.ThreadReduce() if mode.is_masked:
                 op, dtype = stmt.op if isinstance(stmt, s.ThreadReduce) else Op.ADD, stmt.var.dtype
                 offered = Load(Buffer("offered", (), dtype, "var"), ())

@@ -32,7 +32,7 @@ from tilewright.ir.traversal import allocated, bound_variables, expressions, map
 from tilewright.targets.gpu.coalescing import memory_accesses, vector_axis, vector_width
 from tilewright.targets.gpu.context import Context
 from tilewright.targets.gpu.gemms import lower_gemm
-from tilewright.targets.gpu.nodes import Commit, Fault, Preload, TiledGemm, when
+from tilewright.targets.gpu.nodes import Commit, Fault, HiddenRoles, Preload, TiledGemm, when
 from tilewright.targets.gpu.reductions import butterfly, lower_scan
 from tilewright.targets.gpu.vectors import Scope, Slot, Transfers, Vector, all_slots, bounds_check, in_memory
 
@@ -72,7 +72,7 @@ class _Distributor:
                 yield from self.block([*shuffles, s.Let(stmt.var, total)], vectors, scope)
             case s.Async():
                 yield from self.block(stmt.body, vectors, replace(scope, touched_later=frozenset()))
-                yield Commit()
+                yield from [Commit(stmt.queue)] if stmt.commits else []
             case s.Alloc():
                 yield from self.allocation(stmt, vectors, scope)
             case s.Store() if stmt.buffer in scope.preloaded:
@@ -309,7 +309,7 @@ def should_unroll(loop: s.For, copies: int) -> bool:
     arrays = [r for stmt in walk(loop.body) for r in regions_touched(stmt) if r.buffer.space == "local"]
     if not any(loop.var in index.variables for array in arrays for index in array.origin):
         return False
-    is_plain = not any(isinstance(stmt, s.Attach | s.Parallel | s.TileOp) for stmt in walk(loop.body))
+    is_plain = not any(isinstance(stmt, s.Attach | s.Parallel | s.TileOp | HiddenRoles) for stmt in walk(loop.body))
     if not is_plain or static_value(loop.extent) is None:
         return False
     is_short = copies * _unrolled([loop], lambda stmt: len(list(walk([stmt])))) <= _MAX_STATEMENTS

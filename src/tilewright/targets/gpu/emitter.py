@@ -7,14 +7,17 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tilewright.analysis.facts import walk_with_facts
+from tilewright.analysis.roles import ThreadSet
 from tilewright.analysis.simplify import fit_int32
 from tilewright.errors import Location
 from tilewright.ir import build
 from tilewright.ir import statements as s
+from tilewright.ir.concurrency import Role, Roles, Yield
 from tilewright.ir.dtypes import BOOL, BY_NAME, INDEX, INT32, INT64, UINT8, UINT32, UINT64
 from tilewright.ir.expressions import Apply, Buffer, Const
 from tilewright.ir.operators import Op
 from tilewright.ir.statements import Atomic
+from tilewright.ir.traversal import walk
 from tilewright.targets.gpu.evaluator import ThreadEvaluator, stored_bits
 from tilewright.targets.gpu.nodes import Commit, Fault, Mma, Move, Sync, SyncThreadsCount, UnzeroedAlloc, element
 from tilewright.targets.gpu.program import RECORD_WORDS, RECORDS
@@ -29,6 +32,7 @@ class Emitter:
         self.evaluator, self.code, self.instructions = evaluator, evaluator.code, evaluator.instructions
         self.messages, self.end = messages, end
         self.loops: list[Loop] = []
+        self.threads = {evaluator.context.thread, *(stmt.thread for stmt in walk(body) if isinstance(stmt, Role))}
         self.wide = {
             stmt.buffer
             for stmt, facts in walk_with_facts(body, evaluator.facts)
@@ -65,6 +69,10 @@ class Emitter:
                     for arm, block in zip(arms, (stmt.then, stmt.otherwise), strict=True):
                         with arm:
                             self.block(block, stmt)
+            case Roles():
+                self.roles(list(stmt))
+            case Yield():
+                instructions.sleep()
             case s.For():
                 evaluator.hoist(stmt)
                 stop = evaluator.short(stmt.extent) if evaluator.fits(stmt.extent) else evaluator(stmt.extent)
@@ -89,9 +97,9 @@ class Emitter:
                 evaluator.values[stmt.var] = instructions.syncthreads_count(evaluator(stmt.condition), stmt).to(INDEX)
             case Sync() | s.Barrier():
                 instructions.barrier("block" if isinstance(stmt, Sync) else "warp")
-            case Commit():
+            case Commit(queue="copies"):
                 instructions.commit_copies()
-            case s.Wait():
+            case s.Wait(queue="copies"):
                 instructions.wait_for_copies(stmt.pending)
             case Mma():
                 self.multiply(stmt)
@@ -101,6 +109,24 @@ class Emitter:
                 self.messages.emit_print(stmt, evaluator)
             case _:
                 instructions.statement(stmt, evaluator)
+
+    def roles(self, roles: list[Role]) -> None:
+        """Each test is of the warp's first thread, in a form that shows it to be the same in every lane."""
+        if not roles:
+            return
+        evaluator, context, role = self.evaluator, self.evaluator.context, roles[0]
+        members, first = ThreadSet.of(context.launch, role.warps), replace(context.thread)
+        evaluator.values[first] = self.instructions.uniform(self.instructions.thread().to(UINT32)).to(INDEX)
+        with self.code.either(evaluator(build.substitute(members.condition, {context.thread: first}))) as (
+            inside,
+            outside,
+        ):
+            with inside, evaluator.nested(evaluator.facts):
+                assert role.thread
+                evaluator.values[role.thread] = evaluator.short(members.rank).to(UINT32).to(INDEX)
+                self.block(role.body)
+            with outside, evaluator.nested(evaluator.facts):
+                self.roles(roles[1:])
 
     def loop_body(self, stmt: s.For | s.While, loop: Loop) -> None:
         self.loops.append(loop)
@@ -161,7 +187,7 @@ class Emitter:
     def shuffled(self, stmt: s.Shuffle) -> Val:
         value, source = self.evaluator.stored(stmt.value), self.evaluator.short(stmt.source)
         match stmt.source:
-            case Apply(op=Op.XOR, args=(self.evaluator.context.thread, Const(value=mask))):
+            case Apply(op=Op.XOR, args=(thread, Const(value=mask))) if thread in self.threads:
                 source = mask
         bits = BY_NAME[f"uint{value.dtype.bits}"]
         words = value.regrouped(UINT32) if bits is UINT64 else value.bits_as(bits).to(UINT32)

@@ -67,9 +67,9 @@ def _tested_inside(loop: s.While) -> s.While:
     return replace(loop, condition=build.TRUE, body=s.Block([leave, *loop.body]))
 
 
-def fault_unless(check: s.Assert, then: s.Stmt) -> s.If:
+def fault_unless(check: s.Assert, *then: s.Stmt) -> s.If:
     fault = Fault(check.message, location=check.location)
-    return s.If(build.negate(check.condition), s.Block([fault, then]), location=check.location)
+    return s.If(build.negate(check.condition), s.Block([fault, *then]), location=check.location)
 
 
 def _checked(loop: s.Parallel, context: Context) -> Iterator[s.Stmt]:
@@ -126,7 +126,7 @@ def batch_copies(body: s.Block, context: Context) -> s.Block:
             flush()
         if tile:
             batch[tile] = stmt
-        elif isinstance(stmt, s.Parallel | s.Pipeline):
+        elif isinstance(stmt, s.Parallel | s.Pipeline | s.Async):
             result.append(stmt)
         else:
             result.append(map_blocks(stmt, lambda inner: batch_copies(inner, context)))

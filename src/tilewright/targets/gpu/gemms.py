@@ -9,6 +9,7 @@ padding need no code here, and a vendor has only to recognise the loops that its
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from tilewright.ir import build
 from tilewright.ir import statements as s
@@ -23,6 +24,7 @@ from tilewright.targets.gpu.nodes import Mma, TiledGemm
 from tilewright.targets.gpu.tilings import FMA, Tiling, fma_instruction
 
 _MAX_UNROLLED = 512
+_MOST_ACCUMULATORS, _SHORTEST_PART = 128, 32
 
 
 def gemm_shape(gemm: s.Gemm) -> tuple[int, int, int]:
@@ -60,11 +62,32 @@ def tile_gemms(body: s.Block, context: Context) -> s.Block:
         if not isinstance(gemm, s.Gemm):
             yield gemm
             return
+        if loop := _in_parts(gemm, context):
+            yield from rewrite_statements([loop], rule)
+            return
         tiling = _tiling(gemm, whole_rows, bool(layouts), context)
         _report(gemm, tiling, context)
         yield from _in_registers(gemm, tiling, layouts)
 
     return annotated(rewrite_statements(body, rule), "layout", layouts)
+
+
+def _in_parts(gemm: s.Gemm, context: Context) -> s.For | None:
+    """A loop over parts of a result in shared memory, if it is too large for the threads' registers."""
+    sizes = gemm_shape(gemm)[:2]
+    is_large = sizes[0] * sizes[1] > _MOST_ACCUMULATORS * context.threads
+    axes = [axis for axis in range(2) if sizes[axis] % (2 * _SHORTEST_PART) == 0]
+    if not is_large or not axes or any(side.buffer.space != "shared" for side in (gemm.a, gemm.b, gemm.c)):
+        return None
+    axis, half = max(axes, key=sizes.__getitem__), Var("half")
+
+    def part(region: s.Region) -> s.Region:
+        start, shape = list[Expr]([build.ZERO] * 2), list(region.shape)
+        start[axis], shape[axis] = build.mul(half, sizes[axis] // 2), build.index(sizes[axis] // 2)
+        return replace(region, origin=region.indices(start), shape=tuple(shape))
+
+    halved = replace(gemm, c=part(gemm.c), b=part(gemm.b)) if axis else replace(gemm, c=part(gemm.c), a=part(gemm.a))
+    return s.For(half, build.index(2), s.Block([halved]), location=gemm.location)
 
 
 def _tiling(gemm: s.Gemm, whole_rows: bool, follows_gemm: bool, context: Context) -> Tiling:

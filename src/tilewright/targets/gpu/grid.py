@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tilewright.analysis.facts import Facts
+from tilewright.analysis.roles import is_concurrent
 from tilewright.analysis.uniformity import uses_threads
 from tilewright.errors import CompileError
 from tilewright.ir import build
@@ -23,6 +24,7 @@ from tilewright.targets.gpu.evaluator import ThreadEvaluator
 from tilewright.targets.gpu.instructions import Address, Instructions
 from tilewright.targets.gpu.nodes import element
 from tilewright.targets.gpu.program import MAX_BLOCKS, TICKETS, Parameter
+from tilewright.targets.gpu.roles import place_roles
 from tilewright.targets.llvm.expressions import block_position
 from tilewright.targets.llvm.values import Val
 
@@ -142,6 +144,8 @@ def rasterize(launch: Launch, report: Report) -> Launch:
 
 def fill_warps(launch: s.Launch, architecture: Architecture) -> s.Launch:
     """Round a block up to whole warps. A program that never looks at its threads cannot tell how many it has."""
+    if is_concurrent(launch.body):
+        return place_roles(launch, architecture)
     count, counts_threads = architecture.whole_warps(launch.threads), uses_threads(launch)
     if launch.threads > count and counts_threads:
         raise CompileError(
@@ -150,7 +154,7 @@ def fill_warps(launch: s.Launch, architecture: Architecture) -> s.Launch:
             launch.location,
         )
     thread = replace(launch.thread, limits=(0, count - 1))
-    spare = count - launch.threads if counts_threads else 0
+    spare = (range(launch.threads, count),) if counts_threads and launch.threads < count else ()
     return replace(launch, thread=thread, body=substitute(launch.body, {launch.thread: thread}), spare_threads=spare)
 
 

@@ -58,6 +58,9 @@ class Instructions(ABC):
     def thread(self) -> Val:
         """An int32, as the block's number is."""
 
+    def sleep(self) -> None:  # noqa: B027
+        """Let other warps run, in a loop that waits for them."""
+
     @abstractmethod
     def block(self) -> Val: ...
 
@@ -112,9 +115,9 @@ class Instructions(ABC):
         """Atomically for each element, in no order with anything else."""
         raise AssertionError("`widest_addition` offered this")
 
+    @abstractmethod
     def uniform(self, word: Val) -> Val:
-        """A word that all threads have, in a form that tells the compiler so."""
-        return word
+        """The word of the warp's first lane, in a form that tells the compiler that all lanes have the same."""
 
     def fence_async_copies(self) -> None:  # noqa: B027
         """With a barrier after it, orders this thread's use of shared memory before later asynchronous copies."""

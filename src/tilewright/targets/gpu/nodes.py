@@ -100,6 +100,16 @@ class Move(s.Stmt):
 class Commit(s.Stmt):
     """Close a group of asynchronous copies."""
 
+    queue: s.Queue = "copies"
+
+
+@dataclass(frozen=True, eq=False)
+class HiddenRoles(s.Stmt):
+    """Stands for the roles inside a role while a pass rewrites that. `inputs` are the values that they take from it."""
+
+    number: int
+    inputs: tuple[Expr, ...]
+
 
 @dataclass(frozen=True, eq=False)
 class Mma(s.Stmt):

@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 from tilewright.analysis.simplify import simplify_block
-from tilewright.ir.statements import Block
+from tilewright.ir.concurrency import BulkLoad
+from tilewright.ir.effects import buffers_read, buffers_written
+from tilewright.ir.statements import Async, Block, Wait
+from tilewright.ir.traversal import annotated, walk
+from tilewright.passes.portable import on_the_spot
 from tilewright.targets.gpu.assign_layouts import assign_layouts
 from tilewright.targets.gpu.barriers import place_barriers
 from tilewright.targets.gpu.coalescing import stage_stores
@@ -15,6 +19,8 @@ from tilewright.targets.gpu.gemms import tile_gemms
 from tilewright.targets.gpu.reductions import expand_reductions, finish_reductions
 from tilewright.targets.gpu.refine_fragments import refine_fragments
 from tilewright.targets.gpu.residence import settle_fragments
+from tilewright.targets.gpu.role_barriers import lower_role_barriers
+from tilewright.targets.gpu.roles import in_each_entry, in_each_role
 from tilewright.targets.gpu.shared_memory import check_shared_memory, place_tiles, skew_tiles
 
 
@@ -22,15 +28,38 @@ def simplify(body: Block, context: Context) -> Block:
     return simplify_block(body, context.facts)
 
 
-EXPAND: list[LaunchPass] = [batch_copies, expand, tile_gemms, expand_reductions, simplify]
+def pin_tiles(body: Block, context: Context) -> Block:
+    """Nothing shows when the asynchronous work that an author has started is over."""
+    groups = [stmt for stmt in walk(body) if isinstance(stmt, Async | BulkLoad)]
+    tiles = (tile for tile in buffers_read(groups) | buffers_written(groups) if tile.space == "shared")
+    return annotated(body, "is_pinned", dict.fromkeys(tiles, True))
+
+
+def finish_on_the_spot(body: Block, context: Context) -> Block:
+    """The author's asynchronous work, but for the threads' own copies where the GPU has those."""
+    has_copies = bool(context.architecture.async_copy_bytes)
+    return on_the_spot(body, lambda stmt: has_copies and isinstance(stmt, Async | Wait) and stmt.queue == "copies")
+
+
+EXPAND = [
+    *map(in_each_entry, (batch_copies, expand)),
+    in_each_role(tile_gemms),
+    *map(in_each_entry, (expand_reductions, simplify)),
+]
 """Afterwards the only tile operations are GEMMs and scans."""
 
-LAY_OUT: list[LaunchPass] = [refine_fragments, settle_fragments, assign_layouts, finish_reductions]
+LAY_OUT = [*map(in_each_role, (refine_fragments, settle_fragments, assign_layouts)), in_each_entry(finish_reductions)]
 """Afterwards every parallel loop and every fragment has a layout, and the vendor lowers the pipelines."""
 
-SYNCHRONIZE: list[LaunchPass] = [stage_stores, skew_tiles, place_tiles, count_once, place_barriers, converge]
+SYNCHRONIZE: list[LaunchPass] = [
+    in_each_entry(stage_stores),
+    skew_tiles,
+    place_tiles,
+    *map(in_each_entry, (count_once, place_barriers, converge)),
+    lower_role_barriers,
+]
 """Afterwards every shared tile has an address, and every dependence between threads a barrier that all of them reach.
 """
 
-DISTRIBUTE: list[LaunchPass] = [check_shared_memory, distribute]
+DISTRIBUTE: list[LaunchPass] = [check_shared_memory, in_each_entry(distribute)]
 """Afterwards the body is one thread's program."""

@@ -18,6 +18,7 @@ from tilewright.errors import CompileError
 from tilewright.ir import build
 from tilewright.ir import statements as s
 from tilewright.ir.affine import Affine
+from tilewright.ir.concurrency import Role
 from tilewright.ir.effects import regions_touched
 from tilewright.ir.expressions import Buffer, Expr, static_shape
 from tilewright.ir.layouts import XorSwizzle
@@ -139,10 +140,14 @@ def skew_tiles(body: s.Block, context: Context) -> s.Block:
 
 def place_tiles(body: s.Block, context: Context) -> s.Block:
     """First fit, largest first. The mbarriers follow the tiles."""
-    lives, offsets = _lives(body), dict[Buffer, int]()
+    lives, homes, offsets = (
+        _lives(body),
+        _homes(body) | {tile: tile for tile in allocated(body) if tile.is_pinned},
+        dict[Buffer, int](),
+    )
     for tile in sorted(lives, key=tile_bytes, reverse=True):
         first, last = lives[tile]
-        rivals = [other for other in offsets if lives[other][0] <= last and first <= lives[other][1]]
+        rivals = [x for x in offsets if homes[x] is not homes[tile] or (lives[x][0] <= last and first <= lives[x][1])]
         alignment, offset = SWIZZLE_ROWS * panel_bytes(tile) or (_LINE if tile_bytes(tile) >= _LINE else 16), 0
         for rival in sorted(rivals, key=offsets.__getitem__):
             if offset + tile_bytes(tile) > offsets[rival]:
@@ -188,6 +193,21 @@ def start_of(tile: Buffer) -> int:
 
 def overlap(a: Buffer, b: Buffer) -> bool:
     return start_of(a) < start_of(b) + tile_bytes(b.memory) and start_of(b) < start_of(a) + tile_bytes(a.memory)
+
+
+def _homes(body: s.Block) -> dict[Buffer, object]:
+    """Only tiles with one home can share memory: the one entry into a role that uses them. Others are their own."""
+    homes: dict[Buffer, object] = {}
+
+    def visit(block: s.Block, entry: s.Stmt | None) -> None:
+        for stmt in block:
+            for tile in (region.buffer.memory for region in regions_touched(stmt) if region.buffer.space == "shared"):
+                homes[tile] = entry if homes.get(tile, entry) is entry else tile
+            for inner in blocks(stmt):
+                visit(inner, stmt if isinstance(stmt, Role) else entry)
+
+    visit(body, None)
+    return homes
 
 
 def _lives(body: s.Block) -> dict[Buffer, tuple[int, int]]:

@@ -18,15 +18,18 @@ from tilewright.targets.gpu.gemms import allows_tf32, gemm_shape, is_stored_by_r
 from tilewright.targets.gpu.instructions import Instructions
 from tilewright.targets.gpu.nodes import TiledGemm
 from tilewright.targets.gpu.program import Kernel, Parameter, Program, Resources
+from tilewright.targets.gpu.roles import clamp_slots, in_each_entry
 from tilewright.targets.gpu.tilings import MatrixInstruction, Tiling, interleaved
 from tilewright.targets.llvm.machine import Machine
 from tilewright.targets.nvidia import memory, ptxas, wgmma
+from tilewright.targets.nvidia.await_gemms import await_gemms
 from tilewright.targets.nvidia.instructions import PtxInstructions
 from tilewright.targets.nvidia.matrix_moves import load_matrices, store_matrices
 from tilewright.targets.nvidia.mma import mma, type_choices
 from tilewright.targets.nvidia.pipelines import lower_cp_async_pipelines, lower_hopper_pipelines
-from tilewright.targets.nvidia.proxy_fences import fence_wgmma_operands, prune_tma_fences
-from tilewright.targets.nvidia.tma import TmaLoad, select_tma_loads
+from tilewright.targets.nvidia.proxy_fences import fence_async_reads, fence_mbarriers, prune_tma_fences
+from tilewright.targets.nvidia.registers import registers_at_start, share_registers
+from tilewright.targets.nvidia.tma import TmaCopy, finish_stores, select_bulk_copies, select_tma_loads
 from tilewright.targets.nvidia.warps import bind_warp, drop_unused_warp, elect_issuers
 
 _RESERVED_SHARED = 1024
@@ -35,6 +38,7 @@ _LATER_VERSIONS = {
     r"cvt\S*\.e[45]m[23]x2|\sred\.\S*\.v[24]\.": 8.1,
     r"cp\.async\.c.*\], \d+, %p": 7.5,
     "createpolicy": 7.4,
+    r"mbarrier\.(test_wait\.parity|arrive\S* _)": 7.1,
 }
 """The instructions that an architecture got only after its first PTX."""
 
@@ -45,6 +49,7 @@ class NvidiaArchitecture(Architecture):
     resident_warps: int
     resident_blocks: int
 
+    named_barriers = 16
     max_array_bytes = 496 << 10  # A thread can have 512 kB of local memory.
 
     @property
@@ -53,28 +58,43 @@ class NvidiaArchitecture(Architecture):
 
     def passes(self) -> list[LaunchPass]:
         if not self.is_hopper:
-            return [*passes.EXPAND, *passes.LAY_OUT, lower_cp_async_pipelines, *passes.SYNCHRONIZE, *passes.DISTRIBUTE]
+            opening = [clamp_slots, passes.finish_on_the_spot, passes.pin_tiles]
+            return [
+                *opening,
+                *passes.EXPAND,
+                *passes.LAY_OUT,
+                lower_cp_async_pipelines,
+                *passes.SYNCHRONIZE,
+                *passes.DISTRIBUTE,
+            ]
         return [
+            clamp_slots,
+            passes.pin_tiles,
+            in_each_entry(select_bulk_copies),
+            share_registers,
             select_tma_loads,
             *passes.EXPAND,
             *passes.LAY_OUT,
             wgmma.select_wgmma_operands,
+            await_gemms,
             lower_hopper_pipelines,
             *passes.SYNCHRONIZE,
+            fence_mbarriers,
             prune_tma_fences,
-            fence_wgmma_operands,
-            bind_warp,
-            elect_issuers,
+            fence_async_reads,
+            in_each_entry(bind_warp),
+            in_each_entry(elect_issuers),
             *passes.DISTRIBUTE,
-            drop_unused_warp,
+            finish_stores,
+            in_each_entry(drop_unused_warp),
         ]
 
     def extra_parameters(self, body: Block) -> list[Parameter]:
-        return [*dict.fromkeys(stmt.map for stmt in walk(body) if isinstance(stmt, TmaLoad))]
+        return [*dict.fromkeys(stmt.map for stmt in walk(body) if isinstance(stmt, TmaCopy))]
 
     def matrix_instructions(self, gemm: Gemm, follows_gemm: bool, context: Context) -> Iterator[MatrixInstruction]:
         for types in type_choices(self.generation, allows_tf32(gemm, context)):
-            if self.is_hopper and context.threads % wgmma.WARPGROUP_THREADS == 0:
+            if self.is_hopper and wgmma.has_warpgroups(context):
                 yield wgmma.wgmma(*types)
             if is_stored_by_rows(gemm.b) and gemm.b.buffer.dtype.bytes != 2:
                 yield interleaved(mma(*types))
@@ -91,13 +111,14 @@ class NvidiaArchitecture(Architecture):
 
     def lower(self, stmt: s.DistributedLoop | TiledGemm, facts: Facts, context: Context) -> list[Stmt] | None:
         if isinstance(stmt, TiledGemm):
-            return wgmma.lower_warpgroup_gemm(stmt) if isinstance(stmt, wgmma.WarpgroupGemm) else None
+            return wgmma.lower_warpgroup_gemm(stmt, context) if isinstance(stmt, wgmma.WarpgroupGemm) else None
         return load_matrices(stmt, facts, context) or (
             store_matrices(stmt, facts, context) if self.generation >= 90 else None
         )
 
     def instructions(self, module: Any, name: str, parameters: list[Parameter], context: Context) -> Instructions:
-        return PtxInstructions(module, name, parameters, context.threads, self.generation)
+        registers = registers_at_start(context.launch.body, context.threads)
+        return PtxInstructions(module, name, parameters, context.threads, registers, self.generation)
 
     def finished(self, assembly: str) -> str:
         """With the lowest version that serves, so that older drivers load it. LLVM cannot see into inline assembly."""

@@ -4,19 +4,21 @@ from __future__ import annotations
 
 from typing import Any, Literal
 
+from tilewright.ir.concurrency import MBarrierOp, NamedBarrier, SetMaxRegisters
 from tilewright.ir.dtypes import INDEX, INT32, UINT32, DType
 from tilewright.ir.expressions import Buffer, Var
 from tilewright.ir.operators import Op
-from tilewright.ir.statements import MemoryOrder, Stmt
+from tilewright.ir.statements import MemoryOrder, Stmt, Wait
 from tilewright.targets.gpu.evaluator import ThreadEvaluator
 from tilewright.targets.gpu.instructions import Address, Instructions
-from tilewright.targets.gpu.nodes import SyncThreadsCount
+from tilewright.targets.gpu.nodes import Commit, SyncThreadsCount
 from tilewright.targets.gpu.program import Parameter, TensorMap, passed_as
 from tilewright.targets.gpu.tilings import MatrixInstruction
 from tilewright.targets.llvm.builder import Code, add_attribute
 from tilewright.targets.llvm.values import POINTER, Val
 from tilewright.targets.nvidia import memory, numbers, tma, wgmma
 from tilewright.targets.nvidia.assembly import Assembly, statement
+from tilewright.targets.nvidia.barriers import emit_mbarrier_op, emit_named_barrier
 from tilewright.targets.nvidia.matrix_moves import MatrixMove, emit_matrix_move
 from tilewright.targets.nvidia.mma import emit_mma
 from tilewright.targets.nvidia.tma import ProxyFence
@@ -28,7 +30,9 @@ _SHARED = "shared_memory"
 class PtxInstructions(Instructions):
     approximations = numbers.APPROXIMATIONS
 
-    def __init__(self, module: Any, name: str, parameters: list[Parameter], threads: int, generation: int) -> None:
+    def __init__(
+        self, module: Any, name: str, parameters: list[Parameter], threads: int, registers: int | None, generation: int
+    ) -> None:
         types = [
             passed_as(p.dtype) if isinstance(p, Var) else INDEX if isinstance(p, Buffer) else POINTER
             for p in parameters
@@ -36,6 +40,8 @@ class PtxInstructions(Instructions):
         self.code, self._generation = Code(module, name, types, None, exported=True), generation
         self.code.function.calling_convention = "ptx_kernel"
         add_attribute(self.code.function, "convergent", f'"nvvm.maxntid"="{threads}"')
+        if registers:
+            add_attribute(self.code.function, f'"nvvm.maxnreg"="{registers}"', '"nvvm.minctasm"="1"')
         self.arguments = self.code.args
         self._maps: dict[TensorMap, Val] = {}
         for parameter, argument in zip(parameters, self.arguments, strict=True):
@@ -46,6 +52,9 @@ class PtxInstructions(Instructions):
 
     def thread(self) -> Val:
         return self.code.intrinsic("nvvm.read.ptx.sreg.tid.x", [], INT32)
+
+    def uniform(self, word: Val) -> Val:
+        return self.shuffle(word, self.code.const(0, UINT32))
 
     def block(self) -> Val:
         return self.code.intrinsic("nvvm.read.ptx.sreg.ctaid.x", [], INT32)
@@ -117,10 +126,18 @@ class PtxInstructions(Instructions):
                 wgmma.emit_wgmma(stmt, evaluator)
             case wgmma.WgmmaFence() | wgmma.WgmmaCommit() | wgmma.WgmmaWait():
                 wgmma.emit_wgmma_order(stmt, evaluator)
-            case tma.MBarrierOp():
-                tma.emit_mbarrier_op(stmt, evaluator)
-            case tma.TmaLoad():
-                tma.emit_tma_load(stmt, self._maps[stmt.map], evaluator)
+            case MBarrierOp():
+                emit_mbarrier_op(stmt, evaluator, self._generation)
+            case NamedBarrier():
+                emit_named_barrier(stmt, evaluator)
+            case SetMaxRegisters():
+                statement(self.code, f"setmaxnreg.{'inc' if stmt.grows else 'dec'}.sync.aligned.u32 {stmt.count};")
+            case tma.TmaCopy():
+                tma.emit_tma_copy(stmt, self._maps[stmt.map], evaluator)
+            case Commit(queue="stores"):
+                Assembly(self.code).emit("cp.async.bulk.commit_group;")
+            case Wait(queue="stores"):
+                Assembly(self.code).emit(f"cp.async.bulk.wait_group.read {stmt.pending};")
             case Elect():
                 emit_election(stmt, evaluator)
             case ProxyFence():

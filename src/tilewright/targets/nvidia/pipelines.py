@@ -15,15 +15,17 @@ from dataclasses import replace
 from tilewright.analysis.outline import excerpt, without
 from tilewright.ir import build
 from tilewright.ir import statements as s
+from tilewright.ir.concurrency import MBarrierArrive, MBarrierExpect, MBarrierInit, MBarrierWait
 from tilewright.ir.dtypes import INDEX, UINT64
 from tilewright.ir.effects import buffers_written, regions_touched
 from tilewright.ir.expressions import Buffer, Expr, Load, Var
+from tilewright.ir.operators import Op
 from tilewright.ir.report import Report
 from tilewright.ir.traversal import map_blocks, rewrite_statements, walk
 from tilewright.passes.software_pipeline import AsyncStages, if_reached, lower_pipelines
 from tilewright.targets.gpu.context import Context
 from tilewright.targets.gpu.nodes import Sync, has_only_gemms
-from tilewright.targets.nvidia.tma import MBarrierExpect, MBarrierInit, MBarrierWait, ProxyFence, TmaIssue, TmaLoad
+from tilewright.targets.nvidia.tma import ProxyFence, TmaCopy, TmaIssue
 from tilewright.targets.nvidia.wgmma import WarpgroupGemm, WgmmaWait
 
 
@@ -42,7 +44,7 @@ def lower_hopper_pipelines(body: s.Block, context: Context) -> s.Block:
     setup: list[s.Stmt] = []
 
     def schedule(pipeline: s.Pipeline) -> Iterator[s.Stmt]:
-        if any(isinstance(stmt, TmaLoad) for stmt in walk(pipeline.producer)):
+        if any(isinstance(stmt, TmaCopy) for stmt in walk(pipeline.producer)):
             ring = TmaRing(pipeline)
             setup.extend(ring.setup(context.thread))
             return _overlapped(ring, context.report)
@@ -79,7 +81,7 @@ class TmaRing(AsyncStages):
 
     def __init__(self, pipeline: s.Pipeline) -> None:
         super().__init__(pipeline)
-        loads = {stmt for stmt in walk(self.producer) if isinstance(stmt, TmaLoad)}
+        loads = {stmt for stmt in walk(self.producer) if isinstance(stmt, TmaCopy)}
         self.loads, self.producer = excerpt(self.producer, loads), without(self.producer, loads)
         self.is_mixed = not buffers_written(self.producer).isdisjoint(self.tiles.values())
         self.mbarriers = Buffer("ring", (build.index(self.count),), UINT64, "mbarrier")
@@ -129,17 +131,19 @@ def _armed(block: s.Block, mbarrier: s.Region) -> s.Block:
     work = [stmt for stmt in block if not isinstance(stmt, s.Let)]
     if len(work) == 1 and isinstance(work[0], s.If):
         return s.Block(map_blocks(stmt, lambda side: _armed(side, mbarrier)) for stmt in block)
-    loads = [stmt for stmt in work if isinstance(stmt, TmaLoad)]
+    loads = [stmt for stmt in work if isinstance(stmt, TmaCopy)]
     is_flat = loads == work
 
     def rule(stmt: s.Stmt) -> Iterator[s.Stmt]:
-        if isinstance(stmt, TmaLoad):
+        if isinstance(stmt, TmaCopy):
             if not is_flat:
-                yield MBarrierExpect(mbarrier, stmt.size, arrives=False)
+                yield MBarrierExpect(mbarrier, stmt.size)
             stmt = replace(stmt, mbarrier=mbarrier)
         yield stmt
 
     block = rewrite_statements(block, rule)
     if is_flat:
-        return s.Block([MBarrierExpect(mbarrier, sum(load.size for load in loads), arrives=True), *block])
-    return s.Block([*block, MBarrierExpect(mbarrier, 0, arrives=True)])
+        return s.Block(
+            [MBarrierArrive(mbarrier, build.balanced(Op.ADD, [load.size for load in loads], build.ZERO)), *block]
+        )
+    return s.Block([*block, MBarrierArrive(mbarrier)])

@@ -13,22 +13,33 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
+from tilewright.analysis.roles import has_roles
 from tilewright.ir import statements as s
+from tilewright.ir.concurrency import MBarrierArrive, Role, Roles
 from tilewright.ir.effects import buffers_written, jumps, regions_read
 from tilewright.ir.expressions import Buffer
 from tilewright.ir.traversal import map_blocks, walk
 from tilewright.targets.gpu.context import Context
+from tilewright.targets.gpu.nodes import Sync
 from tilewright.targets.gpu.shared_memory import overlap
-from tilewright.targets.nvidia.tma import ProxyFence, TmaIssue, TmaLoad
+from tilewright.targets.nvidia.tma import ProxyFence, TmaCopy, TmaIssue
 from tilewright.targets.nvidia.wgmma import WarpgroupGemm, WgmmaWait
 
 
-def fence_wgmma_operands(body: s.Block, context: Context) -> s.Block:
-    """Adds a fence after each write by threads to a tile that wgmma reads, and so before the next barrier."""
-    operands = {side.buffer.memory for stmt in walk(body) if isinstance(stmt, WarpgroupGemm) for side in stmt.in_place}
+def fence_async_reads(body: s.Block, context: Context) -> s.Block:
+    """Adds a fence after each write by threads to a tile that wgmma or TMA reads, and so before the next barrier.
+
+    A copy that arrives on an mbarrier when it lands has no thread left to fence for it, so its readers fence instead.
+    """
+    statements = list(walk(body))
+    operands = {side.buffer.memory for stmt in statements for side in _read_asynchronously(stmt)}
+    has_late_arrivals = any(isinstance(stmt, MBarrierArrive) and stmt.after_copies for stmt in statements)
+    unfenced = buffers_written(x for x in statements if isinstance(x, s.Async)) if has_late_arrivals else set()
 
     def visit(block: s.Block) -> Iterator[s.Stmt]:
         for stmt in block:
+            if any(side.buffer.memory in unfenced for side in _read_asynchronously(stmt)):
+                yield ProxyFence()
             if isinstance(stmt, s.DistributedLoop | s.Store | s.Atomic | s.Scan | s.Wait):
                 yield stmt
                 if buffers_written([stmt]) & operands:
@@ -37,6 +48,18 @@ def fence_wgmma_operands(body: s.Block, context: Context) -> s.Block:
                 yield stmt if isinstance(stmt, s.Async) else map_blocks(stmt, visit)
 
     return s.Block(visit(body)) if operands else body
+
+
+def _read_asynchronously(stmt: s.Stmt) -> list[s.Region]:
+    is_store = isinstance(stmt, TmaCopy) and stmt.source.buffer.space == "shared"
+    return list(stmt.reads) if is_store else stmt.in_place if isinstance(stmt, WarpgroupGemm) else []
+
+
+def fence_mbarriers(body: s.Block, context: Context) -> s.Block:
+    """TMA must see the mbarriers of a block with roles as they were set up."""
+    if not has_roles(body) or not any(isinstance(stmt, TmaCopy) and stmt.mbarrier for stmt in walk(body)):
+        return body
+    return s.Block(new for stmt in body for new in ([ProxyFence(), stmt] if isinstance(stmt, Sync) else [stmt]))
 
 
 def prune_tma_fences(body: s.Block, context: Context) -> s.Block:
@@ -52,6 +75,8 @@ def prune_tma_fences(body: s.Block, context: Context) -> s.Block:
                 stmt = replace(stmt, fences=bool(overwritten))
                 # A barrier precedes the fence for all of another tile, but only for one stage of the same tile.
                 unfenced = unfenced - (overwritten - targets) | _touched_by_threads([stmt])
+            elif isinstance(stmt, Roles | Role):  # Other roles may touch their tiles at any time.
+                stmt = map_blocks(stmt, lambda inner: visit(inner, _touched_by_threads(body))[0])
             elif isinstance(stmt, s.If):
                 unfenced = unfenced | _touched_by_threads([replace(stmt, then=s.Block(), otherwise=s.Block())])
                 (then, first), (otherwise, second) = visit(stmt.then, unfenced), visit(stmt.otherwise, unfenced)
@@ -70,7 +95,7 @@ def prune_tma_fences(body: s.Block, context: Context) -> s.Block:
             result.append(stmt)
         return s.Block(result), unfenced
 
-    return visit(body, set())[0] if any(isinstance(stmt, TmaLoad) for stmt in walk(body)) else body
+    return visit(body, set())[0] if any(isinstance(stmt, TmaCopy) for stmt in walk(body)) else body
 
 
 def _touched_by_threads(block: Iterable[s.Stmt]) -> set[Buffer]:
@@ -80,9 +105,8 @@ def _touched_by_threads(block: Iterable[s.Stmt]) -> set[Buffer]:
         if isinstance(stmt, s.Wait | WgmmaWait):  # These only name what other statements touch.
             continue
         regions += regions_read(stmt)
-        if isinstance(stmt, WarpgroupGemm):
-            for operand in stmt.in_place:
-                regions.remove(operand)
-        if not isinstance(stmt, TmaLoad):
+        for operand in _read_asynchronously(stmt):
+            regions.remove(operand)
+        if not isinstance(stmt, TmaCopy):
             regions += stmt.writes
     return {region.buffer.memory for region in regions if region.buffer.space == "shared"}

@@ -4,18 +4,28 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from weakref import WeakKeyDictionary
 
 from tilewright.ir import build
 from tilewright.ir import statements as s
 from tilewright.ir.dtypes import BOOL, INDEX, INT32
-from tilewright.ir.expressions import Var
+from tilewright.ir.expressions import Expr, Var
 from tilewright.ir.traversal import rewrite_statements, used_variables
 from tilewright.targets.gpu.context import Context
 from tilewright.targets.gpu.evaluator import ThreadEvaluator
 from tilewright.targets.nvidia.assembly import Assembly
 from tilewright.targets.nvidia.tma import ProxyFence, TmaIssue
 
-WARP = Var("warp", INT32, (0, 31), serial=-1)
+_warps: WeakKeyDictionary[Var, Var] = WeakKeyDictionary()
+"""For the thread's variable of a block or a role, the one that `bind_warp` gives its warp's number."""
+
+
+def _warp(context: Context) -> Var:
+    return _warps.setdefault(context.thread, Var("warp", INT32, (0, 31), serial=-1))
+
+
+def warp_number(context: Context) -> Expr:
+    return build.cast(_warp(context), INDEX)
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,10 +44,11 @@ def elect_issuers(body: s.Block, context: Context) -> s.Block:
 
     def rule(stmt: s.Stmt) -> Iterator[s.Stmt]:
         if isinstance(stmt, TmaIssue):
-            chosen = Var("chosen", BOOL)
-            alone = s.If(chosen, s.Block([ProxyFence(), *stmt.body]) if stmt.fences else stmt.body)
-            stmt = s.If(build.equal(build.cast(WARP, INDEX), 0), s.Block([Elect(chosen), alone]))
-        yield stmt
+            chosen, issue = Var("chosen", BOOL), s.Block([ProxyFence(), *stmt.body]) if stmt.fences else stmt.body
+            in_first_warp = s.Block([Elect(chosen), s.If(chosen, issue)])
+            yield from [s.If(build.equal(warp_number(context), 0), in_first_warp)] if stmt.elects else issue
+        else:
+            yield stmt
 
     return rewrite_statements(body, rule)
 
@@ -48,9 +59,11 @@ def emit_election(stmt: Elect, evaluator: ThreadEvaluator) -> None:
 
 
 def bind_warp(body: s.Block, context: Context) -> s.Block:
-    """A shuffle shows the assembler that `WARP` is the same throughout a warp, and so can be in a uniform register."""
-    return s.Block([s.Shuffle(WARP, build.cast(build.floordiv(context.thread, 32), INT32), build.ZERO), *body])
+    """A shuffle shows the assembler that this is the same throughout a warp, and so can be in a uniform register."""
+    number = build.cast(build.floordiv(context.thread, s.WARP), INT32)
+    return s.Block([s.Shuffle(_warp(context), number, build.ZERO), *body])
 
 
 def drop_unused_warp(body: s.Block, context: Context) -> s.Block:
-    return body if WARP in used_variables(body) else s.Block(stmt for stmt in body if stmt.binds is not WARP)
+    warp = _warp(context)
+    return body if warp in used_variables(body) else s.Block(stmt for stmt in body if stmt.binds is not warp)

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from tilewright.analysis.roles import Warps
 from tilewright.ir import build
 from tilewright.ir import statements as s
-from tilewright.ir.dtypes import FLOAT32, INDEX, UINT32, UINT64, DType
+from tilewright.ir.dtypes import FLOAT32, UINT32, UINT64, DType
 from tilewright.ir.expressions import Buffer, Expr
 from tilewright.ir.layouts import Digit
 from tilewright.ir.traversal import rewrite_statements
@@ -20,11 +21,11 @@ from tilewright.targets.gpu.tilings import MatrixInstruction, Tiling
 from tilewright.targets.llvm.values import Val
 from tilewright.targets.nvidia.assembly import Assembly, braced, statement
 from tilewright.targets.nvidia.mma import ACCUMULATOR_NAMES, TYPE_NAMES, mma
-from tilewright.targets.nvidia.warps import WARP
+from tilewright.targets.nvidia.warps import warp_number
 
 WARPGROUP_THREADS = 128
 _MOST_COLUMNS = 256
-_BLOCK_REGISTERS = 1 << 16
+BLOCK_REGISTERS = 1 << 16
 _OTHER_REGISTERS = 32
 """What ptxas wants besides the accumulators: 26, and 4 for a left operand."""
 _SWIZZLE_CODES = {128: 1, 64: 2, 32: 3}
@@ -107,6 +108,15 @@ def wgmma(a: DType, b: DType, accumulator: DType) -> MatrixInstruction:
     return replace(warp, name=name, a=left, b=warp.b.extended(threads=[Digit(4)]), c=accumulators)
 
 
+def are_warpgroups(warps: Warps) -> bool:
+    size = WARPGROUP_THREADS // s.WARP
+    return len(warps) == size * len({warp // size for warp in warps})
+
+
+def has_warpgroups(context: Context) -> bool:
+    return are_warpgroups(context.role.warps if context.role else tuple(range(context.warps)))
+
+
 def uses_warpgroups(tiling: Tiling) -> bool:
     return tiling.instruction.c.thread_count == WARPGROUP_THREADS
 
@@ -116,14 +126,14 @@ def suits(gemm: s.Gemm, tiling: Tiling, context: Context) -> bool:
     (rows, columns, k_size), instruction = gemm_shape(gemm), tiling.instruction
     if tiling.c.span != (rows, columns) or tiling.copies > 1 or k_size % instruction.shape[2]:
         return False
-    width = _width(tiling)
+    width = _width(tiling, context)
     is_offered = instruction.c_type is FLOAT32 or width <= 32 or width % 16 == 0
     return is_offered and _is_readable(gemm.b.permuted((1, 0)), instruction.b_type, width, context)
 
 
-def _width(tiling: Tiling) -> int:
+def _width(tiling: Tiling, context: Context) -> int:
     """One instruction's accumulators cannot be spilled, and a large block leaves each thread few registers."""
-    registers = _BLOCK_REGISTERS // tiling.c.thread_count // 8 * 8 - _OTHER_REGISTERS
+    registers = BLOCK_REGISTERS // context.block_threads // 8 * 8 - _OTHER_REGISTERS
     most = min(_MOST_COLUMNS, 2 * registers)
     return 8 * max(count for count in range(1, most // 8 + 1) if tiling.repeats[1] % count == 0)
 
@@ -158,10 +168,10 @@ def select_wgmma_operands(body: s.Block, context: Context) -> s.Block:
     return rewrite_statements(body, rule)
 
 
-def lower_warpgroup_gemm(gemm: WarpgroupGemm) -> list[s.Stmt]:
+def lower_warpgroup_gemm(gemm: WarpgroupGemm, context: Context) -> list[s.Stmt]:
     tiling, k_size, accumulators = gemm.tiling, gemm_shape(gemm)[2], gemm.c.buffer.registers
-    instruction, (down, across), width = tiling.instruction, tiling.repeats, _width(tiling)
-    each, group = instruction.shape[2], build.floordiv(build.cast(WARP, INDEX), 4)
+    instruction, (down, across), width = tiling.instruction, tiling.repeats, _width(tiling, context)
+    each, group = instruction.shape[2], build.floordiv(warp_number(context), 4)
     top = build.mul(build.floormod(group, tiling.warp_grid[0]), 64 * down) if tiling.warp_grid[0] > 1 else build.ZERO
     left = build.mul(build.floordiv(group, tiling.warp_grid[0]), 8 * across) if tiling.warp_grid[1] > 1 else build.ZERO
     held, loading = None, list[s.Stmt]()

@@ -68,6 +68,7 @@ def read(d: Decoder) -> Step:
     def perform(block: AmdBlock, lanes: Lanes, accesses: list[Access]) -> None:
         if polls:
             block.ordering.signal(accesses[0].threads, accesses[0].addresses, acquires=True, releases=False)
+            block.ordering.join_warps(block.geometry.lanes(lanes.whole_warps))  # Its idle lanes have waited too.
             block.poll()
         for i, access in enumerate(accesses):
             words, poison = mapped(shape.widen, *_read(block, lanes, access))
