@@ -65,3 +65,17 @@ def test_the_open_launch_describes_itself():
             Out[frame.blocks[0], frame.threads[1]] = frame.num_threads * frame.get_block_binding()
 
     assert tw.compile(kernel, -1)().tolist() == [[0, 0], [8, 8], [16, 16]]
+
+
+def test_a_helper_finds_the_buffer_of_any_operand(run):
+    def second(operand):
+        return getattr(operand, "buffer", operand)[1]
+
+    @T.prim_func
+    def kernel(X: T.Tensor(8), Out: T.Tensor(4)):
+        with T.Kernel(2) as b:
+            element = X[b + 4]
+            if b == 1:
+                Out[:] = [second(X), second(X[2:4]), second(X[7]), X[X[b + 4].indices[0] + 1] - element]
+
+    assert run(kernel, np.arange(8, dtype="f") ** 2 + 2).tolist() == [3, 3, 3, 11]

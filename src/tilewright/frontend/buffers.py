@@ -38,22 +38,30 @@ class Element(Value):
 
     def __init__(self, whole: WholeBuffer, indices: tuple[Expr, ...]) -> None:
         super().__init__(whole.load(indices))
-        self.whole, self.buffer, self.indices = whole, whole.buffer, indices
+        self.whole, self.storage, self.origin = whole, whole.storage, indices
         self.is_vector = whole.dtype.is_vector
 
     @property
     def dtype(self) -> dtype:
         return self.whole.dtype if self.whole.dtype.width > 4 else super().dtype
 
+    @property
+    def buffer(self) -> WholeBuffer:
+        return self.whole
+
+    @property
+    def indices(self) -> tuple[int | Value, ...]:
+        return tuple(map(_index_value, self.origin))
+
     def freeze(self, name: str = "t") -> None:
-        self.indices = tracer().freeze(*self.indices)
+        self.origin = tracer().freeze(*self.origin)
         if self.expr.loads:
-            self.expr = self.whole.load(self.indices)
+            self.expr = self.whole.load(self.origin)
         super().freeze(name)
 
     def __getitem__(self, subscript: object) -> Element:
         """Older programs write `v[0]` for a variable."""
-        if self.buffer.space != "var" or subscript != 0:
+        if self.storage.space != "var" or subscript != 0:
             raise CompileError(
                 f"`{self}` is a scalar, and cannot be subscripted", "Give every index at once: `x[i, j]`."
             )
@@ -67,7 +75,7 @@ class Element(Value):
         return self
 
     def store(self, value: object) -> None:
-        self.whole.store(self.place().indices, value)
+        self.whole.store(self.place().origin, value)
 
 
 def _in_place(op: Op) -> Callable[[Variable, object], Variable]:
@@ -88,7 +96,7 @@ class Variable(Element):
         self.place()
 
     def current(self) -> Element:
-        return Element(self.whole, self.indices)
+        return Element(self.whole, self.origin)
 
     def __setitem__(self, subscript: object, value: object) -> None:
         self[subscript].store(value)
@@ -137,15 +145,17 @@ class _Array:
     def _refuse_arithmetic(self, *_: object) -> NoReturn:
         raise CompileError(f"{self!r} is not a scalar", self.scalar_remedy)
 
-    def __getattr__(self, name: str) -> NoReturn:
-        raise AttributeError(f"a buffer has no `.{name}`; it has `.shape` and `.dtype`, and T's functions work on it")
+    if not TYPE_CHECKING:  # The type checker would take every misspelt attribute for this one.
+
+        def __getattr__(self, name: str) -> NoReturn:
+            raise AttributeError(f"a buffer has no `.{name}`; it has `.shape` and `.dtype`, and T's functions take it")
 
     def __eq__(self, other: object) -> bool:
         return self._refuse_arithmetic() if is_scalar(other) else self is other
 
     __hash__ = object.__hash__
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _refuse_arithmetic
-    __neg__ = __lt__ = __gt__ = __le__ = __ge__ = __matmul__ = __iter__ = _refuse_arithmetic
+    __neg__ = __abs__ = __lt__ = __gt__ = __le__ = __ge__ = __matmul__ = __iter__ = _refuse_arithmetic
 
 
 class Range(NamedTuple):
@@ -205,7 +215,7 @@ class Slice(_Array):
 
 
 class WholeBuffer(_Array):
-    """A tensor parameter or a tile."""
+    """A tensor parameter or a tile. `storage` is its buffer in the IR: kernels tell a slice by its `.buffer`."""
 
     READ, WRITE = 1, 2
     axis_separators, buffer_type, data_alignment, offset_factor, span = (), 1, 1, 1, None
@@ -215,7 +225,7 @@ class WholeBuffer(_Array):
     offset: Expr = build.ZERO
 
     def __init__(self, buffer: Buffer, element_dtype: dtype | None = None) -> None:
-        self.buffer, self.whole, self.box = buffer, self, Region.whole(buffer)
+        self.storage, self.whole, self.box = buffer, self, Region.whole(buffer)
         self.element_dtype = element_dtype or dtype(buffer.dtype)
         self.given_strides = buffer.strides
 
@@ -247,7 +257,7 @@ class WholeBuffer(_Array):
         return _index_value(self.offset)
 
     def scope(self) -> str:
-        return _SCOPES[self.buffer.space]
+        return _SCOPES[self.storage.space]
 
     def offset_of(self, indices: Sequence[object]) -> tuple[Any]:
         """An element's distance from the start of the memory, in a tuple."""
@@ -281,23 +291,23 @@ class WholeBuffer(_Array):
         return self, indices
 
     def load(self, indices: tuple[Expr, ...]) -> Expr:
-        return Load(self.buffer, indices)
+        return Load(self.storage, indices)
 
     def store(self, indices: tuple[Expr, ...], value: object) -> None:
         active = tracer()
         indices = active.freeze(*indices)
         active.settle()
-        active.emit(Store(self.buffer, indices, self.element_dtype(value).expr))
+        active.emit(Store(self.storage, indices, self.element_dtype(value).expr))
 
     def __repr__(self) -> str:
-        return f"the {_sized(self.box.shape)} {'tile' if self.buffer.is_tile else 'tensor'} {self.name}"
+        return f"the {_sized(self.box.shape)} {'tile' if self.storage.is_tile else 'tensor'} {self.name}"
 
     def __getitem__(self, subscript: object) -> Element | Slice:
         given = subscript if isinstance(subscript, tuple | list) else (subscript,)
         parts: list[Any] = [getattr(part, "as_slice", part) for part in given]  # A `T.Ramp` has one.
-        if len(parts) != len(self.buffer.shape):
+        if len(parts) != len(self.storage.shape):
             raise CompileError(
-                f"{self.name} has {_axes(len(self.buffer.shape))}, and the subscript names {_axes(len(parts))}",
+                f"{self.name} has {_axes(len(self.storage.shape))}, and the subscript names {_axes(len(parts))}",
                 "Give one index or slice per axis, and no `...`.",
             )
         axes = tuple(axis for axis, part in enumerate(parts) if isinstance(part, slice))
@@ -310,7 +320,7 @@ class WholeBuffer(_Array):
         origin = [self._position(start, axis) for axis, start in enumerate(starts)]
         shape = [self._extent(parts[axis].stop, origin[axis], steps.get(axis, 1), axis) for axis in axes]
         frozen = tracer().freeze(*origin, *shape)
-        return Slice(self, Region(self.buffer, frozen[: len(origin)], axes, frozen[len(origin) :]), steps)
+        return Slice(self, Region(self.storage, frozen[: len(origin)], axes, frozen[len(origin) :]), steps)
 
     def __setitem__(self, subscript: object, value: object) -> None:
         tracer().settle()
@@ -327,7 +337,7 @@ class WholeBuffer(_Array):
 
     def _element_index(self, part: object, axis: int) -> Expr:
         position, size = self._position(part, axis), self.box.shape[axis]
-        if self.buffer.is_tile and isinstance(position, Const) and isinstance(size, Const):
+        if self.storage.is_tile and isinstance(position, Const) and isinstance(size, Const):
             if not 0 <= position.value < size.value:
                 raise CompileError(f"index {part} is outside axis {axis} of {self!r}")
         return position

@@ -30,7 +30,7 @@ def caching(name: str, cache: object, eviction_policy: object, *operands: object
     statements = tracer().scopes[-1].statements
     start, policy = len(statements), CachePolicy(operator)
     yield
-    hinted = {side.whole.buffer for side in operands if isinstance(side, WholeBuffer | Slice | Element)}
+    hinted = {side.whole.storage for side in operands if isinstance(side, WholeBuffer | Slice | Element)}
 
     def choose(region: Region, writes: bool) -> CachePolicy | None:
         return policy if region.buffer in hinted else region.cache

@@ -146,7 +146,7 @@ class EagerFunction:
             active.constants = dict(sizes)
             params, result = self._run(_DeclaringFrame(self.source), compile_time, whole_body)
             returned = [] if result is None else result if isinstance(result, tuple | list) else [result]
-            outputs = [item.buffer for item in returned if isinstance(item, WholeBuffer)]
+            outputs = [item.storage for item in returned if isinstance(item, WholeBuffer)]
             if len(returned) != len(active.outputs) or set(outputs) != set(active.outputs):
                 names = ", ".join(output.name for output in active.outputs) or "none"
                 raise CompileError(f"an eager kernel returns each of its T.empty tensors ({names}), and nothing else")

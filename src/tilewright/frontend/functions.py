@@ -193,7 +193,7 @@ class Macro:
             return current_value(value)
         if not isinstance(value, Element):
             raise CompileError(f"the T.Ref parameter `{name}` needs a T.alloc_var or an element, not {describe(value)}")
-        return Variable(value.whole, tracer().freeze(*value.place().indices))
+        return Variable(value.whole, tracer().freeze(*value.place().origin))
 
 
 def macro(func: Callable[..., Any] | None = None) -> Any:

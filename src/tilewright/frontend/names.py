@@ -166,7 +166,7 @@ class Names:
     def bind(self, name: str, value: object) -> Any:
         value = snapshot(value, name)
         if isinstance(value, WholeBuffer | Variable):
-            tracer().offer_name(value.buffer, name)
+            tracer().offer_name(value.storage, name)
         elif isinstance(value, Value) and isinstance(counter := value.wide or value.expr, Var):
             tracer().offer_name(counter, name)
         old, scope = self._bindings.get(name), tracer().scopes[-1]
@@ -190,7 +190,7 @@ class Names:
 
     def container(self, target: Any) -> Any:
         """The object to subscript in `target[...] = value`."""
-        if isinstance(target, Element) and target.buffer.space == "var":
+        if isinstance(target, Element) and target.storage.space == "var":
             return Variable(target.whole, ())
         if isinstance(target, WholeBuffer):
             return target

@@ -28,9 +28,9 @@ def region(operation: str, operand: object, *, takes_steps: bool = False) -> Reg
     if isinstance(operand, WholeBuffer | Slice):
         return operand.box
     if isinstance(operand, Pointer):
-        return Region(operand.whole.buffer, operand.indices)
+        return Region(operand.whole.storage, operand.indices)
     if isinstance(operand, Element):
-        return Region(operand.buffer, tracer().freeze(*operand.place().indices))
+        return Region(operand.storage, tracer().freeze(*operand.place().origin))
     raise CompileError(f"{operation} takes buffers and slices of them, not {describe(operand)}")
 
 
@@ -44,7 +44,7 @@ def point(operation: str, operand: object) -> Element:
 
 def is_per_thread(*operands: Operand) -> bool:
     """Whether an operation is each thread's own business, and not the block's."""
-    return any(operand.whole.buffer.is_private for operand in operands)
+    return any(operand.whole.storage.is_private for operand in operands)
 
 
 def goes_by_elements(*operands: Operand) -> bool:

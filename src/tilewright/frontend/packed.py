@@ -61,14 +61,14 @@ class _Nibbles(WholeBuffer):
 
     def load(self, indices: tuple[Expr, ...]) -> Expr:
         byte, shift = self._locate(indices)
-        return _decoded(Value(Load(self.buffer, byte)) >> shift & 15, self.dtype).expr
+        return _decoded(Value(Load(self.storage, byte)) >> shift & 15, self.dtype).expr
 
     def store(self, indices: tuple[Expr, ...], value: object) -> None:
         byte, shift = self._locate(tracer().freeze(*indices))
         (code,) = tracer().freeze((_encoded(value, self.dtype) << shift).expr)
         # Another iteration, or another block, may be writing the byte's other half.
-        tracer().emit(Atomic(Op.AND, self.buffer, byte, (~(convert(15, UINT8) << shift)).expr))
-        tracer().emit(Atomic(Op.OR, self.buffer, byte, code))
+        tracer().emit(Atomic(Op.AND, self.storage, byte, (~(convert(15, UINT8) << shift)).expr))
+        tracer().emit(Atomic(Op.OR, self.storage, byte, code))
 
 
 def _decoded(code: Value, kind: dtype) -> Value:

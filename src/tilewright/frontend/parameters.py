@@ -89,7 +89,7 @@ def make_parameter(name: str, annotation: object) -> tuple[Buffer | Var, WholeBu
     """A parameter, and what its name holds in the body."""
     if isinstance(annotation, TensorType):
         tensor = new_buffer(name, annotation.shape, annotation.dtype, "global", annotation.strides)
-        return tensor.buffer, tensor
+        return tensor.storage, tensor
     if not isinstance(annotation, str) and annotation not in (int, float, bool, POINTER):
         raise CompileError(
             f"the parameter `{name}` needs a type", "Annotate it with T.Tensor(shape, dtype), or a dtype for a scalar."

@@ -46,7 +46,7 @@ class Pointer:
         return Element(self.whole, _carried(self.indices, shape, count))
 
     def advanced(self, count: build.Index) -> Pointer:
-        return Pointer(self.whole, self.element(count).place().indices)
+        return Pointer(self.whole, self.element(count).place().origin)
 
 
 def _carried(indices: Sequence[Expr], shape: Sequence[Expr], count: Expr) -> tuple[Expr, ...]:
@@ -66,7 +66,7 @@ def as_pointer(operation: str, operand: object) -> Pointer:
         case Pointer():
             return operand
         case Element():
-            return Pointer(operand.whole, operand.place().indices)
+            return Pointer(operand.whole, operand.place().origin)
         case WholeBuffer() | Slice():
             return Pointer(operand.whole, operand.box.origin)
     raise CompileError(

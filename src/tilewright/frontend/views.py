@@ -25,7 +25,7 @@ class _StridedView(WholeBuffer):
     is_indirect = True
 
     def __init__(self, flat: WholeBuffer, shape: tuple[Expr, ...], strides: tuple[Expr, ...], offset: Expr) -> None:
-        super().__init__(tracer().unnamed(replace(flat.buffer, shape=shape, strides=strides)), flat.dtype)
+        super().__init__(tracer().unnamed(replace(flat.storage, shape=shape, strides=strides)), flat.dtype)
         self._flat, self._strides, self.offset = flat, strides, offset
 
     def resolved(self, indices: tuple[Expr, ...]) -> tuple[WholeBuffer, tuple[Expr, ...]]:
@@ -52,7 +52,7 @@ def view(src: WholeBuffer, shape: object = None, dtype: object = None, strides: 
         raise CompileError(rule)
     if same_size is not build.TRUE:
         tracer().emit(check := Assert(same_size, rule, location=tracer().here()))
-        tracer().view_checks[check] = src.buffer.memory
+        tracer().view_checks[check] = src.storage.memory
     if strides is None or as_extents(strides, "a view's strides") == build.row_major_strides(extents):
         return result
     return part_of(src, tuple(map(Value, extents)), kind, strides)
@@ -86,14 +86,17 @@ def _bits(src: WholeBuffer) -> Expr:
 def _check_viewable(src: object) -> None:
     if not isinstance(src, WholeBuffer):
         raise CompileError(f"a view is of a whole tensor or tile, not {describe(src)}")
-    if src.is_indirect or src.buffer.strides not in (None, build.row_major_strides(src.buffer.shape)):
+    if src.is_indirect or src.storage.strides not in (None, build.row_major_strides(src.storage.shape)):
         raise CompileError(f"{src.name} is strided, so it has no row-major view")
 
 
 def _check_shape(src: WholeBuffer, extents: tuple[Expr, ...]) -> None:
-    if src.buffer.is_tile and static_shape(extents) is None:
+    if src.storage.is_tile and static_shape(extents) is None:
         raise CompileError(f"a view of a tile needs a shape that is known while compiling, not {format_shape(extents)}")
-    for sizes in (extents, src.buffer.shape):  # No statement declares a view, so no pass follows its shape's variables.
+    for sizes in (
+        extents,
+        src.storage.shape,
+    ):  # No statement declares a view, so no pass follows its shape's variables.
         if any(var.serial >= 0 and var not in tracer().scalars for extent in sizes for var in extent.variables):
             raise CompileError(
                 f"a view needs shapes made of sizes and scalar parameters, and {format_shape(sizes)} is not one",
@@ -102,9 +105,9 @@ def _check_shape(src: WholeBuffer, extents: tuple[Expr, ...]) -> None:
 
 
 def _row_major(src: WholeBuffer, extents: tuple[Expr, ...], kind: Dtype) -> WholeBuffer:
-    old, result = src.buffer, new_buffer(src.name, extents, kind, src.buffer.space)
-    amend(tracer().unnamed(result.buffer), base=old.memory)
+    old, result = src.storage, new_buffer(src.name, extents, kind, src.storage.space)
+    amend(tracer().unnamed(result.storage), base=old.memory)
     if old.space in ("shared", "fragment"):
-        for buffer in (result.buffer, old.memory):
+        for buffer in (result.storage, old.memory):
             amend(buffer, strides=build.row_major_strides(buffer.shape))
     return result

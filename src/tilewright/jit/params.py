@@ -28,7 +28,7 @@ class KernelParam:
 
     @classmethod
     def from_buffer(cls, buffer: WholeBuffer) -> KernelParam:
-        return cls.of(buffer.buffer)
+        return cls.of(buffer.storage)
 
     @classmethod
     def from_var(cls, var: Parameter) -> KernelParam:

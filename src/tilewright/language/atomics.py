@@ -37,7 +37,7 @@ def _one(
     order: MemoryOrder = "relaxed",
 ) -> Any:
     whole, indices = whole.resolved(indices)
-    buffer = whole.buffer
+    buffer = whole.storage
     is_senseless = (buffer.dtype is BOOL and isinstance(op, Op)) or (buffer.dtype.is_float and op in (Op.AND, Op.OR))
     if buffer.space == "var" or whole.dtype.is_packed or is_senseless:
         raise CompileError(f"an atomic {op} cannot be made on {buffer.name}, a {buffer.space} {whole.dtype}")
@@ -63,7 +63,7 @@ def _update(op: Op, dst: Operand, value: object, memory_order: object, return_pr
     order = _order(name, memory_order, "relaxed")
     if return_prev or not (from_array or isinstance(dst, WholeBuffer | Slice)):
         element = point(name, dst)
-        return _one(op, element.whole, element.indices, value, return_prev, order)
+        return _one(op, element.whole, element.origin, value, return_prev, order)
     target = squeezed(region(name, dst, takes_steps=True))
     # `resolve_threads` settles whether the block makes it once, or each thread does.
     elements = partial(each_element, serial=is_per_thread(dst) or tracer().inside("parallel"), copies=True)
@@ -118,13 +118,13 @@ def atomic_or(dst: Operand, value: object, memory_order: str | None = None, retu
 def atomic_load(src: Element, memory_order: str = "seq_cst") -> Any:
     """One element's value, read indivisibly."""
     element = point("T.atomic_load", src)
-    return _one("load", element.whole, element.indices, 0, True, _order("T.atomic_load", memory_order, "seq_cst"))
+    return _one("load", element.whole, element.origin, 0, True, _order("T.atomic_load", memory_order, "seq_cst"))
 
 
 def atomic_store(dst: Element, src: object, memory_order: str = "seq_cst") -> None:
     """Set one element indivisibly."""
     element = point("T.atomic_store", dst)
-    _one("store", element.whole, element.indices, src, False, _order("T.atomic_store", memory_order, "seq_cst"))
+    _one("store", element.whole, element.origin, src, False, _order("T.atomic_store", memory_order, "seq_cst"))
 
 
 def _run_from(name: str, operand: Operand, length: int) -> list[Element]:
@@ -141,7 +141,7 @@ def _add_several(length: int, dst: Operand, value: Any, return_prev: bool) -> An
     targets = [target.place() for target in _run_from(name, dst, length)]
     is_vector = not isinstance(value, Slice) and vector_type(value)
     values = lanes_of(value, length) if is_vector else _run_from(name, value, length)
-    olds = [_one(Op.ADD, to.whole, to.indices, part, return_prev) for to, part in zip(targets, values, strict=True)]
+    olds = [_one(Op.ADD, to.whole, to.origin, part, return_prev) for to, part in zip(targets, values, strict=True)]
     return vector(olds, dst.dtype) if return_prev else None
 
 

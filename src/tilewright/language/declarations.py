@@ -130,7 +130,7 @@ def empty(*dims: object, dtype: object = "float32") -> WholeBuffer:
     if dims and is_dtype(dims[-1]):
         dims, dtype = dims[:-1], dims[-1]
     output = _new_tensor("out", Tensor(dims[0] if len(dims) == 1 else dims, dtype))
-    active.outputs.append(output.buffer)
+    active.outputs.append(output.storage)
     return output
 
 
@@ -139,7 +139,7 @@ def alloc_global(shape: object, dtype: object = "float32", scope: str = "global"
     if len(tracer().scopes) > 1:
         raise CompileError("T.alloc_global belongs at the top of the function, outside T.Kernel")
     scratch = _new_tensor("scratch", Tensor(shape, dtype))
-    tracer().scratch.append(scratch.buffer)
+    tracer().scratch.append(scratch.storage)
     return scratch
 
 
@@ -149,7 +149,7 @@ def make_tensor(ptr: object, shape: object, dtype: object = "float32", strides: 
         raise CompileError("T.make_tensor cannot be inside T.Parallel", "Move it above the loop.")
     tensor = _new_tensor("tensor", Tensor(shape, dtype, strides=strides))
     (address,) = tracer().freeze(as_index(ptr, "an address"))
-    tracer().emit(Attach(tensor.buffer, address))
+    tracer().emit(Attach(tensor.storage, address))
     return tensor
 
 
@@ -202,5 +202,5 @@ def decl_buffer(
 
 def _new_tensor(name: str, kind: TensorType) -> WholeBuffer:
     tensor = new_buffer(name, kind.shape, kind.dtype, "global", kind.strides)
-    tracer().unnamed(tensor.buffer)
+    tracer().unnamed(tensor.storage)
     return tensor

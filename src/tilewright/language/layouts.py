@@ -125,4 +125,4 @@ def annotate_layout(layout_map: Mapping[WholeBuffer, object]) -> None:
         if not isinstance(buffer, WholeBuffer):
             raise CompileError(f"T.annotate_layout takes buffers as keys, not {describe(buffer)}")
         if isinstance(layout, Fragment):
-            tracer().annotations.owners[buffer.buffer] = layout.holds
+            tracer().annotations.owners[buffer.storage] = layout.holds

@@ -32,7 +32,7 @@ def allocate(shape: object, dtype: object, scope: object) -> WholeBuffer:
     if space == "fragment" and tracer().inside("parallel"):  # It belongs to one iteration, and so to one thread.
         space = "local"
     tile = new_buffer(space, as_extents(shape, "a tile's shape"), Dtype(dtype), space)
-    buffer = tile.buffer
+    buffer = tile.storage
     if buffer.static_size is None:
         raise CompileError(
             f"a tile's shape must be known while compiling, and {format_shape(buffer.shape)} is not",
@@ -90,6 +90,6 @@ def annotate_safe_value(safe_value_map: Mapping[WholeBuffer, object]) -> None:
         constant = stored_throughout(value, tensor.dtype)
         if not isinstance(constant, Const):
             raise CompileError(f"the safe value of {tensor.name} must be known while compiling")
-        if tensor.buffer.safe_value not in (None, constant):
+        if tensor.storage.safe_value not in (None, constant):
             raise CompileError(f"{tensor.name} already has another safe value")
-        amend(tensor.buffer, safe_value=constant)
+        amend(tensor.storage, safe_value=constant)

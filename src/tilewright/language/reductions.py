@@ -85,7 +85,7 @@ def reduce(
 
 
 def _reduce_in_thread(reduction: Reduce, source: WholeBuffer, target: WholeBuffer) -> None:
-    dtype, op = target.buffer.dtype, reduction.op
+    dtype, op = target.storage.dtype, reduction.op
     if may_overlap(reduction.source, reduction.target, tracer().annotations.facts):
         staged = alloc_local(tuple(map(Value, reduction.source.shape)), source.dtype)
         move(source, staged, reduction.source, staged.box)
@@ -142,7 +142,7 @@ def reduce_abssum(buffer: Operand, out: Operand, dim: int = -1, batch: int = 1, 
 
 def _scan(name: str, op: Op, src: Operand, dst: Operand | None, dim: int, reverse: bool) -> None:
     dst = src if dst is None else dst
-    if isinstance(dst, Operand) and dst.whole.buffer.space == "global":
+    if isinstance(dst, Operand) and dst.whole.storage.space == "global":
         staged = alloc_fragment(tuple(map(Value, tile_region(name, src).extents)), dst.whole.dtype)
         _scan(name, op, src, staged, _axis_last(name, tile_region(name, src), dim).axes[-1], reverse)
         return copy(staged, dst)
@@ -192,12 +192,14 @@ def alloc_reducer(shape: object, dtype: object, op: str = "sum", replication: ob
     """A tile that many `T.Parallel` iterations may update: with `r[i] += x`, or with `T.reducer_update`."""
     reducer = alloc_fragment(shape, dtype)
     combine = _operator("T.alloc_reducer", op, list(_OPS))
-    tracer().annotations.reducers[reducer.buffer] = _for_types("T.alloc_reducer", combine, reducer.dtype, reducer.dtype)
+    tracer().annotations.reducers[reducer.storage] = _for_types(
+        "T.alloc_reducer", combine, reducer.dtype, reducer.dtype
+    )
     return reducer
 
 
 def _reducer_op(name: str, operand: object) -> Op:
-    op = tracer().annotations.reducers.get(operand.buffer) if isinstance(operand, WholeBuffer | Element) else None
+    op = tracer().annotations.reducers.get(operand.storage) if isinstance(operand, WholeBuffer | Element) else None
     if op is None:
         raise CompileError(f"{name} takes a T.alloc_reducer, not {describe(operand)}")
     return op
@@ -205,7 +207,7 @@ def _reducer_op(name: str, operand: object) -> Op:
 
 def reducer_init(reducer: WholeBuffer, init: object = None) -> None:
     """Start a reduction, from `init` or the operator's identity."""
-    identity = build.reduction_identity(_reducer_op("T.reducer_init", reducer), reducer.buffer.dtype)
+    identity = build.reduction_identity(_reducer_op("T.reducer_init", reducer), reducer.storage.dtype)
     fill(reducer, Value(identity) if init is None else init)
 
 

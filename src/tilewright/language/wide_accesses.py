@@ -34,7 +34,7 @@ _MEMORIES = {"global": "a tensor", "shared": "a shared tile"}
 
 def _pointer_in(name: str, space: Space, place: object) -> Pointer:
     pointer = as_pointer(name, place)
-    if pointer.whole.buffer.space != space:
+    if pointer.whole.storage.space != space:
         raise CompileError(f"{name} takes a place in {_MEMORIES[space]}, and {pointer.whole.name} is not one")
     return pointer
 
@@ -69,11 +69,11 @@ def _as_integers(pointer: Pointer) -> Pointer:
     """The same place in whole bytes or more. A narrow float would lose a NaN's bits on its way through a register."""
     whole, indices = pointer.whole.resolved(pointer.indices)
     if whole.dtype.width == 4:
-        return Pointer(WholeBuffer(whole.buffer), (*indices[:-1], build.floordiv(indices[-1], 2)))
-    if (stored := whole.buffer.dtype).working is not stored:
+        return Pointer(WholeBuffer(whole.storage), (*indices[:-1], build.floordiv(indices[-1], 2)))
+    if (stored := whole.storage.dtype).working is not stored:
         with suppress(CompileError):  # A strided tensor has no view.
             return Pointer(view(whole, dtype=unsigned(stored.bits)), indices)
-    return Pointer(WholeBuffer(whole.buffer), indices)
+    return Pointer(WholeBuffer(whole.storage), indices)
 
 
 def _load(name: str, space: Space, bits: int, src: object, pred: object) -> Any:

@@ -10,7 +10,7 @@ from tilewright.errors import CompileError
 from tilewright.frontend.buffers import Element, Slice, WholeBuffer
 from tilewright.frontend.dtypes import dtype as Dtype
 from tilewright.frontend.functions import PrimFunc
-from tilewright.frontend.values import Value, as_value, describe
+from tilewright.frontend.values import as_value, describe
 from tilewright.ir.affine import Affine
 
 
@@ -21,23 +21,23 @@ def _whole(operand: object) -> WholeBuffer:
 
 
 def is_global(buffer: object) -> bool:
-    return _whole(buffer).buffer.space == "global"
+    return _whole(buffer).storage.space == "global"
 
 
 def is_shared(buffer: object, allow_dynamic: bool = True) -> bool:
-    return _whole(buffer).buffer.space == "shared"
+    return _whole(buffer).storage.space == "shared"
 
 
 def is_fragment(buffer: object) -> bool:
-    return _whole(buffer).buffer.space == "fragment"
+    return _whole(buffer).storage.space == "fragment"
 
 
 def is_local(buffer: object) -> bool:
-    return _whole(buffer).buffer.space == "local"
+    return _whole(buffer).storage.space == "local"
 
 
 def is_local_var(buffer: object) -> bool:
-    return _whole(buffer).buffer.space == "var"
+    return _whole(buffer).storage.space == "var"
 
 
 def retrieve_dtype(obj: object) -> Dtype:
@@ -48,13 +48,13 @@ def retrieve_shape(obj: object) -> list[Any]:
     """An extent for each axis of the buffer."""
     if isinstance(obj, Slice):
         return [axis.extent for axis in obj.region]
-    return [1] * len(obj.indices) if isinstance(obj, Element) else list(_whole(obj).shape)
+    return [1] * len(obj.origin) if isinstance(obj, Element) else list(_whole(obj).shape)
 
 
 def retrieve_offset(obj: object) -> list[Any]:
     if isinstance(obj, Slice):
         return [axis.min for axis in obj.region]
-    return list(map(Value.index, obj.indices)) if isinstance(obj, Element) else [0] * len(_whole(obj).shape)
+    return list(obj.indices) if isinstance(obj, Element) else [0] * len(_whole(obj).shape)
 
 
 def retrieve_stride(obj: object) -> list[Any]:
