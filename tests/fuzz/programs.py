@@ -8,7 +8,7 @@ import random
 import re
 from dataclasses import dataclass
 
-from fuzz.steps import control, elements, gemms, scalars, threads, tiles
+from fuzz.steps import control, elements, gemms, roles, scalars, threads, tiles
 from fuzz.steps.scope import EACH, Scope, nest, steps
 
 _SIZES = [1, 3, 7, 8, 16, 17, 24, 32, 33, 48, 64, 70, 96]
@@ -43,7 +43,7 @@ _OPERAND_TILES = {
 _SUM_TILES = {"acc": "bm, bn", "tmp": "bm, bn", "flip": "bn, bm", "row": "bm,", "column": "bn,", "one": "1,"}
 _ODD_TILES = {"odd": "bm, bn", "odd_flip": "bn, bm", "odd_row": "bm,"}
 _VARIABLES = {
-    "tx": "tx = T.get_thread_binding()",
+    "tx": "tx = T.get_thread_binding() - first",
     "count": "count = T.alloc_var('int32', 1)",
     "mine": "mine = T.alloc_var(wide, T.get_thread_binding() % 7 - 3)",
     "own": "own = T.alloc_local(4, wide); T.fill(own, 2)",
@@ -53,14 +53,14 @@ _RESULTS = {
     "tmp": nest(EACH, "acc[i, j] += T.clamp(tmp[i, j], -9999, 9999)"),
     "row": nest(EACH, "acc[i, j] += T.clamp(row[i], -999, 999)"),
     "column": nest(EACH, "acc[i, j] -= T.clamp(column[j], -999, 999)"),
-    "mine": "T.atomic_add(Sums[x + tx % bn], T.clamp(mine, -99, 99))",
+    "mine": nest(roles.WORKER, "T.atomic_add(Sums[x + tx % bn], T.clamp(mine, -99, 99))"),
     "acc": "T.copy(acc, C[y, x])",
 }
 _GRIDS = {
-    "plain": "with T.Kernel(across, down, threads=threads) as (bx, by):",
-    "swizzled": "with T.Kernel(down, across, threads=threads) as (by, bx):\n    T.use_swizzle(2)",
-    "flat": "with T.Kernel(across * down, threads=threads) as block:\n    by, bx = block // across, block % across",
-    "persistent": "with T.Kernel(2, threads=threads) as me:\n    for by, bx in T.Persistent([down, across], 2, me):",
+    "plain": "with T.Kernel(across, down, threads=size) as (bx, by):",
+    "swizzled": "with T.Kernel(down, across, threads=size) as (by, bx):\n    T.use_swizzle(2)",
+    "flat": "with T.Kernel(across * down, threads=size) as block:\n    by, bx = block // across, block % across",
+    "persistent": "with T.Kernel(2, threads=size) as me:\n    for by, bx in T.Persistent([down, across], 2, me):",
 }
 _SECOND_LAUNCH = """\
 with T.Kernel(down) as block:
@@ -80,7 +80,7 @@ M, N, K = tensors.extents.values()
 def kernel(
 {parameters}
 ):
-    across, down = T.ceildiv(N, bn), T.ceildiv(M, bm)
+    across, down, size = T.ceildiv(N, bn), T.ceildiv(M, bm), threads + helpers
 {body}
 
 
@@ -139,7 +139,8 @@ def generate(seed):
     body = control.block(
         Scope(pick, settings), [writer for kind in kinds for writer in kind.WRITERS], pick.randint(1, 4)
     )
-    used = _names(body) | {"acc"}
+    more, body = roles.specialized(Scope(pick, settings), body)
+    used, settings = _names(body) | {"acc"}, settings | more
     return Program(
         settings, layouts, spaces, (*body, *steps(*(step for name, step in _RESULTS.items() if name in used)))
     )

@@ -90,7 +90,7 @@ def ptx_cp_async(dst_access_ptr: object, src_access_ptr: object, num_elems: obje
     """The thread starts to copy so many elements from a tensor to a shared tile, or zeros if `predicate` fails."""
     target, source = (as_pointer("T.ptx_cp_async", side) for side in (dst_access_ptr, src_access_ptr))
     count, kind = as_static_int(num_elems, "`num_elems`"), target.whole.dtype
-    if (source.whole.buffer.space, target.whole.buffer.space) != (
+    if (source.whole.storage.space, target.whole.storage.space) != (
         "global",
         "shared",
     ) or source.whole.dtype.bits != kind.bits:

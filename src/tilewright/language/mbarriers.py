@@ -37,9 +37,9 @@ class MBarriers(WholeBuffer):
 
     def __getitem__(self, subscript: object) -> Slice:
         element = point(f"indexing {self!r}", super().__getitem__(subscript))
-        mbarrier = Region(self.buffer, tracer().freeze(*element.indices))
+        mbarrier = Region(self.storage, tracer().freeze(*element.origin))
         if mbarrier.in_range() is build.FALSE:
-            raise CompileError(f"index {subscript} is outside the {self.buffer.static_size} mbarriers {self.name}")
+            raise CompileError(f"index {subscript} is outside the {self.storage.static_size} mbarriers {self.name}")
         return Slice(self, mbarrier, {})
 
     def __setitem__(self, subscript: object, value: object) -> None:
@@ -63,7 +63,7 @@ def as_mbarrier(operation: str, operand: object) -> Region:
     """A whole array stands for its first."""
     if not isinstance(operand, WholeBuffer | Slice) or not isinstance(operand.whole, MBarriers):
         raise CompileError(f"{operation} takes an mbarrier from T.alloc_barrier, not {describe(operand)}")
-    return Region(operand.whole.buffer, operand.box.origin)
+    return Region(operand.whole.storage, operand.box.origin)
 
 
 def mbarrier_arrive(mbarrier: object, cta_id: object = None) -> None:

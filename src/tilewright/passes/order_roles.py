@@ -7,7 +7,7 @@
 A barrier goes between two statements of a list in which different roles may touch one part of a shared tile, and joins
 the role that the list is in. None goes between the members of one `Roles`, and with `manual_barriers` none is for
 tiles at all. A role is also kept whole around the roles inside it: its operations and waits are over before an inner
-role arrives, and its operations start after an inner role's wait.
+role arrives, its operations start after an inner role's wait, and they keep their order with its use of tensors.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ import operator
 from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, field, replace
 from functools import cache, partial, reduce
+from itertools import product
 
 from tilewright.analysis.accesses import Access, access
 from tilewright.analysis.dependences import Dependences
@@ -34,6 +35,7 @@ from tilewright.ir import build
 from tilewright.ir import statements as s
 from tilewright.ir.concurrency import MBarrierOp, NamedBarrier, Role, Roles, Synchronization
 from tilewright.ir.effects import has_exit, jumps, regions_read
+from tilewright.ir.expressions import Buffer, Space
 from tilewright.ir.traversal import bound_variables, map_blocks, rewrite_launches, rewrite_statements, substitute, walk
 from tilewright.passes.legalize.fragments import fragment_uses
 
@@ -162,10 +164,13 @@ class _Orderer:
 
     def _own_effects(self, stmt: s.Stmt) -> list[Access]:
         sides = ((regions_read(stmt), False), (stmt.writes, True))
-        tiles = (
-            (box, writes) for boxes, writes in sides for box in boxes if box.buffer.space in ("shared", "fragment")
+        boxes = ((box, writes) for side, writes in sides for box in side if self.is_common(box.buffer))
+        return [access(box, self.facts, self.swept, writes=writes) for box, writes in boxes]
+
+    def is_common(self, buffer: Buffer) -> bool:
+        return buffer.space in ("shared", "fragment") or (
+            buffer.space == "global" and self.dependences.others_may_write(buffer)
         )
-        return [access(box, self.facts, self.swept, writes=writes) for box, writes in tiles]
 
     def conflict(self, first: _Effects, second: _Effects, warps: Warps) -> bool:
         is_busy = warps in first.operations | first.waits
@@ -173,12 +178,19 @@ class _Orderer:
             return True
         if warps in second.partial_arrivals and (is_busy or any(role == warps for role, _ in first.accesses)):
             return True
+
+        def is_implied(one: Warps, other: Warps, space: Space) -> bool:
+            if space == "global":
+                return one != other and (
+                    (one == warps and warps in first.operations) or (other == warps and warps in second.operations)
+                )
+            is_apart = one != other or (one == warps and warps in self.parted)
+            return is_apart and (space == "fragment" or not self.manual_barriers)
+
+        pairs = product(first.accesses, second.accesses)
         return any(
-            (one != other or (one == warps and warps in self.parted))
-            and (a.buffer.space == "fragment" or not self.manual_barriers)
-            and self.dependences.conflict(a, b, self.facts)
-            for one, a in first.accesses
-            for other, b in second.accesses
+            is_implied(one, other, a.buffer.space) and self.dependences.conflict(a, b, self.facts)
+            for (one, a), (other, b) in pairs
         )
 
 
