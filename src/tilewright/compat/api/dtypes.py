@@ -8,6 +8,7 @@ from tilewright.compat.device import visible_gpu
 from tilewright.compat.gpus import architecture_of
 from tilewright.errors import ArgumentError
 from tilewright.frontend.dtypes import dtype as Dtype
+from tilewright.language.sparse_gemms import columns_per_element, sparse_group
 
 _FP8_FORMATS = {"e4m3": ("float8_e4m3fn", "float8_e4m3fnuz"), "e5m2": ("float8_e5m2", "float8_e5m2fnuz")}
 _NEGATIVE_ZERO = 0x80
@@ -40,8 +41,9 @@ def fp8_remove_negative_zeros_(tensor: Any) -> None:
     bits[(bits == _NEGATIVE_ZERO) & (tensor.float() == 0)] = 0
 
 
-GROUP_CONFIG = {Dtype("float32"): (1, 2)} | {
-    Dtype(name): (2, 4) for name in ("float16", "bfloat16", "int8", "uint8", "float8_e4m3", "float8_e5m2")
+GROUP_CONFIG = {
+    kind: sparse_group(kind)
+    for kind in map(Dtype, ("float32", "float16", "bfloat16", "int8", "uint8", "float8_e4m3", "float8_e5m2"))
 }
 """How many elements a sparse GEMM keeps, of a group of how many. A group's positions take four bits."""
 
@@ -50,7 +52,7 @@ def get_e_factor(a_dtype: object, meta_dtype: object) -> int:
     """The dense columns that one element of the metadata describes."""
     if (kind := Dtype(a_dtype)) not in GROUP_CONFIG:
         raise ArgumentError(f"`a_dtype`: expected one of {', '.join(GROUP_CONFIG)}, got {kind}")
-    return Dtype(meta_dtype).bits // 4 * GROUP_CONFIG[kind][1]
+    return columns_per_element(kind, Dtype(meta_dtype))
 
 
 def get_e_replicate_factor(a_dtype: object) -> int:
