@@ -198,7 +198,7 @@ def test_float_functions(run):
 @on_each_kind_of_target("cpu")
 def test_warp_functions(run):
     @T.prim_func
-    def kernel(X: T.Tensor((48,), "int32"), Out: T.Tensor((9, 48), "int64")):
+    def kernel(X: T.Tensor((48,), "int32"), Out: T.Tensor((10, 48), "int64")):
         with T.Kernel(1, threads=48):
             t, flag = T.get_thread_binding(), T.alloc_var("int32")
             own_half = T.uint32(0xFFFF) << T.uint32(t & 16)
@@ -211,6 +211,7 @@ def test_warp_functions(run):
             Out[6, t] = T.match_all_sync(t // 32, T.call_extern("uint32", "__activemask"))
             T.evaluate(T.call_extern("handle", "__syncthreads"))
             Out[7, t], Out[8, t] = Out[3, 47 - t], 0
+            Out[9, t] = T.call_extern("int32", "__syncthreads_count", X[t])
             if t % 3 == 0:
                 Out[8, t] = T.match_any_sync(X[t])
 
@@ -228,6 +229,7 @@ def test_warp_functions(run):
         warp @ bit,
         (half @ x)[::-1],
         (warp & same & (t % 3 == 0)) @ bit * (t % 3 == 0),
+        np.full(48, np.count_nonzero(x)),
     ]
     assert_same(run(kernel, x), np.array(expected))
 

@@ -87,8 +87,8 @@ def test_scales_reach_tensor_memory_by_rows(run, b_type, granularities):
     ):
         with T.Kernel(1, threads=64):
             left, right = T.alloc_shared((m, 64), A.dtype), T.alloc_shared((64, n), b_type)
-            words, scales = T.alloc_shared((2, 384), "uint32"), T.alloc_shared((128, 12), "uint32")
-            acc = T.alloc_shared((m, n), "float32")
+            words, scales = T.alloc_shared((2, 384), "uint32"), T.alloc_tmem((128, 12), "uint32")
+            acc = T.alloc_tmem((m, n), "float32")
             T.copy(S, words[1, :])
             T.tcgen05_sf_warp_transpose(words[1, :])
             T.tcgen05_cp_warpx4(words[1, :128], scales)
@@ -113,6 +113,73 @@ def test_scales_reach_tensor_memory_by_rows(run, b_type, granularities):
     expected = (a * left[:, np.arange(k) // a_run]) @ (b * right[:, np.arange(k) // b_run].T)
     words = np.concatenate([sa, sb]).view(np.uint32).ravel()
     assert_same(run(kernel, a_bytes, b_bytes, words), expected.astype(np.float32))
+
+
+@pytest.mark.parametrize("target", ["interpret", *map(slow, ["cpu", "sim:sm_90a", "sim:gfx942"])], indirect=True)
+@pytest.mark.parametrize("storage_sync", [True, slow(False)])
+def test_warps_load_transpose_and_multiply_in_roles(target, storage_sync):
+    m, n, k, steps = 32, 16, 64, 4
+    (a, a_bytes), (b, b_bytes) = operand((m, k * steps), "float8_e4m3fn", 0), operand((n, k * steps), "float4", 1)
+    scales = np.random.default_rng(2).integers(125, 130, (steps // 2, 256, 4), np.uint8)
+
+    @T.prim_func
+    def kernel(
+        A: T.Tensor((m, k * steps), "float8_e4m3fn"),
+        B: T.Tensor((n, k * steps), "float4_e2m1fn"),
+        S: T.Tensor((steps // 2, 256), "uint32"),
+        C: T.Tensor((m, n), "float32"),
+    ):
+        with T.Kernel(1, threads=128):
+            t, words = T.get_thread_binding(), T.alloc_shared((2, 256), "uint32")
+            left, right = T.alloc_shared((2, m, k), A.dtype), T.alloc_shared((2, n, k), T.float4_e2m1_unpacked)
+            sfa, sfb = T.alloc_tmem((128, 4), "uint32"), T.alloc_tmem((128, 4), "uint32")
+            acc, result = T.alloc_tmem((m, n), "float32"), T.alloc_fragment((m, n), "float32")
+            loaded, ready = T.alloc_barrier([32, 32]), T.alloc_barrier([32, 32])
+            free, done = T.alloc_barrier([1, 1]), T.alloc_barrier(1)
+            if t < 32:
+                for step in range(steps):
+                    T.barrier_wait(free[step % 2], (step // 2 + 1) % 2)
+                    T.tma_copy(A[0, step * k], left[step % 2, :, :], barrier=loaded[step % 2])
+                    T.tma_copy(B[0, step * k], right[step % 2, :, :], barrier=loaded[step % 2])
+                    if step % 2 == 0:
+                        T.tma_copy(S[step // 2, :], words[0, :], barrier=loaded[0])
+                    T.barrier_arrive(loaded[step % 2])
+            elif t < 64:
+                for step in range(steps):
+                    T.barrier_wait(loaded[step % 2], step // 2 % 2)
+                    T.barrier_wait(ready[step % 2], step // 2 % 2)
+                    if step % 2 == 0:
+                        T.tcgen05_cp_warpx4(words[0, :128], sfa)
+                        T.tcgen05_cp_warpx4(words[0, 128:], sfb)
+                    T.tcgen05_gemm_blockscaled(
+                        left[step % 2, :, :],
+                        right[step % 2, :, :],
+                        acc,
+                        sfa,
+                        sfb,
+                        transpose_B=True,
+                        clear_accum=step == 0,
+                        mbar=free[step % 2],
+                        k_start=step * k,
+                        sf_a_granularity_k=32,
+                        sf_b_granularity_k=32,
+                    )
+                T.tcgen05_mma_arrive(done)
+            elif t < 96:
+                for step in range(steps):
+                    T.barrier_wait(loaded[step % 2], step // 2 % 2)
+                    if step % 2 == 0:
+                        T.tcgen05_sf_warp_transpose(words[0, :])
+                    T.barrier_arrive(ready[step % 2])
+            T.barrier_wait(done, 0)
+            T.copy(acc, result)
+            T.copy(result, C)
+
+    factors = (2.0 ** (scales - 127.0)).transpose(1, 0, 2).reshape(256, -1).repeat(32, 1)
+    expected = (a * factors[:m]) @ (b * factors[128 : 128 + n]).T
+    options = {tw.PassConfigKey.TL_DISABLE_THREAD_STORAGE_SYNC: not storage_sync}
+    compiled = tw.compile(kernel, -1, target=target, pass_configs=options)
+    assert_same(compiled(a_bytes, b_bytes, scales.view(np.uint32)[..., 0]), expected.astype(np.float32))
 
 
 def scaled(function, *, k=64, scales=(32, 1), word="uint32", k_start=0, **keywords):

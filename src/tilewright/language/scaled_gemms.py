@@ -23,7 +23,10 @@ from tilewright.ir import build
 from tilewright.ir.dtypes import FLOAT8_E4M3FN, FLOAT8_E8M0FNU, FLOAT32, UINT8, UINT32, DType
 from tilewright.ir.expressions import Expr, static_shape, static_value
 from tilewright.ir.statements import WARP, Assert
+from tilewright.language.asynchronous import refuse_clusters
+from tilewright.language.mbarriers import mbarrier_arrive
 from tilewright.language.memory import alloc_fragment, alloc_shared
+from tilewright.language.roles import once_in
 from tilewright.language.tiles import GemmWarpPolicy, clear, copy, gemm
 
 __all__ = [
@@ -162,11 +165,6 @@ def _frozen(k_start: object) -> Value:
     return Value.index(start)
 
 
-def _refuse_pairs(name: str, use_2cta: bool) -> None:
-    if use_2cta:
-        raise CompileError(f"{name}'s `use_2cta` is not supported: it needs a cluster", "Give each block its own tile.")
-
-
 def mma_gemm_blockscaled(
     A: Operand,
     B: Operand,
@@ -222,7 +220,7 @@ def tcgen05_gemm_blockscaled(
     Position `k` of the tile takes byte `(k_start + k) // granularity % 4` of the word.
     """
     name = "T.tcgen05_gemm_blockscaled"
-    _refuse_pairs(name, use_2cta)
+    refuse_clusters(name, use_2cta=use_2cta)
     a, b = Matrix.of(name, A, transpose_A), Matrix.of(name, B, not transpose_B)
     scales = (
         _tmem_scales(name, SFA_tmem, a, _granularity(name, sf_a_granularity_k)),
@@ -230,7 +228,8 @@ def tcgen05_gemm_blockscaled(
     )
     _add_scaled_product(name, a, b, Matrix.of(name, C), scales, _frozen(k_start), clear_accum)
     if mbar is not None:
-        raise CompileError(f"{name}'s `mbar` is not supported")
+        with once_in("role"):
+            mbarrier_arrive(mbar)
 
 
 tcgen05_mma_blockscaled = tcgen05_gemm_blockscaled
@@ -257,7 +256,7 @@ def gemm_blockscaled(
 ) -> None:
     """`mma_gemm_blockscaled` into a fragment, and `tcgen05_gemm_blockscaled` into tensor memory."""
     name, operands = "T.gemm_blockscaled", (A, B, C, SFA, SFB, transpose_A, transpose_B)
-    _refuse_pairs(name, use_2cta)
+    refuse_clusters(name, use_2cta=use_2cta)
     common: dict[str, Any] = {
         "clear_accum": clear_accum,
         "k_start": k_start,
@@ -295,7 +294,7 @@ def tcgen05_cp_warpx4(
 ) -> None:
     """Copy each 128 words of a shared tile to the next four columns of tensor memory: 32 rows, repeated downwards."""
     name = "T.tcgen05_cp_warpx4"
-    _refuse_pairs(name, use_2cta)
+    refuse_clusters(name, use_2cta=use_2cta)
     chunks, target = static_value(_chunks(name, smem_src)[0]) or 0, Matrix.of(name, tmem_dst)
     _require_words(name, tmem_dst)
     (offset,) = tracer().freeze(as_index(tmem_col_offset, "`tmem_col_offset`"))

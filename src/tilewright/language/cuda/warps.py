@@ -78,7 +78,7 @@ BUILTINS = {
     "__any_sync": _vote(threads.any_sync),
     "__all_sync": _vote(threads.all_sync),
     "__uni_sync": _vote(lambda predicate, mask: match_all_sync(predicate != 0, mask) != 0),
-    "__activemask": Builtin("", lambda: threads.ballot_sync(True)),
+    "__activemask": Builtin("", threads.activemask),
     "__match_any_sync": Builtin("uint32 any", lambda mask, value: match_any_sync(value, mask)),
     "__match_all_sync": Builtin("uint32 any pointer", _match_all),
     **{
@@ -87,6 +87,9 @@ BUILTINS = {
     },
     "__syncwarp": Builtin("uint32?", threads.sync_warp),
     "__syncthreads": Builtin("", sync_threads),
+    "__syncthreads_count": Builtin("int32", threads.syncthreads_count),
+    "__syncthreads_and": Builtin("int32", threads.syncthreads_and),
+    "__syncthreads_or": Builtin("int32", threads.syncthreads_or),
     "__nanosleep": Builtin("uint32", lambda nanoseconds: None),  # CUDA allows a sleep of any length from zero.
     "__trap": Builtin("", lambda: device_assert(Value(build.FALSE), "__trap() was called")),
 }
