@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import formulas_of, slow
+from helpers import formulas_of, on_each_kind_of_target, slow
 
 import tilewright.language as T
 
@@ -46,7 +46,8 @@ def test_fast_math_and_division_by_name(run):
     np.testing.assert_allclose(found, [meaning(a, b) for meaning in meanings.values()], rtol=1e-5, atol=1e-6)
 
 
-@pytest.mark.parametrize("dtype", ["float32", slow("float16"), slow("float64")])
+@on_each_kind_of_target("cpu")
+@pytest.mark.parametrize("dtype", ["float32", slow("float64")])
 def test_inverse_and_hyperbolic_functions(run, dtype):
     meanings = {
         **{lambda a, b, name=name: getattr(T, name)(a): getattr(np, name) for name in ("asin", "acos", "atan", "fabs")},

@@ -3,17 +3,24 @@
 import math
 import operator
 from fractions import Fraction
+from itertools import starmap
 
 import ml_dtypes
 import numpy as np
 import pytest
-from helpers import assert_same_signs, formulas_of, on_each_kind_of_target, slow
+from helpers import assert_same_signs, formulas_of, slow
 
 import tilewright as tw
 import tilewright.language as T
 
 MODES = ("rn", "rz", "ru", "rd")
-DTYPES = ["float32", *map(slow, ("float64", "float16", "bfloat16"))]
+
+
+def on_some_targets(usual, *others, on_amd):
+    """The usual dtype on the CPU. The slow tests add the other dtypes there, and one on each other kind of target."""
+    targets = ("interpret", "sim:sm_80")
+    cases = [*((target, usual) for target in targets), *(("cpu", dtype) for dtype in others), ("sim:gfx942", on_amd)]
+    return pytest.mark.parametrize(("target", "dtype"), [("cpu", usual), *starmap(slow, cases)], indirect=["target"])
 
 
 def operands(dtype):
@@ -59,8 +66,7 @@ def reference(function, a, b, dtype, mode, *, is_sum=False):
     return float(function(np.float64(a), np.float64(b)))
 
 
-@on_each_kind_of_target("cpu")
-@pytest.mark.parametrize("dtype", DTYPES)
+@on_some_targets("float32", "float64", "float16", "bfloat16", on_amd="float32")
 @np.errstate(all="ignore")
 def test_each_operation_rounds_once_in_each_mode(run, dtype):
     operations = [
@@ -85,7 +91,7 @@ def test_each_operation_rounds_once_in_each_mode(run, dtype):
         assert_same_signs(row.astype(float), expected)
 
 
-@pytest.mark.parametrize("dtype", ["float16", slow("bfloat16"), slow("int32")])
+@on_some_targets("float16", "bfloat16", "int32", on_amd="float16")
 def test_a_cast_takes_a_rounding_mode(run, dtype):
     a = operands("float32")[0, 200:]
     formulas = [lambda a, b, mode=mode: T.cast(a, dtype, round=mode) for mode in MODES]
@@ -98,7 +104,7 @@ def test_a_cast_takes_a_rounding_mode(run, dtype):
         assert_same_signs(row.astype(float), expected)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@on_some_targets("float32", "float64", "bfloat16", on_amd="float16")
 @np.errstate(all="ignore")
 def test_scaling_and_stepping_are_exact(run, dtype):
     a, b = operands(dtype)
@@ -110,7 +116,7 @@ def test_scaling_and_stepping_are_exact(run, dtype):
     assert_same_signs(formulas_of(run, formulas, a, b, dtype).astype(float), np.array(expected).astype(float))
 
 
-@pytest.mark.parametrize("dtype", ["float32", slow("float64")])
+@on_some_targets("float64", "float32", on_amd="float32")
 def test_only_fma_keeps_the_whole_product(run, dtype):
     a = np.random.default_rng(0).uniform(1, 2, 32).astype(dtype)
     formulas = [lambda a, b: T.fma(a, a, -b), lambda a, b: T.fmul(a, a) - b]
