@@ -19,9 +19,12 @@ def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 
 
+_KINDS_OF_TARGET = ("cpu", "sim:sm_80", "sim:sm_90a", "sim:gfx942")
+
+
 def on_each_kind_of_target(usual):
     """For a test that is too costly for every `target`. Those other than `usual` are slow."""
-    kinds = [kind if kind == usual else slow(kind) for kind in ("cpu", "sim:sm_80", "sim:sm_90a", "sim:gfx942")]
+    kinds = [kind if kind == usual else slow(kind) for kind in dict.fromkeys((usual, *_KINDS_OF_TARGET))]
     return pytest.mark.parametrize("target", kinds, indirect=True)
 
 

@@ -1,12 +1,13 @@
 """The attributes and methods of buffers, slices, scalars and dtypes."""
 
 import numpy as np
-from helpers import assert_same, noise
+from helpers import assert_same, noise, on_each_kind_of_target
 
 import tilewright as tw
 import tilewright.language as T
 
 
+@on_each_kind_of_target("interpret")
 def test_a_slice_can_be_taken_apart(run):
     def right_half(part):
         row, columns = part.region
@@ -24,6 +25,7 @@ def test_a_slice_can_be_taken_apart(run):
     assert_same(run(kernel, x, np.array([0, 5, 8], np.int32)), [x[0, 4:8], x[1, 9:13], x[2, 12:]])
 
 
+@on_each_kind_of_target("interpret")
 def test_a_buffer_describes_itself(run):
     @T.prim_func
     def kernel(X: T.Tensor((3, 8)), Out: T.Tensor(8)):
@@ -67,6 +69,7 @@ def test_the_open_launch_describes_itself():
     assert tw.compile(kernel, -1)().tolist() == [[0, 0], [8, 8], [16, 16]]
 
 
+@on_each_kind_of_target("interpret")
 def test_a_helper_finds_the_buffer_of_any_operand(run):
     def second(operand):
         return getattr(operand, "buffer", operand)[1]

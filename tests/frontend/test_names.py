@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from helpers import refused
+from helpers import on_each_kind_of_target, refused
 
 import tilewright as tw
 import tilewright.language as T
@@ -263,6 +263,7 @@ def test_python_state_that_starts_anew_in_each_iteration_may_change():
     assert tw.compile(kernel, -1)().tolist() == [[7, 6, 5, 3], [8, 7, 6, 6]]
 
 
+@on_each_kind_of_target("interpret")
 def test_a_name_may_be_reused_where_no_later_iteration_could_read_it(run):
     @T.prim_func
     def kernel(gain: Integers, Out: T.Tensor((5, 8), "int32")):
@@ -354,6 +355,7 @@ def test_a_harmless_reuse_does_not_hide_a_later_one_that_carries():
                     x = A[1]  # here
 
 
+@on_each_kind_of_target("interpret")
 def test_a_python_value_outlives_a_branch_where_it_is_the_same_on_every_path(run):
     @T.prim_func
     def kernel(A: Integers, Out: Integers):

@@ -2,12 +2,13 @@
 
 import numpy as np
 import pytest
-from helpers import assert_same, noise, refused, slow
+from helpers import assert_same, noise, on_each_kind_of_target, refused, slow
 
 import tilewright as tw
 import tilewright.language as T
 
 
+@on_each_kind_of_target("interpret")
 def test_a_pair_is_built_from_its_lanes_and_computes_on_each(run):
     @T.prim_func
     def kernel(X: T.Tensor(16, "bfloat16"), Words: T.Tensor(8, "int32"), Out: T.Tensor((8, 3), "bfloat16")):
@@ -29,6 +30,7 @@ def test_a_pair_is_built_from_its_lanes_and_computes_on_each(run):
     ("lane", "count"),
     [("int8", 4), ("float32", 4), *(slow(*kind) for kind in [("float16", 8), ("float8_e4m3fn", 2), ("int16", 4)])],
 )
+@on_each_kind_of_target("interpret")
 def test_a_slice_converts_to_a_vector_and_to_its_bytes_and_back(run, lane, count):
     kind = T.dtype(lane).with_lanes(count)
 
@@ -44,6 +46,7 @@ def test_a_slice_converts_to_a_vector_and_to_its_bytes_and_back(run, lane, count
     assert_same(back, x * 2)
 
 
+@on_each_kind_of_target("interpret")
 def test_a_buffer_of_vectors_holds_their_lanes_lowest_first(run):
     @T.prim_func
     def kernel(Codes: T.Tensor(3, T.float4_e2m1fnx2), Out: T.Tensor(6), Quads: T.Tensor(3, T.int8x4)):
@@ -57,6 +60,7 @@ def test_a_buffer_of_vectors_holds_their_lanes_lowest_first(run):
     assert quads.view(np.int8).tolist() == [0, -1, 2, 3, 1, -1, 2, 3, 2, -1, 2, 3]
 
 
+@on_each_kind_of_target("interpret")
 def test_the_old_values_of_a_wide_atomic_are_a_vector(run):
     @T.prim_func
     def kernel(Total: T.Tensor(6), Step: T.Tensor(4), Was: T.Tensor(7)):

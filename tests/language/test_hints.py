@@ -1,7 +1,7 @@
 """Hints are accepted, and change nothing."""
 
 import numpy as np
-from helpers import assert_same, noise
+from helpers import assert_same, noise, on_each_kind_of_target
 
 import tilewright.language as T
 
@@ -62,6 +62,7 @@ def test_loops_by_other_names_among_hints(run):
     assert (run(kernel) == 71212121212 + np.outer(range(2), range(3))).all()
 
 
+@on_each_kind_of_target("interpret")
 def test_a_plan_of_roles_and_supplied_source_change_nothing(run):
     @T.prim_func
     def kernel(X: T.Tensor(8), Out: T.Tensor(8)):
@@ -91,6 +92,7 @@ def test_a_plan_of_roles_and_supplied_source_change_nothing(run):
     assert_same(run(kernel, noise(8)), noise(8))
 
 
+@on_each_kind_of_target("interpret")
 def test_a_fragment_layout_may_be_repeated_and_replicated(run):
     base = T.Fragment((2, 4), forward_thread_fn=lambda i, j: i * 2 + j // 2)
     layouts = [base.repeat([2, 3], True), base.repeat([2, 3], True, lower_dim_first=False), base.repeat([2, 3])]

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import assert_same, noise, refused, whole
+from helpers import assert_same, noise, on_each_kind_of_target, refused, whole
 
 import tilewright as tw
 import tilewright.language as T
@@ -90,6 +90,7 @@ def test_the_checker_sees_an_unwritten_part_of_a_viewed_array():
         tw.compile(kernel, -1, target="interpret")()
 
 
+@on_each_kind_of_target("interpret")
 def test_a_view_may_have_strides_and_an_offset(run):
     @T.prim_func
     def kernel(X: T.Tensor((4, 6)), Turned: T.Tensor((7, 4)), Parts: T.Tensor((2, 3))):
@@ -129,6 +130,7 @@ def test_a_tensor_that_is_only_viewed_may_be_none(run):
     assert_same(run(kernel, noise(4), None), noise(4))
 
 
+@on_each_kind_of_target("interpret")
 def test_an_iteration_may_have_a_fragment_and_a_variable_may_have_four_bits(run):
     @T.prim_func
     def kernel(X: T.Tensor(40), Out: T.Tensor(40)):

@@ -2,12 +2,13 @@
 
 import numpy as np
 import pytest
-from helpers import assert_same, formulas_of, noise, refused
+from helpers import assert_same, formulas_of, noise, on_each_kind_of_target, refused
 
 import tilewright as tw
 import tilewright.language as T
 
 
+@on_each_kind_of_target("interpret")
 def test_operators_by_their_nodes_names(run):
     meanings = {
         lambda a, b: T.Add(T.Mul(a, T.IntImm("int32", 3)), T.Sub(a, b)): lambda a, b: 4 * a - b,
@@ -27,6 +28,7 @@ def test_operators_by_their_nodes_names(run):
     assert found.tolist() == [meaning(a, b).tolist() for meaning in meanings.values()]
 
 
+@on_each_kind_of_target("interpret")
 def test_statements_by_their_nodes_names(run):
     @T.meta_class
     class Log:

@@ -1,6 +1,7 @@
 """Persistent loops."""
 
 import numpy as np
+from helpers import on_each_kind_of_target
 
 import tilewright as tw
 import tilewright.language as T
@@ -26,6 +27,7 @@ def test_persistent_loops_visit_each_point_once(target):
     assert visits[1, 1, :3].tolist() == visits[2, :3, 1].tolist() == [4, 5, 6]
 
 
+@on_each_kind_of_target("interpret")
 def test_a_scheduler_gives_the_position_of_any_tile(run):
     @T.prim_func
     def kernel(Out: T.Tensor((3, 2), "int32")):

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import assert_same, assert_same_signs, extreme, refused, whole, zeros_and_worse
+from helpers import assert_same, assert_same_signs, extreme, on_each_kind_of_target, refused, whole, zeros_and_worse
 
 import tilewright.language as T
 
@@ -206,6 +206,7 @@ def test_running_maxima_of_zeros_and_infinities(run, dtype):
     assert_same_signs(run(kernel, x), expected.astype(dtype))
 
 
+@on_each_kind_of_target("interpret")
 def test_a_scan_may_write_to_a_tensor(run):
     @T.prim_func
     def kernel(X: T.Tensor((4, 8)), Out: T.Tensor((2, 4, 8))):

@@ -6,7 +6,7 @@ import operator
 import numpy as np
 import pytest
 import torch
-from helpers import assert_same, assert_same_signs, elementwise, extreme, formulas_of, noise
+from helpers import assert_same, assert_same_signs, elementwise, extreme, formulas_of, noise, on_each_kind_of_target
 
 import tilewright as tw
 import tilewright.language as T
@@ -347,6 +347,7 @@ def test_a_chosen_literal_keeps_its_precision_beside_a_float64(run):
     assert_same(run(kernel, x), expected)
 
 
+@on_each_kind_of_target("interpret")
 def test_products_and_sums_of_booleans_are_conditions(run):
     meanings = {
         lambda a, b: T.if_then_else((a > 0) * (b > 0), 1, 2): lambda a, b: np.where((a > 0) & (b > 0), 1, 2),
@@ -361,6 +362,7 @@ def test_products_and_sums_of_booleans_are_conditions(run):
     assert found.tolist() == [meaning(a, b).tolist() for meaning in meanings.values()]
 
 
+@on_each_kind_of_target("interpret")
 def test_finding_set_bits(run):
     def nth(mask, base, offset):
         places = [base] if offset == 0 else range(base, 32) if offset > 0 else range(base, -1, -1)
@@ -378,6 +380,7 @@ def test_finding_set_bits(run):
     assert found.tolist() == [*expected, first, [place and place + 9 for place in first]]
 
 
+@on_each_kind_of_target("interpret")
 def test_a_mask_may_be_written_as_a_negative_literal(run):
     a = np.array([0, 0x1234, 0xFFFFFFFF], np.uint32)
     found = formulas_of(run, [lambda a, b: a & ~0xFFF, lambda a, b: T.uint8(a) ^ ~0x8F], a, a, "uint32")

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import assert_same, refused, whole
+from helpers import assert_same, on_each_kind_of_target, refused, whole
 
 import tilewright as tw
 import tilewright.language as T
@@ -339,6 +339,7 @@ def test_a_threads_updates_that_collide_through_a_wrapped_index_are_all_made(run
     assert run(kernel, np.arange(1, 9, dtype=np.int32)).tolist() == [5, 6, 8, 10, 3, 4, 0, 0, 0, 0]
 
 
+@on_each_kind_of_target("interpret")
 def test_a_binding_of_a_whole_axis_is_its_index(run):
     @T.prim_func
     def kernel(Out: T.Tensor((3, 2, 4), "int32")):
@@ -359,6 +360,7 @@ def test_a_binding_of_part_of_an_axis_needs_a_loop():
                 Out[0] = T.thread_binding(32, thread="threadIdx.x")  # here
 
 
+@on_each_kind_of_target("interpret")
 def test_votes_of_a_warp_and_of_a_block(run):
     @T.prim_func
     def kernel(X: T.Tensor(160, "int32"), Bits: T.Tensor(1, "int32"), Out: T.Tensor((8, 160), "int64")):
