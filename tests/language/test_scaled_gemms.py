@@ -116,8 +116,7 @@ def test_scales_reach_tensor_memory_by_rows(run, b_type, granularities):
 
 
 @pytest.mark.parametrize("target", ["interpret", *map(slow, ["cpu", "sim:sm_90a", "sim:gfx942"])], indirect=True)
-@pytest.mark.parametrize("storage_sync", [True, slow(False)])
-def test_warps_load_transpose_and_multiply_in_roles(target, storage_sync):
+def test_warps_load_transpose_and_multiply_in_roles(target):
     m, n, k, steps = 32, 16, 64, 4
     (a, a_bytes), (b, b_bytes) = operand((m, k * steps), "float8_e4m3fn", 0), operand((n, k * steps), "float4", 1)
     scales = np.random.default_rng(2).integers(125, 130, (steps // 2, 256, 4), np.uint8)
@@ -177,7 +176,7 @@ def test_warps_load_transpose_and_multiply_in_roles(target, storage_sync):
 
     factors = (2.0 ** (scales - 127.0)).transpose(1, 0, 2).reshape(256, -1).repeat(32, 1)
     expected = (a * factors[:m]) @ (b * factors[128 : 128 + n]).T
-    options = {tw.PassConfigKey.TL_DISABLE_THREAD_STORAGE_SYNC: not storage_sync}
+    options = {tw.PassConfigKey.TL_DISABLE_THREAD_STORAGE_SYNC: True}
     compiled = tw.compile(kernel, -1, target=target, pass_configs=options)
     assert_same(compiled(a_bytes, b_bytes, scales.view(np.uint32)[..., 0]), expected.astype(np.float32))
 

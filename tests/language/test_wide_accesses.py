@@ -40,6 +40,7 @@ def check_reversal(kernel, bits, dtype):
 
 
 @pytest.mark.parametrize(("bits", "dtype"), [(128, "float16"), slow(64, "float8_e5m2"), slow(32, "int4")])
+@on_each_kind_of_target("cpu")
 def test_every_bit_arrives(target, bits, dtype):
     check_reversal(tw.compile(reversal(bits, dtype), target=target), bits, dtype)
 
