@@ -153,3 +153,7 @@ def test_one_warp_multiplies_into_tensor_memory_for_another_role(run):
 
     a, b = whole((128, 32), "float16"), whole((64, 32), "float16", seed=1)
     assert_same(run(kernel, a, b), a.astype(np.float32) @ b.T)
+
+
+def test_second_names():
+    assert (T.wgmma_mma, T.tcgen05_mma) == (T.wgmma_gemm, T.tcgen05_gemm)

@@ -1,5 +1,7 @@
 """Roles run concurrently, with the same results on every target."""
 
+import pickle
+
 import numpy as np
 import pytest
 from helpers import assert_same, refused, slow, whole
@@ -327,3 +329,86 @@ def test_misuse(misuse, message):
         def kernel(X: T.Tensor((8,), "float32")):
             with T.Kernel(1, threads=256):
                 misuse(T.alloc_barrier([1, 1]), X)
+
+
+def test_some_warps_deal_out_a_loop_over_their_own_values(run):
+    @T.prim_func
+    def kernel(Y: T.Tensor((100,), "int32")):
+        with T.Kernel(1, threads=128):
+            t = T.get_thread_binding()
+            if t >= 64:
+                for i in T.Parallel(100):
+                    Y[i] = t
+
+    assert_same(run(kernel), 64 + np.arange(100, dtype=np.int32) % 64)
+
+
+def test_blocks_with_roles_run_in_order_where_arguments_overlap(target):
+    @T.prim_func
+    def kernel(X: T.Tensor((3, 64), "float32"), Y: T.Tensor((3, 64), "float32")):
+        with T.Kernel(3, threads=256) as b:
+            tiles, full = T.alloc_shared((2, 64), "float32"), T.alloc_barrier(256)
+            with T.ws(0):
+                T.set_max_nreg(64, False)
+                T.tma_copy(X[b, :], tiles[0, :], barrier=full)
+                T.async_copy(X[b, :], tiles[1, :])
+                T.cp_async_barrier_noinc(full)
+                T.named_barrier_arrive(1, 256)
+            with T.ws(1):
+                T.mbarrier_expect_tx(full, 0)
+                T.barrier_arrive(full)
+                T.barrier_wait(full, 0)
+                for i in T.Parallel(64):
+                    Y[b, i] = tiles[0, i] + tiles[1, i]
+
+    rows = whole((4, 64))
+    expected = rows[0] * np.array([[1], [2], [4], [8]], np.float32)
+    tw.compile(kernel, target=target, pass_configs=MANUAL)(rows[:3], rows[1:])
+    assert_same(rows, expected)
+
+
+def test_a_role_waits_for_another_block_and_the_block_for_the_grid(run):
+    @T.prim_func
+    def kernel(Flags: T.Tensor((3,), "int32"), Rows: T.Tensor((3, 32), "int32"), Y: T.Tensor((3, 32), "int32")):
+        with T.Kernel(3, threads=64) as b:
+            tile, full, t = T.alloc_shared((32,), "int32"), T.alloc_barrier(32), T.get_thread_binding()
+            if t < 32:
+                if b < 2:
+                    while T.atomic_load(Flags[b + 1], memory_order="acquire") == 0:
+                        pass
+                tile[t] = Rows[b + 1, t] + t
+                T.barrier_arrive(full)
+            else:
+                T.barrier_wait(full, 0)
+                T.copy(tile, Rows[b, :])
+                T.sync_threads()
+                if t == 32:
+                    T.atomic_store(Flags[b], 1, memory_order="release")
+            T.sync_grid()
+            for i in T.Parallel(32):
+                Y[b, i] = Rows[2 - b, i] + 10 * tile[i]
+
+    rows = np.outer([3, 2, 1], np.arange(32)).astype(np.int32)
+    assert_same(run(kernel, np.zeros(3, np.int32), np.zeros((3, 32), np.int32)), rows[::-1] + 10 * rows)
+
+
+def test_a_kernel_with_roles_can_be_pickled():
+    a, b = whole((64, 64), "float16"), whole((64, 64), "float16", seed=1)
+    kernel = pickle.loads(pickle.dumps(tw.compile(ring_gemm(64, 64, 64), -1, target="interpret")))
+    assert_same(kernel(a, b), a.astype(np.float32) @ b)
+
+
+def test_a_kernel_can_ask_for_manual_barriers_itself():
+    @T.prim_func
+    def kernel(Y: T.Tensor((64,), "int32")):
+        with T.Kernel(1, threads=64):
+            T.annotate_pass_configs(MANUAL)
+            table, t = T.alloc_shared((1,), "int32"), T.get_thread_binding()
+            if t < 32:
+                T.sync_threads()
+                Y[t], Y[t + 32] = table[0], table[0]
+            else:
+                table[0] = 7
+                T.sync_threads()
+
+    assert (tw.compile(kernel, -1, target="interpret")() == 7).all()

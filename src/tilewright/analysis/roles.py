@@ -17,7 +17,7 @@ from tilewright.ir import statements as s
 from tilewright.ir.concurrency import Role, Roles, Synchronization
 from tilewright.ir.expressions import Apply, Expr, Select, Var
 from tilewright.ir.operators import Array, Op
-from tilewright.ir.traversal import blocks, rewrite_launches, rewrite_statements, walk
+from tilewright.ir.traversal import blocks, rewrite_launches, rewrite_statements, used_variables, walk
 
 Warps = tuple[int, ...]
 
@@ -162,8 +162,10 @@ def as_sequential(function: s.Function) -> s.Function:
     def rewrite(launch: s.Launch) -> s.Launch:
         def rule(stmt: s.Stmt) -> Iterable[s.Stmt]:
             match stmt:
-                case Role():
-                    return [s.If(ThreadSet.of(launch, stmt.warps).condition, stmt.body, location=stmt.location)]
+                case Role():  # Its condition matters only to the statements that use the thread.
+                    condition = ThreadSet.of(launch, stmt.warps).condition
+                    runs = groupby(stmt.body, lambda inner: launch.thread in used_variables([inner]))
+                    return [new for uses, run in runs for new in ([s.If(condition, s.Block(run))] if uses else run)]
                 case Roles():
                     return stmt.roles
                 case s.Group():

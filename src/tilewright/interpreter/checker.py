@@ -145,19 +145,19 @@ class Checker:
             lanes = self.tile_lanes if buffer.is_tile else self.tensor_lanes
             watchers.append((lanes, memory.shared_cells, lanes.order.agents(place.pick(self.lanes))))
         number = self._numbers.setdefault(self.statement, len(self._numbers))
-        if self.strand and buffer.space == "fragment":
-            self.strand.use_fragment(buffer, writes=kind in ("writes", "atomically updates"))
-        elif self.strand and memory.cells and buffer.memory in self._written_by_strands and not buffer.is_private:
-            order, agent = self._strands.order, self.strand.agent
-            order.present, matters = self.strand.present, self.strand.is_starting or changes
-            if race := self._strands.access(memory.cells, array, place.key, kind, np.int64(agent), number, matters):
-                remedy = race_remedy(
-                    order.agents[agent],
-                    order.agents[race.earlier_agent],
-                    writes=kind == "writes",
-                    wrote=race.earlier_kind == "writes",
-                )
-                raise self._race(race, kind, _element(buffer, array.shape, place, race.position), remedy)
+        if self.strand and not buffer.is_private:
+            self.strand.await_gemm(buffer.memory, writes=kind in ("writes", "atomically updates"))
+            if memory.cells and buffer.memory in self._written_by_strands and buffer.space != "fragment":
+                order, agent = self._strands.order, self.strand.agent
+                order.present, matters = self.strand.present, self.strand.is_starting or changes
+                if race := self._strands.access(memory.cells, array, place.key, kind, np.int64(agent), number, matters):
+                    remedy = race_remedy(
+                        order.agents[agent],
+                        order.agents[race.earlier_agent],
+                        writes=kind == "writes",
+                        wrote=race.earlier_kind == "writes",
+                    )
+                    raise self._race(race, kind, _element(buffer, array.shape, place, race.position), remedy)
         for detector, cells, agents in watchers:
             if not cells or not (race := detector.access(cells, array, place.key, kind, agents, number, changes)):
                 continue

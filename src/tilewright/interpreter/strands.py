@@ -66,7 +66,7 @@ class Strand:
         self._groups: dict[Queue, deque[int]] = defaultdict(deque)
         self._latest: Clock = {}
         self._running: dict[tuple[Buffer, bool], int] = {}
-        """For a fragment, and whether it is to be written, the latest GEMM that such an access must wait for."""
+        """For a tile, and whether it is to be written, the latest GEMM that such an access must wait for."""
         self._start_epoch()
 
     def _start_epoch(self) -> None:
@@ -104,9 +104,8 @@ class Strand:
         if group.commits:
             self._groups[group.queue].append(agent)
         for gemm in (stmt for stmt in group.body if isinstance(stmt, Gemm)):
-            self._running |= dict.fromkeys(
-                [(gemm.c.buffer, False), (gemm.c.buffer, True), (gemm.a.buffer, True)], agent
-            )
+            held = [(gemm.a.buffer.memory, True)] if gemm.a.buffer.space == "fragment" else []
+            self._running |= dict.fromkeys([(gemm.c.buffer.memory, False), (gemm.c.buffer.memory, True), *held], agent)
 
     def wait(self, queue: Queue, pending: int) -> None:
         while len(self._groups[queue]) > pending:
@@ -116,9 +115,10 @@ class Strand:
         """All of a queue's work so far, whether its group is closed or not."""
         return {(self, queue): self._latest.get((self, queue), -1)}
 
-    def use_fragment(self, fragment: Buffer, writes: bool) -> None:
-        if not self.is_starting and (fragment, writes) in self._running:
-            self.acquire({(self, "gemms"): self._running[fragment, writes]})
+    def await_gemm(self, buffer: Buffer, *, writes: bool) -> None:
+        """Any use of a running GEMM's result waits for it, and so does a write to its fragment."""
+        if not self.is_starting and (buffer, writes) in self._running:
+            self.acquire({(self, "gemms"): self._running[buffer, writes]})
 
 
 def race_remedy(now: Agent, earlier: Agent, *, writes: bool, wrote: bool) -> str:

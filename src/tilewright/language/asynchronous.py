@@ -20,28 +20,6 @@ from tilewright.language.roles import once_in
 from tilewright.language.scalars import reinterpret
 from tilewright.language.tiles import GemmWarpPolicy, copy, gemm
 
-__all__ = [
-    "alloc_tmem",
-    "async_copy",
-    "deallocate_tmem",
-    "fence_proxy_async",
-    "ptx_commit_group",
-    "ptx_cp_async",
-    "ptx_wait_group",
-    "tcgen05_after_thread_sync",
-    "tcgen05_before_thread_sync",
-    "tcgen05_gemm",
-    "tcgen05_mma_arrive",
-    "tma_copy",
-    "tma_store_arrive",
-    "tma_store_wait",
-    "wait_wgmma",
-    "warpgroup_arrive",
-    "warpgroup_commit_batch",
-    "warpgroup_fence_operand",
-    "warpgroup_wait",
-    "wgmma_gemm",
-]
 
 
 def _start(operation: Callable[[], object], wrap: Callable[[Block], Stmt]) -> None:
@@ -190,6 +168,9 @@ def wgmma_gemm(
     _start(lambda: gemm(A, B, C, transpose_A, transpose_B, policy, clear_accum), lambda body: Async(body, "gemms"))
 
 
+wgmma_mma = wgmma_gemm
+
+
 def wait_wgmma(id: object) -> None:
     """Wait until at most `id` of the role's newest GEMMs are unfinished."""
     _wait("gemms", id)
@@ -243,6 +224,9 @@ def tcgen05_gemm(
     """A `T.gemm` into tensor memory, and then one arrival on `mbar` for the whole role, unless that is None."""
     refuse_clusters("T.tcgen05_gemm", use_2cta=use_2cta)
     gemm(A, B, C, transpose_A, transpose_B, policy, clear_accum, mbar=mbar)
+
+
+tcgen05_mma = tcgen05_gemm
 
 
 def tcgen05_mma_arrive(mbar: object, arrive_2cta: bool = False) -> None:

@@ -13,7 +13,6 @@ from tilewright.language.cuda.declarations import Builtin
 from tilewright.language.cuda.floats import OPERATORS
 from tilewright.language.cuda.warps import match_all_sync, match_any_sync
 
-__all__ = ["call_extern", "call_intrin", "call_pure_extern", "import_source", "match_all_sync", "match_any_sync"]
 
 _OPERATOR_PREFIXES = ("tir", "tirx")
 

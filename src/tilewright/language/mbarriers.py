@@ -15,16 +15,6 @@ from tilewright.ir.dtypes import BOOL, INDEX, UINT64
 from tilewright.ir.expressions import Buffer, Expr, static_value
 from tilewright.ir.statements import Alloc, Region
 
-__all__ = [
-    "alloc_barrier",
-    "barrier_arrive",
-    "barrier_wait",
-    "cp_async_barrier_noinc",
-    "mbarrier_arrive",
-    "mbarrier_arrive_expect_tx",
-    "mbarrier_expect_tx",
-    "mbarrier_wait_parity",
-]
 
 _MOST_ARRIVALS = (1 << 20) - 1
 

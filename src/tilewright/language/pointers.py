@@ -13,7 +13,6 @@ from tilewright.frontend.values import as_index, as_static_int, describe
 from tilewright.frontend.views import view
 from tilewright.ir import build
 
-__all__ = ["access_ptr", "address_of", "tvm_access_ptr", "type_annotation"]
 
 
 def access_ptr(

@@ -24,7 +24,6 @@ from tilewright.ir.expressions import Buffer
 from tilewright.ir.statements import Alloc
 from tilewright.language.math import cos, log, sin, sqrt
 
-__all__ = ["rng_init", "rng_rand", "rng_rand_float"]
 
 _PHILOX = "curandStatePhilox4_32_10_t"
 _ROUNDS = 10

@@ -17,16 +17,6 @@ from tilewright.ir.concurrency import NamedBarrier, SetMaxRegisters
 from tilewright.ir.expressions import static_value
 from tilewright.ir.statements import WARP, Barrier
 
-__all__ = [
-    "WarpSpecialize",
-    "dec_max_nreg",
-    "inc_max_nreg",
-    "named_barrier_arrive",
-    "set_max_nreg",
-    "shuffle_elect",
-    "sync_threads",
-    "ws",
-]
 
 _WARPGROUP = 4 * WARP
 

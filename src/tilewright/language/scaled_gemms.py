@@ -29,14 +29,6 @@ from tilewright.language.memory import alloc_fragment, alloc_shared
 from tilewright.language.roles import once_in
 from tilewright.language.tiles import GemmWarpPolicy, clear, copy, gemm
 
-__all__ = [
-    "gemm_blockscaled",
-    "mma_gemm_blockscaled",
-    "tcgen05_cp_warpx4",
-    "tcgen05_gemm_blockscaled",
-    "tcgen05_mma_blockscaled",
-    "tcgen05_sf_warp_transpose",
-]
 
 _SCALES_PER_WORD = 4
 _CHUNK = 128

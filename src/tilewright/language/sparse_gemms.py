@@ -18,7 +18,6 @@ from tilewright.ir.dtypes import BOOL, INT32
 from tilewright.language.memory import alloc_shared
 from tilewright.language.tiles import GemmWarpPolicy, gemm
 
-__all__ = ["gemm_sp", "tcgen05_gemm_sp", "wgmma_gemm_sp"]
 
 _CODE_BITS = 4
 

@@ -12,17 +12,14 @@ from tilewright.frontend.dtypes import dtype, is_dtype
 from tilewright.language.refusals import Refusal
 
 _FEATURES = {
-    "Hopper's asynchronous hardware": """
-        alloc_barrier barrier_* mbarrier_* named_barrier_arrive tma_* create_tma_descriptor create_list_of_mbarrier
-        get_mbarrier fence_proxy_async wgmma_* wait_wgmma warpgroup_* cp_async_barrier_noinc shuffle_elect ws
-        WarpSpecialize""",
-    "Blackwell's tensor memory and clusters": """
-        alloc_tmem tcgen05_* ClusterKernel alloc_cluster_barrier block_rank_in_cluster cluster_* copy_cluster clc_*
-        deallocate_tmem get_cluster_*""",
+    "a TMA descriptor of the program's own": "tma_load* tma_gather4* tma_scatter4 create_tma_descriptor",
+    "a cluster of blocks": """
+        ClusterKernel alloc_cluster_barrier block_rank_in_cluster cluster_* copy_cluster clc_* get_cluster_*""",
     "a compiler of CUDA source": "CUDASourceCodeKernel",
     "one vendor's instructions": """
         ptx_* ds_read_* tvm_mfma* tvm_rdna* *IntrinEmitter* *_descriptor *DescriptorParams alloc_*_desc
-        create_barriers increase_descriptor_offset get_ldmatrix_offset get_mma_micro_size get_swizzle_layout
+        create_barriers create_list_of_mbarrier get_mbarrier
+        increase_descriptor_offset get_ldmatrix_offset get_mma_micro_size get_swizzle_layout
         make_blockscaled_gemm_layout mma_fill mma_store* tvm_*mma_sync tvm_*_matrix_sync tvm_fill_fragment
         validate_gemm_ab_dtypes vscale get_active_lane_mask""",
     "a number format that Tilewright does not have": "float6_* float8_e3m4* float8_e4m3b11fnuz*",

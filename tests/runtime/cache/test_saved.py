@@ -82,7 +82,7 @@ def test_the_shared_structures_are_those_of_the_abi():
             "ndarray tensor describe_tensor handle_offset storage_size storage_offset is_neg requires_grad "
             "is_grad_enabled is_observed increment_version bool int8 int16 int32 int64 uint8 "
             "uint16 uint32 uint64 float64 float32 float16 bfloat16 float8_e4m3fn float8_e5m2 float8_e4m3fnuz "
-            "float8_e5m2fnuz",
+            "float8_e5m2fnuz float8_e8m0fnu",
         ],
     )
 

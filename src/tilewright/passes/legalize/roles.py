@@ -35,7 +35,7 @@ from tilewright.ir.concurrency import (
     Synchronization,
 )
 from tilewright.ir.effects import has_exit
-from tilewright.ir.expressions import Const, Expr
+from tilewright.ir.expressions import Const, Expr, Var
 from tilewright.ir.operators import Op
 from tilewright.ir.traversal import blocks, map_blocks, map_parts, rewrite_statements, substitute, walk
 from tilewright.passes.legalize.annotations import Annotations
@@ -45,12 +45,13 @@ _OF_A_ROLE = s.Parallel | s.TileOp | s.Wait | BulkLoad | MBarrierWait | NamedBar
 
 def recover_roles(launch: s.Launch, annotations: Annotations) -> s.Launch:
     """A launch that needs none has its numbered barriers turned into plain ones."""
-    if launch.thread not in annotations.specialized and not any(_may_need_roles(stmt) for stmt in walk(launch.body)):
+    if launch.thread not in annotations.specialized and not any(
+        _may_need_roles(stmt, launch.thread) for stmt in walk(launch.body)
+    ):
         return launch
     everyone = ThreadSet.of(launch)
     body = _with_leaders(_with_warp_numbers(launch.body, everyone), everyone, annotations)
-    waits = _spin_waits(body)
-    if launch.thread not in annotations.specialized and not _needs_roles(body, everyone, waits):
+    if launch.thread not in annotations.specialized and not _needs_roles(replace(launch, body=body), annotations):
         return replace(launch, body=rewrite_statements(launch.body, _in_step))
     launch = replace(launch, body=rewrite_statements(_with_else_after_return(body, everyone), _as_bare_barrier))
     body = s.Block(_Recovery(launch).block(launch.body, everyone, everyone, ()))
@@ -59,11 +60,14 @@ def recover_roles(launch: s.Launch, annotations: Annotations) -> s.Launch:
     return launch
 
 
-def _may_need_roles(stmt: s.Stmt) -> bool:
-    return isinstance(stmt, Synchronization | SetMaxRegisters | s.Barrier | s.Async | s.While)
+def _may_need_roles(stmt: s.Stmt, thread: Var) -> bool:
+    is_split = isinstance(stmt, s.If) and thread in stmt.condition.variables
+    return is_split or isinstance(stmt, Synchronization | SetMaxRegisters | s.Async)
 
 
-def _needs_roles(body: s.Block, everyone: ThreadSet, waits: set[s.Stmt]) -> bool:
+def _needs_roles(launch: s.Launch, annotations: Annotations) -> bool:
+    everyone, waits, uniformity = ThreadSet.of(launch), _spin_waits(launch.body), Uniformity.of(launch)
+
     def needs(stmt: s.Stmt, threads: ThreadSet) -> bool:
         is_for_some_warps = len(threads) == s.WARP * len(threads.warps) < len(everyone)
         match stmt:
@@ -71,11 +75,13 @@ def _needs_roles(body: s.Block, everyone: ThreadSet, waits: set[s.Stmt]) -> bool
                 return not stmt.blocks or stmt.count > len(threads) > 0
             case s.Barrier(among="block"):
                 return is_for_some_warps
+            case s.Parallel() if is_for_some_warps and stmt.vars[0] not in annotations.copying_loops:
+                return any(map(uniformity.varies, walk([stmt])))  # Only a role can deal it out among its threads.
             case s.Async():
                 return stmt.queue != "copies"
         return isinstance(stmt, MBarrierOp) or (stmt in waits and threads.warps != everyone.warps)
 
-    return any(needs(*pair) for pair in walk_with_threads(body, everyone))
+    return any(needs(*pair) for pair in walk_with_threads(launch.body, everyone))
 
 
 def _spin_waits(body: s.Block) -> set[s.Stmt]:

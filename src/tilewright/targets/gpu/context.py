@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from tilewright.analysis.dependences import Dependences
 from tilewright.analysis.facts import Facts
+from tilewright.analysis.roles import has_roles
 from tilewright.analysis.simplify import simplify
 from tilewright.analysis.uniformity import Uniformity
 from tilewright.caching import cached_property
@@ -161,6 +162,15 @@ class Context:
     @property
     def threads(self) -> int:
         return self.launch.threads
+
+    @property
+    def has_only_counters(self) -> bool:
+        """Whether a launch with roles can use none of the hardware's barriers but the block's.
+
+        What one block leaves in them would upset the next, where the same threads run both.
+        """
+        is_unfit = self.launch.progress == "serial" or not self.architecture.named_barriers
+        return is_unfit and has_roles((self.whole_launch or self.launch).body)
 
     @property
     def block_threads(self) -> int:

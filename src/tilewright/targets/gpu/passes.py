@@ -37,7 +37,7 @@ def pin_tiles(body: Block, context: Context) -> Block:
 
 def finish_on_the_spot(body: Block, context: Context) -> Block:
     """The author's asynchronous work, but for the threads' own copies where the GPU has those."""
-    has_copies = bool(context.architecture.async_copy_bytes)
+    has_copies = bool(context.architecture.async_copy_bytes) and not context.has_only_counters
     return on_the_spot(body, lambda stmt: has_copies and isinstance(stmt, Async | Wait) and stmt.queue == "copies")
 
 

@@ -29,8 +29,7 @@ def lower_role_barriers(body: s.Block, context: Context) -> s.Block:
     if not has_roles(body):
         return body
     body = _with_named_barriers(body, context)
-    # What is left in the hardware's barriers at a block's end would upset the next block that these threads run.
-    available = 0 if context.launch.progress == "serial" else context.architecture.named_barriers
+    available = 0 if context.has_only_counters else context.architecture.named_barriers
     numbers, facts = _hardware_numbers(body, available, context.all_loops), context.all_loops
 
     def is_native(stmt: s.Stmt) -> bool:

@@ -48,6 +48,6 @@ def _obstacle(body: s.Block, context: Context) -> str | None:
         if any(counts.setdefault(warp // size, hint.count) != hint.count for warp in role.warps):
             return "a warpgroup has two different counts"
     groups = range(context.threads // WARPGROUP_THREADS)
-    if context.launch.progress == "serial" or sum(counts.get(group, start) for group in groups) > start * len(groups):
+    if sum(counts.get(group, start) for group in groups) > start * len(groups):
         return f"the roles ask for more than the {start} that each thread starts with"
     return None

@@ -22,6 +22,7 @@ from tilewright.ir.concurrency import BulkLoad, MBarrierExpect
 from tilewright.ir.effects import buffers_written, has_exit, regions_touched
 from tilewright.ir.expressions import Buffer, Expr, static_shape
 from tilewright.ir.traversal import bound_variables, map_blocks, replaced, rewrite_statements, walk
+from tilewright.passes.portable import on_the_spot
 from tilewright.passes.software_pipeline import rewrite_each_pipeline, staged_tiles
 from tilewright.targets.gpu.context import Context
 from tilewright.targets.gpu.evaluator import ThreadEvaluator
@@ -153,6 +154,8 @@ def _conversions(pipeline: s.Pipeline, context: Context) -> Iterator[tuple[s.Stm
 
 def select_bulk_copies(body: s.Block, context: Context) -> s.Block:
     """The author's, in one entry into a role. The threads do on the spot what TMA cannot."""
+    if context.has_only_counters:
+        return on_the_spot(body, lambda stmt: isinstance(stmt, s.Async | s.Wait) and stmt.queue == "gemms")
     uniformity = context.uniformity
     diverged, lacks_threads = (
         set(walk(uniformity.divergent)),
