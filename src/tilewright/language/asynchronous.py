@@ -21,7 +21,6 @@ from tilewright.language.scalars import reinterpret
 from tilewright.language.tiles import GemmWarpPolicy, copy, gemm
 
 
-
 def _start(operation: Callable[[], object], wrap: Callable[[Block], Stmt]) -> None:
     """Record an operation with its last statement, which does the work, in a group."""
     tracer().settle()

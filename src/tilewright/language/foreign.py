@@ -11,8 +11,6 @@ from tilewright.frontend.values import describe
 from tilewright.language.cuda import BUILTINS
 from tilewright.language.cuda.declarations import Builtin
 from tilewright.language.cuda.floats import OPERATORS
-from tilewright.language.cuda.warps import match_all_sync, match_any_sync
-
 
 _OPERATOR_PREFIXES = ("tir", "tirx")
 

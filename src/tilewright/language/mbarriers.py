@@ -15,7 +15,6 @@ from tilewright.ir.dtypes import BOOL, INDEX, UINT64
 from tilewright.ir.expressions import Buffer, Expr, static_value
 from tilewright.ir.statements import Alloc, Region
 
-
 _MOST_ARRIVALS = (1 << 20) - 1
 
 

@@ -14,7 +14,6 @@ from tilewright.frontend.views import view
 from tilewright.ir import build
 
 
-
 def access_ptr(
     base: object,
     access_type: str | int = "r",

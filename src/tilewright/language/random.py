@@ -24,7 +24,6 @@ from tilewright.ir.expressions import Buffer
 from tilewright.ir.statements import Alloc
 from tilewright.language.math import cos, log, sin, sqrt
 
-
 _PHILOX = "curandStatePhilox4_32_10_t"
 _ROUNDS = 10
 _MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)

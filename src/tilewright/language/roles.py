@@ -17,7 +17,6 @@ from tilewright.ir.concurrency import NamedBarrier, SetMaxRegisters
 from tilewright.ir.expressions import static_value
 from tilewright.ir.statements import WARP, Barrier
 
-
 _WARPGROUP = 4 * WARP
 
 

@@ -29,7 +29,6 @@ from tilewright.language.memory import alloc_fragment, alloc_shared
 from tilewright.language.roles import once_in
 from tilewright.language.tiles import GemmWarpPolicy, clear, copy, gemm
 
-
 _SCALES_PER_WORD = 4
 _CHUNK = 128
 """The words that tensor memory takes at a time: four for each of a warp's lanes."""

@@ -18,7 +18,6 @@ from tilewright.ir.dtypes import BOOL, INT32
 from tilewright.language.memory import alloc_shared
 from tilewright.language.tiles import GemmWarpPolicy, gemm
 
-
 _CODE_BITS = 4
 
 

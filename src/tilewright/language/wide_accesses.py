@@ -24,6 +24,59 @@ from tilewright.ir import build
 from tilewright.ir.expressions import Expr, Space
 from tilewright.language.memory import alloc_local
 
+_MEMORIES = {"global": "a tensor", "shared": "a shared tile"}
+
+
+def _pointer_in(name: str, space: Space, place: object) -> Pointer:
+    pointer = as_pointer(name, place)
+    if pointer.whole.storage.space != space:
+        raise CompileError(f"{name} takes a place in {_MEMORIES[space]}, and {pointer.whole.name} is not one")
+    return pointer
+
+
+class _Run:
+    """The elements that hold so many bits from a position, and a local array of as many unsigned integers."""
+
+    def __init__(self, name: str, space: Space, place: object, bits: int) -> None:
+        self._start = _as_integers(_pointer_in(name, space, place))
+        self._stored = self._start.whole.dtype
+        if bits < self._stored.bits:
+            raise CompileError(f"{name} moves less than one {self._stored}", "Take a T.view of a narrower dtype.")
+        self.unit, self.count = Dtype(unsigned(self._stored.bits)), bits // self._stored.bits
+        self.held = alloc_local(self.count, self.unit)
+
+    @contextmanager
+    def _each(self, pred: object) -> Iterator[tuple[Element, Element]]:
+        guard = nullcontext() if pred is None else only_if(*tracer().freeze(as_condition(pred)))
+        with guard, each_element(self.held.box.shape, serial=True) as (number,):
+            yield self._start.element(number, aligned_run=self.count).place(), Element(self.held, (number,)).place()
+
+    def load(self, pred: object) -> None:
+        with self._each(pred) as (far, near):
+            near.store(to_code(far, self._stored))
+
+    def store(self, pred: object) -> None:
+        with self._each(pred) as (far, near):
+            far.store(from_code(near, self._stored))
+
+
+def _as_integers(pointer: Pointer) -> Pointer:
+    """The same place in whole bytes or more. A narrow float would lose a NaN's bits on its way through a register."""
+    whole, indices = pointer.whole.resolved(pointer.indices)
+    if whole.dtype.width == 4:
+        return Pointer(WholeBuffer(whole.storage), (*indices[:-1], build.floordiv(indices[-1], 2)))
+    if (stored := whole.storage.dtype).working is not stored:
+        with suppress(CompileError):  # A strided tensor has no view.
+            return Pointer(view(whole, dtype=unsigned(stored.bits)), indices)
+    return Pointer(WholeBuffer(whole.storage), indices)
+
+
+def _load(name: str, space: Space, bits: int, src: object, pred: object) -> Any:
+    run = _Run(name, space, src, bits)
+    for number in range(run.count if pred is not None else 0):
+        run.held[number] = 0
+    run.load(pred)
+    units = [snapshot(run.held[number]) for number in range(run.count)]
     loaded = vector(units, run.unit) if run.count > 1 else units[0]
     return reinterpreted(loaded, Dtype("uint32").with_lanes(bits // 32))
 
