@@ -76,9 +76,8 @@ from tilewright.language.asynchronous import (
     tma_store_arrive, tma_store_wait, wait_wgmma, warpgroup_arrive, warpgroup_commit_batch, warpgroup_fence_operand,
     warpgroup_wait, wgmma_gemm, wgmma_mma,
 )
-from tilewright.language.foreign import (
-    call_extern, call_intrin, call_pure_extern, import_source, match_all_sync, match_any_sync,
-)
+from tilewright.language.cuda.warps import match_all_sync, match_any_sync
+from tilewright.language.foreign import call_extern, call_intrin, call_pure_extern, import_source
 from tilewright.language.mbarriers import (
     alloc_barrier, barrier_arrive, barrier_wait, cp_async_barrier_noinc, mbarrier_arrive, mbarrier_arrive_expect_tx,
     mbarrier_expect_tx, mbarrier_wait_parity,
