@@ -8,7 +8,7 @@ import random
 import re
 from dataclasses import dataclass
 
-from fuzz.steps import control, elements, gemms, roles, scalars, threads, tiles
+from fuzz.steps import control, elements, gemms, roles, scalars, threads, tiles, waits
 from fuzz.steps.scope import EACH, Scope, nest, steps
 
 _SIZES = [1, 3, 7, 8, 16, 17, 24, 32, 33, 48, 64, 70, 96]
@@ -107,7 +107,7 @@ class Program:
             for name, shape in shapes.items()
             if name in used
         ]
-        tensors = {name: form for name, form in _TENSORS.items() if name in used or name in ("C", "Depth")}
+        tensors = {name: form for name, form in (_TENSORS | waits.TENSORS).items() if name in {*used, "C", "Depth"}}
         if self.settings["safe"] and (bounded := [name for name in ("A", "B", "Bias") if name in used]):
             declared.append(f"T.annotate_safe_value({{{bounded[0]}: safe}})")
         body = [line for step in steps("y, x = by * bm, bx * bn", *declared, *self.steps) for line in step.lines()]
@@ -140,6 +140,7 @@ def generate(seed):
         Scope(pick, settings), [writer for kind in kinds for writer in kind.WRITERS], pick.randint(1, 4)
     )
     more, body = roles.specialized(Scope(pick, settings), body)
+    body = waits.woven(Scope(pick, settings), body)
     used, settings = _names(body) | {"acc"}, settings | more
     return Program(
         settings, layouts, spaces, (*body, *steps(*(step for name, step in _RESULTS.items() if name in used)))

@@ -56,6 +56,8 @@ class Tensors:
 
     def _values(self, name, random, count, dtype):
         small, is_float = random.integers(-4, 5, count), "float" in dtype.name
+        if name == "Flags":
+            return np.zeros(count)
         if name == "Table":
             return random.choice(_WILD_INDICES, count)
         if name in ("U", "V"):
