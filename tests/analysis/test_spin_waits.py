@@ -47,6 +47,19 @@ def counting_lock(b, i: T.Ref, A, B):
 
 
 @T.macro
+def spin_lock(b, i: T.Ref, A, B):
+    while T.atomic_max(A[i], 1, return_prev=True) == 1:
+        pass
+
+
+@T.macro
+def climbs_by_itself(b, i: T.Ref, A, B):
+    while i < 100:
+        i = T.atomic_load(A[0])
+        T.atomic_max(A[0], i + 1)
+
+
+@T.macro
 def work_queue(b, i: T.Ref, A, B):
     while i < 8:
         i = T.atomic_add(A[0], 1, return_prev=True)
@@ -82,6 +95,8 @@ def atomics_that_decide_nothing(b, i: T.Ref, A, B):
         (spin_that_signals, ["A moves", "B settles"]),
         (plain_spin_with_a_limit, ["A moves"]),
         (counting_lock, ["A moves"]),
+        (spin_lock, ["A settles"]),
+        (climbs_by_itself, ["A moves"]),
         (work_queue, []),
         (search, []),
         (in_its_own_part, []),

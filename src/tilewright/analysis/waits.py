@@ -6,7 +6,7 @@ A missed wait would hang, and a false one costs only a little time. So a loop th
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
 
@@ -21,6 +21,7 @@ from tilewright.ir.traversal import blocks, bound_variables, expressions, loads,
 
 Loop = s.For | s.While
 Poll = tuple[s.Stmt, s.Region]
+Writers = Mapping[Buffer, Sequence[s.Stmt]]
 
 
 @dataclass(frozen=True)
@@ -41,38 +42,46 @@ class SpinWait:
 
 def spin_wait(loop: Loop, others: Iterable[s.Stmt]) -> SpinWait | None:
     """`others` are the statements, nested ones listed too, that other threads or blocks may run meanwhile."""
-    if isinstance(loop, s.For) and s.Break not in map(type, jumps(loop.body)) and not has_exit(loop.body):
-        return None
-    inputs = _deciding_statements(loop)
-    reads = [(stmt, region) for stmt in inputs for region in regions_read(stmt) if not region.buffer.is_private]
+    return _spin_wait(loop, _by_written_buffer(others))
+
+
+def _by_written_buffer(statements: Iterable[s.Stmt]) -> Writers:
     writers = defaultdict(list)
-    for stmt in others:
+    for stmt in statements:
         for region in stmt.writes:
             writers[region.buffer.memory].append(stmt)
-    inner = bound_variables([loop])
+    return writers
+
+
+def _spin_wait(loop: Loop, writers: Writers) -> SpinWait | None:
+    if isinstance(loop, s.For) and s.Break not in map(type, jumps(loop.body)) and not has_exit(loop.body):
+        return None
+    graph, inner = _dependences(loop), bound_variables([loop])
+    deciders = [node for node in graph if isinstance(node, s.Stmt)]
+    reads = [(stmt, region) for stmt in deciders for region in regions_read(stmt) if not region.buffer.is_private]
 
     def is_poll(stmt: s.Stmt, region: s.Region) -> bool:
-        rivals = writers[region.buffer.memory]
+        rivals = writers.get(region.buffer.memory, ())
         if isinstance(stmt, s.Atomic) and region in stmt.reads:
             # Drawing from a counter that only ever grows, as a work queue's does, needs nobody's help.
-            return stmt.var is not None and not all(map(_counts_up, [stmt, *rivals]))
+            return stmt.var is not None and not (_counts_up(stmt) and all(map(_counts_up, rivals)))
         stays = not any(index.loads or index.variables & inner for index in region.origin)
         return isinstance(loop, s.While) and any(stays or isinstance(rival, s.Atomic) for rival in rivals)
 
-    settles = len(inputs) if isinstance(loop, s.While) and _settles(inputs) else None
+    settles = len(deciders) if isinstance(loop, s.While) and not _has_cycle(graph) else None
     polls = [read for read in reads if is_poll(*read)] or (reads if settles else [])
     return SpinWait(tuple(polls), settles) if polls else None
 
 
 def waits_between_blocks(launch: s.Launch) -> dict[s.Stmt, SpinWait]:
     """The loops that may wait on a tensor. One that settles also changes nothing that another of them polls."""
-    loops = [stmt for stmt in walk(launch.body) if isinstance(stmt, Loop)]
-    others = list(walk(launch.body))
-    if not (candidates := [loop for loop in loops if spin_wait(loop, others)]):
+    writers = _by_written_buffer(walk(launch.body))
+    candidates = [stmt for stmt in walk(launch.body) if isinstance(stmt, Loop) and _spin_wait(stmt, writers)]
+    if not candidates:
         return {}
     owned = set(_owned_tensors(launch))
-    others = [stmt for stmt in others if any(region.buffer.memory not in owned for region in stmt.writes)]
-    waits = {loop: wait for loop in candidates if (wait := spin_wait(loop, others))}
+    writers = {buffer: statements for buffer, statements in writers.items() if buffer not in owned}
+    waits = {loop: wait for loop in candidates if (wait := _spin_wait(loop, writers))}
     polls = {loop: tuple(poll for poll in waits[loop].polls if poll[1].buffer.space == "global") for loop in waits}
     polled = {region.buffer.memory for found in polls.values() for _, region in found}
 
@@ -101,42 +110,49 @@ def _counts_up(stmt: s.Stmt) -> bool:
     return isinstance(stmt, s.Atomic) and stmt.op is Op.ADD and isinstance(stmt.value, Const) and stmt.value.value > 0
 
 
-def _deciding_statements(loop: Loop) -> dict[s.Stmt, list[s.Stmt]]:
-    """The loop's test and jumps, and all in its body that these depend on, each with those that it depends on."""
-    feeders: defaultdict[object, list[s.Stmt]] = defaultdict(list)  # Of each variable, buffer and nested statement.
+@dataclass(frozen=True)
+class _Changes:
+    """A buffer as an idempotent update sees it: its own writes make no difference."""
+
+    buffer: Buffer
+
+
+def _dependences(loop: Loop) -> dict[object, list[object]]:
+    """The loop's test and jumps, and the statements, variables and buffers in it that these depend on, with theirs."""
+    sources: defaultdict[object, list[object]] = defaultdict(list)
     for stmt in walk(loop.body):
-        nested = (inner for block in blocks(stmt) for inner in block)
-        counters = (var for var, _ in stmt.counters)
-        for fed in (stmt.binds, *counters, *(region.buffer.memory for region in stmt.writes), *nested):
-            feeders[fed].append(stmt)
+        nested = (each for block in blocks(stmt) for each in block)
+        written = [region.buffer.memory for region in stmt.writes]
+        changed = () if _is_idempotent(stmt) else map(_Changes, written)
+        for fed in (stmt.binds, *(var for var, _ in stmt.counters), *written, *changed, *nested):
+            sources[fed].append(stmt)
         if isinstance(stmt, Loop | s.Parallel):
-            feeders[stmt] += jumps(stmt.body)
-    pending: list[s.Stmt] = [loop, *jumps(loop.body), *(stmt for stmt in walk(loop.body) if isinstance(stmt, s.Exit))]
-    inputs: dict[s.Stmt, list[s.Stmt]] = {}
-    for stmt in pending:
-        if stmt not in inputs:
-            variables = (var for expr in expressions(stmt) for var in expr.variables)
-            used = (stmt, *variables, *(region.buffer.memory for region in regions_read(stmt)))
-            inputs[stmt] = [feeder for name in used for feeder in feeders[name]]
-            pending += inputs[stmt]
-    return inputs
+            sources[stmt] += jumps(stmt.body)
+    pending: list[object] = [loop, *jumps(loop.body), *(stmt for stmt in walk(loop.body) if isinstance(stmt, s.Exit))]
+    graph: dict[object, list[object]] = {}
+    for node in pending:
+        if node not in graph:
+            graph[node] = sources[node]
+            if isinstance(node, s.Stmt):
+                graph[node] += (var for expr in expressions(node) for var in expr.variables)
+                graph[node] += (load.buffer.memory for load in loads(node))
+                read = [region.buffer.memory for region in node.reads]
+                graph[node] += map(_Changes, read) if _is_idempotent(node) else read
+            pending += graph[node]
+    return graph
 
 
-def _settles(inputs: dict[s.Stmt, list[s.Stmt]]) -> bool:
-    """Whether nothing is computed from what it was itself in an earlier iteration."""
-
-    def carried(stmt: s.Stmt, feeders: Sequence[s.Stmt]) -> Iterator[s.Stmt]:
-        return (feeder for feeder in feeders if feeder is not stmt or not _is_idempotent(stmt))
-
+def _has_cycle(graph: dict[object, list[object]]) -> bool:
+    """Whether anything is computed from what it was itself in an earlier iteration."""
     try:
-        TopologicalSorter({stmt: carried(stmt, feeders) for stmt, feeders in inputs.items()}).prepare()
+        TopologicalSorter(graph).prepare()
     except CycleError:
-        return False
-    return True
+        return True
+    return False
 
 
 def _is_idempotent(stmt: s.Stmt) -> bool:
-    """Whether it is an atomic that changes nothing when it is repeated."""
-    if not isinstance(stmt, s.Atomic) or any(load.buffer.memory is stmt.buffer.memory for load in loads(stmt)):
+    """Whether it is an atomic update that changes nothing when it is repeated."""
+    if not isinstance(stmt, s.Atomic) or not stmt.writes:
         return False
     return stmt.op not in (Op.ADD, Op.XOR) or (isinstance(stmt.value, Const) and stmt.value.value == 0)

@@ -9,6 +9,8 @@
 A plain load could be hoisted out of its loop, or be served by a stale cache for ever. One thread makes a load that is
 the same for all, so that they cannot disagree. The barrier lets every lane finish what came before, which may be just
 what the other block is waiting for: a CPU runs lanes one after another, and a wavefront runs one branch at a time.
+
+An update of a polled tensor also releases and acquires, though by default it is relaxed: blocks signal through it.
 """
 
 from __future__ import annotations
@@ -24,11 +26,20 @@ from tilewright.ir import build
 from tilewright.ir import statements as s
 from tilewright.ir.expressions import Apply, Buffer, Expr, Load, Var
 from tilewright.ir.operators import Op
+from tilewright.ir.report import Report
 from tilewright.ir.traversal import map_blocks, map_parts, walk
 
+_REMARKS = {
+    "ordered": "a loop may wait for another block, so blocks start in order, as many at once as fit",
+    "coresident": "all blocks are resident at once, for the sake of T.sync_grid",
+}
 
-def expose_waits(launch: s.Launch) -> s.Launch:
-    return replace(launch, body=_Exposure(launch).body) if launch.has_waits else launch
+
+def expose_waits(launch: s.Launch, report: Report) -> s.Launch:
+    if not launch.has_waits:
+        return launch
+    report.note(launch, "waits", _REMARKS[launch.progress])
+    return replace(launch, body=_Exposure(launch).body)
 
 
 class _Exposure:
@@ -39,6 +50,7 @@ class _Exposure:
         for wait in self._waits.values():
             for stmt, region in wait.polls:
                 self._polled[stmt].add(region.buffer)
+        self._signals = {buffer for wait in self._waits.values() for buffer in wait.buffers}
         self._tiles: list[Buffer] = []
         body = list(self._block(launch.body, has_lanes=uses_threads(launch), in_parallel=False))
         self.body = s.Block([*map(s.Alloc, self._tiles), *body])
@@ -51,6 +63,8 @@ class _Exposure:
                 yield s.Barrier("warp", location=stmt.location)
             keeps_lanes = has_lanes and not (is_alone or is_parallel)
             new = map_blocks(stmt, partial(self._block, has_lanes=keeps_lanes, in_parallel=in_parallel or is_parallel))
+            if isinstance(new, s.Atomic) and isinstance(new.op, Op) and new.buffer.memory in self._signals:
+                new = replace(new, order="acq_rel" if new.var else "release") if new.order == "relaxed" else new
             loading, new = self._with_atomic_loads(new, self._polled[stmt], in_parallel)
             if loading and isinstance(new, s.While):
                 leave = s.If(build.negate(new.condition), s.Block([s.Break()]))

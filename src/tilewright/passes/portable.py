@@ -31,7 +31,7 @@ from tilewright.passes.software_pipeline import AsyncStages, form_pipelines, low
 def opening_passes(schedule: Schedule, report: Report) -> list[Pass]:
     """What every target starts with."""
     return [
-        on_launches(expose_waits),
+        on_launches(expose_waits, report),
         order_roles,
         canonicalize,
         partial(drop_idle_hints, report=report),

@@ -114,6 +114,18 @@ def edited(path, tmp_path, change, version=1):
     return copy
 
 
+@pytest.mark.parametrize(("in_order", "progress"), [(False, "independent"), (True, "serial")])
+def test_the_first_releases_in_order_is_a_mode_of_progress(saved, tmp_path, in_order, progress):
+    def as_first_written(contents):
+        (launch,) = (node for node in contents["program"]["nodes"] if node["kind"] == "launch")
+        del launch["progress"]
+        launch["in_order"] = in_order
+
+    kernel, x = tw.load(edited(saved, tmp_path, as_first_written)), np.ones(5, np.float32)
+    kernel(x, x, y := np.zeros(5, np.float32))
+    assert kernel.prim_func.function.body[-1].progress == progress and y.tolist() == [2] * 5
+
+
 def test_a_server_compiles_nothing(saved, tmp_path):
     script = f"""
         import numpy as np, tilewright as tw

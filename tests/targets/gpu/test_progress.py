@@ -2,13 +2,19 @@
 
 import numpy as np
 import pytest
+from gpus import remarks
 from helpers import assert_same, refused, whole
-from waiting import counter_barrier, relay, swap_rows
+from waiting import counter_barrier, relay, stream_sums, swap_rows
 
 import tilewright as tw
 import tilewright.language as T
-from tilewright.runtime.gpu.simulated import SimulatedDevice
+from tilewright.compat.gpus import simulated_gpu
+from tilewright.runtime.gpu.simulated import SimulatedDevice, SimulatedNvidia
+from tilewright.runtime.target import architecture_named
 from tilewright.sim.launch import Launch
+from tilewright.targets.amd.architectures import ARCHITECTURES as AMD
+from tilewright.targets.gpu.program import Kernel
+from tilewright.targets.nvidia.architectures import ARCHITECTURES as NVIDIA
 
 pytestmark = pytest.mark.slow
 
@@ -52,6 +58,21 @@ def test_a_grid_that_cannot_be_resident_is_refused(gpu):
     kernel = tw.compile(swap_rows(), target=gpu)
     with pytest.raises(tw.DeviceError, match=r"has 2,000 blocks, and the GPU can hold (972|1,716|1,216) of them"):
         kernel(np.zeros((2000, 1 << 14), np.int8))
+
+
+@pytest.mark.parametrize("name", [*NVIDIA, *AMD])
+def test_a_block_for_each_multiprocessor_that_a_script_is_told_of_fits(name):
+    architecture = architecture_named(name)
+    largest = Kernel("largest", 1024, architecture.max_shared_bytes, (), (), "coresident")
+    room = SimulatedNvidia(architecture).resident_blocks(None, largest)
+    assert room == simulated_gpu(f"sim:{name}").multi_processor_count
+
+
+def test_an_update_that_signals_is_a_release_by_default(nvidia):
+    x, kernel = whole((3, 7, 16), "int32"), tw.compile(stream_sums(3, 7, 5, None, None), -1, target=nvidia)
+    assert_same(kernel(x, *np.zeros((2, 3), np.int32)), x.sum(1, dtype=np.int32))
+    assert "atom.acq_rel.gpu.global.max" in kernel.get_kernel_source()
+    assert "start in order" in remarks(kernel, "waits")[0]
 
 
 def test_blocks_that_wait_have_a_large_temporary_each(gpu):
