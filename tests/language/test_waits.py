@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import assert_same, refused, whole
+from helpers import assert_same, refused, slow, whole
 from waiting import counter_barrier, look_back_scan, relay, stream_sums
 
 import tilewright as tw
@@ -33,14 +33,14 @@ POLLS = {
 }
 
 
-@pytest.mark.parametrize(("step", "poll"), [(-1, "load"), (1, "load"), (1, "add"), (1, "max")])
+@pytest.mark.parametrize(("step", "poll"), [(1, "load"), slow(-1, "load"), slow(1, "add"), slow(1, "max")])
 def test_one_thread_waits_for_a_neighbour_while_the_others_are_at_a_barrier(run, step, poll):
     x = whole((6, 96), "int32")
     found = run(relay(6, step, POLLS[poll]), x, np.zeros(6, np.int32))
     assert_same(found, np.cumsum(x[::-step], 0, np.int32)[::-step])
 
 
-@pytest.mark.parametrize("waiter", ["block", "thread", "iteration"])
+@pytest.mark.parametrize("waiter", ["block", slow("thread"), slow("iteration")])
 def test_a_plain_load_is_repeated(target, waiter):
     @T.macro
     def wait(Flags, b, lane):
@@ -68,6 +68,7 @@ def test_a_plain_load_is_repeated(target, waiter):
         assert flags.tolist() == [[3] * 4, [2] * 4, [1] * 4]
 
 
+@pytest.mark.slow
 def test_every_lane_signals_before_any_waits(run):
     @T.prim_func
     def kernel(Ping: T.Tensor(8, "int32"), Pong: T.Tensor(8, "int32"), Out: T.Tensor((2, 8), "int32")):
@@ -87,6 +88,23 @@ def test_every_lane_signals_before_any_waits(run):
     assert run(kernel, *np.zeros((2, 8), np.int32)).tolist() == [[*range(80, 0, -10)], [*range(8, 0, -1)]]
 
 
+@pytest.mark.slow
+def test_lanes_may_take_and_free_a_lock_within_their_loop(run):
+    @T.prim_func
+    def kernel(Locks: T.Tensor(4, "int32"), Counts: T.Tensor(4, "int32")):
+        with T.Kernel(3, threads=32):
+            row, done = T.get_thread_binding() % 4, T.alloc_var("int32", 0)
+            while done == 0:
+                if T.atomic_max(Locks[row], 1, "acquire", return_prev=True) == 0:
+                    T.atomic_store(Counts[row], T.atomic_load(Counts[row]) + 1)
+                    T.atomic_store(Locks[row], 0, "release")
+                    done = 1
+
+    run(kernel, np.zeros(4, np.int32), counts := np.zeros(4, np.int32))
+    assert counts.tolist() == [24] * 4
+
+
+@pytest.mark.slow
 def test_a_wait_with_a_limit_gives_others_their_turn(run):
     @T.prim_func
     def kernel(Flags: T.Tensor(4, "int32"), Out: T.Tensor(4, "int32")):
@@ -101,6 +119,7 @@ def test_a_wait_with_a_limit_gives_others_their_turn(run):
     assert run(kernel, np.zeros(4, np.int32)).tolist() == [4, 3, 2, 1]
 
 
+@pytest.mark.slow
 def test_arguments_that_overlap_do_not_stop_blocks_from_waiting(target):
     x = whole((4, 96), "int32")
     expected, flags = np.cumsum(x[::-1], 0, np.int32)[::-1], np.zeros(4, np.int32)
@@ -108,6 +127,7 @@ def test_arguments_that_overlap_do_not_stop_blocks_from_waiting(target):
     assert_same(x, expected)
 
 
+@pytest.mark.slow
 def test_a_failed_assertion_ends_the_waits_for_its_block(run):
     with refused("the flags start at zero", tw.KernelError):
 
@@ -123,7 +143,7 @@ def test_a_failed_assertion_ends_the_waits_for_its_block(run):
         run(kernel, np.array([0, 0, 7], np.int32))
 
 
-@pytest.mark.parametrize("poll", [lambda flag: flag, POLLS["load"], POLLS["max"]])
+@pytest.mark.parametrize("poll", [POLLS["load"], slow(lambda flag: flag), slow(POLLS["max"])])
 def test_a_hopeless_wait_is_a_deadlock(run, impatient, poll):
     @T.prim_func
     def kernel(Flags: T.Tensor(2, "int32")):
@@ -135,6 +155,7 @@ def test_a_hopeless_wait_is_a_deadlock(run, impatient, poll):
         run(kernel, np.zeros(2, np.int32))
 
 
+@pytest.mark.slow
 def test_a_search_by_atomics_is_not_stopped(run):
     length = 2100
 
@@ -172,7 +193,7 @@ def test_all_that_a_block_holds_is_kept_across_a_grid_barrier(run):
     assert_same(run(kernel, x.copy()), expected)
 
 
-@pytest.mark.parametrize("loop", ["while", "break"])
+@pytest.mark.parametrize("loop", ["while", slow("break")])
 def test_data_may_decide_how_many_grid_barriers_there_are(run, loop):
     """Halves all the numbers until the largest is below 4, and then reverses them if asked."""
 

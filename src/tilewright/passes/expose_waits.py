@@ -63,6 +63,8 @@ class _Exposure:
                 yield s.Barrier("warp", location=stmt.location)
             keeps_lanes = has_lanes and not (is_alone or is_parallel)
             new = map_blocks(stmt, partial(self._block, has_lanes=keeps_lanes, in_parallel=in_parallel or is_parallel))
+            if keeps_lanes and stmt in self._waits and isinstance(new, s.For | s.While) and self._unlocks(stmt):
+                new = replace(new, body=s.Block([s.Barrier("warp", location=stmt.location), *new.body]))
             if isinstance(new, s.Atomic) and isinstance(new.op, Op) and new.buffer.memory in self._signals:
                 new = replace(new, order="acq_rel" if new.var else "release") if new.order == "relaxed" else new
             loading, new = self._with_atomic_loads(new, self._polled[stmt], in_parallel)
@@ -71,6 +73,12 @@ class _Exposure:
                 yield replace(new, condition=build.TRUE, body=s.Block([*loading, leave, *new.body]))
             else:
                 yield from (*loading, new)
+
+    def _unlocks(self, loop: s.Stmt) -> bool:
+        """Whether a lane may end another's wait from inside the loop. LLVM would move that to after its end."""
+        polls = {stmt for stmt, _ in self._waits[loop].polls}
+        writes = (region for stmt in walk([loop]) if stmt not in polls for region in stmt.writes)
+        return any(region.buffer.memory in self._signals for region in writes)
 
     def _is_for_one_thread(self, stmt: s.Stmt) -> bool:
         match stmt:

@@ -33,12 +33,14 @@ def test_each_of_many_blocks_waits_for_the_next():
     assert_same(found, np.cumsum(x[::-1], 0, np.int32)[::-1])
 
 
+@pytest.mark.slow
 def test_a_scan_of_far_more_blocks_than_are_ever_live():
     x = np.resize(whole(1001, "int32"), 100_000 * 48)
     found = tw.compile(look_back_scan(100_000), -1, target="cpu")(x, np.zeros(100_000, np.int32))
     assert np.array_equal(found, np.cumsum(x, dtype=np.int32))
 
 
+@pytest.mark.slow
 def test_a_grid_barrier_takes_any_grid():
     kernel = tw.compile(swap_rows(), target="cpu")
     for rows in (0, 1, 600):
@@ -91,6 +93,7 @@ def test_ctrl_c_ends_a_wait(waits_for_the_host):
 
 
 @pytest.mark.parametrize("target", ["cpu"])
+@pytest.mark.slow
 def test_a_block_that_is_long_at_work_is_no_deadlock(target, impatient):
     @T.prim_func
     def kernel(Flag: T.Tensor(1, "int32"), Out: T.Tensor(3, "uint32")):

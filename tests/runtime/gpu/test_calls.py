@@ -353,6 +353,7 @@ def test_blocks_that_keep_a_tile_across_a_grid_barrier_must_all_be_resident(chec
         kernel(torch.empty((5000, 1 << 14), dtype=x.dtype, device=x.device))
 
 
+@pytest.mark.slow
 def test_only_a_grid_barrier_takes_a_cooperative_launch_and_no_wait_stops_the_host(machine):
     x = tensor(2 * 48, "int32")
     scan, swap = tw.compile(look_back_scan(2), -1), tw.compile(swap_rows())
