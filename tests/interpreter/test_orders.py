@@ -277,3 +277,11 @@ def test_stream_k_waits_for_every_partial_sum(awaited):
 
     with racing(awaited == 1):
         assert interpret(body)[:4] == [3, 9, 15, 21]
+
+
+def test_naming_an_atomics_element_before_an_exchange_does_not_read_it():
+    @T.macro
+    def body(b, Sync, Data, Out):
+        T.atomic_add(Out[0], T.warp_reduce_max(T.get_thread_binding()))
+
+    assert interpret(body, 32)[0] == BLOCKS * 32 * 31

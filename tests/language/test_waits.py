@@ -40,7 +40,7 @@ def test_one_thread_waits_for_a_neighbour_while_the_others_are_at_a_barrier(run,
     assert_same(found, np.cumsum(x[::-step], 0, np.int32)[::-step])
 
 
-@pytest.mark.parametrize("waiter", ["block", slow("thread"), slow("iteration")])
+@pytest.mark.parametrize("waiter", [slow("block"), "thread", slow("iteration")])
 def test_a_plain_load_is_repeated(target, waiter):
     @T.macro
     def wait(Flags, b, lane):
@@ -193,7 +193,8 @@ def test_all_that_a_block_holds_is_kept_across_a_grid_barrier(run):
     assert_same(run(kernel, x.copy()), expected)
 
 
-@pytest.mark.parametrize("loop", ["while", slow("break")])
+@pytest.mark.slow
+@pytest.mark.parametrize("loop", ["while", "break"])
 def test_data_may_decide_how_many_grid_barriers_there_are(run, loop):
     """Halves all the numbers until the largest is below 4, and then reverses them if asked."""
 

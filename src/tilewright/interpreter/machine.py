@@ -71,6 +71,7 @@ class Machine(State):
         self.warps: Warps | None = None
         """Of the role that this machine runs."""
         self.launched: s.Launch | None = None
+        self.used = used_variables(function.body)
         self.written = cache(buffers_written)
         self.atomic_uses = cache(atomic_uses)
         self.waits, self.residents = cache(waits_between_blocks), Residents(0, {})
@@ -99,6 +100,8 @@ class Machine(State):
 
     def statement(self, stmt: s.Stmt) -> None:
         match stmt:
+            case s.Let() if stmt.value.loads and stmt.var not in self.used:
+                pass  # No target makes this load. Tracing leaves one for `x[i]` in `T.atomic_add(x[i], T.shfl_xor(…))`.
             case s.Let():
                 self.scalars[stmt.var] = self.evaluate(stmt.value)
             case s.Attach():
