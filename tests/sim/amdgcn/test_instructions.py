@@ -90,6 +90,16 @@ def test_vector_memory_operations_end_in_order():
     faults("missing wait: v3", body.format(2) + "|> v_mov_b32 v2, v3 ; here", WORDS)
 
 
+def test_a_load_may_replace_an_earlier_one_whatever_another_wave_loads():
+    body = """global_load_dword v2, v1, s[6:7] |> v_cmp_gt_u32 vcc, 64, v0 |> s_cbranch_vccnz again
+    s_waitcnt vmcnt(0) |> ds_read_b32 v2, v1 |> {}
+    again: |> global_load_dword v2, v1, s[6:7] ; here
+    s_waitcnt vmcnt(0)"""
+    words = np.arange(128, dtype=np.uint32)
+    assert results(body.format("s_waitcnt lgkmcnt(0)"), words, threads=128) == words.tolist()
+    faults("missing wait: v2", body.format("s_nop 0"), words, threads=128)
+
+
 def test_poison_may_be_computed_with_and_discarded():
     body = """v_add_f32 v3, v9, v9 |> v_cmp_gt_u32 vcc, 64, v0 |> v_cndmask_b32 v3, v3, v0, vcc
     v_lshl_or_b32 v3, v9, 16, v3 |> v_add_u16 v2, 1, v3"""

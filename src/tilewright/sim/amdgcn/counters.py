@@ -6,6 +6,7 @@ loads, which do not: only a wait for zero covers those. Data moves at once, but 
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -33,7 +34,8 @@ class Counters:
     def __init__(self, block: AmdBlock) -> None:
         self._block = block
         self.vector, self.lds, self.scalar = CommitGroups(), CommitGroups(), CommitGroups()
-        self._loaded_by: dict[int, CommitGroups] = {}
+        self._loaded_by: defaultdict[int, dict[CommitGroups, int]] = defaultdict(dict)
+        """For each register and counter, the threads whose latest load into it was that counter's."""
         self._lds_accesses: list[_LdsAccess] = []
         self._overtaken: set[Instruction] = set()  # LDS instructions that a barrier did not wait for
 
@@ -49,13 +51,17 @@ class Counters:
     def load(self, counter: CommitGroups, slots: Sequence[int], lanes: Lanes, write: Callable[[], None]) -> None:
         """Call `write`, and hold back the registers that it writes until their wait."""
         block = self._block
-        unordered = [slot for slot in slots if counter is self.scalar or self._loaded_by.get(slot) is not counter]
-        block.check_overwrite(unordered, lanes)
+        for slot in slots:  # An earlier load that ends in order with this one does no harm.
+            ordered = 0 if counter is self.scalar else self._loaded_by[slot].get(counter, 0)
+            if unordered := lanes.bits & ~ordered:
+                block.check_overwrite([slot], block.geometry.lanes(unordered))
         write()
         delivery = Delivery(lanes.bits, "the load", block.instruction)
         for slot in slots:
             block.registers.expect(slot, delivery, lanes.bits)
-            self._loaded_by[slot] = counter
+            latest = self._loaded_by[slot]
+            self._loaded_by[slot] = {other: bits & ~lanes.bits for other, bits in latest.items()}
+            self._loaded_by[slot][counter] = latest.get(counter, 0) | lanes.bits
 
         def complete(bits: int) -> None:
             delivery.awaited &= ~bits
