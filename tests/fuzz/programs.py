@@ -139,8 +139,8 @@ def generate(seed):
     body = control.block(
         Scope(pick, settings), [writer for kind in kinds for writer in kind.WRITERS], pick.randint(1, 4)
     )
+    body = waits.woven(Scope(random.Random(f"waits {seed}"), settings), body)
     more, body = roles.specialized(Scope(pick, settings), body)
-    body = waits.woven(Scope(pick, settings), body)
     used, settings = _names(body) | {"acc"}, settings | more
     return Program(
         settings, layouts, spaces, (*body, *steps(*(step for name, step in _RESULTS.items() if name in used)))
