@@ -5,6 +5,7 @@ from functools import cache
 
 import numpy as np
 import pytest
+from conftest import HARDWARE, SIMULATED
 from helpers import assert_same, run_script, slow
 from mpmath import mp, mpf
 
@@ -39,6 +40,12 @@ BOUNDS = {
     "acosh": (2.5, 2.5),
     "atanh": (2.5, 2.5),
     "hypot": (1.5, 1.5),
+}
+# In float32 on a GPU, as docs/targets.md states them. The simulators round the hardware's exp2 correctly.
+GPU_BOUNDS = {
+    "exp2": {"simulated": 1, "nvidia": 2.5, "amd": 1},
+    "exp": {"simulated": 1.25, "nvidia": 3.25, "amd": 1.75},
+    "sigmoid": {"simulated": 3, "nvidia": 7, "amd": 4},
 }
 BINARY = ("pow", "fmod", "atan2", "hypot")
 RARE = ("atan", "atan2", "asin", "acos", "sinh", "cosh", "asinh", "acosh", "atanh", "hypot")
@@ -158,6 +165,25 @@ def apply(name, target, x, y, width=64):
 def test_error_is_within_its_bound_everywhere(native, name, dtype):
     found = apply(name, native, *arguments(name, dtype))
     assert largest_error(name, found) <= BOUNDS[name][dtype == "float64"]
+
+
+@pytest.mark.parametrize("gpu", [SIMULATED[0], SIMULATED[-1], *HARDWARE], indirect=True)
+@pytest.mark.parametrize("name", ["exp2", "exp", slow("sigmoid")])
+def test_a_gpu_uses_its_own_exponential_within_the_bound(request, gpu, name):
+    vendor = "amd" if "gfx" in gpu else "nvidia"
+    x, _ = arguments(name, "float32")
+    array = T.Tensor(len(x), x.dtype)
+
+    @T.prim_func
+    def kernel(X: array, Z: array):
+        with T.Kernel(T.ceildiv(len(x), 8192), threads=1024) as block:
+            for i in T.Parallel(8192):
+                Z[block * 8192 + i] = getattr(T, name)(X[block * 8192 + i])
+
+    compiled = tw.compile(kernel, -1, target=gpu)
+    bound = GPU_BOUNDS[name][vendor if request.node.get_closest_marker("gpu") else "simulated"]
+    assert largest_error(name, compiled(x)) <= bound
+    assert {"amd": "v_exp_f32", "nvidia": "ex2.approx"}[vendor] in compiled.get_kernel_source()
 
 
 @pytest.mark.parametrize("name", ["exp", "log", "erf", "rsqrt", "sin", "pow", "fmod"])

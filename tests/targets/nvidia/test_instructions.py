@@ -65,7 +65,7 @@ def test_neighbouring_atomic_additions_go_together(nvidia, dtype, ampere, hopper
 
 
 @pytest.mark.parametrize("is_fast", [False, True])
-def test_only_fast_math_approximates_and_fuses(is_fast):
+def test_only_fast_math_approximates_more_than_the_exponential(is_fast):
     def formula(a, b):
         return T.exp(a) * T.rsqrt(b) - T.tanh(a) / T.log(b + 2)
 
@@ -74,7 +74,7 @@ def test_only_fast_math_approximates_and_fuses(is_fast):
     found, statistics = simulate(kernel, a, b)
     expected = np.exp(a) / np.sqrt(b) - np.tanh(a) / np.log(b + 2)
     np.testing.assert_allclose(found, expected, rtol=1e-5, atol=2e-3 if is_fast else 1e-6)
-    assert executed(statistics, r"\w+\.(approx|full)") == (5 * 2 if is_fast else 0)
+    assert executed(statistics, r"\w+\.(approx|full)") == (5 if is_fast else 1) * 2
     assert kernel.get_binary().startswith(b"\x7fELF")
 
 

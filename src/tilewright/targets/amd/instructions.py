@@ -23,6 +23,7 @@ from tilewright.targets.gpu.nodes import SyncThreadsCount
 from tilewright.targets.gpu.program import Parameter, passed_as
 from tilewright.targets.gpu.shared_memory import start_of
 from tilewright.targets.gpu.tilings import MatrixInstruction
+from tilewright.targets.llvm import math
 from tilewright.targets.llvm.builder import add_attribute
 from tilewright.targets.llvm.values import Val
 
@@ -48,6 +49,7 @@ class GcnInstructions(Instructions):
     ) -> None:
         types = [passed_as(p.dtype) if isinstance(p, Var) else INDEX for p in parameters]
         self.code, self._context = KernelCode(module, name, types, None, exported=True), context
+        math.specialize(module, numbers.FUNCTIONS)
         self.code.function.calling_convention = "amdgpu_kernel"
         size = f'"amdgpu-flat-work-group-size"="{context.threads},{context.threads}"'
         unused = (f'"amdgpu-no-{name}"' for name in _UNUSED_INPUTS.split())

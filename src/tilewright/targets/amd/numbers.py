@@ -1,4 +1,4 @@
-"""Conversions that the hardware has, and its approximate math."""
+"""The hardware's conversions, its exponential, and the approximations that fast math allows."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ from tilewright.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, INT32, UINT8,
 from tilewright.ir.operators import Op
 from tilewright.targets.amd.mfma import FLOAT8_NAMES
 from tilewright.targets.gpu.instructions import in_any_base
+from tilewright.targets.llvm.math import Specializations
+from tilewright.targets.llvm.math.exponentials import exp_from_exp2
 from tilewright.targets.llvm.values import Val
 
 
@@ -45,6 +47,11 @@ def _approximate(name: str) -> Callable[[Val], Val]:
 
 
 _exp2, _log2, _sin, _cos, _reciprocal = map(_approximate, ("exp2", "log", "sin", "cos", "rcp"))
+
+FUNCTIONS: Specializations = {
+    (Op.EXP2, FLOAT32): lambda x: x.code.elementwise("exp2", x),  # LLVM rescales where v_exp_f32 would flush.
+    (Op.EXP, FLOAT32): lambda x: exp_from_exp2(x, _exp2, lambda y: y.code.elementwise("amdgcn.fmed3", y, 0.0, 1.0)),
+}
 
 APPROXIMATIONS: dict[Op, Callable[..., Val]] = {
     **in_any_base(_exp2, _log2),

@@ -14,6 +14,7 @@ from tilewright.targets.gpu.instructions import Address, Instructions
 from tilewright.targets.gpu.nodes import Commit, SyncThreadsCount
 from tilewright.targets.gpu.program import Parameter, TensorMap, passed_as
 from tilewright.targets.gpu.tilings import MatrixInstruction
+from tilewright.targets.llvm import math
 from tilewright.targets.llvm.builder import Code, add_attribute
 from tilewright.targets.llvm.values import POINTER, Val
 from tilewright.targets.nvidia import memory, numbers, tma, wgmma
@@ -38,6 +39,7 @@ class PtxInstructions(Instructions):
             for p in parameters
         ]
         self.code, self._generation = Code(module, name, types, None, exported=True), generation
+        math.specialize(module, numbers.FUNCTIONS)
         self.code.function.calling_convention = "ptx_kernel"
         add_attribute(self.code.function, "convergent", f'"nvvm.maxntid"="{threads}"')
         if registers:

@@ -1,4 +1,4 @@
-"""Conversions that the hardware has, and its approximate math."""
+"""The hardware's conversions, its exponential, and the approximations that fast math allows."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ from collections.abc import Callable
 from tilewright.ir.dtypes import BFLOAT16, FLOAT8_E4M3FN, FLOAT8_E5M2, FLOAT16, FLOAT32, UINT8, UINT16, UINT32, DType
 from tilewright.ir.operators import Op
 from tilewright.targets.gpu.instructions import in_any_base
+from tilewright.targets.llvm.math import Specializations
+from tilewright.targets.llvm.math.exponentials import exp_from_exp2
 from tilewright.targets.llvm.values import Val
 from tilewright.targets.nvidia.assembly import computed
 
@@ -42,6 +44,11 @@ def _approximate(name: str) -> Callable[..., Val]:
 
 
 _exp2, _log2 = _approximate("ex2.approx.ftz"), _approximate("lg2.approx.ftz")
+
+FUNCTIONS: Specializations = {
+    (Op.EXP2, FLOAT32): _approximate("ex2.approx"),
+    (Op.EXP, FLOAT32): lambda x: exp_from_exp2(x, _exp2, lambda y: computed("cvt.sat.f32.f32", FLOAT32, y)),
+}
 
 APPROXIMATIONS: dict[Op, Callable[..., Val]] = {
     **in_any_base(_exp2, _log2),

@@ -3,7 +3,7 @@
 LLVM's own would call the C library for each lane, and a GPU has none. A target whose instructions do a function better
 says so for each module:
 
-    math.specialize(module, {(Op.EXP2, FLOAT32): lambda x: x.code.call("llvm.nvvm.ex2.approx.f", [x], FLOAT32)})
+    math.specialize(module, {(Op.EXP2, FLOAT32): lambda x: x.code.elementwise("exp2", x)})
 """
 
 from __future__ import annotations

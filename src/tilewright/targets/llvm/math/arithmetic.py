@@ -65,10 +65,10 @@ def flipped(x: Val, sign: Val) -> Val:
     return (bits_of(x) ^ sign).bits_as(x.dtype)
 
 
-def nearest_whole(x: Val, factor: float, offset: int = 0) -> tuple[Val, Val]:
-    """The whole number n nearest to x·factor, as a float, and an integer whose low bits hold n + offset."""
+def nearest_whole(x: Val, factor: float, offset: int = 0, addend: int = 0) -> tuple[Val, Val]:
+    """The whole number n nearest to x·factor + addend, as a float, and an integer whose low bits hold n + offset."""
     shifter = 1.5 * 2.0 ** fields(x.dtype)[0] + offset  # Its last place is worth 1, so a sum with it is rounded there.
-    shifted = x + shifter if factor == 1 else fma(x, factor, shifter)
+    shifted = x + (shifter + addend) if factor == 1 else fma(x, factor, shifter + addend)
     return shifted - shifter, bits_of(shifted)
 
 

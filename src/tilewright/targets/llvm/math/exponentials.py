@@ -56,6 +56,17 @@ def exp(x: Val) -> Val:
     return _exponential(x, LOG2_E, exp_over_power_of_two)
 
 
+def exp_from_exp2(x: Val, exp2: Callable[[Val], Val], saturate: Callable[[Val], Val]) -> Val:
+    """For float32, from an instruction that may flush denormals. `saturate` clamps to [0, 1], which is free on a GPU.
+
+    Only n is clamped, to the exponents of normal numbers. So infinities and NaN pass through what is left of x, and the
+    last product makes the denormals.
+    """
+    (high, low), least, span = coefficients.LOG2_E[FLOAT32], -126, 253
+    n, exponent = nearest_whole(saturate(fma(x, high / span, -least / span)), span, fields(FLOAT32)[1], addend=least)
+    return exp2(fma(x, low, fma(x, high, -n))) * power_of_two(exponent, FLOAT32)
+
+
 def half_exp(x: Val) -> Val:
     """e^x / 2, which is finite a little beyond where e^x is."""
     return _exponential(x, LOG2_E, lambda x, n: exp_over_power_of_two(x, n) * 0.5)
