@@ -28,6 +28,7 @@ def test_it_computes_the_right_result(name):
         ("matmul_tma_sm90", r".*mbarrier.arrive.expect_tx.*;", "", "deadlock"),
         ("matmul_tma_sm90", r"fence.proxy.async.*;", "", "missing proxy fence"),
         ("matmul_tma_sm90", r"cp.async.bulk.wait_group.*;", "", "missing wait: the block ends"),
+        ("convolution_sm90", r"@!complete bra.*;", "", "missing wait: it reads"),
         ("sum_tiles_sm90", r"fence.proxy.async.*;", "", "missing proxy fence: it writes .* read at"),
         ("matmul_specialised_sm90", r".*mbarrier.arrive.shared.*;", "", "deadlock"),
         ("matmul_specialised_sm90", r"bar.sync [23], 128;", "", "race"),
@@ -37,6 +38,11 @@ def test_it_faults_without_its_synchronisation(name, statement, replacement, err
     source = (FIXTURES / f"{name}.ptx").read_text()
     with pytest.raises(tw.KernelError, match=rf"^{error}(.|\n)*PTX line \d+"):
         check(re.sub(statement, replacement, source))
+
+
+@pytest.mark.parametrize("steps, pads, taps", [((1, 1), (0, 0), (1, 1)), ((3, 2), (0, 3), (2, 3))])
+def test_im2col_loads_make_a_convolution_of_any_shape(steps, pads, taps):
+    check((FIXTURES / "convolution_sm90.ptx").read_text(), steps=steps, pads=pads, taps=taps)
 
 
 def test_every_barrier_of_a_reduction_matters():

@@ -60,11 +60,11 @@ class Case:
             shared_bytes=self.info["shared"],
         )
 
-    def descriptors(self, *arrays):
+    def descriptors(self, *arrays, **im2col):
         args = []
         for array, tile in zip(arrays, self.info["maps"], strict=True):
-            swizzle = (0, 32, 64, 128)[tile["swizzle"]]
-            args += [tw.sim.tensor_map(array, tile["block_size"], swizzle=swizzle), *array.shape]
+            options = {"swizzle": (0, 32, 64, 128)[tile["swizzle"]], **(im2col if tile.get("is_im2col") else {})}
+            args += [tw.sim.tensor_map(array, tile["block_size"], **options), *array.shape]
             args += [np.int64(stride // array.itemsize) for stride in array.strides]
         return args
 
@@ -100,6 +100,17 @@ class Case:
         c = np.ones_like(expected)
         self.launch((*grid, 2), a, b, c, m, n, k)
         np.testing.assert_array_equal(c, expected + 1)
+
+    def convolution(self, steps=(2, 1), pads=(1, 2), taps=(3, 2)):
+        x, w = self.random.integers(-2, 3, (3, 9, 5, 40)), self.random.integers(-2, 3, (*taps, 40, 32))
+        padded = np.pad(x, [(0, 0), *zip(pads, pads, strict=True), (0, 0)])
+        windows = np.lib.stride_tricks.sliding_window_view(padded, taps, (1, 2))[:, :: steps[0], :: steps[1]]
+        expected = np.einsum("nhwcrs,rscf->nhwf", windows, w)
+        x, w, out = (each.astype(np.float16) for each in (x, w.reshape(-1, 32), np.zeros((expected.size // 32, 32))))
+        corners = np.negative(pads), np.subtract(pads, taps) + 1
+        maps = self.descriptors(x, w, out, element_strides=(1, *steps, 1), im2col_corners=corners)
+        self.launch(tw.cdiv(len(out), 64), *maps, *expected.shape[1:3], 40, *taps, *steps, *pads)
+        np.testing.assert_array_equal(out.reshape(expected.shape), expected)
 
     def attention(self, heads=2, length=144):
         q, k, v = (self.normal(0, heads, length, self.info["D"]) for _ in range(3))

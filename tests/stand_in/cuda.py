@@ -9,7 +9,7 @@ from stand_in.model import INVALID_DEVICE, INVALID_VALUE, Function, Gpu, Machine
 from tilewright.sim.ptx.kernel import kernel_of
 from tilewright.sim.ptx.run import launch
 from tilewright.sim.ptx.syntax import parse
-from tilewright.sim.ptx.tensor_maps import encode_tiled
+from tilewright.sim.ptx.tensor_maps import encode
 
 NOT_INITIALIZED, NO_DEVICE, INVALID_CONTEXT, INVALID_PTX, UNSUPPORTED_PTX_VERSION = 3, 100, 201, 218, 222
 OUT_OF_RESOURCES, NOT_SUPPORTED = 701, 801
@@ -120,13 +120,27 @@ class Cuda(Machine):
         self, result, kind: Int, rank: Int, address, sizes, strides, box, steps, interleave: Int, swizzle: Int,
         promotion: Int, fill: Int,
     ):  # fmt: skip
+        require(box, INVALID_VALUE, "a null array")
+        options = interleave, swizzle, promotion, fill
+        self._encode(result, kind, rank, address, sizes, strides, numbers(box, rank, Int), steps, *options)
+
+    def cuTensorMapEncodeIm2col(
+        self, result, kind: Int, rank: Int, address, sizes, strides, lower, upper, channels: Int, pixels: Int, steps,
+        interleave: Int, swizzle: Int, promotion: Int, fill: Int,
+    ):  # fmt: skip
+        require(lower and upper and rank >= 3, INVALID_VALUE, "a null array, or fewer than three dimensions")
+        corners = [numbers(corner, rank - 2, ctypes.c_int32) for corner in (lower, upper)]
+        options = interleave, swizzle, promotion, fill, corners
+        self._encode(result, kind, rank, address, sizes, strides, (channels, pixels), steps, *options)
+
+    def _encode(self, result, kind, rank, address, sizes, strides, box, steps, *options):
         require(self._capability(self.current()) >= 90, NOT_SUPPORTED, "no tensor maps before sm_90")
         require(result % 128 == 0, INVALID_VALUE, f"the tensor map at {result:#x} is not aligned to 128 bytes")
-        require(sizes and strides and box and steps, INVALID_VALUE, "a null array")
+        require(sizes and strides and steps, INVALID_VALUE, "a null array")
         require(self.gpu_of(address) == self.current(), INVALID_VALUE, "not this GPU's memory")
-        shapes = numbers(sizes, rank), numbers(strides, rank - 1), numbers(box, rank, Int), numbers(steps, rank, Int)
+        shapes = numbers(sizes, rank), numbers(strides, rank - 1), box, numbers(steps, rank, Int)
         try:
-            ctypes.memmove(result, encode_tiled(kind, address, *shapes, interleave, swizzle, promotion, fill), 128)
+            ctypes.memmove(result, encode(kind, address, *shapes, *options), 128)
         except tw.ArgumentError as error:
             raise Refusal(INVALID_VALUE, error) from None
 
@@ -153,6 +167,6 @@ def install():
         return INVALID_VALUE if is_too_new else None
 
     finder = addresses["cuGetProcAddress"] = as_c_function(cuGetProcAddress, machine)
-    exported = ("cuDriverGetVersion", "cuEventElapsedTime", "cuTensorMapEncodeTiled")
+    exported = ("cuDriverGetVersion", "cuEventElapsedTime", "cuTensorMapEncodeTiled", "cuTensorMapEncodeIm2col")
     load_library("libcuda.so.1", {"cuGetProcAddress_v2": finder, **{name: addresses[name] for name in exported}})
     return machine

@@ -125,10 +125,11 @@ def test_a_bulk_reduction():
     assert totals.tolist() == [max(t, 30) for t in range(64)]
 
 
-def fetch_box(tensor, corner, words):
-    body = f"""{BEGIN.format(4 * words)} mov.u64 %d1, map; cvta.param.u64 %d1, %d1;
-    @%p0 cp.async.bulk.tensor.3d.shared::cluster.global.tile.mbarrier::complete_tx::bytes
-        [%s], [%d1, {{{corner}}}], [%s+8192];
+def fetch_box(tensor, corner, words, offsets=None, prefetched="%d1"):
+    mode, last = ("tile", "") if offsets is None else ("im2col", f", {{{offsets}}}")
+    body = f"""{BEGIN.format(4 * words)} mov.u64 %d1, map; cvta.param.u64 %d1, %d1; prefetch.tensormap [{prefetched}];
+    @%p0 cp.async.bulk.tensor.{corner.count(",") + 1}d.shared::cluster.global.{mode}.mbarrier::complete_tx::bytes
+        [%s], [%d1, {{{corner}}}], [%s+8192]{last};
     {WAIT} ld.shared.u32 %r0, [%mine]; st.global.u32 [%own0], %r0;"""
     source = kernel(body, 1, shared=8200).replace("array0)", "array0, .param .align 64 .b8 map[128])")
     tw.sim.run_ptx(source, grid=1, block=words, args=[out := np.zeros(words, np.float32), tensor])
@@ -144,6 +145,57 @@ def test_a_box_with_steps_that_hangs_over_the_edges():
         fetch_box(tensor, "3, -1, 2", 64)
     with pytest.raises(tw.KernelError, match="invalid tensor map"):
         fetch_box(bytes(128), "4, -1, 2", 64)
+    with pytest.raises(tw.KernelError, match=r"must be in .param(.|\n)*prefetch.tensormap"):
+        fetch_box(tensor, "4, -1, 2", 64, prefetched="tile")
+
+
+def numbered_pixels(shape, lower, upper, pixels=16, **options):
+    """An im2col map of images whose pixels are numbered from 1, in each of four channels."""
+    images = np.arange(1, np.prod(shape) + 1, dtype=np.float32).reshape(*shape, 1).repeat(4, -1)
+    return tw.sim.tensor_map(images, (pixels, 4), im2col_corners=(lower, upper), **options)
+
+
+@pytest.mark.parametrize(
+    "corner, start, offsets, expected",
+    [
+        (0, "0, 3, 1, 0", "0, 0", range(8, 24)),
+        (-1, "0, -1, -1, 0", "0, 0", [0, 0, 0, 0, 0, 1, 2, 3, 0, 5, 6, 7, 0, 9, 10, 11]),
+        (-1, "0, -1, -1, 0", "1, 1", range(1, 17)),
+        (-1, "0, 2, 1, 0", "0, 0", [7, 0, 9, 10, 11, 0, 0, 0, 0, 0, 17, 18, 19, 0, 21, 22]),
+    ],
+)
+def test_im2col_loads_what_a_gpu_does(corner, start, offsets, expected):
+    """The results are those that Triton's tutorial on im2col asserts on a GPU."""
+    tensor = numbered_pixels((2, 4, 4), (corner,) * 2, (corner,) * 2)
+    np.testing.assert_array_equal(fetch_box(tensor, start, 64, offsets), np.repeat(expected, 4))
+
+
+def test_im2col_in_one_and_three_dimensions_and_past_the_last_image():
+    line = numbered_pixels((2, 5), (-1,), (0,), 8, element_strides=(1, 2, 1))
+    assert fetch_box(line, "0, 1, 0", 32, "1")[::4].tolist() == [3, 5, 6, 8, 10, 0, 0, 0]
+    volume = numbered_pixels((1, 2, 2, 3), (0, 0, 1), (0, -1, 0), 8)
+    assert fetch_box(volume, "0, 1, 0, 0, 0", 32, "0, 1, 0")[::4].tolist() == [5, 6, 11, 12, 0, 0, 0, 0]
+
+
+def test_im2col_is_held_to_its_limits():
+    tensor = numbered_pixels((2, 4, 4), (-1, -1), (-1, -1), element_strides=(1, 1, 2, 1))
+    for start, offsets, error in [
+        ("0, -1, 3, 0", "0, 0", "within the bounding box"),
+        ("0, 0, 0, 0", "0, 0", "whole number of strides"),
+        ("0, -1, 0, 0", "-1, 0", "must be below 256"),
+        ("0, -1, 0, 0", None, "both in im2col"),
+    ]:
+        with pytest.raises(tw.KernelError, match=error):
+            fetch_box(tensor, start, 64, offsets)
+    for shape, lower, upper, pixels, error in [
+        ((2, 4, 4), (-129, 0), (0, 0), 16, "a corner"),
+        ((2, 4, 4), (2, 0), (-2, 0), 16, "is empty"),
+        ((2, 4, 4), (0,), (0,), 16, "two corners of 2"),
+        ((2, 4, 4), (0, 0), (0, 0), 1025, "1,024 im2col pixels"),
+        ((2,), (), (), 16, "rank"),
+    ]:
+        with pytest.raises(tw.ArgumentError, match=error):
+            numbered_pixels(shape, lower, upper, pixels)
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,7 @@ from tilewright.sim.memory import Allocation
 from tilewright.sim.ptx.kernel import kernel_of
 from tilewright.sim.ptx.run import launch
 from tilewright.sim.ptx.syntax import parse
-from tilewright.sim.ptx.tensor_maps import encode_tiled
+from tilewright.sim.ptx.tensor_maps import encode
 from tilewright.targets.gpu.context import Architecture
 from tilewright.targets.gpu.program import Kernel, Program
 
@@ -86,5 +86,5 @@ class SimulatedAmd(SimulatedDevice):
 def _encoded(bound: BoundTensorMap) -> Structure:
     recipe, address = bound.recipe, bound.tensor.ctypes.data
     kind, steps = _UNSIGNED_TYPES[recipe.element_bytes], [1] * len(recipe.box)
-    data = encode_tiled(kind, address, bound.shape, bound.strides, recipe.box, steps, swizzle=_SWIZZLES[recipe.swizzle])
+    data = encode(kind, address, bound.shape, bound.strides, recipe.box, steps, swizzle=_SWIZZLES[recipe.swizzle])
     return Structure(data, (bound.tensor,))

@@ -49,7 +49,7 @@ def _types() -> list[Type]:
 
 
 TYPES = {type.name: type for type in _types()}
-PRED, B32, B64, S32 = (TYPES[name] for name in ("pred", "b32", "b64", "s32"))
+PRED, B16, B32, B64, S32 = (TYPES[name] for name in ("pred", "b16", "b32", "b64", "s32"))
 
 BITS = ("b16", "b32", "b64")
 INTEGERS = ("u16", "u32", "u64", "s16", "s32", "s64")

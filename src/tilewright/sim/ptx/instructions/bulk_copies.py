@@ -22,7 +22,7 @@ from tilewright.sim.ptx.instructions.warps import aligned
 from tilewright.sim.ptx.operands import Group, Operand
 from tilewright.sim.ptx.state import PtxBlock
 from tilewright.sim.ptx.tensor_maps import TensorMap, swizzled
-from tilewright.sim.ptx.types import B32, B64, TYPES, Type
+from tilewright.sim.ptx.types import B16, B32, B64, TYPES, Type
 from tilewright.sim.registers import Poison
 
 _CHUNK = 16
@@ -46,8 +46,8 @@ def _access(block: PtxBlock, thread: Lanes, addresses: Array, size: int) -> Acce
     return Access(block.instruction, thread.threads[:1].repeat(len(addresses)), addresses, size)
 
 
-def _scalar(block: PtxBlock, thread: Lanes, slot: int, role: str) -> int:
-    return int(block.registers.defined(slot, thread, role).view(np.int32)[thread.threads[0]])
+def _scalar(block: PtxBlock, thread: Lanes, slot: int, role: str, dtype: type[np.integer] = np.int32) -> int:
+    return int(block.registers.defined(slot, thread, role).view(dtype)[thread.threads[0]])
 
 
 def _bytes_locator(d: Decoder, location: Operand, size: Operand, type: Type) -> _Locator:
@@ -63,25 +63,33 @@ def _bytes_locator(d: Decoder, location: Operand, size: Operand, type: Type) -> 
     return locate
 
 
-def _tensor_locator(d: Decoder, operand: Operand, stores: bool) -> _Locator:
-    rank = int(d.choice(*(f"{rank}d" for rank in tensor_maps.RANKS))[0])
-    d.flag("tile")
+def _tensor_map_at(block: PtxBlock, thread: Lanes, address: Address) -> TensorMap:
+    words = _access(block, thread, address.of(block, thread) + np.arange(0, tensor_maps.SIZE, _CHUNK), _CHUNK)
+    (space, _, words), *_ = block.resolve(address.space, words)
+    if space in ("shared", "local"):
+        raise Fault(f"a tensor map must be in .param, .const or .global memory, not .{space}")
+    if space == "param":
+        words.subset(np.array([0])).check_alignment(64)
+    try:
+        return TensorMap.unpack(block.memory(space).load(words)[0].tobytes())
+    except ValueError as error:
+        raise Fault(f"invalid tensor map: {error}") from None
+
+
+def _tensor_locator(d: Decoder, operand: Operand, im2col_offsets: Operand | None, stores: bool) -> _Locator:
+    is_im2col = im2col_offsets is not None
+    rank = int(d.choice(*(f"{rank}d" for rank in (tensor_maps.IM2COL_BITS if is_im2col else tensor_maps.RANKS)))[0])
+    offset_slots = [] if im2col_offsets is None else d.sources(im2col_offsets, B16, rank - 2)
     if not isinstance(operand, Group) or operand.opening != "[" or len(operand.items) != 2:
         raise Fault("an operand must be [tensor map, {coordinates}]")
     address, slots = d.address(Group("[", operand.items[:1]), None), d.sources(operand.items[1], B32, rank)
 
     def locate(block: PtxBlock, thread: Lanes) -> _Box:
-        words = _access(block, thread, address.of(block, thread) + np.arange(0, tensor_maps.SIZE, _CHUNK), _CHUNK)
-        (space, _, words), *_ = block.resolve(address.space, words)
-        if space in ("shared", "local"):
-            raise Fault(f"a tensor map must be in .param, .const or .global memory, not .{space}")
-        if space == "param":
-            words.subset(np.array([0])).check_alignment(64)
-        try:
-            tensor = TensorMap.unpack(block.memory(space).load(words)[0].tobytes())
-        except ValueError as error:
-            raise Fault(f"invalid tensor map: {error}") from None
+        tensor = _tensor_map_at(block, thread, address)
         corner = [_scalar(block, thread, slot, "a coordinate") for slot in slots]
+        offsets = [_scalar(block, thread, slot, "an im2col offset", np.uint16) for slot in offset_slots]
+        if tensor.is_im2col != is_im2col:
+            raise Fault("the copy and its tensor map must both be in the tiled mode, or both in im2col")
         if len(tensor.sizes) != rank:
             raise Fault(f"the copy has {rank} dimensions, but its tensor map has {len(tensor.sizes)}")
         if corner[0] * tensor.type.size % _CHUNK:
@@ -90,7 +98,7 @@ def _tensor_locator(d: Decoder, operand: Operand, stores: bool) -> _Locator:
             raise Fault(f"out-of-range access: a box that is stored cannot start at {tuple(corner)}")
         if tensor.swizzle > tensor.box[0] * tensor.type.size:
             raise Fault("a box whose rows are shorter than its swizzle is not simulated")
-        return _Box(*tensor.locate(corner), tensor.type, tensor)
+        return _Box(*tensor.locate(corner, offsets), tensor.type, tensor)
 
     return locate
 
@@ -139,10 +147,11 @@ def bulk_copy(d: Decoder) -> Step:
     if not stores and (reduction or spaces != ("shared", "global")):
         raise d.unknown("only copies between global memory and the block's own shared memory are simulated")
     d.choice("bulk_group" if stores else "mbarrier::complete_tx::bytes")
-    operands = d.operands(2 + (not is_tensor) + (not stores) + cache_hints(d))
+    is_im2col = is_tensor and d.option("tile", *([] if stores else ["im2col"])) == "im2col"
+    operands = d.operands(2 + (not is_tensor) + (not stores) + is_im2col + cache_hints(d))
     in_global, in_shared = operands[:2] if stores else operands[1::-1]
     if is_tensor:
-        locate = _tensor_locator(d, in_global, stores)
+        locate = _tensor_locator(d, in_global, operands[3] if is_im2col else None, stores)
     else:
         d.option(*(["noftz"] if reduction else []))
         type = (
@@ -180,6 +189,18 @@ def wait(d: Decoder) -> Step:
     d.flag("read")
     newest = d.integer(d.operands(1)[0], MOST_GROUPS)
     return lambda block, lanes: block.bulk_stores.wait(lanes, newest)
+
+
+@instruction("prefetch.tensormap", "prefetch.param.tensormap", "prefetch.const.tensormap")
+def prefetch_tensor_map(d: Decoder) -> Step:
+    """Only a hint, but one that misses the map is a mistake."""
+    d.needs(90)
+    address = d.address(d.operands(1)[0], next((space for space in ("param", "const") if space in d.name), None))
+
+    def run(block: PtxBlock, lanes: Lanes) -> None:
+        _tensor_map_at(block, block.geometry.lanes(1 << int(lanes.threads[0])), address)
+
+    return run
 
 
 @instruction("tensormap.replace")
