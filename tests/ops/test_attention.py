@@ -20,11 +20,13 @@ def scaled(array, factor):
     return (array.astype("float64") * factor).astype(array.dtype)
 
 
+def masked_scores(q, k, causal=False, scale=None):
+    scores = q @ k.repeat_interleave(q.shape[1] // k.shape[1], 1).mT * (q.shape[-1] ** -0.5 if scale is None else scale)
+    return scores.masked_fill(torch.ones(scores.shape[-2:], dtype=torch.bool).triu(1) & causal, -torch.inf)
+
+
 def reference(q, k, v, causal=False, scale=None):
-    k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
-    scores = q @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
-    hidden = torch.ones(scores.shape[-2:], dtype=torch.bool).triu(1) & causal
-    return scores.masked_fill(hidden, -torch.inf).softmax(-1) @ v
+    return masked_scores(q, k, causal, scale).softmax(-1) @ v.repeat_interleave(q.shape[1] // k.shape[1], 1)
 
 
 def check_backward(arrays, dtype, target=None, dout_scale=1, **options):
@@ -48,6 +50,15 @@ def test_grouped_heads_on_each_target(target, dtype, causal):
     assert_near(
         ops.attention(*arrays, causal=causal, target=target), reference(*map(exact, arrays), causal).numpy(), dtype
     )
+
+
+@on_each_kind_of_target(usual="cpu")
+def test_the_log_sum_exp_is_a_second_result(target):
+    q, k, v = operands(1, 2, 1, 70, 75, 16, 16, "float16")
+    out = np.empty_like(q), np.empty((70, 2, 1), "float32").T
+    result, lse = ops.attention(q, k, v, causal=True, scale=-0.3, return_lse=True, out=out, target=target)
+    assert_near(result, reference(*map(exact, (q, k, v)), True, -0.3).numpy(), "float16")
+    assert_near(lse, masked_scores(exact(q), exact(k), True, -0.3).logsumexp(-1).numpy())
 
 
 @pytest.mark.slow

@@ -1,9 +1,7 @@
 """Attention by online softmax: one tile of scores at a time, so that memory grows only with the sequence."""
 
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any
-
-import numpy as np
 
 import tilewright.language as T
 from tilewright.ops import tiles
@@ -23,14 +21,16 @@ def attention(
     *,
     causal: bool = False,
     scale: float | None = None,
+    return_lse: bool = False,
     out: Any = None,
     target: str | None = None,
 ) -> Any:
     """`softmax(q @ kᵀ * scale) @ v`, on tensors of (batch, head, sequence, dim). `scale` is 1/√dim by default.
 
     Each head of `k` and `v` serves an equal run of the heads of `q`. With `causal`, query i sees the keys up to i.
+    `return_lse` adds a second result: the log-sum-exp of each query's scaled scores, in float32.
     """
-    return dispatch("attention", _plan, (q, k, v), (causal, scale), out, target)
+    return dispatch("attention", _plan, (q, k, v), (causal, scale, return_lse), out, target)
 
 
 def program(
@@ -38,6 +38,7 @@ def program(
     k: Parameter,
     v: Parameter,
     out: Parameter,
+    lse: Parameter | None,
     causal: bool,
     sign: int,
     tile: tiles.Tile,
@@ -47,7 +48,7 @@ def program(
     rows, columns = tile.rows, tile.columns
 
     @T.prim_func
-    def attention(Q: q.type, K: k.type, V: v.type, Out: out.type, scale: T.float32):
+    def attention(Q: q.type, K: k.type, V: v.type, Out: out.type, Lse: (lse or out).type, scale: T.float32):
         (batches, heads, queries, _), (_, key_heads, keys, _) = Q.shape, K.shape
         approximate_for(q.dtype)
         query_blocks, slices = 1 if is_short else T.ceildiv(queries, rows), slice_count(V, tile)
@@ -69,6 +70,9 @@ def program(
                 T.copy(scores, weights)
                 T.gemm(weights, values, acc)
 
+            if lse and part == 0:
+                for i in T.Parallel(rows):
+                    Lse[batch, head, first + i] = softmax.peak[i] * (scale / LOG2_E) + T.log(softmax.total[i])
             for i in T.Parallel(rows):
                 softmax.total[i] = T.if_then_else(keys > 0, 1 / softmax.total[i], 0)
             for i, j in T.Parallel(*acc.shape):
@@ -89,8 +93,7 @@ def check(call: Call, q: Operand, k: Operand, v: Operand, causal: object, scale:
         )
     if q.shape[1] % max(k.shape[1], 1) or (q.shape[1] and not k.shape[1]):
         raise call.error(f"the {q.shape[1]} heads of `q` are not a multiple of the {k.shape[1]} heads of `k` and `v`")
-    if not isinstance(causal, Integral | np.bool_) or causal not in (True, False):
-        raise call.error(f"`causal`: expected True or False, got {causal!r}")
+    call.require_flag("causal", causal)
     if scale is not None and not (isinstance(scale, Real) and (scale == 0 or 1e-37 < abs(float(scale)) < 1e38)):
         raise call.error(f"`scale`: expected None or a number within float32's range, got {scale!r}")
     factor = q.shape[3] ** -0.5 if scale is None else float(scale)
@@ -105,14 +108,15 @@ def fit_to_shared_memory(call: Call, tile: tiles.Tile, q: Operand, v: Operand, *
     return tiles.attention_for_amd(tile) if call.on_amd else tile
 
 
-def _plan(call: Call, causal: bool, scale: float | None) -> Plan:
+def _plan(call: Call, causal: bool, scale: float | None, return_lse: bool = False) -> Plan:
     q, k, v = call.inputs("q k v")
     sign, factor = check(call, q, k, v, causal, scale)
-    (out,) = call.outputs(q.dtype, out=(*q.shape[:3], v.shape[3]))
-    views = q, k, v, out = [x.contiguous_along(-1) for x in (q, k, v, out)]
+    call.require_flag("return_lse", return_lse)
+    shapes = {"out": (*q.shape[:3], v.shape[3])} | ({"lse": q.shape[:3]} if return_lse else {})
+    views = q, k, v, out, *lse = [x.contiguous_along(-1) for x in (q, k, v, *call.outputs(q.dtype, "lse", **shapes))]
     tile = tiles.attention(call.on_gpu, q.shape[2], k.shape[2], max(q.shape[3], v.shape[3]), q.element_bytes)
     tile = call.tile(fit_to_shared_memory(call, tile, q, v, is_backward=False), "rows columns")
     declared = q.declared(QUERY_AXES), k.declared(KEY_AXES), v.declared(KEY_AXES), out.declared(QUERY_AXES)
-    return call.plan(
-        call.kernel(program, *declared, bool(causal), sign, tile, q.shape[2] <= tile.rows), views, factor * LOG2_E
-    )
+    saved = lse[0].declared(QUERY_AXES) if lse else None
+    kernel = call.kernel(program, *declared, saved, bool(causal), sign, tile, q.shape[2] <= tile.rows)
+    return call.plan(kernel, views, *([] if lse else [None]), factor * LOG2_E)

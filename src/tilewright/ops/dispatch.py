@@ -11,6 +11,7 @@ import operator
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, lru_cache, partial
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -172,11 +173,16 @@ class Call:
         if operand and operand.shape != shape:
             raise self.error(f"`{operand.name}` is {show(operand.shape)}, and should be {show(shape)}: {meaning}")
 
-    def outputs(self, dtype: str, **shapes: Shape) -> list[Operand]:
+    def require_flag(self, name: str, value: object) -> None:
+        if not isinstance(value, Integral | np.bool_) or value not in (True, False):
+            raise self.error(f"`{name}`: expected True or False, got {value!r}")
+
+    def outputs(self, usual_dtype: str, in_float32: str = "", /, **shapes: Shape) -> list[Operand]:
         """The results, as `out` has them or as they will be allocated. With several, `out` is a tuple."""
         if self.out is not None and len(shapes) > 1 and (type(self.out) is not tuple or len(self.out) != len(shapes)):
             raise self.error(f"`out`: expected a tuple ({', '.join(shapes)})")
         for position, (name, shape) in enumerate(shapes.items()):
+            dtype = "float32" if name == in_float32 else usual_dtype
             result = Operand(name, shape, row_major(shape), dtype)
             if self.out is not None:
                 result = self._describe(name, self.out[position] if len(shapes) > 1 else self.out)
@@ -294,11 +300,11 @@ _SIZES = ("rows", "columns", "depth", "threads")
 
 
 def described(inputs: Iterable[Operand | None], planner: Callable[..., Any], options: Sequence[Any]) -> str:
-    """A call's arguments, as the file spells them."""
+    """A call's arguments, as the file spells them. An option that has a default in the planner is not tuned for."""
     tensors = [(x.name, tensor_type(x.dtype, x.shape, None if x.is_contiguous else x.strides)) for x in inputs if x]
-    names = list(inspect.signature(planner).parameters)[1:]
+    names = [p.name for p in inspect.signature(planner).parameters.values() if p.default is p.empty][1:]
     values = (value[0] if isinstance(value, tuple) and len(set(value)) == 1 else value for value in options)
-    named = ((name, spelled(value)) for name, value in zip(names, values, strict=True) if value is not None)
+    named = ((name, spelled(value)) for name, value in zip(names, values, strict=False) if value is not None)
     return argument_list([*tensors, *named])
 
 
