@@ -4,7 +4,7 @@ import pickle
 
 import numpy as np
 import pytest
-from helpers import assert_same, refused, slow, whole
+from helpers import assert_same, on_each_kind_of_target, refused, slow, whole
 from specialized import MANUAL, relay, ring_gemm, turns
 
 import tilewright as tw
@@ -65,6 +65,47 @@ def test_more_numbers_than_a_gpu_has_barriers(run):
                     Y[k, t - 32] = tile[k, 63 - t]
 
     assert_same(run(kernel), np.outer(np.arange(20), np.arange(31, -1, -1)).astype(np.int32))
+
+
+@on_each_kind_of_target("cpu")
+def test_a_variable_may_hold_a_barriers_number(run):
+    @T.prim_func
+    def kernel(First: T.Tensor((1,), "int32"), Y: T.Tensor((4, 32), "int32")):
+        with T.Kernel(1, threads=64):
+            tile, t, number = T.alloc_shared((4, 32), "int32"), T.get_thread_binding(), T.alloc_var("int32", First[0])
+            if t < 32:
+                for k in T.serial(4):
+                    T.sync_threads(number, 64)
+                    Y[k, t] = tile[k, 31 - t]
+                    number += 1
+            else:
+                for k in T.serial(4):
+                    tile[k, t - 32] = k * t
+                    T.named_barrier_arrive(First[0] + k, 64)
+
+    assert_same(run(kernel, np.array([100], np.int32)), np.outer(np.arange(4), np.arange(63, 31, -1)).astype(np.int32))
+    with pytest.raises(tw.KernelError, match="computed at run time is below 128"):
+        run(kernel, np.array([125], np.int32))
+
+
+@on_each_kind_of_target("interpret")
+@pytest.mark.parametrize("holder", [lambda: T.alloc_var("int32"), lambda: T.alloc_local((1,), "int32")])
+def test_a_variable_may_hold_the_number_of_a_warp(run, holder):
+    @T.prim_func
+    def kernel(Y: T.Tensor((2, 32), "int32")):
+        with T.Kernel(1, threads=64):
+            tile, full, t, warp = T.alloc_shared((32,), "int32"), T.alloc_barrier(32), T.get_thread_binding(), holder()
+            warp[0] = t // 32
+            if warp[0] == 0:
+                T.barrier_wait(full, 0)
+                for k in T.serial(2):
+                    Y[k, t] = tile[31 - t] + warp[0]
+                    warp[0] += 5
+            else:
+                tile[t - 32] = t
+                T.barrier_arrive(full)
+
+    assert_same(run(kernel), np.arange(63, 31, -1, dtype=np.int32) + np.array([[0], [5]], np.int32))
 
 
 @pytest.mark.parametrize("with_mbarriers", [False, slow(True)])
@@ -217,15 +258,21 @@ def test_a_store_for_the_whole_block_counts_once_and_returned_warps_are_not_awai
     assert_same(run(kernel), np.r_[0:64, 3].astype(np.int32))
 
 
-def test_roles_may_spin_on_a_flag_in_shared_memory(run):
+@pytest.mark.parametrize("is_bounded", [False, slow(True)])
+def test_roles_may_spin_on_a_flag_in_shared_memory(run, is_bounded):
     @T.prim_func
     def kernel(Y: T.Tensor((32,), "int32")):
         with T.Kernel(1, threads=64):
             tile, flag, t = T.alloc_shared((32,), "int32"), T.alloc_shared((1,), "int32"), T.get_thread_binding()
             T.clear(flag)
             if t < 32:
-                while T.atomic_load(flag[0], memory_order="acquire") < 32:
-                    pass
+                if is_bounded:
+                    for _ in T.serial(10_000):
+                        if T.atomic_load(flag[0], memory_order="acquire") == 32:
+                            break
+                else:
+                    while T.atomic_load(flag[0], memory_order="acquire") < 32:
+                        pass
                 Y[t] = tile[31 - t]
             else:
                 tile[t - 32] = t

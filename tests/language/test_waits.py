@@ -7,6 +7,7 @@ from waiting import counter_barrier, look_back_scan, relay, stream_sums
 
 import tilewright as tw
 import tilewright.language as T
+from tilewright.analysis.roles import has_roles
 
 
 def test_a_counter_barrier(run):
@@ -153,6 +154,47 @@ def test_a_hopeless_wait_is_a_deadlock(run, impatient, poll):
 
     with pytest.raises(tw.KernelError, match="deadlock"):
         run(kernel, np.zeros(2, np.int32))
+
+
+@pytest.mark.parametrize("signaller", [0, 32])
+def test_a_hopeless_wait_of_one_thread_is_a_deadlock(run, impatient, signaller):
+    """It takes roles only if another warp signals."""
+
+    @T.prim_func
+    def kernel(Flags: T.Tensor(2, "int32")):
+        with T.Kernel(2, threads=64) as b:
+            if T.get_thread_binding() == 0:
+                while T.atomic_load(Flags[1 - b]) == 0:
+                    pass
+            T.sync_threads()
+            if T.get_thread_binding() == signaller:
+                T.atomic_store(Flags[b], 1)
+
+    assert has_roles(kernel.function.body) == (signaller == 32)
+    with pytest.raises(tw.KernelError, match="deadlock"):
+        run(kernel, np.zeros(2, np.int32))
+
+
+@pytest.mark.parametrize(("target", "steps"), [("interpret", 50), ("cpu", 1 << 21)], indirect=["target"])
+def test_a_wait_beside_roles_that_get_on_is_no_deadlock(run, impatient, steps):
+    @T.prim_func
+    def kernel(Flags: T.Tensor(2, "int32"), Out: T.Tensor(2, "int32")):
+        with T.Kernel(2, threads=96) as b:
+            t = T.get_thread_binding()
+            if t == 0:
+                while T.atomic_load(Flags[1 - b]) == 0:
+                    pass
+                Out[b] = T.atomic_load(Flags[1 - b])
+            elif 32 <= t < 64:
+                for _ in T.serial(steps):
+                    T.sync_threads(1, 64)
+                if t == 32:
+                    T.atomic_store(Flags[b], 7 + b)
+            elif t >= 64:
+                for _ in T.serial(steps):
+                    T.sync_threads(1, 64)
+
+    assert run(kernel, np.zeros(2, np.int32)).tolist() == [8, 7]
 
 
 @pytest.mark.slow

@@ -53,8 +53,9 @@ class ThreadSet:
 
     def _folded(self, expr: Expr) -> Expr:
         values = self.values(expr) if expr.variables and not expr.dtype.is_float else None
-        is_constant = values is not None and len(values) and (values == values[0]).all()
-        return build.const(values[0].item(), expr.dtype) if is_constant and values is not None else expr
+        if values is not None and len(values) and (values == values[0]).all():
+            return build.const(values[0].item(), expr.dtype)
+        return expr
 
     def where(self, condition: Expr, holds: bool = True) -> ThreadSet:
         """Those in which a condition may hold, or may fail."""
@@ -80,8 +81,9 @@ class ThreadSet:
         """Those that may enter one of a statement's blocks."""
         if isinstance(stmt, Role):
             return ThreadSet(self.thread, self.numbers[np.isin(self.numbers // s.WARP, stmt.warps)])
-        depends = isinstance(stmt, s.If) and self.thread in stmt.condition.variables
-        return self.where(stmt.condition, block is stmt.then) if isinstance(stmt, s.If) and depends else self
+        if isinstance(stmt, s.If) and self.thread in stmt.condition.variables:
+            return self.where(stmt.condition, block is stmt.then)
+        return self
 
     @property
     def condition(self) -> Expr:
@@ -100,13 +102,13 @@ def describe_warps(warps: Warps) -> str:
     return "threads " + " and ".join(f"{run[0] * s.WARP} to {(run[-1] + 1) * s.WARP - 1}" for run in runs)
 
 
-def is_among(thread: Expr, runs: Iterable[range]) -> Expr:
-    tests = [build.all_of([build.at_most(run.start, thread), build.less(thread, run.stop)]) for run in runs]
+def is_among(number: Expr, runs: Iterable[range]) -> Expr:
+    tests = [build.all_of([build.at_most(run.start, number), build.less(number, run.stop)]) for run in runs]
     return simplify(build.balanced(Op.OR, tests, build.FALSE), Facts())
 
 
 def stepwise(thread: Expr, warps: Mapping[int, int]) -> Expr:
-    """The threads in so many warps: the number that is given for the thread's own warp."""
+    """An expression for `warps[thread // WARP] * WARP`, with a term only where the table's value changes."""
     (_, last), *rest = sorted(warps.items())
     total = build.index(last * s.WARP)
     for warp, count in rest:

@@ -13,6 +13,7 @@ from graphlib import CycleError, TopologicalSorter
 from tilewright.analysis.accesses import accesses
 from tilewright.analysis.facts import Facts
 from tilewright.analysis.ownership import owns_boxes
+from tilewright.analysis.roles import is_concurrent
 from tilewright.ir import statements as s
 from tilewright.ir.effects import has_exit, jumps, regions_read
 from tilewright.ir.expressions import Buffer, Const
@@ -40,9 +41,10 @@ class SpinWait:
         return {region.buffer.memory for _, region in self.polls}
 
 
-def spin_wait(loop: Loop, others: Iterable[s.Stmt]) -> SpinWait | None:
-    """`others` are the statements, nested ones listed too, that other threads or blocks may run meanwhile."""
-    return _spin_wait(loop, _by_written_buffer(others))
+def spin_waits(body: s.Block) -> dict[Loop, SpinWait]:
+    """The loops of a launch's body that may wait for another thread, of their own block or of another."""
+    writers = _by_written_buffer(walk(body))
+    return {stmt: wait for stmt in walk(body) if isinstance(stmt, Loop) and (wait := _spin_wait(stmt, writers))}
 
 
 def _by_written_buffer(statements: Iterable[s.Stmt]) -> Writers:
@@ -74,12 +76,10 @@ def _spin_wait(loop: Loop, writers: Writers) -> SpinWait | None:
 
 
 def waits_between_blocks(launch: s.Launch) -> dict[s.Stmt, SpinWait]:
-    """The loops that may wait on a tensor. One that settles also changes nothing that another of them polls."""
-    writers = _by_written_buffer(walk(launch.body))
-    candidates = [stmt for stmt in walk(launch.body) if isinstance(stmt, Loop) and _spin_wait(stmt, writers)]
-    if not candidates:
+    """The loops that may wait on a tensor. One that settles also changes nothing that others may be waiting for."""
+    if not (candidates := spin_waits(launch.body)):
         return {}
-    owned = set(_owned_tensors(launch))
+    owned, writers = set(_owned_tensors(launch)), _by_written_buffer(walk(launch.body))
     writers = {buffer: statements for buffer, statements in writers.items() if buffer not in owned}
     waits = {loop: wait for loop in candidates if (wait := _spin_wait(loop, writers))}
     polls = {loop: tuple(poll for poll in waits[loop].polls if poll[1].buffer.space == "global") for loop in waits}
@@ -87,7 +87,8 @@ def waits_between_blocks(launch: s.Launch) -> dict[s.Stmt, SpinWait]:
 
     def signals(loop: Loop) -> bool:
         polling = {stmt for stmt, _ in polls[loop] if isinstance(stmt, s.Atomic)}
-        return any(r.buffer.memory in polled for stmt in walk(loop.body) if stmt not in polling for r in stmt.writes)
+        writes = (region for stmt in walk(loop.body) if stmt not in polling for region in stmt.writes)
+        return is_concurrent(loop.body) or any(region.buffer.memory in polled for region in writes)
 
     return {
         loop: SpinWait(polls[loop], None if signals(loop) else waits[loop].settles) for loop in waits if polls[loop]

@@ -26,7 +26,7 @@ from tilewright.ir.concurrency import (
     NamedBarrier,
     Synchronization,
 )
-from tilewright.ir.expressions import Buffer, Const
+from tilewright.ir.expressions import Buffer
 from tilewright.ir.operators import Array
 
 if TYPE_CHECKING:
@@ -60,6 +60,9 @@ class _Barrier:
     @property
     def phase(self) -> _Phase:
         return self.phases[self.number]
+
+    def has_ended(self, phase: int) -> bool:
+        return self.number > phase
 
     def advance(self) -> None:
         self.number += 1
@@ -154,21 +157,18 @@ class Barriers:
 
     def _wait(self, barrier: _Barrier, parity: int, machine: Machine) -> None:
         """The phase that is awaited is -1 for parity 1 of a fresh mbarrier."""
-        strand, stmt, awaited = (
-            machine.strand,
-            machine.checker.statement,
-            barrier.number - (barrier.number % 2 != parity),
-        )
+        strand, stmt = machine.strand, machine.checker.statement
+        awaited = barrier.number - (barrier.number % 2 != parity)
         if awaited > 0 and not knows(strand.clock, barrier.phases[awaited - 1].arrivals):
             raise self._overtaken(barrier, stmt, machine)
         self._block(
             machine,
-            lambda: barrier.number > awaited,
+            partial(barrier.has_ended, awaited),
             lambda: (
                 f"waits on {barrier.name} for parity {parity}, and phase {barrier.number} lacks {barrier.shortfall}"
             ),
         )
-        if barrier.number > awaited + 1:
+        if barrier.has_ended(awaited + 1):
             raise self._overtaken(barrier, stmt, machine)
         strand.acquire(barrier.phases[awaited].released if awaited >= 0 else {})
         strand.release()
@@ -178,16 +178,15 @@ class Barriers:
         return machine.checker.fault(f"this wait can be overtaken by two phases of {barrier.name}", _OVERTAKEN, wait)
 
     def _meet(self, stmt: NamedBarrier, lanes: Array, machine: Machine) -> None:
-        """At the compiler's own barriers, any of a role's threads arrives for all of its warps."""
         assert stmt.number is not None
         strand, fault = machine.strand, machine.checker.fault
         numbers = np.broadcast_to(machine.value(stmt.number, "is a barrier's number"), lanes.shape)
         awaited: list[tuple[_Barrier, int]] = []
         for first in range(0, len(lanes), s.WARP):
             own, number = lanes[first : first + s.WARP], int(numbers[first])
-            if number >= 0 and not own.any():
+            if not stmt.is_implied and not own.any():
                 continue
-            if number >= 0 and not (own & (numbers[first : first + s.WARP] == number)).all():
+            if not stmt.is_implied and not (own & (numbers[first : first + s.WARP] == number)).all():
                 raise fault(f"only part of a warp of {strand.name} reaches barrier {number}", "It counts whole warps.")
             barrier = self._named.setdefault(number, _Barrier(f"barrier {number}", stmt.count))
             if barrier.count != stmt.count and barrier.phase.pending < barrier.count:
@@ -204,8 +203,7 @@ class Barriers:
                 barrier.advance()
         strand.release()
         for barrier, phase in awaited if stmt.blocks else ():
-            is_own = isinstance(stmt.number, Const) and stmt.number.value < 0
-            self._block(machine, lambda b=barrier, n=phase: b.number > n, partial(_describe_meeting, barrier, is_own))  # type: ignore[misc]
+            self._block(machine, partial(barrier.has_ended, phase), partial(_describe_meeting, barrier, stmt))
             strand.acquire(barrier.phases[phase].released)
 
     @contextmanager
@@ -219,7 +217,7 @@ class Barriers:
             merge(flag, strand.release())
 
 
-def _describe_meeting(barrier: _Barrier, is_own: bool) -> str:
-    if is_own:
+def _describe_meeting(barrier: _Barrier, stmt: NamedBarrier) -> str:
+    if stmt.is_implied:
         return f"has reached a collective operation, and {barrier.phase.pending} threads that share it have not"
     return f"waits at {barrier.name}, which lacks {barrier.shortfall}"

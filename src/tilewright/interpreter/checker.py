@@ -43,7 +43,7 @@ def merged(*taints: Taint) -> Taint:
 
 
 class UninitialisedError(KernelError):
-    pass
+    """A race between roles may be its cause, and is reported in its place."""
 
 
 class Checker:

@@ -29,7 +29,7 @@ def run_launch(launch: s.Launch, machine: Machine) -> None:
 
     def take_turns(number: int, pause: Pause) -> None:
         block = machine.beside(pause)
-        with residents.holding(position(number), block):
+        with residents.holding(position(number)):
             block.block(launch.setup)
             _run_block(launch, block, number, position(number))
 

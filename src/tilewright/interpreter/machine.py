@@ -114,6 +114,8 @@ class Machine(State):
             case s.Atomic() if self.warps:
                 with self.scheduler.barriers.signalling(stmt, self.strand):
                     exchanges.run_atomic(stmt, self)
+                if stmt.var and not self.in_parallel:  # It may be polling what another role writes.
+                    self.scheduler.pause(self)
             case s.Atomic():
                 exchanges.run_atomic(stmt, self)
             case s.If():
@@ -235,7 +237,7 @@ class Machine(State):
             if self.warps and extent is None and not self.in_parallel:  # It may be waiting for another role.
                 self.scheduler.pause(self)
             if spin and iteration:
-                self.residents.repeat(spin, iteration, self)
+                self.residents.repeat(spin, iteration, self, is_alone=not self.scheduler.others_can_run)
             if extent is None and (spin.searched if spin else iteration) == _MOST_WHILE_ITERATIONS:
                 raise self.checker.fault(
                     f"this `while` has made {_MOST_WHILE_ITERATIONS:,} iterations, and may never end",

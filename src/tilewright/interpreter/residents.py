@@ -27,6 +27,8 @@ class Spin:
     wait: SpinWait
     epoch: int = -1
     in_vain: int = 0
+    alone: int = 0
+    """The latest iterations, in which no other role of its block could run."""
     searched: int = 0
     """The latest iterations, in which no block has done anything but wait or search."""
 
@@ -39,29 +41,30 @@ class Residents:
     def __init__(self, blocks: int, waits: Mapping[s.Stmt, SpinWait], *, are_all_resident: bool = False) -> None:
         self.waits, self._unstarted, self._epoch = waits, blocks, 0
         self._most = max(blocks, 1) if are_all_resident else _MOST_RESIDENT
-        self._live: dict[Position | None, State] = {}
+        self._live: list[Position] = []
         self.limit = self._raised(_FIRST_LIMIT) if waits else _FIRST_LIMIT
         self._waiting: set[Position | None] = set()
         self._stuck: dict[Position | None, Spin] = {}
 
     @contextmanager
-    def holding(self, position: Position, block: State) -> Iterator[None]:
-        self._unstarted, self._live[position] = self._unstarted - 1, block
+    def holding(self, position: Position) -> Iterator[None]:
+        self._unstarted -= 1
+        self._live.append(position)
         yield
-        del self._live[position]
+        self._live.remove(position)
         self._start_epoch()
 
-    def repeat(self, spin: Spin, iteration: int, state: State) -> None:
+    def repeat(self, spin: Spin, iteration: int, state: State, *, is_alone: bool) -> None:
         """Comes before each iteration but the first."""
         block, settles = state.checker.block, spin.wait.settles
-        if iteration == settles:
+        spin.alone = spin.alone + 1 if is_alone else 0
+        if settles in (iteration, spin.alone):
             self._start_epoch()
         spin.in_vain, spin.epoch = spin.in_vain + 1 if spin.epoch == self._epoch else 0, self._epoch
         if spin.in_vain >= (_SPINS if settles else _PROBES):
             self._waiting.add(block)
         spin.searched = spin.searched + 1 if len(self._waiting) == len(self._live) else 0
-        # Only a part of a block may be waiting, while the rest gets on.
-        if settles and iteration > settles and spin.in_vain > settles and state is self._live[block]:
+        if settles and min(spin.alone, spin.in_vain) > settles:
             self._stuck[block] = spin
         if len(self._waiting) == len(self._live) == self.limit:
             self.limit = self._raised(self.limit)

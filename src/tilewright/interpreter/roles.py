@@ -45,10 +45,8 @@ class RoleScheduler:
             assert role.thread and machine.launched
             own = machine.beside(pause_block)
             own.launched = replace(machine.launched, thread=role.thread, body=role.body)
-            own.thread, own.checker.strand = (
-                np.arange(own.launched.threads),
-                Strand(machine.strand.order, f"the role of {describe_warps(role.warps)}", start),
-            )
+            own.thread = np.arange(own.launched.threads)
+            own.checker.strand = Strand(machine.strand.order, f"the role of {describe_warps(role.warps)}", start)
             own.scalars[role.thread], own.warps, self._pauses[own.strand] = (own.thread, None), role.warps, pause
             own.watch_threads()
             try:
@@ -69,10 +67,18 @@ class RoleScheduler:
     def block(self, machine: Machine, is_over: Callable[[], bool], describe: Callable[[], str]) -> None:
         self._waits[machine.strand] = _Wait(machine.checker.statement, is_over, describe)
         while not is_over():
-            if len(self._waits) == self._live and not any(wait.is_over() for wait in self._waits.values()):
+            if not self._count_runnable():
                 raise self._suspected or self._deadlock(machine)
             self.pause(machine)
         del self._waits[machine.strand]
+
+    def _count_runnable(self) -> int:
+        return self._live - sum(not wait.is_over() for wait in self._waits.values())
+
+    @property
+    def others_can_run(self) -> bool:
+        """Whether a role besides the one that is running has neither ended nor is blocked."""
+        return self._count_runnable() > 1
 
     def _deadlock(self, machine: Machine) -> KernelError:
         (first, wait), *others = ((strand, self._waits[strand]) for strand in self._pauses if strand in self._waits)

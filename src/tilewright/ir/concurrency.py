@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from tilewright.ir import build
-from tilewright.ir.expressions import LOWERED, Buffer, Expr, Var
+from tilewright.ir.expressions import LOWERED, Buffer, Const, Expr, Var
 from tilewright.ir.statements import Block, Group, Region, Stmt
 
 
@@ -65,6 +65,11 @@ class NamedBarrier(Synchronization):
     number: Expr | None
     count: int
     blocks: bool = True
+
+    @property
+    def is_implied(self) -> bool:
+        """Whether the compiler has chosen its number. Any of a role's threads then arrives for all of its warps."""
+        return isinstance(self.number, Const) and self.number.value < 0
 
     @property
     def arrives(self) -> bool:

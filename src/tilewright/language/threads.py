@@ -136,7 +136,7 @@ def sync_warp(mask: object = None) -> None:
 
 
 def sync_grid() -> None:
-    """Wait for all blocks. Only tensors keep their contents across it."""
+    """Wait for all blocks. Tiles and variables keep their contents across it."""
     tracer().emit(Barrier("grid"))
 
 

@@ -10,28 +10,42 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 
 from tilewright.analysis.facts import Facts
-from tilewright.analysis.waits import spin_wait
+from tilewright.analysis.roles import is_among
+from tilewright.analysis.waits import spin_waits
 from tilewright.ir import build
 from tilewright.ir import statements as s
 from tilewright.ir.concurrency import MBarrierInit, MBarrierOp, MBarrierWait, NamedBarrier, Yield
 from tilewright.ir.dtypes import INDEX, UINT64
 from tilewright.ir.expressions import Buffer, Expr, Var, static_value
 from tilewright.ir.operators import Op
-from tilewright.ir.traversal import map_blocks, walk
+from tilewright.ir.traversal import map_blocks, rewrite_statements, walk
 
-_HARDWARE_NUMBERS = range(16)
-_MOST_NUMBERS = 256
+_RUN_TIME_NUMBERS = range(128)
+"""What a barrier's number may be, if it cannot be bounded to as few values while compiling."""
 
 
 def possible_numbers(barrier: NamedBarrier, facts: Facts) -> range:
-    """One that cannot be bounded is taken to be among those that a GPU has."""
     assert barrier.number is not None
     lowest, highest = facts.interval(barrier.number)
-    return range(lowest, highest + 1) if highest - lowest < _MOST_NUMBERS else _HARDWARE_NUMBERS
+    return range(lowest, highest + 1) if highest - lowest < len(_RUN_TIME_NUMBERS) else _RUN_TIME_NUMBERS
+
+
+def with_checked_numbers(body: s.Block) -> s.Block:
+    """Assert that each barrier's number is among its `possible_numbers`."""
+    facts = Facts().counting(counter for stmt in walk(body) for counter in stmt.counters)
+    rule = f"a barrier's number that is computed at run time is below {len(_RUN_TIME_NUMBERS)}"
+
+    def check(stmt: s.Stmt) -> Iterator[s.Stmt]:
+        if isinstance(stmt, NamedBarrier) and stmt.number is not None:
+            if possible_numbers(stmt, facts) is _RUN_TIME_NUMBERS:
+                yield s.Assert(is_among(stmt.number, [_RUN_TIME_NUMBERS]), rule, location=stmt.location)
+        yield stmt
+
+    return rewrite_statements(body, check)
 
 
 def looked_up(key: Expr, table: Mapping[int, int]) -> Expr:
@@ -45,20 +59,16 @@ def looked_up(key: Expr, table: Mapping[int, int]) -> Expr:
 
 def yielding_in_spins(body: s.Block) -> s.Block:
     """A loop of the program's own may be waiting for another role too."""
-    statements = list(walk(body))
-    in_parallel = {inner for stmt in statements if isinstance(stmt, s.Parallel) for inner in walk(stmt.body)}
+    waits = spin_waits(body)
 
     def visit(stmt: s.Stmt) -> s.Stmt:
-        new = map_blocks(stmt, lambda inner: map(visit, inner))
-        if (
-            not isinstance(stmt, s.While)
-            or not isinstance(new, s.While)
-            or stmt in in_parallel
-            or not spin_wait(stmt, statements)
-        ):
+        new = stmt if isinstance(stmt, s.Parallel) else map_blocks(stmt, lambda inner: map(visit, inner))
+        if stmt not in waits or not isinstance(new, s.For | s.While):
             return new
-        leave = s.If(build.negate(new.condition), s.Block([s.Break()]), location=stmt.location)
-        return replace(new, condition=build.TRUE, body=s.Block([Yield(is_blocked=False), leave, *new.body]))
+        if isinstance(new, s.While):
+            leave = s.If(build.negate(new.condition), s.Block([s.Break()]), location=stmt.location)
+            new = replace(new, condition=build.TRUE, body=s.Block([leave, *new.body]))
+        return replace(new, body=s.Block([Yield(is_blocked=False), *new.body]))
 
     return s.Block(map(visit, body))
 
@@ -69,13 +79,13 @@ class CounterBarriers(ABC):
     def __init__(self, barriers: Iterable[s.Stmt], facts: Facts, offset: int | None = None) -> None:
         self.facts = facts
         self._counts: dict[Buffer, dict[int, int]] = defaultdict(dict)
-        self._places: dict[tuple[int, int], int] = {}
+        named: set[tuple[int, int]] = set()
         for stmt in barriers:
             if isinstance(stmt, MBarrierInit):
                 self._counts[stmt.mbarrier.buffer][static_value(stmt.mbarrier.origin[0]) or 0] = stmt.count
             elif isinstance(stmt, NamedBarrier):
-                for number in possible_numbers(stmt, facts):
-                    self._places.setdefault((number, stmt.count), len(self._places))
+                named.update((stmt.count, number) for number in possible_numbers(stmt, facts))
+        self._places = {count_and_number: place for place, count_and_number in enumerate(sorted(named))}
         self.counters = {mbarriers: replace(mbarriers, space="shared") for mbarriers in self._counts}
         self.named = Buffer("barriers", (build.index(len(self._places)),), UINT64, "shared", offset=offset)
 
@@ -95,6 +105,10 @@ class CounterBarriers(ABC):
     def wait(self, counter: s.Region, count: Expr, parity: Expr) -> list[s.Stmt]:
         """Blocks while the phase has this parity."""
 
+    @abstractmethod
+    def spin(self, poll: list[s.Stmt]) -> s.Block:
+        """The body of a loop that polls, and yields."""
+
     def declarations(self) -> list[s.Stmt]:
         return [s.Alloc(self.named)] if self._places else []
 
@@ -106,8 +120,11 @@ class CounterBarriers(ABC):
             case s.Alloc() if stmt.buffer in self.counters:
                 return [s.Alloc(self.counters[stmt.buffer])]
             case NamedBarrier(number=Expr() as number):
-                places = {n: self._places[n, stmt.count] for n in possible_numbers(stmt, self.facts)}
-                return self.meet(stmt, s.Region(self.named, (looked_up(number, places),)))
+                numbers = possible_numbers(stmt, self.facts)
+                if numbers is _RUN_TIME_NUMBERS:  # A role goes on after a failed assertion.
+                    number = build.floormod(number, len(numbers))
+                place = build.add(number, self._places[stmt.count, numbers[0]] - numbers[0])
+                return self.meet(stmt, s.Region(self.named, (place,)))
             case MBarrierOp(mbarrier=mbarrier):
                 counter = replace(mbarrier, buffer=self.counters[mbarrier.buffer])
                 if isinstance(stmt, MBarrierWait):
@@ -117,10 +134,6 @@ class CounterBarriers(ABC):
 
     def _zero(self, counter: s.Region) -> s.Stmt:
         return counter.store((), build.ZERO, None)
-
-    @abstractmethod
-    def spin(self, poll: list[s.Stmt]) -> s.Block:
-        """The body of a loop that polls, and yields."""
 
     def until(self, counter: s.Region, is_over: Callable[[Expr], Expr]) -> s.Stmt:
         now = Var("arrivals", UINT64)

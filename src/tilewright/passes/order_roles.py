@@ -57,28 +57,24 @@ def order_roles(function: s.Function) -> s.Function:
 
 def _with_bare_barriers(launch: s.Launch, manual_barriers: bool) -> s.Block:
     everyone = ThreadSet.of(launch).warps
-    bare = {
-        x: warps
-        for x, warps in walk_with_roles(launch.body, everyone)
-        if isinstance(x, NamedBarrier) and x.number is None
-    }
+
+    def is_bare(stmt: s.Stmt) -> bool:
+        return isinstance(stmt, NamedBarrier) and stmt.number is None
+
     meant: s.Stmt = s.Barrier("block")
-    if manual_barriers and set(bare.values()) - {everyone}:
+    if manual_barriers and any(is_bare(x) and warps != everyone for x, warps in walk_with_roles(launch.body, everyone)):
         meant = NamedBarrier(WHOLE_BLOCK, len(everyone) * s.WARP)
-    return rewrite_statements(
-        launch.body,
-        lambda x: [replace(meant, location=x.location) if isinstance(x, NamedBarrier) and x.number is None else x],
-    )
+    return rewrite_statements(launch.body, lambda x: [replace(meant, location=x.location) if is_bare(x) else x])
 
 
-def with_barriers(launch: s.Launch, function: s.Function, parted: Container[Warps]) -> s.Block:
-    """The `parted` roles will not run in step, so they also get the barriers that running in step implies."""
-    return _Orderer(launch, function, parted).role(launch.body, ThreadSet.of(launch).warps)
+def with_barriers(launch: s.Launch, function: s.Function, divided: Container[Warps]) -> s.Block:
+    """The `divided` roles will each be several coroutines, so they also get the barriers implied within a role."""
+    return _Orderer(launch, function, divided).role(launch.body, ThreadSet.of(launch).warps)
 
 
 @dataclass
 class _Effects:
-    """What a statement does, each with the role that does it."""
+    """What a statement does, each with the role that does it. A partial arrival is by only some of its threads."""
 
     accesses: list[tuple[Warps, Access]] = field(default_factory=list)
     operations: set[Warps] = field(default_factory=set)
@@ -92,8 +88,12 @@ class _Effects:
 
 
 class _Orderer:
-    def __init__(self, launch: s.Launch, function: s.Function, parted: Container[Warps]) -> None:
-        self.manual_barriers, self.dependences, self.parted = function.manual_barriers, Dependences.of(function), parted
+    def __init__(self, launch: s.Launch, function: s.Function, divided: Container[Warps]) -> None:
+        self.manual_barriers, self.dependences, self.divided = (
+            function.manual_barriers,
+            Dependences.of(function),
+            divided,
+        )
         self.facts = Facts().counting(counter for stmt in walk([launch]) for counter in stmt.counters)
         self.swept = frozenset(bound_variables([launch]))
         self.uniformity = cache(partial(Uniformity.of, launch))
@@ -110,16 +110,9 @@ class _Orderer:
             for position, stmt in enumerate(block):
                 if self.conflict(pending, effects[position], warps) and not _would_deadlock(block, position):
                     barriers.add(position)
-                is_barrier = (isinstance(stmt, s.Barrier) and stmt.among == "block") or (
-                    isinstance(stmt, NamedBarrier) and stmt.blocks
-                )
-                pending = (
-                    _Effects()
-                    if is_barrier
-                    else effects[position]
-                    if position in barriers
-                    else pending | effects[position]
-                )
+                if position in barriers:
+                    pending = _Effects()
+                pending = _Effects() if _is_barrier(stmt) else pending | effects[position]
             if any(jumps(block)):
                 pending = reduce(operator.or_, effects)
         return [
@@ -132,17 +125,11 @@ class _Orderer:
         """A list that only some of a role's threads run can have no barrier."""
         if isinstance(stmt, Role):
             body = self.role(stmt.body, stmt.warps)
-            # The role may be entered again.
-            is_open = stmt.warps in self.parted and any(
-                role == stmt.warps for x in stmt.body for role, _ in self.effects(x, stmt.warps).accesses
-            )
-            return replace(
-                stmt,
-                body=s.Block([*body, s.Barrier("block", location=stmt.location)])
-                if is_open and not has_exit(body)
-                else body,
-            )
-        if is_collective(stmt) or not (warps in self.parted or has_roles([stmt])):
+            if stmt.warps in self.divided and not has_exit(body):
+                if any(role == stmt.warps for role, _ in self.effects(stmt, stmt.warps).accesses):
+                    body = s.Block([*body, s.Barrier("block", location=stmt.location)])  # It may be entered again.
+            return replace(stmt, body=body)
+        if is_collective(stmt) or not (warps in self.divided or has_roles([stmt])):
             return stmt
         if is_divergent or isinstance(stmt, Roles) or stmt in self.uniformity(warps).divergent:
             return map_blocks(stmt, lambda inner: (self.inside(each, warps, True) for each in inner))
@@ -157,7 +144,7 @@ class _Orderer:
             elif isinstance(stmt, Synchronization):
                 found.waits |= {role} if stmt.waits else set()
                 found.arrivals |= {role} if stmt.arrives else set()
-            elif role in self.parted and stmt in self.uniformity(role).divergent and not isinstance(stmt, Role):
+            elif role in self.divided and stmt in self.uniformity(role).divergent and not isinstance(stmt, Role):
                 if any(isinstance(inner, Synchronization) and inner.arrives for inner in walk([stmt])):
                     found.partial_arrivals.add(role)
         return found
@@ -184,7 +171,7 @@ class _Orderer:
                 return one != other and (
                     (one == warps and warps in first.operations) or (other == warps and warps in second.operations)
                 )
-            is_apart = one != other or (one == warps and warps in self.parted)
+            is_apart = one != other or (one == warps and warps in self.divided)
             return is_apart and (space == "fragment" or not self.manual_barriers)
 
         pairs = product(first.accesses, second.accesses)
@@ -192,6 +179,10 @@ class _Orderer:
             is_implied(one, other, a.buffer.space) and self.dependences.conflict(a, b, self.facts)
             for (one, a), (other, b) in pairs
         )
+
+
+def _is_barrier(stmt: s.Stmt) -> bool:
+    return (isinstance(stmt, s.Barrier) and stmt.among == "block") or (isinstance(stmt, NamedBarrier) and stmt.blocks)
 
 
 def _would_deadlock(block: s.Block, position: int) -> bool:

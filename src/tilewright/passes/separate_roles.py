@@ -55,9 +55,11 @@ def separate_roles(function: s.Function) -> s.Function:
         if not is_concurrent(launch.body) or is_separate(launch):
             return launch
         classes = warp_classes(launch)
-        parted = sorted({warps for _, warps in walk_with_roles(launch.body, ThreadSet.of(launch).warps)} - set(classes))
-        opening, body = with_shared_declarations(with_barriers(launch, function, parted) if parted else launch.body)
-        projection = _Projection(replace(launch, body=body), parted)
+        divided = sorted(
+            {warps for _, warps in walk_with_roles(launch.body, ThreadSet.of(launch).warps)} - set(classes)
+        )
+        opening, body = with_shared_declarations(with_barriers(launch, function, divided) if divided else launch.body)
+        projection = _Projection(replace(launch, body=body), divided)
         arrays, roles = with_shared_declarations(s.Block(map(projection.role, classes)))
         return replace(launch, body=s.Block([*opening, *arrays, Roles(roles, location=launch.location)]))
 
@@ -84,10 +86,10 @@ def warp_classes(launch: s.Launch) -> list[Warps]:
 
 
 class _Projection:
-    def __init__(self, launch: s.Launch, parted: list[Warps]) -> None:
+    def __init__(self, launch: s.Launch, divided: list[Warps]) -> None:
         self.launch, self.uniformity = launch, cache(partial(Uniformity.of, launch))
         self.joins = {
-            warps: NamedBarrier(build.sub(WHOLE_BLOCK, n), len(warps) * s.WARP) for n, warps in enumerate(parted, 1)
+            warps: NamedBarrier(build.sub(WHOLE_BLOCK, n), len(warps) * s.WARP) for n, warps in enumerate(divided, 1)
         }
 
     def role(self, warps: Warps) -> Role:

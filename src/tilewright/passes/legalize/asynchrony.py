@@ -51,7 +51,7 @@ def complete_schedule(launch: s.Launch) -> s.Launch:
 
 
 def with_shared_declarations(body: s.Block) -> tuple[s.Block, s.Block]:
-    """What makes the block's own memory and mbarriers, and the rest."""
+    """Splits a body into the statements that set up the block's tiles and mbarriers, and the rest."""
     opening = [
         x for x in walk(body) if isinstance(x, MBarrierInit) or (isinstance(x, s.Alloc) and not x.buffer.is_private)
     ]

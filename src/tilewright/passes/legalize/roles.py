@@ -20,7 +20,7 @@ import numpy as np
 
 from tilewright.analysis.roles import ThreadSet, Warps, is_collective, walk_with_roles, walk_with_threads
 from tilewright.analysis.uniformity import Uniformity
-from tilewright.analysis.waits import spin_wait
+from tilewright.analysis.waits import spin_waits
 from tilewright.errors import CompileError
 from tilewright.ir import build
 from tilewright.ir import statements as s
@@ -34,10 +34,11 @@ from tilewright.ir.concurrency import (
     SetMaxRegisters,
     Synchronization,
 )
-from tilewright.ir.effects import has_exit
-from tilewright.ir.expressions import Const, Expr, Var
+from tilewright.ir.effects import buffers_written, has_exit
+from tilewright.ir.expressions import Const, Expr, Load, Var
 from tilewright.ir.operators import Op
 from tilewright.ir.traversal import blocks, map_blocks, map_parts, rewrite_statements, substitute, walk
+from tilewright.passes.counter_barriers import with_checked_numbers
 from tilewright.passes.legalize.annotations import Annotations
 
 _OF_A_ROLE = s.Parallel | s.TileOp | s.Wait | BulkLoad | MBarrierWait | NamedBarrier | SetMaxRegisters
@@ -54,10 +55,9 @@ def recover_roles(launch: s.Launch, annotations: Annotations) -> s.Launch:
     if launch.thread not in annotations.specialized and not _needs_roles(replace(launch, body=body), annotations):
         return replace(launch, body=rewrite_statements(launch.body, _in_step))
     launch = replace(launch, body=rewrite_statements(_with_else_after_return(body, everyone), _as_bare_barrier))
-    body = s.Block(_Recovery(launch).block(launch.body, everyone, everyone, ()))
-    launch = replace(launch, body=body)
+    launch = replace(launch, body=s.Block(_Recovery(launch).block(launch.body, everyone, everyone, ())))
     _refuse_what_roles_cannot_do(launch)
-    return launch
+    return replace(launch, body=with_checked_numbers(launch.body))
 
 
 def _may_need_roles(stmt: s.Stmt, thread: Var) -> bool:
@@ -66,7 +66,11 @@ def _may_need_roles(stmt: s.Stmt, thread: Var) -> bool:
 
 
 def _needs_roles(launch: s.Launch, annotations: Annotations) -> bool:
-    everyone, waits, uniformity = ThreadSet.of(launch), _spin_waits(launch.body), Uniformity.of(launch)
+    everyone, waits, uniformity = ThreadSet.of(launch), spin_waits(launch.body), Uniformity.of(launch)
+    listed = list(walk_with_threads(launch.body, everyone))
+    polled = {buffer for wait in waits.values() for buffer in wait.buffers}
+    signallers = (threads for stmt, threads in listed if any(r.buffer.memory in polled for r in stmt.writes))
+    signalling_warps = {warp for threads in signallers for warp in threads.warps}
 
     def needs(stmt: s.Stmt, threads: ThreadSet) -> bool:
         is_for_some_warps = len(threads) == s.WARP * len(threads.warps) < len(everyone)
@@ -79,14 +83,11 @@ def _needs_roles(launch: s.Launch, annotations: Annotations) -> bool:
                 return any(map(uniformity.varies, walk([stmt])))  # Only a role can deal it out among its threads.
             case s.Async():
                 return stmt.queue != "copies"
-        return isinstance(stmt, MBarrierOp) or (stmt in waits and threads.warps != everyone.warps)
+            case s.For() | s.While() if stmt in waits:  # In step, it would hold up the other warps' signals.
+                return not signalling_warps <= set(threads.warps)
+        return isinstance(stmt, MBarrierOp)
 
-    return any(needs(*pair) for pair in walk_with_threads(launch.body, everyone))
-
-
-def _spin_waits(body: s.Block) -> set[s.Stmt]:
-    statements = list(walk(body))
-    return {loop for loop in statements if isinstance(loop, s.While) and spin_wait(loop, statements)}
+    return any(needs(*pair) for pair in listed)
 
 
 def _in_step(stmt: s.Stmt) -> list[s.Stmt]:
@@ -101,15 +102,29 @@ def _as_bare_barrier(stmt: s.Stmt) -> list[s.Stmt]:
 
 
 def _with_warp_numbers(body: s.Block, everyone: ThreadSet) -> s.Block:
-    """See through the names of what depends on the thread alone, even one that a shuffle has made uniform."""
-    known: dict[Expr, Expr] = {}
-    for stmt in walk(body):
-        if isinstance(stmt, s.Let | s.Shuffle) and not stmt.var.dtype.is_float:
-            value = build.substitute(stmt.value, known)
-            is_moved = isinstance(stmt, s.Shuffle) and (stmt.width > s.WARP or not everyone.is_same_in_each_warp(value))
-            if value.variables == {everyone.thread} and not value.loads and not is_moved:
-                known[stmt.var] = value
-    return substitute(body, known) if known else body
+    """Replace each name and variable that depends on the thread alone by its value, even after a uniform shuffle."""
+
+    def is_of_thread(value: Expr) -> bool:
+        return value.variables == {everyone.thread} and not value.loads and not value.dtype.is_float
+
+    def visit(block: s.Block, known: dict[Expr, Expr]) -> Iterator[s.Stmt]:
+        for stmt in block:
+            written = buffers_written([stmt])
+            kept = {name: known[name] for name in known if not (isinstance(name, Load) and name.buffer in written)}
+            stmt = map_parts(stmt, partial(build.substitute, values=kept if isinstance(stmt, s.While) else known))
+            yield map_blocks(stmt, partial(visit, known=kept))
+            known = kept
+            match stmt:
+                case s.Let() if is_of_thread(stmt.value):
+                    known[stmt.var] = stmt.value
+                case s.Shuffle() if is_of_thread(stmt.value) and stmt.width <= s.WARP:
+                    if everyone.is_same_in_each_warp(stmt.value):
+                        known[stmt.var] = stmt.value
+                case s.Store() if is_of_thread(stmt.value) and stmt.buffer.is_private and stmt.buffer.static_size == 1:
+                    if all(index is build.ZERO for index in stmt.indices):
+                        known[Load(stmt.buffer, stmt.indices)] = stmt.value
+
+    return s.Block(visit(body, {}))
 
 
 def _with_leaders(body: s.Block, everyone: ThreadSet, annotations: Annotations) -> s.Block:
@@ -136,7 +151,7 @@ def _with_else_after_return(body: s.Block, everyone: ThreadSet) -> s.Block:
 class _Recovery:
     def __init__(self, launch: s.Launch) -> None:
         self.launch, self.uniformity = launch, cache(partial(Uniformity.of, launch))
-        self.waits = _spin_waits(launch.body)
+        self.waits = spin_waits(launch.body)
 
     def block(
         self, block: Iterable[s.Stmt], role: ThreadSet, reached: ThreadSet, around: tuple[s.Stmt, ...]

@@ -13,6 +13,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from llvmlite import ir
@@ -21,6 +22,7 @@ from tilewright.analysis.roles import has_roles
 from tilewright.analysis.waits import waits_between_blocks
 from tilewright.ir import build
 from tilewright.ir import statements as s
+from tilewright.ir.concurrency import Yield
 from tilewright.ir.dtypes import BOOL, INDEX, INT8, INT32, INT64, DType
 from tilewright.ir.expressions import Buffer, Expr, Load
 from tilewright.ir.traversal import map_blocks
@@ -42,30 +44,42 @@ class Pause(s.Stmt):
 
 
 def insert_pauses(launch: s.Launch) -> s.Launch:
-    waits = waits_between_blocks(launch) if launch.has_waits else {}
+    if not (waits := waits_between_blocks(launch) if launch.has_waits else {}):
+        return launch
+    # While one role waits, another may be getting on. That one sets a flag, which the next pause clears.
+    flag = (
+        s.Region(Buffer("has_moved", (build.ONE,), BOOL, "shared"), (build.ZERO,)) if has_roles(launch.body) else None
+    )
+    moved = [flag.store((), build.TRUE, None)] if flag else []
 
-    def visit(block: s.Block) -> Iterator[s.Stmt]:
+    def visit(block: s.Block, only_waits: bool) -> Iterator[s.Stmt]:
         for stmt in block:
-            new = map_blocks(stmt, visit)
+            settles = stmt in waits and waits[stmt].settles is not None
+            new = map_blocks(stmt, partial(visit, only_waits=only_waits or settles))
             if stmt in waits and isinstance(new, s.For | s.While):
                 count = Load(Buffer("iterations", (), INDEX, "var"), ())
                 yield from (s.Alloc(count.buffer), s.Store(count.buffer, (), build.ZERO))
                 step = s.Store(count.buffer, (), build.add(count, 1))
-                # While one role waits, another may be getting on.
-                settles = None if has_roles(launch.body) else waits[stmt].settles
-                new = replace(new, body=s.Block([step, _pausing(stmt, count, settles), *new.body]))
+                new = replace(new, body=s.Block([step, _pausing(stmt, count, settles, flag), *new.body]))
             yield new
+            if stmt in waits or (isinstance(stmt, Yield) and not stmt.is_blocked and not only_waits):
+                yield from moved
 
-    return replace(launch, body=s.Block(visit(launch.body))) if waits else launch
+    opening = [s.Alloc(flag.buffer), *moved] if flag else []
+    return replace(launch, body=s.Block([*opening, *visit(launch.body, False)]))
 
 
-def _pausing(loop: s.Stmt, count: Expr, settles: int | None) -> s.Stmt:
+def _pausing(loop: s.Stmt, count: Expr, settles: bool, has_moved: s.Region | None) -> s.Stmt:
     def pause(state: State) -> s.Block:
         return s.Block([Pause(state, location=loop.location)])
 
-    if settles is None:
+    if not settles:
         return s.If(build.equal(build.floormod(count, _PROBES), 0), pause(State.SEARCHING))
-    either = s.If(build.equal(count, _SPINS), pause(State.ARRIVED), pause(State.STALLED))
+    again = pause(State.STALLED)
+    if has_moved:
+        searching = s.Block([has_moved.store((), build.FALSE, None), *pause(State.SEARCHING)])
+        again = s.Block([s.If(has_moved.load(), searching, again)])
+    either = s.If(build.equal(count, _SPINS), pause(State.ARRIVED), again)
     return s.If(build.equal(build.floormod(count, _SPINS), 0), s.Block([either]))
 
 

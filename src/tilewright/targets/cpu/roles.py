@@ -21,7 +21,7 @@ from tilewright.ir import build
 from tilewright.ir import statements as s
 from tilewright.ir.concurrency import NamedBarrier, Role, Roles, Yield
 from tilewright.ir.dtypes import BOOL, INDEX, INT32, UINT64
-from tilewright.ir.expressions import Buffer, Const, Expr, Var
+from tilewright.ir.expressions import Buffer, Expr, Var
 from tilewright.ir.operators import Op
 from tilewright.ir.traversal import rewrite_launches, rewrite_statements, walk
 from tilewright.passes.counter_barriers import CounterBarriers, has_parity, yielding_in_spins
@@ -81,9 +81,8 @@ class _Counters(CounterBarriers):
         return [self.read(counter, before), s.If(has_parity(before, count, parity), waiting)]
 
     def meet(self, barrier: NamedBarrier, counter: s.Region) -> list[s.Stmt]:
-        """At the compiler's own barriers, any of a role's threads arrives for all of its warps."""
         before, arrival = Var("arrivals", UINT64), self.arrive(counter)
-        if isinstance(barrier.number, Const) and barrier.number.value < 0:
+        if barrier.is_implied:
             arrival[0] = counter.store((), build.apply(Op.ADD, before, build.const(self.warps * s.WARP, UINT64)), None)
         waiting = [self.until_next_phase(counter, before, build.index(barrier.count))] if barrier.blocks else []
         return [self.read(counter, before), *arrival, *waiting]
