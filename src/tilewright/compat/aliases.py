@@ -14,7 +14,7 @@ from typing import Any
 from tilewright import language
 from tilewright.compat import api
 from tilewright.compat.api.layouts import layout_helper
-from tilewright.compat.names import LANGUAGES, REEXPORTED, TOP_LEVEL, has_twin, leads_to_members, members_of
+from tilewright.compat.names import LANGUAGES, REEXPORTED, TOP_LEVEL, leads_to_members, members_of, mirrors_language
 from tilewright.compat.refusals import Refusal
 from tilewright.errors import Error
 from tilewright.frontend.files import keep_importer
@@ -47,7 +47,7 @@ class _Alias(Refusal):
             raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
         if leads_to_members(path):
             return importlib.import_module(path)
-        if has_twin(self.__name__, name) and hasattr(language, name):
+        if mirrors_language(self.__name__, name) and hasattr(language, name):
             return getattr(language, name)
         if place := REEXPORTED.get(name):
             return resolve_name(place)

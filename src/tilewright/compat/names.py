@@ -241,8 +241,8 @@ def leads_to_members(path: str) -> bool:
     return any(f"{module}.".startswith(f"{_canonical(path)}.") for module in (*MEMBERS, *LANGUAGES))
 
 
-def has_twin(module: str, name: str) -> bool:
-    """Whether this means what the language's name does, if it has one."""
+def mirrors_language(module: str, name: str) -> bool:
+    """Whether a module's name means the same as the language's, if the language has it."""
     if _canonical(module) in _TIR:
         return name != "dp4a"  # TVM's takes vectors, and the language's takes buffers.
     return module.startswith((*LANGUAGES, "tilelang.dtypes"))

@@ -132,11 +132,10 @@ class dtype(str):
     def is_float4(self) -> bool:
         return self.startswith("float4")
 
-    def is_float4_e2m1fn(self) -> bool:
-        return self.startswith("float4_e2m1fn")
+    is_float4_e2m1fn = is_float4
 
     def is_float4_e2m1_unpacked(self) -> bool:
-        return self.startswith("float4_e2m1_unpacked")
+        return False  # That name is an alias of float4_e2m1fn.
 
     def as_torch(self) -> Any:
         import torch

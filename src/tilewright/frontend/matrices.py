@@ -61,7 +61,5 @@ class Matrix:
 
 def element_at(operand: Operand, number: Value) -> Element:
     """An element of a buffer or slice, counting in row-major order."""
-    box, flat = squeezed(region("", operand)), as_index(number, "an index")
-    quotients = (build.floordiv(flat, stride) for stride in build.row_major_strides(box.shape))
-    position = [build.floormod(at, box.shape[axis]) if axis else at for axis, at in enumerate(quotients)]
-    return Element(operand.whole, box.indices(position))
+    box = squeezed(region("", operand))
+    return Element(operand.whole, box.indices(build.unraveled(as_index(number, "an index"), box.shape)))

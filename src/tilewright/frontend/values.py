@@ -360,9 +360,8 @@ def _operand_type(op: Op, a: object, b: object) -> DType:
         own = as_value(other).expr.dtype
         if own.is_integer:
             assert isinstance(literal, Integral)
-            lowest = (
-                own.limits[0] if op in (Op.SHL, Op.SHR) else -(1 << own.bits - (own.kind == "int"))
-            )  # As in `x & ~15`.
+            # A mask for an unsigned operand may be negative, as in `x & ~15`.
+            lowest = own.limits[0] if op in (Op.SHL, Op.SHR) else -(1 << own.bits - (own.kind == "int"))
             if not lowest <= int(literal) <= own.limits[1]:
                 raise CompileError(
                     f"the literal {literal} does not fit the other operand's {own}", "Cast that operand."

@@ -93,10 +93,8 @@ def _check_viewable(src: object) -> None:
 def _check_shape(src: WholeBuffer, extents: tuple[Expr, ...]) -> None:
     if src.storage.is_tile and static_shape(extents) is None:
         raise CompileError(f"a view of a tile needs a shape that is known while compiling, not {format_shape(extents)}")
-    for sizes in (
-        extents,
-        src.storage.shape,
-    ):  # No statement declares a view, so no pass follows its shape's variables.
+    # No statement declares a view, so no pass follows its shape's variables.
+    for sizes in (extents, src.storage.shape):
         if any(var.serial >= 0 and var not in tracer().scalars for extent in sizes for var in extent.variables):
             raise CompileError(
                 f"a view needs shapes made of sizes and scalar parameters, and {format_shape(sizes)} is not one",

@@ -169,6 +169,12 @@ def row_major_strides(shape: Sequence[Expr]) -> tuple[Expr, ...]:
     return tuple(product(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
+def unraveled(number: Expr, shape: Sequence[Expr]) -> tuple[Expr, ...]:
+    """The indices of a shape's `number`-th element, row-major. Only the first can be out of range."""
+    quotients = (floordiv(number, stride) for stride in row_major_strides(shape))
+    return tuple(floormod(at, shape[axis]) if axis else at for axis, at in enumerate(quotients))
+
+
 def tensor_strides(tensor: Buffer) -> tuple[Expr, ...]:
     return tensor.strides or row_major_strides(tensor.shape)
 

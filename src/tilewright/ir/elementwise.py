@@ -25,6 +25,11 @@ def serialized(block: Iterable[Stmt]) -> Block:
     return rewrite_statements(block, lambda x: nest(x.counters, x.body, x.location) if isinstance(x, Parallel) else [x])
 
 
+def once(body: Iterable[Stmt], location: Location | None) -> Parallel:
+    """A parallel loop of one iteration: one of the block's threads runs the body for all."""
+    return Parallel((Var("once"),), (build.ONE,), Block(body), location=location)
+
+
 def loop_over(
     shape: tuple[Expr, ...], body: Callable[[tuple[Var, ...]], Iterable[Stmt]], origin: Stmt, *, serial: bool = False
 ) -> Stmt:

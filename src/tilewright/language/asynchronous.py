@@ -14,9 +14,9 @@ from tilewright.frontend.values import as_condition, as_static_int, describe, se
 from tilewright.ir import build
 from tilewright.ir.concurrency import BulkLoad
 from tilewright.ir.statements import Async, Block, Queue, Stmt, Wait
-from tilewright.language.mbarriers import as_mbarrier, mbarrier_arrive
+from tilewright.language.mbarriers import arrive_once, as_mbarrier
 from tilewright.language.memory import alloc_shared
-from tilewright.language.roles import once_in
+from tilewright.language.refusals import refuse_clusters
 from tilewright.language.scalars import reinterpret
 from tilewright.language.tiles import GemmWarpPolicy, copy, gemm
 
@@ -37,11 +37,6 @@ def _wait(queue: Queue, pending: object) -> None:
 
 def _spaces(operation: str, *operands: object) -> tuple[str, ...]:
     return tuple(region(operation, operand, takes_steps=True).buffer.space for operand in operands)
-
-
-def refuse_clusters(operation: str, **options: object) -> None:
-    for name in (name for name, value in options.items() if value):
-        raise CompileError(f"{operation}'s `{name}` is not supported: it needs a cluster of blocks")
 
 
 # Copies by the threads
@@ -67,10 +62,8 @@ def ptx_cp_async(dst_access_ptr: object, src_access_ptr: object, num_elems: obje
     """The thread starts to copy so many elements from a tensor to a shared tile, or zeros if `predicate` fails."""
     target, source = (as_pointer("T.ptx_cp_async", side) for side in (dst_access_ptr, src_access_ptr))
     count, kind = as_static_int(num_elems, "`num_elems`"), target.whole.dtype
-    if (source.whole.storage.space, target.whole.storage.space) != (
-        "global",
-        "shared",
-    ) or source.whole.dtype.bits != kind.bits:
+    spaces = _spaces("T.ptx_cp_async", source.whole, target.whole)
+    if spaces != ("global", "shared") or source.whole.dtype.bits != kind.bits:
         given = f"from {source.whole!r} to {target.whole!r}"
         raise CompileError(f"T.ptx_cp_async copies from a tensor to a shared tile of its type, not {given}")
     if count * kind.bits not in (32, 64, 128):
@@ -231,8 +224,7 @@ tcgen05_mma = tcgen05_gemm
 def tcgen05_mma_arrive(mbar: object, arrive_2cta: bool = False) -> None:
     """One arrival for each warp that gets here, after its earlier GEMMs."""
     refuse_clusters("T.tcgen05_mma_arrive", arrive_2cta=arrive_2cta)
-    with once_in("warp"):
-        mbarrier_arrive(mbar)
+    arrive_once("warp", mbar)
 
 
 def tcgen05_before_thread_sync() -> None:

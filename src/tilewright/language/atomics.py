@@ -58,7 +58,7 @@ def _plainly(op: Op | Literal["load", "store"], element: Element, value: object)
     return before
 
 
-def _update(op: Op, dst: Operand, value: object, memory_order: object, return_prev: bool) -> Any:
+def atomic_update(op: Op, dst: Operand, value: object, memory_order: object, return_prev: bool) -> Any:
     name, from_array = f"T.atomic_{op}", isinstance(value, WholeBuffer | Slice)
     order = _order(name, memory_order, "relaxed")
     if return_prev or not (from_array or isinstance(dst, WholeBuffer | Slice)):
@@ -93,26 +93,26 @@ def atomic_add(
     operands are the same for all threads, and by each thread otherwise. Where control depends on the thread, each one
     that gets there makes it, unless `value` is a fragment or a shared tile.
     """
-    return _update(Op.ADD, dst, value, memory_order, return_prev)
+    return atomic_update(Op.ADD, dst, value, memory_order, return_prev)
 
 
 def atomic_max(
     dst: Operand, value: object, memory_order: str | None = None, return_prev: bool = False, annotations: object = None
 ) -> Any:
     """As `atomic_add`, with the maximum."""
-    return _update(Op.MAX, dst, value, memory_order, return_prev)
+    return atomic_update(Op.MAX, dst, value, memory_order, return_prev)
 
 
 def atomic_min(
     dst: Operand, value: object, memory_order: str | None = None, return_prev: bool = False, annotations: object = None
 ) -> Any:
     """As `atomic_add`, with the minimum."""
-    return _update(Op.MIN, dst, value, memory_order, return_prev)
+    return atomic_update(Op.MIN, dst, value, memory_order, return_prev)
 
 
 def atomic_or(dst: Operand, value: object, memory_order: str | None = None, return_prev: bool = False) -> Any:
     """As `atomic_add`, with the bitwise or of integers."""
-    return _update(Op.OR, dst, value, memory_order, return_prev)
+    return atomic_update(Op.OR, dst, value, memory_order, return_prev)
 
 
 def atomic_load(src: Element, memory_order: str = "seq_cst") -> Any:

@@ -15,11 +15,10 @@ class KernelLaunchFrame:
     def Current(cls) -> KernelLaunchFrame | None:
         return cls() if is_tracing() and tracer().grid else None
 
-    get_block_binding, get_block_bindings = (
-        staticmethod(loops.get_block_binding),
-        staticmethod(loops.get_block_bindings),
-    )
-    get_block_extent, get_block_extents = staticmethod(loops.get_block_extent), staticmethod(loops.get_block_extents)
+    get_block_binding = staticmethod(loops.get_block_binding)
+    get_block_bindings = staticmethod(loops.get_block_bindings)
+    get_block_extent = staticmethod(loops.get_block_extent)
+    get_block_extents = staticmethod(loops.get_block_extents)
     get_thread_binding = staticmethod(threads.get_thread_binding)
     get_thread_bindings = staticmethod(threads.get_thread_bindings)
     get_thread_extent = staticmethod(threads.get_thread_extent)

@@ -18,6 +18,7 @@ from tilewright.ir import build
 from tilewright.ir import statements as s
 from tilewright.ir.schedule import MAX_STAGES
 from tilewright.language.layouts import Fragment
+from tilewright.language.refusals import refuse_clusters
 
 
 @only_in_kernels
@@ -34,8 +35,7 @@ def Kernel(
     With no extents there is one block. `prelude` and `name` are ignored.
     """
     sizes = cluster_dims if isinstance(cluster_dims, Sequence) else (1 if cluster_dims is None else cluster_dims,)
-    if any(as_static_int(size, "`cluster_dims`") != 1 for size in sizes):
-        raise CompileError("T.Kernel's `cluster_dims` is not supported: it needs clusters of blocks")
+    refuse_clusters("T.Kernel", cluster_dims=any(as_static_int(size, "`cluster_dims`") != 1 for size in sizes))
     counts = threads if isinstance(threads, Sequence) else (128 if threads is None else threads,)
     shape = tuple(as_static_int(count, "`threads`") for count in counts)
     if math.prod(shape) > MAX_THREADS:

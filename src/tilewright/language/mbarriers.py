@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Literal
 
 from tilewright.errors import CompileError
 from tilewright.frontend.buffers import Slice, WholeBuffer
+from tilewright.frontend.loops import only_if
 from tilewright.frontend.operands import point
 from tilewright.frontend.tracer import tracer
 from tilewright.frontend.values import Value, as_index, as_static_int, as_value, describe
@@ -14,6 +16,7 @@ from tilewright.ir.concurrency import MBarrierArrive, MBarrierExpect, MBarrierIn
 from tilewright.ir.dtypes import BOOL, INDEX, UINT64
 from tilewright.ir.expressions import Buffer, Expr, static_value
 from tilewright.ir.statements import Alloc, Region
+from tilewright.language.refusals import refuse_clusters
 
 _MOST_ARRIVALS = (1 << 20) - 1
 
@@ -57,14 +60,21 @@ def as_mbarrier(operation: str, operand: object) -> Region:
 
 def mbarrier_arrive(mbarrier: object, cta_id: object = None) -> None:
     """Arrive, without waiting. What the thread has done is visible to any thread that sees this phase end."""
-    if cta_id is not None:
-        raise CompileError("T.mbarrier_arrive's `cta_id` is not supported: it needs a cluster of blocks")
+    refuse_clusters("T.mbarrier_arrive", cta_id=cta_id is not None)
     tracer().emit(MBarrierArrive(as_mbarrier("T.barrier_arrive", mbarrier)))
 
 
 def barrier_arrive(mbarrier: object) -> None:
     """Arrive, without waiting. What the thread has done is visible to any thread that sees this phase end."""
     mbarrier_arrive(mbarrier)
+
+
+def arrive_once(scope: Literal["warp", "role"], mbarrier: object) -> None:
+    """Of the threads that get here, only the first arrives, or the first of each warp."""
+    is_first = tracer().let(build.TRUE, "is_first")
+    tracer().annotations.leaders[is_first] = scope
+    with only_if(is_first):
+        mbarrier_arrive(mbarrier)
 
 
 def barrier_wait(mbarrier: object, parity: object) -> None:

@@ -13,6 +13,11 @@ def is_special(name: str) -> bool:
     return name.startswith(("__", "_ipython_", "_repr_", "_pytest")) or name == "pytestmark"
 
 
+def refuse_clusters(operation: str, **options: object) -> None:
+    for name in (name for name, value in options.items() if value):
+        raise CompileError(f"{operation}'s `{name}` is not supported: it needs a cluster of blocks")
+
+
 class Refusal(ModuleType):
     """Stands for a module, class, function or constant alike. Each attribute of it is another."""
 

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
-from typing import Literal
+from contextlib import AbstractContextManager
 
 from tilewright.analysis.roles import is_among
 from tilewright.errors import CompileError
@@ -38,15 +36,6 @@ def shuffle_elect(thread_extent: int) -> Value:
     """True in one thread of each `thread_extent`, counted in whole warps; for 0, in one thread of the block."""
     thread, extent = current_grid().thread, as_static_int(thread_extent, "`thread_extent`")
     return Value(build.equal(build.floormod(thread, -(-extent // WARP) * WARP) if extent > 0 else thread, 0))
-
-
-@contextmanager
-def once_in(scope: Literal["warp", "role"]) -> Iterator[None]:
-    """Of the threads that get here, only the first runs what is recorded inside, or the first of each warp."""
-    is_first = tracer().let(build.TRUE, "is_first")
-    tracer().annotations.leaders[is_first] = scope
-    with only_if(is_first):
-        yield
 
 
 def sync_threads(barrier_id: object = None, arrive_count: object = None) -> None:

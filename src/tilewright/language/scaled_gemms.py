@@ -23,10 +23,9 @@ from tilewright.ir import build
 from tilewright.ir.dtypes import FLOAT8_E4M3FN, FLOAT8_E8M0FNU, FLOAT32, UINT8, UINT32, DType
 from tilewright.ir.expressions import Expr, static_shape, static_value
 from tilewright.ir.statements import WARP, Assert
-from tilewright.language.asynchronous import refuse_clusters
-from tilewright.language.mbarriers import mbarrier_arrive
+from tilewright.language.mbarriers import arrive_once
 from tilewright.language.memory import alloc_fragment, alloc_shared
-from tilewright.language.roles import once_in
+from tilewright.language.refusals import refuse_clusters
 from tilewright.language.tiles import GemmWarpPolicy, clear, copy, gemm
 
 _SCALES_PER_WORD = 4
@@ -219,8 +218,7 @@ def tcgen05_gemm_blockscaled(
     )
     _add_scaled_product(name, a, b, Matrix.of(name, C), scales, _frozen(k_start), clear_accum)
     if mbar is not None:
-        with once_in("role"):
-            mbarrier_arrive(mbar)
+        arrive_once("role", mbar)
 
 
 tcgen05_mma_blockscaled = tcgen05_gemm_blockscaled

@@ -33,9 +33,8 @@ from tilewright.ir.elementwise import in_safe_order
 from tilewright.ir.expressions import Expr, Var, static_shape, static_value
 from tilewright.ir.printer import format_shape
 from tilewright.ir.statements import Copy, Fill, Gemm, Region
-from tilewright.language.mbarriers import mbarrier_arrive
+from tilewright.language.mbarriers import arrive_once
 from tilewright.language.memory import alloc_fragment, alloc_local, alloc_shared
-from tilewright.language.roles import once_in
 
 _MAX_STAGED = 4096  # Elements.
 
@@ -211,8 +210,7 @@ def gemm(
     allows_tf32 = "tfloat32" in (A.whole.dtype, B.whole.dtype)
     tracer().emit(Gemm(a, b, c, dtype, static_value(a.shape[1]) or 0, clear, allows_tf32=allows_tf32))
     if mbar is not None:
-        with once_in("role"):
-            mbarrier_arrive(mbar)
+        arrive_once("role", mbar)
 
 
 def _unpacked_type(kind: Dtype) -> str:

@@ -24,6 +24,7 @@ from tilewright.analysis.uniformity import Uniformity, depends_on, uses_threads
 from tilewright.analysis.waits import waits_between_blocks
 from tilewright.ir import build
 from tilewright.ir import statements as s
+from tilewright.ir.elementwise import once
 from tilewright.ir.expressions import Apply, Buffer, Expr, Load, Var
 from tilewright.ir.operators import Op
 from tilewright.ir.report import Report
@@ -100,7 +101,7 @@ class _Exposure:
                 return seen
             self._tiles.append(tile := Buffer("polled", (build.ONE,), expr.dtype, "shared"))
             share = s.Store(tile, (build.ZERO,), seen, location=at)
-            loading.append(s.Parallel((Var("once"),), (build.ONE,), s.Block([load, share]), location=at))
+            loading.append(once([load, share], at))
             return Load(tile, (build.ZERO,))
 
         return loading, map_parts(stmt, build.rewriter(rule)) if polled else stmt

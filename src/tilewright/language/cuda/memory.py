@@ -9,12 +9,12 @@ from typing import Any
 from tilewright.frontend.buffers import Element
 from tilewright.frontend.names import snapshot
 from tilewright.ir.operators import Op
-from tilewright.language.atomics import _update, atomic_load
+from tilewright.language.atomics import atomic_load, atomic_update
 from tilewright.language.cuda.declarations import Builtin
 
 
 def _atomic(op: Op) -> Callable[[Element, object], Any]:
-    return lambda place, value: _update(op, place, value, None, return_prev=True)
+    return lambda place, value: atomic_update(op, place, value, None, return_prev=True)
 
 
 _ATOMICS = {

@@ -22,6 +22,7 @@ from tilewright.ir import build
 from tilewright.ir import statements as s
 from tilewright.ir.dtypes import INDEX
 from tilewright.ir.effects import buffers_read, buffers_written, jumps
+from tilewright.ir.elementwise import once
 from tilewright.ir.expressions import Buffer, Expr, Var
 from tilewright.ir.operators import Op
 from tilewright.ir.traversal import allocated, bound_variables, rewrite_statements, used_variables, walk
@@ -72,9 +73,8 @@ def _counting(arrivals: Buffer, blocks: Expr, at: Location | None) -> list[s.Stm
     is_open = build.at_most(build.mul(build.add(build.floordiv(before, blocks), 1), blocks), now)
     poll = s.Atomic("load", *cell, build.ZERO, now, "acquire", location=at), s.If(is_open, s.Block([s.Break()]))
     arrive = s.Atomic(Op.ADD, *cell, build.ONE, before, "release", location=at)
-    body = s.Block([arrive, s.While(build.TRUE, s.Block(poll), location=at)])
-    once = s.Parallel((Var("once"),), (build.ONE,), body, location=at)
-    return [s.Barrier("block", location=at), once, s.Barrier("block", location=at)]
+    meeting = once([arrive, s.While(build.TRUE, s.Block(poll), location=at)], at)
+    return [s.Barrier("block", location=at), meeting, s.Barrier("block", location=at)]
 
 
 class _CannotSplit(Exception):

@@ -14,8 +14,8 @@ from tilewright.analysis.uniformity import Uniformity
 from tilewright.ir import build
 from tilewright.ir.concurrency import Role
 from tilewright.ir.effects import buffers_read, buffers_written
-from tilewright.ir.elementwise import serialized
-from tilewright.ir.expressions import Apply, Buffer, Cast, Expr, Load, Var
+from tilewright.ir.elementwise import once, serialized
+from tilewright.ir.expressions import Apply, Buffer, Cast, Expr, Load
 from tilewright.ir.operators import Op
 from tilewright.ir.statements import Atomic, Block, Launch, Let, Parallel, Stmt, Store
 from tilewright.ir.traversal import map_blocks, map_parts, rewrite_statements, use_counts, walk
@@ -52,7 +52,7 @@ def resolve_reducers(launch: Launch, reducers: Mapping[Buffer, Op]) -> Launch:
     def resolve(block: Block, by_thread: bool, uniformity: Uniformity) -> Iterator[Stmt]:
         for stmt in block:
             if isinstance(stmt, Parallel) and must_run_in_order(stmt, reducers):
-                yield Parallel((Var("once"),), (build.ONE,), serialized([stmt]), location=stmt.location)
+                yield once(serialized([stmt]), stmt.location)
             elif isinstance(stmt, Parallel) or (isinstance(stmt, Store) and (by_thread or uniformity.varies(stmt))):
                 yield from _with_atomics([stmt], reducers)
             elif isinstance(stmt, Role):

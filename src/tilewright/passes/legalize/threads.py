@@ -202,11 +202,7 @@ class _Resolver:
 
 def _positions(loop: s.Parallel, number: Expr) -> dict[Expr, Expr]:
     """The indices of a loop's `number`-th iteration, row-major."""
-    positions: dict[Expr, Expr] = {}
-    for var, extent, stride in zip(loop.vars, loop.extents, build.row_major_strides(loop.extents), strict=True):
-        position = build.floordiv(number, stride)
-        positions[var] = build.floormod(position, extent) if positions else position
-    return positions
+    return dict(zip(loop.vars, build.unraveled(number, loop.extents), strict=True))
 
 
 # Finds the fragments that nothing spreads over the threads, and in one element of which each stores its own value.
