@@ -175,7 +175,7 @@ def test_a_hopeless_wait_of_one_thread_is_a_deadlock(run, impatient, signaller):
         run(kernel, np.zeros(2, np.int32))
 
 
-@pytest.mark.parametrize(("target", "steps"), [("interpret", 50), ("cpu", 1 << 21)], indirect=["target"])
+@pytest.mark.parametrize(("target", "steps"), [("interpret", 50), slow("cpu", 1 << 21)], indirect=["target"])
 def test_a_wait_beside_roles_that_get_on_is_no_deadlock(run, impatient, steps):
     @T.prim_func
     def kernel(Flags: T.Tensor(2, "int32"), Out: T.Tensor(2, "int32")):
