@@ -372,6 +372,8 @@ def into_a_fragment(t, k):
     own = T.alloc_fragment((4, 4), "float32")
     T.copy(t.X[k, :, :], own)
     T.gemm(own, own, t.acc)
+    T.copy(t.X[k, 0, :], t.a[0, :])
+    T.gemm(t.a, t.a, t.acc)
 
 
 def viewed(t, k):
@@ -472,7 +474,7 @@ def test_only_the_inner_of_two_pipelines_runs_ahead():
 
 
 def test_a_loop_with_nothing_to_fetch_says_so():
-    assert "fills no tile" in check(looped(lambda t, k: use(t), before=ones), *calls(3)).said("not pipelined")
+    assert "fills no shared tile" in check(looped(lambda t, k: use(t), before=ones), *calls(3)).said("not pipelined")
 
 
 def test_a_kernel_with_its_own_barriers_is_left_alone():

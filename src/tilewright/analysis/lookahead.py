@@ -111,8 +111,9 @@ class Planner:
         """The copies that cannot run ahead get a warning."""
         outline = Outline(loop.body)
         fills = {step.stmt: tiles for step in outline.steps if (tiles := _tiles_filled(step.stmt))}
-        if not (fetching := list(filter(_fetches, fills))):
-            self.report.note(loop, "not pipelined", "it fills no tile from a tensor")
+        fetching = list(filter(_fetches, fills))
+        if not any(tile.space == "shared" for stmt in fetching for tile in fills[stmt]):
+            self.report.note(loop, "not pipelined", "it fills no shared tile from a tensor")
             return {}
         whole, effects = self._loop_obstacle(loop), _Effects(loop, self.per_thread, self.dependences)
         stuck: dict[s.Stmt, Obstacle] = {}

@@ -59,6 +59,7 @@ class SerialLoop(Loop):
     stop: object
     step: object = 1
     num_stages: int | None = None
+    unroll_factor: int | None = None
 
     def trace(self) -> Iterator[Value]:
         active, bounds = tracer(), (self.start, self.stop, self.step)
@@ -74,7 +75,7 @@ class SerialLoop(Loop):
         location, scope = active.here(), active.open("loop", counter=var)
         active.annotations.facts.extents[var] = extent
         yield Value.index(build.add(start, build.mul(var, step)), _index_type(*bounds))
-        active.emit(For(var, extent, active.close(scope), self.num_stages, location=location))
+        active.emit(For(var, extent, active.close(scope), self.num_stages, self.unroll_factor, location=location))
 
 
 @dataclass

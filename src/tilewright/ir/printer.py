@@ -166,8 +166,9 @@ class _Printer:
                 return f"if {self.expr(stmt.condition)}:"
             case s.For():
                 stages = f", num_stages={stmt.num_stages}" if stmt.num_stages else ""
+                factor = f", unroll_factor={stmt.unroll_factor}" if stmt.unroll_factor else ""
                 kind = "pipeline" if isinstance(stmt, s.Pipeline) else "range"
-                return f"for {self.name(stmt.var)} in {kind}({self.expr(stmt.extent)}{stages}):"
+                return f"for {self.name(stmt.var)} in {kind}({self.expr(stmt.extent)}{stages}{factor}):"
             case s.While():
                 return f"while {self.expr(stmt.condition)}:"
             case s.Assert():

@@ -42,6 +42,10 @@ class Report:
     def warn(self, stmt: Stmt, kind: str, text: str, remedy: str) -> None:
         self.remarks[Remark(*_place(stmt), kind, text, remedy)] = None
 
+    def retract(self, stmt: Stmt, kind: str) -> None:
+        """For a pass that does what an earlier one said it could not."""
+        self.remarks = {r: None for r in self.remarks if (r.file, r.line, r.kind) != (*_place(stmt), kind)}
+
     def measure(self, launch: Launch, **figures: object) -> None:
         """A figure is a number or, where it depends on the call's sizes, a formula as text."""
         self.figures.setdefault((_place(launch), launch.thread), {}).update(figures)

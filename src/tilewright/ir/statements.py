@@ -22,6 +22,8 @@ from tilewright.ir.operators import Op
 
 WARP = 32
 """The lanes of the language's warp, whatever the hardware's has."""
+FULLY = 1 << 16
+"""The `unroll_factor` that asks for a copy of the body for every iteration, where their number is a constant."""
 
 
 @dataclass(frozen=True)
@@ -227,12 +229,16 @@ class If(Stmt):
 
 @dataclass(frozen=True, eq=False)
 class For(Stmt):
-    """A serial loop. `num_stages` marks a `T.Pipelined` one, and asks for that many iterations' copies in flight."""
+    """A serial loop. `num_stages` marks a `T.Pipelined` one, and asks for that many iterations' copies in flight.
+
+    `unroll_factor` asks a GPU for that many copies of the body. Without one, the target chooses.
+    """
 
     var: Var
     extent: Expr
     body: Block
     num_stages: int | None = None
+    unroll_factor: int | None = None
 
     @property
     def counters(self) -> tuple[tuple[Var, Expr], ...]:

@@ -114,7 +114,7 @@ def Pipelined(
     group: object = None,
     annotations: object = None,
 ) -> Loop:
-    """A serial loop whose copies may be started ahead of their use. The arguments after `stop` are hints."""
+    """A serial loop whose copies and loads may start ahead of their use. The arguments after `stop` are hints."""
     loop = control.serial(start, stop)
     loop.num_stages = stage_count(num_stages)
     if tracer().inside("parallel"):
@@ -131,8 +131,15 @@ def unroll(
     unroll_factor: object = None,
     annotations: object = None,
 ) -> Loop:
-    """A serial loop. The keywords are hints."""
-    return control.serial(start, stop, step)
+    """A serial loop that a GPU unrolls by `unroll_factor`, or else fully if its bounds are constants."""
+    loop = control.serial(start, stop, step)
+    if unroll_factor is not None:
+        if (factor := as_static_int(unroll_factor, "`unroll_factor`")) < 0:
+            raise CompileError(f"`unroll_factor` cannot be negative: got {factor}")
+        loop.unroll_factor = min(max(factor, 1), s.FULLY)
+    else:
+        loop.unroll_factor = s.FULLY
+    return loop
 
 
 def vectorized(start: object, stop: object = None, *, annotations: object = None) -> Loop:

@@ -15,7 +15,7 @@ from tilewright.analysis.uniformity import Uniformity
 from tilewright.caching import cached_property
 from tilewright.ir import build
 from tilewright.ir import statements as s
-from tilewright.ir.concurrency import Role
+from tilewright.ir.concurrency import Role, SetMaxRegisters
 from tilewright.ir.dtypes import DType
 from tilewright.ir.expressions import Var
 from tilewright.ir.report import Report
@@ -175,6 +175,12 @@ class Context:
     @property
     def block_threads(self) -> int:
         return (self.whole_launch or self.launch).threads
+
+    @cached_property
+    def thread_registers(self) -> int:
+        """How many any thread of the block can count on."""
+        hints = (x.count for x in walk((self.whole_launch or self.launch).body) if isinstance(x, SetMaxRegisters))
+        return min(255, 65536 // self.block_threads, *hints)
 
     @property
     def warps(self) -> int:

@@ -22,6 +22,7 @@ from tilewright.targets.gpu.residence import settle_fragments
 from tilewright.targets.gpu.role_barriers import lower_role_barriers
 from tilewright.targets.gpu.roles import in_each_entry, in_each_role
 from tilewright.targets.gpu.shared_memory import check_shared_memory, place_tiles, skew_tiles
+from tilewright.targets.gpu.unroll import unroll_loops
 
 
 def simplify(body: Block, context: Context) -> Block:
@@ -61,5 +62,5 @@ SYNCHRONIZE: list[LaunchPass] = [
 """Afterwards every shared tile has an address, and every dependence between threads a barrier that all of them reach.
 """
 
-DISTRIBUTE: list[LaunchPass] = [check_shared_memory, in_each_entry(distribute)]
+DISTRIBUTE: list[LaunchPass] = [check_shared_memory, *map(in_each_entry, (distribute, unroll_loops))]
 """Afterwards the body is one thread's program."""

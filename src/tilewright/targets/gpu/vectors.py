@@ -17,7 +17,7 @@ from tilewright.ir.expressions import Buffer, CachePolicy, Const, Expr, Load, Se
 from tilewright.ir.statements import Region, Stmt
 from tilewright.targets.gpu.alignment import VECTOR_BYTES
 from tilewright.targets.gpu.context import Context
-from tilewright.targets.gpu.nodes import Move, UnzeroedAlloc, element, thread_array
+from tilewright.targets.gpu.nodes import Move, UnzeroedAlloc, element, thread_array, when
 
 
 @dataclass
@@ -168,8 +168,15 @@ class Transfers:
             yield from ((vector.slots[start : start + width], vector.active) for start in range(0, self.count, width))
 
     def fetch(self, exprs: Iterable[Expr]) -> Iterator[s.Stmt]:
-        """Bring all that some expressions load from memory into registers."""
+        """Bring all that some expressions load from memory into registers.
+
+        The branches for edges come last, unless an address needs their values, so that they hold up no other load.
+        """
+        edges: list[s.Stmt] = []
         for load in dict.fromkeys(load for expr in exprs for load in expr.loads if in_memory(load)):
+            if any(map(in_memory, load.loads[:-1])):
+                yield from edges
+                edges = []
             point = s.Region.of(load)
             is_broadcast = not depends_on(load, {self.scope.lane, *self.scope.varying})
             width, check = 1 if is_broadcast else self.width(point), bounds_check(point, self.scope.facts)
@@ -179,9 +186,12 @@ class Transfers:
                     array = thread_array(load.buffer.name, width, load.dtype)
                     arrays[key] = [element(array, n).load() for n in range(width)]
                     yield UnzeroedAlloc(array)
-                    yield from self.moves("load", point, (array, 0), run[:width], active, check)
+                    move, *edge = self.moves("load", point, (array, 0), run[:width], active, check)
+                    edges += edge
+                    yield move
                 for position, slot in enumerate(run):
                     slot.known[load] = arrays[key][position % width]
+        yield from edges
 
     def store(self, point: s.Region, value: Expr, widest_addition: int = 0) -> Iterator[s.Stmt]:
         """With `widest_addition`, add atomically instead, up to so many bytes at a time."""
@@ -212,10 +222,9 @@ class Transfers:
         if self.is_same(check, len(run)):
             yield move(0, len(run), passes(run[0]))
         else:  # An edge may cut through it.
-            singly = s.Block(move(position, 1, passes(slot)) for position, slot in enumerate(run))
-            yield s.If(
-                build.all_of([passes(run[0]), passes(run[-1])]), s.Block([move(0, len(run), build.TRUE)]), singly
-            )
+            is_whole = build.all_of([passes(run[0]), passes(run[-1])])
+            yield move(0, len(run), is_whole)
+            yield from when(build.negate(is_whole), (move(n, 1, passes(slot)) for n, slot in enumerate(run)))
 
     def preload(self, store: s.Store) -> Iterator[s.Stmt]:
         """Load into a fragment, with no arithmetic on what is loaded if its conditions can be the load's own."""
