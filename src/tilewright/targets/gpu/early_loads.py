@@ -28,7 +28,7 @@ from tilewright.ir.traversal import (
     walk,
 )
 from tilewright.targets.gpu.context import Context
-from tilewright.targets.gpu.nodes import Move, thread_array
+from tilewright.targets.gpu.nodes import LoadsIssued, Move, thread_array
 from tilewright.targets.gpu.shared_memory import overlap
 from tilewright.targets.gpu.vectors import in_memory
 
@@ -68,7 +68,8 @@ class EarlyLoads:
             [load for load in found.values() if self._depth(load) == depth]
             for depth in sorted(set(map(self._depth, found.values())))
         ]
-        self.rest = without(loop.body, {*found, *(self._allocations[array] for array in self.arrays)})
+        marks = (stmt for stmt in loop.body if found and isinstance(stmt, LoadsIssued))
+        self.rest = without(loop.body, {*found, *marks, *(self._allocations[array] for array in self.arrays)})
 
     @property
     def spaces(self) -> set[str]:
@@ -172,6 +173,8 @@ class EarlyLoads:
                     if number % width == 0 if buffers_written([load]) & self._counted else number == 0:
                         wide = replace(load, count=load.count * width) if isinstance(load, Move) else load
                         yield from self.in_iteration(s.Block([wide]), first, number, held)
+        if count > 1 and "global" in self.spaces:
+            yield LoadsIssued()
 
     def _width(self, load: s.Stmt, first: Expr, count: int) -> int:
         if not isinstance(load, Move) or load.target.buffer.static_size != 1:
@@ -194,4 +197,4 @@ def _only_if(condition: Expr, load: s.Stmt) -> s.Stmt:
 def _is_unsynchronized(stmt: s.Stmt) -> bool:
     """Whether no other thread's write can become visible at a statement, and it skips no load that may race."""
     is_relaxed = isinstance(stmt, s.Atomic) and stmt.order == "relaxed" and not stmt.var
-    return is_relaxed or isinstance(stmt, s.Let | s.Store | s.Alloc | s.If | s.For | Move)
+    return is_relaxed or isinstance(stmt, s.Let | s.Store | s.Alloc | s.If | s.For | Move | LoadsIssued)

@@ -97,6 +97,11 @@ class Move(s.Stmt):
 
 
 @dataclass(frozen=True, eq=False)
+class LoadsIssued(s.ScheduleBarrier):
+    """Keeps the instruction scheduler from sinking the loads before it to their uses, as it would to save registers."""
+
+
+@dataclass(frozen=True, eq=False)
 class Commit(s.Stmt):
     """Close a group of asynchronous copies."""
 

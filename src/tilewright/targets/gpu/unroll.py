@@ -35,7 +35,7 @@ _LARGEST_FACTOR = {"global": 64, "shared": 8}
 _USUAL_OPERATIONS, _MOST_OPERATIONS = 1024, 8192
 """In an unrolled body: where the compiler chooses the factor, and where the author does."""
 
-_PLAIN = s.Let | s.Store | s.Alloc | s.If | s.For | s.Break | s.Continue | s.Atomic | Move
+_PLAIN = s.Let | s.Store | s.Alloc | s.If | s.For | s.Break | s.Continue | s.Atomic | s.ScheduleBarrier | Move
 _COLLECTIVE = s.Shuffle | s.Barrier | Sync | SyncThreadsCount
 
 

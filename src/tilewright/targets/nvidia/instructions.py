@@ -11,7 +11,7 @@ from tilewright.ir.operators import Op
 from tilewright.ir.statements import MemoryOrder, Stmt, Wait
 from tilewright.targets.gpu.evaluator import ThreadEvaluator
 from tilewright.targets.gpu.instructions import Address, Instructions
-from tilewright.targets.gpu.nodes import Commit, SyncThreadsCount
+from tilewright.targets.gpu.nodes import Commit, LoadsIssued, SyncThreadsCount
 from tilewright.targets.gpu.program import Parameter, TensorMap, passed_as
 from tilewright.targets.gpu.tilings import MatrixInstruction
 from tilewright.targets.llvm import math
@@ -140,6 +140,8 @@ class PtxInstructions(Instructions):
                 Assembly(self.code).emit("cp.async.bulk.commit_group;")
             case Wait(queue="stores"):
                 Assembly(self.code).emit(f"cp.async.bulk.wait_group.read {stmt.pending};")
+            case LoadsIssued():  # PTX has no such barrier, but `ptxas` sinks loads only to fit more blocks.
+                add_attribute(self.code.function, '"nvvm.minctasm"="1"')
             case Elect():
                 emit_election(stmt, evaluator)
             case ProxyFence():
