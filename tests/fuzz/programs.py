@@ -8,7 +8,7 @@ import random
 import re
 from dataclasses import dataclass
 
-from fuzz.steps import control, elements, gemms, roles, scalars, threads, tiles, waits
+from fuzz.steps import control, elements, gemms, loops, roles, scalars, threads, tiles, waits
 from fuzz.steps.scope import EACH, Scope, nest, steps
 
 _SIZES = [1, 3, 7, 8, 16, 17, 24, 32, 33, 48, 64, 70, 96]
@@ -72,8 +72,8 @@ from fuzz.tensors import Tensors
 
 {settings}
 wide = {{"int8": "int32", "float64": "float64"}}.get(dtype, "float32")
-tensors = Tensors(dict(m=m, n=n, k=k), dynamic, {layouts}, seed, poisoned, aliased)
-M, N, K = tensors.extents.values()
+tensors = Tensors(dict(m=m, n=n, k=k, l=l), dynamic, {layouts}, seed, poisoned, aliased)
+M, N, K, L = tensors.extents.values()
 
 
 @T.prim_func
@@ -107,7 +107,11 @@ class Program:
             for name, shape in shapes.items()
             if name in used
         ]
-        tensors = {name: form for name, form in (_TENSORS | waits.TENSORS).items() if name in {*used, "C", "Depth"}}
+        tensors = {
+            name: form
+            for name, form in (_TENSORS | loops.TENSORS | waits.TENSORS).items()
+            if name in {*used, "C", "Depth"}
+        }
         if self.settings["safe"] and (bounded := [name for name in ("A", "B", "Bias") if name in used]):
             declared.append(f"T.annotate_safe_value({{{bounded[0]}: safe}})")
         body = [line for step in steps("y, x = by * bm, bx * bn", *declared, *self.steps) for line in step.lines()]
@@ -139,6 +143,8 @@ def generate(seed):
     body = control.block(
         Scope(pick, settings), [writer for kind in kinds for writer in kind.WRITERS], pick.randint(1, 4)
     )
+    more, body = loops.woven(Scope(random.Random(f"loops {seed}"), settings), body)
+    settings |= more
     body = waits.woven(Scope(random.Random(f"waits {seed}"), settings), body)
     more, body = roles.specialized(Scope(pick, settings), body)
     used, settings = _names(body) | {"acc"}, settings | more

@@ -138,7 +138,9 @@ def if_reached(pipeline: s.Pipeline, iteration: Expr, block: s.Block) -> s.Block
 
 
 def steady_state(pipeline: s.Pipeline, body: Iterable[s.Stmt]) -> s.For:
-    return s.For(pipeline.var, pipeline.extent, s.Block(body), pipeline.stages, unroll_factor=1, location=pipeline.location)
+    return s.For(
+        pipeline.var, pipeline.extent, s.Block(body), pipeline.stages, unroll_factor=1, location=pipeline.location
+    )
 
 
 def wait_for(copies: s.Block, pending: int, location: Location | None) -> s.Wait:

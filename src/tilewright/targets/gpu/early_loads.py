@@ -160,11 +160,14 @@ class EarlyLoads:
         relocate = relocator(move)
         return rewrite_statements(substitute(block, {self.loop.var: build.add(first, number)}), lambda x: [relocate(x)])
 
-    def issue(self, first: Expr, count: int, held: Held, facts: Facts) -> Iterator[s.Stmt]:
-        """The loads of `count` iterations, of which the loop's end may cut some off. Neighbours share one access."""
-        simplify = simplifier(facts)
+    def issue(self, first: Expr, count: int, held: Held, facts: Facts, wanted: Expr = build.TRUE) -> Iterator[s.Stmt]:
+        """The loads of `count` iterations, of which the loop's end may cut some off. Neighbours share one access.
+
+        The group is skipped unless it is `wanted`, which must hold for any group that the loop's end cuts.
+        """
+        simplify = simplifier(facts.assuming(wanted))
         is_whole = simplify(build.less(build.add(first, count - 1), self.loop.extent)) is build.TRUE
-        is_reached = build.TRUE if is_whole else build.less(self.loop.var, self.loop.extent)
+        is_reached = simplifier(facts)(wanted) if is_whole else build.less(self.loop.var, self.loop.extent)
         for level in self.levels:
             loads = [_only_if(is_reached, load) for load in level]
             widths = [self._width(load, first, count) for load in loads]
@@ -173,7 +176,7 @@ class EarlyLoads:
                     if number % width == 0 if buffers_written([load]) & self._counted else number == 0:
                         wide = replace(load, count=load.count * width) if isinstance(load, Move) else load
                         yield from self.in_iteration(s.Block([wide]), first, number, held)
-        if count > 1 and "global" in self.spaces:
+        if "global" in self.spaces:
             yield LoadsIssued()
 
     def _width(self, load: s.Stmt, first: Expr, count: int) -> int:

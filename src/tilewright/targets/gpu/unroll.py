@@ -6,13 +6,15 @@
                                         ...                                     the remainder, in groups of 8
 
 Only loads move, as far as `early_loads.py` allows, so every result stays the same. A `T.Pipelined` loop is also double
-buffered in registers: each group issues the next one's loads before it does its own work.
+buffered in registers: each half of a group runs while the other half's loads are in flight.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
 
 from tilewright.analysis.cost import instruction_count
 from tilewright.analysis.facts import Facts, map_blocks_with_facts
@@ -20,8 +22,9 @@ from tilewright.analysis.lookahead import is_pipelined, stage_count
 from tilewright.analysis.simplify import simplify
 from tilewright.ir import build
 from tilewright.ir import statements as s
+from tilewright.ir.dtypes import DType
 from tilewright.ir.effects import jumps
-from tilewright.ir.expressions import Buffer, Expr, Var, static_value
+from tilewright.ir.expressions import Buffer, Const, Expr, Var
 from tilewright.ir.traversal import renewed, walk
 from tilewright.targets.gpu.context import Context
 from tilewright.targets.gpu.early_loads import EarlyLoads, Held, is_load
@@ -54,55 +57,55 @@ def unroll_loops(body: s.Block, context: Context) -> s.Block:
 
 @dataclass(frozen=True)
 class _Plan:
+    """A group of `factor` iterations for each trip of the new loop. Double buffering splits a group into halves."""
+
     loads: EarlyLoads
     factor: int
-    is_double_buffered: bool
+    is_double_buffered: bool = False
 
     def statements(self, facts: Facts) -> Iterator[s.Stmt]:
         extent, factor = self.loads.loop.extent, self.factor
         if s.Break in _jump_kinds(self.loads.loop):  # It must find all the later iterations in the loop that it leaves.
             yield from self.groups(build.ZERO, build.ceildiv(extent, factor), facts)
             return
-        whole = simplify(build.floordiv(build.maximum(extent, 0), factor), facts)
-        done = build.mul(whole, factor)
         yield from self.groups(build.ZERO, build.floordiv(extent, factor), facts)
+        done = simplify(build.mul(build.floordiv(build.maximum(extent, 0), factor), factor), facts)
         left = simplify(build.sub(extent, done), facts)
-        if (size := max(1, factor // 4) if static_value(left) is None else static_value(left) or 0) > 0:
-            yield from _Plan(self.loads, size, False).groups(done, build.ceildiv(left, size), facts)
+        if size := left.value if isinstance(left, Const) else max(1, factor // 4):
+            yield from _Plan(self.loads, size).groups(done, build.ceildiv(left, size), facts)
 
     def groups(self, start: Expr, count: Expr, facts: Facts) -> Iterator[s.Stmt]:
         loads, factor, loop = self.loads, self.factor, self.loads.loop
-        count, group, held = simplify(count, facts), Var(loop.var.name), loads.held(factor)
-        if count is build.ONE and s.Break not in _jump_kinds(loop):
-            yield from (*loads.allocations(held), *loads.issue(start, factor, held, facts))
-            yield from self.work(start, held, facts)
-            return
-        first, inside = build.add(start, build.mul(group, factor)), facts.counting([(group, count)])
-        if self.is_double_buffered:
-            ahead, has_any, has_next = loads.held(factor), build.less(0, count), build.less(build.add(group, 1), count)
-            following = list(loads.issue(build.add(first, factor), factor, ahead, inside.assuming(has_next)))
-            yield from loads.allocations(ahead)
-            yield from when(simplify(has_any, facts), loads.issue(start, factor, ahead, facts.assuming(has_any)))
-            opening = [*_handed_over(following, ahead, held), s.If(has_next, s.Block(following))]
+        count, group = simplify(count, facts), Var(loop.var.name)
+        is_single = count is build.ONE and s.Break not in _jump_kinds(loop)
+        first = start if is_single else build.add(start, build.mul(group, factor))
+        inside = facts.counting([(group, count)])
+        if self.is_double_buffered and not is_single:
+            half = factor // 2
+            front, back, middle = loads.held(half), loads.held(half), build.add(first, half)
+            yield from loads.allocations(front)
+            yield from loads.issue(start, half, front, facts, build.less(0, count))
+            body = [
+                *loads.allocations(back),
+                *loads.issue(middle, half, back, inside),
+                *self.work(first, half, front, inside),
+                *loads.issue(build.add(first, factor), half, front, inside, build.less(build.add(group, 1), count)),
+                *self.work(middle, half, back, inside),
+            ]
         else:
-            opening = list(loads.issue(first, factor, held, inside))
-        body = s.Block([*loads.allocations(held), *opening, *self.work(first, held, inside)])
-        yield s.For(group, count, body, location=loop.location)
+            held = loads.held(factor)
+            issued = loads.issue(first, factor, held, inside)
+            body = [*loads.allocations(held), *issued, *self.work(first, factor, held, inside)]
+        yield from body if is_single else [s.For(group, count, s.Block(body), location=loop.location)]
 
-    def work(self, first: Expr, held: Held, facts: Facts) -> Iterator[s.Stmt]:
+    def work(self, first: Expr, count: int, held: Held, facts: Facts) -> Iterator[s.Stmt]:
+        """All but the early loads of so many iterations."""
         loop, rest = self.loads.loop, self.loads.rest
         if s.Continue in _jump_kinds(loop):
             rest = s.Block([s.For(Var("once"), build.ONE, rest)])
-        for number in range(self.factor):
+        for number in range(count):
             is_reached = simplify(build.less(build.add(first, number), loop.extent), facts)
             yield from when(is_reached, renewed(self.loads.in_iteration(rest, first, number, held)))
-
-
-def _handed_over(loads: Iterable[s.Stmt], ahead: Held, held: Held) -> Iterator[s.Stmt]:
-    """In the pieces that were loaded: repacking a register would wait for its load."""
-    homes = {ahead[array]: held[array] for array in held}
-    for place, count in dict.fromkeys((move.target, move.count) for move in walk(loads) if isinstance(move, Move)):
-        yield Move(place, replace(place, buffer=homes[place.buffer]), count)
 
 
 def _jump_kinds(loop: s.For) -> set[type]:
@@ -111,57 +114,70 @@ def _jump_kinds(loop: s.For) -> set[type]:
 
 def _plan(loop: s.For, arrays: list[Buffer], facts: Facts, context: Context) -> _Plan | None:
     """`arrays` are those that the thread has around the loop."""
-    report, asked, trips = context.report, loop.unroll_factor, facts.interval(loop.extent)[1]
-    if asked == s.FULLY and static_value(loop.extent) is None:
+    report, trips, statements = context.report, facts.interval(loop.extent)[1], list(walk(loop.body))
+    asked = loop.unroll_factor
+    if asked == s.FULLY and not (isinstance(loop.extent, Const) and trips * _size(loop.body) <= _MOST_OPERATIONS):
         asked = None
-    statements = list(walk(loop.body))
     is_innermost = not any(isinstance(stmt, s.For | Mma) for stmt in statements)
-    if asked == 1 or trips < 2 or not (asked or is_pipelined(loop) or is_innermost):
+    may_gain = any(map(is_load, statements)) and (is_innermost or is_pipelined(loop))
+    if asked == 1 or trips < 2 or not (asked or may_gain):
         return None
     if obstacle := _obstacle(loop):
         if asked:
             report.note(loop, "not unrolled", obstacle)
         return None
-    if not asked and not any(map(is_load, statements)):
-        return None
-    loads = EarlyLoads(loop, min(trips, 2 * max(asked or 0, *_LARGEST_FACTOR.values())), facts, context)
-    size, spare = instruction_count(loads.rest) + 1, _spare_registers(arrays, loop, context)
+    loads = EarlyLoads(loop, min(trips, max(asked or 0, *_LARGEST_FACTOR.values())), facts, context)
+    size, spare = _size(loads.rest), _spare_registers(arrays, loop, context)
+    longest = min(trips, _MOST_OPERATIONS // size)
 
-    def cost(factor: int) -> tuple[int, int]:
-        """The loads of a group, and their registers."""
+    @cache
+    def cost(factor: int) -> _Cost:
         group = Var("group")
         inside = facts.counting([(group, build.floordiv(loop.extent, factor))])
         issued = loads.issue(build.mul(group, factor), factor, loads.held(factor), inside)
         moves = [stmt for stmt in issued if isinstance(stmt, Move)]
-        return len(moves), sum(-(-move.count * move.source.buffer.dtype.bytes // 4) for move in moves)
+        return _Cost(len(moves), sum(_registers(move.count, move.source.buffer.dtype) for move in moves))
 
-    def largest(most: int, most_loads: int, registers: int) -> int:
-        """All the iterations, or else a power of two; zero if not even one iteration's loads fit."""
-        factors = [trips] * (trips <= most) + [1 << n for n in reversed(range(min(most, trips).bit_length()))]
-        fitting = (n for n in factors if (needs := cost(n))[0] <= most_loads and needs[1] <= registers)
-        return next(fitting, 0)
+    def is_modest(factor: int) -> bool:
+        return cost(factor).loads <= _MOST_LOADS and cost(factor).registers <= min(spare, _MOST_LOAD_REGISTERS)
 
-    usual = max(1, min(max((_LARGEST_FACTOR[space] for space in loads.spaces), default=1), _USUAL_OPERATIONS // size))
-    if asked:
-        factor = min(asked, trips, max(1, _MOST_OPERATIONS // size))
-        if cost(factor)[1] > spare:
-            loads = EarlyLoads(loop, 0, facts, context)
-    else:
-        factor = largest(usual, _MOST_LOADS, min(spare, _MOST_LOAD_REGISTERS))
+    most = min(max((_LARGEST_FACTOR[space] for space in loads.spaces), default=1), trips, _USUAL_OPERATIONS // size)
+    choices = [*([trips] if most == trips else []), *(1 << n for n in reversed(range(most.bit_length())))]
+    factor = min(asked, longest) if asked else next(filter(is_modest, choices), 1)
     if is_pipelined(loop) and "global" in loads.spaces and factor < trips:
-        ahead = min(stage_count(loop) - 1, max(1, _MOST_OPERATIONS // size))
-        depth = largest(usual, _MOST_LOADS // 2, min(spare, _MOST_LOAD_REGISTERS) // 2)
-        depth = depth if depth >= ahead else next((n for n in range(ahead, 0, -1) if 2 * cost(n)[1] <= spare), 0)
-        if depth:
+        wanted = min(max(factor // 2, stage_count(loop) - 1), longest // 2)
+        if ahead := next((n for n in range(wanted, 0, -1) if 2 * cost(n).registers <= spare), 0):
             report.retract(loop, "not pipelined")
-            report.note(loop, "pipelined", f"in registers: {cost(depth)[0]} loads are issued {depth} iterations ahead")
-            return _Plan(loads, depth, True)
+            text = f"in registers, with the {cost(ahead).loads} loads of the next {ahead} iterations in flight"
+            report.note(loop, "pipelined", text)
+            return _Plan(loads, 2 * ahead, is_double_buffered=True)
     if factor < 2:
+        if asked:
+            report.note(loop, "not unrolled", "its body is too long")
         return None
+    text = "fully" if factor == trips else f"by {factor}"
+    if cost(factor).registers > spare:
+        loads = EarlyLoads(loop, 0, facts, context)
+    elif loads.arrays:
+        text += f", with {cost(factor).loads} loads in flight"
     if loop.location:
-        extent = "fully" if factor == trips else f"by {factor}"
-        report.note(loop, "unrolled", extent + (f", with {cost(factor)[0]} loads in flight" if loads.arrays else ""))
-    return _Plan(loads, factor, False)
+        report.note(loop, "unrolled", text)
+    return _Plan(loads, factor)
+
+
+class _Cost(NamedTuple):
+    """Of a group's early loads."""
+
+    loads: int
+    registers: int
+
+
+def _size(block: s.Block) -> int:
+    return max(1, instruction_count(block))
+
+
+def _registers(count: int, dtype: DType) -> int:
+    return -(-count * dtype.bytes // 4)
 
 
 def _obstacle(loop: s.For) -> str | None:
@@ -177,6 +193,6 @@ def _obstacle(loop: s.For) -> str | None:
 def _spare_registers(arrays: list[Buffer], loop: s.For, context: Context) -> int:
     """An array that is too large for registers lies in memory."""
     own = [stmt.buffer for stmt in walk(loop.body) if type(stmt) is s.Alloc and stmt.buffer.is_private]
-    sizes = (-(-(array.static_size or 1) * array.dtype.bytes // 4) for array in {*arrays, *own})
+    sizes = (_registers(array.static_size or 1, array.dtype) for array in {*arrays, *own})
     limit = context.thread_registers
     return limit - _WORKING_REGISTERS - sum(size for size in sizes if size <= limit)
