@@ -28,7 +28,7 @@ from tilewright.ir.expressions import Buffer, Const, Expr, Var
 from tilewright.ir.traversal import renewed, walk
 from tilewright.targets.gpu.context import Context
 from tilewright.targets.gpu.early_loads import EarlyLoads, Held, is_load
-from tilewright.targets.gpu.nodes import Mma, Move, Sync, SyncThreadsCount, UnzeroedAlloc, when
+from tilewright.targets.gpu.nodes import LoadsIssued, Mma, Move, Sync, SyncThreadsCount, UnzeroedAlloc, when
 
 _MOST_LOADS = 32
 _MOST_LOAD_REGISTERS = 64
@@ -38,7 +38,7 @@ _LARGEST_FACTOR = {"global": 64, "shared": 8}
 _USUAL_OPERATIONS, _MOST_OPERATIONS = 1024, 8192
 """In an unrolled body: where the compiler chooses the factor, and where the author does."""
 
-_PLAIN = s.Let | s.Store | s.Alloc | s.If | s.For | s.Break | s.Continue | s.Atomic | s.ScheduleBarrier | Move
+_PLAIN = s.Let | s.Store | s.Alloc | s.If | s.For | s.Break | s.Continue | s.Atomic | Move | LoadsIssued
 _COLLECTIVE = s.Shuffle | s.Barrier | Sync | SyncThreadsCount
 
 
