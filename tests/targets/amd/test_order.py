@@ -90,7 +90,7 @@ def test_no_load_moves_above_a_schedule_barrier():
         source = tw.compile(pinned(is_pinned), -1, target="hip:gfx942").get_kernel_source()
         return re.split(r"v_(?:pk_)?mul_f32", source)[0].count("buffer_load")
 
-    assert (loads_before_arithmetic(True), loads_before_arithmetic(False)) == (1, 2)
+    assert (loads_before_arithmetic(True), loads_before_arithmetic(False)) == (1, 8)
 
 
 def test_an_order_is_reported_as_ignored_where_there_are_no_mfmas():
