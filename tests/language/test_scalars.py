@@ -393,3 +393,8 @@ def test_host_code_may_compare_a_dynamic_size_and_read_a_quotient_as_a_constant(
     assert (T.ceildiv(100, 16).value, T.max(3, 4).dtype, float(T.min(3, 4).astype("float32"))) == (7, "int32", 3)
     with pytest.raises(tw.CompileError, match="known only at run time"):
         bool(n < 128)
+
+
+def test_a_third_operand_is_not_taken_for_a_span():
+    with pytest.raises(tw.CompileError, match="T.max takes two operands"):
+        T.max(1, 2, 3)

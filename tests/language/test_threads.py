@@ -386,3 +386,50 @@ def test_votes_of_a_warp_and_of_a_block(run):
     expected = [106, 1, 1, last, t // 128 * 100 + t // 48 * 10 + t // 32, active, active, 0]
     assert_same(out, np.broadcast_arrays(*expected))
     assert bits[0] == 0b101010101
+
+
+def test_each_thread_runs_all_of_a_parallel_loop_that_writes_only_local_arrays(run):
+    @T.prim_func
+    def kernel(X: T.Tensor((64, 4), "int32"), Out: T.Tensor((64, 4), "int32")):
+        with T.Kernel(1, threads=64):
+            tx = T.get_thread_binding()
+            own, total = T.alloc_local(4, "int32"), T.alloc_local(1, "int32")
+            total[0] = 0
+            for i in T.Parallel(64):
+                total[0] += X[i, 0]
+            for i in T.Parallel(4):
+                own[i] = X[tx, i] + total[0]
+            T.copy(own, Out[tx, :])
+
+    x = whole((64, 4), "int32")
+    assert_same(run(kernel, x), x + int(x[:, 0].sum()))
+
+
+def test_some_warps_share_a_parallel_loop_with_a_local_temporary(run):
+    @T.prim_func
+    def kernel(X: T.Tensor((40, 4), "int32"), Out: T.Tensor(40, "int32")):
+        with T.Kernel(1, threads=64):
+            total = T.alloc_local(1, "int32")
+            if T.get_thread_binding() >= 32:
+                for i in T.Parallel(40):
+                    total[0] = 0
+                    for j in T.Pipelined(4):
+                        total[0] += X[i, j]
+                    Out[i] = total[0]
+
+    x = whole((40, 4), "int32")
+    assert_same(run(kernel, x), x.sum(1, dtype=np.int32))
+
+
+def test_a_barrier_in_a_parallel_loop_orders_its_iterations(run):
+    @T.prim_func
+    def kernel(X: T.Tensor(64, "int32"), Out: T.Tensor(64, "int32")):
+        with T.Kernel(1, threads=64):
+            tile = T.alloc_shared(64, "int32")
+            for i in T.Parallel(64):
+                tile[i] = X[i]
+                T.sync_threads()
+                Out[i] = tile[63 - i]
+
+    x = whole(64, "int32")
+    assert_same(run(kernel, x), x[::-1])

@@ -116,9 +116,8 @@ def Pipelined(
 ) -> Loop:
     """A serial loop whose copies and loads may start ahead of their use. The arguments after `stop` are hints."""
     loop = control.serial(start, stop)
-    loop.num_stages = stage_count(num_stages)
-    if tracer().inside("parallel"):
-        raise CompileError("T.Pipelined cannot be inside T.Parallel", "Use T.serial.")
+    stages = stage_count(num_stages)
+    loop.num_stages = None if tracer().inside("parallel") else stages  # An iteration has no copies to start early.
     return loop
 
 

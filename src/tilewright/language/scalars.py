@@ -6,7 +6,7 @@ import builtins
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from numbers import Integral
+from numbers import Integral, Real
 from operator import index
 from typing import Any, SupportsIndex
 
@@ -25,6 +25,8 @@ from tilewright.language.rounding import converted
 
 def _on_integers(op: Op, in_python: Callable[[int, int], int], doc: str) -> Callable[..., Any]:
     def function(a: Any, b: Any, span: object = None) -> Any:
+        if isinstance(span, Value | Real):
+            raise CompileError(f"T.{op} takes two operands, not three", "Nest the calls.")
         in_host = isinstance(a, Integral) and isinstance(b, Integral) and (b != 0 or op in (Op.MIN, Op.MAX))
         return StaticInt(in_python(int(a), int(b))) if in_host else binary(op, a, b)
 

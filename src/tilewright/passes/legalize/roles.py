@@ -40,6 +40,7 @@ from tilewright.ir.operators import Op
 from tilewright.ir.traversal import blocks, map_blocks, map_parts, rewrite_statements, substitute, walk
 from tilewright.passes.counter_barriers import with_checked_numbers
 from tilewright.passes.legalize.annotations import Annotations
+from tilewright.passes.legalize.threads import needs_its_thread
 
 _OF_A_ROLE = s.Parallel | s.TileOp | s.Wait | BulkLoad | MBarrierWait | NamedBarrier | SetMaxRegisters
 
@@ -80,7 +81,7 @@ def _needs_roles(launch: s.Launch, annotations: Annotations) -> bool:
             case s.Barrier(among="block"):
                 return is_for_some_warps
             case s.Parallel() if is_for_some_warps and stmt.vars[0] not in annotations.copying_loops:
-                return any(map(uniformity.varies, walk([stmt])))  # Only a role can deal it out among its threads.
+                return needs_its_thread(stmt, uniformity)  # Only a role can deal it out among its threads.
             case s.Async():
                 return stmt.queue != "copies"
             case s.For() | s.While() if stmt in waits:  # In step, it would hold up the other warps' signals.

@@ -31,6 +31,7 @@ _EXCHANGES = s.Shuffle | s.ThreadReduce | s.Barrier | s.Exit | s.Wait | Synchron
 
 
 def resolve_threads(launch: s.Launch, annotations: Annotations) -> s.Launch:
+    launch = replace(launch, body=_serialize_private_loops(launch.body, annotations))
     if replicated := replicated_fragments(launch, annotations):
         launch = replace(launch, body=substitute(launch.body, {}, {b: replace(b, space="local") for b in replicated}))
     try:
@@ -38,7 +39,8 @@ def resolve_threads(launch: s.Launch, annotations: Annotations) -> s.Launch:
     except CompileError:  # A thread's part of the iterations means something only to code that knows of threads.
         if not uses_threads(launch):
             raise
-    if not uses_threads(launch) and not any(buffer.space == "local" for buffer in allocated(launch.body)):
+    has_arrays = any(buffer.space == "local" for buffer in allocated(launch.body))
+    if not (uses_threads(launch) or has_arrays or any(map(_communicates, walk(launch.body)))):
         return launch
     while True:
         resolver = _Resolver(launch, annotations, None)
@@ -47,6 +49,20 @@ def resolve_threads(launch: s.Launch, annotations: Annotations) -> s.Launch:
             break
     # Roles may each have their own contents in one array, until `separate_roles` gives each its own.
     return launch if has_roles(launch.body) else replace(launch, body=share_arrays(launch.body, resolver.uniformity))
+
+
+def _serialize_private_loops(block: s.Block, annotations: Annotations) -> s.Block:
+    """Each thread runs the whole of a `Parallel` that writes only local arrays, unless a layout spreads it."""
+
+    def resolved(stmt: s.Stmt) -> Iterable[s.Stmt]:
+        if not isinstance(stmt, s.Parallel):
+            return [map_blocks(stmt, partial(_serialize_private_loops, annotations=annotations))]
+        written = {buffer.space for buffer in buffers_written([stmt]).difference(allocated([stmt]))}
+        touched = {region.buffer.space for inner in walk([stmt]) for region in regions_touched(inner)}
+        is_private = written == {"local"} and "fragment" not in touched and stmt.vars[0] not in annotations.loop_owners
+        return serialized(s.Block([stmt])) if is_private else [stmt]
+
+    return s.Block(new for stmt in block for new in resolved(stmt))
 
 
 def share_arrays(body: s.Block, uniformity: Uniformity) -> s.Block:
@@ -142,11 +158,7 @@ class _Resolver:
         return [s.Alloc(staged.buffer), *(as_loop(half, serial=True) for half in halves)]
 
     def _needs_its_thread(self, loop: s.Parallel) -> bool:
-        return (
-            any(self.uniformity.varies(stmt) or isinstance(stmt, _EXCHANGES) for stmt in walk([loop]))
-            or any(buffer.space == "local" for buffer in (*buffers_written([loop]), *allocated([loop])))
-            or bool(outer_variables(loop))
-        )
+        return needs_its_thread(loop, self.uniformity) or bool(outer_variables(loop))
 
     def _dealt_out(self, loop: s.Parallel) -> s.Block:
         """The n-th iteration, row-major, goes to thread n modulo the thread count, unless a layout says otherwise.
@@ -198,6 +210,21 @@ class _Resolver:
         return self.annotations.loop_owners.get(loop.vars[0]) or (
             self.annotations.owners[addressed[0]] if addressed else None
         )
+
+
+def needs_its_thread(loop: s.Parallel, uniformity: Uniformity) -> bool:
+    """Whether it matters which thread runs each iteration."""
+    has_arrays = any(buffer.space == "local" for buffer in (*buffers_written([loop]), *allocated([loop])))
+    return has_arrays or any(uniformity.varies(stmt) or isinstance(stmt, _EXCHANGES) for stmt in walk([loop]))
+
+
+def _communicates(stmt: s.Stmt) -> bool:
+    """Whether it is a `Parallel` whose iterations may hand each other values across a barrier."""
+    if not isinstance(stmt, s.Parallel) or not any(isinstance(inner, s.Barrier) for inner in walk(stmt.body)):
+        return False
+    written = {(r.buffer.memory, r.origin) for inner in walk(stmt.body) for r in inner.writes}
+    touched = (region for inner in walk(stmt.body) for region in regions_touched(inner))
+    return any(r.buffer.memory is buffer and r.origin != origin for r in touched for buffer, origin in written)
 
 
 def _positions(loop: s.Parallel, number: Expr) -> dict[Expr, Expr]:
