@@ -421,10 +421,26 @@ def test_some_warps_share_a_parallel_loop_with_a_local_temporary(run):
     assert_same(run(kernel, x), x.sum(1, dtype=np.int32))
 
 
-def test_a_barrier_in_a_parallel_loop_orders_its_iterations(run):
+def test_an_iteration_with_a_thread_to_itself_keeps_its_variable(run):
+    @T.prim_func
+    def kernel(X: T.Tensor((3, 40), "int32"), Out: T.Tensor(40, "int32")):
+        with T.Kernel(1, threads=64):
+            total = T.alloc_var("int32", init=1)
+            for k in T.serial(3):
+                for i in T.Parallel(40):
+                    total += X[k, i]
+            for i in T.Parallel(40):
+                Out[i] = total
+
+    x = whole((3, 40), "int32")
+    assert_same(run(kernel, x), 1 + x.sum(0, dtype=np.int32))
+
+
+@pytest.mark.parametrize("threads", [64, 96])
+def test_a_barrier_in_a_parallel_loop_orders_its_iterations(run, threads):
     @T.prim_func
     def kernel(X: T.Tensor(64, "int32"), Out: T.Tensor(64, "int32")):
-        with T.Kernel(1, threads=64):
+        with T.Kernel(1, threads=threads):
             tile = T.alloc_shared(64, "int32")
             for i in T.Parallel(64):
                 tile[i] = X[i]

@@ -390,3 +390,21 @@ def test_each_thread_copies_its_own_stepped_slice(run):
             T.copy(X[t, ::2], Out[t, 6:])
 
     assert_same(run(kernel, x := noise((32, 6))), np.hstack([x[:, ::-1], x[:, ::2]]))
+
+
+def test_an_element_is_still_an_origin_under_a_name(run):
+    @T.macro
+    def add(source, tile, target):
+        T.copy(source, tile)
+        T.atomic_add(target, tile)
+
+    @T.prim_func
+    def kernel(X: T.Tensor((8, 8), "int32"), Out: T.Tensor((4, 8), "int32")):
+        with T.Kernel(1):
+            tile, corner = T.alloc_shared((4, 8), "int32"), Out[0, 0]
+            T.copy(X[0, 0], tile)
+            T.copy(tile, corner)
+            add(X[4, 0], tile, Out[0, 0])
+
+    x = whole((8, 8), "int32")
+    assert_same(run(kernel, x), x[:4] + x[4:])

@@ -78,6 +78,18 @@ class Element(Value):
         self.whole.store(self.place().origin, value)
 
 
+class Loaded(Value):
+    """An element's value under a name. The name also serves where only a place makes sense, as for a copy's origin."""
+
+    def __init__(self, element: Element) -> None:
+        super().__init__(element.expr)
+        self.element = element
+
+
+def as_place(thing: Any) -> Any:
+    return thing.element if isinstance(thing, Loaded) else thing
+
+
 def _in_place(op: Op) -> Callable[[Variable, object], Variable]:
     def update(self: Variable, other: object) -> Variable:
         self.store(binary(op, self, other))

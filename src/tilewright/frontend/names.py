@@ -10,7 +10,7 @@ from types import FunctionType
 from typing import Any
 
 from tilewright.errors import CompileError
-from tilewright.frontend.buffers import Element, Slice, Variable, WholeBuffer
+from tilewright.frontend.buffers import Element, Loaded, Slice, Variable, WholeBuffer
 from tilewright.frontend.carrying import may_follow
 from tilewright.frontend.reads import closure_of, held_by, is_same, wrapped
 from tilewright.frontend.side_effects import Call
@@ -44,7 +44,7 @@ def snapshot(thing: Any, name: str = "t") -> Any:
     elif isinstance(thing, Value):
         thing.freeze(name)
         if isinstance(thing, Element):
-            return of_same_type(thing, thing.expr)
+            return of_same_type(thing, thing.expr) if thing.is_vector else Loaded(thing)
     elif isinstance(thing, tuple | list):
         for item in thing:
             if isinstance(item, Variable):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tilewright.errors import CompileError
-from tilewright.frontend.buffers import Element, Slice, WholeBuffer, steps_of
+from tilewright.frontend.buffers import Element, Slice, WholeBuffer, as_place, steps_of
 from tilewright.frontend.pointers import Pointer
 from tilewright.frontend.tracer import tracer
 from tilewright.frontend.values import describe
@@ -21,6 +21,7 @@ _PRIVACY = {"global": 0, "shared": 1, "fragment": 2, "local": 2, "var": 2}
 
 def region(operation: str, operand: object, *, takes_steps: bool = False) -> Region:
     """A caller that `takes_steps` finds the elements with `indices_in`."""
+    operand = as_place(operand)
     if steps_of(operand) and not takes_steps:
         raise CompileError(f"{operation} cannot take a slice with a step", "T.copy the slice to or from a tile.")
     if isinstance(operand, Operand) and operand.whole.is_indirect and not takes_steps:
@@ -35,8 +36,7 @@ def region(operation: str, operand: object, *, takes_steps: bool = False) -> Reg
 
 
 def point(operation: str, operand: object) -> Element:
-    if isinstance(operand, Pointer):
-        operand = operand.element()
+    operand = operand.element() if isinstance(operand, Pointer) else as_place(operand)
     if not isinstance(operand, Element):
         raise CompileError(f"{operation} takes one element, as in `x[i]`, not {describe(operand)}")
     return operand.place()

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, Literal, get_args
 
 from tilewright.errors import CompileError
-from tilewright.frontend.buffers import Element, Slice, WholeBuffer, indices_in
+from tilewright.frontend.buffers import Element, Slice, WholeBuffer, as_place, indices_in
 from tilewright.frontend.loops import each_element
 from tilewright.frontend.names import snapshot
 from tilewright.frontend.operands import Operand, is_per_thread, paired, point, region, squeezed
@@ -60,7 +60,7 @@ def _plainly(op: Op | Literal["load", "store"], element: Element, value: object)
 
 def atomic_update(op: Op, dst: Operand, value: object, memory_order: object, return_prev: bool) -> Any:
     name, from_array = f"T.atomic_{op}", isinstance(value, WholeBuffer | Slice)
-    order = _order(name, memory_order, "relaxed")
+    dst, order = as_place(dst), _order(name, memory_order, "relaxed")
     if return_prev or not (from_array or isinstance(dst, WholeBuffer | Slice)):
         element = point(name, dst)
         return _one(op, element.whole, element.origin, value, return_prev, order)

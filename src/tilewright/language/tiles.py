@@ -11,7 +11,7 @@ from typing import Any
 
 from tilewright.analysis.accesses import may_overlap
 from tilewright.errors import CompileError
-from tilewright.frontend.buffers import Element, Slice, WholeBuffer, indices_in, steps_of
+from tilewright.frontend.buffers import Element, Slice, WholeBuffer, as_place, indices_in, steps_of
 from tilewright.frontend.caching import caching
 from tilewright.frontend.dtypes import dtype as Dtype
 from tilewright.frontend.loops import each_element
@@ -56,9 +56,10 @@ def copy(
     A slice may have a step. What lies outside a tensor reads as zero, and is skipped when written.
     `cache` is the policy for the tensors that it touches: "ca" (keep), "cg" (bypass L1), "cs" (stream) or "auto".
     """
+    value, src, dst = src, as_place(src), as_place(dst)
     with caching("T.copy", cache, eviction_policy, src, dst):
         if isinstance(src, Element) and isinstance(dst, Element):
-            dst.store(src)
+            dst.store(value)
         else:
             move(src, dst, *paired("T.copy", src, dst))
 

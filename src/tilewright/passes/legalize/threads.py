@@ -5,6 +5,7 @@ Afterwards no `Parallel` or tile operation uses anything that differs by thread,
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial, reduce
@@ -20,7 +21,7 @@ from tilewright.ir.concurrency import Role, Synchronization
 from tilewright.ir.dtypes import INDEX
 from tilewright.ir.effects import buffers_written, has_exit, regions_read, regions_touched
 from tilewright.ir.elementwise import as_loop, in_safe_order, loop_over, nest, serialized
-from tilewright.ir.expressions import Buffer, Expr, Load, Var, static_shape
+from tilewright.ir.expressions import Buffer, Expr, Load, Var, static_shape, static_value
 from tilewright.ir.statements import Alloc, Block, For, If, Parallel, Stmt, Store, While
 from tilewright.ir.traversal import allocated, blocks, loads, map_blocks, rewrite_statements, substitute, walk
 from tilewright.passes.legalize.annotations import Annotations, ThreadLayout
@@ -37,10 +38,11 @@ def resolve_threads(launch: s.Launch, annotations: Annotations) -> s.Launch:
     try:
         launch = replace(launch, body=privatize_variables(launch.body))
     except CompileError:  # A thread's part of the iterations means something only to code that knows of threads.
-        if not uses_threads(launch):
+        if not uses_threads(launch) and not _keeps_iterations_apart(launch):
             raise
     has_arrays = any(buffer.space == "local" for buffer in allocated(launch.body))
-    if not (uses_threads(launch) or has_arrays or any(map(_communicates, walk(launch.body)))):
+    loops = (stmt for stmt in walk(launch.body) if isinstance(stmt, s.Parallel))
+    if not (uses_threads(launch) or has_arrays or any(outer_variables(x) or _communicates(x) for x in loops)):
         return launch
     while True:
         resolver = _Resolver(launch, annotations, None)
@@ -189,6 +191,8 @@ class _Resolver:
             trip_body = s.Block([s.Let(number, cursor), advance, search, *substitute(body, _positions(loop, number))])
             start = [s.Alloc(cursor.buffer), s.Store(cursor.buffer, (), build.ZERO)]
             return s.Block([*start, search, s.While(has_more, trip_body, location=location)])
+        if (count := static_value(total)) and count < len(self.threads):
+            body = rewrite_statements(body, lambda stmt: [_among(count, stmt)])
         trip = Var("trip")
         flat = build.add(build.mul(trip, len(self.threads)), thread)
         guarded = s.If(build.less(flat, total), substitute(body, _positions(loop, flat)), location=location)
@@ -218,13 +222,19 @@ def needs_its_thread(loop: s.Parallel, uniformity: Uniformity) -> bool:
     return has_arrays or any(uniformity.varies(stmt) or isinstance(stmt, _EXCHANGES) for stmt in walk([loop]))
 
 
-def _communicates(stmt: s.Stmt) -> bool:
-    """Whether it is a `Parallel` whose iterations may hand each other values across a barrier."""
-    if not isinstance(stmt, s.Parallel) or not any(isinstance(inner, s.Barrier) for inner in walk(stmt.body)):
+def _communicates(loop: s.Parallel) -> bool:
+    """Whether its iterations may hand each other values across a barrier."""
+    if not any(isinstance(stmt, s.Barrier) for stmt in walk(loop.body)):
         return False
-    written = {(r.buffer.memory, r.origin) for inner in walk(stmt.body) for r in inner.writes}
-    touched = (region for inner in walk(stmt.body) for region in regions_touched(inner))
+    written = {(r.buffer.memory, r.origin) for stmt in walk(loop.body) for r in stmt.writes}
+    touched = (region for inner in walk(loop.body) for region in regions_touched(inner))
     return any(r.buffer.memory is buffer and r.origin != origin for r in touched for buffer, origin in written)
+
+
+def _among(count: int, stmt: s.Stmt) -> s.Stmt:
+    """A block's barrier, for only this many of its threads."""
+    is_bare = isinstance(stmt, s.Barrier) and stmt.among == "block" and stmt.count is None
+    return s.Barrier("block", count, location=stmt.location) if is_bare else stmt
 
 
 def _positions(loop: s.Parallel, number: Expr) -> dict[Expr, Expr]:
@@ -290,6 +300,19 @@ def privatize_variables(body: Block) -> Block:
         return [stmt]
 
     return rewrite_statements(body, privatize)
+
+
+def _keeps_iterations_apart(launch: s.Launch) -> bool:
+    """Whether the variables that `Parallel` loops update are read only by loops of one shape, with a thread for each
+    iteration. Each iteration then has a value of its own, whichever thread runs it.
+    """
+    loops = [stmt for stmt in walk(launch.body) if isinstance(stmt, Parallel)]
+    updated, inside = {v for loop in loops for v in outer_variables(loop)}, set(walk(loops))
+    uses = {stmt for stmt in walk(launch.body) if any(r.buffer in updated for r in regions_touched(stmt))}
+    if any(load.buffer in updated for stmt in uses - inside for load in loads(stmt)):
+        return False
+    shape, *others = {static_shape(loop.extents) for loop in loops if not uses.isdisjoint(walk([loop]))} or {None}
+    return not others and shape is not None and math.prod(shape) <= launch.threads
 
 
 def outer_variables(loop: Parallel) -> list[Buffer]:

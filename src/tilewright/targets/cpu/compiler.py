@@ -33,6 +33,7 @@ from tilewright.targets.cpu.prefetch import indirect_copies, overlap_reads, pref
 from tilewright.targets.cpu.roles import finish_asynchronous_work, lower_barriers
 from tilewright.targets.cpu.split_edges import split_edges
 from tilewright.targets.cpu.trim_gemms import trim_gemms
+from tilewright.targets.cpu.zero_tiles import zero_tiles
 from tilewright.targets.llvm.backend import Compilation
 
 
@@ -57,6 +58,7 @@ def passes(isa: InstructionSet, schedule: Schedule, report: Report) -> list[Pass
         partial(drop_schedule_barriers, report=report),
         finish_asynchronous_work,
         *opening_passes(schedule, report),
+        zero_tiles,
         separate_roles,
         lower_barriers,
         partial(remarks.on_hints, schedule=schedule, report=report),
