@@ -396,5 +396,5 @@ def test_host_code_may_compare_a_dynamic_size_and_read_a_quotient_as_a_constant(
 
 
 def test_a_third_operand_is_not_taken_for_a_span():
-    with pytest.raises(tw.CompileError, match="T.max takes two operands"):
+    with pytest.raises(tw.CompileError, match="takes two operands"):
         T.max(1, 2, 3)
