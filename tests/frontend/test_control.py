@@ -334,3 +334,14 @@ def test_int_and_float_lose_nothing_of_their_own_kind():
             Out[0], Out[1], Out[2], Out[3] = int(wide), int(unsigned), float(precise), int(-precise * 25)
 
     assert interpreted(kernel, 2**40 + 1, 2**31, 0.1) == [2**40 + 1, 2**31, 0.1, -2]
+
+
+@pytest.mark.parametrize("kind", [ValueError, NotImplementedError])
+def test_what_a_kernel_raises_is_caught_under_its_own_name(kind):
+    with pytest.raises(kind, match="no such mode") as caught:
+
+        @T.prim_func
+        def kernel():
+            raise kind("no such mode")
+
+    assert isinstance(caught.value, tw.CompileError)

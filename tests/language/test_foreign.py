@@ -285,3 +285,51 @@ def test_misuse_is_refused(misuse, message):
         def kernel():
             with T.Kernel(1):
                 misuse()
+
+
+def atomic(name, place, *operands):
+    return T.call_extern(place.dtype, f"atomic{name}", T.address_of(place), *operands)
+
+
+def test_exchanges_and_comparisons(run):
+    @T.prim_func
+    def kernel(Cells: T.Tensor(8, "int32"), Last: T.Tensor(1, "float32"), Old: T.Tensor((3, 64), "int32")):
+        with T.Kernel(1, threads=64):
+            tx, tile = T.get_thread_binding(), T.alloc_shared(64, "int64")
+            Old[0, tx] = atomic("CAS", Cells[tx % 4], -1, tx)
+            Old[1, tx] = atomic("Exch", Last[0], tx)
+            atomic("Xor", Cells[4 + tx % 4], tx * tx)
+            tile[tx] = tx % 2
+            atomic("CAS", tile[tx], 1, -tx)
+            Old[2, tx] = tile[tx]
+
+    cells, last, thread = np.int32([-1, -1, -1, 99, 0, 0, 0, 0]), np.float32([64]), np.arange(64)
+    old = run(kernel, cells, last)
+    is_winner = thread == cells[thread % 4]
+    assert is_winner.sum() == 3 and cells[3] == 99
+    assert old[0].tolist() == np.where(is_winner, -1, cells[thread % 4]).tolist()
+    assert sorted([*old[1], *last]) == list(range(65))
+    assert cells[4:].tolist() == np.bitwise_xor.reduce((thread**2).reshape(16, 4)).tolist()
+    assert old[2].tolist() == (-thread * (thread % 2)).tolist()
+
+
+@pytest.mark.parametrize("frees_plainly", [False, True])
+def test_a_lock_with_fences(run, frees_plainly):
+    @T.prim_func
+    def kernel(Lock: T.Tensor(1, "int32"), Total: T.Tensor(1, "int32")):
+        with T.Kernel(5, threads=32) as b:
+            if T.get_thread_binding() == 0:
+                held = T.alloc_var("int32", init=1)
+                while held != 0:
+                    held = atomic("CAS", Lock[0], 0, 1)
+                T.call_extern("handle", "__threadfence")
+                Total[0] += b
+                T.call_extern("handle", "__threadfence")
+                if frees_plainly:
+                    Lock[0] = 0
+                else:
+                    atomic("Exch", Lock[0], 0)
+
+    lock, total = np.zeros(1, np.int32), np.zeros(1, np.int32)
+    run(kernel, lock, total)
+    assert (lock[0], total[0]) == (0, 10)

@@ -264,8 +264,19 @@ def tracer() -> Tracer:
     return active
 
 
-class _FailedAssertion(CompileError, AssertionError):
-    """An `assert` on compile-time values, which callers may catch under either name."""
+# A kernel checks its compile-time values with `assert` and `raise`, which callers may catch under either name.
+
+
+class _FailedAssertion(CompileError, AssertionError): ...
+
+
+class _BadValue(CompileError, ValueError): ...
+
+
+class _NotImplemented(CompileError, NotImplementedError): ...
+
+
+_CHECKS = {AssertionError: _FailedAssertion, ValueError: _BadValue, NotImplementedError: _NotImplemented}
 
 
 @contextmanager
@@ -290,7 +301,7 @@ def _translated(error: Exception, location: Location) -> CompileError:
         return CompileError("calls or expressions nest deeper than Python allows", remedy, location)
     if isinstance(error, MemoryError):
         return CompileError("the kernel's Python code ran out of memory while it was traced", location=location)
-    kind = _FailedAssertion if isinstance(error, AssertionError) else CompileError
+    kind = next((both for check, both in _CHECKS.items() if isinstance(error, check)), CompileError)
     remedy = next((remedy for sign, remedy in _REMEDIES.items() if sign in str(error)), "")
     return kind(f"{type(error).__name__}: {error}".removesuffix(": "), remedy, location)
 

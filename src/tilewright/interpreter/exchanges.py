@@ -20,7 +20,8 @@ def run_atomic(stmt: Atomic, state: State) -> None:
     values, taint = state.evaluate(stmt.value)
     place = state.written_elements(buffer, [state.evaluate(index) for index in stmt.indices], each_lane=True)
     array, memory, values = state.array(buffer), state.memories[buffer.memory], place.pick(values)
-    old_taint = None if stmt.op == "store" or buffer.is_packed else checker.taint_of(buffer, memory, array, place)
+    expected = None if stmt.expected is None else place.pick(state.value(stmt.expected, "is compared"))
+    old_taint = None if stmt.only_stores or buffer.is_packed else checker.taint_of(buffer, memory, array, place)
     if stmt.writes:
         checker.stored(buffer, memory, array, place, merged(taint, old_taint))
     checker.atomic(stmt, memory, array, place)
@@ -36,9 +37,8 @@ def run_atomic(stmt: Atomic, state: State) -> None:
             now, pending = pending[firsts], np.delete(pending, firsts)
             elements = tuple(index[now] for index in key)
             olds[now] = array[elements].astype(values.dtype)
-            array[elements] = (
-                evaluate(stmt.op, dtype, olds[now], values[now]) if isinstance(stmt.op, Op) else values[now]
-            )
+            new = evaluate(stmt.op, dtype, olds[now], values[now]) if isinstance(stmt.op, Op) else values[now]
+            array[elements] = new if expected is None else np.where(olds[now] == expected[now], new, olds[now])
     if stmt.var:
         state.scalars[stmt.var] = place.spread(olds, state.value(build.safe_value(buffer))), old_taint
 

@@ -129,7 +129,7 @@ class BlockOrder(Order):
         for element in elements:
             old = self._released.get(element, Past())
             new = clock.past if releases else Past(clock.past.earlier, old.visible)
-            self._released[element] = new if atomic.op == "store" else new | old
+            self._released[element] = new if atomic.only_stores else new | old
         self._start_epoch(clock)
 
     def unordered(self, earlier: Array, agents: Array, suspects: Array) -> Array:

@@ -42,7 +42,9 @@ def atomic_uses(launch: s.Launch) -> AtomicUses:
     counts = frozenset(count for count, use in uses.items() if not use.is_tested_among_others)
     signals = {stmt.buffer.memory for stmt in reads}
     atomics = (stmt for stmt in statements if isinstance(stmt, s.Atomic) and stmt.buffer.memory in signals)
-    names_orders = any(stmt.order != ("seq_cst" if stmt.op in ("load", "store") else "relaxed") for stmt in atomics)
+    names_orders = any(
+        stmt.order != ("seq_cst" if stmt.op == "load" or stmt.only_stores else "relaxed") for stmt in atomics
+    )
     has_queue = any(stmt in uses for stmt in _repeated(launch.body))
     return AtomicUses(frozenset(reads), counts, dict(tests), has_queue, names_orders)
 

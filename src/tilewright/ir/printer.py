@@ -148,7 +148,8 @@ class _Printer:
                 return f"{self.name(stmt.var)} = thread_{stmt.op}({self.expr(stmt.value)}, {stmt.width}, {stmt.stride})"
             case s.Atomic():
                 ordered = "" if stmt.order == "relaxed" else f", {stmt.order}"
-                call = f"atomic_{stmt.op}({self.element(stmt.buffer, stmt.indices)}, {self.expr(stmt.value)}{ordered})"
+                value = self.expr(stmt.value) + (f" if {self.expr(stmt.expected)}" if stmt.expected is not None else "")
+                call = f"atomic_{stmt.op}({self.element(stmt.buffer, stmt.indices)}, {value}{ordered})"
                 return f"{self.name(stmt.var)} = {call}" if stmt.var else call
             case s.Barrier():
                 return f"barrier({stmt.among}{f', {stmt.count}' if stmt.count else ''})"

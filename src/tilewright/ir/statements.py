@@ -210,10 +210,18 @@ class Update(Stmt):
 
 @dataclass(frozen=True, eq=False)
 class Atomic(Update):
-    """An indivisible access. `var` gets the old value, or the safe one if out of range."""
+    """An indivisible access. `var` gets the old value, or the safe one if out of range.
+
+    A store with a `var` is an exchange. One that also has `expected` leaves an integer that differs from that as it is.
+    """
 
     var: Var | None = None
     order: MemoryOrder = "relaxed"
+    expected: Expr | None = None
+
+    @property
+    def only_stores(self) -> bool:
+        return self.op == "store" and self.var is None and self.expected is None
 
     @property
     def binds(self) -> Var | None:

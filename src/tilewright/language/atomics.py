@@ -7,11 +7,11 @@ from typing import Any, Literal, get_args
 
 from tilewright.errors import CompileError
 from tilewright.frontend.buffers import Element, Slice, WholeBuffer, as_place, indices_in
-from tilewright.frontend.loops import each_element
+from tilewright.frontend.loops import current_grid, each_element
 from tilewright.frontend.names import snapshot
 from tilewright.frontend.operands import Operand, is_per_thread, paired, point, region, squeezed
 from tilewright.frontend.tracer import tracer
-from tilewright.frontend.values import Value, binary, convert
+from tilewright.frontend.values import Value, binary, convert, select
 from tilewright.frontend.vectors import lanes_of, vector, vector_type
 from tilewright.ir import build
 from tilewright.ir.dtypes import BOOL, INT32
@@ -35,24 +35,30 @@ def _one(
     value: object,
     wanted: bool,
     order: MemoryOrder = "relaxed",
+    expected: object = None,
 ) -> Any:
     whole, indices = whole.resolved(indices)
     buffer = whole.storage
-    is_senseless = (buffer.dtype is BOOL and isinstance(op, Op)) or (buffer.dtype.is_float and op in (Op.AND, Op.OR))
+    is_senseless = (buffer.dtype is BOOL and isinstance(op, Op)) or (
+        buffer.dtype.is_float and op in (Op.AND, Op.OR, Op.XOR)
+    )
     if buffer.space == "var" or whole.dtype.is_packed or is_senseless:
         raise CompileError(f"an atomic {op} cannot be made on {buffer.name}, a {buffer.space} {whole.dtype}")
     if buffer.is_private:
-        before = _plainly(op, Element(whole, indices), value)
+        before = _plainly(op, Element(whole, indices), value, expected)
         return before if wanted else None
     indices, old = tracer().freeze(*indices), tracer().unnamed(Var("old", buffer.dtype)) if wanted else None
     tracer().settle()
-    tracer().emit(Atomic(op, buffer, indices, convert(value, buffer.dtype).expr, old, order))
+    compared = None if expected is None else convert(expected, buffer.dtype).expr
+    tracer().emit(Atomic(op, buffer, indices, convert(value, buffer.dtype).expr, old, order, compared))
     return old and Value(old)
 
 
-def _plainly(op: Op | Literal["load", "store"], element: Element, value: object) -> Value:
+def _plainly(op: Op | Literal["load", "store"], element: Element, value: object, expected: object) -> Value:
     """No other thread can reach a local array."""
     before: Value = snapshot(element)
+    if expected is not None:
+        value = select(before == element.dtype(expected), element.dtype(value), before)
     if op != "load":
         element.store(value if op == "store" else binary(op, before, element.dtype(value)))
     return before
@@ -125,6 +131,23 @@ def atomic_store(dst: Element, src: object, memory_order: str = "seq_cst") -> No
     """Set one element indivisibly."""
     element = point("T.atomic_store", dst)
     _one("store", element.whole, element.origin, src, False, _order("T.atomic_store", memory_order, "seq_cst"))
+
+
+def exchange(place: Element, value: object) -> Any:
+    """Set one element, and give its old value."""
+    return _one("store", place.whole, place.origin, value, True)
+
+
+def compare_and_swap(place: Element, expected: object, value: object) -> Any:
+    """As `exchange`, but an element that differs from `expected` stays."""
+    if not place.storage.dtype.is_integer or place.storage.dtype.bits < 32:
+        raise CompileError(f"atomicCAS takes 32- and 64-bit integers, not {place.dtype}", "Use T.view for other bits.")
+    return _one("store", place.whole, place.origin, value, True, expected=expected)
+
+
+def fence() -> None:
+    """Let this launch's flags and counters order its other accesses."""
+    tracer().annotations.fenced.add(current_grid().thread)
 
 
 def _run_from(name: str, operand: Operand, length: int) -> list[Element]:

@@ -9,7 +9,7 @@ from typing import Any
 from tilewright.frontend.buffers import Element
 from tilewright.frontend.names import snapshot
 from tilewright.ir.operators import Op
-from tilewright.language.atomics import atomic_load, atomic_update
+from tilewright.language.atomics import atomic_load, atomic_update, compare_and_swap, exchange, fence
 from tilewright.language.cuda.declarations import Builtin
 
 
@@ -24,6 +24,8 @@ _ATOMICS = {
     "Min": _atomic(Op.MIN),
     "And": _atomic(Op.AND),
     "Or": _atomic(Op.OR),
+    "Xor": _atomic(Op.XOR),
+    "Exch": exchange,
 }
 
 BUILTINS = {
@@ -32,6 +34,8 @@ BUILTINS = {
         for name, function in _ATOMICS.items()
         for scope in ("", "_block")
     },
+    **dict.fromkeys(("atomicCAS", "atomicCAS_block"), Builtin("pointer any any", compare_and_swap)),
+    **dict.fromkeys(("__threadfence", "__threadfence_block"), Builtin("", fence)),
     **dict.fromkeys(("__ldg", "__ldca", "__ldcs", "__ldlu"), Builtin("pointer", snapshot)),
     # These bypass L1, and kernels use them to see what other blocks write.
     **dict.fromkeys(("__ldcg", "__ldcv"), Builtin("pointer", partial(atomic_load, memory_order="relaxed"))),

@@ -9,6 +9,7 @@ from tilewright.ir.statements import Function
 from tilewright.passes.legalize.annotations import Annotations
 from tilewright.passes.legalize.asynchrony import complete_schedule
 from tilewright.passes.legalize.bounds import refuse_outside_tiles
+from tilewright.passes.legalize.fences import lower_fences
 from tilewright.passes.legalize.fragments import assign_fragments
 from tilewright.passes.legalize.grid_barriers import lower_grid_barriers
 from tilewright.passes.legalize.local_views import merge_local_views
@@ -31,6 +32,7 @@ def legalize(function: Function, annotations: Annotations) -> Function:
         on_launches(order_updates, annotations),
         on_launches(resolve_reducers, annotations.reducers),
         on_launches(complete_schedule),
+        on_launches(lower_fences, annotations),
         lower_grid_barriers,
         on_launches(choose_progress),
     ]

@@ -24,6 +24,8 @@ class Annotations:
     """Layouts given to T.Parallel loops, by their first variable."""
     specialized: set[Var] = field(default_factory=set)
     """The thread's variable of each launch that names its roles with T.ws."""
+    fenced: set[Var] = field(default_factory=set)
+    """The thread's variable of each launch that has a memory fence."""
     leaders: dict[Var, Literal["warp", "role"]] = field(default_factory=dict)
     """Conditions that are to hold in the first thread, of each warp or of all, that gets to where they are bound."""
     copying_loops: set[Var] = field(default_factory=set)

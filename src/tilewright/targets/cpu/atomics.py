@@ -29,10 +29,12 @@ def emit_atomic(stmt: Atomic, scope: Scope) -> None:
         values = code.select(mask, values, evaluator(build.neutral(op, buffer.dtype)))
         values, mask, count = values.fold(lambda a, b: apply(op, buffer.dtype, a, b)), mask.any(), 1
 
+    expected = None if stmt.expected is None else evaluator(stmt.expected).splat(count)
     olds = code.variable(evaluator(build.safe_value(buffer)).splat(count))
     with code.count(count) as lane, code.when(mask.lane(lane)):
         place = address.offset(lane, buffer.dtype) if address.lanes < spanned else address.lane(lane)
-        olds.set(olds.get().with_lane(lane, _update(stmt, place, values.lane(lane), is_shared)))
+        old = _update(stmt, place, values.lane(lane), None if expected is None else expected.lane(lane), is_shared)
+        olds.set(olds.get().with_lane(lane, old))
     if stmt.var:
         scope.values[stmt.var] = olds.get()
         if scope.lanes:
@@ -40,7 +42,7 @@ def emit_atomic(stmt: Atomic, scope: Scope) -> None:
     return None
 
 
-def _update(stmt: Atomic, address: Val, value: Val, is_shared: bool) -> Val:
+def _update(stmt: Atomic, address: Val, value: Val, expected: Val | None, is_shared: bool) -> Val:
     """Apply the operation to one element, and give its old value."""
     code, dtype = address.code, stmt.buffer.dtype
     stored, word = conversions.stored_type(dtype), BY_NAME[f"uint{dtype.bits}"]
@@ -49,6 +51,8 @@ def _update(stmt: Atomic, address: Val, value: Val, is_shared: bool) -> Val:
     with code.forever() as attempts:
         bits = code.load(address, word, order="seq_cst" if is_shared else "")
         old = conversions.from_stored(bits.bits_as(stored), dtype)
+        if expected is not None:
+            code.exit_when(~old.eq(expected), attempts.exit)
         if stmt.op != "load":
             new = apply(stmt.op, dtype, old, value) if isinstance(stmt.op, Op) else value
             new_bits = conversions.to_stored(new, dtype).bits_as(word)

@@ -226,6 +226,8 @@ def _guarded(atomic: s.Atomic, condition: Expr) -> Iterator[s.Stmt]:
     access: list[s.Stmt] = [replace(atomic, var=old)]
     if atomic.buffer.is_private:
         new = build.apply(atomic.op, place.load(), atomic.value) if isinstance(atomic.op, Op) else atomic.value
+        if atomic.expected is not None:
+            new = build.select(build.equal(place.load(), atomic.expected), new, place.load())
         access = [*([s.Let(old, place.load())] if old else []), *(place.store((), new, None) for _ in atomic.writes)]
     if not (atomic.var and old):
         yield from when(condition, access)

@@ -235,9 +235,13 @@ def emit_atomic(stmt: Atomic, evaluator: ThreadEvaluator) -> Val:
     """Gives the old value, as stored."""
     code, instructions, dtype = evaluator.code, evaluator.instructions, stmt.buffer.dtype
     address = replace(evaluator.address(stmt.reads[0]), is_constant=False)
-    if (old := instructions.atomic(stmt.op, address, evaluator.stored(stmt.value), dtype, stmt.order)) is not None:
-        return old
-    assert isinstance(stmt.op, Op)
+    if stmt.expected is not None:
+        unsigned = BY_NAME[f"uint{dtype.bits}"]
+        wanted, desired = (evaluator.stored(expr).bits_as(unsigned) for expr in (stmt.expected, stmt.value))
+        return instructions.compare_and_swap(address, wanted, desired, stmt.order).bits_as(dtype)
+    if stmt.op != "store" or stmt.only_stores:
+        if (old := instructions.atomic(stmt.op, address, evaluator.stored(stmt.value), dtype, stmt.order)) is not None:
+            return old
     bits, word, value = BY_NAME[f"uint{dtype.bits}"], BY_NAME[f"uint{max(dtype.bits, 32)}"], evaluator(stmt.value)
     shift = code.const(0, word)
     if bits is not word:
@@ -250,13 +254,16 @@ def emit_atomic(stmt: Atomic, evaluator: ThreadEvaluator) -> Val:
                 return (old >> shift).to(bits).bits_as(conversions.stored_type(dtype))
     guess = instructions.atomic("load", address, code.const(0, word), word, "relaxed")
     assert guess is not None
-    seen = code.variable(guess)
+    seen, exchanged = code.variable(guess), evaluator.stored(stmt.value)
     with code.forever() as attempts:
         expected = seen.get()
         old_bits = (expected >> shift).to(bits)
         old = old_bits.bits_as(conversions.stored_type(dtype))
-        new = expressions.apply(stmt.op, dtype.working, evaluator.widened(old, dtype), value)
-        stored = evaluator.stored_result(stmt.op, new, dtype)
+        if isinstance(stmt.op, Op):
+            new = expressions.apply(stmt.op, dtype.working, evaluator.widened(old, dtype), value)
+            stored = evaluator.stored_result(stmt.op, new, dtype)
+        else:
+            stored = exchanged
         change = (stored.bits_as(bits) ^ old_bits).to(word) << shift
         seen.set(instructions.compare_and_swap(address, expected, expected ^ change, stmt.order))
         code.exit_when(seen.get().eq(expected), attempts.exit)
