@@ -4,9 +4,11 @@ from dataclasses import replace
 from functools import partial
 
 from tilewright.runtime.cache.saved import check_launches
+from tilewright.runtime.gpu import executable
 from tilewright.sim.amdgcn.run import launch as launch_amdgcn
 from tilewright.sim.launch import Checks
 from tilewright.sim.ptx.run import launch
+from tilewright.targets.gpu import block_size, gemms, reductions, scratch
 from tilewright.targets.gpu.compiler import compile_program
 
 
@@ -15,6 +17,21 @@ def make_strict(monkeypatch, order=""):
     monkeypatch.setattr("tilewright.runtime.gpu.executable.compile_program", partial(_compile_and_assemble, order))
     monkeypatch.setattr("tilewright.runtime.gpu.simulated.launch", partial(_launch_watching_tensors, launch))
     monkeypatch.setattr("tilewright.sim.amdgcn.run.launch", partial(_launch_watching_tensors, launch_amdgcn))
+
+
+def shrink_gpus(monkeypatch, shared_bytes):
+    """With so little shared memory, and few registers, small programs need all the ways of fitting large ones."""
+
+    def compile_for_less(function, architecture, *options):
+        return compile_whole(function, replace(architecture, max_shared_bytes=shared_bytes), *options)
+
+    compile_whole = executable.compile_program
+    monkeypatch.setattr(executable, "compile_program", compile_for_less)
+    monkeypatch.setattr(block_size, "_OTHER_REGISTERS", 244)
+    monkeypatch.setattr(scratch, "_PORTION_BYTES", 4 * shared_bytes)
+    monkeypatch.setattr(gemms, "MOST_ELEMENTS", 16)
+    monkeypatch.setattr(reductions, "MOST_ELEMENTS", 1 / 2)
+    monkeypatch.setattr(reductions, "_PART_RESULTS", 7)
 
 
 def _compile_and_assemble(order, function, architecture, schedule, *options):

@@ -85,7 +85,7 @@ def kernel(
 
 
 def run(target):
-    return tensors.after(kernel, target, schedule)
+    return tensors.after(kernel, target, schedule, shared_bytes)
 """
 
 
@@ -133,7 +133,8 @@ def _names(steps):
 
 def generate(seed):
     pick = random.Random(seed)
-    settings = _settings(pick) | {"seed": seed}
+    shared_bytes = random.Random(f"room {seed}").choice([None] * 12 + [512, 1024, 2048, 4096])
+    settings = _settings(pick) | {"seed": seed, "shared_bytes": shared_bytes}
     layouts = {name: pick.choice(["columns", "padded", "offset"]) for name in _TENSORS if pick.random() < 0.15}
     spaces = {name: pick.choice(["shared"] * 4 + ["fragment"]) for name in _OPERAND_TILES | _ODD_TILES}
     spaces |= {name: pick.choice(["fragment"] * 3 + ["shared"]) for name in _SUM_TILES}

@@ -21,7 +21,7 @@ from fuzz.tensors import differences
 
 import tilewright as tw
 
-SAME, TOO_LARGE, INVALID = "the same result", "too much shared memory", "an invalid program"
+SAME, INVALID = "the same result", "an invalid program"
 _PLAINEST = {
     "schedule": {},
     "dynamic": "",
@@ -32,12 +32,13 @@ _PLAINEST = {
     "safe": 0,
     "poisoned": False,
     "aliased": False,
+    "shared_bytes": None,
 }
 _MOST_SECONDS = 120
 
 
 def outcomes(program, targets):
-    """What each target gives: SAME, TOO_LARGE or a fault. If the interpreter refuses the program, all give INVALID."""
+    """What each target gives: SAME or a fault. If the interpreter refuses the program, all give INVALID."""
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "program.py")).write_text(program.script())
         try:
@@ -52,8 +53,6 @@ def _outcome(run, target, expected):
     try:
         wrong = differences(run(target), expected)
     except Exception as error:
-        if isinstance(error, tw.CompileError) and "it can have" in error.problem:
-            return TOO_LARGE
         return f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
     return f"a wrong result: in {', '.join(wrong)}" if wrong else SAME
 
@@ -138,15 +137,13 @@ def main():
         program = generate(seed)
         found = judge(program, options.targets)
         tally.update((target, _kind(outcome)) for target, outcome in found.items())
-        for fault, target in {
-            fault: target for target, fault in found.items() if fault not in (SAME, TOO_LARGE)
-        }.items():
+        for fault, target in {fault: target for target, fault in found.items() if fault != SAME}.items():
             print(f"Seed {seed} on {target} gives {fault}", flush=True)
             shown = program if options.whole or _kind(fault) == INVALID else shrink(program, target, fault, judge)
             (options.folder / f"failure_{seed}.py").write_text(failing_script(shown, target, fault))
     for (target, kind), count in sorted(tally.items()):
         print(f"{target}: {count} gave {kind}")
-    sys.exit(any(kind not in (SAME, TOO_LARGE) for _, kind in tally))
+    sys.exit(any(kind != SAME for _, kind in tally))
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from guard_pages import against_a_guard_page
-from simulators import make_strict
+from simulators import make_strict, shrink_gpus
 
 import tilewright as tw
 import tilewright.language as T
@@ -31,13 +31,15 @@ class Tensors:
         strides = {"columns": (1, shape[0]), "padded": (shape[-1] + 3, 1)}.get(self._layouts.get(name))
         return T.Tensor(shape, dtype, strides=strides if len(shape) == 2 else None)
 
-    def after(self, kernel, target, schedule):
-        """All of each tensor's memory, padding included, once the kernel has run."""
+    def after(self, kernel, target, schedule, shared_bytes):
+        """All of each tensor's memory, padding included, once the kernel has run. A GPU may get few `shared_bytes`."""
         tensors = {name: self._allocate(name, *declared) for name, declared in self._declared.items()}
         if self._aliased and "D" in tensors:
             tensors["D"] = tensors["C"]
         with pytest.MonkeyPatch.context() as patch:
             make_strict(patch)
+            if shared_bytes:
+                shrink_gpus(patch, shared_bytes)
             tw.compile(kernel, target=target, schedule=tw.Schedule(**schedule))(*(view for _, view in tensors.values()))
         return {name: memory for name, (memory, _) in tensors.items()}
 

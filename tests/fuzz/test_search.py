@@ -5,7 +5,7 @@ import runpy
 import pytest
 from fuzz.mutations import crash
 from fuzz.programs import generate
-from fuzz.search import SAME, TOO_LARGE, failing_script, outcomes, shrink
+from fuzz.search import SAME, failing_script, outcomes, shrink
 
 import tilewright as tw
 from tilewright.analysis import lookahead
@@ -21,7 +21,7 @@ from tilewright.targets.gpu import barriers
 def test_a_random_program_matches_the_interpreter(target, seed):
     if target == "interpret":
         pytest.skip("it is the oracle")
-    assert outcomes(generate(seed), [target])[target] in (SAME, TOO_LARGE)
+    assert outcomes(generate(seed), [target])[target] == SAME
 
 
 def _one_short(box, axis):
@@ -53,7 +53,7 @@ def test_a_planted_fault_is_found_and_shrunk_to_a_script_that_fails(name, monkey
     owner, attribute, wrong, target, first = PLANTED[name]
     monkeypatch.setattr(owner, attribute, wrong)
     found = ((program, outcomes(program, [target])[target]) for program in map(generate, range(first, first + 300)))
-    program, fault = next(pair for pair in found if pair[1] not in (SAME, TOO_LARGE))
+    program, fault = next(pair for pair in found if pair[1] != SAME)
     script = failing_script(shrink(program, target, fault), target, fault)
     (tmp_path / "failure.py").write_text(script)
     assert len(script.splitlines()) < 75

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from tilewright.errors import CompileError, Location
 from tilewright.ir import build
@@ -38,6 +38,17 @@ def loop_over(
         counters = list(zip(position, shape, strict=True)) or [(Var("once"), build.ONE)]
         return nest(counters, body(position), origin.location)[0]
     return Parallel(position, shape, Block(body(position)), location=origin.location)
+
+
+def in_pieces(
+    length: int, piece: int, body: Callable[[Expr, int], Iterable[Stmt]], origin: Stmt, *, unrolled: bool = False
+) -> Iterator[Stmt]:
+    """`body(start, size)` for each piece of a range, in order. The last may be shorter."""
+    number, rolled = Var("piece"), 0 if unrolled or length < 2 * piece else length // piece
+    if rolled:
+        yield For(number, build.index(rolled), Block(body(build.mul(number, piece), piece)), location=origin.location)
+    for start in range(rolled * piece, length, piece):
+        yield from body(build.index(start), min(piece, length - start))
 
 
 def as_loop(op: Copy | Fill, *, serial: bool = False) -> Stmt:

@@ -76,6 +76,12 @@ class Region:
         """The same box in one layer of a buffer with an extra leading axis."""
         return replace(self, buffer=stack, origin=(layer, *self.origin), axes=tuple(axis + 1 for axis in self.axes))
 
+    def part(self, axis: int, start: Expr, length: int) -> Region:
+        """So many elements from `start` on, along one of the region's own axes."""
+        corner = [start if n == axis else build.ZERO for n in range(len(self.shape))]
+        shape = (*self.shape[:axis], build.index(length), *self.shape[axis + 1 :])
+        return replace(self, origin=self.indices(corner), shape=shape)
+
     def permuted(self, order: Sequence[int]) -> Region:
         return replace(self, axes=tuple(self.axes[n] for n in order), shape=tuple(self.shape[n] for n in order))
 

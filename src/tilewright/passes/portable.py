@@ -44,10 +44,11 @@ def opening_passes(schedule: Schedule, report: Report) -> list[Pass]:
     ]
 
 
-def scheduling_passes(schedule: Schedule, report: Report) -> list[Pass]:
-    """The opening, and then `Pipeline` nodes, for a target that can copy asynchronously."""
+def scheduling_passes(schedule: Schedule, report: Report, fitting: Iterable[Pass] = ()) -> list[Pass]:
+    """The opening, the target's `fitting`, and then `Pipeline` nodes, for a target that can copy asynchronously."""
     return [
         *opening_passes(schedule, report),
+        *fitting,
         unless_explicit(partial(flatten_loops, schedule=schedule, report=report)),
         partial(form_pipelines, report=report),
         simplify_function,
@@ -100,16 +101,18 @@ def drop_schedule_barriers(function: Function, report: Report) -> Function:
     return replace(function, body=rewrite_statements(function.body, rule))
 
 
-def override_stages(function: Function, stages: int | None, most: int | None = None) -> Function:
-    """Give every pipelined loop `stages`, if that is not None, and no loop more than `most`."""
+def override_stages(function: Function, stages: int | None) -> Function:
+    """Give every pipelined loop `stages`, if that is not None."""
+    return function if stages is None else replace(function, body=with_stage_counts(function.body, lambda _: stages))
 
+
+def with_stage_counts(body: Block, change: Callable[[int], int]) -> Block:
     def rule(stmt: Stmt) -> Iterator[Stmt]:
         if isinstance(stmt, For) and stmt.num_stages is not None:
-            wanted = stmt.num_stages if stages is None else stages
-            stmt = replace(stmt, num_stages=wanted if most is None else min(wanted, most))
+            stmt = replace(stmt, num_stages=change(stmt.num_stages))
         yield stmt
 
-    return replace(function, body=rewrite_statements(function.body, rule))
+    return rewrite_statements(body, rule)
 
 
 def count_fills(function: Function, schedule: Schedule, report: Report) -> None:

@@ -11,7 +11,7 @@ reader and is not in a serial loop: otherwise the tile is a useful cache. The co
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from tilewright.analysis.dependences import Dependences, synchronizes
@@ -28,10 +28,20 @@ from tilewright.ir.traversal import map_parts, walk
 _MAX_CHECKS = 8  # A copy is given up after so many writes near it, so that a long block takes linear time.
 
 
-def read_in_place(function: Function, report: Report, *, between_tiles: bool = False) -> Function:
-    """With `between_tiles`, only copies between tiles of one kind and type, such as transpositions, are skipped."""
+def read_in_place(
+    function: Function, report: Report, *, between_tiles: bool = False, unwanted: Container[Buffer] | None = None
+) -> Function:
+    """With `between_tiles`, only copies between tiles of one kind and type, such as transpositions, are skipped.
+
+    With `unwanted`, only those into these tiles are, and by every reader.
+    """
     dependences = Dependences.of(function)
     readers = Counter(buffer for stmt in walk(function.body) for buffer in {r.buffer for r in regions_read(stmt)})
+
+    def is_skipped(copy: Copy) -> bool:
+        if unwanted is not None:
+            return copy.target.buffer in unwanted
+        return not between_tiles or _is_between_tiles(copy, function)
 
     def forward_copies(block: Block, facts: Facts) -> Iterator[Stmt]:
         valid = _ValidCopies(dependences, facts)
@@ -42,10 +52,10 @@ def read_in_place(function: Function, report: Report, *, between_tiles: bool = F
             if any(valid.into(tile) for tile in read[position]):
                 stmt = valid.forwarded(stmt, facts)
             valid.forget(copy for tile in read[position] if last_read[tile] == position for copy in valid.into(tile))
-            if isinstance(stmt, Copy) and (not between_tiles or _is_between_tiles(stmt, function)):
+            if isinstance(stmt, Copy) and is_skipped(stmt):
                 tile = stmt.target.buffer
                 if last_read.get(tile, 0) > position and _can_forward(stmt, dependences, facts):
-                    valid.add(_Forwarder(stmt, report, position, is_sole_reader=readers[tile] == 1))
+                    valid.add(_Forwarder(stmt, report, position, readers[tile] == 1, is_unwanted=unwanted is not None))
             yield map_blocks_with_facts(stmt, facts, forward_copies)
 
     return replace(function, body=Block(forward_copies(function.body, Facts())))
@@ -128,6 +138,7 @@ class _Forwarder:
     report: Report
     position: int
     is_sole_reader: bool
+    is_unwanted: bool
     checks: int = 0
 
     @property
@@ -137,10 +148,10 @@ class _Forwarder:
     def statement(self, stmt: Stmt, facts: Facts, in_loop: bool) -> Stmt:
         """Nested blocks stay."""
         if isinstance(stmt, Gemm):
-            if self._changes_nothing_for(stmt.dtype) or self.copy.target.buffer.dtype is stmt.dtype:
+            if self._changes_nothing_for(stmt.dtype):
                 return replace(stmt, a=self._region(stmt.a, facts), b=self._region(stmt.b, facts))
             return stmt
-        if in_loop or not self.is_sole_reader:
+        if (in_loop or not self.is_sole_reader) and not self.is_unwanted:
             return stmt
         if isinstance(stmt, Copy | Reduce) and self._changes_nothing_for(stmt.target.buffer.dtype):
             return replace(stmt, source=self._region(stmt.source, facts))
@@ -150,7 +161,8 @@ class _Forwarder:
         """Whether the source converts to a type directly as it does by way of the tile."""
         source, tile = (side.buffer.dtype for side in self.sides)
         # The way back to its own type would saturate an 8-bit infinity.
-        return source is tile or (source.is_float and tile.holds(source) and not (source is wanted is FLOAT8_E5M2))
+        is_exact = source.is_float and tile.holds(source) and not (source is wanted is FLOAT8_E5M2)
+        return tile in (source, wanted) or is_exact
 
     def _load(self, expr: Expr, facts: Facts) -> Expr:
         if not isinstance(expr, Load) or any(index.loads for index in expr.indices):

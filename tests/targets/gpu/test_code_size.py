@@ -5,7 +5,7 @@ import pstats
 
 import numpy as np
 import pytest
-from gpus import product, remarks
+from gpus import remarks
 from helpers import assert_same, whole
 
 import tilewright as tw
@@ -136,20 +136,3 @@ def test_a_threads_long_loop_of_costly_math_stays_a_loop():
             X[1, tx] = own[tx]
 
     assert tw.compile(kernel, target="cuda:sm_80").get_kernel_source().count("\n") < 2000
-
-
-def test_an_accumulator_far_beyond_the_registers_is_refused():
-    with pytest.raises(tw.CompileError, match="a thread would hold 8,192 elements of acc"):
-        tw.compile(product(1024, 1024, 16, (1024, 1024, 16)), target="cuda:sm_80")
-
-
-def test_an_array_that_local_memory_cannot_hold_is_refused():
-    @T.prim_func
-    def kernel(X: T.Tensor(128, "int32")):
-        with T.Kernel(1):
-            table, tx = T.alloc_local(1 << 17, "int32"), T.get_thread_binding()
-            table[X[tx]] = tx
-            X[tx] = table[tx]
-
-    with pytest.raises(tw.CompileError, match="take 524,288 bytes, and on sm_80 they can take 507,904"):
-        tw.compile(kernel, target="cuda:sm_80")

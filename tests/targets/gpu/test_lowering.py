@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from gpus import executed, figures, product, remarks, simulate
-from helpers import assert_same, noise, refused, run_script, whole
+from helpers import assert_same, noise, run_script, whole
 from kernels import add, attention
 
 import tilewright as tw
@@ -97,23 +97,11 @@ def test_a_value_for_each_group_of_a_row_stays_in_registers_if_the_groups_fit(le
     assert (not executed(statistics, r"\w+.shared")) == stays
 
 
-def test_stages_that_do_not_fit_are_dropped_and_tiles_that_do_not_fit_are_refused():
+def test_stages_that_do_not_fit_are_dropped():
     kernel = tw.compile(product(64, 64, 1024, (64, 64, 128), stages=5), -1, target="sim:sm_86")
     a, b = whole((64, 1024), "float16"), whole((1024, 64), "float16", 1)
     assert_same(kernel(a, b), a.astype("f") @ b.astype("f"))
     assert remarks(kernel, "stages") == ["5 stages do not fit in shared memory, so at most 3 are used"]
-
-    with refused("needs 262,144 bytes of shared memory, and on sm_80 it can have 166,912"):
-
-        @T.prim_func
-        def large(X: T.Tensor((256, 256))):
-            with T.Kernel(1):  # here
-                tile = T.alloc_shared((256, 256), "float32")
-                T.copy(X, tile)
-                for i, j in T.Parallel(256, 256):
-                    X[i, j] = tile[j, i] + tile[i, j]
-
-        tw.compile(large, target="cuda:sm_80")
 
 
 @pytest.mark.slow

@@ -3,6 +3,7 @@
 import itertools
 from dataclasses import replace
 from functools import partial
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from tilewright.ir.dtypes import BY_NAME, FLOAT16
 from tilewright.ir.expressions import Apply, Buffer, Var
 from tilewright.ir.operators import evaluate
 from tilewright.ir.traversal import allocated
+from tilewright.targets.gpu.context import Fit
 from tilewright.targets.gpu.shared_memory import (
     SWIZZLE_ROWS,
     byte_offset,
@@ -89,7 +91,7 @@ def trace(block):
     st.lists(tiles, min_size=8, max_size=8),
 )
 def test_no_tile_is_touched_while_another_keeps_values_in_its_bytes(outline, fresh):
-    body = place_tiles(s.Block(statements(outline, [], list(fresh))), None)
+    body = place_tiles(s.Block(statements(outline, [], list(fresh))), Mock(fit=Fit()))
     placed = allocated(body)
     places = {tile: slice(tile.offset, tile.offset + tile_bytes(tile)) for tile in placed if tile.offset is not None}
     last_user, holding = np.full(shared_bytes(body), -1), set()

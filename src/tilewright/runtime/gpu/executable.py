@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 from tilewright.caching import cached_property
+from tilewright.config import logger
 from tilewright.errors import ArgumentError
 from tilewright.ir import statements as s
 from tilewright.ir.effects import regions_touched
@@ -48,6 +49,9 @@ class GpuExecutable(Executable):
         self._programs: dict[Variant, Program] = {}
         self._compiled: Program | None = None
         self._fast = self.program(Variant())
+        if spilled := [tensor.name for kernel in self._fast.kernels.values() for tensor in kernel.workspace]:
+            text = "%s keeps %s in global memory on %s, for lack of room, which is slow. Use smaller tiles."
+            logger.warning(text, self.signature.function.name, ", ".join(spilled), architecture.name)
 
     def program(self, variant: Variant) -> Program:
         """A saved kernel cannot hold a variant for each mix of irregular arguments. It has two that assume nothing."""

@@ -4,19 +4,29 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from tilewright.errors import DeviceError, KernelError
+from tilewright.ir import build
 from tilewright.ir import statements as s
 from tilewright.ir.evaluation import computed_number
 from tilewright.ir.expressions import Buffer, Const, Expr, Load, Select, Var
 from tilewright.ir.operators import Array
 from tilewright.ir.printer import format_line
 from tilewright.runtime.gpu.device import Argument, BoundTensorMap, Device
-from tilewright.targets.gpu.program import MAX_BLOCKS, RECORD_WORDS, RECORDS, Parameter, Program, TensorMap, passed_as
+from tilewright.targets.gpu.program import (
+    MAX_BLOCKS,
+    RECORD_WORDS,
+    RECORDS,
+    Parameter,
+    Program,
+    TensorMap,
+    passed_as,
+    scratch_bytes,
+)
 
 
 class Host:
@@ -27,14 +37,13 @@ class Host:
         self._owners: dict[Buffer, object] = {}
 
     def run(self) -> None:
-        self.allocate(self.program.counters, zeroed=self.program.counters)
+        for counter in self.program.counters:
+            self.allocate(counter, counter.shape, is_zeroed=True)
         self.block(self.program.host)
 
-    def allocate(self, tensors: Sequence[Buffer], zeroed: Container[Buffer]) -> None:
-        for tensor in tensors:
-            shape = tuple(map(self.value, tensor.shape))
-            self._owners[tensor] = self.device.new(self.example, shape, tensor.dtype, tensor in zeroed)
-            self.values[tensor] = self.device.view(self._owners[tensor])
+    def allocate(self, tensor: Buffer, shape: Sequence[Expr], *, is_zeroed: bool = False) -> None:
+        self._owners[tensor] = self.device.new(self.example, tuple(map(self.value, shape)), tensor.dtype, is_zeroed)
+        self.values[tensor] = self.device.view(self._owners[tensor])
 
     def value(self, expr: Expr) -> Any:
         match expr:
@@ -99,8 +108,10 @@ class Host:
         has_records = RECORDS in kernel.parameters
         if has_records:
             device.expect_reading()
-        self.allocate([*kernel.workspace, *([RECORDS] if has_records else [])], zeroed=[RECORDS])
+            self.allocate(RECORDS, RECORDS.shape, is_zeroed=True)
         blocks = 1 if kernel.progress == "serial" else blocks
+        for tensor in kernel.workspace:
+            self.allocate(tensor, (build.index(blocks), build.floordiv(scratch_bytes(tensor), tensor.dtype.bytes)))
         device.launch(self.program, kernel, blocks, [*map(self.argument, kernel.parameters)])
         if has_records:
             self.report(device.read(self.values[RECORDS]))

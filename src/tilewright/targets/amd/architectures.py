@@ -54,6 +54,7 @@ class AmdArchitecture(Architecture):
 
     orders_instructions = True
     has_short_offsets = True
+    block_registers = 1 << 17
     max_array_bytes = 112 << 10  # A lane can have just under 128 kB, and past that LLVM ends the process.
 
     def most_blocks(self, threads: int) -> int:

@@ -23,9 +23,10 @@ from tilewright.ir.layouts import Layout, blocked
 from tilewright.ir.traversal import allocated, annotated, loads, map_blocks, walk
 from tilewright.targets.gpu.coalescing import coalesced_layout
 from tilewright.targets.gpu.context import Context
-from tilewright.targets.gpu.gemms import as_stored, gemm_shape
+from tilewright.targets.gpu.gemms import as_stored
 from tilewright.targets.gpu.nodes import Accumulate, TiledGemm
 from tilewright.targets.gpu.residence import Axes, covers, loop_axes, through_shared
+from tilewright.targets.gpu.shared_memory import tile_shape
 from tilewright.targets.gpu.tilings import FMA
 
 
@@ -148,9 +149,9 @@ def _uses(loop: s.Parallel) -> Iterator[_Use]:
 
 def _operands(gemm: TiledGemm) -> Iterator[tuple[Buffer, Layout]]:
     """The operands that are fragments, each with the layout in which the instruction takes it."""
-    steps = gemm.tiling.steps(gemm_shape(gemm)[2])
-    for region, layout in ((gemm.a, gemm.tiling.a), (gemm.b, gemm.tiling.b)):
+    for region, layout, k_axis in ((gemm.a, gemm.tiling.a, 1), (gemm.b, gemm.tiling.b, 0)):
         if region.buffer.space == "fragment":
+            steps = gemm.tiling.steps(tile_shape(region.buffer)[region.axes[k_axis]])
             yield region.buffer, as_stored(layout(steps), region)
 
 

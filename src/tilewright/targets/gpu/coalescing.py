@@ -113,7 +113,7 @@ def stage_stores(body: s.Block, context: Context) -> s.Block:
             else:
                 yield map_blocks_with_facts(stmt, facts, visit)
 
-    return body if context.saves_shared_memory else s.Block(visit(body, context.facts))
+    return body if context.fit.saves_shared_memory else s.Block(visit(body, context.facts))
 
 
 def _staged(loop: s.DistributedLoop, facts: Facts, context: Context, spare: int) -> list[s.Stmt] | None:

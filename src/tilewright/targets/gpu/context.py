@@ -19,7 +19,7 @@ from tilewright.ir.concurrency import Role, SetMaxRegisters
 from tilewright.ir.dtypes import DType
 from tilewright.ir.expressions import Var
 from tilewright.ir.report import Report
-from tilewright.ir.schedule import Schedule
+from tilewright.ir.schedule import MAX_STAGES, Schedule
 from tilewright.ir.statements import Block, Function, Gemm, Launch, Region, Stmt
 from tilewright.ir.traversal import walk
 from tilewright.targets.gpu.alignment import Alignment, Variant
@@ -49,6 +49,8 @@ class Architecture(ABC):
     """The sizes in which a thread can copy from a tensor to a shared tile without waiting."""
     max_array_bytes: ClassVar[int]
     """For all of a thread's own arrays. It leaves some room for spills."""
+    block_registers: ClassVar[int]
+    """For all of a block's threads."""
     orders_instructions: ClassVar[bool] = False
     """Whether it heeds `Schedule.instruction_order`."""
     named_barriers: ClassVar[int] = 0
@@ -63,6 +65,10 @@ class Architecture(ABC):
     def most_blocks(self, threads: int) -> int:
         """In one launch."""
         return MAX_BLOCKS
+
+    def for_tiles_in_scratch(self) -> Architecture:
+        """The same GPU without the instructions that need a tile to be in shared memory, even outside a pipeline."""
+        return self
 
     @abstractmethod
     def passes(self) -> list[LaunchPass]:
@@ -117,6 +123,22 @@ class Architecture(ABC):
 
 
 @dataclass(frozen=True)
+class Fit:
+    """What a launch gives up so that its tiles fit in shared memory. The default is nothing."""
+
+    stages: int = MAX_STAGES
+    """The most that a loop may have."""
+    saves_shared_memory: bool = False
+    """None is spent on speed alone."""
+    part_bytes: int | None = None
+    """Tiles that are copies of tensors are bypassed, and a GEMM loads so many bytes of its operands at a time."""
+    rereads: bool = False
+    """That holds even for the tiles that a loop would use many times."""
+    room_for_tiles: int | None = None
+    """Tiles get so many bytes of shared memory, and those that are left over go to global memory."""
+
+
+@dataclass(frozen=True)
 class Context:
     """A launch as one pass finds it. Whatever passes decide is in the IR, and the rest here is derived from that.
 
@@ -131,8 +153,7 @@ class Context:
     schedule: Schedule
     report: Report
     dependences: Dependences
-    saves_shared_memory: bool
-    """Shared memory is short, so none is spent on speed alone."""
+    fit: Fit
     role: Role | None = None
     """The role that `launch` stands for, if it is not a whole one."""
     whole_launch: Launch | None = None

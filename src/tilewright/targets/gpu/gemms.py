@@ -8,19 +8,21 @@ padding need no code here, and a vendor has only to recognise the loops that its
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
 from tilewright.ir import build
 from tilewright.ir import statements as s
 from tilewright.ir.dtypes import FLOAT32, DType
-from tilewright.ir.elementwise import as_loop
+from tilewright.ir.elementwise import as_loop, in_pieces
 from tilewright.ir.expressions import Buffer, Expr, Var, static_shape
 from tilewright.ir.layouts import Layout
 from tilewright.ir.printer import format_shape
 from tilewright.ir.traversal import annotated, rewrite_statements, walk
 from tilewright.targets.gpu.context import Context
 from tilewright.targets.gpu.nodes import Mma, TiledGemm
+from tilewright.targets.gpu.residence import MOST_ELEMENTS
 from tilewright.targets.gpu.tilings import FMA, Tiling, fma_instruction
 
 _MAX_UNROLLED = 512
@@ -62,32 +64,37 @@ def tile_gemms(body: s.Block, context: Context) -> s.Block:
         if not isinstance(gemm, s.Gemm):
             yield gemm
             return
-        if loop := _in_parts(gemm, context):
-            yield from rewrite_statements([loop], rule)
-            return
         tiling = _tiling(gemm, whole_rows, bool(layouts), context)
+        if parts := s.Block(_in_parts(gemm, tiling)):
+            yield from rewrite_statements(parts, rule)
+            return
         _report(gemm, tiling, context)
         yield from _in_registers(gemm, tiling, layouts)
 
     return annotated(rewrite_statements(body, rule), "layout", layouts)
 
 
-def _in_parts(gemm: s.Gemm, context: Context) -> s.For | None:
-    """A loop over parts of a result in shared memory, if it is too large for the threads' registers."""
-    sizes = gemm_shape(gemm)[:2]
-    is_large = sizes[0] * sizes[1] > _MOST_ACCUMULATORS * context.threads
-    axes = [axis for axis in range(2) if sizes[axis] % (2 * _SHORTEST_PART) == 0]
-    if not is_large or not axes or any(side.buffer.space != "shared" for side in (gemm.a, gemm.b, gemm.c)):
-        return None
-    axis, half = max(axes, key=sizes.__getitem__), Var("half")
+def _in_parts(gemm: s.Gemm, tiling: Tiling) -> Iterator[s.Stmt]:
+    """The two halves of a result that is too large for the threads' registers, or nothing if it is not.
 
-    def part(region: s.Region) -> s.Region:
-        start, shape = list[Expr]([build.ZERO] * 2), list(region.shape)
-        start[axis], shape[axis] = build.mul(half, sizes[axis] // 2), build.index(sizes[axis] // 2)
-        return replace(region, origin=region.indices(start), shape=tuple(shape))
+    Halving a fragment moves it to shared memory, so that is put off for as long as it can be.
+    """
+    sizes, operands = gemm_shape(gemm)[:2], (gemm.a.buffer, gemm.b.buffer)
+    has_fragment = any(buffer.space == "fragment" for buffer in (*operands, gemm.c.buffer))
+    most, axis = MOST_ELEMENTS if has_fragment else _MOST_ACCUMULATORS, sizes.index(max(sizes))
+    if math.prod(digit.size for digit in tiling.c.registers) <= most or sizes[axis] <= _SHORTEST_PART:
+        return
+    if any(operand.memory is gemm.c.buffer.memory for operand in operands):
+        c = s.Region.whole(Buffer(gemm.c.buffer.name, gemm.c.shape, gemm.c.buffer.dtype, "shared"))
+        copies = (as_loop(s.Copy(*sides, location=gemm.location)) for sides in ((gemm.c, c), (c, gemm.c)))
+        yield from (s.Alloc(c.buffer), next(copies), replace(gemm, c=c), next(copies))
+        return
 
-    halved = replace(gemm, c=part(gemm.c), b=part(gemm.b)) if axis else replace(gemm, c=part(gemm.c), a=part(gemm.a))
-    return s.For(half, build.index(2), s.Block([halved]), location=gemm.location)
+    def part(start: Expr, length: int) -> list[s.Stmt]:
+        a, b = (gemm.a, gemm.b.part(1, start, length)) if axis else (gemm.a.part(0, start, length), gemm.b)
+        return [replace(gemm, a=a, b=b, c=gemm.c.part(axis, start, length))]
+
+    yield from in_pieces(sizes[axis], -(-sizes[axis] // (2 * _SHORTEST_PART)) * _SHORTEST_PART, part, gemm)
 
 
 def _tiling(gemm: s.Gemm, whole_rows: bool, follows_gemm: bool, context: Context) -> Tiling:
@@ -161,7 +168,7 @@ def lower_gemm(gemm: TiledGemm) -> Iterator[s.Stmt]:
         yield s.Alloc(gemm.c.buffer)
     cost = len(tiling.c.offsets) * each if instruction.name == FMA else tiling.repeats[0] * tiling.repeats[1]
     rolled = 0
-    if cost * steps > _MAX_UNROLLED and gemm.a.buffer.space == gemm.b.buffer.space == "shared":
+    if cost * steps > _MAX_UNROLLED and "fragment" not in (gemm.a.buffer.space, gemm.b.buffer.space):
         counter, rolled = Var("step"), k_size // each
         yield s.For(counter, build.index(rolled), s.Block(step(build.mul(counter, each), each)))
     for start in range(rolled * each, k_size, each):

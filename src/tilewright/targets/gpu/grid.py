@@ -17,14 +17,15 @@ from tilewright.ir.expressions import Buffer, Expr, Var, static_value
 from tilewright.ir.operators import Op
 from tilewright.ir.report import Report
 from tilewright.ir.statements import BlockOrder, Gemm, Launch
-from tilewright.ir.traversal import allocated, relocator, rewrite_statements, substitute, walk
+from tilewright.ir.traversal import substitute, walk
 from tilewright.targets.gpu.context import Architecture, Context
 from tilewright.targets.gpu.emitter import Emitter, Messages
 from tilewright.targets.gpu.evaluator import ThreadEvaluator
 from tilewright.targets.gpu.instructions import Address, Instructions
 from tilewright.targets.gpu.nodes import element
-from tilewright.targets.gpu.program import MAX_BLOCKS, TICKETS, Parameter
+from tilewright.targets.gpu.program import MAX_BLOCKS, TICKETS, Parameter, scratch_bytes
 from tilewright.targets.gpu.roles import place_roles
+from tilewright.targets.gpu.scratch import scratch_tensors
 from tilewright.targets.llvm.expressions import block_position
 from tilewright.targets.llvm.values import Val
 
@@ -36,9 +37,13 @@ def emit_kernel(
     context: Context,
     messages: Messages,
 ) -> None:
-    launch, code, evaluator = context.launch, instructions.code, ThreadEvaluator(instructions, context)
+    launch, code, scratch = context.launch, instructions.code, scratch_tensors(context.launch.body)
+    dependences = replace(context.dependences, written=context.dependences.written.union(scratch))
+    evaluator = ThreadEvaluator(instructions, replace(context, dependences=dependences))
     for parameter, argument in zip(parameters, instructions.arguments, strict=True):
         if isinstance(parameter, Buffer):
+            if parameter in scratch:  # The sizes in its shape are earlier parameters.
+                argument += instructions.block().to(UINT32).to(INDEX) * evaluator(scratch_bytes(parameter))
             evaluator.bind_tensor(parameter, argument)
         elif isinstance(parameter, Var):
             evaluator.values[parameter] = argument.ne(0) if parameter.dtype is BOOL else argument
@@ -156,32 +161,3 @@ def fill_warps(launch: s.Launch, architecture: Architecture) -> s.Launch:
     thread = replace(launch.thread, limits=(0, count - 1))
     spare = (range(launch.threads, count),) if counts_threads and launch.threads < count else ()
     return replace(launch, thread=thread, body=substitute(launch.body, {launch.thread: thread}), spare_threads=spare)
-
-
-_LARGEST_TEMPORARY = 32 << 10
-
-
-def allocate_workspace(launch: s.Launch) -> s.Launch:
-    """A temporary that is too large for a block becomes a tensor in `setup`.
-
-    The blocks use it one after another, unless they wait for each other.
-    """
-    tiles = allocated(launch.setup)
-    large = (tile for tile in tiles if (tile.static_size or 1 << 30) * tile.dtype.bytes > _LARGEST_TEMPORARY)
-    tensors = {tile: replace(tile, space="global") for tile in large}
-    small = [s.Alloc(tile) for tile in tiles if tile not in tensors]
-    body = s.Block([*small, *(substitute(launch.body, {}, tensors) if tensors else launch.body)])
-    launch = replace(launch, setup=s.Block(map(s.Alloc, tensors.values())), body=body)
-    if not tensors:
-        return launch
-    return _with_workspace_for_each_block(launch) if launch.has_waits else replace(launch, progress="serial")
-
-
-def _with_workspace_for_each_block(launch: s.Launch) -> s.Launch:
-    stacks = {old: replace(old, shape=(build.product(launch.extents), *old.shape)) for old in allocated(launch.setup)}
-    number: Expr = build.ZERO
-    for var, extent in launch.counters:
-        number = build.add(build.mul(number, extent), var)
-    relocate = relocator(lambda box: box.under(stacks[box.buffer], number) if box.buffer in stacks else box)
-    body = rewrite_statements(launch.body, lambda stmt: [relocate(stmt)])
-    return replace(launch, setup=s.Block(map(s.Alloc, stacks.values())), body=body)

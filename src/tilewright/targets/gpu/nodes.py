@@ -9,7 +9,7 @@ from typing import Literal
 from tilewright.ir import build
 from tilewright.ir import statements as s
 from tilewright.ir.dtypes import DType
-from tilewright.ir.expressions import Buffer, Const, Expr, Load, Var
+from tilewright.ir.expressions import Buffer, Const, Expr, Load, Var, static_value
 from tilewright.targets.gpu.tilings import Tiling
 
 
@@ -28,6 +28,18 @@ class TiledGemm(s.Gemm):
     """A GEMM into a whole fragment, which has the tiling's layout."""
 
     tiling: Tiling
+
+    def reads_registers(self, operand: s.Region, k_axis: int) -> bool:
+        """Whether an operand is a whole fragment, or a part of one along K that starts at a step of the instruction."""
+        axis = operand.axes[k_axis]
+        start, length, size = map(
+            static_value, (operand.origin[axis], operand.shape[k_axis], operand.buffer.shape[axis])
+        )
+        if start is None or length is None or size is None or not 0 <= start <= size - length:
+            return False
+        return (
+            start % self.tiling.instruction.shape[2] == 0 and operand.part(k_axis, build.index(-start), size).is_whole
+        )
 
 
 @dataclass(frozen=True, eq=False)

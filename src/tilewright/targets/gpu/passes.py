@@ -21,6 +21,7 @@ from tilewright.targets.gpu.refine_fragments import refine_fragments
 from tilewright.targets.gpu.residence import settle_fragments
 from tilewright.targets.gpu.role_barriers import lower_role_barriers
 from tilewright.targets.gpu.roles import in_each_entry, in_each_role
+from tilewright.targets.gpu.scratch import spill_arrays, spill_tiles
 from tilewright.targets.gpu.shared_memory import check_shared_memory, place_tiles, skew_tiles
 from tilewright.targets.gpu.unroll import unroll_loops
 
@@ -59,8 +60,14 @@ SYNCHRONIZE: list[LaunchPass] = [
     *map(in_each_entry, (count_once, place_barriers, converge)),
     lower_role_barriers,
 ]
-"""Afterwards every shared tile has an address, and every dependence between threads a barrier that all of them reach.
+"""Afterwards every shared tile that fits has an address, and every dependence between threads a barrier that all of
+them reach.
 """
 
-DISTRIBUTE: list[LaunchPass] = [check_shared_memory, *map(in_each_entry, (distribute, unroll_loops))]
+DISTRIBUTE: list[LaunchPass] = [
+    spill_tiles,
+    spill_arrays,
+    check_shared_memory,
+    *map(in_each_entry, (distribute, unroll_loops)),
+]
 """Afterwards the body is one thread's program."""

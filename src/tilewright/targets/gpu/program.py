@@ -13,6 +13,7 @@ from tilewright.ir.statements import Block, Launch, Print, Progress
 
 MAP_ALIGNMENT = 128
 MAX_BLOCKS = 2**31 - 1
+_CACHE_LINE = 128
 
 RECORD_WORDS = 1 << 17
 RECORDS = Buffer("records", (build.index(RECORD_WORDS),), INT64, "global")
@@ -50,11 +51,17 @@ def passed_as(dtype: DType) -> DType:
     return UINT8 if dtype is BOOL else dtype.working
 
 
+def scratch_bytes(tensor: Buffer) -> Expr:
+    """For one block. No two share a line of the cache."""
+    return build.mul(build.ceildiv(build.product([*tensor.shape, tensor.dtype.bytes]), _CACHE_LINE), _CACHE_LINE)
+
+
 @dataclass(frozen=True)
 class Kernel:
     """One entry point. Its grid has one axis, with a block for each of the launch's, or one that runs them in order.
 
-    `workspace` are the tensors among its parameters that the host provides for each launch, uninitialised.
+    `workspace` are the tensors among its parameters that the host provides for each launch, uninitialised: each block's
+    `scratch_bytes`, one after another.
     """
 
     name: str

@@ -19,7 +19,7 @@ from tilewright.ir import build
 from tilewright.ir import statements as s
 from tilewright.ir.dtypes import INDEX
 from tilewright.ir.effects import regions_touched
-from tilewright.ir.elementwise import as_loop, combined, reduced_element, store_result
+from tilewright.ir.elementwise import as_loop, combined, in_pieces, reduced_element, store_result
 from tilewright.ir.expressions import Buffer, Expr, Load, Var, static_shape
 from tilewright.ir.layouts import Digit, Layout
 from tilewright.ir.operators import Op
@@ -27,6 +27,8 @@ from tilewright.ir.traversal import rewrite_statements, walk
 from tilewright.targets.gpu.context import Context
 from tilewright.targets.gpu.nodes import Accumulate, Sync
 from tilewright.targets.gpu.residence import MOST_ELEMENTS, can_unroll
+
+_PART_RESULTS = 4096
 
 
 def _over(shape: tuple[Expr, ...]) -> tuple[Var, ...]:
@@ -42,7 +44,7 @@ def expand_reductions(body: s.Block, context: Context) -> s.Block:
     def rule(stmt: s.Stmt) -> Iterator[s.Stmt]:
         match stmt:
             case s.Reduce():
-                yield from _reduction(stmt)
+                yield from _in_parts(stmt, MOST_ELEMENTS * context.threads)
             case s.Parallel():
                 yield from _gathered_updates(stmt, context)
             case s.ThreadReduce():
@@ -54,6 +56,20 @@ def expand_reductions(body: s.Block, context: Context) -> s.Block:
                 yield stmt
 
     return rewrite_statements(body, rule)
+
+
+def _in_parts(reduce: s.Reduce, most: int) -> Iterator[s.Stmt]:
+    """A reduction with more than so many results goes a part at a time, since registers hold them."""
+    sizes = static_shape(reduce.target.shape) or ()
+    if math.prod(sizes) <= most:
+        return _reduction(reduce)
+    axis = sizes.index(max(sizes))
+
+    def part(start: Expr, length: int) -> Iterator[s.Stmt]:
+        source, target = (side.part(axis, start, length) for side in (reduce.source, reduce.target))
+        return _in_parts(replace(reduce, source=source, target=target), most)
+
+    return in_pieces(sizes[axis], max(1, _PART_RESULTS * sizes[axis] // math.prod(sizes)), part, reduce)
 
 
 def _reduction(reduce: s.Reduce) -> Iterator[s.Stmt]:

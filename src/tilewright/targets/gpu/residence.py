@@ -13,7 +13,6 @@ from dataclasses import replace
 
 from tilewright.analysis.cost import instruction_count
 from tilewright.analysis.coverage import overwrites
-from tilewright.errors import CompileError
 from tilewright.ir import build
 from tilewright.ir import statements as s
 from tilewright.ir.dtypes import BOOL
@@ -56,14 +55,7 @@ def settle_fragments(body: s.Block, context: Context) -> s.Block:
         if isinstance(stmt, s.Alloc) and stmt.buffer.space == "fragment":
             if stmt.buffer.strides:
                 evicted[stmt.buffer] = stmt, "it has a view"
-            elif (count := _elements_in_a_thread(stmt.buffer, context)) > MOST_ELEMENTS:
-                if stmt.buffer in pinned:
-                    raise CompileError(
-                        f"a thread would hold {count:,} elements of {stmt.buffer.name}, and on a GPU a GEMM or a "
-                        f"reduction can give it {MOST_ELEMENTS:,}",
-                        "Use smaller tiles, or more threads.",
-                        stmt.location,
-                    )
+            elif (stmt.buffer.static_size or 0) > MOST_ELEMENTS * context.threads:
                 evicted[stmt.buffer] = stmt, "it is too large for registers"
         for fragment, reason in uses.get(stmt, {}).items():
             evicted.setdefault(fragment, (stmt, reason))
@@ -89,12 +81,6 @@ def settle_fragments(body: s.Block, context: Context) -> s.Block:
     return substitute(body, {}, homes) if homes else body
 
 
-def _elements_in_a_thread(fragment: Buffer, context: Context) -> int:
-    if fragment.layout:
-        return math.prod(digit.size for digit in fragment.layout.registers)
-    return -(-(fragment.static_size or 0) // context.threads)
-
-
 def _is_anchored(construct: s.Stmt) -> bool:
     return may_leave([construct]) or any(isinstance(stmt, TiledGemm | s.Group) for stmt in walk([construct]))
 
@@ -112,8 +98,10 @@ def _irregular_uses(body: s.Block, context: Context) -> Iterator[tuple[s.Stmt, d
         if stmt in loops:
             axes = loop_axes(region, loops[stmt])
             return axes is not None and loops[stmt] not in rolled and (not writes or covers(axes, loops[stmt]))
+        if isinstance(stmt, TiledGemm):
+            return region is stmt.c or stmt.reads_registers(region, 1 if region is stmt.a else 0)
         if isinstance(stmt, s.TileOp):
-            return isinstance(stmt, TiledGemm) and region.is_whole
+            return False
         is_scalar = region.buffer.static_size == 1 and all(index is build.ZERO for index in region.origin)
         is_everywhere = is_scalar and not region.buffer.layout  # Of a GEMM's result, one thread has it.
         return is_everywhere and not (writes and (stmt in diverged or uniformity.varies(stmt)))

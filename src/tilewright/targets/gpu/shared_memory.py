@@ -11,7 +11,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from tilewright.analysis.facts import Facts
 from tilewright.errors import CompileError
@@ -139,20 +139,28 @@ def skew_tiles(body: s.Block, context: Context) -> s.Block:
 
 
 def place_tiles(body: s.Block, context: Context) -> s.Block:
-    """First fit, largest first. The mbarriers follow the tiles."""
-    lives, homes, offsets = (
-        _lives(body),
-        _homes(body) | {tile: tile for tile in allocated(body) if tile.is_pinned},
-        dict[Buffer, int](),
-    )
-    for tile in sorted(lives, key=tile_bytes, reverse=True):
-        first, last = lives[tile]
-        rivals = [x for x in offsets if homes[x] is not homes[tile] or (lives[x][0] <= last and first <= lives[x][1])]
-        alignment, offset = SWIZZLE_ROWS * panel_bytes(tile) or (_LINE if tile_bytes(tile) >= _LINE else 16), 0
-        for rival in sorted(rivals, key=offsets.__getitem__):
-            if offset + tile_bytes(tile) > offsets[rival]:
-                offset = max(offset, _rounded_up(offsets[rival] + tile_bytes(rival), alignment))
-        offsets[tile] = offset
+    """The mbarriers follow the tiles. Where room is short, the small tiles get it, and the others no offset."""
+    lives, homes = _lives(body), _homes(body) | {tile: tile for tile in allocated(body) if tile.is_pinned}
+
+    def first_fit(tiles: Iterable[Buffer]) -> dict[Buffer, int]:
+        offsets: dict[Buffer, int] = {}
+        for tile in sorted(tiles, key=tile_bytes, reverse=True):
+            first, last = lives[tile]
+            rivals = (
+                x for x in offsets if homes[x] is not homes[tile] or (lives[x][0] <= last and first <= lives[x][1])
+            )
+            alignment, offset = SWIZZLE_ROWS * panel_bytes(tile) or (_LINE if tile_bytes(tile) >= _LINE else 16), 0
+            for rival in sorted(rivals, key=offsets.__getitem__):
+                if offset + tile_bytes(tile) > offsets[rival]:
+                    offset = max(offset, _rounded_up(offsets[rival] + tile_bytes(rival), alignment))
+            offsets[tile] = offset
+        return offsets
+
+    offsets, room = first_fit(lives), context.fit.room_for_tiles
+    if room is not None and _end(offsets) > room:
+        offsets = {}
+        for tile in sorted(lives, key=tile_bytes):
+            offsets = more if _end(more := first_fit([*offsets, tile])) <= room else offsets
     for mbarriers in allocated(body):
         if mbarriers.space == "mbarrier":
             offsets[mbarriers] = _rounded_up(_end(offsets), 8)
@@ -180,7 +188,7 @@ def check_shared_memory(body: s.Block, context: Context) -> s.Block:
         tiles = ", ".join(f"{tile.name} {tile_bytes(tile):,}" for tile in largest[:4])
         raise SharedMemoryError(
             f"a block needs {needed:,} bytes of shared memory, and on {name} it can have {limit:,}",
-            f"Use smaller tiles. The largest, in bytes: {tiles}.",
+            f"Make these smaller, in bytes: {tiles}.",
             context.launch.location,
         )
     return body
@@ -192,6 +200,8 @@ def start_of(tile: Buffer) -> int:
 
 
 def overlap(a: Buffer, b: Buffer) -> bool:
+    if a.memory.offset is None or b.memory.offset is None:
+        return a.memory is b.memory
     return start_of(a) < start_of(b) + tile_bytes(b.memory) and start_of(b) < start_of(a) + tile_bytes(a.memory)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tilewright.analysis.facts import Facts
@@ -50,11 +50,15 @@ class NvidiaArchitecture(Architecture):
     resident_blocks: int
 
     named_barriers = 16
+    block_registers = wgmma.BLOCK_REGISTERS
     max_array_bytes = 496 << 10  # A thread can have 512 kB of local memory.
 
     @property
     def is_hopper(self) -> bool:
         return self.name == "sm_90a"
+
+    def for_tiles_in_scratch(self) -> Architecture:
+        return replace(self, name="sm_90", machine=ARCHITECTURES["sm_90"].machine) if self.is_hopper else self
 
     def passes(self) -> list[LaunchPass]:
         if not self.is_hopper:
