@@ -3,8 +3,10 @@
 from dataclasses import replace
 from functools import partial
 
+from tilewright.ir.statements import MAX_WORKERS
 from tilewright.runtime.cache.saved import check_launches
 from tilewright.runtime.gpu import executable
+from tilewright.runtime.gpu.simulated import SimulatedDevice
 from tilewright.sim.amdgcn.run import launch as launch_amdgcn
 from tilewright.sim.launch import Checks
 from tilewright.sim.ptx.run import launch
@@ -17,6 +19,12 @@ def make_strict(monkeypatch, order=""):
     monkeypatch.setattr("tilewright.runtime.gpu.executable.compile_program", partial(_compile_and_assemble, order))
     monkeypatch.setattr("tilewright.runtime.gpu.simulated.launch", partial(_launch_watching_tensors, launch))
     monkeypatch.setattr("tilewright.sim.amdgcn.run.launch", partial(_launch_watching_tensors, launch_amdgcn))
+    monkeypatch.setattr(SimulatedDevice, "resident_blocks", _few_persistent_blocks)
+
+
+def _few_persistent_blocks(device, program, kernel, resident_blocks=SimulatedDevice.resident_blocks):
+    """So that each runs several of a small grid's."""
+    return 2 if MAX_WORKERS in kernel.parameters else resident_blocks(device, program, kernel)
 
 
 def shrink_gpus(monkeypatch, shared_bytes):

@@ -8,7 +8,7 @@ import random
 import re
 from dataclasses import dataclass
 
-from fuzz.steps import control, elements, gemms, loops, roles, scalars, threads, tiles, waits
+from fuzz.steps import control, elements, gemms, loops, pipelines, roles, scalars, threads, tiles, waits
 from fuzz.steps.scope import EACH, Scope, nest, steps
 
 _SIZES = [1, 3, 7, 8, 16, 17, 24, 32, 33, 48, 64, 70, 96]
@@ -144,14 +144,22 @@ def generate(seed):
     body = control.block(
         Scope(pick, settings), [writer for kind in kinds for writer in kind.WRITERS], pick.randint(1, 4)
     )
+    more, body = pipelines.centred(Scope(random.Random(f"pipelines {seed}"), settings), body)
+    if more:
+        settings, layouts = settings | more, dict(list(layouts.items())[:1])
+        spaces |= dict.fromkeys(("a", "at", "b", "bt", "w"), "shared") | dict.fromkeys(("acc", "tmp"), "fragment")
+        return _program(settings, layouts, spaces, body)
     more, body = loops.woven(Scope(random.Random(f"loops {seed}"), settings), body)
     settings |= more
     body = waits.woven(Scope(random.Random(f"waits {seed}"), settings), body)
     more, body = roles.specialized(Scope(pick, settings), body)
-    used, settings = _names(body) | {"acc"}, settings | more
-    return Program(
-        settings, layouts, spaces, (*body, *steps(*(step for name, step in _RESULTS.items() if name in used)))
-    )
+    return _program(settings | more, layouts, spaces, body)
+
+
+def _program(settings, layouts, spaces, body):
+    used = _names(body) | {"acc"}
+    results = steps(*(step for name, step in _RESULTS.items() if name in used))
+    return Program({"first": 0, "helpers": 0} | settings, layouts, spaces, (*body, *results))
 
 
 def _settings(pick):

@@ -326,6 +326,27 @@ def test_elected_threads(run):
     assert_same(run(kernel), np.arange(128) % np.array([[128], [32], [64]]) == 0)
 
 
+@pytest.mark.slow
+def test_a_lane_of_each_warp_waits_for_its_own_turn(run):
+    @T.prim_func
+    def kernel(Y: T.Tensor(4, "int32")):
+        with T.Kernel(1, threads=160):
+            tile, tx = T.alloc_shared(4, "int32"), T.get_thread_binding()
+            full, taken = T.alloc_barrier([1] * 4), T.alloc_barrier([1] * 4)
+            if tx < 128:
+                if tx % 32 == 0:
+                    T.barrier_wait(full[tx // 32], 0)
+                    Y[tx // 32] = tile[tx // 32]
+                    T.barrier_arrive(taken[tx // 32])
+            elif tx == 128:
+                for turn in T.serial(4):
+                    tile[3 - turn] = turn
+                    T.barrier_arrive(full[3 - turn])
+                    T.barrier_wait(taken[3 - turn], 0)
+
+    assert run(kernel).tolist() == [3, 2, 1, 0]
+
+
 def test_two_roles_cannot_share_a_fragment():
     with refused("fragment acc is used by threads 0 to 127, and here by threads 128 to 255"):
 

@@ -42,7 +42,16 @@ def test_nothing_spills_and_every_copy_is_asynchronous(gpu, monkeypatch, operato
 
 @pytest.mark.parametrize("size", [4096, slow(1536)])
 def test_a_large_products_tile_on_a_small_one(gpu, monkeypatch, size):
-    tile = tiles.matmul(True, 1, size, size, size, 2, True)
+    tile = tiles.matmul(tiles.GpuTraits("gfx" in gpu, "90a" in gpu, 163 << 10, 108), 1, size, size, size, 2, True)
     monkeypatch.setattr(tiles, "matmul", lambda *_: tile)
     a, b = whole((100, 200), "float16"), whole((264, 200), "float16", 1).T
     assert_same(ops.matmul(a, b, target=gpu), (a.astype("f") @ b.astype("f")).astype("float16"))
+
+
+def test_a_gemms_tile_follows_the_multiprocessors_and_their_waves():
+    def tile(multiprocessors, m, n):
+        return tiles.matmul(tiles.GpuTraits(False, True, 227 << 10, multiprocessors), 1, m, n, 4096, 2, False)[:2]
+
+    assert tile(132, 4096, 4096) == tile(132, 1408, 3072) == (128, 256)
+    assert tile(114, 1408, 3072) != (128, 256)  # 132 such blocks would make a second wave of 18.
+    assert tile(132, 512, 1024) == (64, 64) and tile(16, 512, 1024) == (128, 256)

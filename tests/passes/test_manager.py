@@ -15,7 +15,7 @@ def test_the_ir_is_dumped_after_each_pass(monkeypatch, capsys, setting):
     monkeypatch.setenv("TILEWRIGHT_DUMP_IR", setting)
     tw.compile(add(100)).get_kernel_source(stage="tile")
     dumped = capsys.readouterr().err
-    assert ("# after canonicalize\ndef add(" in dumped and "# after flatten_loops: no change" in dumped) == (
+    assert ("# after assign_cache_policies\ndef add(" in dumped and "# after flatten_loops: no change" in dumped) == (
         setting == "1"
     )
 
@@ -35,7 +35,7 @@ def test_a_gpus_passes_are_dumped_and_timed_too(monkeypatch, capsys, target, nod
     dumped = capsys.readouterr().err
     assert re.findall(r"ms  \w+: (\w+)", dumped) == re.findall(r"# after (\w+)", dumped)
     assert re.search(r"in distributed\(.*layout=<registers: \d+ along", dumped)
-    assert re.search(r"pipeline\(.*\n( +alloc .*\n)+ +producer:", dumped.partition("# after assign_layouts")[2])
+    assert re.search(r"pipeline\(.*\n( +alloc .*\n)+ +producer:", dumped.partition("# after form_pipelines")[2])
     assert re.search(r"alloc \S+: shared .* at \d+", dumped.partition("# after place_tiles")[2])
     assert re.search(node, dumped.partition("# after distribute")[2])
     assert not re.search(r"0x[0-9a-f]{8}|Buffer\(|Layout\(", dumped)

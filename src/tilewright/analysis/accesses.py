@@ -137,4 +137,6 @@ def _extreme_of_atom(atom: Expr, direction: int, swept: frozenset[Var], facts: F
         case Apply(op=Op.MIN | Op.MAX) if (atom.op is Op.MIN) == (direction > 0):
             if limit := next(filter(None, map(of, sorted(atom.args, key=is_fixed, reverse=True))), None):
                 return limit
+        case Apply(op=Op.MIN | Op.MAX, args=(a, b)) if (first := of(a)) and (second := of(b)):
+            return Affine.of(build.apply(atom.op, first.expr, second.expr))
     return Affine.of(facts.interval(atom)[direction > 0])

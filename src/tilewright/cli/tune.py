@@ -105,7 +105,9 @@ def _other_schedules(own: Rehearsal) -> Iterator[Config]:
     options: dict[str, Sequence[object]] = {"coalesce": [False], "store_cache": ["ca", "cs"], "num_stages": [0]}
     if own.on_gpu:
         options |= {"num_stages": [1, 2, 3, 4], "load_cache": ["ca", "cg"]}
-    if own.site.target.startswith(("hip", "sim:gfx")):
+    if own.gpu and own.gpu.has_wgmma:
+        options |= {name: [False] for name in ("warp_specialization", "persistent", "tma_stores")}
+    if own.gpu and own.gpu.is_amd:
         options["instruction_order"] = ["grouped", "interleaved", "llvm"]
     return ({"schedule": {name: value}} for name, values in options.items() for value in values)
 

@@ -28,6 +28,8 @@ class Role(Stmt):
     """The names from outside whose values differ between the role's threads."""
     is_reentered: bool = field(default=False, metadata=LOWERED)
     """Whether its warps may have been in this role before."""
+    is_producer: bool = field(default=False, metadata=LOWERED)
+    """Whether the compiler has added it to fill tiles for the next role, which waits for every one of them."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -27,6 +27,10 @@ def buffers_written(block: Iterable[Stmt]) -> set[Buffer]:
     return {region.buffer.memory for stmt in walk(block) for region in stmt.writes}
 
 
+def buffers_touched(block: Iterable[Stmt]) -> set[Buffer]:
+    return {region.buffer.memory for stmt in walk(block) for region in regions_touched(stmt)}
+
+
 def jumps(block: Iterable[Stmt]) -> Iterator[Stmt]:
     """The `Break` and `Continue` statements that leave this block."""
     for stmt in block:

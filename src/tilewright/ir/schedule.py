@@ -27,7 +27,8 @@ class Schedule:
     `load_cache` and `store_cache` are the policy for the accesses to tensors that name none: "ca" keeps at all levels,
     "cg" bypasses the first, "cs" streams, and "auto" follows the reuse. `instruction_order` steers the main loop on AMD
     GPUs: a name, or a list such as `[("valu", 8), ("vmem", 4), ("mfma", 16)]`. `tf32` lets a GPU round the operands of
-    a float32 GEMM to TF32.
+    a float32 GEMM to TF32. On Hopper, `warp_specialization` gives a pipeline's copies to warps of their own,
+    `persistent` lets such a block run several of the grid's, and `tma_stores` hands results to TMA.
     """
 
     num_stages: int | None = None
@@ -36,6 +37,9 @@ class Schedule:
     store_cache: CacheChoice = "auto"
     instruction_order: str | Sequence[tuple[str, int]] = "auto"
     tf32: bool = False
+    warp_specialization: bool = True
+    persistent: bool = True
+    tma_stores: bool = True
 
     def __post_init__(self) -> None:
         if self.num_stages is not None:
@@ -44,7 +48,7 @@ class Schedule:
                     f"Schedule: `num_stages` is None or an integer from 0 to {MAX_STAGES}, not {self.num_stages!r}"
                 )
             object.__setattr__(self, "num_stages", int(self.num_stages))
-        for name in ("coalesce", "tf32"):
+        for name in ("coalesce", "tf32", "warp_specialization", "persistent", "tma_stores"):
             one_of(f"Schedule: `{name}`", getattr(self, name), (True, False))
         for name in ("load_cache", "store_cache"):
             one_of(f"Schedule: `{name}`", getattr(self, name), CACHE_CHOICES)

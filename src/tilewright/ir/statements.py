@@ -399,6 +399,8 @@ class Wait(Stmt):
     sources: tuple[Region, ...] = ()
     targets: tuple[Region, ...] = ()
     queue: Queue = "copies"
+    awaits_writes: bool = field(default=False, metadata=LOWERED)
+    """Without it, a GPU waits only until stores have read their tiles."""
 
     @property
     def reads(self) -> tuple[Region, ...]:
@@ -575,6 +577,29 @@ class Launch(Stmt):
     @property
     def has_waits(self) -> bool:
         return self.progress in ("ordered", "coresident")
+
+    def position(self, number: Var) -> list[Expr]:
+        """In the grid, of the block that is `number`-th in the launch's order. Its limits bound every divisor."""
+        assert number.limits
+        most, indices = number.limits[1], dict[int, Expr]()
+        rest: Expr = number
+
+        def divided(dividend: Expr, divisor: Expr) -> tuple[Expr, Expr]:
+            divisor = build.clamp(divisor, 1, most)
+            return build.floordiv(dividend, divisor), build.floormod(dividend, divisor)
+
+        if order := self.order:
+            across, down = self.extents[order.across], self.extents[order.down]
+            width = build.minimum(order.width, across)
+            rest, within = divided(rest, build.mul(across, down))
+            strip, within = divided(within, build.mul(width, down))
+            start = build.mul(strip, width)
+            indices[order.down], within = divided(within, build.minimum(width, build.sub(across, start)))
+            indices[order.across] = build.add(start, within)
+        others = [axis for axis in range(len(self.extents)) if axis not in indices]
+        for axis in others:
+            rest, indices[axis] = (rest, rest) if axis == others[-1] else divided(rest, self.extents[axis])
+        return [indices[axis] for axis in range(len(self.extents))]
 
     @property
     def counters(self) -> tuple[tuple[Var, Expr], ...]:

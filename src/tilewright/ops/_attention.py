@@ -9,7 +9,6 @@ from tilewright.ops.dispatch import Call, Plan, dispatch
 from tilewright.ops.functions import LOG2_E, approximate_for
 from tilewright.ops.operands import Operand, Parameter, show
 from tilewright.ops.scores import HeadTile, OnlineSoftmax, key_steps, masked_scores, slice_count
-from tilewright.runtime.target import concrete_target
 
 QUERY_AXES, KEY_AXES = ("batch", "heads", "queries"), ("batch", "key_heads", "keys")
 
@@ -101,11 +100,8 @@ def check(call: Call, q: Operand, k: Operand, v: Operand, causal: object, scale:
 
 
 def fit_to_shared_memory(call: Call, tile: tiles.Tile, q: Operand, v: Operand, *, is_backward: bool) -> tiles.Tile:
-    if not call.on_gpu:
-        return tile
-    room = tiles.room_for_tiles(concrete_target(call.target, call.tensors))
-    tile = tiles.attention_within(room, tile, (q.shape[3], v.shape[3]), q.element_bytes, is_backward=is_backward)
-    return tiles.attention_for_amd(tile) if call.on_amd else tile
+    dims = q.shape[3], v.shape[3]
+    return tiles.attention_within(call.gpu, tile, dims, q.element_bytes, is_backward=is_backward) if call.gpu else tile
 
 
 def _plan(call: Call, causal: bool, scale: float | None, return_lse: bool = False) -> Plan:
@@ -114,7 +110,9 @@ def _plan(call: Call, causal: bool, scale: float | None, return_lse: bool = Fals
     call.require_flag("return_lse", return_lse)
     shapes = {"out": (*q.shape[:3], v.shape[3])} | ({"lse": q.shape[:3]} if return_lse else {})
     views = q, k, v, out, *lse = [x.contiguous_along(-1) for x in (q, k, v, *call.outputs(q.dtype, "lse", **shapes))]
-    tile = tiles.attention(call.on_gpu, q.shape[2], k.shape[2], max(q.shape[3], v.shape[3]), q.element_bytes)
+    tile = tiles.attention(
+        call.gpu, q.shape[0] * q.shape[1], q.shape[2], k.shape[2], max(q.shape[3], v.shape[3]), q.element_bytes
+    )
     tile = call.tile(fit_to_shared_memory(call, tile, q, v, is_backward=False), "rows columns")
     declared = q.declared(QUERY_AXES), k.declared(KEY_AXES), v.declared(KEY_AXES), out.declared(QUERY_AXES)
     saved = lse[0].declared(QUERY_AXES) if lse else None

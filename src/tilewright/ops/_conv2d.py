@@ -181,8 +181,7 @@ def _plan(call: Call, stride: Any, padding: Any, dilation: Any, groups: Any, act
     fold = tiles.folded_taps(call.on_gpu, taps, run)
     w = w.reshaped(taps[0] // fold[0], taps[1] // fold[1], math.prod(fold) * run, filters).contiguous_along(-1, -2)
     geometry = Geometry(down, Window(*(number * channels for number in across)), size, run, fold, groups)
-    tile = tiles.conv2d(call.on_gpu, images, math.prod(size), filters // groups, w.shape[2], x.element_bytes)
-    tile = tiles.gemm_for_amd(tile, x.element_bytes) if call.on_amd else tile
+    tile = tiles.conv2d(call.gpu, images, math.prod(size), filters // groups, w.shape[2], x.element_bytes)
     tile = call.tile(tile, "rows columns depth" if fold == (1, 1) else "rows columns")  # Folded taps fill K.
     declared = x.declared(["images"]), w.declared(), declared_bias, y.declared(["pixels"])
     return call.plan(call.kernel(program, *declared, geometry, activation, tile), [x, w, bias, y])

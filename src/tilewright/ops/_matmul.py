@@ -103,8 +103,7 @@ def plan_gemm(call: Call, a: Operand, b: Operand, bias: Operand | None, c: Opera
         return [f"batch{axis}" if x.shape[axis] == size else None for axis, size in enumerate(batch)]
 
     right = b.declared(batch_names(b))
-    tile = tiles.matmul(call.on_gpu, math.prod(batch), m, n, a.shape[-1], a.element_bytes, right.is_transposed())
-    tile = tiles.gemm_for_amd(tile, a.element_bytes) if call.on_amd else tile
+    tile = tiles.matmul(call.gpu, math.prod(batch), m, n, a.shape[-1], a.element_bytes, right.is_transposed())
     tile = call.tile(tile, "rows columns depth")
     left, result = (x.declared([*batch_names(x), "m"]) for x in (a, c))
     kernel = call.kernel(program, left, right, bias and bias.declared(), result, activation, tile, m <= tile.rows)

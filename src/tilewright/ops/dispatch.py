@@ -24,12 +24,12 @@ from tilewright.ir.schedule import Schedule, changed_schedule
 from tilewright.ir.statements import Function
 from tilewright.jit.kernel import JITKernel
 from tilewright.ops.operands import Operand, Parameter, Shape, row_major, show
-from tilewright.ops.tiles import Tile
+from tilewright.ops.tiles import GpuTraits, Tile
 from tilewright.passes.merge_aliases import merge_aliases
 from tilewright.profiling.hardware import Site
 from tilewright.runtime.arrays import NamedLibrary, Step, is_masked_array, is_torch, layout_key, library_of, place_of
 from tilewright.runtime.autograd import is_plain_call, recorded
-from tilewright.runtime.target import concrete_target, is_amd, resolve_target
+from tilewright.runtime.target import architecture_named, concrete_target, gpu_of, is_amd, resolve_target
 from tilewright.runtime.views import Unusable
 from tilewright.targets.host.signature import Signature
 from tilewright.tuning import file
@@ -127,9 +127,14 @@ class Call:
     def on_gpu(self) -> bool:
         return self.target.startswith(("cuda", "hip", "sim")) if self.target else bool(place_of(self.tensors[0]))
 
-    @property
-    def on_amd(self) -> bool:
-        return self.on_gpu and is_amd(concrete_target(self.target, self.tensors))
+    @cached_property
+    def gpu(self) -> GpuTraits | None:
+        if not self.on_gpu:
+            return None
+        target, device = concrete_target(self.target, self.tensors), gpu_of(self.tensors)
+        found = architecture_named(target.partition(":")[2])
+        multiprocessors = (device.properties if device else found).multiprocessors
+        return GpuTraits(is_amd(target), found.name == "sm_90a", found.max_shared_bytes, multiprocessors)
 
     @property
     def library(self) -> NamedLibrary:

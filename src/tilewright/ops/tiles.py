@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 from tilewright.language.scalars import next_power_of_2
 from tilewright.runtime.cpu.threads import thread_count
-from tilewright.runtime.target import architecture_named, is_amd
 
 _AMD_BYTES = 64 << 10
+_LOAD_COST = 32
+"""What loading an operand's element is taken to cost, in products. It has not been fitted to a GPU."""
 
 
 class Tile(NamedTuple):
@@ -17,6 +18,18 @@ class Tile(NamedTuple):
     depth: int = 1
     threads: int = 128
     stages: int = 2
+
+
+class GpuTraits(NamedTuple):
+    is_amd: bool
+    has_wgmma: bool
+    shared_bytes: int
+    multiprocessors: int
+
+    def time(self, tile: Tile, batch: int, m: int, n: int) -> int:
+        """In no unit: the waves of blocks, times a block's products and the loads of its operands."""
+        waves = -(-batch * -(-m // tile.rows) * -(-n // tile.columns) // self.multiprocessors)
+        return waves * (tile.rows * tile.columns + _LOAD_COST * (tile.rows + tile.columns))
 
 
 def bucket(size: int, most: int, least: int = 1) -> int:
@@ -31,25 +44,35 @@ def even_split(size: int, most: int, unit: int = 1) -> int:
     return size if steps == 1 else next(exact, -(-size // (steps * unit)) * unit)
 
 
-def _gpu_gemm(batch: int, m: int, n: int, k: int, element_bytes: int) -> Tile:
-    """The largest tile that still gives each of about a hundred multiprocessors a block."""
-    blocks = batch * -(-m // 128) * -(-n // 128) if min(m, n) > 64 else 0
+def _gpu_gemm(gpu: GpuTraits, batch: int, m: int, n: int, k: int, element_bytes: int) -> Tile:
+    """The tile whose last wave of blocks ends first. Of equals, the larger."""
 
     def depth(row_bytes: int) -> int:
         return bucket(k, row_bytes // element_bytes, 32 // element_bytes)
 
-    if element_bytes == 4 and blocks >= 100:  # With no matrix instruction, 8×8 results to a thread.
-        return Tile(128, 64, depth(64), stages=3)
-    if blocks >= 200 and n >= 256:
-        return Tile(128, 256, depth(128), threads=256, stages=3)
-    if blocks >= 100:
-        return Tile(128, 128, depth(64), stages=4)
-    return Tile(bucket(m, 64, 16), bucket(n, 64, 16), depth(128), stages=4)
+    larger = [
+        Tile(128, 256, depth(128 if gpu.shared_bytes > 144 << 10 else 64), 256, 3),
+        Tile(128, 128, depth(64), 128, 4),
+    ]
+    if element_bytes == 4:  # With no matrix instruction, 8×8 results to a thread.
+        larger = [Tile(128, 64, depth(64), stages=3)]
+    elif gpu.has_wgmma:
+        larger[1:] = (
+            Tile(rows, columns, depth(128), 2 * rows, 4) for rows, columns in ((128, 192), (128, 128), (64, 128))
+        )
+    options = [
+        *(tile for tile in larger if m > 64 and n > tile.columns // 2),
+        Tile(bucket(m, 64, 16), bucket(n, 64, 16), depth(128), stages=4),
+    ]
+    options = [_gemm_for_amd(tile, element_bytes) for tile in options] if gpu.is_amd else options
+    return min(options, key=lambda tile: gpu.time(tile, batch, m, n))
 
 
-def matmul(on_gpu: bool, batch: int, m: int, n: int, k: int, element_bytes: int, b_is_transposed: bool) -> Tile:
-    if on_gpu:
-        return _gpu_gemm(batch, m, n, k, element_bytes)
+def matmul(
+    gpu: GpuTraits | None, batch: int, m: int, n: int, k: int, element_bytes: int, b_is_transposed: bool
+) -> Tile:
+    if gpu:
+        return _gpu_gemm(gpu, batch, m, n, k, element_bytes)
     k += -k % (4 // element_bytes) * (m > 4)  # Instructions for narrow types take a word of the depth at a time.
     if m > 16:
         rows = bucket(m, 128)
@@ -72,11 +95,20 @@ def folded_taps(on_gpu: bool, taps: tuple[int, int], run: int) -> tuple[int, int
     return next(fitting, (1, 1))
 
 
-def conv2d(on_gpu: bool, images: int, pixels: int, filters: int, run: int, element_bytes: int) -> Tile:
-    if on_gpu:
+def conv2d(gpu: GpuTraits | None, images: int, pixels: int, filters: int, run: int, element_bytes: int) -> Tile:
+    if gpu:
         rows = 128 if pixels >= 512 else 64  # Of one image, since the batch may change from call to call.
+        if gpu.has_wgmma and element_bytes == 2:
+            return Tile(
+                rows,
+                -(-even_split(filters, 2 * rows, 64) // 16) * 16,
+                bucket(run, 64, 16),
+                2 * rows,
+                3 if filters > 128 else 4,
+            )
         columns = -(-even_split(filters, 256 // element_bytes, 32) // 16) * 16
-        return Tile(rows, columns, bucket(run, 64 // element_bytes, 16), stages=4)
+        tile = Tile(rows, columns, bucket(run, 64 // element_bytes, 16), stages=4)
+        return _gemm_for_amd(tile, element_bytes) if gpu.is_amd else tile
     columns = even_split(filters, 256, 64)
     if images * pixels <= 96 and run * filters >= 1 << 15:  # Packing the weights dominates: threads share it evenly.
         threads = thread_count()
@@ -92,9 +124,13 @@ def depthwise(on_gpu: bool, channels: int) -> Tile:
 _CPU_HEAD = 8192
 
 
-def attention(on_gpu: bool, queries: int, keys: int, dim: int, element_bytes: int) -> Tile:
+def attention(gpu: GpuTraits | None, heads: int, queries: int, keys: int, dim: int, element_bytes: int) -> Tile:
     """Rows are queries, columns are keys, and the depth is the most of a head's dim that a tile holds."""
-    if on_gpu:
+    if gpu:
+        if gpu.has_wgmma and element_bytes == 2 and dim <= 256 and queries > 32:
+            columns, stages = 128 if dim <= 128 else 64, 3 if dim <= 64 else 2
+            options = (Tile(rows, columns, 256, 2 * rows, stages) for rows in (128, 64))
+            return min(options, key=lambda tile: gpu.time(tile, heads, queries, columns))
         if element_bytes == 2 and dim <= 128 and queries > 64:  # 16 whole rows to a warp.
             return Tile(128, 64, 128, threads=256, stages=3 if dim <= 64 else 2)
         if dim * element_bytes > 512:
@@ -110,8 +146,11 @@ def attention_backward(on_gpu: bool, dim: int, element_bytes: int) -> Tile:
     return Tile(128, 128, _CPU_HEAD)
 
 
-def attention_within(room: int, tile: Tile, dims: tuple[int, int], element_bytes: int, *, is_backward: bool) -> Tile:
-    """Halved until one stage fits in `room` bytes: the rows and columns down to one MMA's, and then the depth."""
+def attention_within(
+    gpu: GpuTraits, tile: Tile, dims: tuple[int, int], element_bytes: int, *, is_backward: bool
+) -> Tile:
+    """Halved until one stage fits in shared memory: the rows and columns down to one MMA's, and then the depth."""
+    room = gpu.shared_bytes - (0 if gpu.is_amd else 4 << 10)  # For sums across warps.
 
     def needed(rows: int, columns: int, depth: int) -> int:
         key, value = (-(-even_split(dim, depth, 16) // 16) * 16 for dim in dims)
@@ -127,13 +166,8 @@ def attention_within(room: int, tile: Tile, dims: tuple[int, int], element_bytes
             rows //= 2
         else:
             columns //= 2
-    return tile._replace(rows=rows, columns=columns, depth=depth)
-
-
-def room_for_tiles(target: str) -> int:
-    """The bytes of a block's shared memory on a GPU target. On NVIDIA, 4 KiB is kept for sums across warps."""
-    name = target.partition(":")[2]
-    return architecture_named(name).max_shared_bytes - (0 if is_amd(target) else 4 << 10)
+    tile = tile._replace(rows=rows, columns=columns, depth=depth)
+    return tile._replace(threads=bucket(4 * rows, 256, 64), stages=2) if gpu.is_amd else tile  # A wave for 16 rows.
 
 
 def rows(on_gpu: bool, length: int) -> Tile:
@@ -178,13 +212,8 @@ def routed_experts(experts: int) -> int:
     return -(-even_split(experts, 128, 16) // 16) * 16
 
 
-def gemm_for_amd(tile: Tile, element_bytes: int) -> Tile:
+def _gemm_for_amd(tile: Tile, element_bytes: int) -> Tile:
     """A wave has 64 lanes, and two blocks should share the 64 kB, so that one multiplies while the other waits."""
     rows, columns = min(tile.rows, 128), min(tile.columns, 128)
     stages = 3 if (rows + columns) * tile.depth * element_bytes <= _AMD_BYTES // 4 else 2
     return Tile(rows, columns, tile.depth, 256 if rows * columns >= 64 * 64 else tile.threads, stages)
-
-
-def attention_for_amd(tile: Tile) -> Tile:
-    """A wave for every 16 rows."""
-    return tile._replace(threads=bucket(4 * tile.rows, 256, 64), stages=2)

@@ -91,12 +91,12 @@ def recognize_copies(function: Function) -> Function:
             elif static_shape(stmt.extents) is None and not attached.isdisjoint(buffers_written([stmt])):
                 yield stmt  # A copy must allow for overlap, and would have no size for its temporary.
             else:
-                yield _as_copy(stmt) or stmt
+                yield as_copy(stmt) or stmt
 
     return replace(function, body=Block(rewrite(function.body)))
 
 
-def _as_copy(loop: Parallel) -> Copy | Fill | None:
+def as_copy(loop: Parallel) -> Copy | Fill | None:
     match loop.body:
         case [Store() as store]:
             value = store.value

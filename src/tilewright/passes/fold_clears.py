@@ -12,28 +12,30 @@ from dataclasses import replace
 
 from tilewright.analysis.facts import Facts, rewrite_blocks
 from tilewright.ir import build
-from tilewright.ir.effects import buffers_read, buffers_written, may_leave
+from tilewright.ir.effects import buffers_touched, may_leave
 from tilewright.ir.expressions import Buffer
-from tilewright.ir.statements import Block, Fill, Function, Gemm, Stmt
+from tilewright.ir.statements import Block, Fill, Function, Gemm, Parallel, Region, Stmt
+from tilewright.passes.canonicalize import as_copy
 
 
 def fold_clears(function: Function) -> Function:
-    return replace(function, body=rewrite_blocks(function.body, Facts(), _fold))
+    return replace(function, body=rewrite_blocks(function.body, Facts(), lambda block, _: fold_clears_in(block)))
 
 
-def _fold(block: Block, _: Facts) -> list[Stmt]:
+def fold_clears_in(block: Block) -> Block:
     result: list[Stmt] = []
     folded: set[Stmt] = set()
-    cleared: dict[Buffer, Fill] = {}
+    cleared: dict[Buffer, tuple[Stmt, Region]] = {}
     for stmt in block:
-        if isinstance(stmt, Gemm) and (fill := cleared.get(stmt.c.buffer)) and fill.target == stmt.c:
+        if isinstance(stmt, Gemm) and (found := cleared.get(stmt.c.buffer)) and found[1] == stmt.c:
             if stmt.c.buffer not in (stmt.a.buffer.memory, stmt.b.buffer.memory):
-                folded.add(fill)
+                folded.add(found[0])
                 stmt = replace(stmt, clear=build.TRUE)
         if cleared:
-            for tile in list(cleared) if may_leave([stmt]) else buffers_read([stmt]) | buffers_written([stmt]):
+            for tile in list(cleared) if may_leave([stmt]) else buffers_touched([stmt]):
                 cleared.pop(tile, None)
-        if isinstance(stmt, Fill) and not stmt.target.buffer.base and stmt.value is build.const(0, stmt.value.dtype):
-            cleared[stmt.target.buffer] = stmt
+        fill = as_copy(stmt) if isinstance(stmt, Parallel) else stmt
+        if isinstance(fill, Fill) and not fill.target.buffer.base and fill.value is build.const(0, fill.value.dtype):
+            cleared[fill.target.buffer] = stmt, fill.target
         result.append(stmt)
-    return [stmt for stmt in result if stmt not in folded]
+    return Block(stmt for stmt in result if stmt not in folded)

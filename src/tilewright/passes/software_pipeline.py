@@ -128,6 +128,10 @@ def consumer_of(pipeline: s.Pipeline) -> s.Block:
     return s.Block(stmt for stmt in rest if not (isinstance(stmt, s.Alloc) and stmt.buffer in tiles))
 
 
+def is_bookkeeping(stmt: s.Stmt) -> bool:
+    return isinstance(stmt, s.Let) and all(region.buffer.space == "var" for region in regions_touched(stmt))
+
+
 def in_iteration(pipeline: s.Pipeline, iteration: Expr, block: s.Block) -> s.Block:
     """A part of the body, as another iteration runs it."""
     return renewed(substitute(block, {pipeline.var: iteration}))

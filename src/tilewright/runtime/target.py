@@ -17,6 +17,7 @@ from tilewright.runtime.gpu.places import VENDORS, current_gpu, gpu_at
 
 if TYPE_CHECKING:
     from tilewright.runtime.gpu.device import Device
+    from tilewright.runtime.gpu.driver import Gpu
     from tilewright.targets.gpu.context import Architecture
 
 _NVIDIA = [f"sm_{generation}" for generation in (80, 86, 87, 89, 90, "90a", 100, 103, 110, 120, 121)]
@@ -52,9 +53,14 @@ def concrete_target(target: str | None, tensors: Sequence[object]) -> str:
         target = defaults.target()
     if target is not None and target not in VENDORS:
         return target
-    places = (place for place in map(place_of, tensors) if place and target in (None, place.vendor))
-    gpu = gpu_at(place) if (place := next(places, None)) else current_gpu(target) if target else None
+    gpu = gpu_of(tensors, target) or (current_gpu(target) if target else None)
     return f"{gpu.vendor}:{gpu.architecture.name}" if gpu else "cpu"
+
+
+def gpu_of(tensors: Sequence[object], vendor: str | None = None) -> Gpu | None:
+    """That of the first tensor which is on one."""
+    places = (place for place in map(place_of, tensors) if place and vendor in (None, place.vendor))
+    return gpu_at(place) if (place := next(places, None)) else None
 
 
 def is_amd(target: str) -> bool:

@@ -13,7 +13,7 @@ _OTHERS = "T.get_thread_binding() - (0 if first else threads)"
 def specialized(scope, body):
     """The program's further settings, and its steps."""
     if scope.settings["threads"] % 32 or not scope.chance(0.25):
-        return {"first": 0, "helpers": 0}, body
+        return {}, body
     helpers, entries = scope.one_of(32, 64, 96, 128, 128), []
     for step in body:
         if scope.chance(0.4):

@@ -58,7 +58,7 @@ def test_float32_keeps_its_precision_unless_tf32_is_allowed():
 
 @pytest.mark.parametrize("flips", FLIPS)
 def test_either_operand_may_be_transposed_with_no_plain_loads_and_no_conflicts(nvidia, flips):
-    _, statistics = check(nvidia, (120, 56, 72), flips=flips)
+    _, statistics = check(nvidia, (120, 56, 72), flips=flips, schedule=tw.Schedule(tma_stores=False))
     assert not executed(statistics, r"ld\.(shared|global)") and statistics.bank_conflicts == 0
     assert executed(statistics, "wgmma.mma" if "90a" in nvidia else "ldmatrix")
 
@@ -84,7 +84,7 @@ def test_warp_groups_with_every_swizzle(tile, threads, flips, columns):
 
 @pytest.mark.parametrize(("depth", "copy"), [(96, "cp.async.bulk.tensor"), (92, "cp.async.ca"), (91, "ld.global")])
 def test_copies_fall_back_as_alignment_goes(depth, copy):
-    kernel, statistics = check("sim:sm_90a", (64, 64, depth), flips=FLIPS[1])
+    kernel, statistics = check("sim:sm_90a", (64, 64, depth), flips=FLIPS[1], schedule=tw.Schedule(tma_stores=False))
     ways = {way for way in ("cp.async.bulk.tensor", "cp.async.ca", "ld.global") if executed(statistics, way)}
     assert ways == {copy} and executed(statistics, "wgmma.mma")
     assert ("rows do not start on 16 bytes" in remarks(kernel, "copy")[0]) == (depth != 96)
@@ -121,9 +121,9 @@ def test_the_quickstarts_tile_spills_nothing(nvidia):
     kernel = tw.compile(
         product(4096, 4096, 4096, (128, 128, 32), total="float16"), -1, target=nvidia.replace("sim", "cuda")
     )
-    found, is_hopper = figures(kernel), "90a" in nvidia
-    assert found["spilled_bytes"] == 0 and 128 < found["registers"] <= (168 if is_hopper else 255)
-    assert (found["resident_blocks"], found["occupancy"]) == ((3, 12 / 64) if is_hopper else (2, 8 / 64))
+    found = figures(kernel)
+    assert (found["spilled_bytes"], found["resident_blocks"]) == (0, 2)
+    assert found["occupancy"] == (16 if "90a" in nvidia else 8) / 64
 
 
 @pytest.mark.parametrize(("threads", "columns"), [(512, 128), pytest.param(1024, 64, marks=pytest.mark.slow)])

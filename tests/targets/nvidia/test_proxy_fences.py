@@ -9,11 +9,12 @@ import tilewright as tw
 import tilewright.language as T
 
 WARPS = 4
+UNSPECIALIZED = tw.Schedule(warp_specialization=False, tma_stores=False)
 
 
 def run(kernel, *arrays):
     """The result, and how many fences ran besides the one that follows the mbarriers' initialisation."""
-    found, statistics = simulate(tw.compile(kernel, -1, target="sim:sm_90a"), *arrays)
+    found, statistics = simulate(tw.compile(kernel, -1, target="sim:sm_90a", schedule=UNSPECIALIZED), *arrays)
     assert executed(statistics, "cp.async.bulk.tensor")
     return found, executed(statistics, "fence.proxy") - WARPS
 
@@ -54,7 +55,7 @@ def test_a_stage_that_ldmatrix_read_is_refilled():
 
 
 def test_a_plain_gemm_has_only_the_fence_for_its_mbarriers():
-    _, statistics = check("sim:sm_90a", (64, 64, 256), tile=(64, 64, 32))
+    _, statistics = check("sim:sm_90a", (64, 64, 256), tile=(64, 64, 32), schedule=UNSPECIALIZED)
     assert executed(statistics, "wgmma.mma") and executed(statistics, "fence.proxy") == WARPS
 
 

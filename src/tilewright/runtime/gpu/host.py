@@ -110,6 +110,8 @@ class Host:
             device.expect_reading()
             self.allocate(RECORDS, RECORDS.shape, is_zeroed=True)
         blocks = 1 if kernel.progress == "serial" else blocks
+        if s.MAX_WORKERS in kernel.parameters:
+            blocks = self.values[s.MAX_WORKERS] = min(blocks, device.resident_blocks(self.program, kernel))
         for tensor in kernel.workspace:
             self.allocate(tensor, (build.index(blocks), build.floordiv(scratch_bytes(tensor), tensor.dtype.bytes)))
         device.launch(self.program, kernel, blocks, [*map(self.argument, kernel.parameters)])

@@ -29,8 +29,6 @@ from tilewright.targets.gpu.program import Kernel, Program
 _ANYWHERE = Allocation(1 << 16, (1 << 47) - (1 << 16), True, "the host's memory")
 _UNSIGNED_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}
 _SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
-_MULTIPROCESSORS = {"sm_8": 108, "sm_9": 132, "sm_1": 148, "gfx9": 304}
-"""By the start of an architecture's name: those of an A100, an H100, a B200 and an MI300X."""
 
 
 class SimulatedDevice(Device):
@@ -50,7 +48,7 @@ class SimulatedDevice(Device):
         return tensor
 
     def resident_blocks(self, program: Program, kernel: Kernel) -> int:
-        return _MULTIPROCESSORS[self._architecture.name[:4]] * self._architecture.blocks_per_multiprocessor(kernel)
+        return self._architecture.multiprocessors * self._architecture.blocks_per_multiprocessor(kernel)
 
     def _simulate(
         self,

@@ -106,7 +106,7 @@ class AmdArchitecture(Architecture):
     def instructions(self, module: Any, name: str, parameters: list[Parameter], context: Context) -> Instructions:
         # LLVM does not see the size of the LDS, and would save registers for waves that cannot be resident.
         least, most = (
-            -(-blocks * context.warps // 4) for blocks in (1, self._blocks_by_lds(shared_bytes(context.launch.body)))
+            -(-blocks * context.warps // 4) for blocks in (1, self.blocks_by_memory(shared_bytes(context.launch.body)))
         )
         occupancy = f'"amdgpu-waves-per-eu"="{least},{min(most, 8)}"'
         return GcnInstructions(module, name, parameters, context, [occupancy, NO_AGPRS])
@@ -131,10 +131,10 @@ class AmdArchitecture(Architecture):
     def blocks_per_multiprocessor(self, kernel: Kernel, registers: int = 1) -> int:
         """Each of a compute unit's four SIMDs has 512 vector registers for a lane, and holds up to 8 waves."""
         waves, by_registers = kernel.threads // LANES, min(8, 512 // max(8, -(-registers // 8) * 8))
-        return min(4 * by_registers // waves, self._blocks_by_lds(kernel.shared_bytes), 32 if waves == 1 else 16)
+        return min(4 * by_registers // waves, self.blocks_by_memory(kernel.shared_bytes), 32 if waves == 1 else 16)
 
-    def _blocks_by_lds(self, size: int) -> int:
-        return self.max_shared_bytes // max(1, -(-size // self.lds_granule) * self.lds_granule)
+    def blocks_by_memory(self, shared_bytes: int) -> int:
+        return self.max_shared_bytes // max(1, -(-shared_bytes // self.lds_granule) * self.lds_granule)
 
 
 def _allocate_count_scratch(body: Block, context: Context) -> Block:
@@ -149,10 +149,10 @@ def _allocate_count_scratch(body: Block, context: Context) -> Block:
 
 ARCHITECTURES = {
     name: AmdArchitecture(
-        name, Machine("amdgcn-amd-amdhsa", name, ""), LANES, 1024, lds_kb << 10, (), generation, granule, banks
+        name, Machine("amdgcn-amd-amdhsa", name, ""), LANES, 1024, lds_kb << 10, (), units, generation, granule, banks
     )
-    for name, generation, lds_kb, granule, banks in (
-        ("gfx942", 3, 64, 512, Banks(128, (0, 1, 2, 3, 1, 0, 3, 2))),
-        ("gfx950", 4, 160, 1280, Banks(256, (0, 1, 1, 0, 1, 0, 0, 1))),
+    for name, generation, lds_kb, units, granule, banks in (
+        ("gfx942", 3, 64, 304, 512, Banks(128, (0, 1, 2, 3, 1, 0, 3, 2))),
+        ("gfx950", 4, 160, 256, 1280, Banks(256, (0, 1, 1, 0, 1, 0, 0, 1))),
     )
 }

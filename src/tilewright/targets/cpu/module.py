@@ -26,7 +26,6 @@ from tilewright.targets.host.records import read_frame, write_frame
 from tilewright.targets.host.turns import run_in_turns
 from tilewright.targets.llvm import math
 from tilewright.targets.llvm.builder import Code, new_module
-from tilewright.targets.llvm.expressions import block_position
 from tilewright.targets.llvm.values import POINTER, Val
 
 _MAX_BLOCKS = 2.0**62
@@ -99,7 +98,7 @@ class KernelModule:
         block = self._routine("block", launch.body, [*names, *launch.vars], facts.counting(launch.counters), launch)
         outcome = code.variable(code.const(0, INDEX))
         with code.counted(stop, first) as (number, blocks):
-            status = code.call(block, [*values, *block_position(launch, number, scope), scratch], INDEX)
+            status = code.call(block, [*values, *_position(launch, number, scope), scratch], INDEX)
             outcome.set(status)
             code.exit_when(status.ne(0), blocks.exit)
         self._drain_stores(launch, code)
@@ -110,7 +109,7 @@ class KernelModule:
         code = Coroutine(self.module, self.module.get_unique_name("block"), [POINTER, POINTER, INDEX])
         _, frame, scratch, number = code.args
         scope = self._scope(code, scratch, facts.counting(launch.counters), captured, read_frame(frame, captured))
-        scope.values.update(zip(launch.vars, block_position(launch, number, scope), strict=True))
+        scope.values.update(zip(launch.vars, _position(launch, number, scope), strict=True))
         for tile, offset in _place_tiles(launch, scope)[0].items():
             scope.addresses[tile] = code.block.at("tiles").offset(offset)
         self._emitter.block(Block(launch.setup + launch.body), scope.nested(is_concurrent=True))
@@ -141,6 +140,11 @@ class KernelModule:
 
 def _addressed(stmt: Stmt) -> list[Region]:
     return [stmt.region] if isinstance(stmt, Prefetch) else regions_touched(stmt)
+
+
+def _position(launch: Launch, number: Val, scope: Scope) -> list[Val]:
+    scope.values[counter := Var("number", limits=(0, INDEX.limits[1]))] = number
+    return list(map(scope.nested(), launch.position(counter)))
 
 
 def _place_tiles(launch: Launch, scope: Scope) -> tuple[dict[Buffer, Val], Val]:

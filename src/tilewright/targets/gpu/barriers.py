@@ -24,7 +24,7 @@ from tilewright.ir.operators import Op
 from tilewright.ir.statements import MemoryOrder
 from tilewright.ir.traversal import bound_variables, loads, walk
 from tilewright.targets.gpu.context import Context
-from tilewright.targets.gpu.converge import lone_thread
+from tilewright.targets.gpu.converge import lone_thread, meeting
 from tilewright.targets.gpu.nodes import Sync
 from tilewright.targets.gpu.shared_memory import overlap
 
@@ -52,6 +52,8 @@ class _Touch:
     by_thread: bool
     owner: _Owner | None
     effect: Hashable | None
+    threads: Expr | None = None
+    """The condition on their numbers that picks the threads that make it, each for itself, if one alone does."""
 
 
 @dataclass
@@ -91,6 +93,12 @@ class _Placer:
         self.varying = frozenset(name for name in self.uniformity.varying if isinstance(name, Var))
         self.diverged = set(walk(self.uniformity.divergent))
         self.has_helpers = bool(context.launch.spare_threads) or has_exit(self.uniformity.divergent)
+        self.picked = {
+            inner: branch.condition
+            for branch in walk(body)
+            if isinstance(branch, s.If) and branch in self.uniformity.divergent and not meeting(branch.then)
+            for inner in walk(branch.then)
+        }
         self.positions = [Var("position") for _ in range(32)]
 
     def block(self, block: s.Block, facts: Facts, owner: _Owner | None, pending: list[_Touch]) -> list[_Step]:
@@ -148,7 +156,7 @@ class _Placer:
             return _Step(stmt, syncs=True)
 
         def signal(order: MemoryOrder) -> _Touch:
-            return _Touch(Access(_SIGNAL, (), False, order), not by_some, owner, None)
+            return _Touch(Access(_SIGNAL, (), False, order), not by_some, owner, None, self.picker(stmt))
 
         before = [signal("release")] if stmt.arrives and (by_some or apart) else []
         after = [signal("acquire" if by_some or apart else "relaxed")] if stmt.waits else []
@@ -199,7 +207,11 @@ class _Placer:
                 is_common = region.buffer.space == "shared" or self.context.dependences.others_may_write(region.buffer)
                 if is_common or order != "relaxed":
                     box = access(region, inside, swept, writes=writes, order=order)
-                    yield _Touch(box, by_thread, owner or self.owner(region, outer, inner), effect)
+                    yield _Touch(box, by_thread, owner or self.owner(region, outer, inner), effect, self.picker(stmt))
+
+    def picker(self, stmt: s.Stmt) -> Expr | None:
+        condition = self.picked.get(stmt)
+        return condition if condition and not condition.loads and condition.variables == {self.context.thread} else None
 
     def owner(self, element: s.Region, stmt: s.Stmt, inner: frozenset[Var]) -> _Owner | None:
         """Where no two threads, or iterations, have the same element. A loop binds the variables in `inner`."""
@@ -226,7 +238,8 @@ class _Placer:
             return False
         if _SIGNAL in (a.buffer, b.buffer):
             orders = (a.buffer, a.order) == (_SIGNAL, "acquire") or (b.buffer, b.order) == (_SIGNAL, "release")
-            return orders and not (first.by_thread and second.by_thread)
+            is_own = (first.by_thread and second.by_thread) or (first.threads and first.threads is second.threads)
+            return orders and not is_own
         if a.buffer.space == b.buffer.space == "shared" and a.buffer.memory is not b.buffer.memory:
             return (a.writes or b.writes) and overlap(a.buffer, b.buffer)
         is_authors = self.context.function.manual_barriers or "global" in (a.buffer.space, b.buffer.space)

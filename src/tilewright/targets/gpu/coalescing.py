@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 from tilewright.analysis.cost import instruction_count
 from tilewright.analysis.facts import Facts, map_blocks_with_facts
@@ -104,7 +105,7 @@ def takes_own_paths(body: s.Block) -> bool:
 
 def stage_stores(body: s.Block, context: Context) -> s.Block:
     """A result whose layout would fill only part of each sector goes out through shared memory."""
-    spare = sum(tile_bytes(tile) for tile in allocated(body) if tile.space == "shared")
+    spare = sum(tile_bytes(tile) for tile in allocated(context.block_body) if tile.space == "shared")
 
     def visit(block: s.Block, facts: Facts) -> Iterator[s.Stmt]:
         for stmt in block:
@@ -116,7 +117,16 @@ def stage_stores(body: s.Block, context: Context) -> s.Block:
     return body if context.fit.saves_shared_memory else s.Block(visit(body, context.facts))
 
 
-def _staged(loop: s.DistributedLoop, facts: Facts, context: Context, spare: int) -> list[s.Stmt] | None:
+class Staging(NamedTuple):
+    """A loop's store in two halves: into a shared tile, which is contiguous along the loop's `axis`, and out of it."""
+
+    tile: Buffer
+    axis: int
+    gather: s.DistributedLoop
+    out: s.Parallel
+
+
+def through_tile(loop: s.DistributedLoop, context: Context) -> Staging | None:
     *bindings, store = loop.body
     if not isinstance(store, s.Store) or store.buffer.space != "global" or static_shape(loop.extents) is None:
         return None
@@ -124,22 +134,30 @@ def _staged(loop: s.DistributedLoop, facts: Facts, context: Context, spare: int)
         return None
     if any(index.loads or index.variables & bound_variables(bindings) for index in store.indices):
         return None
-    axis, lanes, size = (
-        _contiguous_axis(store.writes[0], loop, context),
-        context.architecture.lanes,
-        store.buffer.dtype.bytes,
-    )
-    if axis is None or len(loop.vars) < 2 or loop.layout.run(axis, lanes) * size >= _SECTOR_BYTES:
+    if (axis := _contiguous_axis(store.writes[0], loop, context)) is None or len(loop.vars) < 2:
         return None
     order = sorted(range(len(loop.vars)), key=lambda other: other == axis)
     tile = Buffer("outgoing", tuple(loop.extents[n] for n in order), store.buffer.dtype, "shared")
     position = tuple(loop.vars[n] for n in order)
-    out = s.Parallel(loop.vars, loop.extents, s.Block([replace(store, value=Load(tile, position))]))
-    layout = coalesced_layout(out, facts, context)
-    if tile_bytes(tile) > 2 * spare or layout.run(axis, lanes) * size < _SECTOR_BYTES:
-        return None
-    context.report.note(loop, "coalesced", f"{store.buffer.name} is written in whole sectors, by way of shared memory")
     gather = replace(loop, body=s.Block([*bindings, s.Store(tile, position, store.value)]))
+    out = s.Block([replace(store, value=Load(tile, position))])
+    return Staging(tile, axis, gather, s.Parallel(loop.vars, loop.extents, out, location=loop.location))
+
+
+def _staged(loop: s.DistributedLoop, facts: Facts, context: Context, spare: int) -> list[s.Stmt] | None:
+    if not (staging := through_tile(loop, context)):
+        return None
+    tile, axis, gather, out = staging
+
+    def fills_sectors(layout: Layout) -> bool:
+        return layout.run(axis, context.architecture.lanes) * tile.dtype.bytes >= _SECTOR_BYTES
+
+    if fills_sectors(loop.layout) or tile_bytes(tile) > 2 * spare:
+        return None
+    if not fills_sectors(layout := coalesced_layout(out, facts, context)):
+        return None
+    text = f"{loop.body[-1].writes[0].buffer.name} is written in whole sectors, by way of shared memory"
+    context.report.note(loop, "coalesced", text)
     return [
         s.Alloc(tile),
         gather,

@@ -29,6 +29,7 @@ from tilewright.passes.portable import drop_schedule_barriers, override_stages, 
 from tilewright.passes.separate_operands import separate_operands
 from tilewright.targets.gpu.abandon_waits import abandon_waits
 from tilewright.targets.gpu.alignment import Variant
+from tilewright.targets.gpu.block_order import order_blocks
 from tilewright.targets.gpu.block_size import resize_block
 from tilewright.targets.gpu.context import Architecture, Context, Fit, LaunchPass
 from tilewright.targets.gpu.emitter import Messages
@@ -38,7 +39,6 @@ from tilewright.targets.gpu.grid import (
     draws_tickets,
     emit_kernel,
     fill_warps,
-    rasterize,
     start_grid,
 )
 from tilewright.targets.gpu.nodes import Fault
@@ -73,7 +73,7 @@ def _compile(
     scheduling = scheduling_passes(schedule, report, [partial(fit_launches, fits=fits, report=report)])
     scheduled = run_passes(function, [*opening, *scheduling, unless_explicit(fold_clears), separate_operands])
     shaping = [
-        on_launches(rasterize, report),
+        on_launches(order_blocks, report),
         on_launches(place_temporaries),
         on_launches(resize_block, architecture, report),
         on_launches(fill_warps, architecture),
@@ -94,6 +94,11 @@ def _compile(
 
         return named_after(rewrite, run)
 
+    def arrange(function: s.Function) -> s.Function:
+        launches = {context.launch: architecture.arrange(context) for context in contexts(function)}
+        return rewrite_launches(function, launches.__getitem__)
+
+    shaped = run_passes(shaped, [arrange])
     lowered = contexts(run_passes(shaped, map(over_launches, architecture.passes())))
     module, messages = new_module(), Messages()
     kernels: dict[s.Launch, Kernel] = {}

@@ -47,6 +47,8 @@ class Architecture(ABC):
     max_shared_bytes: int
     async_copy_bytes: tuple[int, ...]
     """The sizes in which a thread can copy from a tensor to a shared tile without waiting."""
+    multiprocessors: int
+    """Those of its best-known GPU. They stand in where there is no device to ask."""
     max_array_bytes: ClassVar[int]
     """For all of a thread's own arrays. It leaves some room for spills."""
     block_registers: ClassVar[int]
@@ -69,6 +71,10 @@ class Architecture(ABC):
     def for_tiles_in_scratch(self) -> Architecture:
         """The same GPU without the instructions that need a tile to be in shared memory, even outside a pipeline."""
         return self
+
+    def arrange(self, context: Context) -> Launch:
+        """The launch with other threads or blocks, where that pays. The passes then change only its body."""
+        return context.launch
 
     @abstractmethod
     def passes(self) -> list[LaunchPass]:
@@ -112,6 +118,10 @@ class Architecture(ABC):
     @abstractmethod
     def assemble(self, program: Program) -> bytes:
         """The binary that a driver loads."""
+
+    @abstractmethod
+    def blocks_by_memory(self, shared_bytes: int) -> int:
+        """How many blocks a multiprocessor's shared memory holds."""
 
     @abstractmethod
     def blocks_per_multiprocessor(self, kernel: Kernel, registers: int = 1) -> int:
@@ -191,7 +201,11 @@ class Context:
         What one block leaves in them would upset the next, where the same threads run both.
         """
         is_unfit = self.launch.progress == "serial" or not self.architecture.named_barriers
-        return is_unfit and has_roles((self.whole_launch or self.launch).body)
+        return is_unfit and has_roles(self.block_body)
+
+    @property
+    def block_body(self) -> Block:
+        return (self.whole_launch or self.launch).body
 
     @property
     def block_threads(self) -> int:

@@ -64,7 +64,7 @@ def tile_gemms(body: s.Block, context: Context) -> s.Block:
         if not isinstance(gemm, s.Gemm):
             yield gemm
             return
-        tiling = _tiling(gemm, whole_rows, bool(layouts), context)
+        tiling = choose_tiling(gemm, whole_rows, bool(layouts), context)
         if parts := s.Block(_in_parts(gemm, tiling)):
             yield from rewrite_statements(parts, rule)
             return
@@ -97,7 +97,7 @@ def _in_parts(gemm: s.Gemm, tiling: Tiling) -> Iterator[s.Stmt]:
     yield from in_pieces(sizes[axis], -(-sizes[axis] // (2 * _SHORTEST_PART)) * _SHORTEST_PART, part, gemm)
 
 
-def _tiling(gemm: s.Gemm, whole_rows: bool, follows_gemm: bool, context: Context) -> Tiling:
+def choose_tiling(gemm: s.Gemm, whole_rows: bool, follows_gemm: bool, context: Context) -> Tiling:
     a, b, accumulator = operand_type(gemm, gemm.a), operand_type(gemm, gemm.b), gemm.c.buffer.dtype.working
     shape, lanes = gemm_shape(gemm), context.architecture.lanes
     for candidate in context.architecture.matrix_instructions(gemm, follows_gemm, context):

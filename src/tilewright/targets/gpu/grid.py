@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -12,12 +13,10 @@ from tilewright.errors import CompileError
 from tilewright.ir import build
 from tilewright.ir import statements as s
 from tilewright.ir.dtypes import BOOL, INDEX, UINT32
-from tilewright.ir.effects import regions_read
 from tilewright.ir.expressions import Buffer, Expr, Var, static_value
 from tilewright.ir.operators import Op
-from tilewright.ir.report import Report
-from tilewright.ir.statements import BlockOrder, Gemm, Launch
-from tilewright.ir.traversal import substitute, walk
+from tilewright.ir.statements import Launch
+from tilewright.ir.traversal import substitute
 from tilewright.targets.gpu.context import Architecture, Context
 from tilewright.targets.gpu.emitter import Emitter, Messages
 from tilewright.targets.gpu.evaluator import ThreadEvaluator
@@ -26,7 +25,6 @@ from tilewright.targets.gpu.nodes import element
 from tilewright.targets.gpu.program import MAX_BLOCKS, TICKETS, Parameter, scratch_bytes
 from tilewright.targets.gpu.roles import place_roles
 from tilewright.targets.gpu.scratch import scratch_tensors
-from tilewright.targets.llvm.expressions import block_position
 from tilewright.targets.llvm.values import Val
 
 
@@ -50,9 +48,8 @@ def emit_kernel(
     evaluator.values[context.thread] = instructions.thread().to(UINT32).to(INDEX)
 
     def run_block(number: Val) -> None:
-        position = block_position(launch, number, lambda extent: evaluator.short(extent).to(UINT32))
-        for var, index in zip(launch.vars, position, strict=True):
-            evaluator.values[var] = index.to(INDEX)
+        evaluator.values[counter := Var("number", limits=(0, MAX_BLOCKS))] = number.to(INDEX)
+        evaluator.values.update(zip(launch.vars, map(evaluator, launch.position(counter)), strict=True))
         end = code.function.append_basic_block()
         Emitter(launch.body, evaluator, messages, end).block(launch.body)
         code.builder.branch(end)
@@ -128,23 +125,21 @@ def start_grid(launch: s.Launch, most: int, facts: Facts) -> Start:
     return Start(s.For(portion, count, s.Block([launch]), location=launch.location), launch, first)
 
 
-# Orders a GEMM's blocks in strips, so that those in flight together share both operands in the L2 cache.
+def persist(launch: Launch, bodies: Iterable[s.Block]) -> tuple[Launch, list[s.Block]]:
+    """A launch of `MAX_WORKERS` blocks, and each body in a loop over a worker's share of the old ones."""
+    worker, blocks = Var("worker"), build.clamp(build.product(launch.extents), 0, MAX_BLOCKS)
+    rounds = build.add(build.floordiv(build.maximum(build.sub(blocks, build.add(worker, 1)), 0), s.MAX_WORKERS), 1)
 
+    def looped(body: s.Block) -> s.Block:
+        count, number = Var("round"), Var("number", limits=(0, MAX_BLOCKS))
+        names = [Var(x.name, limits=(0, min(Facts().interval(n)[1], MAX_BLOCKS) - 1)) for x, n in launch.counters]
+        opening = map(
+            s.Let, [number, *names], [build.add(worker, build.mul(count, s.MAX_WORKERS)), *launch.position(number)]
+        )
+        inner = s.Block([*opening, *substitute(body, dict(zip(launch.vars, names, strict=True)))])
+        return s.Block([s.For(count, rounds, inner, location=launch.location)])
 
-_STRIP = 8
-
-
-def rasterize(launch: Launch, report: Report) -> Launch:
-    """Worth it where one tensor is read by the first axis of the grid alone, and another by the second."""
-    has_gemm = any(isinstance(stmt, Gemm) for stmt in walk(launch.body))
-    if launch.progress != "independent" or len(launch.vars) < 2 or not has_gemm:
-        return launch
-    reads = (region for stmt in walk(launch.body) for region in regions_read(stmt) if region.buffer.space == "global")
-    users = {tuple(any(var in index.variables for index in read.origin) for var in launch.vars[:2]) for read in reads}
-    if not {(True, False), (False, True)} <= users or (static_value(launch.extents[0]) or _STRIP + 1) <= _STRIP:
-        return launch
-    report.note(launch, "order", f"blocks run in strips {_STRIP} wide, for the sake of the L2 cache")
-    return replace(launch, order=BlockOrder(0, 1, build.index(_STRIP)))
+    return replace(launch, vars=(worker,), extents=(s.MAX_WORKERS,), order=None), list(map(looped, bodies))
 
 
 def fill_warps(launch: s.Launch, architecture: Architecture) -> s.Launch:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tilewright.analysis.simplify import simplify_block
-from tilewright.ir.concurrency import BulkLoad
+from tilewright.ir.concurrency import BulkLoad, Role
 from tilewright.ir.effects import buffers_read, buffers_written
 from tilewright.ir.statements import Async, Block, Wait
 from tilewright.ir.traversal import annotated, walk
@@ -23,6 +23,7 @@ from tilewright.targets.gpu.role_barriers import lower_role_barriers
 from tilewright.targets.gpu.roles import in_each_entry, in_each_role
 from tilewright.targets.gpu.scratch import spill_arrays, spill_tiles
 from tilewright.targets.gpu.shared_memory import check_shared_memory, place_tiles, skew_tiles
+from tilewright.targets.gpu.split_loops import split_masked_loops
 from tilewright.targets.gpu.unroll import unroll_loops
 
 
@@ -32,6 +33,8 @@ def simplify(body: Block, context: Context) -> Block:
 
 def pin_tiles(body: Block, context: Context) -> Block:
     """Nothing shows when the asynchronous work that an author has started is over."""
+    if any(isinstance(stmt, Role) and stmt.is_producer for stmt in walk(body)):
+        return body
     groups = [stmt for stmt in walk(body) if isinstance(stmt, Async | BulkLoad)]
     tiles = (tile for tile in buffers_read(groups) | buffers_written(groups) if tile.space == "shared")
     return annotated(body, "is_pinned", dict.fromkeys(tiles, True))
@@ -54,7 +57,7 @@ LAY_OUT = [*map(in_each_role, (refine_fragments, settle_fragments, assign_layout
 """Afterwards every parallel loop and every fragment has a layout, and the vendor lowers the pipelines."""
 
 SYNCHRONIZE: list[LaunchPass] = [
-    in_each_entry(stage_stores),
+    *map(in_each_entry, (split_masked_loops, stage_stores)),
     skew_tiles,
     place_tiles,
     *map(in_each_entry, (count_once, place_barriers, converge)),

@@ -88,6 +88,12 @@ def _local_bytes(arrays: list[Buffer]) -> int:
     return sum(size for size in map(tile_bytes, arrays) if size > _LARGEST_IN_REGISTERS)
 
 
+def needs_scratch(body: s.Block, architecture: Architecture) -> bool:
+    """For its temporaries or its arrays."""
+    arrays = [tile for tile in allocated(body) if tile.space == "local"]
+    return bool(scratch_tensors(body)) or _local_bytes(arrays) > architecture.max_array_bytes
+
+
 def scratch_tensors(body: s.Block) -> tuple[Buffer, ...]:
     allocations = (stmt.buffer for stmt in walk(body) if isinstance(stmt, s.Alloc))
     return tuple(dict.fromkeys(buffer for buffer in allocations if buffer.space == "global"))

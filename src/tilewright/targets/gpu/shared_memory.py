@@ -11,6 +11,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 from tilewright.analysis.facts import Facts
@@ -167,6 +168,11 @@ def place_tiles(body: s.Block, context: Context) -> s.Block:
     return annotated(body, "offset", offsets)
 
 
+def placed_bytes(body: s.Block, context: Context) -> int:
+    """What a body would need if its tiles were placed now."""
+    return shared_bytes(place_tiles(body, context))
+
+
 def shared_bytes(body: s.Block, alignment: int = 1) -> int:
     """Where the last tile ends."""
     return _rounded_up(_end({tile: tile.offset for tile in allocated(body) if tile.offset is not None}), alignment)
@@ -206,18 +212,25 @@ def overlap(a: Buffer, b: Buffer) -> bool:
 
 
 def _homes(body: s.Block) -> dict[Buffer, object]:
-    """Only tiles with one home can share memory: the one entry into a role that uses them. Others are their own."""
-    homes: dict[Buffer, object] = {}
+    """Only tiles with one home can share memory: the one entry into a role that uses them. Others are their own.
 
-    def visit(block: s.Block, entry: s.Stmt | None) -> None:
+    What a producer fills is at home with its consumers. It comes before them, so such a tile lives from their start.
+    """
+    users: defaultdict[Buffer, dict[Role | None, None]] = defaultdict(dict)
+
+    def visit(block: s.Block, entry: Role | None) -> None:
         for stmt in block:
             for tile in (region.buffer.memory for region in regions_touched(stmt) if region.buffer.space == "shared"):
-                homes[tile] = entry if homes.get(tile, entry) is entry else tile
+                users[tile][entry] = None
             for inner in blocks(stmt):
-                visit(inner, stmt if isinstance(stmt, Role) else entry)
+                visit(inner, stmt if isinstance(stmt, Role) and not (entry and entry.is_producer) else entry)
+
+    def home(tile: Buffer) -> object:
+        first, *others = users[tile]
+        return first if not others else others[0] if first and first.is_producer else tile
 
     visit(body, None)
-    return homes
+    return {tile: home(tile) for tile in users}
 
 
 def _lives(body: s.Block) -> dict[Buffer, tuple[int, int]]:

@@ -10,7 +10,6 @@ from math import copysign, isnan
 from tilewright.ir.dtypes import BOOL, DType
 from tilewright.ir.expressions import Apply, Cast, Const, Expr, Load, Reinterpret, Select, Var
 from tilewright.ir.operators import APPROXIMATE, Op, rounds
-from tilewright.ir.statements import Launch
 from tilewright.targets.llvm import conversions, math
 from tilewright.targets.llvm.builder import Code
 from tilewright.targets.llvm.math.arithmetic import fma
@@ -148,18 +147,3 @@ def floor_by_constant(op: Op, a: Val, divisor: int) -> Val:
     sign = a >> a.dtype.bits - 1 if a.dtype.kind == "int" else 0
     quotient = ((a ^ sign) // divisor) ^ sign
     return quotient if op is Op.FLOORDIV else a - quotient * divisor
-
-
-def block_position(launch: Launch, number: Val, evaluate: Callable[[Expr], Val]) -> list[Val]:
-    """The position in the grid of the block that is `number`-th in the launch's order."""
-    extents, indices = list(map(evaluate, launch.extents)), {}
-    if order := launch.order:
-        across, down, width = extents[order.across], extents[order.down], evaluate(order.width)
-        within, number, width = number % (across * down), number // (across * down), width.min(across)
-        strip_start, within = within // (width * down) * width, within % (width * down)
-        strip_width = width.min(across - strip_start)
-        indices = {order.across: strip_start + within % strip_width, order.down: within // strip_width}
-    rest = [axis for axis in range(len(extents)) if axis not in indices]
-    for axis in rest:
-        indices[axis], number = number if axis == rest[-1] else number % extents[axis], number // extents[axis]
-    return [indices[axis] for axis in range(len(extents))]

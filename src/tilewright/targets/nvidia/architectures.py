@@ -29,7 +29,9 @@ from tilewright.targets.nvidia.mma import mma, type_choices
 from tilewright.targets.nvidia.pipelines import lower_cp_async_pipelines, lower_hopper_pipelines
 from tilewright.targets.nvidia.proxy_fences import fence_async_reads, fence_mbarriers, prune_tma_fences
 from tilewright.targets.nvidia.registers import registers_at_start, share_registers
-from tilewright.targets.nvidia.tma import TmaCopy, finish_stores, select_bulk_copies, select_tma_loads
+from tilewright.targets.nvidia.specialize import specialize_warps
+from tilewright.targets.nvidia.tma import TmaCopy, select_bulk_copies, select_tma_loads
+from tilewright.targets.nvidia.tma_stores import finish_stores, select_tma_stores
 from tilewright.targets.nvidia.warps import bind_warp, drop_unused_warp, elect_issuers
 
 _RESERVED_SHARED = 1024
@@ -60,6 +62,12 @@ class NvidiaArchitecture(Architecture):
     def for_tiles_in_scratch(self) -> Architecture:
         return replace(self, name="sm_90", machine=ARCHITECTURES["sm_90"].machine) if self.is_hopper else self
 
+    def arrange(self, context: Context) -> s.Launch:
+        launch = context.launch
+        if not self.is_hopper:
+            return launch
+        return specialize_warps(replace(launch, body=select_tma_loads(launch.body, context)), context)
+
     def passes(self) -> list[LaunchPass]:
         if not self.is_hopper:
             opening = [clamp_slots, passes.finish_on_the_spot, passes.pin_tiles]
@@ -76,12 +84,12 @@ class NvidiaArchitecture(Architecture):
             passes.pin_tiles,
             in_each_entry(select_bulk_copies),
             share_registers,
-            select_tma_loads,
             *passes.EXPAND,
             *passes.LAY_OUT,
             wgmma.select_wgmma_operands,
             await_gemms,
             lower_hopper_pipelines,
+            select_tma_stores,
             *passes.SYNCHRONIZE,
             fence_mbarriers,
             prune_tma_fences,
@@ -151,10 +159,11 @@ class NvidiaArchitecture(Architecture):
     def blocks_per_multiprocessor(self, kernel: Kernel, registers: int = 1) -> int:
         """Each of a multiprocessor's four parts has 16,384 registers, which it gives a warp 256 at a time."""
         warps, by_registers = kernel.threads // self.lanes, 4 * (16384 // (-(-registers // 8) * 256))
-        by_memory = (self.max_shared_bytes + _RESERVED_SHARED) // (
-            -(-kernel.shared_bytes // 128) * 128 + _RESERVED_SHARED
-        )
+        by_memory = self.blocks_by_memory(kernel.shared_bytes)
         return min(self.resident_blocks, min(self.resident_warps, by_registers) // warps, by_memory)
+
+    def blocks_by_memory(self, shared_bytes: int) -> int:
+        return (self.max_shared_bytes + _RESERVED_SHARED) // (-(-shared_bytes // 128) * 128 + _RESERVED_SHARED)
 
 
 def _parameter_bytes(entry: str) -> int:
@@ -166,26 +175,30 @@ def _parameter_bytes(entry: str) -> int:
     return size
 
 
-def _architecture(name: str, ptx: str, version: int, shared_kb: int, warps: int, blocks: int) -> NvidiaArchitecture:
+def _architecture(
+    name: str, ptx: str, version: int, shared_kb: int, warps: int, blocks: int, multiprocessors: int
+) -> NvidiaArchitecture:
     machine = Machine("nvptx64-nvidia-cuda", ptx, f"+ptx{version}")
     generation = int(name.removeprefix("sm_").removesuffix("a"))
-    return NvidiaArchitecture(name, machine, 32, 1024, shared_kb << 10, (4, 8, 16), generation, warps, blocks)
+    return NvidiaArchitecture(
+        name, machine, 32, 1024, shared_kb << 10, (4, 8, 16), multiprocessors, generation, warps, blocks
+    )
 
 
 # PTX for sm_90, without the "a", runs on every later GPU.
 ARCHITECTURES = {
     row[0]: _architecture(*row)
     for row in [
-        ("sm_80", "sm_80", 70, 163, 64, 32),
-        ("sm_86", "sm_86", 71, 99, 48, 16),
-        ("sm_87", "sm_87", 74, 163, 48, 16),
-        ("sm_89", "sm_89", 78, 99, 48, 24),
-        ("sm_90", "sm_90", 78, 227, 64, 32),
-        ("sm_90a", "sm_90a", 80, 227, 64, 32),
-        ("sm_100", "sm_90", 78, 227, 64, 32),
-        ("sm_103", "sm_90", 78, 227, 64, 32),
-        ("sm_110", "sm_90", 78, 227, 48, 24),
-        ("sm_120", "sm_90", 78, 99, 48, 24),
-        ("sm_121", "sm_90", 78, 99, 48, 24),
+        ("sm_80", "sm_80", 70, 163, 64, 32, 108),
+        ("sm_86", "sm_86", 71, 99, 48, 16, 82),
+        ("sm_87", "sm_87", 74, 163, 48, 16, 16),
+        ("sm_89", "sm_89", 78, 99, 48, 24, 128),
+        ("sm_90", "sm_90", 78, 227, 64, 32, 132),
+        ("sm_90a", "sm_90a", 80, 227, 64, 32, 132),
+        ("sm_100", "sm_90", 78, 227, 64, 32, 148),
+        ("sm_103", "sm_90", 78, 227, 64, 32, 148),
+        ("sm_110", "sm_90", 78, 227, 48, 24, 20),
+        ("sm_120", "sm_90", 78, 99, 48, 24, 170),
+        ("sm_121", "sm_90", 78, 99, 48, 24, 48),
     ]
 }

@@ -139,7 +139,9 @@ class PtxInstructions(Instructions):
             case Commit(queue="stores"):
                 Assembly(self.code).emit("cp.async.bulk.commit_group;")
             case Wait(queue="stores"):
-                Assembly(self.code).emit(f"cp.async.bulk.wait_group.read {stmt.pending};")
+                Assembly(self.code).emit(
+                    f"cp.async.bulk.wait_group{'' if stmt.awaits_writes else '.read'} {stmt.pending};"
+                )
             case LoadsIssued():  # PTX has no such barrier, but `ptxas` sinks loads only to fit more blocks.
                 add_attribute(self.code.function, '"nvvm.minctasm"="1"')
             case Elect():

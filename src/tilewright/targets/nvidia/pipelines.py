@@ -15,17 +15,16 @@ from dataclasses import replace
 from tilewright.analysis.outline import excerpt, without
 from tilewright.ir import build
 from tilewright.ir import statements as s
-from tilewright.ir.concurrency import MBarrierArrive, MBarrierExpect, MBarrierInit, MBarrierWait
+from tilewright.ir.concurrency import MBarrierInit, MBarrierWait
 from tilewright.ir.dtypes import INDEX, UINT64
-from tilewright.ir.effects import buffers_written, regions_touched
+from tilewright.ir.effects import buffers_written
 from tilewright.ir.expressions import Buffer, Expr, Load, Var
-from tilewright.ir.operators import Op
 from tilewright.ir.report import Report
-from tilewright.ir.traversal import map_blocks, rewrite_statements, walk
-from tilewright.passes.software_pipeline import AsyncStages, if_reached, lower_pipelines
+from tilewright.ir.traversal import walk
+from tilewright.passes.software_pipeline import AsyncStages, if_reached, is_bookkeeping, lower_pipelines
 from tilewright.targets.gpu.context import Context
 from tilewright.targets.gpu.nodes import Sync, has_only_gemms
-from tilewright.targets.nvidia.tma import ProxyFence, TmaCopy, TmaIssue
+from tilewright.targets.nvidia.tma import ProxyFence, TmaCopy, TmaIssue, armed
 from tilewright.targets.nvidia.wgmma import WarpgroupGemm, WgmmaWait
 
 
@@ -58,7 +57,7 @@ def _overlapped(stages: AsyncStages, report: Report) -> Iterator[s.Stmt]:
     """Let an iteration's GEMMs run on into the next. The refill overwrites what the earlier ones read, so it comes
     last.
     """
-    work = [stmt for stmt in stages.consumer if not _is_bookkeeping(stmt)]
+    work = [stmt for stmt in stages.consumer if not is_bookkeeping(stmt)]
     gemms = [stmt for stmt in work if isinstance(stmt, WarpgroupGemm) and stmt.reads_a_in_place]
     if not gemms or gemms != work or any(gemm.clear is build.TRUE for gemm in gemms):
         return stages.schedule()
@@ -67,10 +66,6 @@ def _overlapped(stages: AsyncStages, report: Report) -> Iterator[s.Stmt]:
     wait = WgmmaWait(len(gemms), tuple(dict.fromkeys(gemm.c.buffer for gemm in gemms)), operands)
     started = (replace(stmt, is_async=True) if isinstance(stmt, WarpgroupGemm) else stmt for stmt in stages.consumer)
     return stages.schedule([*started, wait, *stages.refill()], epilogue=[replace(wait, pending=0)])
-
-
-def _is_bookkeeping(stmt: s.Stmt) -> bool:
-    return isinstance(stmt, s.Let) and all(region.buffer.space == "var" for region in regions_touched(stmt))
 
 
 class TmaRing(AsyncStages):
@@ -98,7 +93,7 @@ class TmaRing(AsyncStages):
 
     def start(self, iteration: Expr) -> list[s.Stmt]:
         stepping, mbarrier, _ = self._advance(self.head)
-        issue = TmaIssue(_armed(if_reached(self.pipeline, iteration, self.loads), mbarrier), location=self.location)
+        issue = TmaIssue(armed(if_reached(self.pipeline, iteration, self.loads), mbarrier), location=self.location)
         return [*stepping, issue, *(super().start(iteration) if self.is_mixed else ())]
 
     def refill(self) -> list[s.Stmt]:
@@ -124,26 +119,3 @@ class TmaRing(AsyncStages):
         (stepping, mbarrier, wraps), parity = self._advance(self.tail), Var("parity", limits=(0, 1))
         flip = s.Store(self.parity.buffer, (), build.select(wraps, build.sub(1, parity), parity))
         return [*stepping, s.Let(parity, self.parity), flip, MBarrierWait(mbarrier, parity)]
-
-
-def _armed(block: s.Block, mbarrier: s.Region) -> s.Block:
-    """Every path through the result arrives once, having announced the bytes that it loads."""
-    work = [stmt for stmt in block if not isinstance(stmt, s.Let)]
-    if len(work) == 1 and isinstance(work[0], s.If):
-        return s.Block(map_blocks(stmt, lambda side: _armed(side, mbarrier)) for stmt in block)
-    loads = [stmt for stmt in work if isinstance(stmt, TmaCopy)]
-    is_flat = loads == work
-
-    def rule(stmt: s.Stmt) -> Iterator[s.Stmt]:
-        if isinstance(stmt, TmaCopy):
-            if not is_flat:
-                yield MBarrierExpect(mbarrier, stmt.size)
-            stmt = replace(stmt, mbarrier=mbarrier)
-        yield stmt
-
-    block = rewrite_statements(block, rule)
-    if is_flat:
-        return s.Block(
-            [MBarrierArrive(mbarrier, build.balanced(Op.ADD, [load.size for load in loads], build.ZERO)), *block]
-        )
-    return s.Block([*block, MBarrierArrive(mbarrier)])

@@ -64,6 +64,9 @@ def fence_mbarriers(body: s.Block, context: Context) -> s.Block:
 
 def prune_tma_fences(body: s.Block, context: Context) -> s.Block:
     """Each group of TMA copies opens with a fence. Drops it where no unfenced access can have touched their targets."""
+    by_roles = _touched_by_threads(body)
+    for role in (stmt for stmt in walk(body) if isinstance(stmt, Role) and stmt.is_producer):
+        by_roles &= buffers_written([role])  # Other tiles take the memory of these only after their last load.
 
     def visit(block: s.Block, unfenced: set[Buffer]) -> tuple[s.Block, set[Buffer]]:
         """`unfenced` has the tiles that threads may have touched with no fence since, before the block and after it."""
@@ -76,7 +79,7 @@ def prune_tma_fences(body: s.Block, context: Context) -> s.Block:
                 # A barrier precedes the fence for all of another tile, but only for one stage of the same tile.
                 unfenced = unfenced - (overwritten - targets) | _touched_by_threads([stmt])
             elif isinstance(stmt, Roles | Role):  # Other roles may touch their tiles at any time.
-                stmt = map_blocks(stmt, lambda inner: visit(inner, _touched_by_threads(body))[0])
+                stmt = map_blocks(stmt, lambda inner: visit(inner, set(by_roles))[0])
             elif isinstance(stmt, s.If):
                 unfenced = unfenced | _touched_by_threads([replace(stmt, then=s.Block(), otherwise=s.Block())])
                 (then, first), (otherwise, second) = visit(stmt.then, unfenced), visit(stmt.otherwise, unfenced)

@@ -18,9 +18,10 @@ from tilewright.analysis.outline import steps
 from tilewright.analysis.roles import ThreadSet, walk_with_threads
 from tilewright.ir import build
 from tilewright.ir import statements as s
-from tilewright.ir.concurrency import BulkLoad, MBarrierExpect
+from tilewright.ir.concurrency import BulkLoad, MBarrierArrive, MBarrierExpect
 from tilewright.ir.effects import buffers_written, has_exit, regions_touched
 from tilewright.ir.expressions import Buffer, Expr, static_shape
+from tilewright.ir.operators import Op
 from tilewright.ir.traversal import bound_variables, map_blocks, replaced, rewrite_statements, walk
 from tilewright.passes.portable import on_the_spot
 from tilewright.passes.software_pipeline import rewrite_each_pipeline, staged_tiles
@@ -142,14 +143,37 @@ def _conversions(pipeline: s.Pipeline, context: Context) -> Iterator[tuple[s.Stm
     touches = Counter(region.buffer.memory for stmt in walk(pipeline.producer) for region in regions_touched(stmt))
     undecided = set(staged_tiles(pipeline))
     for stmt in (step.stmt for step in steps(pipeline.producer)):
-        obstacle = _obstacle(stmt, context, is_staged=True)
+        obstacle = tma_obstacle(stmt, context, is_staged=True)
         for tile in buffers_written([stmt]) & undecided:
             undecided.remove(tile)
             if reason := obstacle or (touches[tile] > 1 and "several statements fill it"):
                 context.report.note(stmt, "copy", f"{tile.name} is filled by the threads, not by TMA: {reason}")
             elif isinstance(stmt, s.Copy):
                 context.report.note(stmt, "copy", f"{tile.name} is filled by TMA")
-                yield stmt, _tma_copy(stmt, context)
+                yield stmt, as_tma_copy(stmt, context)
+
+
+def armed(block: s.Block, mbarrier: s.Region) -> s.Block:
+    """Every path through the result arrives once, having announced the bytes that it loads."""
+    work = [stmt for stmt in block if not isinstance(stmt, s.Let)]
+    if len(work) == 1 and isinstance(work[0], s.If):
+        return s.Block(map_blocks(stmt, lambda side: armed(side, mbarrier)) for stmt in block)
+    loads = [stmt for stmt in work if isinstance(stmt, TmaCopy)]
+    is_flat = loads == work
+
+    def rule(stmt: s.Stmt) -> Iterator[s.Stmt]:
+        if isinstance(stmt, TmaCopy):
+            if not is_flat:
+                yield MBarrierExpect(mbarrier, stmt.size)
+            stmt = replace(stmt, mbarrier=mbarrier)
+        yield stmt
+
+    block = rewrite_statements(block, rule)
+    if is_flat:
+        return s.Block(
+            [MBarrierArrive(mbarrier, build.balanced(Op.ADD, [load.size for load in loads], build.ZERO)), *block]
+        )
+    return s.Block([*block, MBarrierArrive(mbarrier)])
 
 
 def select_bulk_copies(body: s.Block, context: Context) -> s.Block:
@@ -169,7 +193,7 @@ def select_bulk_copies(body: s.Block, context: Context) -> s.Block:
         if work is None:
             yield Commit("stores")
             return
-        obstacle = _obstacle(work, context, is_staged=False)
+        obstacle = tma_obstacle(work, context, is_staged=False)
         if context.launch.progress == "serial" or (not is_alone and (group in diverged or lacks_threads)):
             obstacle = "no thread is sure to get here"
         if obstacle or not isinstance(work, s.Copy):
@@ -181,7 +205,7 @@ def select_bulk_copies(body: s.Block, context: Context) -> s.Block:
             )
             yield from group.body if isinstance(group, BulkLoad) else [*group.body, Commit("stores")]
             return
-        copy = _tma_copy(work, context)
+        copy = as_tma_copy(work, context)
         issue: list[s.Stmt] = [copy, Commit("stores")]
         if isinstance(group, BulkLoad):
             issue = [MBarrierExpect(group.mbarrier, copy.size), replace(copy, mbarrier=group.mbarrier)]
@@ -197,15 +221,7 @@ def select_bulk_copies(body: s.Block, context: Context) -> s.Block:
     return s.Block(visit(body)) if replacements else body
 
 
-def finish_stores(body: s.Block, context: Context) -> s.Block:
-    """A block's shared memory must outlast the stores that read it."""
-    if not any(isinstance(stmt, TmaCopy) and stmt.target.buffer.space == "global" for stmt in walk(body)):
-        return body
-    wait = s.Wait(0, queue="stores")
-    return s.Block([*rewrite_statements(body, lambda stmt: [wait, stmt] if isinstance(stmt, s.Exit) else [stmt]), wait])
-
-
-def _obstacle(copy: s.Stmt, context: Context, *, is_staged: bool) -> str | None:
+def tma_obstacle(copy: s.Stmt, context: Context, *, is_staged: bool) -> str | None:
     """A tile that `is_staged` will be given an axis for its stages."""
     if not isinstance(copy, s.Copy):
         return "it is not a plain copy"
@@ -229,6 +245,8 @@ def _obstacle(copy: s.Stmt, context: Context, *, is_staged: bool) -> str | None:
     starts = (far.origin[first], *(strides[axis] for axis in others))
     if not alignment.is_aligned(tensor) or any(alignment.divisor(n) * tile.dtype.bytes % 16 for n in starts):
         return "its rows do not start on 16 bytes"
+    if is_store and alignment.divisor(tensor.shape[first]) * tile.dtype.bytes % 16:
+        return "its rows do not end on 16 bytes"
     if is_store and any(context.all_loops.interval(start)[0] < 0 for start in far.origin):
         return "it may start before its tensor"
     inner = bound_variables([context.whole_launch or context.launch]) | context.facts.extents.keys()
@@ -240,12 +258,12 @@ def _obstacle(copy: s.Stmt, context: Context, *, is_staged: bool) -> str | None:
 
 def _is_only_stored(tensor: Buffer, context: Context) -> bool:
     """Whether nothing in the launch can tell when a store lands: one statement touches it, and no atomic follows."""
-    statements = [x for x in walk((context.whole_launch or context.launch).body) if not isinstance(x, s.Wait)]
+    statements = [x for x in walk(context.block_body) if not isinstance(x, s.Wait)]
     users = {x.location for x in statements if any(r.buffer.memory is tensor.memory for r in regions_touched(x))}
     return len(users) == 1 and not any(isinstance(x, s.Atomic) and x.buffer.space == "global" for x in statements)
 
 
-def _tma_copy(copy: s.Copy, context: Context) -> TmaCopy:
+def as_tma_copy(copy: s.Copy, context: Context) -> TmaCopy:
     far, near = _sides(copy)
     tensor, size, axes = far.buffer, far.buffer.dtype.bytes, _map_axes(far)
     sizes, steps = dict(zip(far.axes, _box(near, context) or (), strict=True)), context.alignment.strides(tensor)

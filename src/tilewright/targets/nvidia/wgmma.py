@@ -26,7 +26,7 @@ from tilewright.targets.nvidia.warps import warp_number
 WARPGROUP_THREADS = 128
 _MOST_COLUMNS = 256
 BLOCK_REGISTERS = 1 << 16
-_OTHER_REGISTERS = 32
+OTHER_REGISTERS = 32
 """What ptxas wants besides the accumulators: 26, and 4 for a left operand."""
 _SWIZZLE_CODES = {128: 1, 64: 2, 32: 3}
 
@@ -133,7 +133,7 @@ def suits(gemm: s.Gemm, tiling: Tiling, context: Context) -> bool:
 
 def _width(tiling: Tiling, context: Context) -> int:
     """One instruction's accumulators cannot be spilled, and a large block leaves each thread few registers."""
-    registers = BLOCK_REGISTERS // context.block_threads // 8 * 8 - _OTHER_REGISTERS
+    registers = BLOCK_REGISTERS // context.block_threads // 8 * 8 - OTHER_REGISTERS
     most = min(_MOST_COLUMNS, 2 * registers)
     return 8 * max(count for count in range(1, most // 8 + 1) if tiling.repeats[1] % count == 0)
 
@@ -176,7 +176,7 @@ def lower_warpgroup_gemm(gemm: WarpgroupGemm, context: Context) -> list[s.Stmt]:
     left = build.mul(build.floordiv(group, tiling.warp_grid[0]), 8 * across) if tiling.warp_grid[1] > 1 else build.ZERO
     held, loading = None, list[s.Stmt]()
     if not gemm.reads_a_in_place:
-        held, loading = operand_part(gemm, "a", build.ZERO, k_size, tiling.a(tiling.steps(k_size)))
+        held, loading = _left_operand(gemm)
     transposed = held is None and _is_transposed(gemm.a), _is_transposed(gemm.b.permuted((1, 0)))
 
     def corner(operand: s.Region, *position: Expr) -> s.Region:
@@ -196,6 +196,16 @@ def lower_warpgroup_gemm(gemm: WarpgroupGemm, context: Context) -> list[s.Stmt]:
     inputs = tuple(filter(None, (None if gemm.clear is build.TRUE else accumulators, held)))
     wait = [] if gemm.is_async else [WgmmaWait(0, (accumulators,))]
     return [*loading, WgmmaFence(inputs), *multiplies(), WgmmaCommit(), *wait]
+
+
+def _left_operand(gemm: WarpgroupGemm) -> tuple[Buffer, list[s.Stmt]]:
+    """A fragment in the instruction's own order is taken as it is, so that LLVM carries it round a loop in words."""
+    tiling, k_size, fragment = gemm.tiling, gemm_shape(gemm)[2], gemm.a.buffer
+    layout = tiling.a(tiling.steps(k_size))
+    if fragment.layout and fragment.dtype is tiling.instruction.a_type and gemm.a == s.Region.whole(fragment):
+        if fragment.layout.offsets == layout.offsets and gemm.dtype.holds(fragment.dtype):
+            return fragment.registers, []
+    return operand_part(gemm, "a", build.ZERO, k_size, layout)
 
 
 def emit_wgmma(stmt: Wgmma, evaluator: ThreadEvaluator) -> None:
