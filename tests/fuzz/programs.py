@@ -146,7 +146,10 @@ def generate(seed):
     )
     more, body = pipelines.centred(Scope(random.Random(f"pipelines {seed}"), settings), body)
     if more:
-        settings, layouts = settings | more, dict(list(layouts.items())[:1])
+        settings, layouts = (
+            settings | more | {"shared_bytes": shared_bytes and 8 * shared_bytes},
+            dict(list(layouts.items())[:1]),
+        )
         spaces |= dict.fromkeys(("a", "at", "b", "bt", "w"), "shared") | dict.fromkeys(("acc", "tmp"), "fragment")
         return _program(settings, layouts, spaces, body)
     more, body = loops.woven(Scope(random.Random(f"loops {seed}"), settings), body)
@@ -159,7 +162,7 @@ def generate(seed):
 def _program(settings, layouts, spaces, body):
     used = _names(body) | {"acc"}
     results = steps(*(step for name, step in _RESULTS.items() if name in used))
-    return Program({"first": 0, "helpers": 0} | settings, layouts, spaces, (*body, *results))
+    return Program({"first": 0, "helpers": 0, "l": 1} | settings, layouts, spaces, (*body, *results))
 
 
 def _settings(pick):
