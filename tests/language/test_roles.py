@@ -480,3 +480,20 @@ def test_a_kernel_can_ask_for_manual_barriers_itself():
                 T.sync_threads()
 
     assert (tw.compile(kernel, -1, target="interpret")() == 7).all()
+
+
+@pytest.mark.parametrize("producers", [1, 32])
+def test_a_role_may_also_depend_on_memory(run, producers):
+    @T.prim_func
+    def kernel(X: T.Tensor((2, 64), "int32"), Out: T.Tensor(64, "int32")):
+        with T.Kernel(1, threads=96):
+            tx, tile, full = T.get_thread_binding(), T.alloc_shared(64, "int32"), T.alloc_barrier(producers)
+            if tx >= 32 and X[0, 0] < 9:
+                T.barrier_wait(full, 0)
+                T.copy(tile, Out)
+            elif X[0, 1] < 9 and tx < producers:
+                T.copy(X[1, :], tile)
+                T.barrier_arrive(full)
+
+    x = whole((2, 64), "int32")
+    assert_same(run(kernel, x), x[1])

@@ -34,10 +34,11 @@ from tilewright.ir.concurrency import (
     SetMaxRegisters,
     Synchronization,
 )
+from tilewright.ir.dtypes import BOOL
 from tilewright.ir.effects import buffers_written, has_exit
 from tilewright.ir.expressions import Const, Expr, Load, Var
 from tilewright.ir.operators import Op
-from tilewright.ir.traversal import blocks, map_blocks, map_parts, rewrite_statements, substitute, walk
+from tilewright.ir.traversal import blocks, expressions, map_blocks, map_parts, rewrite_statements, substitute, walk
 from tilewright.passes.counter_barriers import with_checked_numbers
 from tilewright.passes.legalize.annotations import Annotations
 from tilewright.passes.legalize.threads import needs_its_thread
@@ -53,6 +54,7 @@ def recover_roles(launch: s.Launch, annotations: Annotations) -> s.Launch:
         return launch
     everyone = ThreadSet.of(launch)
     body = _with_leaders(_with_warp_numbers(launch.body, everyone), everyone, annotations)
+    body = _with_tests_of_threads(body, everyone)
     if launch.thread not in annotations.specialized and not _needs_roles(replace(launch, body=body), annotations):
         return replace(launch, body=rewrite_statements(launch.body, _in_step))
     launch = replace(launch, body=rewrite_statements(_with_else_after_return(body, everyone), _as_bare_barrier))
@@ -62,7 +64,8 @@ def recover_roles(launch: s.Launch, annotations: Annotations) -> s.Launch:
 
 
 def _may_need_roles(stmt: s.Stmt, thread: Var) -> bool:
-    is_split = isinstance(stmt, s.If) and thread in stmt.condition.variables
+    is_test = isinstance(stmt, s.If) or (isinstance(stmt, s.Let) and stmt.var.dtype is BOOL)
+    is_split = is_test and any(thread in expr.variables for expr in expressions(stmt))
     return is_split or isinstance(stmt, Synchronization | SetMaxRegisters | s.Async)
 
 
@@ -126,6 +129,24 @@ def _with_warp_numbers(body: s.Block, everyone: ThreadSet) -> s.Block:
                         known[Load(stmt.buffer, stmt.indices)] = stmt.value
 
     return s.Block(visit(body, {}))
+
+
+def _with_tests_of_threads(body: s.Block, everyone: ThreadSet) -> s.Block:
+    """A condition that reads memory has a name. Where a branch tests it, spell out what the thread's number decides."""
+    known: dict[Expr, Expr] = {}
+    for stmt in walk(body):
+        if isinstance(stmt, s.Let) and stmt.var.dtype is BOOL:
+            value = build.substitute(stmt.value, known)
+            may_hold, may_fail = everyone.where(value), everyone.where(value, holds=False)
+            if 0 < len(may_hold) < len(everyone):
+                known[stmt.var] = build.all_of([may_hold.condition, stmt.var])
+            if 0 < len(may_fail) < len(everyone):
+                known[stmt.var] = build.apply(Op.OR, build.negate(may_fail.condition), known.get(stmt.var, stmt.var))
+
+    def rule(stmt: s.Stmt) -> list[s.Stmt]:
+        return [replace(stmt, condition=build.substitute(stmt.condition, known)) if isinstance(stmt, s.If) else stmt]
+
+    return rewrite_statements(body, rule) if known else body
 
 
 def _with_leaders(body: s.Block, everyone: ThreadSet, annotations: Annotations) -> s.Block:
@@ -225,7 +246,7 @@ def _working_warps(block: s.Block, threads: ThreadSet) -> Warps:
     for stmt in block:
         if isinstance(stmt, s.If):
             found.update(*(_working_warps(side, threads.inside(stmt, side)) for side in blocks(stmt)))
-        else:
+        elif not isinstance(stmt, s.Let):
             found.update(threads.warps)
     return tuple(sorted(found))
 
