@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import tilewright as tw
+import tilewright.language as T
 from tilewright.compat.device import stands_in_for_gpu
 
 pytestmark = pytest.mark.skipif(not stands_in_for_gpu(), reason="PyTorch has a GPU")
@@ -101,8 +102,30 @@ def test_events_streams_and_queries():
     properties = torch.cuda.get_device_properties(torch.ones(1).device)
     assert (properties.major, properties.minor) == torch.cuda.get_device_capability() == (9, 0)
     assert torch.cuda.is_available() and torch.cuda.device_count() == 1 and torch.cuda.max_memory_allocated() == 0
-    with pytest.raises(tw.DeviceError, match="CUDA graphs"):
-        torch.cuda.CUDAGraph()
+
+
+def test_a_graph_replays_operators_and_kernels_and_capturing_changes_nothing():
+    @tw.jit
+    def count(Total):
+        Total: T.Tensor(4, "float32")
+        Doubled = T.empty(4, "float32")
+        with T.Kernel(1):
+            for i in T.Parallel(4):
+                Total[i] += 1
+                Doubled[i] = 2 * Total[i]
+        return Doubled
+
+    x, total, graph = torch.zeros(4, device="cuda"), torch.zeros(4, device="cuda"), torch.cuda.CUDAGraph()
+    count(x.clone()), count(x.clone())
+    with torch.cuda.graph(graph):
+        assert torch.cuda.is_current_stream_capturing()
+        total[:2].add_(x[:2])
+        y = (count(total) + 1).unsqueeze_(1)
+    assert not total.any() and y.is_cuda and not torch.cuda.is_current_stream_capturing()
+    x.fill_(10)
+    graph.replay()
+    graph.replay()
+    assert total.tolist() == [22, 22, 2, 2] and y.tolist() == [[45], [45], [5], [5]]
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")

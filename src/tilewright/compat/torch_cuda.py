@@ -8,7 +8,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ContextDecorator
-from typing import Any, NoReturn, Self
+from typing import Any, Self
 
 from tilewright.compat.device import imitated_gpu
 from tilewright.compat.gpus import TOOLKITS, DeviceProperties, architecture_of, vendor_of
@@ -76,10 +76,6 @@ class Stream(_Scope):
         return 0, 0
 
 
-def _refuse_graphs(*args: object, **keywords: object) -> NoReturn:
-    raise DeviceError("CUDA graphs cannot be captured on the CPU", "Call the kernels directly.")
-
-
 def _giving(value: object) -> Callable[..., Any]:
     return lambda *args, **keywords: value
 
@@ -126,7 +122,8 @@ def _shared_functions() -> dict[str, Callable[..., Any]]:
 def _cuda_functions(torch: Any) -> dict[str, Callable[..., Any]]:
     constants = {
         "is_initialized is_bf16_supported is_tf32_supported": True,
-        "is_current_stream_capturing can_device_access_peer": False,
+        "can_device_access_peer": False,
+        "graph_pool_handle": (0, 0),
         "memory_summary": "",
         "memory_snapshot": (),
         "get_allocator_backend": "native",
@@ -137,8 +134,7 @@ def _cuda_functions(torch: Any) -> dict[str, Callable[..., Any]]:
         "get_arch_list": lambda: [architecture_of(imitated_gpu())],
         "clock_rate": lambda device=None: imitated_gpu().clock_rate // 1000,
         "stream": _Scope,
-        "graph_pool_handle": _refuse_graphs,
-        "make_graphed_callables": _refuse_graphs,
+        "make_graphed_callables": lambda callables, *args, **keywords: callables,
         "manual_seed": torch.manual_seed,
         "manual_seed_all": torch.manual_seed,
         "seed": torch.seed,
@@ -167,7 +163,10 @@ def _replace_class(owner: Any, name: str, make: Callable[..., Any]) -> None:
 
 
 def imitate_cuda(torch: Any) -> None:
+    from tilewright.compat.torch_graphs import Graph, capture  # It imports PyTorch, which a script may never need.
+
     cuda, shared = torch.cuda, _shared_functions()
+    shared["is_current_stream_capturing"] = lambda: Graph.capturing is not None
     rebind(
         [
             *_replacements(cuda, shared | _cuda_functions(torch)),
@@ -185,7 +184,7 @@ def imitate_cuda(torch: Any) -> None:
     )
     scopes = dict.fromkeys(("device", "device_of", "StreamContext"), _Scope)
     streams = dict.fromkeys(("Stream", "ExternalStream"), Stream)
-    graphs = dict.fromkeys(("CUDAGraph", "graph"), _refuse_graphs)
+    graphs: dict[str, Callable[..., Any]] = {"CUDAGraph": Graph, "graph": capture}
     for name, make in {"Event": Event, **scopes, **streams, **graphs}.items():
         _replace_class(cuda, name, make)
     module_of = torch.get_device_module

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from tilewright.compat.patching import intercept, intercept_everywhere, when_imported
+from tilewright.compat.torch_graphs import Graph
 from tilewright.compat.torch_memory import is_marked, is_on_device, memories_in, place
 from tilewright.compat.torch_operators import Function
 from tilewright.jit.kernel import JITKernel
@@ -112,7 +113,8 @@ def place_outputs() -> None:
 
 def _beside_arguments(original: Function, /, *args: Any, **keywords: Any) -> Any:
     """Outputs are on the device, unless every tensor argument is on the host."""
-    result = original(*args, **keywords)
+    graph = Graph.capturing
+    result = graph.record(partial(original, *args, **keywords), args) if graph else original(*args, **keywords)
     if type(result) is list and not result:  # A kernel with no outputs needs no look at its arguments.
         return result
     operands = memories_in(args)
