@@ -223,7 +223,7 @@ def rows(gpu):
         ),
         "backward": Row(
             "ops.attention_backward, causal, 4×16 heads of 4096×128",
-            operator(ops.attention_backward, *heads[:4], causal=True),
+            operator(ops.attention_backward, *heads[:4], causal=True, result=heads[4], lse=lse),
             partial(triton_peers.attention_backward, *heads, lse, True),
             head_dim=128,
         ),

@@ -34,8 +34,11 @@ def check_backward(arrays, dtype, target=None, dout_scale=1, **options):
     result = reference(*leaves, **options)
     dout = scaled(noise(result.shape, dtype, 3), dout_scale)
     result.backward(exact(dout))
-    for found, leaf in zip(ops.attention_backward(dout, *arrays, target=target, **options), leaves, strict=True):
-        assert_near(found, leaf.grad.numpy(), dtype)
+    saved = dict(zip(("result", "lse"), ops.attention(*arrays, return_lse=True, target=target, **options), strict=True))
+    for given in ({}, saved):
+        gradients = ops.attention_backward(dout, *arrays, target=target, **options, **given)
+        for found, leaf in zip(gradients, leaves, strict=True):
+            assert_near(found, leaf.grad.numpy(), dtype)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,14 @@
-"""The gradients of attention. Scores are made again tile by tile. No sum uses atomics, so results repeat."""
+"""The gradients of attention. Scores are made again tile by tile. No sum uses atomics, so results repeat.
 
+One launch gives each block a tile of queries and makes their gradient. Another gives each a tile of keys, and holds its
+scores transposed, so that they stay in registers as the left operand of each GEMM. Both need each query's statistics.
+
+The forward pass's result and log-sum-exp give the statistics cheaply, but both were rounded, which ruins the gradients
+of very large scores or of a very sharp softmax. So a block checks them as it goes, and only one that finds them wanting
+makes its own from another pass over the keys.
+"""
+
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import tilewright.language as T
@@ -10,6 +19,10 @@ from tilewright.ops.functions import LOG2_E, approximate_for
 from tilewright.ops.operands import Parameter
 from tilewright.ops.scores import HeadTile, OnlineSoftmax, inner_products, key_steps, masked_scores, slice_count
 
+_TOLERANCES = {"float32": 2.0**-18, "float16": 2.0**-10, "bfloat16": 2.0**-7}
+"""The relative error that the saved statistics may cause. For 16 bits it is that of rounding a gradient."""
+_TINY = 1e-30
+
 
 def attention_backward(
     dout: Any,
@@ -19,51 +32,168 @@ def attention_backward(
     *,
     causal: bool = False,
     scale: float | None = None,
+    result: Any = None,
+    lse: Any = None,
     out: Any = None,
     target: str | None = None,
 ) -> Any:
-    """`(dq, dk, dv)` for `attention(q, k, v, causal=causal, scale=scale)`, given the gradient of its result."""
-    return dispatch("attention_backward", _plan, (dout, q, k, v), (causal, scale), out, target)
+    """`(dq, dk, dv)` for `attention(q, k, v, causal=causal, scale=scale)`, given the gradient of its result.
+
+    `result` and `lse`, as `return_lse` gives them, save a pass over the scores.
+    """
+    return dispatch("attention_backward", _plan, (dout, q, k, v, result, lse), (causal, scale), out, target)
 
 
 class _Statistics(NamedTuple):
-    """For each query: its greatest score, the base-2 logarithm of its weights' total, and their gradients' mean.
+    """For each query: an offset to its scores, the base-2 logarithm of its weights' total, and their gradients' mean.
 
     The first two stay apart, since a large score would round the logarithm away.
     """
 
-    peak: Any
+    offset: Any
     log_total: Any
     delta: Any
 
 
-@T.macro
-def _score_gradients(
-    operands: tuple[HeadTile, ...], statistics: _Statistics, gain: Any, scale: Any, causal: bool
-) -> tuple[Any, Any]:
-    """A tile of the softmax, and of the scaled scores' gradient times each row's `gain(i)`."""
-    (q, k, v, dout), (peak, log_total, delta) = operands, statistics
-    weights, gradients = masked_scores(q, k, causal), inner_products(dout, v)
-    for i, j in T.Parallel(*weights.shape):
-        weights[i, j] = T.exp2((weights[i, j] - peak[i]) * (scale * LOG2_E) - log_total[i])
-        gradients[i, j] = weights[i, j] * (gradients[i, j] - delta[i]) * gain(i)
-    return weights, gradients
+class _QueryBlock:
+    """The work of a block that has a tile of queries. The longest causal ones come first.
+
+    The scores' gradients are rounded to the inputs' dtype for a GEMM, and float16 needs a gain to hold them. It comes
+    from each query's spread: the total size of those gradients.
+    """
+
+    def __init__(
+        self, tensors: tuple[Any, ...], at: tuple[Any, ...], scale: Any, causal: bool, sign: int, tile: tiles.Tile
+    ) -> None:
+        DOut, Q, K, V = tensors
+        self.batch, self.head, self.number = at
+        self.scale, self.causal, self.tile, self.first = scale, causal, tile, self.number * tile.rows
+        self.q = HeadTile.allocate(Q, tile.rows, tile, sign).at(self.batch, self.head, self.first)
+        self.dout = HeadTile.allocate(DOut, tile.rows, tile).at(self.batch, self.head, self.first)
+        self.k, self.v = (HeadTile.allocate(tensor, tile.columns, tile) for tensor in (K, V))
+        self.key_head, self.steps = (
+            self.head // (Q.shape[1] // K.shape[1]),
+            key_steps(self.first, K.shape[2], causal, tile),
+        )
+        self.has_gain = Q.dtype == "float16"
+        self.delta, self.spread, self.gain = self.zeros(3)
+
+    def zeros(self, count: int) -> list[Any]:
+        fragments = [T.alloc_fragment(self.tile.rows, "float32") for _ in range(count)]
+        for fragment in fragments:
+            T.clear(fragment)
+        return fragments
+
+    def keys_and_values(self, step: Any) -> list[HeadTile]:
+        return [x.at(self.batch, self.key_head, step * self.tile.columns) for x in (self.k, self.v)]
+
+    @T.macro
+    def from_own_statistics(self, DQ: Any) -> _Statistics:
+        softmax = OnlineSoftmax(self.tile.rows, self.scale * LOG2_E)
+        for step in T.Pipelined(self.steps, num_stages=self.tile.stages):
+            k, v = self.keys_and_values(step)
+            weights = masked_scores(self.q, k, self.causal)
+            softmax.weigh(weights)
+            # The mean comes from the very values that it is later taken from, so a lone weight cancels exactly.
+            terms = inner_products(self.dout, v)
+            for i, j in T.Parallel(*terms.shape):
+                terms[i, j] *= weights[i, j]
+            softmax.accumulate(T.reduce_sum, terms, self.delta)
+            if self.has_gain:
+                softmax.accumulate(T.reduce_abssum, terms, self.spread)
+        for i in T.Parallel(self.tile.rows):
+            self.delta[i] /= softmax.total[i]
+            self.spread[i] /= softmax.total[i]
+            self.gain[i] = _gain(self.spread[i])
+            softmax.total[i] = T.log2(softmax.total[i])
+        self._write_gradient(DQ, lambda score, i: score - softmax.peak[i], softmax.total)
+        return _Statistics(softmax.peak, softmax.total, self.delta)
+
+    @T.macro
+    def from_saved_statistics(self, DQ: Any, Result: Any, Lse: Any) -> tuple[_Statistics, Any]:
+        """Also gives whether they were good enough: the weights must sum to one, and their gradients to zero."""
+        rows, width, tolerance = self.tile.rows, self.dout.width, _TOLERANCES[DQ.dtype]
+        offset, log_total, size, total, residue, error = self.zeros(6)
+        products = T.alloc_fragment((rows, width), "float32")
+        for part in T.serial(self.dout.slices):
+            dout = self.dout.slice(part)
+            for i, j in T.Parallel(rows, width):
+                products[i, j] = T.float32(dout[i, j]) * Result[self.batch, self.head, self.first + i, part * width + j]
+            T.reduce_sum(products, self.delta, dim=1, clear=False)
+            if self.has_gain:
+                T.reduce(products, size, "abssum", dim=1, clear=False)
+        for i in T.Parallel(rows):
+            log_total[i] = Lse[self.batch, self.head, self.first + i] * LOG2_E
+            self.gain[i] = _gain(size[i] * 2**7)  # The spread is not known yet. This guess leaves room on both sides.
+
+        self._write_gradient(DQ, lambda score, _: score, log_total, (total, residue))
+
+        for i in T.Parallel(rows):
+            underflow = tolerance / self.gain[i] if self.has_gain else 0
+            fits = self.spread[i] * self.gain[i] <= 2**15 if self.has_gain else True
+            is_sound = fits & (abs(total[i] - 1) <= tolerance) & T.isfinite(residue[i]) | (
+                self.first + i >= DQ.shape[2]
+            )
+            error[i] = T.if_then_else(is_sound, abs(residue[i]) + underflow, T.infinity("float32"))
+            self.delta[i] += residue[i]
+        excess = _greatest(error) - tolerance * _greatest(self.spread)
+        return _Statistics(offset, log_total, self.delta), excess <= _TINY
+
+    @T.macro
+    def _write_gradient(
+        self, DQ: Any, shifted: Callable[..., Any], log_total: Any, sums: tuple[Any, Any] | None = None
+    ) -> None:
+        """`sums` receive the totals of the weights and of the scores' gradients, and the spread is then found too."""
+        rows, width = self.tile.rows, self.q.width
+        narrow, dq = T.alloc_fragment((rows, self.tile.columns), DQ.dtype), T.alloc_fragment((rows, width), "float32")
+        for part in T.serial(self.q.slices):
+            for cleared in (dq, *((*sums, self.spread) if sums else ())):
+                T.clear(cleared)
+            for step in T.Pipelined(self.steps, num_stages=self.tile.stages):
+                k, v = self.keys_and_values(step)
+                weights, gradients = masked_scores(self.q, k, self.causal), inner_products(self.dout, v)
+                for i, j in T.Parallel(*weights.shape):
+                    weights[i, j] = T.exp2(shifted(weights[i, j], i) * (self.scale * LOG2_E) - log_total[i])
+                    gradients[i, j] = weights[i, j] * (gradients[i, j] - self.delta[i])
+                    narrow[i, j] = gradients[i, j] * self.gain[i] if self.has_gain else gradients[i, j]
+                if sums:
+                    T.reduce_sum(weights, sums[0], dim=1, clear=False)
+                    T.reduce_sum(gradients, sums[1], dim=1, clear=False)
+                    T.reduce(gradients, self.spread, "abssum", dim=1, clear=False)
+                T.gemm(narrow, k.slice(part), dq)
+            for i, j in T.Parallel(rows, width):
+                dq[i, j] = (dq[i, j] / self.gain[i] if self.has_gain else dq[i, j]) * (self.scale * self.q.sign)
+            T.copy(dq, DQ[self.batch, self.head, self.first, part * width])
+
+    @T.macro
+    def save(self, statistics: _Statistics, Statistics: Any, Spread: Any) -> None:
+        for kind, values in enumerate(statistics):
+            T.copy(values, Statistics[self.batch, self.head, kind, self.first])
+        if self.has_gain:
+            Spread[self.batch, self.head, self.number] = _greatest(self.spread)
 
 
 def _gain(spread: Any) -> Any:
     """The factor that brings gradients of at most twice `spread` to the top of float16's range."""
-    return 2**14 / T.max(spread, 1e-30)
+    return 2**14 / T.max(spread, _TINY)
 
 
 @T.macro
-def _greatest(Spread: Any, batch: Any, first_head: Any, heads: Any, size: int) -> Any:
-    """Over all the queries of some heads."""
-    piece, greatest = T.alloc_fragment(size, "float32"), T.alloc_fragment(1, "float32")
-    T.clear(greatest)
-    for head, step in T.grid(heads, T.ceildiv(Spread.shape[2], size)):
-        T.copy(Spread[batch, first_head + head, step * size], piece)
-        T.reduce_max(piece, greatest, dim=0, clear=False)
+def _greatest(values: Any) -> Any:
+    greatest = T.alloc_fragment(1, "float32")
+    T.reduce_max(values, greatest, dim=0)
     return greatest[0]
+
+
+@T.macro
+def _greatest_spread(Spread: Any, batch: Any, first_head: Any, heads: Any, size: int) -> Any:
+    """Over all the queries of some heads."""
+    spreads = T.alloc_fragment(size, "float32")
+    T.clear(spreads)
+    for head, step in T.grid(heads, T.ceildiv(Spread.shape[2], size)):
+        for i in T.Parallel(size):
+            spreads[i] = T.max(spreads[i], Spread[batch, first_head + head, step * size + i])
+    return _greatest(spreads)
 
 
 def program(
@@ -71,6 +201,8 @@ def program(
     q: Parameter,
     k: Parameter,
     v: Parameter,
+    result: Parameter | None,
+    lse: Parameter | None,
     dq: Parameter,
     dk: Parameter,
     dv: Parameter,
@@ -78,113 +210,98 @@ def program(
     sign: int,
     tile: tiles.Tile,
 ) -> Any:
-    """The scores' gradients are rounded to the inputs' dtype for a GEMM, and float16 needs a gain to hold them.
-
-    It comes from each query's spread: the mean size of its weights' gradients.
-    """
+    """A block keeps a tile's rows, of queries or of keys, and takes the others a tile's columns at a time."""
     rows, columns, has_gain = tile.rows, tile.columns, q.dtype == "float16"
 
     @T.prim_func
     def attention_backward(
-        DOut: dout.type, Q: q.type, K: k.type, V: v.type, DQ: dq.type, DK: dk.type, DV: dv.type, scale: T.float32
+        DOut: dout.type,
+        Q: q.type,
+        K: k.type,
+        V: v.type,
+        Result: (result or dout).type,
+        Lse: (lse or dout).type,
+        DQ: dq.type,
+        DK: dk.type,
+        DV: dv.type,
+        scale: T.float32,
     ):
         (batches, heads, queries, _), (_, key_heads, keys, _) = Q.shape, K.shape
         approximate_for(q.dtype)
-        Saved = [T.alloc_global((batches, heads, queries), "float32") for _ in range(3)]
-        Spread = T.alloc_global((batches, heads, queries), "float32") if has_gain else None
+        blocks, kinds = T.ceildiv(queries, rows), len(_Statistics._fields)
+        Statistics = T.alloc_global((batches, heads, kinds, blocks * rows), "float32")
+        Spread = T.alloc_global((batches, heads, blocks), "float32") if has_gain else None
+        IsDone = T.alloc_global((batches, heads, blocks), "int32") if lse else None
 
-        def operand_tiles() -> list[HeadTile]:
-            kinds = (Q, rows, sign), (K, columns, 1), (V, columns, 1), (DOut, rows, 1)
-            return [HeadTile.allocate(tensor, count, tile, factor) for tensor, count, factor in kinds]
+        if IsDone is not None:
+            with T.Kernel(blocks, heads, batches, threads=tile.threads) as (bx, head, batch):
+                at = batch, head, blocks - 1 - bx
+                block = _QueryBlock((DOut, Q, K, V), at, scale, causal, sign, tile)
+                statistics, IsDone[at] = block.from_saved_statistics(DQ, Result, Lse)
+                block.save(statistics, Statistics, Spread)
 
-        # Each tile of queries: its statistics, and then its own gradient.
-        with T.Kernel(T.ceildiv(queries, rows), heads, batches, threads=tile.threads) as (bx, head, batch):
-            q_tile, k_tile, v_tile, dout_tile = operand_tiles()
-            first, key_head = bx * rows, head // (heads // key_heads)
-            q_rows, dout_rows = q_tile.at(batch, head, first), dout_tile.at(batch, head, first)
-            softmax = OnlineSoftmax(rows, scale * LOG2_E)
-            delta, spread, gains = (T.alloc_fragment(rows, "float32") for _ in range(3))
-            T.clear(delta)
-            T.clear(spread)
-            for step in T.Pipelined(key_steps(first, keys, causal, tile), num_stages=tile.stages):
-                k_rows, v_rows = k_tile.at(batch, key_head, step * columns), v_tile.at(batch, key_head, step * columns)
-                weights = masked_scores(q_rows, k_rows, causal)
-                softmax.weigh(weights)
-                # The mean comes from the very values that it is later taken from, so a lone weight cancels exactly.
-                terms = inner_products(dout_rows, v_rows)
-                for i, j in T.Parallel(rows, columns):
-                    terms[i, j] *= weights[i, j]
-                softmax.accumulate(T.reduce_sum, terms, delta)
-                if has_gain:
-                    softmax.accumulate(T.reduce_abssum, terms, spread)
-            for i in T.Parallel(rows):
-                delta[i] /= softmax.total[i]
-                spread[i] /= softmax.total[i]
-                gains[i] = _gain(spread[i]) if has_gain else 1
-                softmax.total[i] = T.log2(softmax.total[i])
-            statistics = _Statistics(softmax.peak, softmax.total, delta)
-            for values, Tensor in zip(statistics, Saved, strict=True):
-                T.copy(values, Tensor[batch, head, first])
-            if Spread is not None:
-                T.copy(spread, Spread[batch, head, first])
+        with T.Kernel(blocks, heads, batches, threads=tile.threads) as (bx, head, batch):
+            at = batch, head, blocks - 1 - bx
+            if IsDone is None or IsDone[at] == 0:
+                block = _QueryBlock((DOut, Q, K, V), at, scale, causal, sign, tile)
+                block.save(block.from_own_statistics(DQ), Statistics, Spread)
 
-            narrow = T.alloc_fragment((rows, columns), q.dtype)
-            dq_tile = T.alloc_fragment((rows, q_tile.width), "float32")
-            for part in T.serial(q_tile.slices):
-                T.clear(dq_tile)
-                for step in T.Pipelined(key_steps(first, keys, causal, tile), num_stages=tile.stages):
-                    k_rows, v_rows = (x.at(batch, key_head, step * columns) for x in (k_tile, v_tile))
-                    operands = q_rows, k_rows, v_rows, dout_rows
-                    _, gradients = _score_gradients(
-                        operands, statistics, lambda i: gains[i] if has_gain else 1, scale, causal
-                    )
-                    T.copy(gradients, narrow)
-                    T.gemm(narrow, k_rows.slice(part), dq_tile)
-                for i, j in T.Parallel(*dq_tile.shape):
-                    DQ[batch, head, first + i, part * q_tile.width + j] = dq_tile[i, j] / gains[i] * (scale * sign)
-
-        # Each tile of keys, over every query that sees it. A query past the end has no gradient, so it adds nothing.
+        # A key past the end spoils only its own row, and a query past the end has no gradient, so neither is masked.
         slices, group = max(slice_count(K, tile), slice_count(V, tile)), heads // T.max(key_heads, 1)
-        grid = T.ceildiv(keys, columns) * slices, key_heads, batches
-        with T.Kernel(*grid, threads=tile.threads) as (bx, key_head, batch):
-            q_tile, k_tile, v_tile, dout_tile = operand_tiles()
-            statistics = _Statistics(*(T.alloc_shared(rows, "float32") for _ in Saved))
-            narrow_weights, narrow = (T.alloc_shared((rows, columns), q.dtype) for _ in range(2))
-            dk_tile, dv_tile = (T.alloc_fragment((columns, x.width), "float32") for x in (k_tile, v_tile))
-            first, part = bx // slices * columns, bx % slices
-            gain = _gain(_greatest(Spread, batch, key_head * group, group, 8 * tile.threads)) if has_gain else 1
-            k_rows, v_rows = k_tile.at(batch, key_head, first), v_tile.at(batch, key_head, first)
+        with T.Kernel(T.ceildiv(keys, rows) * slices, key_heads, batches, threads=tile.threads) as (
+            bx,
+            key_head,
+            batch,
+        ):
+            first, part = bx // slices * rows, bx % slices
+            gain = _gain(_greatest_spread(Spread, batch, key_head * group, group, tile.threads)) if has_gain else 1
+            k_rows, v_rows = (HeadTile.allocate(tensor, rows, tile).at(batch, key_head, first) for tensor in (K, V))
+            q_tile, dout_tile = HeadTile.allocate(Q, columns, tile, sign), HeadTile.allocate(DOut, columns, tile)
+            saved, (offset, log_total, delta) = T.alloc_shared((kinds, columns), "float32"), range(kinds)
+            narrow_weights, narrow = (T.alloc_fragment((rows, columns), q.dtype) for _ in range(2))
+            dk_tile, dv_tile = (T.alloc_fragment((rows, x.width), "float32") for x in (k_rows, v_rows))
             T.clear(dk_tile)
             T.clear(dv_tile)
+            steps = first // columns if causal else 0, T.ceildiv(queries, columns)
             for head in T.serial(key_head * group, (key_head + 1) * group):
-                for step in T.Pipelined(
-                    first // rows if causal else 0, T.ceildiv(queries, rows), num_stages=tile.stages
-                ):
-                    q_rows, dout_rows = q_tile.at(batch, head, step * rows), dout_tile.at(batch, head, step * rows)
-                    for Tensor, values in zip(Saved, statistics, strict=True):
-                        T.copy(Tensor[batch, head, step * rows], values)
-                    operands = q_rows, k_rows, v_rows, dout_rows
-                    weights, gradients = _score_gradients(operands, statistics, lambda _: gain, scale, causal)
-                    T.copy(weights, narrow_weights)
-                    T.copy(gradients, narrow)
-                    T.gemm(narrow_weights, dout_rows.slice(part), dv_tile, transpose_A=True)
-                    T.gemm(narrow, q_rows.slice(part), dk_tile, transpose_A=True)
+                for step in T.Pipelined(*steps, num_stages=tile.stages):
+                    query = step * columns
+                    q_rows, dout_rows = q_tile.at(batch, head, query), dout_tile.at(batch, head, query)
+                    T.copy(Statistics[batch, head, 0, query], saved)
+                    weights, gradients = inner_products(k_rows, q_rows), inner_products(v_rows, dout_rows)
+                    if causal and query < first + rows - 1:
+                        for i, j in T.Parallel(rows, columns):
+                            weights[i, j] = T.if_then_else(
+                                first + i <= query + j, weights[i, j], -T.infinity("float32")
+                            )
+                    for i, j in T.Parallel(rows, columns):
+                        weight = T.exp2((weights[i, j] - saved[offset, j]) * (scale * LOG2_E) - saved[log_total, j])
+                        narrow_weights[i, j] = weight
+                        narrow[i, j] = weight * (gradients[i, j] - saved[delta, j]) * gain
+                    T.gemm(narrow_weights, dout_rows.slice(part), dv_tile)
+                    T.gemm(narrow, q_rows.slice(part), dk_tile)
             for i, j in T.Parallel(*dk_tile.shape):
                 dk_tile[i, j] = dk_tile[i, j] / gain * scale
-            T.copy(dk_tile, DK[batch, key_head, first, part * k_tile.width])
-            T.copy(dv_tile, DV[batch, key_head, first, part * v_tile.width])
+            T.copy(dk_tile, DK[batch, key_head, first, part * k_rows.width])
+            T.copy(dv_tile, DV[batch, key_head, first, part * v_rows.width])
 
     return attention_backward
 
 
 def _plan(call: Call, causal: bool, scale: float | None) -> Plan:
-    dout, q, k, v = call.inputs("dout q k v")
+    dout, q, k, v, result, lse = call.inputs("dout q k v result? lse?", any_dtype="lse")
     sign, factor = check(call, q, k, v, causal, scale)
-    call.require(dout, (*q.shape[:3], v.shape[3]), "the shape of attention's result")
-    results = call.outputs(q.dtype, dq=q.shape, dk=k.shape, dv=v.shape)
-    views = [x.contiguous_along(-1) for x in (dout, q, k, v, *results)]
-    axes = QUERY_AXES, QUERY_AXES, KEY_AXES, KEY_AXES, QUERY_AXES, KEY_AXES, KEY_AXES
-    declared = [view.declared(names) for view, names in zip(views, axes, strict=True)]
+    for operand in (dout, result):
+        call.require(operand, (*q.shape[:3], v.shape[3]), "the shape of attention's result")
+    call.require(lse, q.shape[:3], "one entry for each query")
+    if (result is None) != (lse is None):
+        raise call.error("`result` and `lse` go together", "Pass both results of `attention(..., return_lse=True)`.")
+    if lse and lse.dtype != "float32":
+        raise call.error(f"`lse` is {lse.dtype}, and should be float32")
+    gradients = call.outputs(q.dtype, dq=q.shape, dk=k.shape, dv=v.shape)
+    views = [x and x.contiguous_along(-1) for x in (dout, q, k, v, result, lse, *gradients)]
+    axes = [QUERY_AXES] * 2 + [KEY_AXES] * 2 + [QUERY_AXES] * 3 + [KEY_AXES] * 2
+    declared = [view and view.declared(names) for view, names in zip(views, axes, strict=True)]
     tile = tiles.attention_backward(call.on_gpu, max(q.shape[3], v.shape[3]), q.element_bytes)
     kernel = call.kernel(
         program, *declared, bool(causal), sign, fit_to_shared_memory(call, tile, q, v, is_backward=True)

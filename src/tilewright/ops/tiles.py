@@ -141,8 +141,9 @@ def attention(gpu: GpuTraits | None, heads: int, queries: int, keys: int, dim: i
 
 
 def attention_backward(on_gpu: bool, dim: int, element_bytes: int) -> Tile:
+    """A block keeps the rows, which are queries in one launch and keys in another, and steps through the columns."""
     if on_gpu:
-        return Tile(64, 64 if dim <= 64 else 32, 128) if element_bytes == 2 and dim <= 128 else Tile(32, 32, 256)
+        return Tile(128, 64 if dim <= 64 else 32, 128, 256) if element_bytes == 2 and dim <= 128 else Tile(32, 32, 256)
     return Tile(128, 128, _CPU_HEAD)
 
 
@@ -155,7 +156,7 @@ def attention_within(
     def needed(rows: int, columns: int, depth: int) -> int:
         key, value = (-(-even_split(dim, depth, 16) // 16) * 16 for dim in dims)
         if is_backward:
-            return ((rows + columns) * (key + value) + 2 * rows * columns) * element_bytes + 12 * rows
+            return (rows + columns) * (key + value) * element_bytes + 12 * columns
         return (rows * key + columns * (key + value)) * element_bytes
 
     rows, columns, depth = tile[:3]
