@@ -122,6 +122,33 @@ def test_scores_so_large_that_one_key_takes_all_the_weight(target, dtype, size, 
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
+def test_saved_statistics_are_used_exactly_where_they_are_good_enough(dtype):
+    """Of three heads, one is ordinary, one has a very sharp softmax, and one has values far from zero."""
+    q, k, v = operands(1, 3, 3, 140, 140, 16, 16, dtype)
+    q[0, 1], k[0, 1] = 6, np.eye(140, 1) * 0.6 + k[0, 1] / 50
+    v[0, 2] += 30
+    dout, leaves = noise(q.shape, dtype, 3), [exact(x).requires_grad_() for x in (q, k, v)]
+    reference(*leaves).backward(exact(dout))
+    result, lse = ops.attention(q, k, v, return_lse=True)
+    own = ops.attention_backward(dout, q, k, v)
+
+    def heads_that_fell_back(**saved):
+        found = ops.attention_backward(dout, q, k, v, **saved)
+        for gradient, leaf in zip(found, leaves, strict=True):
+            assert_near(gradient[0, 0], leaf.grad[0, 0].numpy(), dtype)
+        return [
+            all(np.array_equal(a[0, head], b[0, head]) for a, b in zip(found, own, strict=True)) for head in range(3)
+        ]
+
+    assert heads_that_fell_back(result=result, lse=lse) == [False, True, True]
+    for wrong in (result[..., ::-1], np.zeros_like(result), np.full_like(result, np.nan)):
+        assert all(heads_that_fell_back(result=wrong, lse=lse))
+    for wrong in (lse + 0.1, lse - 200, lse * np.inf):
+        assert all(heads_that_fell_back(result=result, lse=wrong))
+
+
+@pytest.mark.slow
 @on_each_kind_of_target(usual="cpu")
 def test_gradients_of_scores_that_float16_could_not_hold(target):
     q, k, v = operands(1, 2, 1, 40, 70, 16, 16, "float16")

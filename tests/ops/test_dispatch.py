@@ -121,6 +121,8 @@ FROZEN = np.broadcast_to(np.zeros((20, 20), "float32"), (20, 20))
         (lambda: ops.conv2d(IMAGE, FILTER, dilation=2), "larger than the padded image"),
         (lambda: ops.attention(HEADS, HEADS[:, :2], HEADS[:, :2]), "3 heads of `q` are not a multiple"),
         (lambda: ops.attention(HEADS[0], HEADS[0], HEADS[0]), r"\(batch, head, sequence, dim\)"),
+        (lambda: ops.attention_backward(*[HEADS] * 4, result=HEADS), "`result` and `lse` go together"),
+        (lambda: ops.attention_backward(*[HEADS] * 4, result=HEADS, lse=HEADS), "`lse` is .* one entry for each query"),
         (lambda: ops.layer_norm(A, A[0, :3], None), "`weight` is 3, and should be 20"),
         (lambda: ops.rms_norm(A, A[0], -1), "`eps`"),
         (lambda: ops.layer_norm_backward(A, A, A[0], out=A), r"a tuple \(dx, dweight, dbias\)"),

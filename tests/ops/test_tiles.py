@@ -13,6 +13,10 @@ def empty(*shape, dtype="float16"):
 
 
 @pytest.mark.slow
+def saved(dim):
+    return {"result": empty(1, 2, 2048, dim), "lse": empty(1, 2, 2048, dtype="float32")}
+
+
 @pytest.mark.parametrize(
     ("operator", "arguments", "options"),
     [
@@ -22,7 +26,10 @@ def empty(*shape, dtype="float16"):
         slow(ops.matmul, [empty(1536, 1024, dtype="bfloat16"), empty(1024, 1536, dtype="bfloat16")], {}),
         slow(ops.conv2d, [empty(2, 24, 16, 96), empty(1, 3, 96, 96)], {"padding": (0, 2), "dilation": 2}),
         *(slow(ops.attention, [empty(1, 2, 2048, dim)] * 3, {}) for dim in (64, 256)),
-        *(slow(ops.attention_backward, [empty(1, 2, 2048, dim)] * 4, {"causal": True}) for dim in (64, 128)),
+        *(
+            slow(ops.attention_backward, [empty(1, 2, 2048, dim)] * 4, {"causal": True, **saved(dim)})
+            for dim in (64, 128)
+        ),
     ],
 )
 def test_nothing_spills_and_every_copy_is_asynchronous(gpu, monkeypatch, operator, arguments, options):

@@ -60,11 +60,22 @@ def test_values_and_gradients_are_pytorchs(name):
         ("rms_norm", "rms_norm", [1e-5]),
         ("softmax", "softmax", []),
         ("attention", "attention", [True, None]),
+        ("attention_with_lse", "attention", [True, None]),
     ],
 )
 def test_opcheck(name, case, options):
     outcome = torch.library.opcheck(getattr(torch.ops.tilewright, name).default, (*leaves(*CASES[case][0]), *options))
     assert set(outcome.values()) == {"SUCCESS"}
+
+
+@pytest.mark.slow
+def test_the_result_of_attention_may_be_changed_in_place():
+    shapes, *functions = CASES["attention"]
+    inputs = leaves(*shapes)
+    found = torch.autograd.grad(functions[0](*inputs).mul_(3).square().sum(), inputs)
+    torch.testing.assert_close(
+        found, torch.autograd.grad((functions[1](*inputs) * 3).square().sum(), inputs), rtol=1e-4, atol=1e-4
+    )
 
 
 @pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")

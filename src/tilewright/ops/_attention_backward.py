@@ -18,6 +18,7 @@ from tilewright.ops.dispatch import Call, Plan, dispatch
 from tilewright.ops.functions import LOG2_E, approximate_for
 from tilewright.ops.operands import Parameter
 from tilewright.ops.scores import HeadTile, OnlineSoftmax, inner_products, key_steps, masked_scores, slice_count
+from tilewright.runtime.target import concrete_target
 
 _TOLERANCES = {"float32": 2.0**-18, "float16": 2.0**-10, "bfloat16": 2.0**-7}
 """The relative error that the saved statistics may cause. For 16 bits it is that of rounding a gradient."""
@@ -302,7 +303,8 @@ def _plan(call: Call, causal: bool, scale: float | None) -> Plan:
     views = [x and x.contiguous_along(-1) for x in (dout, q, k, v, result, lse, *gradients)]
     axes = [QUERY_AXES] * 2 + [KEY_AXES] * 2 + [QUERY_AXES] * 3 + [KEY_AXES] * 2
     declared = [view and view.declared(names) for view, names in zip(views, axes, strict=True)]
-    tile = tiles.attention_backward(call.on_gpu, max(q.shape[3], v.shape[3]), q.element_bytes)
+    has_wgmma = call.on_gpu and concrete_target(call.target, call.tensors).endswith("sm_90a")
+    tile = tiles.attention_backward(call.on_gpu, has_wgmma, max(q.shape[3], v.shape[3]), q.element_bytes)
     kernel = call.kernel(
         program, *declared, bool(causal), sign, fit_to_shared_memory(call, tile, q, v, is_backward=True)
     )

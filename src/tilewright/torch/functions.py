@@ -23,12 +23,13 @@ def _like(tensor: Any, *_: object) -> Any:
     return tensor.new_empty(tensor.shape)
 
 
+def _wants_gradient(*arguments: object) -> bool:
+    return torch.is_grad_enabled() and any(isinstance(x, torch.Tensor) and x.requires_grad for x in arguments)
+
+
 def matmul(a: Any, b: Any, *, bias: Any = None, activation: str | None = None) -> Any:
     """`ops.matmul`. Where a gradient is wanted, PyTorch applies the activation, as it needs what came before that."""
-    wants_gradient = torch.is_grad_enabled() and any(
-        isinstance(x, torch.Tensor) and x.requires_grad for x in (a, b, bias)
-    )
-    if wants_gradient and activation in _ACTIVATIONS:
+    if _wants_gradient(a, b, bias) and activation in _ACTIVATIONS:
         return _ACTIVATIONS[activation](_matmul(a, b, bias, None))
     return _matmul(a, b, bias, activation)
 
@@ -117,20 +118,48 @@ _softmax = define(
 
 
 def attention(q: Any, k: Any, v: Any, *, causal: bool = False, scale: float | None = None) -> Any:
-    """`ops.attention`."""
+    """`ops.attention`. Where a gradient is wanted, it saves its result and its log-sum-exp."""
+    if _wants_gradient(q, k, v):
+        return _attention_with_lse(q, k, v, causal, scale)[0]
     return _attention(q, k, v, causal, scale)
+
+
+def _attention_like(q: Any, _: Any, v: Any, *__: object) -> Any:
+    return q.new_empty((*q.shape[:-1], v.shape[-1]))
+
+
+def _save_attention(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, Any]) -> None:
+    """The backward pass checks the saved result, so autograd need not forbid changing it in place."""
+    (q, k, v, *ctx.options), (result, lse) = inputs, output
+    ctx.mark_non_differentiable(lse)
+    ctx.save_for_backward(q, k, v, result.data, lse)
+
+
+def _attention_gradients(ctx: Any, grad: Any, _: Any) -> tuple[Any, ...]:
+    q, k, v, *saved = ctx.saved_tensors
+    return *_attention_backward(grad, q, k, v, *ctx.options, *saved), None, None
 
 
 _attention_backward = define(
     "tilewright::attention_backward",
-    "(Tensor dout, Tensor q, Tensor k, Tensor v, bool causal, float? scale) -> (Tensor, Tensor, Tensor)",
-    lambda dout, q, k, v, causal, scale: ops.attention_backward(dout, q, k, v, causal=causal, scale=scale),
+    "(Tensor dout, Tensor q, Tensor k, Tensor v, bool causal, float? scale, Tensor? result=None, Tensor? lse=None)"
+    " -> (Tensor, Tensor, Tensor)",
+    lambda dout, q, k, v, causal, scale, result=None, lse=None: ops.attention_backward(
+        dout, q, k, v, causal=causal, scale=scale, result=result, lse=lse
+    ),
     lambda _, q, k, v, *__: (_like(q), _like(k), _like(v)),
 )
 _attention = define(
     "tilewright::attention",
     "(Tensor q, Tensor k, Tensor v, bool causal, float? scale) -> Tensor",
     lambda q, k, v, causal, scale: ops.attention(q, k, v, causal=causal, scale=scale),
-    lambda q, _, v, *__: q.new_empty((*q.shape[:-1], v.shape[-1])),
+    _attention_like,
     lambda grad, _, *args: (*_attention_backward(grad, *args), None, None),
 )
+_attention_with_lse = define(
+    "tilewright::attention_with_lse",
+    "(Tensor q, Tensor k, Tensor v, bool causal, float? scale) -> (Tensor, Tensor)",
+    lambda q, k, v, causal, scale: ops.attention(q, k, v, causal=causal, scale=scale, return_lse=True),
+    lambda q, *others: (_attention_like(q, *others), q.new_empty(q.shape[:-1], dtype=torch.float32)),
+)
+_attention_with_lse.register_autograd(_attention_gradients, setup_context=_save_attention)
