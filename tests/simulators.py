@@ -1,5 +1,6 @@
 """The checks that tests add to the simulated targets."""
 
+import re
 from dataclasses import replace
 from functools import partial
 
@@ -12,6 +13,7 @@ from tilewright.sim.launch import Checks
 from tilewright.sim.ptx.run import launch
 from tilewright.targets.gpu import block_size, gemms, reductions, scratch
 from tilewright.targets.gpu.compiler import compile_program
+from tilewright.targets.nvidia import ptxas
 
 
 def make_strict(monkeypatch, order=""):
@@ -48,7 +50,11 @@ def _compile_and_assemble(order, function, architecture, schedule, *options):
     program = compile_program(function, architecture, schedule, *options)
     check_launches(program, function)
     if program.kernels and architecture.name.startswith("sm_"):
-        assert architecture.assemble(program).startswith(b"\x7fELF")
+        assembled = ptxas.assemble(program.assembly, program.assembly.partition(".target ")[2].split()[0])
+        assert assembled.cubin.startswith(b"\x7fELF")
+        # With fewer than its roles add up to, a block would hang in `setmaxnreg`.
+        for name, registers in re.findall(r"\.entry (\w+)[^{]*\.maxnreg (\d+)", program.assembly):
+            assert assembled.usage(name)[0] == int(registers)
     return program
 
 

@@ -170,6 +170,27 @@ def test_a_loop_stores_many_results_from_one_tile(specializes):
     assert executed(statistics, STORE) == 5
 
 
+def test_a_gemm_clears_by_a_predicate():
+    @T.prim_func
+    def kernel(
+        A: T.Tensor((64, 160), "float16"), B: T.Tensor((160, 32), "float16"), at: T.int32, C: T.Tensor((64, 32))
+    ):
+        with T.Kernel(1):
+            a, b = T.alloc_shared((64, 32), "float16"), T.alloc_shared((32, 32), "float16")
+            acc = T.alloc_fragment((64, 32), "float32")
+            T.fill(acc, np.nan)
+            for k in T.Pipelined(5, num_stages=3):
+                T.copy(A[0, k * 32], a)
+                T.copy(B[k * 32, 0], b)
+                T.gemm(a, b, acc, clear_accum=k == at)
+            T.copy(acc, C)
+
+    a, b, compiled = whole((64, 160), "float16"), whole((160, 32), "float16", 1), tw.compile(kernel, -1, target=HOPPER)
+    found, statistics = simulate(compiled, a, b, 2)
+    assert_same(found, a[:, 64:].astype("f") @ b[64:].astype("f"))
+    assert executed(statistics, "wgmma.wait_group") == 4 * (5 + 1)
+
+
 def _early_release(block, channels, slot):
     return [*(channel.release(slot) for channel in channels), *block]
 

@@ -16,7 +16,7 @@ from tilewright.ir import build
 from tilewright.ir import statements as s
 from tilewright.ir.dtypes import FLOAT32, DType
 from tilewright.ir.elementwise import as_loop, in_pieces
-from tilewright.ir.expressions import Buffer, Expr, Var, static_shape
+from tilewright.ir.expressions import Buffer, Const, Expr, Var, static_shape
 from tilewright.ir.layouts import Layout
 from tilewright.ir.printer import format_shape
 from tilewright.ir.traversal import annotated, rewrite_statements, walk
@@ -145,10 +145,11 @@ def _in_registers(gemm: s.Gemm, tiling: Tiling, layouts: dict[Buffer, Layout]) -
         yield s.Alloc(c.buffer, location=location)
         if gemm.clear is not build.TRUE:
             yield as_loop(s.Copy(gemm.c, c, location=location))
-    if gemm.clear not in (build.TRUE, build.FALSE):
+    clears = gemm.clear
+    if not isinstance(clears, Const) and (clears.loads or not tiling.instruction.can_overwrite):
         clear = as_loop(s.Fill(c, build.const(0, c.buffer.dtype), location=location))
         yield s.If(gemm.clear, s.Block([clear]), location=location)
-    clears = build.TRUE if gemm.clear is build.TRUE else build.FALSE
+        clears = build.FALSE
     yield TiledGemm(gemm.a, gemm.b, c, gemm.dtype, gemm.max_depth, clears, tiling=tiling, location=location)
     if c is not gemm.c:
         yield as_loop(s.Copy(c, gemm.c, location=location))

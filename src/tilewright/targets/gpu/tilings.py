@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from tilewright.caching import cached_property
@@ -23,6 +23,8 @@ class MatrixInstruction:
     a: Layout
     b: Layout
     c: Layout
+    can_overwrite: bool = field(default=False, kw_only=True)
+    """Whether a predicate makes it ignore what its accumulators hold."""
 
     def __str__(self) -> str:
         return self.name

@@ -9,7 +9,7 @@ from tilewright.analysis.roles import Warps
 from tilewright.ir import build
 from tilewright.ir import statements as s
 from tilewright.ir.dtypes import FLOAT32, UINT32, UINT64, DType
-from tilewright.ir.expressions import Buffer, Expr
+from tilewright.ir.expressions import Buffer, Const, Expr
 from tilewright.ir.layouts import Digit
 from tilewright.ir.traversal import rewrite_statements
 from tilewright.targets.gpu.context import Context
@@ -73,7 +73,7 @@ class Wgmma(s.Stmt):
     c: s.Region
     columns: int
     transposed: tuple[bool, bool]
-    overwrites: bool
+    overwrites: Expr
 
     @property
     def reads(self) -> tuple[s.Region, ...]:
@@ -105,7 +105,7 @@ def wgmma(a: DType, b: DType, accumulator: DType) -> MatrixInstruction:
     warp = mma(a, b, accumulator)
     name = f"wgmma.m64k{warp.shape[2]}.{ACCUMULATOR_NAMES[accumulator]}.{TYPE_NAMES[a]}.{TYPE_NAMES[b]}"
     left, accumulators = (layout.extended(threads=[Digit(4, 0, 16)]) for layout in (warp.a, warp.c))
-    return replace(warp, name=name, a=left, b=warp.b.extended(threads=[Digit(4)]), c=accumulators)
+    return replace(warp, name=name, a=left, b=warp.b.extended(threads=[Digit(4)]), c=accumulators, can_overwrite=True)
 
 
 def are_warpgroups(warps: Warps) -> bool:
@@ -184,7 +184,7 @@ def lower_warpgroup_gemm(gemm: WarpgroupGemm, context: Context) -> list[s.Stmt]:
 
     def multiplies() -> Iterator[s.Stmt]:
         for step in range(tiling.steps(k_size)):
-            start, overwrites = build.index(step * each), gemm.clear is build.TRUE and step == 0
+            start, overwrites = build.index(step * each), build.FALSE if step else gemm.clear
             for row in range(down):
                 a = corner(gemm.a, build.add(top, 64 * row), start)
                 a = a if held is None else element(held, (step * down + row) * len(instruction.a.offsets))
@@ -211,9 +211,8 @@ def _left_operand(gemm: WarpgroupGemm) -> tuple[Buffer, list[s.Stmt]]:
 def emit_wgmma(stmt: Wgmma, evaluator: ThreadEvaluator) -> None:
     code, instruction, asm = evaluator.code, stmt.instruction, Assembly(evaluator.code)
     kind, places = instruction.c_type, evaluator.registers(stmt.c, stmt.columns // 2)
-    accumulators = braced(
-        [asm.output(kind) if stmt.overwrites else asm.update(code.load(place, kind)) for place in places]
-    )
+    is_fresh = stmt.overwrites is build.TRUE
+    accumulators = braced([asm.output(kind) if is_fresh else asm.update(code.load(place, kind)) for place in places])
     if is_held := stmt.a.buffer.is_private:
         left = braced(map(asm.input, evaluator.read_words(stmt.a, len(instruction.a.offsets))))
     else:
@@ -223,9 +222,11 @@ def emit_wgmma(stmt: Wgmma, evaluator: ThreadEvaluator) -> None:
         ([True, True] if kind.is_float else []),
         stmt.transposed[is_held:] if instruction.a_type.bytes == 2 else (),
     )
-    options = [not stmt.overwrites, *signs, *transposes]
+    adds = build.negate(stmt.overwrites)
+    options = [str(int(adds.value)) if isinstance(adds, Const) else asm.input(evaluator(adds))]
+    options += (str(int(option)) for option in (*signs, *transposes))
     name = instruction.name.replace("wgmma.m64", f"wgmma.mma_async.sync.aligned.m64n{stmt.columns}")
-    text = f"{name} {accumulators}, {left}, {right}, {', '.join(str(int(option)) for option in options)};"
+    text = f"{name} {accumulators}, {left}, {right}, {', '.join(options)};"
     for accumulator, place in zip(asm.emit(text, is_collective=True), places, strict=True):
         code.store(accumulator, place)
 
