@@ -449,3 +449,19 @@ def test_a_barrier_in_a_parallel_loop_orders_its_iterations(run, threads):
 
     x = whole(64, "int32")
     assert_same(run(kernel, x), x[::-1])
+
+
+def test_one_warp_updates_an_element_of_a_fragment_once(run):
+    @T.prim_func
+    def kernel(X: T.Tensor(8, "int32"), Out: T.Tensor(8, "int32")):
+        with T.Kernel(1, threads=96):
+            if T.get_thread_binding() < 32:
+                total = T.alloc_fragment(1, "int32")
+                total[0] = 0
+                for k in T.serial(8):
+                    total[0] += X[k]
+                for i in T.Parallel(8):
+                    Out[i] = X[i] * total[0]
+
+    x = whole(8, "int32")
+    assert_same(run(kernel, x), x * int(x.sum()))

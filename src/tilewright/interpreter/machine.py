@@ -181,8 +181,9 @@ class Machine(State):
         buffer, (value, taint) = stmt.buffer, self.evaluate(stmt.value)
         if buffer.space != "var":
             indices = [self.evaluate(index) for index in stmt.indices]
-            is_for_all = (self.active | self.ended).all() and not any(np.ndim(x) for x, _ in [(value, None), *indices])
-            by_lane = self.in_parallel or not is_for_all
+            # On a GPU, each thread that updates a fragment alike has a copy of its own.
+            is_for_all = buffer.space == "fragment" or (self.active | self.ended).all()
+            by_lane = self.in_parallel or not is_for_all or any(np.ndim(x) for x, _ in [(value, None), *indices])
             return self.write(buffer, self.written_elements(buffer, indices, each_lane=by_lane), value, taint)
         old, old_taint = self.scalars[buffer]
         if taint is not None or old_taint is not None:
