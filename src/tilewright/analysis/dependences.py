@@ -76,6 +76,13 @@ class Dependences:
         return self.between([access(region, facts)], accesses(writers, facts), facts)
 
 
+def may_be_alike(a: Buffer, b: Buffer) -> bool:
+    """Whether two tensors can have one type and one shape."""
+    if a.dtype is not b.dtype or len(a.shape) != len(b.shape):
+        return False
+    return all(build.equal(*sizes) is not build.FALSE for sizes in zip(a.shape, b.shape, strict=True))
+
+
 def synchronizes(block: Iterable[Stmt]) -> bool:
     """Whether the writes of other blocks or roles may become visible here, or this one's to them."""
     return any(

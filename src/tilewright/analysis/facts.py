@@ -88,6 +88,8 @@ class Facts:
                 return int(expr.value), int(expr.value)
             case Var() if expr in self.extents:
                 return 0, max(0, self.interval(self.extents[expr])[1] - 1)
+            case Var(limits=(0, int(most)), serial=-1) if Affine({expr: 1}, -1) in self._nonnegative:
+                return 1, most  # A size that is known not to be zero.
             case Var():
                 return expr.limits
             case Cast() if not expr.value.dtype.is_float:
@@ -97,8 +99,26 @@ class Facts:
                 return min(ends), max(ends)
             case Apply() if expr.dtype is INDEX and expr not in Affine.of(expr).terms:
                 return self.form_interval(Affine.of(expr))
+            case Apply(op=Op.MUL, args=(a, b)) if expr.dtype is INDEX and (reach := self._reach(b, a)) is not None:
+                corners = [x * y for x in self.interval(a) for y in self.interval(b)]
+                return max(min(corners), -reach), min(max(corners), reach)
             case Apply(args=(a, b)) if expr.dtype is not BOOL:
                 return _operator_interval(expr.op, self.interval(a), self.interval(b))
+        return None
+
+    def _reach(self, counter: Expr, step: Expr) -> int | None:
+        """A bound on |counter · step|, where the counter's extent is about a distance over a multiple of `step`."""
+        if not isinstance(counter, Var) or counter not in self.extents:
+            return None
+        extent = Affine.of(self.extents[counter])
+        for atom, weight in extent.terms.items():
+            if isinstance(atom, Apply) and atom.op is Op.FLOORDIV and abs(weight) == 1:
+                divisor, rest = Affine.of(atom.args[1]), self.form_interval(extent - Affine({atom: weight}))
+                if divisor.terms.keys() == {step} and not divisor.constant and self.is_exact(atom.args[1]):
+                    distance, stride, more = (
+                        max(map(abs, x)) for x in (self.interval(atom.args[0]), self.interval(step), rest)
+                    )
+                    return distance + stride * (more + 1)
         return None
 
     def proves_at_most(self, a: Expr, b: Expr, margin: int = 0) -> bool:

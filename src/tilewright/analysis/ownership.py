@@ -7,11 +7,12 @@ owns its element if the variables that name the agent are among what can be read
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence, Set
 
 from tilewright.analysis.accesses import Access, Span, accesses
 from tilewright.analysis.facts import MOST_TRIPS, Facts
-from tilewright.analysis.simplify import simplifier
+from tilewright.analysis.simplify import factors_of, simplifier, split_multiples
 from tilewright.analysis.uniformity import Uniformity
 from tilewright.ir import build
 from tilewright.ir import statements as s
@@ -53,12 +54,12 @@ def owns(
     return wanted <= determined(indices, facts, is_fixed, enough=wanted)
 
 
-def owns_boxes(boxes: Sequence[Access], agents: Collection[Var], facts: Facts) -> bool:
+def owns_boxes(boxes: Sequence[Access], agents: Collection[Var], facts: Facts, changing: Iterable[Var] = ()) -> bool:
     """Whether no two values of `agents` reach the same element, by any of these boxes in one buffer."""
     axes = zip(*(box.spans for box in boxes), strict=True)
     enclosing = [pair for spans in axes for pair in _enclosing(spans)]
     sweeping = {var for _, sweep in enclosing for var in sweep.expr.variables}
-    return owns(((start + sweep).expr for start, sweep in enclosing), agents, facts, sweeping)
+    return owns(((start + sweep).expr for start, sweep in enclosing), agents, facts, sweeping.union(changing))
 
 
 def _enclosing(spans: Sequence[Span | None]) -> Iterator[tuple[Affine, Affine]]:
@@ -111,11 +112,25 @@ class _Reader:
     def digits(self, form: Affine, modulus: int = 1 << INDEX.bits) -> Iterator[Expr]:
         """The terms that can be read off a form known modulo a number: each that outweighs all the smaller ones."""
         terms = sorted(form.terms.items(), key=lambda term: abs(term[1])) if self.width(form) < modulus else []
-        while terms:
-            atom, factor = terms.pop()
-            if abs(factor) <= self.width(Affine(dict(terms))):
-                return
-            yield atom
+        while terms and abs(terms[-1][1]) > self.width(Affine(dict(terms[:-1]))):
+            yield terms.pop()[0]
+        yield from self._around_strides(Affine(dict(terms)))
+
+    def _around_strides(self, form: Affine) -> Iterator[Expr]:
+        """With `j < n`, instances that agree on `n * i + j` agree on `i` and on `j`, though `n` is no constant."""
+        for atom, weight in form.terms.items() if not any(map(self._may_wrap, form.terms)) else ():
+            fixed = [factor for factor in factors_of(atom) if self.is_fixed(factor, self.found)]
+            stride = build.product([*fixed, abs(weight)])
+            if fixed and self.facts.is_exact(stride):
+                quotient, rest = split_multiples(form, stride)
+                if self.facts.proves_in_range(rest.expr, stride):
+                    yield from (quotient.expr, rest.expr)
+
+    def _may_wrap(self, product: Expr) -> bool:
+        is_product = isinstance(product, Apply) and product.op is Op.MUL
+        return is_product and (
+            self.facts.interval(product) == INDEX.limits or any(map(self._may_wrap, product.operands))
+        )
 
     def implied(self, term: Expr) -> Iterable[Expr]:
         """What else the instances agree on, if a term can be undone."""
@@ -130,7 +145,7 @@ class _Reader:
                 return self.digits(self.moving(term))
             case Apply(op=Op.ADD | Op.SUB | Op.MUL) if term.dtype.bits == 32:
                 return self.digits(self.moving(as_index_mod_2_32(term)), 1 << 32)
-            case Apply(op=Op.FLOORMOD, args=(a, b)) if self._is_divisor(b):
+            case Apply(op=Op.FLOORMOD, args=(a, b)) if self.is_fixed(b, self.found):
                 return self._digits_modulo(a, b)
             case Apply(op=Op.AND, args=(a, Const(value=mask))) if mask > 0 and not mask & (mask + 1):
                 return self._digits_modulo(a, build.index(mask + 1)) if mask < INDEX.limits[1] else []
@@ -145,8 +160,18 @@ class _Reader:
         is_exact = self.facts.interval(dividend) == self.facts.form_interval(Affine.of(whole))
         survives_wrapping = constant.bit_count() == 1 and constant <= 1 << 32
         moving = self.moving(whole)
-        fits = self.width(moving) < self.facts.interval(period)[0] or self.facts.proves_in_range(moving.expr, period)
+        fits = self.width(moving) < self.facts.interval(period)[0] or self._is_below(moving.expr, period)
         return self.digits(moving) if fits and (is_exact or survives_wrapping) else []
+
+    def _is_below(self, index: Expr, bound: Expr) -> bool:
+        """Whether 0 <= index < bound. For `x // d` that follows from `x < bound * d`."""
+        if self.facts.proves_in_range(index, bound):
+            return True
+        match index:
+            case Apply(op=Op.FLOORDIV, args=(dividend, divisor)) if self._is_divisor(divisor):
+                sizes = (max(map(abs, self.facts.interval(part))) for part in (bound, divisor))
+                return math.prod(sizes) < 1 << 62 and self._is_below(dividend, self.simplify(build.mul(bound, divisor)))
+        return False
 
 
 def as_index_mod_2_32(expr: Expr) -> Expr:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
@@ -153,15 +154,25 @@ def _multiplied_out(a: Affine, b: Affine) -> Expr | None:
     return total.expr
 
 
-def _divide_by_factor(op: Op, dividend: Affine, divisor: Expr, facts: Facts) -> Expr | None:
-    """(q·n + r) // n is q, where r stays below n."""
-    quotient, rest = Affine({}), Affine({}, dividend.constant)
-    for atom, weight in dividend.terms.items():
-        if divisor in (factors := factors_of(atom)):
-            factors.remove(divisor)
-            quotient += Affine.of(build.product(factors)) * weight
+def split_multiples(form: Affine, divisor: Expr) -> tuple[Affine, Affine]:
+    """Forms q and r with `form == q·divisor + r`, where r has the terms that are not plainly multiples."""
+    if isinstance(divisor, Const) and divisor.value > 0:
+        return form.split(divisor.value)
+    terms, quotient, rest = Affine.of(divisor).terms, Affine({}), Affine({}, form.constant)
+    ((unit, scale),) = terms.items() if len(terms) == 1 and not Affine.of(divisor).constant else [(divisor, 1)]
+    for atom, weight in form.terms.items():
+        factors = Counter(factors_of(atom))
+        factors.subtract(factors_of(unit))
+        if weight % scale == 0 and min(factors.values()) >= 0:
+            quotient += Affine.of(build.product(factors.elements())) * (weight // scale)
         else:
             rest += Affine.of(atom) * weight
+    return quotient, rest
+
+
+def _divide_by_factor(op: Op, dividend: Affine, divisor: Expr, facts: Facts) -> Expr | None:
+    """(q·n + r) // n is q, where r stays below n."""
+    quotient, rest = split_multiples(dividend, divisor)
     magnitudes = [max(map(abs, facts.interval(part))) for part in (quotient.expr, divisor)]
     if math.prod(magnitudes) < 1 << 62 and facts.is_exact(quotient.expr) and facts.proves_in_range(rest.expr, divisor):
         return (quotient if op is Op.FLOORDIV else rest).expr

@@ -35,6 +35,7 @@ def finish(active: Tracer, source: Source, params: Sequence[Buffer | Var]) -> Fu
         source.location,
         manual_barriers=active.manual_barriers,
         fast_math=active.fast_math,
+        independent_blocks=active.independent_blocks,
         scratch=tuple(active.scratch),
         pointers=tuple(active.pointers),
         unstaged_copies=tuple(dict.fromkeys(copy for copy in active.unstaged_copies if {*copy[:2]} <= {*params})),

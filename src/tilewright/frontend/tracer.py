@@ -102,7 +102,7 @@ class Tracer:
         """Those of the open `T.If` statements."""
         self.combiner: Callable[[Any, Any], Any] | None = None
         """That of the innermost `T.attr` with a reducer."""
-        self.fast_math = self.manual_barriers = False
+        self.fast_math = self.manual_barriers = self.independent_blocks = False
         self.calls: list[Call] = []
         self.binding_scopes: dict[tuple[str, int], Scope] = {}
         """Where each name, in any function, was last bound to the object with that identity."""

@@ -80,7 +80,7 @@ class Checker:
     def start_launch(
         self, describe: Callable[[int], str], written: set[Buffer], uses: AtomicUses, *, across_arguments: bool
     ) -> None:
-        """Blocks can race `across_arguments` that overlap only if they wait. Otherwise they run in order."""
+        """Blocks can race `across_arguments` that overlap, unless that makes them run in order."""
         self.written_by_blocks = self._with_overlapping(written) if across_arguments else written
         self._across_arguments = across_arguments
         self._uses, self.signals = uses, {atomic.buffer.memory for atomic in uses.reads}

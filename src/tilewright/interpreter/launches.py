@@ -37,9 +37,11 @@ def run_launch(launch: s.Launch, machine: Machine) -> None:
     written = {buffer for buffer in machine.written(launch.body) if buffer.space == "global" and count > 1}
     waits = machine.waits(launch) if launch.has_waits else {}
     residents = machine.residents = Residents(count, waits, are_all_resident=launch.progress == "coresident")
-    checker.start_launch(lambda number: f"block {position(number)}", written, uses, across_arguments=launch.has_waits)
+    ignores_overlap = launch.has_waits or machine.independent_blocks
+    checker.start_launch(lambda number: f"block {position(number)}", written, uses, across_arguments=ignores_overlap)
     # These are defined to run one block at a time.
-    is_in_order = launch.progress == "serial" or launch.setup or any(group & written for group in checker.overlapping)
+    overlaps = not ignores_overlap and any(group & written for group in checker.overlapping)
+    is_in_order = launch.progress == "serial" or launch.setup or overlaps
     # If each block ran to its end, the first would empty a work queue, and no two would ever meet.
     if launch.has_waits or (uses.has_queue and count > 1 and not is_in_order):
         run_round_robin((partial(take_turns, number) for number in range(count)), lambda: residents.limit)

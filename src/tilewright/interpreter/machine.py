@@ -63,7 +63,7 @@ def run(
 class Machine(State):
     def __init__(self, function: s.Function, arguments: Mapping[Buffer | Var, Array]) -> None:
         super().__init__(function, {**arguments, s.MAX_WORKERS: 1})
-        self.manual_barriers = function.manual_barriers
+        self.manual_barriers, self.independent_blocks = function.manual_barriers, function.independent_blocks
         self.broken: Array = np.False_
         self.ended: Array = np.False_
         self.in_parallel = False

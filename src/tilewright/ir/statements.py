@@ -630,6 +630,8 @@ class Function:
     unstaged_copies: tuple[tuple[Buffer, Buffer, bool], ...] = ()
     """Two tensors that a loop copies between, and whether each element keeps its index. They must not overlap,
     unless it does and they are one array."""
+    independent_blocks: bool = False
+    """The author's promise that, however arguments overlap, no block touches what another of its launch writes."""
 
     @property
     def tensors(self) -> tuple[Buffer, ...]:

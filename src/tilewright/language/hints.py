@@ -1,4 +1,4 @@
-"""Hints. None changes what a kernel computes, but for fast math."""
+"""Hints. None changes what a kernel computes, but for fast math and a promise that is broken."""
 
 from __future__ import annotations
 
@@ -20,6 +20,11 @@ def annotate_pass_configs(configs: Mapping[str, object]) -> None:
         raise CompileError(f"T.annotate_pass_configs takes a dict, not {describe(configs)}")
     tracer().fast_math |= bool(configs.get("tl.enable_fast_math"))
     tracer().manual_barriers |= bool(configs.get("tl.disable_thread_storage_sync"))
+
+
+def annotate_independent_blocks() -> None:
+    """A promise that no block touches what another writes, so that they run at once even if arguments overlap."""
+    tracer().independent_blocks = True
 
 
 def schedule_barrier() -> None:

@@ -11,11 +11,13 @@ import operator
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, lru_cache, partial
+from itertools import starmap
 from numbers import Integral
 from typing import Any
 
 import numpy as np
 
+from tilewright.analysis.dependences import may_be_alike
 from tilewright.analysis.ownership import reads_before_writing
 from tilewright.caching import BoundedCache, cached_property
 from tilewright.config import target_setting
@@ -25,7 +27,7 @@ from tilewright.ir.statements import Function
 from tilewright.jit.kernel import JITKernel
 from tilewright.ops.operands import Operand, Parameter, Shape, row_major, show
 from tilewright.ops.tiles import GpuTraits, Tile
-from tilewright.passes.merge_aliases import merge_aliases
+from tilewright.passes.merge_aliases import specialize
 from tilewright.profiling.hardware import Site
 from tilewright.runtime.arrays import NamedLibrary, Step, is_masked_array, is_torch, layout_key, library_of, place_of
 from tilewright.runtime.autograd import is_plain_call, recorded
@@ -96,7 +98,9 @@ class _OperatorSignature(Signature):
 
     def _prove_safe(self, aliasing: int) -> bool:
         aliases = dict(self.guards.aliases(aliasing))
-        if not aliases or not self.written.isdisjoint(aliases) or not merge_aliases(self.function, aliases):
+        if not aliases or not self.written.isdisjoint(aliases) or not all(starmap(may_be_alike, aliases.items())):
+            return False
+        if not specialize(self.function, overlapping=True, aliases=aliases.items()).disjoint:
             return False
         return all(reads_before_writing(self.function, source, target) for source, target in aliases.items())
 

@@ -49,6 +49,7 @@ class Artifacts:
         self.held = {target: dict(artifacts) for target, artifacts in (code or {}).items()}
         self.saved_for = saved_for
         """The only targets that a loaded kernel may be used on."""
+        self._warned: set[str] = set()
         self._encoded: tuple[Json, Tables] | None = None
 
     def get(
@@ -67,12 +68,16 @@ class Artifacts:
         artifact: Artifact = held[name]
         return artifact
 
-    def warn_of_serial_blocks(self) -> None:
-        logger.warning(
-            "%s was not saved with a variant for working in place, so its blocks will run one at a time. "
-            "Make such a call before saving it.",
-            self.signature.function.name,
-        )
+    def warn_of_serial_blocks(self, measured: Sequence[Any], *, is_unsaved: bool) -> None:
+        """Once for each way in which arguments overlap. It `is_unsaved` if the file lacks the variant to use."""
+        reason = "they are not proved to touch separate elements. If they do, say so in the kernel with "
+        reason += "T.annotate_independent_blocks(); or pass arrays that do not overlap."
+        if is_unsaved:
+            reason = "it was not saved with a variant for working in place. Make such a call before saving it."
+        if (overlap := self.signature.guards.describe_overlap(measured)) not in self._warned:
+            self._warned.add(overlap)
+            name = self.signature.function.name
+            logger.warning("%s: %s, so its blocks run one at a time, which is slow: %s", name, overlap, reason)
 
     def _identity(self) -> tuple[Json, Tables]:
         if self._encoded is None:

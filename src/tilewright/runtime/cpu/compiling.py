@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tilewright.ir.schedule import Schedule
-from tilewright.passes.merge_aliases import specialize
+from tilewright.passes.merge_aliases import is_serial, specialize
 from tilewright.targets.cpu.compiler import CompiledVariant
 from tilewright.targets.cpu.isa import InstructionSet
 from tilewright.targets.host.abi import ObjectCode, for_printing
@@ -19,7 +19,8 @@ from tilewright.targets.llvm.builder import new_module
 def variant_code(variant: CompiledVariant, isa: InstructionSet) -> ObjectCode:
     code = variant.compile()
     assertions = tuple((stmt.message, stmt.location) for stmt in variant.assertions)
-    return ObjectCode(isa.machine, code.object_code, code.text, assertions, tuple(map(for_printing, variant.prints)))
+    prints = tuple(map(for_printing, variant.prints))
+    return ObjectCode(isa.machine, code.object_code, code.text, assertions, prints, is_serial(variant.lowered.body))
 
 
 def launcher_code(signature: Signature, isa: InstructionSet) -> ObjectCode:

@@ -126,21 +126,23 @@ class CpuExecutable(Executable):
             self._linked[name] = self._load(code, abi.ENTRY, {abi.PRINTER: id(printer)})
         return self._linked[name]
 
-    def _add_overlapping(self, aliasing: int) -> None:
+    def _add_overlapping(self, aliasing: int, args: Sequence[object]) -> None:
         self.signature.admit(aliasing)
         name, aliases = "conservative", self.signature.guards.aliases(aliasing)
-        if aliases:
-            name = f"aliases={self.signature.numbered(aliases)}"
-            if self._artifacts.saved_for and name not in self._artifacts.held[self._target]:
-                self._artifacts.warn_of_serial_blocks()
-                name = "conservative"
-            else:
-                self._aliases[name] = aliases
+        in_place = f"aliases={self.signature.numbered(aliases)}"
+        is_unsaved = bool(aliases and self._artifacts.saved_for) and in_place not in self._artifacts.held[self._target]
+        if aliases and not is_unsaved:
+            name, self._aliases[in_place] = in_place, aliases
+        self._warn_if_serial(name, args, is_unsaved=is_unsaved)
         if name not in self._names:
             self._names.append(name)
         link = abi.Overlapping(aliasing, self._entry(name), self._names.index(name), self._entries.overlapping)
         self._overlapping.append(link)
         self._entries.overlapping = ctypes.addressof(link)
+
+    def _warn_if_serial(self, name: str, args: Sequence[object], *, is_unsaved: bool = False) -> None:
+        if self._code(name).is_serial:
+            self._artifacts.warn_of_serial_blocks(BoundCall(self.signature, args).measured, is_unsaved=is_unsaved)
 
     def _load(self, code: ObjectCode, symbol: str, imports: dict[str, int]) -> int:
         library = link(code.binary, self._support.symbols | imports, [symbol])
@@ -159,18 +161,19 @@ class CpuExecutable(Executable):
         return _new_function(ctypes.addressof(self._method), allocate, None)
 
     def recover(self, status: int, args: Sequence[object]) -> Any:
-        return self._launch_checked(args) if status == DECLINED else self._retry(status, partial(self.launch, *args))
+        return self._launch_checked(args) if status == DECLINED else self._retry(status, self.launch, args)
 
-    def _retry(self, status: int, launch: Callable[[], Any]) -> Any:
+    def _retry(self, status: int, launch: Callable[..., Any], args: Sequence[object]) -> Any:
         """Launch again with the variant that was missing, or raise the error that a status stands for."""
         assert status != DECLINED, "the launcher declined arguments that passed the checks"
         if status == abi.NEEDS_CONSERVATIVE:
+            self._warn_if_serial("conservative", args)
             self._entries.conservative = self._entry("conservative")
         elif status < abi.NEEDS_OVERLAPPING:
-            self._add_overlapping(abi.NEEDS_OVERLAPPING - status)
+            self._add_overlapping(abi.NEEDS_OVERLAPPING - status, args)
         else:
             raise self._failure(status)
-        return self._retry(result, launch) if type(result := launch()) is int else result
+        return self._retry(result, launch, args) if type(result := launch(*args)) is int else result
 
     def _failure(self, status: int) -> KernelError:
         if status == abi.OUT_OF_MEMORY:
@@ -197,7 +200,7 @@ class CpuExecutable(Executable):
         launch = self._launcher_with(lambda *_: [call.values[tensor] for tensor in self.signature.allocated])
         views = [call.values[param] for param in self.signature.inputs]
         if type(status := launch(*views)) is int:
-            self._retry(status, partial(launch, *views))
+            self._retry(status, launch, views)
         return call.result(allocated)
 
     @cached_property

@@ -17,6 +17,7 @@ from tilewright.ir.expressions import Buffer, Var
 from tilewright.ir.operators import Array
 from tilewright.ir.report import Report
 from tilewright.ir.traversal import map_blocks, walk
+from tilewright.passes.merge_aliases import is_serial
 from tilewright.runtime.arguments import BoundCall, first_tensor
 from tilewright.runtime.cache.artifacts import Artifacts
 from tilewright.runtime.executable import Executable
@@ -58,8 +59,6 @@ class GpuExecutable(Executable):
         if variant not in self._programs:
             held, name = self._artifacts.held.get(self._target, {}), self._name(variant)
             stand_in = None if name in held else held.get(_GENERAL[variant.overlapping])
-            if stand_in and variant.aliases:
-                self._artifacts.warn_of_serial_blocks()
             self._programs[variant] = stand_in or self._artifacts.get(
                 self._target, name, partial(self._compile, variant)
             )
@@ -101,8 +100,12 @@ class GpuExecutable(Executable):
         return self._run_on(device, BoundCall(self.signature, args, device.view, device.wanted), args)
 
     def _run_on(self, device: Device, call: BoundCall, args: Sequence[object]) -> Any:
-        allocated = call.allocate(device.new)
-        Host(self.program(self._variant(call)), device, call.values, first_tensor(self.signature, args)).run()
+        allocated, variant = call.allocate(device.new), self._variant(call)
+        program = self.program(variant)
+        if variant.overlapping and is_serial(program.host):
+            is_unsaved = bool(variant.aliases) and self._name(variant) not in self._artifacts.held[self._target]
+            self._artifacts.warn_of_serial_blocks(call.measured, is_unsaved=is_unsaved)
+        Host(program, device, call.values, first_tensor(self.signature, args)).run()
         return call.result(allocated)
 
     @cached_property

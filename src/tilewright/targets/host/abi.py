@@ -75,6 +75,8 @@ class ObjectCode:
     llvm: str = ""
     assertions: tuple[tuple[str, Location | None], ...] = ()
     prints: tuple[Print, ...] = ()
+    is_serial: bool = False
+    """Whether overlapping arguments make some launch run its blocks one at a time."""
 
 
 def for_printing(stmt: Print) -> Print:

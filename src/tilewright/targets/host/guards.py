@@ -6,11 +6,12 @@ tests again those that depend on addresses. They also say how the arguments over
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import combinations
+from itertools import combinations, compress
 from typing import TYPE_CHECKING, Any, Literal
 
+from tilewright.analysis.dependences import may_be_alike
 from tilewright.caching import cached_property
 from tilewright.ir import build
 from tilewright.ir.dtypes import BOOL
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
     from tilewright.targets.host.signature import Signature
 
 Aliases = tuple[tuple[Buffer, Buffer], ...]
-"""Arguments that are the same array: each with the one that stands for it."""
+"""Arguments that are the same array, in any shape: each with the one that stands for it."""
 
 DISJOINT, ARBITRARY = 0, 1
 """Two values of `Guards.aliasing`. Every other is a mask, with a bit for each pair that is the same array."""
@@ -81,7 +82,7 @@ class Guards:
 
         touched = [tensor for tensor in self.measures if tensor in signature.touched]
         pairs = [pair for pair in combinations(touched, 2) if signature.written.intersection(pair)]
-        alike = [(a, b) for a, b in pairs if a.dtype is b.dtype and len(a.shape) == len(b.shape)]
+        alike = [(a, b) for a, b in pairs if may_be_alike(a, b) or _may_be_reshaped(a, b)]
         self._bits = {pair: 2 << number for number, pair in enumerate(alike[:_MOST_PAIRS])}
         self._pairs = pairs
         self.is_irregular = _any([self.measures[tensor].is_irregular for tensor in touched])
@@ -104,6 +105,14 @@ class Guards:
         shared.sort(key=lambda tensor: tensor not in self._signature.written)
         firsts = {a: next(b for b in shared if a is b or {a, b} in pairs) for a in shared}
         return tuple((a, b) for a, b in firsts.items() if a is not b)
+
+    def describe_overlap(self, measured: Sequence[Any]) -> str:
+        """What keeps a call from the fast variant, given a value for each of `parameters`."""
+        faults = {f"`{a.name}` and `{b.name}` overlap": self._meet(a, b) for a, b in self._pairs}
+        for tensor in self._signature.touched.intersection(self.measures):
+            faults[f"`{tensor.name}` overlaps itself or is not aligned"] = self.measures[tensor].is_irregular
+        holds = python_function(self.parameters, list(faults.values()))(*measured)
+        return ", and ".join(sorted(compress(faults, holds)))
 
     @cached_property
     def parameters(self) -> list[Var]:
@@ -181,6 +190,10 @@ class Guards:
         return build.all_of(map(build.equal, (a.start, *a.byte_strides), (b.start, *b.byte_strides)))
 
     def _are_same(self, first: Buffer, second: Buffer) -> Expr:
+        """Tensors that cannot be alike are row-major, and need only have the same bytes."""
+        if not may_be_alike(first, second):
+            a, b = self.measures[first], self.measures[second]
+            return build.all_of([build.equal(a.start, b.start), build.equal(a.end, b.end)])
         shapes = map(build.equal, self.measures[first].shape, self.measures[second].shape)
         return build.all_of([self._are_laid_alike(first, second), *shapes])
 
@@ -191,6 +204,12 @@ def values_counted(tensor: Buffer, extent: Expr) -> Expr | None:
         case Apply(op=Op.FLOORDIV, args=(values, Const(value=2))) if tensor.is_packed:
             return values
     return None
+
+
+def _may_be_reshaped(a: Buffer, b: Buffer) -> bool:
+    return a.dtype.bytes == b.dtype.bytes and all(
+        build.tensor_strides(x) == build.row_major_strides(x.shape) for x in (a, b)
+    )
 
 
 def _any(conditions: list[Expr]) -> Expr:
