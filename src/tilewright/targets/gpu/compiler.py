@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache, partial
 
@@ -79,13 +80,13 @@ def _compile(
         on_launches(fill_warps, architecture),
     ]
     shaped = run_passes(scheduled, [abandon_waits, *shaping])
-    settings = architecture, variant, schedule, report, Dependences.of(shaped)
+    dependences = Dependences.of(shaped)
 
-    def contexts(function: s.Function) -> list[Context]:
-        return [
-            Context(function, launch, facts.counting(launch.counters), *settings, fits.get(launch.location, Fit()))
-            for launch, facts in launches_with_facts(function.body, Facts())
-        ]
+    def contexts(function: s.Function) -> Iterator[Context]:
+        for launch, facts in launches_with_facts(function.body, Facts()):
+            with_scratch = replace(dependences, written=dependences.written.union(scratch_tensors(launch.body)))
+            settings = architecture, variant, schedule, report, with_scratch, fits.get(launch.location, Fit())
+            yield Context(function, launch, facts.counting(launch.counters), *settings)
 
     def over_launches(rewrite: LaunchPass) -> Pass:
         def run(function: s.Function) -> s.Function:
@@ -99,7 +100,7 @@ def _compile(
         return rewrite_launches(function, launches.__getitem__)
 
     shaped = run_passes(shaped, [arrange])
-    lowered = contexts(run_passes(shaped, map(over_launches, architecture.passes())))
+    lowered = list(contexts(run_passes(shaped, map(over_launches, architecture.passes()))))
     module, messages = new_module(), Messages()
     kernels: dict[s.Launch, Kernel] = {}
     starts: dict[s.Stmt, s.Stmt] = {}
@@ -110,7 +111,7 @@ def _compile(
         check_arrays(launch, architecture)
         size = max(shared_bytes(launch.body), TICKET_BYTES if draws_tickets(launch) else 0)
         kernel = Kernel(name, launch.threads, size, (), scratch_tensors(launch.body), launch.progress)
-        starts[original], started, first_block = start_grid(original, blocks_at_once(kernel, architecture), facts)
+        starts[original], started, first_block = start_grid(original, blocks_at_once(kernel, context), facts)
         parameters = [*_parameters(unlowered, launch.body, shaped), *kernel.workspace]
         parameters += [*first_block.variables, *architecture.extra_parameters(launch.body)]
         parameters += [TICKETS] if draws_tickets(launch) else []

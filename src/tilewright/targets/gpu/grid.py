@@ -35,9 +35,8 @@ def emit_kernel(
     context: Context,
     messages: Messages,
 ) -> None:
-    launch, code, scratch = context.launch, instructions.code, scratch_tensors(context.launch.body)
-    dependences = replace(context.dependences, written=context.dependences.written.union(scratch))
-    evaluator = ThreadEvaluator(instructions, replace(context, dependences=dependences))
+    launch, code, evaluator = context.launch, instructions.code, ThreadEvaluator(instructions, context)
+    scratch = scratch_tensors(launch.body)
     for parameter, argument in zip(parameters, instructions.arguments, strict=True):
         if isinstance(parameter, Buffer):
             if parameter in scratch:  # The sizes in its shape are earlier parameters.

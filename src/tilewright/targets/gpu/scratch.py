@@ -99,9 +99,10 @@ def scratch_tensors(body: s.Block) -> tuple[Buffer, ...]:
     return tuple(dict.fromkeys(buffer for buffer in allocations if buffer.space == "global"))
 
 
-def blocks_at_once(kernel: Kernel, architecture: Architecture) -> int:
+def blocks_at_once(kernel: Kernel, context: Context) -> int:
     """The most that one launch should have. Blocks that wait for each other must all start if the GPU can hold them."""
-    if kernel.progress in ("serial", "coresident"):
+    architecture, is_persistent = context.architecture, context.launch.extents == (s.MAX_WORKERS,)
+    if is_persistent or kernel.progress in ("serial", "coresident"):
         return MAX_BLOCKS
     most = architecture.most_blocks(kernel.threads)
     if size := sum(static_value(scratch_bytes(tensor)) or 0 for tensor in kernel.workspace):
