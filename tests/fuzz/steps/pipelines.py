@@ -10,7 +10,7 @@ def centred(scope, body):
     """The program's further settings, and its steps."""
     if not scope.chance(0.25):
         return {}, body
-    threads, bn, bk = scope.one_of(128, 128, 256), scope.one_of(16, 32, 32, 64), scope.one_of(16, 32, 32)
+    threads, bn, bk = scope.one_of(128, 128, 256), scope.one_of(32, 32, 64), scope.one_of(16, 32, 32)
     bm = scope.one_of(64, threads // 2)
     settings = {"threads": threads, "bm": bm, "bn": bn, "bk": bk, "dtype": scope.one_of("float16", "bfloat16")}
     for size, most in (("m", 2), ("n", 3), ("k", 5)):
@@ -36,7 +36,7 @@ def _repeated(scope):
 def _loop(scope):
     counter = f"s{len(scope.counters)}"
     trips = scope.one_of(*["T.ceildiv(K, bk)"] * 5, "bx + 1", "2 * by", "4 - bx", "T.min(Table[bx], 4)")
-    header = f"for {counter} in T.Pipelined({trips}, num_stages={scope.one_of(2, 2, 3, 4)}):"
+    header = f"for {counter} in T.Pipelined({trips}, num_stages={scope.one_of(1, 2, 2, 3, 4)}):"
     if scope.chance(0.45):
         work = gemms.product(scope.inside(counter))
         return steps(nest(header, *work, *(gemms.product(scope.inside(counter)) if scope.chance(0.1) else ())))

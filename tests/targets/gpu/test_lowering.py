@@ -15,7 +15,8 @@ AMPERE = "sim:sm_80"
 
 
 def test_a_product_has_one_barrier_a_step_no_bank_conflicts_and_whole_sectors(nvidia):
-    kernel = tw.compile(product(128, 64, 256, total="float16"), -1, target=nvidia)
+    schedule = tw.Schedule(warp_specialization=False, tma_stores=False)
+    kernel = tw.compile(product(128, 64, 256, total="float16"), -1, target=nvidia, schedule=schedule)
     a, b = whole((128, 256), "float16"), whole((256, 64), "float16", 1)
     c, statistics = simulate(kernel, a, b)
     assert_same(c, (a.astype("f") @ b.astype("f")).astype("float16"))

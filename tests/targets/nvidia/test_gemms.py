@@ -127,7 +127,8 @@ def test_the_quickstarts_tile_spills_nothing(nvidia):
 
 
 @pytest.mark.parametrize(("threads", "columns"), [(512, 128), pytest.param(1024, 64, marks=pytest.mark.slow)])
-def test_a_large_block_gets_instructions_that_fit_its_threads_registers(threads, columns):
+def test_a_large_block_gets_instructions_that_fit_its_threads_registers(threads, columns, monkeypatch):
+    monkeypatch.setattr("tilewright.targets.gpu.block_size.uses_threads", lambda _: True)  # It then keeps its size.
     kernel = tw.compile(product(256, 256, 16, (256, 256, 16), threads=threads), -1, target="cuda:sm_90a")
     assert f"m64n{columns}k16" in kernel.get_kernel_source() and kernel.get_binary().startswith(b"\x7fELF")
 

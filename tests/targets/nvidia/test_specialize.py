@@ -108,6 +108,12 @@ def test_a_tile_that_both_gemms_read_is_held_longer_only_with_a_slot_to_spare(st
     assert bool(remarks(attention(128, stages, shares_tile=True)[0], "overlapped")) == (stages == 3)
 
 
+@pytest.mark.slow
+def test_a_loop_of_one_stage_has_a_producer():
+    kernel, _ = attention(128, stages=1)
+    assert remarks(kernel, "specialised") and not remarks(kernel, "overlapped")
+
+
 def gathering(place):
     @T.prim_func
     def kernel(

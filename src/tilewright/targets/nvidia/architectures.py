@@ -66,7 +66,7 @@ class NvidiaArchitecture(Architecture):
         launch = context.launch
         if not self.is_hopper:
             return launch
-        return specialize_warps(replace(launch, body=select_tma_loads(launch.body, context)), context)
+        return specialize_warps(context) or replace(launch, body=select_tma_loads(launch.body, context))
 
     def passes(self) -> list[LaunchPass]:
         if not self.is_hopper:

@@ -28,7 +28,7 @@ from tilewright.targets.nvidia.rings import Channel, Ring, Slot, acquiring, rele
 def consumer_loop(pipeline: s.Pipeline, ring: Ring, report: Report, *, has_spare_registers: bool) -> list[s.Stmt]:
     body = consumer_of(pipeline)
     gemms, work = [x for x in body if isinstance(x, s.Gemm)], [x for x in body if not is_bookkeeping(x)]
-    if gemms and gemms == work and all(map(_only_accumulates, gemms)):
+    if ring.stages > 1 and gemms and gemms == work and all(map(_only_accumulates, gemms)):
         report.note(gemms[0], "overlapped", "runs on while the next iteration waits for its tiles")
         return list(_lagging(pipeline, ring, gemms))
     if has_spare_registers and (rotation := _Rotation.of(pipeline, ring)):
@@ -90,11 +90,11 @@ class _Rotation:
         opening, beside, after = rest[: rest.index(first)], list[s.Stmt](), list[s.Stmt]()
         for stmt in rest[rest.index(first) + 1 :]:
             (after if _must_follow(stmt, [last, *after]) else beside).append(stmt)
-        # A tile that both ends of an iteration use is then held for two, and two slots would leave none to fill.
+        # A slot must be left to fill. A tile that both ends of an iteration use is held for two.
         is_held = any(x.is_used_by(last) and any(map(x.is_used_by, rest)) for x in ring.channels)
         is_blocked = any(_must_follow(stmt, [last]) for stmt in (*opening, first))
         has_work = any(isinstance(stmt, s.Parallel | s.TileOp) for stmt in beside)
-        if is_blocked or not has_work or (is_held and ring.stages < 3):
+        if is_blocked or not has_work or ring.stages < 2 + is_held:
             return None
         return _Rotation(pipeline, ring, carried, opening, first, beside, after, last)
 

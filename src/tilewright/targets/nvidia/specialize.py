@@ -17,7 +17,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from tilewright.analysis.outline import steps, without
-from tilewright.analysis.roles import Warps
+from tilewright.analysis.roles import Warps, is_explicit
 from tilewright.analysis.slices import backward_slice
 from tilewright.ir import build
 from tilewright.ir import statements as s
@@ -25,8 +25,16 @@ from tilewright.ir.concurrency import Role, Roles, SetMaxRegisters
 from tilewright.ir.effects import buffers_read, buffers_touched, buffers_written, has_exit, may_leave
 from tilewright.ir.expressions import Buffer, Var, static_value
 from tilewright.ir.report import Report
-from tilewright.ir.traversal import bound_variables, expressions, map_blocks, renewed, used_variables, walk
-from tilewright.passes.software_pipeline import consumer_of, staged_tiles, steady_state
+from tilewright.ir.traversal import (
+    bound_variables,
+    expressions,
+    map_blocks,
+    renewed,
+    rewrite_statements,
+    used_variables,
+    walk,
+)
+from tilewright.passes.software_pipeline import consumer_of, form_pipelines, staged_tiles, steady_state
 from tilewright.targets.gpu.context import Context
 from tilewright.targets.gpu.gemms import choose_tiling
 from tilewright.targets.gpu.grid import persist
@@ -35,26 +43,43 @@ from tilewright.targets.gpu.shared_memory import placed_bytes
 from tilewright.targets.nvidia.consumers import consumer_loop
 from tilewright.targets.nvidia.registers import Budget, budget, fragment_registers
 from tilewright.targets.nvidia.rings import Ring, releasing
-from tilewright.targets.nvidia.tma import TmaCopy, as_tma_copy, tma_obstacle
+from tilewright.targets.nvidia.tma import TmaCopy, as_tma_copy, select_tma_loads, tma_obstacle
 from tilewright.targets.nvidia.wgmma import WARPGROUP_THREADS, uses_warpgroups
 
 _MOST_CONSUMERS = 3 * WARPGROUP_THREADS
 _CONTROL = s.Let | s.Alloc | s.If | s.For | s.While | s.Break | s.Continue | s.Exit
 
 
-def specialize_warps(launch: s.Launch, context: Context) -> s.Launch:
-    pipelines = [stmt for stmt in walk(launch.body) if isinstance(stmt, s.Pipeline)]
-    if not pipelines:
-        return launch
-    trial = Report("", "")
-    body = _with_early_loads(launch.body, replace(context, report=trial))
+def specialize_warps(context: Context) -> s.Launch | None:
+    trial = replace(context, report=Report("", ""))
+    body = _with_early_loads(select_tma_loads(_with_single_stages(context), trial), trial)
+    if not (pipelines := [stmt for stmt in walk(body) if isinstance(stmt, s.Pipeline)]):
+        return None
     if not (obstacle := _obstacle(body, pipelines, context)):
-        if specialized := _Specializer(replace(launch, body=body), context).launch_that_fits():
-            context.report.remarks |= trial.remarks
+        if specialized := _Specializer(replace(context.launch, body=body), context).launch_that_fits():
+            context.report.remarks |= trial.report.remarks
             return specialized
         obstacle = "its tiles could no longer share their memory"
     context.report.note(pipelines[0], "not specialised", f"all warps both copy and compute: {obstacle}")
-    return launch
+    return None
+
+
+def _with_single_stages(context: Context) -> s.Block:
+    """A loop of one stage is a pipeline too, as a producer can refill one of its tiles while another is in use."""
+    launch = context.launch
+    singles = {stmt.var for stmt in walk(launch.body) if isinstance(stmt, s.For) and stmt.num_stages == 1}
+    if not singles or any(isinstance(stmt, s.Pipeline) for stmt in walk(launch.body)) or is_explicit(launch.body):
+        return launch.body
+
+    def staged(block: Iterable[s.Stmt], count: int) -> s.Block:
+        def rule(stmt: s.Stmt) -> list[s.Stmt]:
+            return [replace(stmt, num_stages=count) if isinstance(stmt, s.For) and stmt.var in singles else stmt]
+
+        return rewrite_statements(block, rule)
+
+    (formed,) = staged(form_pipelines(replace(context.function, body=staged([launch], 2)), Report("", "")).body, 1)
+    assert isinstance(formed, s.Launch)
+    return formed.body
 
 
 def _with_early_loads(body: s.Block, context: Context) -> s.Block:
