@@ -1,4 +1,4 @@
-"""Reductions, scans and reducers."""
+"""Reductions and reducers."""
 
 from __future__ import annotations
 
@@ -9,16 +9,17 @@ from tilewright.analysis.accesses import may_overlap
 from tilewright.errors import CompileError
 from tilewright.frontend.buffers import Element, WholeBuffer, indices_in
 from tilewright.frontend.dtypes import dtype as Dtype
+from tilewright.frontend.lines import axis_last
 from tilewright.frontend.loops import each_element
-from tilewright.frontend.operands import Operand, all_axes, is_per_thread, point, region, squeezed, tile_region
+from tilewright.frontend.operands import Operand, is_per_thread, point, region, squeezed, tile_region
 from tilewright.frontend.tracer import tracer
-from tilewright.frontend.values import Value, as_condition, as_static_int, binary, convert, describe
+from tilewright.frontend.values import Value, as_condition, binary, convert, describe
 from tilewright.ir import build
 from tilewright.ir.dtypes import BOOL
 from tilewright.ir.elementwise import combined
 from tilewright.ir.operators import Op
 from tilewright.ir.printer import format_shape
-from tilewright.ir.statements import Reduce, Region, Scan
+from tilewright.ir.statements import Reduce
 from tilewright.language.memory import alloc_fragment, alloc_local, alloc_var
 from tilewright.language.tiles import copy, fill, move
 
@@ -32,24 +33,12 @@ def _operator(name: str, kind: object, allowed: list[str]) -> Op:
     return _OPS[kind.removeprefix("abs")]
 
 
-def _for_types(name: str, op: Op, source: Dtype, target: Dtype) -> Op:
+def operator_for(name: str, op: Op, source: Dtype, target: Dtype) -> Op:
     """The operator that combines elements of one type into another."""
     is_senseless = op in _BITWISE if target.storage.is_float else target.storage is BOOL and op is Op.ADD
     if is_senseless or source.is_packed or target.is_packed:
         raise CompileError(f"{name} cannot combine {source} into {target}", "T.copy to a tile of another dtype.")
     return {Op.MAX: Op.OR, Op.MIN: Op.AND}.get(op, op) if target.storage is BOOL else op
-
-
-def _axis_last(name: str, box: Region, dim: object) -> Region:
-    """A region with one axis moved to the end, and the others dropped if their extent is 1."""
-    axis, rank = as_static_int(dim, f"{name}'s `dim`"), len(box.origin)
-    if -len(box.axes) <= axis < len(box.axes) and axis % rank not in box.axes:
-        axis = box.axes[axis]  # It cannot mean an axis that a scalar picks, so it counts only the sliced ones.
-    box = all_axes(box)
-    if not -rank <= axis < rank:
-        raise CompileError(f"{name}: {box.buffer.name} has {rank} axes, so `dim` cannot be {axis}")
-    rows = squeezed(box.permuted([other for other in range(rank) if other != axis % rank]))
-    return replace(box, axes=(*rows.axes, box.axes[axis]), shape=(*rows.shape, box.shape[axis]))
 
 
 def reduce(
@@ -69,14 +58,14 @@ def reduce(
     """
     name, op = f"T.reduce_{reduce_type}", _operator("T.reduce", reduce_type, [*_OPS, "abssum", "absmax"])
     given, result = tile_region(name, buffer), tile_region(name, out)
-    source, target = _axis_last(name, given, dim), squeezed(result)
+    source, target = axis_last(name, given, dim), squeezed(result)
     if source.shape[:-1] != target.shape:
         raise CompileError(
             f"{name}: {given.buffer.name} is {format_shape(given.extents)}, "
             f"but {result.buffer.name} is {format_shape(result.extents)}",
             f"Give the result the input's shape with axis {source.axes[-1]} removed or set to 1.",
         )
-    op = _for_types(name, op, buffer.whole.dtype, out.whole.dtype)
+    op = operator_for(name, op, buffer.whole.dtype, out.whole.dtype)
     reduction = Reduce(op, source, target, bool(clear), bool(nan_propagate), reduce_type.startswith("abs"))
     if is_per_thread(buffer, out):
         _reduce_in_thread(reduction, buffer.whole, out.whole)
@@ -140,36 +129,6 @@ def reduce_abssum(buffer: Operand, out: Operand, dim: int = -1, batch: int = 1, 
     reduce(buffer, out, "abssum", dim, True)
 
 
-def _scan(name: str, op: Op, src: Operand, dst: Operand | None, dim: int, reverse: bool) -> None:
-    dst = src if dst is None else dst
-    if isinstance(dst, Operand) and dst.whole.storage.space == "global":
-        staged = alloc_fragment(tuple(map(Value, tile_region(name, src).extents)), dst.whole.dtype)
-        _scan(name, op, src, staged, _axis_last(name, tile_region(name, src), dim).axes[-1], reverse)
-        return copy(staged, dst)
-    given, result = tile_region(name, src), tile_region(name, dst)
-    if given.extents != result.extents or is_per_thread(src, dst):
-        raise CompileError(
-            f"{name} takes shared tiles or fragments of one shape, not {describe(src)} and {describe(dst)}"
-        )
-    source = _axis_last(name, given, dim)
-    target = replace(result, axes=source.axes, shape=source.shape)
-    return tracer().emit(Scan(_for_types(name, op, src.whole.dtype, dst.whole.dtype), source, target, bool(reverse)))
-
-
-def cumsum(
-    src: Operand, dst: Operand | None = None, dim: int = 0, reverse: bool = False, annotations: object = None
-) -> None:
-    """Inclusive running sums along an axis, in place without `dst`."""
-    _scan("T.cumsum", Op.ADD, src, dst, dim, reverse)
-
-
-def cummax(
-    src: Operand, dst: Operand | None = None, dim: int = 0, reverse: bool = False, annotations: object = None
-) -> None:
-    """Inclusive running maxima along an axis, in place without `dst`."""
-    _scan("T.cummax", Op.MAX, src, dst, dim, reverse)
-
-
 def _test(name: str, op: Op, operand: Operand) -> Value:
     box, outcome = squeezed(region(name, operand, takes_steps=True)), alloc_var("bool", op is Op.AND)
     with each_element(box.shape, serial=True) as position:
@@ -192,7 +151,7 @@ def alloc_reducer(shape: object, dtype: object, op: str = "sum", replication: ob
     """A tile that many `T.Parallel` iterations may update: with `r[i] += x`, or with `T.reducer_update`."""
     reducer = alloc_fragment(shape, dtype)
     combine = _operator("T.alloc_reducer", op, list(_OPS))
-    tracer().annotations.reducers[reducer.storage] = _for_types(
+    tracer().annotations.reducers[reducer.storage] = operator_for(
         "T.alloc_reducer", combine, reducer.dtype, reducer.dtype
     )
     return reducer
