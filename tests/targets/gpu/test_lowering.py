@@ -387,3 +387,22 @@ def test_threads_that_share_an_iteration_do_not_race_on_a_fragment_in_another_la
 
     x, w = whole((2, 1)), whole((1, 1), seed=1)
     assert_same(tw.compile(kernel, -1, target=gpu)(x, w), tw.compile(kernel, -1, target="interpret")(x, w))
+
+
+@pytest.mark.slow
+def test_a_bitonic_sort_loads_only_the_pairs_that_it_compares(gpu):
+    @T.prim_func
+    def kernel(X: T.Tensor(128), Y: T.Tensor(128)):
+        with T.Kernel(1, threads=128):
+            x = T.alloc_shared(128, "float32")
+            T.copy(X, x)
+            for stage in T.serial(7):
+                for step in T.serial(stage + 1):
+                    for i in T.Parallel(128):
+                        j, falls = i ^ (1 << (stage - step)), i & (2 << stage) != 0
+                        if i < j and (x[i] < x[j] if falls else x[i] > x[j]):
+                            x[i], x[j] = x[j], x[i]
+            T.copy(x, Y)
+
+    x = whole(128)
+    assert_same(tw.compile(kernel, -1, target=gpu)(x), np.sort(x))

@@ -8,12 +8,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 from tilewright.ir import build
 from tilewright.ir import statements as s
 from tilewright.ir.dtypes import BOOL, INDEX
+from tilewright.ir.effects import buffers_written
 from tilewright.ir.elementwise import as_loop, nest
-from tilewright.ir.expressions import Buffer, CachePolicy, Load, Var
+from tilewright.ir.expressions import Buffer, CachePolicy, Load, Select, Var
 from tilewright.ir.traversal import map_blocks, rewrite_statements, substitute, walk
 from tilewright.passes.software_pipeline import wait_for
 from tilewright.targets.gpu.context import Context
@@ -31,7 +33,8 @@ def _expanded(stmt: s.Stmt, context: Context) -> Iterator[s.Stmt]:
         case s.Prefetch():
             pass  # Other warps hide the latency.
         case s.Parallel():
-            yield from _checked(replace(stmt, body=rewrite_statements(stmt.body, _within_iteration)), context)
+            body = rewrite_statements(stmt.body, partial(_short_circuited, written=buffers_written([stmt])))
+            yield from _checked(replace(stmt, body=rewrite_statements(body, _within_iteration)), context)
         case s.Async() | s.Producer():
             yield replace(stmt, body=rewrite_statements(expand(stmt.body, context), _without_bindings))
         case s.Assert():
@@ -47,6 +50,16 @@ def _within_iteration(stmt: s.Stmt) -> Iterator[s.Stmt]:
         yield from nest(stmt.counters, stmt.body, stmt.location)
     elif not isinstance(stmt, s.Prefetch):
         yield _tested_inside(stmt) if isinstance(stmt, s.While) else stmt
+
+
+def _short_circuited(stmt: s.Stmt, written: set[Buffer]) -> list[s.Stmt]:
+    """In `a and b`, an iteration that fails `a` must not load `b` from a tile that the others write."""
+    match stmt:
+        case s.Let(value=Select(condition=first, if_true=second, if_false=build.FALSE)):
+            if any(load.buffer.space == "shared" and load.buffer.memory in written for load in stmt.value.loads):
+                opening = _short_circuited(s.Let(passed := Var("passed", BOOL), first), written)
+                return [*opening, *only_if(passed, replace(stmt, value=second))]
+    return [stmt]
 
 
 def _without_bindings(loop: s.Stmt) -> Iterator[s.Stmt]:
