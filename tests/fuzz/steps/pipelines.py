@@ -1,5 +1,7 @@
 """Programs around a pipelined GEMM in sizes that suit Hopper, which reach its schedules far more often than chance."""
 
+import random
+
 from fuzz.steps import control, elements, gemms, tiles
 from fuzz.steps.scope import EACH, Scope, nest, steps
 
@@ -13,6 +15,8 @@ def centred(scope, body):
     threads, bn, bk = scope.one_of(128, 128, 256), scope.one_of(32, 32, 64), scope.one_of(16, 32, 32)
     bm = scope.one_of(64, threads // 2)
     settings = {"threads": threads, "bm": bm, "bn": bn, "bk": bk, "dtype": scope.one_of("float16", "bfloat16")}
+    if (pick := random.Random(f"bytes {scope.settings['seed']}")).random() < 0.25:
+        settings |= {"dtype": pick.choice(["int8", "float8_e4m3fn"]), "bn": pick.choice([32, 64, 64]), "bk": 32}
     for size, most in (("m", 2), ("n", 3), ("k", 5)):
         settings[size] = scope.random.randint(1, most) * settings["b" + size] - scope.one_of(0, 0, 8)
     settings["schedule"] = scope.settings["schedule"] | {name: False for name in _SWITCHES if scope.chance(0.1)}

@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 from gpus import check, executed, figures, product, remarks, simulate
-from helpers import assert_same, noise, whole
+from helpers import assert_same, noise, slow, whole
 
 import tilewright as tw
 import tilewright.language as T
@@ -28,7 +28,7 @@ FLIPS = list(itertools.product([False, True], repeat=2))
         ("sm_90a", ("float32",) * 2, True, r"wgmma.*m64n64k8.*tf32"),
         ("sm_90a", ("int8",) * 2, True, r"wgmma.*m64n64k32.*s8"),
         ("sm_90a", (E5, E4), True, r"wgmma.*m64n64k32.*e5m2.e4m3"),
-        ("sm_90a", ("int8",) * 2, False, r"mma.*m16n8k32.*s8"),
+        ("sm_90a", ("int8",) * 2, False, r"wgmma.*m64n64k32.*s8"),
     ],
 )
 def test_each_type_has_its_instruction(architecture, dtypes, flip, instruction):
@@ -36,6 +36,26 @@ def test_each_type_has_its_instruction(architecture, dtypes, flip, instruction):
     kernel, statistics = check(f"sim:{architecture}", (64, 64, 96), schedule=tw.Schedule(tf32=True), **options)
     assert executed(statistics, instruction) and not executed(statistics, "fma")
     assert figures(kernel)["spilled_bytes"] == 0
+
+
+@pytest.mark.parametrize(
+    ("tile", "threads", "dtypes", "flips", "how"),
+    [
+        slow((128, 256, 128), 256, (E4, E5), (False, False), "left operand"),
+        slow((128, 48, 64), 256, ("int8",) * 2, (False, False), "another tile"),
+        slow((16, 64, 64), 128, ("uint8",) * 2, (False, False), "left operand"),
+        slow((64, 32, 32), 128, (E5, E5), (False, False), "another tile"),
+        slow((128, 64, 64), 256, ("int8",) * 2, (True, False), "another tile"),
+        slow((64, 192, 96), 384, ("int8",) * 2, (False, False), "left operand"),
+    ],
+)
+def test_bytes_that_are_stored_k_by_n_reach_wgmma(tile, threads, dtypes, flips, how):
+    options = {"dtypes": dtypes, "total": "int32" if "int" in dtypes[0] else "float32", "flips": flips}
+    kernel, statistics = check("sim:sm_90a", (144, 208, 272), tile=tile, threads=threads, **options)
+    assert [how in text for text in remarks(kernel, "transposed") if "wgmma" in text] == [True]
+    assert executed(statistics, "wgmma.mma") and executed(statistics, "ldmatrix.*trans")
+    assert figures(kernel)["spilled_bytes"] == 0
+    assert how == "another tile" or not statistics.bank_conflicts
 
 
 def test_tfloat32_tiles_need_no_schedule():

@@ -54,10 +54,15 @@ def as_stored(layout: Layout, region: s.Region) -> Layout:
     return layout.project([region.axes.index(n) if n in region.axes else None for n in range(len(region.origin))])
 
 
-def tile_gemms(body: s.Block, context: Context) -> s.Block:
+def wants_whole_rows(body: s.Block) -> bool:
+    """Whether results are reduced or multiplied again, which is cheapest with each row in one warp."""
     gemms = [stmt for stmt in walk(body) if isinstance(stmt, s.Gemm)]
     is_chained = len(gemms) > 1 and any(gemm.a.buffer.space == "fragment" for gemm in gemms)
-    whole_rows = is_chained or any(isinstance(stmt, s.Reduce) for stmt in walk(body))
+    return is_chained or any(isinstance(stmt, s.Reduce) for stmt in walk(body))
+
+
+def tile_gemms(body: s.Block, context: Context) -> s.Block:
+    whole_rows = wants_whole_rows(body)
     layouts: dict[Buffer, Layout] = {}
 
     def rule(gemm: s.Stmt) -> Iterator[s.Stmt]:

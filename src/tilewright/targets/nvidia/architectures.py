@@ -18,14 +18,15 @@ from tilewright.targets.gpu.gemms import allows_tf32, gemm_shape, is_stored_by_r
 from tilewright.targets.gpu.instructions import Instructions
 from tilewright.targets.gpu.nodes import TiledGemm
 from tilewright.targets.gpu.program import Kernel, Parameter, Program, Resources
-from tilewright.targets.gpu.roles import clamp_slots, in_each_entry
+from tilewright.targets.gpu.roles import clamp_slots, in_each_entry, in_each_role
 from tilewright.targets.gpu.tilings import MatrixInstruction, Tiling, interleaved
 from tilewright.targets.llvm.machine import Machine
 from tilewright.targets.nvidia import memory, ptxas, wgmma
 from tilewright.targets.nvidia.await_gemms import await_gemms
+from tilewright.targets.nvidia.byte_operands import transpose_byte_operands
 from tilewright.targets.nvidia.instructions import PtxInstructions
 from tilewright.targets.nvidia.matrix_moves import load_matrices, store_matrices
-from tilewright.targets.nvidia.mma import mma, type_choices
+from tilewright.targets.nvidia.mma import mma, type_choices, with_paired_rows
 from tilewright.targets.nvidia.pipelines import lower_cp_async_pipelines, lower_hopper_pipelines
 from tilewright.targets.nvidia.proxy_fences import fence_async_reads, fence_mbarriers, prune_tma_fences
 from tilewright.targets.nvidia.registers import registers_at_start, share_registers
@@ -66,6 +67,8 @@ class NvidiaArchitecture(Architecture):
         launch = context.launch
         if not self.is_hopper:
             return launch
+        launch = replace(launch, body=in_each_role(transpose_byte_operands)(launch.body, context))
+        context = replace(context, launch=launch)
         return specialize_warps(context) or replace(launch, body=select_tma_loads(launch.body, context))
 
     def passes(self) -> list[LaunchPass]:
@@ -107,7 +110,10 @@ class NvidiaArchitecture(Architecture):
     def matrix_instructions(self, gemm: Gemm, follows_gemm: bool, context: Context) -> Iterator[MatrixInstruction]:
         for types in type_choices(self.generation, allows_tf32(gemm, context)):
             if self.is_hopper and wgmma.has_warpgroups(context):
-                yield wgmma.wgmma(*types)
+                wide = wgmma.wgmma(*types)
+                if wide.a_type.bytes == 1 and is_stored_by_rows(gemm.a.permuted((1, 0))):
+                    wide = replace(wide, a=with_paired_rows(wide.a), c=with_paired_rows(wide.c))
+                yield wide
             if is_stored_by_rows(gemm.b) and gemm.b.buffer.dtype.bytes != 2:
                 yield interleaved(mma(*types))
             yield mma(*types)

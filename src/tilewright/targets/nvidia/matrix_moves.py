@@ -23,8 +23,9 @@ from tilewright.targets.gpu.evaluator import ThreadEvaluator
 from tilewright.targets.gpu.nodes import UnzeroedAlloc, element
 from tilewright.targets.gpu.residence import loop_axes
 from tilewright.targets.gpu.vectors import bounds_check
-from tilewright.targets.nvidia.assembly import Assembly, braced
+from tilewright.targets.nvidia.assembly import Assembly, braced, computed
 from tilewright.targets.nvidia.memory import operand
+from tilewright.targets.nvidia.mma import TRANSPOSED_BYTES
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,10 +47,22 @@ class MatrixMove(s.Stmt):
         return (self.row if self.is_store else s.Region.whole(self.array),)
 
 
+@dataclass(frozen=True, eq=False)
+class TransposedByteLoad(MatrixMove):
+    """Loads a warp's `TRANSPOSED_BYTES`. `ldmatrix` transposes pairs of bytes, and each lane then parts its own.
+
+    Each of the eight rows of a matrix must lie in other banks. So a lane that `is_flipped` gets its later two bytes
+    along K from the first of two matrices, and not from the second.
+    """
+
+    is_flipped: Expr
+
+
 def load_matrices(loop: s.DistributedLoop, facts: Facts, context: Context) -> list[s.Stmt] | None:
     match loop.body:
         case [s.Store(buffer=Buffer(space="fragment"), value=Load(buffer=Buffer(space="shared")) as load) as store]:
-            return _moves(loop, s.Region.of(load), store.writes[0], facts, context, is_store=False)
+            sides = loop, s.Region.of(load), store.writes[0], facts, context
+            return _moves(*sides, is_store=False) or _transposed_bytes(*sides)
     return None
 
 
@@ -103,9 +116,7 @@ def _moves(
         if register(corner) % word or register(corner, word - 1) != register(corner) + word - 1:
             return None
 
-    start = list(
-        Layout(layout.rank, (), (Digit(32), *(digit for digit, weight in digits if weight >= 32))).start(context.thread)
-    )
+    start = list(_warp_start(layout, context))
     start[rows.axis if along == quads.axis else quads.axis] += Affine.of(digit_of(context.thread, 1, 8))
     moves: list[s.Stmt] = []
     for group in _groups(corners):
@@ -115,9 +126,45 @@ def _moves(
             for bit in range(len(group).bit_length() - 1):
                 position += Affine.of(digit_of(context.thread, 8 << bit, 2)) * (group[1 << bit][axis] - group[0][axis])
             values[var] = position.expr
-        row = s.Region(point.buffer, tuple(build.substitute(index, values) for index in point.origin))
+        row = _substituted(point, values)
         moves.append(MatrixMove(row, held.buffer.registers, tuple(map(register, group)), along == rows.axis, is_store))
     return moves
+
+
+def _transposed_bytes(
+    loop: s.DistributedLoop, point: s.Region, held: s.Region, facts: Facts, context: Context
+) -> list[s.Stmt] | None:
+    layout, piece, inside = loop.layout, TRANSPOSED_BYTES, facts.counting(loop.counters)
+    lanes = tuple(digit for digit, weight in layout.thread_digits(32) if weight < 32)
+    if point.buffer.dtype.bytes != 1 or lanes != piece.threads or not layout.offsets.items() >= piece.offsets.items():
+        return None
+    if (held.buffer.layout, held.origin, static_shape(loop.extents)) != (layout, loop.vars, layout.span):
+        return None
+    if any(index.loads for index in point.origin) or bounds_check(point, inside) is not build.TRUE:
+        return None
+    if vector_width(point, loop.vars[0], inside, context) != piece.span[0]:
+        return None
+
+    bits = [digit_of(context.thread, 1 << number, 2) for number in range(5)]
+    pair = build.floormod(build.add(bits[2], bits[3]), 2)
+    top, k = _warp_start(layout, context)
+    for digit, weight in zip((bits[0], pair, bits[1], bits[2], bits[4]), (1, 2, 4, 8, 16), strict=True):
+        k += Affine.of(digit) * weight
+    loads: list[s.Stmt] = []
+    for (down, across), first in list(layout.offsets.items())[:: len(piece.offsets)]:
+        row = _substituted(point, {loop.vars[0]: (top + down).expr, loop.vars[1]: (k + across).expr})
+        words = tuple(range(first, first + len(piece.offsets), 4))
+        loads.append(TransposedByteLoad(row, held.buffer.registers, words, True, False, build.equal(bits[1], 1)))
+    return loads
+
+
+def _warp_start(layout: Layout, context: Context) -> tuple[Affine, ...]:
+    warps = (digit for digit, weight in layout.thread_digits(32) if weight >= 32)
+    return Layout(layout.rank, (), (Digit(32), *warps)).start(context.thread)
+
+
+def _substituted(point: s.Region, values: dict[Expr, Expr]) -> s.Region:
+    return s.Region(point.buffer, tuple(build.substitute(index, values) for index in point.origin))
 
 
 def _groups(corners: list[Offset]) -> Iterator[list[Offset]]:
@@ -138,5 +185,10 @@ def emit_matrix_move(move: MatrixMove, evaluator: ThreadEvaluator) -> None:
         return
     results = braced(asm.output(UINT32) for _ in move.registers)
     words = asm.emit(f"ld{form} {results}, {operand(asm, address)};", is_collective=True)
+    if isinstance(move, TransposedByteLoad):
+        code, is_flipped = evaluator.code, evaluator(move.is_flipped)
+        # The even bytes of two words, and the odd ones. Flipping bit 2 of a pick exchanges the words.
+        picks = [code.select(is_flipped, code.const(each ^ 0x4444, UINT32), each) for each in (0x6420, 0x7531)]
+        words = [computed("prmt.b32", UINT32, *words[n : n + 2], pick) for n in (0, 2) for pick in picks]
     for first, loaded in zip(move.registers, words, strict=True):
         evaluator.write_words(element(move.array, first), word, [loaded])

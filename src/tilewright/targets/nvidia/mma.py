@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from tilewright.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8, INT32, UINT8, DType
 from tilewright.ir.layouts import Digit, Layout
@@ -33,6 +34,20 @@ def mma(a: DType, b: DType, accumulator: DType) -> MatrixInstruction:
     return MatrixInstruction(
         f"mma.sync.aligned.m16n8k{8 * word}.row.col.{types}", a, b, accumulator, left, right, ACCUMULATOR
     )
+
+
+def with_paired_rows(layout: Layout) -> Layout:
+    """A thread's two rows of an MMA become neighbours. Done to both the left operand and the result, it is free."""
+    strides = {8: 1, 1: 2}
+    registers, threads = (
+        tuple(replace(d, stride=strides.get(d.stride, d.stride)) if d.axis == 0 else d for d in digits)
+        for digits in (layout.registers, layout.threads)
+    )
+    return Layout(2, registers, threads)
+
+
+TRANSPOSED_BYTES = with_paired_rows(mma(INT8, INT8, INT32).a)
+"""A warp's 16×32 bytes, as it can load them from a tile in which the 16 are contiguous."""
 
 
 def emit_mma(instruction: MatrixInstruction, a: list[Val], b: list[Val], c: list[Val]) -> list[Val]:
