@@ -1,44 +1,102 @@
-"""All that needs a real GPU: runs the tests marked `gpu`, then checks and times the operators against their peers.
+"""All that needs a real GPU: checks and times the operators, looks for rare races, and runs the tests marked `gpu`.
 
-    pip install -e ".[test-tools]"  # With a PyTorch that is built for the GPU. Triton is compared if it is installed.
-    python benchmarks/gpu.py --json results.json
+    python benchmarks/gpu.py --json results.json            # Every part, the most valuable first.
+    python benchmarks/gpu.py matmul attention --minutes 8   # Some parts, within a limit for the whole run.
+
+It runs from the source tree, with no install and no network. It needs a PyTorch that is built for the GPU, llvmlite,
+ml_dtypes and tqdm, and cuda-bindings on NVIDIA; the tests need pytest-xdist, hypothesis, mpmath and SciPy. Triton and
+compute-sanitizer are used if they are there. Each part ends within 8 minutes, and a case that hangs is killed.
 
 *Kernel* is the median time between two events, with the L2 cache flushed. *Call* is the median wall-clock time of a
 call and the wait for it, with warm caches and the sides taking turns. A ratio is the peer's time over Tilewright's.
-The exit status is 1 if a test fails, or if an operator fails or is wrong.
+The exit status is 1 if anything fails, is wrong or runs out of time.
 """
 
 import argparse
 import json
+import math
 import multiprocessing
 import os
+import shutil
+import signal
 import statistics
 import subprocess
 import sys
-from concurrent.futures import ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
+import tempfile
+import time
 from functools import partial
 from pathlib import Path
 
+ROOT = Path(__file__).resolve().parents[1]
+sys.path.insert(0, str(ROOT / "src"))
+
 import torch
-from gpu_cases import BLAS, cases
+from gpu_cases import cases, check, ragged_cases, widened
 
 import tilewright as tw
-from tilewright.cli.comparison import TOLERANCES, optional
+from tilewright.cli.comparison import optional
 from tilewright.profiler import do_bench
 from tilewright.profiling.timing import Rival, in_rounds
 from tilewright.runtime.arrays import torch_vendor
 from tilewright.runtime.gpu.places import current_gpu
 
 OURS = "Tilewright"
-MATMUL_GOAL = 0.9
 HEADER = "| Operator | Case | Kernel | Rate | Call | Peer | Kernel ratio | Call ratio |\n" + "|---" * 8 + "|"
+FIRST_PARTS = "matmul", "attention", "races", "sanitizer", "attention_backward", "conv2d", "tests"
+PART_SECONDS, CASE_SECONDS, REPEATS = 460, 180, 1000
 
 
-def apart(function, *args):
-    """In a process of its own, so that a kernel that faults spoils no other work. This one never touches the GPU."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
-        return pool.submit(function, *args).result()
+class Failure(Exception):
+    pass
+
+
+def apart(function, *args, deadline):
+    """In a process of its own, so that a kernel that faults or hangs spoils no other. This one leaves the GPU alone."""
+
+    def work():
+        torch.set_num_threads(1)
+        torch.manual_seed(0)
+        try:
+            sender.send(function(*args))
+        except Exception as error:
+            sender.send(Failure(f"{type(error).__name__}: {error}"))
+
+    seconds, (receiver, sender) = min(seconds_until(deadline), CASE_SECONDS), multiprocessing.Pipe(duplex=False)
+    process = multiprocessing.get_context("fork").Process(target=work)
+    process.start()
+    sender.close()
+    try:
+        found = receiver.recv() if receiver.poll(seconds) else Failure(f"it was still running after {seconds:.0f} s")
+    except EOFError:
+        found = Failure("the process died")
+    finally:
+        process.kill()
+        process.join()
+    if isinstance(found, Failure):
+        raise found
+    return found
+
+
+def command(arguments, deadline, **variables):
+    """The exit status and the output. At the deadline it is killed, with the processes that it started."""
+    seconds, paths = seconds_until(deadline), [str(ROOT / "src"), *filter(None, [os.environ.get("PYTHONPATH")])]
+    variables |= {"PYTHONPATH": os.pathsep.join(paths), "PYTHONUNBUFFERED": "1"}
+    output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "errors": "replace"}
+    with subprocess.Popen(arguments, cwd=ROOT, env=os.environ | variables, start_new_session=True, **output) as process:
+        try:
+            text = process.communicate(timeout=seconds)[0]
+        except (subprocess.TimeoutExpired, KeyboardInterrupt) as reason:
+            os.killpg(process.pid, signal.SIGKILL)
+            if isinstance(reason, KeyboardInterrupt):
+                raise
+            raise Failure(f"it was still running after {seconds:.0f} s\n{process.communicate()[0][-8000:]}") from None
+    return process.returncode, text[-8000:]
+
+
+def seconds_until(deadline):
+    if (seconds := deadline - time.monotonic()) <= 0:
+        raise Failure("there was no time left to start it")
+    return seconds
 
 
 def describe():
@@ -46,29 +104,16 @@ def describe():
         raise tw.DeviceError(f"PyTorch {torch.__version__} has no GPU")
     gpu = current_gpu(torch_vendor())
     versions = (
-        f"{name} {module.__version__}" for name in ("tilewright", "torch", "triton") if (module := optional(name))
+        f"{name} {module.__version__}"
+        for name in ("tilewright", "llvmlite", "torch", "triton")
+        if (module := optional(name))
     )
     return f"{gpu}, compiling for {gpu.architecture.name}; {', '.join(versions)}"
 
 
-def run_tests():
-    workers = min(len(os.sched_getaffinity(0)), 8)
-    command = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "--tb=short", "-n", str(workers)]
-    return subprocess.run(command, cwd=Path(__file__).parent.parent, check=False).returncode == 0
-
-
-def widened(tensor):
-    return tensor.to(torch.complex128 if tensor.is_complex() else torch.float64)
-
-
-def check(result, expected):
-    allowed = TOLERANCES[str(result.dtype).removeprefix("torch.")] * expected.abs().max().item()
-    if not (error := (widened(result) - expected).abs().max().item()) <= allowed:
-        raise ArithmeticError(f"off by {error:.3g}, where {allowed:.3g} is allowed")
-
-
-def contend(contest, milliseconds):
+def contend(prepare, milliseconds):
     """A side that fails or is wrong is not timed."""
+    torch.backends.cudnn.benchmark, contest = True, prepare()
     expected, calls, failures = contest.reference(*map(widened, contest.inputs)), {}, {}
     for name, function in {OURS: contest.ours, **contest.peers}.items():
         try:
@@ -89,74 +134,124 @@ def contend(contest, milliseconds):
     }
 
 
-def measure(operator, is_small):
-    torch.set_num_threads(1)
-    torch.manual_seed(0)
-    torch.backends.cudnn.benchmark = True
-    results = []
-    for name, prepare in cases(is_small)[operator].items():
-        try:
-            found = contend(prepare(), 0 if is_small else 100)
-        except Exception as error:
-            found = {"failures": {OURS: f"{type(error).__name__}: {error}"}}
-        results.append({"operator": operator, "case": name, **found})
-        print(*rows(results[-1]), sep="\n", flush=True)
-    return results
+def repeat(prepare, count):
+    """Every call must give the bits that the first did, which is checked against float64.
+
+    Two sets of inputs take turns, so that what an earlier call left in memory is never the right answer. Some calls
+    share the GPU with a copy on another stream, which shifts the blocks against each other.
+    """
+    contests = [prepare(), prepare()]
+    firsts = [contest.checked_results() for contest in contests]
+    side, ballast = torch.cuda.Stream(), torch.zeros(64 * count**2, device="cuda")
+    differing = torch.zeros((), dtype=torch.int64, device="cuda")
+    for number in range(count):
+        if number % 3 == 0:
+            with torch.cuda.stream(side):
+                ballast.add_(1)
+        pairs = zip(contests[number % 2].results(), firsts[number % 2], strict=True)
+        differing += torch.stack([(found != first).any() for found, first in pairs]).any()
+    if differing.item():
+        raise ArithmeticError(f"{differing.item()} of {count} calls gave other results")
+    return {"outcome": f"{count} calls agree"}
+
+
+def sanitize(tool, is_small, deadline):
+    program = shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path="/usr/local/cuda/bin")
+    if not program:
+        return {"outcome": "skipped: there is no compute-sanitizer"}
+    options = ["--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no"]
+    options += ["--kernel-name", "regex=^(matmul|attention|conv)"]
+    script = [sys.executable, ROOT / "benchmarks/gpu_cases.py", "small" if is_small else "shallow"]
+    # PyTorch's pool would hide an access past a tensor's end.
+    status, text = command([program, *options, *script], deadline, PYTORCH_NO_CUDA_MEMORY_CACHING="1")
+    if "Device not supported" in text:
+        return {"outcome": "skipped: compute-sanitizer does not support this GPU"}
+    if status:
+        raise Failure(f"exit status {status}\n{text}")
+    return {"outcome": "no errors"}
+
+
+def run_tests(deadline):
+    workers = min(len(os.sched_getaffinity(0)), 12)
+    status, text = command([sys.executable, "-m", "pytest", "-q", "-m", "gpu", "--tb=short", f"-n{workers}"], deadline)
+    if status:
+        raise Failure(f"exit status {status}\n{text}")
+    return {"outcome": text.strip().splitlines()[-1]}
+
+
+def parts(is_small):
+    """Each part's cases, by name. A case takes its deadline, and gives what it found or raises `Failure`."""
+    found = {
+        operator: {name: partial(apart, contend, prepare, 0 if is_small else 100) for name, prepare in named.items()}
+        for operator, named in cases(is_small).items()
+    }
+    ragged, count = ragged_cases("small" if is_small else "large"), 4 if is_small else REPEATS
+    found["races"] = {name: partial(apart, repeat, prepare, count) for name, prepare in ragged.items()}
+    found["sanitizer"] = {tool: partial(sanitize, tool, is_small) for tool in ("memcheck", "synccheck", "racecheck")}
+    found["tests"] = {"pytest -m gpu": run_tests}
+    return {name: found[name] for name in (*FIRST_PARTS, *found)}
 
 
 def rows(result):
     start = f"| {result['operator']} | {result['case']} |"
-    if OURS not in result["failures"]:
+    if "outcome" in result:
+        yield f"{start} | | | {result['outcome']} | | |"
+    elif OURS not in result["failures"]:
         kernel, call = result["kernel_seconds"], result["call_seconds"]
         rate = result["work"] / kernel[OURS] / 1e12
         start += f" {kernel[OURS] * 1e6:.1f} µs | {rate:.3g} {result['unit']} | {call[OURS] * 1e6:.1f} µs |"
         for peer in (name for name in kernel if name != OURS):
             yield f"{start} {peer} | {kernel[peer] / kernel[OURS]:.2f} | {call[peer] / call[OURS]:.2f} |"
     for name, failure in result["failures"].items():
-        yield f"| {result['operator']} | {result['case']} | | | | {name} failed: {failure.splitlines()[0][:120]} | | |"
+        first, *rest = failure.splitlines()
+        yield f"| {result['operator']} | {result['case']} | | | | {name} failed: {first[:120]} | | |"
+        yield from rest if name == OURS else ()
 
 
 def summary(results):
     ratios = {}
-    for result in (result for result in results if OURS not in result["failures"]):
+    for result in (result for result in results if OURS in result.get("kernel_seconds", ())):
         for peer, seconds in result["kernel_seconds"].items():
             if peer != OURS and seconds:
                 ratios.setdefault((result["operator"], peer), []).append(seconds / result["kernel_seconds"][OURS])
     for (operator, peer), found in ratios.items():
-        goal = f"; the aim is {MATMUL_GOAL}" * ((operator, peer) == ("matmul", BLAS))
-        yield f"{operator}: {statistics.geometric_mean(found):.2f}× {peer} (geometric mean, kernel only{goal})"
+        yield f"{operator}: {statistics.geometric_mean(found):.2f}× {peer} (geometric mean, kernel only)"
 
 
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("operators", nargs="*", help=f"of {', '.join(cases(False))}; all by default")
-    parser.add_argument("--no-tests", action="store_true", help="only time the operators")
+    parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts(False))}; all by default, in that order")
+    parser.add_argument("--no-tests", action="store_true", help="leave out the part `tests`")
+    parser.add_argument("--minutes", type=float, default=math.inf, help="a limit for the whole run")
     parser.add_argument("--small", action="store_true", help="tiny sizes, to try the script; the times mean nothing")
     parser.add_argument("--json", type=argparse.FileType("w", encoding="utf-8"), help="write the results here too")
     options = parser.parse_args(arguments)
-    for name in set(options.operators) - cases(False).keys():
-        parser.error(f"there is no benchmark for {name!r}")
+    end, known, results = time.monotonic() + 60 * options.minutes, parts(options.small), []
+    for name in set(options.parts) - known.keys():
+        parser.error(f"there is no part {name!r}")
     try:
-        print(machine := apart(describe), flush=True)
-    except tw.Error as error:
+        print(machine := apart(describe, deadline=end), HEADER, sep="\n\n", flush=True)
+    except Failure as error:
         parser.exit(2, f"{error}\n")
 
-    tests_passed, results = None if options.no_tests else run_tests(), []
-    print(f"\n{HEADER}", flush=True)
-    try:
-        for operator in options.operators or cases(False):
+    for part in (name for name in options.parts or known if not (name == "tests" and options.no_tests)):
+        deadline = min(end, time.monotonic() + PART_SECONDS)
+        for name, case in known[part].items():
             try:
-                results += apart(measure, operator, options.small)
-            except BrokenProcessPool:
-                results.append({"operator": operator, "case": "", "failures": {OURS: "the process died"}})
-                print(*rows(results[-1]), flush=True)
-    finally:  # What was measured before an interruption is kept.
-        print("", *summary(results), sep="\n")
-        if options.json:
-            with options.json as file:
-                json.dump({"machine": machine, "tests_passed": tests_passed, "results": results}, file, indent=2)
-    return int(tests_passed is False or any(OURS in result["failures"] for result in results))
+                found = {"failures": {}} | case(deadline=deadline)
+            except Failure as failure:
+                found = {"failures": {OURS: str(failure)}}
+            results.append({"operator": part, "case": name, **found})
+            print(*rows(results[-1]), sep="\n", flush=True)
+            if file := options.json:  # After each case, so that it outlives a run that is killed.
+                file.seek(0)
+                json.dump({"machine": machine, "results": results}, file, indent=2)
+                file.flush()
+    print("", *summary(results), sep="\n")
+    return int(any(OURS in result["failures"] for result in results))
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    with tempfile.TemporaryDirectory() as folder:  # So that it needs no platformdirs, and leaves nothing behind.
+        os.environ.setdefault("TILEWRIGHT_CACHE_DIR", folder)
+        sys.exit(main())

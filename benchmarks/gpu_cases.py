@@ -1,5 +1,9 @@
-"""The work that benchmarks/gpu.py compares. Every side allocates its result."""
+"""The work that benchmarks/gpu.py compares. Every side allocates its result.
 
+As a script, for compute-sanitizer to watch, it checks each ragged case once at the size that its argument names.
+"""
+
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -9,7 +13,7 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tilewright import ops
-from tilewright.cli.comparison import optional
+from tilewright.cli.comparison import TOLERANCES, optional
 
 BLAS, DNN, FFT = ("hipBLAS", "MIOpen", "hipFFT") if torch.version.hip else ("cuBLAS", "cuDNN", "cuFFT")
 
@@ -25,9 +29,33 @@ class Contest:
     flops: float = 0
     bytes: float = 0
 
+    def results(self):
+        return as_tuple(self.ours(*self.inputs))
+
+    def checked_results(self):
+        check(found := self.results(), self.reference(*map(widened, self.inputs)))
+        return found
+
+
+def as_tuple(results):
+    return results if isinstance(results, tuple) else (results,)
+
+
+def widened(tensor):
+    return tensor.to(torch.complex128 if tensor.is_complex() else torch.float64)
+
+
+def check(results, references):
+    for result, expected in zip(as_tuple(results), as_tuple(references), strict=True):
+        tolerance = 0 if result.dtype is torch.int32 else TOLERANCES[str(result.dtype).removeprefix("torch.")]
+        allowed = tolerance * expected.abs().max().item()
+        if not (error := (widened(result) - expected).abs().max().item()) <= allowed:
+            raise ArithmeticError(f"off by {error:.3g}, where {allowed:.3g} is allowed")
+
 
 def noise(*shapes, dtype=torch.float16):
-    return [(torch.rand(shape, device="cuda") * 2 - 1).to(dtype) for shape in shapes]
+    size = 127 if dtype is torch.int8 else 1
+    return [((torch.rand(shape, device="cuda") * 2 - 1) * size).to(dtype) for shape in shapes]
 
 
 def triton(name, *args, **options):
@@ -39,7 +67,7 @@ def triton(name, *args, **options):
 
 
 def matmul(m, n, k, dtype=torch.float16):
-    peers = {BLAS: torch.matmul, **triton("matmul")}
+    peers = {BLAS: torch._int_mm if dtype is torch.int8 else torch.matmul, **triton("matmul")}
     return Contest(noise((m, k), (k, n), dtype=dtype), ops.matmul, torch.matmul, peers, 2 * m * n * k)
 
 
@@ -60,6 +88,25 @@ def attention(batch, heads, length, dim, causal):
     return Contest(inputs, partial(ops.attention, causal=causal), reference, peers, flops)
 
 
+def attention_backward(batch, heads, length, dim, causal):
+    dout, *inputs = noise(*[(batch, heads, length, dim)] * 4)
+    result, lse = ops.attention(*inputs, causal=causal, return_lse=True)
+
+    def backward_of(*inputs):
+        leaves = [x.detach().requires_grad_() for x in inputs]
+        return partial(torch.autograd.grad, F.scaled_dot_product_attention(*leaves, is_causal=causal), leaves)
+
+    def reference(dout, *inputs):
+        sequences = [backward_of(*(x[at : at + 1] for x in inputs))(dout[at : at + 1]) for at in range(batch)]
+        return tuple(map(torch.cat, zip(*sequences, strict=True)))
+
+    backward = backward_of(*inputs)
+    peers = {"PyTorch": lambda dout, *_: backward(dout, retain_graph=True)}
+    peers |= triton("attention_backward", out=result, lse=lse, causal=causal)
+    ours = partial(ops.attention_backward, causal=causal, result=result, lse=lse)
+    return Contest([dout, *inputs], ours, reference, peers, 10 * batch * heads * length**2 * dim / (1 + causal))
+
+
 def conv2d(batch, size, channels, filters, taps, stride):
     x, w = noise((batch, size, size, channels), (taps, taps, channels, filters))
     options = {"stride": stride, "padding": taps // 2}
@@ -69,6 +116,7 @@ def conv2d(batch, size, channels, filters, taps, stride):
         return torch.conv2d(x.permute(0, 3, 1, 2), w.permute(3, 2, 0, 1), **options).permute(0, 2, 3, 1)
 
     peers = {DNN: lambda x, w: torch.conv2d(*channels_last, **options).permute(0, 2, 3, 1)}
+    peers |= triton("conv2d", stride=stride)
     flops = 2 * batch * (-(-size // stride)) ** 2 * w.numel()
     return Contest([x, w], partial(ops.conv2d, **options), reference, peers, flops)
 
@@ -104,14 +152,18 @@ def cases(is_small):
     def of(prepare, name, small, *full):
         return {name.format(*sizes): partial(prepare, *sizes) for sizes in ([small] if is_small else full)}
 
-    squares = [(n, n, n) for n in (1024, 2048, 4096, 8192)]
-    sequences = [(4, 16, *sizes, causal) for sizes in ((2048, 64), (4096, 128)) for causal in (False, True)]
+    squares = [(n, n, n) for n in (4096, 8192, 2048, 1024)]
+    sequences = [(4, 16, *sizes, causal) for sizes in ((4096, 128), (2048, 64)) for causal in (False, True)]
     layers = [(56, 64, 64, 3, 1), (28, 128, 128, 3, 1), (14, 256, 256, 3, 1), (14, 1024, 256, 1, 1)]
     layers += [(56, 128, 128, 3, 2), (224, 3, 64, 7, 2)]
     return {
         "matmul": of(matmul, "{}×{}×{}", (32, 32, 32), *squares, (4096, 11008, 4096), (16, 4096, 4096))
-        | of(partial(matmul, dtype=torch.bfloat16), "{}×{}×{}, bfloat16", (32, 32, 32), (4096, 4096, 4096)),
-        "attention": of(attention, "{}×{} heads, {}×{}, causal={}", (1, 1, 128, 16, True), *sequences),
+        | of(partial(matmul, dtype=torch.bfloat16), "{}×{}×{}, bfloat16", (32, 32, 32), squares[0])
+        | of(partial(matmul, dtype=torch.int8), "{}×{}×{}, int8", (32, 32, 32), squares[0]),
+        **{
+            prepare.__name__: of(prepare, "{}×{} heads, {}×{}, causal={}", (1, 1, 128, 16, True), *sequences)
+            for prepare in (attention, attention_backward)
+        },
         "conv2d": of(conv2d, "{}×{}²×{} → {}, {}², stride {}", (1, 5, 8, 8, 3, 2), *((64, *each) for each in layers)),
         **{
             operator: of(partial(by_rows, operator), "{}×{}", (4, 64), (8192, 4096), (32768, 1024))
@@ -121,3 +173,27 @@ def cases(is_small):
         "transpose": of(transpose, "{}²", (16,), (8192,)),
         "fft": of(fft, "{} × {}", (2, 16), (4096, 1024), (1024, 4096)),
     }
+
+
+def ragged_cases(size):
+    """No extent is a multiple of a tile. `size` is small, large, or shallow, which has many blocks and short loops."""
+    (m, n, k), (batch, heads, length), (images, side) = {
+        "small": ((33, 48, 48), (1, 1, 33), (1, 5)),
+        "shallow": ((4099, 4112, 336), (2, 16, 523), (8, 29)),
+        "large": ((4099, 4112, 4176), (2, 16, 2059), (63, 29)),
+    }[size]
+    return {
+        f"matmul, {m}×{n}×{k}": partial(matmul, m, n, k),
+        f"attention, {length}×128, causal": partial(attention, batch, heads, length, 128, True),
+        f"attention, {length}×64": partial(attention, batch, heads, length, 64, False),
+        f"matmul, {m}×{n}×{k}, int8": partial(matmul, m, n, k, torch.int8),
+        f"matmul, {m // 3}×{n + 1}×{k - 1}, unaligned": partial(matmul, m // 3, n + 1, k - 1),
+        f"attention_backward, {length}×128, causal": partial(attention_backward, batch, heads, length, 128, True),
+        f"conv2d, {images}×{side}²×72 → 136": partial(conv2d, images, side, 72, 136, 3, 1),
+    }
+
+
+if __name__ == "__main__":
+    for name, prepare in ragged_cases(sys.argv[1]).items():
+        print(name, flush=True)
+        prepare().checked_results()
