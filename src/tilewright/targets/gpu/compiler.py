@@ -80,10 +80,12 @@ def _compile(
         on_launches(fill_warps, architecture),
     ]
     shaped = run_passes(scheduled, [abandon_waits, *shaping])
-    dependences = Dependences.of(shaped)
+    # To one launch, a tensor that only other launches write is constant.
+    launches = (launch for launch, _ in launches_with_facts(shaped.body, Facts()))
+    each_alone = [Dependences.of(replace(shaped, body=s.Block([launch]))) for launch in launches]
 
     def contexts(function: s.Function) -> Iterator[Context]:
-        for launch, facts in launches_with_facts(function.body, Facts()):
+        for (launch, facts), dependences in zip(launches_with_facts(function.body, Facts()), each_alone, strict=True):
             with_scratch = replace(dependences, written=dependences.written.union(scratch_tensors(launch.body)))
             settings = architecture, variant, schedule, report, with_scratch, fits.get(launch.location, Fit())
             yield Context(function, launch, facts.counting(launch.counters), *settings)
