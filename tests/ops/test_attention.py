@@ -1,12 +1,14 @@
 import tracemalloc
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 from helpers import assert_near, exact, noise, on_each_kind_of_target, slow, whole
+from simulators import make_strict
 
 from tilewright import ops
-from tilewright.ops import tiles
+from tilewright.ops import dispatch, tiles
 
 pytestmark = pytest.mark.sweep("orders")
 
@@ -67,6 +69,21 @@ def test_the_log_sum_exp_is_a_second_result(target):
 @pytest.mark.slow
 def test_gradients_on_each_target(target):
     check_backward(operands(1, 2, 1, 40, 37, 16, 16, "float16"), "float16", target, causal=True)
+
+
+@pytest.mark.slow
+def test_gradients_on_hopper_use_only_wgmma_over_several_tiles(monkeypatch):
+    kernels = []
+
+    def noted(*given, compiled=dispatch.compiled):
+        kernels.append(compiled(*given))
+        return kernels[-1]
+
+    make_strict(monkeypatch, "")
+    with mock.patch.object(dispatch, "compiled", noted):
+        check_backward(operands(1, 2, 1, 203, 150, 64, 32, "float16"), "float16", "sim:sm_90a", causal=True)
+    sources = [kernel.get_kernel_source() for kernel in kernels]
+    assert len(sources) == 3 and all("wgmma.mma" in source and "mma.sync" not in source for source in sources)
 
 
 CASES = [
