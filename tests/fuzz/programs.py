@@ -62,6 +62,11 @@ _GRIDS = {
     "flat": "with T.Kernel(across * down, threads=size) as block:\n    by, bx = block // across, block % across",
     "persistent": "with T.Kernel(2, threads=size) as me:\n    for by, bx in T.Persistent([down, across], 2, me):",
 }
+_STRIDED = """\
+with T.Kernel(T.min(across * down, 3), threads=size) as me:
+    for block in T.serial(me, across * down, T.min(across * down, 3)):
+        by, bx = block // across, block % across"""
+_READ_FLAT = nest(EACH, nest("if x + j < N:", "acc[i, j] += T.clamp(Flat[(y + i) * N + x + j], -9, 9)"))
 _SECOND_LAUNCH = """\
 with T.Kernel(down) as block:
     for i, j in T.Parallel(bm, 4):
@@ -109,13 +114,14 @@ class Program:
         ]
         tensors = {
             name: form
-            for name, form in (_TENSORS | loops.TENSORS | waits.TENSORS).items()
+            for name, form in (_TENSORS | loops.TENSORS | waits.TENSORS | {"Flat": (("mn",), "wide")}).items()
             if name in {*used, "C", "Depth"}
         }
         if self.settings["safe"] and (bounded := [name for name in ("A", "B", "Bias") if name in used]):
             declared.append(f"T.annotate_safe_value({{{bounded[0]}: safe}})")
         body = [line for step in steps("y, x = by * bm, bx * bn", *declared, *self.steps) for line in step.lines()]
-        launches = [*_GRIDS[grid].splitlines(), *("    " * (1 + (grid == "persistent")) + line for line in body)]
+        header, depth = (_GRIDS | {"strided": _STRIDED})[grid], 1 + (grid in ("persistent", "strided"))
+        launches = [*header.splitlines(), *("    " * depth + line for line in body)]
         launches += _SECOND_LAUNCH.splitlines() * self.settings["twice"]
         return _SCRIPT.format(
             settings="; ".join(f"{name} = {value!r}" for name, value in self.settings.items()),
@@ -156,7 +162,15 @@ def generate(seed):
     settings |= more
     body = waits.woven(Scope(random.Random(f"waits {seed}"), settings), body)
     more, body = roles.specialized(Scope(pick, settings), body)
+    if settings["aliased"] and not more and "C" not in layouts:
+        settings, body = _in_place(random.Random(f"in place {seed}"), settings, body)
     return _program(settings | more, layouts, spaces, body)
+
+
+def _in_place(pick, settings, body):
+    """The result is also read as a flat array, and a few blocks may stride over its tiles."""
+    strides = pick.random() < 0.5 and _names(body).isdisjoint(waits.TENSORS)
+    return settings | ({"grid": "strided"} if strides else {}), steps(*body, _READ_FLAT)
 
 
 def _program(settings, layouts, spaces, body):

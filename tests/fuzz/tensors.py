@@ -16,7 +16,7 @@ _ODD_FLOATS = [np.nan, np.inf, -np.inf, -0.0, 0.5, -2.5, 255.5, 65520, 2.0**31, 
 class Tensors:
     """`dynamic` names the sizes that are read at the call. A layout is "columns", "padded" or "offset".
 
-    With `poisoned`, a few floats are infinite or NaN. With `aliased`, C and D are one array.
+    With `poisoned`, a few floats are infinite or NaN. With `aliased`, C, D and Flat are one array.
     """
 
     def __init__(self, sizes, dynamic, layouts, seed, poisoned, aliased):
@@ -26,8 +26,8 @@ class Tensors:
         self._declared = {}
 
     def declare(self, name, shape, dtype):
-        self._declared[name] = [self._sizes.get(size, size) for size in shape], np.dtype(dtype)
-        shape = [self.extents.get(size, size) for size in shape]
+        self._declared[name] = [_extent(size, self._sizes) for size in shape], np.dtype(dtype)
+        shape = [_extent(size, self.extents) for size in shape]
         strides = {"columns": (1, shape[0]), "padded": (shape[-1] + 3, 1)}.get(self._layouts.get(name))
         return T.Tensor(shape, dtype, strides=strides if len(shape) == 2 else None)
 
@@ -36,6 +36,8 @@ class Tensors:
         tensors = {name: self._allocate(name, *declared) for name, declared in self._declared.items()}
         if self._aliased and "D" in tensors:
             tensors["D"] = tensors["C"]
+        if self._aliased and "Flat" in tensors:
+            tensors["Flat"] = tensors["C"][0], tensors["C"][1].reshape(-1)
         with pytest.MonkeyPatch.context() as patch:
             make_strict(patch)
             if shared_bytes:
@@ -67,6 +69,10 @@ class Tensors:
         if is_float and self._poisoned:
             return np.where(random.random(count) < 1.5 / count, random.choice(_ODD_FLOATS[:3], count), small)
         return small
+
+
+def _extent(size, sizes):
+    return sizes["m"] * sizes["n"] if size == "mn" else sizes.get(size, size)
 
 
 def _any_values(random, count, dtype):

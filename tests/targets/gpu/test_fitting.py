@@ -131,6 +131,24 @@ def test_tiles_in_scratch_keep_their_barriers_and_a_long_grid_takes_little_memor
 
 
 @pytest.mark.slow
+def test_a_loop_reads_what_it_has_just_written_to_scratch(monkeypatch):
+    @T.prim_func
+    def kernel(X: T.Tensor((65, 32))):
+        with T.Kernel(1, threads=32):
+            tile, t = T.alloc_shared((65, 32), "float32"), T.get_thread_binding()
+            T.copy(X, tile)
+            for k in T.serial(64):
+                tile[k + 1, t] += tile[k, t]
+            T.copy(tile, X)
+
+    shrink_gpus(monkeypatch, 1024)
+    x = whole((65, 32))
+    expected = x.cumsum(0)
+    tw.compile(kernel, target="sim:sm_80")(x)
+    assert_same(x, expected)
+
+
+@pytest.mark.slow
 def test_roles_hand_each_other_tiles_in_scratch(gpu, monkeypatch):
     shrink_gpus(monkeypatch, 1024)
     kernel, x = tw.compile(relay(), -1, target=gpu), whole((5, 128))
