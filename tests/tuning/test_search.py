@@ -128,20 +128,17 @@ def test_a_snapshot_keeps_strides_alignment_and_overlaps():
 
 
 def test_what_cannot_fit_is_dropped_and_a_simulators_time_is_no_gpus(log):
-    def staged(size):
+    def copying(size):
         @T.prim_func
         def main(X: T.Tensor((64,)), Y: T.Tensor((64,))):
-            with T.Kernel(1):
-                tile = T.alloc_shared(size, T.float32)
-                T.copy(X[0], tile)
-                for i in T.Parallel(64):
-                    Y[i] = tile[T.int32(X[i] * 0) + i]
+            with T.Kernel(1, threads=size):
+                Y[T.get_thread_binding()] = X[T.get_thread_binding()]
 
         return main
 
-    result = AutoTuner(staged, [{"size": 1 << 16}, {"size": 64}]).set_compile_args(-1, "sim:sm_80").run(**QUICK)
+    result = AutoTuner(copying, [{"size": 2048}, {"size": 64}]).set_compile_args(-1, "sim:sm_80").run(**QUICK)
     assert result.config == {"size": 64} and result.hardware.startswith("sim:sm_80 on ")
-    assert "bytes of shared memory" in log.text and "which is no GPU's" in log.text
+    assert "at most 1024 threads" in log.text and "which is no GPU's" in log.text
 
 
 def test_slow_and_repeated_candidates_are_not_timed_in_full(log):

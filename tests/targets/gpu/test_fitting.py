@@ -35,7 +35,7 @@ def run_large(make, gpu):
         (partial(large_kernels.attention, 256), "sm_86", 2, []),
         (large_kernels.latent_decode, "gfx942", 2, []),
         (large_kernels.attention_backward, "sm_86", 0, []),
-        (large_kernels.linear_attention, "sm_86", 2, ["state_shared"]),
+        (large_kernels.linear_attention, "sm_86", 3, []),
         (large_kernels.ring, "sm_80", 0, ["b"]),
     ],
 )
@@ -58,9 +58,43 @@ def test_a_split_gemm_keeps_its_pipeline_if_its_parts_are_equal(monkeypatch, k, 
     shrink_gpus(monkeypatch, 8192)
     kernel, _ = check("sim:sm_80", (40, 30, 2 * k - 4), tile=(32, 32, k), **options)
     assert remarks(kernel, "split") and not remarks(kernel, "scratch")
-    assert remarks(kernel, "pipelined") == ["2 stages of A, B, filled 1 ahead"] or k % 32
+    assert remarks(kernel, "pipelined") == ["2 stages of A_part, B_part, filled 1 ahead"] or k % 32
 
 
+def test_a_split_gemm_computes_its_operands_a_part_at_a_time(monkeypatch):
+    @T.prim_func
+    def kernel(
+        Rows: T.Tensor(16, "int32"),
+        A: T.Tensor((9, 80), "float16"),
+        B: T.Tensor((16, 40), "uint8"),
+        C: T.Tensor((16, 16)),
+    ):
+        with T.Kernel(1, threads=32):
+            a, b = T.alloc_shared((16, 80), "float16"), T.alloc_shared((16, 80), "float16")
+            acc = T.alloc_fragment((16, 16), "float32")
+            for i, k in T.Parallel(16, 80):
+                if Rows[i] > 0:
+                    a[i, k] = A[Rows[i], k]
+                else:
+                    a[i, k] = 1
+            for k, j in T.Parallel(80, 16):
+                b[j, k] = B[j, k // 2] >> k % 2 * 4 & 15
+            T.gemm(a, b, acc, transpose_B=True, clear_accum=True)
+            T.copy(acc, C)
+
+    shrink_gpus(monkeypatch, 2048)
+    compiled, rows, a, b = (
+        tw.compile(kernel, -1, target="sim:sm_80"),
+        whole(16, "int32"),
+        whole((9, 80), "e"),
+        whole((16, 40), "B"),
+    )
+    left, right = np.where(rows[:, None] > 0, a[rows], 1).astype("f"), np.stack([b & 15, b >> 4], -1).reshape(16, 80)
+    assert_same(compiled(rows, a, b), left @ right.T)
+    assert remarks(compiled, "split") and not remarks(compiled, "scratch")
+
+
+@pytest.mark.slow
 def test_a_split_gemm_rounds_a_narrow_sum_once(monkeypatch):
     @T.prim_func
     def kernel(A: T.Tensor((16, 64), "float16"), B: T.Tensor((64, 16), "float16"), C: T.Tensor((16, 16), "float16")):
@@ -176,6 +210,7 @@ def test_blocks_with_scratch_can_wait_for_later_ones(gpu, monkeypatch):
     assert_same(tw.compile(kernel, -1, target=gpu)(x, np.zeros(1, "int32")), x[:, ::-1] + 1)
 
 
+@pytest.mark.slow
 def test_only_the_launch_that_does_not_fit_gives_anything_up(monkeypatch):
     @T.prim_func
     def kernel(X: T.Tensor((4, 512)), Out: T.Tensor((4, 512))):

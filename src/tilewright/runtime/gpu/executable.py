@@ -50,7 +50,7 @@ class GpuExecutable(Executable):
         self._programs: dict[Variant, Program] = {}
         self._compiled: Program | None = None
         self._fast = self.program(Variant())
-        if spilled := [tensor.name for kernel in self._fast.kernels.values() for tensor in kernel.workspace]:
+        if spilled := sorted({tensor.name for kernel in self._fast.kernels.values() for tensor in kernel.workspace}):
             text = "%s keeps %s in global memory on %s, for lack of room, which is slow. Use smaller tiles."
             logger.warning(text, self.signature.function.name, ", ".join(spilled), architecture.name)
 

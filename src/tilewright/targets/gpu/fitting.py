@@ -15,7 +15,7 @@ from tilewright.ir.traversal import rewrite_launches, walk
 from tilewright.passes.portable import with_stage_counts
 from tilewright.passes.shorten_lives import shorten_lives
 from tilewright.targets.gpu.context import Fit
-from tilewright.targets.gpu.split_gemms import bypass_tiles, split_gemms
+from tilewright.targets.gpu.split_gemms import split_gemms
 
 Fits = Mapping[Location | None, Fit]
 """By the place of a launch in the source."""
@@ -55,9 +55,7 @@ def fit_launches(function: s.Function, fits: Fits, report: Report) -> s.Function
         launch = _limit_stages(launch, fit.stages, report)
         if may_rearrange and fit.saves_shared_memory:
             launch = shorten_lives(launch)
-        if may_rearrange and fit.part_bytes:
-            launch = split_gemms(bypass_tiles(launch, function, report, rereads=fit.rereads), report, fit.part_bytes)
-        return launch
+        return split_gemms(launch, function, fit, report) if may_rearrange and fit.part_bytes else launch
 
     return rewrite_launches(function, rewrite) if fits else function
 
