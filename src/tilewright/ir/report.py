@@ -36,6 +36,10 @@ class Report:
     figures: dict[tuple[Place, Var], dict[str, object]] = field(default_factory=dict)
     """Each launch's figures by name. Its thread variable tells it from others that were made on the same line."""
 
+    def copy(self) -> Report:
+        figures = {key: dict(values) for key, values in self.figures.items()}
+        return Report(self.kernel, self.target, dict(self.remarks), figures)
+
     def note(self, stmt: Stmt, kind: str, text: str) -> None:
         self.warn(stmt, kind, text, "")
 

@@ -44,11 +44,13 @@ def opening_passes(schedule: Schedule, report: Report) -> list[Pass]:
     ]
 
 
-def scheduling_passes(schedule: Schedule, report: Report, fitting: Iterable[Pass] = ()) -> list[Pass]:
-    """The opening, the target's `fitting`, and then `Pipeline` nodes, for a target that can copy asynchronously."""
+def scheduling_passes(schedule: Schedule, report: Report) -> list[Pass]:
+    return [*opening_passes(schedule, report), *pipelining_passes(schedule, report)]
+
+
+def pipelining_passes(schedule: Schedule, report: Report) -> list[Pass]:
+    """They make `Pipeline` nodes, for a target that can copy asynchronously."""
     return [
-        *opening_passes(schedule, report),
-        *fitting,
         unless_explicit(partial(flatten_loops, schedule=schedule, report=report)),
         partial(form_pipelines, report=report),
         simplify_function,

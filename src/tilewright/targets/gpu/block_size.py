@@ -41,7 +41,7 @@ def resize_block(launch: s.Launch, architecture: Architecture, report: Report) -
     if threads == asked:
         return launch
     text = (
-        f"the registers of {launch.threads} threads cannot hold {needed:,} bytes of fragments, so a block has {threads}"
+        f"the registers of {launch.threads} threads cannot hold {needed:,} bytes of fragments, so {threads} threads do"
     )
     report.note(launch, "threads", text)
     return replace(launch, thread=replace(launch.thread, limits=(0, threads - 1)))

@@ -26,7 +26,7 @@ from tilewright.ir.traversal import (
 from tilewright.passes.fold_clears import fold_clears
 from tilewright.passes.manager import Pass, named_after, on_launches, run_passes
 from tilewright.passes.merge_aliases import specialize
-from tilewright.passes.portable import drop_schedule_barriers, override_stages, scheduling_passes, unless_explicit
+from tilewright.passes.portable import drop_schedule_barriers, opening_passes, pipelining_passes, unless_explicit
 from tilewright.passes.separate_operands import separate_operands
 from tilewright.targets.gpu.abandon_waits import abandon_waits
 from tilewright.targets.gpu.alignment import Variant
@@ -54,12 +54,16 @@ def compile_program(
 ) -> Program:
     """A launch that runs out of shared memory is compiled again with a tighter `Fit`."""
     function = specialize(function, overlapping=variant.overlapping, aliases=variant.aliases)
-    function, schedule = override_stages(function, schedule.num_stages), replace(schedule, num_stages=None)
+    opening_report = Report(function.name, target)
+    first = [] if architecture.orders_instructions else [partial(drop_schedule_barriers, report=opening_report)]
+    function = run_passes(function, [*first, *opening_passes(schedule, opening_report)])
     untried = cache(partial(tighter_fits, function, limit=architecture.max_shared_bytes))
     fits: dict[Location | None, Fit] = {}
     while True:
+        report = opening_report.copy()
+        fitted = run_passes(function, [partial(fit_launches, fits=fits, report=report)])
         try:
-            return _compile(function, architecture, schedule, variant, Report(function.name, target), fits)
+            return _compile(fitted, architecture, schedule, variant, report, fits)
         except SharedMemoryError as error:
             if not (fit := next(untried(error.location), None)):
                 raise CompileError(error.problem, error.remedy, error.location) from None
@@ -70,9 +74,8 @@ def compile_program(
 def _compile(
     function: s.Function, architecture: Architecture, schedule: Schedule, variant: Variant, report: Report, fits: Fits
 ) -> Program:
-    opening = [] if architecture.orders_instructions else [partial(drop_schedule_barriers, report=report)]
-    scheduling = scheduling_passes(schedule, report, [partial(fit_launches, fits=fits, report=report)])
-    scheduled = run_passes(function, [*opening, *scheduling, unless_explicit(fold_clears), separate_operands])
+    scheduling = [*pipelining_passes(schedule, report), unless_explicit(fold_clears), separate_operands]
+    scheduled = run_passes(function, scheduling)
     shaping = [
         on_launches(order_blocks, report),
         on_launches(place_temporaries),

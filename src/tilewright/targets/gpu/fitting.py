@@ -9,6 +9,7 @@ from functools import partial
 from tilewright.analysis.roles import is_explicit
 from tilewright.errors import Location
 from tilewright.ir import statements as s
+from tilewright.ir.printer import format_function
 from tilewright.ir.report import Report
 from tilewright.ir.schedule import MAX_STAGES
 from tilewright.ir.traversal import rewrite_launches, walk
@@ -22,8 +23,18 @@ Fits = Mapping[Location | None, Fit]
 
 
 def tighter_fits(function: s.Function, place: Location | None, limit: int) -> Iterator[Fit]:
-    """For the launches that are made at one place, from the least loss of speed to the most."""
+    """For the launches that are made at one place. A way of splitting that changes nothing further is left out."""
     asked = max(_stages(stmt) for stmt in walk(function.body) if isinstance(stmt, s.Launch) and stmt.location == place)
+    seen: set[tuple[str, bool, int | None]] = set()
+    for fit in _fits(asked, limit):
+        text = format_function(fit_launches(function, {place: fit}, Report("", "")))
+        if (outcome := (text, fit.saves_shared_memory, fit.room_for_tiles)) not in seen:
+            seen.add(outcome)
+            yield fit
+
+
+def _fits(asked: int, limit: int) -> Iterator[Fit]:
+    """From the least loss of speed to the most, for a launch that has `asked` for so many stages."""
     double = min(asked, 2)
     for stages in range(asked, 0, -1):
         if stages < double:
