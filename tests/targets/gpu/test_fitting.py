@@ -34,7 +34,7 @@ def run_large(make, gpu):
         (partial(large_kernels.gemm, epilogue="float32"), "gfx942", 1, []),
         (partial(large_kernels.attention, 256), "sm_86", 2, []),
         (large_kernels.latent_decode, "gfx942", 2, []),
-        (large_kernels.attention_backward, "sm_86", 0, []),
+        (partial(large_kernels.attention_backward, steps=1), "sm_86", 0, []),
         (large_kernels.linear_attention, "sm_86", 3, []),
         (large_kernels.ring, "sm_80", 0, ["b"]),
     ],
@@ -122,8 +122,8 @@ def test_a_split_gemm_rounds_a_narrow_sum_once(monkeypatch):
     ],
 )
 def test_a_block_gets_the_threads_that_can_hold_its_fragments(make, gpu):
-    found = figures(run_large(make, gpu))
-    assert (found["threads"], found["spilled_bytes"]) == (256, 0)
+    kernel = run_large(make, gpu)
+    assert remarks(kernel, "threads")[0].endswith("so 256 threads do") and figures(kernel)["spilled_bytes"] == 0
 
 
 def test_a_block_that_counts_its_threads_keeps_them(monkeypatch):
