@@ -41,6 +41,11 @@ def jumps(block: Iterable[Stmt]) -> Iterator[Stmt]:
                 yield from jumps(inner)
 
 
+def jump_kinds(loop: For | While) -> set[type]:
+    """Which of `Break` and `Continue` a loop has."""
+    return {type(jump) for jump in jumps(loop.body)}
+
+
 def may_leave(block: Iterable[Stmt]) -> bool:
     """Whether control can leave a block before its end, or its progress be seen from outside."""
     statements = list(block)

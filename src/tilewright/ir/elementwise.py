@@ -25,6 +25,11 @@ def serialized(block: Iterable[Stmt]) -> Block:
     return rewrite_statements(block, lambda x: nest(x.counters, x.body, x.location) if isinstance(x, Parallel) else [x])
 
 
+def one_trip(body: Iterable[Stmt]) -> For:
+    """A serial loop of one iteration, which gives a `break` or a `continue` something to end."""
+    return For(Var("once"), build.ONE, Block(body))
+
+
 def once(body: Iterable[Stmt], location: Location | None) -> Parallel:
     """A parallel loop of one iteration: one of the block's threads runs the body for all."""
     return Parallel((Var("once"),), (build.ONE,), Block(body), location=location)

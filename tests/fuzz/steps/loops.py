@@ -19,7 +19,7 @@ def woven(scope, body):
     if not scope.chance(0.4):
         return settings, body
     settings["dynamic"] = scope.settings["dynamic"] + "l" * scope.chance(0.4)
-    writers = scope.one_of([_long_loop])
+    writers = scope.one_of([_long_loop], [_walk])
     for _ in range(scope.one_of(1, 2)):
         at = scope.random.randint(0, len(body))
         body = (*body[:at], *scope.one_of(*writers)(scope), *body[at:])
@@ -90,3 +90,34 @@ def _around_tiles(scope):
     )
     extent = scope.one_of("T.ceildiv(L, bn)", "T.ceildiv(L, bn)", "T.min(L, 37)", 19)
     return steps(nest(_header(scope, extent, True), *_jump(scope), *work))
+
+
+def _walk(scope):
+    """By rows or by columns. Some steps depend on an earlier one, and some have temporaries."""
+    by_rows = scope.chance(0.6)
+    (step, count, own), (lane, width, other) = [("i", "bm", "row"), ("j", "bn", "column")][:: 1 if by_rows else -1]
+    tile, across = scope.one_of("tmp", "tmp", "acc"), f"for {lane} in T.Parallel({width}):"
+    before = f"{tile}[{'i, j'.replace(step, f'T.max({step} - 1, 0)')}]"
+    line = f"{tile}[i, :]" if by_rows else f"{tile}[:, j]"
+    updates = [
+        f"{tile}[i, j] += {_small(f'{own}[{step}]')}",
+        f"{tile}[i, j] = {_small(f'{tile}[i, j]')} + {_small('A[y + i, j]')}",
+        f"{tile}[i, j] += {_small(before)}",
+        f"{other}[{lane}] = {_small(f'{tile}[i, j]')} - {_small(f'{other}[{lane}]')}",
+        f"D[y + i, x + j] += {_small(f'{tile}[i, j]')}",
+        nest("if j <= i:", f"{tile}[i, j] = {_small('flip[j, i]')}"),
+    ]
+    whole = [
+        f"shift = {_small(f'{own}[{step}]')}\n{across}\n    {tile}[i, j] -= shift",
+        f"{own}[{step}] = {_small(f'{own}[{step}]')} + {step}",
+        f"T.copy({line}, {other})\nT.reduce_max({other}, one)\n{own}[{step}] = {_small('one[0]')}",
+        nest(f"if {own}[{step}] > 0:", f"{own}[{step}] = -1", nest(across, scope.one_of(*updates))),
+        nest(f"for {lane} in T.Parallel(T.min({step}, {width})):", scope.one_of(*updates)),
+        nest(f"if {step} % 3 == 1:", scope.one_of("continue", "continue", "break")),
+        *(nest(across, update) for update in updates),
+    ]
+    bounds = scope.one_of(count, count, count, f"1, {count}", f"{count} - 1, -1, -1", f"T.min({count}, L)")
+    serial = f"for {step} in T.serial({bounds}):"
+    if scope.chance(0.2):
+        return steps(nest(across, nest(serial, *scope.random.sample(updates, scope.one_of(1, 2)))))
+    return steps(nest(serial, *scope.random.sample(whole, scope.one_of(1, 2, 2, 3))))

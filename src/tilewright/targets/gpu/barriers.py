@@ -18,7 +18,7 @@ from tilewright.ir import statements as s
 from tilewright.ir.affine import Affine
 from tilewright.ir.concurrency import NamedBarrier, Synchronization
 from tilewright.ir.dtypes import BOOL
-from tilewright.ir.effects import has_exit, jumps
+from tilewright.ir.effects import has_exit, jump_kinds
 from tilewright.ir.expressions import Buffer, Const, Expr, Var
 from tilewright.ir.operators import Op
 from tilewright.ir.statements import MemoryOrder
@@ -180,7 +180,7 @@ class _Placer:
     def loop(self, loop: s.For | s.While, outside: Facts, owner: _Owner | None) -> _Step:
         facts, inner = outside.counting(loop.counters), frozenset(bound_variables([loop]))
         steps = self.block(loop.body, facts, owner, [])
-        once, kinds = _summary(loop, steps), {type(jump) for jump in jumps(loop.body)}
+        once, kinds = _summary(loop, steps), jump_kinds(loop)
         earlier: dict[Expr, Expr] = {}
         if isinstance(loop, s.For):
             earlier = {loop.var: build.sub(loop.var, Var("gap", limits=(1, max(1, facts.interval(loop.var)[1]))))}

@@ -173,6 +173,9 @@ class Context:
         launch = replace(self.launch, thread=role.thread, body=body, spare_threads=role.spare_threads)
         return replace(self, launch=launch, facts=facts, role=role, whole_launch=self.whole_launch or self.launch)
 
+    def with_body(self, body: Block) -> Context:
+        return replace(self, launch=replace(self.launch, body=body))
+
     @cached_property
     def alignment(self) -> Alignment:
         return Alignment(self.function, self.variant)

@@ -25,7 +25,7 @@ from tilewright.ir import statements as s
 from tilewright.ir.affine import Affine
 from tilewright.ir.dtypes import BOOL
 from tilewright.ir.effects import buffers_read, buffers_written, jumps, regions_touched
-from tilewright.ir.elementwise import nest
+from tilewright.ir.elementwise import nest, one_trip
 from tilewright.ir.expressions import Buffer, Const, Expr, Var, static_value
 from tilewright.ir.operators import Op
 from tilewright.ir.traversal import allocated, bound_variables, expressions, map_parts, substitute, walk
@@ -276,8 +276,7 @@ class Share:
             var: build.add(build.mul(axis.run, axis.width), self.lane) if axis.width > 1 else axis.run
             for var, axis in zip(loop.vars, self.axes, strict=True)
         }
-        # A loop of one iteration gives a `continue` something to end.
-        body = s.Block([s.For(Var("once"), build.ONE, loop.body)]) if any(jumps(loop.body)) else loop.body
+        body = s.Block([one_trip(loop.body)]) if any(jumps(loop.body)) else loop.body
         is_live = build.all_of(build.less(var, extent) for var, extent in loop.counters)
         return simplify_block(substitute([s.If(is_live, body)], split), self.facts)
 

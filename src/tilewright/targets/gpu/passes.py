@@ -16,15 +16,17 @@ from tilewright.targets.gpu.converge import converge, count_once
 from tilewright.targets.gpu.distribute import distribute
 from tilewright.targets.gpu.expand import batch_copies, expand
 from tilewright.targets.gpu.gemms import tile_gemms
+from tilewright.targets.gpu.interchange import interchange_walks
 from tilewright.targets.gpu.reductions import expand_reductions, finish_reductions
 from tilewright.targets.gpu.refine_fragments import refine_fragments
-from tilewright.targets.gpu.residence import settle_fragments
+from tilewright.targets.gpu.residence import pad_extents, settle_fragments
 from tilewright.targets.gpu.role_barriers import lower_role_barriers
 from tilewright.targets.gpu.roles import in_each_entry, in_each_role
 from tilewright.targets.gpu.scratch import spill_arrays, spill_tiles
 from tilewright.targets.gpu.shared_memory import check_shared_memory, place_tiles, skew_tiles
 from tilewright.targets.gpu.split_loops import split_masked_loops
 from tilewright.targets.gpu.unroll import unroll_loops
+from tilewright.targets.gpu.unroll_walks import unroll_walks
 
 
 def simplify(body: Block, context: Context) -> Block:
@@ -53,7 +55,8 @@ EXPAND = [
 ]
 """Afterwards the only tile operations are GEMMs and scans."""
 
-LAY_OUT = [*map(in_each_role, (refine_fragments, settle_fragments, assign_layouts)), in_each_entry(finish_reductions)]
+_KEEP_IN_REGISTERS = pad_extents, interchange_walks, refine_fragments, unroll_walks, settle_fragments
+LAY_OUT = [*map(in_each_role, (*_KEEP_IN_REGISTERS, assign_layouts)), in_each_entry(finish_reductions)]
 """Afterwards every parallel loop and every fragment has a layout, and the vendor lowers the pipelines."""
 
 SYNCHRONIZE: list[LaunchPass] = [

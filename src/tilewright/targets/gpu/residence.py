@@ -10,27 +10,31 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
+from functools import cache
 
 from tilewright.analysis.cost import instruction_count
 from tilewright.analysis.coverage import overwrites
+from tilewright.analysis.facts import Facts, rewrite_blocks
+from tilewright.analysis.liveness import Liveness
+from tilewright.analysis.outline import without
 from tilewright.ir import build
 from tilewright.ir import statements as s
 from tilewright.ir.dtypes import BOOL
-from tilewright.ir.effects import buffers_written, may_leave, regions_read, regions_touched
+from tilewright.ir.effects import buffers_read, buffers_written, may_leave, regions_read, regions_touched
 from tilewright.ir.elementwise import as_loop
-from tilewright.ir.expressions import Buffer, Var
+from tilewright.ir.expressions import Buffer, Var, static_value
 from tilewright.ir.traversal import allocated, blocks, map_blocks, substitute, walk
 from tilewright.targets.gpu.context import Context
-from tilewright.targets.gpu.nodes import Accumulate, TiledGemm
+from tilewright.targets.gpu.nodes import Accumulate, TiledGemm, when
 
 Axes = tuple[int | None, ...]
 
 
 def loop_axes(element: s.Region, loop: s.Parallel) -> Axes | None:
-    """For each axis of a tile, the loop's axis that runs along it, or None for a unit axis."""
+    """For each axis of a tile, the loop's axis that runs along it, or None where the index is a constant."""
     axes: list[int | None] = []
-    for index, size in zip(element.origin, element.buffer.shape, strict=True):
-        if index is build.ZERO and size is build.ONE:
+    for position, (index, size) in enumerate(zip(element.origin, element.buffer.shape, strict=True)):
+        if (index is build.ZERO and size is build.ONE) or _names_register(element, position):
             axes.append(None)
         elif isinstance(index, Var) and index in loop.vars and (axis := loop.vars.index(index)) not in axes:
             if build.at_most(loop.extents[axis], size) is not build.TRUE:
@@ -41,9 +45,50 @@ def loop_axes(element: s.Region, loop: s.Parallel) -> Axes | None:
     return tuple(axes)
 
 
+def _names_register(element: s.Region, axis: int) -> bool:
+    """Whether an index is a constant, on an axis of which each thread holds the whole."""
+    index, layout = static_value(element.origin[axis]), element.buffer.layout
+    if layout is None or index is None or any(digit.axis == axis for digit in layout.threads):
+        return False
+    return 0 <= index < (static_value(element.buffer.shape[axis]) or 0)
+
+
 def covers(axes: Axes, loop: s.Parallel) -> bool:
     """Whether each iteration has an element of its own."""
     return all(axis in axes or extent is build.ONE for axis, extent in enumerate(loop.extents))
+
+
+def carried_by(body: s.Block, context: Context) -> Callable[[s.For | s.While], set[Buffer]]:
+    """For a loop in the body: what passes a value from one iteration to the next, or out of the loop."""
+    liveness = cache(lambda: Liveness(body, set(allocated(body))))
+
+    def carried(loop: s.For | s.While) -> set[Buffer]:
+        # A role's entries may follow each other in any order.
+        later = buffers_read(without(body, {loop})) if context.role else liveness().after[loop]
+        return {*liveness().exposed(loop), *later}
+
+    return carried
+
+
+def pad_extents(body: s.Block, context: Context) -> s.Block:
+    """A loop over as many of a fragment's rows as a run-time value says goes over all of them, under a condition."""
+
+    def padded(loop: s.Parallel, facts: Facts) -> s.Parallel:
+        points = (r for stmt in walk(loop.body) for r in regions_touched(stmt) if r.buffer.space == "fragment")
+        sizes = {index: size for point in points for index, size in zip(point.origin, point.buffer.shape, strict=True)}
+        cut = {
+            var: extent
+            for var, extent in loop.counters
+            if extent.variables and var in sizes and facts.proves_at_most(extent, sizes[var])
+        }
+        is_live = build.all_of(build.less(var, extent) for var, extent in cut.items())
+        extents = tuple(sizes[var] if var in cut else extent for var, extent in loop.counters)
+        return replace(loop, extents=extents, body=s.Block(when(is_live, loop.body)))
+
+    def rule(block: s.Block, facts: Facts) -> Iterator[s.Stmt]:
+        return (padded(stmt, facts) if isinstance(stmt, s.Parallel) else stmt for stmt in block)
+
+    return rewrite_blocks(body, context.facts, rule)
 
 
 def settle_fragments(body: s.Block, context: Context) -> s.Block:
@@ -103,7 +148,8 @@ def _irregular_uses(body: s.Block, context: Context) -> Iterator[tuple[s.Stmt, d
         if isinstance(stmt, s.TileOp):
             return False
         is_scalar = region.buffer.static_size == 1 and all(index is build.ZERO for index in region.origin)
-        is_everywhere = is_scalar and not region.buffer.layout  # Of a GEMM's result, one thread has it.
+        is_named = all(_names_register(region, axis) for axis in range(len(region.origin)))
+        is_everywhere = is_named if region.buffer.layout else is_scalar
         return is_everywhere and not (writes and (stmt in diverged or uniformity.varies(stmt)))
 
     for stmt in walk(body):

@@ -169,7 +169,7 @@ def _with_roles_hidden(rewrite: LaunchPass, body: s.Block, context: Context) -> 
         return [roles] if stmt.inputs == inputs else substitute([roles], dict(zip(inputs, stmt.inputs, strict=True)))
 
     visible = s.Block(map(hide, body))
-    return rewrite_statements(rewrite(visible, replace(context, launch=replace(context.launch, body=visible))), restore)
+    return rewrite_statements(rewrite(visible, context.with_body(visible)), restore)
 
 
 def clamp_slots(body: s.Block, context: Context) -> s.Block:

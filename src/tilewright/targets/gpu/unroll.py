@@ -23,7 +23,8 @@ from tilewright.analysis.simplify import simplify
 from tilewright.ir import build
 from tilewright.ir import statements as s
 from tilewright.ir.dtypes import DType
-from tilewright.ir.effects import jumps
+from tilewright.ir.effects import jump_kinds
+from tilewright.ir.elementwise import one_trip
 from tilewright.ir.expressions import Buffer, Const, Expr, Var
 from tilewright.ir.traversal import renewed, walk
 from tilewright.targets.gpu.context import Context
@@ -65,7 +66,7 @@ class _Plan:
 
     def statements(self, facts: Facts) -> Iterator[s.Stmt]:
         extent, factor = self.loads.loop.extent, self.factor
-        if s.Break in _jump_kinds(self.loads.loop):  # It must find all the later iterations in the loop that it leaves.
+        if s.Break in jump_kinds(self.loads.loop):  # It must find all the later iterations in the loop that it leaves.
             yield from self.groups(build.ZERO, build.ceildiv(extent, factor), facts)
             return
         yield from self.groups(build.ZERO, build.floordiv(extent, factor), facts)
@@ -77,7 +78,7 @@ class _Plan:
     def groups(self, start: Expr, count: Expr, facts: Facts) -> Iterator[s.Stmt]:
         loads, factor, loop = self.loads, self.factor, self.loads.loop
         count, group = simplify(count, facts), Var(loop.var.name)
-        is_single = count is build.ONE and s.Break not in _jump_kinds(loop)
+        is_single = count is build.ONE and s.Break not in jump_kinds(loop)
         first = start if is_single else build.add(start, build.mul(group, factor))
         inside = facts.counting([(group, count)])
         if self.is_double_buffered and not is_single:
@@ -101,15 +102,11 @@ class _Plan:
     def work(self, first: Expr, count: int, held: Held, facts: Facts) -> Iterator[s.Stmt]:
         """All but the early loads of so many iterations."""
         loop, rest = self.loads.loop, self.loads.rest
-        if s.Continue in _jump_kinds(loop):
-            rest = s.Block([s.For(Var("once"), build.ONE, rest)])
+        if s.Continue in jump_kinds(loop):
+            rest = s.Block([one_trip(rest)])
         for number in range(count):
             is_reached = simplify(build.less(build.add(first, number), loop.extent), facts)
             yield from when(is_reached, renewed(self.loads.in_iteration(rest, first, number, held)))
-
-
-def _jump_kinds(loop: s.For) -> set[type]:
-    return {type(jump) for jump in jumps(loop.body)}
 
 
 def _plan(loop: s.For, arrays: list[Buffer], facts: Facts, context: Context) -> _Plan | None:
@@ -181,7 +178,7 @@ def _registers(count: int, dtype: DType) -> int:
 
 
 def _obstacle(loop: s.For) -> str | None:
-    if len(_jump_kinds(loop)) > 1:
+    if len(jump_kinds(loop)) > 1:
         return "it has both a `break` and a `continue`"
     for stmt in walk(loop.body):
         is_copy = isinstance(stmt, Move) and not (stmt.source.buffer.is_private or stmt.target.buffer.is_private)

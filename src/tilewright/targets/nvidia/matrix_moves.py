@@ -14,7 +14,7 @@ from tilewright.ir import build
 from tilewright.ir import statements as s
 from tilewright.ir.affine import Affine
 from tilewright.ir.dtypes import UINT32
-from tilewright.ir.expressions import Buffer, Expr, Load, static_shape
+from tilewright.ir.expressions import Buffer, Expr, Load, static_shape, static_value
 from tilewright.ir.layouts import Digit, Layout, Offset, digit_of
 from tilewright.ir.traversal import bound_variables
 from tilewright.targets.gpu.coalescing import vector_width
@@ -102,8 +102,12 @@ def _moves(
     assert axes is not None
 
     def register(offset: Offset, step: int = 0) -> int:
+        pairs = zip(axes, held.origin, strict=True)
         return fragment.offsets[
-            tuple(0 if axis is None else offset[axis] + step * (axis == quads.axis) for axis in axes)
+            tuple(
+                static_value(at) or 0 if axis is None else offset[axis] + step * (axis == quads.axis)
+                for axis, at in pairs
+            )
         ]
 
     corners = [at for at in layout.offsets if at[quads.axis] % word == 0 and all(map(int.__lt__, at, extents))]
