@@ -115,7 +115,7 @@ class Program:
         tensors = {
             name: form
             for name, form in (_TENSORS | loops.TENSORS | waits.TENSORS | {"Flat": (("mn",), "wide")}).items()
-            if name in {*used, "C", "Depth"}
+            if name in {*used, "C", "Depth", *["Line"] * ("L" in used)}
         }
         if self.settings["safe"] and (bounded := [name for name in ("A", "B", "Bias") if name in used]):
             declared.append(f"T.annotate_safe_value({{{bounded[0]}: safe}})")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -159,8 +159,11 @@ def substitute(
     return rewrite_statements(block, visit)
 
 
-def renewed(block: Block) -> Block:
-    """A copy of a block that binds new variables and buffers, so that it can stand beside the original."""
+def renewed(block: Block, outer: Container[Buffer] = ()) -> Block:
+    """A copy of a block that binds new variables and buffers, so that it can stand beside the original.
+
+    The `outer` buffers stay, though the block may declare them again to clear them.
+    """
     old = sorted(bound_variables(block), key=lambda var: var.serial)
     fresh: dict[Expr, Expr] = {var: Var(var.name, var.dtype, var.limits) for var in old}
 
@@ -172,7 +175,8 @@ def renewed(block: Block) -> Block:
         }
         return [replace(stmt, **changes)]
 
-    return rewrite_statements(substitute(block, fresh, {old: replace(old) for old in allocated(block)}), rebind)
+    buffers = {old: replace(old) for old in allocated(block) if old not in outer}
+    return rewrite_statements(substitute(block, fresh, buffers), rebind)
 
 
 def allocated(block: Iterable[Stmt]) -> list[Buffer]:

@@ -189,8 +189,8 @@ def length_bucket(length: int) -> int:
 
 
 def elementwise(on_gpu: bool, length: int | None) -> Tile:
-    """Rows of a known, short length go several to a tile."""
-    size = 1024 if on_gpu else 8192
+    """Short rows go several to a tile. Long ones get long tiles, as each has two ends that may be misaligned."""
+    size = 8192 if not on_gpu else 4096 if (length or 0) >= 1 << 14 else 1024
     columns = bucket(length or size, size, 16)
     return Tile(size // columns, columns)
 

@@ -86,7 +86,7 @@ def _around_tiles(scope):
         ["T.copy(Long[y, t * bn], tmp)", nest(EACH, f"acc[i, j] += {_small('tmp[i, j]')}")],
         [nest(EACH, f"tmp[i, j] = {term}"), "T.reduce_sum(tmp, row, dim=1, clear=False)"],
         [nest(EACH, f"{own('t')} = {_small(own(other))} + {term}")],
-        ["T.copy(Long[y, t * bn], p)", "T.gemm(p, w, acc)"],
+        ["T.copy(Long[y, t * bn], p)", f"T.gemm(p, w, acc, clear_accum={scope.chance(0.3)})"],
     )
     extent = scope.one_of("T.ceildiv(L, bn)", "T.ceildiv(L, bn)", "T.min(L, 37)", 19)
     return steps(nest(_header(scope, extent, True), *_jump(scope), *work))
@@ -116,7 +116,7 @@ def _walk(scope):
         nest(f"if {step} % 3 == 1:", scope.one_of("continue", "continue", "break")),
         *(nest(across, update) for update in updates),
     ]
-    bounds = scope.one_of(count, count, count, f"1, {count}", f"{count} - 1, -1, -1", f"T.min({count}, L)")
+    bounds = scope.one_of(count, count, count, f"1, {count}", f"{count} - 1, -1, -1", f"T.min({count}, M - y)")
     serial = f"for {step} in T.serial({bounds}):"
     if scope.chance(0.2):
         return steps(nest(across, nest(serial, *scope.random.sample(updates, scope.one_of(1, 2)))))

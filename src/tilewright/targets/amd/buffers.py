@@ -20,9 +20,9 @@ from tilewright.ir.affine import Affine
 from tilewright.ir.dtypes import BY_NAME, INT16, INT64, UINT32
 from tilewright.ir.expressions import Buffer, CachePolicy, Expr
 from tilewright.targets.amd.code import BUFFER, GLOBAL, KernelCode, overload, parts_of, typed
-from tilewright.targets.gpu.alignment import SHORT_REACH
+from tilewright.targets.gpu.alignment import SHORT_REACH, bytes_along
 from tilewright.targets.gpu.context import Context
-from tilewright.targets.gpu.evaluator import ThreadEvaluator, bytes_along
+from tilewright.targets.gpu.evaluator import ThreadEvaluator
 from tilewright.targets.gpu.nodes import Move
 from tilewright.targets.gpu.vectors import reads_zero_outside
 from tilewright.targets.llvm.values import Val

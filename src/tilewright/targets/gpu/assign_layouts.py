@@ -76,10 +76,12 @@ class _Assignment:
         shape = [self.context.facts.interval(size)[1] for size in tile.shape]
         return blocked(shape, range(len(shape))[::-1], 1, self.context.architecture.lanes, self.context.warps)
 
-    def _importance(self, loop: s.Parallel) -> tuple[int, int]:
+    def _importance(self, loop: s.Parallel) -> tuple[int, int, bool]:
+        """Of equals, one that stores to a tensor, since only loads can be realigned in registers."""
+        stores = any(buffer.space == "global" for buffer in buffers_written(loop.body))
         tensors = (r.buffer for stmt in walk(loop.body) for r in regions_touched(stmt) if r.buffer.space == "global")
         size = math.prod(self.facts[loop].interval(extent)[1] for extent in loop.extents)
-        return size, max((16 // tensor.dtype.bytes for tensor in tensors), default=0)
+        return size, max((16 // tensor.dtype.bytes for tensor in tensors), default=0), stores
 
     def _propagate(self, settled: list[Buffer]) -> None:
         """Spread the layouts that some fragments have just got, in sweeps over the loops from first to last."""

@@ -13,13 +13,14 @@ from tilewright.analysis.simplify import simplify
 from tilewright.ir import build
 from tilewright.ir import statements as s
 from tilewright.ir.affine import Affine
-from tilewright.ir.effects import jumps, regions_touched
+from tilewright.ir.effects import buffers_written, jumps, regions_touched
 from tilewright.ir.expressions import Buffer, Expr, Load, Var, static_shape
 from tilewright.ir.layouts import Layout, blocked
 from tilewright.ir.traversal import allocated, bound_variables, walk
-from tilewright.targets.gpu.alignment import VECTOR_BYTES
+from tilewright.targets.gpu.alignment import VECTOR_BYTES, unwrapped
 from tilewright.targets.gpu.context import Context
 from tilewright.targets.gpu.shared_memory import tile_bytes
+from tilewright.targets.gpu.vectors import realigned_width
 
 _SECTOR_BYTES = 32
 _CODE_BUDGET = 2048
@@ -83,7 +84,7 @@ def coalesced_layout(loop: s.Parallel, facts: Facts, context: Context, whole: Co
     guides = [a for a in accesses if along[a] == fastest and not any(index.variables & inner for index in a.origin)]
     guides = [access for access in guides if access.buffer.space == "global"] or guides
     most = context.alignment.divisor(loop.extents[fastest])
-    vector = max((vector_width(access, loop.vars[fastest], facts, context, most) for access in guides), default=1)
+    vector = max((_widest_access(access, loop, fastest, facts, context, most) for access in guides), default=1)
     sizes = [access.buffer.dtype.bytes for access in guides] or [1]
     # Narrower runs keep more threads busy, down to the word that an asynchronous copy needs.
     while vector > 1 and vector * min(sizes) > 4 and vector * context.threads > math.prod(shape):
@@ -95,6 +96,16 @@ def coalesced_layout(loop: s.Parallel, facts: Facts, context: Context, whole: Co
         is_copy = isinstance(loop.body[0], s.Store) and isinstance(loop.body[0].value, Load) and len(loop.body) == 1
         budget = vector * (16 if is_copy else max(1, min(8, _CODE_BUDGET // (instruction_count(loop.body) * vector))))
     return blocked(shape, order, vector, context.architecture.lanes, context.warps, budget=budget, whole=whole)
+
+
+def _widest_access(element: s.Region, loop: s.Parallel, axis: int, facts: Facts, context: Context, most: int) -> int:
+    """A load that cannot be asynchronous is worth realigning on its way to a shared tile, where the store is wide."""
+    var = loop.vars[axis]
+    width = vector_width(replace(element, origin=unwrapped(element.origin, var)[0]), var, facts, context, most)
+    if width * element.buffer.dtype.bytes < 4 and {tile.space for tile in buffers_written(loop.body)} == {"shared"}:
+        realigned = realigned_width(element, var, (), context)
+        return realigned if most % realigned == 0 else width
+    return width
 
 
 def takes_own_paths(body: s.Block) -> bool:

@@ -218,7 +218,7 @@ class Context:
     def thread_registers(self) -> int:
         """How many any thread of the block can count on."""
         hints = (x.count for x in walk((self.whole_launch or self.launch).body) if isinstance(x, SetMaxRegisters))
-        return min(255, 65536 // self.block_threads, *hints)
+        return min(255, self.architecture.block_registers // self.block_threads, *hints)
 
     @property
     def warps(self) -> int:

@@ -29,6 +29,7 @@ from tilewright.ir.elementwise import nest, one_trip
 from tilewright.ir.expressions import Buffer, Const, Expr, Var, static_value
 from tilewright.ir.operators import Op
 from tilewright.ir.traversal import allocated, bound_variables, expressions, map_parts, substitute, walk
+from tilewright.targets.gpu.alignment import is_interval
 from tilewright.targets.gpu.coalescing import memory_accesses, vector_axis, vector_width
 from tilewright.targets.gpu.context import Context
 from tilewright.targets.gpu.gemms import lower_gemm
@@ -133,7 +134,8 @@ class _Distributor:
         for vector in vectors:
             for slot in vector.slots:
                 place = slot.place(point)
-                yield s.Store(place.buffer, place.origin, build.select(vector.active, slot(stmt.value), place.load()))
+                runs = build.all_of([vector.active, transfers.in_slot(scope.mask, slot)])
+                yield s.Store(place.buffer, place.origin, build.select(runs, slot(stmt.value), place.load()))
 
     def plain(self, stmt: s.Stmt, vectors: list[Vector], scope: Scope) -> Iterator[s.Stmt]:
         is_shared = isinstance(stmt, s.Let) and not depends_on(stmt.value, {scope.lane, *scope.varying})
@@ -157,6 +159,11 @@ class _Distributor:
         transfers = Transfers(vectors, scope, self.context)
         yield from transfers.fetch([stmt.condition])
         if not transfers.is_same(stmt.condition, transfers.count):
+            if _can_mask(stmt, scope):
+                for side, test in ((stmt.then, stmt.condition), (stmt.otherwise, build.negate(stmt.condition))):
+                    facts, mask = scope.facts.inside(stmt, side), build.all_of([scope.mask, test])
+                    yield from self.block(side, vectors, replace(scope, facts=facts, mask=mask))
+                return
             vectors = [single for vector in vectors for single in vector.apart()]
         tests = [transfers.simplify(vector.slots[0](stmt.condition)) for vector in vectors]
         scopes = [scope.knowing(scope.facts.inside(stmt, side)) for side in (stmt.then, stmt.otherwise)]
@@ -212,6 +219,16 @@ class _Distributor:
         ]
         changed: set[Var | Buffer] = {buffer for buffer in buffers_written(body) if buffer.is_private}
         yield from self.block(body, wide, replace(scope, facts=facts, lane=lane, varying=changed, is_copy=True))
+
+
+def _can_mask(branch: s.If, scope: Scope) -> bool:
+    """Whether a branch that cuts through vectors can leave them whole, for the sake of its accesses to memory."""
+    tests = [branch.condition, *([build.negate(branch.condition)] if branch.otherwise else [])]
+    if branch.condition.loads or scope.touched_later is not None or scope.preloaded:
+        return False
+    is_plain = all(isinstance(stmt, s.Let | s.Store | s.If | s.Alloc) for stmt in walk([branch]))
+    has_accesses = bool(memory_accesses(s.Block([branch])))
+    return is_plain and has_accesses and all(is_interval(test, scope.lane, scope.varying) for test in tests)
 
 
 def _filled_once(block: s.Block) -> frozenset[Buffer]:

@@ -16,7 +16,7 @@ from tilewright.analysis.outline import without
 from tilewright.analysis.simplify import simplifier
 from tilewright.ir import build
 from tilewright.ir import statements as s
-from tilewright.ir.effects import buffers_read, buffers_written, jumps
+from tilewright.ir.effects import buffers_read, buffers_written, may_leave
 from tilewright.ir.expressions import MAX_EXPRESSION_DEPTH, MAX_EXPRESSION_SIZE, Buffer, Expr, Var
 from tilewright.ir.traversal import (
     bound_variables,
@@ -28,7 +28,7 @@ from tilewright.ir.traversal import (
     walk,
 )
 from tilewright.targets.gpu.context import Context
-from tilewright.targets.gpu.nodes import LoadsIssued, Move, thread_array
+from tilewright.targets.gpu.nodes import LoadsIssued, Move, Realign, thread_array
 from tilewright.targets.gpu.shared_memory import overlap
 from tilewright.targets.gpu.vectors import in_memory
 
@@ -60,7 +60,7 @@ class EarlyLoads:
         self._depths: dict[Buffer, int] = {}
         self._counted: set[Var | Buffer] = {loop.var}
         # A raw address has no bounds check, so it is read only where the program reads it.
-        may_speculate = context.function.disjoint or not any(jumps(loop.body))
+        may_speculate = context.function.disjoint or not may_leave(loop.body)
         found = dict(self._search(loop.body, build.TRUE)) if distance and may_speculate else {}
         found = {old: new for old, new in found.items() if buffers_written([new]) <= self._depths.keys()}
         self.arrays = list(dict.fromkeys(region.buffer for stmt in walk(found.values()) for region in stmt.writes))
@@ -200,4 +200,4 @@ def _only_if(condition: Expr, load: s.Stmt) -> s.Stmt:
 def _is_unsynchronized(stmt: s.Stmt) -> bool:
     """Whether no other thread's write can become visible at a statement, and it skips no load that may race."""
     is_relaxed = isinstance(stmt, s.Atomic) and stmt.order == "relaxed" and not stmt.var
-    return is_relaxed or isinstance(stmt, s.Let | s.Store | s.Alloc | s.If | s.For | Move | LoadsIssued)
+    return is_relaxed or isinstance(stmt, s.Let | s.Store | s.Alloc | s.If | s.For | Move | Realign | LoadsIssued)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -19,7 +20,17 @@ from tilewright.ir.operators import Op
 from tilewright.ir.statements import Atomic
 from tilewright.ir.traversal import walk
 from tilewright.targets.gpu.evaluator import ThreadEvaluator, stored_bits
-from tilewright.targets.gpu.nodes import Commit, Fault, Mma, Move, Sync, SyncThreadsCount, UnzeroedAlloc, element
+from tilewright.targets.gpu.nodes import (
+    Commit,
+    Fault,
+    Mma,
+    Move,
+    Realign,
+    Sync,
+    SyncThreadsCount,
+    UnzeroedAlloc,
+    element,
+)
 from tilewright.targets.gpu.program import RECORD_WORDS, RECORDS
 from tilewright.targets.gpu.tilings import FMA
 from tilewright.targets.llvm import conversions, expressions
@@ -54,6 +65,8 @@ class Emitter:
                 self.store(stmt)
             case Move():
                 self.move(stmt)
+            case Realign():
+                self.realign(stmt)
             case s.Let() if stmt.var.dtype.working is stmt.var.dtype:
                 evaluator.values[stmt.var] = evaluator(stmt.value)
             case s.Let():
@@ -177,6 +190,17 @@ class Emitter:
         else:
             places = evaluator.address(source), evaluator.address(target)
             self.instructions.copy_async(*places, size, condition, evaluator.predicate(move.wanted))
+
+    def realign(self, stmt: Realign) -> None:
+        """By whole words, in a step for each bit of their number, and then by funnel shifts."""
+        code, words = self.code, self.evaluator.read_words(stmt.source, 2 * stmt.count)
+        shift = self.evaluator.short(stmt.shift).to(UINT32) * stmt.source.buffer.dtype.bytes
+        for step in (2, 1):
+            words = [
+                code.select((shift & 4 * step).ne(0), far, near) for near, far in zip(words, words[step:], strict=False)
+            ]
+        words = [code.elementwise("fshr", high, low, (shift & 3) * 8) for low, high in itertools.pairwise(words)]
+        self.evaluator.write_words(stmt.target, stmt.count, words)
 
     def safe_words(self, buffer: Buffer, size: int) -> Iterator[Val]:
         pattern = stored_bits(build.safe_value(buffer)).to_bytes(buffer.dtype.bytes, "little") * size

@@ -18,6 +18,7 @@ from tilewright.ir.operators import COMPARISONS, Op, rounds
 from tilewright.ir.statements import For, Region, While
 from tilewright.ir.traversal import bound_variables, subexpressions, walk
 from tilewright.ir.traversal import expressions as statement_expressions
+from tilewright.targets.gpu.alignment import bytes_along
 from tilewright.targets.gpu.context import Context
 from tilewright.targets.gpu.instructions import Address, Instructions
 from tilewright.targets.gpu.shared_memory import byte_offset, start_of, unswizzled_offset
@@ -151,12 +152,6 @@ class IndexEvaluator(expressions.Evaluator):
     def in_tile(self, tile: Buffer, offset: Affine) -> Address:
         base = self.short((offset - offset.constant).expr) + self.instructions.shared_start()
         return Address("shared", base, start_of(tile) + offset.constant)
-
-
-def bytes_along(index: Affine, stride: Expr, tensor: Buffer) -> Affine:
-    """A run-time stride multiplies each term apart, so that what a loop leaves alone can be hoisted."""
-    terms = (Affine.of(build.mul(atom, stride)) * factor for atom, factor in index.terms.items())
-    return sum(terms, Affine.of(stride) * index.constant) * tensor.dtype.bytes
 
 
 class ThreadEvaluator(IndexEvaluator):

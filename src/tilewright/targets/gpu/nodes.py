@@ -109,6 +109,24 @@ class Move(s.Stmt):
 
 
 @dataclass(frozen=True, eq=False)
+class Realign(s.Stmt):
+    """Copies a vector of `count` elements between a thread's arrays, from `shift` elements into two at `source`."""
+
+    source: s.Region
+    target: s.Region
+    count: int
+    shift: Expr
+
+    @property
+    def reads(self) -> tuple[s.Region, ...]:
+        return (self.source,)
+
+    @property
+    def writes(self) -> tuple[s.Region, ...]:
+        return (self.target,)
+
+
+@dataclass(frozen=True, eq=False)
 class LoadsIssued(s.ScheduleBarrier):
     """Keeps the instruction scheduler from sinking the loads before it to their uses, as it would to save registers."""
 

@@ -17,6 +17,7 @@ from tilewright.targets.gpu.distribute import distribute
 from tilewright.targets.gpu.expand import batch_copies, expand
 from tilewright.targets.gpu.gemms import tile_gemms
 from tilewright.targets.gpu.interchange import interchange_walks
+from tilewright.targets.gpu.peel import peel_rows
 from tilewright.targets.gpu.reductions import expand_reductions, finish_reductions
 from tilewright.targets.gpu.refine_fragments import refine_fragments
 from tilewright.targets.gpu.residence import pad_extents, settle_fragments
@@ -56,7 +57,7 @@ EXPAND = [
 """Afterwards the only tile operations are GEMMs and scans."""
 
 _KEEP_IN_REGISTERS = pad_extents, interchange_walks, refine_fragments, unroll_walks, settle_fragments
-LAY_OUT = [*map(in_each_role, (*_KEEP_IN_REGISTERS, assign_layouts)), in_each_entry(finish_reductions)]
+LAY_OUT = [*map(in_each_role, (*_KEEP_IN_REGISTERS, peel_rows, assign_layouts)), in_each_entry(finish_reductions)]
 """Afterwards every parallel loop and every fragment has a layout, and the vendor lowers the pipelines."""
 
 SYNCHRONIZE: list[LaunchPass] = [

@@ -26,10 +26,11 @@ from tilewright.ir.dtypes import DType
 from tilewright.ir.effects import jump_kinds
 from tilewright.ir.elementwise import one_trip
 from tilewright.ir.expressions import Buffer, Const, Expr, Var
-from tilewright.ir.traversal import renewed, walk
+from tilewright.ir.traversal import allocated, renewed, walk
 from tilewright.targets.gpu.context import Context
 from tilewright.targets.gpu.early_loads import EarlyLoads, Held, is_load
-from tilewright.targets.gpu.nodes import LoadsIssued, Mma, Move, Sync, SyncThreadsCount, UnzeroedAlloc, when
+from tilewright.targets.gpu.nodes import HiddenRoles, LoadsIssued, Move, Realign, Sync, SyncThreadsCount, UnzeroedAlloc, when
+from tilewright.targets.gpu.vectors import in_memory
 
 _MOST_LOADS = 32
 _MOST_LOAD_REGISTERS = 64
@@ -39,18 +40,18 @@ _LARGEST_FACTOR = {"global": 64, "shared": 8}
 _USUAL_OPERATIONS, _MOST_OPERATIONS = 1024, 8192
 """In an unrolled body: where the compiler chooses the factor, and where the author does."""
 
-_PLAIN = s.Let | s.Store | s.Alloc | s.If | s.For | s.Break | s.Continue | s.Atomic | Move | LoadsIssued
+_PLAIN = s.Let | s.Store | s.Alloc | s.If | s.Break | s.Continue | s.Atomic | Move | Realign | LoadsIssued
 _COLLECTIVE = s.Shuffle | s.Barrier | Sync | SyncThreadsCount
 
 
 def unroll_loops(body: s.Block, context: Context) -> s.Block:
-    def visit(block: s.Block, facts: Facts, outer: tuple[Buffer, ...] = ()) -> Iterator[s.Stmt]:
-        arrays = list(outer)
+    def visit(block: s.Block, facts: Facts, outer: tuple[s.Alloc, ...] = ()) -> Iterator[s.Stmt]:
+        declared = list(outer)
         for stmt in block:
-            if isinstance(stmt, s.Alloc) and stmt.buffer.is_private and not isinstance(stmt, UnzeroedAlloc):
-                arrays.append(stmt.buffer)
-            stmt = map_blocks_with_facts(stmt, facts, lambda inner, known: visit(inner, known, tuple(arrays)))
-            plan = _plan(stmt, arrays, facts, context) if isinstance(stmt, s.For) else None
+            if isinstance(stmt, s.Alloc) and stmt.buffer.is_private:
+                declared.append(stmt)
+            stmt = map_blocks_with_facts(stmt, facts, lambda inner, known: visit(inner, known, tuple(declared)))
+            plan = _plan(stmt, declared, facts, context) if isinstance(stmt, s.For) else None
             yield from plan.statements(facts) if plan else [stmt]
 
     return s.Block(visit(body, context.facts))
@@ -61,6 +62,7 @@ class _Plan:
     """A group of `factor` iterations for each trip of the new loop. Double buffering splits a group into halves."""
 
     loads: EarlyLoads
+    outer: frozenset[Buffer]
     factor: int
     is_double_buffered: bool = False
 
@@ -73,7 +75,7 @@ class _Plan:
         done = simplify(build.mul(build.floordiv(build.maximum(extent, 0), factor), factor), facts)
         left = simplify(build.sub(extent, done), facts)
         if size := left.value if isinstance(left, Const) else max(1, factor // 4):
-            yield from _Plan(self.loads, size).groups(done, build.ceildiv(left, size), facts)
+            yield from _Plan(self.loads, self.outer, size).groups(done, build.ceildiv(left, size), facts)
 
     def groups(self, start: Expr, count: Expr, facts: Facts) -> Iterator[s.Stmt]:
         loads, factor, loop = self.loads, self.factor, self.loads.loop
@@ -106,17 +108,16 @@ class _Plan:
             rest = s.Block([one_trip(rest)])
         for number in range(count):
             is_reached = simplify(build.less(build.add(first, number), loop.extent), facts)
-            yield from when(is_reached, renewed(self.loads.in_iteration(rest, first, number, held)))
+            yield from when(is_reached, renewed(self.loads.in_iteration(rest, first, number, held), self.outer))
 
 
-def _plan(loop: s.For, arrays: list[Buffer], facts: Facts, context: Context) -> _Plan | None:
-    """`arrays` are those that the thread has around the loop."""
+def _plan(loop: s.For, declared: list[s.Alloc], facts: Facts, context: Context) -> _Plan | None:
+    """`declared` has the thread's arrays around the loop."""
     report, trips, statements = context.report, facts.interval(loop.extent)[1], list(walk(loop.body))
     asked = loop.unroll_factor
     if asked == s.FULLY and not (isinstance(loop.extent, Const) and trips * _size(loop.body) <= _MOST_OPERATIONS):
         asked = None
-    is_innermost = not any(isinstance(stmt, s.For | Mma) for stmt in statements)
-    may_gain = any(map(is_load, statements)) and (is_innermost or is_pipelined(loop))
+    may_gain = any(map(is_load, statements)) and (is_pipelined(loop) or all(map(_is_plain, statements)))
     if asked == 1 or trips < 2 or not (asked or may_gain):
         return None
     if obstacle := _obstacle(loop):
@@ -124,8 +125,8 @@ def _plan(loop: s.For, arrays: list[Buffer], facts: Facts, context: Context) -> 
             report.note(loop, "not unrolled", obstacle)
         return None
     loads = EarlyLoads(loop, min(trips, max(asked or 0, *_LARGEST_FACTOR.values())), facts, context)
-    size, spare = _size(loads.rest), _spare_registers(arrays, loop, context)
-    longest = min(trips, _MOST_OPERATIONS // size)
+    size, spare = _size(loads.rest), _spare_registers(declared, loop, context)
+    longest, outer = min(trips, _MOST_OPERATIONS // size), frozenset(stmt.buffer for stmt in declared)
 
     @cache
     def cost(factor: int) -> _Cost:
@@ -147,7 +148,7 @@ def _plan(loop: s.For, arrays: list[Buffer], facts: Facts, context: Context) -> 
             report.retract(loop, "not pipelined")
             text = f"in registers, with the {cost(ahead).loads} loads of the next {ahead} iterations in flight"
             report.note(loop, "pipelined", text)
-            return _Plan(loads, 2 * ahead, is_double_buffered=True)
+            return _Plan(loads, outer, 2 * ahead, is_double_buffered=True)
     if factor < 2:
         if asked:
             report.note(loop, "not unrolled", "its body is too long")
@@ -159,7 +160,7 @@ def _plan(loop: s.For, arrays: list[Buffer], facts: Facts, context: Context) -> 
         text += f", with {cost(factor).loads} loads in flight"
     if loop.location:
         report.note(loop, "unrolled", text)
-    return _Plan(loads, factor)
+    return _Plan(loads, outer, factor)
 
 
 class _Cost(NamedTuple):
@@ -180,16 +181,20 @@ def _registers(count: int, dtype: DType) -> int:
 def _obstacle(loop: s.For) -> str | None:
     if len(jump_kinds(loop)) > 1:
         return "it has both a `break` and a `continue`"
-    for stmt in walk(loop.body):
-        is_copy = isinstance(stmt, Move) and not (stmt.source.buffer.is_private or stmt.target.buffer.is_private)
-        if is_copy or not isinstance(stmt, _PLAIN | _COLLECTIVE | Mma):
-            return "it does more than load, compute and store"
-    return None
+    if any(type(stmt) in (s.ScheduleBarrier, HiddenRoles) for stmt in walk(loop.body)):
+        return "it has a schedule barrier, or roles"
+    return "it makes a tensor" if any(buffer.space == "global" for buffer in allocated(loop.body)) else None
 
 
-def _spare_registers(arrays: list[Buffer], loop: s.For, context: Context) -> int:
+def _is_plain(stmt: s.Stmt) -> bool:
+    """Whether a loop that has it is unrolled unasked."""
+    is_asynchronous = isinstance(stmt, Move) and in_memory(stmt.source) and in_memory(stmt.target)
+    return isinstance(stmt, _PLAIN | _COLLECTIVE) and not is_asynchronous
+
+
+def _spare_registers(declared: list[s.Alloc], loop: s.For, context: Context) -> int:
     """An array that is too large for registers lies in memory."""
-    own = [stmt.buffer for stmt in walk(loop.body) if type(stmt) is s.Alloc and stmt.buffer.is_private]
-    sizes = (_registers(array.static_size or 1, array.dtype) for array in {*arrays, *own})
+    arrays = {x.buffer for x in (*declared, *walk(loop.body)) if type(x) is s.Alloc and x.buffer.is_private}
+    sizes = (_registers(array.static_size or 1, array.dtype) for array in arrays)
     limit = context.thread_registers
     return limit - _WORKING_REGISTERS - sum(size for size in sizes if size <= limit)

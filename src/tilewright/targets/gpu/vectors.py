@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from tilewright.analysis.facts import Facts
+from tilewright.analysis.instances import conjuncts
 from tilewright.analysis.simplify import simplifier
 from tilewright.analysis.uniformity import depends_on
 from tilewright.ir import build
@@ -14,10 +16,11 @@ from tilewright.ir import statements as s
 from tilewright.ir.affine import Affine
 from tilewright.ir.effects import buffers_read, buffers_written
 from tilewright.ir.expressions import Buffer, CachePolicy, Const, Expr, Load, Select, Var
+from tilewright.ir.operators import Op
 from tilewright.ir.statements import Region, Stmt
-from tilewright.targets.gpu.alignment import VECTOR_BYTES
+from tilewright.targets.gpu.alignment import VECTOR_BYTES, unwrapped
 from tilewright.targets.gpu.context import Context
-from tilewright.targets.gpu.nodes import Move, UnzeroedAlloc, element, thread_array, when
+from tilewright.targets.gpu.nodes import Move, Realign, UnzeroedAlloc, element, thread_array, when
 
 
 @dataclass
@@ -85,6 +88,8 @@ class Scope:
     """Within a group of asynchronous copies, the tiles that the rest of the group touches."""
     preloaded: frozenset[Buffer] = frozenset()
     """Within a `Preload`, the fragments whose old values nobody wants."""
+    mask: Expr = build.TRUE
+    """The lanes of a vector that run. It is a condition on `lane`, which holds for an interval of them."""
 
     def before(self, block: Sequence[Stmt]) -> Scope:
         """The scope of what runs ahead of some statements."""
@@ -108,6 +113,7 @@ def all_slots(vectors: Iterable[Vector]) -> list[Slot]:
 
 
 _Kind = Literal["load", "store", "add"]
+_WORD_BYTES = 4
 
 
 def in_memory(point: s.Region | Load) -> bool:
@@ -148,6 +154,19 @@ def _gathered(value: Expr) -> tuple[Load, Expr] | None:
     return value, wanted
 
 
+def realigned_width(point: s.Region, lane: Var, varying: Collection[object], context: Context) -> int:
+    """How many lanes two aligned loads can serve, wherever they start. The loads also read their neighbours."""
+    tensor, (indices, _) = point.buffer, unwrapped(point.origin, lane, varying)
+    is_constant = tensor.space == "global" and not context.dependences.others_may_write(tensor)
+    is_contiguous = context.alignment.contiguous_axis(tensor, indices, lane, varying) is not None
+    is_narrow = tensor.dtype.bytes <= _WORD_BYTES
+    return VECTOR_BYTES // tensor.dtype.bytes if is_constant and is_contiguous and is_narrow else 1
+
+
+def _branches_first(statements: list[s.Stmt]) -> list[s.Stmt]:
+    return sorted(statements, key=lambda stmt: not isinstance(stmt, s.If))
+
+
 class Transfers:
     """Makes the memory accesses of one statement, in some vectors of one length."""
 
@@ -158,7 +177,10 @@ class Transfers:
             slot.known = {}
 
     def width(self, point: s.Region) -> int:
-        return self.context.alignment.width(point.buffer, point.origin, self.scope.lane, self.count, self.scope.varying)
+        """Where its indices do not wrap around."""
+        lane, varying = self.scope.lane, self.scope.varying
+        indices, _ = unwrapped(point.origin, lane, varying)
+        return self.context.alignment.width(point.buffer, indices, lane, self.count, varying)
 
     def is_same(self, condition: Expr, width: int) -> bool:
         return self.context.alignment.is_same_for(condition, self.scope.lane, width, self.scope.varying)
@@ -170,32 +192,70 @@ class Transfers:
     def fetch(self, exprs: Iterable[Expr]) -> Iterator[s.Stmt]:
         """Bring all that some expressions load from memory into registers.
 
-        The branches for edges come last, unless an address needs their values, so that they hold up no other load.
+        What follows a load comes after the others, unless an address needs its value, so that it holds none of them up.
         """
-        edges: list[s.Stmt] = []
+        later: list[s.Stmt] = []
         for load in dict.fromkeys(load for expr in exprs for load in expr.loads if in_memory(load)):
             if any(map(in_memory, load.loads[:-1])):
-                yield from edges
-                edges = []
-            point = s.Region.of(load)
-            is_broadcast = not depends_on(load, {self.scope.lane, *self.scope.varying})
-            width, check = 1 if is_broadcast else self.width(point), bounds_check(point, self.scope.facts)
-            arrays: dict[object, list[Expr]] = {}
-            for run, active in self.runs(self.count if is_broadcast else width):
-                if (key := (run[0].place(point), active)) not in arrays:
-                    array = thread_array(load.buffer.name, width, load.dtype)
-                    arrays[key] = [element(array, n).load() for n in range(width)]
-                    yield UnzeroedAlloc(array)
-                    move, *edge = self.moves("load", point, (array, 0), run[:width], active, check)
-                    edges += edge
-                    yield move
-                for position, slot in enumerate(run):
-                    slot.known[load] = arrays[key][position % width]
-        yield from edges
+                yield from _branches_first(later)
+                later = []
+            for stmt in self._fetch(load):
+                if isinstance(stmt, s.If | Realign):
+                    later.append(stmt)
+                else:
+                    yield stmt
+        yield from _branches_first(later)
+
+    def _fetch(self, load: Load) -> Iterator[s.Stmt]:
+        point, scope = s.Region.of(load), self.scope
+        is_broadcast = not depends_on(load, {scope.lane, *scope.varying})
+        width, check = 1 if is_broadcast else self.width(point), bounds_check(point, scope.facts)
+        realigned = realigned_width(point, scope.lane, scope.varying, self.context)
+        is_realigned = width * load.dtype.bytes <= _WORD_BYTES and realigned > 1 and self.count % realigned == 0
+        width, arrays = realigned if is_realigned else width, dict[object, list[Expr]]()
+        check = check if is_broadcast else build.all_of([check, scope.mask])
+        for run, active in self.runs(self.count if is_broadcast else width):
+            masks = tuple(dict.fromkeys(self.in_slot(scope.mask, slot) for slot in run))
+            if (key := (run[0].place(point), active, masks)) not in arrays:
+                array = thread_array(load.buffer.name, width, load.dtype)
+                arrays[key] = [element(array, n).load() for n in range(width)]
+                active = build.all_of([active, build.balanced(Op.OR, masks, build.FALSE)]) if is_broadcast else active
+                yield UnzeroedAlloc(array)
+                if is_realigned:
+                    yield from self._realigned(point, array, run, active, check)
+                else:
+                    yield from self.moves("load", point, (array, 0), run[:width], active, check)
+            for position, slot in enumerate(run):
+                slot.known[load] = arrays[key][position % width]
+
+    def _realigned(
+        self, point: s.Region, array: Buffer, run: list[Slot], active: Expr, check: Expr
+    ) -> Iterator[s.Stmt]:
+        """Load the two aligned vectors that a run lies across, and shift its elements out of them."""
+        lane, varying, alignment, count = self.scope.lane, self.scope.varying, self.context.alignment, len(run)
+        indices, _ = unwrapped(point.origin, lane, varying)
+        axis = alignment.contiguous_axis(point.buffer, indices, lane, varying)
+        starts = tuple(build.substitute(index, {lane: build.ZERO}) for index in indices)
+        shift, first = run[0](alignment.misalignment(point.buffer, starts, count)), tuple(map(run[0], indices))
+
+        def aligned(offset: int) -> s.Region:
+            origin = (build.add(build.sub(at, shift), offset) if n == axis else at for n, at in enumerate(first))
+            return replace(point, origin=tuple(map(self.simplify, origin)))
+
+        ends = (bounds_check(aligned(offset), self.scope.facts) for offset in (0, 2 * count - 1))
+        is_whole, both = (
+            build.all_of([self._is_whole(point, run, check), *ends]),
+            thread_array("both", 2 * count, array.dtype),
+        )
+        yield UnzeroedAlloc(both)
+        yield from (Move(aligned(n), element(both, n), count, build.all_of([active, is_whole])) for n in (0, count))
+        singly = (self.moves("load", point, (both, n), [slot], active, check) for n, slot in enumerate(run))
+        yield from when(self._is_cut(point, run, check, is_whole), itertools.chain.from_iterable(singly))
+        yield Realign(element(both, 0), element(array, 0), count, build.select(is_whole, shift, build.ZERO))
 
     def store(self, point: s.Region, value: Expr, widest_addition: int = 0) -> Iterator[s.Stmt]:
         """With `widest_addition`, add atomically instead, up to so many bytes at a time."""
-        width, check = self.width(point), bounds_check(point, self.scope.facts)
+        width, check = self.width(point), build.all_of([bounds_check(point, self.scope.facts), self.scope.mask])
         width = min(width, widest_addition // value.dtype.bytes or width)
         moves: list[s.Stmt] = []
         for run, active in self.runs(width):
@@ -211,20 +271,46 @@ class Transfers:
     def moves(
         self, kind: _Kind, point: s.Region, held: tuple[Buffer, int], run: list[Slot], active: Expr, check: Expr
     ) -> Iterator[s.Stmt]:
+        """One access for the whole run. Where an edge may cut through it, there is a branch with one for each lane."""
+
+        straight, _ = unwrapped(point.origin, self.scope.lane, self.scope.varying)
+
         def move(position: int, count: int, condition: Expr) -> Move:
             far, near = run[position].place(point), element(held[0], held[1] + position)
+            if straight != point.origin:
+                indices = map(run[position], straight if count > 1 else point.origin)
+                far = replace(far, origin=tuple(map(self.simplify, indices)))
             source, target = (far, near) if kind == "load" else (near, far)
             return Move(source, target, count, build.all_of([active, condition]), adds=kind == "add")
 
-        def passes(slot: Slot) -> Expr:
-            return check if check is build.TRUE else self.simplify(slot(check))
+        if len(run) == 1 or (self.is_same(check, len(run)) and not self._wraps(point, check)):
+            yield move(0, len(run), self.in_slot(check, run[0]))
+        else:
+            yield move(0, len(run), is_whole := self._is_whole(point, run, check))
+            singly = (move(position, 1, self.in_slot(check, slot)) for position, slot in enumerate(run))
+            yield from when(self._is_cut(point, run, check, is_whole), singly)
 
-        if self.is_same(check, len(run)):
-            yield move(0, len(run), passes(run[0]))
-        else:  # An edge may cut through it.
-            is_whole = build.all_of([passes(run[0]), passes(run[-1])])
-            yield move(0, len(run), is_whole)
-            yield from when(build.negate(is_whole), (move(n, 1, passes(slot)) for n, slot in enumerate(run)))
+    def in_slot(self, condition: Expr, slot: Slot) -> Expr:
+        return condition if condition is build.TRUE else self.simplify(slot(condition))
+
+    def _wraps(self, point: s.Region, check: Expr) -> list[Expr]:
+        return unwrapped([*point.origin, check], self.scope.lane, self.scope.varying)[1]
+
+    def _is_whole(self, point: s.Region, run: list[Slot], check: Expr) -> Expr:
+        """The condition that a run's elements are neighbours, and all pass the check."""
+        (straight,), _ = unwrapped([check], self.scope.lane, self.scope.varying)
+        tests = [*map(build.negate, self._wraps(point, check)), straight]
+        return build.all_of(self.in_slot(test, slot) for test in tests for slot in (run[0], run[-1]))
+
+    def _is_cut(self, point: s.Region, run: list[Slot], check: Expr, is_whole: Expr) -> Expr:
+        """The condition that a run is neither whole nor wholly beyond an edge."""
+
+        def at_either_end(test: Expr) -> Expr:
+            return build.apply(Op.OR, self.in_slot(test, run[0]), self.in_slot(test, run[-1]))
+
+        is_touched = build.all_of(map(at_either_end, conjuncts([check])))
+        has_any = build.balanced(Op.OR, [*map(at_either_end, self._wraps(point, check)), is_touched], build.FALSE)
+        return build.all_of([build.negate(is_whole), has_any])
 
     def preload(self, store: s.Store) -> Iterator[s.Stmt]:
         """Load into a fragment, with no arithmetic on what is loaded if its conditions can be the load's own."""
@@ -248,6 +334,8 @@ class Transfers:
             return None
         value, wanted = gather
         source, (target,) = s.Region.of(value), store.writes
+        if unwrapped([*source.origin, *target.origin], self.scope.lane, self.scope.varying)[1]:
+            return None
         readable = build.all_of([wanted, bounds_check(source, self.scope.facts)])
         writable, width = bounds_check(target, self.scope.facts), min(self.width(source), self.width(target))
         while width > 1 and not (self.is_same(readable, width) and self.is_same(writable, width)):

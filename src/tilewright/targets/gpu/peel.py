@@ -1,0 +1,221 @@
+"""Peels rows that do not start on 16 bytes, so that all but their two ends move in wide, aligned accesses.
+
+    for j in parallel(4096):              for p in parallel(4096):
+        f[j] <- x[r, j]             →         f[p] <- x[r, (p - shift) mod 4096]         where shift = r * n % 8
+
+The iterations are rotated until a thread's run starts where the memory is aligned. The first run is then the row's tail
+and head, and `vectors.py` moves that one an element at a time. A tile that the loop fills or reads is stored rotated
+too, so every loop over that axis of it rotates alike. Any order of a parallel loop's iterations is legal.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+
+from tilewright.analysis.simplify import simplify
+from tilewright.ir import build
+from tilewright.ir import statements as s
+from tilewright.ir.effects import regions_read, regions_touched
+from tilewright.ir.expressions import Buffer, Expr, Var
+from tilewright.ir.traversal import blocks, bound_variables, relocator, rewrite_statements, substitute, walk
+from tilewright.targets.gpu.alignment import VECTOR_BYTES
+from tilewright.targets.gpu.context import Context
+from tilewright.targets.gpu.nodes import Accumulate, when
+from tilewright.targets.gpu.residence import carried_by
+
+_SHORTEST_ROW_BYTES = 1024
+"""In a shorter one, every warp has a part of the ends, and so runs the narrow accesses as well as the wide ones."""
+_WIDE_ENOUGH_BYTES = 8
+
+
+@dataclass(eq=False)
+class _Axis:
+    """Loop variables and axes of tiles that index each other. `var` stands for them all."""
+
+    var: Var = field(default_factory=lambda: Var("position"))
+    counters: list[Var] = field(default_factory=list)
+    tiles: list[tuple[Buffer, int]] = field(default_factory=list)
+    is_regular: bool = True
+    """Nothing else indexes those axes of the tiles, and the variables index no tile in another way."""
+
+
+@dataclass(frozen=True)
+class _Place:
+    """Where a parallel loop stands: the variables that it sees, and the serial loops around it."""
+
+    loop: s.Parallel
+    visible: frozenset[Var]
+    around: tuple[s.For | s.While, ...]
+
+
+@dataclass(frozen=True)
+class _Rotation:
+    """By `shift`, over an extent that is `padded` to whole vectors."""
+
+    shift: Expr
+    padded: Expr
+    tiles: tuple[tuple[Buffer, int], ...]
+
+
+def peel_rows(body: s.Block, context: Context) -> s.Block:
+    places = {var: place for place in _places(body, frozenset(), ()) for var in place.loop.vars}
+    if not any(
+        _is_narrow(point, var, context) for var in places for point, _ in _sweeps(places[var].loop, var, context)
+    ):
+        return body
+    planner, rotations = _Planner(body, places, context), dict[Var, _Rotation]()
+    for axis in dict.fromkeys(planner.axes[var] for var in places):
+        if not any(var in rotations for counter in axis.counters for var in places[counter].loop.vars):
+            rotations |= planner.rotations(axis)
+
+    def rule(stmt: s.Stmt) -> Iterator[s.Stmt]:
+        var = next((var for var, _ in stmt.counters if var in rotations), None)
+        yield _rotated(stmt, var, rotations[var]) if var and isinstance(stmt, s.Parallel) else stmt
+
+    padded = {
+        tile: replace(tile, shape=(*tile.shape[:n], rotation.padded, *tile.shape[n + 1 :]))
+        for rotation in rotations.values()
+        for tile, n in rotation.tiles
+        if tile.shape[n] is not rotation.padded
+    }
+    return substitute(rewrite_statements(body, rule), {}, padded) if rotations else body
+
+
+def _places(block: s.Block, visible: frozenset[Var], around: tuple[s.For | s.While, ...]) -> Iterator[_Place]:
+    for stmt in block:
+        if isinstance(stmt, s.Parallel):
+            yield _Place(stmt, visible, around)
+        else:
+            loops = (*around, stmt) if isinstance(stmt, s.For | s.While) else around
+            for inner in blocks(stmt):
+                yield from _places(inner, visible.union(var for var, _ in stmt.counters), loops)
+            visible = visible | {stmt.binds} if stmt.binds else visible
+
+
+def _sweeps(loop: s.Parallel, var: Var, context: Context) -> Iterator[tuple[s.Region, bool]]:
+    """The accesses that a variable moves along a tensor's contiguous memory, each with whether it writes."""
+    inner = bound_variables(loop.body)
+    for stmt in walk(loop.body):
+        for point, writes in (*((r, False) for r in regions_read(stmt)), *((r, True) for r in stmt.writes)):
+            if point.buffer.space == "global" and not any(at.loads or at.variables & inner for at in point.origin):
+                if context.alignment.contiguous_axis(point.buffer, point.origin, var, ()) is not None:
+                    yield point, writes
+
+
+def _start(point: s.Region, var: Var) -> tuple[Expr, ...]:
+    return tuple(build.substitute(index, {var: build.ZERO}) for index in point.origin)
+
+
+def _is_narrow(point: s.Region, var: Var, context: Context) -> bool:
+    count = max(1, _WIDE_ENOUGH_BYTES // point.buffer.dtype.bytes)
+    return context.alignment.misalignment(point.buffer, _start(point, var), count) is not build.ZERO
+
+
+class _Planner:
+    def __init__(self, body: s.Block, places: Mapping[Var, _Place], context: Context) -> None:
+        self.places, self.context, self.inner = places, context, bound_variables(body)
+        self.carried: Callable[[s.For | s.While], set[Buffer]] = carried_by(body, context)
+        self.axes: dict[Var | tuple[Buffer, int], _Axis] = {var: _Axis(counters=[var]) for var in places}
+        self.points: dict[Buffer, list[s.Region]] = defaultdict(list)
+        for stmt in walk(body):
+            for point in () if isinstance(stmt, s.Wait) else regions_touched(stmt):
+                if point.buffer.space in ("shared", "fragment"):
+                    self.points[point.buffer].append(point)
+                    self._link(point)
+
+    def _link(self, point: s.Region) -> None:
+        tile = point.buffer
+        is_free = not (tile.layout or tile.strides or point.shape or (tile.space == "shared" and self.context.role))
+        for position, index in enumerate(point.origin):
+            axis = self.axes.setdefault((tile, position), _Axis(tiles=[(tile, position)]))
+            for var in index.variables.intersection(self.places):
+                if (other := self.axes[var]) is not axis:
+                    axis.counters += other.counters
+                    axis.tiles += other.tiles
+                    axis.is_regular &= other.is_regular
+                    self.axes |= dict.fromkeys([*other.counters, *other.tiles], axis)
+            axis.is_regular &= is_free and index in self.places
+
+    def rotations(self, axis: _Axis) -> dict[Var, _Rotation]:
+        """For each of its loops, or none."""
+        context, loops = self.context, {var: self.places[var].loop for var in axis.counters}
+        sweeps = [(var, *sweep) for var, loop in loops.items() for sweep in _sweeps(loop, var, context)]
+        extents = {*(dict(loop.counters)[var] for var, loop in loops.items()), *(t.shape[n] for t, n in axis.tiles)}
+        if not (axis.is_regular and sweeps and len(extents) == 1 and all(map(_is_elementwise, loops.values()))):
+            return {}
+        (extent,), size = extents, min(point.buffer.dtype.bytes for _, point, _ in sweeps)
+        count, votes = VECTOR_BYTES // size, defaultdict[Expr, list[tuple[Var, s.Region, bool]]](list)
+        for var, point, writes in sweeps:
+            shift = context.alignment.misalignment(point.buffer, _start(point, var), count)
+            votes[self._renamed(shift, {own: self.axes[own].var for own in loops[var].vars})].append(
+                (var, point, writes)
+            )
+        # A load can be realigned in registers, and a store cannot.
+        shift = max(votes, key=lambda x: (sum(writes for *_, writes in votes[x]), len(votes[x]), x is build.ZERO))
+        narrow = [point for var, point, _ in votes[shift] if _is_narrow(point, var, context)]
+        padded = simplify(build.mul(build.ceildiv(extent, count), count), context.facts)
+        if not narrow or context.all_loops.interval(extent)[1] * size < _SHORTEST_ROW_BYTES:
+            return {}
+        # Shared tiles keep their shapes, and the asynchronous copies that whole words can have.
+        if any(t.space == "shared" and (padded is not extent or t.dtype.bytes >= 4) for t, _ in axis.tiles):
+            return {}
+        if not (shifts := self._in_each_loop(shift, axis)):
+            return {}
+        names = ", ".join(dict.fromkeys(point.buffer.name for point in narrow))
+        for var in dict.fromkeys(var for var, *_ in votes[shift]):
+            text = f"the rows of {names} may start anywhere, so their ends move apart from their aligned bulk"
+            context.report.note(loops[var], "peeled", text)
+        return {var: _Rotation(shifts[var], padded, tuple(axis.tiles)) for var in loops}
+
+    def _renamed(self, shift: Expr, names: Mapping[Expr, Expr]) -> Expr:
+        return simplify(build.substitute(shift, names), self.context.facts)
+
+    def _in_each_loop(self, shift: Expr, axis: _Axis) -> dict[Var, Expr]:
+        """The shift in each loop's own terms, if it is the same wherever an element of a tile is used."""
+        rows = {other for other in self.axes.values() if other.var in shift.variables}
+        free, tiles = shift.variables & self.inner, [tile for tile, _ in axis.tiles]
+        if len(set(tiles)) < len(tiles) or not shift.variables.isdisjoint(self.context.uniformity.varying):
+            return {}
+        for row in rows:
+            along = [[n for other, n in row.tiles if other is tile] for tile in tiles]
+            if any(len(n) != 1 for n in along):
+                return {}
+            if any(
+                p.origin[n] not in self.places for t, (n,) in zip(tiles, along, strict=True) for p in self.points[t]
+            ):
+                return {}
+        shifts: dict[Var, Expr] = {}
+        for var in axis.counters:
+            place = self.places[var]
+            names: dict[Expr, Expr] = {self.axes[own].var: own for own in place.loop.vars}
+            if len(names) < len(place.loop.vars) or any(row.var not in names for row in rows) or free - place.visible:
+                return {}
+            changing = (loop for loop in place.around if tiles and free & bound_variables([loop]))
+            if any(self.carried(loop).intersection(tiles) for loop in changing):
+                return {}
+            shifts[var] = self._renamed(shift, names)
+        return shifts
+
+
+def _is_elementwise(loop: s.Parallel) -> bool:
+    """Whether a thread's neighbouring iterations stay side by side, all through the body."""
+    return all(isinstance(stmt, s.Let | s.Store | s.Alloc | s.If | Accumulate) for stmt in walk(loop.body))
+
+
+def _rotated(loop: s.Parallel, var: Var, rotation: _Rotation) -> s.Parallel:
+    position, shift, padded, axes = Var(var.name), rotation.shift, rotation.padded, dict(rotation.tiles)
+    wrap = build.select(build.less(position, shift), padded, build.ZERO)
+
+    def stored(point: s.Region) -> s.Region:
+        origin = (position if n == axes.get(point.buffer) else index for n, index in enumerate(point.origin))
+        return replace(point, origin=tuple(origin))
+
+    relocate, extent = relocator(stored), dict(loop.counters)[var]
+    body = when(build.TRUE if extent is padded else build.less(var, extent), loop.body)
+    rotated = substitute(
+        rewrite_statements(body, lambda x: [relocate(x)]), {var: build.add(build.sub(position, shift), wrap)}
+    )
+    variables, extents = zip(*((position, padded) if own is var else (own, n) for own, n in loop.counters), strict=True)
+    return replace(loop, vars=variables, extents=extents, body=rotated)
