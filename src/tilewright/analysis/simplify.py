@@ -264,6 +264,8 @@ def _simplify_statement(old: Stmt, facts: Facts, simplify: Callable[[Expr], Expr
     match stmt:
         case DistributedLoop() | Pipeline():  # A layout has an axis for each variable, and a producer needs its loop.
             yield stmt
+        case Parallel() if not stmt.body:
+            pass
         # A counter that can only be zero has been replaced by zero in the body, but for the shapes of buffers.
         case For() | Parallel() if all(extent is build.ONE for _, extent in stmt.counters) and _can_unwrap(stmt):
             yield from substitute(stmt.body, {var: build.ZERO for var, _ in stmt.counters})

@@ -1,6 +1,6 @@
 """Long serial loops, walks over the rows of a fragment, and long rows of any length.
 
-The tensors here have rows of length `L`. A block owns the rows `y` to `y + bm` of its own layer of `Work`.
+The tensors here have rows of length `L`. A block owns the rows `y` to `y + bm` of its own layer of the last two.
 """
 
 from fuzz.steps.scope import EACH, nest, steps
@@ -9,8 +9,10 @@ TENSORS = {
     "Long": ("ml", "dtype"),
     "Line": ("l", "dtype"),
     "Work": ((10, "m", "l"), "wide"),
+    "Thin": ((10, "m", "l"), "dtype"),
 }
 _SHORT_LENGTHS = [1, 5, 31, 32, 40, 64, 67, 128, 150]
+_LONG_LENGTHS = [513, 515, 1001, 1026, 1028, 1031, 1100]
 
 
 def woven(scope, body):
@@ -19,10 +21,12 @@ def woven(scope, body):
     if not scope.chance(0.4):
         return settings, body
     settings["dynamic"] = scope.settings["dynamic"] + "l" * scope.chance(0.4)
-    writers = scope.one_of([_long_loop], [_walk])
+    writer = scope.one_of(_long_loop, _walk, _long_rows)
+    if writer is _long_rows:
+        settings["l"] = scope.one_of(*_LONG_LENGTHS)
     for _ in range(scope.one_of(1, 2)):
         at = scope.random.randint(0, len(body))
-        body = (*body[:at], *scope.one_of(*writers)(scope), *body[at:])
+        body = (*body[:at], *writer(scope), *body[at:])
     return settings, body
 
 
@@ -121,3 +125,40 @@ def _walk(scope):
     if scope.chance(0.2):
         return steps(nest(across, nest(serial, *scope.random.sample(updates, scope.one_of(1, 2)))))
     return steps(nest(serial, *scope.random.sample(whole, scope.one_of(1, 2, 2, 3))))
+
+
+def _long_rows(scope):
+    """A few of the block's rows, in pieces that may pass through a tile, in the same or another row of the result."""
+    rows, columns = min(scope.one_of(1, 1, 2, 3), scope.settings["bm"]), scope.one_of(512, 1024, 1024, 1021)
+    place = scope.one_of("fragment", "fragment", "shared")
+    piece, peak = (f"{name}{scope.random.randrange(10**6)}" for name in ("piece", "peak"))
+    each, column = f"for i, j in T.Parallel({rows}, {columns}):", f"t * {columns} + j"
+    row, result = f"y + {scope.one_of(0, 0, 0, 1, 't', 'bx')}", scope.one_of("Thin", "Thin", "Work")
+    source = f"Long[{row} + i, {column} + {scope.one_of(0, 0, 0, 3, -1)}]"
+    value = scope.one_of(source, f"{_small(source)} + {_small(f'Line[{column}]')}", f"{_small(source)} + j % 3")
+    test = scope.one_of(f"{column} < L", f"5 <= j and {column} < L - 9", "j > i + 3", "j % 3 == 0", f"{source} > 0")
+
+    def guarded(statement, otherwise):
+        branch = f"if {test}:\n    {statement}"
+        return scope.one_of(statement, statement, branch, f"{branch}\nelse:\n    {otherwise}")
+
+    element, own = f"{piece}[i, j]", f"{result}[bx, y + i, {column}]"
+    pieces = (
+        f"for t in T.{scope.one_of('serial({})', 'Pipelined({}, num_stages=2)').format(f'T.ceildiv(L, {columns})')}:"
+    )
+    if scope.chance(0.2):
+        return steps(nest("for t in T.serial(1):", nest(f"for i, j in T.Parallel({rows}, L):", f"{own} = {value}")))
+    fill = scope.one_of(
+        f"T.copy(Long[{row}, t * {columns}], {piece})",
+        nest(each, guarded(f"{element} = {value}", f"{element} = 2")),
+        nest(each, f"{element} = {_small(element)} + {_small(source)}"),
+    )
+    uses = [
+        f"T.copy({piece}, {result}[bx, y, t * {columns}])",
+        nest(each, guarded(f"{own} = {_small(own)} + {_small(element)}", f"{own} = 1")),
+        f"T.reduce_max({piece}, {peak}, dim=1)\n{each}\n    {own} = {_small(element)} - {_small(f'{peak}[i]')}",
+    ]
+    kind = scope.one_of("dtype", "wide")
+    tiles = f"{piece} = T.alloc_{place}(({rows}, {columns}), {kind}); T.fill({piece}, 1)"
+    tiles += f"; {peak} = T.alloc_fragment({rows}, wide)"
+    return steps(nest(f"{tiles}\n{pieces}", fill, *scope.random.sample(uses, scope.one_of(1, 1, 2))))

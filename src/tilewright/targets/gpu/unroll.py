@@ -29,7 +29,15 @@ from tilewright.ir.expressions import Buffer, Const, Expr, Var
 from tilewright.ir.traversal import allocated, renewed, walk
 from tilewright.targets.gpu.context import Context
 from tilewright.targets.gpu.early_loads import EarlyLoads, Held, is_load
-from tilewright.targets.gpu.nodes import HiddenRoles, LoadsIssued, Move, Realign, Sync, SyncThreadsCount, UnzeroedAlloc, when
+from tilewright.targets.gpu.nodes import (
+    HiddenRoles,
+    LoadsIssued,
+    Move,
+    Realign,
+    Sync,
+    SyncThreadsCount,
+    when,
+)
 from tilewright.targets.gpu.vectors import in_memory
 
 _MOST_LOADS = 32
