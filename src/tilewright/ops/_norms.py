@@ -132,6 +132,37 @@ class _Rows:
         return (self.x[i, j] - self.mean[i]) * self.scale[i]
 
 
+class _Sums:
+    """A block's two sums for each row of its tile and each column: in fragments, or else in its part of `Partial`."""
+
+    def __init__(self, Partial: Any, block: Any, tile: tiles.Tile, in_registers: bool) -> None:
+        self.Partial, self.block = Partial, block
+        self.fragments = [T.alloc_fragment(tile[:2], "float32") for _ in range(2 if in_registers else 0)]
+        self.clear()
+
+    @T.macro
+    def clear(self) -> None:
+        for sums in self.fragments:
+            T.clear(sums)
+        if not self.fragments:
+            for k, i, j in T.Parallel(*self.Partial.shape[1:]):
+                self.Partial[self.block, k, i, j] = 0
+
+    @T.macro
+    def add(self, k: int, i: Any, column: Any, term: Any) -> None:
+        if self.fragments:
+            self.fragments[k][i, column] += term
+        else:
+            self.Partial[self.block, k, i, column] += term
+
+    @T.macro
+    def store(self) -> None:
+        for k, sums in enumerate(self.fragments):
+            totals = T.alloc_fragment(sums.shape[1], "float32")
+            T.reduce_sum(sums, totals, dim=0)
+            T.copy(totals, self.Partial[self.block, k, 0, 0])
+
+
 def program(
     x: Parameter,
     weight: Parameter | None,
@@ -163,9 +194,9 @@ def backward_program(
     sums: Parameter,
     centred: bool,
     tile: tiles.Tile,
-    parts: int,
+    split: tiles.RowSums,
 ) -> Any:
-    """At most `parts` blocks share the rows. Each sums its own for the parameters, and a last launch sums those."""
+    """Blocks share the rows. Each sums its own for the parameters, and a last launch sums those in a fixed order."""
 
     @T.prim_func
     def layer_norm_backward(
@@ -178,12 +209,12 @@ def backward_program(
         eps: T.float64,
     ):
         count, length = X.shape
-        blocks = T.min(T.ceildiv(count, 16 * tile.rows), parts)
+        blocks = T.min(T.ceildiv(count, split.steps * tile.rows), split.blocks)
         steps = T.ceildiv(count, T.max(blocks, 1) * tile.rows)
-        Partial = T.alloc_global((blocks, 2, tile.rows, length), "float32")
+        Partial = T.alloc_global((blocks, 2, 1 if split.in_registers else tile.rows, length), "float32")
 
         @T.macro
-        def differentiate(rows: _Rows, block: Any) -> None:
+        def differentiate(rows: _Rows, own: _Sums) -> None:
             """A row's gradient is multiplied by `gain`: small if its sums overflow, and large if `slope` would."""
             drift, stretch, gain, slope = (T.alloc_fragment(tile.rows, "float32") for _ in range(4))
 
@@ -212,23 +243,27 @@ def backward_program(
                 for i, j in T.Parallel(tile.rows, tile.columns):
                     row, column, normalized = rows.first + i, piece * tile.columns + j, rows.normalized(i, j)
                     if row < count:
-                        Partial[block, 0, i, column] += DY[row, column] * normalized
-                        Partial[block, 1, i, column] += DY[row, column]
+                        own.add(0, i, column, DY[row, column] * normalized)
+                        own.add(1, i, column, DY[row, column])
                         DX[row, column] = (gradient(i, column) - drift[i] - normalized * stretch[i]) * slope[i]
 
         with T.Kernel(blocks, threads=tile.threads) as block:
-            for k, i, j in T.Parallel(2, tile.rows, length):
-                Partial[block, k, i, j] = 0
+            own = _Sums(Partial, block, tile, split.in_registers)
             for step in T.serial(steps):
-                differentiate(_Rows(X, (block * steps + step) * tile.rows, tile), block)
+                differentiate(_Rows(X, (block * steps + step) * tile.rows, tile), own)
+            own.store()
 
-        with T.Kernel(T.ceildiv(length, 256), threads=tile.threads) as block:
-            for j in T.Parallel(256):
-                for k, result in enumerate((DWeight, DBias)):
+        groups, width = split.tile[:2]
+        with T.Kernel(T.ceildiv(length, width), threads=split.tile.threads) as block:
+            for k, result in enumerate((DWeight, DBias)):
+                terms, totals = T.alloc_fragment((groups, width), "float32"), T.alloc_fragment(width, "float32")
+                for group, j in T.Parallel(groups, width):
                     total = T.alloc_var("float32")
-                    for part, i in T.grid(blocks, tile.rows):
-                        total += Partial[part, k, i, block * 256 + j]
-                    result[block * 256 + j] = total
+                    for part, i in T.grid(T.ceildiv(blocks, groups), Partial.shape[2]):
+                        total += Partial[part * groups + group, k, i, block * width + j]
+                    terms[group, j] = total
+                T.reduce_sum(terms, totals, dim=0)
+                T.copy(totals, result[block * width])
 
     return layer_norm_backward
 
@@ -260,6 +295,7 @@ def _plan_backward(call: Call, eps: float, centred: bool) -> Plan:
     dy, x, dx = (matrix.as_rows().contiguous_along(-1) for matrix in (dy, x, dx))
     sums = [vector.contiguous() for vector in sums]
     declared = dy.declared(["rows"]), x.declared(["rows"]), weight and weight.declared(), dx.declared(["rows"])
-    tile, parts = call.tile(tiles.rows(call.on_gpu, x.shape[1]), "rows"), tiles.partial_sums(call.on_gpu)
-    kernel = call.kernel(backward_program, *declared, sums[0].declared(), centred, tile, parts)
+    tile = call.tile(tiles.rows(call.on_gpu, x.shape[1]), "rows")
+    split = tiles.row_sums(call.on_gpu, x.shape[1] <= tile.columns)
+    kernel = call.kernel(backward_program, *declared, sums[0].declared(), centred, tile, split)
     return call.plan(kernel, [dy, x, weight, dx, *sums], float(eps))

@@ -177,9 +177,18 @@ def rows(on_gpu: bool, length: int) -> Tile:
     return Tile(max(1, min(2048 // columns, 64)), columns, threads=256 if columns > 2048 else 128)
 
 
-def partial_sums(on_gpu: bool) -> int:
-    """How many blocks share a sum over rows."""
-    return 512 if on_gpu else 64
+class RowSums(NamedTuple):
+    """How at most `blocks` share a sum over rows, each taking `steps` tiles or more; and the tile that sums theirs."""
+
+    blocks: int
+    steps: int
+    in_registers: bool
+    tile: Tile
+
+
+def row_sums(on_gpu: bool, is_whole_row: bool) -> RowSums:
+    """On a GPU the last tile is one sector wide, so that even a short row gives each multiprocessor a block."""
+    return RowSums(512, 2, is_whole_row, Tile(64, 8)) if on_gpu else RowSums(64, 16, False, Tile(1, 256))
 
 
 def length_bucket(length: int) -> int:

@@ -84,7 +84,14 @@ def coalesced_layout(loop: s.Parallel, facts: Facts, context: Context, whole: Co
     guides = [a for a in accesses if along[a] == fastest and not any(index.variables & inner for index in a.origin)]
     guides = [access for access in guides if access.buffer.space == "global"] or guides
     most = context.alignment.divisor(loop.extents[fastest])
-    vector = max((_widest_access(access, loop, fastest, facts, context, most) for access in guides), default=1)
+    widths = {access: _widest_access(access, loop, fastest, facts, context, most) for access in guides}
+    # Long runs would spread each narrow store of a misaligned row over many sectors.
+    stores = (point for stmt in walk(loop.body) for point in stmt.writes if point in widths)
+    rows = [
+        x for x in stores if context.alignment.contiguous_axis(x.buffer, x.origin, loop.vars[fastest], ()) is not None
+    ]
+    is_misaligned = rows and all(x.buffer.space == "global" and widths[x] * x.buffer.dtype.bytes <= 4 for x in rows)
+    vector = max((widths[access] for access in (rows if is_misaligned else guides)), default=1)
     sizes = [access.buffer.dtype.bytes for access in guides] or [1]
     # Narrower runs keep more threads busy, down to the word that an asynchronous copy needs.
     while vector > 1 and vector * min(sizes) > 4 and vector * context.threads > math.prod(shape):

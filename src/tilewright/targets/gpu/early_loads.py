@@ -32,6 +32,9 @@ from tilewright.targets.gpu.nodes import LoadsIssued, Move, Realign, thread_arra
 from tilewright.targets.gpu.shared_memory import overlap
 from tilewright.targets.gpu.vectors import in_memory
 
+_FEW_LOADS = 4
+"""An instruction scheduler keeps so many in flight unasked."""
+
 Held = dict[Buffer, Buffer]
 """For each array that one iteration loads into, the array that holds a whole group's values."""
 
@@ -160,7 +163,7 @@ class EarlyLoads:
         relocate = relocator(move)
         return rewrite_statements(substitute(block, {self.loop.var: build.add(first, number)}), lambda x: [relocate(x)])
 
-    def issue(self, first: Expr, count: int, held: Held, facts: Facts, wanted: Expr = build.TRUE) -> Iterator[s.Stmt]:
+    def issue(self, first: Expr, count: int, held: Held, facts: Facts, wanted: Expr = build.TRUE) -> list[s.Stmt]:
         """The loads of `count` iterations, of which the loop's end may cut some off. Neighbours share one access.
 
         The group is skipped unless it is `wanted`, which must hold for any group that the loop's end cuts.
@@ -168,6 +171,7 @@ class EarlyLoads:
         simplify = simplifier(facts.assuming(wanted))
         is_whole = simplify(build.less(build.add(first, count - 1), self.loop.extent)) is build.TRUE
         is_reached = simplifier(facts)(wanted) if is_whole else build.less(self.loop.var, self.loop.extent)
+        issued: list[s.Stmt] = []
         for level in self.levels:
             loads = [_only_if(is_reached, load) for load in level]
             widths = [self._width(load, first, count) for load in loads]
@@ -175,9 +179,9 @@ class EarlyLoads:
                 for load, width in zip(loads, widths, strict=True):
                     if number % width == 0 if buffers_written([load]) & self._counted else number == 0:
                         wide = replace(load, count=load.count * width) if isinstance(load, Move) else load
-                        yield from self.in_iteration(s.Block([wide]), first, number, held)
-        if "global" in self.spaces:
-            yield LoadsIssued()
+                        issued += self.in_iteration(s.Block([wide]), first, number, held)
+        is_many = "global" in self.spaces and sum(map(is_load, issued)) > _FEW_LOADS
+        return [*issued, LoadsIssued()] if is_many else issued
 
     def _width(self, load: s.Stmt, first: Expr, count: int) -> int:
         if not isinstance(load, Move) or load.target.buffer.static_size != 1:

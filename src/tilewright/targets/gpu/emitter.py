@@ -22,6 +22,7 @@ from tilewright.ir.traversal import walk
 from tilewright.targets.gpu.evaluator import ThreadEvaluator, stored_bits
 from tilewright.targets.gpu.nodes import (
     Commit,
+    EdgeBranch,
     Fault,
     Mma,
     Move,
@@ -43,7 +44,8 @@ class Emitter:
         self.evaluator, self.code, self.instructions = evaluator, evaluator.code, evaluator.instructions
         self.messages, self.end = messages, end
         self.loops: list[Loop] = []
-        self.threads = {evaluator.context.thread, *(stmt.thread for stmt in walk(body) if isinstance(stmt, Role))}
+        roles = (stmt.thread for stmt in walk(body) if isinstance(stmt, Role) and stmt.thread)
+        self.threads = dict.fromkeys([evaluator.context.thread, *roles])
         self.wide = {
             stmt.buffer
             for stmt, facts in walk_with_facts(body, evaluator.facts)
@@ -77,6 +79,9 @@ class Emitter:
                 pass  # Shared memory does not start as zeros either.
             case s.Alloc():
                 self.allocate(stmt.buffer)
+            case EdgeBranch():
+                with code.when(evaluator(stmt.condition)), evaluator.afresh(self.threads):
+                    self.block(stmt.then, stmt)
             case s.If():
                 with code.either(evaluator(stmt.condition)) as arms:
                     for arm, block in zip(arms, (stmt.then, stmt.otherwise), strict=True):

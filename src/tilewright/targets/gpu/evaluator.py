@@ -5,7 +5,7 @@ A narrow float stays in its stored form until arithmetic needs it, so moving one
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from tilewright.analysis.facts import Facts
@@ -49,6 +49,16 @@ class IndexEvaluator(expressions.Evaluator):
         self.facts = outer
         while len(self._pure) > count:
             self._pure.popitem()
+
+    @contextmanager
+    def afresh(self, variables: Iterable[Var]) -> Iterator[None]:
+        """What depends on some 32-bit variables is computed here, and not ahead of a loop, where it takes registers."""
+        known, values = self._pure, {var: self.values[var] for var in variables if var in self.values}
+        self._pure = {key: value for key, value in known.items() if key[1].variables.isdisjoint(values)}
+        self.values.update({var: self.instructions.opaque(value.to(UINT32)).to(INDEX) for var, value in values.items()})
+        yield
+        self._pure = known
+        self.values.update(values)
 
     def hoist(self, loop: For | While) -> None:
         """Divide by run-time values ahead of a loop. LLVM will not, for fear of a trap."""

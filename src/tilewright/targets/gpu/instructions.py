@@ -115,6 +115,10 @@ class Instructions(ABC):
         """Atomically for each element, in no order with anything else."""
         raise AssertionError("`widest_addition` offered this")
 
+    def opaque(self, word: Val) -> Val:
+        """The same value, in a form from which the optimiser hoists nothing, where the vendor has one."""
+        return word
+
     @abstractmethod
     def uniform(self, word: Val) -> Val:
         """The word of the warp's first lane, in a form that tells the compiler that all lanes have the same."""

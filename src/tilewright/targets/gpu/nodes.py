@@ -109,6 +109,11 @@ class Move(s.Stmt):
 
 
 @dataclass(frozen=True, eq=False)
+class EdgeBranch(s.If):
+    """Accesses the elements of a vector one by one. Few threads take it, so nothing in it is worth hoisting."""
+
+
+@dataclass(frozen=True, eq=False)
 class Realign(s.Stmt):
     """Copies a vector of `count` elements between a thread's arrays, from `shift` elements into two at `source`."""
 

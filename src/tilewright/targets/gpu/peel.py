@@ -11,13 +11,13 @@ too, so every loop over that axis of it rotates alike. Any order of a parallel l
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from tilewright.analysis.simplify import simplify
 from tilewright.ir import build
 from tilewright.ir import statements as s
-from tilewright.ir.effects import regions_read, regions_touched
+from tilewright.ir.effects import regions_touched
 from tilewright.ir.expressions import Buffer, Expr, Var
 from tilewright.ir.traversal import blocks, bound_variables, relocator, rewrite_statements, substitute, walk
 from tilewright.targets.gpu.alignment import VECTOR_BYTES
@@ -51,6 +51,19 @@ class _Place:
 
 
 @dataclass(frozen=True)
+class _Sweep:
+    """An access that `var` moves along a tensor's contiguous memory, from `start`."""
+
+    var: Var
+    tensor: Buffer
+    start: tuple[Expr, ...]
+
+    def is_narrow(self, context: Context) -> bool:
+        count = max(1, _WIDE_ENOUGH_BYTES // self.tensor.dtype.bytes)
+        return context.alignment.misalignment(self.tensor, self.start, count) is not build.ZERO
+
+
+@dataclass(frozen=True)
 class _Rotation:
     """By `shift`, over an extent that is `padded` to whole vectors."""
 
@@ -61,9 +74,7 @@ class _Rotation:
 
 def peel_rows(body: s.Block, context: Context) -> s.Block:
     places = {var: place for place in _places(body, frozenset(), ()) for var in place.loop.vars}
-    if not any(
-        _is_narrow(point, var, context) for var in places for point, _ in _sweeps(places[var].loop, var, context)
-    ):
+    if not any(sweep.is_narrow(context) for var in places for sweep in _sweeps(places[var].loop, var, context)):
         return body
     planner, rotations = _Planner(body, places, context), dict[Var, _Rotation]()
     for axis in dict.fromkeys(planner.axes[var] for var in places):
@@ -94,29 +105,18 @@ def _places(block: s.Block, visible: frozenset[Var], around: tuple[s.For | s.Whi
             visible = visible | {stmt.binds} if stmt.binds else visible
 
 
-def _sweeps(loop: s.Parallel, var: Var, context: Context) -> Iterator[tuple[s.Region, bool]]:
-    """The accesses that a variable moves along a tensor's contiguous memory, each with whether it writes."""
+def _sweeps(loop: s.Parallel, var: Var, context: Context) -> Iterator[_Sweep]:
     inner = bound_variables(loop.body)
-    for stmt in walk(loop.body):
-        for point, writes in (*((r, False) for r in regions_read(stmt)), *((r, True) for r in stmt.writes)):
-            if point.buffer.space == "global" and not any(at.loads or at.variables & inner for at in point.origin):
-                if context.alignment.contiguous_axis(point.buffer, point.origin, var, ()) is not None:
-                    yield point, writes
-
-
-def _start(point: s.Region, var: Var) -> tuple[Expr, ...]:
-    return tuple(build.substitute(index, {var: build.ZERO}) for index in point.origin)
-
-
-def _is_narrow(point: s.Region, var: Var, context: Context) -> bool:
-    count = max(1, _WIDE_ENOUGH_BYTES // point.buffer.dtype.bytes)
-    return context.alignment.misalignment(point.buffer, _start(point, var), count) is not build.ZERO
+    for point in (region for stmt in walk(loop.body) for region in regions_touched(stmt)):
+        if point.buffer.space == "global" and not any(at.loads or at.variables & inner for at in point.origin):
+            if context.alignment.contiguous_axis(point.buffer, point.origin, var, ()) is not None:
+                yield _Sweep(var, point.buffer, tuple(build.substitute(at, {var: build.ZERO}) for at in point.origin))
 
 
 class _Planner:
     def __init__(self, body: s.Block, places: Mapping[Var, _Place], context: Context) -> None:
         self.places, self.context, self.inner = places, context, bound_variables(body)
-        self.carried: Callable[[s.For | s.While], set[Buffer]] = carried_by(body, context)
+        self.carried = carried_by(body, context)
         self.axes: dict[Var | tuple[Buffer, int], _Axis] = {var: _Axis(counters=[var]) for var in places}
         self.points: dict[Buffer, list[s.Region]] = defaultdict(list)
         for stmt in walk(body):
@@ -141,21 +141,14 @@ class _Planner:
     def rotations(self, axis: _Axis) -> dict[Var, _Rotation]:
         """For each of its loops, or none."""
         context, loops = self.context, {var: self.places[var].loop for var in axis.counters}
-        sweeps = [(var, *sweep) for var, loop in loops.items() for sweep in _sweeps(loop, var, context)]
+        sweeps = [sweep for var, loop in loops.items() for sweep in _sweeps(loop, var, context)]
         extents = {*(dict(loop.counters)[var] for var, loop in loops.items()), *(t.shape[n] for t, n in axis.tiles)}
         if not (axis.is_regular and sweeps and len(extents) == 1 and all(map(_is_elementwise, loops.values()))):
             return {}
-        (extent,), size = extents, min(point.buffer.dtype.bytes for _, point, _ in sweeps)
-        count, votes = VECTOR_BYTES // size, defaultdict[Expr, list[tuple[Var, s.Region, bool]]](list)
-        for var, point, writes in sweeps:
-            shift = context.alignment.misalignment(point.buffer, _start(point, var), count)
-            votes[self._renamed(shift, {own: self.axes[own].var for own in loops[var].vars})].append(
-                (var, point, writes)
-            )
-        # A load can be realigned in registers, and a store cannot.
-        shift = max(votes, key=lambda x: (sum(writes for *_, writes in votes[x]), len(votes[x]), x is build.ZERO))
-        narrow = [point for var, point, _ in votes[shift] if _is_narrow(point, var, context)]
-        padded = simplify(build.mul(build.ceildiv(extent, count), count), context.facts)
+        (extent,), size = extents, min(sweep.tensor.dtype.bytes for sweep in sweeps)
+        count = VECTOR_BYTES // size
+        padded, (shift, served) = build.mul(build.ceildiv(extent, count), count), self._best_shift(sweeps, count)
+        narrow = [sweep for sweep in served if sweep.is_narrow(context)]
         if not narrow or context.all_loops.interval(extent)[1] * size < _SHORTEST_ROW_BYTES:
             return {}
         # Shared tiles keep their shapes, and the asynchronous copies that whole words can have.
@@ -163,11 +156,22 @@ class _Planner:
             return {}
         if not (shifts := self._in_each_loop(shift, axis)):
             return {}
-        names = ", ".join(dict.fromkeys(point.buffer.name for point in narrow))
-        for var in dict.fromkeys(var for var, *_ in votes[shift]):
-            text = f"the rows of {names} may start anywhere, so their ends move apart from their aligned bulk"
-            context.report.note(loops[var], "peeled", text)
+        for sweep in narrow:
+            text = f"the rows of {sweep.tensor.name} start anywhere, so their ends move apart from their aligned bulk"
+            context.report.note(loops[sweep.var], "peeled", text)
         return {var: _Rotation(shifts[var], padded, tuple(axis.tiles)) for var in loops}
+
+    def _best_shift(self, sweeps: list[_Sweep], count: int) -> tuple[Expr, list[_Sweep]]:
+        """With the accesses that it aligns. Loads from a tensor that nothing writes can be realigned in registers."""
+        served: dict[Expr, list[_Sweep]] = defaultdict(list)
+        for sweep in sweeps:
+            names: dict[Expr, Expr] = {own: self.axes[own].var for own in self.places[sweep.var].loop.vars}
+            shift = self.context.alignment.misalignment(sweep.tensor, sweep.start, count)
+            served[self._renamed(shift, names)].append(sweep)
+        is_written = self.context.dependences.others_may_write
+        needed = [shift for shift in served if any(is_written(sweep.tensor) for sweep in served[shift])]
+        best = max(needed or served, key=lambda shift: (len(served[shift]), shift is build.ZERO))
+        return best, served[best] if len(needed) < 2 else []
 
     def _renamed(self, shift: Expr, names: Mapping[Expr, Expr]) -> Expr:
         return simplify(build.substitute(shift, names), self.context.facts)

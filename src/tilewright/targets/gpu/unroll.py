@@ -133,7 +133,8 @@ def _plan(loop: s.For, declared: list[s.Alloc], facts: Facts, context: Context) 
             report.note(loop, "not unrolled", obstacle)
         return None
     loads = EarlyLoads(loop, min(trips, max(asked or 0, *_LARGEST_FACTOR.values())), facts, context)
-    size, spare = _size(loads.rest), _spare_registers(declared, loop, context)
+    edges = (load for level in loads.levels for load in level if isinstance(load, s.If))
+    size, spare = _size(s.Block([*loads.rest, *edges])), _spare_registers(declared, loop, context)
     longest, outer = min(trips, _MOST_OPERATIONS // size), frozenset(stmt.buffer for stmt in declared)
 
     @cache

@@ -20,7 +20,7 @@ from tilewright.ir.operators import Op
 from tilewright.ir.statements import Region, Stmt
 from tilewright.targets.gpu.alignment import VECTOR_BYTES, unwrapped
 from tilewright.targets.gpu.context import Context
-from tilewright.targets.gpu.nodes import Move, Realign, UnzeroedAlloc, element, thread_array, when
+from tilewright.targets.gpu.nodes import EdgeBranch, Move, Realign, UnzeroedAlloc, element, thread_array
 
 
 @dataclass
@@ -164,7 +164,7 @@ def realigned_width(point: s.Region, lane: Var, varying: Collection[object], con
 
 
 def _branches_first(statements: list[s.Stmt]) -> list[s.Stmt]:
-    return sorted(statements, key=lambda stmt: not isinstance(stmt, s.If))
+    return sorted(statements, key=lambda stmt: isinstance(stmt, Realign))
 
 
 class Transfers:
@@ -200,7 +200,7 @@ class Transfers:
                 yield from _branches_first(later)
                 later = []
             for stmt in self._fetch(load):
-                if isinstance(stmt, s.If | Realign):
+                if isinstance(stmt, EdgeBranch | Realign):
                     later.append(stmt)
                 else:
                     yield stmt
@@ -250,7 +250,7 @@ class Transfers:
         yield UnzeroedAlloc(both)
         yield from (Move(aligned(n), element(both, n), count, build.all_of([active, is_whole])) for n in (0, count))
         singly = (self.moves("load", point, (both, n), [slot], active, check) for n, slot in enumerate(run))
-        yield from when(self._is_cut(point, run, check, is_whole), itertools.chain.from_iterable(singly))
+        yield from self._at_edge(point, run, check, is_whole, itertools.chain.from_iterable(singly))
         yield Realign(element(both, 0), element(array, 0), count, build.select(is_whole, shift, build.ZERO))
 
     def store(self, point: s.Region, value: Expr, widest_addition: int = 0) -> Iterator[s.Stmt]:
@@ -288,7 +288,7 @@ class Transfers:
         else:
             yield move(0, len(run), is_whole := self._is_whole(point, run, check))
             singly = (move(position, 1, self.in_slot(check, slot)) for position, slot in enumerate(run))
-            yield from when(self._is_cut(point, run, check, is_whole), singly)
+            yield from self._at_edge(point, run, check, is_whole, singly)
 
     def in_slot(self, condition: Expr, slot: Slot) -> Expr:
         return condition if condition is build.TRUE else self.simplify(slot(condition))
@@ -302,15 +302,18 @@ class Transfers:
         tests = [*map(build.negate, self._wraps(point, check)), straight]
         return build.all_of(self.in_slot(test, slot) for test in tests for slot in (run[0], run[-1]))
 
-    def _is_cut(self, point: s.Region, run: list[Slot], check: Expr, is_whole: Expr) -> Expr:
-        """The condition that a run is neither whole nor wholly beyond an edge."""
+    def _at_edge(
+        self, point: s.Region, run: list[Slot], check: Expr, is_whole: Expr, moves: Iterable[s.Stmt]
+    ) -> Iterator[s.Stmt]:
+        """Some moves, for a run that is neither whole nor wholly beyond an edge."""
 
         def at_either_end(test: Expr) -> Expr:
             return build.apply(Op.OR, self.in_slot(test, run[0]), self.in_slot(test, run[-1]))
 
         is_touched = build.all_of(map(at_either_end, conjuncts([check])))
         has_any = build.balanced(Op.OR, [*map(at_either_end, self._wraps(point, check)), is_touched], build.FALSE)
-        return build.all_of([build.negate(is_whole), has_any])
+        if (is_cut := build.all_of([build.negate(is_whole), has_any])) is not build.FALSE:
+            yield EdgeBranch(is_cut, s.Block(moves))
 
     def preload(self, store: s.Store) -> Iterator[s.Stmt]:
         """Load into a fragment, with no arithmetic on what is loaded if its conditions can be the load's own."""

@@ -55,6 +55,10 @@ class PtxInstructions(Instructions):
     def thread(self) -> Val:
         return self.code.intrinsic("nvvm.read.ptx.sreg.tid.x", [], INT32)
 
+    def opaque(self, word: Val) -> Val:
+        asm = Assembly(self.code)
+        return asm.emit(f"mov.b32 {asm.output(word.dtype)}, {asm.input(word)};")[0]
+
     def uniform(self, word: Val) -> Val:
         return self.shuffle(word, self.code.const(0, UINT32))
 
