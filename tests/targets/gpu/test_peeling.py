@@ -115,8 +115,8 @@ def test_the_operators_peel_their_rows(gpu, name):
     wide = x.astype(float)
     expected = {
         "softmax": np.exp(wide) / np.exp(wide).sum(1, keepdims=True),
-        "rms_norm": wide / np.sqrt(np.mean(wide**2, 1, keepdims=True)) * w,
-        "layer_norm": (wide - wide.mean(1, keepdims=True)) / wide.std(1, keepdims=True) * w + w,
+        "rms_norm": wide / np.sqrt(np.mean(wide**2, 1, keepdims=True) + 1e-5) * w,
+        "layer_norm": (wide - wide.mean(1, keepdims=True)) / np.sqrt(wide.var(1, keepdims=True) + 1e-5) * w + w,
         "add": wide + w,
     }[name]
     found, statistics = simulate(lambda: getattr(ops, name)(*arguments, target=gpu))

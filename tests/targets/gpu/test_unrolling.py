@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pytest
 from gpus import executed, figures, remarks, simulate
-from helpers import assert_same, noise, on_each_kind_of_target, refused, slow, whole
+from helpers import assert_same, noise, on_each_kind_of_target, slow, whole
 
 import tilewright as tw
 import tilewright.language as T
@@ -69,7 +69,7 @@ def test_an_unroll_factor_is_honoured(factor, multiplications):
 
 
 def test_a_negative_unroll_factor_is_refused():
-    with refused("`unroll_factor` cannot be negative"):
+    with pytest.raises(tw.CompileError, match="`unroll_factor` cannot be negative"):
         gemv(40, lambda n: T.unroll(n, unroll_factor=-1))
 
 
@@ -82,16 +82,16 @@ def test_a_large_block_has_fewer_loads_in_flight_and_no_spills():
 @pytest.mark.parametrize(("distance", "moves_loads"), [(-1, False), slow(-20, False), (0, True), slow(5, True)])
 def test_a_load_passes_only_the_stores_that_miss_it(target, distance, moves_loads):
     @T.prim_func
-    def kernel(X: T.Tensor((32, 48))):
+    def kernel(X: T.Tensor((32, 80))):
         with T.Kernel(1, threads=32):
             tx = T.get_thread_binding()
-            for k in T.serial(48):
+            for k in T.serial(80):
                 X[tx, k] = X[tx, k + distance] + 1
 
-    compiled, x = tw.compile(kernel, target=target), whole((32, 48))
+    compiled, x = tw.compile(kernel, target=target), whole((32, 80))
     expected = x.copy()
-    for k in range(48):
-        expected[:, k] = (expected[:, k + distance] if 0 <= k + distance < 48 else 0) + 1
+    for k in range(80):
+        expected[:, k] = (expected[:, k + distance] if 0 <= k + distance < 80 else 0) + 1
     compiled(x)
     assert_same(x, expected)
     assert target == "cpu" or bool(remarks(compiled, "unrolled")) == moves_loads

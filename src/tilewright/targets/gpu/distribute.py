@@ -344,7 +344,7 @@ def _unrolled(block: Iterable[s.Stmt], size: Callable[[s.Stmt], int]) -> int:
 def serial_width(loop: s.For, facts: Facts, context: Context) -> int:
     """How many iterations can go through the body side by side, and gain by it."""
     trips, statements = static_value(loop.extent), list(walk(loop.body))
-    if trips is None or trips > _MAX_SIDE_BY_SIDE:
+    if trips is None or trips > min(_MAX_SIDE_BY_SIDE, loop.unroll_factor or trips):
         return 1
     if not all(isinstance(stmt, s.Let | s.Store | s.If | s.Alloc) for stmt in statements):
         return 1
