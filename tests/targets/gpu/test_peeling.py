@@ -67,7 +67,7 @@ def wide_share(statistics):
 @pytest.mark.parametrize(
     ("steps", "length", "is_dynamic", "dtype"),
     [
-        (whole_rows, 4093, True, "float16"),
+        slow(whole_rows, 4093, True, "float16"),
         slow(whole_rows, 8187, False, "int8"),
         slow(guarded, 4090, True, "float16"),
         slow(through(T.alloc_fragment), 4095, False, "float32"),
@@ -91,6 +91,7 @@ def test_rows_shorter_than_a_vector(gpu):
         assert_same(kernel(x, w), x + w)
 
 
+@pytest.mark.slow
 def test_a_fragment_that_sums_rows_of_different_alignments_is_left_alone():
     @T.prim_func
     def kernel(X: T.Tensor((3, 1023), "float16"), Y: T.Tensor((3, 1023), "float16")):

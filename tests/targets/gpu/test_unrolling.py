@@ -36,7 +36,7 @@ def in_order(a, x):
 
 
 @on_each_kind_of_target("sim:sm_80")
-@pytest.mark.parametrize("loop", [T.serial, slow(by_three), pipelined])
+@pytest.mark.parametrize("loop", [slow(T.serial), slow(by_three), pipelined])
 def test_a_sum_keeps_its_order_whatever_remains_of_the_last_group(target, loop):
     kernel = tw.compile(gemv(T.dynamic("n"), loop), -1, target=target)
     for length in (4, 32, 108):

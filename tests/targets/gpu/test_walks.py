@@ -131,7 +131,7 @@ def under_the_diagonal(x):
 @pytest.mark.parametrize(
     ("steps", "shape", "reference"),
     [
-        (by_rows, (16, 96), shifted),
+        slow(by_rows, (16, 96), shifted),
         slow(by_columns, (20, 33), shifted),
         slow(serial_inside, (8, 256), shifted),
         slow(all_serial, (16, 32), shifted),
@@ -154,6 +154,7 @@ def test_a_walk_keeps_its_fragments_in_registers(target, steps, shape, reference
         assert not remarks(kernel, "layout") and figures(kernel)["spilled_bytes"] == 0
 
 
+@pytest.mark.slow
 @on_each_kind_of_target("sim:sm_80")
 def test_a_softmax_by_rows_between_two_gemms_stays_in_the_accumulators_layout(target):
     @T.prim_func
