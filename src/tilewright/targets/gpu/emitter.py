@@ -13,12 +13,13 @@ from tilewright.analysis.simplify import fit_int32
 from tilewright.errors import Location
 from tilewright.ir import build
 from tilewright.ir import statements as s
+from tilewright.ir.affine import atom_order
 from tilewright.ir.concurrency import Role, Roles, Yield
 from tilewright.ir.dtypes import BOOL, BY_NAME, INDEX, INT32, INT64, UINT8, UINT32, UINT64
 from tilewright.ir.expressions import Apply, Buffer, Const
 from tilewright.ir.operators import Op
 from tilewright.ir.statements import Atomic
-from tilewright.ir.traversal import walk
+from tilewright.ir.traversal import used_variables, walk
 from tilewright.targets.gpu.evaluator import ThreadEvaluator, stored_bits
 from tilewright.targets.gpu.nodes import (
     Commit,
@@ -44,8 +45,7 @@ class Emitter:
         self.evaluator, self.code, self.instructions = evaluator, evaluator.code, evaluator.instructions
         self.messages, self.end = messages, end
         self.loops: list[Loop] = []
-        roles = (stmt.thread for stmt in walk(body) if isinstance(stmt, Role) and stmt.thread)
-        self.threads = dict.fromkeys([evaluator.context.thread, *roles])
+        self.threads = {evaluator.context.thread, *(stmt.thread for stmt in walk(body) if isinstance(stmt, Role))}
         self.wide = {
             stmt.buffer
             for stmt, facts in walk_with_facts(body, evaluator.facts)
@@ -80,7 +80,8 @@ class Emitter:
             case s.Alloc():
                 self.allocate(stmt.buffer)
             case EdgeBranch():
-                with code.when(evaluator(stmt.condition)), evaluator.afresh(self.threads):
+                threads = [var for var in used_variables(stmt.then) if var in self.threads]
+                with code.when(evaluator(stmt.condition)), evaluator.afresh(sorted(threads, key=atom_order)):
                     self.block(stmt.then, stmt)
             case s.If():
                 with code.either(evaluator(stmt.condition)) as arms:

@@ -53,7 +53,7 @@ class IndexEvaluator(expressions.Evaluator):
     @contextmanager
     def afresh(self, variables: Iterable[Var]) -> Iterator[None]:
         """What depends on some 32-bit variables is computed here, and not ahead of a loop, where it takes registers."""
-        known, values = self._pure, {var: self.values[var] for var in variables if var in self.values}
+        known, values = self._pure, {var: self.values[var] for var in variables}
         self._pure = {key: value for key, value in known.items() if key[1].variables.isdisjoint(values)}
         self.values.update({var: self.instructions.opaque(value.to(UINT32)).to(INDEX) for var, value in values.items()})
         yield

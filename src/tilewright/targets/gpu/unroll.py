@@ -14,7 +14,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
-from typing import NamedTuple
 
 from tilewright.analysis.cost import instruction_count
 from tilewright.analysis.facts import Facts, map_blocks_with_facts
@@ -67,7 +66,10 @@ def unroll_loops(body: s.Block, context: Context) -> s.Block:
 
 @dataclass(frozen=True)
 class _Plan:
-    """A group of `factor` iterations for each trip of the new loop. Double buffering splits a group into halves."""
+    """A group of `factor` iterations for each trip of the new loop. Double buffering splits a group into halves.
+
+    `outer` are the thread's arrays from around the loop.
+    """
 
     loads: EarlyLoads
     outer: frozenset[Buffer]
@@ -133,29 +135,12 @@ def _plan(loop: s.For, declared: list[s.Alloc], facts: Facts, context: Context) 
             report.note(loop, "not unrolled", obstacle)
         return None
     loads = EarlyLoads(loop, min(trips, max(asked or 0, *_LARGEST_FACTOR.values())), facts, context)
-    edges = (load for level in loads.levels for load in level if isinstance(load, s.If))
-    size, spare = _size(s.Block([*loads.rest, *edges])), _spare_registers(declared, loop, context)
-    longest, outer = min(trips, _MOST_OPERATIONS // size), frozenset(stmt.buffer for stmt in declared)
-
-    @cache
-    def cost(factor: int) -> _Cost:
-        group = Var("group")
-        inside = facts.counting([(group, build.floordiv(loop.extent, factor))])
-        issued = loads.issue(build.mul(group, factor), factor, loads.held(factor), inside)
-        moves = [stmt for stmt in issued if isinstance(stmt, Move)]
-        return _Cost(len(moves), sum(_registers(move.count, move.source.buffer.dtype) for move in moves))
-
-    def is_modest(factor: int) -> bool:
-        return cost(factor).loads <= _MOST_LOADS and cost(factor).registers <= min(spare, _MOST_LOAD_REGISTERS)
-
-    most = min(max((_LARGEST_FACTOR[space] for space in loads.spaces), default=1), trips, _USUAL_OPERATIONS // size)
-    choices = [*([trips] if most == trips else []), *(1 << n for n in reversed(range(most.bit_length())))]
-    factor = min(asked, longest) if asked else next(filter(is_modest, choices), 1)
+    limits, outer = _Limits(loads, declared, facts, context), frozenset(stmt.buffer for stmt in declared)
+    factor = min(asked, limits.longest) if asked else limits.usual_factor()
     if is_pipelined(loop) and "global" in loads.spaces and factor < trips:
-        wanted = min(max(factor // 2, stage_count(loop) - 1), longest // 2)
-        if ahead := next((n for n in range(wanted, 0, -1) if 2 * cost(n).registers <= spare), 0):
+        if ahead := limits.depth(max(factor // 2, stage_count(loop) - 1)):
             report.retract(loop, "not pipelined")
-            text = f"in registers, with the {cost(ahead).loads} loads of the next {ahead} iterations in flight"
+            text = f"in registers, with the {len(limits.moves(ahead))} loads of the next {ahead} iterations in flight"
             report.note(loop, "pipelined", text)
             return _Plan(loads, outer, 2 * ahead, is_double_buffered=True)
     if factor < 2:
@@ -163,20 +148,51 @@ def _plan(loop: s.For, declared: list[s.Alloc], facts: Facts, context: Context) 
             report.note(loop, "not unrolled", "its body is too long")
         return None
     text = "fully" if factor == trips else f"by {factor}"
-    if cost(factor).registers > spare:
+    if limits.registers(factor) > limits.spare:
         loads = EarlyLoads(loop, 0, facts, context)
     elif loads.arrays:
-        text += f", with {cost(factor).loads} loads in flight"
+        text += f", with {len(limits.moves(factor))} loads in flight"
     if loop.location:
         report.note(loop, "unrolled", text)
     return _Plan(loads, outer, factor)
 
 
-class _Cost(NamedTuple):
-    """Of a group's early loads."""
+class _Limits:
+    """How many iterations a group can have, for the size of its code and the `spare` registers of the thread."""
 
-    loads: int
-    registers: int
+    def __init__(self, loads: EarlyLoads, declared: list[s.Alloc], facts: Facts, context: Context) -> None:
+        self.loads, self.facts, self.trips = loads, facts, facts.interval(loads.loop.extent)[1]
+        branches = (load for level in loads.levels for load in level if isinstance(load, s.If))
+        self.size = _size(s.Block([*loads.rest, *branches]))
+        self.longest = min(self.trips, _MOST_OPERATIONS // self.size)
+        arrays = {x.buffer for x in (*declared, *walk(loads.rest)) if type(x) is s.Alloc and x.buffer.is_private}
+        sizes, most = (_registers(array.static_size or 1, array.dtype) for array in arrays), context.thread_registers
+        # An array that is too large for registers lies in memory.
+        self.spare = most - _WORKING_REGISTERS - sum(size for size in sizes if size <= most)
+        self.moves = cache(self._moves)
+
+    def _moves(self, count: int) -> list[Move]:
+        """The early loads of a group."""
+        loads, group = self.loads, Var("group")
+        inside = self.facts.counting([(group, build.floordiv(loads.loop.extent, count))])
+        issued = loads.issue(build.mul(group, count), count, loads.held(count), inside)
+        return [stmt for stmt in issued if isinstance(stmt, Move)]
+
+    def registers(self, count: int) -> int:
+        return sum(_registers(move.count, move.source.buffer.dtype) for move in self.moves(count))
+
+    def usual_factor(self) -> int:
+        """All the iterations, or else a power of two."""
+        largest = max((_LARGEST_FACTOR[space] for space in self.loads.spaces), default=1)
+        most, room = min(largest, self.trips, _USUAL_OPERATIONS // self.size), min(self.spare, _MOST_LOAD_REGISTERS)
+        powers = [1 << n for n in reversed(range(most.bit_length()))]
+        choices = [most, *powers] if most == self.trips else powers
+        return next((n for n in choices if len(self.moves(n)) <= _MOST_LOADS and self.registers(n) <= room), 1)
+
+    def depth(self, wanted: int) -> int:
+        """The iterations in each half of a double-buffered group, or zero."""
+        choices = range(min(wanted, self.longest // 2), 0, -1)
+        return next((n for n in choices if 2 * self.registers(n) <= self.spare), 0)
 
 
 def _size(block: s.Block) -> int:
@@ -199,11 +215,3 @@ def _is_plain(stmt: s.Stmt) -> bool:
     """Whether a loop that has it is unrolled unasked."""
     is_asynchronous = isinstance(stmt, Move) and in_memory(stmt.source) and in_memory(stmt.target)
     return isinstance(stmt, _PLAIN | _COLLECTIVE) and not is_asynchronous
-
-
-def _spare_registers(declared: list[s.Alloc], loop: s.For, context: Context) -> int:
-    """An array that is too large for registers lies in memory."""
-    arrays = {x.buffer for x in (*declared, *walk(loop.body)) if type(x) is s.Alloc and x.buffer.is_private}
-    sizes = (_registers(array.static_size or 1, array.dtype) for array in arrays)
-    limit = context.thread_registers
-    return limit - _WORKING_REGISTERS - sum(size for size in sizes if size <= limit)
