@@ -28,6 +28,9 @@ def on_each_kind_of_target(usual):
     return pytest.mark.parametrize("target", kinds, indirect=True)
 
 
+on_each_vendor = pytest.mark.parametrize("target", ["sim:sm_80", slow("sim:gfx942")], indirect=True)
+
+
 def noise(shape, dtype="float32", seed=0):
     return np.random.default_rng(seed).standard_normal(shape).astype(dtype)
 

@@ -39,6 +39,14 @@ def test_short_and_long_rows(shape, dtype):
     check_all(shape, dtype)
 
 
+@pytest.mark.slow
+def test_a_gpu_sums_over_more_blocks_than_its_last_tile_has_rows():
+    x, dy = noise((2, 131, 1032))
+    _, dweight, dbias = ops.layer_norm_backward(dy, x, None, target="sim:sm_80")
+    assert_near(dweight, (exact(dy) * functional.layer_norm(exact(x), x.shape[1:])).sum(0).numpy())
+    assert_near(dbias, exact(dy).sum(0).numpy())
+
+
 def test_a_large_mean_costs_no_accuracy():
     check_all((40, 3000), mean=1e5)
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from gpus import executed, remarks, simulate
-from helpers import assert_same, noise, on_each_kind_of_target, slow, whole
+from helpers import assert_same, noise, on_each_vendor, slow, whole
 
 import tilewright as tw
 import tilewright.language as T
@@ -63,7 +63,7 @@ def wide_share(statistics):
     return 8 * wide / (7 * wide + executed(statistics, r"(ld|st)\.global|buffer_|global_"))
 
 
-@on_each_kind_of_target("sim:sm_80")
+@on_each_vendor
 @pytest.mark.parametrize(
     ("steps", "length", "is_dynamic", "dtype"),
     [
@@ -78,14 +78,15 @@ def wide_share(statistics):
 def test_the_bulk_of_each_row_moves_in_wide_accesses(target, steps, length, is_dynamic, dtype):
     kernel = tw.compile(over_rows(steps, T.dynamic("n") if is_dynamic else length, dtype), -1, target=target)
     x, w = whole((ROWS, length), dtype), whole(length, dtype, 1)
-    y, statistics = (kernel(x, w), None) if target == "cpu" else simulate(kernel, x, w)
+    y, statistics = simulate(kernel, x, w)
     assert_same(y, x + w)
-    assert target == "cpu" or wide_share(statistics) > 0.6
+    assert wide_share(statistics) > 0.6
 
 
 @pytest.mark.slow
-def test_rows_shorter_than_a_vector(gpu):
-    kernel = tw.compile(over_rows(whole_rows, T.dynamic("n"), "float16"), -1, target=gpu)
+@on_each_vendor
+def test_rows_shorter_than_a_vector(target):
+    kernel = tw.compile(over_rows(whole_rows, T.dynamic("n"), "float16"), -1, target=target)
     for length in (1, 3, 9, 17):
         x, w = whole((ROWS, length), "float16"), whole(length, "float16", 1)
         assert_same(kernel(x, w), x + w)
@@ -110,7 +111,8 @@ def test_a_fragment_that_sums_rows_of_different_alignments_is_left_alone():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["softmax", "rms_norm", "layer_norm", "add"])
-def test_the_operators_peel_their_rows(gpu, name):
+@on_each_vendor
+def test_the_operators_peel_their_rows(target, name):
     x, w = noise((3, 16387), "float16"), noise(16387, "float16", 1)
     arguments = {"softmax": [x], "layer_norm": [x, w, w]}.get(name, [x, w])
     wide = x.astype(float)
@@ -120,6 +122,26 @@ def test_the_operators_peel_their_rows(gpu, name):
         "layer_norm": (wide - wide.mean(1, keepdims=True)) / np.sqrt(wide.var(1, keepdims=True) + 1e-5) * w + w,
         "add": wide + w,
     }[name]
-    found, statistics = simulate(lambda: getattr(ops, name)(*arguments, target=gpu))
+    found, statistics = simulate(lambda: getattr(ops, name)(*arguments, target=target))
     np.testing.assert_allclose(found, expected, rtol=2e-3, atol=1e-6)
     assert wide_share(statistics) > 0.7
+
+
+@pytest.mark.slow
+def test_a_roles_fragment_that_outlasts_a_row_is_left_alone():
+    @T.prim_func
+    def kernel(X: T.Tensor((3, 1023), "float16"), Y: T.Tensor((3, 1023), "float16")):
+        with T.Kernel(1, threads=64):
+            total, tx = T.alloc_fragment(1024, "float16"), T.get_thread_binding()
+            for i in T.serial(3):
+                if tx < 32:
+                    for j in T.Parallel(1024):
+                        total[j] = X[i, j] + (total[j] if i > 0 else 0)
+                        Y[i, j] = total[j]
+                    T.named_barrier_arrive(1, 64)
+                else:
+                    T.sync_threads(1, 64)
+                T.sync_threads()
+
+    x = whole((3, 1023), "float16")
+    assert_same(tw.compile(kernel, -1, target="sim:sm_80")(x), np.cumsum(x, 0))

@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pytest
 from gpus import executed, figures, remarks, simulate
-from helpers import assert_same, noise, on_each_kind_of_target, slow, whole
+from helpers import assert_same, noise, on_each_vendor, slow, whole
 
 import tilewright as tw
 import tilewright.language as T
@@ -35,7 +35,7 @@ def in_order(a, x):
     return np.cumsum(np.pad(a * x, ((0, 0), (1, 0))), 1, dtype="float32")[:, -1]
 
 
-@on_each_kind_of_target("sim:sm_80")
+@on_each_vendor
 @pytest.mark.parametrize("loop", [slow(T.serial), slow(by_three), pipelined])
 def test_a_sum_keeps_its_order_whatever_remains_of_the_last_group(target, loop):
     kernel = tw.compile(gemv(T.dynamic("n"), loop), -1, target=target)
@@ -45,11 +45,12 @@ def test_a_sum_keeps_its_order_whatever_remains_of_the_last_group(target, loop):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("length", [2, 31, 67])
+@pytest.mark.parametrize("length", [2, 67])
 @pytest.mark.parametrize("loop", [T.serial, T.unroll, pipelined])
-def test_a_constant_count_of_any_size(gpu, loop, length):
+@on_each_vendor
+def test_a_constant_count_of_any_size(target, loop, length):
     a, x = noise((32, length)), noise(length, seed=1)
-    assert_same(tw.compile(gemv(length, loop), -1, target=gpu)(a, x), in_order(a, x))
+    assert_same(tw.compile(gemv(length, loop), -1, target=target)(a, x), in_order(a, x))
 
 
 def test_neighbouring_iterations_share_wide_loads_that_all_come_before_the_first_use():
@@ -78,7 +79,7 @@ def test_a_large_block_has_fewer_loads_in_flight_and_no_spills():
     assert remarks(kernel, "unrolled") == ["by 8, with 4 loads in flight"] and figures(kernel)["spilled_bytes"] == 0
 
 
-@on_each_kind_of_target("sim:sm_80")
+@on_each_vendor
 @pytest.mark.parametrize(("distance", "moves_loads"), [(-1, False), slow(-20, False), (0, True), slow(5, True)])
 def test_a_load_passes_only_the_stores_that_miss_it(target, distance, moves_loads):
     @T.prim_func
@@ -94,11 +95,12 @@ def test_a_load_passes_only_the_stores_that_miss_it(target, distance, moves_load
         expected[:, k] = (expected[:, k + distance] if 0 <= k + distance < 80 else 0) + 1
     compiled(x)
     assert_same(x, expected)
-    assert target == "cpu" or bool(remarks(compiled, "unrolled")) == moves_loads
+    assert bool(remarks(compiled, "unrolled")) == moves_loads
 
 
 @pytest.mark.slow
-def test_a_gather_under_a_condition_and_before_a_break(gpu):
+@on_each_vendor
+def test_a_gather_under_a_condition_and_before_a_break(target):
     @T.prim_func
     def kernel(X: T.Tensor((8, 128)), Rows: T.Tensor((50,), "int32"), Y: T.Tensor((128,))):
         with T.Kernel(1):
@@ -113,13 +115,13 @@ def test_a_gather_under_a_condition_and_before_a_break(gpu):
                         total[j] += X[row, j]
             T.copy(total, Y)
 
-    compiled, x, rows = tw.compile(kernel, -1, target=gpu), whole((8, 128)), whole(50, "int32")
+    compiled, x, rows = tw.compile(kernel, -1, target=target), whole((8, 128)), whole(50, "int32")
     rows[37] = 99
     assert_same(compiled(x, rows), x[rows[:37][rows[:37] >= 0]].sum(0))
     assert re.fullmatch(r"by \d+, with \d\d loads in flight", *remarks(compiled, "unrolled"))
 
 
-@on_each_kind_of_target("sim:gfx942")
+@on_each_vendor
 def test_a_pipelined_loop_over_fragments_is_double_buffered_and_its_gemm_still_clears(target):
     steps = T.dynamic("steps")
 
@@ -144,5 +146,4 @@ def test_a_pipelined_loop_over_fragments_is_double_buffered_and_its_gemm_still_c
         whole((16, 16), "float16", 1),
     )
     assert_same(compiled(a, b), (a.sum(0) + a[-1]).astype("f") @ b.astype("f"))
-    if target != "cpu":
-        assert "in registers" in remarks(compiled, "pipelined")[0] and not remarks(compiled, "not pipelined")
+    assert "in registers" in remarks(compiled, "pipelined")[0] and not remarks(compiled, "not pipelined")

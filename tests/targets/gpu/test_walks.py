@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from gpus import figures, remarks
-from helpers import assert_same, noise, on_each_kind_of_target, slow, whole
+from helpers import assert_same, noise, on_each_vendor, slow, whole
 
 import tilewright as tw
 import tilewright.language as T
@@ -127,7 +127,7 @@ def under_the_diagonal(x):
     return np.where(np.tri(*x.shape, -1, dtype=bool) & (x.max(1, keepdims=True) >= 3), 9, x)
 
 
-@on_each_kind_of_target("sim:sm_80")
+@on_each_vendor
 @pytest.mark.parametrize(
     ("steps", "shape", "reference"),
     [
@@ -150,12 +150,11 @@ def test_a_walk_keeps_its_fragments_in_registers(target, steps, shape, reference
     x = whole((2 * rows - 3, shape[1]))
     blocks = np.pad(x, ((0, 3), (0, 0))).reshape(2, *shape)
     assert_same(kernel(x), np.concatenate([reference(block) for block in blocks])[:-3])
-    if target != "cpu":
-        assert not remarks(kernel, "layout") and figures(kernel)["spilled_bytes"] == 0
+    assert not remarks(kernel, "layout") and figures(kernel)["spilled_bytes"] == 0
 
 
 @pytest.mark.slow
-@on_each_kind_of_target("sim:sm_80")
+@on_each_vendor
 def test_a_softmax_by_rows_between_two_gemms_stays_in_the_accumulators_layout(target):
     @T.prim_func
     def kernel(Q: T.Tensor((64, 32), "float16"), V: T.Tensor((64, 32), "float16"), Out: T.Tensor((64, 32))):
@@ -181,5 +180,4 @@ def test_a_softmax_by_rows_between_two_gemms_stays_in_the_accumulators_layout(ta
     compiled, (q, v) = tw.compile(kernel, -1, target=target), noise((2, 64, 32), "float16") / 2
     weights = np.exp(q.astype(float) @ v.T)
     np.testing.assert_allclose(compiled(q, v), weights / weights.sum(1, keepdims=True) @ v, atol=2e-3)
-    if target != "cpu":
-        assert not remarks(compiled, "layout") and len(remarks(compiled, "interchanged")) == 2
+    assert not remarks(compiled, "layout") and len(remarks(compiled, "interchanged")) == 2

@@ -115,8 +115,9 @@ def _sweeps(loop: s.Parallel, var: Var, context: Context) -> Iterator[_Sweep]:
 
 class _Planner:
     def __init__(self, body: s.Block, places: Mapping[Var, _Place], context: Context) -> None:
-        self.places, self.context, self.inner = places, context, bound_variables(body)
-        self.carried = carried_by(body, context)
+        self.places, self.context, self.carried = places, context, carried_by(body, context)
+        # A role's fragments also outlast the variables that are bound around its entries.
+        self.bound = bound_variables([*body, *(context.whole_launch.body if context.whole_launch else ())])
         self.axes: dict[Var | tuple[Buffer, int], _Axis] = {var: _Axis(counters=[var]) for var in places}
         self.points: dict[Buffer, list[s.Region]] = defaultdict(list)
         for stmt in walk(body):
@@ -176,27 +177,27 @@ class _Planner:
     def _renamed(self, shift: Expr, names: Mapping[Expr, Expr]) -> Expr:
         return simplify(build.substitute(shift, names), self.context.facts)
 
+    def _runs_along(self, tile: Buffer, axis: _Axis) -> bool:
+        """Whether the tile has this axis once, and only loops' own indices address it there."""
+        along = [position for other, position in axis.tiles if other is tile]
+        return len(along) == 1 and all(point.origin[along[0]] in self.places for point in self.points[tile])
+
     def _in_each_loop(self, shift: Expr, axis: _Axis) -> dict[Var, Expr]:
         """The shift in each loop's own terms, if it is the same wherever an element of a tile is used."""
         rows = {other for other in self.axes.values() if other.var in shift.variables}
-        free, tiles = shift.variables & self.inner, [tile for tile, _ in axis.tiles]
+        tiles = [tile for tile, _ in axis.tiles]
+        free = shift.variables & self.bound if tiles else frozenset()
         if len(set(tiles)) < len(tiles) or not shift.variables.isdisjoint(self.context.uniformity.varying):
             return {}
-        for row in rows:
-            along = [[n for other, n in row.tiles if other is tile] for tile in tiles]
-            if any(len(n) != 1 for n in along):
-                return {}
-            if any(
-                p.origin[n] not in self.places for t, (n,) in zip(tiles, along, strict=True) for p in self.points[t]
-            ):
-                return {}
+        if not all(self._runs_along(tile, row) for tile in tiles for row in rows):
+            return {}
         shifts: dict[Var, Expr] = {}
         for var in axis.counters:
             place = self.places[var]
             names: dict[Expr, Expr] = {self.axes[own].var: own for own in place.loop.vars}
             if len(names) < len(place.loop.vars) or any(row.var not in names for row in rows) or free - place.visible:
                 return {}
-            changing = (loop for loop in place.around if tiles and free & bound_variables([loop]))
+            changing = (loop for loop in place.around if free & bound_variables([loop]))
             if any(self.carried(loop).intersection(tiles) for loop in changing):
                 return {}
             shifts[var] = self._renamed(shift, names)
