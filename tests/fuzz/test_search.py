@@ -43,7 +43,7 @@ PLANTED = {
         "sim:sm_80",
         7,
     ),
-    "reused addresses": (barriers, "overlap", lambda *_: False, "sim:gfx942", 3),
+    "reused addresses": (barriers, "overlap", lambda *_: False, "sim:gfx942", 12),
 }
 
 

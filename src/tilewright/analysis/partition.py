@@ -45,9 +45,8 @@ def blocks_are_apart(launch: s.Launch, array: Buffer, facts: Facts) -> bool:
     elements = list(_elements(body, array, (facts,)))
     if any(element.point.buffer.dtype.bytes != array.dtype.bytes for element in elements):
         return False
-    inner = {launch.thread, *runs, *bound_variables(body)}.union(
-        *(x.facts.extents.keys() - facts.extents for x in elements)
-    )
+    positions = {var for element in elements for var in element.facts.extents if var not in facts.extents}
+    inner = {launch.thread, *runs, *bound_variables(body), *positions}
     common = [same[0] for same in zip(*(x.levels for x in elements), strict=False) if len(set(same)) == 1]
 
     def holds(points: list[s.Region], level: Facts, followed: set[Var]) -> bool:
@@ -70,9 +69,8 @@ def _elements(block: s.Block, array: Buffer, levels: tuple[Facts, ...]) -> Itera
             position = [Var("position") for _ in region.shape]
             point = s.Region(region.buffer, region.indices(position))
             # What lies outside the buffer is not touched.
-            yield _Element(
-                point, levels[-1].counting(zip(position, region.shape, strict=True)).assuming(point.in_range()), levels
-            )
+            facts = levels[-1].counting(zip(position, region.shape, strict=True)).assuming(point.in_range())
+            yield _Element(point, facts, levels)
         for inner in blocks(stmt):
             yield from _elements(inner, array, (*levels, levels[-1].inside(stmt, inner)))
 
