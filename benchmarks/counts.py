@@ -8,7 +8,9 @@
 A line is one launch. *Loop* is the instructions that stand in its main loop, whether or not a warp takes them: the
 innermost loop of matrix instructions that has the fewest for their work, or else the one that loads the most.
 *For each* divides them by a thread's work. *Other loops* are the rest of that kind, such as a masked one. *Producer* is
-a loop that only loads. *Barriers* are the main loop's, mbarriers aside. *Spills* are a thread's bytes of stack.
+a loop that only loads. *Barriers* are the main loop's, mbarriers aside. *Waits* are for wgmma: one for each means
+that ptxas has serialised them. *Registers* are those at the launch, before any `setmaxnreg`, and *Spills* a thread's
+bytes of stack.
 """
 
 import argparse
@@ -53,7 +55,19 @@ from quickstart import matmul_relu
 
 GPUS = {"sm_80": ("cuda", 80, 32), "sm_90a": ("cuda", 90, 32), "gfx942": ("hip", "gfx942", 64)}
 MORE_GPUS = {"gfx950": ("hip", "gfx950", 64)}
-COLUMNS = "Side", "Loop", "Matrix", "For each", "Other loops", "Producer", "Barriers", "Registers", "Spills", "Grid"
+COLUMNS = (
+    "Side",
+    "Loop",
+    "Matrix",
+    "For each",
+    "Other loops",
+    "Producer",
+    "Barriers",
+    "Waits",
+    "Registers",
+    "Spills",
+    "Grid",
+)
 
 
 @dataclass
@@ -192,7 +206,7 @@ def rows(gpu):
         empty((4, 16, 4096), tokens[0].shape, dtype=torch.float32),
     )
     image, (matrix, vector, few_rows) = (
-        empty((64, 28, 28, 128), (3, 3, 128, 128)),
+        empty((64, 14, 14, 256), (3, 3, 256, 256)),
         empty((16384,) * 2, 16384, (1, 16384)),
     )
     threads, stages = (256, 2) if gpu.startswith("gfx") else (128, 3)
@@ -235,14 +249,14 @@ def rows(gpu):
             head_dim=64,
         ),
         "conv2d": Row(
-            "ops.conv2d, 64×28²×128 → 128, 3²",
+            "ops.conv2d, 64×14²×256 → 256, 3²",
             operator(ops.conv2d, *image, padding=1),
             partial(triton_peers.conv2d, *image, 1),
             has_tma=False,
         ),
         "conv2d-example": Row(
-            "examples/convolution.py, 64×28²×128 → 128, 3²",
-            example(convolution(64, 28, 28, 128, 128, 3, 1, 1, 1), *image, stages=stages),
+            "examples/convolution.py, 64×14²×256 → 256, 3²",
+            example(convolution(64, 14, 14, 256, 256, 3, 1, 1, 1), *image, stages=stages),
             partial(triton_peers.conv2d, *image, 1),
             Tile(64, 64, 32, stages=stages),
             has_tma=False,
@@ -287,6 +301,7 @@ def cells(launch, row):
         f"{len(main) / units:.1f} / {unit}",
         *(", ".join(str(len(loop)) for loop in loops) for loops in (others, producers)),
         len(main.of_kind("barrier")),
+        len(main.of_kind("wgmma_wait")) or "",
     ]
     return [*counts, launch.registers, launch.spilled_bytes, f"{launch.blocks}×{launch.threads}"], [main, *producers]
 
@@ -301,7 +316,7 @@ def compare(name, row, gpu, schedule, shows_loops):
     print("|", " | ".join(COLUMNS), "|\n" + "|---" * len(COLUMNS) + "|")
     listings = []
     for side, launches in sides.items():
-        for counts, loops in filter(None, (cells(launch, row) for launch in launches)):
+        for counts, loops in [*filter(None, (cells(launch, row) for launch in launches))] or [(["no loop"], [])]:
             print("|", " | ".join(map(str, [side, *counts])), "|", flush=True)
             listings += [f"\n{side}:\n" + "\n".join(f"    {each}" for each in loop.instructions) for loop in loops]
     if shows_loops:

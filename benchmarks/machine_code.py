@@ -12,6 +12,7 @@ _KINDS = {
     "load": r"LDG|UTMALDG|UBLKCP|(buffer|global|flat)_load",
     "exponential": r"MUFU\.EX2|v_exp_f32",
     "barrier": r"BAR\.|s_barrier",
+    "wgmma_wait": r"WARPGROUP\.DEPBAR",
     "branch": r"BRA|s_c?branch",
     "end": r"EXIT|RET|BPT|s_endpgm",
 }

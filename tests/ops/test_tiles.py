@@ -6,6 +6,7 @@ from helpers import assert_same, slow, whole
 
 from tilewright import ops
 from tilewright.ops import dispatch, tiles
+from tilewright.targets.nvidia import ptxas
 
 
 def empty(*shape, dtype="float16"):
@@ -45,6 +46,8 @@ def test_nothing_spills_and_every_copy_is_asynchronous(gpu, monkeypatch, operato
     report = caught.value.args[0].explain().to_dict()
     assert {launch["spilled_bytes"] for launch in report["launches"]} == {0}
     assert not [warning for warning in report["warnings"] if warning["kind"] in ("synchronous copy", "stages")]
+    if gpu == "sim:sm_90a":
+        assert "serialized" not in ptxas.assemble(caught.value.args[0].get_kernel_source(), "sm_90a").log
 
 
 @pytest.mark.parametrize("size", [4096, slow(1536)])

@@ -23,6 +23,8 @@ from tilewright.runtime.target import concrete_target
 _TOLERANCES = {"float32": 2.0**-18, "float16": 2.0**-10, "bfloat16": 2.0**-7}
 """The relative error that the saved statistics may cause. For 16 bits it is that of rounding a gradient."""
 _TINY = 1e-30
+_STATISTICS_ROWS = 8
+"""Three are used. TMA loads no fewer than eight."""
 
 
 def attention_backward(
@@ -64,7 +66,14 @@ class _QueryBlock:
     """
 
     def __init__(
-        self, tensors: tuple[Any, ...], at: tuple[Any, ...], scale: Any, causal: bool, sign: int, tile: tiles.Tile
+        self,
+        tensors: tuple[Any, ...],
+        at: tuple[Any, ...],
+        scale: Any,
+        causal: bool,
+        sign: int,
+        has_wgmma: bool,
+        tile: tiles.Tile,
     ) -> None:
         DOut, Q, K, V = tensors
         self.batch, self.head, self.number = at
@@ -76,7 +85,7 @@ class _QueryBlock:
             self.head // (Q.shape[1] // K.shape[1]),
             key_steps(self.first, K.shape[2], causal, tile),
         )
-        self.has_gain = Q.dtype == "float16"
+        self.has_gain, self.has_wgmma = Q.dtype == "float16", has_wgmma
         self.delta, self.spread, self.gain = self.zeros(3)
 
     def zeros(self, count: int) -> list[Any]:
@@ -161,7 +170,8 @@ class _QueryBlock:
                     T.reduce_sum(weights, sums[0], dim=1, clear=False)
                     T.reduce_sum(gradients, sums[1], dim=1, clear=False)
                     T.reduce(gradients, self.spread, "abssum", dim=1, clear=False)
-                T.gemm(narrow, k.slice(part), dq)
+                # This costs a wgmma nothing. Without it, ptxas may copy the accumulators and serialise the loop.
+                T.gemm(narrow, k.slice(part), dq, clear_accum=self.has_wgmma and step == 0)
             for i, j in T.Parallel(rows, width):
                 dq[i, j] = (dq[i, j] / self.gain[i] if self.has_gain else dq[i, j]) * (self.scale * self.q.sign)
             T.copy(dq, DQ[self.batch, self.head, self.first, part * width])
@@ -169,7 +179,7 @@ class _QueryBlock:
     @T.macro
     def save(self, statistics: _Statistics, Statistics: Any, Spread: Any) -> None:
         for kind, values in enumerate(statistics):
-            T.copy(values, Statistics[self.batch, self.head, kind, self.first])
+            T.copy(values, Statistics[self.batch, self.head, self.number, kind, 0])
         if self.has_gain:
             Spread[self.batch, self.head, self.number] = _greatest(self.spread)
 
@@ -209,9 +219,14 @@ def program(
     dv: Parameter,
     causal: bool,
     sign: int,
+    group: int,
+    has_wgmma: bool,
     tile: tiles.Tile,
 ) -> Any:
-    """A block keeps a tile's rows, of queries or of keys, and takes the others a tile's columns at a time."""
+    """A block keeps a tile's rows, of queries or of keys, and takes the others a tile's columns at a time.
+
+    The columns divide the rows. Each head of the keys serves `group` heads of the queries.
+    """
     rows, columns, has_gain = tile.rows, tile.columns, q.dtype == "float16"
 
     @T.prim_func
@@ -229,26 +244,26 @@ def program(
     ):
         (batches, heads, queries, _), (_, key_heads, keys, _) = Q.shape, K.shape
         approximate_for(q.dtype)
-        blocks, kinds = T.ceildiv(queries, rows), len(_Statistics._fields)
-        Statistics = T.alloc_global((batches, heads, kinds, blocks * rows), "float32")
+        blocks = T.ceildiv(queries, rows)
+        Statistics = T.alloc_global((batches, heads, blocks, _STATISTICS_ROWS, rows), "float32")
         Spread = T.alloc_global((batches, heads, blocks), "float32") if has_gain else None
         IsDone = T.alloc_global((batches, heads, blocks), "int32") if lse else None
 
         if IsDone is not None:
             with T.Kernel(blocks, heads, batches, threads=tile.threads) as (bx, head, batch):
                 at = batch, head, blocks - 1 - bx
-                block = _QueryBlock((DOut, Q, K, V), at, scale, causal, sign, tile)
+                block = _QueryBlock((DOut, Q, K, V), at, scale, causal, sign, has_wgmma, tile)
                 statistics, IsDone[at] = block.from_saved_statistics(DQ, Result, Lse)
                 block.save(statistics, Statistics, Spread)
 
         with T.Kernel(blocks, heads, batches, threads=tile.threads) as (bx, head, batch):
             at = batch, head, blocks - 1 - bx
             if IsDone is None or IsDone[at] == 0:
-                block = _QueryBlock((DOut, Q, K, V), at, scale, causal, sign, tile)
+                block = _QueryBlock((DOut, Q, K, V), at, scale, causal, sign, has_wgmma, tile)
                 block.save(block.from_own_statistics(DQ), Statistics, Spread)
 
         # A key past the end spoils only its own row, and a query past the end has no gradient, so neither is masked.
-        slices, group = max(slice_count(K, tile), slice_count(V, tile)), heads // T.max(key_heads, 1)
+        slices = max(slice_count(K, tile), slice_count(V, tile))
         with T.Kernel(T.ceildiv(keys, rows) * slices, key_heads, batches, threads=tile.threads) as (
             bx,
             key_head,
@@ -258,7 +273,7 @@ def program(
             gain = _gain(_greatest_spread(Spread, batch, key_head * group, group, tile.threads)) if has_gain else 1
             k_rows, v_rows = (HeadTile.allocate(tensor, rows, tile).at(batch, key_head, first) for tensor in (K, V))
             q_tile, dout_tile = HeadTile.allocate(Q, columns, tile, sign), HeadTile.allocate(DOut, columns, tile)
-            saved, (offset, log_total, delta) = T.alloc_shared((kinds, columns), "float32"), range(kinds)
+            saved, (offset, log_total, delta) = T.alloc_shared((_STATISTICS_ROWS, columns), "float32"), range(3)
             narrow_weights, narrow = (T.alloc_fragment((rows, columns), q.dtype) for _ in range(2))
             dk_tile, dv_tile = (T.alloc_fragment((rows, x.width), "float32") for x in (k_rows, v_rows))
             T.clear(dk_tile)
@@ -268,12 +283,12 @@ def program(
                 for step in T.Pipelined(*steps, num_stages=tile.stages):
                     query = step * columns
                     q_rows, dout_rows = q_tile.at(batch, head, query), dout_tile.at(batch, head, query)
-                    T.copy(Statistics[batch, head, 0, query], saved)
+                    T.copy(Statistics[batch, head, query // rows, 0, query % rows], saved)
                     weights, gradients = inner_products(k_rows, q_rows), inner_products(v_rows, dout_rows)
                     if causal and query < first + rows - 1:
                         for i, j in T.Parallel(rows, columns):
                             weights[i, j] = T.if_then_else(
-                                first + i <= query + j, weights[i, j], -T.infinity("float32")
+                                T.int32(first + i - query) <= T.int32(j), weights[i, j], -T.infinity("float32")
                             )
                     for i, j in T.Parallel(rows, columns):
                         weight = T.exp2((weights[i, j] - saved[offset, j]) * (scale * LOG2_E) - saved[log_total, j])
@@ -305,7 +320,5 @@ def _plan(call: Call, causal: bool, scale: float | None) -> Plan:
     declared = [view and view.declared(names) for view, names in zip(views, axes, strict=True)]
     has_wgmma = call.on_gpu and concrete_target(call.target, call.tensors).endswith("sm_90a")
     tile = tiles.attention_backward(call.on_gpu, has_wgmma, max(q.shape[3], v.shape[3]), q.element_bytes)
-    kernel = call.kernel(
-        program, *declared, bool(causal), sign, fit_to_shared_memory(call, tile, q, v, is_backward=True)
-    )
-    return call.plan(kernel, views, factor)
+    tile, group = fit_to_shared_memory(call, tile, q, v, is_backward=True), max(q.shape[1] // max(k.shape[1], 1), 1)
+    return call.plan(call.kernel(program, *declared, bool(causal), sign, group, has_wgmma, tile), views, factor)

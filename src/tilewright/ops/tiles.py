@@ -156,7 +156,7 @@ def attention_within(
     def needed(rows: int, columns: int, depth: int) -> int:
         key, value = (-(-even_split(dim, depth, 16) // 16) * 16 for dim in dims)
         if is_backward:
-            return (rows + columns) * (key + value) * element_bytes + 12 * columns
+            return (rows + columns) * (key + value) * element_bytes + 32 * columns
         return (rows * key + columns * (key + value)) * element_bytes
 
     rows, columns, depth = tile[:3]
