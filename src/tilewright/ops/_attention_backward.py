@@ -170,7 +170,6 @@ class _QueryBlock:
                     T.reduce_sum(weights, sums[0], dim=1, clear=False)
                     T.reduce_sum(gradients, sums[1], dim=1, clear=False)
                     T.reduce(gradients, self.spread, "abssum", dim=1, clear=False)
-                # This costs a wgmma nothing. Without it, ptxas may copy the accumulators and serialise the loop.
                 T.gemm(narrow, k.slice(part), dq, clear_accum=self.has_wgmma and step == 0)
             for i, j in T.Parallel(rows, width):
                 dq[i, j] = (dq[i, j] / self.gain[i] if self.has_gain else dq[i, j]) * (self.scale * self.q.sign)
@@ -226,6 +225,8 @@ def program(
     """A block keeps a tile's rows, of queries or of keys, and takes the others a tile's columns at a time.
 
     The columns divide the rows. Each head of the keys serves `group` heads of the queries.
+    With `has_wgmma`, the first GEMM into `dq` clears it again. That is free, and without it ptxas copies `dq` between
+    the unmasked loop and the masked one, and serialises their wgmmas.
     """
     rows, columns, has_gain = tile.rows, tile.columns, q.dtype == "float16"
 
@@ -264,11 +265,8 @@ def program(
 
         # A key past the end spoils only its own row, and a query past the end has no gradient, so neither is masked.
         slices = max(slice_count(K, tile), slice_count(V, tile))
-        with T.Kernel(T.ceildiv(keys, rows) * slices, key_heads, batches, threads=tile.threads) as (
-            bx,
-            key_head,
-            batch,
-        ):
+        grid = T.ceildiv(keys, rows) * slices, key_heads, batches
+        with T.Kernel(*grid, threads=tile.threads) as (bx, key_head, batch):
             first, part = bx // slices * rows, bx % slices
             gain = _gain(_greatest_spread(Spread, batch, key_head * group, group, tile.threads)) if has_gain else 1
             k_rows, v_rows = (HeadTile.allocate(tensor, rows, tile).at(batch, key_head, first) for tensor in (K, V))
@@ -284,17 +282,19 @@ def program(
                     query = step * columns
                     q_rows, dout_rows = q_tile.at(batch, head, query), dout_tile.at(batch, head, query)
                     T.copy(Statistics[batch, head, query // rows, 0, query % rows], saved)
-                    weights, gradients = inner_products(k_rows, q_rows), inner_products(v_rows, dout_rows)
+                    weights = inner_products(k_rows, q_rows)
                     if causal and query < first + rows - 1:
                         for i, j in T.Parallel(rows, columns):
-                            weights[i, j] = T.if_then_else(
-                                T.int32(first + i - query) <= T.int32(j), weights[i, j], -T.infinity("float32")
-                            )
+                            is_visible = first + i <= query + j
+                            weights[i, j] = T.if_then_else(is_visible, weights[i, j], -T.infinity("float32"))
                     for i, j in T.Parallel(rows, columns):
-                        weight = T.exp2((weights[i, j] - saved[offset, j]) * (scale * LOG2_E) - saved[log_total, j])
-                        narrow_weights[i, j] = weight
-                        narrow[i, j] = weight * (gradients[i, j] - saved[delta, j]) * gain
+                        shifted = weights[i, j] - saved[offset, j]
+                        weights[i, j] = T.exp2(shifted * (scale * LOG2_E) - saved[log_total, j])
+                    T.copy(weights, narrow_weights)
                     T.gemm(narrow_weights, dout_rows.slice(part), dv_tile)
+                    gradients = inner_products(v_rows, dout_rows)
+                    for i, j in T.Parallel(rows, columns):
+                        narrow[i, j] = weights[i, j] * (gradients[i, j] - saved[delta, j]) * gain
                     T.gemm(narrow, q_rows.slice(part), dk_tile)
             for i, j in T.Parallel(*dk_tile.shape):
                 dk_tile[i, j] = dk_tile[i, j] / gain * scale
