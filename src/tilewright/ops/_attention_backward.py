@@ -285,7 +285,7 @@ def program(
                     weights = inner_products(k_rows, q_rows)
                     if causal and query < first + rows - 1:
                         for i, j in T.Parallel(rows, columns):
-                            is_visible = first + i <= query + j
+                            is_visible = T.int32(first + i - query) <= T.int32(j)
                             weights[i, j] = T.if_then_else(is_visible, weights[i, j], -T.infinity("float32"))
                     for i, j in T.Parallel(rows, columns):
                         shifted = weights[i, j] - saved[offset, j]
