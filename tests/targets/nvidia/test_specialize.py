@@ -52,6 +52,37 @@ def test_a_result_shares_the_rings_memory_where_it_has_none_of_its_own(stages, i
     assert bool(remarks(kernel, "persistent")) == is_persistent
 
 
+@pytest.mark.parametrize(
+    ("tile", "threads", "stages"), [((128, 128, 32), 256, 3), slow((64, 256, 32), 128, 2), slow((64, 256, 64), 128, 4)]
+)
+def test_a_wgmma_fits_the_registers_that_a_thread_starts_with(tile, threads, stages):
+    kernel, _ = check(HOPPER, (*tile[:2], stages * tile[2]), tile=tile, threads=threads, stages=stages)
+    assert remarks(kernel, "specialised") and f"m64n{tile[1]}" in kernel.get_kernel_source()
+
+
+@pytest.mark.slow
+def test_a_gemm_after_the_loop_has_registers_too():
+    @T.prim_func
+    def kernel(A: T.Tensor((128, 64), "float16"), B: T.Tensor((64, 256), "float16"), C: T.Tensor((128, 256))):
+        with T.Kernel(1, threads=256):
+            a, b, last = (T.alloc_shared(shape, "float16") for shape in ((128, 32), (32, 32), (32, 256)))
+            acc, out = (T.alloc_fragment((128, columns), "float32") for columns in (32, 256))
+            hidden = T.alloc_fragment((128, 32), "float16")
+            T.clear(acc)
+            for k in T.Pipelined(2, num_stages=2):
+                T.copy(A[0, k * 32], a)
+                T.copy(B[k * 32, 0], b)
+                T.gemm(a, b, acc)
+            T.copy(acc, hidden)
+            T.copy(B[0, 0], last)
+            T.gemm(hidden, last, out, clear_accum=True)
+            T.copy(out, C)
+
+    a, b, compiled = whole((128, 64), "float16"), whole((64, 256), "float16", 1), tw.compile(kernel, -1, target=HOPPER)
+    assert_same(compiled(a, b), a.astype("f") @ b[:, :32].astype("f") @ b[:32].astype("f"))
+    assert remarks(compiled, "specialised") and not figures(compiled)["spilled_bytes"]
+
+
 def attention(keys, stages=2, shares_tile=False):
     """Its arithmetic is exact. Each block of queries has more keys than the one before, and the first has none."""
 
@@ -114,41 +145,48 @@ def test_a_loop_of_one_stage_has_a_producer():
     assert remarks(kernel, "specialised") and not remarks(kernel, "overlapped")
 
 
-def gathering(place):
+def gathering(place, height=64):
     @T.prim_func
     def kernel(
         A: T.Tensor((80, 128), "float16"),
         B: T.Tensor((128, 32), "float16"),
-        Rows: T.Tensor((3, 64), "int32"),
-        C: T.Tensor((192, 32)),
+        Rows: T.Tensor((3, height // 8, 8), "int32"),
+        C: T.Tensor((3 * height, 32)),
     ):
-        with T.Kernel(3) as bx:
-            a, b = T.alloc_shared((64, 32), "float16"), T.alloc_shared((32, 32), "float16")
-            acc, rows = T.alloc_fragment((64, 32), "float32"), T.alloc_shared(64, "int32")
-            T.copy(Rows[bx, :], rows)
+        with T.Kernel(3, threads=2 * height) as bx:
+            a, b = T.alloc_shared((height, 32), "float16"), T.alloc_shared((32, 32), "float16")
+            acc, rows = T.alloc_fragment((height, 32), "float32"), T.alloc_shared((height // 8, 8), "int32")
+            if place == "loaded tile":
+                T.copy(Rows[bx, :, :], rows)
+            else:
+                for i, j in T.Parallel(height // 8, 8):
+                    rows[i, j] = Rows[bx, i, j] % 80
             T.clear(acc)
             for k in T.Pipelined(4, num_stages=3):
-                for i, j in T.Parallel(64, 32):
-                    a[i, j] = A[rows[i] if place == "tile" else Rows[bx, i], k * 32 + j]
+                for i, j in T.Parallel(height, 32):
+                    a[i, j] = A[Rows[bx, i // 8, i % 8] if place == "tensor" else rows[i // 8, i % 8], k * 32 + j]
                 T.copy(B[k * 32, 0], b)
                 T.gemm(a, b, acc)
-            T.copy(acc, C[bx * 64, 0])
+            T.copy(acc, C[bx * height, 0])
 
     a, b = whole((80, 128), "float16"), whole((128, 32), "float16", 1)
-    rows, compiled = np.arange(192, dtype=np.int32) * 7 % 80, tw.compile(kernel, -1, target=HOPPER)
-    found, statistics = simulate(compiled, a, b, rows.reshape(3, 64))
+    rows, compiled = np.arange(3 * height, dtype=np.int32) * 7 % 80, tw.compile(kernel, -1, target=HOPPER)
+    found, statistics = simulate(compiled, a, b, rows.reshape(3, -1, 8))
     assert_same(found, a[rows].astype("f") @ b.astype("f"))
     return compiled, statistics
 
 
-def test_the_producers_threads_gather():
-    kernel, statistics = gathering("tensor")
+@pytest.mark.parametrize("height", [64, slow(128)])
+def test_the_producers_threads_gather(height):
+    kernel, statistics = gathering("tensor", height)
+    assert executed(statistics, "setmaxnreg") and not kernel.explain().to_dict()["warnings"]
     assert remarks(kernel, "specialised") and executed(statistics, "cp.async.mbarrier.arrive")
 
 
 @pytest.mark.slow
-def test_a_gather_by_a_tile_of_the_consumers_is_not_specialised():
-    assert "threads' own work" in remarks(gathering("tile")[0], "not specialised")[0]
+@pytest.mark.parametrize(("place", "reason"), [("computed tile", "threads' own work"), ("loaded tile", "on rows")])
+def test_a_gather_by_a_tile_is_not_specialised(place, reason):
+    assert reason in remarks(gathering(place)[0], "not specialised")[0]
 
 
 @pytest.mark.parametrize("specializes", [True, slow(False)])

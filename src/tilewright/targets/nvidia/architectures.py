@@ -29,7 +29,7 @@ from tilewright.targets.nvidia.matrix_moves import load_matrices, store_matrices
 from tilewright.targets.nvidia.mma import mma, type_choices, with_paired_rows
 from tilewright.targets.nvidia.pipelines import lower_cp_async_pipelines, lower_hopper_pipelines
 from tilewright.targets.nvidia.proxy_fences import fence_async_reads, fence_mbarriers, prune_tma_fences
-from tilewright.targets.nvidia.registers import registers_at_start, share_registers
+from tilewright.targets.nvidia.registers import BLOCK_REGISTERS, registers_at_start, share_registers
 from tilewright.targets.nvidia.specialize import specialize_warps
 from tilewright.targets.nvidia.tma import TmaCopy, select_bulk_copies, select_tma_loads
 from tilewright.targets.nvidia.tma_stores import finish_stores, select_tma_stores
@@ -53,7 +53,7 @@ class NvidiaArchitecture(Architecture):
     resident_blocks: int
 
     named_barriers = 16
-    block_registers = wgmma.BLOCK_REGISTERS
+    block_registers = BLOCK_REGISTERS
     max_array_bytes = 496 << 10  # A thread can have 512 kB of local memory.
 
     @property

@@ -6,6 +6,7 @@ a plan that does not add up would hang, and is dropped whole.
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from tilewright.analysis.outline import without
@@ -15,8 +16,11 @@ from tilewright.ir.effects import buffers_touched
 from tilewright.ir.traversal import walk
 from tilewright.targets.gpu.context import Context
 from tilewright.targets.gpu.shared_memory import tile_bytes
-from tilewright.targets.nvidia.wgmma import BLOCK_REGISTERS, OTHER_REGISTERS, WARPGROUP_THREADS, are_warpgroups
+from tilewright.targets.nvidia.warps import WARPGROUP_THREADS, are_warpgroups
 
+BLOCK_REGISTERS = 1 << 16
+OTHER_REGISTERS = 32
+"""What ptxas wants besides a wgmma's accumulators: 26, and 4 for a left operand."""
 _COUNTS = range(24, 257, 8)
 _MOST = 248
 _PRODUCERS = {False: (40, 24), True: (88, 56)}
@@ -24,8 +28,9 @@ _PRODUCERS = {False: (40, 24), True: (88, 56)}
 
 
 class Budget(NamedTuple):
-    """The registers of each thread."""
+    """The registers of each thread: at the start, and then in each role."""
 
+    start: int
     producer: int
     consumer: int
 
@@ -34,11 +39,13 @@ def budget(consumers: int, resident_blocks: int, needs: int, has_copiers: bool) 
     """For one producer warpgroup and some of consumers, each of whose threads `needs` so many."""
     groups = consumers + 1
     start = min(BLOCK_REGISTERS // (resident_blocks * groups * WARPGROUP_THREADS) // 8 * 8, _MOST)
-    ample, tight = (Budget(n, min((start * groups - n) // consumers // 8 * 8, _MOST)) for n in _PRODUCERS[has_copiers])
-    return ample if ample.consumer >= needs else tight
+    spared = (start * groups - min(kept, start) for kept in _PRODUCERS[has_copiers])
+    ample, tight = (min(total // consumers // 8 * 8, _MOST) for total in spared)
+    consumer = ample if ample >= needs else tight
+    return Budget(start, start * groups - consumer * consumers, consumer)
 
 
-def fragment_registers(block: s.Block, threads: int) -> int:
+def fragment_registers(block: Iterable[s.Stmt], threads: int) -> int:
     """An estimate of what a thread needs for a block: its fragments, of which a row's has two, and its addresses."""
     fragments = (tile for tile in buffers_touched(block) if tile.space == "fragment")
     return sum(max(2, -(-tile_bytes(tile) // (4 * threads))) for tile in fragments) + OTHER_REGISTERS

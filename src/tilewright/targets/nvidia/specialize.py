@@ -40,11 +40,13 @@ from tilewright.targets.gpu.gemms import choose_tiling
 from tilewright.targets.gpu.grid import persist
 from tilewright.targets.gpu.scratch import needs_scratch
 from tilewright.targets.gpu.shared_memory import placed_bytes
+from tilewright.targets.gpu.tilings import Tiling
 from tilewright.targets.nvidia.consumers import consumer_loop
 from tilewright.targets.nvidia.registers import Budget, budget, fragment_registers
 from tilewright.targets.nvidia.rings import Ring, releasing
 from tilewright.targets.nvidia.tma import TmaCopy, as_tma_copy, select_tma_loads, tma_obstacle
-from tilewright.targets.nvidia.wgmma import WARPGROUP_THREADS, uses_warpgroups
+from tilewright.targets.nvidia.warps import WARPGROUP_THREADS
+from tilewright.targets.nvidia.wgmma import is_narrowed, uses_warpgroups
 
 _MOST_CONSUMERS = 3 * WARPGROUP_THREADS
 _CONTROL = s.Let | s.Alloc | s.If | s.For | s.While | s.Break | s.Continue | s.Exit
@@ -101,11 +103,15 @@ def _producers(body: s.Block) -> list[s.Producer]:
     return [stmt for stmt in walk(body) if isinstance(stmt, s.Producer)]
 
 
+def _wgmma_tilings(block: Iterable[s.Stmt], context: Context) -> list[Tiling]:
+    tilings = (choose_tiling(stmt, False, False, context) for stmt in walk(block) if isinstance(stmt, s.Gemm))
+    return list(filter(uses_warpgroups, tilings))
+
+
 def _obstacle(body: s.Block, pipelines: list[s.Pipeline], context: Context) -> str | None:
-    gemms = (stmt for stmt in walk(pipelines) if isinstance(stmt, s.Gemm))
     if not context.schedule.warp_specialization:
         return "the schedule turns warp specialisation off"
-    if not any(uses_warpgroups(choose_tiling(gemm, False, False, context)) for gemm in gemms):
+    if not _wgmma_tilings(pipelines, context):
         return "it has no wgmma"
     if context.launch.progress != "independent":
         return "its blocks are not independent"
@@ -121,6 +127,8 @@ def _obstacle(body: s.Block, pipelines: list[s.Pipeline], context: Context) -> s
         is_scalar = isinstance(stmt, _CONTROL) or (isinstance(stmt, s.Store) and stmt.buffer.space == "var")
         if not is_scalar or context.thread in used_variables([stmt]):
             return "its copies depend on the threads' own work"
+    if loaded := sorted(x.name for x in buffers_read(needed) & buffers_written(producers) if x.space == "shared"):
+        return f"its copies depend on {loaded[0]}, which is a tile"
     if written := sorted(x.name for x in buffers_read(needed) if context.dependences.others_may_write(x)):
         return f"its copies depend on {written[0]}, which may be written"
     return None
@@ -141,7 +149,8 @@ class _Specializer:
             )
         copies = (step.stmt for part in self.rings for step in steps(part.body))  # type: ignore[attr-defined]
         self.has_copiers = any(not isinstance(stmt, TmaCopy | s.Let) for stmt in copies)
-        self.needs = max(fragment_registers(loop.body, context.threads) for loop in self.pipelines)
+        work = (stmt for stmt in walk(launch.body) if isinstance(stmt, s.Pipeline | s.Gemm))
+        self.needs = max(fragment_registers([stmt], context.threads) for stmt in work)
 
     def launch_that_fits(self) -> s.Launch | None:
         context, architecture = self.context, self.context.architecture
@@ -163,7 +172,8 @@ class _Specializer:
 
     def _resident_blocks(self, shared_bytes: int) -> int:
         """Two let one multiply while the other starts or ends. More would leave the consumers few registers."""
-        has_registers = self._budget(2).consumer >= self.needs
+        shared, tilings = self._budget(2), _wgmma_tilings(self.launch.body, self.context)
+        has_registers = shared.consumer >= self.needs and not any(is_narrowed(x, shared.start) for x in tilings)
         return min(self.context.architecture.blocks_by_memory(shared_bytes), 2 if has_registers else 1)
 
     def _budget(self, resident_blocks: int) -> Budget:

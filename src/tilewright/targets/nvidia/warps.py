@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
+from tilewright.analysis.roles import Warps
 from tilewright.ir import build
 from tilewright.ir import statements as s
 from tilewright.ir.dtypes import BOOL, INDEX, INT32
@@ -16,8 +17,15 @@ from tilewright.targets.gpu.evaluator import ThreadEvaluator
 from tilewright.targets.nvidia.assembly import Assembly
 from tilewright.targets.nvidia.tma import ProxyFence, TmaIssue
 
+WARPGROUP_THREADS = 128
+
 _warps: WeakKeyDictionary[Var, Var] = WeakKeyDictionary()
 """For the thread's variable of a block or a role, the one that `bind_warp` gives its warp's number."""
+
+
+def are_warpgroups(warps: Warps) -> bool:
+    size = WARPGROUP_THREADS // s.WARP
+    return len(warps) == size * len({warp // size for warp in warps})
 
 
 def _warp(context: Context) -> Var:

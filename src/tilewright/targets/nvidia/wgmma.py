@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from tilewright.analysis.roles import Warps
 from tilewright.ir import build
 from tilewright.ir import statements as s
 from tilewright.ir.dtypes import FLOAT32, UINT32, UINT64, DType
@@ -21,13 +20,10 @@ from tilewright.targets.gpu.tilings import MatrixInstruction, Tiling
 from tilewright.targets.llvm.values import Val
 from tilewright.targets.nvidia.assembly import Assembly, braced, statement
 from tilewright.targets.nvidia.mma import ACCUMULATOR_NAMES, TYPE_NAMES, mma
-from tilewright.targets.nvidia.warps import warp_number
+from tilewright.targets.nvidia.registers import BLOCK_REGISTERS, OTHER_REGISTERS, registers_at_start
+from tilewright.targets.nvidia.warps import WARPGROUP_THREADS, are_warpgroups, warp_number
 
-WARPGROUP_THREADS = 128
 _MOST_COLUMNS = 256
-BLOCK_REGISTERS = 1 << 16
-OTHER_REGISTERS = 32
-"""What ptxas wants besides the accumulators: 26, and 4 for a left operand."""
 _SWIZZLE_CODES = {128: 1, 64: 2, 32: 3}
 
 
@@ -108,11 +104,6 @@ def wgmma(a: DType, b: DType, accumulator: DType) -> MatrixInstruction:
     return replace(warp, name=name, a=left, b=warp.b.extended(threads=[Digit(4)]), c=accumulators, can_overwrite=True)
 
 
-def are_warpgroups(warps: Warps) -> bool:
-    size = WARPGROUP_THREADS // s.WARP
-    return len(warps) == size * len({warp // size for warp in warps})
-
-
 def has_warpgroups(context: Context) -> bool:
     return are_warpgroups(context.role.warps if context.role else tuple(range(context.warps)))
 
@@ -132,10 +123,19 @@ def suits(gemm: s.Gemm, tiling: Tiling, context: Context) -> bool:
 
 
 def _width(tiling: Tiling, context: Context) -> int:
-    """One instruction's accumulators cannot be spilled, and a large block leaves each thread few registers."""
-    registers = BLOCK_REGISTERS // context.block_threads // 8 * 8 - OTHER_REGISTERS
-    most = min(_MOST_COLUMNS, 2 * registers)
+    """ptxas wants an instruction's accumulators to fit the registers that a thread starts with, before `setmaxnreg`."""
+    threads = context.block_threads
+    return _widest(tiling, registers_at_start(context.block_body, threads) or BLOCK_REGISTERS // threads // 8 * 8)
+
+
+def _widest(tiling: Tiling, registers: int) -> int:
+    most = min(_MOST_COLUMNS, max(8, 2 * (registers - OTHER_REGISTERS)))
     return 8 * max(count for count in range(1, most // 8 + 1) if tiling.repeats[1] % count == 0)
+
+
+def is_narrowed(tiling: Tiling, registers: int) -> bool:
+    """Whether threads that start with so many registers must use narrower instructions than they otherwise could."""
+    return _widest(tiling, registers) < _widest(tiling, BLOCK_REGISTERS)
 
 
 def _is_transposed(operand: s.Region) -> bool:
