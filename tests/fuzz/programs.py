@@ -8,7 +8,7 @@ import random
 import re
 from dataclasses import dataclass
 
-from fuzz.steps import control, elements, gemms, loops, pipelines, roles, scalars, threads, tiles, waits
+from fuzz.steps import control, elements, gemms, loops, pipelines, roles, scalars, strides, threads, tiles, waits
 from fuzz.steps.scope import EACH, Scope, nest, steps
 
 _SIZES = [1, 3, 7, 8, 16, 17, 24, 32, 33, 48, 64, 70, 96]
@@ -114,8 +114,10 @@ class Program:
         ]
         tensors = {
             name: form
-            for name, form in (_TENSORS | loops.TENSORS | waits.TENSORS | {"Flat": (("mn",), "wide")}).items()
-            if name in {*used, "C", "Depth", *["Line"] * ("L" in used)}
+            for name, form in (
+                _TENSORS | loops.TENSORS | strides.TENSORS | waits.TENSORS | {"Flat": (("mn",), "wide")}
+            ).items()
+            if name in {*used, "C", "Depth"}
         }
         if self.settings["safe"] and (bounded := [name for name in ("A", "B", "Bias") if name in used]):
             declared.append(f"T.annotate_safe_value({{{bounded[0]}: safe}})")
@@ -160,6 +162,7 @@ def generate(seed):
         return _program(settings, layouts, spaces, body)
     more, body = loops.woven(Scope(random.Random(f"loops {seed}"), settings), body)
     settings |= more
+    body = strides.woven(Scope(random.Random(f"strides {seed}"), settings), body)
     body = waits.woven(Scope(random.Random(f"waits {seed}"), settings), body)
     more, body = roles.specialized(Scope(pick, settings), body)
     if settings["aliased"] and not more and "C" not in layouts:

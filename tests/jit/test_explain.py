@@ -105,11 +105,13 @@ def test_each_launch_has_its_own_figures():
 
 def test_a_loop_that_is_not_vectorised_gets_a_warning():
     @T.prim_func
-    def kernel(X: T.Tensor(8)):
+    def kernel(Parent: T.Tensor(8, "int32"), Root: T.Tensor(8, "int32")):
         with T.Kernel(1):
             for i in T.Parallel(8):
-                while X[i] > 1:
-                    X[i] /= 2
+                node = T.alloc_var("int32", i)
+                while Parent[node] != node:
+                    node = Parent[node]
+                Root[i] = node
 
     assert "    warning: scalar: not vectorised" in (text := str(tw.compile(kernel).explain()))
     assert "\n      Give the inner loops the same bounds" in text

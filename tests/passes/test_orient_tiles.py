@@ -130,7 +130,9 @@ def test_a_transpose_that_is_left_and_a_strided_access_get_warnings():
 
     assert warnings(through_tiles(lambda X, Y, a, b, c: (T.transpose(X, a), T.copy(a, Y)))) == ["transpose"]
     report = tw.compile(through_tiles(strided), target="cpu").explain()
-    assert "X is accessed an element at a time" in said(report, "strided") and "T.copy it" in said(report, "strided")
+    assert "X is accessed an element at a time" in said(report, "strided") and "contiguous axis" in said(
+        report, "strided"
+    )
 
 
 def spelled(formula):

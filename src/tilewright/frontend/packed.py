@@ -61,7 +61,10 @@ class _Nibbles(WholeBuffer):
 
     def load(self, indices: tuple[Expr, ...]) -> Expr:
         byte, shift = self._locate(indices)
-        return _decoded(Value(Load(self.storage, byte)) >> shift & 15, self.dtype).expr
+        word = convert(
+            Value(Load(self.storage, byte)), INT32
+        )  # No machine shifts a vector's bytes by different counts.
+        return _decoded(word >> convert(shift, INT32) & 15, self.dtype).expr
 
     def store(self, indices: tuple[Expr, ...], value: object) -> None:
         byte, shift = self._locate(tracer().freeze(*indices))
@@ -75,7 +78,7 @@ def _decoded(code: Value, kind: dtype) -> Value:
     if kind == "float4_e2m1fn":  # Its bits, put at the bottom of a float16's exponent, mean 2⁻¹⁴ of its value.
         bits = convert(code, UINT16)
         return binary(Op.MUL, Value(build.reinterpret(((bits & 8) << 12 | (bits & 7) << 9).expr, FLOAT16)), 2**14)
-    return binary(Op.SHR, convert(code << 4, INT8), 4) if kind == "int4" else convert(code, INT8)
+    return convert(code << 28 >> 28 if kind == "int4" else code, INT8)
 
 
 def _encoded(value: object, kind: dtype) -> Value:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 
 from tilewright.errors import CompileError, Location
 from tilewright.ir import build
-from tilewright.ir.expressions import Expr, Var
+from tilewright.ir.expressions import Apply, Expr, Var
 from tilewright.ir.operators import Op
 from tilewright.ir.statements import Block, Copy, Fill, For, Parallel, Reduce, Region, Scan, Stmt, Store
 from tilewright.ir.traversal import rewrite_statements
@@ -77,6 +78,22 @@ def combined(op: Op, a: Expr, b: Expr, propagate_nan: bool = False) -> Expr:
         for side in (a, b):
             result = build.select(build.apply(Op.NE, side, side), side, result)
     return result
+
+
+def contracted(expr: Expr) -> Expr:
+    """A sum with a product as one fused multiply-add, which rounds once. Fast math allows that."""
+    if (
+        isinstance(expr, Apply)
+        and expr.op in (Op.ADD, Op.SUB)
+        and expr.dtype.is_float
+        and expr.dtype.working is expr.dtype
+    ):
+        for position, (term, rest) in enumerate((expr.args, expr.args[::-1])):
+            if isinstance(term, Apply) and term.op is Op.MUL:
+                (a, b), negated = term.args, partial(build.apply, Op.NEG)
+                a, c = (a, rest) if expr.op is Op.ADD else (negated(a), rest) if position else (a, negated(rest))
+                return build.apply(Op.FMA, a, b, c)
+    return expr
 
 
 def store_result(op: Reduce | Scan, position: Sequence[Expr], accumulator: Expr) -> Store:

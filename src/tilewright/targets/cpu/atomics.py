@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tilewright.ir import build
-from tilewright.ir.dtypes import BOOL, BY_NAME
+from tilewright.ir.dtypes import BOOL, BY_NAME, DType
 from tilewright.ir.expressions import Load
 from tilewright.ir.operators import Op
 from tilewright.ir.statements import Atomic
@@ -29,6 +29,9 @@ def emit_atomic(stmt: Atomic, scope: Scope) -> None:
         values = code.select(mask, values, evaluator(build.neutral(op, buffer.dtype)))
         values, mask, count = values.fold(lambda a, b: apply(op, buffer.dtype, a, b)), mask.any(), 1
 
+    if isinstance(op := stmt.op, Op) and only_updates and not is_shared and address.lanes > 1:
+        return _update_each(op, address, values, mask, buffer.dtype)
+
     expected = None if stmt.expected is None else evaluator(stmt.expected).splat(count)
     olds = code.variable(evaluator(build.safe_value(buffer)).splat(count))
     with code.count(count) as lane, code.when(mask.lane(lane)):
@@ -40,6 +43,15 @@ def emit_atomic(stmt: Atomic, scope: Scope) -> None:
         if scope.lanes:
             scope.lanes.varying.add(stmt.var)
     return None
+
+
+def _update_each(op: Op, addresses: Val, values: Val, mask: Val, dtype: DType) -> None:
+    """One lane after another, as two may have the same element. One that is off updates a spare, so none branches."""
+    code, stored = addresses.code, conversions.stored_type(dtype)
+    addresses = code.select(mask, addresses, code.stack(dtype.bytes).splat(addresses.lanes))
+    for lane in range(addresses.lanes):
+        old = conversions.from_stored(code.load(addresses.lane(lane), stored), dtype)
+        code.store(conversions.to_stored(apply(op, dtype, old, values.lane(lane)), dtype), addresses.lane(lane))
 
 
 def _update(stmt: Atomic, address: Val, value: Val, expected: Val | None, is_shared: bool) -> Val:

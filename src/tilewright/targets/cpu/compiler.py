@@ -33,6 +33,7 @@ from tilewright.targets.cpu.prefetch import indirect_copies, overlap_reads, pref
 from tilewright.targets.cpu.roles import finish_asynchronous_work, lower_barriers
 from tilewright.targets.cpu.split_edges import split_edges
 from tilewright.targets.cpu.trim_gemms import trim_gemms
+from tilewright.targets.cpu.unroll import unroll_short_loops
 from tilewright.targets.cpu.zero_tiles import zero_tiles
 from tilewright.targets.llvm.backend import Compilation
 
@@ -66,6 +67,7 @@ def passes(isa: InstructionSet, schedule: Schedule, report: Report) -> list[Pass
         unless_explicit(partial(flatten_loops, schedule=schedule, report=report, wanted=_gains_early)),
         unless_explicit(partial(prefetch_ahead, report=report)),
         on_launches(insert_pauses),
+        unroll_short_loops,
         lower_threads,
         # GEMMs first see through their tiles to the tensors, and then get tiles that suit this machine.
         unless_explicit(partial(read_in_place, report=report)),

@@ -1,14 +1,16 @@
 """Evaluates expressions and memory accesses for several iterations of a loop at once, one in each lane.
 
 A value that is the same in every lane stays a scalar. An address that grows by one element a lane is one vector
-access; any other is a gather. A bounds check is emitted only where the facts do not prove it, and becomes a mask.
+access, one in a short pattern is a wide access and a permute, and any other is a gather.
+A bounds check is emitted only where the facts do not prove it, and becomes a mask.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from tilewright.analysis.divisibility import divisor
 from tilewright.analysis.facts import Facts
@@ -16,12 +18,15 @@ from tilewright.analysis.simplify import fit_int32, narrowed, simplify
 from tilewright.analysis.uniformity import depends_on
 from tilewright.ir import build
 from tilewright.ir.affine import Affine
-from tilewright.ir.dtypes import INDEX, INT32, UINT32, UINT64
+from tilewright.ir.dtypes import INDEX, INT32, UINT32, UINT64, DType
+from tilewright.ir.elementwise import contracted
 from tilewright.ir.expressions import Apply, Buffer, Cast, Expr, Load, Var
 from tilewright.ir.operators import COMPARISONS, Op
 from tilewright.ir.statements import Region
 from tilewright.targets.cpu import layout, memory
 from tilewright.targets.cpu.isa import InstructionSet
+from tilewright.targets.cpu.patterns import WIDEST_STRIDE, Pattern, is_uniform, lane_patterns, lane_step, tabulated
+from tilewright.targets.cpu.permutes import interleaved, load_field, load_pattern
 from tilewright.targets.cpu.polling import Fuel
 from tilewright.targets.llvm import conversions
 from tilewright.targets.llvm.builder import Code, Loop, Variable
@@ -41,6 +46,13 @@ class Lanes:
     varying: set[Var | Buffer] = field(default_factory=set)
 
 
+class LaneLoop(NamedTuple):
+    """A loop that lanes leave at different times. They are `alive` until they do, and `running` until they jump."""
+
+    alive: Variable
+    running: Variable
+
+
 @dataclass(frozen=True)
 class Scope:
     """Everything needed to emit code at one point of a function. The dictionaries are shared between its scopes."""
@@ -51,9 +63,10 @@ class Scope:
     facts: Facts
     values: dict[Var, Val]
     addresses: dict[Buffer, Val]
+    fast_math: bool
     variables: dict[Buffer, Variable] = field(default_factory=dict)
     lanes: Lanes | None = None
-    loop: Loop | None = None
+    loop: Loop | LaneLoop | None = None
     exit: Any = None
     """The block of code to which a role jumps when it returns."""
     is_concurrent: bool = True
@@ -102,19 +115,25 @@ class LaneEvaluator(Evaluator):
         self.first_lane = self if scope.lanes is None else LaneEvaluator(replace(scope, lanes=None))
 
     def varies(self, expr: Expr) -> bool:
-        return self.lanes is not None and (self.lanes.var in expr.variables or depends_on(expr, self.lanes.varying))
+        lanes = self.lanes
+        return lanes is not None and (not is_uniform(expr, lanes.var, lanes.count) or depends_on(expr, lanes.varying))
 
     def lane_step(self, index: Expr) -> int | None:
         """The constant difference between one lane's value and the next, if there is one."""
         if self.lanes is None:
             return 0
-        terms, var = Affine.of(index).terms, self.lanes.var
-        return None if any(atom is not var and self.varies(atom) for atom in terms) else terms.get(var, 0)
+        is_from_data = any(depends_on(atom, self.lanes.varying) for atom in Affine.of(index).terms)
+        return None if is_from_data else lane_step(index, self.lanes.var, self.lanes.count)
+
+    @property
+    def _most_iterations(self) -> int:
+        assert self.lanes is not None
+        return self.facts.interval(self.facts.extents[self.lanes.var])[1]
 
     def emit(self, expr: Expr) -> Val:
         if self.lanes is None:
             if expr.loads:
-                return super().emit(expr)
+                return self._contracted(expr)
             if expr not in self.scope.known:
                 self.scope.known[expr] = self._scalar(expr)
             return self.scope.known[expr]
@@ -134,7 +153,10 @@ class LaneEvaluator(Evaluator):
                     return self(build.apply(expr.op, narrowed(a, self.facts), narrowed(b, self.facts)))
                 if (mask := self._linear_comparison(expr.op, a, b)) is not None:
                     return mask
-        return super().emit(expr)
+        return self._contracted(expr)
+
+    def _contracted(self, expr: Expr) -> Val:
+        return super().emit(contracted(expr) if self.scope.fast_math else expr)
 
     def _scalar(self, expr: Expr) -> Val:
         """A division is much shorter where nothing is negative, and shorter still in 32 bits."""
@@ -143,7 +165,7 @@ class LaneEvaluator(Evaluator):
             if lowest >= 0 and least > 0:
                 a, b = (self(arg).to(UINT32 if max(highest, most) < 1 << 32 else UINT64) for arg in expr.args)
                 return (a // b if expr.op is Op.FLOORDIV else a % b).to(INDEX)
-        return super().emit(expr)
+        return self._contracted(expr)
 
     def _linear_comparison(self, op: Op, a: Expr, b: Expr) -> Val | None:
         gap = (Affine.of(b) - Affine.of(a)).expr
@@ -163,7 +185,7 @@ class LaneEvaluator(Evaluator):
         """The checks that are not proved, or None if all are."""
         checks = []
         for index, size in zip(indices, buffer.shape, strict=True):
-            if self.facts.proves_in_range(index, size):
+            if self.facts.proves_in_range(index, size) or self._is_tabulated_within(index, size):
                 continue
             if self.lanes and self.lane_step(index) == 1:
                 first, lane = self.first_lane(index), self.code.vector(range(self.lanes.count), INT32)
@@ -174,6 +196,10 @@ class LaneEvaluator(Evaluator):
             else:
                 checks.append(self(index).to(UINT64) < self(size).to(UINT64))
         return _conjunction(*checks)
+
+    def _is_tabulated_within(self, index: Expr, size: Expr) -> bool:
+        values = tabulated(index, self.lanes.var, self._most_iterations) if self.lanes else None
+        return values is not None and bool(values.min() >= 0 and values.max() < self.facts.interval(size)[0])
 
     def place(self, buffer: Buffer, indices: tuple[Expr, ...]) -> tuple[Val, int]:
         """The address of an access, and how many lanes it spans."""
@@ -228,12 +254,94 @@ class LaneEvaluator(Evaluator):
         buffer, element = load.buffer, layout.storage_type(load.buffer)
         if buffer.space == "var":
             return self.scope.variables[buffer].get()
-        (address, lanes), in_range = self.place(buffer, load.indices), self.in_range(buffer, load.indices)
-        raw = memory.load(self.scope.isa, address, conversions.stored_type(element), lanes, self.mask(in_range, lanes))
+        in_range, stored = self.in_range(buffer, load.indices), conversions.stored_type(element)
+
+        def plain() -> Val:
+            address, lanes = self.place(buffer, load.indices)
+            return memory.load(self.scope.isa, address, stored, lanes, self.mask(in_range, lanes))
+
+        patterns = self._patterns(Region.of(load))
+        raw = self._if_whole(in_range, lambda: self._permuted(load, patterns), plain, stored) if patterns else plain()
         value = conversions.from_stored(raw, element)
         if in_range is not None and buffer.safe_value:
             return self.code.select(in_range, value, self(buffer.safe_value))
         return value
+
+    def _patterns(self, element: Region) -> Sequence[Pattern] | None:
+        lanes, indices = self.lanes, element.origin
+        if lanes is None or not any(map(self.varies, indices)) or self.is_contiguous(element.buffer, indices):
+            return None
+        is_from_data = any(depends_on(index, lanes.varying) for index in indices)
+        return None if is_from_data else lane_patterns(element, lanes.var, lanes.count, self._most_iterations)
+
+    def _if_whole(
+        self, in_range: Val | None, whole: Callable[[], Val], partial: Callable[[], Val], dtype: DType
+    ) -> Val:
+        assert self.lanes is not None
+        mask = self.mask(in_range, self.lanes.count)
+        return whole() if mask is None else self._either(mask.all(), whole, partial, dtype)
+
+    def _either(self, condition: Val, then: Callable[[], Val], otherwise: Callable[[], Val], dtype: DType) -> Val:
+        """What a side computes is forgotten after it."""
+        assert self.lanes is not None
+        result, memos = self.code.variable(self.code.const(0, dtype, self.lanes.count)), self._memos()
+        with self.code.either(condition, likely=True) as arms:
+            for arm, emit in zip(arms, (then, otherwise), strict=True):
+                sizes = list(map(len, memos))
+                with arm:
+                    result.set(emit())
+                for memo, size in zip(memos, sizes, strict=True):
+                    while len(memo) > size:
+                        memo.popitem()
+        return result.get()
+
+    def _memos(self) -> list[dict[Expr, Val]]:
+        return [self._known, self.first_lane._known, self.scope.known]
+
+    def _permuted(self, load: Load, patterns: Sequence[Pattern]) -> Val:
+        assert self.lanes is not None
+        buffer, count, dtype = load.buffer, self.lanes.count, conversions.stored_type(load.dtype)
+        first = self.scope.addresses[buffer.memory].offset(
+            self.first_lane(layout.element_offset(buffer, load.indices)), dtype
+        )
+        if buffer.space == "global" and self.scope.row:  # A tile has more rows than the hardware follows streams.
+            first.offset(2 * layout.CACHE_LINE).prefetch()
+        if fields := self.record_size(Region.of(load)):
+            field = Affine.of(index := load.indices[-1]).constant % fields
+            if all(self.facts.proves_in_range(build.add(index, n - field), buffer.shape[-1]) for n in (0, fields - 1)):
+                return load_field(first.offset(-field * dtype.bytes), dtype, count, fields, field)
+        usual, *others = (partial(load_pattern, first, dtype, pattern) for pattern in dict.fromkeys(patterns))
+        if not others:
+            return usual()
+        number = self.values[self.lanes.var].to(UINT64) // count % len(patterns)
+        usual_ones = sum((pattern == patterns[0]) << n for n, pattern in enumerate(patterns))
+        return self._either((self.code.const(usual_ones, UINT64) >> number & 1).ne(0), usual, others[0], dtype)
+
+    def record_size(self, element: Region) -> int | None:
+        """The lanes' stride along a contiguous last axis, if that is all that moves, and not far."""
+        *leading, last = element.origin or [build.ZERO]
+        if any(map(self.varies, leading)) or isinstance(element.buffer, layout.PackedTile):
+            return None
+        step = self.lane_step(last) or 0
+        return step if 1 < step <= WIDEST_STRIDE and layout.strides(element.buffer)[-1] is build.ONE else None
+
+    def store_records(self, fields: Sequence[tuple[Region, Val]]) -> None:
+        """The fields are in order, and fill their records."""
+        assert self.lanes is not None
+        count, first = self.lanes.count, fields[0][0]
+        mask = self.mask(_conjunction(*(self.in_range(place.buffer, place.origin) for place, _ in fields)), count)
+        records = interleaved([conversions.to_stored(value, first.buffer.dtype).splat(count) for _, value in fields])
+        address = replace(self.scope, lanes=None).address(first.buffer, first.origin)
+        if mask is None:
+            return self.code.store(records, address)
+        with self.code.either(mask.all(), likely=True) as (whole, in_part):
+            with whole:
+                self.code.store(records, address)
+            with in_part:
+                evaluator = LaneEvaluator(self.scope.nested())
+                for place, value in fields:
+                    evaluator.store(place, value)
+        return None
 
     def store(self, place: Region, value: Val) -> None:
         buffer, indices = place.buffer, place.origin

@@ -22,13 +22,14 @@ from tilewright.analysis.facts import Facts
 from tilewright.analysis.outline import without
 from tilewright.analysis.ownership import owns
 from tilewright.analysis.roles import has_roles
-from tilewright.analysis.uniformity import Uniformity, uses_threads
+from tilewright.analysis.simplify import simplify
+from tilewright.analysis.uniformity import Uniformity, depends_on, uses_threads
 from tilewright.ir import build
 from tilewright.ir import statements as s
 from tilewright.ir.concurrency import Role, Yield
 from tilewright.ir.dtypes import INDEX, INT32, DType
-from tilewright.ir.effects import has_exit, jumps, regions_read
-from tilewright.ir.expressions import Buffer, Expr, Load, Var
+from tilewright.ir.effects import has_exit, jumps, regions_read, regions_touched
+from tilewright.ir.expressions import Apply, Buffer, Expr, Load, Var, static_shape
 from tilewright.ir.operators import Op
 from tilewright.ir.traversal import (
     allocated,
@@ -66,15 +67,21 @@ def lower_threads(function: s.Function) -> s.Function:
 class _Lowering(Predicator):
     def __init__(self, launch: s.Launch, dependences: Dependences) -> None:
         self.thread, self.extent, self.dependences = launch.thread, build.index(launch.threads), dependences
+        self.block_threads = launch.threads
         self.tiles: list[Buffer] = []
         self.spilled: dict[Var, Buffer] = {}
-        self.per_thread = {
-            buffer: self.tile(buffer.name, buffer.dtype, buffer.static_size or 1)
-            for buffer in allocated(launch.body)
-            if buffer.space == "local"
+        arrays = [buffer for buffer in allocated(launch.body) if buffer.space == "local"]
+        indexed = {
+            r.buffer.memory
+            for x in walk(launch.body)
+            for r in regions_touched(x)
+            if static_shape(r.origin) is None or r.in_range() is not build.TRUE
         }
+        self.per_thread = {x: self.tile(x.name, x.dtype, x.static_size or 1) for x in arrays if x in indexed}
+        # An array whose indices are all constants has a tile for each element, which can later become a variable.
+        self.elements: dict[Buffer, dict[Expr, Buffer]] = {array: {} for array in arrays if array not in indexed}
         # Every local array counts as varying, since dead code may have been all that made it differ.
-        uniformity = Uniformity(launch.body, [launch.thread, *self.per_thread])
+        uniformity = Uniformity(launch.body, [launch.thread, *arrays])
         super().__init__(
             uniformity, launch.threads, self.own(self.tile("waiting", INT32)), has_exit(uniformity.divergent)
         )
@@ -84,7 +91,7 @@ class _Lowering(Predicator):
 
     def tile(self, name: str, dtype: DType, each: int = 1) -> Buffer:
         """A new tile with so many elements for each thread, in which the threads' elements are neighbours."""
-        self.tiles.append(Buffer(name, (build.index(each), self.extent), dtype, "fragment"))
+        self.tiles.append(Buffer(name, (build.index(each), build.index(self.block_threads)), dtype, "fragment"))
         return self.tiles[-1]
 
     def block(self, block: s.Block, mode: Mode) -> Iterator[s.Stmt]:
@@ -94,23 +101,52 @@ class _Lowering(Predicator):
             if isinstance(stmt, s.Alloc):
                 if stmt.buffer.space == "var" and stmt.buffer in self.uniformity.varying:
                     self.per_thread[stmt.buffer] = self.tile(stmt.buffer.name, stmt.buffer.dtype)
-                if stmt.buffer not in self.per_thread:
+                if stmt.buffer not in self.per_thread and stmt.buffer not in self.elements:
                     yield stmt
                 continue
-            joins = self.fits_thread_loop(stmt)
+            count = None if mode.is_masked else self.first_threads(stmt)
+            joins = count is None and self.fits_thread_loop(stmt)
             if group and (not joins or traffic.meets(stmt)):
                 yield from self.in_each_thread(group, if_running=mode.is_masked)
                 group, traffic = [], self.traffic()
             if joins:
                 group.append(stmt)
                 traffic.add(stmt)
+            elif count is not None and isinstance(stmt, s.If):
+                yield from self.in_first_threads(stmt, count, mode)
             else:
                 yield from self.together(stmt, mode)
         if group:
             yield from self.in_each_thread(group, if_running=mode.is_masked)
 
+    def first_threads(self, branch: s.Stmt) -> Expr | None:
+        """How many take a branch, if they are the first ones, and a shorter loop over them beats a mask."""
+        if not isinstance(branch, s.If) or branch.otherwise or not self.is_each_threads_own(branch):
+            return None
+        match branch.condition:
+            case Apply(op=Op.EQ, args=(self.thread, build.ZERO)):
+                limit: Expr = build.ONE
+            case Apply(op=Op.LT, args=(self.thread, limit)) if not depends_on(limit, self.uniformity.varying):
+                pass
+            case _:
+                return None
+        is_few = 2 * Facts().interval(limit)[1] <= self.block_threads
+        return limit if is_few or not self.fits_thread_loop(branch) else None
+
+    def in_first_threads(self, branch: s.If, limit: Expr, mode: Mode) -> Iterator[s.Stmt]:
+        whole, count = self.extent, simplify(build.minimum(limit, self.extent), Facts())
+        if count.loads:
+            yield s.Let(name := Var("threads", limits=(INDEX.limits[0], self.block_threads)), count)
+            count = name
+        self.extent = count
+        yield s.If(build.less(0, count), s.Block(self.block(branch.then, mode)), location=branch.location)
+        self.extent = whole
+
+    def is_each_threads_own(self, stmt: s.Stmt) -> bool:
+        return not any(isinstance(inner, _COLLECTIVE) for inner in walk([stmt])) and not any(jumps([stmt]))
+
     def fits_thread_loop(self, stmt: s.Stmt) -> bool:
-        if any(isinstance(inner, _COLLECTIVE) for inner in walk([stmt])) or any(jumps([stmt])):
+        if not self.is_each_threads_own(stmt):
             return False
         if not isinstance(stmt, s.If | s.For | s.While):
             return isinstance(stmt, s.Atomic) or self.uniformity.varies(stmt)
@@ -139,14 +175,18 @@ class _Lowering(Predicator):
 
     def privatized(self, stmt: s.Stmt) -> Iterator[s.Stmt]:
         def moved(element: s.Region) -> s.Region:
-            if element.buffer not in self.per_thread:
+            if (array := element.buffer) not in self.per_thread and array not in self.elements:
                 return element
             flat: Expr = build.ZERO
             for index, size in zip(element.origin, element.buffer.shape, strict=True):
                 flat = build.add(build.mul(flat, size), index)
-            return s.Region(self.per_thread[element.buffer], (flat, self.thread))
+            if array in self.per_thread:
+                return s.Region(self.per_thread[array], (flat, self.thread))
+            if flat not in self.elements[array]:
+                self.elements[array][flat] = self.tile(array.name, array.dtype)
+            return s.Region.of(self.own(self.elements[array][flat]))
 
-        if not (isinstance(stmt, s.Alloc) and stmt.buffer in self.per_thread):
+        if not (isinstance(stmt, s.Alloc) and (stmt.buffer in self.per_thread or stmt.buffer in self.elements)):
             yield relocator(moved)(stmt)
 
     def count(self, code: int, among: Among) -> tuple[list[s.Stmt], Var]:
@@ -174,7 +214,8 @@ class _Lowering(Predicator):
         else:
             op, place = stmt.op, stmt.group(self.thread)
             offer = s.Atomic(op, scratch, (build.ZERO, place), stmt.value)
-        yield s.Fill(s.Region.whole(scratch), build.reduction_identity(op, scratch.dtype))
+        if is_masked or isinstance(stmt, s.ThreadReduce):
+            yield s.Fill(s.Region.whole(scratch), build.reduction_identity(op, scratch.dtype))
         yield from self.in_each_thread([offer], if_running=is_masked)
         yield from self.in_each_thread([s.Let(stmt.var, Load(scratch, (build.ZERO, place)))], if_running=is_masked)
 

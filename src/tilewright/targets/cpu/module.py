@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from tilewright.analysis.dependences import Dependences
 from tilewright.analysis.facts import Facts
 from tilewright.ir import build
 from tilewright.ir.dtypes import FLOAT64, INDEX
@@ -38,7 +39,7 @@ class KernelModule:
         self.assertions: list[Assert] = []
         self.prints: list[Print] = []
         self._function, self._isa = function, isa
-        self._emitter = StatementEmitter(report, self.assertions, self.prints, self._launch)
+        self._emitter = StatementEmitter(report, Dependences.of(function), self.assertions, self.prints, self._launch)
         code = Code(self.module, abi.ENTRY, [POINTER], INDEX, exported=True)
         (frame,) = code.args
         names = abi.entry_names(function)
@@ -51,7 +52,7 @@ class KernelModule:
         pairs = list(zip(names, values, strict=True))
         scalars = {name: value for name, value in pairs if isinstance(name, Var)}
         addresses = {name: at for name, at in pairs if isinstance(name, Buffer)}
-        return Scope(code, Fuel(code, scratch), self._isa, facts, scalars, addresses)
+        return Scope(code, Fuel(code, scratch), self._isa, facts, scalars, addresses, self._function.fast_math)
 
     def _launch(self, launch: Launch, host: Scope) -> None:
         code = host.code

@@ -31,7 +31,7 @@ from tilewright.targets.cpu.keep_tiles import Origins
 from tilewright.targets.cpu.layout import PackedTile, contiguous_axis, strides
 from tilewright.targets.cpu.microkernel import compute_type, panel_vectors, prefetched_rows, row_groups
 
-_THIN_ROWS = 16
+_THIN_ROWS, _SHORTEST_DOT = 16, 64
 
 _Form = tuple[Region, DType, Multiplier, int | None]
 
@@ -87,9 +87,16 @@ class _Packer:
         b = gemm.b
         # Interleaving a panel's rows pays sooner, as it unlocks a faster multiplier.
         most = _THIN_ROWS // (self._multiplier(gemm).group if contiguous_axis(b) == 1 else 1)
-        is_thin = self.facts.interval(gemm.c.shape[0])[1] <= most and b.buffer.space == "global"
-        is_usable = is_thin and b.buffer.dtype is gemm.dtype and contiguous_axis(b) is not None and self.is_private(b)
+        is_thin = self.facts.interval(gemm.c.shape[0])[1] <= most and self._is_read_once(gemm, b)
+        is_usable = is_thin and gemm.dtype.holds(b.buffer.dtype) and contiguous_axis(b) is not None
         yield from self._either(b.in_range() if is_usable else build.FALSE, gemm, _Packer._thin, _Packer._with_panels)
+
+    def _is_read_once(self, gemm: Gemm, operand: Region) -> bool:
+        """A tile that the block has computed, as from quantised weights, would need a transpose to be packed."""
+        if operand.buffer.space == "global":
+            return self.is_private(operand)
+        is_long = self.facts.interval(operand.shape[0])[1] >= _SHORTEST_DOT
+        return is_long and contiguous_axis(operand) == 0 and operand.buffer.memory is not gemm.c.buffer.memory
 
     def _multiplier(self, gemm: Gemm) -> Multiplier:
         unit = multiplier(gemm.dtype, gemm.c.buffer.dtype, self.isa)
@@ -105,7 +112,9 @@ class _Packer:
     def _thin(self, gemm: Gemm) -> Iterator[Stmt]:
         self.report.note(gemm, "gemm", f"few rows, so {gemm.b.buffer.name} is read where it lies")
         unit = self._multiplier(gemm)
-        has_words = contiguous_axis(gemm.b) == 0 and unit.storage is gemm.dtype and not unit.left_bias
+        has_words = (
+            contiguous_axis(gemm.b) == 0 and unit.storage is gemm.dtype is gemm.b.buffer.dtype and not unit.left_bias
+        )
         yield from self._packing_left(gemm, unit if has_words else plain(gemm.c.buffer.dtype))
 
     def _with_panels(self, gemm: Gemm) -> Iterator[Stmt]:

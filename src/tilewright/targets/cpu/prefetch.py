@@ -38,6 +38,7 @@ from tilewright.targets.cpu.vectorize import is_strided
 
 # Below this, out-of-order execution looks as far ahead. Above it, the hardware has time to see the stream.
 _WORTHWHILE_BYTES = range(512, 8193)
+_WIDEST_VECTOR = 16
 
 
 def indirect_copies(loop: Stmt) -> list[Copy]:
@@ -161,5 +162,5 @@ def _rows_read(loop: Parallel, counter: Var) -> list[Region]:
         if not any(index.loads or index.variables & inner for index in element.origin)
         and any(Affine.of(index).step(counter) for index in element.origin)
         and any(loop.vars[-1] in index.variables for index in element.origin)
-        and not is_strided(element, loop.vars[-1])
+        and not is_strided(element, loop.vars[-1], _WIDEST_VECTOR)
     ]

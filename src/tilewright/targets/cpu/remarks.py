@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from functools import reduce
 
 from tilewright.analysis.cost import figure
@@ -11,9 +12,10 @@ from tilewright.ir.effects import regions_read, regions_touched
 from tilewright.ir.expressions import CachePolicy, Var
 from tilewright.ir.report import Report
 from tilewright.ir.schedule import Schedule
-from tilewright.ir.traversal import allocated, walk
+from tilewright.ir.traversal import allocated, bound_variables, walk
 from tilewright.targets.cpu.lanes import LaneEvaluator, Scope
 from tilewright.targets.cpu.layout import PackedTile, tile_bytes
+from tilewright.targets.cpu.patterns import lane_patterns
 from tilewright.targets.cpu.vectorize import is_strided
 
 
@@ -46,28 +48,39 @@ def on_memory(function: s.Function, report: Report) -> s.Function:
 
 def on_loop(loop: s.Parallel, var: Var | None, scope: Scope, report: Report) -> None:
     if var is None:
-        if not any(isinstance(stmt, s.Parallel) for stmt in loop.body):
+        if not any(isinstance(stmt, s.Parallel) for stmt in walk(loop.body)):
             report.warn(
                 loop,
                 "scalar",
-                "not vectorised: its iterations take different paths through a loop",
+                "not vectorised: it prints, waits or has raw tensors, or its iterations take different paths "
+                "through a loop that gathers or has atomics",
                 "Give the inner loops the same bounds in every iteration, with no `while`, `break` or `continue`.",
             )
         return
     along = "" if var.name[:1] == "x" and var.name[1:].isdigit() else f" along {var.name}"
-    report.note(loop, "vectorised", f"{scope.lanes_for(dict(loop.counters)[var])} lanes{along}")
+    lanes, most = scope.lanes_for(extent := dict(loop.counters)[var]), scope.facts.interval(extent)[1]
+    report.note(loop, "vectorised", f"{lanes} lanes{along}")
+    inner = bound_variables(loop.body)
+    stores = Counter(region.buffer for stmt in walk(loop.body) for region in stmt.writes)
+    filled = {buffer for buffer, count in stores.items() if count > 1}
     for stmt in walk(loop.body):
         is_packing = any(isinstance(box.buffer, PackedTile) for box in stmt.writes)
         if is_packing or not (stmt.location or loop.location):  # The compiler's own work has no remedy.
             continue
-        for element in regions_touched(stmt):
-            if is_strided(element, var) and not isinstance(element.buffer, PackedTile):
+        if isinstance(stmt, s.Atomic) and stmt.buffer.space == "global" and scope.is_concurrent and most > lanes:
+            if any(var in index.variables or index.loads or index.variables & inner for index in stmt.indices):
+                text = f"each element of {stmt.buffer.name} is updated by a locked instruction of its own"
+                report.warn(stmt, "atomic", text, "Give each element to one block, and update it plainly.")
+        for element in () if isinstance(stmt, s.Atomic) else regions_touched(stmt):
+            is_permuted = lane_patterns(element, var, lanes, most) and (
+                element not in stmt.writes or element.buffer in filled
+            )
+            if is_strided(element, var, lanes) and not (is_permuted or isinstance(element.buffer, PackedTile)):
                 report.warn(
                     stmt if stmt.location else loop,
                     "strided",
                     f"{element.buffer.name} is accessed an element at a time: the lanes are not neighbours in it",
-                    "Run a T.Parallel index along its contiguous axis, or T.copy it to a tile first. If a tensor's "
-                    "stride is always 1, declare it so.",
+                    "Run a T.Parallel index along its contiguous axis. If a stride is always 1, declare it so.",
                 )
 
 

@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+from tilewright.analysis.dependences import Dependences
+from tilewright.analysis.facts import MOST_TRIPS
 from tilewright.ir import build
 from tilewright.ir import statements as s
 from tilewright.ir.concurrency import Roles
-from tilewright.ir.dtypes import INDEX
+from tilewright.ir.dtypes import BOOL, INDEX
+from tilewright.ir.effects import jumps
 from tilewright.ir.expressions import Expr, Var
 from tilewright.ir.report import Report
 from tilewright.targets.cpu import remarks
 from tilewright.targets.cpu.atomics import emit_atomic
 from tilewright.targets.cpu.copies import emit_copy
 from tilewright.targets.cpu.gemm import emit_gemm
-from tilewright.targets.cpu.lanes import LaneEvaluator, Scope
+from tilewright.targets.cpu.lanes import LaneEvaluator, LaneLoop, Scope
 from tilewright.targets.cpu.pauses import Coroutine, Pause
+from tilewright.targets.cpu.permutes import record_stores
 from tilewright.targets.cpu.polling import cost_of
 from tilewright.targets.cpu.prefetch import emit_prefetch
 from tilewright.targets.cpu.reduce import Accumulators, reductions_in
@@ -26,7 +30,7 @@ from tilewright.targets.cpu.vectorize import lane_variable, vectors_at_once
 from tilewright.targets.host import abi
 from tilewright.targets.host.records import write_frame
 from tilewright.targets.llvm import conversions
-from tilewright.targets.llvm.builder import Code
+from tilewright.targets.llvm.builder import Code, Loop
 from tilewright.targets.llvm.values import POINTER, Val
 
 _Counters = tuple[tuple[Var, Expr], ...]
@@ -37,13 +41,62 @@ class StatementEmitter:
     """A function that it fills returns 0, or 1 plus the position in `assertions` of one that failed."""
 
     report: Report
+    dependences: Dependences
     assertions: list[s.Assert]
     prints: list[s.Print]
     emit_launch: Callable[[s.Launch, Scope], None]
 
-    def block(self, block: s.Block, scope: Scope) -> None:
-        for stmt in block:
-            self.statement(stmt, scope)
+    def block(self, block: Sequence[s.Stmt], scope: Scope, accumulators: Mapping[s.Stmt, Accumulators] = {}) -> None:
+        records: dict[s.Stmt, list[s.Store]] = {}
+        held: dict[s.Stmt, Val] = {}
+        for position, stmt in enumerate(block):
+            if isinstance(stmt, s.Store) and scope.lanes and stmt not in records:
+                fields = LaneEvaluator(scope).record_size(stmt.writes[0])
+                stores = fields and record_stores(block[position:], fields, self.dependences)
+                records |= dict.fromkeys(stores, stores) if stores else {}
+            if isinstance(stmt, s.Store) and stmt in records:
+                held[stmt] = scope(stmt.value)
+                if all(store in held for store in records[stmt]):
+                    LaneEvaluator(scope).store_records([(store.writes[0], held[store]) for store in records[stmt]])
+            elif stmt in accumulators:
+                accumulators[stmt].add(scope)
+            else:
+                self.statement(stmt, scope)
+            if isinstance(scope.loop, LaneLoop) and any(jumps([stmt])):
+                rest = block[position + 1 :]
+                return self._under(
+                    scope.loop.running.get(), scope, partial(self.block, rest, accumulators=accumulators)
+                )
+        return None
+
+    def _under(self, condition: Val, scope: Scope, emit: Callable[[Scope], None]) -> None:
+        """Not only for speed: what a condition proves of a scalar access holds only if some lane passed."""
+        assert scope.lanes
+        mask = _active(condition, scope)
+        with scope.code.when(mask.any()):
+            emit(scope.nested(lanes=replace(scope.lanes, mask=mask)))
+
+    def _lane_loop(self, loop: s.For | s.While, scope: Scope) -> None:
+        """It goes on for as long as any lane does."""
+        assert scope.lanes
+        code, lanes, everyone = scope.code, scope.lanes, scope.code.const(True, BOOL, scope.lanes.count)
+        masks, counter = (
+            LaneLoop(code.variable(_active(everyone, scope)), code.variable(everyone)),
+            code.variable(code.const(0, INDEX)),
+        )
+        with code.forever() as rounds:
+            scope.fuel.spend(cost_of(loop.body, scope.facts.counting(loop.counters)))
+            code.exit_when(~masks.alive.get().any(), rounds.exit)
+            before = scope.nested(lanes=replace(lanes, mask=masks.alive.get()), loop=masks)
+            if isinstance(loop, s.For):
+                scope.values[loop.var] = counter.get()
+                counter.set(counter.get() + 1)
+            goes_on = build.less(loop.var, loop.extent) if isinstance(loop, s.For) else loop.condition
+            if isinstance(loop, s.For):
+                before = before.nested(facts=before.facts.counting([(loop.var, build.index(_most_trips(loop, scope)))]))
+            masks.alive.set(mask := _active(before(goes_on), before))
+            masks.running.set(everyone)
+            self._under(mask, before.nested(facts=scope.facts.counting(loop.counters)), partial(self.block, loop.body))
 
     def statement(self, stmt: s.Stmt, scope: Scope) -> None:
         code, lanes = scope.code, scope.lanes
@@ -83,6 +136,12 @@ class StatementEmitter:
                 emit_roles(stmt, self, scope)
             case s.If():
                 self._branch(stmt, scope)
+            case s.For() | s.While() if lanes and _lanes_part_in(stmt, scope):
+                self._lane_loop(stmt, scope)
+            case s.Break() | s.Continue() if isinstance(scope.loop, LaneLoop):
+                staying = ~_active(code.const(True, BOOL, scope.loop.alive.get().lanes), scope)
+                for mask in scope.loop if isinstance(stmt, s.Break) else [scope.loop.running]:
+                    mask.set(mask.get() & staying)
             case s.For():
                 self._serial(stmt.counters, (), stmt.body, scope, partial(self.block, stmt.body))
             case s.While():
@@ -92,7 +151,7 @@ class StatementEmitter:
                     code.exit_when(~scope(stmt.condition), loop.exit)
                     self.block(stmt.body, replace(scope, loop=loop))
             case s.Break() | s.Continue():
-                assert scope.loop
+                assert isinstance(scope.loop, Loop)
                 code.jump(scope.loop.exit if isinstance(stmt, s.Break) else scope.loop.repeat)
             case s.Assert():
                 with code.when(_active(~scope(stmt.condition), scope).any(), likely=False):
@@ -126,10 +185,7 @@ class StatementEmitter:
             return
         for taken, (block, inner) in zip((condition, ~condition), sides, strict=True):
             if block:
-                mask = _active(taken, scope)
-                # Not only for speed: what the condition proves of a scalar access holds only if some lane passed.
-                with code.when(mask.any()):
-                    self.block(block, replace(inner, lanes=replace(scope.lanes, mask=mask)))
+                self._under(taken, inner, partial(self.block, block))
 
     def _serial(
         self, counters: _Counters, inner: _Counters, body: s.Block, scope: Scope, emit: Callable[[Scope], None]
@@ -160,11 +216,22 @@ class StatementEmitter:
             stmt: Accumulators(stmt, scope, lanes, length) for stmt in reductions_in(loop, var)
         }
         for inner in scope.vectors(var, extent, at_once, cost_of(loop.body, scope.counting(var, extent).facts)):
-            for stmt in loop.body:
-                accumulators[stmt].add(inner) if stmt in accumulators else self.statement(stmt, inner)
+            masks = (scope.code.variable(scope.code.const(True, BOOL, lanes)) for _ in LaneLoop._fields)
+            self.block(
+                loop.body, replace(inner, loop=LaneLoop(*masks) if any(jumps(loop.body)) else None), accumulators
+            )
         for accumulator in accumulators.values():
             with scope.code.when(scope(extent) > 0):
                 accumulator.finish(scope.nested())
+
+
+def _lanes_part_in(loop: s.For | s.While, scope: Scope) -> bool:
+    return isinstance(loop, s.While) or any(jumps(loop.body)) or LaneEvaluator(scope).varies(loop.extent)
+
+
+def _most_trips(loop: s.For, scope: Scope) -> int:
+    """With one more, in which the last lanes leave."""
+    return min(max(scope.facts.interval(loop.extent)[1], 0), MOST_TRIPS) + 1
 
 
 def _active(condition: Val, scope: Scope) -> Val:

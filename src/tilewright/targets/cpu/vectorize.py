@@ -3,33 +3,34 @@
 from __future__ import annotations
 
 from tilewright.analysis.divisibility import divisor
-from tilewright.analysis.uniformity import Uniformity
+from tilewright.analysis.uniformity import Uniformity, depends_on
 from tilewright.ir import build
-from tilewright.ir.affine import Affine
-from tilewright.ir.effects import regions_read
+from tilewright.ir.effects import jumps, regions_read, regions_touched
 from tilewright.ir.expressions import Apply, Expr, Var, static_value
 from tilewright.ir.operators import APPROXIMATE
-from tilewright.ir.statements import Attach, Break, Continue, For, Parallel, Print, Region, While
+from tilewright.ir.statements import Atomic, Attach, For, Parallel, Print, Region, While
 from tilewright.ir.traversal import allocated, expressions, subexpressions, walk
 from tilewright.targets.cpu.layout import panel_width, strides
+from tilewright.targets.cpu.patterns import lane_step
+from tilewright.targets.cpu.pauses import Pause
 from tilewright.targets.cpu.reduce import LONG_LOOP, reductions_in
 
 _GATHER_COST, _SCATTER_COST = 6, 12  # In contiguous accesses.
 
 
 def lane_variable(loop: Parallel, lanes: int) -> Var | None:
-    """The cheapest choice, the last on a tie; None where lanes would have to part ways in a loop."""
+    """The cheapest choice, the last on a tie; None where vectors would not pay, or cannot do the work."""
 
     def cost(var: Var) -> float:
         accesses = sum(
-            _cost(element, var, penalty)
+            penalty if is_strided(element, var, lanes) else 1
             for stmt in walk(loop.body)
             for elements, penalty in ((regions_read(stmt), _GATHER_COST), (stmt.writes, _SCATTER_COST))
             for element in elements
         )
         return (1 + accesses) / min(static_value(dict(loop.counters)[var]) or lanes, lanes)
 
-    return min((var for var in reversed(loop.vars) if _runs_in_step(loop, var)), key=cost, default=None)
+    return min((var for var in reversed(loop.vars) if _suits_lanes(loop, var, lanes)), key=cost, default=None)
 
 
 def vectors_at_once(loop: Parallel, var: Var, lanes: int) -> int:
@@ -53,20 +54,27 @@ def _has_math(expr: Expr) -> bool:
     return any(isinstance(part, Apply) and part.op in APPROXIMATE for part in subexpressions([expr]))
 
 
-def _cost(element: Region, var: Var, penalty: int) -> int:
-    return penalty if is_strided(element, var) else 1
-
-
-def is_strided(element: Region, var: Var) -> bool:
-    """Whether consecutive values of a variable address neither one place nor consecutive ones."""
-    steps = (Affine.of(index).step(var) for index in element.origin)
+def is_strided(element: Region, var: Var, lanes: int) -> bool:
+    """Whether a vector's lanes address neither one place nor consecutive ones."""
+    steps = (lane_step(index, var, lanes) for index in element.origin)
     moving = [(step, stride) for step, stride in zip(steps, strides(element.buffer), strict=True) if step != 0]
     return moving not in ([], [(1, build.ONE)])
 
 
-def _runs_in_step(loop: Parallel, var: Var) -> bool:
+def _suits_lanes(loop: Parallel, var: Var, lanes: int) -> bool:
+    """Where lanes part ways in a loop, some idle, and gathers would then lose to scalar code. An atomic there may be a
+    lock that one lane holds while another waits.
+    """
     statements = list(walk(loop.body))
-    if any(isinstance(stmt, While | Break | Continue | Parallel | Print | Attach) for stmt in statements):
+    if any(isinstance(stmt, Parallel | Print | Attach | Pause) for stmt in statements):
         return False
-    inner_loops = [stmt for stmt in statements if isinstance(stmt, For)]
-    return not inner_loops or Uniformity(loop.body, [var, *allocated(loop.body)]).divergent.isdisjoint(inner_loops)
+    if not (inner := [stmt for stmt in statements if isinstance(stmt, For | While)]):
+        return True
+    uniformity = Uniformity(loop.body, [var, *allocated(loop.body)])
+    parting = [x for x in inner if isinstance(x, While) or x in uniformity.divergent or any(jumps(x.body))]
+
+    def is_gathered(element: Region) -> bool:
+        from_data = any(depends_on(index, uniformity.varying - {var}) for index in element.origin)
+        return from_data or is_strided(element, var, lanes)
+
+    return not any(isinstance(x, Atomic) or any(map(is_gathered, regions_touched(x))) for x in walk(parting))

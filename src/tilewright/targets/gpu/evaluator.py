@@ -13,6 +13,7 @@ from tilewright.analysis.simplify import fit_int32
 from tilewright.ir import build
 from tilewright.ir.affine import Affine
 from tilewright.ir.dtypes import BY_NAME, FLOAT32, INDEX, INT32, UINT32, DType
+from tilewright.ir.elementwise import contracted
 from tilewright.ir.expressions import Apply, Buffer, Cast, Const, Expr, Load, Select, Var, static_shape
 from tilewright.ir.operators import COMPARISONS, Op, rounds
 from tilewright.ir.statements import For, Region, While
@@ -188,12 +189,8 @@ class ThreadEvaluator(IndexEvaluator):
         dtype, is_fast = expr.args[0].dtype.working, self.context.function.fast_math
         if is_fast and dtype is FLOAT32 and expr.op in self.instructions.approximations:
             return self.instructions.approximations[expr.op](*map(self, expr.args))
-        if is_fast and expr.dtype is dtype and expr.op in (Op.ADD, Op.SUB):
-            for position, (term, rest) in enumerate((expr.args, expr.args[::-1])):
-                if isinstance(term, Apply) and term.op is Op.MUL:
-                    a, b, c = *map(self, term.args), self(rest)
-                    a, c = (a, c) if expr.op is Op.ADD else (-a, c) if position else (a, -c)
-                    return self.code.elementwise("fma", a, b, c)
+        if is_fast and (fused := contracted(expr)) is not expr:
+            return self(fused)
         return expressions.apply(expr.op, dtype, *map(self, expr.args))
 
     # Values as they are stored
