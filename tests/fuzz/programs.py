@@ -112,6 +112,7 @@ class Program:
             for name, shape in shapes.items()
             if name in used
         ]
+        used |= {"Line"} if "L" in used else set()  # A run-time size must be some tensor's.
         tensors = {
             name: form
             for name, form in (

@@ -45,10 +45,10 @@ def _records(scope):
 
 def _runs(scope):
     count, lane = scope.one_of(2, 3, 4, 4), scope.one_of("tx", "tx % 32", "tx % 8")
-    element = f"T.cast({scope.one_of('A', 'Packed')}[y + tx // 32, {lane} * {count} + v], wide)"
+    element = f"T.cast({scope.one_of('A', 'Packed')}[y + tx // 32, {lane} * {count} + nth], wide)"
     return steps(
-        nest(f"for v in T.{scope.one_of('serial', 'vectorized', 'unroll')}({count}):", f"own[v] = {element}"),
-        nest(f"for v in T.serial({count}):", f"mine += own[{scope.one_of('v', 'v // 2', 'tx % 2')}]"),
+        nest(f"for nth in T.{scope.one_of('serial', 'vectorized', 'unroll')}({count}):", f"own[nth] = {element}"),
+        nest(f"for nth in T.serial({count}):", f"mine += own[{scope.one_of('nth', 'nth // 2', 'tx % 2')}]"),
     )
 
 
