@@ -10,7 +10,7 @@ innermost loop of matrix instructions that has the fewest for their work, or els
 *For each* divides them by a thread's work. *Other loops* are the rest of that kind, such as a masked one. *Producer* is
 a loop that only loads. *Barriers* are the main loop's, mbarriers aside. *Waits* are for wgmma: one for each means
 that ptxas has serialised them. *Registers* are those at the launch, before any `setmaxnreg`, and *Spills* a thread's
-bytes of stack.
+bytes of stack. *Switches*, on AMD, are vector ALU instructions next to memory instructions in a loop of MFMAs.
 """
 
 import argparse
@@ -55,18 +55,8 @@ from quickstart import matmul_relu
 
 GPUS = {"sm_80": ("cuda", 80, 32), "sm_90a": ("cuda", 90, 32), "gfx942": ("hip", "gfx942", 64)}
 MORE_GPUS = {"gfx950": ("hip", "gfx950", 64)}
-COLUMNS = (
-    "Side",
-    "Loop",
-    "Matrix",
-    "For each",
-    "Other loops",
-    "Producer",
-    "Barriers",
-    "Waits",
-    "Registers",
-    "Spills",
-    "Grid",
+HEADER = (
+    "Side | Loop | Matrix | For each | Other loops | Producer | Barriers | Waits | Switches | Registers | Spills | Grid"
 )
 
 
@@ -77,6 +67,7 @@ class Launch:
     spilled_bytes: int
     blocks: int
     threads: int
+    switches: int | None = None
 
 
 def nvidia_launch(cubin, name, blocks, threads):
@@ -93,7 +84,9 @@ def nvidia_launch(cubin, name, blocks, threads):
 
 def amd_launch(assembly, name, blocks, threads):
     used, code = listing.usage(assembly, name), assembly.partition(f"\n{name}:")[2].partition(".Lfunc_end")[0]
-    return Launch(code, used.registers, used.spilled_bytes, blocks, threads)
+    return Launch(
+        code, used.registers, used.spilled_bytes, blocks, threads, listing.switches(listing.main_loop(assembly, name))
+    )
 
 
 def our_launches(call, gpu, schedule):
@@ -302,6 +295,7 @@ def cells(launch, row):
         *(", ".join(str(len(loop)) for loop in loops) for loops in (others, producers)),
         len(main.of_kind("barrier")),
         len(main.of_kind("wgmma_wait")) or "",
+        launch.switches or "",
     ]
     return [*counts, launch.registers, launch.spilled_bytes, f"{launch.blocks}×{launch.threads}"], [main, *producers]
 
@@ -313,7 +307,7 @@ def compare(name, row, gpu, schedule, shows_loops):
     if gpu == "sm_90a" and row.has_tma:
         sides["Triton, TMA"] = tritons_launches(row.theirs, gpu, tile, True)
     print(f"\n{name} on {gpu}: {row.about}. Triton has {tile}\n")
-    print("|", " | ".join(COLUMNS), "|\n" + "|---" * len(COLUMNS) + "|")
+    print(f"| {HEADER} |\n" + "|---" * len(HEADER.split("|")) + "|")
     listings = []
     for side, launches in sides.items():
         for counts, loops in [*filter(None, (cells(launch, row) for launch in launches))] or [(["no loop"], [])]:
