@@ -17,7 +17,7 @@ def test_each_call_gets_the_variant_that_its_sizes_and_addresses_allow():
         a, b = whole(m * k + 1, "float16")[offset:][: m * k].reshape(m, k), whole((16, k), "float16", 1)
         c, statistics = simulate(kernel, a, b)
         assert_same(c, a.astype("f") @ b.T.astype("f"))
-        assert executed(statistics, "cp.async.bulk") == copies * -(-m // 64) * -(-k // 32)
+        assert executed(statistics, "cp.async.bulk.tensor.*mbarrier") == copies * -(-m // 64) * -(-k // 32)
     assert len(kernel._executable._programs) == 3
 
 
