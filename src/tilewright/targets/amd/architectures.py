@@ -31,12 +31,13 @@ from tilewright.targets.amd.swizzles import Banks, choose_swizzles
 from tilewright.targets.amd.transpose_operands import transpose_operands
 from tilewright.targets.amd.transposed_reads import read_transposed
 from tilewright.targets.gpu import passes
+from tilewright.targets.gpu.clamp_slots import clamp_slots
 from tilewright.targets.gpu.context import Architecture, Context, LaunchPass
 from tilewright.targets.gpu.gemms import allows_tf32, gemm_shape, is_stored_by_rows
 from tilewright.targets.gpu.instructions import Instructions
 from tilewright.targets.gpu.nodes import SyncThreadsCount, TiledGemm
 from tilewright.targets.gpu.program import Kernel, Parameter, Program, Resources
-from tilewright.targets.gpu.roles import clamp_slots, in_each_entry
+from tilewright.targets.gpu.roles import in_each_entry
 from tilewright.targets.gpu.shared_memory import shared_bytes
 from tilewright.targets.gpu.tilings import MatrixInstruction, Tiling, interleaved
 from tilewright.targets.llvm.backend import object_code_of

@@ -34,15 +34,11 @@ from tilewright.targets.gpu.block_order import order_blocks
 from tilewright.targets.gpu.block_size import resize_block
 from tilewright.targets.gpu.context import Architecture, Context, Fit, LaunchPass
 from tilewright.targets.gpu.emitter import Messages
+from tilewright.targets.gpu.entry import TICKET_BYTES, draws_tickets, emit_kernel
 from tilewright.targets.gpu.fitting import Fits, fit_launches, tighter_fits
-from tilewright.targets.gpu.grid import (
-    TICKET_BYTES,
-    draws_tickets,
-    emit_kernel,
-    fill_warps,
-    start_grid,
-)
+from tilewright.targets.gpu.grid import start_grid
 from tilewright.targets.gpu.nodes import Fault
+from tilewright.targets.gpu.place_warps import fill_warps
 from tilewright.targets.gpu.program import RECORDS, TICKETS, Kernel, Parameter, Program
 from tilewright.targets.gpu.scratch import blocks_at_once, check_arrays, place_temporaries, scratch_tensors
 from tilewright.targets.gpu.shared_memory import SharedMemoryError, shared_bytes

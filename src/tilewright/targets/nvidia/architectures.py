@@ -13,12 +13,13 @@ from tilewright.ir.dtypes import DType
 from tilewright.ir.statements import Block, Gemm, Stmt
 from tilewright.ir.traversal import walk
 from tilewright.targets.gpu import passes
+from tilewright.targets.gpu.clamp_slots import clamp_slots
 from tilewright.targets.gpu.context import Architecture, Context, LaunchPass
 from tilewright.targets.gpu.gemms import allows_tf32, gemm_shape, is_stored_by_rows
 from tilewright.targets.gpu.instructions import Instructions
 from tilewright.targets.gpu.nodes import TiledGemm
 from tilewright.targets.gpu.program import Kernel, Parameter, Program, Resources
-from tilewright.targets.gpu.roles import clamp_slots, in_each_entry, in_each_role
+from tilewright.targets.gpu.roles import in_each_entry, in_each_role
 from tilewright.targets.gpu.tilings import MatrixInstruction, Tiling, interleaved
 from tilewright.targets.llvm.machine import Machine
 from tilewright.targets.nvidia import memory, ptxas, wgmma
