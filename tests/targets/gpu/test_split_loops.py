@@ -73,3 +73,23 @@ def test_the_longest_blocks_start_first(grows):
     out = tw.compile(kernel, -1, target="sim:sm_80")(np.ones((16, 16), np.float16), np.zeros(1, np.int32))
     in_order = out.reshape(6, 2)[np.argsort(out[..., 0].ravel())]
     assert in_order[:, 1].tolist() == [48, 48, 32, 32, 16, 16]
+
+
+def test_a_mask_in_a_loop_whose_length_is_the_counter():
+    @T.prim_func
+    def kernel(A: T.Tensor((16, 16), "float16"), length: T.int32, Out: T.Tensor((16, 16))):
+        with T.Kernel(1, threads=32):
+            a, acc = T.alloc_shared((16, 16), "float16"), T.alloc_fragment((16, 16), "float32")
+            T.clear(acc)
+            for n in T.Pipelined(6, num_stages=2):
+                T.copy(A, a)
+                T.gemm(a, a, acc)
+                for m in T.serial(n):
+                    for i, j in T.Parallel(16, 16):
+                        acc[i, j] += T.if_then_else(2 * n + m < length, 1, 100)
+            T.copy(acc, Out)
+
+    a, compiled = whole((16, 16), "float16"), tw.compile(kernel, -1, target="sim:sm_80")
+    added = sum(1 if 2 * n + m < 9 else 100 for n in range(6) for m in range(n))
+    assert_same(compiled(a, 9), 6 * a.astype("f") @ a.astype("f") + added)
+    assert remarks(compiled, "split")

@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from tilewright.analysis.accesses import extreme
-from tilewright.analysis.facts import MOST_TRIPS, Facts, rewrite_blocks, walk_with_facts
+from tilewright.analysis.facts import MOST_TRIPS, Facts, rewrite_blocks
 from tilewright.analysis.simplify import simplify, simplify_block
 from tilewright.analysis.uniformity import depends_on
 from tilewright.ir import build
@@ -35,13 +35,15 @@ from tilewright.targets.gpu.nodes import TiledGemm
 def split_masked_loops(body: s.Block, context: Context) -> s.Block:
     def rule(block: s.Block, facts: Facts) -> Iterator[s.Stmt]:
         for stmt in block:
-            is_hot = isinstance(stmt, s.For) and stmt.num_stages is not None and _is_innermost_with_gemm(stmt)
-            yield from _split(stmt, facts, context) if is_hot and isinstance(stmt, s.For) else [stmt]
+            yield from _split(stmt, facts, context) if isinstance(stmt, s.For) and _is_main_loop(stmt) else [stmt]
 
     return rewrite_blocks(body, context.facts, rule)
 
 
-def _is_innermost_with_gemm(loop: s.For) -> bool:
+def _is_main_loop(loop: s.For) -> bool:
+    """An innermost pipelined one, with a GEMM and no `break`."""
+    if loop.num_stages is None:
+        return False
     inner = (stmt for stmt in walk(loop.body) if isinstance(stmt, s.For) and stmt.num_stages is not None)
     has_gemm = any(isinstance(stmt, TiledGemm) for stmt in walk(loop.body))
     return has_gemm and not any(inner) and not any(isinstance(jump, s.Break) for jump in jumps(loop.body))
@@ -49,11 +51,14 @@ def _is_innermost_with_gemm(loop: s.For) -> bool:
 
 def _unmasked(loop: s.For, facts: Facts, context: Context) -> tuple[dict[Expr, Expr], list[tuple[Expr, Expr]]]:
     """The masks' comparisons with their outcomes, and ranges of iterations. In all of those at once, they have them."""
-    inner, outcomes, ranges = frozenset(bound_variables(loop.body)), dict[Expr, Expr](), list[tuple[Expr, Expr]]()
-    for stmt, inside in walk_with_facts(loop.body, facts.counting(loop.counters)):
+    outcomes, ranges = dict[Expr, Expr](), list[tuple[Expr, Expr]]()
+    swept = frozenset(x for x in (*bound_variables([loop]), *context.uniformity.varying) if isinstance(x, Var))
+    # An outcome replaces every use of its comparison, so it cannot rest on the branches around one of them.
+    inside = facts.counting(counter for stmt in walk([loop]) for counter in stmt.counters)
+    for stmt in walk(loop.body):
         for condition, wanted in (test for test in _tests(stmt) if loop.var in test[0].variables):
             for comparison, outcome in _comparisons(condition, wanted):
-                found = [_range(margin, loop, inner, inside) for margin in _margins(comparison, outcome)]
+                found = [_range(margin, loop, swept, inside) for margin in _margins(comparison, outcome)]
                 if all(found) and not depends_on(comparison, context.uniformity.varying):
                     outcomes.setdefault(comparison, build.const(outcome, BOOL))
                     ranges += filter(None, found)
@@ -117,14 +122,14 @@ def _margins(comparison: Apply, outcome: bool) -> list[tuple[Expr, Expr]]:
     return [(build.add(low, int((comparison.op is Op.LT) == outcome)), high), *in_range]
 
 
-def _range(pair: tuple[Expr, Expr], loop: s.For, inner: frozenset[Var], facts: Facts) -> tuple[Expr, Expr] | None:
-    """The iterations in which the first is at most the second, whatever values the `inner` variables have."""
+def _range(pair: tuple[Expr, Expr], loop: s.For, swept: frozenset[Var], facts: Facts) -> tuple[Expr, Expr] | None:
+    """The iterations in which the first is at most the second, whatever values the other `swept` variables have."""
     if facts.proves_at_most(*pair):
         return build.ZERO, loop.extent
     margin = Affine.of(pair[1]) - Affine.of(pair[0])
     if (step := margin.step(loop.var)) is None or not all(map(facts.is_exact, pair)):
         return None
-    least = extreme(margin - Affine.of(loop.var) * step, -1, inner, facts)
+    least = extreme(margin - Affine.of(loop.var) * step, -1, swept, facts)
     if least is None or max(map(abs, facts.form_interval(least))) > 1 << 62:
         return None
     if not step:
