@@ -16,14 +16,15 @@ from tilewright.analysis.outline import excerpt, without
 from tilewright.ir import build
 from tilewright.ir import statements as s
 from tilewright.ir.concurrency import MBarrierInit, MBarrierWait
-from tilewright.ir.dtypes import INDEX, UINT64
+from tilewright.ir.dtypes import UINT64
 from tilewright.ir.effects import buffers_written
-from tilewright.ir.expressions import Buffer, Expr, Load, Var
+from tilewright.ir.expressions import Buffer, Expr, Var
 from tilewright.ir.report import Report
 from tilewright.ir.traversal import walk
 from tilewright.passes.software_pipeline import AsyncStages, if_reached, is_bookkeeping, lower_pipelines
 from tilewright.targets.gpu.context import Context
 from tilewright.targets.gpu.nodes import Sync, has_only_gemms
+from tilewright.targets.nvidia.rings import Cursor
 from tilewright.targets.nvidia.tma import ProxyFence, TmaCopy, TmaIssue, armed
 from tilewright.targets.nvidia.wgmma import WarpgroupGemm, WgmmaWait
 
@@ -80,19 +81,16 @@ class TmaRing(AsyncStages):
         self.loads, self.producer = excerpt(self.producer, loads), without(self.producer, loads)
         self.is_mixed = not buffers_written(self.producer).isdisjoint(self.tiles.values())
         self.mbarriers = Buffer("ring", (build.index(self.count),), UINT64, "mbarrier")
-        self.head, self.tail, self.parity = (
-            Load(Buffer(name, (), INDEX, "var"), ()) for name in ("head", "tail", "parity")
-        )
+        self.head, self.tail = Cursor(self.count), Cursor(self.count)
 
     def setup(self, thread: Var) -> Iterator[s.Stmt]:
-        yield s.Alloc(self.mbarriers)
-        for counter in (self.head, self.tail, self.parity):
-            yield from (s.Alloc(counter.buffer), s.Store(counter.buffer, (), build.ZERO))
+        yield from (s.Alloc(self.mbarriers), *self.head.declarations(), *self.tail.declarations())
         each = (MBarrierInit(s.Region(self.mbarriers, (build.index(n),))) for n in range(self.count))
         yield s.If(build.equal(thread, 0), s.Block(each))
 
     def start(self, iteration: Expr) -> list[s.Stmt]:
-        stepping, mbarrier, _ = self._advance(self.head)
+        stepping, _, slot = self.head.advance()
+        mbarrier = s.Region(self.mbarriers, (slot.number,))
         issue = TmaIssue(armed(if_reached(self.pipeline, iteration, self.loads), mbarrier), location=self.location)
         return [*stepping, issue, *(super().start(iteration) if self.is_mixed else ())]
 
@@ -108,14 +106,6 @@ class TmaRing(AsyncStages):
         rest = s.For(Var("left"), build.index(self.count - 1), s.Block(self._wait_for_tail()))
         return [*(super().drain() if self.is_mixed else ()), rest, Sync()]
 
-    def _advance(self, counter: Load) -> tuple[list[s.Stmt], s.Region, Expr]:
-        """Statements that step a counter; the mbarrier that it was at; and whether it wraps."""
-        now = Var(counter.buffer.name, limits=(0, self.count - 1))
-        wraps = build.equal(now, self.count - 1)
-        step = s.Store(counter.buffer, (), build.select(wraps, build.ZERO, build.add(now, 1)))
-        return [s.Let(now, counter), step], s.Region(self.mbarriers, (now,)), wraps
-
     def _wait_for_tail(self) -> list[s.Stmt]:
-        (stepping, mbarrier, wraps), parity = self._advance(self.tail), Var("parity", limits=(0, 1))
-        flip = s.Store(self.parity.buffer, (), build.select(wraps, build.sub(1, parity), parity))
-        return [*stepping, s.Let(parity, self.parity), flip, MBarrierWait(mbarrier, parity)]
+        stepping, _, slot = self.tail.advance()
+        return [*stepping, MBarrierWait(s.Region(self.mbarriers, (slot.number,)), slot.parity)]
