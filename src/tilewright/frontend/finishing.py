@@ -11,7 +11,7 @@ from tilewright.frontend.source import Source
 from tilewright.frontend.tracer import Tracer
 from tilewright.ir import build
 from tilewright.ir.affine import atom_order
-from tilewright.ir.effects import buffers_read, buffers_written
+from tilewright.ir.effects import buffers_touched
 from tilewright.ir.expressions import MAX_EXPRESSION_DEPTH, MAX_EXPRESSION_SIZE, Buffer, Expr, Var
 from tilewright.ir.statements import Block, Function, Let, Stmt, Store
 from tilewright.ir.traversal import expressions, map_parts, use_counts, used_variables
@@ -22,7 +22,7 @@ from tilewright.passes.legalize import legalize
 def finish(active: Tracer, source: Source, params: Sequence[Buffer | Var]) -> Function:
     body = _rejoin_stores(active.close(active.scopes[0]))
     if active.view_checks:  # A tensor that is viewed but never touched may be given as None.
-        touched = buffers_read(body) | buffers_written(body)
+        touched = buffers_touched(body)
         body = without(body, {check for check, memory in active.view_checks.items() if memory not in touched})
     tensors = [param for param in params if isinstance(param, Buffer)] + active.scratch
     extents = (extent for tensor in tensors for extent in (*tensor.shape, *(tensor.strides or ())))

@@ -17,7 +17,7 @@ from tilewright.analysis.roles import ThreadSet, Warps, describe_warps, has_role
 from tilewright.errors import CompileError
 from tilewright.ir import statements as s
 from tilewright.ir.concurrency import Role, Roles
-from tilewright.ir.effects import buffers_read, buffers_written, regions_touched
+from tilewright.ir.effects import buffers_touched, regions_touched
 from tilewright.ir.expressions import Buffer
 from tilewright.ir.traversal import replaced
 
@@ -34,7 +34,7 @@ def _moves(body: s.Block, everyone: Warps) -> dict[s.Stmt, s.Stmt]:
     moves: dict[s.Stmt, s.Stmt] = {}
     for stmt, warps in walk_with_roles(body, everyone):
         if is_collective(stmt):
-            touched = sorted(buffers_read([stmt]) | buffers_written([stmt]), key=lambda buffer: buffer.name)
+            touched = sorted(buffers_touched([stmt]), key=lambda buffer: buffer.name)
             inner = [owners[tile] for tile in touched if tile in owners and set(owners[tile]) < set(warps)]
             if inner:
                 role = Role(min(inner, key=len), s.Block([stmt]), location=stmt.location)

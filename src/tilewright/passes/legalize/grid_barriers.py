@@ -21,7 +21,7 @@ from tilewright.errors import CompileError, Location
 from tilewright.ir import build
 from tilewright.ir import statements as s
 from tilewright.ir.dtypes import INDEX
-from tilewright.ir.effects import buffers_read, buffers_written, jumps
+from tilewright.ir.effects import buffers_touched, buffers_written, jumps
 from tilewright.ir.elementwise import once
 from tilewright.ir.expressions import Buffer, Expr, Var
 from tilewright.ir.operators import Op
@@ -117,7 +117,7 @@ class _Phases:
 
     def _phase(self, statements: list[s.Stmt]) -> s.Launch:
         launch = self._launch
-        touched = (buffers_read(statements) | buffers_written(statements)).difference(allocated(statements))
+        touched = buffers_touched(statements).difference(allocated(statements))
         inherited = sorted(filter(self._ages.__contains__, touched), key=self._ages.__getitem__)
         own = {*bound_variables(statements), *launch.vars, launch.thread}
         if (

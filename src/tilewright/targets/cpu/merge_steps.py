@@ -19,7 +19,7 @@ from tilewright.analysis.facts import Facts, rewrite_blocks
 from tilewright.analysis.simplify import simplify
 from tilewright.ir import build
 from tilewright.ir.affine import Affine
-from tilewright.ir.effects import buffers_read, buffers_written, may_leave
+from tilewright.ir.effects import buffers_touched, buffers_written, may_leave
 from tilewright.ir.expressions import Const, Expr, Var, static_value
 from tilewright.ir.report import Report
 from tilewright.ir.statements import Block, For, Function, Gemm, Region, Stmt
@@ -62,7 +62,7 @@ def _mergeable(loop: For, dependences: Dependences, facts: Facts) -> list[Gemm]:
         and not any(dependences.alias_class(region.buffer) in written for region in (gemm.a, gemm.b))
     ]
     others = [stmt for stmt in loop.body if stmt not in gemms]
-    entangled = buffers_read(others) | buffers_written(others)
+    entangled = buffers_touched(others)
     first = {gemm.c.buffer: gemm for gemm in reversed(gemms)}
     for gemm in gemms:
         # A merged clear would wipe out several steps of an earlier GEMM, not one.

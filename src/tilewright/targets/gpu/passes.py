@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tilewright.analysis.simplify import simplify_block
 from tilewright.ir.concurrency import BulkLoad, Role
-from tilewright.ir.effects import buffers_read, buffers_written
+from tilewright.ir.effects import buffers_touched
 from tilewright.ir.statements import Async, Block, Wait
 from tilewright.ir.traversal import annotated, walk
 from tilewright.passes.portable import on_the_spot
@@ -39,7 +39,7 @@ def pin_tiles(body: Block, context: Context) -> Block:
     if any(isinstance(stmt, Role) and stmt.is_producer for stmt in walk(body)):
         return body
     groups = [stmt for stmt in walk(body) if isinstance(stmt, Async | BulkLoad)]
-    tiles = (tile for tile in buffers_read(groups) | buffers_written(groups) if tile.space == "shared")
+    tiles = (tile for tile in buffers_touched(groups) if tile.space == "shared")
     return annotated(body, "is_pinned", dict.fromkeys(tiles, True))
 
 

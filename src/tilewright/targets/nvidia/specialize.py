@@ -54,7 +54,7 @@ _CONTROL = s.Let | s.Alloc | s.If | s.For | s.While | s.Break | s.Continue | s.E
 
 def specialize_warps(context: Context) -> s.Launch | None:
     trial = replace(context, report=Report("", ""))
-    body = _with_early_loads(select_tma_loads(_with_single_stages(context), trial), trial)
+    body = _with_lone_producers(select_tma_loads(_with_single_stages(context), trial), trial)
     if not (pipelines := [stmt for stmt in walk(body) if isinstance(stmt, s.Pipeline)]):
         return None
     if not (obstacle := _obstacle(body, pipelines, context)):
@@ -84,7 +84,7 @@ def _with_single_stages(context: Context) -> s.Block:
     return formed.body
 
 
-def _with_early_loads(body: s.Block, context: Context) -> s.Block:
+def _with_lone_producers(body: s.Block, context: Context) -> s.Block:
     """Makes a producer of each outermost copy that is all that writes its tile, as that of attention's queries is."""
     writers = Counter(region.buffer.memory for stmt in walk(body) for region in stmt.writes)
     used: set[Buffer] = set()
@@ -147,7 +147,7 @@ class _Specializer:
             self.rings[_producers(loop.body)[0]] = Ring(
                 loop.producer, consumer_of(loop), staged_tiles(loop), loop.stages
             )
-        copies = (step.stmt for part in self.rings for step in steps(part.body))  # type: ignore[attr-defined]
+        copies = (step.stmt for part in _producers(launch.body) for step in steps(part.body))
         self.has_copiers = any(not isinstance(stmt, TmaCopy | s.Let) for stmt in copies)
         work = (stmt for stmt in walk(launch.body) if isinstance(stmt, s.Pipeline | s.Gemm))
         self.needs = max(fragment_registers([stmt], context.threads) for stmt in work)
