@@ -78,7 +78,7 @@ def _decoded(code: Value, kind: dtype) -> Value:
     if kind == "float4_e2m1fn":  # Its bits, put at the bottom of a float16's exponent, mean 2⁻¹⁴ of its value.
         bits = convert(code, UINT16)
         return binary(Op.MUL, Value(build.reinterpret(((bits & 8) << 12 | (bits & 7) << 9).expr, FLOAT16)), 2**14)
-    return convert(code << 28 >> 28 if kind == "int4" else code, INT8)
+    return convert(convert(code, INT32) << 28 >> 28 if kind == "int4" else code, INT8)
 
 
 def _encoded(value: object, kind: dtype) -> Value:
