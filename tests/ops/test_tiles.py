@@ -45,7 +45,9 @@ def test_nothing_spills_and_every_copy_is_asynchronous(gpu, monkeypatch, operato
         operator(*arguments, **options, target=gpu)
     report = caught.value.args[0].explain().to_dict()
     assert {launch["spilled_bytes"] for launch in report["launches"]} == {0}
-    assert not [warning for warning in report["warnings"] if warning["kind"] in ("synchronous copy", "stages")]
+    assert not [
+        warning for warning in report["warnings"] if warning["kind"] in ("synchronous copy", "stages", "assembler")
+    ]
     if gpu == "sim:sm_90a":
         assert "serialized" not in ptxas.assemble(caught.value.args[0].get_kernel_source(), "sm_90a").log
 

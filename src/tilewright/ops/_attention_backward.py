@@ -18,7 +18,6 @@ from tilewright.ops.dispatch import Call, Plan, dispatch
 from tilewright.ops.functions import LOG2_E, approximate_for
 from tilewright.ops.operands import Parameter
 from tilewright.ops.scores import HeadTile, OnlineSoftmax, inner_products, key_steps, masked_scores, slice_count
-from tilewright.runtime.target import concrete_target
 
 _TOLERANCES = {"float32": 2.0**-18, "float16": 2.0**-10, "bfloat16": 2.0**-7}
 """The relative error that the saved statistics may cause. For 16 bits it is that of rounding a gradient."""
@@ -72,7 +71,6 @@ class _QueryBlock:
         scale: Any,
         causal: bool,
         sign: int,
-        has_wgmma: bool,
         tile: tiles.Tile,
     ) -> None:
         DOut, Q, K, V = tensors
@@ -85,7 +83,7 @@ class _QueryBlock:
             self.head // (Q.shape[1] // K.shape[1]),
             key_steps(self.first, K.shape[2], causal, tile),
         )
-        self.has_gain, self.has_wgmma = Q.dtype == "float16", has_wgmma
+        self.has_gain = Q.dtype == "float16"
         self.delta, self.spread, self.gain = self.zeros(3)
 
     def zeros(self, count: int) -> list[Any]:
@@ -170,7 +168,7 @@ class _QueryBlock:
                     T.reduce_sum(weights, sums[0], dim=1, clear=False)
                     T.reduce_sum(gradients, sums[1], dim=1, clear=False)
                     T.reduce(gradients, self.spread, "abssum", dim=1, clear=False)
-                T.gemm(narrow, k.slice(part), dq, clear_accum=self.has_wgmma and step == 0)
+                T.gemm(narrow, k.slice(part), dq)
             for i, j in T.Parallel(rows, width):
                 dq[i, j] = (dq[i, j] / self.gain[i] if self.has_gain else dq[i, j]) * (self.scale * self.q.sign)
             T.copy(dq, DQ[self.batch, self.head, self.first, part * width])
@@ -219,14 +217,11 @@ def program(
     causal: bool,
     sign: int,
     group: int,
-    has_wgmma: bool,
     tile: tiles.Tile,
 ) -> Any:
     """A block keeps a tile's rows, of queries or of keys, and takes the others a tile's columns at a time.
 
     The columns divide the rows. Each head of the keys serves `group` heads of the queries.
-    With `has_wgmma`, the first GEMM into `dq` clears it again. That is free, and without it ptxas copies `dq` between
-    the unmasked loop and the masked one, and serialises their wgmmas.
     """
     rows, columns, has_gain = tile.rows, tile.columns, q.dtype == "float16"
 
@@ -253,14 +248,14 @@ def program(
         if IsDone is not None:
             with T.Kernel(blocks, heads, batches, threads=tile.threads) as (bx, head, batch):
                 at = batch, head, blocks - 1 - bx
-                block = _QueryBlock((DOut, Q, K, V), at, scale, causal, sign, has_wgmma, tile)
+                block = _QueryBlock((DOut, Q, K, V), at, scale, causal, sign, tile)
                 statistics, IsDone[at] = block.from_saved_statistics(DQ, Result, Lse)
                 block.save(statistics, Statistics, Spread)
 
         with T.Kernel(blocks, heads, batches, threads=tile.threads) as (bx, head, batch):
             at = batch, head, blocks - 1 - bx
             if IsDone is None or IsDone[at] == 0:
-                block = _QueryBlock((DOut, Q, K, V), at, scale, causal, sign, has_wgmma, tile)
+                block = _QueryBlock((DOut, Q, K, V), at, scale, causal, sign, tile)
                 block.save(block.from_own_statistics(DQ), Statistics, Spread)
 
         # A key past the end spoils only its own row, and a query past the end has no gradient, so neither is masked.
@@ -318,7 +313,6 @@ def _plan(call: Call, causal: bool, scale: float | None) -> Plan:
     views = [x and x.contiguous_along(-1) for x in (dout, q, k, v, result, lse, *gradients)]
     axes = [QUERY_AXES] * 2 + [KEY_AXES] * 2 + [QUERY_AXES] * 3 + [KEY_AXES] * 2
     declared = [view and view.declared(names) for view, names in zip(views, axes, strict=True)]
-    has_wgmma = call.on_gpu and concrete_target(call.target, call.tensors).endswith("sm_90a")
-    tile = tiles.attention_backward(call.on_gpu, has_wgmma, max(q.shape[3], v.shape[3]), q.element_bytes)
+    tile = tiles.attention_backward(call.gpu, max(q.shape[3], v.shape[3]), q.element_bytes)
     tile, group = fit_to_shared_memory(call, tile, q, v, is_backward=True), max(q.shape[1] // max(k.shape[1], 1), 1)
-    return call.plan(call.kernel(program, *declared, bool(causal), sign, group, has_wgmma, tile), views, factor)
+    return call.plan(call.kernel(program, *declared, bool(causal), sign, group, tile), views, factor)

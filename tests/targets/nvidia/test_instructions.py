@@ -13,6 +13,7 @@ import tilewright.language as T
 from tilewright.runtime.target import TARGETS
 from tilewright.targets.nvidia import ptxas
 from tilewright.targets.nvidia.architectures import ARCHITECTURES
+from tilewright.targets.nvidia.ptxas import Assembled
 
 
 @pytest.mark.parametrize(("load", "store"), [("ca", "cg"), ("cg", "cs"), ("cs", "ca")])
@@ -109,3 +110,9 @@ def test_without_ptxas_there_is_ptx_but_no_cubin(monkeypatch):
 def test_wide_accesses_to_shared_memory_need_no_later_version():
     source = tw.compile(product(64, 64, 64, dtypes=("float32",) * 2), -1, target="cuda:sm_80").get_kernel_source()
     assert "ld.shared.v4" in source and ".version 7.0\n" in source
+
+
+def test_the_assemblers_complaint_is_found_for_its_own_kernel():
+    log = "ptxas info : (C7511) Potential Performance Loss: wgmma are serialized in the function 'second' in line 9"
+    assembled = Assembled(b"", log)
+    assert assembled.complaint("second") == "ptxas says: wgmma are serialized" and not assembled.complaint("sec")

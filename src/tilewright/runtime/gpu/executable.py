@@ -141,7 +141,9 @@ class GpuExecutable(Executable):
         resources = self.architecture.resources(program.assembly, program.kernels.values())
         for launch, kernel in program.kernels.items():
             if used := resources.get(kernel.name):
-                report.measure(launch, **vars(used))
+                report.measure(launch, **{name: value for name, value in vars(used).items() if name != "complaint"})
+                if used.complaint:
+                    report.warn(launch, "assembler", used.complaint, "Use smaller fragments, or more threads.")
                 if used.spilled_bytes:
                     text = f"each thread spills {used.spilled_bytes:,} bytes of registers to memory"
                     report.warn(launch, "spills", text, "Use smaller fragments, or more threads.")

@@ -80,6 +80,8 @@ class Resources:
     spilled_bytes: int
     resident_blocks: int
     occupancy: float
+    complaint: str = ""
+    """What else it says will be slow."""
 
 
 @dataclass(frozen=True)

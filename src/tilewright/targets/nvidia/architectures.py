@@ -23,7 +23,7 @@ from tilewright.targets.gpu.roles import in_each_entry, in_each_role
 from tilewright.targets.gpu.tilings import MatrixInstruction, Tiling, interleaved
 from tilewright.targets.llvm.machine import Machine
 from tilewright.targets.nvidia import memory, ptxas, wgmma
-from tilewright.targets.nvidia.await_gemms import await_gemms
+from tilewright.targets.nvidia.await_gemms import await_gemms, pin_accumulators
 from tilewright.targets.nvidia.byte_operands import transpose_byte_operands
 from tilewright.targets.nvidia.instructions import PtxInstructions
 from tilewright.targets.nvidia.matrix_moves import load_matrices, store_matrices
@@ -93,6 +93,7 @@ class NvidiaArchitecture(Architecture):
             wgmma.select_wgmma_operands,
             await_gemms,
             lower_hopper_pipelines,
+            pin_accumulators,
             select_tma_stores,
             *passes.SYNCHRONIZE,
             fence_mbarriers,
@@ -157,11 +158,13 @@ class NvidiaArchitecture(Architecture):
         if ptxas.find_ptxas() is None:
             return {}
         assembled = ptxas.assemble(assembly, self.name)
-        return {kernel.name: self._resources(kernel, *assembled.usage(kernel.name)) for kernel in kernels}
+        return {kernel.name: self._resources(kernel, assembled) for kernel in kernels}
 
-    def _resources(self, kernel: Kernel, registers: int, spilled: int) -> Resources:
+    def _resources(self, kernel: Kernel, assembled: ptxas.Assembled) -> Resources:
+        registers, spilled = assembled.usage(kernel.name)
         blocks = self.blocks_per_multiprocessor(kernel, registers)
-        return Resources(registers, spilled, blocks, blocks * (kernel.threads // self.lanes) / self.resident_warps)
+        occupancy = blocks * (kernel.threads // self.lanes) / self.resident_warps
+        return Resources(registers, spilled, blocks, occupancy, assembled.complaint(kernel.name))
 
     def blocks_per_multiprocessor(self, kernel: Kernel, registers: int = 1) -> int:
         """Each of a multiprocessor's four parts has 16,384 registers, which it gives a warp 256 at a time."""

@@ -14,9 +14,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from tilewright.analysis.roles import walk_with_roles
+from tilewright.ir import build
 from tilewright.ir import statements as s
 from tilewright.ir.effects import buffers_read, buffers_written, regions_read
-from tilewright.ir.traversal import walk
+from tilewright.ir.traversal import allocated, rewrite_statements, walk
 from tilewright.passes.portable import on_the_spot
 from tilewright.targets.gpu.context import Context
 from tilewright.targets.gpu.nodes import TiledGemm
@@ -41,6 +42,24 @@ def await_gemms(body: s.Block, context: Context) -> s.Block:
         return _Awaiting().role(view)
 
     return in_each_role(rewrite)(body, context)
+
+
+def pin_accumulators(body: s.Block, context: Context) -> s.Block:
+    """A wait before a loop that may be split, so that its accumulators have their registers by then.
+
+    Otherwise ptxas may copy zeros into them between the parts, and then serialises every wgmma of the kernel.
+    """
+
+    def rule(loop: s.Stmt) -> list[s.Stmt]:
+        if not isinstance(loop, s.For) or loop.num_stages is None:
+            return [loop]
+        gemms = (x for x in walk(loop.body) if isinstance(x, WarpgroupGemm) and x.clear is not build.TRUE)
+        carried = tuple(dict.fromkeys(gemm.c.buffer for gemm in gemms if gemm.c.buffer not in allocated(loop.body)))
+        written = buffers_written(stmt for stmt in walk(loop.body) if isinstance(stmt, s.DistributedLoop))
+        may_mask = any(tile.space == "fragment" for tile in written)
+        return [WgmmaWait(0, carried), loop] if carried and may_mask else [loop]
+
+    return rewrite_statements(body, rule)
 
 
 def _is_gemms(stmt: s.Stmt) -> bool:

@@ -28,6 +28,11 @@ class Assembled:
         assert found, self.log
         return int(found[2]), int(found[1])
 
+    def complaint(self, entry: str) -> str:
+        """Such as that it has serialised the kernel's wgmma."""
+        found = re.search(rf"Potential Performance Loss: (.*) in (the )?function '{entry}'", self.log)
+        return f"ptxas says: {found[1]}" if found else ""
+
 
 @cache
 def find_ptxas() -> str | None:
