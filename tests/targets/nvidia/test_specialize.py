@@ -83,6 +83,29 @@ def test_a_gemm_after_the_loop_has_registers_too():
     assert remarks(compiled, "specialised") and not figures(compiled)["spilled_bytes"]
 
 
+@pytest.mark.slow
+def test_the_consumers_unroll_by_their_own_registers():
+    @T.prim_func
+    def kernel(A: T.Tensor((64, 64), "float16"), Terms: T.Tensor((16, 64)), C: T.Tensor((64, 64))):
+        with T.Kernel(1):
+            a, acc = T.alloc_shared((64, 32), "float16"), T.alloc_fragment((64, 64), "float32")
+            bias = T.alloc_fragment(64, "float32")
+            T.clear(acc)
+            T.clear(bias)
+            for k in T.Pipelined(2, num_stages=2):
+                T.copy(A[0, k * 32], a)
+                T.gemm(a, a, acc, transpose_B=True)
+            for n in T.serial(16):
+                for i in T.Parallel(64):
+                    bias[i] += Terms[n, i]
+            for i, j in T.Parallel(64, 64):
+                C[i, j] = acc[i, j] + bias[i]
+
+    a, terms, compiled = whole((64, 64), "float16"), whole((16, 64), "float32"), tw.compile(kernel, -1, target=HOPPER)
+    assert_same(compiled(a, terms), a.astype("f") @ a.astype("f").T + terms.sum(0)[:, None])
+    assert remarks(compiled, "specialised") and "in flight" in remarks(compiled, "unrolled")[0]
+
+
 def attention(keys, stages=2, shares_tile=False):
     """Its arithmetic is exact. Each block of queries has more keys than the one before, and the first has none."""
 

@@ -216,8 +216,10 @@ class Context:
 
     @cached_property
     def thread_registers(self) -> int:
-        """How many any thread of the block can count on."""
-        hints = (x.count for x in walk((self.whole_launch or self.launch).body) if isinstance(x, SetMaxRegisters))
+        """How many a thread can count on: what its role sets, or else the least that any has."""
+        if own := [x.count for x in (self.role.body if self.role else ()) if isinstance(x, SetMaxRegisters)]:
+            return min(255, *own)
+        hints = (x.count for x in walk(self.block_body) if isinstance(x, SetMaxRegisters))
         return min(255, self.architecture.block_registers // self.block_threads, *hints)
 
     @property
