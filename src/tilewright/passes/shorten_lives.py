@@ -16,7 +16,7 @@ from functools import partial
 
 from tilewright.analysis.liveness import Liveness
 from tilewright.ir import statements as s
-from tilewright.ir.effects import buffers_read, buffers_written, regions_read
+from tilewright.ir.effects import buffers_touched, regions_read
 from tilewright.ir.expressions import Buffer
 from tilewright.ir.traversal import allocated, map_blocks, substitute
 
@@ -35,7 +35,7 @@ def shorten_lives(launch: s.Launch) -> s.Launch:
         declarations = {stmt: stmt.buffer for stmt in block if isinstance(stmt, s.Alloc) and stmt.buffer in tiles}
         own, successors = [*entering, *declarations.values()], dict[Buffer, Buffer]()
         for stmt in (stmt for stmt in block if stmt not in declarations):
-            used = buffers_read([stmt]) | buffers_written([stmt])
+            used = buffers_touched([stmt])
             born = [tile for tile in own if tile in used and tile not in successors]
             inner = [tile for tile in born if tile not in liveness.after[stmt] and can_enter(stmt, tile)]
             for tile in (tile for tile in born if tile not in inner):

@@ -23,7 +23,7 @@ from tilewright.ir import build
 from tilewright.ir import statements as s
 from tilewright.ir.affine import Affine
 from tilewright.ir.dtypes import BOOL
-from tilewright.ir.effects import buffers_read, buffers_written, jumps, may_leave, regions_touched
+from tilewright.ir.effects import buffers_read, buffers_touched, buffers_written, jumps, may_leave, regions_touched
 from tilewright.ir.expressions import Buffer, Expr, Load, Var
 from tilewright.ir.traversal import (
     allocated,
@@ -92,7 +92,7 @@ def _interchanged(
         return None
     start = Affine.of(index) - Affine.of(loop.var) * direction
     is_wasteful = bool(start.terms) and rows > _MOST_PASSES * facts.interval(loop.extent)[1]
-    names = {*used_variables([loop]), *buffers_read(body), *buffers_written(body)}
+    names = {*used_variables([loop]), *buffers_touched(body)}
     if is_wasteful or start.expr.variables & bound_variables(body) or names & context.uniformity.varying:
         return None
     if may_leave(body) or not _is_plain(body, bound_variables([loop])):

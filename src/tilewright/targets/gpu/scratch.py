@@ -14,7 +14,7 @@ from tilewright.analysis.roles import has_roles
 from tilewright.errors import CompileError
 from tilewright.ir import build
 from tilewright.ir import statements as s
-from tilewright.ir.effects import regions_touched
+from tilewright.ir.effects import buffers_touched
 from tilewright.ir.expressions import Buffer, static_value
 from tilewright.ir.traversal import allocated, relocator, rewrite_statements, substitute, walk
 from tilewright.targets.gpu.context import Architecture, Context
@@ -42,7 +42,7 @@ def spill_tiles(body: s.Block, context: Context) -> s.Block:
     """Move the shared tiles that were given no offset. Their barriers are in place, and order global memory too."""
     if context.fit.room_for_tiles is None:
         return body
-    used = {region.buffer.memory for stmt in walk(body) for region in regions_touched(stmt)}
+    used = buffers_touched(body)
     tiles = [tile for tile in allocated(body) if tile.space == "shared" and tile.offset is None and tile in used]
     for tile in tiles:
         text = f"{tile.name} does not fit in shared memory, so its {tile_bytes(tile):,} bytes are in global memory"

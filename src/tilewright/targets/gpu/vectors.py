@@ -14,7 +14,7 @@ from tilewright.analysis.uniformity import depends_on
 from tilewright.ir import build
 from tilewright.ir import statements as s
 from tilewright.ir.affine import Affine
-from tilewright.ir.effects import buffers_read, buffers_written
+from tilewright.ir.effects import buffers_touched
 from tilewright.ir.expressions import Buffer, CachePolicy, Const, Expr, Load, Select, Var
 from tilewright.ir.operators import Op
 from tilewright.ir.statements import Region, Stmt
@@ -95,7 +95,7 @@ class Scope:
         """The scope of what runs ahead of some statements."""
         if self.touched_later is None:
             return self
-        return replace(self, touched_later=self.touched_later | buffers_read(block) | buffers_written(block))
+        return replace(self, touched_later=self.touched_later | buffers_touched(block))
 
     def along(self, block: Sequence[Stmt]) -> list[Scope]:
         """The scope of each statement of a block."""
