@@ -13,7 +13,6 @@ def empty(*shape, dtype="float16"):
     return np.empty(shape, dtype)
 
 
-@pytest.mark.slow
 def saved(dim):
     return {"result": empty(1, 2, 2048, dim), "lse": empty(1, 2, 2048, dtype="float32")}
 

@@ -110,4 +110,9 @@ def simulated_gpu(target: str) -> DeviceProperties:
             shared_memory_per_multiprocessor=shared + _RESERVED_SHARED,
             max_threads_per_multi_processor=architecture.resident_warps * architecture.lanes,
         )
-    return replace(relative, name=f"Simulated {name}", shared_memory_per_block_optin=shared)
+    return replace(
+        relative,
+        name=f"Simulated {name}",
+        multi_processor_count=architecture.multiprocessors,
+        shared_memory_per_block_optin=shared,
+    )

@@ -131,8 +131,10 @@ def attention(gpu: GpuTraits | None, heads: int, queries: int, keys: int, dim: i
             columns, stages = 128 if dim <= 128 else 64, 3 if dim <= 64 else 2
             options = (Tile(rows, columns, 256, 2 * rows, stages) for rows in (128, 64))
             return min(options, key=lambda tile: gpu.time(tile, heads, queries, columns))
-        if element_bytes == 2 and dim <= 128 and queries > 64:  # 16 whole rows to a warp.
-            return Tile(128, 64, 128, threads=256, stages=3 if dim <= 64 else 2)
+        if element_bytes == 2 and dim <= 128 and queries > 64:
+            # A warp has 16 whole rows, or 32 of a short head, which halves its reads of the keys.
+            threads = 128 if dim <= 64 and not gpu.is_amd else 256
+            return Tile(128, 64, 128, threads, stages=3 if dim <= 64 else 2)
         if dim * element_bytes > 512:
             return Tile(bucket(queries, 32, 16), 16, 512)
         return Tile(bucket(queries, 64, 16), 64 if dim * element_bytes <= 256 else 32, 256)

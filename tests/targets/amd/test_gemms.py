@@ -102,7 +102,8 @@ def test_stages_that_exceed_the_lds_are_given_up_and_reported(amd, stages):
 
 
 @pytest.mark.slow
-def test_an_accumulator_too_large_for_the_vgprs_takes_agprs():
+def test_an_accumulator_too_large_for_the_vgprs_takes_agprs(monkeypatch):
+    monkeypatch.setattr("tilewright.targets.gpu.block_size.uses_threads", lambda _: True)  # It then keeps its size.
     kernel, _ = check("sim:gfx942", (256, 256, 64), tile=(256, 256, 16), threads=256, stages=2)
     assert figures(kernel)["agprs"] > 0 == figures(kernel)["spilled_bytes"]
 

@@ -29,8 +29,8 @@ def emit_atomic(stmt: Atomic, scope: Scope) -> None:
         values = code.select(mask, values, evaluator(build.neutral(op, buffer.dtype)))
         values, mask, count = values.fold(lambda a, b: apply(op, buffer.dtype, a, b)), mask.any(), 1
 
-    if isinstance(op := stmt.op, Op) and only_updates and not is_shared and address.lanes > 1:
-        return _update_each(op, address, values, mask, buffer.dtype)
+    if isinstance(stmt.op, Op) and only_updates and not is_shared and address.lanes > 1:
+        return _update_each(stmt.op, address, values, mask, buffer.dtype)
 
     expected = None if stmt.expected is None else evaluator(stmt.expected).splat(count)
     olds = code.variable(evaluator(build.safe_value(buffer)).splat(count))
