@@ -156,7 +156,7 @@ def _run_from(name: str, operand: Operand, length: int) -> list[Element]:
     if not start.origin:
         raise CompileError(f"{name} takes {length} consecutive elements, and `{start.buffer.name}` is one scalar")
     places = ((*start.origin[:-1], build.add(start.origin[-1], offset)) for offset in range(length))
-    return [Element(operand.whole, indices) for indices in places]
+    return [Element(as_place(operand).whole, indices) for indices in places]
 
 
 def _add_several(length: int, dst: Operand, value: Any, return_prev: bool) -> Any:

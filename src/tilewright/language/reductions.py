@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from tilewright.analysis.accesses import may_overlap
 from tilewright.errors import CompileError
-from tilewright.frontend.buffers import Element, WholeBuffer, indices_in
+from tilewright.frontend.buffers import Element, WholeBuffer, as_place, indices_in
 from tilewright.frontend.dtypes import dtype as Dtype
 from tilewright.frontend.lines import axis_last
 from tilewright.frontend.loops import each_element
@@ -132,7 +132,7 @@ def reduce_abssum(buffer: Operand, out: Operand, dim: int = -1, batch: int = 1, 
 def _test(name: str, op: Op, operand: Operand) -> Value:
     box, outcome = squeezed(region(name, operand, takes_steps=True)), alloc_var("bool", op is Op.AND)
     with each_element(box.shape, serial=True) as position:
-        element = Element(operand.whole, indices_in(operand, box, position))
+        element = Element(as_place(operand).whole, indices_in(operand, box, position))
         outcome.store(binary(op, outcome, Value(as_condition(element))))
     return outcome.current()
 

@@ -134,6 +134,7 @@ def transpose(src: Operand, dst: Operand, annotations: object = None) -> None:
 
 def fill(buffer: Operand, value: object, annotations: object = None) -> None:
     """Set every element of a buffer or slice."""
+    buffer = as_place(buffer)
     target = squeezed(region("T.fill", buffer, takes_steps=True))
     tracer().settle()
     if not goes_by_elements(buffer):

@@ -32,7 +32,7 @@ def test_explain_has_the_quickstarts_resources():
     assert found["alu_memory_switches"] <= 5 and found["modelled_cycles"] >= 32 * 16
 
 
-def test_an_array_that_scratch_memory_cannot_hold_is_refused():
+def test_an_array_that_scratch_memory_cannot_hold_goes_to_global_memory(caplog):
     def program(size):
         @T.prim_func
         def kernel(Places: T.Tensor(64, "int32"), Out: T.Tensor(64, "int32")):
@@ -46,8 +46,8 @@ def test_an_array_that_scratch_memory_cannot_hold_is_refused():
     places = np.arange(64, dtype=np.int32) * 2
     assert_same(tw.compile(program(1024), -1, target="sim:gfx942")(places), places // 2)
     assert figures(tw.compile(program(28 * 1024), -1, target="hip:gfx942"))["spilled_bytes"] >= 112 * 1024
-    with pytest.raises(tw.CompileError, match=r"take 131,072 bytes(?s:.*)Make table smaller"):
-        tw.compile(program(32 * 1024), -1, target="hip:gfx942")
+    assert_same(tw.compile(program(32 * 1024), -1, target="sim:gfx942")(places), places // 2)
+    assert "keeps table in global memory" in caplog.text
 
 
 @needs_lld

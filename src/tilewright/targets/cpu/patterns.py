@@ -6,7 +6,7 @@ With 8 lanes, `t // 32` is the same in all, `t % 32` steps by one, and `t // 2` 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cache
 
 import numpy as np
 
@@ -29,11 +29,14 @@ WIDEST_STRIDE = 8
 _MOST_TABULATED, _USUAL_PERIOD, _MOST_VECTORS = 1024, 32, 32
 
 
-@lru_cache(4096)
 def is_uniform(expr: Expr, var: Var, count: int) -> bool:
-    if var not in expr.variables or _divides_whole_vectors(expr, Op.FLOORDIV, var, count):
-        return True
-    return expr is not var and all(is_uniform(operand, var, count) for operand in expr.operands)
+    @cache
+    def visit(part: Expr) -> bool:
+        if var not in part.variables or _divides_whole_vectors(part, Op.FLOORDIV, var, count):
+            return True
+        return part is not var and all(map(visit, part.operands))
+
+    return visit(expr)
 
 
 def _divides_whole_vectors(expr: Expr, op: Op, var: Var, count: int) -> bool:
