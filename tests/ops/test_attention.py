@@ -31,13 +31,13 @@ def reference(q, k, v, causal=False, scale=None):
     return masked_scores(q, k, causal, scale).softmax(-1) @ v.repeat_interleave(q.shape[1] // k.shape[1], 1)
 
 
-def check_backward(arrays, dtype, target=None, dout_scale=1, **options):
+def check_backward(arrays, dtype, target=None, dout_scale=1, saved_only=False, **options):
     leaves = [exact(x).requires_grad_() for x in arrays]
     result = reference(*leaves, **options)
     dout = scaled(noise(result.shape, dtype, 3), dout_scale)
     result.backward(exact(dout))
     saved = dict(zip(("result", "lse"), ops.attention(*arrays, return_lse=True, target=target, **options), strict=True))
-    for given in ({}, saved):
+    for given in [saved] if saved_only else [{}, saved]:
         gradients = ops.attention_backward(dout, *arrays, target=target, **options, **given)
         for found, leaf in zip(gradients, leaves, strict=True):
             assert_near(found, leaf.grad.numpy(), dtype)
@@ -119,7 +119,8 @@ def test_heads_that_are_views_and_scores_that_would_overflow():
 def check_both(arrays, dtype, target, dout_scale=1, **options):
     expected = reference(*map(exact, arrays), **options).numpy()
     assert_near(ops.attention(*arrays, target=target, **options), expected, dtype)
-    check_backward(arrays, dtype, target, dout_scale, **options)
+    # Each way takes long to compile for a GPU, and the one with saved statistics falls back on the other's loop.
+    check_backward(arrays, dtype, target, dout_scale, saved_only=target.startswith("sim:"), **options)
 
 
 @pytest.mark.slow
