@@ -92,7 +92,7 @@ class Machine:
         return self.handles[handle] if handle else self.defaults[gpu]
 
     def streams(self):
-        return [*self.defaults, *(each for each in self.handles.values() if isinstance(each, Stream))]
+        return [*self.defaults, *(each for each in self.handles.copy().values() if isinstance(each, Stream))]
 
     def adopt(self, gpu, address, size, owner):
         """Host memory becomes the GPU's. It is kept for work that is still pending, as a stream-ordered pool would."""
@@ -105,8 +105,12 @@ class Machine:
         self.adopt(gpu, memory.ctypes.data, size, memory)
         return memory
 
+    def live_memory(self):
+        """A copy, as the collector may free an allocation at any moment."""
+        return self.memory.copy().items()
+
     def gpu_of(self, address, size=1):
-        owners = (gpu for start, (gpu, length, _) in self.memory.items() if start <= address <= start + length - size)
+        owners = (gpu for start, (gpu, length, _) in self.live_memory() if start <= address <= start + length - size)
         return next(owners, None)
 
     def enqueue(self, stream, work):
@@ -164,7 +168,7 @@ class Machine:
         def work():
             self.clock += LAUNCH_MS
             self.done.append(function.name)
-            reachable = [Allocation(at, size, True) for at, (owner, size, _) in self.memory.items() if owner == gpu]
+            reachable = [Allocation(at, size, True) for at, (owner, size, _) in self.live_memory() if owner == gpu]
             try:
                 if not function.module.is_loaded:
                     raise tw.KernelError("its module was unloaded")
