@@ -138,9 +138,10 @@ def fill(buffer: Operand, value: object, annotations: object = None) -> None:
     target = squeezed(region("T.fill", buffer, takes_steps=True))
     tracer().settle()
     if not goes_by_elements(buffer):
-        return tracer().emit(Fill(target, *tracer().freeze(buffer.whole.dtype(value).expr)))
+        tracer().emit(Fill(target, *tracer().freeze(buffer.whole.dtype(value).expr)))
+        return
     with each_element(target.shape, serial=is_per_thread(buffer), copies=True) as position:
-        return buffer.whole.store(indices_in(buffer, target, position), value)
+        buffer.whole.store(indices_in(buffer, target, position), value)
 
 
 def clear(buffer: Operand, annotations: object = None) -> None:
