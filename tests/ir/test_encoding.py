@@ -14,7 +14,7 @@ from tilewright.ir.encoding import KINDS, decode, encode
 
 
 def test_every_node_of_a_traced_program_has_a_stored_name():
-    abstract = {expressions.Expr, statements.Stmt, statements.Binding, statements.TileOp}
+    abstract = {expressions.Expr, statements.Stmt, statements.Binding, statements.Transfer, statements.TileOp}
     abstract |= {
         statements.Declaration,
         statements.Update,

@@ -429,13 +429,8 @@ class ScheduleBarrier(Stmt):
 
 
 @dataclass(frozen=True, eq=False)
-class TileOp(Stmt):
-    """An operation on whole regions. It reads all of its operands before it writes."""
-
-
-@dataclass(frozen=True, eq=False)
-class Copy(TileOp):
-    """Between regions of one shape, converting the elements."""
+class Transfer(Stmt):
+    """Reads one region and writes another."""
 
     source: Region
     target: Region
@@ -447,6 +442,16 @@ class Copy(TileOp):
     @property
     def writes(self) -> tuple[Region, ...]:
         return (self.target,)
+
+
+@dataclass(frozen=True, eq=False)
+class TileOp(Stmt):
+    """An operation on whole regions. It reads all of its operands before it writes."""
+
+
+@dataclass(frozen=True, eq=False)
+class Copy(Transfer, TileOp):
+    """Between regions of one shape, converting the elements."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -31,20 +31,10 @@ from tilewright.targets.llvm.values import Val
 
 
 @dataclass(frozen=True, eq=False)
-class DirectCopy(s.TileOp):
+class DirectCopy(s.Transfer, s.TileOp):
     """A copy into one stage of a tile, which gets zeros unless the copy is `wanted`."""
 
-    source: s.Region
-    target: s.Region
     wanted: Expr = build.TRUE
-
-    @property
-    def reads(self) -> tuple[s.Region, ...]:
-        return (self.source,)
-
-    @property
-    def writes(self) -> tuple[s.Region, ...]:
-        return (self.target,)
 
 
 @dataclass(frozen=True, eq=False)

@@ -84,7 +84,7 @@ class Fault(s.Stmt):
 
 
 @dataclass(frozen=True, eq=False)
-class Move(s.Stmt):
+class Move(s.Transfer):
     """One aligned access to `count` neighbours, from the points `source` and `target` on, with no checks.
 
     It reads or writes a thread's array, or starts an asynchronous copy from a tensor to a shared tile. Unless
@@ -92,20 +92,10 @@ class Move(s.Stmt):
     is `wanted`. A store that `adds` does so atomically, element by element.
     """
 
-    source: s.Region
-    target: s.Region
     count: int
     condition: Expr = build.TRUE
     wanted: Expr = build.TRUE
     adds: bool = False
-
-    @property
-    def reads(self) -> tuple[s.Region, ...]:
-        return (self.source,)
-
-    @property
-    def writes(self) -> tuple[s.Region, ...]:
-        return (self.target,)
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,21 +104,11 @@ class EdgeBranch(s.If):
 
 
 @dataclass(frozen=True, eq=False)
-class Realign(s.Stmt):
+class Realign(s.Transfer):
     """Copies a vector of `count` elements between a thread's arrays, from `shift` elements into two at `source`."""
 
-    source: s.Region
-    target: s.Region
     count: int
     shift: Expr
-
-    @property
-    def reads(self) -> tuple[s.Region, ...]:
-        return (self.source,)
-
-    @property
-    def writes(self) -> tuple[s.Region, ...]:
-        return (self.target,)
 
 
 @dataclass(frozen=True, eq=False)

@@ -41,20 +41,14 @@ _ALIGNMENT = 128
 
 
 @dataclass(frozen=True, eq=False)
-class TmaCopy(s.Stmt):
+class TmaCopy(s.Transfer):
     """A copy of rows, or of one, between a tensor and a shared tile. The last axis of both regions is contiguous.
 
     A load lands on an mbarrier, which its pipeline gives it when that is lowered.
     """
 
-    source: s.Region
-    target: s.Region
     map: TensorMap
     mbarrier: s.Region | None = None
-
-    @property
-    def reads(self) -> tuple[s.Region, ...]:
-        return (self.source,)
 
     @property
     def writes(self) -> tuple[s.Region, ...]:
