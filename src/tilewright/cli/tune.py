@@ -32,7 +32,7 @@ class Rehearsal(Call):
     """The same call with another `config`. Running its plan notes the kernels' arguments, and runs no kernel."""
 
     def __init__(self, call: Call, config: Config) -> None:
-        super().__init__(call.name, call.planner, call.tensors, call.options, None, call.target)
+        super().__init__(call.name, call.planner, call.tensors, call.options, None, call.target, call.scalars)
         self.config = config
         self.own_tile, self.free = Tile(0, 0), list[str]()
         self.builds: list[tuple[Any, ...]] = []
@@ -52,7 +52,7 @@ class Rehearsal(Call):
         return Recipe(program(*parameters), None, target, schedule)
 
     def kernel_arguments(self) -> tuple[Any, ...]:
-        for result in as_outputs(self._plan(self.tensors, None)):
+        for result in as_outputs(self._plan(self.tensors, None, *self.scalars)):
             result[...] = 0  # Fresh memory may hold the right answer from an earlier call.
         return self.launches[-1]
 

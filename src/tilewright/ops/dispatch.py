@@ -39,8 +39,8 @@ from tilewright.tuning.file import argument_list, configured_path, spelled, tens
 
 FLOATS = ("float32", "float16", "bfloat16")
 
-Plan = Callable[[tuple[Any, ...], Any], Any]
-"""Takes the tensors and `out`, and gives the result."""
+Plan = Callable[..., Any]
+"""Takes the tensors, `out` and the call's scalars, and gives the result."""
 Planner = Callable[..., Plan]
 
 _plans = BoundedCache[Hashable, Plan](4096)
@@ -50,8 +50,15 @@ call_watchers: list[Callable[[Call], None]] = []
 
 
 def dispatch(
-    name: str, planner: Planner, tensors: tuple[Any, ...], options: tuple[Any, ...], out: Any, target: Any
+    name: str,
+    planner: Planner,
+    tensors: tuple[Any, ...],
+    options: tuple[Any, ...],
+    out: Any,
+    target: Any,
+    scalars: tuple[Any, ...] = (),
 ) -> Any:
+    """`scalars` are the kernel's last arguments. Unlike an option, one may change with no new plan."""
     key: Hashable
     try:
         outs = out is None or (tuple(map(layout_key, out)) if type(out) is tuple else layout_key(out))
@@ -60,7 +67,7 @@ def dispatch(
     except (AttributeError, TypeError, RuntimeError):  # Not a tensor, or an option with no hash: the planner decides.
         key = plan = None
     if plan is None:
-        call = Call(name, planner, tensors, options, out, target)
+        call = Call(name, planner, tensors, options, out, target, scalars)
         for watcher in call_watchers:
             watcher(call)
         plan = planner(call, *options)
@@ -68,15 +75,15 @@ def dispatch(
             plan = partial(_recorded, name, plan)
         if key is not None:
             _plans.put(key, plan)
-    return plan(tensors, out)
+    return plan(tensors, out, *scalars)
 
 
-def _recorded(name: str, plan: Plan, tensors: tuple[Any, ...], out: Any) -> Any:
+def _recorded(name: str, plan: Plan, tensors: tuple[Any, ...], out: Any, *scalars: object) -> Any:
     """Records the operator's own arguments with autograd. The kernel sees only views and copies of them."""
     outs = () if out is None else out if type(out) is tuple else (out,)
     if is_plain_call((*tensors, *outs)):
-        return plan(tensors, out)
-    return recorded(name, tensors, outs, lambda: outs, partial(plan, tensors, out))
+        return plan(tensors, out, *scalars)
+    return recorded(name, tensors, outs, lambda: outs, partial(plan, tensors, out, *scalars))
 
 
 class _OverlapError(Exception):
@@ -120,10 +127,17 @@ class Call:
     """One call, as its planner sees it."""
 
     def __init__(
-        self, name: str, planner: Planner, tensors: tuple[Any, ...], options: tuple[Any, ...], out: Any, target: object
+        self,
+        name: str,
+        planner: Planner,
+        tensors: tuple[Any, ...],
+        options: tuple[Any, ...],
+        out: Any,
+        target: object,
+        scalars: tuple[Any, ...] = (),
     ) -> None:
         self.name, self.planner, self.tensors, self.options = name, planner, tensors, options
-        self.out, self.target = out, resolve_target(target)
+        self.out, self.target, self.scalars = out, resolve_target(target), scalars
         self._inputs: list[Operand | None] = []
         self._outputs: list[Operand] = []
 
@@ -151,15 +165,14 @@ class Call:
         return ArgumentError(f"{self.name}: {problem}", remedy)
 
     def inputs(self, names: str, dtypes: Sequence[str] = FLOATS, *, any_dtype: str = "") -> list[Any]:
-        """An operand for each tensor. All but `any_dtype` have one dtype. One whose name ends in "?" may be None."""
+        """An operand for each tensor. All not in `any_dtype` have one dtype. A name that ends in "?" may be None."""
         for name, tensor in zip(names.split(), self.tensors, strict=True):
             is_absent = tensor is None and name.endswith("?")
             self._inputs.append(None if is_absent else self._describe(name.removesuffix("?"), tensor))
         first, *others = filter(None, self._inputs)
-        if first.dtype not in dtypes:
-            raise self.error(f"`{first.name}` is {first.dtype}", f"It takes {', '.join(dtypes)}.")
+        self.require_dtype(first, *dtypes)
         for other in others:
-            if other.dtype != first.dtype and other.name != any_dtype:
+            if other.dtype != first.dtype and other.name not in any_dtype.split():
                 raise self.error(
                     f"`{first.name}` is {first.dtype} and `{other.name}` is {other.dtype}", "Give them one dtype."
                 )
@@ -181,6 +194,10 @@ class Call:
     def require(self, operand: Operand | None, shape: Shape, meaning: str) -> None:
         if operand and operand.shape != shape:
             raise self.error(f"`{operand.name}` is {show(operand.shape)}, and should be {show(shape)}: {meaning}")
+
+    def require_dtype(self, operand: Operand | None, *dtypes: str) -> None:
+        if operand and operand.dtype not in dtypes:
+            raise self.error(f"`{operand.name}` is {operand.dtype}", f"It takes {', '.join(dtypes)}.")
 
     def require_flag(self, name: str, value: object) -> None:
         if not isinstance(value, Integral | np.bool_) or value not in (True, False):
@@ -235,8 +252,8 @@ class Call:
     def _compiled(self, program: Callable[..., Any], parameters: tuple[Hashable, ...], schedule: Schedule) -> JITKernel:
         return compiled(program, parameters, self.target, schedule)
 
-    def plan(self, run: Callable[..., Any] | None, views: Sequence[Operand | None], *scalars: object) -> Plan:
-        """`run` takes these views of the inputs and outputs, and then the scalars. It is None if there is no work."""
+    def plan(self, run: Callable[..., Any] | None, views: Sequence[Operand | None], *constants: object) -> Plan:
+        """`run` takes these views of the inputs and outputs, the constants and the scalars. With no work it is None."""
         example, count = self.tensors[0], len(self._inputs)
         steps = [
             (position, step)
@@ -247,14 +264,14 @@ class Call:
         allocators = [self.library.allocator(example, result.shape, result.dtype) for result in self._outputs]
         is_single = len(allocators) == 1
 
-        def launch(tensors: tuple[Any, ...], out: Any) -> Any:
+        def launch(tensors: tuple[Any, ...], out: Any, *scalars: object) -> Any:
             if out is None:
                 out = allocators[0]() if is_single else tuple(map(operator.call, allocators))
             arguments = [*tensors, out] if is_single else [*tensors, *out]
             if run is not None:
                 for position, step in steps:
                     arguments[position] = step(arguments[position])
-                run(*arguments, *scalars)
+                run(*arguments, *constants, *scalars)
             return out
 
         if self.out is None:
@@ -280,17 +297,17 @@ class Call:
         again = partial(dispatch, self.name, self.planner, options=self.options, out=None, target=self.target)
         name, names, assign = self.name, [result.name for result in self._outputs], self.library.assign
 
-        def run(tensors: tuple[Any, ...], out: Any) -> Any:
+        def run(tensors: tuple[Any, ...], out: Any, *scalars: object) -> Any:
             targets = (out,) if is_single else out
             for position, target in enumerate(targets if is_numpy else ()):
                 if not target.flags.writeable:
                     raise ArgumentError(f"{name}: `{names[position]}` is read-only")
             if not is_staged:
                 try:
-                    return launch(tensors, out)
+                    return launch(tensors, out, *scalars)
                 except _OverlapError:
                     pass
-            found = again(tensors)
+            found = again(tensors, scalars=scalars)
             for label, target, result in zip(names, targets, (found,) if is_single else found, strict=True):
                 _naming(name, label, assign, target, result)
             return out
