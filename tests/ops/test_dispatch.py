@@ -106,7 +106,7 @@ FROZEN = np.broadcast_to(np.zeros((20, 20), "float32"), (20, 20))
         (lambda: ops.matmul(A, None), "`b`: expected"),
         (lambda: ops.matmul(torch.eye(2).to_sparse(), torch.eye(2)), "dense"),
         (lambda: ops.matmul(A, B, bias=A[0, :3]), "`bias` is 3, and should be 20"),
-        (lambda: ops.matmul(A, B, activation="tanh"), "one of None, 'relu', 'gelu', 'silu'"),
+        (lambda: ops.matmul(A, B, activation="tanh"), "one of None, 'relu', 'gelu', 'gelu_tanh', 'silu'"),
         (lambda: ops.matmul(A, B, activation=A), "`activation` is one of"),
         (lambda: ops.attention(HEADS, HEADS, HEADS, causal=A), "`causal`: expected True or False"),
         (lambda: ops.attention(HEADS, HEADS, HEADS, scale=1e-50), "`scale`: .* within float32's range"),

@@ -1,5 +1,7 @@
+import numpy as np
 import pytest
-from helpers import assert_same, noise
+from activations import ACTIVATIONS
+from helpers import assert_near, assert_same, exact, noise, slow
 
 from tilewright import ops
 
@@ -28,3 +30,22 @@ def test_strided_operands(view, dtype):
     a, b = view(noise((530, 530), dtype)), noise((530, 530), dtype, 1)
     assert_same(ops.add(a, b), a + b)
     assert_same(ops.transpose(a), a.T)
+
+
+@pytest.mark.parametrize(("dtype", "activation"), [("bfloat16", "silu"), slow("float32", "gelu_tanh")])
+def test_a_gated_activation_of_one_projection(target, dtype, activation):
+    x = noise((2, 7, 2 * 75), dtype) * 3
+    expected = ACTIVATIONS[activation](exact(x[..., :75])) * exact(x[..., 75:])
+    found = ops.gated_activation(x.astype(dtype), activation=activation, target=target)
+    assert_near(found, expected.numpy(), dtype)
+
+
+@pytest.mark.parametrize("activation", [slow(name) if name != "gelu_tanh" else name for name in ACTIVATIONS])
+def test_a_gated_activation_of_two_slices_in_place(activation):
+    x = noise((5, 70)) * 4
+    x[0, :5] = [np.nan, 1e20, -1e20, 0, -30]
+    gate, up, rest = x[:, :33], x[:, 33:66], x[:, 33:].copy()
+    expected = (ACTIVATIONS[activation](exact(gate)) * exact(up)).numpy()
+    ops.gated_activation(gate, up, activation=activation, out=gate)
+    np.testing.assert_allclose(gate, expected, rtol=2e-6, atol=2e-6)
+    assert_same(x[:, 33:], rest)

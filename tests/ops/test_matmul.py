@@ -1,13 +1,11 @@
 import numpy as np
 import pytest
-import torch
+from activations import ACTIVATIONS
 from helpers import assert_near, assert_same, exact, noise, slow, whole
 
 from tilewright import ops
 
 pytestmark = pytest.mark.sweep("orders")
-
-ACTIVATIONS = {"relu": torch.relu, "gelu": torch.nn.functional.gelu, "silu": torch.nn.functional.silu}
 
 
 @pytest.mark.parametrize(

@@ -8,11 +8,13 @@ batch sizes and sequence lengths rarely cause another compile.
 from tilewright.ops._attention import attention
 from tilewright.ops._attention_backward import attention_backward
 from tilewright.ops._conv2d import conv2d
-from tilewright.ops._elementwise import add, transpose
+from tilewright.ops._elementwise import add, gated_activation, transpose
 from tilewright.ops._fft import fft, ifft
 from tilewright.ops._matmul import matmul
 from tilewright.ops._moe import moe
 from tilewright.ops._norms import layer_norm, layer_norm_backward, rms_norm
+from tilewright.ops._rope import rope
+from tilewright.ops._sample import sample
 from tilewright.ops._softmax import softmax
 
 __all__ = [
@@ -21,12 +23,15 @@ __all__ = [
     "attention_backward",
     "conv2d",
     "fft",
+    "gated_activation",
     "ifft",
     "layer_norm",
     "layer_norm_backward",
     "matmul",
     "moe",
     "rms_norm",
+    "rope",
+    "sample",
     "softmax",
     "transpose",
 ]

@@ -13,6 +13,7 @@ ACTIVATIONS: dict[str | None, Callable[[Any], Any]] = {
     None: lambda x: x,
     "relu": lambda x: T.if_then_else(x < 0, 0, x),  # T.max would lose a NaN.
     "gelu": lambda x: 0.5 * x * (1 + T.erf(x * math.sqrt(0.5))),
+    "gelu_tanh": lambda x: x * T.sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3)),  # 1 + tanh u = 2 sigmoid 2u
     "silu": lambda x: x * T.sigmoid(x),
 }
 

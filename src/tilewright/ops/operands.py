@@ -114,6 +114,11 @@ class Operand:
         strides = (1 if axis in units else f"{self.name}_stride{axis}" for axis in range(len(shape)))
         return Parameter(shape, self.dtype, tuple(strides))
 
+    def declared_strided(self, names: Sequence[str | None]) -> Parameter:
+        """With dynamic strides even if it is contiguous, as a slice of one token is. The last stride must be 1."""
+        strides = (f"{self.name}_stride{axis}" for axis in range(len(self.shape) - 1))
+        return replace(self.declared(names), strides=(*strides, 1))
+
 
 def row_major(shape: Shape) -> Shape:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))

@@ -206,6 +206,16 @@ def elementwise(on_gpu: bool, length: int | None) -> Tile:
     return Tile(size // columns, columns)
 
 
+def rope(on_gpu: bool, heads: int, dim: int) -> Tile:
+    """Rows are heads, and the depth is a block's tokens."""
+    return Tile(even_split(heads, max(2048 // max(dim, 1), 1)), dim, 1 if on_gpu else 8)
+
+
+def sample(on_gpu: bool, length: int) -> Tile:
+    """Short pieces are skipped more often, but on a GPU each costs an exchange between warps."""
+    return Tile(1, bucket(length, 8192, 256), threads=256) if on_gpu else Tile(1, bucket(length, 512, 16))
+
+
 def transpose(on_gpu: bool) -> Tile:
     return Tile(64, 64, threads=256) if on_gpu else Tile(256, 256)
 
