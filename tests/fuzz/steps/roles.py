@@ -35,7 +35,8 @@ def _feed(scope, number):
     """One step, so that shrinking leaves both sides of its protocol."""
     ring, full, free = (f"{name}{number}" for name in ("slots", "full", "free"))
     stages, trips = scope.one_of(1, 2, 3), scope.one_of("T.ceildiv(K, bk)", "bx + 3", 1, 5)
-    protocol = scope.one_of(*["mbarriers"] * 4, "numbers", "implied")
+    has_one_tile = scope.settings["grid"] != "persistent"  # An mbarrier's phases would go on into the next tile.
+    protocol = scope.one_of(*["mbarriers"] * 4 * has_one_tile, "numbers", "implied")
     who, producers = scope.one_of(
         *[(_PRODUCER, "helpers")] * 3, (f"{_OTHERS} == 0", "1"), (f"0 <= {_OTHERS} < 32", "32")
     )
