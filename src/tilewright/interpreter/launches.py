@@ -49,6 +49,7 @@ def run_launch(launch: s.Launch, machine: Machine) -> None:
         for number in range(count):
             _run_block(launch, machine, number, position(number))
     machine.thread, checker.block, checker.lanes, checker.strand = np.int64(0), None, None, None
+    machine.block(launch.teardown or s.Block())
 
 
 def _run_block(launch: s.Launch, machine: Machine, number: int, position: tuple[int, ...]) -> None:

@@ -137,6 +137,9 @@ class _Printer:
                     yield "    once for each worker:"
                     yield from ("    " + line for line in self.block(stmt.setup))
                 yield from self.block(stmt.body)
+                if isinstance(stmt, s.Launch) and stmt.teardown:
+                    yield "    at the end of each worker:"
+                    yield from ("    " + line for line in self.block(stmt.teardown))
 
     def header(self, stmt: s.Stmt) -> str:
         match stmt:

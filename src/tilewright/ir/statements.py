@@ -156,8 +156,9 @@ class ThreadReduce(Binding):
     stride: int = 1
 
     def group(self, thread: Expr) -> Expr:
-        outer = build.floordiv(thread, self.stride * self.width)
-        return build.add(build.mul(outer, self.stride), build.floormod(thread, self.stride))
+        """The number of the first thread in a thread's group."""
+        span = self.stride * self.width
+        return build.add(build.mul(build.floordiv(thread, span), span), build.floormod(thread, self.stride))
 
 
 @dataclass(frozen=True, eq=False)
@@ -418,9 +419,10 @@ class Unordered(Group):
 
 @dataclass(frozen=True, eq=False)
 class Prefetch(Stmt):
-    """A hint that a region of a tensor will soon be read."""
+    """A hint that a region of a tensor will soon be read, or updated."""
 
     region: Region
+    to_write: bool = field(default=False, metadata=LOWERED)
 
 
 @dataclass(frozen=True, eq=False)
@@ -561,7 +563,7 @@ class Launch(Stmt):
     """A grid of blocks. `thread` is a thread's number in its block.
 
     Blocks are shared out among at most `MAX_WORKERS` workers. Each runs `setup` before its first block, and what that
-    allocates lasts from one of its blocks to the next.
+    allocates lasts from one of its blocks to the next, and into the `teardown` that it runs after its last.
     """
 
     vars: tuple[Var, ...]
@@ -573,6 +575,7 @@ class Launch(Stmt):
     progress: Progress = "independent"
     spare_threads: tuple[range, ...] = field(default=(), metadata=LOWERED)
     """These only fill up a GPU's warp, and take part in nothing but parallel loops and tile operations."""
+    teardown: Block | None = field(default=None, metadata=LOWERED)
 
     @property
     def threads(self) -> int:

@@ -38,7 +38,7 @@ def _verify_block(block: s.Block, visible: dict[_Name, None]) -> None:
         counters = [var for var, _ in stmt.counters]
         if isinstance(stmt, s.Launch):
             with _scope(visible, [*counters, stmt.thread]):
-                _verify_block(s.Block([*stmt.setup, *stmt.body]), visible)
+                _verify_block(s.Block([*stmt.setup, *stmt.body, *(stmt.teardown or ())]), visible)
         else:
             counters += [stmt.thread] if isinstance(stmt, Role) and stmt.thread else []
             for nested in blocks(stmt):

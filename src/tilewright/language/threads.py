@@ -159,8 +159,9 @@ def _shuffle(value: object, width: object, pick: Callable[[Value, int], Any]) ->
     if size not in (1, 2, 4, 8, 16, 32, 64):
         raise CompileError(f"a shuffle's `width` is a power of two up to the warp's size, not {size}")
     source = thread - thread % size + pick(thread % size, size)
-    exists = (source < math.prod(current_grid().threads)).expr
-    (number,) = tracer().freeze(as_index(select(exists, source, thread), "a lane"))
+    if (threads := math.prod(current_grid().threads)) % max(size, WARP):
+        source = select((source < threads).expr, source, thread)
+    (number,) = tracer().freeze(as_index(source, "a lane"))
     return _exchanged(value, lambda var, offered: Shuffle(var, offered, number, max(size, WARP)))
 
 

@@ -72,7 +72,7 @@ def test_the_shared_structures_are_those_of_the_abi():
     """If this fails, write the new layouts here. Unless they only add to the old ones, raise `abi.ABI` too."""
     structures = (abi.Pool, abi.Helper, abi.Variants, abi.Overlapping, abi.View, abi.KnownTypes)
     assert (abi.ABI, [" ".join(name for name, _ in structure._fields_) for structure in structures]) == (
-        2,
+        3,
         [
             "threads busy helpers arena openmp openmp_threads is_fixed main_thread",
             "state job alarm padding",

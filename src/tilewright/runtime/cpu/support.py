@@ -39,6 +39,7 @@ class Support:
         threads = {abi.THREADS: ctypes.addressof(self.pool.state) + Pool.threads.offset}
         self.symbols = state | threads | {name: library[name] for name in _EXPORTS}
         self.symbols[abi.PATIENCE] = ctypes.addressof(self.pool.patience)
+        self.symbols[abi.LOCKS] = allocate_forever(abi.LOCK_COUNT * abi.LOCK_BYTES)
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))  # Helper threads run this code until the process ends.
         self._lock = RLock()
         os.register_at_fork(after_in_child=self._after_fork)
@@ -47,6 +48,7 @@ class Support:
         """With the array types forgotten, the child's first call is declined, and so comes to `refresh`."""
         self._lock = RLock()
         self._types.ndarray = self._types.tensor = None
+        ctypes.memset(self.symbols[abi.LOCKS], 0, abi.LOCK_COUNT * abi.LOCK_BYTES)  # Their holders are gone.
         self.pool.after_fork()
 
     def refresh(self) -> None:

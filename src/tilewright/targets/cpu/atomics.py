@@ -1,16 +1,26 @@
-"""Atomic accesses. A tile belongs to one CPU thread, so only tensors need the CPU's atomic instructions."""
+"""Atomic accesses. A tile belongs to one CPU thread, so only tensors need more than plain ones.
+
+Integers use the CPU's atomic instructions. It has none for floats, which are written under a lock instead, a whole
+vector at a time. The address picks the lock, from a table that all of the process's kernels share.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+
 from tilewright.ir import build
-from tilewright.ir.dtypes import BOOL, BY_NAME, DType
+from tilewright.ir.dtypes import BOOL, BY_NAME, INT32, UINT64, DType
 from tilewright.ir.expressions import Load
 from tilewright.ir.operators import Op
 from tilewright.ir.statements import Atomic
 from tilewright.targets.cpu.lanes import LaneEvaluator, Scope
+from tilewright.targets.host import abi
 from tilewright.targets.llvm import conversions
 from tilewright.targets.llvm.expressions import apply
 from tilewright.targets.llvm.values import Val
+
+_BYTES_PER_LOCK = 4096
 
 
 def emit_atomic(stmt: Atomic, scope: Scope) -> None:
@@ -19,8 +29,9 @@ def emit_atomic(stmt: Atomic, scope: Scope) -> None:
     count = scope.lanes.count if scope.lanes else 1
     address, spanned = evaluator.place(buffer, stmt.indices)
     only_updates = isinstance(stmt.op, Op) and stmt.var is None
-    if isinstance(stmt.op, Op) and only_updates and not is_shared and address.lanes == 1 and spanned == count:
-        return evaluator.store(stmt.writes[0], evaluator(build.apply(stmt.op, Load(buffer, stmt.indices), stmt.value)))
+    is_locked = is_shared and takes_lock(stmt)
+    if only_updates and (is_locked or not is_shared) and address.lanes == 1 and spanned == count:
+        return _update_vector(stmt, evaluator, address, is_locked)
 
     values, mask = evaluator(stmt.value).splat(count), evaluator.mask(evaluator.in_range(buffer, stmt.indices), count)
     mask = (code.const(True, BOOL) if mask is None else mask).splat(count)
@@ -36,13 +47,53 @@ def emit_atomic(stmt: Atomic, scope: Scope) -> None:
     olds = code.variable(evaluator(build.safe_value(buffer)).splat(count))
     with code.count(count) as lane, code.when(mask.lane(lane)):
         place = address.offset(lane, buffer.dtype) if address.lanes < spanned else address.lane(lane)
-        old = _update(stmt, place, values.lane(lane), None if expected is None else expected.lane(lane), is_shared)
+        operands = values.lane(lane), None if expected is None else expected.lane(lane)
+        with _locked(stmt, place, 1) if is_locked else nullcontext():
+            old = _update(stmt, place, *operands, is_shared and not is_locked)
         olds.set(olds.get().with_lane(lane, old))
     if stmt.var:
         scope.values[stmt.var] = olds.get()
         if scope.lanes:
             scope.lanes.varying.add(stmt.var)
     return None
+
+
+def _update_vector(stmt: Atomic, evaluator: LaneEvaluator, address: Val, is_locked: bool) -> None:
+    assert isinstance(stmt.op, Op)
+    value, count = evaluator(stmt.value), evaluator.lanes.count if evaluator.lanes else 1
+    with _locked(stmt, address, count) if is_locked else nullcontext():
+        old = evaluator.load(Load(stmt.buffer, stmt.indices))
+        evaluator.store(stmt.writes[0], apply(stmt.op, stmt.buffer.dtype, old, value))
+
+
+def takes_lock(stmt: Atomic) -> bool:
+    """The tensor's own type decides, so that accesses through a view of another type exclude each other too."""
+    return stmt.buffer.space == "global" and stmt.buffer.memory.dtype.is_float and stmt.op != "load"
+
+
+@contextmanager
+def _locked(stmt: Atomic, address: Val, count: int) -> Iterator[None]:
+    """So many elements may lie under two locks, which every thread takes in the same order."""
+    code = address.code
+    ends = (address.offset(at * stmt.buffer.dtype.bytes).to(UINT64) for at in (0, count - 1))
+    first, last = (end // _BYTES_PER_LOCK % abi.LOCK_COUNT * abi.LOCK_BYTES for end in ends)
+    lower, upper = (code.address_of(abi.LOCKS).offset(at) for at in (first.min(last), first.max(last)))
+
+    def acquire(lock: Val) -> None:
+        with code.forever() as attempts:
+            code.exit_when(code.atomic("xchg", lock, code.const(1, INT32)).eq(0), attempts.exit)
+            code.call("sched_yield", [], INT32)
+
+    def release(lock: Val) -> None:
+        code.store(code.const(0, INT32), lock, order="release" if stmt.order == "relaxed" else "seq_cst")
+
+    acquire(lower)
+    with code.when(first.ne(last), likely=False):
+        acquire(upper)
+    yield
+    with code.when(first.ne(last), likely=False):
+        release(upper)
+    release(lower)
 
 
 def _update_each(op: Op, addresses: Val, values: Val, mask: Val, dtype: DType) -> None:

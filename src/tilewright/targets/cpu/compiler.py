@@ -22,6 +22,7 @@ from tilewright.targets.cpu import remarks
 from tilewright.targets.cpu.expand_tiles import expand_tiles
 from tilewright.targets.cpu.fuse_loops import fuse_loops
 from tilewright.targets.cpu.isa import InstructionSet
+from tilewright.targets.cpu.jam_loops import jam_loops
 from tilewright.targets.cpu.keep_tiles import Budget, keep_tiles
 from tilewright.targets.cpu.layout import tile_bytes
 from tilewright.targets.cpu.lower_threads import lower_threads
@@ -30,6 +31,7 @@ from tilewright.targets.cpu.module import KernelModule
 from tilewright.targets.cpu.pack_operands import pack_operands
 from tilewright.targets.cpu.pauses import insert_pauses
 from tilewright.targets.cpu.prefetch import indirect_copies, overlap_reads, prefetch_ahead
+from tilewright.targets.cpu.privatize import privatize_atomics
 from tilewright.targets.cpu.roles import finish_asynchronous_work, lower_barriers
 from tilewright.targets.cpu.split_edges import split_edges
 from tilewright.targets.cpu.trim_gemms import trim_gemms
@@ -85,8 +87,10 @@ def passes(isa: InstructionSet, schedule: Schedule, report: Report) -> list[Pass
         simplify_function,
         partial(fuse_loops, report=report),
         remove_dead_code,
+        partial(jam_loops, lanes=isa.lanes),
+        partial(privatize_atomics, report=report, lanes=isa.lanes),
         unless_explicit(partial(overlap_reads, report=report)),
-        split_edges,
+        partial(split_edges, lanes=isa.lanes),
         simplify_function,
         carry_counters,
         remove_dead_code,

@@ -10,12 +10,12 @@ from tilewright.ir.affine import Affine
 from tilewright.ir.dtypes import FLOAT64
 from tilewright.ir.expressions import Expr
 from tilewright.ir.operators import Op
-from tilewright.ir.statements import Block, Gemm, If, Launch, Parallel, Stmt, TileOp, While
+from tilewright.ir.statements import Atomic, Block, Gemm, If, Launch, Parallel, Stmt, TileOp, While
 from tilewright.ir.traversal import blocks, bound_variables
 
 _UNKNOWN_TRIPS = 1e6
 _ROWS_PER_READ = 6  # Reading a GEMM's right operand takes about as long as multiplying this many rows by it.
-_OPERATION_NS = 0.15
+_OPERATION_NS, _ATOMIC_NS = 0.15, 2.0
 
 
 def block_nanoseconds(launch: Launch, lanes: int) -> Expr:
@@ -43,6 +43,8 @@ def block_nanoseconds(launch: Launch, lanes: int) -> Expr:
                 )
             case TileOp():
                 return times(stmt.reads[0].shape, number(4 * _OPERATION_NS / lanes), facts)
+            case Atomic() if stmt.buffer.space == "global":  # Vectors hardly speed it up.
+                return number(_ATOMIC_NS * lanes)
             case If():
                 return build.apply(Op.MAX, *nested)
             case While():

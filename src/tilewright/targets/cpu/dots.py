@@ -1,12 +1,14 @@
-"""The multiply-add at the heart of a GEMM: an FMA, or a sum of several narrow products in each lane."""
+"""The multiply-add of a GEMM or a dot product: an FMA, or a sum of several narrow products in each lane."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, reduce
+from operator import add
+from typing import NamedTuple
 
-from tilewright.ir.dtypes import BFLOAT16, FLOAT32, INT8, INT16, INT32, UINT8, DType
+from tilewright.ir.dtypes import BFLOAT16, FLOAT32, INT8, INT16, INT32, UINT8, UINT16, DType
 from tilewright.targets.cpu.isa import InstructionSet
 from tilewright.targets.llvm.values import Val
 
@@ -61,14 +63,91 @@ def _short_pairs(a: Val, b: Val, accumulator: Val) -> Val:
     return accumulator + a.code.intrinsic(name, [a.regrouped(INT16), b.regrouped(INT16)], INT32, accumulator.lanes)
 
 
+def _byte_pairs(unsigned: Val, signed: Val) -> Val:
+    """Sums of two products in 16 bits, which saturate."""
+    name = "x86.avx512.pmaddubs.w.512" if signed.lanes == 16 else "x86.avx2.pmadd.ub.sw"
+    return signed.code.intrinsic(name, [unsigned.regrouped(INT8), signed.regrouped(INT8)], INT16, 2 * signed.lanes)
+
+
 def _dot(name: str, element: DType, intrinsic: str, left_bias: int = 0) -> Multiplier:
     return Multiplier(name, element, INT32, _accumulating(intrinsic, element), left_bias)
 
 
+_VNNI = _dot("VNNI", INT8, "x86.avx512.vpdpbusd.{}", INT32.wrap(0x80808080))
+_SDOT = _dot("SDOT", INT8, "aarch64.neon.sdot.v4i32.v16i8")
 _FASTEST_FIRST = (
     ("avx512bf16", [(BFLOAT16, FLOAT32)], _dot("AVX512-BF16", BFLOAT16, "x86.avx512bf16.dpbf16ps.{}")),
-    ("vnni", [(INT8, INT32)], _dot("VNNI", INT8, "x86.avx512.vpdpbusd.{}", INT32.wrap(0x80808080))),
+    ("vnni", [(INT8, INT32)], _VNNI),
     ("pmaddwd", [(kind, INT32) for kind in (INT8, UINT8, INT16)], Multiplier("PMADDWD", INT16, INT32, _short_pairs)),
     ("bfdot", [(BFLOAT16, FLOAT32)], _dot("BFDOT", BFLOAT16, "aarch64.neon.bfdot.v4f32.v8bf16")),
-    ("sdot", [(INT8, INT32)], _dot("SDOT", INT8, "aarch64.neon.sdot.v4i32.v16i8")),
+    ("sdot", [(INT8, INT32)], _SDOT),
 )
+
+
+class ByteWords(NamedTuple):
+    """Four integers in each lane, all from `lowest` to `highest`, which is within a signed or an unsigned byte."""
+
+    value: Val
+    lowest: int
+    highest: int
+
+    @property
+    def reach(self) -> int:
+        return max(-self.lowest, self.highest)
+
+    def flipped(self) -> ByteWords:
+        """Each less 128, if unsigned; or plus 128."""
+        shift = -128 if self.lowest >= 0 else 128
+        return ByteWords(self.value ^ _VNNI.left_bias, self.lowest + shift, self.highest + shift)
+
+
+def sum_byte_products(pairs: Sequence[tuple[ByteWords, ByteWords]], lanes: int, isa: InstructionSet) -> Val:
+    """In each lane. The instructions take one vector of the machine's at a time."""
+
+    def piece(words: ByteWords, start: int) -> ByteWords:
+        value = (
+            words.value.splat(isa.lanes)
+            if words.value.lanes == 1
+            else words.value.shuffle(range(start, start + isa.lanes))
+        )
+        return words._replace(value=value)
+
+    # x86 takes the unsigned side first. If neither is, the one that is the same in all lanes is the cheaper to correct.
+    pairs = [(b, a) if (b.lowest >= 0, b.value.lanes) > (a.lowest >= 0, a.value.lanes) else (a, b) for a, b in pairs]
+    way = _by_fours if isa.extensions & {"vnni", "sdot"} else _by_twos
+    sums = [way([(piece(a, at), piece(b, at)) for a, b in pairs], isa) for at in range(0, lanes, isa.lanes)]
+    while len(sums) > 1:
+        sums = [low.shuffle(range(2 * low.lanes), high) for low, high in zip(sums[::2], sums[1::2], strict=True)]
+    return sums[0]
+
+
+def _by_fours(pairs: Sequence[tuple[ByteWords, ByteWords]], isa: InstructionSet) -> Val:
+    """A side of the wrong signedness is moved by 128, and that many times the sum of the other side corrects it."""
+    unit, zero = _VNNI if "vnni" in isa.extensions else _SDOT, pairs[0][0].value.code.const(0, INT32, isa.lanes)
+    total, moved, ones = zero, zero, zero + 0x01010101
+    for a, b in pairs:
+        if b.highest > 127:
+            moved += _by_fours([(a, ByteWords(ones, 1, 1))], isa)
+            b = b.flipped()
+        if a.lowest < 0 if unit is _VNNI else a.highest > 127:
+            moved += unit.step(ones, b.value, zero) * (-1 if a.lowest < 0 else 1)
+            a = a.flipped()
+        total = unit.step(a.value, b.value, total)
+    return total + moved * 128
+
+
+def _by_twos(pairs: Sequence[tuple[ByteWords, ByteWords]], isa: InstructionSet) -> Val:
+    """Small products are summed in 16 bits for as long as they must fit. The others are widened first."""
+    total, shorts, room = pairs[0][0].value.code.const(0, INT32, isa.lanes), list[list[Val]](), 0
+    for a, b in pairs:
+        most = 2 * a.reach * b.reach
+        if a.lowest >= 0 and b.highest < 128 and most <= INT16.limits[1]:
+            shorts, room = (shorts, room) if most <= room and shorts else ([*shorts, []], INT16.limits[1])
+            shorts[-1].append(_byte_pairs(a.value, b.value))
+            room -= most
+        else:
+            left, right = (words.value.regrouped(INT16 if words.lowest < 0 else UINT16) for words in (a, b))
+            total = _short_pairs(left >> 8, right >> 8, _short_pairs(left << 8 >> 8, right << 8 >> 8, total))
+    for group in shorts:
+        total = _short_pairs(reduce(add, group), total.code.const(1, INT16, 2 * isa.lanes), total)
+    return total

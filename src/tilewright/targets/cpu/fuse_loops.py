@@ -79,7 +79,7 @@ def _joined(
     after: list[Stmt] = []
     for stmt in between:
         (before if _commute([first, *after], stmt, dependences) else after).append(stmt)
-    fused = _fused(first, second, dependences, facts) if _commute(after, second, dependences) else None
+    fused = fused_loop(first, second, dependences, facts) if _commute(after, second, dependences) else None
     return [*before, fused, *after] if fused else None
 
 
@@ -101,7 +101,7 @@ def _commute(earlier: list[Stmt], later: Stmt, dependences: Dependences) -> bool
     return first_written.isdisjoint(written | read) and first_read.isdisjoint(written)
 
 
-def _fused(first: Parallel, second: Parallel, dependences: Dependences, facts: Facts) -> Parallel | None:
+def fused_loop(first: Parallel, second: Parallel, dependences: Dependences, facts: Facts) -> Parallel | None:
     both = first.body + second.body
     if len(both) > _MAX_FUSED_STATEMENTS or _keeps_its_order(both):
         return None

@@ -13,18 +13,19 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from tilewright.analysis.divisibility import divisor
-from tilewright.analysis.facts import Facts
+from tilewright.analysis.facts import Facts, Interval
 from tilewright.analysis.simplify import fit_int32, narrowed, simplify
 from tilewright.analysis.uniformity import depends_on
 from tilewright.ir import build
 from tilewright.ir.affine import Affine
 from tilewright.ir.dtypes import INDEX, INT32, UINT32, UINT64, DType
 from tilewright.ir.elementwise import contracted
-from tilewright.ir.expressions import Apply, Buffer, Cast, Expr, Load, Var
+from tilewright.ir.expressions import Apply, Buffer, Cast, Expr, Load, Var, static_value
 from tilewright.ir.operators import COMPARISONS, Op
 from tilewright.ir.statements import Region
 from tilewright.targets.cpu import layout, memory
 from tilewright.targets.cpu.isa import InstructionSet
+from tilewright.targets.cpu.narrow import emit_idiom
 from tilewright.targets.cpu.patterns import WIDEST_STRIDE, Pattern, is_uniform, lane_patterns, lane_step, tabulated
 from tilewright.targets.cpu.permutes import interleaved, load_field, load_pattern
 from tilewright.targets.cpu.polling import Fuel
@@ -44,6 +45,8 @@ class Lanes:
     count: int
     mask: Val | None = None
     varying: set[Var | Buffer] = field(default_factory=set)
+    ranges: dict[Expr, Expr] = field(default_factory=dict)
+    """For each integer that the loop names, a variable with its limits."""
 
 
 class LaneLoop(NamedTuple):
@@ -99,7 +102,10 @@ class Scope:
         """Emit a loop over whole vectors and then a masked tail. Each scope yielded needs the body emitted in it."""
         code, inner, count, size = self.code, self.counting(var, extent), self.lanes_for(extent) * at_once, self(extent)
         whole = size.max(0) & -count
-        if (most := self.facts.interval(extent)[1]) >= count:
+        if static_value(extent) == count:
+            self.values[var] = code.const(0, INDEX)
+            yield inner.nested(lanes=Lanes(var, count))
+        elif (most := self.facts.interval(extent)[1]) >= count:
             with self.fuel.counted(whole, most, steps, count) as (self.values[var], _):
                 yield inner.nested(lanes=Lanes(var, count))
         if divisor(extent) % count:
@@ -153,7 +159,11 @@ class LaneEvaluator(Evaluator):
                     return self(build.apply(expr.op, narrowed(a, self.facts), narrowed(b, self.facts)))
                 if (mask := self._linear_comparison(expr.op, a, b)) is not None:
                     return mask
-        return self._contracted(expr)
+        idiom = emit_idiom(expr, self)
+        return self._contracted(expr) if idiom is None else idiom
+
+    def interval(self, expr: Expr) -> Interval:
+        return self.facts.interval(build.substitute(expr, self.lanes.ranges) if self.lanes else expr)
 
     def _contracted(self, expr: Expr) -> Val:
         return super().emit(contracted(expr) if self.scope.fast_math else expr)
@@ -260,14 +270,14 @@ class LaneEvaluator(Evaluator):
             address, lanes = self.place(buffer, load.indices)
             return memory.load(self.scope.isa, address, stored, lanes, self.mask(in_range, lanes))
 
-        patterns = self._patterns(Region.of(load))
+        patterns = self.patterns(Region.of(load))
         raw = self._if_whole(in_range, lambda: self._permuted(load, patterns), plain, stored) if patterns else plain()
         value = conversions.from_stored(raw, element)
         if in_range is not None and buffer.safe_value:
             return self.code.select(in_range, value, self(buffer.safe_value))
         return value
 
-    def _patterns(self, element: Region) -> Sequence[Pattern] | None:
+    def patterns(self, element: Region) -> Sequence[Pattern] | None:
         lanes, indices = self.lanes, element.origin
         if lanes is None or not any(map(self.varies, indices)) or self.is_contiguous(element.buffer, indices):
             return None
@@ -298,18 +308,24 @@ class LaneEvaluator(Evaluator):
     def _memos(self) -> list[dict[Expr, Val]]:
         return [self._known, self.first_lane._known, self.scope.known]
 
+    def window(self, load: Load) -> Val:
+        """The address of the first lane's element, where the others' lie near it."""
+        first = replace(self.scope, lanes=None).address(load.buffer, load.indices)
+        if load.buffer.space == "global" and self.scope.row:  # A tile has more rows than the hardware follows streams.
+            first.offset(2 * layout.CACHE_LINE).prefetch()
+        return first
+
     def _permuted(self, load: Load, patterns: Sequence[Pattern]) -> Val:
         assert self.lanes is not None
-        buffer, count, dtype = load.buffer, self.lanes.count, conversions.stored_type(load.dtype)
-        first = self.scope.addresses[buffer.memory].offset(
-            self.first_lane(layout.element_offset(buffer, load.indices)), dtype
+        buffer, count, dtype, first = (
+            load.buffer,
+            self.lanes.count,
+            conversions.stored_type(load.dtype),
+            self.window(load),
         )
-        if buffer.space == "global" and self.scope.row:  # A tile has more rows than the hardware follows streams.
-            first.offset(2 * layout.CACHE_LINE).prefetch()
-        if fields := self.record_size(Region.of(load)):
-            field = Affine.of(index := load.indices[-1]).constant % fields
-            if all(self.facts.proves_in_range(build.add(index, n - field), buffer.shape[-1]) for n in (0, fields - 1)):
-                return load_field(first.offset(-field * dtype.bytes), dtype, count, fields, field)
+        if record := self._whole_record(Region.of(load)):
+            start, fields, field = record
+            return load_field(replace(self.scope, lanes=None).address(buffer, start), dtype, count, fields, field)
         usual, *others = (partial(load_pattern, first, dtype, pattern) for pattern in dict.fromkeys(patterns))
         if not others:
             return usual()
@@ -318,12 +334,23 @@ class LaneEvaluator(Evaluator):
         return self._either((self.code.const(usual_ones, UINT64) >> number & 1).ne(0), usual, others[0], dtype)
 
     def record_size(self, element: Region) -> int | None:
-        """The lanes' stride along a contiguous last axis, if that is all that moves, and not far."""
-        *leading, last = element.origin or [build.ZERO]
-        if any(map(self.varies, leading)) or isinstance(element.buffer, layout.PackedTile):
+        """The lanes' stride, if it is short and one axis makes it: `x[2 * i + 1]`, or `x[i, 1]` of two columns."""
+        moving = [axis for axis, index in enumerate(element.origin) if self.varies(index)]
+        if len(moving) != 1 or isinstance(element.buffer, layout.PackedTile):
             return None
-        step = self.lane_step(last) or 0
-        return step if 1 < step <= WIDEST_STRIDE and layout.strides(element.buffer)[-1] is build.ONE else None
+        stride = static_value(layout.strides(element.buffer)[moving[0]]) or 0
+        step = (self.lane_step(element.origin[moving[0]]) or 0) * stride
+        return step if 1 < step <= WIDEST_STRIDE else None
+
+    def _whole_record(self, element: Region) -> tuple[tuple[Expr, ...], int, int] | None:
+        """Where an element's record starts, its fields and the element's number, if all of it is surely there."""
+        if not (fields := self.record_size(element)):
+            return None
+        buffer, (*leading, last) = element.buffer, element.origin
+        field = Affine.of(last).constant % fields
+        start = simplify(build.sub(last, field), Facts())
+        is_within = all(self.facts.proves_in_range(build.add(start, n), buffer.shape[-1]) for n in (0, fields - 1))
+        return ((*leading, start), fields, field) if is_within and layout.strides(buffer)[-1] is build.ONE else None
 
     def store_records(self, fields: Sequence[tuple[Region, Val]]) -> None:
         """The fields are in order, and fill their records."""

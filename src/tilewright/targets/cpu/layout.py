@@ -28,6 +28,11 @@ class PackedTile(Buffer):
     panel: int | None = field(default=None, kw_only=True)
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class WarpTile(Buffer):
+    """An element for each lane of one warp. It is accessed as one wide vector, and so can stay in registers."""
+
+
 def interleaved_rows(buffer: Buffer) -> int:
     return buffer.multiplier.group if isinstance(buffer, PackedTile) and buffer.panel else 1
 

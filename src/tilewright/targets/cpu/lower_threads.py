@@ -7,15 +7,17 @@
 
 What is the same for all threads stays as it is, and runs once. The rest is gathered into thread loops, cut at barriers,
 exchanges and possible dependences between threads; what lives across a cut gets an axis for the thread. A divergent
-branch or loop with a cut inside runs under the predicates of `passes/predication.py`.
+branch or loop with a cut inside runs under the predicates of `passes/predication.py`. A stretch in which only the
+lanes of a warp meet is done for one warp after another, so that its exchanges are permutes of registers.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import groupby
 
 from tilewright.analysis.dependences import Dependences
 from tilewright.analysis.facts import Facts
@@ -29,7 +31,7 @@ from tilewright.ir import statements as s
 from tilewright.ir.concurrency import Role, Yield
 from tilewright.ir.dtypes import INDEX, INT32, DType
 from tilewright.ir.effects import has_exit, jumps, regions_read, regions_touched
-from tilewright.ir.expressions import Apply, Buffer, Expr, Load, Var, static_shape
+from tilewright.ir.expressions import Apply, Buffer, Const, Expr, Load, Var, static_shape
 from tilewright.ir.operators import Op
 from tilewright.ir.traversal import (
     allocated,
@@ -37,12 +39,16 @@ from tilewright.ir.traversal import (
     relocator,
     rewrite_launches,
     rewrite_statements,
+    substitute,
+    use_counts,
     used_variables,
     walk,
 )
 from tilewright.passes.predication import RUNNING, Among, Mode, Predicator
+from tilewright.targets.cpu.layout import WarpTile
 
 _COLLECTIVE = s.Barrier | s.Shuffle | s.ThreadReduce | s.TileOp | s.Parallel | s.Exit | Yield
+_SPARSE = 8
 
 
 def lower_threads(function: s.Function) -> s.Function:
@@ -70,6 +76,8 @@ class _Lowering(Predicator):
         self.block_threads = launch.threads
         self.tiles: list[Buffer] = []
         self.spilled: dict[Var, Buffer] = {}
+        self.offers: dict[s.Stmt, Buffer] = {}
+        self.uses = use_counts(launch.body)
         arrays = [buffer for buffer in allocated(launch.body) if buffer.space == "local"]
         indexed = {
             r.buffer.memory
@@ -95,6 +103,56 @@ class _Lowering(Predicator):
         return self.tiles[-1]
 
     def block(self, block: s.Block, mode: Mode) -> Iterator[s.Stmt]:
+        has_whole_warps = not mode.is_masked and self.extent is build.index(
+            self.block_threads + -self.block_threads % s.WARP
+        )
+        pending: list[s.Stmt] = []
+        for is_within, group in groupby(block, lambda stmt: has_whole_warps and self.stays_within_warps(stmt)):
+            stretch = list(group)
+            if is_within and any(isinstance(stmt, s.Shuffle | s.ThreadReduce) for stmt in stretch):
+                yield from self.thread_loops(pending, mode)
+                yield from self.by_warps(stretch, mode)
+                pending = []
+            else:
+                pending += stretch
+        yield from self.thread_loops(pending, mode)
+
+    def stays_within_warps(self, stmt: s.Stmt) -> bool:
+        match stmt:
+            case s.Shuffle():
+                return stmt.width == s.WARP
+            case s.ThreadReduce():
+                return s.WARP % (stmt.width * stmt.stride) == 0
+            case s.Store() if not stmt.buffer.is_private:
+                return False
+        return isinstance(stmt, s.Let | s.Store) and self.uniformity.varies(stmt)
+
+    def by_warps(self, stretch: list[s.Stmt], mode: Mode) -> Iterator[s.Stmt]:
+        warp, shape, uses = Var("warp"), (build.ONE, build.index(s.WARP)), use_counts(stretch)
+        loops = list(self.thread_loops(stretch, mode))
+        brief = [self.spilled[var] for x in stretch if (var := x.binds) and self.uses[var] == uses[var]]
+        brief += [self.offers[stmt] for stmt in stretch if stmt in self.offers]
+        short = {tile: WarpTile(tile.name, shape, tile.dtype, tile.space) for tile in brief}
+
+        def shortened(region: s.Region) -> s.Region:
+            if (tile := short.get(region.buffer)) is None:
+                return region
+            if region.shape:
+                return s.Region.whole(tile)
+            return s.Region(tile, (build.ZERO, build.floormod(region.origin[1], s.WARP)))
+
+        body = rewrite_statements(loops, lambda stmt: [relocator(shortened)(stmt)])
+        body = self.among(body, s.WARP, build.add(build.mul(warp, s.WARP), self.thread))
+        yield s.For(warp, build.index(self.block_threads // s.WARP), s.Block([*map(s.Alloc, short.values()), *body]))
+
+    def among(self, loops: Iterable[s.Stmt], count: int, number: Expr) -> s.Block:
+        """Thread loops over only so many threads, whose `number` in the block follows from their place in the loop."""
+        return s.Block(
+            replace(loop, extents=(build.index(count),)) if isinstance(loop, s.Parallel) else loop
+            for loop in substitute(loops, {self.thread: number})
+        )
+
+    def thread_loops(self, block: Iterable[s.Stmt], mode: Mode) -> Iterator[s.Stmt]:
         group: list[s.Stmt] = []
         traffic = self.traffic()
         for stmt in block:
@@ -105,7 +163,8 @@ class _Lowering(Predicator):
                     yield stmt
                 continue
             count = None if mode.is_masked else self.first_threads(stmt)
-            joins = count is None and self.fits_thread_loop(stmt)
+            leaders = None if mode.is_masked else self.spaced_threads(stmt)
+            joins = count is None and leaders is None and self.fits_thread_loop(stmt)
             if group and (not joins or traffic.meets(stmt)):
                 yield from self.in_each_thread(group, if_running=mode.is_masked)
                 group, traffic = [], self.traffic()
@@ -114,6 +173,8 @@ class _Lowering(Predicator):
                 traffic.add(stmt)
             elif count is not None and isinstance(stmt, s.If):
                 yield from self.in_first_threads(stmt, count, mode)
+            elif leaders and isinstance(stmt, s.If):
+                yield from self.among(self.in_each_thread([stmt], if_running=False), *leaders)
             else:
                 yield from self.together(stmt, mode)
         if group:
@@ -132,6 +193,20 @@ class _Lowering(Predicator):
                 return None
         is_few = 2 * Facts().interval(limit)[1] <= self.block_threads
         return limit if is_few or not self.fits_thread_loop(branch) else None
+
+    def spaced_threads(self, branch: s.Stmt) -> tuple[int, Expr] | None:
+        """The count and the numbers of the threads that take a branch, if they are far apart, as warps' leaders are."""
+        match branch:
+            case s.If(
+                condition=Apply(
+                    op=Op.EQ, args=(Apply(op=Op.FLOORMOD, args=(self.thread, Const() as step)), Const() as first)
+                )
+            ):
+                count = len(range(first.value, self.block_threads, step.value)) if 0 <= first.value < step.value else 0
+                is_whole = self.extent is build.index(self.block_threads) and not branch.otherwise
+                if count and step.value >= _SPARSE and is_whole and self.fits_thread_loop(branch):
+                    return count, build.add(build.mul(self.thread, step), first)
+        return None
 
     def in_first_threads(self, branch: s.If, limit: Expr, mode: Mode) -> Iterator[s.Stmt]:
         whole, count = self.extent, simplify(build.minimum(limit, self.extent), Facts())
@@ -207,7 +282,7 @@ class _Lowering(Predicator):
                 yield stmt
 
     def exchange(self, stmt: s.Shuffle | s.ThreadReduce, is_masked: bool) -> Iterator[s.Stmt]:
-        scratch = self.tile("exchanged", stmt.var.dtype)
+        scratch = self.offers[stmt] = self.tile("exchanged", stmt.var.dtype)
         if isinstance(stmt, s.Shuffle):
             op, place = Op.ADD, stmt.source
             offer: s.Stmt = s.Store(scratch, (build.ZERO, self.thread), stmt.value)

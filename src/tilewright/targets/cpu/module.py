@@ -12,13 +12,13 @@ from tilewright.ir.dtypes import FLOAT64, INDEX
 from tilewright.ir.effects import regions_touched
 from tilewright.ir.expressions import Buffer, Var
 from tilewright.ir.report import Report
-from tilewright.ir.statements import MAX_WORKERS, Assert, Block, Function, Launch, Prefetch, Print, Region, Stmt
+from tilewright.ir.statements import MAX_WORKERS, Assert, Atomic, Block, Function, Launch, Prefetch, Print, Region, Stmt
 from tilewright.ir.traversal import allocated, bound_variables, used_variables, walk
 from tilewright.targets.cpu import memory
 from tilewright.targets.cpu.cost import block_nanoseconds
 from tilewright.targets.cpu.isa import InstructionSet
 from tilewright.targets.cpu.lanes import Scope
-from tilewright.targets.cpu.layout import CACHE_LINE, tile_bytes
+from tilewright.targets.cpu.layout import CACHE_LINE, WarpTile, tile_bytes
 from tilewright.targets.cpu.pauses import Coroutine
 from tilewright.targets.cpu.polling import Fuel
 from tilewright.targets.cpu.statements import StatementEmitter
@@ -96,6 +96,9 @@ class KernelModule:
         if launch.setup:
             with code.when(is_fresh.ne(0)):
                 code.call(self._routine("setup", launch.setup, names, facts, launch), [*values, scratch], INDEX)
+        if launch.teardown:
+            with code.when(first.eq(stop)):
+                code.call(self._routine("teardown", launch.teardown, names, facts, launch), [*values, scratch], INDEX)
         block = self._routine("block", launch.body, [*names, *launch.vars], facts.counting(launch.counters), launch)
         outcome = code.variable(code.const(0, INDEX))
         with code.counted(stop, first) as (number, blocks):
@@ -131,8 +134,12 @@ class KernelModule:
         types = [name.dtype.working if isinstance(name, Var) else POINTER for name in names]
         code = Code(self.module, self.module.get_unique_name(name), [*types, POINTER], INDEX)
         *arguments, scratch = code.args
+        # Other threads write these between one atomic access and the next.
+        contended = {stmt.buffer.memory for stmt in walk(body) if isinstance(stmt, Atomic)}
         for parameter, argument in zip(names, arguments, strict=True):
-            if isinstance(parameter, Buffer) and (parameter.is_tile or self._function.disjoint):
+            if isinstance(parameter, Buffer) and (
+                parameter.is_tile or (self._function.disjoint and parameter not in contended)
+            ):
                 argument.ref.add_attribute("noalias")
         scope = self._scope(code, scratch, facts, names, arguments)
         self._emitter.block(body, scope.nested(is_concurrent=launch.progress != "serial"))
@@ -152,7 +159,7 @@ def _place_tiles(launch: Launch, scope: Scope) -> tuple[dict[Buffer, Val], Val]:
     """Each tile's offset in a worker's scratch memory, and the size of that memory."""
     offsets, end = {}, scope.code.const(0, INDEX)
     for tile in allocated(Block(launch.setup + launch.body)):
-        if tile.is_tile:
+        if tile.is_tile and not isinstance(tile, WarpTile):
             # The spare line keeps tiles of equal size from sharing their cache sets.
             offsets[tile], end = end, end + ((scope(tile_bytes(tile)) + (2 * CACHE_LINE - 1)) & -CACHE_LINE)
     return offsets, end

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -15,7 +16,21 @@ from tilewright.ir.affine import Affine
 from tilewright.ir.effects import regions_read
 from tilewright.ir.expressions import Buffer, Expr, Var, static_shape
 from tilewright.ir.report import Report
-from tilewright.ir.statements import Block, Copy, For, Function, Gemm, If, Launch, Let, Parallel, Prefetch, Region, Stmt
+from tilewright.ir.statements import (
+    Atomic,
+    Block,
+    Copy,
+    For,
+    Function,
+    Gemm,
+    If,
+    Launch,
+    Let,
+    Parallel,
+    Prefetch,
+    Region,
+    Stmt,
+)
 from tilewright.ir.traversal import (
     bound_variables,
     renewed,
@@ -24,6 +39,7 @@ from tilewright.ir.traversal import (
     walk,
 )
 from tilewright.targets.cpu import layout
+from tilewright.targets.cpu.atomics import takes_lock
 from tilewright.targets.cpu.lanes import Scope
 from tilewright.targets.cpu.vectorize import is_strided
 
@@ -80,11 +96,12 @@ def _is_worthwhile(region: Region) -> bool:
     return shape is not None and axis is not None and math.prod(shape) * region.buffer.dtype.bytes in _WORTHWHILE_BYTES
 
 
-def emit_prefetch(region: Region, scope: Scope) -> None:
+def emit_prefetch(hint: Prefetch, scope: Scope) -> None:
+    region = hint.region
     if scope.lanes:  # One element for each lane, side by side.
         first = replace(scope, lanes=None).address(region.buffer, region.origin)
         for line in range(0, scope.lanes.count * region.buffer.dtype.bytes, layout.CACHE_LINE):
-            first.offset(line).prefetch()
+            first.offset(line).prefetch(to_write=hint.to_write)
         return
     scope, position, along = scope.nested(), [Var("x") for _ in region.shape], layout.contiguous_axis(region)
     with ExitStack() as loops:
@@ -93,7 +110,7 @@ def emit_prefetch(region: Region, scope: Scope) -> None:
             # A run that starts inside a line reaches into one more.
             stop = scope(region.shape[axis]) + (step - 1)
             scope.values[position[axis]] = loops.enter_context(scope.code.count(stop, step=step))
-        scope.address(region.buffer, region.indices(position)).prefetch()
+        scope.address(region.buffer, region.indices(position)).prefetch(to_write=hint.to_write)
 
 
 # Lets the reading of a block's input overlap the work of the block before it.
@@ -103,6 +120,7 @@ def emit_prefetch(region: Region, scope: Scope) -> None:
 #
 # A block that reads a row, works on it and writes it would leave the memory idle for all but the first of those. A
 # worker's next block is most often the next along the grid's first axis; in a loop, the next iteration plays that part.
+# The next row that is updated under a lock is fetched likewise, since a lock waits for each access before it.
 # Always legal.
 
 
@@ -144,6 +162,9 @@ def _overlapped(block: Block, counter: Var, report: Report) -> Block:
             ahead = Region(row.buffer, tuple(build.substitute(index, moved) for index in row.origin))
             hints.setdefault(host, []).append(Prefetch(ahead, location=host.location))
             report.note(host, "prefetched", f"meanwhile, the next tile of {row.buffer.name} is fetched")
+    for loop in loops:
+        for row in _next_locked_rows(loop, block, counter):
+            hints.setdefault(loop, []).append(Prefetch(row, to_write=True, location=loop.location))
     return Block(
         replace(stmt, body=Block([*hints[stmt], *stmt.body])) if isinstance(stmt, Parallel) and stmt in hints else stmt
         for stmt in block
@@ -164,3 +185,19 @@ def _rows_read(loop: Parallel, counter: Var) -> list[Region]:
         and any(loop.vars[-1] in index.variables for index in element.origin)
         and not is_strided(element, loop.vars[-1], _WIDEST_VECTOR)
     ]
+
+
+def _next_locked_rows(loop: Parallel, block: Block, counter: Var) -> Iterator[Region]:
+    """Only those whose place comes from a tensor. The hardware follows the others."""
+    inner, values = bound_variables(loop.body), dict[Expr, Expr]()
+    for stmt in walk([*(let for let in block if isinstance(let, Let)), *loop.body]):
+        if isinstance(stmt, Let):
+            values[stmt.var] = build.substitute(stmt.value, values)
+        elif isinstance(stmt, Atomic) and takes_lock(stmt):
+            row = Region(stmt.buffer, tuple(build.substitute(index, values) for index in stmt.indices))
+            spaces = {load.buffer.space for index in row.origin for load in index.loads}
+            used = {var for index in row.origin for var in index.variables}
+            step = next((var for var in (*loop.vars[-2::-1], counter) if var in used), None)
+            is_row = loop.vars[-1] in used and not is_strided(row, loop.vars[-1], _WIDEST_VECTOR)
+            if step and is_row and spaces == {"global"} and not used & inner:
+                yield replace(row, origin=tuple(build.substitute(i, {step: build.add(step, 1)}) for i in row.origin))

@@ -6,6 +6,7 @@
                                                   for i in parallel(128): t[i] <- x[r + i]
 
 The second loop stops at the edge if it only stores to one place that ends there.
+A stencil's first and last vectors, which always reach over an edge, get loops of their own.
 Where the rows lie irregularly, as in a gather, each row is tested for itself.
 Always legal: both sides are the same loop, and the facts of the first let a target drop its checks.
 """
@@ -20,15 +21,15 @@ from tilewright.analysis.facts import Facts, map_blocks_with_facts, walk_with_fa
 from tilewright.analysis.simplify import simplify
 from tilewright.ir import build
 from tilewright.ir.affine import Affine
-from tilewright.ir.effects import buffers_read, buffers_written, may_leave, regions_touched
-from tilewright.ir.expressions import Buffer, Expr, Var
+from tilewright.ir.effects import buffers_read, buffers_written, may_leave, regions_read, regions_touched
+from tilewright.ir.expressions import Buffer, Expr, Var, static_value
 from tilewright.ir.statements import Block, Declaration, For, Function, If, Let, Parallel, Prefetch, Stmt, Store
 from tilewright.ir.traversal import allocated, bound_variables, substitute, walk
 
 _MAX_TESTS = 64
 
 
-def split_edges(function: Function) -> Function:
+def split_edges(function: Function, lanes: int) -> Function:
     def split(block: Block, facts: Facts) -> Iterator[Stmt]:
         for stmt in block:
             if not isinstance(stmt, Parallel):
@@ -38,9 +39,26 @@ def split_edges(function: Function) -> Function:
                 rows = replace(stmt, vars=stmt.vars[:-1], extents=stmt.extents[:-1])
                 yield replace(rows, body=Block(_by_row(row, facts.counting(rows.counters), buffers_written([stmt]))))
             else:
-                yield _versioned(stmt, facts)
+                yield from (_versioned(part, facts) for part in _without_borders(stmt, lanes))
 
     return replace(function, body=Block(split(function.body, Facts())))
+
+
+def _without_borders(loop: Parallel, lanes: int) -> Iterator[Parallel]:
+    var, length = loop.vars[-1], static_value(loop.extents[-1]) or 0
+    start, stop = 0, length
+    for element in (box for stmt in walk(loop.body) for box in regions_read(stmt) if box.origin):
+        form, size = Affine.of(element.origin[-1]), static_value(element.buffer.shape[-1])
+        if form.terms.keys() == {var} and (step := form.terms[var]) > 0 and size:
+            start, stop = max(start, -(form.constant // step)), min(stop, -((form.constant - size) // step))
+    start, stop = start + -start % lanes, stop if stop == length else stop - stop % lanes
+    if not 0 < length - (stop - start) <= min(2 * lanes, length // 2) or may_leave(loop.body):
+        yield loop
+        return
+    for first, end in ((0, start), (start, stop), (stop, length)):
+        if first < end:
+            body = substitute(loop.body, {var: build.add(var, first)})
+            yield replace(loop, extents=(*loop.extents[:-1], build.index(end - first)), body=body)
 
 
 def _versioned(loop: Parallel, facts: Facts) -> Stmt:

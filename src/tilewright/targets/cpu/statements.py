@@ -20,6 +20,7 @@ from tilewright.targets.cpu.atomics import emit_atomic
 from tilewright.targets.cpu.copies import emit_copy
 from tilewright.targets.cpu.gemm import emit_gemm
 from tilewright.targets.cpu.lanes import LaneEvaluator, LaneLoop, Scope
+from tilewright.targets.cpu.layout import WarpTile, strides
 from tilewright.targets.cpu.pauses import Coroutine, Pause
 from tilewright.targets.cpu.permutes import record_stores
 from tilewright.targets.cpu.polling import cost_of
@@ -52,7 +53,8 @@ class StatementEmitter:
         for position, stmt in enumerate(block):
             if isinstance(stmt, s.Store) and scope.lanes and stmt not in records:
                 fields = LaneEvaluator(scope).record_size(stmt.writes[0])
-                stores = fields and record_stores(block[position:], fields, self.dependences)
+                is_dense = fields and strides(stmt.buffer)[-1] is build.ONE
+                stores = fields and is_dense and record_stores(block[position:], fields, self.dependences)
                 records |= dict.fromkeys(stores, stores) if stores else {}
             if isinstance(stmt, s.Store) and stmt in records:
                 held[stmt] = scope(stmt.value)
@@ -106,11 +108,15 @@ class StatementEmitter:
                 scope.values[stmt.var] = evaluator(stmt.value)
                 if lanes and evaluator.varies(stmt.value):
                     lanes.varying.add(stmt.var)
+                if lanes and stmt.var.dtype.is_integer:
+                    lanes.ranges[stmt.var] = Var(stmt.var.name, stmt.var.dtype, evaluator.interval(stmt.value))
             case s.Alloc() if stmt.buffer.space == "var":
                 zero = code.const(0, stmt.buffer.dtype.working, lanes.count if lanes else 1)
                 scope.variables[stmt.buffer] = code.variable(zero)
                 if lanes:
                     lanes.varying.add(stmt.buffer)
+            case s.Alloc(buffer=WarpTile() as tile):
+                scope.addresses[tile] = code.stack(s.WARP * tile.dtype.bytes)
             case s.Store():
                 evaluator = LaneEvaluator(scope)
                 evaluator.store(stmt.writes[0], evaluator(stmt.value))
@@ -166,7 +172,7 @@ class StatementEmitter:
                 emit_copy(stmt, scope)
                 remarks.on_transpose(stmt, self.report)
             case s.Prefetch():
-                emit_prefetch(stmt.region, scope)
+                emit_prefetch(stmt, scope)
             case _:
                 assert isinstance(stmt, s.Alloc), "tiles are placed when the launch starts"
 

@@ -8,9 +8,10 @@ from tilewright.ir import build
 from tilewright.ir.effects import jumps, regions_read, regions_touched
 from tilewright.ir.expressions import Apply, Expr, Var, static_value
 from tilewright.ir.operators import APPROXIMATE
-from tilewright.ir.statements import Atomic, Attach, For, Parallel, Print, Region, While
+from tilewright.ir.statements import WARP, Atomic, Attach, For, Parallel, Print, Region, While
 from tilewright.ir.traversal import allocated, expressions, subexpressions, walk
-from tilewright.targets.cpu.layout import panel_width, strides
+from tilewright.targets.cpu.atomics import takes_lock
+from tilewright.targets.cpu.layout import WarpTile, panel_width, strides
 from tilewright.targets.cpu.patterns import lane_step
 from tilewright.targets.cpu.pauses import Pause
 from tilewright.targets.cpu.reduce import LONG_LOOP, reductions_in
@@ -37,9 +38,14 @@ def vectors_at_once(loop: Parallel, var: Var, lanes: int) -> int:
     """Two, where one at a time would wait: on a polynomial's chain of dependent steps, or on the loop's own branches.
 
     The second holds for a long reduction, whose accumulators rotate, and for a store that asks each time whether to
-    stream.
+    stream. Up to four share the cost of a lock, and a warp's tile is one vector.
     """
     statements, extent = list(walk(loop.body)), dict(loop.counters)[var]
+    if any(isinstance(region.buffer, WarpTile) for stmt in statements for region in regions_touched(stmt)):
+        return WARP // lanes
+    locked = (stmt for stmt in statements if isinstance(stmt, Atomic) and takes_lock(stmt))
+    if any(var in index.variables for stmt in locked for index in stmt.indices):
+        return next((count for count in (4, 2) if divisor(extent) % (count * lanes) == 0), 1)
     writes = [region for stmt in statements for region in stmt.writes]
     has_math = any(_has_math(expr) for stmt in statements for expr in expressions(stmt))
     is_long = (static_value(extent) or 0) >= LONG_LOOP * lanes

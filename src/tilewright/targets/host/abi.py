@@ -16,7 +16,7 @@ from tilewright.ir.expressions import Buffer, Var
 from tilewright.ir.statements import Function, Print
 from tilewright.targets.llvm.machine import Machine
 
-ABI = 2
+ABI = 3
 
 WORD, ADDRESS = ctypes.c_int64, ctypes.c_void_p
 
@@ -105,14 +105,17 @@ class Cpu:
 #     i64 run(ptr task, ptr frame, i64 blocks, double block_ns, i64 workers, i64 scratch_bytes)
 #
 # `run` calls `i64 task(ptr frame, ptr scratch, i64 first, i64 stop, i64 is_fresh)` for ranges of blocks, with
-# `is_fresh` set on a worker's first call. A frame has one 8-byte slot for each name: a tensor's address, or a scalar in
-# its working type. Every result is a status: zero, a failed assertion's number, `OUT_OF_MEMORY`, or `RAISED` where a
-# Python exception is set.
+# `is_fresh` set on a worker's first call, and an empty range in its last. A frame has one 8-byte slot for each name: a
+# tensor's address, or a scalar in its working type. Every result is a status: zero, a failed assertion's number,
+# `OUT_OF_MEMORY`, or `RAISED` where a Python exception is set.
 
 
 ENTRY, PRINT, PLAN, RUN = "tilewright_entry", "tilewright_print", "tilewright_plan", "tilewright_run"
 POLL, PRINTER, THREADS = "tilewright_poll", "tilewright_printer", "tilewright_threads"
 OUT_OF_MEMORY, RAISED = -1, -4
+
+LOCKS, LOCK_COUNT, LOCK_BYTES = "tilewright_locks", 1024, 64
+"""The spin locks under which floats are updated atomically. Each is a word that is zero while it is free."""
 
 PATIENCE = "tilewright_patience"
 """The microseconds for which every block of a launch may wait, before that counts as a deadlock."""

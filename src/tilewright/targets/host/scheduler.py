@@ -149,6 +149,9 @@ def _define_work(module: Any) -> None:
             is_fresh.set(0)
             with code.when(status.ne(0)):
                 job.exchange("status", status)
+    with code.when(is_fresh.get().eq(0)):
+        nothing = code.const(0, INT64)
+        code.call(job["task"], [job["frame"], scratch, nothing, nothing, is_fresh.get()], INT64)
     code.atomic("add", job.at("finished"), code.const(1, INT64))
     with code.when((workers > 1) & _is_main_thread(code)), code.forever() as wait:  # Another's block may never end.
         code.exit_when(job.acquire("finished") >= job.acquire("joined").min(workers), wait.exit)

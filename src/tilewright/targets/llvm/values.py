@@ -142,10 +142,10 @@ class Val:
         moved.type = llvm_type(POINTER, steps.lanes)
         return Val(self.code, moved, POINTER, steps.lanes)
 
-    def prefetch(self) -> None:
+    def prefetch(self, *, to_write: bool = False) -> None:
         """Ask for this address's line in the second-level cache. Any address is safe."""
-        read, locality, is_data = (self.code.const(number, INT32) for number in (0, 2, 1))
-        self.code.intrinsic("prefetch", [self, read, locality, is_data], None, overloads=[self])
+        access, locality, is_data = (self.code.const(number, INT32) for number in (to_write, 2, 1))
+        self.code.intrinsic("prefetch", [self, access, locality, is_data], None, overloads=[self])
 
     def splat(self, lanes: int) -> Val:
         if self.lanes == lanes:
