@@ -86,6 +86,21 @@ def test_a_gather_skips_rows_and_arrives_when_the_rest_have_landed(run):
     assert_same(run(kernel, q, k, rows), np.where(rows[:, None] >= 0, scores, -np.inf))
 
 
+def test_one_threads_arrival_follows_a_whole_tiles_copy(run):
+    @T.prim_func
+    def kernel(X: T.Tensor(256, "float32"), Y: T.Tensor(256, "float32")):
+        with T.Kernel(1, threads=64):
+            tile, full, t = T.alloc_shared(256, "float32"), T.alloc_barrier(1), T.get_thread_binding()
+            if t == 32:
+                T.async_copy(X, tile)
+                T.cp_async_barrier_noinc(full)
+            elif t < 32:
+                T.barrier_wait(full, 0)
+                T.copy(tile, Y)
+
+    assert_same(run(kernel, x := whole(256)), x)
+
+
 def test_a_use_of_a_running_gemms_fragments_waits_for_it(run):
     @T.prim_func
     def kernel(A: T.Tensor((64, 32), "float16"), B: T.Tensor((32, 32), "float16"), C: T.Tensor((64, 32), "float32")):

@@ -21,14 +21,17 @@ from tilewright.analysis.dependences import Dependences
 from tilewright.analysis.facts import Facts, rewrite_blocks
 from tilewright.analysis.simplify import simplify_block
 from tilewright.ir import build
+from tilewright.ir.affine import Affine
 from tilewright.ir.effects import buffers_read, buffers_written
-from tilewright.ir.expressions import Apply, Const, Var, static_value
+from tilewright.ir.expressions import Apply, Const, Load, Var, static_value
 from tilewright.ir.operators import Op
 from tilewright.ir.statements import Alloc, Block, For, Function, If, Let, Parallel, Stmt, Store
 from tilewright.ir.traversal import loads, renewed, subexpressions, substitute, walk
 from tilewright.targets.cpu.fuse_loops import fused_loop
+from tilewright.targets.cpu.layout import element_offset
 
 _MOST_COPIES, _MOST_OPERATIONS = 4, 128
+_SEPARATE_STREAMS = range(256, 4096)  # In bytes apart.
 
 
 def jam_loops(function: Function, lanes: int) -> Function:
@@ -64,6 +67,8 @@ def _jammed(loop: For, dependences: Dependences, facts: Facts) -> list[Stmt] | N
     count = min(_MOST_COPIES, _MOST_OPERATIONS // instruction_count([inner]), facts.interval(loop.extent)[1])
     if count < 2 or not any(buffer.space != "var" for buffer in buffers_written(inner.body) & buffers_read(inner.body)):
         return None
+    if any(_turns_within_a_page(load, loop.var) for stmt in walk(inner.body) for load in loads(stmt)):
+        return None
     count, rounds, rest = 1 << count.bit_length() - 1, Var(loop.var.name), Var(loop.var.name)
     copies = [renewed(substitute(loop.body, {loop.var: build.add(build.mul(rounds, count), n)})) for n in range(count)]
     merged, *others = (stmt for copy in copies for stmt in copy if isinstance(stmt, Parallel))
@@ -80,6 +85,12 @@ def _jammed(loop: For, dependences: Dependences, facts: Facts) -> list[Stmt] | N
         For(rest, left, remainder, location=loop.location),
     ]
     return list(simplify_block(Block(loops[: 1 + (left is not build.ZERO)]), facts))
+
+
+def _turns_within_a_page(load: Load, counter: Var) -> bool:
+    """The hardware follows one stream in each page, and the copies would take turns at several."""
+    step = Affine.of(element_offset(load.buffer, load.indices)).step(counter) if load.buffer.space == "global" else None
+    return abs(step or 0) * load.dtype.bytes in _SEPARATE_STREAMS
 
 
 def _shared_period(loop: Parallel, lanes: int) -> int | None:

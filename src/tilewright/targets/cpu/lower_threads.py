@@ -19,8 +19,9 @@ from dataclasses import replace
 from functools import partial
 from itertools import groupby
 
+from tilewright.analysis.accesses import extreme
 from tilewright.analysis.dependences import Dependences
-from tilewright.analysis.facts import Facts
+from tilewright.analysis.facts import Facts, rewrite_blocks
 from tilewright.analysis.outline import without
 from tilewright.analysis.ownership import owns
 from tilewright.analysis.roles import has_roles
@@ -28,6 +29,7 @@ from tilewright.analysis.simplify import simplify
 from tilewright.analysis.uniformity import Uniformity, depends_on, uses_threads
 from tilewright.ir import build
 from tilewright.ir import statements as s
+from tilewright.ir.affine import Affine
 from tilewright.ir.concurrency import Role, Yield
 from tilewright.ir.dtypes import INDEX, INT32, DType
 from tilewright.ir.effects import has_exit, jumps, regions_read, regions_touched
@@ -37,6 +39,7 @@ from tilewright.ir.traversal import (
     allocated,
     bound_variables,
     relocator,
+    renewed,
     rewrite_launches,
     rewrite_statements,
     substitute,
@@ -63,11 +66,36 @@ def lower_threads(function: s.Function) -> s.Function:
         if has_roles(launch.body):
             return replace(launch, body=rewrite_statements(launch.body, partial(lower_role, launch)))
         if uses_threads(launch):
-            return replace(launch, body=_Lowering(launch, dependences).body)
+            return replace(launch, body=_Lowering(_with_common_trips(launch), dependences).body)
         barriers = {stmt for stmt in walk(launch.body) if isinstance(stmt, s.Barrier)}
         return replace(launch, body=without(launch.body, barriers))
 
     return rewrite_launches(function, lower)
+
+
+def _with_common_trips(launch: s.Launch) -> s.Launch:
+    """Of a loop such as `T.serial(thread, n, 128)`, the trips that every thread makes become a loop of the block's."""
+
+    def rule(block: s.Block, facts: Facts) -> Iterator[s.Stmt]:
+        for loop in block:
+            common = _common_trips(loop, launch.thread, facts) if isinstance(loop, s.For) else None
+            if common is None or not isinstance(loop, s.For):
+                yield loop
+                continue
+            rest = renewed(substitute(loop.body, {loop.var: build.add(common, more := Var(loop.var.name))}))
+            yield replace(loop, extent=common)
+            yield replace(loop, var=more, extent=build.sub(build.maximum(loop.extent, 0), common), body=rest)
+
+    return replace(launch, body=rewrite_blocks(launch.body, Facts().counting(launch.counters), rule))
+
+
+def _common_trips(loop: s.For, thread: Var, facts: Facts) -> Expr | None:
+    if thread not in loop.extent.variables or not facts.is_exact(loop.extent):
+        return None
+    if any(isinstance(stmt, s.For | s.While | s.Break | _COLLECTIVE) for stmt in walk(loop.body)):
+        return None
+    fewest = extreme(Affine.of(loop.extent), -1, frozenset([thread]), facts)
+    return simplify(build.maximum(fewest.expr, 0), facts) if fewest and facts.form_interval(fewest)[1] > 1 else None
 
 
 class _Lowering(Predicator):

@@ -3,7 +3,8 @@
     for v in range(2):                  total <- total + x[2 * thread]
         total <- total + x[2 * thread + v]    →    total <- total + x[2 * thread + 1]
 
-The accesses then share wide loads, and a local array's elements become variables. Legal for a loop with no jumps.
+The accesses then share wide loads, and a local array's elements become variables. Likewise a loop of shuffles
+then has fixed patterns. Legal for a loop with no jumps.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ from tilewright.ir.traversal import renewed, substitute, walk
 from tilewright.targets.cpu.patterns import WIDEST_STRIDE
 
 _MOST_TRIPS, _MOST_OPERATIONS = 16, 512
-_PLAIN = s.Let | s.Store | s.If | s.Alloc
+_PLAIN = s.Let | s.Store | s.If | s.Alloc | s.Shuffle
 
 
 def unroll_short_loops(function: s.Function) -> s.Function:
@@ -33,7 +34,7 @@ def unroll_short_loops(function: s.Function) -> s.Function:
 
     def rule(block: s.Block, facts: Facts) -> Iterator[s.Stmt]:
         for stmt in block:
-            if isinstance(stmt, s.For) and _is_short(stmt) and _walks_a_run(stmt, lanes):
+            if isinstance(stmt, s.For) and _is_short(stmt) and (_walks_a_run(stmt, lanes) or _shuffles(stmt)):
                 for number in range(static_value(stmt.extent) or 0):
                     yield from simplify_block(renewed(substitute(stmt.body, {stmt.var: build.index(number)})), facts)
             else:
@@ -60,3 +61,7 @@ def _walks_a_run(loop: s.For, lanes: set[Var]) -> bool:
             if is_record or element.buffer.space == "local":
                 return True
     return False
+
+
+def _shuffles(loop: s.For) -> bool:
+    return any(isinstance(stmt, s.Shuffle) for stmt in walk(loop.body))

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import math
+
+from tilewright.analysis.cost import instruction_count
 from tilewright.analysis.divisibility import divisor
 from tilewright.analysis.uniformity import Uniformity, depends_on
 from tilewright.ir import build
 from tilewright.ir.effects import jumps, regions_read, regions_touched
 from tilewright.ir.expressions import Apply, Expr, Var, static_value
 from tilewright.ir.operators import APPROXIMATE
-from tilewright.ir.statements import WARP, Atomic, Attach, For, Parallel, Print, Region, While
+from tilewright.ir.statements import WARP, Atomic, Attach, For, Parallel, Print, Region, Store, While
 from tilewright.ir.traversal import allocated, expressions, subexpressions, walk
 from tilewright.targets.cpu.atomics import takes_lock
 from tilewright.targets.cpu.layout import WarpTile, panel_width, strides
@@ -17,6 +20,7 @@ from tilewright.targets.cpu.pauses import Pause
 from tilewright.targets.cpu.reduce import LONG_LOOP, reductions_in
 
 _GATHER_COST, _SCATTER_COST = 6, 12  # In contiguous accesses.
+_FEW_OPERATIONS = 20
 
 
 def lane_variable(loop: Parallel, lanes: int) -> Var | None:
@@ -35,25 +39,32 @@ def lane_variable(loop: Parallel, lanes: int) -> Var | None:
 
 
 def vectors_at_once(loop: Parallel, var: Var, lanes: int) -> int:
-    """Two, where one at a time would wait: on a polynomial's chain of dependent steps, or on the loop's own branches.
+    """Several, where one at a time would wait: on a lock, on a polynomial's dependent steps, or on the loop's branches.
 
-    The second holds for a long reduction, whose accumulators rotate, and for a store that asks each time whether to
-    stream. Up to four share the cost of a lock, and a warp's tile is one vector.
+    The last holds for a few operations on tiles, for a long reduction, whose accumulators rotate, and for a store that
+    asks each time whether to stream. A warp's tile is always one vector.
     """
     statements, extent = list(walk(loop.body)), dict(loop.counters)[var]
-    if any(isinstance(region.buffer, WarpTile) for stmt in statements for region in regions_touched(stmt)):
-        return WARP // lanes
-    locked = (stmt for stmt in statements if isinstance(stmt, Atomic) and takes_lock(stmt))
-    if any(var in index.variables for stmt in locked for index in stmt.indices):
-        return next((count for count in (4, 2) if divisor(extent) % (count * lanes) == 0), 1)
+    touched = [region for stmt in statements for region in regions_touched(stmt)]
     writes = [region for stmt in statements for region in stmt.writes]
+    if any(isinstance(region.buffer, WarpTile) for region in touched):
+        return WARP // lanes
+    if any(panel_width(region.buffer) for region in writes):
+        return 1
+    locked = (stmt for stmt in statements if isinstance(stmt, Atomic) and takes_lock(stmt))
+    has_locks = any(var in index.variables for stmt in locked for index in stmt.indices)
+    is_slight = (
+        all(isinstance(stmt, Store) and stmt.buffer.is_tile for stmt in statements)
+        and instruction_count(loop.body) <= _FEW_OPERATIONS
+        and not any(is_strided(region, var, 4 * lanes) for region in touched)
+    )
     has_math = any(_has_math(expr) for stmt in statements for expr in expressions(stmt))
     is_long = (static_value(extent) or 0) >= LONG_LOOP * lanes
     may_stream = any(region.cache and region.cache.operator == "cs" for region in writes)
-    is_branch_bound = is_long and (may_stream or reductions_in(loop, var))
-    fills_panels = any(panel_width(region.buffer) for region in writes)
-    is_even = divisor(extent) % (2 * lanes) == 0
-    return 2 if (has_math or is_branch_bound) and is_even and not fills_panels else 1
+    most = (
+        4 if has_locks or is_slight else 2 if has_math or (is_long and (may_stream or reductions_in(loop, var))) else 1
+    )
+    return math.gcd(divisor(extent), most * lanes) // lanes or 1
 
 
 def _has_math(expr: Expr) -> bool:

@@ -14,6 +14,7 @@ from tilewright.analysis.roles import is_among
 from tilewright.analysis.uniformity import Uniformity
 from tilewright.ir import build
 from tilewright.ir import statements as s
+from tilewright.ir.concurrency import MBarrierArrive
 from tilewright.ir.dtypes import INDEX, INT32
 from tilewright.ir.effects import buffers_read, buffers_written, has_exit, jumps
 from tilewright.ir.expressions import Apply, Buffer, Expr, Load, Var
@@ -74,6 +75,24 @@ def count_once(body: s.Block, context: Context) -> s.Block:
                 yield stmt
 
     return s.Block(visit(body, not has_exit(uniformity.divergent)))
+
+
+def await_shares(body: s.Block, context: Context) -> s.Block:
+    """All threads take a share of a tile's copy, so all wait for it where only some arrive after it."""
+    looped = set(walk(stmt for stmt in walk(body) if isinstance(stmt, s.Parallel)))
+    copies = [x for x in walk(body) if isinstance(x, s.Async) and x.queue == "copies" and (x.commits or x in looped)]
+    tiles = dict.fromkeys(box.buffer for stmt in walk(copies) for box in stmt.writes if box.buffer.space == "shared")
+    if not tiles:
+        return body
+    late = {x for x in walk(context.uniformity.divergent) if isinstance(x, MBarrierArrive) and x.after_copies}
+
+    def visit(block: s.Block) -> Iterator[s.Stmt]:
+        for stmt in block:
+            if stmt in late:
+                yield from (s.Async(s.Block()), s.Wait(0, targets=tuple(map(s.Region.whole, tiles))))
+            yield map_blocks(stmt, visit)
+
+    return s.Block(visit(body)) if late else body
 
 
 def converge(body: s.Block, context: Context) -> s.Block:

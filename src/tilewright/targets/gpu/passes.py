@@ -12,7 +12,7 @@ from tilewright.targets.gpu.assign_layouts import assign_layouts
 from tilewright.targets.gpu.barriers import place_barriers
 from tilewright.targets.gpu.coalescing import stage_stores
 from tilewright.targets.gpu.context import Context, LaunchPass
-from tilewright.targets.gpu.converge import converge, count_once
+from tilewright.targets.gpu.converge import await_shares, converge, count_once
 from tilewright.targets.gpu.distribute import distribute
 from tilewright.targets.gpu.expand import batch_copies, expand
 from tilewright.targets.gpu.gemms import tile_gemms
@@ -64,7 +64,7 @@ SYNCHRONIZE: list[LaunchPass] = [
     *map(in_each_entry, (split_masked_loops, stage_stores)),
     skew_tiles,
     place_tiles,
-    *map(in_each_entry, (count_once, place_barriers, converge)),
+    *map(in_each_entry, (await_shares, count_once, place_barriers, converge)),
     lower_role_barriers,
 ]
 """Afterwards every shared tile that fits has an address, and every dependence between threads a barrier that all of
