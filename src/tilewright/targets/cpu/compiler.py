@@ -36,6 +36,7 @@ from tilewright.targets.cpu.roles import finish_asynchronous_work, lower_barrier
 from tilewright.targets.cpu.split_edges import split_edges
 from tilewright.targets.cpu.trim_gemms import trim_gemms
 from tilewright.targets.cpu.unroll import unroll_short_loops
+from tilewright.targets.cpu.write_in_place import write_in_place
 from tilewright.targets.cpu.zero_tiles import zero_tiles
 from tilewright.targets.llvm.backend import Compilation
 
@@ -80,6 +81,7 @@ def passes(isa: InstructionSet, schedule: Schedule, report: Report) -> list[Pass
         unless_explicit(trim_gemms),
         partial(pack_operands, report=report, isa=isa),
         unless_explicit(partial(keep_tiles, report=report, budget=BUDGET)),
+        unless_explicit(partial(write_in_place, isa=isa)),
         unless_explicit(partial(flatten_loops, schedule=schedule, report=report)),
         # Everything else becomes loops over elements.
         separate_operands,

@@ -98,8 +98,13 @@ class Scope:
         """A full vector, or for a short loop the least power of two that covers it."""
         return min(self.isa.lanes, 1 << max(self.facts.interval(extent)[1] - 1, 1).bit_length())
 
-    def vectors(self, var: Var, extent: Expr, at_once: int = 1, steps: int = 1) -> Iterator[Scope]:
-        """Emit a loop over whole vectors and then a masked tail. Each scope yielded needs the body emitted in it."""
+    def vectors(
+        self, var: Var, extent: Expr, at_once: int = 1, steps: int = 1, *, is_short: bool = False
+    ) -> Iterator[Scope]:
+        """Emit a loop over whole vectors and then a masked tail. Each scope yielded needs the body emitted in it.
+
+        Where masks are slow, the tail of a body that `is_short` is a few ever narrower vectors instead.
+        """
         code, inner, count, size = self.code, self.counting(var, extent), self.lanes_for(extent) * at_once, self(extent)
         whole = size.max(0) & -count
         if static_value(extent) == count:
@@ -108,7 +113,11 @@ class Scope:
         elif (most := self.facts.interval(extent)[1]) >= count:
             with self.fuel.counted(whole, most, steps, count) as (self.values[var], _):
                 yield inner.nested(lanes=Lanes(var, count))
-        if divisor(extent) % count:
+        if is_short and not self.isa.has_masks and (length := static_value(extent)):
+            for width in (1 << bit for bit in reversed(range(count.bit_length() - 1)) if length >> bit & 1):
+                self.values[var] = code.const(length & -2 * width, INDEX)
+                yield inner.nested(lanes=Lanes(var, width) if width > 1 else None)
+        elif divisor(extent) % count:
             with code.when(whole < size):
                 self.values[var] = whole
                 yield inner.nested(lanes=Lanes(var, count, code.vector(range(count), INT32) < (size - whole).to(INT32)))

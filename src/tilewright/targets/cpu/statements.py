@@ -27,7 +27,7 @@ from tilewright.targets.cpu.polling import cost_of
 from tilewright.targets.cpu.prefetch import emit_prefetch
 from tilewright.targets.cpu.reduce import Accumulators, reductions_in
 from tilewright.targets.cpu.roles import emit_roles
-from tilewright.targets.cpu.vectorize import lane_variable, vectors_at_once
+from tilewright.targets.cpu.vectorize import is_short, lane_variable, vectors_at_once
 from tilewright.targets.host import abi
 from tilewright.targets.host.records import write_frame
 from tilewright.targets.llvm import conversions
@@ -221,7 +221,8 @@ class StatementEmitter:
         accumulators: dict[s.Stmt, Accumulators] = {
             stmt: Accumulators(stmt, scope, lanes, length) for stmt in reductions_in(loop, var)
         }
-        for inner in scope.vectors(var, extent, at_once, cost_of(loop.body, scope.counting(var, extent).facts)):
+        steps = cost_of(loop.body, scope.counting(var, extent).facts)
+        for inner in scope.vectors(var, extent, at_once, steps, is_short=is_short(loop)):
             masks = (scope.code.variable(scope.code.const(True, BOOL, lanes)) for _ in LaneLoop._fields)
             self.block(
                 loop.body, replace(inner, loop=LaneLoop(*masks) if any(jumps(loop.body)) else None), accumulators

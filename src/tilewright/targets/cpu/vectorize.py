@@ -11,7 +11,7 @@ from tilewright.ir import build
 from tilewright.ir.effects import jumps, regions_read, regions_touched
 from tilewright.ir.expressions import Apply, Expr, Var, static_value
 from tilewright.ir.operators import APPROXIMATE
-from tilewright.ir.statements import WARP, Atomic, Attach, For, Parallel, Print, Region, Store, While
+from tilewright.ir.statements import WARP, Atomic, Attach, For, Let, Parallel, Print, Region, Store, While
 from tilewright.ir.traversal import allocated, expressions, subexpressions, walk
 from tilewright.targets.cpu.atomics import takes_lock
 from tilewright.targets.cpu.layout import WarpTile, panel_width, strides
@@ -20,7 +20,7 @@ from tilewright.targets.cpu.pauses import Pause
 from tilewright.targets.cpu.reduce import LONG_LOOP, reductions_in
 
 _GATHER_COST, _SCATTER_COST = 6, 12  # In contiguous accesses.
-_FEW_OPERATIONS = 20
+_FEW_OPERATIONS = 32
 
 
 def lane_variable(loop: Parallel, lanes: int) -> Var | None:
@@ -53,18 +53,26 @@ def vectors_at_once(loop: Parallel, var: Var, lanes: int) -> int:
         return 1
     locked = (stmt for stmt in statements if isinstance(stmt, Atomic) and takes_lock(stmt))
     has_locks = any(var in index.variables for stmt in locked for index in stmt.indices)
-    is_slight = (
-        all(isinstance(stmt, Store) and stmt.buffer.is_tile for stmt in statements)
-        and instruction_count(loop.body) <= _FEW_OPERATIONS
-        and not any(is_strided(region, var, 4 * lanes) for region in touched)
+    is_on_tiles = all(region.buffer.is_tile for region in writes) and not any(
+        is_strided(x, var, 4 * lanes) for x in touched
     )
     has_math = any(_has_math(expr) for stmt in statements for expr in expressions(stmt))
     is_long = (static_value(extent) or 0) >= LONG_LOOP * lanes
     may_stream = any(region.cache and region.cache.operator == "cs" for region in writes)
     most = (
-        4 if has_locks or is_slight else 2 if has_math or (is_long and (may_stream or reductions_in(loop, var))) else 1
+        4
+        if has_locks or (is_on_tiles and is_short(loop))
+        else 2
+        if has_math or (is_long and (may_stream or reductions_in(loop, var)))
+        else 1
     )
     return math.gcd(divisor(extent), most * lanes) // lanes or 1
+
+
+def is_short(loop: Parallel) -> bool:
+    """Whether more copies of the body cost little."""
+    is_straight = all(isinstance(stmt, Let | Store) for stmt in loop.body)
+    return is_straight and instruction_count(loop.body) <= _FEW_OPERATIONS
 
 
 def _has_math(expr: Expr) -> bool:
