@@ -4,11 +4,11 @@ GPUs.
 The usual tests take this CPU's best instruction set and one GPU, and `pytest -m slow` takes the others.
 """
 
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import pytest
+from emulation import emulate
 from guard_pages import against_a_guard_page, call_guarded
 from hardware import GPU, launch_on_copies
 from helpers import slow
@@ -19,9 +19,7 @@ from tilewright.config import disk_cache
 from tilewright.runtime.arrays import new_host_array
 from tilewright.runtime.cpu import executable
 from tilewright.runtime.gpu.simulated import SimulatedDevice
-from tilewright.targets.cpu import compiler
 from tilewright.targets.cpu.isa import best_instruction_set, instruction_sets
-from tilewright.targets.llvm.backend import Compilation
 
 _BEST = best_instruction_set().name
 NATIVE = [f"cpu:{name}" if name == _BEST else slow(f"cpu:{name}") for name in instruction_sets()]
@@ -119,17 +117,7 @@ def _enable(name, monkeypatch):
         _guard_tensors(monkeypatch, at_end=option != "before")
     if name.startswith("sim:"):
         make_strict(monkeypatch, option)
-    isa = instruction_sets().get(name.removeprefix("cpu:"))
-    if isa and not isa.runs_here:
-        emulated = replace(isa, machine=best_instruction_set().machine, runs_here=True, math={}, extensions=frozenset())
-        monkeypatch.setattr("tilewright.targets.cpu.isa.best_instruction_set", lambda best=best_instruction_set(): best)
-        monkeypatch.setitem(instruction_sets(), isa.name, emulated)
-
-        def compile_for_both(module, machine):
-            assert Compilation(module, isa.machine).object_code.startswith(b"\x7fELF")
-            return Compilation(module, machine)
-
-        monkeypatch.setattr(compiler, "Compilation", compile_for_both)
+    emulate(monkeypatch, name, compiles_for_it=True)
     return name
 
 

@@ -8,7 +8,20 @@ import random
 import re
 from dataclasses import dataclass
 
-from fuzz.steps import control, elements, gemms, loops, pipelines, roles, scalars, strides, threads, tiles, waits
+from fuzz.steps import (
+    control,
+    elements,
+    gemms,
+    idioms,
+    loops,
+    pipelines,
+    roles,
+    scalars,
+    strides,
+    threads,
+    tiles,
+    waits,
+)
 from fuzz.steps.scope import EACH, Scope, nest, steps
 
 _SIZES = [1, 3, 7, 8, 16, 17, 24, 32, 33, 48, 64, 70, 96]
@@ -116,7 +129,12 @@ class Program:
         tensors = {
             name: form
             for name, form in (
-                _TENSORS | loops.TENSORS | strides.TENSORS | waits.TENSORS | {"Flat": (("mn",), "wide")}
+                _TENSORS
+                | idioms.TENSORS
+                | loops.TENSORS
+                | strides.TENSORS
+                | waits.TENSORS
+                | {"Flat": (("mn",), "wide")}
             ).items()
             if name in {*used, "C", "Depth"}
         }
@@ -164,6 +182,7 @@ def generate(seed):
     more, body = loops.woven(Scope(random.Random(f"loops {seed}"), settings), body)
     settings |= more
     body = strides.woven(Scope(random.Random(f"strides {seed}"), settings), body)
+    body = idioms.woven(Scope(random.Random(f"idioms {seed}"), settings), body)
     body = waits.woven(Scope(random.Random(f"waits {seed}"), settings), body)
     more, body = roles.specialized(Scope(pick, settings), body)
     if settings["aliased"] and not more and "C" not in layouts:

@@ -3,6 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
+from emulation import emulate
 from guard_pages import against_a_guard_page
 from simulators import make_strict, shrink_gpus
 
@@ -40,6 +41,7 @@ class Tensors:
             tensors["Flat"] = tensors["C"][0], tensors["C"][1].reshape(-1)
         with pytest.MonkeyPatch.context() as patch:
             make_strict(patch)
+            emulate(patch, target)
             if shared_bytes:
                 shrink_gpus(patch, shared_bytes)
             tw.compile(kernel, target=target, schedule=tw.Schedule(**schedule))(*(view for _, view in tensors.values()))
@@ -64,7 +66,7 @@ class Tensors:
             return np.zeros(count)
         if name == "Table":
             return random.choice(_WILD_INDICES, count)
-        if name in ("U", "V"):
+        if name in ("U", "V", "Codes", "Bytes"):
             return np.where(random.random(count) < 0.3, small.astype(dtype), _any_values(random, count, dtype))
         if is_float and self._poisoned:
             return np.where(random.random(count) < 1.5 / count, random.choice(_ODD_FLOATS[:3], count), small)

@@ -130,3 +130,46 @@ def test_only_fast_math_fuses(native, is_fast):
     x = 1 + np.arange(20, dtype="f") * np.float32(2**-13)
     found = tw.compile(kernel, -1, target=native, pass_configs={"tl.enable_fast_math": is_fast})(x)
     assert_same(found, (1 - x.astype(float) ** 2).astype("f") if is_fast else 1 - x * x)
+
+
+def test_pairs_along_a_last_axis_are_records(native):
+    @T.prim_func
+    def kernel(X: T.Tensor((70, 2)), Y: T.Tensor((70, 2))):
+        with T.Kernel(2) as b:
+            for i in T.Parallel(48):
+                Y[b * 48 + i, 0] = X[b * 48 + i, 1]
+                Y[b * 48 + i, 1] = -X[b * 48 + i, 0]
+
+    assert_same(compiled(kernel, native)(x := whole((70, 2))), x[:, ::-1] * np.float32([1, -1]))
+
+
+def test_a_warps_sum_of_a_ragged_row_needs_no_gather(native):
+    n = T.dynamic("n")
+
+    @T.prim_func
+    def kernel(X: T.Tensor(n), Y: T.Tensor(3)):
+        with T.Kernel(1, threads=96):
+            tx, total = T.get_thread_binding(), T.alloc_var("float32", 0)
+            for j in T.serial(tx, n, 96):
+                total += X[j]
+            for level in T.serial(5):
+                total += T.shfl_xor(total, 16 >> level)
+            if tx % 32 == 3:
+                Y[tx // 32] = total
+
+    found = tw.compile(kernel, -1, target=native)
+    for length in (0, 40, 96, 1001):
+        x = whole(length)
+        assert_same(found(x), np.pad(x, (0, -length % 96)).reshape(-1, 3, 32).sum((0, 2)))
+    assert found.get_kernel_source(stage="llvm").count("call <32 x float> @llvm.masked.gather") == 0
+
+
+def test_a_stencil_reads_zeros_beyond_both_borders(native):
+    @T.prim_func
+    def kernel(X: T.Tensor((2, 129)), Y: T.Tensor((2, 65))):
+        with T.Kernel(1):
+            for i, j in T.Parallel(2, 65):
+                Y[i, j] = X[i, 2 * j - 1] + 2 * X[i, 2 * j] - X[i, 2 * j + 1]
+
+    padded = np.pad(x := whole((2, 129)), ((0, 0), (1, 1)))
+    assert_same(compiled(kernel, native)(x), padded[:, :-2:2] + 2 * padded[:, 1::2] - padded[:, 2::2])

@@ -29,6 +29,7 @@ from tilewright.targets.cpu.lower_threads import lower_threads
 from tilewright.targets.cpu.merge_steps import merge_steps
 from tilewright.targets.cpu.module import KernelModule
 from tilewright.targets.cpu.pack_operands import pack_operands
+from tilewright.targets.cpu.parallelize import parallelize_loops
 from tilewright.targets.cpu.pauses import insert_pauses
 from tilewright.targets.cpu.prefetch import indirect_copies, overlap_reads, prefetch_ahead
 from tilewright.targets.cpu.privatize import privatize_atomics
@@ -84,6 +85,7 @@ def passes(isa: InstructionSet, schedule: Schedule, report: Report) -> list[Pass
         unless_explicit(partial(write_in_place, isa=isa)),
         unless_explicit(partial(flatten_loops, schedule=schedule, report=report)),
         # Everything else becomes loops over elements.
+        partial(parallelize_loops, report=report, lanes=isa.lanes),
         separate_operands,
         partial(expand_tiles, lanes=isa.lanes),
         simplify_function,

@@ -86,7 +86,7 @@ def _privatized(launch: s.Launch, update: s.Atomic, report: Report, lanes: int) 
         if not (isinstance(stmt, s.Atomic) and stmt.buffer is tensor):
             return [stmt]
         report.note(stmt, "privatised", f"where it pays, each thread updates its own copy of {tensor.name}")
-        return [s.If(repays, s.Block([replace(stmt, buffer=own)]), s.Block([stmt]), location=stmt.location)]
+        return [s.If(repays, s.Block([replace(stmt, buffer=own)]), s.Block([replace(stmt, location=None)]))]
 
     unwritten = replace(update, location=None)
     clear = loop_over(own.shape, lambda position: [s.Store(own, position, neutral)], unwritten)

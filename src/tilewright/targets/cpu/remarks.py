@@ -10,9 +10,11 @@ from tilewright.ir import build
 from tilewright.ir import statements as s
 from tilewright.ir.effects import regions_read, regions_touched
 from tilewright.ir.expressions import CachePolicy, Var
+from tilewright.ir.operators import Op
 from tilewright.ir.report import Report
 from tilewright.ir.schedule import Schedule
 from tilewright.ir.traversal import allocated, bound_variables, walk
+from tilewright.targets.cpu.atomics import takes_lock
 from tilewright.targets.cpu.lanes import LaneEvaluator, Scope
 from tilewright.targets.cpu.layout import PackedTile, tile_bytes
 from tilewright.targets.cpu.patterns import lane_patterns
@@ -54,7 +56,7 @@ def on_loop(loop: s.Parallel, var: Var | None, scope: Scope, report: Report) -> 
                 "scalar",
                 "not vectorised: it prints, waits or has raw tensors, or its iterations take different paths "
                 "through a loop that gathers or has atomics",
-                "Give the inner loops the same bounds in every iteration, with no `while`, `break` or `continue`.",
+                "Give the inner loops the same bounds in every iteration, with an `if` inside for `while` or `break`.",
             )
         return
     along = "" if var.name[:1] == "x" and var.name[1:].isdigit() else f" along {var.name}"
@@ -67,8 +69,11 @@ def on_loop(loop: s.Parallel, var: Var | None, scope: Scope, report: Report) -> 
         is_packing = any(isinstance(box.buffer, PackedTile) for box in stmt.writes)
         if is_packing or not (stmt.location or loop.location):  # The compiler's own work has no remedy.
             continue
-        if isinstance(stmt, s.Atomic) and stmt.buffer.space == "global" and scope.is_concurrent and most > lanes:
-            if any(var in index.variables or index.loads or index.variables & inner for index in stmt.indices):
+        if isinstance(stmt, s.Atomic) and stmt.buffer.space == "global" and stmt.location and scope.is_concurrent:
+            is_scattered = any(index.loads or index.variables & inner for index in stmt.indices)
+            moves = any(var in index.variables for index in stmt.indices)
+            is_row = moves and isinstance(stmt.op, Op) and takes_lock(stmt) and not stmt.var
+            if most > lanes and (moves or is_scattered) and not (is_row and not is_strided(stmt.writes[0], var, lanes)):
                 text = f"each element of {stmt.buffer.name} is updated by a locked instruction of its own"
                 report.warn(stmt, "atomic", text, "Give each element to one block, and update it plainly.")
         for element in () if isinstance(stmt, s.Atomic) else regions_touched(stmt):
@@ -92,7 +97,7 @@ def on_transpose(copy: s.Copy, report: Report) -> None:
             copy,
             "transpose",
             f"{copy.source.buffer.name} is transposed in registers on its way to {copy.target.buffer.name}",
-            "Unless that is the aim, give both one layout, or let T.gemm take the operand transposed.",
+            "Unless that is the aim, give both one layout.",
         )
 
 

@@ -51,8 +51,8 @@ def _without_borders(loop: Parallel, lanes: int) -> Iterator[Parallel]:
         form, size = Affine.of(element.origin[-1]), static_value(element.buffer.shape[-1])
         if form.terms.keys() == {var} and (step := form.terms[var]) > 0 and size:
             start, stop = max(start, -(form.constant // step)), min(stop, -((form.constant - size) // step))
-    start, stop = start + -start % lanes, stop if stop == length else stop - stop % lanes
-    if not 0 < length - (stop - start) <= min(2 * lanes, length // 2) or may_leave(loop.body):
+    start, stop = start + -start % lanes, stop if stop == length else (min(stop, length - lanes // 2)) & -lanes
+    if not 0 < length - (stop - start) <= min(3 * lanes, length // 2) or may_leave(loop.body):
         yield loop
         return
     for first, end in ((0, start), (start, stop), (stop, length)):
