@@ -9,7 +9,7 @@ from tilewright.ops import dispatch
 
 
 def heads(dtype, dim, value_dim):
-    q, k, v, dout = (1, 2, 200, dim), (1, 1, 300, dim), (1, 1, 300, value_dim), (1, 2, 200, value_dim)
+    q, k, v, dout = (1, 2, 300, dim), (1, 1, 300, dim), (1, 1, 300, value_dim), (1, 2, 300, value_dim)
     options = {"causal": True, "scale": -1}
     return slow("attention", dtype, [q, k, v], options), slow("attention_backward", dtype, [dout, q, k, v], options)
 

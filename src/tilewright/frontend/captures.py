@@ -111,6 +111,13 @@ def is_constant(value: object) -> bool:
     return _is_atom(type(value)) or value is MISSING or value is sys.modules or isinstance(value, _SINKS)
 
 
+def is_platform(value: object) -> bool:
+    """Whether it is a module or a plain function of Python's own library, NumPy, PyTorch or Tilewright."""
+    if isinstance(value, ModuleType):
+        return value.__name__.partition(".")[0] in _PLATFORM
+    return isinstance(value, FunctionType | BuiltinMethodType) and _package(value) in _PLATFORM
+
+
 def mutable_results(function: Any) -> int:
     """How many a cache holds. One that is first made in a run-time loop is there for the next iteration to change."""
     return sum(not (is_constant(result) or callable(result)) for result in reads.cached_results(function))

@@ -13,7 +13,7 @@ from tilewright.frontend.control import Frame
 from tilewright.frontend.dtypes import dtype
 from tilewright.frontend.finishing import finish
 from tilewright.frontend.names import current_value
-from tilewright.frontend.parameters import Ref, make_parameter
+from tilewright.frontend.parameters import Ref, make_parameters
 from tilewright.frontend.side_effects import Memos, allowing_memos
 from tilewright.frontend.source import Source
 from tilewright.frontend.tracer import tracer, tracing
@@ -145,7 +145,10 @@ def prim_func(func: Callable[..., Any], *, eager_jit: bool = False) -> PrimFunc:
 @overload
 def prim_func(func: None = None, *, eager_jit: bool = False) -> Callable[[Callable[..., Any]], PrimFunc]: ...
 def prim_func(func: Callable[..., Any] | None = None, *, eager_jit: bool = False) -> Any:
-    """Trace a kernel now. Each parameter is annotated with a tensor type or, for a scalar, a dtype."""
+    """Trace a kernel now. Each parameter is annotated with a tensor type or, for a scalar, a dtype.
+
+    A dict of those by name stands for that many parameters, and the body gets a dict of them.
+    """
     if eager_jit:
         raise CompileError("@T.prim_func cannot take `eager_jit`", "Decorate an eager function with @tw.jit.")
     if func is None:
@@ -154,10 +157,10 @@ def prim_func(func: Callable[..., Any] | None = None, *, eager_jit: bool = False
 
     def trace(memos: Memos) -> PrimFunc:
         with tracing(source.location, memos) as active:
-            made = [make_parameter(name, source.annotation(name)) for name in source.signature.parameters]
+            made = [make_parameters(name, source.annotation(name)) for name in source.signature.parameters]
             if Frame(source).run(value for _, value in made) is not None:
                 raise CompileError("a @T.prim_func returns nothing", "Write to a parameter, and name it in `out_idx`.")
-            return PrimFunc(finish(active, source, [param for param, _ in made]), orig_func=func)
+            return PrimFunc(finish(active, source, [param for params, _ in made for param in params]), orig_func=func)
 
     return allowing_memos(trace, PrimFunc.is_same)
 

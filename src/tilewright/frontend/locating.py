@@ -14,7 +14,7 @@ from tilewright.errors import Location
 
 _PACKAGE = Path(__file__).parent.parent
 _INTERNAL = (
-    *(str(_PACKAGE / part) for part in ("frontend", "language", "ir", "schedule.py")),
+    *(str(_PACKAGE / part) for part in ("frontend", "language", "ir", "ops/score_mod.py", "ops/stand_ins.py")),
     str(Path(np.__file__).parent) + os.sep,
     "<string>",
     "<frozen ",

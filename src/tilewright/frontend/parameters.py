@@ -99,3 +99,14 @@ def make_parameter(name: str, annotation: object) -> tuple[Buffer | Var, WholeBu
     if annotation is POINTER or annotation is HANDLE:
         tracer().pointers.append(var)
     return var, Value(var)
+
+
+def make_parameters(name: str, annotation: object) -> tuple[list[Buffer | Var], object]:
+    """Like `make_parameter`, where a dict of annotations stands for a parameter for each of its keys."""
+    if not isinstance(annotation, dict):
+        param, held = make_parameter(name, annotation)
+        return [param], held
+    if not all(isinstance(key, str) and key.isidentifier() for key in annotation):
+        raise CompileError(f"the keys of `{name}` name parameters, so each must be an identifier")
+    made = {key: make_parameter(key, member) for key, member in annotation.items()}
+    return [param for param, _ in made.values()], {key: held for key, (_, held) in made.items()}

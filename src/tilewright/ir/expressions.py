@@ -214,6 +214,8 @@ class Buffer:
     base: Buffer | None = None
     is_packed: bool = False
     """Whether each byte holds two of the program's values, so that its own sign means nothing."""
+    is_unaligned: bool = False
+    """Whether a tensor's author asked that nothing be assumed of its address, sizes and strides."""
     layout: Layout | None = field(default=None, metadata=LOWERED)
     """Of a fragment in a GPU's registers."""
     offset: int | None = field(default=None, metadata=LOWERED)

@@ -36,7 +36,9 @@ from tilewright.language.math import (
     floor, fma, fmod, hypot, isfinite, isinf, isnan, ldexp, log, log10, log1p, log2, nearbyint, nextafter, pow, round,
     rsqrt, sigmoid, sin, sinh, sqrt, tan, tanh, trunc,
 )
-from tilewright.language.memory import alloc_fragment, alloc_local, alloc_shared, alloc_var, annotate_safe_value
+from tilewright.language.memory import (
+    alloc_fragment, alloc_local, alloc_shared, alloc_var, annotate_safe_value, annotate_unaligned,
+)
 from tilewright.language.vectors import (
     Broadcast, Ramp, Shuffle, abs2, add2, broadcast, extract_lane, fma2, max2, min2, mul2, ramp, sub2, vectorcombine,
     vectorhigh, vectorlow,
@@ -132,7 +134,8 @@ __all__ = [  # noqa: RUF022
     "alloc_reducer", "alloc_shared", "alloc_tmem", "alloc_var", "annotate_compile_flags", "annotate_consumer_reg_alloc",
     "annotate_host_mapped_buffers", "annotate_independent_blocks", "annotate_l2_hit_ratio", "annotate_layout",
     "annotate_min_blocks_per_sm", "annotate_pass_configs", "annotate_producer_reg_dealloc", "annotate_restrict_buffers",
-    "annotate_safe_value", "annotate_ws_pipeline_depth", "annotate_ws_schedule", "any_of", "any_sync", "asin", "asinh",
+    "annotate_safe_value", "annotate_unaligned", "annotate_ws_pipeline_depth", "annotate_ws_schedule",
+    "any_of", "any_sync", "asin", "asinh",
     "associative_scan", "assume", "async_copy", "atan", "atan2", "atanh", "atomic_add", "atomic_addx2", "atomic_addx4",
     "atomic_load", "atomic_max", "atomic_min", "atomic_or", "atomic_store", "attr", "ballot", "ballot_sync",
     "barrier_arrive", "barrier_wait", "bfloat16", "bfloat16x2", "bind", "bitwise_and", "bitwise_not", "bitwise_or",

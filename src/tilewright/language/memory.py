@@ -80,6 +80,14 @@ def alloc_var(dtype: object, init: object = None, scope: str = "local.var") -> V
     return variable
 
 
+def annotate_unaligned(*tensors: WholeBuffer) -> None:
+    """A GPU reads and writes these an element at a time, and so needs no other variant for any address or size."""
+    for tensor in tensors:
+        if not isinstance(tensor, WholeBuffer) or tensor.storage.space != "global":
+            raise CompileError(f"T.annotate_unaligned takes tensors, not {describe(tensor)}")
+        amend(tensor.storage.memory, is_unaligned=True)
+
+
 def annotate_safe_value(safe_value_map: Mapping[WholeBuffer, object]) -> None:
     """Say what reading outside each tensor gives, in place of zero, throughout the function."""
     if not isinstance(safe_value_map, Mapping):

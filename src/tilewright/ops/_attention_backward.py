@@ -13,11 +13,30 @@ from typing import Any, NamedTuple
 
 import tilewright.language as T
 from tilewright.ops import tiles
-from tilewright.ops._attention import KEY_AXES, QUERY_AXES, check, fit_to_shared_memory
+from tilewright.ops._attention import (
+    KEY_AXES,
+    QUERY_AXES,
+    approximate_unless_modified,
+    check,
+    fit_to_shared_memory,
+    heads_per_key_head,
+    split_scale,
+)
 from tilewright.ops.dispatch import Call, Plan, dispatch
-from tilewright.ops.functions import LOG2_E, approximate_for
+from tilewright.ops.functions import LOG2_E
+from tilewright.ops.masking import (
+    KeyScores,
+    Masking,
+    QueryScores,
+    Rows,
+    Scoring,
+    keyword_names,
+    plan_masking,
+    split_keywords,
+)
 from tilewright.ops.operands import Parameter
-from tilewright.ops.scores import HeadTile, OnlineSoftmax, inner_products, key_steps, masked_scores, slice_count
+from tilewright.ops.score_mod import Formula
+from tilewright.ops.scores import HeadTile, OnlineSoftmax, inner_products, slice_count
 
 _TOLERANCES = {"float32": 2.0**-18, "float16": 2.0**-10, "bfloat16": 2.0**-7}
 """The relative error that the saved statistics may cause. For 16 bits it is that of rounding a gradient."""
@@ -34,16 +53,23 @@ def attention_backward(
     *,
     causal: bool = False,
     scale: float | None = None,
+    mask: Any = None,
+    query_offset: Any = None,
+    key_lengths: Any = None,
+    window: int | None = None,
+    score_mod: Callable[..., Any] | None = None,
     result: Any = None,
     lse: Any = None,
     out: Any = None,
     target: str | None = None,
 ) -> Any:
-    """`(dq, dk, dv)` for `attention(q, k, v, causal=causal, scale=scale)`, given the gradient of its result.
+    """`(dq, dk, dv)` for `attention` with the same keywords, given the gradient of its result.
 
     `result` and `lse`, as `return_lse` gives them, save a pass over the scores.
     """
-    return dispatch("attention_backward", _plan, (dout, q, k, v, result, lse), (causal, scale), out, target)
+    tensors, options, scalars = split_keywords(mask, query_offset, key_lengths, window, None, score_mod)
+    tensors, options = (dout, q, k, v, result, lse, *tensors), (causal, scale, *options)
+    return dispatch("attention_backward", _plan, tensors, options, out, target, scalars)
 
 
 class _Statistics(NamedTuple):
@@ -65,25 +91,16 @@ class _QueryBlock:
     """
 
     def __init__(
-        self,
-        tensors: tuple[Any, ...],
-        at: tuple[Any, ...],
-        scale: Any,
-        causal: bool,
-        sign: int,
-        tile: tiles.Tile,
+        self, tensors: tuple[Any, ...], at: tuple[Any, ...], scoring: Scoring, sign: int, tile: tiles.Tile
     ) -> None:
         DOut, Q, K, V = tensors
         self.batch, self.head, self.number = at
-        self.scale, self.causal, self.tile, self.first = scale, causal, tile, self.number * tile.rows
+        self.scoring, self.tile, self.first = scoring, tile, self.number * tile.rows
+        self.scores = QueryScores(scoring, Rows(self.batch, self.head, self.first, tile.rows), tile.columns)
         self.q = HeadTile.allocate(Q, tile.rows, tile, sign).at(self.batch, self.head, self.first)
         self.dout = HeadTile.allocate(DOut, tile.rows, tile).at(self.batch, self.head, self.first)
         self.k, self.v = (HeadTile.allocate(tensor, tile.columns, tile) for tensor in (K, V))
-        self.key_head, self.steps = (
-            self.head // (Q.shape[1] // K.shape[1]),
-            key_steps(self.first, K.shape[2], causal, tile),
-        )
-        self.has_gain = Q.dtype == "float16"
+        self.key_head, self.has_gain = self.head // (Q.shape[1] // K.shape[1]), Q.dtype == "float16"
         self.delta, self.spread, self.gain = self.zeros(3)
 
     def zeros(self, count: int) -> list[Any]:
@@ -93,24 +110,35 @@ class _QueryBlock:
         return fragments
 
     def keys_and_values(self, step: Any) -> list[HeadTile]:
-        return [x.at(self.batch, self.key_head, step * self.tile.columns) for x in (self.k, self.v)]
+        return [x.at(self.batch, self.key_head, self.scores.first_key(step)) for x in (self.k, self.v)]
 
     @T.macro
     def from_own_statistics(self, DQ: Any) -> _Statistics:
-        softmax = OnlineSoftmax(self.tile.rows, self.scale * LOG2_E)
-        for step in T.Pipelined(self.steps, num_stages=self.tile.stages):
-            k, v = self.keys_and_values(step)
-            weights = masked_scores(self.q, k, self.causal)
-            softmax.weigh(weights)
-            # The mean comes from the very values that it is later taken from, so a lone weight cancels exactly.
-            terms = inner_products(self.dout, v)
-            for i, j in T.Parallel(*terms.shape):
-                terms[i, j] *= weights[i, j]
-            softmax.accumulate(T.reduce_sum, terms, self.delta)
-            if self.has_gain:
-                softmax.accumulate(T.reduce_abssum, terms, self.spread)
+        softmax = OnlineSoftmax(self.tile.rows, self.scoring.softmax_scale * LOG2_E)
+        slopes = self.scoring.allocate_slopes(self.tile) if self.has_gain else None
+        mean_slope = None if slopes is None else self.zeros(1)[0]
+        for step in T.Pipelined(*self.scores.steps, num_stages=self.tile.stages):
+            if self.scores.shows_some(step):
+                k, v = self.keys_and_values(step)
+                weights = self.scores.at(step, self.q, k, slopes)
+                softmax.weigh(weights)
+                # The mean comes from the very values that it is later taken from, so a lone weight cancels exactly.
+                terms = inner_products(self.dout, v)
+                for i, j in T.Parallel(*terms.shape):
+                    terms[i, j] *= weights[i, j]
+                softmax.accumulate(T.reduce_sum, terms, self.delta)
+                if slopes is not None:
+                    for i, j in T.Parallel(*terms.shape):
+                        terms[i, j] = _times_slope(terms[i, j], weights[i, j], slopes[i, j])
+                        slopes[i, j] = _times_slope(weights[i, j], weights[i, j], slopes[i, j])
+                    softmax.accumulate(T.reduce_abssum, slopes, mean_slope)
+                if self.has_gain:
+                    softmax.accumulate(T.reduce_abssum, terms, self.spread)
         for i in T.Parallel(self.tile.rows):
+            softmax.total[i] = T.if_then_else(softmax.total[i] == 0, 1, softmax.total[i])  # It sees nothing.
             self.delta[i] /= softmax.total[i]
+            if mean_slope is not None:
+                self.spread[i] += abs(self.delta[i]) * mean_slope[i]
             self.spread[i] /= softmax.total[i]
             self.gain[i] = _gain(self.spread[i])
             softmax.total[i] = T.log2(softmax.total[i])
@@ -131,7 +159,9 @@ class _QueryBlock:
             if self.has_gain:
                 T.reduce(products, size, "abssum", dim=1, clear=False)
         for i in T.Parallel(rows):
-            log_total[i] = Lse[self.batch, self.head, self.first + i] * LOG2_E
+            # With -∞ for a query that sees nothing, its hidden scores would give NaN.
+            lse = Lse[self.batch, self.head, self.first + i]
+            log_total[i] = T.if_then_else(lse == -T.infinity("float32"), T.min_value("float32"), lse * LOG2_E)
             self.gain[i] = _gain(size[i] * 2**7)  # The spread is not known yet. This guess leaves room on both sides.
 
         self._write_gradient(DQ, lambda score, _: score, log_total, (total, residue))
@@ -139,7 +169,8 @@ class _QueryBlock:
         for i in T.Parallel(rows):
             underflow = tolerance / self.gain[i] if self.has_gain else 0
             fits = self.spread[i] * self.gain[i] <= 2**15 if self.has_gain else True
-            is_sound = fits & (abs(total[i] - 1) <= tolerance) & T.isfinite(residue[i]) | (
+            expected = T.if_then_else(log_total[i] == T.min_value("float32"), 0, 1)
+            is_sound = fits & (abs(total[i] - expected) <= tolerance) & T.isfinite(residue[i]) | (
                 self.first + i >= DQ.shape[2]
             )
             error[i] = T.if_then_else(is_sound, abs(residue[i]) + underflow, T.infinity("float32"))
@@ -152,33 +183,47 @@ class _QueryBlock:
         self, DQ: Any, shifted: Callable[..., Any], log_total: Any, sums: tuple[Any, Any] | None = None
     ) -> None:
         """`sums` receive the totals of the weights and of the scores' gradients, and the spread is then found too."""
-        rows, width = self.tile.rows, self.q.width
+        rows, width, scoring = self.tile.rows, self.q.width, self.scoring
         narrow, dq = T.alloc_fragment((rows, self.tile.columns), DQ.dtype), T.alloc_fragment((rows, width), "float32")
+        slopes = scoring.allocate_slopes(self.tile)
         for part in T.serial(self.q.slices):
             for cleared in (dq, *((*sums, self.spread) if sums else ())):
                 T.clear(cleared)
-            for step in T.Pipelined(self.steps, num_stages=self.tile.stages):
-                k, v = self.keys_and_values(step)
-                weights, gradients = masked_scores(self.q, k, self.causal), inner_products(self.dout, v)
-                for i, j in T.Parallel(*weights.shape):
-                    weights[i, j] = T.exp2(shifted(weights[i, j], i) * (self.scale * LOG2_E) - log_total[i])
-                    gradients[i, j] = weights[i, j] * (gradients[i, j] - self.delta[i])
-                    narrow[i, j] = gradients[i, j] * self.gain[i] if self.has_gain else gradients[i, j]
-                if sums:
-                    T.reduce_sum(weights, sums[0], dim=1, clear=False)
-                    T.reduce_sum(gradients, sums[1], dim=1, clear=False)
-                    T.reduce(gradients, self.spread, "abssum", dim=1, clear=False)
-                T.gemm(narrow, k.slice(part), dq)
+            for step in T.Pipelined(*self.scores.steps, num_stages=self.tile.stages):
+                if self.scores.shows_some(step):
+                    k, v = self.keys_and_values(step)
+                    weights, gradients = self.scores.at(step, self.q, k, slopes), inner_products(self.dout, v)
+                    for i, j in T.Parallel(*weights.shape):
+                        exponent = shifted(weights[i, j], i) * (scoring.softmax_scale * LOG2_E) - log_total[i]
+                        weights[i, j] = T.exp2(exponent)
+                        gradients[i, j] = weights[i, j] * (gradients[i, j] - self.delta[i])
+                        gradient = gradients[i, j]
+                        if slopes is not None:
+                            gradient = _times_slope(gradient, weights[i, j], slopes[i, j])
+                        narrow[i, j] = gradient * self.gain[i] if self.has_gain else gradient
+                    if sums:
+                        T.reduce_sum(weights, sums[0], dim=1, clear=False)
+                        T.reduce_sum(gradients, sums[1], dim=1, clear=False)
+                        T.reduce(gradients, self.spread, "abssum", dim=1, clear=False)
+                    T.gemm(narrow, k.slice(part), dq)
             for i, j in T.Parallel(rows, width):
-                dq[i, j] = (dq[i, j] / self.gain[i] if self.has_gain else dq[i, j]) * (self.scale * self.q.sign)
+                dq[i, j] = (dq[i, j] / self.gain[i] if self.has_gain else dq[i, j]) * (scoring.scale * self.q.sign)
             T.copy(dq, DQ[self.batch, self.head, self.first, part * width])
 
     @T.macro
     def save(self, statistics: _Statistics, Statistics: Any, Spread: Any) -> None:
         for kind, values in enumerate(statistics):
+            if self.scoring.scales_early:  # Nothing keeps the scores of a query past the end finite.
+                for i in T.Parallel(self.tile.rows):
+                    values[i] = T.if_then_else(self.first + i < self.scoring.queries, values[i], 0)
             T.copy(values, Statistics[self.batch, self.head, self.number, kind, 0])
         if self.has_gain:
             Spread[self.batch, self.head, self.number] = _greatest(self.spread)
+
+
+def _times_slope(value: Any, weight: Any, slope: Any) -> Any:
+    """A hidden score has no gradient, even where `score_mod` has no derivative."""
+    return T.if_then_else(weight == 0, 0, value * slope)
 
 
 def _gain(spread: Any) -> Any:
@@ -214,7 +259,7 @@ def program(
     dq: Parameter,
     dk: Parameter,
     dv: Parameter,
-    causal: bool,
+    masking: Masking,
     sign: int,
     group: int,
     tile: tiles.Tile,
@@ -224,6 +269,8 @@ def program(
     The columns divide the rows. Each head of the keys serves `group` heads of the queries.
     """
     rows, columns, has_gain = tile.rows, tile.columns, q.dtype == "float16"
+    # The saved statistics give no guess at the gain that a `score_mod`'s slopes call for.
+    uses_saved = lse and not (has_gain and masking.formula and masking.formula.has_slopes)
 
     @T.prim_func
     def attention_backward(
@@ -233,32 +280,35 @@ def program(
         V: v.type,
         Result: (result or dout).type,
         Lse: (lse or dout).type,
+        tensors: masking.tensor_types,
         DQ: dq.type,
         DK: dk.type,
         DV: dv.type,
         scale: T.float32,
+        scalars: masking.scalar_types,
     ):
         (batches, heads, queries, _), (_, key_heads, keys, _) = Q.shape, K.shape
-        approximate_for(q.dtype)
-        blocks = T.ceildiv(queries, rows)
+        approximate_unless_modified(q.dtype, masking)
+        scoring, blocks = Scoring(masking, Q, K, scale, tensors, scalars), T.ceildiv(queries, rows)
         Statistics = T.alloc_global((batches, heads, blocks, _STATISTICS_ROWS, rows), "float32")
         Spread = T.alloc_global((batches, heads, blocks), "float32") if has_gain else None
-        IsDone = T.alloc_global((batches, heads, blocks), "int32") if lse else None
+        IsDone = T.alloc_global((batches, heads, blocks), "int32") if uses_saved else None
+        T.annotate_unaligned(*(tensor for tensor in (Lse, Spread, IsDone) if tensor is not None))
+        scoring.summarize_mask(tile._replace(columns=rows))
 
         if IsDone is not None:
             with T.Kernel(blocks, heads, batches, threads=tile.threads) as (bx, head, batch):
                 at = batch, head, blocks - 1 - bx
-                block = _QueryBlock((DOut, Q, K, V), at, scale, causal, sign, tile)
+                block = _QueryBlock((DOut, Q, K, V), at, scoring, sign, tile)
                 statistics, IsDone[at] = block.from_saved_statistics(DQ, Result, Lse)
                 block.save(statistics, Statistics, Spread)
 
         with T.Kernel(blocks, heads, batches, threads=tile.threads) as (bx, head, batch):
             at = batch, head, blocks - 1 - bx
             if IsDone is None or IsDone[at] == 0:
-                block = _QueryBlock((DOut, Q, K, V), at, scale, causal, sign, tile)
+                block = _QueryBlock((DOut, Q, K, V), at, scoring, sign, tile)
                 block.save(block.from_own_statistics(DQ), Statistics, Spread)
 
-        # A key past the end spoils only its own row, and a query past the end has no gradient, so neither is masked.
         slices = max(slice_count(K, tile), slice_count(V, tile))
         grid = T.ceildiv(keys, rows) * slices, key_heads, batches
         with T.Kernel(*grid, threads=tile.threads) as (bx, key_head, batch):
@@ -271,37 +321,51 @@ def program(
             dk_tile, dv_tile = (T.alloc_fragment((rows, x.width), "float32") for x in (k_rows, v_rows))
             T.clear(dk_tile)
             T.clear(dv_tile)
-            steps = first // columns if causal else 0, T.ceildiv(queries, columns)
+            scores, slopes = KeyScores(scoring, batch, first, tile), scoring.allocate_slopes(tile)
             for head in T.serial(key_head * group, (key_head + 1) * group):
-                for step in T.Pipelined(*steps, num_stages=tile.stages):
-                    query = step * columns
-                    q_rows, dout_rows = q_tile.at(batch, head, query), dout_tile.at(batch, head, query)
-                    T.copy(Statistics[batch, head, query // rows, 0, query % rows], saved)
-                    weights = inner_products(k_rows, q_rows)
-                    if causal and query < first + rows - 1:
+                for step in T.Pipelined(*scores.steps, num_stages=tile.stages):
+                    if scores.shows_some(head, step):
+                        query = step * columns
+                        q_rows, dout_rows = q_tile.at(batch, head, query), dout_tile.at(batch, head, query)
+                        T.copy(Statistics[batch, head, query // rows, 0, query % rows], saved)
+                        weights = scores.at(head, step, k_rows, q_rows, slopes)
                         for i, j in T.Parallel(rows, columns):
-                            is_visible = T.int32(first + i - query) <= T.int32(j)
-                            weights[i, j] = T.if_then_else(is_visible, weights[i, j], -T.infinity("float32"))
-                    for i, j in T.Parallel(rows, columns):
-                        shifted = weights[i, j] - saved[offset, j]
-                        weights[i, j] = T.exp2(shifted * (scale * LOG2_E) - saved[log_total, j])
-                    T.copy(weights, narrow_weights)
-                    T.gemm(narrow_weights, dout_rows.slice(part), dv_tile)
-                    gradients = inner_products(v_rows, dout_rows)
-                    for i, j in T.Parallel(rows, columns):
-                        narrow[i, j] = weights[i, j] * (gradients[i, j] - saved[delta, j]) * gain
-                    T.gemm(narrow, q_rows.slice(part), dk_tile)
+                            shifted = weights[i, j] - saved[offset, j]
+                            weights[i, j] = T.exp2(shifted * (scoring.softmax_scale * LOG2_E) - saved[log_total, j])
+                        T.copy(weights, narrow_weights)
+                        T.gemm(narrow_weights, dout_rows.slice(part), dv_tile)
+                        gradients = inner_products(v_rows, dout_rows)
+                        for i, j in T.Parallel(rows, columns):
+                            gradient = weights[i, j] * (gradients[i, j] - saved[delta, j])
+                            if slopes is not None:
+                                gradient = _times_slope(gradient, weights[i, j], slopes[i, j])
+                            narrow[i, j] = gradient * gain
+                        T.gemm(narrow, q_rows.slice(part), dk_tile)
             for i, j in T.Parallel(*dk_tile.shape):
                 dk_tile[i, j] = dk_tile[i, j] / gain * scale
+            for gradient_tile in (dk_tile, dv_tile) if scores.positions.may_end_early else ():
+                for i, j in T.Parallel(*gradient_tile.shape):
+                    gradient_tile[i, j] = T.if_then_else(first + i < scores.positions.end, gradient_tile[i, j], 0)
             T.copy(dk_tile, DK[batch, key_head, first, part * k_rows.width])
             T.copy(dv_tile, DV[batch, key_head, first, part * v_rows.width])
 
     return attention_backward
 
 
-def _plan(call: Call, causal: bool, scale: float | None) -> Plan:
-    dout, q, k, v, result, lse = call.inputs("dout q k v result? lse?", any_dtype="lse")
-    sign, factor = check(call, q, k, v, causal, scale)
+def _plan(
+    call: Call,
+    causal: bool,
+    scale: float | None,
+    window: int | None = None,
+    has_number_offset: bool = False,
+    formula: Formula | None = None,
+) -> Plan:
+    names = ["lse", *keyword_names(formula)]
+    operands = call.inputs(f"dout q k v result? {'? '.join(names)}?", any_dtype=" ".join(names))
+    dout, q, k, v, result, lse, *given = operands
+    check(call, q, k, v)
+    sign, factor = split_scale(call, q, scale)
+    masking, given, constants = plan_masking(call, q, k, given, causal, window, has_number_offset, formula)
     for operand in (dout, result):
         call.require(operand, (*q.shape[:3], v.shape[3]), "the shape of attention's result")
     call.require(lse, q.shape[:3], "one entry for each query")
@@ -312,7 +376,9 @@ def _plan(call: Call, causal: bool, scale: float | None) -> Plan:
     gradients = call.outputs(q.dtype, dq=q.shape, dk=k.shape, dv=v.shape)
     views = [x and x.contiguous_along(-1) for x in (dout, q, k, v, result, lse, *gradients)]
     axes = [QUERY_AXES] * 2 + [KEY_AXES] * 2 + [QUERY_AXES] * 3 + [KEY_AXES] * 2
-    declared = [view and view.declared(names) for view, names in zip(views, axes, strict=True)]
+    # The last axis is packed, and so are the rows of a tensor that has them.
+    declared = [x and x.declared_strided(names, len(x.shape) - 2) for x, names in zip(views, axes, strict=True)]
     tile = tiles.attention_backward(call.gpu, max(q.shape[3], v.shape[3]), q.element_bytes)
-    tile, group = fit_to_shared_memory(call, tile, q, v, is_backward=True), max(q.shape[1] // max(k.shape[1], 1), 1)
-    return call.plan(call.kernel(program, *declared, bool(causal), sign, group, tile), views, factor)
+    tile = fit_to_shared_memory(call, tile, q, v, is_backward=True)
+    kernel = call.kernel(program, *declared, masking, sign, heads_per_key_head(q, k), tile)
+    return call.plan(kernel, [*views[:6], *given, *views[6:]], factor, *constants)

@@ -114,10 +114,18 @@ class Operand:
         strides = (1 if axis in units else f"{self.name}_stride{axis}" for axis in range(len(shape)))
         return Parameter(shape, self.dtype, tuple(strides))
 
-    def declared_strided(self, names: Sequence[str | None]) -> Parameter:
-        """With dynamic strides even if it is contiguous, as a slice of one token is. The last stride must be 1."""
-        strides = (f"{self.name}_stride{axis}" for axis in range(len(self.shape) - 1))
-        return replace(self.declared(names), strides=(*strides, 1))
+    def declared_strided(self, names: Sequence[str | None], packed_axes: int = 1) -> Parameter:
+        """Like `declared`, but one type for an array and its slices, which some sizes happen to make contiguous.
+
+        The strides of the last `packed_axes` axes are constant where they are row-major, and all others are dynamic.
+        """
+        packed, rank = row_major(self.shape), len(self.shape)
+
+        def stride(axis: int) -> int | str:
+            is_packed = self.strides[axis] == packed[axis] or self.shape[axis:] == (1,)
+            return packed[axis] if axis >= rank - packed_axes and is_packed else f"{self.name}_stride{axis}"
+
+        return replace(self.declared(names), strides=tuple(map(stride, range(rank))) or None)
 
 
 def row_major(shape: Shape) -> Shape:

@@ -1,25 +1,31 @@
 """What attention and its gradients share: tiles of scores, for heads of any width, and their online softmax."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import tilewright.language as T
 from tilewright.ops import tiles
+
+Locate = Callable[[Any, Any, Any], tuple[Any, ...]]
+"""From a batch entry, a head and a row to that row's indices in a tensor."""
 
 
 class HeadTile(NamedTuple):
     """Some rows of one head in shared memory. A head that is wider than the tile goes through it a slice at a time.
 
     The scale's sign goes into the queries, so that the greatest score is still the greatest once it is scaled.
+    With `locate`, the rows are gathered one by one.
     """
 
     tensor: Any
     shared: Any
     sign: int
+    locate: Locate | None
     origin: tuple[Any, ...] = ()
 
     @staticmethod
-    def allocate(tensor: Any, rows: int, tile: tiles.Tile, sign: int = 1) -> "HeadTile":
-        return HeadTile(tensor, T.alloc_shared((rows, slice_width(tensor, tile)), tensor.dtype), sign)
+    def allocate(tensor: Any, rows: int, tile: tiles.Tile, sign: int = 1, locate: Locate | None = None) -> "HeadTile":
+        return HeadTile(tensor, T.alloc_shared((rows, slice_width(tensor, tile)), tensor.dtype), sign, locate)
 
     @property
     def width(self) -> int:
@@ -44,7 +50,12 @@ class HeadTile(NamedTuple):
 
     @T.macro
     def _load(self, number: Any) -> None:
-        T.copy(self.tensor[(*self.origin, number * self.width)], self.shared)
+        batch, head, first = self.origin
+        if self.locate:
+            for i, j in T.Parallel(*self.shared.shape):
+                self.shared[i, j] = self.tensor[(*self.locate(batch, head, first + i), number * self.width + j)]
+        else:
+            T.copy(self.tensor[batch, head, first, number * self.width], self.shared)
         if self.sign != 1:
             for i, j in T.Parallel(*self.shared.shape):
                 self.shared[i, j] *= self.sign
@@ -69,22 +80,6 @@ def inner_products(left: HeadTile, right: HeadTile) -> Any:
         for number in T.serial(left.slices):
             T.gemm(left.slice(number), right.slice(number), result, transpose_B=True)
     return result
-
-
-@T.macro
-def masked_scores(q: HeadTile, k: HeadTile, causal: bool) -> Any:
-    """Keys that come after a query, or after the end, score -∞. Most tiles have none."""
-    scores, first_query, first_key, keys = inner_products(q, k), q.origin[2], k.origin[2], k.tensor.shape[2]
-    rows, columns = scores.shape
-    if first_key + columns > (T.min(keys, first_query + 1) if causal else keys):
-        for i, j in T.Parallel(rows, columns):
-            visible = T.min(keys, first_query + i + 1) if causal else keys
-            scores[i, j] = T.if_then_else(first_key + j < visible, scores[i, j], -T.infinity("float32"))
-    return scores
-
-
-def key_steps(first_query: Any, keys: Any, causal: bool, tile: tiles.Tile) -> Any:
-    return T.ceildiv(T.min(keys, first_query + tile.rows) if causal else keys, tile.columns)
 
 
 class OnlineSoftmax:

@@ -122,24 +122,58 @@ def depthwise(on_gpu: bool, channels: int) -> Tile:
 
 
 _CPU_HEAD = 8192
+_CPU_ATTENTION = Tile(96, 192, _CPU_HEAD)
+SHORT_KEYS = 256
 
 
-def attention(gpu: GpuTraits | None, heads: int, queries: int, keys: int, dim: int, element_bytes: int) -> Tile:
-    """Rows are queries, columns are keys, and the depth is the most of a head's dim that a tile holds."""
-    if gpu:
-        if gpu.has_wgmma and element_bytes == 2 and dim <= 256 and queries > 32:
-            columns, stages = 128 if dim <= 128 else 64, 3 if dim <= 64 else 2
-            options = (Tile(rows, columns, 256, 2 * rows, stages) for rows in (128, 64))
-            return min(options, key=lambda tile: gpu.time(tile, heads, queries, columns))
-        if element_bytes == 2 and dim <= 128 and queries > 64:
-            # A warp has 16 whole rows, or 32 of a short head, which halves its reads of the keys.
-            threads = 128 if dim <= 64 and not gpu.is_amd else 256
-            return Tile(128, 64, 128, threads, stages=3 if dim <= 64 else 2)
-        if dim * element_bytes > 512:
-            return Tile(bucket(queries, 32, 16), 16, 512)
-        return Tile(bucket(queries, 64, 16), 64 if dim * element_bytes <= 256 else 32, 256)
-    rows = 96 if queries > 32 else 32 if queries > 4 else 4 if queries > 1 else 1
-    return Tile(rows, 192 if keys > 256 else 64, _CPU_HEAD)
+def attention(gpu: GpuTraits | None, dim: int, element_bytes: int) -> Tile:
+    """Rows are queries, columns are keys, and the depth is the most of a head's dim that a tile holds.
+
+    No length or batch size has a say in this tile or in `decode`'s, so that a model compiles just those two.
+    """
+    if not gpu:
+        return _CPU_ATTENTION
+    if gpu.has_wgmma and element_bytes == 2 and dim <= 256:
+        return Tile(128, 128 if dim <= 128 else 64, 256, 256, stages=3 if dim <= 64 else 2)
+    if element_bytes == 2 and dim <= 128:
+        # A warp has 16 whole rows, or 32 of a short head, which halves its reads of the keys.
+        threads = 128 if dim <= 64 and not gpu.is_amd else 256
+        return Tile(128, 64, 128, threads, stages=3 if dim <= 64 else 2)
+    if dim * element_bytes > 512:
+        return Tile(32, 16, 512)
+    return Tile(64, 64 if dim * element_bytes <= 256 else 32, 256)
+
+
+def short_attention(tile: Tile) -> Tile | None:
+    """A second tile in a CPU's untuned kernel, for queries that fit in it or at most `SHORT_KEYS` keys."""
+    return Tile(48, 64, _CPU_HEAD) if tile == _CPU_ATTENTION else None
+
+
+def decode(gpu: GpuTraits | None, group: int, dim: int, element_bytes: int) -> Tile:
+    """For a few queries. The rows hold them for all the `group` heads that share their keys."""
+    if not gpu:
+        return Tile(even_split(group, 8), 64, _CPU_HEAD)
+    if dim * element_bytes > 512:
+        return Tile(bucket(group, 32, 16), 16, 512)
+    return Tile(bucket(group, 64, 16), 64 if dim * element_bytes <= 256 else 32, 256)
+
+
+def is_decode(gpu: GpuTraits | None, heads: int, queries: int, keys: int) -> bool:
+    """Whether the queries are few, or a short chunk whose blocks would leave most of the machine idle for long."""
+    is_chunk = queries <= 128 and keys >= 16 * queries and 8 * heads <= (gpu.multiprocessors if gpu else thread_count())
+    return queries <= (16 if gpu else 8) or is_chunk
+
+
+def key_splits(gpu: GpuTraits | None, blocks: int, steps: int) -> int:
+    """The fewest parts of `steps` tiles of keys that fill the machine, with at most an eighth of its time idle.
+
+    A multiprocessor takes two blocks, to have enough loads in flight.
+    """
+    width, blocks = 2 * gpu.multiprocessors if gpu else thread_count(), max(blocks, 1)
+    splits = -(-width // blocks)
+    while 8 * blocks * splits < 7 * width * -(-blocks * splits // width):
+        splits += 1
+    return max(min(splits, steps), 1)
 
 
 def attention_backward(gpu: GpuTraits | None, dim: int, element_bytes: int) -> Tile:

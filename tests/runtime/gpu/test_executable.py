@@ -21,6 +21,23 @@ def test_each_call_gets_the_variant_that_its_sizes_and_addresses_allow():
     assert len(kernel._executable._programs) == 3
 
 
+def test_no_variant_is_compiled_for_what_was_never_assumed():
+    """Rows of whole vectors need nothing of the other sizes, nor does the stride of an axis with one element matter."""
+    n, m, step = T.dynamic("n, m, step")
+
+    @T.prim_func
+    def kernel(X: T.StridedTensor((1, m, 64), (step, 64, 1)), Bias: T.Tensor((n,)), Out: T.Tensor((2, m, 64))):
+        T.annotate_unaligned(Bias)
+        with T.Kernel(2, m) as (copy, row):
+            for j in T.Parallel(64):
+                Out[copy, row, j] = X[0, row, j] + Bias[j]
+
+    compiled = tw.compile(kernel, -1, target=HOPPER)
+    for x, bias in ((whole((1, 4, 64)), whole(64)), (whole((3, 64))[None], whole(64)[1:-2])):
+        assert_same(compiled(x, bias), np.repeat(x + np.pad(bias, (0, 64 - len(bias))), 2, 0))
+    assert len(compiled._executable._programs) == 1
+
+
 def test_strides_are_hoped_to_end_in_one():
     @T.prim_func
     def kernel(X: T.StridedTensor((8, 64), T.dynamic("down, across")), Out: T.Tensor((8, 64))):

@@ -126,7 +126,8 @@ class GpuExecutable(Executable):
             if view.size and view.ctypes.data % (size := self._element_sizes.get(tensor, view.itemsize)):
                 problem = f"expected elements aligned to their size, {size}, got the address {view.ctypes.data:#x}"
                 raise ArgumentError(f"{signature.function.name}: `{tensor.name}`: {problem}", "Copy it.")
-            if view.ctypes.data % VECTOR_BYTES or not view.size or (tensor.strides and 0 in view.strides):
+            is_broadcast = any(n > 1 and not stride for n, stride in zip(view.shape, view.strides, strict=True))
+            if not tensor.is_unaligned and (view.ctypes.data % VECTOR_BYTES or not view.size or is_broadcast):
                 irregular.add(tensor)
         needs_64_bit_offsets = self.architecture.has_short_offsets and any(map(_needs_64_bit_offsets, views.values()))
         overlapping = call.aliasing != DISJOINT or call.is_irregular

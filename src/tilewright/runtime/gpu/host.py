@@ -17,6 +17,7 @@ from tilewright.ir.expressions import Buffer, Const, Expr, Load, Select, Var
 from tilewright.ir.operators import Array
 from tilewright.ir.printer import format_line
 from tilewright.runtime.gpu.device import Argument, BoundTensorMap, Device
+from tilewright.targets.gpu.alignment import VECTOR_BYTES
 from tilewright.targets.gpu.program import (
     MAX_BLOCKS,
     RECORD_WORDS,
@@ -121,6 +122,7 @@ class Host:
     def argument(self, parameter: Parameter) -> Argument:
         if isinstance(parameter, TensorMap):
             shape, strides = (tuple(map(self.value, extents)) for extents in (parameter.shape, parameter.strides))
+            strides = tuple(stride or VECTOR_BYTES for stride in strides)  # Only an axis of one element has a zero.
             return BoundTensorMap(parameter, self.values[parameter.tensor], shape, strides)
         value = self.values[parameter]
         return value if isinstance(parameter, Buffer) else passed_as(parameter.dtype).numpy.type(value)

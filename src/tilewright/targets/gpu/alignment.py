@@ -6,7 +6,7 @@ import math
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
-from tilewright.analysis.divisibility import Divisors
+from tilewright.analysis.divisibility import Divisors, divisor
 from tilewright.analysis.facts import Facts
 from tilewright.analysis.instances import conjuncts
 from tilewright.analysis.simplify import simplify
@@ -44,15 +44,18 @@ class Assumptions:
     def __init__(self, function: Function) -> None:
         self.tensors = function.tensors
         self.multiples: dict[Var, int] = {}
-        strides = {tensor: build.tensor_strides(tensor) for tensor in self.tensors if tensor.shape}
+        strides = {
+            tensor: build.tensor_strides(tensor) for tensor in self.tensors if tensor.shape and not tensor.is_unaligned
+        }
         lasts = dict.fromkeys(steps[-1] for steps in strides.values() if build.ONE not in steps)
         self.units = [size for size in function.sizes if size in lasts]
         for tensor, steps in strides.items():
             inner = max(axis for axis, step in enumerate(steps) if step is build.ONE or build.ONE not in steps)
             extents = (tensor.shape[inner], *steps[:inner], *steps[inner + 1 :])
             per_vector = VECTOR_BYTES // tensor.dtype.bytes * (2 if tensor.is_packed else 1)
+            uncertain = [extent for extent in extents if divisor(extent) % per_vector]
             for size in function.sizes:
-                if size not in self.units and any(size in extent.variables for extent in extents):
+                if size not in self.units and any(size in extent.variables for extent in uncertain):
                     self.multiples[size] = max(self.multiples.get(size, 1), per_vector)
 
     def general_variant(self, overlapping: bool) -> Variant:
@@ -77,7 +80,7 @@ class Alignment:
         return {stmt.var: stmt.value for stmt in walk(self._body) if isinstance(stmt, Let)}
 
     def is_aligned(self, buffer: Buffer) -> bool:
-        return buffer.memory not in self._loose
+        return buffer.memory not in self._loose and not buffer.memory.is_unaligned
 
     def is_short(self, tensor: Buffer) -> bool:
         """Whether no stride is negative, and every element lies within `SHORT_REACH` bytes of the first."""
