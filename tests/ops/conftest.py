@@ -2,7 +2,7 @@
 
 import pytest
 
-from tilewright.ops import dispatch
+from tilewright.ops import dispatch, families
 
 
 @pytest.fixture(autouse=True)
@@ -11,3 +11,4 @@ def fresh_kernels():
     yield
     dispatch.compiled.cache_clear()
     dispatch._plans.clear()
+    families._families.clear()

@@ -99,7 +99,9 @@ FROZEN = np.broadcast_to(np.zeros((20, 20), "float32"), (20, 20))
     ("call", "message"),
     [
         (lambda: ops.matmul(A, B[:7]), "matmul: the inner sizes differ: `a` is 20×20 and `b` is 7×20"),
-        (lambda: ops.matmul(A, B.astype("float16")), "`a` is float32 and `b` is float16"),
+        (lambda: ops.matmul(A.astype("float16"), B), "`a` is float16 and `b` is float32"),
+        (lambda: ops.matmul(A, B.astype("int8")), "`a` is float32 and `b` is int8"),
+        (lambda: ops.add(A, B.astype("float16")), "`a` is float32 and `b` is float16"),
         (lambda: ops.matmul(A.astype(float), B.astype(float)), "`a` is float64"),
         (lambda: ops.matmul(A, torch.from_numpy(B)), "`b` is a PyTorch tensor on cpu, but .* a NumPy array"),
         (lambda: ops.matmul(A.tolist(), B), "`a`: expected a NumPy array .* got list"),

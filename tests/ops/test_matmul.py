@@ -18,6 +18,13 @@ def test_a_ragged_product_with_a_bias_and_an_activation(target, dtype, rows):
     assert_near(ops.matmul(a, b, bias=bias, activation="gelu", target=target), expected, dtype)
 
 
+@pytest.mark.parametrize(("dtype", "rows", "flip"), [("bfloat16", 1, True), slow("float16", 37, False)])
+def test_float32_keeps_its_precision_beside_narrow_weights(target, dtype, rows, flip):
+    a, b, bias = noise((rows, 75)), noise((75, 70), dtype, 1), noise(70, seed=2)
+    found = ops.matmul(a, b.T.copy().T if flip else b, bias=bias, target=target)
+    assert_near(found, (exact(a) @ exact(b) + exact(bias)).numpy())
+
+
 @pytest.mark.parametrize(
     ("m", "n", "k", "flip"), [(2, 40, 64, True), (33, 50, 101, False), (33, 50, 101, True), slow(2, 40, 64, False)]
 )

@@ -50,6 +50,7 @@ def test_a_large_vocabulary(length, dtype):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("gpu", ["sim:sm_80"], indirect=True)
 def test_several_pieces_on_a_gpu(gpu):
     logits, uniform = whole((1, 17_000)), np.float32([0.9])
     check(logits, ops.sample(logits, uniform=uniform, top_k=4000, target=gpu), uniform, top_k=4000)

@@ -24,6 +24,10 @@ def saved(dim):
         slow(ops.conv2d, [empty(2, 56, 56, 128), empty(3, 3, 128, 256)], {"padding": 1, "activation": "relu"}),
         slow(ops.matmul, [empty(4096, 1024), empty(4096, 1024).T], {"activation": "gelu"}),
         slow(ops.matmul, [empty(1536, 1024, dtype="bfloat16"), empty(1024, 1536, dtype="bfloat16")], {}),
+        slow(ops.matmul, [empty(128, 65536), empty(65536, 128)], {}),
+        slow(ops.matmul, [empty(4000, 2048).T, empty(4000, 2048)], {}),
+        slow(ops.matmul, [empty(512, 1024, dtype="float32"), empty(4096, 1024).T], {}),
+        slow(ops.conv2d, [empty(1, 14, 14, 256), empty(3, 3, 256, 256)], {"padding": 1}),
         slow(ops.conv2d, [empty(2, 24, 16, 96), empty(1, 3, 96, 96)], {"padding": (0, 2), "dilation": 2}),
         *(slow(ops.attention, [empty(1, 2, 2048, dim)] * 3, {}) for dim in (64, 256)),
         *(

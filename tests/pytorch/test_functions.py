@@ -19,6 +19,7 @@ def sdpa(q, k, v):
     return functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
 
 
+LABELS = torch.tensor([3, -100, 0, 7])
 CASES = {
     "linear": (
         [(2, 5, 8), (8, 6), (6,)],
@@ -36,6 +37,8 @@ CASES = {
     "layer_norm": ([(2, 5, 8), (8,), (8,)], twt.layer_norm, lambda x, w, b: functional.layer_norm(x, (8,), w, b)),
     "rms_norm": ([(2, 5, 8), (8,)], twt.rms_norm, lambda x, w: functional.rms_norm(x, (8,), w, 1e-5)),
     "softmax": ([(2, 5, 8)], twt.softmax, lambda x: x.softmax(-1)),
+    "cross_entropy": ([(4, 8)], lambda x: twt.cross_entropy(x, LABELS), lambda x: functional.cross_entropy(x, LABELS)),
+    "narrow weights": ([(5, 8), (8, 6)], lambda a, b: twt.matmul(a, b.half()), lambda a, b: a @ b.half().float()),
     "attention": ([(2, 2, 5, 8), (2, 1, 5, 8), (2, 1, 5, 8)], lambda *qkv: twt.attention(*qkv, causal=True), sdpa),
 }
 
@@ -59,6 +62,7 @@ def test_values_and_gradients_are_pytorchs(name):
         ("layer_norm", "layer_norm", [1e-5]),
         ("rms_norm", "rms_norm", [1e-5]),
         ("softmax", "softmax", []),
+        ("cross_entropy", "cross_entropy", [LABELS, -100, "none"]),
         ("attention", "attention", [True, None]),
         ("attention_with_lse", "attention", [True, None]),
     ],

@@ -31,6 +31,8 @@ from tilewright.tuning.search import search
 class Rehearsal(Call):
     """The same call with another `config`. Running its plan notes the kernels' arguments, and runs no kernel."""
 
+    compiles_siblings = False
+
     def __init__(self, call: Call, config: Config) -> None:
         super().__init__(call.name, call.planner, call.tensors, call.options, None, call.target, call.scalars)
         self.config = config

@@ -9,6 +9,7 @@ from tilewright.ops import tiles
 from tilewright.ops._matmul import plan_gemm
 from tilewright.ops.dispatch import Call, Plan, dispatch
 from tilewright.ops.functions import ACTIVATIONS, check_activation
+from tilewright.ops.gemm import activate, launch_gemm
 from tilewright.ops.operands import Parameter, show
 
 Pair = int | tuple[int, int] | list[int]
@@ -71,6 +72,7 @@ def program(
     geometry: Geometry,
     activation: str | None,
     tile: tiles.Tile,
+    split: tiles.Split | None,
 ) -> Any:
     """A GEMM whose rows are output pixels, and whose K is taps and channels. Outside `X` is padding."""
     down, across, (rows, columns), run, fold, groups = geometry
@@ -79,28 +81,27 @@ def program(
     @T.prim_func
     def conv2d(X: x.type, W: w.type, Bias: (bias or y).type, Y: y.type):
         pixels, _, filters = Y.shape
-        grid = T.ceildiv(filters, tile.columns), T.ceildiv(pixels, tile.rows), groups
-        with T.Kernel(*grid, threads=tile.threads) as (bx, by, group):
+
+        @T.macro
+        def multiply(acc: Any, group: Any, first_pixel: Any, first_filter: Any, r: Any, s: Any, step: Any) -> None:
             patches = T.alloc_shared((tile.rows, tile.depth), x.dtype)
             weights = T.alloc_shared((tile.depth, tile.columns), x.dtype)
-            acc = T.alloc_fragment((tile.rows, tile.columns), "float32")
-            first_pixel, first_filter = by * tile.rows, group * filters + bx * tile.columns
+            for i, dr, ds, j in T.Parallel(tile.rows, *fold, piece):
+                pixel, channel = first_pixel + i, step * piece + j
+                row = down.position(pixel // columns % rows, r * fold[0] + dr)
+                start = across.position(pixel % columns, s * fold[1] + ds) + group * run
+                element = X[pixel // (rows * columns), row, start + channel]
+                patches[i, (dr * fold[1] + ds) * piece + j] = T.if_then_else(channel < run, element, 0)
+            T.copy(W[r, s, step * tile.depth, group * filters + first_filter], weights)
+            T.gemm(patches, weights, acc)
 
-            T.clear(acc)
-            for r, s in T.grid(*W.shape[:2]):
-                for step in T.Pipelined(T.ceildiv(run, piece), num_stages=tile.stages):
-                    for i, dr, ds, j in T.Parallel(tile.rows, *fold, piece):
-                        pixel, channel = first_pixel + i, step * piece + j
-                        row = down.position(pixel // columns % rows, r * fold[0] + dr)
-                        start = across.position(pixel % columns, s * fold[1] + ds) + group * run
-                        element = X[pixel // (rows * columns), row, start + channel]
-                        patches[i, (dr * fold[1] + ds) * piece + j] = T.if_then_else(channel < run, element, 0)
-                    T.copy(W[r, s, step * tile.depth, first_filter], weights)
-                    T.gemm(patches, weights, acc)
-            if bias or activation:
-                for i, j in T.Parallel(tile.rows, tile.columns):
-                    acc[i, j] = ACTIVATIONS[activation](acc[i, j] + Bias[first_filter + j] if bias else acc[i, j])
-            T.copy(acc, Y[first_pixel : first_pixel + tile.rows, group, bx * tile.columns : (bx + 1) * tile.columns])
+        def store(acc: Any, group: Any, first_pixel: Any, first_filter: Any) -> None:
+            activate(acc, Bias if bias else None, group * filters + first_filter, activation)
+            height, width = acc.shape
+            T.copy(acc, Y[first_pixel : first_pixel + height, group, first_filter : first_filter + width])
+
+        steps = *W.shape[:2], T.ceildiv(run, piece)
+        launch_gemm((groups, pixels, filters), steps, tile, split, "float32", multiply, store)
 
     return conv2d
 
@@ -181,7 +182,14 @@ def _plan(call: Call, stride: Any, padding: Any, dilation: Any, groups: Any, act
     fold = tiles.folded_taps(call.on_gpu, taps, run)
     w = w.reshaped(taps[0] // fold[0], taps[1] // fold[1], math.prod(fold) * run, filters).contiguous_along(-1, -2)
     geometry = Geometry(down, Window(*(number * channels for number in across)), size, run, fold, groups)
-    tile = tiles.conv2d(call.gpu, images, math.prod(size), filters // groups, w.shape[2], x.element_bytes)
-    tile = call.tile(tile, "rows columns depth" if fold == (1, 1) else "rows columns")  # Folded taps fill K.
+    pixels, folded = math.prod(size), math.prod(w.shape[:2])
+
+    def choose(count: int) -> tuple[tiles.Tile, tiles.Split | None]:
+        tile = tiles.conv2d(call.gpu, count, pixels, filters // groups, folded, w.shape[2], x.element_bytes)
+        tile = call.tile(tile, "rows columns depth" if fold == (1, 1) else "rows columns")  # Folded taps fill K.
+        steps = folded * -(-w.shape[2] // tile.depth)
+        return tile, tiles.split_k(call.gpu, tile, (groups, count * pixels, filters // groups), steps)
+
     declared = x.declared(["images"]), w.declared(), declared_bias, y.declared(["pixels"])
-    return call.plan(call.kernel(program, *declared, geometry, activation, tile), [x, w, bias, y])
+    kernel = call.kernel_of_family(program, (*declared, geometry, activation), choose, images)
+    return call.plan(kernel, [x, w, bias, y])

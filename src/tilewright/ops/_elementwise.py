@@ -99,7 +99,9 @@ def _plan_add(call: Call) -> Plan:
         x.reshaped(*(1,) * (max(len(shape), 1) - len(x.shape)), *x.shape)
         for x in (a, b, *call.outputs(a.dtype, out=shape))
     ]
-    if views[-1].size > _SMALL:
+    # Other layouts are merged at any size, or a few tokens would need a kernel that neither one nor many do.
+    is_small = views[-1].size <= _SMALL and all(x.is_contiguous and x.size == views[-1].size for x in views)
+    if not is_small:
         views = _merged(views)
     shape = views[-1].shape
     names = ([f"n{axis}" if size == shape[axis] else None for axis, size in enumerate(x.shape)] for x in views)
@@ -107,7 +109,7 @@ def _plan_add(call: Call) -> Plan:
     if len(shape) > 1 and any(x.is_transposed() for x in declared):
         tile = tiles.transpose(call.on_gpu)
     else:
-        tile = tiles.elementwise(call.on_gpu, shape[-1] if len(shape) > 1 and math.prod(shape) > _SMALL else None)
+        tile = tiles.elementwise(call.on_gpu, shape[-1] if len(shape) > 1 and not is_small else None)
     return call.plan(call.kernel(add_program, *declared, call.tile(tile, "rows columns")), views)
 
 

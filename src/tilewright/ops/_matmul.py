@@ -8,8 +8,12 @@ import numpy as np
 import tilewright.language as T
 from tilewright.ops import tiles
 from tilewright.ops.dispatch import FLOATS, Call, Plan, dispatch
-from tilewright.ops.functions import ACTIVATIONS, check_activation
+from tilewright.ops.functions import check_activation
+from tilewright.ops.gemm import activate, launch_gemm
 from tilewright.ops.operands import Operand, Parameter, show
+
+_LONG_K = 1024
+"""What a tile is chosen for, where K is read at each call."""
 
 
 def matmul(
@@ -17,7 +21,8 @@ def matmul(
 ) -> Any:
     """`activation(a @ b + bias)`, with NumPy's rules for vectors and batches. `bias` has an entry for each column.
 
-    int8 operands give int32, and take an int32 bias.
+    A float32 `a` may have a `b` of float16 or bfloat16, and gives float32. int8 operands give int32. `bias` has the
+    result's dtype.
     """
     return dispatch("matmul", _plan, (a, b, bias), (activation,), out, target)
 
@@ -29,36 +34,41 @@ def program(
     c: Parameter,
     activation: str | None,
     tile: tiles.Tile,
+    split: tiles.Split | None,
     is_short: bool,
 ) -> Any:
-    """With `is_short`, one tile spans all the rows."""
-    accumulator = "int32" if a.dtype == "int8" else "float32"
-
     @T.prim_func
     def matmul(A: a.type, B: b.type, Bias: (bias or c).type, C: c.type):
         *batch, m, n = C.shape
-        row_blocks = 1 if is_short else T.ceildiv(m, tile.rows)
-        with T.Kernel(T.ceildiv(n, tile.columns), row_blocks, math.prod(batch), threads=tile.threads) as (bx, by, bz):
-            a_tile = T.alloc_shared((tile.rows, tile.depth), a.dtype)
-            b_tile = T.alloc_shared((tile.depth, tile.columns), a.dtype)
-            acc = T.alloc_fragment((tile.rows, tile.columns), accumulator)
-            at, row, column = T.index_to_coordinates(bz, batch), by * tile.rows, bx * tile.columns
 
-            T.clear(acc)
-            for k in T.Pipelined(T.ceildiv(A.shape[-1], tile.depth), num_stages=tile.stages):
-                T.copy(A[(*a.broadcast(at), row, k * tile.depth)], a_tile)
-                T.copy(B[(*b.broadcast(at), k * tile.depth, column)], b_tile)
-                T.gemm(a_tile, b_tile, acc)
-            if bias or activation:
-                for i, j in T.Parallel(tile.rows, tile.columns):
-                    acc[i, j] = ACTIVATIONS[activation](acc[i, j] + Bias[column + j] if bias else acc[i, j])
-            T.copy(acc, C[(*at, row, column)])
+        @T.macro
+        def multiply(acc: Any, entry: Any, row: Any, column: Any, step: Any) -> None:
+            a_tile = T.alloc_shared((tile.rows, tile.depth), a.dtype)
+            b_tile = T.alloc_shared((tile.depth, tile.columns), b.dtype)
+            at = T.index_to_coordinates(entry, batch)
+            T.copy(A[(*a.broadcast(at), row, step * tile.depth)], a_tile)
+            T.copy(B[(*b.broadcast(at), step * tile.depth, column)], b_tile)
+            right = b_tile
+            if b.dtype != a.dtype:  # Widened apart from its load, which a GPU can then make asynchronous.
+                right = T.alloc_shared(b_tile.shape, a.dtype)
+                T.copy(b_tile, right)
+            T.gemm(a_tile, right, acc)
+
+        def store(acc: Any, entry: Any, row: Any, column: Any) -> None:
+            activate(acc, Bias if bias else None, column, activation)
+            T.copy(acc, C[(*T.index_to_coordinates(entry, batch), row, column)])
+
+        accumulator, steps = "int32" if a.dtype == "int8" else "float32", [T.ceildiv(A.shape[-1], tile.depth)]
+        launch_gemm((math.prod(batch), m, n), steps, tile, split, accumulator, multiply, store, is_short=is_short)
 
     return matmul
 
 
 def _plan(call: Call, activation: str | None) -> Plan:
-    a, b, bias = call.inputs("a b bias?", (*FLOATS, "int8"), any_dtype="bias")
+    a, b, bias = call.inputs("a b bias?", (*FLOATS, "int8"), any_dtype="b bias")
+    if b.dtype != a.dtype and (a.dtype != "float32" or b.dtype not in FLOATS):
+        remedy = "Give them one dtype, or a float32 `a` a `b` of float16 or bfloat16."
+        raise call.error(f"`a` is {a.dtype} and `b` is {b.dtype}", remedy)
     check_activation(call, activation)
     shapes = f"`a` is {show(a.shape)} and `b` is {show(b.shape)}"
     if not a.shape or not b.shape:
@@ -80,7 +90,9 @@ def _plan(call: Call, activation: str | None) -> Plan:
     (c,) = call.outputs(dtype, out=(*batch, *rows, *columns))
 
     count = math.prod(batch)
-    if math.prod(b.shape[:-2]) == 1 and a.can_view((count * m, k)) and c.can_view((count * m, n)):
+    # With one entry, a batched `b` still takes the batched kernel, which the next batch size will want.
+    is_shared = len(b.shape) <= 2 or math.prod(b.shape[:-2]) == 1 < count
+    if is_shared and a.can_view((count * m, k)) and c.can_view((count * m, n)):
         return plan_gemm(call, a.reshaped(count * m, k), b.reshaped(k, n), bias, c.reshaped(count * m, n), activation)
     a, b = (
         x.reshaped(*(1,) * (len(batch) - len(x.shape[:-2])), *x.shape[:-2], *last)
@@ -102,9 +114,20 @@ def plan_gemm(call: Call, a: Operand, b: Operand, bias: Operand | None, c: Opera
     def batch_names(x: Operand) -> list[str | None]:
         return [f"batch{axis}" if x.shape[axis] == size else None for axis, size in enumerate(batch)]
 
-    right = b.declared(batch_names(b))
-    tile = tiles.matmul(call.gpu, math.prod(batch), m, n, a.shape[-1], a.element_bytes, right.is_transposed())
-    tile = call.tile(tile, "rows columns depth")
-    left, result = (x.declared([*batch_names(x), "m"]) for x in (a, c))
-    kernel = call.kernel(program, left, right, bias and bias.declared(), result, activation, tile, m <= tile.rows)
-    return call.plan(kernel, [a, b, bias, c])
+    # A weight's gradient, `x.T @ dy`, has the tokens along K.
+    k = a.shape[-1]
+    has_tokens_along_k = k == 1 or a.declared().is_transposed()
+    depth = "k" if has_tokens_along_k else None
+    left, right = a.declared([*batch_names(a), "m", depth]), b.declared([*batch_names(b), depth])
+    declared = left, right, bias and bias.declared(), c.declared([*batch_names(c), "m"])
+
+    def choose(tokens: int, entries: int = 1) -> tuple[tiles.Tile, tiles.Split | None, bool]:
+        rows, length = (m, tokens) if has_tokens_along_k else (tokens, k)
+        tiled = _LONG_K if has_tokens_along_k else k
+        tile = tiles.matmul(call.gpu, entries, rows, n, tiled, a.element_bytes, right.is_transposed())
+        tile = call.tile(tile, "rows columns depth")
+        split = tiles.split_k(call.gpu, tile, (entries, rows, n), -(-length // tile.depth))
+        return tile, split, rows <= tile.rows
+
+    counts = [k if has_tokens_along_k else m, *([math.prod(batch)] if batch else [])]
+    return call.plan(call.kernel_of_family(program, (*declared, activation), choose, *counts), [a, b, bias, c])

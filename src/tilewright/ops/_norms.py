@@ -43,28 +43,40 @@ def rms_norm_backward(dy: Any, x: Any, weight: Any, eps: float) -> Any:
     return dispatch("rms_norm_backward", _plan_backward, (dy, x, weight), (eps, False), None, None)
 
 
+def _factor(is_in_range: Any, scale: Any, origin: Any) -> Any:
+    """A row with a tiny variance and a large origin is constant. It has nothing to gain, and might overflow."""
+    is_tiny = (scale > _LARGEST_SCALE) & (abs(origin) < 1)
+    return T.if_then_else(is_in_range, T.if_then_else(is_tiny, _ENLARGE, 1.0), _SHRINK)
+
+
 class _Rows:
     """A tile of rows, and their statistics. A row that fits the tile is read once; a longer one, on each pass.
 
-    The statistics are those of the row times its `factor`, which is 1 unless they would be out of range.
+    The statistics are those of the row times its `factor`, which is 1 unless they would be out of range. A block that
+    shares a row has `part`: its first piece, and how many it takes.
     """
 
-    def __init__(self, X: Any, first: Any, tile: tiles.Tile) -> None:
-        self.X, self.first, self.length = X, first, X.shape[1]
-        self.pieces = T.ceildiv(self.length, tile.columns)
+    def __init__(self, X: Any, first: Any, tile: tiles.Tile, part: tuple[Any, Any] | None = None) -> None:
+        self.X, self.first, self.length, self.fits = X, first, X.shape[1], X.shape[1] <= tile.columns
+        self.start: Any = part[0] if part else 0
+        self.pieces = part[1] if part else T.ceildiv(self.length, tile.columns)
+        self.count = T.min(self.pieces * tile.columns, self.length - self.start * tile.columns)
         self.x = T.alloc_fragment((tile.rows, tile.columns), "float32")
         self.factor, self.origin, self.mean, self.scale = (T.alloc_fragment(tile.rows, "float32") for _ in range(4))
+
+    def column(self, piece: Any, j: Any) -> Any:
+        return (self.start + piece) * self.x.shape[1] + j
 
     @T.macro
     def read(self, piece: Any, *, has_factor: bool) -> None:
         """Elements count from their row's origin. That subtraction is exact where a large mean would swamp the rest."""
         for i, j in T.Parallel(*self.x.shape):
-            column = piece * self.x.shape[1] + j
+            column = self.column(piece, j)
             element = self.X[self.first + i, column] * self.factor[i] if has_factor else self.X[self.first + i, column]
             self.x[i, j] = T.if_then_else(column < self.length, element - self.origin[i], 0)
 
     def load(self, piece: Any, *, has_factor: bool = True) -> None:
-        if self.pieces > 1:
+        if not self.fits:
             self.read(piece, has_factor=has_factor)
 
     @T.macro
@@ -75,11 +87,11 @@ class _Rows:
         for piece in T.serial(self.pieces):
             self.load(piece, has_factor=has_factor)
             for i, j in T.Parallel(*self.x.shape):
-                column = piece * self.x.shape[1] + j
+                column = self.column(piece, j)
                 terms[i, j] = T.if_then_else(column < self.length, term(i, j, column), 0)
             T.reduce_sum(terms, result, dim=1, clear=False)
         for i in T.Parallel(self.x.shape[0]):
-            result[i] /= self.length
+            result[i] /= self.count
 
     @T.macro
     def all(self, test: Callable[[Any], Any]) -> Any:
@@ -94,18 +106,16 @@ class _Rows:
     def measure(self, eps: Any, centred: bool) -> None:
         for i in T.Parallel(self.x.shape[0]):
             self.origin[i], self.factor[i] = self.typical(i) if centred else 0, 1
-        if self.pieces == 1:
+        if self.fits:
             self.read(0, has_factor=False)
         self.take_moments(eps, centred, has_factor=False)
         if not self.all(lambda i: (self.scale[i] > 0) & (self.scale[i] <= _LARGEST_SCALE)):
             for i in T.Parallel(self.x.shape[0]):
-                # A row with a tiny variance and a large origin is constant. It has nothing to gain, and might overflow.
-                is_tiny = (self.scale[i] > _LARGEST_SCALE) & (abs(self.origin[i]) < 1)
-                self.factor[i] = T.if_then_else(self.scale[i] > 0, T.if_then_else(is_tiny, _ENLARGE, 1.0), _SHRINK)
+                self.factor[i] = _factor(self.scale[i] > 0, self.scale[i], self.origin[i])
                 self.origin[i] *= self.factor[i]
-            if self.pieces == 1 and centred:  # Subtracting the origin may have overflowed.
+            if self.fits and centred:  # Subtracting the origin may have overflowed.
                 self.read(0, has_factor=True)
-            elif self.pieces == 1:
+            elif self.fits:
                 for i, j in T.Parallel(*self.x.shape):
                     self.x[i, j] *= self.factor[i]
             self.take_moments(eps, centred, has_factor=True)
@@ -120,6 +130,34 @@ class _Rows:
         for i in T.Parallel(self.x.shape[0]):
             scaled_eps = eps * T.float64(self.factor[i]) ** 2 if has_factor else eps
             self.scale[i] = T.rsqrt(self.scale[i] + T.float32(scaled_eps))
+
+    @T.macro
+    def record(self, Moments: Any, part: Any) -> None:
+        """The count, mean and variance of one row's part, measured with no `eps`. Any of them fits a float64."""
+        factor = T.float64(self.factor[0])
+        Moments[self.first, part, 0] = self.count
+        Moments[self.first, part, 1] = (T.float64(self.origin[0]) + self.mean[0]) / factor
+        Moments[self.first, part, 2] = 1 / (self.scale[0] * factor) ** 2
+
+    @T.macro
+    def combine(self, Moments: Any, most: int, eps: Any) -> None:
+        """Measures one row from what its parts recorded, which are at most `most`."""
+        terms = T.alloc_fragment(most, "float64")
+        mean, variance = T.alloc_fragment(1, "float64"), T.alloc_fragment(1, "float64")
+        for part in T.Parallel(most):
+            terms[part] = Moments[self.first, part, 0] * (Moments[self.first, part, 1] - Moments[self.first, 0, 1])
+        T.reduce_sum(terms, mean, dim=0)
+        centre = Moments[self.first, 0, 1] + mean[0] / self.length
+        for part in T.Parallel(most):
+            spread = Moments[self.first, part, 2] + (Moments[self.first, part, 1] - centre) ** 2
+            terms[part] = Moments[self.first, part, 0] * spread
+        T.reduce_sum(terms, variance, dim=0)
+        scale = T.rsqrt(variance[0] / self.length + eps)
+        factor = _factor(scale * _LARGEST_SCALE >= 1, scale, centre)
+        for i in T.Parallel(1):
+            origin = T.float32(centre * factor)
+            self.factor[i], self.origin[i], self.mean[i] = factor, origin, centre * factor - origin
+            self.scale[i] = scale / factor
 
     def typical(self, i: Any) -> Any:
         """Counting from an outlier costs the others more digits the longer the row, so a long one takes a median."""
@@ -170,18 +208,41 @@ def program(
     y: Parameter,
     centred: bool,
     tile: tiles.Tile,
+    split: tiles.Split | None,
 ) -> Any:
+    """Where blocks share a row, an earlier launch measures its parts."""
+
     @T.prim_func
     def norm(X: x.type, Weight: (weight or x).type, Bias: (bias or x).type, Y: y.type, eps: T.float64):
-        with T.Kernel(T.ceildiv(X.shape[0], tile.rows), threads=tile.threads) as block:
-            rows = _Rows(X, block * tile.rows, tile)
-            rows.measure(eps, centred)
+        @T.macro
+        def store(rows: _Rows) -> None:
             for piece in T.serial(rows.pieces):
                 rows.load(piece)
                 for i, j in T.Parallel(tile.rows, tile.columns):
-                    column = piece * tile.columns + j
+                    column = rows.column(piece, j)
                     scaled = rows.normalized(i, j) * Weight[column] if weight else rows.normalized(i, j)
                     Y[rows.first + i, column] = scaled + Bias[column] if bias else scaled
+
+        if split is None:
+            with T.Kernel(T.ceildiv(X.shape[0], tile.rows), threads=tile.threads) as block:
+                rows = _Rows(X, block * tile.rows, tile)
+                rows.measure(eps, centred)
+                store(rows)
+            return
+
+        count, pieces = X.shape[0], T.ceildiv(X.shape[1], tile.columns)
+        each = split.steps_each(count, pieces)
+        parts = T.ceildiv(pieces, each)
+        Moments = T.alloc_global((count, parts, 3), "float64")
+        T.annotate_unaligned(Moments)
+        with T.Kernel(parts, count, threads=tile.threads) as (part, row):
+            rows = _Rows(X, row, tile, (part * each, each))
+            rows.measure(0, centred)
+            rows.record(Moments, part)
+        with T.Kernel(pieces, count, threads=tile.threads) as (piece, row):
+            rows = _Rows(X, row, tile, (piece, 1))
+            rows.combine(Moments, split.width, eps)
+            store(rows)
 
     return norm
 
@@ -241,7 +302,7 @@ def backward_program(
             for piece in T.serial(rows.pieces):
                 rows.load(piece)
                 for i, j in T.Parallel(tile.rows, tile.columns):
-                    row, column, normalized = rows.first + i, piece * tile.columns + j, rows.normalized(i, j)
+                    row, column, normalized = rows.first + i, rows.column(piece, j), rows.normalized(i, j)
                     if row < count:
                         own.add(0, i, column, DY[row, column] * normalized)
                         own.add(1, i, column, DY[row, column])
@@ -283,7 +344,9 @@ def _plan(call: Call, eps: float, centred: bool) -> Plan:
     weight, bias = _checked(call, x, parameters, eps)
     x, y = (matrix.as_rows().contiguous_along(-1) for matrix in (x, *call.outputs(x.dtype, out=x.shape)))
     declared = x.declared(["rows"]), weight and weight.declared(), bias and bias.declared(), y.declared(["rows"])
-    kernel = call.kernel(program, *declared, centred, call.tile(tiles.rows(call.on_gpu, x.shape[1]), "rows"))
+    own = call.tile(tiles.rows(call.on_gpu, x.shape[1]), "rows")
+    choose = partial(tiles.split_rows, call.gpu, own, x.shape[1])
+    kernel = call.kernel_of_family(program, (*declared, centred), choose, x.shape[0])
     return call.plan(kernel, [x, weight, bias, y], float(eps))
 
 

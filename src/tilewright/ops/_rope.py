@@ -63,6 +63,7 @@ def program(
         log2_theta: T.float64,
         factor: T.float32,
     ):
+        T.annotate_unaligned(Positions, Offsets)
         batch, heads, tokens, dim = X.shape
         grid = T.ceildiv(heads, tile.rows), T.ceildiv(tokens, tile.depth), batch
         with T.Kernel(*grid, threads=tile.threads) as (bx, by, entry):

@@ -186,6 +186,7 @@ def program(
     ):
         rows, length = Logits.shape
         Draws = Uniform if uniform else T.alloc_global((rows,), "float32")
+        T.annotate_unaligned(Temperatures, TopKs, TopPs, Draws, Tokens)
         if not uniform:
             with T.Kernel(rows, threads=1) as r:
                 T.rng_init(seed, r, offset)
@@ -232,7 +233,7 @@ def _plan(call: Call) -> Plan:
         call.require(array, logits.shape[:-1], "one entry for each row of `logits`")
         call.require_dtype(array, *scalar.dtypes)
     (tokens,) = call.outputs("int32", out=logits.shape[:-1])
-    vectors = [vector and vector.reshaped(vector.size).contiguous() for vector in (*arrays, tokens)]
+    vectors = [vector and vector.as_vector() for vector in (*arrays, tokens)]
     logits = logits.as_rows().contiguous_along(-1)
     declared = logits.declared_strided(["rows"]), *(vector and vector.declared(["rows"]) for vector in vectors)
     return call.plan(call.kernel(program, *declared, tiles.sample(call.on_gpu, logits.shape[1])), [logits, *vectors])

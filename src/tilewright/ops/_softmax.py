@@ -1,12 +1,13 @@
 """Softmax over the last axis."""
 
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import tilewright.language as T
 from tilewright.ops import tiles
 from tilewright.ops.dispatch import Call, Plan, dispatch
 from tilewright.ops.functions import LOG2_E, approximate_for
-from tilewright.ops.operands import Parameter
+from tilewright.ops.operands import Operand, Parameter
 
 
 def softmax(x: Any, *, out: Any = None, target: str | None = None) -> Any:
@@ -24,37 +25,101 @@ def _exp(x: Any) -> Any:
     return T.exp2(x * LOG2_E)
 
 
-def program(x: Parameter, y: Parameter, tile: tiles.Tile, fits: bool) -> Any:
-    """A row that `fits` the tile is read once. A longer one goes in pieces, with its total relative to its peak."""
+class Softmax:
+    """That of a tile of rows, as each row's `peak`, and the `total` of its exponentials relative to that.
 
+    The block has `pieces` of those rows, from number `start`. A row that `fits` the tile is read only once.
+    """
+
+    def __init__(self, X: Any, first: Any, start: Any, pieces: Any, tile: tiles.Tile, fits: bool) -> None:
+        self.X, self.first, self.start, self.pieces, self.fits = X, first, start, pieces, fits
+        self.values = T.alloc_fragment((tile.rows, tile.columns), "float32")
+        self.peak, self.total = T.alloc_fragment(tile.rows, "float32"), T.alloc_fragment(tile.rows, "float32")
+
+    @T.macro
+    def measure(self) -> None:
+        values, peak, total = self.values, self.peak, self.total
+        old_peak = T.alloc_fragment(peak.shape, "float32")
+        T.fill(peak, T.min_value("float32"))
+        T.clear(total)
+        for piece in T.serial(self.pieces):
+            T.copy(self.X[self.first, (self.start + piece) * values.shape[1]], values)
+            T.copy(peak, old_peak)
+            T.reduce_max(values, peak, dim=1, clear=False)
+            for i in T.Parallel(values.shape[0]):
+                total[i] *= _exp(old_peak[i] - peak[i])
+            for i, j in T.Parallel(*values.shape):
+                values[i, j] = _exp(values[i, j] - peak[i])
+            T.reduce_sum(values, total, dim=1, clear=False)
+
+    @T.macro
+    def combine(self, Peaks: Any, Totals: Any, most: int) -> None:
+        """Measures one row from its parts, which are at most `most`."""
+        peaks, totals = T.alloc_fragment((1, most), "float32"), T.alloc_fragment((1, most), "float32")
+        for i, part in T.Parallel(1, most):
+            peaks[i, part] = Peaks[self.first, T.min(part, Peaks.shape[1] - 1)]
+        T.reduce_max(peaks, self.peak, dim=1)
+        for i, part in T.Parallel(1, most):
+            totals[i, part] = Totals[self.first, part] * _exp(peaks[i, part] - self.peak[i])
+        T.reduce_sum(totals, self.total, dim=1)
+
+    @T.macro
+    def store(self, Y: Any, result: Callable[[Any, Any, Any], Any]) -> None:
+        """Stores `result(i, column, probability)` for each of the block's elements. `i` is the tile's row."""
+        inverse = T.alloc_fragment(self.total.shape, "float32")
+        for i in T.Parallel(self.values.shape[0]):
+            inverse[i] = 1 / self.total[i]
+        for piece in T.serial(self.pieces):
+            for i, j in T.Parallel(*self.values.shape):
+                row, column = self.first + i, (self.start + piece) * self.values.shape[1] + j
+                weight = self.values[i, j] if self.fits else _exp(self.X[row, column] - self.peak[i])
+                Y[row, column] = result(i, column, weight * inverse[i])
+
+
+@T.macro
+def launch_softmax(
+    X: Any, tile: tiles.Tile, split: tiles.Split | None, fits: bool, finish: Callable[[Softmax], None]
+) -> None:
+    """Each block gives `finish` its measured rows. Where blocks share a row, an earlier launch measures its parts."""
+    T.annotate_safe_value({X: -T.infinity(X.dtype)})
+    rows, pieces = X.shape[0], 1 if fits else T.ceildiv(X.shape[1], tile.columns)
+    if split is None:
+        with T.Kernel(T.ceildiv(rows, tile.rows), threads=tile.threads) as block:
+            own = Softmax(X, block * tile.rows, 0, pieces, tile, fits)
+            own.measure()
+            finish(own)
+        return
+
+    each = split.steps_each(rows, pieces)
+    parts = T.ceildiv(pieces, each)
+    Peaks, Totals = T.alloc_global((rows, parts), "float32"), T.alloc_global((rows, parts), "float32")
+    T.annotate_unaligned(Peaks, Totals)
+    with T.Kernel(parts, rows, threads=tile.threads) as (part, row):
+        own = Softmax(X, row, part * each, each, tile, fits)
+        own.measure()
+        Peaks[row, part], Totals[row, part] = own.peak[0], own.total[0]
+    with T.Kernel(pieces, rows, threads=tile.threads) as (piece, row):
+        own = Softmax(X, row, piece, 1, tile, fits)
+        own.combine(Peaks, Totals, split.width)
+        finish(own)
+
+
+def softmax_kernel(call: Call, program: Callable[..., Any], x: Operand, *common: Hashable) -> Any:
+    """For a program that passes its last three parameters to `launch_softmax`, for the matrix `x`."""
+    rows, length = x.shape
+    own = call.tile(tiles.softmax(call.on_gpu, length), "rows")
+
+    def choose(count: int) -> tuple[tiles.Tile, tiles.Split | None, bool]:
+        return *tiles.split_rows(call.gpu, own, length, count), length <= own.columns
+
+    return call.kernel_of_family(program, common, choose, rows)
+
+
+def program(x: Parameter, y: Parameter, tile: tiles.Tile, split: tiles.Split | None, fits: bool) -> Any:
     @T.prim_func
     def softmax(X: x.type, Y: y.type):
         approximate_for(x.dtype)
-        pieces = 1 if fits else T.ceildiv(X.shape[1], tile.columns)
-        with T.Kernel(T.ceildiv(X.shape[0], tile.rows), threads=tile.threads) as block:
-            T.annotate_safe_value({X: -T.infinity(x.dtype)})
-            values, first = T.alloc_fragment((tile.rows, tile.columns), "float32"), block * tile.rows
-            peak, old_peak, total = (T.alloc_fragment(tile.rows, "float32") for _ in range(3))
-
-            T.fill(peak, T.min_value("float32"))
-            T.clear(total)
-            for piece in T.serial(pieces):
-                T.copy(X[first, piece * tile.columns], values)
-                T.copy(peak, old_peak)
-                T.reduce_max(values, peak, dim=1, clear=False)
-                for i in T.Parallel(tile.rows):
-                    total[i] *= _exp(old_peak[i] - peak[i])
-                for i, j in T.Parallel(tile.rows, tile.columns):
-                    values[i, j] = _exp(values[i, j] - peak[i])
-                T.reduce_sum(values, total, dim=1, clear=False)
-
-            for i in T.Parallel(tile.rows):
-                total[i] = 1 / total[i]
-            for piece in T.serial(pieces):
-                for i, j in T.Parallel(tile.rows, tile.columns):
-                    column = piece * tile.columns + j
-                    weight = values[i, j] if fits else _exp(X[first + i, column] - peak[i])
-                    Y[first + i, column] = weight * total[i]
+        launch_softmax(X, tile, split, fits, lambda rows: rows.store(Y, lambda _, __, probability: probability))
 
     return softmax
 
@@ -83,7 +148,7 @@ def _plan_backward(call: Call) -> Plan:
     dy, y = call.inputs("dy y")
     call.require(dy, y.shape, "the shape of `y`")
     views = [matrix.as_rows().contiguous_along(-1) for matrix in (dy, y, *call.outputs(y.dtype, dx=y.shape))]
-    tile = tiles.rows(call.on_gpu, tiles.length_bucket(y.shape[-1]))
+    tile = tiles.softmax(call.on_gpu, y.shape[-1])
     return call.plan(call.kernel(backward_program, *(view.declared(("rows", "length")) for view in views), tile), views)
 
 
@@ -92,5 +157,5 @@ def _plan(call: Call) -> Plan:
     if not x.shape:
         raise call.error("`x` is a scalar, and has no last axis")
     x, y = (matrix.as_rows().contiguous_along(-1) for matrix in (x, *call.outputs(x.dtype, out=x.shape)))
-    tile, axes = call.tile(tiles.rows(call.on_gpu, tiles.length_bucket(x.shape[1])), "rows"), ("rows", "length")
-    return call.plan(call.kernel(program, x.declared(axes), y.declared(axes), tile, x.shape[1] <= tile.columns), [x, y])
+    axes = "rows", "length"
+    return call.plan(softmax_kernel(call, program, x, x.declared(axes), y.declared(axes)), [x, y])

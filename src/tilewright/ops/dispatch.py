@@ -20,11 +20,12 @@ import numpy as np
 from tilewright.analysis.dependences import may_be_alike
 from tilewright.analysis.ownership import reads_before_writing
 from tilewright.caching import BoundedCache, cached_property
-from tilewright.config import target_setting
+from tilewright.config import is_set, target_setting
 from tilewright.errors import ArgumentError, CompileError
 from tilewright.ir.schedule import Schedule, changed_schedule
 from tilewright.ir.statements import Function
 from tilewright.jit.kernel import JITKernel
+from tilewright.ops import families
 from tilewright.ops.operands import Operand, Parameter, Shape, row_major, show
 from tilewright.ops.tiles import GpuTraits, Tile
 from tilewright.passes.merge_aliases import specialize
@@ -115,16 +116,22 @@ class _OperatorSignature(Signature):
 class _OperatorKernel(JITKernel):
     _signature_type = _OperatorSignature
 
+    def compile_for(self, tensors: Sequence[object]) -> None:
+        """With no target named, a kernel would wait for its first call."""
+        self._executable_for(tensors)
+
 
 @lru_cache(1024)
 def compiled(
     program: Callable[..., Any], parameters: tuple[Hashable, ...], target: str | None, schedule: Schedule
-) -> JITKernel:
+) -> _OperatorKernel:
     return _OperatorKernel(program(*parameters), target=target, schedule=schedule)
 
 
 class Call:
     """One call, as its planner sees it."""
+
+    compiles_siblings = True
 
     def __init__(
         self,
@@ -248,6 +255,18 @@ class Call:
         if reach >= 1 << 31:
             parameters = tuple(replace(p, index_type="int64") if isinstance(p, Parameter) else p for p in parameters)
         return self._compiled(program, parameters, changed_schedule(Schedule(), self.config.get("schedule")))
+
+    def kernel_of_family(
+        self, program: Callable[..., Any], common: families.Parameters, choose: families.Choose, *counts: int
+    ) -> JITKernel | None:
+        """For a program whose last parameters, `choose(*counts)`, depend on a token count or a batch size."""
+        rounded = list(map(families.rounded, counts))
+        kernel = self.kernel(program, *common, *choose(*rounded))
+        may_compile = self.compiles_siblings and not is_set("TILEWRIGHT_FORBID_COMPILE")
+        if kernel is not None and may_compile and not self.config:
+            for parameters in families.siblings((program, self.target, self.gpu), common, choose, rounded):
+                compiled(program, parameters, self.target, Schedule()).compile_for(self.tensors)
+        return kernel
 
     def _compiled(self, program: Callable[..., Any], parameters: tuple[Hashable, ...], schedule: Schedule) -> JITKernel:
         return compiled(program, parameters, self.target, schedule)

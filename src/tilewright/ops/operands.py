@@ -84,6 +84,10 @@ class Operand:
         """A matrix with the last axis as its rows' elements."""
         return self.reshaped(math.prod(self.shape[:-1]), self.shape[-1])
 
+    def as_vector(self) -> Operand:
+        """All of its elements, contiguous."""
+        return self.reshaped(self.size).contiguous()
+
     def _strides_as(self, shape: Shape) -> Shape | None:
         if self.is_contiguous:
             return row_major(shape)

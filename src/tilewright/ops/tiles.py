@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import tilewright.language as T
 from tilewright.language.scalars import next_power_of_2
 from tilewright.runtime.cpu.threads import thread_count
 
 _AMD_BYTES = 64 << 10
 _LOAD_COST = 32
 """What loading an operand's element is taken to cost, in products. It has not been fitted to a GPU."""
+_LONGEST_WHOLE_ROW = 1 << 15
 
 
 class Tile(NamedTuple):
@@ -28,8 +30,36 @@ class GpuTraits(NamedTuple):
 
     def time(self, tile: Tile, batch: int, m: int, n: int) -> int:
         """In no unit: the waves of blocks, times a block's products and the loads of its operands."""
-        waves = -(-batch * -(-m // tile.rows) * -(-n // tile.columns) // self.multiprocessors)
+        waves = -(-_blocks(tile, batch, m, n) // self.multiprocessors)
         return waves * (tile.rows * tile.columns + _LOAD_COST * (tile.rows + tile.columns))
+
+
+class Split(NamedTuple):
+    """How blocks share the steps of each result, on a machine that runs `width` at once. None gets under `least`."""
+
+    width: int
+    least: int
+
+    def steps_each(self, results: Any, steps: Any) -> Any:
+        """As few as leave all the blocks in one wave. A kernel's sizes may be given."""
+        parts = T.max(self.width // T.max(results, 1), 1)
+        return T.max((steps + parts - 1) // parts, self.least)
+
+
+def _split(gpu: GpuTraits | None, results: int, steps: int, launch_cost: int) -> Split | None:
+    """None unless it spares a block `launch_cost` steps, which is what adding up the parts is taken to cost."""
+    split = Split(gpu.multiprocessors if gpu else thread_count(), 2 if gpu else 1)
+    return split if steps - split.steps_each(results, steps) >= launch_cost else None
+
+
+def split_k(gpu: GpuTraits | None, tile: Tile, shape: tuple[int, int, int], steps: int) -> Split | None:
+    """For a GEMM whose result is (batch, rows, columns)."""
+    cost = -(-1024 // tile.depth) if gpu else -(-(1 << 16) // (tile.depth * tile.columns))
+    return _split(gpu, _blocks(tile, *shape), steps, cost)
+
+
+def _blocks(tile: Tile, batch: int, m: int, n: int) -> int:
+    return batch * -(-m // tile.rows) * -(-n // tile.columns)
 
 
 def bucket(size: int, most: int, least: int = 1) -> int:
@@ -62,7 +92,7 @@ def _gpu_gemm(gpu: GpuTraits, batch: int, m: int, n: int, k: int, element_bytes:
         )
     options = [
         *(tile for tile in larger if m > 64 and n > tile.columns // 2),
-        Tile(bucket(m, 64, 16), bucket(n, 64, 16), depth(128), stages=4),
+        Tile(64 if m > 16 else 16, bucket(n, 64, 16), depth(128), stages=4),
     ]
     options = [_gemm_for_amd(tile, element_bytes) for tile in options] if gpu.is_amd else options
     return min(options, key=lambda tile: gpu.time(tile, batch, m, n))
@@ -75,10 +105,11 @@ def matmul(
         return _gpu_gemm(gpu, batch, m, n, k, element_bytes)
     k += -k % (4 // element_bytes) * (m > 4)  # Instructions for narrow types take a word of the depth at a time.
     if m > 16:
-        rows = bucket(m, 128)
-        while rows > 32 and batch * -(-m // rows) * -(-n // 128) < thread_count():
-            rows //= 2
-        return Tile(rows, even_split(n, 128, 64), even_split(k, 1024 // element_bytes, 16))
+        tile = Tile(128, even_split(n, 128, 64), even_split(k, 1024 // element_bytes, 16))
+        parts = max(k // (4 * tile.depth), 1)  # Blocks of rows each pack the other operand, and parts of K share that.
+        while tile.rows > 32 and _blocks(tile, batch, m, n) * parts < thread_count():
+            tile = tile._replace(rows=tile.rows // 2)
+        return tile
     # A few rows cannot repay a copy of the other operand, which is read in long runs where it lies.
     if b_is_transposed:
         return Tile(bucket(m, 16), even_split(n, 48, 8), even_split(k, 4096 if m <= 2 else 1024, 64))
@@ -95,7 +126,9 @@ def folded_taps(on_gpu: bool, taps: tuple[int, int], run: int) -> tuple[int, int
     return next(fitting, (1, 1))
 
 
-def conv2d(gpu: GpuTraits | None, images: int, pixels: int, filters: int, run: int, element_bytes: int) -> Tile:
+def conv2d(
+    gpu: GpuTraits | None, images: int, pixels: int, filters: int, taps: int, run: int, element_bytes: int
+) -> Tile:
     if gpu:
         rows = 128 if pixels >= 512 else 64  # Of one image, since the batch may change from call to call.
         if gpu.has_wgmma and element_bytes == 2:
@@ -114,7 +147,11 @@ def conv2d(gpu: GpuTraits | None, images: int, pixels: int, filters: int, run: i
         threads = thread_count()
         shares = -(-filters // (columns * threads)) * threads
         columns = min(columns, max(-(-filters // (shares * 16)) * 16, 64))
-    return Tile(96 if pixels > 384 else 48 if pixels > 24 else 24, columns, even_split(run, _CONV_DEPTH, 16))
+    tile = Tile(96 if pixels > 384 else 48 if pixels > 24 else 24, columns, even_split(run, _CONV_DEPTH, 16))
+    steps = taps * -(-run // tile.depth)
+    while tile.columns > 64 and 2 * _blocks(tile, 1, images * pixels, filters) * steps <= thread_count():
+        tile = tile._replace(columns=-(-tile.columns // 128) * 64)
+    return tile
 
 
 def depthwise(on_gpu: bool, channels: int) -> Tile:
@@ -209,8 +246,18 @@ def attention_within(
 
 def rows(on_gpu: bool, length: int) -> Tile:
     """For work along rows: several short ones at a time, or a long one in pieces."""
-    columns = bucket(length, 4096) if on_gpu else even_split(length, 1 << 15, 16)
+    columns = bucket(length, 4096) if on_gpu else even_split(length, _LONGEST_WHOLE_ROW, 16)
     return Tile(max(1, min(2048 // columns, 64)), columns, threads=256 if columns > 2048 else 128)
+
+
+_PIECE = Tile(1, 4096, threads=256)
+"""Of a long row."""
+
+
+def split_rows(gpu: GpuTraits | None, own: Tile, length: int, count: int) -> tuple[Tile, Split | None]:
+    """`own`, or for a few long rows, the pieces in which blocks share them."""
+    split = _split(gpu, count, -(-length // _PIECE.columns), 4) if length > _LONGEST_WHOLE_ROW else None
+    return _PIECE if split else own, split
 
 
 class RowSums(NamedTuple):
@@ -227,10 +274,12 @@ def row_sums(on_gpu: bool, is_whole_row: bool) -> RowSums:
     return RowSums(512, 2, is_whole_row, Tile(64, 8)) if on_gpu else RowSums(64, 16, False, Tile(1, 256))
 
 
-def length_bucket(length: int) -> int:
-    """Powers of two, and the halfway points between the longer ones."""
-    power = bucket(length, 1 << 15, 16)
-    return power * 3 // 4 if 64 <= length <= power * 3 // 4 else power
+def softmax(on_gpu: bool, length: int) -> Tile:
+    """For a length that is read at each call: powers of two, and the halfway points between the longer ones."""
+    power = bucket(length, _LONGEST_WHOLE_ROW, 16)
+    if length > power:
+        return _PIECE
+    return rows(on_gpu, power * 3 // 4 if 64 <= length <= power * 3 // 4 else power)
 
 
 def elementwise(on_gpu: bool, length: int | None) -> Tile:

@@ -59,7 +59,7 @@ def _matmul_gradients(grad: Any, _: None, a: Any, b: Any, bias: Any, activation:
     if b.requires_grad:
         # For one matrix of weights, a batch is more rows, and no gradient is made for each of its members.
         rows, grads = (left.flatten(0, -2), grad.flatten(0, -2)) if right.dim() == 2 else (left, grad)
-        db = matmul(rows.mT, grads).sum_to_size(right.shape).reshape(b.shape)
+        db = matmul(rows.mT, grads).sum_to_size(right.shape).reshape(b.shape).to(b.dtype)
     return da, db, None if bias is None else grad.sum_to_size(bias.shape), None
 
 
@@ -122,6 +122,32 @@ _softmax = define(
     _like,
     lambda grad, y, _: _softmax_backward(grad, y),
     keeps_result=True,
+)
+
+
+def cross_entropy(logits: Any, labels: Any, *, ignore_index: int = -100, reduction: str = "mean") -> Any:
+    """`ops.cross_entropy`. It saves only its arguments."""
+    return _cross_entropy(logits, labels, ignore_index, reduction)
+
+
+_cross_entropy_backward = define(
+    "tilewright::cross_entropy_backward",
+    "(Tensor dloss, Tensor logits, Tensor labels, int ignore_index, str reduction) -> Tensor",
+    lambda dloss, logits, labels, ignore_index, reduction: ops.cross_entropy_backward(
+        dloss, logits, labels, ignore_index=ignore_index, reduction=reduction
+    ),
+    lambda _, logits, *__: _like(logits),
+)
+_cross_entropy = define(
+    "tilewright::cross_entropy",
+    "(Tensor logits, Tensor labels, int ignore_index, str reduction) -> Tensor",
+    lambda logits, labels, ignore_index, reduction: ops.cross_entropy(
+        logits, labels, ignore_index=ignore_index, reduction=reduction
+    ),
+    lambda logits, labels, _, reduction: logits.new_empty(
+        labels.shape if reduction == "none" else (), dtype=torch.float32
+    ),
+    lambda grad, _, *args: (_cross_entropy_backward(grad, *args), None, None, None),
 )
 
 
