@@ -17,7 +17,7 @@ def scaled(array, factor):
 
 
 def _for_each_entry(value):
-    return torch.tensor(np.array(value, "int64")).reshape(-1, 1, 1, 1)
+    return torch.as_tensor(value, dtype=torch.int64).reshape(-1, 1, 1, 1)
 
 
 def masked_scores(

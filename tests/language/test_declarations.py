@@ -35,3 +35,18 @@ def test_a_raw_tensors_shape_may_follow_the_loops_around_it(run):
     x = whole(36)
     tiles = [x[: 4 * width].reshape(4, width)[:, :4] for width in range(4, 10)]
     assert_same(run(kernel, x), sum(tile @ tile for tile in tiles))
+
+
+def test_a_dict_of_annotations_is_a_parameter_for_each_entry(run):
+    vector = T.Tensor((8,))
+    types = {"A": vector, "factor": T.float32, "B": vector}
+
+    @T.prim_func
+    def kernel(terms: types, nothing: {}, Out: vector):
+        with T.Kernel(1):
+            for i in T.Parallel(8):
+                Out[i] = terms["A"][i] * terms["factor"] + terms["B"][i] + len(nothing)
+
+    a, b = whole(8), whole(8, seed=1)
+    assert [param.name for param in kernel.function.params] == ["A", "factor", "B", "Out"]
+    assert_same(run(kernel, a, 3.0, b), a * 3 + b)

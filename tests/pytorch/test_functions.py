@@ -2,6 +2,7 @@ import copy
 
 import pytest
 import torch
+from attention_reference import reference
 from torch import nn
 from torch.autograd import forward_ad
 from torch.nn import functional
@@ -80,6 +81,49 @@ def test_the_result_of_attention_may_be_changed_in_place():
     torch.testing.assert_close(
         found, torch.autograd.grad((functions[1](*inputs) * 3).square().sum(), inputs), rtol=1e-4, atol=1e-4
     )
+
+
+@pytest.fixture
+def interpreted(monkeypatch):
+    monkeypatch.setenv("TILEWRIGHT_TARGET", "interpret")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("offset", [3, torch.tensor([3, 3], dtype=torch.int32)])
+def test_attention_passes_its_keywords_to_both_passes(interpreted, offset):
+    inputs, mask = leaves((2, 2, 4, 8), (2, 1, 7, 8), (2, 1, 7, 8)), torch.arange(7) != 2
+    options = {
+        "mask": mask,
+        "query_offset": offset,
+        "key_lengths": torch.tensor([7, 5], dtype=torch.int32),
+        "window": 4,
+    }
+    gain, slopes = 2.0, torch.tensor([0.5, 0.25])
+
+    def modify(score, batch, head, query, key):
+        return gain * score + slopes[head] * (key - query)
+
+    is_number = isinstance(offset, int)  # The one is compiled whole, and the other has a function.
+    attend = torch.compile(twt.attention, fullgraph=True, backend="aot_eager") if is_number else twt.attention
+    found = attend(*inputs, score_mod=None if is_number else modify, **options)
+    expected = reference(*inputs, modify=None if is_number else modify, **options | {"mask": mask.numpy()})
+    gain = 5.0  # Too late to count.
+    torch.testing.assert_close(
+        *([result, *torch.autograd.grad(result.sin().sum(), inputs)] for result in (found, expected))
+    )
+
+
+@pytest.mark.slow
+def test_gradients_that_attention_lacks_are_refused(interpreted):
+    q, bias = leaves((1, 1, 2, 8), (2,))
+    for given, options in (
+        (q.detach(), {"mask": bias}),
+        (q.detach(), {"score_mod": lambda score, batch, head, query, key: score + bias[key]}),
+        (q, {"page_table": torch.zeros((1, 1), dtype=torch.int32)}),
+    ):
+        result = twt.attention(given, given, given, **options)
+        with pytest.raises(tw.ArgumentError, match=r"attention: .* no (gradient for|backward pass)"):
+            result.sum().backward()
 
 
 @pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")

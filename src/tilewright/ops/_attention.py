@@ -4,7 +4,6 @@ A few queries, as in decoding, get a program of their own. It packs the heads th
 and splits the keys among enough blocks to fill the machine. A second launch combines their parts in a fixed order.
 """
 
-from collections.abc import Callable
 from numbers import Real
 from typing import Any
 
@@ -24,7 +23,7 @@ from tilewright.ops.masking import (
     split_keywords,
 )
 from tilewright.ops.operands import Operand, Parameter, show
-from tilewright.ops.score_mod import Formula
+from tilewright.ops.score_mod import Formula, ScoreMod
 from tilewright.ops.scores import HeadTile, OnlineSoftmax, slice_count, slice_width
 
 QUERY_AXES, KEY_AXES = ("batch", "heads", "queries"), ("batch", "key_heads", "keys")
@@ -43,7 +42,7 @@ def attention(
     key_lengths: Any = None,
     window: int | None = None,
     page_table: Any = None,
-    score_mod: Callable[..., Any] | None = None,
+    score_mod: ScoreMod | None = None,
     return_lse: bool = False,
     out: Any = None,
     target: str | None = None,

@@ -35,7 +35,7 @@ from tilewright.ops.masking import (
     split_keywords,
 )
 from tilewright.ops.operands import Parameter
-from tilewright.ops.score_mod import Formula
+from tilewright.ops.score_mod import Formula, ScoreMod
 from tilewright.ops.scores import HeadTile, OnlineSoftmax, inner_products, slice_count
 
 _TOLERANCES = {"float32": 2.0**-18, "float16": 2.0**-10, "bfloat16": 2.0**-7}
@@ -57,7 +57,7 @@ def attention_backward(
     query_offset: Any = None,
     key_lengths: Any = None,
     window: int | None = None,
-    score_mod: Callable[..., Any] | None = None,
+    score_mod: ScoreMod | None = None,
     result: Any = None,
     lse: Any = None,
     out: Any = None,

@@ -74,6 +74,9 @@ class TracedScoreMod:
     numbers: tuple[Any, ...]
 
 
+ScoreMod = Callable[..., Any] | TracedScoreMod
+
+
 def traced(score_mod: object) -> TracedScoreMod:
     if isinstance(score_mod, TracedScoreMod):
         return score_mod

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 
 from tilewright import ops
+from tilewright.errors import ArgumentError
 from tilewright.ops._norms import rms_norm_backward
 from tilewright.ops._softmax import softmax_backward
-from tilewright.torch.registration import define
+from tilewright.ops.score_mod import TracedScoreMod, traced
+from tilewright.runtime.autograd import outside_dynamo
+from tilewright.torch.registration import define, save_values, saved_values
 
 _ACTIVATIONS: dict[str, Callable[[Any], Any]] = {
     "relu": torch.relu,
@@ -151,49 +154,115 @@ _cross_entropy = define(
 )
 
 
-def attention(q: Any, k: Any, v: Any, *, causal: bool = False, scale: float | None = None) -> Any:
+def attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    mask: Any = None,
+    query_offset: Any = None,
+    key_lengths: Any = None,
+    window: int | None = None,
+    page_table: Any = None,
+    score_mod: Callable[..., Any] | None = None,
+) -> Any:
     """`ops.attention`. Where a gradient is wanted, it saves its result and its log-sum-exp."""
-    if _wants_gradient(q, k, v):
-        return _attention_with_lse(q, k, v, causal, scale)[0]
-    return _attention(q, k, v, causal, scale)
+    offsets = (None, query_offset) if isinstance(query_offset, torch.Tensor) else (query_offset, None)
+    arguments = q, k, v, causal, scale, mask, *offsets, key_lengths, window, page_table
+    if score_mod is not None:
+        return _attention_with_score_mod(score_mod, *arguments)
+    return _attention_with_lse(*arguments)[0] if _wants_gradient(q, k, v) else _attention(*arguments)
+
+
+_MASKING = (
+    "Tensor? mask=None, SymInt? query_offset=None, Tensor? query_offsets=None, Tensor? key_lengths=None,"
+    " int? window=None, Tensor? page_table=None"
+)
+
+
+def _keywords(causal: bool, scale: float | None, *masking: Any) -> dict[str, Any]:
+    """For `ops`, from an operator's arguments after `v`. PyTorch leaves out the last ones if they are None."""
+    names = "mask", "query_offset", "query_offset", "key_lengths", "window", "page_table"
+    given = {name: value for name, value in zip(names, masking, strict=False) if value is not None}
+    return {"causal": causal, "scale": scale, **given}
 
 
 def _attention_like(q: Any, _: Any, v: Any, *__: object) -> Any:
     return q.new_empty((*q.shape[:-1], v.shape[-1]))
 
 
+def _refuse_missing_gradients(keywords: dict[str, Any], *tables: Any) -> None:
+    if "page_table" in keywords:
+        raise ArgumentError("attention: there is no backward pass through `page_table`", "Gather the pages first.")
+    if any(tensor is not None and tensor.requires_grad for tensor in (keywords.get("mask"), *tables)):
+        raise ArgumentError("attention: it has no gradient for `mask` or a tensor in `score_mod`", "Detach that.")
+
+
+def _attention_gradients(grad: Any, saved: Sequence[Any], *arguments: Any) -> tuple[Any, ...]:
+    _refuse_missing_gradients(_keywords(*arguments[3:]))
+    return *_attention_backward(grad, *arguments[:5], *saved, *arguments[5:]), *[None] * len(arguments[3:])
+
+
 def _save_attention(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, Any]) -> None:
     """The backward pass checks the saved result, so autograd need not forbid changing it in place."""
-    (q, k, v, *ctx.options), (result, lse) = inputs, output
+    result, lse = output
     ctx.mark_non_differentiable(lse)
-    ctx.save_for_backward(q, k, v, result.data, lse)
+    save_values(ctx, [result.data, lse, *inputs])
 
 
-def _attention_gradients(ctx: Any, grad: Any, _: Any) -> tuple[Any, ...]:
-    q, k, v, *saved = ctx.saved_tensors
-    return *_attention_backward(grad, q, k, v, *ctx.options, *saved), None, None
+def _gradients_from_saved(ctx: Any, grad: Any, _: Any) -> tuple[Any, ...]:
+    result, lse, *arguments = saved_values(ctx)
+    return _attention_gradients(grad, (result, lse), *arguments)
 
 
 _attention_backward = define(
     "tilewright::attention_backward",
-    "(Tensor dout, Tensor q, Tensor k, Tensor v, bool causal, float? scale, Tensor? result=None, Tensor? lse=None)"
-    " -> (Tensor, Tensor, Tensor)",
-    lambda dout, q, k, v, causal, scale, result=None, lse=None: ops.attention_backward(
-        dout, q, k, v, causal=causal, scale=scale, result=result, lse=lse
+    "(Tensor dout, Tensor q, Tensor k, Tensor v, bool causal, float? scale, Tensor? result=None, Tensor? lse=None,"
+    f" {_MASKING}) -> (Tensor, Tensor, Tensor)",
+    lambda dout, q, k, v, causal, scale, result=None, lse=None, *masking: ops.attention_backward(
+        dout, q, k, v, result=result, lse=lse, **_keywords(causal, scale, *masking)
     ),
     lambda _, q, k, v, *__: (_like(q), _like(k), _like(v)),
 )
 _attention = define(
     "tilewright::attention",
-    "(Tensor q, Tensor k, Tensor v, bool causal, float? scale) -> Tensor",
-    lambda q, k, v, causal, scale: ops.attention(q, k, v, causal=causal, scale=scale),
+    f"(Tensor q, Tensor k, Tensor v, bool causal, float? scale, {_MASKING}) -> Tensor",
+    lambda q, k, v, *options: ops.attention(q, k, v, **_keywords(*options)),
     _attention_like,
-    lambda grad, _, *args: (*_attention_backward(grad, *args), None, None),
+    lambda grad, _, *arguments: _attention_gradients(grad, (None, None), *arguments),
 )
 _attention_with_lse = define(
     "tilewright::attention_with_lse",
-    "(Tensor q, Tensor k, Tensor v, bool causal, float? scale) -> (Tensor, Tensor)",
-    lambda q, k, v, causal, scale: ops.attention(q, k, v, causal=causal, scale=scale, return_lse=True),
+    f"(Tensor q, Tensor k, Tensor v, bool causal, float? scale, {_MASKING}) -> (Tensor, Tensor)",
+    lambda q, k, v, *options: ops.attention(q, k, v, return_lse=True, **_keywords(*options)),
     lambda q, *others: (_attention_like(q, *others), q.new_empty(q.shape[:-1], dtype=torch.float32)),
 )
-_attention_with_lse.register_autograd(_attention_gradients, setup_context=_save_attention)
+_attention_with_lse.register_autograd(_gradients_from_saved, setup_context=_save_attention)
+
+
+@outside_dynamo
+def _attention_with_score_mod(score_mod: Callable[..., Any], *arguments: Any) -> Any:
+    """A custom operator cannot take a function. It is traced once, so that both passes see the same numbers."""
+    mod = traced(score_mod)
+    return _AttentionWithScoreMod.apply(mod, len(arguments), *arguments, *mod.tables)[0]
+
+
+class _AttentionWithScoreMod(torch.autograd.Function):  # type: ignore[misc]
+    """Its inputs are the `count` arguments of the operator, and then the function's tensors."""
+
+    @staticmethod
+    def forward(ctx: Any, mod: TracedScoreMod, count: int, *inputs: Any) -> Any:
+        ctx.mod, ctx.count = mod, count
+        output = ops.attention(*inputs[:3], score_mod=mod, return_lse=True, **_keywords(*inputs[3:count]))
+        _save_attention(ctx, inputs, output)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Any, _: Any) -> Any:
+        result, lse, *inputs = saved_values(ctx)
+        keywords = _keywords(*inputs[3 : ctx.count])
+        _refuse_missing_gradients(keywords, *inputs[ctx.count :])
+        gradients = ops.attention_backward(grad, *inputs[:3], score_mod=ctx.mod, result=result, lse=lse, **keywords)
+        return None, None, *gradients, *[None] * len(inputs[3:])

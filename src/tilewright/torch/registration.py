@@ -225,17 +225,23 @@ def _empty_outputs(signature: Signature, args: Sequence[Any]) -> list[Any]:
     ]
 
 
+def save_values(ctx: Any, values: Sequence[Any]) -> None:
+    """Keeps tensors and other values for a backward pass."""
+    ctx.scalars = [None if isinstance(value, torch.Tensor) else value for value in values]
+    ctx.save_for_backward(*(value if isinstance(value, torch.Tensor) else None for value in values))
+
+
+def saved_values(ctx: Any) -> list[Any]:
+    return [scalar if saved is None else saved for saved, scalar in zip(ctx.saved_tensors, ctx.scalars, strict=True)]
+
+
 def _register_backward(registered: Any, backward: Callable[..., Any], name: str, keeps_result: bool) -> None:
     def save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         ctx.is_single, ctx.count = not isinstance(output, tuple), len(inputs)
-        values = [*inputs, *([output if keeps_result else None] if ctx.is_single else output)]
-        ctx.scalars = [None if isinstance(value, torch.Tensor) else value for value in values]
-        ctx.save_for_backward(*(value if isinstance(value, torch.Tensor) else None for value in values))
+        save_values(ctx, [*inputs, *([output if keeps_result else None] if ctx.is_single else output)])
 
     def differentiate(ctx: Any, *grads: Any) -> tuple[Any, ...]:
-        values = [
-            scalar if saved is None else saved for saved, scalar in zip(ctx.saved_tensors, ctx.scalars, strict=True)
-        ]
+        values = saved_values(ctx)
         args, results = values[: ctx.count], tuple(values[ctx.count :])
         found = backward(*((grads[0], results[0]) if ctx.is_single else (grads, results)), *args)
         found = tuple(found) if isinstance(found, tuple | list) else (found,)
