@@ -79,7 +79,7 @@ def check_forward(arrays, target=None, score_mod=None, modify=None, page_size=No
 
 
 def check_backward(arrays, target=None, dout_scale=1, ways=("own", "saved"), score_mod=None, modify=None, **options):
-    """`ways` says where the statistics come from. Each takes a compile."""
+    """`ways` says where the statistics come from. Each takes a compile, and "saved" falls back on the other's loop."""
     leaves, dtype = [exact(x).requires_grad_() for x in arrays], arrays[0].dtype.name
     expected = reference(*leaves, modify=modify, **options)
     dout = scaled(noise(expected.shape, dtype, 3), dout_scale)

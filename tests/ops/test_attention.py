@@ -3,7 +3,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from attention_reference import check_backward, masked_scores, operands, reference, scaled
+from attention_reference import check_backward, check_forward, masked_scores, operands, reference, scaled
 from helpers import assert_near, exact, noise, on_each_kind_of_target, slow, whole
 from simulators import make_strict
 
@@ -80,21 +80,21 @@ def test_heads_that_are_views_and_scores_that_would_overflow():
     np.testing.assert_allclose(ops.attention(q, k, v), reference(*map(exact, (q, k, v))), atol=0.02)
 
 
-def check_both(arrays, target, **options):
-    # Each way takes long to compile, and the one with saved statistics falls back on the other's loop.
-    check_backward(arrays, target, ways=["saved"], **options)
-
-
 @pytest.mark.slow
-@on_each_kind_of_target(usual="sim:sm_80")
 @pytest.mark.parametrize(
-    ("dtype", "size", "causal"), [("float16", 1e4, True), slow("bfloat16", 1e15, False), slow("float32", 1e6, True)]
+    ("target", "dtype", "size", "causal"),
+    [
+        *((target, "float16", 1e4, True) for target in ("cpu", "sim:sm_80", "sim:sm_90a")),
+        *((target, "bfloat16", 1e15, False) for target in ("cpu", "sim:gfx942")),
+        *((target, "float32", 1e6, True) for target in ("cpu", "sim:sm_80")),
+    ],
+    indirect=["target"],
 )
 def test_scores_so_large_that_one_key_takes_all_the_weight(target, dtype, size, causal):
     """The gradients of the queries and keys are then exactly zero. Keys with equal scores share the weight evenly."""
     q, k, v = operands(1, 2, 1, 70, 70, 16, 16, dtype)
     q, k, dout = scaled(q, size), scaled(k, size), noise(q.shape, dtype, 3)
-    check_both([q, k, v], target, causal=causal)
+    check_backward([q, k, v], target, ways=["saved"], causal=causal)
     q, k = (scaled(whole(x.shape, dtype, seed) // 3, 2 ** int(np.log2(size))) for seed, x in enumerate((q, k)))
     leaf = exact(v).requires_grad_()
     reference(exact(q), exact(k), leaf, causal).backward(exact(dout))
@@ -145,13 +145,21 @@ def test_gradients_of_scores_that_float16_could_not_hold(target):
 def test_heads_that_are_wider_than_a_tile(target, monkeypatch, dim, value_dim):
     for name in ("attention", "attention_backward"):
         monkeypatch.setattr(tiles, name, lambda *_: tiles.Tile(16, 16, 32))
-    check_both(operands(1, 2, 1, 20, 37, dim, value_dim, "float16"), target, causal=True, query_offset=9, scale=-0.1)
+    arrays = operands(1, 2, 1, 20, 37, dim, value_dim, "float16")
+    check_backward(arrays, target, ways=["saved"], causal=True, query_offset=9, scale=-0.1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["cpu", "sim:sm_80"], indirect=True)
+def test_decoding_heads_that_are_wider_than_a_tile(target, monkeypatch):
+    monkeypatch.setattr(tiles, "decode", lambda *_: tiles.Tile(16, 16, 32))
+    check_forward(operands(1, 6, 2, 7, 48, 45, 70, "float16"), target, page_size=8, scale=-0.1)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("dtype", "dim", "value_dim"), [("float32", 513, 300), ("bfloat16", 576, 512)])
 def test_wide_heads(gpu, dtype, dim, value_dim):
-    check_both(operands(1, 1, 1, 18, 20, dim, value_dim, dtype), gpu)
+    check_backward(operands(1, 1, 1, 18, 20, dim, value_dim, dtype), gpu, ways=["saved"])
 
 
 def test_no_keys_give_zeros():

@@ -109,6 +109,27 @@ def test_a_prompt_in_chunks_against_pages():
     assert_near(np.concatenate(chunks, 2), reference(*map(exact, (q, k, v)), True).numpy())
 
 
+@pytest.mark.slow
+def test_pages_and_a_mask_that_span_more_than_32_bits():
+    """Only the parts of them that are touched get memory."""
+    q, k, _ = operands(1, 2, 1, 2, 32, 8, 8, "float16")
+    pool, mask = np.zeros((2**24 + 2, 1, 16, 8), "float16"), np.zeros((2, 2**31 + 32), bool)[:, -32:]
+    pool[-2:], mask[...] = k.reshape(2, 1, 16, 8), patchy_mask(2, 32)[0, 0]
+    found = ops.attention(q, pool, pool, mask=mask, page_table=int32([2**24, 2**24 + 1]), key_lengths=int32(30))
+    assert_near(found, reference(*map(exact, (q, k, k)), mask=mask, key_lengths=30).numpy(), "float16")
+
+
+@pytest.mark.slow
+def test_keywords_with_nothing_to_attend_to():
+    for batch, queries, keys in (0, 2, 5), (2, 0, 5), (2, 2, 0):
+        arrays, lengths = operands(batch, 2, 1, queries, keys, 8, 8, "float32"), np.full(batch, 3, "int32")
+        options = {"mask": np.ones((batch, 1, queries, keys), bool), "window": 2, "query_offset": lengths}
+        assert_same(ops.attention(*arrays, **options, target="interpret"), np.zeros_like(arrays[0]))
+        gradients = ops.attention_backward(arrays[0], *arrays, **options, target="interpret")
+        for gradient, array in zip(gradients, arrays, strict=True):
+            assert_same(gradient, np.zeros_like(array))
+
+
 def test_a_page_that_does_not_exist_reads_as_zeros():
     q, k, v = operands(1, 2, 1, 1, 40, 8, 8, "float32")
     *pools, table = paged(k, v, 8)
@@ -198,7 +219,7 @@ Q, K, V = operands(2, 2, 1, 3, 8, 4, 4, "float32")
         ({"window": 2, "key_lengths": int32(8, 8)}, "`window` needs `query_offset`"),
         ({"window": 0}, "`window`: expected None or an integer of at least 1, got 0"),
         ({"query_offset": 1.5}, "`query_offset`: expected .* got float"),
-        ({"query_offset": 2**31}, "offset"),
+        ({"query_offset": 2**31}, "`query_offset`: expected an integer that fits 32 bits"),
         ({"query_offset": np.zeros(2, "int64")}, "`query_offset` is int64"),
         ({"key_lengths": int32(8)}, "`key_lengths` is 1, and should be 2"),
         ({"mask": np.ones((3, 7), bool)}, "`mask` is 3×7, which does not broadcast to the scores' 2×2×3×8"),

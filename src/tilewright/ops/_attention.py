@@ -9,19 +9,10 @@ from typing import Any
 
 import tilewright.language as T
 from tilewright.ops import tiles
+from tilewright.ops.attention_keywords import Masking, inputs_with_keywords, key_count, plan_masking, split_keywords
 from tilewright.ops.dispatch import Call, Plan, dispatch
 from tilewright.ops.functions import LOG2_E, approximate_for
-from tilewright.ops.masking import (
-    Masking,
-    QueryScores,
-    Rows,
-    Scoring,
-    Steps,
-    key_count,
-    keyword_names,
-    plan_masking,
-    split_keywords,
-)
+from tilewright.ops.masking import QueryScores, Rows, Scoring, Steps
 from tilewright.ops.operands import Operand, Parameter, show
 from tilewright.ops.score_mod import Formula, ScoreMod
 from tilewright.ops.scores import HeadTile, OnlineSoftmax, slice_count, slice_width
@@ -230,7 +221,7 @@ def decode_program(
     return decode_attention
 
 
-def check(call: Call, q: Operand, k: Operand, v: Operand, page_table: Operand | None = None) -> None:
+def check_shapes(call: Call, q: Operand, k: Operand, v: Operand, page_table: Operand | None = None) -> None:
     shapes = f"`q` is {show(q.shape)}, `k` is {show(k.shape)} and `v` is {show(v.shape)}"
     if any(len(x.shape) != 4 or not x.shape[-1] for x in (q, k, v)):
         raise call.error(shapes, "Each is (batch, head, sequence, dim), and dim is at least 1.")
@@ -271,10 +262,9 @@ def _plan(
     has_number_offset: bool = False,
     formula: Formula | None = None,
 ) -> Plan:
-    names = keyword_names(formula)
-    q, k, v, *given = call.inputs(f"q k v {'? '.join(names)}?", any_dtype=" ".join(names))
-    page_table = given[names.index("page_table")]
-    check(call, q, k, v, page_table)
+    q, k, v, *given = inputs_with_keywords(call, "q k v", formula)
+    _, _, _, page_table, *_ = given
+    check_shapes(call, q, k, v, page_table)
     sign, factor = split_scale(call, q, scale)
     masking, given, constants = plan_masking(call, q, k, given, causal, window, has_number_offset, formula)
     call.require_flag("return_lse", return_lse)

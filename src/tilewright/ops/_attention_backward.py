@@ -17,23 +17,15 @@ from tilewright.ops._attention import (
     KEY_AXES,
     QUERY_AXES,
     approximate_unless_modified,
-    check,
+    check_shapes,
     fit_to_shared_memory,
     heads_per_key_head,
     split_scale,
 )
+from tilewright.ops.attention_keywords import Masking, inputs_with_keywords, plan_masking, split_keywords
 from tilewright.ops.dispatch import Call, Plan, dispatch
 from tilewright.ops.functions import LOG2_E
-from tilewright.ops.masking import (
-    KeyScores,
-    Masking,
-    QueryScores,
-    Rows,
-    Scoring,
-    keyword_names,
-    plan_masking,
-    split_keywords,
-)
+from tilewright.ops.masking import KeyScores, QueryScores, Rows, Scoring
 from tilewright.ops.operands import Parameter
 from tilewright.ops.score_mod import Formula, ScoreMod
 from tilewright.ops.scores import HeadTile, OnlineSoftmax, inner_products, slice_count
@@ -360,10 +352,8 @@ def _plan(
     has_number_offset: bool = False,
     formula: Formula | None = None,
 ) -> Plan:
-    names = ["lse", *keyword_names(formula)]
-    operands = call.inputs(f"dout q k v result? {'? '.join(names)}?", any_dtype=" ".join(names))
-    dout, q, k, v, result, lse, *given = operands
-    check(call, q, k, v)
+    dout, q, k, v, result, lse, *given = inputs_with_keywords(call, "dout q k v result? lse?", formula, "lse")
+    check_shapes(call, q, k, v)
     sign, factor = split_scale(call, q, scale)
     masking, given, constants = plan_masking(call, q, k, given, causal, window, has_number_offset, formula)
     for operand in (dout, result):

@@ -1,4 +1,4 @@
-"""Attention's keywords that hide keys or change scores: how a call checks them, and how a kernel applies them.
+"""How attention's kernels hide keys and change scores.
 
 `causal`, `window` and `key_lengths` bound a block's loop, and only the tiles at its edges compare positions. A `mask`
 is summarised by a launch of its own, so that a block skips the tiles that it hides and reads only those it changes.
@@ -7,22 +7,12 @@ is summarised by a launch of its own, so that a block skips the tiles that it hi
 from __future__ import annotations
 
 from collections.abc import Callable
-from numbers import Integral
 from typing import Any, NamedTuple
-
-import numpy as np
 
 import tilewright.language as T
 from tilewright.ops import tiles
-from tilewright.ops.dispatch import FLOATS, Call
-from tilewright.ops.operands import Operand, Parameter, show
-from tilewright.ops.score_mod import Formula, traced
+from tilewright.ops.attention_keywords import Masking, key_count
 from tilewright.ops.scores import HeadTile, inner_products
-
-_TENSORS = ("mask", "query_offset", "key_lengths", "page_table")
-_ABSENT = Parameter((0,), "int32")
-_MASK_AXES = ("mask_batch", "mask_heads", "mask_queries", "mask_keys")
-_MAX_WINDOW = (1 << 31) - 1
 
 _SHOWS, _CHANGES = 1, 2
 """The bits of a tile's summary: the mask leaves some score visible; it hides some score, or adds to one."""
@@ -31,96 +21,6 @@ Steps = tuple[Any, Any]
 """The start and stop of a loop over tiles."""
 Place = Callable[[Any, Any], tuple[Any, Any, Any]]
 """From a row and a column of a tile of scores to their head, query and key."""
-
-
-def split_keywords(
-    mask: Any, query_offset: Any, key_lengths: Any, window: Any, page_table: Any, score_mod: Any
-) -> tuple[tuple[Any, ...], tuple[Any, ...], tuple[Any, ...]]:
-    """Into the tensors, options and scalars of a call. The options are those that `plan_masking` ends with."""
-    is_number = type(query_offset) is int or isinstance(query_offset, np.integer)
-    tensors = mask, None if is_number else query_offset, key_lengths, page_table
-    scalars = (int(query_offset),) if is_number else ()
-    if score_mod is None:
-        return tensors, (window, is_number, None), scalars
-    mod = traced(score_mod)
-    return (*tensors, *mod.tables), (window, is_number, mod.formula), (*scalars, *mod.numbers)
-
-
-def keyword_names(formula: Formula | None) -> list[str]:
-    """Those of the tensors that `split_keywords` gives."""
-    return [*_TENSORS, *(table.name for table in (formula.tables if formula else ()))]
-
-
-class Masking(NamedTuple):
-    """What a kernel is compiled for. `tensors` and `scalars` are its parameters for the keywords, by name."""
-
-    causal: bool
-    tensors: tuple[tuple[str, Parameter | None], ...]
-    scalars: tuple[tuple[str, str], ...]
-    formula: Formula | None
-
-    @property
-    def tensor_types(self) -> dict[str, Any]:
-        return {name: (parameter or _ABSENT).type for name, parameter in self.tensors}
-
-    @property
-    def scalar_types(self) -> dict[str, Any]:
-        return dict(self.scalars)
-
-
-def plan_masking(
-    call: Call,
-    q: Operand,
-    k: Operand,
-    given: list[Any],
-    causal: object,
-    window: object,
-    has_number_offset: bool,
-    formula: Formula | None,
-) -> tuple[Masking, list[Operand | None], tuple[int, ...]]:
-    """Also gives the views of the `given` tensors, and the kernel's constants."""
-    (mask, offsets, lengths, page_table, *tables), (batch, heads, queries, _) = given, q.shape
-    keys = key_count(k, page_table)
-    call.require_flag("causal", causal)
-    if window is not None and (not isinstance(window, Integral) or isinstance(window, bool) or int(window) < 1):
-        raise call.error(f"`window`: expected None or an integer of at least 1, got {window!r}")
-    is_causal = bool(causal) or window is not None
-    if is_causal and 0 < queries < keys and not (offsets or has_number_offset):
-        raise call.error(
-            f"`{'causal' if causal else 'window'}` needs `query_offset` where there are fewer queries than keys",
-            f"Pass query_offset={keys - queries} if the {queries} queries are the last of the {keys} positions, as "
-            "with a cache, or query_offset=0 if they are the first, as in PyTorch.",
-        )
-    for operand in (offsets, lengths, page_table):
-        call.require_dtype(operand, "int32")
-    for operand in (offsets, lengths):
-        call.require(operand, (batch,), "one entry for each batch entry")
-    if mask:
-        call.require_dtype(mask, "bool", *FLOATS)
-        shape, scores = (1,) * (4 - len(mask.shape)) + mask.shape, (batch, heads, queries, keys)
-        if len(shape) > 4 or any(size not in (1, wanted) for size, wanted in zip(shape, scores, strict=True)):
-            raise call.error(f"`mask` is {show(mask.shape)}, which does not broadcast to the scores' {show(scores)}")
-        mask = mask if mask.shape == shape else mask.reshaped(*shape)
-
-    declared = [
-        mask and mask.declared_strided(_MASK_AXES if mask.shape[3] == keys else _MASK_AXES[:3]),
-        *(operand and operand.declared_strided(["batch"], packed_axes=0) for operand in (offsets, lengths)),
-        page_table and page_table.declared_strided(["batch", "table_pages"]),
-        *(x.declared_strided([f"{x.name}_size{axis}" for axis in range(len(x.shape))]) for x in tables),
-    ]
-    windows = () if window is None else (min(int(window), _MAX_WINDOW),)
-    scalars = (
-        *(("window", "int32") for _ in windows),
-        *([("offset", "int32")] if has_number_offset else []),
-        *((var.name, var.dtype.name) for var in (formula.numbers if formula else ())),
-    )
-    masking = Masking(is_causal, tuple(zip(keyword_names(formula), declared, strict=True)), scalars, formula)
-    return masking, [mask, offsets, lengths, page_table, *tables], windows
-
-
-def key_count(k: Any, page_table: Any) -> Any:
-    """Of operands, or of a kernel's tensors."""
-    return k.shape[2] if page_table is None else k.shape[2] * page_table.shape[1]
 
 
 class Rows(NamedTuple):
@@ -132,15 +32,15 @@ class Rows(NamedTuple):
     size: int
     group: int = 1
 
-    def head_of(self, row: Any) -> Any:
-        return self.head if self.group == 1 else self.head * self.group + (self.first + row) % self.group
-
-    def query_of(self, row: Any) -> Any:
-        return (self.first + row) // self.group
-
     def locate(self, batch: Any, head: Any, row: Any) -> tuple[Any, ...]:
-        """Where any block's row is among the queries."""
+        """The indices among the queries of any block's row."""
         return batch, head * self.group + row % self.group, row // self.group
+
+    def head_of(self, i: Any) -> Any:
+        return self.locate(self.batch, self.head, self.first + i)[1]
+
+    def query_of(self, i: Any) -> Any:
+        return self.locate(self.batch, self.head, self.first + i)[2]
 
 
 class Scoring:
@@ -154,8 +54,7 @@ class Scoring:
         T.annotate_unaligned(*tensors.values())
         self.mask: Any = self.given.get("mask")
         self.page_table: Any = self.given.get("page_table")
-        self.heads, self.queries, self.keys = Q.shape[1], Q.shape[2], key_count(K, self.page_table)
-        self.page_size = K.shape[2]
+        self.queries, self.keys, self._page_size = Q.shape[2], key_count(K, self.page_table), K.shape[2]
         self.scales_early = bool(self.formula) or (self.mask is not None and self.mask.dtype != "bool")
         """Whether the scores are scaled as they are made. Otherwise the scale folds into the softmax's exponent."""
         self.softmax_scale = 1.0 if self.scales_early else scale
@@ -190,8 +89,8 @@ class Scoring:
 
     def _bias(self, batch: Any, head: Any, query: Any, key: Any) -> Any:
         """What the mask adds to a score."""
-        leading = _broadcast(self.mask, batch, head, query)
-        entry = self.mask[(*leading, 0 if isinstance(self.mask.shape[3], int) else key)]
+        is_same_for_all_keys = isinstance(self.mask.shape[3], int)
+        entry = self.mask[(*_broadcast(self.mask, batch, head, query), 0 if is_same_for_all_keys else key)]
         return T.if_then_else(entry, 0.0, -T.infinity("float32")) if self.mask.dtype == "bool" else T.float32(entry)
 
     def summary(self, batch: Any, head: Any, first_row: Any, first_key: Any) -> Any:
@@ -230,8 +129,8 @@ class Scoring:
 
     def locate_key(self, batch: Any, head: Any, key: Any) -> tuple[Any, ...]:
         """In a paged cache. A negative key has no page, and so reads as zero."""
-        page = T.if_then_else(key >= 0, self.page_table[batch, key // self.page_size], -1)
-        return page, head, key % self.page_size
+        page = T.if_then_else(key >= 0, self.page_table[batch, key // self._page_size], -1)
+        return page, head, key % self._page_size
 
 
 def _broadcast(tensor: Any, *indices: Any) -> list[Any]:
@@ -246,7 +145,7 @@ def _entry(tensor: Any, index: Any) -> Any:
 
 
 class Positions:
-    """Which keys the queries of one batch entry see by position. From `end` on, anything may lie there."""
+    """Which keys the queries of one batch entry see by position. The cache may hold anything from `end` on."""
 
     def __init__(self, scoring: Scoring, batch: Any) -> None:
         given, self.causal = scoring.given, scoring.causal
@@ -299,7 +198,10 @@ class QueryScores:
         """Hidden keys score -∞. Most tiles have none."""
         scoring, rows, first_key = self.scoring, self.rows, self.first_key(step)
         scores = inner_products(q, k)
-        place = lambda i, j: (rows.head_of(i), rows.query_of(i), first_key + j)  # noqa: E731
+
+        def place(i: Any, j: Any) -> tuple[Any, Any, Any]:
+            return rows.head_of(i), rows.query_of(i), first_key + j
+
         scoring.modify(scores, rows.batch, place, self._summary(step), slopes)
         if self._is_at_edge(step):
             for i, j in T.Parallel(*scores.shape):
@@ -354,9 +256,11 @@ class KeyScores:
     def at(self, head: Any, step: Any, k: HeadTile, q: HeadTile, slopes: Any) -> Any:
         scoring, positions, query, hidden = self.scoring, self.positions, step * self.columns, -T.infinity("float32")
         scores = inner_products(k, q)
-        scoring.modify(
-            scores, self.batch, lambda i, j: (head, query + j, self.first + i), self._summary(head, step), slopes
-        )
+
+        def place(i: Any, j: Any) -> tuple[Any, Any, Any]:
+            return head, query + j, self.first + i
+
+        scoring.modify(scores, self.batch, place, self._summary(head, step), slopes)
         # Under either condition, the steps keep the distance that is compared within 32 bits.
         if positions.causal and query + positions.offset < self.first + self.rows - 1:
             for i, j in T.Parallel(*scores.shape):
