@@ -69,7 +69,7 @@ def _widened(narrow: Apply, facts: Facts) -> Expr | None:
     match narrow:
         case Apply(op=Op.SHL | Op.SHR, args=(_, Const(value=bits))) if 0 <= bits < 32:
             pass
-        case Apply(op=Op.AND, args=(_, Const())) | Apply(op=Op.ADD | Op.SUB | Op.MUL):
+        case Apply(op=Op.AND | Op.XOR, args=(_, Const())) | Apply(op=Op.ADD | Op.SUB | Op.MUL):
             pass
         case _:
             return None
@@ -121,6 +121,9 @@ def _simplify_operator(op: Op, a: Expr, b: Expr, facts: Facts) -> Expr | None:
             return _simplify_node((build.mul if op is Op.SHL else build.floordiv)(a, 1 << bits), facts)
         case (Op.AND, Const(value=mask)) if 0 < mask < 1 << 62 and (mask + 1).bit_count() == 1:
             return _simplify_node(build.floormod(a, mask + 1), facts)
+        case (Op.XOR, Const(value=bits)) if 0 < bits < 1 << 62:  # It leaves the multiples of a higher bit as they are.
+            above, within = Affine.of(a).split(unit := 1 << bits.bit_length())
+            return (above * unit + Affine.of(build.apply(op, within.expr, b))).expr if above.terms else None
         case (Op.MUL, _) if not isinstance(a, Const) and not isinstance(b, Const):
             return _multiplied_out(Affine.of(a), Affine.of(b))
         case (Op.MIN | Op.MAX, _):

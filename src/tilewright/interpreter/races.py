@@ -55,6 +55,8 @@ class RaceDetector(Generic[_Order]):
         self, cells: Cells, array: Array, key: Key, kind: Kind, agents: Array, statement: int, changes: Array
     ) -> Race | None:
         """Record an access. `changes` says which of a write's elements get a new value: the rest cannot race."""
+        if not key and np.ndim(agents):  # Several agents, and a tensor of no axes.
+            array, key = array[None], (np.zeros_like(agents),)
         if cells.span not in self._history:
             self._history[cells.span] = np.zeros((2 * len(_SLOTS), cells.span.count), np.int64), set()
         table, kinds_seen = self._history[cells.span]

@@ -31,6 +31,7 @@ def _unpack(scope):
     value = (
         f"(T.int32(code) - {scope.one_of(0, 8)}) * T.cast({scope.one_of('3', 'A[y + i, 0]', 'A[y, j // 16]')}, wide)"
     )
+    value = scope.one_of(value, value, "T.cast(Table[code] % 7, wide)")
     return steps(nest(EACH, f"code = {code}", f"acc[i, j] += {value}"))
 
 

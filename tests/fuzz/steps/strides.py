@@ -17,10 +17,10 @@ def woven(scope, body):
 def _source(scope, var):
     shift = scope.one_of("", "", " + 1", " + 3", " - 2", " + x", " + 290")
     index = scope.one_of(
-        f"{var} * {scope.one_of(2, 2, 3, 4, 8, 9, -1)}{shift}",
+        f"{var} * {scope.one_of(2, 2, 3, 4, 8, 16, -1)}{shift}",
         f"({var}{shift}) // {scope.one_of(2, 3, 4, 16)}",
         f"({var}{shift}) % {scope.one_of(4, 8, 16, 32)} * {scope.one_of(1, 1, 2, 4)}",
-        f"({var} ^ {scope.one_of(1, 5, 16)}){shift}",
+        f"({var}{' + 32 * bx' * (not shift)} ^ {scope.one_of(1, 5, 16)}){shift}",
         f"T.min({var} + 2, {scope.one_of(7, 15, 30)})",
     )
     row = scope.one_of("y", "y + 1", f"y + {var} // {scope.one_of(8, 16, 32)}")

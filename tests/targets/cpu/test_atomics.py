@@ -81,3 +81,26 @@ def test_a_tensor_that_the_launch_also_reads_is_updated_at_once(native):
             Seen[block] = Out[block]
 
     assert (tw.compile(kernel, -1, target=native)(np.ones(64, np.int32)) == 101).all()
+
+
+def test_a_serial_row_of_updates_is_vectorised(native):
+    @T.prim_func
+    def kernel(Index: T.Tensor(5, "int32"), Out: T.Tensor((3, 70))):
+        with T.Kernel(5, threads=1) as row:
+            for j in T.serial(70):
+                T.atomic_add(Out[Index[row], j], j)
+
+    (compiled := tw.compile(kernel, target=native))(np.int32([0, 2, 2, 0, 2]), out := np.zeros((3, 70), "f"))
+    assert_same(out, np.outer([2, 0, 3], np.arange(70)).astype("f"))
+    assert "along j" in said(compiled.explain(), "vectorised")
+
+
+def test_a_tensor_of_no_axes_is_updated(target):
+    @T.prim_func
+    def kernel(X: T.Tensor((2, 64)), Total: T.Tensor(())):
+        with T.Kernel(2) as row:
+            for j in T.Parallel(64):
+                T.atomic_add(Total[()], X[row, j])
+
+    tw.compile(kernel, target=target)(x := whole((2, 64)), total := np.ones((), "f"))
+    assert total == x.sum() + 1

@@ -73,3 +73,16 @@ def test_the_signs_are_corrected_for_each_instruction(name, left, monkeypatch):
     monkeypatch.setenv("TILEWRIGHT_CACHE_MB", "0")
     check_byte_dots("cpu")
     assert used
+
+
+@pytest.mark.parametrize("dtype", ["float32", slow("bfloat16")])
+def test_a_code_book_is_looked_up_in_registers(native, dtype):
+    @T.prim_func
+    def kernel(W: T.Tensor(256, "uint8"), Levels: T.Tensor(16, dtype), Y: T.Tensor(512, dtype)):
+        with T.Kernel(1):
+            for j in T.Parallel(512):
+                Y[j] = Levels[W[j // 2] >> j % 2 * 4 & 15]
+
+    levels, compiled = np.linspace(-1, 1, 16).astype(dtype), tw.compile(kernel, -1, target=native)
+    assert_same(compiled(BYTES[0], levels), levels[np.stack([BYTES[0] & 15, BYTES[0] >> 4], -1).ravel()])
+    assert native == "cpu:neon" or "gather" not in compiled.get_kernel_source(stage="llvm")

@@ -173,3 +173,30 @@ def test_a_stencil_reads_zeros_beyond_both_borders(native):
 
     padded = np.pad(x := whole((2, 129)), ((0, 0), (1, 1)))
     assert_same(compiled(kernel, native)(x), padded[:, :-2:2] + 2 * padded[:, 1::2] - padded[:, 2::2])
+
+
+@pytest.mark.parametrize("dtype", ["int8", slow("float16"), slow("float32")])
+def test_long_runs_and_partners_across_blocks_need_no_gather(native, dtype):
+    @T.prim_func
+    def kernel(X: T.Tensor(1024, dtype), Y: T.Tensor(64, "float32")):
+        with T.Kernel(2, threads=32) as b:
+            at = b * 32 + T.get_thread_binding()
+            total = T.alloc_var("float32", X[at ^ 1])
+            for v in T.serial(16):
+                total += T.float32(X[at * 16 + v]) * v
+            Y[at] = total
+
+    x, found = whole(1024, dtype), compiled(kernel, native)
+    assert_same(found(x), x.astype("f").reshape(64, 16) @ np.arange(16, dtype="f") + x[np.arange(64) ^ 1])
+    assert "gather" not in found.get_kernel_source(stage="llvm")
+
+
+def test_a_warps_leader_gets_no_warning_for_its_own_variable(native):
+    @T.prim_func
+    def kernel(X: T.Tensor(256), Y: T.Tensor(8)):
+        with T.Kernel(1, threads=256):
+            total = T.warp_reduce_sum(X[tx := T.get_thread_binding()])
+            if tx % 32 == 0:
+                Y[tx // 32] = total
+
+    assert_same(compiled(kernel, native)(x := whole(256)), x.reshape(8, 32).sum(1))

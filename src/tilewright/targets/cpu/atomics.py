@@ -1,7 +1,7 @@
 """Atomic accesses. A tile belongs to one CPU thread, so only tensors need more than plain ones.
 
-Integers use the CPU's atomic instructions. It has none for floats, which are written under a lock instead, a whole
-vector at a time. The address picks the lock, from a table that all of the process's kernels share.
+An element is updated by the CPU's atomic instructions. It has none for vectors, so a row of floats is updated plainly,
+under a lock, which a single float's update then takes too. The address picks the lock, from the process's one table.
 """
 
 from __future__ import annotations
@@ -49,7 +49,7 @@ def emit_atomic(stmt: Atomic, scope: Scope) -> None:
         place = address.offset(lane, buffer.dtype) if address.lanes < spanned else address.lane(lane)
         operands = values.lane(lane), None if expected is None else expected.lane(lane)
         with _locked(stmt, place, 1) if is_locked else nullcontext():
-            old = _update(stmt, place, *operands, is_shared and not is_locked)
+            old = _update(stmt, place, *operands, is_shared)
         olds.set(olds.get().with_lane(lane, old))
     if stmt.var:
         scope.values[stmt.var] = olds.get()

@@ -82,7 +82,7 @@ def passes(isa: InstructionSet, schedule: Schedule, report: Report) -> list[Pass
         unless_explicit(trim_gemms),
         partial(pack_operands, report=report, isa=isa),
         unless_explicit(partial(keep_tiles, report=report, budget=BUDGET)),
-        unless_explicit(partial(write_in_place, isa=isa)),
+        unless_explicit(partial(write_in_place, report=report, isa=isa)),
         unless_explicit(partial(flatten_loops, schedule=schedule, report=report)),
         # Everything else becomes loops over elements.
         partial(parallelize_loops, report=report, lanes=isa.lanes),

@@ -107,16 +107,21 @@ def fused_loop(first: Parallel, second: Parallel, dependences: Dependences, fact
         return None
     tail = substitute(second.body, dict(zip(second.vars, first.vars, strict=True)))
     fused = replace(first, body=Block(first.body + tail))
-    inner, facts = bound_variables(fused.body), facts.counting(fused.counters)
-    for writer, other in ((first.body, tail), (tail, first.body)):
-        touched: defaultdict[Buffer | None, set[Region]] = defaultdict(set)
-        for region in _touched(other):
-            touched[dependences.alias_class(region.buffer)].add(region)
-        for write in {region for stmt in walk(writer) for region in stmt.writes}:
-            clashes = touched[dependences.alias_class(write.buffer)]
-            if clashes and (clashes != {write} or not owns(write.origin, fused.vars, facts, inner)):
-                return None
-    return fused
+    is_legal = all(owns_writes(fused, *sides, dependences, facts) for sides in ((first.body, tail), (tail, first.body)))
+    return fused if is_legal else None
+
+
+def owns_writes(loop: Parallel, writer: Block, other: Block, dependences: Dependences, facts: Facts) -> bool:
+    """Whether what one part of a loop's body writes is touched by the other only in the same iteration."""
+    inner, facts = bound_variables(loop.body), facts.counting(loop.counters)
+    touched: defaultdict[Buffer | None, set[Region]] = defaultdict(set)
+    for region in _touched(other):
+        touched[dependences.alias_class(region.buffer)].add(region)
+    for write in {region for stmt in walk(writer) for region in stmt.writes}:
+        clashes = touched[dependences.alias_class(write.buffer)]
+        if clashes and (clashes != {write} or not owns(write.origin, loop.vars, facts, inner)):
+            return False
+    return True
 
 
 def _contracted(loop: Parallel, touches: Counter[Buffer], facts: Facts) -> Parallel:

@@ -32,7 +32,7 @@ def emit_gemm(gemm: Gemm, scope: Scope) -> None:
     """The operands are as `pack_operands` leaves them."""
     packed = gemm.b.buffer
     if not isinstance(packed, layout.PackedTile):
-        return emit_thin_gemm(gemm, scope)
+        return (_ThinGemm.by_sweeps if sweeps(gemm) else _ThinGemm.by_dots)(_ThinGemm(gemm, scope))
     code, dtype, panel, unit = scope.code, gemm.c.buffer.dtype, packed.panel, packed.multiplier
     assert panel is not None
     rows, columns = (scope.facts.interval(extent)[1] for extent in gemm.c.shape)
@@ -113,12 +113,12 @@ def _bias_corrections(
 _SWEPT_ROWS = 8
 
 
-def emit_thin_gemm(gemm: Gemm, scope: Scope) -> None:
-    packed = _PackedGemm(gemm, scope)
-    return packed.by_sweeps() if layout.contiguous_axis(gemm.b) == 1 else packed.by_dots()
+def sweeps(gemm: Gemm) -> bool:
+    """Whether its result is updated many times, once for each few rows of the right operand."""
+    return not isinstance(gemm.b.buffer, layout.PackedTile) and layout.contiguous_axis(gemm.b) == 1
 
 
-class _PackedGemm:
+class _ThinGemm:
     def __init__(self, gemm: Gemm, scope: Scope) -> None:
         self.code, self.isa, self.dtype, self.b_type = scope.code, scope.isa, gemm.c.buffer.dtype, gemm.b.buffer.dtype
         self.rows, self.columns = (scope.facts.interval(extent)[1] for extent in gemm.c.shape)

@@ -53,13 +53,13 @@ def jam_loops(function: Function, lanes: int) -> Function:
     return replace(function, body=rewrite_blocks(rewrite_blocks(function.body, Facts(), jam), Facts(), share))
 
 
-def _is_plain(loop: Parallel) -> bool:
+def _has_only_stores(loop: Parallel) -> bool:
     return all(isinstance(stmt, Let | Store | If | Alloc) for stmt in walk(loop.body))
 
 
 def _jammed(loop: For, dependences: Dependences, facts: Facts) -> list[Stmt] | None:
     """The loop's body is some names, and then a vector loop that accumulates."""
-    if not loop.body or not isinstance(inner := loop.body[-1], Parallel) or not _is_plain(inner):
+    if not loop.body or not isinstance(inner := loop.body[-1], Parallel) or not _has_only_stores(inner):
         return None
     names, written = loop.body[:-1], set(map(dependences.alias_class, buffers_written(inner.body)))
     if not all(isinstance(x, Let) for x in names) or written & set(map(dependences.alias_class, buffers_read(names))):
@@ -96,7 +96,7 @@ def _turns_within_a_page(load: Load, counter: Var) -> bool:
 def _shared_period(loop: Parallel, lanes: int) -> int | None:
     """The length of the runs of iterations that all load the same elements of some tensor or tile, if any do."""
     var, length = loop.vars[-1], static_value(loop.extents[-1])
-    if not length or not _is_plain(loop):
+    if not length or not _has_only_stores(loop):
         return None
     for load in (load for stmt in loop.body for load in loads(stmt)):
         for part in subexpressions([load]):

@@ -99,11 +99,11 @@ class Scope:
         return min(self.isa.lanes, 1 << max(self.facts.interval(extent)[1] - 1, 1).bit_length())
 
     def vectors(
-        self, var: Var, extent: Expr, at_once: int = 1, steps: int = 1, *, is_short: bool = False
+        self, var: Var, extent: Expr, at_once: int = 1, steps: int = 1, *, is_cheap: bool = False
     ) -> Iterator[Scope]:
         """Emit a loop over whole vectors and then a masked tail. Each scope yielded needs the body emitted in it.
 
-        Where masks are slow, the tail of a body that `is_short` is a few ever narrower vectors instead.
+        Where masks are slow, the tail of a body that `is_cheap` is a few ever narrower vectors instead.
         """
         code, inner, count, size = self.code, self.counting(var, extent), self.lanes_for(extent) * at_once, self(extent)
         whole = size.max(0) & -count
@@ -113,7 +113,7 @@ class Scope:
         elif (most := self.facts.interval(extent)[1]) >= count:
             with self.fuel.counted(whole, most, steps, count) as (self.values[var], _):
                 yield inner.nested(lanes=Lanes(var, count))
-        if is_short and not self.isa.has_masks and (length := static_value(extent)):
+        if is_cheap and not self.isa.has_masks and (length := static_value(extent)):
             for width in (1 << bit for bit in reversed(range(count.bit_length() - 1)) if length >> bit & 1):
                 self.values[var] = code.const(length & -2 * width, INDEX)
                 yield inner.nested(lanes=Lanes(var, width) if width > 1 else None)
@@ -237,17 +237,24 @@ class LaneEvaluator(Evaluator):
         return base.offset(self(spread).splat(self.lanes.count), element), self.lanes.count
 
     def _prefetch_later_row(self, buffer: Buffer, indices: tuple[Expr, ...], address: Val) -> None:
-        """A tile's rows are short pieces of a tensor's, and each ends before the hardware has seen a stream in it."""
+        """A tile's rows are short pieces of a tensor's, and each ends before the hardware has seen a stream in it.
+
+        A tensor whose rows fit a line is one stream, but a loop's body takes several of them, out of order.
+        """
         assert self.lanes is not None
+        if buffer.space == "global" and buffer.shape[1:] and (width := static_value(buffer.shape[-1])):
+            if width * buffer.dtype.bytes <= layout.CACHE_LINE:
+                return address.offset(_PREFETCH_BYTES // 2).prefetch()
         row, length = self.scope.row, self.facts.extents[self.lanes.var]
         row_bytes = max(1, self.facts.interval(length)[1]) * buffer.dtype.bytes
         if buffer.space != "global" or row is None or row_bytes >= _PREFETCH_BYTES or length is buffer.shape[-1]:
-            return
+            return None
         steps = [Affine.of(index).step(row) for index in indices]
         if any(steps) and None not in steps:
             rows = min(_PREFETCH_ROWS, _PREFETCH_BYTES // row_bytes)
             distance = layout.element_offset(buffer, [build.index((step or 0) * rows) for step in steps])
             address.offset(self.first_lane(distance), buffer.dtype).prefetch()
+        return None
 
     def is_contiguous(self, buffer: Buffer, indices: tuple[Expr, ...]) -> bool:
         assert self.lanes is not None

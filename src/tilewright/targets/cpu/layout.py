@@ -29,7 +29,12 @@ class PackedTile(Buffer):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class WarpTile(Buffer):
+class ThreadTile(Buffer):
+    """What the threads hold in their variables and local arrays, with their numbers along its last axis."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class WarpTile(ThreadTile):
     """An element for each lane of one warp. It is accessed as one wide vector, and so can stay in registers."""
 
 

@@ -48,7 +48,7 @@ from tilewright.ir.traversal import (
     walk,
 )
 from tilewright.passes.predication import RUNNING, Among, Mode, Predicator
-from tilewright.targets.cpu.layout import WarpTile
+from tilewright.targets.cpu.layout import ThreadTile, WarpTile
 
 _COLLECTIVE = s.Barrier | s.Shuffle | s.ThreadReduce | s.TileOp | s.Parallel | s.Exit | Yield
 _SPARSE = 8
@@ -92,7 +92,7 @@ def _with_common_trips(launch: s.Launch) -> s.Launch:
 def _common_trips(loop: s.For, thread: Var, facts: Facts) -> Expr | None:
     if thread not in loop.extent.variables or not facts.is_exact(loop.extent):
         return None
-    if any(isinstance(stmt, s.For | s.While | s.Break | _COLLECTIVE) for stmt in walk(loop.body)):
+    if any(isinstance(stmt, s.For | s.While | s.Break | s.Print | _COLLECTIVE) for stmt in walk(loop.body)):
         return None
     fewest = extreme(Affine.of(loop.extent), -1, frozenset([thread]), facts)
     return simplify(build.maximum(fewest.expr, 0), facts) if fewest and facts.form_interval(fewest)[1] > 1 else None
@@ -127,7 +127,7 @@ class _Lowering(Predicator):
 
     def tile(self, name: str, dtype: DType, each: int = 1) -> Buffer:
         """A new tile with so many elements for each thread, in which the threads' elements are neighbours."""
-        self.tiles.append(Buffer(name, (build.index(each), build.index(self.block_threads)), dtype, "fragment"))
+        self.tiles.append(ThreadTile(name, (build.index(each), build.index(self.block_threads)), dtype, "fragment"))
         return self.tiles[-1]
 
     def block(self, block: s.Block, mode: Mode) -> Iterator[s.Stmt]:

@@ -9,8 +9,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from llvmlite import ir
-
 from tilewright.ir.dtypes import BOOL, INDEX, INT32, DType
 from tilewright.targets.cpu import layout, memory
 from tilewright.targets.cpu.dots import Multiplier
@@ -88,7 +86,8 @@ class MicroKernel:
         a_rows = [given.a.offset(given.a_stride * row, unit.storage) for row in range(self.rows)]
         b_type, b_stride = self.tensor or word, self.panel or given.b_stride
 
-        bias = _opaque(code.const(unit.left_bias, word, lanes)) if unit.left_bias else None
+        # If LLVM knew its value, it would apply it before the broadcast, which could then no longer come from memory.
+        bias = code.const(unit.left_bias, word, lanes).opaque() if unit.left_bias else None
 
         def right(row: Val, start: int) -> Val:
             if self.tensor:
@@ -136,12 +135,6 @@ class MicroKernel:
         for cell, accumulator in accumulators.items():
             memory.store(isa, places[cell], accumulator.get(), masks[cell[1]])
         return code.finish()
-
-
-def _opaque(constant: Val) -> Val:
-    """If LLVM knew its value, it would apply it before the broadcast, which could then no longer come from memory."""
-    kind = ir.FunctionType(constant.ref.type, [constant.ref.type])
-    return constant.like(constant.code.builder.asm(kind, "", "=v,0", [constant.ref], False))
 
 
 def _prefetch(address: Val, size: int) -> None:

@@ -10,11 +10,13 @@ from typing import TYPE_CHECKING
 from tilewright.analysis.facts import Interval
 from tilewright.ir import build
 from tilewright.ir.dtypes import BY_NAME, FLOAT32, INT32, UINT32
-from tilewright.ir.expressions import Apply, Cast, Const, Expr, Load, Var
+from tilewright.ir.expressions import Apply, Buffer, Cast, Const, Expr, Load, Var
 from tilewright.ir.operators import Op
 from tilewright.ir.statements import Region
 from tilewright.ir.traversal import subexpressions
 from tilewright.targets.cpu.dots import ByteWords, sum_byte_products
+from tilewright.targets.cpu.layout import strides
+from tilewright.targets.llvm import conversions
 from tilewright.targets.llvm.values import Val
 
 if TYPE_CHECKING:
@@ -25,7 +27,7 @@ _MOST_PARTS = 16  # Of an expression that is searched for a table.
 
 
 def emit_idiom(expr: Expr, evaluator: LaneEvaluator) -> Val | None:
-    found = (idiom(expr, evaluator) for idiom in (_bit_field, _table_lookup, _byte_dot))
+    found = (idiom(expr, evaluator) for idiom in (_bit_field, _code_book, _table_lookup, _byte_dot))
     return next((value for value in found if value is not None), None)
 
 
@@ -69,29 +71,60 @@ def _table_lookup(expr: Expr, evaluator: LaneEvaluator) -> Val | None:
     if expr.dtype is not FLOAT32 or lanes is None or evaluator.scope.isa.lanes < _TABLE:
         return None
 
-    def is_code(part: Expr) -> bool:
-        lowest, highest = evaluator.interval(part) if part.dtype.is_integer else (-1, 0)
-        return 0 <= lowest <= highest < _TABLE
-
     def inputs(part: Expr) -> Iterator[Expr]:
         """The parts that change from one vector to the next."""
         if evaluator.varies(part) or lanes.var in part.variables:
-            if isinstance(part, Var | Load) or is_code(part):
+            if isinstance(part, Var | Load) or _is_code(part, evaluator):
                 yield part
             else:
                 yield from (found for operand in part.operands for found in inputs(operand))
 
     if len(subexpressions([expr])) > _MOST_PARTS or len(codes := set(inputs(expr))) != 1:
         return None
-    if not is_code(code := codes.pop()) or (isinstance(expr, Cast) and expr.value is code):
+    if not _is_code(code := codes.pop(), evaluator) or (isinstance(expr, Cast) and expr.value is code):
         return None
     each = Var("code", code.dtype)
     evaluator.scope.values[each] = evaluator.code.vector(range(_TABLE), code.dtype)
-    table, picks = evaluator.first_lane(build.substitute(expr, {code: each})), evaluator(code).to(INT32) & _TABLE - 1
-    found = evaluator.code.const(0, FLOAT32, picks.lanes)
-    for lane in range(picks.lanes):  # LLVM knows this as a permute.
-        found = found.with_lane(lane, table.lane(picks.lane(lane)))
-    return found
+    return _looked_up(evaluator.first_lane(build.substitute(expr, {code: each})), code, evaluator)
+
+
+def _code_book(expr: Expr, evaluator: LaneEvaluator) -> Val | None:
+    """So is `levels[code]`, where there are 16 levels."""
+    if not isinstance(expr, Load) or not is_code_book(expr.buffer) or evaluator.scope.isa.lanes < _TABLE // 2:
+        return None
+    (index,) = expr.indices
+    code = index.value if isinstance(index, Cast) else index
+    if evaluator.lane_step(index) is not None or not _is_code(code, evaluator):
+        return None
+    table = evaluator.code.load(
+        evaluator.scope.addresses[expr.buffer.memory], conversions.stored_type(expr.dtype), _TABLE
+    )
+    return _looked_up(conversions.from_stored(table, expr.dtype), code, evaluator)
+
+
+def is_code_book(buffer: Buffer) -> bool:
+    return (
+        buffer.shape == (build.index(_TABLE),) and strides(buffer) == (build.ONE,) and buffer.dtype.working.bits == 32
+    )
+
+
+def _is_code(expr: Expr, evaluator: LaneEvaluator) -> bool:
+    lowest, highest = evaluator.interval(expr) if expr.dtype.is_integer else (-1, 0)
+    return 0 <= lowest <= highest < _TABLE
+
+
+def _looked_up(table: Val, code: Expr, evaluator: LaneEvaluator) -> Val:
+    """By a permute of each of the machine's vectors that the table fills."""
+    width, picks = min(evaluator.scope.isa.lanes, _TABLE), evaluator(code).to(INT32)
+
+    def permuted(first: int) -> Val:
+        part, within = table.shuffle(range(first, first + width)), picks & width - 1
+        found = table.code.const(0, table.dtype, picks.lanes)
+        for lane in range(picks.lanes):  # LLVM knows this as a permute.
+            found = found.with_lane(lane, part.lane(within.lane(lane)))
+        return found
+
+    return permuted(0) if width == _TABLE else table.code.select(picks < width, permuted(0), permuted(width))
 
 
 def _byte_dot(expr: Expr, evaluator: LaneEvaluator) -> Val | None:

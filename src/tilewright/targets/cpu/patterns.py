@@ -25,7 +25,7 @@ from tilewright.targets.cpu import layout
 Pattern = tuple[int, ...]
 """Each lane's distance from the first, in elements."""
 
-WIDEST_STRIDE = 8
+WIDEST_STRIDE = 16
 _MOST_TABULATED, _USUAL_PERIOD, _MOST_VECTORS = 1024, 32, 32
 
 

@@ -26,9 +26,15 @@ def load_pattern(first: Val, dtype: DType, pattern: Pattern) -> Val:
 def load_field(records: Val, dtype: DType, count: int, fields: int, field: int) -> Val:
     """One field of so many whole records. Loads of the other fields then share its instructions."""
     code, size = records.code, fields * dtype.bytes
-    if size in (2, 4):
-        words = code.load(records, BY_NAME[f"uint{8 * size}"], count)
-        return (words >> field * dtype.bits).to(BY_NAME[f"uint{dtype.bits}"]).bits_as(dtype)
+    if size == 2 or (size % 4 == 0 and dtype.bytes < 4):  # Whole words move, and shifts take them apart.
+        word = BY_NAME[f"uint{8 * min(size, 4)}"]
+        number, within = divmod(field, word.bytes // dtype.bytes)
+        words = (
+            load_field(records, word, count, size // word.bytes, number)
+            if size > 4
+            else code.load(records, word, count)
+        )
+        return (words >> within * dtype.bits).to(BY_NAME[f"uint{dtype.bits}"]).bits_as(dtype)
     if size % _SEGMENT == 0 and dtype.bytes == 4 and count in (4, 8):
         return _transposed(records.offset(field // 4 * _SEGMENT), count, size, field % 4).bits_as(dtype)
     if fields.bit_count() > 1 or dtype.bytes < 4:

@@ -82,10 +82,12 @@ def _privatized(launch: s.Launch, update: s.Atomic, report: Report, lanes: int) 
         is_changed = build.apply(Op.NE, build.reinterpret(value, word), build.reinterpret(neutral, word))
         return [s.If(is_changed, s.Block([s.Atomic(op, tensor, position, value)]))]
 
+    unless = "" if condition is build.TRUE else ", unless that has over 1 MiB or few updates, which then take locks"
+
     def redirect(stmt: s.Stmt) -> list[s.Stmt]:
         if not (isinstance(stmt, s.Atomic) and stmt.buffer is tensor):
             return [stmt]
-        report.note(stmt, "privatised", f"where it pays, each thread updates its own copy of {tensor.name}")
+        report.note(stmt, "privatised", f"each thread updates its own copy of {tensor.name}{unless}")
         return [s.If(repays, s.Block([replace(stmt, buffer=own)]), s.Block([replace(stmt, location=None)]))]
 
     unwritten = replace(update, location=None)

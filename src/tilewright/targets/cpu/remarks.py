@@ -16,7 +16,8 @@ from tilewright.ir.schedule import Schedule
 from tilewright.ir.traversal import allocated, bound_variables, walk
 from tilewright.targets.cpu.atomics import takes_lock
 from tilewright.targets.cpu.lanes import LaneEvaluator, Scope
-from tilewright.targets.cpu.layout import PackedTile, tile_bytes
+from tilewright.targets.cpu.layout import PackedTile, ThreadTile, tile_bytes
+from tilewright.targets.cpu.narrow import is_code_book
 from tilewright.targets.cpu.patterns import lane_patterns
 from tilewright.targets.cpu.vectorize import is_strided
 
@@ -80,7 +81,11 @@ def on_loop(loop: s.Parallel, var: Var | None, scope: Scope, report: Report) -> 
             is_permuted = lane_patterns(element, var, lanes, most) and (
                 element not in stmt.writes or element.buffer in filled
             )
-            if is_strided(element, var, lanes) and not (is_permuted or isinstance(element.buffer, PackedTile)):
+            if (
+                is_strided(element, var, lanes)
+                and not is_code_book(element.buffer)
+                and not (is_permuted or isinstance(element.buffer, PackedTile | ThreadTile))
+            ):
                 report.warn(
                     stmt if stmt.location else loop,
                     "strided",

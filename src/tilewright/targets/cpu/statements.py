@@ -13,7 +13,8 @@ from tilewright.ir import statements as s
 from tilewright.ir.concurrency import Roles
 from tilewright.ir.dtypes import BOOL, INDEX
 from tilewright.ir.effects import jumps
-from tilewright.ir.expressions import Expr, Var
+from tilewright.ir.expressions import Apply, Expr, Var
+from tilewright.ir.operators import Op
 from tilewright.ir.report import Report
 from tilewright.targets.cpu import remarks
 from tilewright.targets.cpu.atomics import emit_atomic
@@ -27,7 +28,7 @@ from tilewright.targets.cpu.polling import cost_of
 from tilewright.targets.cpu.prefetch import emit_prefetch
 from tilewright.targets.cpu.reduce import Accumulators, reductions_in
 from tilewright.targets.cpu.roles import emit_roles
-from tilewright.targets.cpu.vectorize import is_short, lane_variable, vectors_at_once
+from tilewright.targets.cpu.vectorize import is_cheap, lane_variable, vectors_at_once
 from tilewright.targets.host import abi
 from tilewright.targets.host.records import write_frame
 from tilewright.targets.llvm import conversions
@@ -201,7 +202,13 @@ class StatementEmitter:
             return emit(scope)
         (var, extent), rest = counters[0], counters[1:]
         steps = cost_of(body, scope.facts.counting((*counters, *inner)), (*rest, *inner))
-        with scope.fuel.counted(scope(extent), scope.facts.interval(extent)[1], steps) as (scope.values[var], loop):
+        # LLVM would work a clamped count out again in each trip, and inside a vector loop the trips are short.
+        stop = (
+            scope(extent).opaque()
+            if scope.lanes and isinstance(extent, Apply) and extent.op is Op.MIN
+            else scope(extent)
+        )
+        with scope.fuel.counted(stop, scope.facts.interval(extent)[1], steps) as (scope.values[var], loop):
             return self._serial(rest, inner, body, replace(scope.counting(var, extent), loop=loop), emit)
 
     def _parallel(self, loop: s.Parallel, scope: Scope) -> None:
@@ -222,7 +229,7 @@ class StatementEmitter:
             stmt: Accumulators(stmt, scope, lanes, length) for stmt in reductions_in(loop, var)
         }
         steps = cost_of(loop.body, scope.counting(var, extent).facts)
-        for inner in scope.vectors(var, extent, at_once, steps, is_short=is_short(loop)):
+        for inner in scope.vectors(var, extent, at_once, steps, is_cheap=is_cheap(loop)):
             masks = (scope.code.variable(scope.code.const(True, BOOL, lanes)) for _ in LaneLoop._fields)
             self.block(
                 loop.body, replace(inner, loop=LaneLoop(*masks) if any(jumps(loop.body)) else None), accumulators

@@ -61,7 +61,7 @@ def vectors_at_once(loop: Parallel, var: Var, lanes: int) -> int:
     may_stream = any(region.cache and region.cache.operator == "cs" for region in writes)
     most = (
         4
-        if has_locks or (is_on_tiles and is_short(loop))
+        if has_locks or (is_on_tiles and is_cheap(loop))
         else 2
         if has_math or (is_long and (may_stream or reductions_in(loop, var)))
         else 1
@@ -69,7 +69,7 @@ def vectors_at_once(loop: Parallel, var: Var, lanes: int) -> int:
     return math.gcd(divisor(extent), most * lanes) // lanes or 1
 
 
-def is_short(loop: Parallel) -> bool:
+def is_cheap(loop: Parallel) -> bool:
     """Whether more copies of the body cost little."""
     is_straight = all(isinstance(stmt, Let | Store) for stmt in loop.body)
     return is_straight and instruction_count(loop.body) <= _FEW_OPERATIONS

@@ -147,6 +147,11 @@ class Val:
         access, locality, is_data = (self.code.const(number, INT32) for number in (to_write, 2, 1))
         self.code.intrinsic("prefetch", [self, access, locality, is_data], None, overloads=[self])
 
+    def opaque(self) -> Val:
+        """The same value, of which LLVM knows nothing. A vector must be x86's."""
+        kind = ir.FunctionType(self.ref.type, [self.ref.type])
+        return self.like(self.code.builder.asm(kind, "", "=v,0" if self.lanes > 1 else "=r,0", [self.ref], False))
+
     def splat(self, lanes: int) -> Val:
         if self.lanes == lanes:
             return self
