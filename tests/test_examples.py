@@ -7,8 +7,8 @@ import pytest
 from helpers import slow
 
 FOLDER = Path(__file__).parents[1] / "examples"
-# These two are large and time themselves.
-EXAMPLES = sorted(path for path in FOLDER.glob("*.py") if path.stem not in ("quickstart", "transformer"))
+# Two are large and time themselves, and one needs a model.
+EXAMPLES = sorted(path for path in FOLDER.glob("*.py") if path.stem not in ("quickstart", "transformer", "llama"))
 
 
 @pytest.mark.parametrize("target_name", ["cpu", "interpret", *map(slow, ["sim:sm_80", "sim:sm_90a", "sim:gfx942"])])

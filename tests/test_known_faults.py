@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from fuzz.programs import generate
 from helpers import assert_same, formulas_of, run_script, whole
-from kernels import matmul
+from programs import matmul
 from searches import BLOCKS, QUICK, tuned_add
 
 import tilewright as tw
@@ -276,7 +276,7 @@ def test_another_shape_is_another_search(name):
 def test_processes_may_compile_one_kernel_into_one_folder(tmp_path):
     source = """if True:
         import numpy as np, tilewright as tw
-        from kernels import add
+        from programs import add
         x = np.ones(100, np.float32)
         for target in ("cpu", "sim:sm_80", "sim:sm_90a", "sim:gfx942"):
             assert (tw.compile(add(100), -1, target=target)(x, x) == 2).all()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import pytest
 from helpers import assert_same, noise, refused
-from kernels import add
+from programs import add
 
 import tilewright as tw
 import tilewright.language as T

@@ -5,7 +5,7 @@ import pickle
 
 import numpy as np
 from helpers import assert_same, whole
-from kernels import matmul
+from programs import matmul
 
 import tilewright as tw
 import tilewright.language as T

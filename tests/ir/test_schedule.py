@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from kernels import matmul
+from programs import matmul
 
 import tilewright as tw
 from tilewright.autotuner import AutoTuner

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from kernels import add, matmul
+from programs import add, matmul
 from scheduled import said
 
 import tilewright as tw

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import noise
-from kernels import add
+from programs import add
 
 import tilewright as tw
 import tilewright.language as T

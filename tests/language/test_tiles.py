@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import assert_same, noise, refused, whole
-from kernels import attention, matmul
+from programs import attention, matmul
 
 import tilewright as tw
 import tilewright.language as T

@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pytest
 from helpers import assert_same, refused, whole
-from kernels import add, matmul
+from programs import add, matmul
 from scheduled import check, said
 
 import tilewright as tw

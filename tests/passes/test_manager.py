@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from kernels import add, matmul
+from programs import add, matmul
 
 import tilewright as tw
 from tilewright.ir.statements import Block

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from helpers import assert_same, whole
-from kernels import attention, matmul
+from programs import attention, matmul
 
 import tilewright as tw
 import tilewright.language as T

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from helpers import assert_same, whole
-from kernels import matmul
+from programs import matmul
 from scheduled import check, interpreted, outcome, said
 
 import tilewright as tw

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import noise, run_script
-from kernels import add, matmul
+from programs import add, matmul
 
 import tilewright as tw
 import tilewright.language as T

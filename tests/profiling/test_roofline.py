@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 from helpers import assert_same, whole
-from kernels import add
+from programs import add
 
 import tilewright as tw
 import tilewright.language as T

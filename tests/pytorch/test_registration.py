@@ -1,6 +1,6 @@
 import pytest
 import torch
-from kernels import add
+from programs import add
 
 import tilewright as tw
 import tilewright.language as T

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import assert_same, noise, whole
-from kernels import add, matmul
+from programs import add, matmul
 
 import tilewright as tw
 import tilewright.language as T

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from kernels import add
+from programs import add
 
 import tilewright as tw
 import tilewright.language as T

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import assert_same, whole
-from kernels import add
+from programs import add
 from searches import BLOCKS, QUICK, Scripted, block_of, tuned_add
 
 import tilewright as tw

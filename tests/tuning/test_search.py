@@ -16,7 +16,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from helpers import assert_same, whole
-from kernels import add
+from programs import add
 from searches import BLOCKS, QUICK, Scripted, block_of, tuned_add
 
 import tilewright as tw

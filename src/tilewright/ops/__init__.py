@@ -14,11 +14,13 @@ from tilewright.ops._fft import fft, ifft
 from tilewright.ops._matmul import matmul
 from tilewright.ops._moe import moe
 from tilewright.ops._norms import layer_norm, layer_norm_backward, rms_norm
+from tilewright.ops._pack import PackedWeight, pack, pack_gguf, pack_quantized
 from tilewright.ops._rope import rope
 from tilewright.ops._sample import sample
 from tilewright.ops._softmax import softmax
 
 __all__ = [
+    "PackedWeight",
     "add",
     "attention",
     "attention_backward",
@@ -32,6 +34,9 @@ __all__ = [
     "layer_norm_backward",
     "matmul",
     "moe",
+    "pack",
+    "pack_gguf",
+    "pack_quantized",
     "rms_norm",
     "rope",
     "sample",

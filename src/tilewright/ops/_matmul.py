@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 import tilewright.language as T
-from tilewright.ops import tiles
+from tilewright.ops import _packed_matmul, tiles
+from tilewright.ops._pack import PackedWeight
 from tilewright.ops.dispatch import FLOATS, Call, Plan, dispatch
 from tilewright.ops.functions import check_activation
 from tilewright.ops.gemm import activate, launch_gemm
@@ -22,8 +23,11 @@ def matmul(
     """`activation(a @ b + bias)`, with NumPy's rules for vectors and batches. `bias` has an entry for each column.
 
     A float32 `a` may have a `b` of float16 or bfloat16, and gives float32. int8 operands give int32. `bias` has the
-    result's dtype.
+    result's dtype. `b` may come from `pack`.
     """
+    if type(b) is PackedWeight:
+        options = activation, b.shape, b._encoding
+        return dispatch("matmul", _packed_matmul.plan, (a, *b.arrays_for(a), bias), options, out, target)
     return dispatch("matmul", _plan, (a, b, bias), (activation,), out, target)
 
 

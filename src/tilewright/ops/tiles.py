@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from functools import cache
 from typing import Any, NamedTuple
 
 import tilewright.language as T
 from tilewright.language.scalars import next_power_of_2
+from tilewright.runtime.cpu.identity import this_cpu
 from tilewright.runtime.cpu.threads import thread_count
 
 _AMD_BYTES = 64 << 10
@@ -115,6 +117,40 @@ def matmul(
         return Tile(bucket(m, 16), even_split(n, 48, 8), even_split(k, 4096 if m <= 2 else 1024, 64))
     share = max(256, -(-n // thread_count()))
     return Tile(bucket(m, 16), even_split(n, min(share, 2048, 8192 // bucket(m, 16)), 64), even_split(k, 256, 16))
+
+
+class PackedWay(NamedTuple):
+    """`strip` columns multiply a packed weight's words side by side, or with 0, a GEMM does.
+
+    `compute` is the narrower type, if any, that the activations are given.
+    """
+
+    strip: int
+    compute: str | None = None
+
+
+@cache
+def _has_dot_products(dtype: str) -> bool:
+    return not {"int8": {"vnni", "sdot"}, "bfloat16": {"avx512bf16", "bfdot"}}[dtype].isdisjoint(this_cpu().extensions)
+
+
+def packed_matmul(
+    gpu: GpuTraits | None, m: int, n: int, k: int, bits: int, compute: str | None
+) -> tuple[PackedWay, Tile]:
+    """`compute` is what the weight allows."""
+    n, k, as_bytes = n + -n % 32, max(k + -k % 32, 32), "int8" if compute == "int8" else None
+    if gpu and m > 4:  # Bytes allow the lesser loss of bfloat16 too.
+        return PackedWay(0, compute and "bfloat16"), Tile(bucket(m, 64, 16), 64, 64)
+    if gpu:
+        return PackedWay(128, as_bytes), Tile(bucket(m, 4), 128, even_split(k, 256, 32))
+    if m > 4 and not (as_bytes and (bits == 4 or _has_dot_products("int8"))):
+        is_narrow = compute and _has_dot_products("bfloat16")
+        return PackedWay(0, "bfloat16" if is_narrow else None), Tile(256, even_split(n, 64, 16), even_split(k, 256, 32))
+    rows = 64 if m > 4 else 4 if m > 1 else 1
+    # Each block reads its rows for itself, so only a few blocks share them.
+    shares = 2 * thread_count() if m <= 256 else thread_count() // 2 + 1
+    columns = even_split(n, min(max(-(-n // shares), 32), 1024), 32)
+    return PackedWay(32, as_bytes), Tile(rows, columns, even_split(k, 4096 if m == 1 else 768, 32))
 
 
 _CONV_DEPTH = 640

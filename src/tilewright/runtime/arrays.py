@@ -109,6 +109,10 @@ class NamedLibrary(Library, ABC):
         """A NumPy array of constants, where a kernel that takes `example` can read it."""
         return table
 
+    def adopted(self, example: Any, array: Array) -> Any:
+        """The same as an array of this library, as an operator wants. On the host it shares the memory."""
+        return self.beside(example, array)
+
     @abstractmethod
     def contiguous(self, array: Any) -> Any: ...
 
@@ -252,7 +256,10 @@ class _PyTorch(ReplayableLibrary):
         target.detach().copy_(source)
 
     def beside(self, example: Any, table: Array) -> Any:
-        return table if example.is_cpu else sys.modules["torch"].from_numpy(table).to(example.device)
+        return table if example.is_cpu else self.adopted(example, table)
+
+    def adopted(self, example: Any, array: Array) -> Any:
+        return as_torch(array).to(example.device)
 
 
 class _CuPy(ReplayableLibrary):

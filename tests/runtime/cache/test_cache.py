@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from helpers import assert_same, run_script, whole
-from kernels import add, matmul
+from programs import add, matmul
 
 import tilewright as tw
 from tilewright.cli.main import main
@@ -196,7 +196,7 @@ SCRIPT = f"""
 import sys
 sys.path.insert(0, {str(TESTS)!r})
 import numpy as np, tilewright as tw
-from kernels import add
+from programs import add
 x = np.arange(8, dtype="f")
 assert (tw.compile(add(8), -1)(x, x) == 2 * x).all()
 print("llvmlite.binding" in sys.modules)

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from damage import damaged_bytes, damaged_document, refusals
 from helpers import assert_same, run_script, whole
-from kernels import add
+from programs import add
 
 import tilewright as tw
 import tilewright.language as T

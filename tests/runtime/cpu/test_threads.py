@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from helpers import assert_same, run_script, whole
-from kernels import matmul
+from programs import matmul
 
 import tilewright as tw
 import tilewright.language as T
@@ -19,7 +19,7 @@ PRELUDE = f"""
         sys.path.insert(0, {str(Path(__file__).parents[2])!r})
         import numpy as np
         import tilewright as tw, tilewright.language as T
-        from kernels import add, matmul
+        from programs import add, matmul
 
         a = np.random.default_rng(0).integers(-3, 4, (300, 300)).astype("f")
         expected = np.einsum("ik,kj", a, a)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from guard_pages import against_a_guard_page
 from helpers import assert_same, run_script, whole
-from kernels import add, attention, matmul
+from programs import add, attention, matmul
 
 import tilewright as tw
 import tilewright.language as T
@@ -131,7 +131,7 @@ def test_code_does_not_depend_on_what_was_compiled_before(tmp_path):
         import hashlib, sys
         sys.path.insert(0, {tests!r})
         import tilewright as tw, tilewright.language as T
-        from kernels import attention, matmul
+        from programs import attention, matmul
 
         makers = [lambda: attention(2, 45, T.dynamic("k") * 0 + 24), lambda: matmul(*T.dynamic("m n k"))][::{step}]
         print(sorted(hashlib.sha256(tw.compile(make()).get_binary()).hexdigest() for make in makers))
@@ -149,3 +149,20 @@ def test_lanes_that_cancel_or_address_nothing(run):
                 Out[i] = Empty[i, limit] + (T.int64(Where[p]) + i < T.int64(Where[p]) + limit)
 
     assert run(kernel, np.zeros((5, 0), "f"), np.arange(20, dtype=np.int32), 3).tolist() == [1] * 3 + [0] * 17
+
+
+@pytest.mark.parametrize(("rows", "is_direct"), [(32, True), (2, False)])
+def test_blocks_that_write_the_same_results_share_no_partial_sum(rows, is_direct):
+    @T.prim_func
+    def kernel(A: T.Tensor((rows, 256)), B: T.Tensor((256, 72)), C: T.Tensor((rows, 72))):
+        with T.Kernel(2) as bx:
+            a, b = T.alloc_shared((rows, 256), "float32"), T.alloc_shared((256, 64), "float32")
+            acc, column = T.alloc_fragment((rows, 64), "float32"), T.min(bx * 64, 8)
+            T.copy(A, a)
+            T.copy(B[0, column], b)
+            T.gemm(a, b, acc, clear_accum=True)
+            T.copy(acc, C[0, column])
+
+    a, b, compiled = whole((rows, 256)), whole((256, 72), seed=1), tw.compile(kernel, -1, target="cpu")
+    assert_same(compiled(a, b), a @ b)
+    assert any(remark.kind == "in place" and "C" in remark.text for remark in compiled.explain().remarks) == is_direct

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from gpus import executed, figures, product, remarks, simulate
 from helpers import assert_same, noise, run_script, whole
-from kernels import add, attention
+from programs import add, attention
 
 import tilewright as tw
 import tilewright.language as T
@@ -234,7 +234,7 @@ def test_the_code_does_not_depend_on_what_was_compiled_before(tmp_path):
         import sys
         sys.path.insert(0, {str(Path(__file__).parents[2])!r})
         import tilewright as tw
-        from kernels import attention
+        from programs import attention
         print(tw.compile(attention(1, 128, 16, 64, dtype="float16"), -1, target="cuda:sm_90a").get_kernel_source())
     """
     tw.compile(add(64), target="cuda:sm_90a")

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from gpus import executed, product, remarks, simulate
 from helpers import assert_same, elementwise, noise, whole
-from kernels import add
+from programs import add
 
 import tilewright as tw
 import tilewright.language as T

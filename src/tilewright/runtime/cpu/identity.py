@@ -19,7 +19,7 @@ def _ask_llvm() -> Cpu:
 
     usable = tuple(name for name, found in isa.instruction_sets().items() if found.runs_here)
     try:
-        best = isa.best_instruction_set().name
+        best = isa.best_instruction_set()
     except DeviceError:
-        best = None
-    return Cpu(isa.host_machine(), usable, best)
+        return Cpu(isa.host_machine(), usable, None)
+    return Cpu(isa.host_machine(), usable, best.name, tuple(sorted(best.extensions)))
