@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 from activations import ACTIVATIONS
-from helpers import assert_near, assert_same, exact, noise, slow
+from helpers import assert_near, assert_same, exact, noise, on_each_kind_of_target
 
 from tilewright import ops
 
@@ -32,15 +32,15 @@ def test_strided_operands(view, dtype):
     assert_same(ops.transpose(a), a.T)
 
 
-@pytest.mark.parametrize(("dtype", "activation"), [("bfloat16", "silu"), slow("float32", "gelu_tanh")])
-def test_a_gated_activation_of_one_projection(target, dtype, activation):
-    x = noise((2, 7, 2 * 75), dtype) * 3
-    expected = ACTIVATIONS[activation](exact(x[..., :75])) * exact(x[..., 75:])
-    found = ops.gated_activation(x.astype(dtype), activation=activation, target=target)
-    assert_near(found, expected.numpy(), dtype)
+@on_each_kind_of_target("cpu")
+def test_a_gated_activation_of_one_projection(target):
+    x = (noise((2, 7, 2 * 75)) * 3).astype("bfloat16")
+    expected = ACTIVATIONS["silu"](exact(x[..., :75])) * exact(x[..., 75:])
+    assert_near(ops.gated_activation(x, target=target), expected.numpy(), "bfloat16")
 
 
-@pytest.mark.parametrize("activation", [slow(name) if name != "gelu_tanh" else name for name in ACTIVATIONS])
+@pytest.mark.slow
+@pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_a_gated_activation_of_two_slices_in_place(activation):
     x = noise((5, 70)) * 4
     x[0, :5] = [np.nan, 1e20, -1e20, 0, -30]

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 from activations import ACTIVATIONS
-from helpers import assert_near, assert_same, exact, noise, slow, whole
+from helpers import assert_near, assert_same, exact, noise, on_each_kind_of_target, slow, whole
 
 from tilewright import ops
 
@@ -18,6 +18,7 @@ def test_a_ragged_product_with_a_bias_and_an_activation(target, dtype, rows):
     assert_near(ops.matmul(a, b, bias=bias, activation="gelu", target=target), expected, dtype)
 
 
+@on_each_kind_of_target("cpu")
 @pytest.mark.parametrize(("dtype", "rows", "flip"), [("bfloat16", 1, True), slow("float16", 37, False)])
 def test_float32_keeps_its_precision_beside_narrow_weights(target, dtype, rows, flip):
     a, b, bias = noise((rows, 75)), noise((75, 70), dtype, 1), noise(70, seed=2)

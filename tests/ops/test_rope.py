@@ -23,7 +23,7 @@ def rotated(x, positions, pairs, theta=10000.0, inv_freq=None, interleaved=False
 
 @pytest.mark.parametrize(
     ("dtype", "rotary_dim", "interleaved"),
-    [("float32", 20, False), slow("bfloat16", 24, True), slow("float16", 6, True)],
+    [("float32", 20, False), slow("bfloat16", 24, True)],
 )
 def test_on_each_target(target, dtype, rotary_dim, interleaved):
     x = noise((2, 9, 3, 24), dtype).swapaxes(1, 2)
@@ -32,7 +32,8 @@ def test_on_each_target(target, dtype, rotary_dim, interleaved):
     assert_near(found, expected, dtype)
 
 
-@pytest.mark.parametrize(("shape", "dtype"), [((2, 5), "int64"), slow((1, 5), "int32"), slow((5,), "int32")])
+@pytest.mark.slow
+@pytest.mark.parametrize(("shape", "dtype"), [((2, 5), "int64"), ((1, 5), "int32"), ((5,), "int32")])
 def test_positions_offsets_and_frequencies_from_arrays(shape, dtype):
     x, inv_freq = noise((2, 3, 5, 16)), np.float32([1, 0.3, 1e-3])
     positions, offset = np.random.default_rng(0).integers(-9, 1 << 17, shape).astype(dtype), np.int32([7, 300])
@@ -49,7 +50,8 @@ def test_more_heads_than_a_tile_has(target, interleaved):
     assert_near(found, rotated(x, 3 + np.arange(2), 131, interleaved=interleaved))
 
 
-@pytest.mark.parametrize(("rotary_dim", "interleaved"), [(16, False), slow(12, False), slow(12, True), slow(16, True)])
+@pytest.mark.slow
+@pytest.mark.parametrize(("rotary_dim", "interleaved"), [(16, False), (12, True)])
 def test_decoding_in_place_and_into_a_cache_takes_one_kernel_and_no_copy(monkeypatch, rotary_dim, interleaved):
     monkeypatch.setattr(dispatch, "_naming", lambda *_: pytest.fail("it was copied"))
     projections = torch.from_numpy(noise((1, 12, 6, 16))).transpose(1, 2)

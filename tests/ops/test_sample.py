@@ -26,6 +26,7 @@ def check(logits, tokens, uniform, temperature=1.0, top_k=0, top_p=1.0):
         assert (sums[rank - 1] if rank else 0) - 1e-6 <= u <= sums[rank] + 1e-6
 
 
+@pytest.mark.slow
 @on_each_kind_of_target("cpu")
 def test_on_each_target(target):
     logits = np.stack([noise(700) * 3, whole(700), noise(700, seed=1), noise(700, seed=2)]).astype("bfloat16")

@@ -71,7 +71,7 @@ def program(
 def _plan(call: Call, activation: str | None) -> Plan:
     a, b, bias = call.inputs("a b bias?", (*FLOATS, "int8"), any_dtype="b bias")
     if b.dtype != a.dtype and (a.dtype != "float32" or b.dtype not in FLOATS):
-        remedy = "Give them one dtype, or a float32 `a` a `b` of float16 or bfloat16."
+        remedy = "Give them one dtype. Only a float32 `a` takes another: float16 or bfloat16."
         raise call.error(f"`a` is {a.dtype} and `b` is {b.dtype}", remedy)
     check_activation(call, activation)
     shapes = f"`a` is {show(a.shape)} and `b` is {show(b.shape)}"
@@ -121,14 +121,13 @@ def plan_gemm(call: Call, a: Operand, b: Operand, bias: Operand | None, c: Opera
     # A weight's gradient, `x.T @ dy`, has the tokens along K.
     k = a.shape[-1]
     has_tokens_along_k = k == 1 or a.declared().is_transposed()
-    depth = "k" if has_tokens_along_k else None
-    left, right = a.declared([*batch_names(a), "m", depth]), b.declared([*batch_names(b), depth])
+    k_name, nominal_k = ("k", _LONG_K) if has_tokens_along_k else (None, k)
+    left, right = a.declared([*batch_names(a), "m", k_name]), b.declared([*batch_names(b), k_name])
     declared = left, right, bias and bias.declared(), c.declared([*batch_names(c), "m"])
 
     def choose(tokens: int, entries: int = 1) -> tuple[tiles.Tile, tiles.Split | None, bool]:
         rows, length = (m, tokens) if has_tokens_along_k else (tokens, k)
-        tiled = _LONG_K if has_tokens_along_k else k
-        tile = tiles.matmul(call.gpu, entries, rows, n, tiled, a.element_bytes, right.is_transposed())
+        tile = tiles.matmul(call.gpu, entries, rows, n, nominal_k, a.element_bytes, right.is_transposed())
         tile = call.tile(tile, "rows columns depth")
         split = tiles.split_k(call.gpu, tile, (entries, rows, n), -(-length // tile.depth))
         return tile, split, rows <= tile.rows

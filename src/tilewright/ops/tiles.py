@@ -48,14 +48,14 @@ class Split(NamedTuple):
         return T.max((steps + parts - 1) // parts, self.least)
 
 
-def _split(gpu: GpuTraits | None, results: int, steps: int, launch_cost: int) -> Split | None:
-    """None unless it spares a block `launch_cost` steps, which is what adding up the parts is taken to cost."""
+def _split(gpu: GpuTraits | None, results: int, steps: int, cost: int) -> Split | None:
+    """None unless it spares a block `cost` steps, which is what adding up the parts is taken to cost."""
     split = Split(gpu.multiprocessors if gpu else thread_count(), 2 if gpu else 1)
-    return split if steps - split.steps_each(results, steps) >= launch_cost else None
+    return split if steps - split.steps_each(results, steps) >= cost else None
 
 
 def split_k(gpu: GpuTraits | None, tile: Tile, shape: tuple[int, int, int], steps: int) -> Split | None:
-    """For a GEMM whose result is (batch, rows, columns)."""
+    """For a GEMM whose result is (batch, rows, columns). The costs are estimates, and have not been fitted."""
     cost = -(-1024 // tile.depth) if gpu else -(-(1 << 16) // (tile.depth * tile.columns))
     return _split(gpu, _blocks(tile, *shape), steps, cost)
 
