@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
 
 from tilewright.ir import build
 from tilewright.ir.dtypes import DType
-from tilewright.ir.expressions import Buffer, Const, Expr
-from tilewright.ir.statements import Region
+from tilewright.ir.effects import regions_touched
+from tilewright.ir.expressions import Buffer, Const, Expr, Var
+from tilewright.ir.statements import Prefetch, Region, Stmt
+from tilewright.ir.traversal import expressions
 from tilewright.targets.cpu.dots import Multiplier
 
 CACHE_LINE = 64
@@ -88,3 +90,13 @@ def contiguous_axis(region: Region) -> int | None:
     """Which of a region's axes runs along consecutive memory."""
     steps = strides(region.buffer)
     return next((n for n, axis in reversed(list(enumerate(region.axes))) if steps[axis] is build.ONE), None)
+
+
+def names_used(statements: Iterable[Stmt]) -> set[Var | Buffer]:
+    """What the statements themselves need a value or an address for, with the sizes that address their buffers."""
+    found: set[Var | Buffer] = set()
+    for stmt in statements:
+        buffers = {region.buffer for region in ([stmt.region] if isinstance(stmt, Prefetch) else regions_touched(stmt))}
+        sizes = (size for buffer in buffers for size in (*buffer.shape, *(buffer.strides or ())))
+        found.update((buffer.memory for buffer in buffers), *(expr.variables for expr in (*expressions(stmt), *sizes)))
+    return found

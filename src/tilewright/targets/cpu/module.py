@@ -9,16 +9,15 @@ from tilewright.analysis.dependences import Dependences
 from tilewright.analysis.facts import Facts
 from tilewright.ir import build
 from tilewright.ir.dtypes import FLOAT64, INDEX
-from tilewright.ir.effects import regions_touched
 from tilewright.ir.expressions import Buffer, Var
 from tilewright.ir.report import Report
-from tilewright.ir.statements import MAX_WORKERS, Assert, Atomic, Block, Function, Launch, Prefetch, Print, Region, Stmt
-from tilewright.ir.traversal import allocated, bound_variables, used_variables, walk
+from tilewright.ir.statements import MAX_WORKERS, Assert, Atomic, Block, Function, Launch, Print
+from tilewright.ir.traversal import allocated, bound_variables, walk
 from tilewright.targets.cpu import memory
 from tilewright.targets.cpu.cost import block_nanoseconds
 from tilewright.targets.cpu.isa import InstructionSet
 from tilewright.targets.cpu.lanes import Scope
-from tilewright.targets.cpu.layout import CACHE_LINE, WarpTile, tile_bytes
+from tilewright.targets.cpu.layout import CACHE_LINE, WarpTile, names_used, tile_bytes
 from tilewright.targets.cpu.pauses import Coroutine
 from tilewright.targets.cpu.polling import Fuel
 from tilewright.targets.cpu.statements import StatementEmitter
@@ -67,13 +66,10 @@ class KernelModule:
         is_serial = launch.progress == "serial"
         workers = code.const(1, INDEX) if is_serial else code.call(abi.PLAN, [blocks, cost], INDEX)
 
-        touched = {region.buffer for stmt in walk([launch]) for region in _addressed(stmt)}
-        # Shapes and strides are needed for addressing, even where no expression names them.
-        sizes = (size for buffer in touched for size in (*buffer.shape, *(buffer.strides or ())))
-        free = used_variables([launch]).union(*(size.variables for size in sizes)) - bound_variables([launch])
-        free |= {name for name in (*self._function.sizes, *self._function.params) if isinstance(name, Var)}
-        memories = {buffer.memory for buffer in touched}
-        captured: dict[abi.Name, Val] = {tensor: at for tensor, at in host.addresses.items() if tensor in memories}
+        free = (names_used(walk([launch])) - bound_variables([launch])) | {
+            name for name in (*self._function.sizes, *self._function.params) if isinstance(name, Var)
+        }
+        captured: dict[abi.Name, Val] = {tensor: at for tensor, at in host.addresses.items() if tensor in free}
         captured |= {var: value for var, value in host.values.items() if var in free}
         task = code.address_of(
             (self._coroutine if launch.has_waits else self._task)(launch, list(captured), host.facts)
@@ -144,10 +140,6 @@ class KernelModule:
         scope = self._scope(code, scratch, facts, names, arguments)
         self._emitter.block(body, scope.nested(is_concurrent=launch.progress != "serial"))
         return code.finish(0)
-
-
-def _addressed(stmt: Stmt) -> list[Region]:
-    return [stmt.region] if isinstance(stmt, Prefetch) else regions_touched(stmt)
 
 
 def _position(launch: Launch, number: Val, scope: Scope) -> list[Val]:

@@ -27,6 +27,7 @@ from tilewright.ir.traversal import rewrite_launches, rewrite_statements, walk
 from tilewright.passes.counter_barriers import CounterBarriers, has_parity, yielding_in_spins
 from tilewright.passes.portable import on_the_spot
 from tilewright.targets.cpu.lanes import Scope
+from tilewright.targets.cpu.layout import names_used
 from tilewright.targets.cpu.polling import cost_of
 from tilewright.targets.llvm.builder import Variable
 
@@ -128,25 +129,27 @@ class _Coroutine:
 
     def block(self, block: s.Block, scope: Scope, outer: Mapping[Var | Buffer, Variable]) -> None:
         kept = dict(outer)
-        scope = self.reloaded(scope, kept)
+        scope, fresh = replace(scope, known=dict(self.outside)), set[Var | Buffer]()
         for stmt in block:
             if any(isinstance(inner, Yield) for inner in walk([stmt])):
                 self.yielding(stmt, scope, kept)
-                scope = self.reloaded(scope, kept)
+                scope, fresh = replace(scope, known=dict(self.outside)), set()
                 continue
+            self.reload(needed := names_used(walk([stmt])) - fresh, scope, kept)
+            fresh |= needed
             self.emitter.statement(stmt, scope)
             if stmt.binds:
                 kept[stmt.binds] = self.code.variable(scope.values[stmt.binds])
             elif isinstance(stmt, s.Attach):
                 kept[stmt.buffer] = self.code.variable(scope.addresses[stmt.buffer])
 
-    def reloaded(self, scope: Scope, kept: Mapping[Var | Buffer, Variable]) -> Scope:
-        for name, variable in kept.items():
+    def reload(self, names: set[Var | Buffer], scope: Scope, kept: Mapping[Var | Buffer, Variable]) -> None:
+        """Only those that are about to be used: each load costs LLVM a merge at every point of resumption."""
+        for name in filter(names.__contains__, kept):
             if isinstance(name, Var):
-                scope.values[name] = variable.get()
+                scope.values[name] = kept[name].get()
             else:
-                scope.addresses[name] = variable.get()
-        return replace(scope, known=dict(self.outside))
+                scope.addresses[name] = kept[name].get()
 
     def yielding(self, stmt: s.Stmt, scope: Scope, kept: Mapping[Var | Buffer, Variable]) -> None:
         code = self.code
@@ -158,6 +161,7 @@ class _Coroutine:
                 code.builder.branch(self.paused)
                 self.resume_here()
             case s.If():
+                self.reload(names_used([stmt]), scope, kept)
                 with code.either(scope(stmt.condition)) as arms:
                     for arm, side in zip(arms, (stmt.then, stmt.otherwise), strict=True):
                         with arm:
@@ -165,7 +169,8 @@ class _Coroutine:
             case s.For() | s.While():
                 counter = code.variable(code.const(-1, INDEX))
                 with code.forever() as loop:
-                    scope = self.reloaded(scope, kept)
+                    scope = replace(scope, known=dict(self.outside))
+                    self.reload(names_used([stmt]), scope, kept)
                     counter.set(counter.get() + 1)
                     goes_on = counter.get() < scope(stmt.extent) if isinstance(stmt, s.For) else scope(stmt.condition)
                     code.exit_when(~goes_on, loop.exit)
