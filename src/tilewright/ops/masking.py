@@ -205,7 +205,7 @@ class QueryScores:
         scoring.modify(scores, rows.batch, place, self._summary(step), slopes)
         if self._is_at_edge(step):
             for i, j in T.Parallel(*scores.shape):
-                is_visible = self._is_visible(step, rows.query_of(i), first_key + j)
+                is_visible = self._is_visible(step, rows.query_of(i), j)
                 scores[i, j] = T.if_then_else(is_visible, scores[i, j], -T.infinity("float32"))
         return scores
 
@@ -216,12 +216,16 @@ class QueryScores:
             is_at_edge |= start < positions.key_start(rows.query_of(rows.size - 1))
         return is_at_edge
 
-    def _is_visible(self, step: Any, query: Any, key: Any) -> Any:
-        is_visible = key < self.positions.key_stop(query)
-        if self._moves:
-            is_visible &= key >= step * self.columns
-        if self.positions.window is not None:
-            is_visible &= key >= self.positions.key_start(query)
+    def _is_visible(self, step: Any, query: Any, j: Any) -> Any:
+        """The bounds are a row's, so that each score takes only 32-bit comparisons."""
+
+        def column(key: Any) -> Any:
+            return T.int32(T.clamp(key - self.first_key(step), 0, self.columns))
+
+        start, has_window = step * self.columns, self.positions.window is not None
+        is_visible = T.int32(j) < column(self.positions.key_stop(query))
+        if has_window or self._moves:
+            is_visible &= T.int32(j) >= column(T.max(start, self.positions.key_start(query)) if has_window else start)
         return is_visible
 
 
