@@ -162,8 +162,9 @@ def test_wide_heads(gpu, dtype, dim, value_dim):
     check_backward(operands(1, 1, 1, 18, 20, dim, value_dim, dtype), gpu, ways=["saved"])
 
 
-def test_no_keys_give_zeros():
-    assert not ops.attention(*operands(1, 1, 1, 3, 0, 8, 8, "float32")).any()
+@pytest.mark.parametrize("queries", [3, slow(30)])
+def test_no_keys_give_zeros(queries):
+    assert not ops.attention(*operands(1, 1, 1, queries, 0, 8, 8, "float32")).any()
 
 
 @pytest.mark.slow

@@ -58,6 +58,7 @@ class Layer:
         return alibi(score, batch, head, query, key, self.tables.get("slopes")[0])
 
 
+@pytest.mark.slow
 def test_arrays_are_found_wherever_the_function_keeps_them():
     held = SimpleNamespace(slopes=SLOPES)
     for score_mod in (
@@ -72,6 +73,7 @@ def test_arrays_are_found_wherever_the_function_keeps_them():
     assert dispatch.compiled.cache_info().currsize == 1
 
 
+@pytest.mark.slow
 def test_a_modules_tensors_of_any_rank_and_type():
     class Bias(torch.nn.Module):
         def __init__(self):
@@ -152,6 +154,7 @@ FUNCTIONS = [
 ]
 
 
+@pytest.mark.slow
 def test_each_functions_derivative_is_pytorchs():
     mods, x = [traced(lambda score, *_, f=f: f(score)) for f, _ in FUNCTIONS], np.float32([0.15, 0.35, 0.6, 0.85])
 

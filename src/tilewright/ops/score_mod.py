@@ -89,15 +89,15 @@ def traced(score_mod: object) -> TracedScoreMod:
         result = stand_ins.exposed(score_mod)(Value(_SCORE), *(Value(*pair) for pair in _INDICES))
         if not is_scalar(result):
             raise CompileError(f"`score_mod` must return a score, not {describe(result)}")
-        returned = convert(result, FLOAT32).expr
-        expr = _evaluated(scope.block, {})(returned)
-    expr, numbers = _without_numbers(expr)
+        returned, known = convert(result, FLOAT32).expr, dict[Expr, Expr]()
+        _execute(scope.block, known)
+    expr, numbers = _without_numbers(build.substitute(returned, known))
     formula = Formula(expr, tuple(table for table, _ in stand_ins.read.values()), tuple(numbers))
     return TracedScoreMod(formula, tuple(array for _, array in stand_ins.read.values()), tuple(numbers.values()))
 
 
-def _evaluated(block: Block, known: dict[Expr, Expr]) -> Callable[[Expr], Expr]:
-    """Notes in `known` what the names and variables hold after a macro's statements. The result substitutes those."""
+def _execute(block: Block, known: dict[Expr, Expr]) -> None:
+    """Notes in `known` what the names and variables hold after a macro's statements, as expressions."""
     value = partial(build.substitute, values=known)
     for stmt in block:
         match stmt:
@@ -109,13 +109,12 @@ def _evaluated(block: Block, known: dict[Expr, Expr]) -> Callable[[Expr], Expr]:
                 known[Load(stmt.buffer, ())] = value(stmt.value)
             case If():
                 condition, then, otherwise = value(stmt.condition), dict(known), dict(known)
-                _evaluated(stmt.then, then)
-                _evaluated(stmt.otherwise, otherwise)
+                _execute(stmt.then, then)
+                _execute(stmt.otherwise, otherwise)
                 known |= {name: build.select(condition, then[name], otherwise[name]) for name in known}
             case _:
                 remedy = "It may use arithmetic, T's scalar functions, variables and `if`, and read arrays."
                 raise CompileError("`score_mod` can only compute a score", remedy, stmt.location)
-    return value
 
 
 def _without_numbers(expr: Expr) -> tuple[Expr, dict[Var, Any]]:
