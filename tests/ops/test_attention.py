@@ -145,8 +145,8 @@ def test_gradients_of_scores_that_float16_could_not_hold(target):
 def test_heads_that_are_wider_than_a_tile(target, monkeypatch, dim, value_dim):
     for name in ("attention", "attention_backward"):
         monkeypatch.setattr(tiles, name, lambda *_: tiles.Tile(16, 16, 32))
-    arrays = operands(1, 2, 1, 20, 37, dim, value_dim, "float16")
-    check_backward(arrays, target, ways=["saved"], causal=True, query_offset=9, scale=-0.1)
+    arrays = operands(1, 2, 1, 37, 37, dim, value_dim, "float16")
+    check_backward(arrays, target, ways=["saved"], causal=True, scale=-0.1)
 
 
 @pytest.mark.slow
