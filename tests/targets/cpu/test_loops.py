@@ -116,3 +116,19 @@ def test_the_idle_lanes_of_an_atomic_maximum_leave_a_nan_alone(native):
     most = np.full(1, np.nan, "float32")
     tw.compile(kernel, target=native)(np.full(19, np.nan, "float32"), most)
     assert np.isnan(most[0])
+
+
+def test_a_long_row_is_cut_at_its_edge(native):
+    length = T.dynamic("length")
+
+    @T.prim_func
+    def kernel(X: T.Tensor(length), Y: T.Tensor((3, 512))):
+        with T.Kernel(3) as block:
+            T.annotate_safe_value({X: 7})
+            for j in T.Parallel(512):
+                Y[block, j] = X[block * 512 + j - 40] + j
+
+    compiled = tw.compile(kernel, -1, target=native)
+    for size in (0, 33, 472, 700):
+        padded = np.pad(x := whole(size), (40, 1536), constant_values=7)
+        assert_same(compiled(x), padded[:1536].reshape(3, 512) + np.arange(512, dtype="f"))

@@ -5,7 +5,7 @@
         t[i] <- x[r + i]              →       else:
                                                   for i in parallel(128): t[i] <- x[r + i]
 
-The second loop stops at the edge if it only stores to one place that ends there.
+The second loop stops at the edge if it only stores to one place that ends there. Otherwise a long one is cut in two.
 A stencil's first and last vectors, which always reach over an edge, get loops of their own.
 Where the rows lie irregularly, as in a gather, each row is tested for itself.
 Always legal: both sides are the same loop, and the facts of the first let a target drop its checks.
@@ -27,6 +27,7 @@ from tilewright.ir.statements import Block, Declaration, For, Function, If, Let,
 from tilewright.ir.traversal import allocated, bound_variables, substitute, walk
 
 _MAX_TESTS = 64
+_LONG_ROW, _WIDEST = 512, 32  # In elements.
 
 
 def split_edges(function: Function, lanes: int) -> Function:
@@ -63,11 +64,29 @@ def _without_borders(loop: Parallel, lanes: int) -> Iterator[Parallel]:
 
 def _versioned(loop: Parallel, facts: Facts) -> Stmt:
     condition = build.all_of(_strictest(_conditions(loop, facts)))
-    return (
-        loop
-        if condition is build.TRUE
-        else If(condition, Block([loop]), Block([_trimmed(loop, facts)]), location=loop.location)
-    )
+    if condition is build.TRUE:
+        return loop
+    trimmed = _trimmed(loop, facts)
+    ragged = _cut_at_edge(loop, facts) if trimmed.extents == loop.extents else [trimmed]
+    return If(condition, Block([loop]), Block(ragged), location=loop.location)
+
+
+def _cut_at_edge(loop: Parallel, facts: Facts) -> list[Stmt]:
+    """A long row's whole vectors before the edge, which need no masks, and then the rest."""
+    var, length, swept = loop.vars[-1], loop.extents[-1], bound_variables([loop])
+    for box in (box for stmt in loop.body for box in regions_read(stmt) if box.buffer.space == "global" and box.origin):
+        left = (Affine.of(box.buffer.shape[-1]) - Affine.of(box.origin[-1]) + Affine.of(var)).expr
+        is_edge = not left.loads and left.variables.isdisjoint(swept) and facts.is_exact(left)
+        if is_edge and (static_value(length) or 0) >= _LONG_ROW and not may_leave(loop.body):
+            whole = simplify(build.mul(build.floordiv(build.minimum(left, length), _WIDEST), _WIDEST), facts)
+            start = build.maximum(whole, 0)
+            rest = substitute(loop.body, {var: build.add(var, start)})
+            outer = loop.extents[:-1]
+            return [
+                replace(loop, extents=(*outer, whole)),
+                replace(loop, extents=(*outer, build.sub(length, start)), body=rest),
+            ]
+    return [loop]
 
 
 def _trimmed(loop: Parallel, facts: Facts) -> Parallel:
