@@ -62,22 +62,22 @@ def _warp_sum(scope):
 
 def _strided_sum(scope):
     bounds = scope.one_of("tx, 250, 32", "tx, 4 * K, threads", "tx % 32, 128, 32", "3, 70 + tx, 16")
-    term = scope.one_of("Wide[y, at]", "Bytes[y + tx // 32, at] % 5", "at % 3")
-    skip = [nest("if at % 5 == 1:", "continue")] * scope.chance(0.2)
+    term = scope.one_of("Wide[y, spot]", "Bytes[y + tx // 32, spot] % 5", "spot % 3")
+    skip = [nest("if spot % 5 == 1:", "continue")] * scope.chance(0.2)
     shared = "mine += T.cast(Bytes[y, tx % 32] % 5, wide) * T.cast(Codes[y + tx // 32, tx % 32] & 3, wide)"
     return steps(
-        nest(f"for at in T.serial({bounds}):", *skip, f"mine += T.cast({term}, wide)"), *[shared] * scope.chance(0.5)
+        nest(f"for spot in T.serial({bounds}):", *skip, f"mine += T.cast({term}, wide)"), *[shared] * scope.chance(0.5)
     )
 
 
 def _column_sum(scope):
-    target = scope.one_of("column[j]", "column[j]", "tmp[0, j]", "tmp[at % bm, j]")
-    names = [f"weight = T.cast({scope.one_of('Bytes[y, at] % 3', 'T.clamp(column[0], -2, 2)')}, wide)"] * scope.chance(
-        0.4
-    )
-    update = f"{target} += T.cast(Tall[at, x + j], wide){' * weight' * len(names)}"
+    target = scope.one_of("column[j]", "column[j]", "tmp[0, j]", "tmp[spot % bm, j]")
+    names = [
+        f"weight = T.cast({scope.one_of('Bytes[y, spot] % 3', 'T.clamp(column[0], -2, 2)')}, wide)"
+    ] * scope.chance(0.4)
+    update = f"{target} += T.cast(Tall[spot, x + j], wide){' * weight' * len(names)}"
     trips = scope.one_of(2, 4, 7, "K", "bx - 1")
-    return steps(nest(f"for at in T.serial({trips}):", *names, nest("for j in T.Parallel(bn):", update)))
+    return steps(nest(f"for spot in T.serial({trips}):", *names, nest("for j in T.Parallel(bn):", update)))
 
 
 def _stencil(scope):
@@ -97,8 +97,8 @@ def _scatter(scope):
 
 
 def _serial(scope):
-    other = scope.one_of("at", "at", "T.max(at - 1, 0)", "at + 1", "0")
-    copy = f"line[at] = T.clamp(line[{other}], -9, 9) + Wide[y, at]"
-    loop = nest(f"for at in T.serial({scope.one_of(40, 'T.min(K, 63)')}):", copy)
+    other = scope.one_of("spot", "spot", "T.max(spot - 1, 0)", "spot + 1", "0")
+    copy = f"line[spot] = T.clamp(line[{other}], -9, 9) + Wide[y, spot]"
+    loop = nest(f"for spot in T.serial({scope.one_of(40, 'T.min(K, 63)')}):", copy)
     whole = steps("line = T.alloc_shared(64, wide); T.fill(line, 1)", loop, nest(EACH, "acc[i, j] += line[j]"))
     return steps("\n".join(line for step in whole for line in step.lines()))
