@@ -25,8 +25,9 @@ def test_a_product_is_that_of_the_unpacked_weights(target, bits, group_size, dty
     assert_near(ops.matmul(a, weight, bias=bias, activation="gelu", target=target), expected, dtype)
 
 
-@pytest.mark.parametrize(("bits", "rows"), [(4, 3), slow(8, 1), slow(4, 70)])
-def test_activations_that_int8_holds_lose_nothing(target, bits, rows):
+@pytest.mark.parametrize(("bits", "rows"), [(4, 3), slow(8, 1), slow(4, 70), slow(8, 20)])
+def test_activations_that_int8_holds_lose_nothing(target, bits, rows, monkeypatch):
+    monkeypatch.setattr(tiles, "_has_dot_products", lambda dtype: True)
     random = np.random.default_rng(0)
     codes, zeros = random.integers(2**bits, size=(70, 20)), random.integers(2**bits, size=(3, 20))
     a = random.integers(-127, 128, (rows, 70)).astype("f")

@@ -6,7 +6,10 @@ first in the lowest bits. Words of 4-bit codes alternate between two runs of fou
 
 from __future__ import annotations
 
+import mmap
+import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any, NamedTuple
@@ -24,7 +27,6 @@ from tilewright.runtime.views import Unusable
 PANEL = 16
 _FORMAT = 1
 _GROUP_UNIT = 8  # A word of 4-bit codes.
-_CACHE_LINE = 64
 _SLAB = 1 << 20  # How many elements are worked on at a time, which bounds the temporaries.
 _GGUF_BITS, _GGUF_GROUP = {"Q4_0": 4, "Q8_0": 8}, 32
 
@@ -123,7 +125,7 @@ def _unpickled(version: int, *parts: Any) -> PackedWeight:
     if version != _FORMAT:
         raise ArgumentError(f"this packed weight has format {version}, from a later release", "Upgrade Tilewright.")
     shape, encoding, stored, gives_tensors = parts
-    words, scales, zeros = (x and _aligned(np.frombuffer(x[2], x[0]).reshape(x[1])) for x in stored)
+    words, scales, zeros = (x and _in_own_pages(np.frombuffer(x[2], x[0]).reshape(x[1])) for x in stored)
     return PackedWeight(shape, Encoding(*encoding), (words, scales, zeros), gives_tensors)
 
 
@@ -285,12 +287,15 @@ def _padded(rows: Array, unit: int) -> Array:
 
 def _in_panels(columns: Array) -> Array:
     whole = _padded(columns.T, PANEL).T
-    return _aligned(whole.reshape(len(whole) // PANEL, PANEL, whole.shape[1]).swapaxes(1, 2))
+    return _in_own_pages(whole.reshape(len(whole) // PANEL, PANEL, whole.shape[1]).swapaxes(1, 2))
 
 
-def _aligned(array: Array) -> Array:
-    """A row-major copy, in which no vector straddles two cache lines."""
-    memory = np.empty(array.nbytes + _CACHE_LINE, np.uint8)
-    copy = np.ndarray(array.shape, array.dtype, memory, -memory.ctypes.data % _CACHE_LINE)
+def _in_own_pages(array: Array) -> Array:
+    """A row-major copy. No vector straddles two cache lines, and it pins none of the heap that packing has used."""
+    memory = mmap.mmap(-1, array.nbytes or 1, mmap.MAP_PRIVATE)
+    if sys.platform == "linux":
+        with suppress(OSError):  # The kernel may have been built without them.
+            memory.madvise(mmap.MADV_HUGEPAGE)
+    copy = np.ndarray(array.shape, array.dtype, memory)
     copy[...] = array
     return copy

@@ -1,9 +1,10 @@
 """The product of activations and a packed weight.
 
-Many rows share a decoded tile, in a GEMM. A few rows, or any number that are quantised, multiply the words directly.
+Many rows share a decoded tile, in a GEMM. A few rows, or on a CPU any that are quantised, multiply the words directly.
 """
 
 import math
+from collections.abc import Callable
 from functools import partial, reduce
 from operator import add
 from typing import Any
@@ -16,10 +17,13 @@ from tilewright.ops.functions import check_activation
 from tilewright.ops.gemm import activate, launch_gemm
 from tilewright.ops.operands import Parameter, show
 
-_RUN = 32
-"""The most entries along K that are summed before they are scaled, and that share a scale among the activations."""
 _LEAST_SCALE = 2.0**-126
 _ROUNDER = 1.5 * 2**23  # A sum with this is whole, and has the integer in its lowest bits.
+
+
+def _run(encoding: Encoding) -> int:
+    """How many entries along K are summed before they are scaled, and share a scale among the activations."""
+    return math.gcd(encoding.group_size, 32)
 
 
 class _Weights:
@@ -75,9 +79,9 @@ class _FloatRows:
         self.weights, self.run, self.values = weights, run, T.alloc_shared((rows, runs, run), "float32")
 
     @T.macro
-    def read(self, A: Any, row: Any, first: Any, i: Any) -> None:
+    def read(self, i: Any, element: Callable[[Any, Any], Any]) -> None:
         for r, k in T.Parallel(*self.values.shape[1:]):
-            self.values[i, r, k] = A[row + i, first + r * self.run + k]
+            self.values[i, r, k] = element(r, k)
 
     def product(self, i: Any, r: Any, words: list[Any], zero: Any) -> Any:
         sums: list[Any] = []  # Four, as each multiply-add waits for the one before it.
@@ -95,11 +99,11 @@ class _ByteRows:
         self.scales, self.totals = T.alloc_shared((rows, runs), "float32"), T.alloc_shared((rows, runs), "float32")
 
     @T.macro
-    def read(self, A: Any, row: Any, first: Any, i: Any) -> None:
+    def read(self, i: Any, element: Callable[[Any, Any], Any]) -> None:
         runs = self.values.shape[1]
         x, inverse = T.alloc_fragment((runs, self.run), "float32"), T.alloc_fragment(runs, "float32")
         for r, k in T.Parallel(runs, self.run):
-            x[r, k] = A[row + i, first + r * self.run + k]
+            x[r, k] = element(r, k)
         T.reduce_absmax(x, inverse, dim=1)
         for r in T.Parallel(runs):
             self.scales[i, r] = T.max(inverse[r] * (1 / 127), _LEAST_SCALE)
@@ -112,7 +116,24 @@ class _ByteRows:
     def product(self, i: Any, r: Any, words: list[Any], zero: Any) -> Any:
         per_word = self.weights.encoding.per_word
         terms = (self.weights.entry(words[k // per_word], k) * T.int32(self.values[i, r, k]) for k in range(self.run))
-        return T.fma(T.float32(-zero), self.totals[i, r], T.float32(reduce(add, terms))) * self.scales[i, r]
+        return self.scaled(i, r, reduce(add, terms), zero)
+
+    def scaled(self, i: Any, r: Any, dot: Any, zero: Any) -> Any:
+        return T.fma(T.float32(-zero), self.totals[i, r], T.float32(dot)) * self.scales[i, r]
+
+
+@T.macro
+def _by_integer_gemm(A: Any, weights: _Weights, tile: tiles.Tile, acc: Any, row: Any, column: Any, first: Any) -> None:
+    """The tile is one run deep. Its codes are moved to fit a signed byte, and the zero points with them."""
+    rows, middle = _ByteRows(weights, 1, tile.rows, tile.depth), 1 << weights.encoding.bits - 1
+    codes, dots = T.alloc_shared((tile.columns, tile.depth), "int8"), T.alloc_fragment(acc.shape, "int32")
+    rows.read(0, lambda i, k: A[row + i, first + k])
+    for j, k in T.Parallel(tile.columns, tile.depth):
+        codes[j, k] = weights.entry(weights.word(first + k, column + j), k) - middle
+    T.gemm(rows.values[0, :, :], codes, dots, transpose_B=True, clear_accum=True)
+    for i, j in T.Parallel(*acc.shape):
+        at = first, column + j
+        acc[i, j] = T.fma(rows.scaled(0, i, dots[i, j], weights.zero(*at) - middle), weights.scale(*at), acc[i, j])
 
 
 @T.macro
@@ -128,13 +149,13 @@ def _by_words(
     first: Any,
 ) -> None:
     """A `strip` of columns goes along K side by side. Its panels lie far apart, so that each begins a long stream."""
-    run, per_word = math.gcd(weights.encoding.group_size, _RUN), weights.encoding.per_word
+    run, per_word = _run(weights.encoding), weights.encoding.per_word
     rows, live = (
         kind(weights, tile.rows, tile.depth // run, run),
         T.min(tile.rows, A.shape[0] - row) if tile.rows > 1 else 1,
     )
     for i in T.serial(live):
-        rows.read(A, row, first, i)
+        rows.read(i, lambda r, k, i=i: A[row + i, first + r * run + k])
     for number in T.serial(tile.columns // strip):
         for r in T.serial(tile.depth // run):
             for lane in T.Parallel(strip):
@@ -158,9 +179,11 @@ def program(
     tile: tiles.Tile,
     split: tiles.Split | None,
 ) -> Any:
-    by_words = partial(_by_words, _ByteRows if way.compute else _FloatRows, way.strip)
-    by_gemm = partial(_by_gemm, way.compute if way.compute and a.dtype == "float32" else a.dtype)
-    multiply = by_words if way.strip else by_gemm
+    multiply: Callable[..., None] = _by_integer_gemm
+    if way.strip:
+        multiply = partial(_by_words, _ByteRows if way.compute else _FloatRows, way.strip)
+    elif way.compute != "int8":
+        multiply = partial(_by_gemm, way.compute if way.compute and a.dtype == "float32" else a.dtype)
 
     @T.prim_func
     def packed_matmul(
@@ -197,7 +220,7 @@ def plan(call: Call, activation: str | None, shape: tuple[int, int], encoding: E
     declared = a.declared(["m"]), *(x and x.declared() for x in (*packed, bias)), c.declared(["m"])
 
     def choose(rows: int) -> tuple[tiles.PackedWay, tiles.Tile, tiles.Split | None]:
-        way, tile = tiles.packed_matmul(call.gpu, rows, n, k, encoding.bits, encoding.compute)
+        way, tile = tiles.packed_matmul(call.gpu, rows, n, k, encoding.bits, _run(encoding), encoding.compute)
         return way, tile, tiles.split_k(call.gpu, tile, (1, rows, n), -(-k // tile.depth))
 
     kernel = call.kernel_of_family(program, (*declared, encoding, activation), choose, a.shape[0])

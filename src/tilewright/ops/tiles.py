@@ -135,10 +135,12 @@ def _has_dot_products(dtype: str) -> bool:
 
 
 def packed_matmul(
-    gpu: GpuTraits | None, m: int, n: int, k: int, bits: int, compute: str | None
+    gpu: GpuTraits | None, m: int, n: int, k: int, bits: int, run: int, compute: str | None
 ) -> tuple[PackedWay, Tile]:
-    """`compute` is what the weight allows."""
+    """`compute` is what the weight allows, and a `run` of K shares its scales."""
     n, k, as_bytes = n + -n % 32, max(k + -k % 32, 32), "int8" if compute == "int8" else None
+    if gpu and m > 4 and as_bytes and run == 32:
+        return PackedWay(0, as_bytes), Tile(bucket(m, 64, 16), 128, run, threads=256)
     if gpu and m > 4:  # Bytes allow the lesser loss of bfloat16 too.
         return PackedWay(0, compute and "bfloat16"), Tile(bucket(m, 64, 16), 64, 64)
     if gpu:

@@ -244,7 +244,7 @@ class LaneEvaluator(Evaluator):
         assert self.lanes is not None
         if buffer.space == "global" and buffer.shape[1:] and (width := static_value(buffer.shape[-1])):
             if width * buffer.dtype.bytes <= layout.CACHE_LINE:
-                return address.offset(_PREFETCH_BYTES // 2).prefetch()
+                return address.offset(_PREFETCH_BYTES // 4).prefetch()
         row, length = self.scope.row, self.facts.extents[self.lanes.var]
         row_bytes = max(1, self.facts.interval(length)[1]) * buffer.dtype.bytes
         if buffer.space != "global" or row is None or row_bytes >= _PREFETCH_BYTES or length is buffer.shape[-1]:
