@@ -21,7 +21,8 @@ def test_grouped_heads_on_each_target(target, dtype, keys, causal):
     )
 
 
-@pytest.mark.parametrize("queries", [2, slow(70)])
+@pytest.mark.slow
+@pytest.mark.parametrize("queries", [2, 70])
 def test_the_log_sum_exp_is_a_second_result(queries):
     q, k, v = operands(1, 2, 1, queries, 75, 16, 16, "float16")
     out, options = (np.empty_like(q), np.empty((queries, 2, 1), "float32").T), {"causal": True, "query_offset": 0}
@@ -173,6 +174,7 @@ def test_no_keys_give_zero_gradients():
     assert not ops.attention_backward(q, q, k, v)[0].any()
 
 
+@pytest.mark.slow
 def test_no_matrix_of_scores_is_allocated():
     arrays = operands(1, 1, 1, 2048, 2048, 8, 8, "float32")
     ops.attention(*arrays)
