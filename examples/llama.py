@@ -117,6 +117,8 @@ class Llama:
     def __call__(self, tokens, cache, start, *, every=False):
         """The logits after the last of these tokens, or after every one. The first has the position `start`."""
         count, heads, kv_heads = len(tokens), self.heads, self.kv_heads
+        if not 0 <= start < start + count <= cache.shape[3]:
+            raise ValueError(f"expected 1 to {cache.shape[3] - start} tokens at position {start}, and got {count}")
         x = np.ascontiguousarray(self.embedding.unpack(tokens).T)
         mixed = np.empty((count, heads * self.dim), np.float32)
         by_head = mixed.reshape(1, count, heads, self.dim).swapaxes(1, 2)
@@ -134,7 +136,7 @@ class Llama:
     def generate(self, prompt, most, *, temperature=0.0, top_p=None, seed=None):
         """Gives up to `most` tokens that follow the prompt's."""
         cache = self.new_cache(len(prompt) + most)
-        for start in range(0, len(prompt), CHUNK):
+        for start in range(0, max(len(prompt), 1), CHUNK):
             logits = self(prompt[start : start + CHUNK], cache, start)
         for position in range(len(prompt), len(prompt) + most):
             token = int(ops.sample(logits, temperature=temperature, top_p=top_p, seed=seed, offset=position))

@@ -41,6 +41,8 @@ def test_float32_matches_transformers_in_chunks_and_token_by_token(kind, tmp_pat
     cache[:] = np.nan
     found = [ours(PROMPT[start:stop], cache, start, every=True) for start, stop in ((0, 5), (5, 8), (8, 9))]
     np.testing.assert_allclose(np.concatenate(found), theirs(torch.tensor([PROMPT])).logits[0], atol=1e-4)
+    with pytest.raises(ValueError, match="at position 9"):
+        ours([1], cache, len(PROMPT))
     assert list(ours.generate(PROMPT, 6)) == theirs.generate(torch.tensor([PROMPT]), max_new_tokens=6)[0, -6:].tolist()
 
 

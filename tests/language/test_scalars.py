@@ -398,3 +398,14 @@ def test_host_code_may_compare_a_dynamic_size_and_read_a_quotient_as_a_constant(
 def test_a_third_operand_is_not_taken_for_a_span():
     with pytest.raises(tw.CompileError, match="takes two operands"):
         T.max(1, 2, 3)
+
+
+def test_two_to_a_negated_integer_is_a_float(run):
+    @T.prim_func
+    def kernel(X: T.Tensor(4, "int32"), Y: T.Tensor((3, 4))):
+        with T.Kernel(1):
+            for i in T.Parallel(4):
+                Y[0, i], Y[1, i], Y[2, i] = 2 ** -(i + 1), 2 ** (-X[i] * 2), 64 >> 2 ** (3 - i) // 2
+
+    n = np.arange(4)
+    np.testing.assert_allclose(run(kernel, n.astype(np.int32)), [0.5 ** (n + 1), 0.25**n, [4, 16, 32, 64]], 1e-6)

@@ -132,6 +132,13 @@ def test_keywords_with_nothing_to_attend_to():
             assert_same(gradient, np.zeros_like(array))
 
 
+def test_a_page_that_no_table_names_has_no_effect():
+    q, k, v = operands(1, 1, 1, 32, 32, 8, 8, "float32")
+    pools = [np.concatenate([np.full((1, 1, 16, 8), np.nan, "f"), x.reshape(2, 1, 16, 8)]) for x in (k, v)]
+    found = ops.attention(q, *pools, page_table=int32([1, 2]), causal=True, target="interpret")
+    assert_near(found, reference(*map(exact, (q, k, v)), True).numpy())
+
+
 def test_a_page_that_does_not_exist_reads_as_zeros():
     q, k, v = operands(1, 2, 1, 1, 40, 8, 8, "float32")
     *pools, table = paged(k, v, 8)

@@ -470,7 +470,17 @@ def power(base: object, exponent: object) -> Value:
                 result = result * value if position else value
         return result
     if _is_int_literal(base) and base == 2 and as_value(exponent).expr.dtype.is_integer:
+        if _is_negated(as_value(exponent).expr):
+            return binary(Op.POW, as_value(2.0), exponent)
         return binary(Op.SHL, as_value(1), exponent)
     if not (common := common_type(base, exponent)).is_float:
         raise CompileError("an integer's exponent must be a constant that is not negative", "Cast the base to a float.")
     return binary(Op.POW, base if common is FLOAT64 else value, exponent)
+
+
+def _is_negated(integer: Expr) -> bool:
+    """Whether it has one input and falls from zero or less as that counts up, as `-(head + 1)` does."""
+    if len(inputs := {*integer.loads} or integer.variables) != 1:
+        return False
+    first, later = (build.substitute(integer, {x: build.const(n, x.dtype) for x in inputs}) for n in (0, 100))
+    return isinstance(first, Const) and isinstance(later, Const) and later.value < first.value <= 0

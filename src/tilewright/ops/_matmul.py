@@ -133,4 +133,5 @@ def plan_gemm(call: Call, a: Operand, b: Operand, bias: Operand | None, c: Opera
         return tile, split, rows <= tile.rows
 
     counts = [k if has_tokens_along_k else m, *([math.prod(batch)] if batch else [])]
-    return call.plan(call.kernel_of_family(program, (*declared, activation), choose, *counts), [a, b, bias, c])
+    kernel = call.kernel_of_family(program, (*declared, activation), choose, *counts, fixed=has_tokens_along_k and m)
+    return call.plan(kernel, [a, b, bias, c])

@@ -112,7 +112,7 @@ def softmax_kernel(call: Call, program: Callable[..., Any], x: Operand, *common:
     def choose(count: int) -> tuple[tiles.Tile, tiles.Split | None, bool]:
         return *tiles.split_rows(call.gpu, own, length, count), length <= own.columns
 
-    return call.kernel_of_family(program, common, choose, rows)
+    return call.kernel_of_family(program, common, choose, rows, fixed=own)
 
 
 def program(x: Parameter, y: Parameter, tile: tiles.Tile, split: tiles.Split | None, fits: bool) -> Any:

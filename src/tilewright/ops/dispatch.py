@@ -257,14 +257,22 @@ class Call:
         return self._compiled(program, parameters, changed_schedule(Schedule(), self.config.get("schedule")))
 
     def kernel_of_family(
-        self, program: Callable[..., Any], common: families.Parameters, choose: families.Choose, *counts: int
+        self,
+        program: Callable[..., Any],
+        common: families.Parameters,
+        choose: families.Choose,
+        *counts: int,
+        fixed: Hashable = None,
     ) -> JITKernel | None:
-        """For a program whose last parameters, `choose(*counts)`, depend on a token count or a batch size."""
+        """For a program whose last parameters, `choose(*counts)`, depend on a token count or a batch size.
+
+        `fixed` is whatever else they depend on that `common` does not show.
+        """
         rounded = list(map(families.rounded, counts))
         kernel = self.kernel(program, *common, *choose(*rounded))
         may_compile = self.compiles_siblings and not is_set("TILEWRIGHT_FORBID_COMPILE")
         if kernel is not None and may_compile and not self.config:
-            for parameters in families.siblings((program, self.target, self.gpu), common, choose, rounded):
+            for parameters in families.siblings((program, self.target, self.gpu, fixed), common, choose, rounded):
                 compiled(program, parameters, self.target, Schedule()).compile_for(self.tensors)
         return kernel
 

@@ -128,8 +128,8 @@ class Scoring:
         return T.int64(self.given["offset"]) if "offset" in self.given else 0
 
     def locate_key(self, batch: Any, head: Any, key: Any) -> tuple[Any, ...]:
-        """In a paged cache. A negative key has no page, and so reads as zero."""
-        page = T.if_then_else(key >= 0, self.page_table[batch, key // self._page_size], -1)
+        """In a paged cache. A key outside the table has no page, and so reads as zero."""
+        page = T.if_then_else((key >= 0) & (key < self.keys), self.page_table[batch, key // self._page_size], -1)
         return page, head, key % self._page_size
 
 

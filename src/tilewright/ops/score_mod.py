@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 from tilewright.errors import ArgumentError, CompileError, Location
 from tilewright.frontend.reads import wrapped
 from tilewright.frontend.tracer import tracing
-from tilewright.frontend.values import Value, convert, describe, is_scalar
+from tilewright.frontend.values import Value, as_value, convert, describe, is_scalar
 from tilewright.ir import build
 from tilewright.ir.dtypes import BOOL, FLOAT32, INDEX, INT32, DType
 from tilewright.ir.expressions import Apply, Buffer, Const, Expr, Load, Var
@@ -89,6 +89,10 @@ def traced(score_mod: object) -> TracedScoreMod:
         result = stand_ins.exposed(score_mod)(Value(_SCORE), *(Value(*pair) for pair in _INDICES))
         if not is_scalar(result):
             raise CompileError(f"`score_mod` must return a score, not {describe(result)}")
+        if as_value(result).expr.dtype is BOOL:
+            raise CompileError(
+                "`score_mod` must return a score, not a boolean", "To hide keys, use `mask`, or return -inf."
+            )
         returned, known = convert(result, FLOAT32).expr, dict[Expr, Expr]()
         _execute(scope.block, known)
     expr, numbers = _without_numbers(build.substitute(returned, known))

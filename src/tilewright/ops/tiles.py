@@ -1,4 +1,4 @@
-"""Tile sizes: all that differs between the targets. A size that varies from call to call goes into a bucket first."""
+"""Tiles and the like: all that differs between the targets. A size that varies between calls goes into a bucket."""
 
 from __future__ import annotations
 

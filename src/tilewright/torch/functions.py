@@ -40,6 +40,8 @@ def _wants_gradient(*arguments: object) -> bool:
 
 def matmul(a: Any, b: Any, *, bias: Any = None, activation: str | None = None) -> Any:
     """`ops.matmul`. Where a gradient is wanted, PyTorch applies the activation, as it needs what came before that."""
+    if isinstance(b, ops.PackedWeight):  # It is no tensor, so PyTorch cannot see the call.
+        return ops.matmul(a, b, bias=bias, activation=activation)
     if _wants_gradient(a, b, bias) and activation in _ACTIVATIONS:
         return _ACTIVATIONS[activation](_matmul(a, b, bias, None))
     return _matmul(a, b, bias, activation)
