@@ -104,10 +104,13 @@ def resident_bytes():
 
 
 def growth(name, bits, tokens):
-    """In a new process, whose kernels are in the disk cache: from before the loading to after a whole run."""
-    before = resident_bytes()
-    speeds(step := with_cache(Llama(name, bits)), tokens)
-    return step and resident_bytes() - before
+    """In a new process, whose kernels are in the disk cache: once loaded, with the cache full, and after a prompt."""
+    before, model = resident_bytes(), Llama(name, bits)
+    (cache := model.new_cache(PROMPT + DECODED)).fill(0)
+    model(tokens[:1], cache, 0)
+    loaded = resident_bytes() - before
+    model(tokens[:PROMPT], cache, 0)
+    return loaded, resident_bytes() - before
 
 
 def main(name="HuggingFaceTB/SmolLM2-135M-Instruct"):
@@ -141,7 +144,7 @@ def main(name="HuggingFaceTB/SmolLM2-135M-Instruct"):
         rounds = [list(map(partial(speeds, tokens=tokens), sides)) for _ in range(1 + ROUNDS)][1:]
         needed += model.new_cache(PROMPT + DECODED).nbytes
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            memory = f"{pool.submit(growth, name, bits, tokens).result() / needed:.2f}"
+            memory = "; ".join(f"{size / needed:.2f}" for size in pool.submit(growth, name, bits, tokens).result())
         for label, step, found, share in zip(
             ("Tilewright", f"llama.cpp, {kind}"), sides, zip(*rounds, strict=True), (memory, ""), strict=True
         ):

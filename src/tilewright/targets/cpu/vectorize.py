@@ -6,6 +6,7 @@ import math
 
 from tilewright.analysis.cost import instruction_count
 from tilewright.analysis.divisibility import divisor
+from tilewright.analysis.facts import MOST_TRIPS
 from tilewright.analysis.uniformity import Uniformity, depends_on
 from tilewright.ir import build
 from tilewright.ir.effects import jumps, regions_read, regions_touched
@@ -15,7 +16,7 @@ from tilewright.ir.statements import WARP, Atomic, Attach, For, Let, Parallel, P
 from tilewright.ir.traversal import allocated, expressions, subexpressions, walk
 from tilewright.targets.cpu.atomics import takes_lock
 from tilewright.targets.cpu.layout import WarpTile, panel_width, strides
-from tilewright.targets.cpu.patterns import lane_step
+from tilewright.targets.cpu.patterns import lane_patterns, lane_step
 from tilewright.targets.cpu.pauses import Pause
 from tilewright.targets.cpu.reduce import LONG_LOOP, reductions_in
 
@@ -53,9 +54,7 @@ def vectors_at_once(loop: Parallel, var: Var, lanes: int) -> int:
         return 1
     locked = (stmt for stmt in statements if isinstance(stmt, Atomic) and takes_lock(stmt))
     has_locks = any(var in index.variables for stmt in locked for index in stmt.indices)
-    is_on_tiles = all(region.buffer.is_tile for region in writes) and not any(
-        is_strided(x, var, 4 * lanes) for x in touched
-    )
+    is_on_tiles = all(box.buffer.is_tile for box in writes) and all(_is_compact(box, var, 4 * lanes) for box in touched)
     has_math = any(_has_math(expr) for stmt in statements for expr in expressions(stmt))
     is_long = (static_value(extent) or 0) >= LONG_LOOP * lanes
     may_stream = any(region.cache and region.cache.operator == "cs" for region in writes)
@@ -67,6 +66,12 @@ def vectors_at_once(loop: Parallel, var: Var, lanes: int) -> int:
         else 1
     )
     return math.gcd(divisor(extent), most * lanes) // lanes or 1
+
+
+def _is_compact(element: Region, var: Var, lanes: int) -> bool:
+    """Whether the lanes' elements are neighbours, or several lanes share each, as with packed codes."""
+    patterns = lane_patterns(element, var, lanes, MOST_TRIPS) if is_strided(element, var, lanes) else [(0,)]
+    return patterns is not None and len(patterns) == 1 and max(patterns[0]) - min(patterns[0]) < lanes // 2
 
 
 def is_cheap(loop: Parallel) -> bool:
