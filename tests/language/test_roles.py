@@ -497,3 +497,25 @@ def test_a_role_may_also_depend_on_memory(run, producers):
 
     x = whole((2, 64), "int32")
     assert_same(run(kernel, x), x[1])
+
+
+def test_a_later_barrier_of_another_number_leaves_the_implied_one(run):
+    @T.prim_func
+    def kernel(Y: T.Tensor(64, "float32")):
+        with T.Kernel(1, threads=96):
+            tile, t = T.alloc_shared(64, "float32"), T.get_thread_binding()
+            T.fill(tile, 1)
+            for number in (1, 2):
+                if t >= 64:
+                    for _ in T.serial(2):
+                        T.named_barrier_arrive(number, 96)
+                        T.sync_threads(number + 2, 96)
+                else:
+                    for _ in T.serial(2):
+                        T.sync_threads(number, 96)
+                        T.copy(tile, Y)
+                        T.named_barrier_arrive(number + 2, 96)
+                if t < 64:
+                    tile[63 - t] = t
+
+    assert_same(run(kernel), 63 - np.arange(64, dtype="f"))

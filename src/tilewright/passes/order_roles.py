@@ -13,10 +13,10 @@ role arrives, its operations start after an inner role's wait, and they keep the
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Container
 from dataclasses import dataclass, field, replace
 from functools import cache, partial, reduce
-from itertools import product
+from itertools import product, starmap
 
 from tilewright.analysis.accesses import Access, access
 from tilewright.analysis.dependences import Dependences
@@ -188,10 +188,13 @@ def _is_barrier(stmt: s.Stmt) -> bool:
 def _would_deadlock(block: s.Block, position: int) -> bool:
     """Whether a role before this place waits, in a loop of its own, at a barrier where one after it arrives."""
 
-    def barriers(statements: Iterable[s.Stmt], wanted: Callable[[Synchronization], bool]) -> set[object]:
-        found = (stmt for stmt in walk(statements) if isinstance(stmt, Synchronization) and wanted(stmt))
-        return {x.mbarrier.buffer if isinstance(x, MBarrierOp) else NamedBarrier for x in found}
+    def may_meet(a: Synchronization, b: Synchronization) -> bool:
+        if isinstance(a, NamedBarrier) and isinstance(b, NamedBarrier):
+            return a.number is None or b.number is None or build.equal(a.number, b.number) is not build.FALSE
+        return isinstance(a, MBarrierOp) and isinstance(b, MBarrierOp) and a.mbarrier.buffer is b.mbarrier.buffer
 
     before, after = ([x for x in part if isinstance(x, Roles)] for part in (block[:position], block[position:]))
     loops = (stmt for stmt in walk(before) if isinstance(stmt, s.For | s.While))
-    return bool(barriers(loops, lambda x: x.waits) & barriers(after, lambda x: x.arrives))
+    waits = {stmt for stmt in walk(loops) if isinstance(stmt, Synchronization) and stmt.waits}
+    arrivals = [stmt for stmt in walk(after) if isinstance(stmt, Synchronization) and stmt.arrives]
+    return any(starmap(may_meet, product(waits, arrivals)))
