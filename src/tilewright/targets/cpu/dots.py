@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from tilewright.ir.dtypes import BFLOAT16, FLOAT32, INT8, INT16, INT32, UINT8, UINT16, DType
 from tilewright.targets.cpu.isa import InstructionSet
+from tilewright.targets.cpu.permutes import concatenated
 from tilewright.targets.llvm.values import Val
 
 
@@ -116,9 +117,7 @@ def sum_byte_products(pairs: Sequence[tuple[ByteWords, ByteWords]], lanes: int, 
     pairs = [(b, a) if (b.lowest >= 0, b.value.lanes) > (a.lowest >= 0, a.value.lanes) else (a, b) for a, b in pairs]
     way = _by_fours if isa.extensions & {"vnni", "sdot"} else _by_twos
     sums = [way([(piece(a, at), piece(b, at)) for a, b in pairs], isa) for at in range(0, lanes, isa.lanes)]
-    while len(sums) > 1:
-        sums = [low.shuffle(range(2 * low.lanes), high) for low, high in zip(sums[::2], sums[1::2], strict=True)]
-    return sums[0]
+    return concatenated(sums)
 
 
 def _by_fours(pairs: Sequence[tuple[ByteWords, ByteWords]], isa: InstructionSet) -> Val:
@@ -142,7 +141,9 @@ def _by_twos(pairs: Sequence[tuple[ByteWords, ByteWords]], isa: InstructionSet) 
     for a, b in pairs:
         most = 2 * a.reach * b.reach
         if a.lowest >= 0 and b.highest < 128 and most <= INT16.limits[1]:
-            shorts, room = (shorts, room) if most <= room and shorts else ([*shorts, []], INT16.limits[1])
+            if most > room or not shorts:
+                shorts.append([])
+                room = INT16.limits[1]
             shorts[-1].append(_byte_pairs(a.value, b.value))
             room -= most
         else:

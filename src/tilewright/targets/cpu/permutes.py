@@ -63,13 +63,18 @@ def _transposed(start: Val, count: int, stride: int, column: int) -> Val:
     return within_segments((pair, pair + 1, pair + 4, pair + 5), low, high)
 
 
-def interleaved(fields: Sequence[Val]) -> Val:
-    """The records whose fields these are."""
-    parts, count = list(fields), fields[0].lanes
+def concatenated(parts: Sequence[Val]) -> Val:
+    """Vectors of one length, end to end. Repeats pad their number to a power of two."""
     while len(parts) > 1:
         pairs = zip(parts[::2], [*parts[1::2], parts[-1]], strict=False)
         parts = [low.shuffle(range(2 * low.lanes), high) for low, high in pairs]
-    return parts[0].shuffle([field * count + lane for lane in range(count) for field in range(len(fields))])
+    return parts[0]
+
+
+def interleaved(fields: Sequence[Val]) -> Val:
+    """The records whose fields these are."""
+    count = fields[0].lanes
+    return concatenated(fields).shuffle([field * count + lane for lane in range(count) for field in range(len(fields))])
 
 
 def record_stores(block: Sequence[s.Stmt], fields: int, dependences: Dependences) -> list[s.Store] | None:

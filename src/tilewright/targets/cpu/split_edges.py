@@ -71,13 +71,19 @@ def _versioned(loop: Parallel, facts: Facts) -> Stmt:
     return If(condition, Block([loop]), Block(ragged), location=loop.location)
 
 
+def _steps_to_edge(index: Expr, size: Expr, var: Var) -> Expr:
+    """The value of `var` at which the index reaches `size`. It still holds `var` unless the index steps by one."""
+    return (Affine.of(size) - Affine.of(index) + Affine.of(var)).expr
+
+
 def _cut_at_edge(loop: Parallel, facts: Facts) -> list[Stmt]:
     """A long row's whole vectors before the edge, which need no masks, and then the rest."""
     var, length, swept = loop.vars[-1], loop.extents[-1], bound_variables([loop])
+    if (static_value(length) or 0) < _LONG_ROW or may_leave(loop.body):
+        return [loop]
     for box in (box for stmt in loop.body for box in regions_read(stmt) if box.buffer.space == "global" and box.origin):
-        left = (Affine.of(box.buffer.shape[-1]) - Affine.of(box.origin[-1]) + Affine.of(var)).expr
-        is_edge = not left.loads and left.variables.isdisjoint(swept) and facts.is_exact(left)
-        if is_edge and (static_value(length) or 0) >= _LONG_ROW and not may_leave(loop.body):
+        left = _steps_to_edge(box.origin[-1], box.buffer.shape[-1], var)
+        if not left.loads and left.variables.isdisjoint(swept) and facts.is_exact(left):
             whole = simplify(build.mul(build.floordiv(build.minimum(left, length), _WIDEST), _WIDEST), facts)
             start = build.maximum(whole, 0)
             rest = substitute(loop.body, {var: build.add(var, start)})
@@ -103,7 +109,7 @@ def _trimmed(loop: Parallel, facts: Facts) -> Parallel:
     (store,), extents = stores, dict(loop.counters)
     for index, size in zip(store.origin, store.buffer.shape, strict=True):
         for var in index.variables.intersection(loop.vars):
-            left = (Affine.of(size) - Affine.of(index) + Affine.of(var)).expr
+            left = _steps_to_edge(index, size, var)
             is_exact = facts.counting(loop.counters).is_exact(index) and facts.is_exact(left)
             if is_exact and not left.loads and not left.variables & inner:
                 extents[var] = simplify(build.minimum(extents[var], left), facts)

@@ -58,13 +58,12 @@ def vectors_at_once(loop: Parallel, var: Var, lanes: int) -> int:
     has_math = any(_has_math(expr) for stmt in statements for expr in expressions(stmt))
     is_long = (static_value(extent) or 0) >= LONG_LOOP * lanes
     may_stream = any(region.cache and region.cache.operator == "cs" for region in writes)
-    most = (
-        4
-        if has_locks or (is_on_tiles and is_cheap(loop))
-        else 2
-        if has_math or (is_long and (may_stream or reductions_in(loop, var)))
-        else 1
-    )
+    if has_locks or (is_on_tiles and is_cheap(loop)):
+        most = 4
+    elif has_math or (is_long and (may_stream or reductions_in(loop, var))):
+        most = 2
+    else:
+        most = 1
     return math.gcd(divisor(extent), most * lanes) // lanes or 1
 
 
