@@ -8,6 +8,7 @@ import sys
 import sysconfig
 import zipfile
 from doctest import ELLIPSIS, OutputChecker
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -75,3 +76,21 @@ def test_the_benchmarks_import_only_what_exists():
     ours = [ast.unparse(node) for node in imports if node.module.startswith("tilewright")]
     assert ours
     exec("\n".join(ours), {})
+
+
+def test_any_module_can_be_the_first_that_is_imported():
+    """Much is imported on first use, so a cycle would fail only in the programs that enter it at the wrong module."""
+    files = {
+        ".".join(path.relative_to(ROOT / "src").with_suffix("").parts).removesuffix(".__init__"): path
+        for path in ROOT.glob("src/**/*.py")
+    }
+    imported = {
+        module: {
+            submodule if (submodule := f"{node.module}.{alias.name}") in files else node.module
+            for node in ast.parse(path.read_text()).body
+            if isinstance(node, ast.ImportFrom)
+            for alias in node.names
+        }
+        for module, path in files.items()
+    }
+    assert "tilewright.ops" in TopologicalSorter(imported).static_order()  # A cycle raises.

@@ -10,8 +10,7 @@ from typing import NamedTuple
 
 from tilewright.ir.dtypes import BFLOAT16, FLOAT32, INT8, INT16, INT32, UINT8, UINT16, DType
 from tilewright.targets.cpu.isa import InstructionSet
-from tilewright.targets.cpu.permutes import concatenated
-from tilewright.targets.llvm.values import Val
+from tilewright.targets.llvm.values import Val, concatenated
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from tilewright.ir.affine import Affine
 from tilewright.ir.dtypes import BY_NAME, FLOAT32, DType
 from tilewright.ir.effects import buffers_read
 from tilewright.targets.cpu.patterns import Pattern
-from tilewright.targets.llvm.values import Val
+from tilewright.targets.llvm.values import Val, concatenated
 
 _SEGMENT = 16
 """The bytes within which a narrow vector's permutes are cheap."""
@@ -61,14 +61,6 @@ def _transposed(start: Val, count: int, stride: int, column: int) -> Val:
     half, pair = column // 2 * 2, column % 2 * 2
     low, high = (within_segments((half, half + 4, half + 1, half + 5), rows(n), rows(n + 1)) for n in (0, 2))
     return within_segments((pair, pair + 1, pair + 4, pair + 5), low, high)
-
-
-def concatenated(parts: Sequence[Val]) -> Val:
-    """Vectors of one length, end to end. Repeats pad their number to a power of two."""
-    while len(parts) > 1:
-        pairs = zip(parts[::2], [*parts[1::2], parts[-1]], strict=False)
-        parts = [low.shuffle(range(2 * low.lanes), high) for low, high in pairs]
-    return parts[0]
 
 
 def interleaved(fields: Sequence[Val]) -> Val:

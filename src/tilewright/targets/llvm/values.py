@@ -189,6 +189,14 @@ class Val:
         return self if self.lanes == 1 else self.code.intrinsic("vector.reduce.and", [self], BOOL, 1, overloads=[self])
 
 
+def concatenated(parts: Sequence[Val]) -> Val:
+    """Vectors of one length, end to end. Repeats pad their number to a power of two."""
+    while len(parts) > 1:
+        pairs = zip(parts[::2], [*parts[1::2], parts[-1]], strict=False)
+        parts = [low.shuffle(range(2 * low.lanes), high) for low, high in pairs]
+    return parts[0]
+
+
 @dataclass(eq=False)
 class Literal(ir.Value):  # type: ignore[misc]
     """A constant as text. llvmlite's own make an object for every lane, and have no form for `splat` or `poison`."""
