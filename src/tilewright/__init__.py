@@ -11,6 +11,7 @@ from tilewright.errors import ArgumentError, CompileError, DeviceError, Error, K
 from tilewright.forks import delaying_forks
 from tilewright.frontend.files import keep_importer as _keep_importer
 from tilewright.ir.schedule import Schedule
+from tilewright.jit.batch import compile_all
 from tilewright.jit.decorator import jit
 from tilewright.jit.kernel import JITKernel, compile, load
 from tilewright.jit.pass_configs import PassConfigKey
@@ -38,6 +39,7 @@ __all__ = [
     "clear_cache",
     "compat",
     "compile",
+    "compile_all",
     "disable_cache",
     "enable_cache",
     "jit",

@@ -23,8 +23,9 @@ import tilewright as tw
 import tilewright.language as T
 from tilewright.autotuner import AutoTuner, set_autotune_inputs
 from tilewright.profiling.hardware import Site
+from tilewright.runtime import sandbox
 from tilewright.tuning import file as tuning_file
-from tilewright.tuning import measurement, sandbox, search
+from tilewright.tuning import measurement, search
 from tilewright.tuning.machine_lock import MachineLock
 from tilewright.tuning.snapshot import Snapshot
 

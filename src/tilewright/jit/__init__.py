@@ -1,1 +1,1 @@
-"""`jit`, `compile` and the kernel object."""
+"""`jit`, `compile`, `compile_all` and the kernel object."""

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -33,6 +35,18 @@ _TUNING = ("config", "latency", "ref_latency")
 
 kernel_watchers: list[Callable[[JITKernel], None]] = []
 """Each is shown every new kernel."""
+
+_is_deferring = ContextVar("is_deferring", default=False)
+
+
+@contextmanager
+def deferring() -> Iterator[None]:
+    """A kernel that is made inside is compiled only when its code is needed, even if it names a target."""
+    token = _is_deferring.set(True)
+    try:
+        yield
+    finally:
+        _is_deferring.reset(token)
 
 
 class _Undecided(Executable):
@@ -75,7 +89,7 @@ class JITKernel:
         self._signature = self._signature_type(func.function, func.outputs or out_idx)
         self._artifacts = Artifacts(self._signature, self._schedule, _code, _saved_for)
         self._target, self._executables = resolve_target(target), dict[str, Executable]()
-        self._latest = self._executable_for(()) if self._target else _UNDECIDED
+        self._latest = self._executable_for(()) if self._target and not _is_deferring.get() else _UNDECIDED
         self._explained: set[Executable] = set()
         for watcher in kernel_watchers:
             watcher(self)
@@ -88,7 +102,9 @@ class JITKernel:
         return self._latest
 
     def _executable_for(self, args: Sequence[object]) -> Executable:
-        target = concrete_target(self._target, given_tensors(self._signature, args))
+        return self._built(concrete_target(self._target, given_tensors(self._signature, args)))
+
+    def _built(self, target: str) -> Executable:
         if target not in self._executables:
             self._executables[target] = build_executable(self._artifacts, target)
         return self._executables[target]

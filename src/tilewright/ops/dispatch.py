@@ -9,6 +9,7 @@ from __future__ import annotations
 import inspect
 import operator
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import replace
 from functools import cache, lru_cache, partial
 from itertools import starmap
@@ -24,7 +25,7 @@ from tilewright.config import is_set, target_setting
 from tilewright.errors import ArgumentError, CompileError
 from tilewright.ir.schedule import Schedule, changed_schedule
 from tilewright.ir.statements import Function
-from tilewright.jit.kernel import JITKernel
+from tilewright.jit.kernel import JITKernel, deferring
 from tilewright.ops import families
 from tilewright.ops.operands import Operand, Parameter, Shape, row_major, show
 from tilewright.ops.tiles import GpuTraits, Tile
@@ -49,6 +50,22 @@ _plans = BoundedCache[Hashable, Plan](4096)
 call_watchers: list[Callable[[Call], None]] = []
 """Each is shown every call that is about to be planned."""
 
+_wanted: ContextVar[list[JITKernel] | None] = ContextVar("wanted", default=None)
+
+
+def kernels_for(call: Callable[[], object]) -> list[JITKernel]:
+    """The kernels that the operators in `call` would run, not yet compiled, for `compile_all`.
+
+    The operators only allocate their results, and no tensor is written.
+    """
+    token = _wanted.set(kernels := list[JITKernel]())
+    try:
+        with deferring():
+            call()
+    finally:
+        _wanted.reset(token)
+    return kernels
+
 
 def dispatch(
     name: str,
@@ -60,6 +77,9 @@ def dispatch(
     scalars: tuple[Any, ...] = (),
 ) -> Any:
     """`scalars` are the kernel's last arguments. Unlike an option, one may change with no new plan."""
+    if _wanted.get() is not None:
+        dry = _DryCall(name, planner, tensors, options, out, target, scalars)
+        return planner(dry, *options)(tensors, out, *scalars)
     key: Hashable
     try:
         outs = out is None or (tuple(map(layout_key, out)) if type(out) is tuple else layout_key(out))
@@ -273,8 +293,11 @@ class Call:
         may_compile = self.compiles_siblings and not is_set("TILEWRIGHT_FORBID_COMPILE")
         if kernel is not None and may_compile and not self.config:
             for parameters in families.siblings((program, self.target, self.gpu, fixed), common, choose, rounded):
-                compiled(program, parameters, self.target, Schedule()).compile_for(self.tensors)
+                self._compile_ahead(compiled(program, parameters, self.target, Schedule()))
         return kernel
+
+    def _compile_ahead(self, kernel: _OperatorKernel) -> None:
+        kernel.compile_for(self.tensors)
 
     def _compiled(self, program: Callable[..., Any], parameters: tuple[Hashable, ...], schedule: Schedule) -> JITKernel:
         return compiled(program, parameters, self.target, schedule)
@@ -337,6 +360,30 @@ class Call:
             found = again(tensors, scalars=scalars)
             for label, target, result in zip(names, targets, (found,) if is_single else found, strict=True):
                 _naming(name, label, assign, target, result)
+            return out
+
+        return run
+
+
+class _DryCall(Call):
+    """Notes the kernels that it would run."""
+
+    def _compile_ahead(self, kernel: JITKernel) -> None:
+        wanted = _wanted.get()
+        assert wanted is not None
+        wanted.append(kernel)
+
+    def _compiled(self, program: Callable[..., Any], parameters: tuple[Hashable, ...], schedule: Schedule) -> JITKernel:
+        self._compile_ahead(kernel := super()._compiled(program, parameters, schedule))
+        return kernel
+
+    def plan(self, run: Callable[..., Any] | None, views: Sequence[Operand | None], *constants: object) -> Plan:
+        return super().plan(None, views)
+
+    def _into_out(self, launch: Plan, *, is_staged: bool) -> Plan:
+        def run(tensors: tuple[Any, ...], out: Any, *scalars: object) -> Any:
+            if is_staged:
+                dispatch(self.name, self.planner, tensors, self.options, None, self.target, scalars)
             return out
 
         return run

@@ -21,8 +21,8 @@ from tilewright.profiling.comparison import Mismatch, Tolerance, as_outputs, ass
 from tilewright.profiling.hardware import Site
 from tilewright.profiling.in_place import restorer, results_of, written_tensors
 from tilewright.profiling.timing import Stopwatch
+from tilewright.runtime import sandbox
 from tilewright.runtime.arrays import copy_of
-from tilewright.tuning import sandbox
 from tilewright.tuning.candidates import Recipe
 from tilewright.tuning.machine_lock import MachineLock
 from tilewright.tuning.probes import make_positive

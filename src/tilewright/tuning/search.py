@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 import time
 import uuid
 from collections import defaultdict
@@ -11,14 +10,13 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
-from tqdm import tqdm
-
 from tilewright.caching import BoundedCache
 from tilewright.config import logger
 from tilewright.errors import CompileError, DeviceError
 from tilewright.profiling.hardware import Site
 from tilewright.runtime.cache import disk
 from tilewright.runtime.cpu.threads import thread_count
+from tilewright.runtime.progress import progress_bar
 from tilewright.tuning import ranking
 from tilewright.tuning.ballot import Ballot
 from tilewright.tuning.candidates import Config, digest
@@ -101,15 +99,7 @@ class _Search:
         self._ballots: dict[Trial, Ballot] = defaultdict(lambda: Ballot(options.tolerance))
         self._failures: list[tuple[Config, str]] = []
         self._trials: list[Trial] = []
-        is_watched = "ipykernel" in sys.modules or (sys.stderr and sys.stderr.isatty())
-        self._bar = tqdm(
-            desc=f"tuning {problem.kernel}",
-            total=len(problem.configs),
-            unit="candidate",
-            leave=False,
-            delay=0 if options.progress else 1,
-            disable=not (is_watched if options.progress is None else options.progress),
-        )
+        self._bar = progress_bar(f"tuning {problem.kernel}", len(problem.configs), "candidate", options.progress)
 
     def winner(self) -> Winner:
         with self._running():

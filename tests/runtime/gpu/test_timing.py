@@ -13,7 +13,8 @@ import tilewright as tw
 import tilewright.language as T
 from tilewright.profiler import do_bench
 from tilewright.profiling import limits
-from tilewright.tuning import sandbox, search
+from tilewright.runtime import sandbox
+from tilewright.tuning import search
 
 
 @pytest.mark.gpu

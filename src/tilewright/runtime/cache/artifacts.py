@@ -4,7 +4,9 @@ compiler.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 from tilewright.config import is_set, logger
@@ -33,6 +35,23 @@ COMPILED = Vocabulary(
     },
     {**IR.unique, "records": program.RECORDS, "tickets": program.TICKETS},
 )
+
+
+_is_cached_only = ContextVar("is_cached_only", default=False)
+
+
+class NotCached(Exception):
+    """An artifact would have to be compiled."""
+
+
+@contextmanager
+def cached_only() -> Iterator[None]:
+    """Inside, what would compile raises `NotCached`."""
+    token = _is_cached_only.set(True)
+    try:
+        yield
+    finally:
+        _is_cached_only.reset(token)
 
 
 class Artifacts:
@@ -68,6 +87,13 @@ class Artifacts:
         artifact: Artifact = held[name]
         return artifact
 
+    def encoded(self, target: str) -> Json:
+        """What is held for a target, for another process that has the same program to `adopt`."""
+        return encode(self.held[target], COMPILED, self._identity()[1])[0]
+
+    def adopt(self, target: str, document: Json) -> None:
+        self.held[target] = decode(document, COMPILED, self._identity()[1])[0] | self.held.get(target, {})
+
     def warn_of_serial_blocks(self, measured: Sequence[Any], *, is_unsaved: bool) -> None:
         """Once for each way in which arguments overlap. It `is_unsaved` if the file lacks the variant to use."""
         reason = "they are not proved to touch separate elements. If they do, say so in the kernel with "
@@ -86,6 +112,8 @@ class Artifacts:
         return self._encoded
 
     def _compile(self, target: str, name: str, compile: Callable[[], Artifact]) -> Artifact:
+        if _is_cached_only.get():
+            raise NotCached
         if is_set("TILEWRIGHT_FORBID_COMPILE"):
             function = self.signature.function
             raise CompileError(

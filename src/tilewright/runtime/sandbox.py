@@ -1,7 +1,7 @@
 """A process that runs functions for this one, and may crash or hang in its place.
 
 It is a fresh interpreter: not forked, so it inherits no locks, and not `multiprocessing`'s, so it never imports the
-caller's script and can be started from a daemon, as a Dask worker is. Idle ones are kept for the next search.
+caller's script and can be started from a daemon, as a Dask worker is. Idle ones are kept for the next use.
 """
 
 from __future__ import annotations
@@ -116,7 +116,7 @@ def _ready(stop: threading.Event) -> Sandbox:
             if not isinstance(error, Died):
                 raise
             if is_new:
-                raise DeviceError(f"the autotuner cannot start {sys.executable}: {error}") from None
+                raise DeviceError(f"cannot start {sys.executable} as a worker: {error}") from None
 
 
 @atexit.register
