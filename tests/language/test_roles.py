@@ -499,13 +499,14 @@ def test_a_role_may_also_depend_on_memory(run, producers):
     assert_same(run(kernel, x), x[1])
 
 
-def test_a_later_barrier_of_another_number_leaves_the_implied_one(run):
+@pytest.mark.parametrize("numbers", [(1, 1), slow((1, 2))])
+def test_a_numbered_barrier_that_is_used_later_leaves_the_implied_one(run, numbers):
     @T.prim_func
     def kernel(Y: T.Tensor(64, "float32")):
         with T.Kernel(1, threads=96):
             tile, t = T.alloc_shared(64, "float32"), T.get_thread_binding()
             T.fill(tile, 1)
-            for number in (1, 2):
+            for number in numbers:
                 if t >= 64:
                     for _ in T.serial(2):
                         T.named_barrier_arrive(number, 96)
@@ -513,9 +514,62 @@ def test_a_later_barrier_of_another_number_leaves_the_implied_one(run):
                 else:
                     for _ in T.serial(2):
                         T.sync_threads(number, 96)
-                        T.copy(tile, Y)
                         T.named_barrier_arrive(number + 2, 96)
-                if t < 64:
-                    tile[63 - t] = t
+                        T.copy(tile, Y)
+                if t >= 32:
+                    tile[95 - t] = t
 
-    assert_same(run(kernel), 63 - np.arange(64, dtype="f"))
+    assert_same(run(kernel), 95 - np.arange(64, dtype="f"))
+
+
+@pytest.mark.parametrize("steps", [4, slow(T.dynamic("steps"))])
+def test_a_ring_that_is_used_again_leaves_the_implied_barrier(run, steps):
+    @T.prim_func
+    def kernel(X: T.Tensor((steps, 32), "float32"), Y: T.Tensor(32, "float32")):
+        with T.Kernel(1, threads=64):
+            slot, total, t = T.alloc_shared(32, "float32"), T.alloc_shared(32, "float32"), T.get_thread_binding()
+            ready, full, free = T.alloc_barrier(1), T.alloc_barrier(32), T.alloc_barrier(32)
+            T.clear(total)
+            for lap in (0, 1):
+                if t < 32:
+                    if t == 0:
+                        T.barrier_arrive(ready)
+                    for k in T.serial(steps):
+                        T.barrier_wait(free, (k + 1) % 2)
+                        slot[t] = X[k, t]
+                        T.barrier_arrive(full)
+                else:
+                    for k in T.serial(steps):
+                        T.barrier_wait(ready, lap)
+                        T.barrier_wait(full, k % 2)
+                        term = slot[t - 32]
+                        T.barrier_arrive(free)
+                        total[t - 32] += term
+                if t < 32:
+                    total[t] *= 2
+            T.copy(total, Y)
+
+    x = whole((4, 32))
+    assert_same(run(kernel, x), 6 * x.sum(0))
+
+
+def test_a_role_may_wait_for_later_ones_that_have_arrived_before(run):
+    @T.prim_func
+    def kernel(X: T.Tensor((4, 32), "float32"), Y: T.Tensor((2, 4, 32), "float32")):
+        with T.Kernel(1, threads=96):
+            slot, t = T.alloc_shared(32, "float32"), T.get_thread_binding()
+            full, free = T.alloc_barrier(32), T.alloc_barrier(64)
+            if t >= 32:
+                T.barrier_arrive(free)
+            for warp in (0, 1, 2):
+                if t // 32 == warp:
+                    for k in T.serial(4):
+                        T.barrier_wait(full if warp else free, k % 2)
+                        if warp:
+                            Y[warp - 1, k, t % 32] = slot[t % 32]
+                        else:
+                            slot[t] = X[k, t]
+                        T.barrier_arrive(free if warp else full)
+
+    x = whole((4, 32))
+    assert_same(run(kernel, x), np.stack([x, x]))

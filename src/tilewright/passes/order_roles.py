@@ -5,9 +5,10 @@
                                             roles: warps 1: gemm(a, b, acc)
 
 A barrier goes between two statements of a list in which different roles may touch one part of a shared tile, and joins
-the role that the list is in. None goes between the members of one `Roles`, and with `manual_barriers` none is for
-tiles at all. A role is also kept whole around the roles inside it: its operations and waits are over before an inner
-role arrives, its operations start after an inner role's wait, and they keep their order with its use of tensors.
+the role that the list is in. None goes between the members of one `Roles`, or where it would deadlock, and with
+`manual_barriers` none is for tiles at all. A role is also kept whole around the roles inside it: its operations and
+waits are over before an inner role arrives, its operations start after an inner role's wait, and they keep their order
+with its use of tensors.
 """
 
 from __future__ import annotations
@@ -16,9 +17,10 @@ import operator
 from collections.abc import Container
 from dataclasses import dataclass, field, replace
 from functools import cache, partial, reduce
-from itertools import product, starmap
+from itertools import product
 
 from tilewright.analysis.accesses import Access, access
+from tilewright.analysis.arrivals import waits_across
 from tilewright.analysis.dependences import Dependences
 from tilewright.analysis.facts import Facts
 from tilewright.analysis.roles import (
@@ -33,7 +35,7 @@ from tilewright.analysis.roles import (
 from tilewright.analysis.uniformity import Uniformity
 from tilewright.ir import build
 from tilewright.ir import statements as s
-from tilewright.ir.concurrency import MBarrierOp, NamedBarrier, Role, Roles, Synchronization
+from tilewright.ir.concurrency import NamedBarrier, Role, Roles, Synchronization
 from tilewright.ir.effects import has_exit, jumps, regions_read
 from tilewright.ir.expressions import Buffer, Space
 from tilewright.ir.traversal import bound_variables, map_blocks, rewrite_launches, rewrite_statements, substitute, walk
@@ -94,6 +96,7 @@ class _Orderer:
             Dependences.of(function),
             divided,
         )
+        self.launch = launch
         self.facts = Facts().counting(counter for stmt in walk([launch]) for counter in stmt.counters)
         self.swept = frozenset(bound_variables([launch]))
         self.uniformity = cache(partial(Uniformity.of, launch))
@@ -108,8 +111,9 @@ class _Orderer:
         pending, barriers = _Effects(), set[int]()
         for _ in range(2 if repeats else 1):
             for position, stmt in enumerate(block):
-                if self.conflict(pending, effects[position], warps) and not _would_deadlock(block, position):
-                    barriers.add(position)
+                if self.conflict(pending, effects[position], warps):
+                    if not waits_across(self.launch, warps, block[:position], block[position:], self.facts):
+                        barriers.add(position)
                 if position in barriers:
                     pending = _Effects()
                 pending = _Effects() if _is_barrier(stmt) else pending | effects[position]
@@ -183,18 +187,3 @@ class _Orderer:
 
 def _is_barrier(stmt: s.Stmt) -> bool:
     return (isinstance(stmt, s.Barrier) and stmt.among == "block") or (isinstance(stmt, NamedBarrier) and stmt.blocks)
-
-
-def _would_deadlock(block: s.Block, position: int) -> bool:
-    """Whether a role before this place waits, in a loop of its own, at a barrier where one after it arrives."""
-
-    def may_meet(a: Synchronization, b: Synchronization) -> bool:
-        if isinstance(a, NamedBarrier) and isinstance(b, NamedBarrier):
-            return a.number is None or b.number is None or build.equal(a.number, b.number) is not build.FALSE
-        return isinstance(a, MBarrierOp) and isinstance(b, MBarrierOp) and a.mbarrier.buffer is b.mbarrier.buffer
-
-    before, after = ([x for x in part if isinstance(x, Roles)] for part in (block[:position], block[position:]))
-    loops = (stmt for stmt in walk(before) if isinstance(stmt, s.For | s.While))
-    waits = {stmt for stmt in walk(loops) if isinstance(stmt, Synchronization) and stmt.waits}
-    arrivals = [stmt for stmt in walk(after) if isinstance(stmt, Synchronization) and stmt.arrives]
-    return any(starmap(may_meet, product(waits, arrivals)))
