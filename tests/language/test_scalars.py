@@ -400,12 +400,36 @@ def test_a_third_operand_is_not_taken_for_a_span():
         T.max(1, 2, 3)
 
 
-def test_two_to_a_negated_integer_is_a_float(run):
-    @T.prim_func
-    def kernel(X: T.Tensor(4, "int32"), Y: T.Tensor((3, 4))):
-        with T.Kernel(1):
-            for i in T.Parallel(4):
-                Y[0, i], Y[1, i], Y[2, i] = 2 ** -(i + 1), 2 ** (-X[i] * 2), 64 >> 2 ** (3 - i) // 2
+def test_two_to_an_integer_is_an_integer_or_a_float_as_in_python(run):
+    cases = [
+        lambda i, j, n: 2 ** -(i + 1) * 3,
+        lambda i, j, n: 2 ** (i - j),
+        lambda i, j, n: 2**n,
+        lambda i, j, n: 1.5 - 2 ** (-n * 2),
+        lambda i, j, n: 64 >> 2 ** (3 - i) // 2,
+        lambda i, j, n: 2 ** (n & 15 | 16) - 1,
+    ]
 
-    n = np.arange(4)
-    np.testing.assert_allclose(run(kernel, n.astype(np.int32)), [0.5 ** (n + 1), 0.25**n, [4, 16, 32, 64]], 1e-6)
+    @T.prim_func
+    def kernel(X: T.Tensor((4, 4), "int32"), Y: T.Tensor((len(cases), 4, 4), "float64")):
+        with T.Kernel(1):
+            for i, j in T.Parallel(4, 4):
+                for number, case in enumerate(cases):
+                    Y[number, i, j] = case(i, j, X[i, j])
+
+    x = np.int32([[-200, -9, -3, -2], [0, 1, 2, 3], [-4, 5, 9, 14], [28, 29, 40, 60]])
+    assert_same(
+        run(kernel, x), np.float64([[[f(i, j, int(x[i, j])) for j in range(4)] for i in range(4)] for f in cases])
+    )
+
+
+@pytest.mark.parametrize(
+    "use", [lambda X: 2 ** X[0] - 1, lambda X: -(2 ** X[0]) + X[1], lambda X: X[2 ** X[0]], lambda X: 8 >> 2 ** X[0]]
+)
+def test_two_to_an_integer_of_either_sign_is_refused_beside_an_integer(use):
+    with pytest.raises(tw.CompileError, match="Write `1 << n` for an integer"):
+
+        @T.prim_func
+        def kernel(X: T.Tensor(4, "int32")):
+            with T.Kernel(1):
+                X[0] = use(X)

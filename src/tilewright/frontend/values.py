@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from tilewright.analysis.facts import Facts
 from tilewright.errors import CompileError
 from tilewright.frontend.dtypes import dtype
 from tilewright.frontend.dtypes import dtype as _dtype
@@ -230,6 +231,24 @@ class _NarrowShift(Value):
             operand.freeze(name)
 
 
+class _UntypedPower(Value):
+    """2 to an integer of either sign. A float holds it exactly, but would round a sum that Python makes in integers."""
+
+    def _with_sign(self, op: Op) -> Value:
+        signed = super()._with_sign(op)
+        return _UntypedPower(signed.expr, signed.wide)
+
+
+def _require_typed(*operands: object) -> None:
+    """An untyped power needs a float beside it."""
+    others = [as_value(thing) for thing in operands if not isinstance(thing, _UntypedPower)]
+    if len(others) < len(operands) and not any(other.expr.dtype.is_float for other in others):
+        raise CompileError(
+            "`2 ** n` is an integer or a float by the sign of `n`, which is not known here",
+            "Write `1 << n` for an integer, or `2.0 ** n` for a float.",
+        )
+
+
 def _is_unwieldy(expr: Expr) -> bool:
     return expr.depth > MAX_EXPRESSION_DEPTH or expr.tree_size > MAX_EXPRESSION_SIZE
 
@@ -310,6 +329,7 @@ def converted_exactly(thing: object, target: DType) -> Value:
 def as_index(thing: object, role: str) -> Expr:
     """The 64-bit form of a subscript or an extent."""
     if not is_scalar(thing) or (value := as_value(thing)).expr.dtype.is_float:
+        _require_typed(*filter(is_scalar, [thing]))
         raise CompileError(f"{role} must be an integer, not {describe(thing)}")
     return value.wide or convert(value, INDEX).expr
 
@@ -346,6 +366,7 @@ def _is_logical(thing: object) -> bool:
 def common_type(a: object, b: object) -> DType:
     first, second = (as_value(thing).expr.dtype for thing in (a, b))
     if first.is_float or second.is_float:
+        _require_typed(a, b)
         return max(first, second, key=lambda kind: (kind.is_float, kind.bits, kind is FLOAT16))
     result = max(first, second, key=lambda kind: (kind.is_integer, kind.bits, kind.kind == "uint"))
     for thing in (a, b):
@@ -470,17 +491,18 @@ def power(base: object, exponent: object) -> Value:
                 result = result * value if position else value
         return result
     if _is_int_literal(base) and base == 2 and as_value(exponent).expr.dtype.is_integer:
-        if _is_negated(as_value(exponent).expr):
-            return binary(Op.POW, as_value(2.0), exponent)
-        return binary(Op.SHL, as_value(1), exponent)
+        return _power_of_two(as_value(exponent))
     if not (common := common_type(base, exponent)).is_float:
         raise CompileError("an integer's exponent must be a constant that is not negative", "Cast the base to a float.")
     return binary(Op.POW, base if common is FLOAT64 else value, exponent)
 
 
-def _is_negated(integer: Expr) -> bool:
-    """Whether it has one input and falls from zero or less as that counts up, as `-(head + 1)` does."""
-    if len(inputs := {*integer.loads} or integer.variables) != 1:
-        return False
-    first, later = (build.substitute(integer, {x: build.const(n, x.dtype) for x in inputs}) for n in (0, 100))
-    return isinstance(first, Const) and isinstance(later, Const) and later.value < first.value <= 0
+def _power_of_two(exponent: Value) -> Value:
+    """An integer or a float, as in Python, by what is known of the exponent's sign."""
+    facts = tracer().annotations.facts if is_tracing() else Facts()
+    count = convert(exponent, INDEX).expr if exponent.is_index else exponent.expr
+    lowest, highest = facts.interval(count)
+    if lowest >= 0 or (count.dtype is INDEX and facts.proves_at_most(build.ZERO, count)):
+        return binary(Op.SHL, as_value(1), exponent)
+    twins = (build.apply(Op.POW, build.const(2, kind), convert(exponent, kind).expr) for kind in (FLOAT32, FLOAT64))
+    return (Value if highest <= 0 else _UntypedPower)(*twins)

@@ -28,7 +28,10 @@ from tilewright.ops.derivatives import derivative
 from tilewright.ops.stand_ins import StandIns
 
 _SCORE = Var("score", FLOAT32)
-_INDICES = [(Var(name, INT32), Var(name, INDEX)) for name in ("batch", "head", "query", "key")]
+_LIMITS = dict.fromkeys(("batch", "head", "key"), (0, INT32.limits[1] - 1))
+_INDICES = [
+    tuple(Var(name, kind, _LIMITS.get(name)) for kind in (INT32, INDEX)) for name in ("batch", "head", "query", "key")
+]
 """Arithmetic on them has 32 bits, and subscripts have 64."""
 _BY_CONSTANTS = (Op.FLOORDIV, Op.FLOORMOD, Op.TRUNCDIV, Op.TRUNCMOD, Op.SHL, Op.SHR)
 """These are far faster where the right operand is compiled in."""
