@@ -4,6 +4,7 @@ import runpy
 from pathlib import Path
 
 import pytest
+from exported import needs_cc
 from helpers import slow
 
 FOLDER = Path(__file__).parents[1] / "examples"
@@ -17,6 +18,15 @@ def test_example_passes_its_own_check(example, target_name, monkeypatch, capsys)
     monkeypatch.setenv("TILEWRIGHT_TARGET", target_name)
     runpy.run_path(str(example), run_name="__main__")
     assert len(capsys.readouterr().out.splitlines()) == 1
+
+
+@needs_cc
+def test_a_c_program_calls_an_exported_kernel(capsys):
+    runpy.run_path(str(FOLDER / "c" / "dense.py"), run_name="__main__")
+    assert capsys.readouterr().out.splitlines() == [
+        "dense: all 51200 results match C's",
+        "A wrong shape is refused: dense: `y`: expected shape (batch=100, 512), got (99, 512)",
+    ]
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ import pytest
 
 from tilewright.cli.main import main
 
-COMMANDS = ["run", "explain", "bench", "tune", "cache", "doctor"]
+COMMANDS = ["run", "explain", "bench", "tune", "export", "cache", "doctor"]
 
 
 def test_with_no_command_it_lists_them(capsys):

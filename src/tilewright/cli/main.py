@@ -19,6 +19,8 @@ from tilewright.compat.gpus import DEFAULT_GPU, GPUS
 from tilewright.compat.scripts import run_module, run_script
 from tilewright.errors import Error
 from tilewright.jit.kernel import JITKernel, kernel_watchers
+from tilewright.runtime.cache.saved import SavedKernel
+from tilewright.targets.host.signature import Signature
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -30,6 +32,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     _add_explain(commands.add_parser("explain", help="say what the compiler did in a script", allow_abbrev=False))
     _add_bench(commands.add_parser("bench", help="time the operators against the libraries here"), argv is None)
     tune.add_arguments(commands.add_parser("tune", help="tune the operators for this machine", allow_abbrev=False))
+    _add_export(commands.add_parser("export", help="make an object file and a C header of a saved kernel"))
     _add_cache(commands.add_parser("cache", help="describe or empty the disk cache"))
     _add_doctor(commands.add_parser("doctor", help="say what this machine has, and how to get what it lacks"))
     options = parser.parse_args(argv)
@@ -84,6 +87,21 @@ def _add_bench(parser: argparse.ArgumentParser, owns_process: bool) -> None:
         if owns_process:
             restart_if_openblas_is_held_back()
         bench(options)
+
+    parser.set_defaults(command=run)
+
+
+def _add_export(parser: argparse.ArgumentParser) -> None:
+    parser.description = "Write OUTPUT.o and OUTPUT.h, which give a C program a saved kernel as a function."
+    parser.add_argument("kernel", help="a file that kernel.save wrote")
+    parser.add_argument("output", help="such as out/dense, for out/dense.o, out/dense.h and the function dense")
+    parser.add_argument("--target", help="cpu, cpu:avx2, cpu:avx512 or cpu:neon (default: the one it was saved with)")
+
+    def run(options: argparse.Namespace) -> None:
+        from tilewright.runtime.cpu.exporting import export
+
+        saved = SavedKernel.read(options.kernel, with_code=False)
+        export(Signature(saved.function, saved.out_idx), saved.schedule, options.target or saved.target, options.output)
 
     parser.set_defaults(command=run)
 

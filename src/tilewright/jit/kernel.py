@@ -11,6 +11,7 @@ from typing import Any
 
 from tilewright.analysis.cost import measure_work
 from tilewright.errors import ArgumentError, CompileError
+from tilewright.forks import delaying_forks
 from tilewright.frontend.functions import PrimFunc
 from tilewright.ir.expressions import Buffer
 from tilewright.ir.printer import format_function
@@ -146,6 +147,17 @@ class JITKernel:
         used = {target: executable.all_artifacts() for target, executable in list(self._executables.items())}
         code = {target: self._artifacts.held[target] for target in self._artifacts.saved_for} | used
         self._saved(code, self._tuning()).write(path)
+
+    def export(self, path: str | os.PathLike[str], *, target: object = None) -> None:
+        """Write `path`.o and `path`.h, which give a C program the kernel as a function named like the files.
+
+        It is for the kernel's own target, or for `target`: "cpu" is this machine's, and one such as "cpu:avx2" is any
+        that has those instructions.
+        """
+        with delaying_forks():
+            from tilewright.runtime.cpu.exporting import export
+
+        export(self._signature, self._schedule, self._target if target is None else target, path)
 
     def _tuning(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in _TUNING}

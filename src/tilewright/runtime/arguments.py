@@ -10,12 +10,12 @@ from numpy.lib.array_utils import byte_bounds
 
 from tilewright.errors import ArgumentError
 from tilewright.ir import build
-from tilewright.ir.dtypes import BOOL, INDEX
+from tilewright.ir.dtypes import INDEX
 from tilewright.ir.expressions import Buffer, Const, Expr, Var
 from tilewright.ir.operators import Array
 from tilewright.runtime.arrays import host_view, is_masked, is_torch, new_host_array, require_memory
 from tilewright.runtime.views import Unusable, element_strides, overlaps_itself
-from tilewright.targets.host.guards import DISJOINT, Guard
+from tilewright.targets.host.guards import DISJOINT, Guard, Text, extents_text, may_be_bytes
 from tilewright.targets.host.signature import Signature, entries
 
 
@@ -50,6 +50,7 @@ class BoundCall:
             if is_known:
                 self.values[size] = value
         if not all(verdicts):
+            self.values.update(zip(guards.parameters, self.measured, strict=True))
             raise self._explain(guards.checks[verdicts.index(False)])
         if self.aliasing != DISJOINT:
             signature.admit(self.aliasing)
@@ -63,31 +64,23 @@ class BoundCall:
         return True, bool(start % view.itemsize or may_collide), start, end, *view.shape, *element_strides(view)
 
     def _explain(self, guard: Guard) -> ArgumentError:
-        tensor, solutions = guard.tensor, self._signature.solutions
-        if guard.kind == "even":
-            assert isinstance(guard.subject, Expr)
-            return self._error(
-                tensor, f"an even {guard.subject}, as two values share a byte", self.value(guard.subject)
-            )
-        strides = element_strides(view := self.values[tensor])
-        match guard.kind:
-            case "size":
-                size, entry = next((found.size, found.entry) for found in solutions if found.size is guard.subject)
-                most, kind = (size.limits or INDEX.limits)[1], "stride" if entry.is_stride else "size"
-                expected = f"{kind} {entry.expected} on axis {entry.axis}, with {size} from 0 to {most}"
-                remedy = f'Declare it as T.dynamic("{size}", "int64").' if self.values[size] > most else ""
-                return self._error(tensor, expected, (strides if entry.is_stride else view.shape)[entry.axis], remedy)
-            case "shape":
-                mentioned = {var for entry in entries(tensor) for var in entry.expected.variables}
-                origins = [f"{x.size} is from `{x.entry.tensor.name}`" for x in solutions if x.size in mentioned]
-                return self._error(tensor, f"shape {self._show(tensor.shape)}", view.shape, "; ".join(origins))
-            case "strides":
-                remedy = "Use np.ascontiguousarray or .contiguous(), or declare it with T.StridedTensor."
-                wanted = self._show(build.tensor_strides(tensor))
-                return self._error(tensor, f"strides {wanted}", strides, "" if tensor.strides else remedy)
-        assert isinstance(guard.subject, Buffer)
-        remedy = "A large copy with a step, of a packed type or by single threads is not staged. Copy through a tile."
-        return self._error(tensor, f"memory apart from `{guard.subject.name}`'s", "an array that overlaps it", remedy)
+        expected, got = map(self._fill_in, self._signature.guards.complaint(guard, self._is_known))
+        return self._error(guard.tensor, expected, got, self._remedy(guard))
+
+    def _remedy(self, guard: Guard) -> str:
+        match guard:
+            case Guard(kind="size", subject=Var() as size) if self.values[size] > (size.limits or INDEX.limits)[1]:
+                return f'Declare it as T.dynamic("{size}", "int64").'
+            case Guard(kind="shape"):
+                mentioned = {var for entry in entries(guard.tensor) for var in entry.expected.variables}
+                solutions = (found for found in self._signature.solutions if found.size in mentioned)
+                return "; ".join(f"{found.size} is from `{found.entry.tensor.name}`" for found in solutions)
+            case Guard(kind="strides") if not guard.tensor.strides:
+                return "Use np.ascontiguousarray or .contiguous(), or declare it with T.StridedTensor."
+            case Guard(kind="apart"):
+                copies = "A large copy with a step, of a packed type or by single threads"
+                return f"{copies} is not staged. Copy through a tile."
+        return ""
 
     def allocate(self, new: Callable[..., Any] = new_host_array) -> list[Any]:
         """The outputs and then the scratch, whose views join `values`."""
@@ -141,12 +134,13 @@ class BoundCall:
             view = self._view(arg)
         except Unusable as what:
             raise self._error(param, f"a {param.dtype} {self._wanted}", what) from None
-        is_given_as_bytes = (param.dtype is BOOL or param.is_packed) and view.dtype.name in ("int8", "uint8")
+        is_given_as_bytes = may_be_bytes(param) and view.dtype.name in ("int8", "uint8")
         if view.dtype != param.dtype.numpy and not is_given_as_bytes:
             remedy = "Nothing is converted: use `.astype(...)` or `.to(...)`, or declare the dtype that you have."
             raise self._error(param, f"dtype {param.dtype}", view.dtype, remedy)
         if view.ndim != len(param.shape):
-            raise self._error(param, f"rank {len(param.shape)}, shape {self._show(param.shape)}", f"shape {view.shape}")
+            shape = self._fill_in(extents_text(param.shape, self._is_known))
+            raise self._error(param, f"rank {len(param.shape)}, shape {shape}", f"shape {view.shape}")
         if param in self._signature.written and not view.flags.writeable:
             raise self._error(param, "a writable array, as the kernel writes it", "a read-only one")
         if any(step % view.itemsize for size, step in zip(view.shape, view.strides, strict=True) if size > 1):
@@ -160,16 +154,15 @@ class BoundCall:
         """An extent's value; None if it depends on a size that only an omitted tensor has."""
         if isinstance(expr, Const):
             return int(expr.value)
-        if not all(var in self.values for var in expr.variables):
+        if not self._is_known(expr):
             return None
         return self.value(build.substitute(expr, {v: build.const(self.values[v], v.dtype) for v in expr.variables}))
 
-    def _show(self, extents: Sequence[Expr]) -> str:
-        def show(extent: Expr) -> str:
-            value = None if isinstance(extent, Const) else self.value(extent)
-            return str(extent) if value is None else f"{extent}={value}"
+    def _is_known(self, expr: Expr) -> bool:
+        return all(var in self.values for var in expr.variables)
 
-        return f"({', '.join(map(show, extents))}{',' if len(extents) == 1 else ''})"
+    def _fill_in(self, text: Text) -> str:
+        return "".join(part if isinstance(part, str) else str(self.value(part)) for part in text)
 
 
 def allocate_outputs(

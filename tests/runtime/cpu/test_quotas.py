@@ -1,12 +1,34 @@
 """Control groups, laid out as containers show them."""
 
+import ctypes
+
 import pytest
 
 from tilewright.runtime.cpu import threads
-from tilewright.runtime.cpu.threads import cpu_quota
+from tilewright.runtime.cpu.linker import link
+from tilewright.targets.cpu.isa import host_machine
+from tilewright.targets.host.abi import MAX_THREADS
+from tilewright.targets.host.export.cores import CPU_QUOTA, define_cpu_quota
+from tilewright.targets.llvm.backend import Compilation
+from tilewright.targets.llvm.builder import new_module
 
 V1 = ("cgroup", "rw,cpu,cpuacct")
 V2 = ("cgroup2", "rw")
+
+
+@pytest.fixture(scope="module", params=["in Python", "exported"])
+def cpu_quota(request):
+    if request.param == "in Python":
+        return threads.cpu_quota
+    define_cpu_quota(module := new_module())
+    module.get_global(CPU_QUOTA).linkage = ""
+    library = link(Compilation(module, host_machine(), optimize=False).object_code, {}, [CPU_QUOTA])
+
+    def native(process):
+        found = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)(library[CPU_QUOTA])(bytes(process))
+        return None if found == MAX_THREADS else found
+
+    return native
 
 
 def v1(group, quota):
@@ -24,10 +46,13 @@ def v1(group, quota):
         ("3:cpuset:/x\n2:cpu,cpuacct:/docker/a1", "/docker/a1", V1, v1(".", 400000), 4),
         ("2:cpu,cpuacct:/jobs/7\n0::/", "/", V1, v1("jobs/7", 150000) | v1(".", -1), 2),
         ("2:cpu,cpuacct:/", "/", V1, v1(".", -1), None),
+        ("2:cpu,cpuacct:/docker/a1/x", "/docker/a1", V1, v1("x", 100000) | v1(".", 400000), 1),
+        ("2:cpu,cpuacct:/docker/a12", "/docker/a1", V1, v1("2", 100000) | v1(".", 400000), 4),
+        ("3:cpuset:/x", "/", ("cgroup", "rw,cpuset"), v1("x", 100000), None),
         ("0::/../outside", "/", V2, {"cpu.max": ""}, None),
     ],
 )
-def test_a_quota_is_found(tmp_path, membership, root, system, limits, expected):
+def test_a_quota_is_found(cpu_quota, tmp_path, membership, root, system, limits, expected):
     mounted_at = tmp_path / "groups"
     for name, text in limits.items():
         (mounted_at / name).parent.mkdir(parents=True, exist_ok=True)
@@ -40,7 +65,7 @@ def test_a_quota_is_found(tmp_path, membership, root, system, limits, expected):
     assert cpu_quota(tmp_path) == expected
 
 
-def test_there_need_be_no_control_groups(tmp_path):
+def test_there_need_be_no_control_groups(cpu_quota, tmp_path):
     assert cpu_quota(tmp_path) is None
 
 

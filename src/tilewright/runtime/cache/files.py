@@ -8,9 +8,11 @@ import os
 import re
 import stat
 import zlib
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from tilewright.errors import ArgumentError
 from tilewright.ir.encoding import Json
 
 _HEADER = re.compile(rb"tilewright ([a-z]+) ([0-9]{1,9}) ([0-9a-f]{64})\n")
@@ -51,6 +53,13 @@ def write_atomically(path: Path, data: bytes, *, mode: int | None = None, durabl
 
     With no `mode`, the old file's permissions are kept.
     """
+    with staged(path, data, mode=mode, durable=durable):
+        pass
+
+
+@contextmanager
+def staged(path: Path, data: bytes, *, mode: int | None = None, durable: bool = False) -> Iterator[None]:
+    """Writes beside the file now, and replaces it if the block ends well. Nest these for files that go together."""
     temporary = path.with_name(f"{path.name[:64]}.{os.urandom(6).hex()}.tmp")
     try:
         with open(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode or 0o666), "wb") as file:
@@ -60,11 +69,18 @@ def write_atomically(path: Path, data: bytes, *, mode: int | None = None, durabl
             if durable:
                 file.flush()
                 os.fsync(file.fileno())
+        yield
         temporary.replace(path)
     except BaseException:
         with suppress(OSError):
             temporary.unlink()
         raise
+
+
+def as_path(path: object) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise ArgumentError(f"`path`: expected a file's path, got {path!r}")
+    return Path(os.fsdecode(path))
 
 
 def regular_file(path: str | os.PathLike[str]) -> Path:

@@ -8,7 +8,6 @@ import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from pathlib import Path
 from types import UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
@@ -27,7 +26,7 @@ from tilewright.ir.traversal import allocated, bound_variables, walk
 from tilewright.ir.verifier import verify
 from tilewright.runtime.cache import files
 from tilewright.runtime.cache.artifacts import COMPILED, Code
-from tilewright.runtime.cache.files import regular_file, write_atomically
+from tilewright.runtime.cache.files import as_path, regular_file, write_atomically
 from tilewright.runtime.cpu.identity import this_cpu
 from tilewright.targets.gpu.program import RECORDS, Program, TensorMap
 from tilewright.targets.host import abi
@@ -68,7 +67,7 @@ class SavedKernel:
         return files.pack(_KIND, VERSION, document)
 
     @staticmethod
-    def from_bytes(data: bytes, name: str) -> SavedKernel:
+    def from_bytes(data: bytes, name: str, *, with_code: bool = True) -> SavedKernel:
         """Code for another ABI is left out, unread: the program is enough to make it again."""
         try:
             document = files.unpack(_KIND, VERSION, data)
@@ -77,12 +76,12 @@ class SavedKernel:
             for key, kind in _DETAILS.items():
                 check_type(document[key], kind, key)
             code = {}
-            if document["abi"] == _abi():
+            if with_code and document["abi"] == _abi():
                 code = {
                     target: decode(artifacts, COMPILED, tables)[0] for target, artifacts in document["code"].items()
                 }
                 check_code(code, function)
-            elif document["code"]:
+            elif with_code and document["code"]:
                 logger.warning(
                     "%s has native code for another release of Tilewright or Python, so it will be compiled again. "
                     "Save it again to avoid that.",
@@ -108,20 +107,20 @@ class SavedKernel:
             raise ArgumentError(f"{name} does not follow the format of a saved kernel: {error!r}") from error
 
     def write(self, path: str | os.PathLike[str]) -> None:
-        file, data = _as_path(path), self.to_bytes()
+        file, data = as_path(path), self.to_bytes()
         try:
             write_atomically(regular_file(file), data, durable=True)
         except OSError as error:
             raise ArgumentError(f"cannot save to {file}: {error.strerror}") from error
 
     @staticmethod
-    def read(path: str | os.PathLike[str]) -> SavedKernel:
-        file = _as_path(path)
+    def read(path: str | os.PathLike[str], *, with_code: bool = True) -> SavedKernel:
+        file = as_path(path)
         try:
             data = file.read_bytes()
         except (OSError, ValueError) as error:
             raise ArgumentError(f"cannot load {file}: {getattr(error, 'strerror', None) or error}") from error
-        return SavedKernel.from_bytes(data, str(file))
+        return SavedKernel.from_bytes(data, str(file), with_code=with_code)
 
     def usable_code(self, *, required: bool) -> Code:
         """Without what this CPU cannot run. Whether a GPU can run its code shows only at a call."""
@@ -146,12 +145,6 @@ def _abi() -> Json:
 def _lacking(artifacts: Mapping[str, object]) -> list[str]:
     machines = {artifact.machine for artifact in artifacts.values() if isinstance(artifact, abi.ObjectCode)}
     return sorted({name for machine in machines for name in this_cpu().machine.lacks(machine)})
-
-
-def _as_path(path: object) -> Path:
-    if not isinstance(path, str | os.PathLike):
-        raise ArgumentError(f"`path`: expected a file's path, got {path!r}")
-    return Path(os.fsdecode(path))
 
 
 def _plain(value: Any) -> object:

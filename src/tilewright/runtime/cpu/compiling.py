@@ -7,6 +7,7 @@ from tilewright.passes.merge_aliases import is_serial, specialize
 from tilewright.targets.cpu.compiler import CompiledVariant
 from tilewright.targets.cpu.isa import InstructionSet
 from tilewright.targets.host.abi import ObjectCode, for_printing
+from tilewright.targets.host.cpython import CPython, define_print
 from tilewright.targets.host.guards import Aliases
 from tilewright.targets.host.launcher import launcher_module
 from tilewright.targets.host.scheduler import define_scheduler
@@ -29,7 +30,8 @@ def launcher_code(signature: Signature, isa: InstructionSet) -> ObjectCode:
 
 def support_code(isa: InstructionSet) -> ObjectCode:
     module = new_module()
-    define_scheduler(module, has_huge_pages="linux" in isa.machine.triple)
+    define_scheduler(module, CPython(), has_huge_pages="linux" in isa.machine.triple)
+    define_print(module)
     define_unpacking(module)
     return ObjectCode(isa.machine, Compilation(module, isa.machine, optimize=False).object_code)
 

@@ -17,15 +17,13 @@ from functools import cache
 from pathlib import Path
 
 from tilewright.errors import DeviceError
-from tilewright.targets.host.abi import Helper, Pool
+from tilewright.targets.host.abi import DEADLOCK_SECONDS, MAX_THREADS, Helper, Pool
 
-_MAX_THREADS = 4096
-_DEADLOCK_SECONDS = 5
 _FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC, in the flags of Linux's /proc/self/stat.
 
 
 def thread_count() -> int:
-    return _chosen_count() or min(usable_cores(), _quota() or _MAX_THREADS, _MAX_THREADS)
+    return _chosen_count() or min(usable_cores(), _quota() or MAX_THREADS, MAX_THREADS)
 
 
 def usable_cores() -> int:
@@ -36,8 +34,8 @@ def _chosen_count() -> int | None:
     setting = os.environ.get("TILEWRIGHT_NUM_THREADS", "").strip()
     if not setting:
         return None
-    if not setting.isdecimal() or not 1 <= int(setting) <= _MAX_THREADS:
-        raise DeviceError(f"TILEWRIGHT_NUM_THREADS must be a number from 1 to {_MAX_THREADS}, not {setting!r}")
+    if not setting.isdecimal() or not 1 <= int(setting) <= MAX_THREADS:
+        raise DeviceError(f"TILEWRIGHT_NUM_THREADS must be a number from 1 to {MAX_THREADS}, not {setting!r}")
     return int(setting)
 
 
@@ -45,7 +43,7 @@ def deadlock_seconds() -> float:
     """Another thread or process may yet end a wait that no block can, so only time tells a deadlock."""
     setting = os.environ.get("TILEWRIGHT_DEADLOCK_SECONDS", "").strip()
     with suppress(ValueError):
-        if (seconds := float(setting or _DEADLOCK_SECONDS)) > 0:
+        if (seconds := float(setting or DEADLOCK_SECONDS)) > 0:
             return seconds
     raise DeviceError(f"TILEWRIGHT_DEADLOCK_SECONDS must be a positive number or inf, not {setting!r}")
 

@@ -44,6 +44,8 @@ Pool = structure(
 Python runs its signal handlers on the main thread.
 """
 
+MAX_THREADS = 4096
+
 Helper = structure("Helper", state=WORD, job=ADDRESS, alarm=ADDRESS, padding=ctypes.c_char * 104)
 Variants = structure("Variants", fast=ADDRESS, conservative=ADDRESS, overlapping=ADDRESS)
 Overlapping = structure("Overlapping", aliasing=WORD, entry=ADDRESS, number=WORD, next=ADDRESS)
@@ -120,8 +122,10 @@ LOCKS, LOCK_COUNT, LOCK_BYTES = "tilewright_locks", 1024, 64
 
 PATIENCE = "tilewright_patience"
 """The microseconds for which every block of a launch may wait, before that counts as a deadlock."""
+DEADLOCK_SECONDS = 5
+"""The patience, unless the user sets another."""
 DEADLOCK = 1 << 31
-"""Its status is this, plus the number of an assertion that has the wait's location."""
+"""A deadlock's status is this, plus the number of an assertion that has the wait's location."""
 
 Name = Buffer | Var
 
@@ -136,6 +140,7 @@ DECLINED = -2
 
 # DLPack's description of a tensor.
 
+DLPACK_CPU = 1
 _KINDS = {"int": 0, "uint": 1, "float": 2, "bfloat16": 4, "bool": 6}
 _KINDS |= {"float8_e4m3fn": 10, "float8_e4m3fnuz": 11, "float8_e5m2": 12, "float8_e5m2fnuz": 13, "float8_e8m0fnu": 14}
 
@@ -157,3 +162,8 @@ def dlpack_code(dtype: DType) -> int:
     """DLPack's kind, width and lane count (one), as they lie in memory."""
     kind = _KINDS.get(dtype.name) or _KINDS[dtype.kind]
     return kind | dtype.bits << 8 | 1 << 16
+
+
+def dlpack_fields(dtype: DType) -> str:
+    """The same, as a C initializer."""
+    return f"{{{dlpack_code(dtype) & 0xFF}, {dtype.bits}, 1}}"

@@ -1,7 +1,7 @@
 """The conditions on a call's arguments, as expressions of what is measured of each tensor.
 
-The native launcher compiles them, `BoundCall` evaluates them and explains the first that fails, and a GPU's replay
-tests again those that depend on addresses. They also say how the arguments overlap, and so which variant runs.
+The native entries compile them, `BoundCall` evaluates them, and a GPU's replay tests again those that depend on
+addresses. They also say what is wrong when one fails, and how the arguments overlap, and so which variant runs.
 """
 
 from __future__ import annotations
@@ -9,12 +9,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import combinations, compress
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from tilewright.analysis.dependences import may_be_alike
 from tilewright.caching import cached_property
 from tilewright.ir import build
-from tilewright.ir.dtypes import BOOL
+from tilewright.ir.dtypes import BOOL, INDEX
 from tilewright.ir.evaluation import python_function
 from tilewright.ir.expressions import Apply, Buffer, Const, Expr, Var
 from tilewright.ir.operators import Op
@@ -24,6 +24,10 @@ if TYPE_CHECKING:
 
 Aliases = tuple[tuple[Buffer, Buffer], ...]
 """Arguments that are the same array, in any shape: each with the one that stands for it."""
+
+Value = TypeVar("Value")
+Text = list[str | Expr]
+"""A message, in which each expression stands for its value."""
 
 DISJOINT, ARBITRARY = 0, 1
 """Two values of `Guards.aliasing`. Every other is a mask, with a bit for each pair that is the same array."""
@@ -71,17 +75,22 @@ class Guard:
 
 
 class Guards:
-    """`sizes` binds the function's sizes in order, after which `checks` must all hold."""
+    """`sizes` binds the function's sizes in order, after which `checks` must all hold.
 
-    def __init__(self, signature: Signature) -> None:
+    Where the caller passes the outputs too, each must be like one that a call allocates: in memory of its own.
+    """
+
+    def __init__(self, signature: Signature, *, takes_outputs: bool = False) -> None:
         self._signature = signature
-        self.measures = {param: Measures(param) for param in signature.inputs if isinstance(param, Buffer)}
+        given = signature.function.params if takes_outputs else signature.inputs
+        self.measures = {param: Measures(param) for param in given if isinstance(param, Buffer)}
         self.sizes: list[tuple[Var, Expr]] = []
         self._known: dict[Var, Expr] = {}
         self.checks = [*self._solve_sizes(), *self._whole_bytes(), *self._geometry(), *self._separation()]
 
         touched = [tensor for tensor in self.measures if tensor in signature.touched]
-        pairs = [pair for pair in combinations(touched, 2) if signature.written.intersection(pair)]
+        inputs = [tensor for tensor in touched if tensor not in signature.outputs]
+        pairs = [pair for pair in combinations(inputs, 2) if signature.written.intersection(pair)]
         alike = [(a, b) for a, b in pairs if may_be_alike(a, b) or _may_be_reshaped(a, b)]
         self._bits = {pair: 2 << number for number, pair in enumerate(alike[:_MOST_PAIRS])}
         self._pairs = pairs
@@ -105,6 +114,31 @@ class Guards:
         shared.sort(key=lambda tensor: tensor not in self._signature.written)
         firsts = {a: next(b for b in shared if a is b or {a, b} in pairs) for a in shared}
         return tuple((a, b) for a, b in firsts.items() if a is not b)
+
+    def aliasing_of(self, aliases: Aliases) -> int:
+        """The inverse of `aliases`."""
+        array = dict(aliases)
+        return sum(bit for (a, b), bit in self._bits.items() if array.get(a, a) is array.get(b, b))
+
+    def complaint(self, guard: Guard, is_known: Callable[[Expr], bool] = lambda extent: True) -> tuple[Text, Text]:
+        """What was expected of a guard's tensor, and what came."""
+        tensor, subject = guard.tensor, guard.subject
+        if guard.kind == "even":
+            assert isinstance(subject, Expr)
+            return [f"an even {subject}, as two values share a byte"], [subject]
+        if isinstance(subject, Buffer):
+            return [f"memory apart from `{subject.name}`'s"], ["an array that overlaps it"]
+        actual = self.measures[tensor]
+        if guard.kind == "size":
+            size, entry = next(
+                (found.size, found.entry) for found in self._signature.solutions if found.size is subject
+            )
+            kind, found = ("stride", actual.strides) if entry.is_stride else ("size", actual.shape)
+            most = (size.limits or INDEX.limits)[1]
+            return [f"{kind} {entry.expected} on axis {entry.axis}, with {size} from 0 to {most}"], [found[entry.axis]]
+        is_shape = guard.kind == "shape"
+        wanted, found = (tensor.shape, actual.shape) if is_shape else (build.tensor_strides(tensor), actual.strides)
+        return [f"{guard.kind} ", *extents_text(wanted, is_known)], tuple_text([[value] for value in found])
 
     def describe_overlap(self, measured: Sequence[Any]) -> str:
         """What keeps a call from the fast variant, given a value for each of `parameters`."""
@@ -170,6 +204,12 @@ class Guards:
             if source in self.measures and target in self.measures:
                 is_in_place = self._are_laid_alike(source, target) if keeps_index else build.FALSE
                 yield Guard(_implies([self._meet(source, target)], is_in_place), "apart", target, source)
+        outputs = [tensor for tensor in self._signature.outputs if tensor in self.measures]
+        others = [tensor for tensor in self.measures if tensor in self._signature.touched and tensor not in outputs]
+        for output in outputs:
+            for other in others:
+                yield Guard(build.negate(self._meet(output, other)), "apart", output, other)
+            others.append(output)
 
     def _ranges_meet(self, first: Buffer, second: Buffer) -> Expr:
         a, b = self.measures[first], self.measures[second]
@@ -196,6 +236,22 @@ class Guards:
             return build.all_of([build.equal(a.start, b.start), build.equal(a.end, b.end)])
         shapes = map(build.equal, self.measures[first].shape, self.measures[second].shape)
         return build.all_of([self._are_laid_alike(first, second), *shapes])
+
+
+def extents_text(extents: Sequence[Expr], is_known: Callable[[Expr], bool]) -> Text:
+    """As in `(n=3, 64)`."""
+    items: list[Text] = [[f"{x}=", x] if not isinstance(x, Const) and is_known(x) else [str(x)] for x in extents]
+    return tuple_text(items)
+
+
+def tuple_text(items: Sequence[Sequence[str | Value]]) -> list[str | Value]:
+    separated: list[str | Value] = [part for item in items for part in (", ", *item)]
+    return ["(", *separated[1:], ",)" if len(items) == 1 else ")"]
+
+
+def may_be_bytes(tensor: Buffer) -> bool:
+    """Whether an array of int8 or uint8 is accepted for it."""
+    return tensor.dtype is BOOL or tensor.is_packed
 
 
 def values_counted(tensor: Buffer, extent: Expr) -> Expr | None:

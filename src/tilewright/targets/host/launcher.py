@@ -7,7 +7,6 @@ same array get a variant of their own. Any other call gets the conservative vari
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Mapping
 from functools import reduce
 from operator import or_
@@ -15,9 +14,8 @@ from typing import Any
 
 from tilewright.ir import build
 from tilewright.ir.dtypes import BOOL, FLOAT64, INT64, UINT32, UINT64
-from tilewright.ir.expressions import Buffer, Expr, Var
+from tilewright.ir.expressions import Buffer, Var
 from tilewright.ir.operators import Op
-from tilewright.targets.host import abi
 from tilewright.targets.host.abi import (
     DECLINED,
     IS_OBSERVED,
@@ -32,16 +30,14 @@ from tilewright.targets.host.abi import (
     KnownTypes,
     Overlapping,
     Variants,
-    View,
     dlpack_code,
 )
-from tilewright.targets.host.guards import DISJOINT
-from tilewright.targets.host.records import Record, write_frame
+from tilewright.targets.host.entry import NativeEntry
+from tilewright.targets.host.records import Record
 from tilewright.targets.host.signature import Signature
 from tilewright.targets.host.unpack import PyObject
 from tilewright.targets.llvm import conversions
 from tilewright.targets.llvm.builder import Code, new_module
-from tilewright.targets.llvm.expressions import Evaluator
 from tilewright.targets.llvm.values import POINTER, Val
 
 
@@ -50,15 +46,13 @@ def launcher_module(signature: Signature) -> Any:
     return _Launcher(signature).code.module
 
 
-class _Launcher:
+class _Launcher(NativeEntry):
     def __init__(self, signature: Signature) -> None:
-        self.signature = signature
-        self.code = code = Code(new_module(), LAUNCHER, [POINTER, POINTER, INT64], POINTER, exported=True)
+        code = Code(new_module(), LAUNCHER, [POINTER, POINTER, INT64], POINTER, exported=True)
+        super().__init__(code, signature, signature.guards)
         allocate, args, count = code.args
         self.failure = code.function.append_basic_block()
         self.status, self.outputs = code.variable(code.const(DECLINED, INT64)), code.variable(code.const(0, POINTER))
-        self.views: dict[Buffer, Record] = {}
-        self.values: dict[Var, Val] = {}
 
         self.decline(count.ne(len(signature.inputs)))
         given = {param: code.load(args.offset(8 * n), POINTER) for n, param in enumerate(signature.inputs)}
@@ -71,7 +65,8 @@ class _Launcher:
                 self.tensor(param, argument)
         with code.when(reduce(or_, map(self.is_torch, self.views), code.const(False, BOOL))):
             self.decline(code.call(IS_OBSERVED, [], BOOL))
-        self.test_guards()
+        self.bind_sizes()
+        self.decline(~self.evaluate(build.balanced(Op.AND, [guard.holds for guard in self.guards.checks], build.TRUE)))
         example = none
         for tensor in reversed(self.views):
             example = code.select(given[tensor].ne(none), given[tensor], example)
@@ -88,9 +83,6 @@ class _Launcher:
     def decline(self, condition: Val) -> None:
         self.code.exit_when(condition, self.failure)
 
-    def evaluate(self, expr: Expr) -> Val:
-        return Evaluator(self.code, self.values)(expr)
-
     def scalar(self, param: Var, argument: Val) -> Val:
         code, dtype, kind = self.code, param.dtype, Record(PyObject, argument)["type"]
         is_integer = kind.eq(code.address_of("PyLong_Type")) | kind.eq(code.address_of("PyBool_Type"))
@@ -106,7 +98,7 @@ class _Launcher:
 
     def tensor(self, tensor: Buffer, argument: Val) -> None:
         code, dtype, rank = self.code, tensor.dtype, len(tensor.shape)
-        view = self.views[tensor] = Record(View, code.stack(ctypes.sizeof(View) + 8 * rank))
+        view = self.new_view(tensor)
         expectation = [
             code.const(rank, INT64),
             code.const(dtype.bytes.bit_length() - 1, INT64),
@@ -114,33 +106,11 @@ class _Launcher:
             code.const(dlpack_code(dtype), UINT32),
             code.const(tensor in self.signature.written, BOOL),
         ]
-        view["data"] = view["is_torch"] = 0
-        if tensor in self.present:
-            view["start"] = view["end"] = view["is_irregular"] = 0
-            view["shape"] = view.at("strides")
-            for axis in range(rank):
-                code.store(code.const(0, INT64), view.at("strides").offset(8 * axis))
         with code.when(self.has(tensor)):
             self.decline(~code.call(UNPACK, [argument, view.address, *expectation], BOOL))
 
-    def has(self, tensor: Buffer) -> Val:
-        return self.present.get(tensor, self.code.const(True, BOOL))
-
     def is_torch(self, tensor: Buffer) -> Val:
         return self.views[tensor]["is_torch"].ne(0)
-
-    def test_guards(self) -> None:
-        code, guards = self.code, self.signature.guards
-        for tensor, measures in guards.measures.items():
-            view, axes = self.views[tensor], range(len(tensor.shape))
-            entries = (
-                code.load(start.offset(8 * n), INT64) for start in (view["shape"], view.at("strides")) for n in axes
-            )
-            found = [self.has(tensor), view["is_irregular"].ne(0), view["start"], view["end"], *entries]
-            self.values.update(zip(measures.variables, found, strict=True))
-        for size, value in guards.sizes:
-            self.values[size] = self.evaluate(value)
-        self.decline(~self.evaluate(build.balanced(Op.AND, [guard.holds for guard in guards.checks], build.TRUE)))
 
     def allocate_outputs(self, allocate: Val, example: Val) -> None:
         code, outputs = self.code, self.signature.allocated
@@ -157,15 +127,15 @@ class _Launcher:
 
     def choose_variant(self) -> tuple[Val, Val]:
         """Its entry and its number."""
-        code, guards = self.code, self.signature.guards
+        code, guards = self.code, self.guards
         variants, is_irregular = Record(Variants, code.address_of(VARIANTS)), self.evaluate(guards.is_irregular)
         entry = code.variable(code.select(is_irregular, variants["conservative"], variants["fast"]))
         number = code.variable(is_irregular.to(INT64))
         if guards.may_overlap is not build.FALSE:
-            with code.when(self.evaluate(guards.may_overlap), likely=False):
-                aliasing, cursor = self.evaluate(guards.aliasing), code.variable(variants["overlapping"])
+            with self.when_overlapping() as aliasing:
+                cursor = code.variable(variants["overlapping"])
                 self.status.set(-aliasing + NEEDS_OVERLAPPING)
-                with code.when(aliasing.ne(DISJOINT)), code.forever() as search:
+                with code.forever() as search:
                     self.decline(cursor.get().eq(0))
                     found = Record(Overlapping, cursor.get())
                     entry.set(found["entry"])
@@ -182,9 +152,7 @@ class _Launcher:
         for tensor in (tensor for tensor in signature.guards.measures if tensor in signature.written):
             with code.when(self.is_torch(tensor)):
                 self.decline(~code.call(MARK_WRITTEN, [given[tensor]], BOOL))
-        names = abi.entry_names(signature.function)
-        frame = write_frame(code, [self.values[n] if isinstance(n, Var) else self.views[n]["data"] for n in names])
-        status = code.call(entry, [frame], INT64)
+        status = code.call(entry, [self.frame()], INT64)
         with code.when(status.ne(0), likely=False), code.when(code.call("PyErr_Occurred", [], POINTER).ne(0)):
             code.call("Py_DecRef", [self.outputs.get()])  # A signal's handler has raised.
             code.ret(0)

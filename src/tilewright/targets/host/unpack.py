@@ -11,6 +11,7 @@ from typing import Any
 from tilewright.ir.dtypes import BOOL, INT32, INT64, UINT32
 from tilewright.targets.host.abi import (
     ADDRESS,
+    DLPACK_CPU,
     IS_OBSERVED,
     KNOWN_TYPES,
     MARK_WRITTEN,
@@ -20,6 +21,7 @@ from tilewright.targets.host.abi import (
     View,
     structure,
 )
+from tilewright.targets.host.entry import measure
 from tilewright.targets.host.records import Record
 from tilewright.targets.llvm.builder import Code
 from tilewright.targets.llvm.values import POINTER, Val
@@ -31,7 +33,7 @@ _Array = structure(
 )  # fmt: skip
 _Descriptor = structure("Descriptor", object=PyObject, scalar=ADDRESS, codes=ctypes.c_char * 2, order=ctypes.c_int8)
 
-_NUMPY_WRITEABLE, _DLPACK_CPU = 0x400, 1
+_NUMPY_WRITEABLE = 0x400
 
 
 def define_unpacking(module: Any) -> None:
@@ -67,29 +69,18 @@ def _define_unpack(module: Any) -> None:
 
     def accept(data: Val, shape: Val, strides: Val, stride_shift: Val, room: Val | None = None) -> None:
         """`room` is the bytes from `data` to the end of a PyTorch tensor's storage."""
-        size = code.const(1, INT64) << size_shift
-        span, count, is_irregular = (
-            code.variable(size),
-            code.variable(size),
-            code.variable((data.to(INT64) & size - 1).ne(0)),
-        )
-        with code.count(rank) as axis:
-            extent, raw = code.load(shape.offset(axis, INT64), INT64), code.load(strides.offset(axis, INT64), INT64)
+
+        def stride_of(axis: Val, extent: Val) -> Val:
+            raw = code.load(strides.offset(axis, INT64), INT64)
             stride = raw >> stride_shift
             decline((extent > 1) & (stride << stride_shift).ne(raw))
-            code.store(stride, view.at("strides").offset(axis, INT64))
-            span.set(span.get() + (((extent - 1) * stride) << size_shift))
-            count.set(count.get() * extent)
-        is_empty = count.get().eq(0)
+            return stride
+
+        span, is_empty = measure(view, data, shape, stride_of, rank, size_shift, is_written)
         decline(data.eq(0) & ~is_empty)
         view["is_torch"] = int(room is not None)
         if room is not None:
-            decline((span.get() > room) & ~is_empty)
-        with code.when(is_written):
-            is_irregular.set(is_irregular.get() | _may_overlap_itself(rank, shape, view.at("strides")))
-        view["data"], view["shape"], view["is_irregular"] = data, shape, (is_irregular.get() & ~is_empty).to(INT64)
-        view["start"] = code.select(is_empty, 0, data.to(INT64))
-        view["end"] = code.select(is_empty, 0, data.to(INT64) + span.get())
+            decline((span > room) & ~is_empty)
         code.ret(1)
 
     with code.when(kind.eq(known["ndarray"])):
@@ -103,7 +94,7 @@ def _define_unpack(module: Any) -> None:
     decline(code.call("PyType_IsSubtype", [kind, known["tensor"]], INT32).eq(0))
     tensor = Record(DLTensor, code.stack(ctypes.sizeof(DLTensor)))
     decline(code.call(known["describe_tensor"], [argument, tensor.address], INT32).ne(0))
-    decline(tensor["device"].ne(_DLPACK_CPU) | tensor["rank"].to(INT64).ne(rank) | tensor["dtype"].ne(dlpack_dtype))
+    decline(tensor["device"].ne(DLPACK_CPU) | tensor["rank"].to(INT64).ne(rank) | tensor["dtype"].ne(dlpack_dtype))
 
     def ask(function: str) -> Val:
         answer = code.stack(8)
@@ -118,17 +109,3 @@ def _define_unpack(module: Any) -> None:
     room = code.select(data.to(INT64).eq(skipped), 0, ask("storage_size") - skipped)  # Its storage may have no address.
     accept(data, tensor["shape"], tensor["strides"], code.const(0, INT64), room)
     code.finish(0)
-
-
-def _may_overlap_itself(rank: Val, shape: Val, strides: Val) -> Val:
-    """Elements cannot share memory if each axis steps past all that the finer ones reach."""
-    code = rank.code
-    found, reach = code.variable(code.const(False, BOOL)), code.variable(code.const(0, INT64))
-    with code.count(rank) as axis:
-        extent, stride = (code.load(entries.offset(axis, INT64), INT64) for entries in (shape, strides))
-        reach.set(code.const(0, INT64))
-        with code.count(rank) as other:
-            size, step = (code.load(entries.offset(other, INT64), INT64) for entries in (shape, strides))
-            reach.set(reach.get() + code.select(other.ne(axis) & (step <= stride), (size - 1) * step, 0))
-        found.set(found.get() | ((extent > 1) & (stride <= reach.get())))
-    return found.get()

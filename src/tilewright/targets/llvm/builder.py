@@ -145,7 +145,7 @@ class Code:
         return self.literal(f"ptrtoint (ptr addrspace(3) {self.module.globals[name].get_reference()} to i32)", INT32)
 
     def string(self, text: str) -> Val:
-        data = bytearray(text.encode() + b"\0")
+        data = bytearray(text.encode(errors="backslashreplace") + b"\0")
         constant = ir.Constant(ir.ArrayType(ir.IntType(8), len(data)), data)
         variable = ir.GlobalVariable(self.module, constant.type, self.module.get_unique_name("text"))
         variable.initializer, variable.global_constant, variable.linkage = constant, True, "private"
