@@ -6,8 +6,10 @@ import ctypes
 import logging
 import math
 import os
+import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib import import_module
 
@@ -57,6 +59,15 @@ def is_set(variable: str) -> bool:
 def is_watching_passes() -> bool:
     """Whether the passes must really run, and so the disk cache cannot be used."""
     return is_set("TILEWRIGHT_DUMP_IR") or is_set("TILEWRIGHT_TIME_PASSES")
+
+
+@contextmanager
+def timed(step: str) -> Iterator[None]:
+    """Prints the CPU time of a step of compiling, if TILEWRIGHT_TIME_PASSES asks."""
+    start = time.thread_time()
+    yield
+    if is_set("TILEWRIGHT_TIME_PASSES"):
+        print(f"# {(time.thread_time() - start) * 1e3:8.2f} ms  {step}", file=sys.stderr)
 
 
 def enable_cache() -> None:

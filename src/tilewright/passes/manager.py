@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import sys
-import time
 from collections.abc import Callable, Iterable
 from functools import update_wrapper
 from typing import Any
 
-from tilewright.config import is_set
+from tilewright.config import is_set, timed
 from tilewright.errors import CompileError
 from tilewright.ir.printer import format_function
 from tilewright.ir.statements import Function, Launch
@@ -20,13 +19,12 @@ Pass = Callable[[Function], Function]
 
 def run_passes(function: Function, passes: Iterable[Pass]) -> Function:
     """Each pass is taken from `passes` only when the one before it has run."""
-    verifies, dumps, times = (is_set(f"TILEWRIGHT_{name}") for name in ("VERIFY_IR", "DUMP_IR", "TIME_PASSES"))
+    verifies, dumps = is_set("TILEWRIGHT_VERIFY_IR"), is_set("TILEWRIGHT_DUMP_IR")
     shown = None
     for rewrite in passes:
-        name, start = _function_of(rewrite).__name__, time.perf_counter()
-        function = rewrite(function)
-        if times:
-            print(f"# {(time.perf_counter() - start) * 1e3:8.2f} ms  {function.name}: {name}", file=sys.stderr)
+        name = _function_of(rewrite).__name__
+        with timed(f"{function.name}: {name}"):
+            function = rewrite(function)
         if dumps:
             text = format_function(function)
             print(f"# after {name}: no change" if text == shown else f"# after {name}\n{text}", file=sys.stderr)

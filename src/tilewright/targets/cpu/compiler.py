@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import partial
 
 from tilewright.analysis.simplify import simplify_function
+from tilewright.config import timed
 from tilewright.ir.expressions import static_value
 from tilewright.ir.report import Report
 from tilewright.ir.schedule import Schedule
@@ -46,7 +47,8 @@ class CompiledVariant:
     def __init__(self, function: Function, isa: InstructionSet, schedule: Schedule) -> None:
         self.report = Report(function.name, f"cpu:{isa.name}")
         self.lowered = function = run_passes(function, passes(isa, schedule, self.report))
-        emitted = KernelModule(function, isa, self.report)
+        with timed("emitting LLVM IR"):
+            emitted = KernelModule(function, isa, self.report)
         self.assertions, self.prints = emitted.assertions, emitted.prints
         self._module, self._machine = emitted.module, isa.machine
 

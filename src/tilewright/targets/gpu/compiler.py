@@ -9,6 +9,7 @@ from functools import cache, partial
 
 from tilewright.analysis.dependences import Dependences
 from tilewright.analysis.facts import Facts, launches_with_facts
+from tilewright.config import timed
 from tilewright.errors import CompileError, Location
 from tilewright.ir import statements as s
 from tilewright.ir.effects import regions_touched
@@ -117,7 +118,8 @@ def _compile(
         parameters += [*first_block.variables, *architecture.extra_parameters(launch.body)]
         parameters += [TICKETS] if draws_tickets(launch) else []
         instructions = architecture.instructions(module, name, parameters, context)
-        emit_kernel(first_block, parameters, instructions, context, messages)
+        with timed("emitting LLVM IR"):
+            emit_kernel(first_block, parameters, instructions, context, messages)
         kernels[started] = replace(kernel, parameters=tuple(parameters))
         report.measure(original, threads=launch.threads, shared_bytes=size)
         if schedule.instruction_order != "auto" and not architecture.orders_instructions:

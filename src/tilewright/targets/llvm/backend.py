@@ -7,6 +7,7 @@ from functools import cache
 from typing import Any, TypeVar
 
 from tilewright.caching import cached_property
+from tilewright.config import timed
 from tilewright.forks import LLVM_LOCK
 from tilewright.targets.llvm.machine import Machine as Machine
 
@@ -39,10 +40,12 @@ class Compilation:
             module.triple, module.data_layout = machine.triple, str(self._machine.target_data)
             with llvm.create_context() as context, llvm.parse_assembly(str(module), context) as parsed:
                 parsed.verify()
-                self._run_passes(parsed, optimize)
+                with timed("LLVM's passes"):
+                    self._run_passes(parsed, optimize)
                 self.text: str = str(parsed)
                 if not as_text:
-                    self.object_code: bytes = self._machine.emit_object(parsed)
+                    with timed("LLVM's code generation"):
+                        self.object_code: bytes = self._machine.emit_object(parsed)
 
     def _run_passes(self, parsed: Any, optimize: bool) -> None:
         options = llvm.create_pipeline_tuning_options(speed_level=1)
@@ -65,7 +68,12 @@ class Compilation:
 
 
 def _emitted(text: str, emit: Callable[[Any], Output]) -> Output:
-    with LLVM_LOCK, llvm.create_context() as context, llvm.parse_assembly(text, context) as parsed:
+    with (
+        LLVM_LOCK,
+        llvm.create_context() as context,
+        llvm.parse_assembly(text, context) as parsed,
+        timed("LLVM's code generation"),
+    ):
         return emit(parsed)
 
 
