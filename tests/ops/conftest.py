@@ -16,4 +16,4 @@ def fresh_kernels():
 def forget_kernels():
     dispatch.compiled.cache_clear()
     dispatch._plans.clear()
-    families._families.clear()
+    families._histories.clear()

@@ -70,6 +70,21 @@ def test_decoding_from_a_cache(target, many_threads):
 
 @pytest.mark.slow
 @on_each_kind_of_target(usual="cpu")
+def test_offsets_lengths_and_pages_may_have_64_bits(target):
+    (q, k, v), far = operands(2, 2, 1, 3, 40, 16, 16, "float16"), np.iinfo("int64")
+    for offsets, lengths in (
+        ([30, 2**32 + 1], [2**32 + 1, 20]),
+        ([far.max, far.min], [far.max, 40]),
+        ([9, 9], [far.min, 7]),
+    ):
+        wide = {"query_offset": np.int64(offsets), "key_lengths": np.int64(lengths), "page_table": np.int64([[1], [0]])}
+        narrow = {name: value.clip(LEAST, MOST).astype("int32") for name, value in wide.items()}
+        found, expected = (ops.attention(q, k, v, causal=True, **given, target=target) for given in (wide, narrow))
+        assert np.array_equal(found, expected) and found.any()
+
+
+@pytest.mark.slow
+@on_each_kind_of_target(usual="cpu")
 def test_decoding_from_pages_with_a_mask_and_a_score_mod(target):
     arrays, mask = operands(2, 4, 2, 3, 288, 32, 16, "bfloat16"), additive(patchy_mask(3, 288))
     check_forward(arrays, target, mask=mask, key_lengths=int32(277, 5), page_size=24, **CAPPED_ALIBI)
@@ -227,16 +242,16 @@ Q, K, V = operands(2, 2, 1, 3, 8, 4, 4, "float32")
         ({"causal": True}, r"(?s)`causal` needs `query_offset`.*query_offset=5 .*query_offset=0"),
         ({"window": 2, "key_lengths": int32(8, 8)}, "`window` needs `query_offset`"),
         ({"window": 0}, "`window`: expected None or an integer of at least 1, got 0"),
-        ({"query_offset": 1.5}, "`query_offset`: expected .* got float"),
-        ({"query_offset": 2**31}, "`query_offset`: expected an integer that fits 32 bits"),
-        ({"query_offset": np.zeros(2, "int64")}, "`query_offset` is int64"),
+        ({"query_offset": 1.5}, "`query_offset`: expected an integer .* got 1.5"),
+        ({"query_offset": 2**31}, "`query_offset`: expected an integer from -2147483648 to 2147483647"),
+        ({"query_offset": np.zeros(2, "int16")}, "`query_offset` is int16"),
         ({"key_lengths": int32(8)}, "`key_lengths` is 1, and should be 2"),
         ({"mask": np.ones((3, 7), bool)}, "`mask` is 3×7, which does not broadcast to the scores' 2×2×3×8"),
         ({"mask": np.ones((1, 1, 1, 1, 8), bool)}, "does not broadcast"),
         ({"mask": np.ones(8, "int64")}, "`mask` is int64"),
         ({"mask": torch.ones(8)}, "`mask` is a PyTorch tensor"),
         ({"page_table": int32(0, 1)}, "`page_table` is 2, "),
-        ({"page_table": np.zeros((2, 1), "int64")}, "`page_table` is int64"),
+        ({"page_table": np.zeros((2, 1), "float32")}, "`page_table` is float32"),
         ({"score_mod": 3}, "`score_mod`: expected a function"),
     ],
 )

@@ -128,6 +128,9 @@ def test_what_is_no_score_is_refused_at_the_users_line():
         attend(score_mod=lambda s, b, h, i, j: s + SLOPES.sum())  # here
     with refused("2 indices to an array of rank 1"):
         attend(score_mod=lambda s, b, h, i, j: s + SLOPES[b, h])  # here
+    settings = type("Settings", (), {"slopes": SLOPES})
+    with refused("reaches through a class"):
+        attend(score_mod=lambda s, b, h, i, j: s + settings.slopes[h])  # here
     with refused("must return a score, not None"):
         attend(score_mod=lambda s, b, h, i, j: None)  # here
     with refused("can only compute a score"):

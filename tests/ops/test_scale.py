@@ -1,5 +1,6 @@
 """Small work fills the machine, and no token count or batch size compiles again."""
 
+import itertools
 import math
 
 import ml_dtypes
@@ -11,7 +12,7 @@ from torch.nn import functional
 
 from tilewright import ops
 from tilewright.interpreter import machine
-from tilewright.ops import dispatch, tiles
+from tilewright.ops import _softmax, dispatch, tiles
 from tilewright.runtime.gpu.simulated import SimulatedDevice
 
 
@@ -160,20 +161,73 @@ def labels(*shape):
     return np.zeros(shape, "int64")
 
 
+def column_major(*shape):
+    return np.empty(shape, "float16", order="F")
+
+
+def heads(batch, tokens):
+    return empty(batch, tokens, 3, 32).swapaxes(1, 2)
+
+
+def cached(batch, tokens):
+    return empty(batch, 3, 1600, 32)[:, :, :tokens]
+
+
 WEIGHTS = empty(320, 1536).T
+PACKED = ops.pack(np.ones((64, 80), "float16"), bits=8)
 CALLS = {
     "linear": lambda b, t, **on: ops.matmul(empty(b, t, 1536), WEIGHTS, **on),
     "linear of a slice": lambda b, t, **on: ops.matmul(empty(b, t, 200)[..., :64], empty(64, 80), **on),
+    "linear of the last token": lambda b, t, **on: ops.matmul(empty(b, t, 64)[:, -1], empty(64, 80), **on),
+    "linear of the first tokens": lambda b, t, **on: ops.matmul(empty(b, 1600, 64)[:, :t], empty(64, 80), **on),
+    "linear into a cache": lambda b, t, **on: ops.matmul(
+        empty(b, t, 64), empty(64, 80), out=empty(b, 1600, 80)[:, :t], **on
+    ),
+    "linear of columns": lambda b, t, **on: ops.matmul(column_major(b * t, 64), empty(64, 80), **on),
+    "linear of channels": lambda b, t, **on: ops.matmul(empty(b, 64, t).swapaxes(1, 2), empty(64, 80), **on),
+    "linear with a batch of one": lambda b, t, **on: ops.matmul(empty(b, t, 64), empty(1, 64, 80), **on),
+    "weights first": lambda b, t, **on: ops.matmul(empty(80, 64), empty(b * t, 64).T, **on),
+    "weights first, by rows": lambda b, t, **on: ops.matmul(empty(80, 64), empty(64, b * t), **on),
+    "weights first, batched": lambda b, t, **on: ops.matmul(empty(80, 64), empty(b, t, 64).swapaxes(1, 2), **on),
+    "weights of each head": lambda b, t, **on: ops.matmul(heads(b, t), empty(3, 32, 48), **on),
+    "similarities": lambda b, t, **on: ops.matmul(empty(b * t, 32), empty(b * t, 32).T, **on),
+    "scores": lambda b, t, **on: ops.matmul(heads(b, t), cached(b, t + 9).swapaxes(2, 3), **on),
+    "weighted values": lambda b, t, **on: ops.matmul(empty(b, 3, t, t + 9), cached(b, t + 9), **on),
+    "values' gradient": lambda b, t, **on: ops.matmul(empty(b, 3, t, t).swapaxes(2, 3), heads(b, t), **on),
+    "packed, the last token": lambda b, t, **on: ops.matmul(empty(b, t, 64)[:, -1], PACKED, **on),
     "batched": lambda b, t, **on: ops.matmul(empty(b, t, 64), empty(b, 64, 48), **on),
     "gradient": lambda b, t, **on: ops.matmul(empty(b * t, 96).T, empty(b * t, 64), **on),
     "conv2d": lambda b, t, **on: ops.conv2d(empty(b * t, 2, 2, 256), empty(3, 3, 256, 256), padding=1, **on),
     "add": lambda b, t, **on: ops.add(empty(b, t, 64), empty(b, t, 64), **on),
     "add a bias": lambda b, t, **on: ops.add(empty(b, t, 64), empty(64), **on),
     "add a slice": lambda b, t, **on: ops.add(empty(b, t, 64), empty(b, t, 200)[..., :64], **on),
+    "add positions": lambda b, t, **on: ops.add(empty(b, t, 64), empty(1, t, 64), **on),
+    "add to each token": lambda b, t, **on: ops.add(empty(b, 1, 64), empty(b, t, 64), **on),
+    "add a mask": lambda b, t, **on: ops.add(empty(b, 3, t, t), empty(b, 1, t, t), **on),
+    "add to each row": lambda b, t, **on: ops.add(empty(b, 3, t, t), empty(b, 3, t, 1), **on),
+    "add columns": lambda b, t, **on: ops.add(column_major(b, t, 64), empty(b, t, 64), **on),
+    "add the last token": lambda b, t, **on: ops.add(empty(b, t, 640)[:, -1], empty(b, 640), **on),
     "gated_activation": lambda b, t, **on: ops.gated_activation(empty(b, t, 96), **on),
     "rope": lambda b, t, **on: ops.rope(empty(b, t, 3, 32).swapaxes(1, 2), labels(b, t), offset=labels(b), **on),
     "sample": lambda b, t, **on: ops.sample(empty(b * t, 100), top_k=labels(b * t), **on),
     "softmax": lambda b, t, **on: ops.softmax(empty(b, t, 40_000), **on),
+    "softmax of scores": lambda b, t, **on: ops.softmax(empty(b, 3, t, t), **on),
+    "softmax_backward of scores": lambda b, t, **on: dispatch.dispatch(
+        "softmax_backward", _softmax._plan_backward, (empty(b, 3, t, t),) * 2, (), None, on["target"]
+    ),
+    "rms_norm of the last token": lambda b, t, **on: ops.rms_norm(empty(b, t, 64)[:, -1], None, **on),
+    "rms_norm of columns": lambda b, t, **on: ops.rms_norm(column_major(b * t, 64), None, **on),
+    "cross_entropy of the last token": lambda b, t, **on: ops.cross_entropy(
+        empty(b, t, 40_000)[:, -1], labels(b, t)[:, -1], **on
+    ),
+    "cross_entropy_backward": lambda b, t, **on: ops.cross_entropy_backward(
+        None, empty(b, t + 1, 100)[:, :-1], labels(b, t + 1)[:, 1:], **on
+    ),
+    "attention": lambda b, t, **on: ops.attention(
+        heads(b, t), *[cached(b, t + 9)] * 2, mask=empty(b, 1, t, t + 9), query_offset=labels(b), causal=True, **on
+    ),
+    "attention_backward": lambda b, t, **on: ops.attention_backward(empty(b, 3, t, 32), *[heads(b, t)] * 3, **on),
+    "transpose a cache": lambda b, t, **on: ops.transpose(cached(b, t), **on),
     "rms_norm": lambda b, t, **on: ops.rms_norm(empty(b, t, 64), empty(64), **on),
     "layer_norm_backward": lambda b, t, **on: ops.layer_norm_backward(*[empty(b, t, 64)] * 2, None, **on),
     "cross_entropy": lambda b, t, **on: ops.cross_entropy(empty(b, t, 100), labels(b, t), **on),
@@ -191,15 +245,51 @@ CALLS = {
         *(slow(name, "sim:sm_90a") for name in ("linear", "gradient", "rope")),
     ],
 )
-def test_after_one_token_and_512_nothing_compiles(blocks, monkeypatch, name, target):
-    for tokens in (1, 512):
+@pytest.mark.parametrize("warm_up", [(512, 1), slow((1, 512))], ids=["prefill first", "decode first"])
+def test_after_one_token_and_512_nothing_compiles(blocks, monkeypatch, name, target, warm_up):
+    for tokens in warm_up:
         CALLS[name](1, tokens, target=target)
     kernels = dispatch.compiled.cache_info().misses
     monkeypatch.setenv("TILEWRIGHT_FORBID_COMPILE", "1")
-    for batch in (1, 2, 7):
-        for tokens in (1, 2, 3, 5, 8, 13, 16, 17, 33, 64, 100, 129, 257, 700, 1500):
+    for batch in (1, 2, 7, 40):
+        for tokens in (1, 2, 3, 5, 8, 13, 16, 17, 32, 33, 64, 80, 100, 129, 257, 700, 1500)[: 200 // batch]:
             CALLS[name](batch, tokens, target=target)
     assert dispatch.compiled.cache_info().misses == kernels
+
+
+def numbers(*shape):
+    return whole(shape, "float16", seed=len(shape) + shape[-2])
+
+
+PRODUCTS = {
+    "weights first": lambda b, t: (numbers(20, 24), numbers(b * t, 24).T),
+    "columns": lambda b, t: (numbers(24, b * t).T, numbers(24, 40)),
+    "one output's gradient": lambda b, t: (numbers(b * t, 1).T, numbers(b * t, 40)),
+    "scores": lambda b, t: (numbers(b, t, 2, 24).swapaxes(1, 2), numbers(1, 2, t + 3, 24).swapaxes(2, 3)),
+    "weighted values": lambda b, t: (numbers(1, 2, t, t), numbers(b, 1, 150, 24)[:, :, :t]),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "target"),
+    [*(slow(name, "cpu") for name in PRODUCTS), slow("weights first", "sim:sm_90a"), slow("scores", "sim:sm_80")],
+)
+def test_a_product_whose_inner_sizes_are_seen_to_vary(monkeypatch, name, target):
+    monkeypatch.setattr(dispatch.Call, "compiles_siblings", False)
+    for batch, tokens in ((1, 1), (2, 20), (1, 140)):
+        a, b = PRODUCTS[name](batch, tokens)
+        bias = whole(b.shape[-1], "float16")
+        expected = a.astype("float32") @ b.astype("float32") + bias
+        assert_same(ops.matmul(a, b, bias=bias, target=target), expected.astype("float16"))
+
+
+@on_each_kind_of_target("cpu")
+def test_one_kernel_adds_however_the_leading_axes_broadcast(monkeypatch, target):
+    monkeypatch.setattr(dispatch.Call, "compiles_siblings", False)
+    for left, right in itertools.product([(2, 3), (1, 3), (2, 1), (1, 1)], repeat=2):
+        a, b = numbers(*left, 24), numbers(*right, 32)[..., :24]
+        assert_same(ops.add(a, b, target=target), a + b)
+    assert dispatch.compiled.cache_info().misses == 1
 
 
 @pytest.mark.slow

@@ -42,12 +42,12 @@ def attention(
 
     Each head of `k` and `v` serves an equal run of the heads of `q`. A query that sees no key gives zeros.
 
-    - `query_offset`, an int or an int32 for each batch entry, puts query i at key `query_offset + i`.
+    - `query_offset`, an int or an integer for each batch entry, puts query i at key `query_offset + i`.
     - With `causal`, a query sees the keys up to its own; with `window`, only the last so many of those. Either needs
       `query_offset` if there are fewer queries than keys.
-    - `key_lengths` has an int32 for each batch entry. What lies beyond has no effect.
+    - `key_lengths` has an integer for each batch entry. What lies beyond has no effect.
     - `mask` broadcasts to (batch, head, query, key). It is true where a key is seen, or else is added to the scores.
-    - `page_table` is (batch, pages) of int32. `k` and `v` are then (page, head, page size, dim).
+    - `page_table` is (batch, pages) of integers. `k` and `v` are then (page, head, page size, dim).
     - `score_mod(score, batch, head, query, key)` replaces each scaled score, before any is masked. It is traced into
       the kernel, and `query` includes the offset.
     - `return_lse` adds a second result: the log-sum-exp of each query's final scores, in float32.

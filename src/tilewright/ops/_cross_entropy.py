@@ -165,7 +165,7 @@ def _plan(call: Call, reduction: str) -> Plan:
     (loss,) = call.outputs("float32", out=_loss_shape(call, logits, labels, reduction))
     logits, labels, loss = logits.as_rows().contiguous_along(-1), labels.as_vector(), loss.as_vector()
     declared = (
-        logits.declared(["rows"]),
+        logits.declared_strided(["rows"]),
         labels.declared(["rows"]),
         loss.declared(["rows"] if reduction == "none" else []),
     )
@@ -180,10 +180,10 @@ def _plan_backward(call: Call, reduction: str) -> Plan:
     logits, dlogits = (matrix.as_rows().contiguous_along(-1) for matrix in (logits, dlogits))
     labels, dloss = labels.as_vector(), dloss and dloss.as_vector()
     declared = (
-        logits.declared(["rows"]),
+        logits.declared_strided(["rows"]),
         labels.declared(["rows"]),
         dloss and dloss.declared(["rows"] if reduction == "none" else []),
-        dlogits.declared(["rows"]),
+        dlogits.declared_strided(["rows"]),
     )
     kernel = softmax_kernel(call, backward_program, logits, *declared, reduction)
     return call.plan(kernel, [logits, labels, dloss, dlogits])

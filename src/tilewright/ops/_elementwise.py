@@ -1,7 +1,7 @@
 """Operators that do little but move memory: a sum, a gated activation and a transposition."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ import numpy as np
 import tilewright.language as T
 from tilewright.ops import tiles
 from tilewright.ops.dispatch import Call, Plan, dispatch
+from tilewright.ops.families import all_counts
 from tilewright.ops.functions import ACTIVATIONS, approximate_for, check_activation
 from tilewright.ops.operands import Operand, Parameter, show
 
@@ -95,22 +96,53 @@ def _plan_add(call: Call) -> Plan:
         shape = np.broadcast_shapes(a.shape, b.shape)
     except ValueError:
         raise call.error(f"the shapes do not broadcast: `a` is {show(a.shape)} and `b` is {show(b.shape)}") from None
-    views = [
-        x.reshaped(*(1,) * (max(len(shape), 1) - len(x.shape)), *x.shape)
-        for x in (a, b, *call.outputs(a.dtype, out=shape))
-    ]
-    # Other layouts are merged at any size, or a few tokens would need a kernel that neither one nor many do.
-    is_small = views[-1].size <= _SMALL and all(x.is_contiguous and x.size == views[-1].size for x in views)
-    if not is_small:
-        views = _merged(views)
-    shape = views[-1].shape
-    names = ([f"n{axis}" if size == shape[axis] else None for axis, size in enumerate(x.shape)] for x in views)
-    declared = [x.declared(axes) for x, axes in zip(views, names, strict=True)]
-    if len(shape) > 1 and any(x.is_transposed() for x in declared):
-        tile = tiles.transpose(call.on_gpu)
+    views = [x.with_rank(max(len(shape), 1)) for x in (a, b, *call.outputs(a.dtype, out=shape))]
+    is_small = views[-1].size <= _SMALL
+    merged = views if is_small else _merged(views)
+    general = [_with_unit_stride(x.with_rank(len(views[-1].shape))) for x in merged]
+    declared = tuple(_declared_for_add(x, general[-1], may_be_result=call.out is not None) for x in general)
+
+    history = call.history("add", a.dtype, len(shape), call.out is None)
+    history.layouts[declared] = declared
+    if history.varies((a, b), is_a_count=1 in shape):
+        call.compile_family(add_program, _flat(views), [(tiles.elementwise(call.on_gpu, None),)])
+        for layout in list(history.layouts.values()):
+            call.compile_family(add_program, layout, ((_add_tile(call, layout, n),) for (n,) in all_counts(1)))
+
+    if not is_small and all(x.is_contiguous and x.shape == (views[-1].size,) for x in merged):
+        views, declared, tile = merged, _flat(views), tiles.elementwise(call.on_gpu, None)
     else:
-        tile = tiles.elementwise(call.on_gpu, shape[-1] if len(shape) > 1 and not is_small else None)
+        views, tile = general, _add_tile(call, declared, general[-1].shape[-1])
     return call.plan(call.kernel(add_program, *declared, call.tile(tile, "rows columns")), views)
+
+
+def _with_unit_stride(x: Operand) -> Operand:
+    """A copy, where the contiguous axis is not one of the two that a tile spans."""
+    units = [axis for axis, stride in enumerate(x.strides) if stride == 1 and x.shape[axis] > 1]
+    return x.contiguous() if units and units[-1] < len(x.shape) - 2 else x
+
+
+def _flat(operands: list[Operand]) -> tuple[Parameter, ...]:
+    return tuple(Parameter(("size",), x.dtype) for x in operands)
+
+
+def _declared_matrices(x: Operand, names: Sequence[str | None]) -> Parameter:
+    is_transposed = x.is_column_major and x.shape[-1] > 1
+    return x.declared_along(-2, names) if is_transposed else x.declared_strided(names)
+
+
+def _declared_for_add(x: Operand, result: Operand, *, may_be_result: bool) -> Parameter:
+    """One type for all the ways in which the leading axes may broadcast. Working in place needs the result's sizes."""
+    *leading, last = (f"n{axis}" for axis in range(len(x.shape)))
+    declared = _declared_matrices(x, [*leading, last if x.shape[-1] == result.shape[-1] else None])
+    is_whole = x is result or (may_be_result and x.shape == result.shape)
+    return declared if is_whole else declared.broadcasting(x.name, range(len(leading)))
+
+
+def _add_tile(call: Call, declared: Sequence[Parameter], length: int) -> tiles.Tile:
+    if len(declared[-1].shape) > 1 and any(x.is_transposed() for x in declared):
+        return tiles.transpose(call.on_gpu)
+    return tiles.add(call.on_gpu, length)
 
 
 def _plan_gated(call: Call, activation: str | None) -> Plan:
@@ -135,6 +167,6 @@ def _plan_transpose(call: Call) -> Plan:
     *batch, rows, columns = x.shape
     (y,) = call.outputs(x.dtype, out=(*batch, columns, rows))
     axes = [f"batch{axis}" for axis in range(len(batch))]
-    declared = x.declared([*axes, "rows", "columns"]), y.declared([*axes, "columns", "rows"])
+    declared = _declared_matrices(x, [*axes, "rows", "columns"]), _declared_matrices(y, [*axes, "columns", "rows"])
     tile = call.tile(tiles.transpose(call.on_gpu), "rows columns")
     return call.plan(call.kernel(transpose_program, *declared, tile), [x, y])

@@ -199,7 +199,8 @@ def _transform(
 ) -> Callable[[Any, Any], Any]:
     points = tiles.fft_points(call.on_gpu)
     n1, *_ = factors = _factors(n, points[1])
-    declared, chirped = (x.declared(["rows"]), y.declared(["rows"])), (before is not None, after is not None)
+    declared = x.declared_strided(["rows"]), y.declared_strided(["rows"])
+    chirped = before is not None, after is not None
     kernel = call.kernel(program, *declared, factors, inverse, chirped, points)
     tables = [
         table if table is None else call.library.beside(call.tensors[0], table)

@@ -1,7 +1,8 @@
 """Matrix products, batched, with a bias and an activation."""
 
 import math
-from typing import Any
+from itertools import starmap
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -9,12 +10,13 @@ import tilewright.language as T
 from tilewright.ops import _packed_matmul, tiles
 from tilewright.ops._pack import PackedWeight
 from tilewright.ops.dispatch import FLOATS, Call, Plan, dispatch
+from tilewright.ops.families import Choose, Parameters, all_counts
 from tilewright.ops.functions import check_activation
 from tilewright.ops.gemm import activate, launch_gemm
 from tilewright.ops.operands import Operand, Parameter, show
 
-_LONG_K = 1024
-"""What a tile is chosen for, where K is read at each call."""
+_NOMINAL = {"k": 1024, "n": 128}
+"""What a tile is chosen for, where K or N is read at each call."""
 
 
 def matmul(
@@ -93,16 +95,11 @@ def _plan(call: Call, activation: str | None) -> Plan:
     call.require(bias, (n,), "one entry for each column of `b`")
     (c,) = call.outputs(dtype, out=(*batch, *rows, *columns))
 
-    count = math.prod(batch)
-    # With one entry, a batched `b` still takes the batched kernel, which the next batch size will want.
-    is_shared = len(b.shape) <= 2 or math.prod(b.shape[:-2]) == 1 < count
-    if is_shared and a.can_view((count * m, k)) and c.can_view((count * m, n)):
-        return plan_gemm(call, a.reshaped(count * m, k), b.reshaped(k, n), bias, c.reshaped(count * m, n), activation)
-    a, b = (
-        x.reshaped(*(1,) * (len(batch) - len(x.shape[:-2])), *x.shape[:-2], *last)
-        for x, last in ((a, (m, k)), (b, (k, n)))
-    )
-    return plan_gemm(call, a, b, bias, c.reshaped(*batch, m, n), activation)
+    a, b, c = a.with_rank(len(batch) + 2), b.reshaped(*b.shape[:-2], k, n), c.reshaped(*batch, m, n)
+    if math.prod(b.shape[:-2]) == 1:  # The entries share `b`, and are rows of one GEMM.
+        leading, rows_in_all = (1,) * len(batch) if b.shape[:-2] else (), math.prod(batch) * m
+        a, c = a.reshaped(*leading, rows_in_all, k), c.reshaped(*leading, rows_in_all, n)
+    return plan_gemm(call, a, b.with_rank(len(c.shape)), bias, c, activation)
 
 
 def plan_gemm(call: Call, a: Operand, b: Operand, bias: Operand | None, c: Operand, activation: str | None) -> Plan:
@@ -113,25 +110,74 @@ def plan_gemm(call: Call, a: Operand, b: Operand, bias: Operand | None, c: Opera
         c.contiguous_along(-1),
         bias and bias.contiguous(),
     )
-    *batch, m, n = c.shape
+    tokens, layouts = _token_axes(call, a, b, c)
+    for operands in layouts:
+        common, choose, counts, fixed = _family(call, *operands, bias, activation, tokens)
+        call.compile_family(program, common, starmap(choose, all_counts(len(counts))), fixed)
+    common, choose, counts, fixed = _family(call, a, b, c, bias, activation, tokens)
+    return call.plan(call.kernel_of_family(program, common, choose, *counts, fixed=fixed), [a, b, bias, c])
 
-    def batch_names(x: Operand) -> list[str | None]:
-        return [f"batch{axis}" if x.shape[axis] == size else None for axis, size in enumerate(batch)]
 
-    # A weight's gradient, `x.T @ dy`, has the tokens along K.
-    k = a.shape[-1]
-    has_tokens_along_k = k == 1 or a.declared().is_transposed()
-    k_name, nominal_k = ("k", _LONG_K) if has_tokens_along_k else (None, k)
-    left, right = a.declared([*batch_names(a), "m", k_name]), b.declared([*batch_names(b), k_name])
-    declared = left, right, bias and bias.declared(), c.declared([*batch_names(c), "m"])
+def _token_axes(call: Call, a: Operand, b: Operand, c: Operand) -> tuple[str, list[tuple[Operand, Operand, Operand]]]:
+    """Those of "m", "k" and "n" that are seen to count tokens, and the operands of each layout in which they were.
 
-    def choose(tokens: int, entries: int = 1) -> tuple[tiles.Tile, tiles.Split | None, bool]:
-        rows, length = (m, tokens) if has_tokens_along_k else (tokens, k)
-        tile = tiles.matmul(call.gpu, entries, rows, n, nominal_k, a.element_bytes, right.is_transposed())
+    One call cannot tell `x @ w.T` from `w @ x.T`. A weight has no batch axes, and is rarely one column wide.
+    """
+    (*batch, m, n), k = c.shape, a.shape[-1]
+
+    def seen(axis: str, size: int, *others: int | None) -> list[tuple[Operand, Operand, Operand]]:
+        history = call.history("matmul", a.dtype, b.dtype, len(batch), axis, *others)
+        history.layouts[a.is_column_major, b.is_column_major] = a, b, c
+        return list(history.layouts.values()) if history.varies(size, is_a_count=size == 1 or bool(batch)) else []
+
+    candidates = [("n", n, k), ("k", k, n)]
+    for axis, size, other in candidates if b.is_column_major else reversed(candidates):
+        if (batch or m == size) and (layouts := seen(axis, size, other)):  # As in `q @ k.T` and `p @ v`.
+            return f"m{axis}", layouts
+    for axis, size, *others in [] if batch else [("k", k, m, n), ("n", n, m, k)]:
+        if (m > 1 or axis == "k") and (layouts := seen(axis, size, *others)):
+            return axis, layouts
+    return ("m", layouts) if (layouts := seen("m", m, k, n)) else ("", [])
+
+
+class _Family(NamedTuple):
+    """The arguments of `Call.kernel_of_family`."""
+
+    common: Parameters
+    choose: Choose
+    counts: list[int]
+    fixed: int | None
+
+
+def _family(
+    call: Call, a: Operand, b: Operand, c: Operand, bias: Operand | None, activation: str | None, tokens: str
+) -> _Family:
+    (*batch, m, n), k = c.shape, a.shape[-1]
+    if not tokens:  # A weight's gradient, `x.T @ dy`, has them along K.
+        tokens = "k" if k == 1 or (a.is_column_major and k > 1) else "m"
+    k_name, n_name = (axis if axis in tokens else None for axis in "kn")
+    tile_k, tile_n = (_NOMINAL[axis] if axis in tokens else size for axis, size in (("k", k), ("n", n)))
+    leading = [f"batch{axis}" for axis in range(len(batch))]
+
+    def declared(x: Operand, *names: str | None) -> Parameter:
+        """Only a weight's strides are compiled in. One column of tokens is taken to lie as `x.T` does."""
+        if x is b and not batch and not any(names):
+            return x.declared()
+        is_transposed = x is not c and x.is_column_major and (x.shape[-1] > 1 or names[-1] is not None)
+        found = x.declared_along(-2, [*leading, *names]) if is_transposed else x.declared_strided([*leading, *names])
+        return found if x is c else found.broadcasting(x.name, range(len(batch)))
+
+    right = declared(b, k_name, n_name)
+    common = declared(a, "m", k_name), right, bias and bias.declared([n_name]), declared(c, "m", n_name), activation
+
+    def choose(count: int, entries: int = 1) -> tuple[tiles.Tile, tiles.Split | None, bool]:
+        rows, length = count if "m" in tokens else m, count if tokens == "k" else tile_k
+        entries *= count if tokens == "n" else 1
+        tile = tiles.matmul(call.gpu, entries, rows, tile_n, tile_k, a.element_bytes, right.is_transposed())
         tile = call.tile(tile, "rows columns depth")
-        split = tiles.split_k(call.gpu, tile, (entries, rows, n), -(-length // tile.depth))
+        split = tiles.split_k(call.gpu, tile, (entries, rows, tile_n), -(-length // tile.depth))
         return tile, split, rows <= tile.rows
 
-    counts = [k if has_tokens_along_k else m, *([math.prod(batch)] if batch else [])]
-    kernel = call.kernel_of_family(program, (*declared, activation), choose, *counts, fixed=has_tokens_along_k and m)
-    return call.plan(kernel, [a, b, bias, c])
+    entries = math.prod(batch) * (-(-n // tile_n) if n_name else 1)
+    counts = [entries] if tokens == "n" else [m if "m" in tokens else k, *([entries] if batch or n_name else [])]
+    return _Family(common, choose, counts, None if "m" in tokens else m)

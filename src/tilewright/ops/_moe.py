@@ -195,7 +195,8 @@ def _plan(call: Call, top_k: Any, activation: str | None) -> Plan:
         raise call.error(f"`top_k`: expected an integer from 1 to the {experts} experts, got {top_k!r}")
     x, y = (matrix.as_rows().contiguous_along(-1) for matrix in (x, *call.outputs(x.dtype, out=x.shape)))
     weights = [weight and weight.contiguous_along(-1, -2) for weight in (router, up, down, gate)]
-    declared = x.declared(["tokens"]), *(weight and weight.declared() for weight in weights), y.declared(["tokens"])
+    source, result = (matrix.declared_strided(["tokens"]) for matrix in (x, y))
+    declared = source, *(weight and weight.declared() for weight in weights), result
     tile, width = tiles.moe(call.on_gpu, x.element_bytes), tiles.routed_experts(experts)
     kernel = call.kernel(program, *declared, int(top_k), activation, tile, width)
     return call.plan(kernel, [x, *weights, y])

@@ -343,7 +343,11 @@ def _plan(call: Call, eps: float, centred: bool) -> Plan:
     x, *parameters = call.inputs("x weight? bias?")
     weight, bias = _checked(call, x, parameters, eps)
     x, y = (matrix.as_rows().contiguous_along(-1) for matrix in (x, *call.outputs(x.dtype, out=x.shape)))
-    declared = x.declared(["rows"]), weight and weight.declared(), bias and bias.declared(), y.declared(["rows"])
+    declared = (
+        x.declared_strided(["rows"]),
+        *(vector and vector.declared() for vector in (weight, bias)),
+        y.declared_strided(["rows"]),
+    )
     own = call.tile(tiles.rows(call.on_gpu, x.shape[1]), "rows")
     choose = partial(tiles.split_rows, call.gpu, own, x.shape[1])
     kernel = call.kernel_of_family(program, (*declared, centred), choose, x.shape[0])
@@ -357,7 +361,8 @@ def _plan_backward(call: Call, eps: float, centred: bool) -> Plan:
     dx, *sums = call.outputs(x.dtype, dx=x.shape, dweight=x.shape[-1:], dbias=x.shape[-1:])
     dy, x, dx = (matrix.as_rows().contiguous_along(-1) for matrix in (dy, x, dx))
     sums = [vector.contiguous() for vector in sums]
-    declared = dy.declared(["rows"]), x.declared(["rows"]), weight and weight.declared(), dx.declared(["rows"])
+    *sources, result = (matrix.declared_strided(["rows"]) for matrix in (dy, x, dx))
+    declared = *sources, weight and weight.declared(), result
     tile = call.tile(tiles.rows(call.on_gpu, x.shape[1]), "rows")
     split = tiles.row_sums(call.on_gpu, x.shape[1] <= tile.columns)
     kernel = call.kernel(backward_program, *declared, sums[0].declared(), centred, tile, split)

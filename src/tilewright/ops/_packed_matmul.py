@@ -217,7 +217,7 @@ def plan(call: Call, activation: str | None, shape: tuple[int, int], encoding: E
     call.require(bias, (n,), "one entry for each column of `b`")
     a, c = (x.as_rows().contiguous_along(-1) for x in (a, *call.outputs(a.dtype, out=(*a.shape[:-1], n))))
     bias = bias and bias.contiguous()
-    declared = a.declared_strided(["m"]), *(x and x.declared() for x in (*packed, bias)), c.declared(["m"])
+    declared = a.declared_strided(["m"]), *(x and x.declared() for x in (*packed, bias)), c.declared_strided(["m"])
 
     def choose(rows: int) -> tuple[tiles.PackedWay, tiles.Tile, tiles.Split | None]:
         way, tile = tiles.packed_matmul(call.gpu, rows, n, k, encoding.bits, _run(encoding), encoding.compute)

@@ -1,13 +1,17 @@
 """Softmax over the last axis."""
 
 from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any
 
 import tilewright.language as T
 from tilewright.ops import tiles
 from tilewright.ops.dispatch import Call, Plan, dispatch
+from tilewright.ops.families import all_counts
 from tilewright.ops.functions import LOG2_E, approximate_for
 from tilewright.ops.operands import Operand, Parameter
+
+_AXES = "rows", "length"
 
 
 def softmax(x: Any, *, out: Any = None, target: str | None = None) -> Any:
@@ -108,11 +112,17 @@ def softmax_kernel(call: Call, program: Callable[..., Any], x: Operand, *common:
     """For a program that passes its last three parameters to `launch_softmax`, for the matrix `x`."""
     rows, length = x.shape
     own = call.tile(tiles.softmax(call.on_gpu, length), "rows")
+    return call.kernel_of_family(program, common, partial(_choose, call, own, length), rows, fixed=own)
 
-    def choose(count: int) -> tuple[tiles.Tile, tiles.Split | None, bool]:
-        return *tiles.split_rows(call.gpu, own, length, count), length <= own.columns
 
-    return call.kernel_of_family(program, common, choose, rows, fixed=own)
+def _choose(call: Call, own: tiles.Tile, length: int, rows: int) -> tuple[tiles.Tile, tiles.Split | None, bool]:
+    return *tiles.split_rows(call.gpu, own, length, rows), length <= own.columns
+
+
+def _length_varies(call: Call, x: Operand) -> bool:
+    """Whether it is a token count, as in attention's scores: with one token, it and the axis before it were 1."""
+    is_one_token = set(x.shape[-2:]) == {1}
+    return call.history(call.name, x.dtype, len(x.shape)).varies(x.shape[-1], is_a_count=is_one_token)
 
 
 def program(x: Parameter, y: Parameter, tile: tiles.Tile, split: tiles.Split | None, fits: bool) -> Any:
@@ -148,14 +158,20 @@ def _plan_backward(call: Call) -> Plan:
     dy, y = call.inputs("dy y")
     call.require(dy, y.shape, "the shape of `y`")
     views = [matrix.as_rows().contiguous_along(-1) for matrix in (dy, y, *call.outputs(y.dtype, dx=y.shape))]
-    tile = tiles.softmax(call.on_gpu, y.shape[-1])
-    return call.plan(call.kernel(backward_program, *(view.declared(("rows", "length")) for view in views), tile), views)
+    declared = tuple(view.declared_strided(_AXES) for view in views)
+    if _length_varies(call, y):
+        call.compile_family(backward_program, declared, ((tiles.softmax(call.on_gpu, n),) for (n,) in all_counts(1)))
+    return call.plan(call.kernel(backward_program, *declared, tiles.softmax(call.on_gpu, y.shape[-1])), views)
 
 
 def _plan(call: Call) -> Plan:
     (x,) = call.inputs("x")
     if not x.shape:
         raise call.error("`x` is a scalar, and has no last axis")
+    length_varies = _length_varies(call, x)
     x, y = (matrix.as_rows().contiguous_along(-1) for matrix in (x, *call.outputs(x.dtype, out=x.shape)))
-    axes = "rows", "length"
-    return call.plan(softmax_kernel(call, program, x, x.declared(axes), y.declared(axes)), [x, y])
+    declared = x.declared_strided(_AXES), y.declared_strided(_AXES)
+    if length_varies:
+        sizes = ((length, rows) for (length,) in all_counts(1) for (rows,) in all_counts(1))
+        call.compile_family(program, declared, (_choose(call, tiles.softmax(call.on_gpu, n), n, m) for n, m in sizes))
+    return call.plan(softmax_kernel(call, program, x, *declared), [x, y])

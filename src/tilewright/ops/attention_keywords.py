@@ -6,27 +6,24 @@ from dataclasses import replace
 from numbers import Integral
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from tilewright.errors import ArgumentError
 from tilewright.ops.dispatch import FLOATS, Call
 from tilewright.ops.operands import Operand, Parameter, show
+from tilewright.ops.scalars import Scalar
 from tilewright.ops.score_mod import Formula, traced
 
 _TENSORS = ("mask", "query_offset", "key_lengths", "page_table")
 _ABSENT = Parameter((0,), "int32")
 _INT32_LIMIT = 1 << 31
+_OFFSET = Scalar("attention", "query_offset", int, -_INT32_LIMIT, _INT32_LIMIT - 1)
 
 
 def split_keywords(
     mask: Any, query_offset: Any, key_lengths: Any, window: Any, page_table: Any, score_mod: Any
 ) -> tuple[tuple[Any, ...], tuple[Any, ...], tuple[Any, ...]]:
     """Into the tensors, options and scalars of a call. The options are those that `plan_masking` ends with."""
-    is_number = type(query_offset) is int or isinstance(query_offset, np.integer)
-    tensors = mask, None if is_number else query_offset, key_lengths, page_table
-    scalars = (int(query_offset),) if is_number else ()
-    if is_number and not -_INT32_LIMIT <= query_offset < _INT32_LIMIT:
-        raise ArgumentError(f"`query_offset`: expected an integer that fits 32 bits, got {query_offset}")
+    offsets, offset = (None, None) if query_offset is None else _OFFSET.array_or_number(query_offset)
+    is_number = offsets is None and offset is not None
+    tensors, scalars = (mask, offsets, key_lengths, page_table), (offset,) if is_number else ()
     if score_mod is None:
         return tensors, (window, is_number, None), scalars
     mod = traced(score_mod)
@@ -86,7 +83,7 @@ def plan_masking(
             "with a cache, or query_offset=0 if they are the first, as in PyTorch.",
         )
     for operand in (offsets, lengths, page_table):
-        call.require_dtype(operand, "int32")
+        call.require_dtype(operand, *_OFFSET.dtypes)
     for operand in (offsets, lengths):
         call.require(operand, (batch,), "one entry for each batch entry")
     if mask:
@@ -94,7 +91,7 @@ def plan_masking(
         shape, scores = (1,) * (4 - len(mask.shape)) + mask.shape, (batch, heads, queries, keys)
         if len(shape) > 4 or any(size not in (1, wanted) for size, wanted in zip(shape, scores, strict=True)):
             raise call.error(f"`mask` is {show(mask.shape)}, which does not broadcast to the scores' {show(scores)}")
-        mask = mask if mask.shape == shape else mask.reshaped(*shape)
+        mask = mask.with_rank(4)
 
     declared = [
         mask and _declared(mask, dynamic_axes=4 if mask.shape[3] == keys else 3),

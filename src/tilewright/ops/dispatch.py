@@ -34,7 +34,7 @@ from tilewright.profiling.hardware import Site
 from tilewright.runtime.arrays import NamedLibrary, Step, is_masked_array, is_torch, layout_key, library_of, place_of
 from tilewright.runtime.autograd import is_plain_call, recorded
 from tilewright.runtime.target import architecture_named, concrete_target, gpu_of, is_amd, resolve_target
-from tilewright.runtime.views import Unusable
+from tilewright.runtime.views import Unusable, is_broadcast
 from tilewright.targets.host.signature import Signature
 from tilewright.tuning import file
 from tilewright.tuning.file import argument_list, configured_path, spelled, tensor_type
@@ -242,7 +242,7 @@ class Call:
                 self.require(result, shape, "the result's shape")
                 if result.dtype != dtype:
                     raise self.error(f"`{name}` is {result.dtype}, and the result is {dtype}")
-                if result.is_broadcast:
+                if result.size and is_broadcast(result.shape, result.strides):
                     raise self.error(f"`{name}` is a broadcast view, whose elements share memory")
             self._outputs.append(result)
         return self._outputs
@@ -289,12 +289,32 @@ class Call:
         `fixed` is whatever else they depend on that `common` does not show.
         """
         rounded = list(map(families.rounded, counts))
-        kernel = self.kernel(program, *common, *choose(*rounded))
-        may_compile = self.compiles_siblings and not is_set("TILEWRIGHT_FORBID_COMPILE")
-        if kernel is not None and may_compile and not self.config:
-            for parameters in families.siblings((program, self.target, self.gpu, fixed), common, choose, rounded):
-                self._compile_ahead(compiled(program, parameters, self.target, Schedule()))
+        kernel = self.kernel(program, *common, *(choice := choose(*rounded)))
+        is_new_choice = self.history("choice", program, common, fixed).varies(choice, is_a_count=True)
+        # The last token of a longer sequence differs from a lone one only in its strides.
+        is_new_count = self.history(program, common, fixed).varies((counts, self._inputs[0]), is_a_count=1 in counts)
+        if is_new_choice or is_new_count:
+            self.compile_family(program, common, starmap(choose, families.all_counts(len(counts))), fixed)
         return kernel
+
+    def history(self, *key: Hashable) -> families.History:
+        """That of the calls for this target that have the same key."""
+        return families.history(self.target, self.gpu, *key)
+
+    def compile_family(
+        self,
+        program: Callable[..., Any],
+        common: families.Parameters,
+        choices: Iterable[families.Parameters],
+        fixed: Hashable = None,
+    ) -> None:
+        """Compiles a kernel for each of the `choices` of the last parameters, the first time that it is asked to."""
+        family = self.history(program, common, fixed)
+        may_compile = self.compiles_siblings and not is_set("TILEWRIGHT_FORBID_COMPILE") and not self.config
+        if may_compile and not family.is_compiled and any(result.size for result in self._outputs):
+            family.is_compiled = True
+            for choice in dict.fromkeys(choices):
+                self._compile_ahead(compiled(program, (*common, *choice), self.target, Schedule()))
 
     def _compile_ahead(self, kernel: _OperatorKernel) -> None:
         kernel.compile_for(self.tensors)

@@ -1,18 +1,16 @@
-"""Compiles ahead the kernels that other token counts and batch sizes will want.
+"""Notices that a token count or a batch size varies, so that the kernels for its other values can be compiled ahead.
 
-A program's family is its kernels for all such counts. A caller whose count is fixed needs one of them. Once a second
-is wanted, the count evidently varies, and the rest are compiled there and then, so that no later call waits.
+A program's family is its kernels for all such counts. A caller whose count is fixed needs one of them. Once the count
+is seen to vary, the rest are compiled there and then, so that no later call waits.
 """
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass, field, replace
-from itertools import starmap
+from dataclasses import dataclass, field
+from typing import Any
 
 from tilewright.caching import BoundedCache
-from tilewright.ops.operands import Parameter
 
 Parameters = tuple[Hashable, ...]
 Choose = Callable[..., Parameters]
@@ -28,33 +26,33 @@ def rounded(count: int) -> int:
     return max(-(-count // unit) * unit, 1)
 
 
-def _all_counts(length: int, most: int = _SETTLED) -> Iterator[tuple[int, ...]]:
+def all_counts(length: int, most: int = _SETTLED) -> Iterator[tuple[int, ...]]:
     """The tuples of so many rounded counts whose product is at most `most`."""
     count = 0
     while (count := rounded(count + 1)) <= most:
-        yield from ((count, *rest) for rest in (_all_counts(length - 1, most // count) if length > 1 else [()]))
+        yield from ((count, *rest) for rest in (all_counts(length - 1, most // count) if length > 1 else [()]))
 
 
 @dataclass
-class _Family:
-    choices: set[tuple[Parameters, bool]] = field(default_factory=set)
-    """Those made so far, each with whether its count was 1: that and a greater one show that the count varies."""
-    is_compiled: dict[Parameters, bool] = field(default_factory=dict)
-    """For each layout of the arguments."""
+class History:
+    """What is remembered of the calls that agree in everything but some size."""
+
+    layouts: dict[Hashable, Any] = field(default_factory=dict)
+    """The latest operands of each layout. One token does not show how several will lie, so each gets its family."""
+    is_compiled: bool = False
+    _sizes: set[Hashable] = field(default_factory=set)
+    _is_a_count: bool = False
+
+    def varies(self, size: Hashable, *, is_a_count: bool) -> bool:
+        """Notes a call. Two sizes may belong to two layers, unless one call has shown that the size `is_a_count`."""
+        self._is_a_count |= is_a_count
+        if len(self._sizes) < 2:
+            self._sizes.add(size)
+        return self._is_a_count and len(self._sizes) > 1
 
 
-_families = BoundedCache[Hashable, _Family](1024)
+_histories = BoundedCache[Hashable, History](4096)
 
 
-def siblings(owner: Hashable, common: Parameters, choose: Choose, counts: list[int]) -> Iterator[Parameters]:
-    """Notes a call of `owner` with the parameters `(*common, *choose(*counts))`, and gives those to compile now."""
-    unstrided = tuple(replace(p, strides=None) if isinstance(p, Parameter) else p for p in common)
-    family, is_single = _families.setdefault((owner, unstrided), _Family()), math.prod(counts) == 1
-    family.choices.add((choose(*counts), is_single))
-    if not is_single:  # One row of a slice is contiguous, and says nothing of the layout of several.
-        family.is_compiled.setdefault(common, False)
-    waiting = [layout for layout, is_compiled in list(family.is_compiled.items()) if not is_compiled]
-    if waiting and len(family.choices) > 1:
-        family.is_compiled.update(dict.fromkeys(waiting, True))
-        choices = dict.fromkeys(starmap(choose, _all_counts(len(counts))))
-        yield from ((*layout, *choice) for layout in waiting for choice in choices)
+def history(*key: Hashable) -> History:
+    return _histories.setdefault(key, History())

@@ -16,6 +16,8 @@ from tilewright.ops.scores import HeadTile, inner_products
 
 _SHOWS, _CHANGES = 1, 2
 """The bits of a tile's summary: the mask leaves some score visible; it hides some score, or adds to one."""
+_FAR = 1 << 40
+"""An offset or a length beyond this acts as this does, and sums of it cannot overflow."""
 
 Steps = tuple[Any, Any]
 """The start and stop of a loop over tiles."""
@@ -141,7 +143,8 @@ def _broadcast(tensor: Any, *indices: Any) -> list[Any]:
 @T.macro
 def _entry(tensor: Any, index: Any) -> Any:
     """Loaded under a name of its own, so that the compiler knows the range of what is computed from it."""
-    return tensor[index]
+    entry = tensor[index]
+    return T.clamp(entry, -_FAR, _FAR) if tensor.dtype == "int64" else entry
 
 
 class Positions:

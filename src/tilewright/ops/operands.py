@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,6 +20,8 @@ class Parameter:
     dtype: str
     strides: tuple[int | str, ...] | None = None
     index_type: str = "int32"
+    broadcast_axes: tuple[int, ...] = ()
+    """The dynamic axes that have the size of a larger tensor's in some calls, and 1 in others."""
 
     @property
     def type(self) -> Any:
@@ -30,7 +32,19 @@ class Parameter:
 
     def broadcast(self, indices: Sequence[Any]) -> list[Any]:
         """The leading indices of the element that stands at these in a larger tensor."""
-        return [0 if size == 1 else index for size, index in zip(self.shape, indices, strict=False)]
+
+        def own(axis: int, index: Any) -> Any:
+            if axis in self.broadcast_axes:
+                return T.min(index, T.dynamic(str(self.shape[axis]), self.index_type) - 1)
+            return 0 if self.shape[axis] == 1 else index
+
+        return [own(axis, index) for axis, index in enumerate(indices)]
+
+    def broadcasting(self, owner: str, axes: Iterable[int]) -> Parameter:
+        """With sizes of its own on these axes. A batch of one does not show whether a larger batch would share it."""
+        axes = tuple(axes)
+        shape = tuple(f"{owner}_size{axis}" if axis in axes else size for axis, size in enumerate(self.shape))
+        return replace(self, shape=shape, broadcast_axes=axes)
 
     def is_transposed(self) -> bool:
         return self.strides is not None and self.strides[-1] != 1 and self.shape[-1] != 1
@@ -60,8 +74,10 @@ class Operand:
         return not self.size or all(size == 1 or stride == wanted for size, stride, wanted in pairs)
 
     @property
-    def is_broadcast(self) -> bool:
-        return self.size > 0 and any(n > 1 and not stride for n, stride in zip(self.shape, self.strides, strict=True))
+    def is_column_major(self) -> bool:
+        """Whether the elements of its matrices lie next to each other down the columns, and not along the rows."""
+        (rows, columns), (down, along) = (1, 1, *self.shape)[-2:], (0, 0, *self.strides)[-2:]
+        return rows > 1 and down == 1 and (columns == 1 or along != 1)
 
     def contiguous(self) -> Operand:
         return self if self.is_contiguous else self.staged()
@@ -79,6 +95,10 @@ class Operand:
     def reshaped(self, *shape: int) -> Operand:
         strides = self._strides_as(shape)
         return self.staged().reshaped(*shape) if strides is None else replace(self, shape=shape, strides=strides)
+
+    def with_rank(self, rank: int) -> Operand:
+        """With more leading axes of size 1."""
+        return self.reshaped(*(1,) * (rank - len(self.shape)), *self.shape)
 
     def as_rows(self) -> Operand:
         """A matrix with the last axis as its rows' elements."""
@@ -130,6 +150,12 @@ class Operand:
             return packed[axis] if axis >= rank - packed_axes and is_packed else f"{self.name}_stride{axis}"
 
         return replace(self.declared(names), strides=tuple(map(stride, range(rank))) or None)
+
+    def declared_along(self, axis: int, names: Sequence[str | None]) -> Parameter:
+        """Like `declared_strided`, where the one constant stride is that of a contiguous axis other than the last."""
+        strides = list(self.declared_strided(names, packed_axes=0).strides or ())
+        strides[axis] = 1
+        return replace(self.declared(names), strides=tuple(strides))
 
 
 def row_major(shape: Shape) -> Shape:

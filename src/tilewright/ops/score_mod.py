@@ -89,7 +89,7 @@ def traced(score_mod: object) -> TracedScoreMod:
     code = getattr(wrapped(score_mod) or score_mod, "__code__", traced.__code__)
     with tracing(Location(code.co_filename, code.co_firstlineno, code.co_name)) as active:
         scope = active.open("launch")
-        result = stand_ins.exposed(score_mod)(Value(_SCORE), *(Value(*pair) for pair in _INDICES))
+        result = stand_ins.call(score_mod, Value(_SCORE), *(Value(*pair) for pair in _INDICES))
         if not is_scalar(result):
             raise CompileError(f"`score_mod` must return a score, not {describe(result)}")
         if as_value(result).expr.dtype is BOOL:

@@ -23,6 +23,9 @@ from tilewright.ir import build
 from tilewright.ir.expressions import Buffer, Load
 from tilewright.runtime.arrays import NamedLibrary, library_of
 
+_MET_AN_ARRAY = ("are valid indices", "'Value' and 'Tensor'", "'Tensor' and 'Value'")
+"""How NumPy and PyTorch refuse a run-time value."""
+
 
 @cache
 def _table(position: int, rank: int, dtype: str) -> Buffer:
@@ -36,6 +39,16 @@ class StandIns:
         self.read: dict[int, tuple[Buffer, Any]] = {}
         """Each array that was read, with the table that stands for it, by its identity."""
         self._holders: dict[int, _Holder] = {}
+
+    def call(self, function: Any, *args: Any) -> Any:
+        try:
+            return self.exposed(function)(*args)
+        except (IndexError, TypeError) as error:
+            if not any(sign in str(error) for sign in _MET_AN_ARRAY):
+                raise
+            problem = "`score_mod` uses an array that it reaches through a class, or in another way that is not traced"
+            remedy = "Give the array a name outside the function, or reach it through an instance."
+            raise CompileError(problem, remedy).with_traceback(error.__traceback__) from None
 
     def exposed(self, value: Any) -> Any:
         if isinstance(library_of(value), NamedLibrary):

@@ -327,6 +327,12 @@ def elementwise(on_gpu: bool, length: int | None) -> Tile:
     return Tile(size // columns, columns)
 
 
+def add(on_gpu: bool, length: int) -> Tile:
+    """For a length that is read at each call, there are only a few."""
+    lengths = (16, 64, 256, 1024, 1 << 14) if on_gpu else (32, 512, 8192)
+    return elementwise(on_gpu, next((most for most in lengths if length <= most), lengths[-1]))
+
+
 def rope(on_gpu: bool, heads: int, dim: int) -> Tile:
     """Rows are heads, and the depth is a block's tokens."""
     return Tile(even_split(heads, max(2048 // max(dim, 1), 1)), dim, 1 if on_gpu else 8)

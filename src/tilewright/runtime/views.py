@@ -60,6 +60,10 @@ def element_strides(view: Array) -> tuple[int, ...]:
     return tuple(step // view.itemsize for step in view.strides)
 
 
+def is_broadcast(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    return any(size > 1 and not stride for size, stride in zip(shape, strides, strict=True))
+
+
 def overlaps_itself(view: Array) -> bool:
     """Whether elements may share memory. They cannot if each axis steps past all that the finer ones reach."""
     reach = view.itemsize

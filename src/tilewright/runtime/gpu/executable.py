@@ -23,6 +23,7 @@ from tilewright.runtime.cache.artifacts import Artifacts
 from tilewright.runtime.executable import Executable
 from tilewright.runtime.gpu.device import Device
 from tilewright.runtime.gpu.host import Host
+from tilewright.runtime.views import is_broadcast
 from tilewright.targets.gpu.alignment import SHORT_REACH, VECTOR_BYTES, Assumptions, Variant
 from tilewright.targets.gpu.compiler import compile_program
 from tilewright.targets.gpu.context import Architecture
@@ -126,8 +127,8 @@ class GpuExecutable(Executable):
             if view.size and view.ctypes.data % (size := self._element_sizes.get(tensor, view.itemsize)):
                 problem = f"expected elements aligned to their size, {size}, got the address {view.ctypes.data:#x}"
                 raise ArgumentError(f"{signature.function.name}: `{tensor.name}`: {problem}", "Copy it.")
-            is_broadcast = any(n > 1 and not stride for n, stride in zip(view.shape, view.strides, strict=True))
-            if not tensor.is_unaligned and (view.ctypes.data % VECTOR_BYTES or not view.size or is_broadcast):
+            is_loose = view.ctypes.data % VECTOR_BYTES or not view.size or is_broadcast(view.shape, view.strides)
+            if is_loose and not tensor.is_unaligned:
                 irregular.add(tensor)
         needs_64_bit_offsets = self.architecture.has_short_offsets and any(map(_needs_64_bit_offsets, views.values()))
         overlapping = call.aliasing != DISJOINT or call.is_irregular
