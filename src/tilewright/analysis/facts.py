@@ -6,7 +6,10 @@ word. Indices wrap at 2⁶⁴, so an expression's affine form is trusted only wh
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 from functools import partial
 
 from tilewright.ir.affine import Affine, atom_order
@@ -23,19 +26,55 @@ MOST_TRIPS = 1 << 40
 """No loop gets this far, whatever its extent, so a counter's multiples do not wrap."""
 
 
+@dataclass
+class _Findings:
+    """What has been worked out from some facts."""
+
+    intervals: dict[Expr, Interval] = field(default_factory=dict)
+    is_exact: dict[Expr, bool] = field(default_factory=dict)
+    is_at_most: dict[tuple[Expr, Expr, int], bool] = field(default_factory=dict)
+    simplified: dict[Expr, Expr] = field(default_factory=dict)
+    inner: dict[Hashable, Facts] | None = None
+    """By counters or by condition, where they are shared."""
+
+
+_shared: ContextVar[_Findings | None] = ContextVar("shared", default=None)
+
+
+@contextmanager
+def sharing_facts() -> Iterator[None]:
+    """Inside, the same loops and branches give the same `Facts`, so each pass finds what the earlier ones proved."""
+    token = _shared.set(_Findings(inner={}))
+    try:
+        yield
+    finally:
+        _shared.reset(token)
+
+
 class Facts:
     """The extents of the enclosing loops and the conditions of the enclosing branches."""
 
     def __init__(self, extents: dict[Var, Expr] | None = None, nonnegative: tuple[Affine, ...] = ()) -> None:
-        self.extents = extents or {}
-        self._nonnegative = nonnegative
-        self._intervals: dict[Expr, Interval] = {}
+        self.extents, self._nonnegative, shared = extents or {}, nonnegative, _shared.get()
+        self.found = shared if shared and not extents and not nonnegative else _Findings(inner={} if shared else None)
 
     def counting(self, counters: Iterable[tuple[Var, Expr]]) -> Facts:
-        return Facts(self.extents | dict(counters), self._nonnegative)
+        pairs = tuple(counters)
+        return self._inner(pairs, lambda: Facts(self.extents | dict(pairs), self._nonnegative))
 
     def assuming(self, condition: Expr, holds: bool = True) -> Facts:
-        return Facts(self.extents, (*self._nonnegative, *self._consequences(condition, holds)))
+        return self._inner(
+            (condition, holds), lambda: Facts(self.extents, (*self._nonnegative, *self._consequences(condition, holds)))
+        )
+
+    def _inner(self, key: Hashable, make: Callable[[], Facts]) -> Facts:
+        if (inner := self.found.inner) is None:
+            return make()
+        if key not in inner:
+            made = make()
+            is_new = made.extents != self.extents or len(made._nonnegative) > len(self._nonnegative)
+            inner[key] = made if is_new else self
+        return inner[key]
 
     def inside(self, stmt: Stmt, block: Block) -> Facts:
         """The facts at the top of one of a statement's blocks."""
@@ -66,21 +105,24 @@ class Facts:
 
     def is_exact(self, expr: Expr) -> bool:
         """Whether an index equals its affine form outright, not only modulo 2⁶⁴."""
-        return _within(self.form_interval(Affine.of(expr)), INDEX.limits)
+        if (is_exact := self.found.is_exact.get(expr)) is None:
+            is_exact = self.found.is_exact[expr] = _within(self.form_interval(Affine.of(expr)), INDEX.limits)
+        return is_exact
 
     def form_interval(self, form: Affine) -> Interval:
         lowest = highest = form.constant
         for atom, factor in form.terms.items():
-            ends = [factor * end for end in self.interval(atom)]
-            lowest, highest = lowest + min(ends), highest + max(ends)
+            low, high = self.interval(atom)
+            lowest += factor * (low if factor > 0 else high)
+            highest += factor * (high if factor > 0 else low)
         return lowest, highest
 
     def interval(self, expr: Expr) -> Interval:
         """Constant bounds on the value of an integer or boolean expression."""
-        if expr not in self._intervals:
-            found = self._unwrapped_interval(expr)
-            self._intervals[expr] = found if found and _within(found, expr.dtype.limits) else expr.dtype.limits
-        return self._intervals[expr]
+        if (found := self.found.intervals.get(expr)) is None:
+            found, limits = self._unwrapped_interval(expr), expr.dtype.limits
+            found = self.found.intervals[expr] = found if found and _within(found, limits) else limits
+        return found
 
     def _unwrapped_interval(self, expr: Expr) -> Interval | None:
         match expr:
@@ -123,8 +165,10 @@ class Facts:
 
     def proves_at_most(self, a: Expr, b: Expr, margin: int = 0) -> bool:
         """Whether a + margin <= b."""
-        gap = self._gap(a, b)
-        return gap is not None and self.proves_nonnegative(gap - margin)
+        if (is_proved := self.found.is_at_most.get(key := (a, b, margin))) is None:
+            gap = self._gap(a, b)
+            is_proved = self.found.is_at_most[key] = gap is not None and self.proves_nonnegative(gap - margin)
+        return is_proved
 
     def proves_in_range(self, position: Expr, size: Expr) -> bool:
         form = Affine.of(position)
@@ -132,24 +176,22 @@ class Facts:
 
     def proves_nonnegative(self, form: Affine) -> bool:
         """Eliminate one atom at a time, innermost first, against the inequalities known for it."""
-        steps = iter(range(_PROOF_STEPS))
+        return self._prove(form, iter(range(_PROOF_STEPS)))
 
-        def prove(goal: Affine) -> bool:
-            lowest, highest = self.form_interval(goal)
-            if lowest >= 0 or highest < 0 or next(steps, None) is None:
-                return lowest >= 0
-            atom = max(goal.terms, key=atom_order)
-            factor = goal.terms[atom]
-            if cases := self._cases(atom, factor):
-                return all(prove(goal + (case - Affine.of(atom)) * factor) for case in cases)
-            for known in self._inequalities(atom):
-                weight = known.terms.get(atom, 0)
-                # w·goal >= f·known >= 0 would do, and as goal is an integer, anything above -w is enough.
-                if weight * factor > 0 and prove(goal * abs(weight) - known * abs(factor) + (abs(weight) - 1)):
-                    return True
-            return False
-
-        return prove(form)
+    def _prove(self, goal: Affine, steps: Iterator[int]) -> bool:
+        lowest, highest = self.form_interval(goal)
+        if lowest >= 0 or highest < 0 or next(steps, None) is None:
+            return lowest >= 0
+        atom = max(goal.terms, key=atom_order)
+        factor = goal.terms[atom]
+        if cases := self._cases(atom, factor):
+            return all(self._prove(goal + (case - Affine.of(atom)) * factor, steps) for case in cases)
+        for known in self._inequalities(atom):
+            weight = known.terms.get(atom, 0)
+            # w·goal >= f·known >= 0 would do, and as goal is an integer, anything above -w is enough.
+            if weight * factor > 0 and self._prove(goal * abs(weight) - known * abs(factor) + (abs(weight) - 1), steps):
+                return True
+        return False
 
     def _cases(self, atom: Expr, factor: int) -> list[Affine]:
         """The values that an atom can take, where the goal needs to hold for each."""
@@ -161,7 +203,7 @@ class Facts:
     def _inequalities(self, atom: Expr) -> Iterator[Affine]:
         """Forms in `atom` that are known to be nonnegative."""
         itself = Affine.of(atom)
-        yield from (known for known in reversed(self._nonnegative) if atom in known.terms)
+        yield from [known for known in reversed(self._nonnegative) if atom in known.terms]
         match atom:
             case Var() if atom in self.extents and self.is_exact(self.extents[atom]):
                 yield Affine.of(self.extents[atom]) - itself - 1

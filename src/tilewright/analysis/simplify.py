@@ -35,11 +35,11 @@ _MAX_WIDENED_DEPTH = 8
 
 
 def simplifier(facts: Facts) -> Callable[[Expr], Expr]:
-    return build.rewriter(lambda expr: _simplify_node(expr, facts))
+    return build.rewriter(lambda expr: _simplify_node(expr, facts), facts.found.simplified)
 
 
 def simplify(expr: Expr, facts: Facts) -> Expr:
-    return simplifier(facts)(expr)
+    return facts.found.simplified.get(expr) or simplifier(facts)(expr)
 
 
 def _simplify_node(expr: Expr, facts: Facts) -> Expr:

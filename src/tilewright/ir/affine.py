@@ -9,9 +9,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from weakref import WeakKeyDictionary
 
-from tilewright.caching import cached_property
+from tilewright.caching import cached_property, kept_on_argument
 from tilewright.ir import build
 from tilewright.ir.dtypes import INDEX
 from tilewright.ir.expressions import Apply, Const, Expr, Load, Var
@@ -20,8 +19,10 @@ from tilewright.ir.operators import Op
 _MAX_CHAIN = 32  # A longer sum is built as a tree, so that walks over it can recurse.
 
 
-@dataclass(frozen=True)
+@dataclass
 class Affine:
+    """It is never changed, though not frozen, which would make it twice as slow to build."""
+
     terms: Mapping[Expr, int]
     constant: int = 0
 
@@ -29,22 +30,21 @@ class Affine:
     def of(expr: Expr | int) -> Affine:
         if isinstance(expr, int):
             return Affine({}, expr)
-        assert expr.dtype is INDEX, f"{expr} is not an index"
-        form: Affine | None = vars(expr).get("affine")
-        if form is None:
-            form = vars(expr)["affine"] = _decompose(expr)
-        return form
+        return _decomposed(expr)
 
     def __add__(self, other: Affine | int) -> Affine:
-        if isinstance(other, int):
-            return Affine(self.terms, self.constant + other)
-        terms = dict(self.terms)
-        for atom, coefficient in other.terms.items():
-            terms[atom] = terms.get(atom, 0) + coefficient
-        return Affine({atom: factor for atom, factor in terms.items() if factor}, self.constant + other.constant)
+        return Affine(self.terms, self.constant + other) if isinstance(other, int) else self._plus(other, 1)
 
     def __sub__(self, other: Affine | int) -> Affine:
-        return self + other * -1
+        return Affine(self.terms, self.constant - other) if isinstance(other, int) else self._plus(other, -1)
+
+    def _plus(self, other: Affine, sign: int) -> Affine:
+        terms = dict(self.terms)
+        for atom, coefficient in other.terms.items():
+            terms[atom] = terms.get(atom, 0) + sign * coefficient
+        if 0 in terms.values():
+            terms = {atom: factor for atom, factor in terms.items() if factor}
+        return Affine(terms, self.constant + sign * other.constant)
 
     def __mul__(self, factor: int) -> Affine:
         terms = {atom: coefficient * factor for atom, coefficient in self.terms.items()} if factor else {}
@@ -79,7 +79,9 @@ class Affine:
         return build.sub(total, -self.constant) if self.constant < 0 else build.add(total, self.constant)
 
 
-def _decompose(expr: Expr) -> Affine:
+@kept_on_argument
+def _decomposed(expr: Expr) -> Affine:
+    assert expr.dtype is INDEX, f"{expr} is not an index"
     match expr:
         case Const():
             return Affine({}, expr.value)
@@ -95,23 +97,21 @@ def _decompose(expr: Expr) -> Affine:
 
 
 _Order = tuple[int, int, str, tuple["_Order", ...]]
-_orders: WeakKeyDictionary[Expr, _Order] = WeakKeyDictionary()
 
 
+@kept_on_argument
 def atom_order(expr: Expr) -> _Order:
     """A sort key that depends on the program alone. An expression sorts after the variables and operands in it."""
-    if expr not in _orders:
-        operands = tuple(atom_order(operand) for operand in expr.operands)
-        newest = expr.serial if isinstance(expr, Var) else max((order[0] for order in operands), default=-1)
-        label: object
-        match expr:
-            case Apply(op=label) | Const(value=label):
-                pass
-            case Var():
-                label = (expr.name, expr.limits)
-            case Load():
-                label = expr.buffer.name
-            case _:
-                label = expr.dtype
-        _orders[expr] = (newest, expr.depth, str(label), operands)
-    return _orders[expr]
+    operands = tuple(map(atom_order, expr.operands))
+    newest = expr.serial if isinstance(expr, Var) else max([order[0] for order in operands], default=-1)
+    label: object
+    match expr:
+        case Apply(op=label) | Const(value=label):
+            pass
+        case Var():
+            label = (expr.name, expr.limits)
+        case Load():
+            label = expr.buffer.name
+        case _:
+            label = expr.dtype
+    return newest, expr.depth, str(label), operands

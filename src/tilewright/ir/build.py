@@ -5,18 +5,37 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import reduce
+from dataclasses import dataclass
+from functools import lru_cache, reduce
 
 import numpy as np
 
 from tilewright.ir import operators
 from tilewright.ir.dtypes import BOOL, FLOAT8_E5M2, FLOAT64, INDEX, DType
-from tilewright.ir.expressions import Apply, Buffer, Cast, Const, Expr, Load, Reinterpret, Select, static_value
-from tilewright.ir.operators import APPROXIMATE, Array, Op, convert, evaluate, result_type
+from tilewright.ir.expressions import Apply, Buffer, Cast, Const, Expr, Load, Reinterpret, Select
+from tilewright.ir.operators import APPROXIMATE, COMPARISONS, Array, Op, convert, evaluate, result_type
 
 Index = Expr | int
 
-_RING = {Op.ADD: operator.add, Op.SUB: operator.sub, Op.MUL: operator.mul}
+_ON_INTEGERS: dict[Op, Callable[[int, int], int]] = {
+    Op.ADD: operator.add,
+    Op.SUB: operator.sub,
+    Op.MUL: operator.mul,
+    Op.FLOORDIV: lambda a, b: b and a // b,
+    Op.FLOORMOD: lambda a, b: b and a % b,
+    Op.MIN: min,
+    Op.MAX: max,
+    Op.AND: operator.and_,
+    Op.OR: operator.or_,
+    Op.XOR: operator.xor,
+    Op.LT: operator.lt,
+    Op.LE: operator.le,
+    Op.EQ: operator.eq,
+    Op.NE: operator.ne,
+}
+"""The usual folds, without NumPy's overhead."""
+_COMMUTING = frozenset({Op.ADD, Op.MUL, Op.AND, Op.OR})
+_IDEMPOTENT = frozenset({Op.AND, Op.OR, Op.MIN, Op.MAX})
 
 
 def const(value: float, dtype: DType) -> Const:
@@ -41,34 +60,44 @@ ZERO, ONE = Const(0, INDEX), Const(1, INDEX)
 
 
 def index(value: Index) -> Expr:
-    return value if isinstance(value, Expr) else const(value, INDEX)
+    return value if isinstance(value, Expr) else _index(value)
+
+
+@lru_cache(1024, typed=True)
+def _index(value: int) -> Const:
+    return const(value, INDEX)
 
 
 def apply(op: Op, *args: Expr) -> Expr:
-    dtype = args[0].dtype
-    assert all(arg.dtype is dtype for arg in args), f"{op} of mixed types: {args}"
-    constants = [arg.value for arg in args if isinstance(arg, Const)]
-    if len(constants) == len(args) and dtype.is_integer and op in _RING:  # The usual case, without NumPy's overhead.
-        return const(_RING[op](*constants), dtype)
-    if len(constants) == len(args) and op not in APPROXIMATE:
-        with np.errstate(all="ignore"):
-            return _from_numpy(evaluate(op, dtype, *constants), result_type(op, dtype))
-    if len(args) == 2 and not dtype.is_float and (simpler := _integer_identity(op, *args)) is not None:
+    a, b, dtype = args[0], args[-1], args[0].dtype
+    assert b.dtype is dtype is args[len(args) // 2].dtype, f"{op} of mixed types: {args}"
+    if type(a) is Const and type(b) is Const:
+        if dtype.is_integer and op in _ON_INTEGERS:
+            value = _ON_INTEGERS[op](a.value, b.value)
+            return (TRUE if value else FALSE) if op in COMPARISONS else Const(dtype.wrap(value), dtype)
+        if dtype is BOOL and op in _IDEMPOTENT:
+            return TRUE if _ON_INTEGERS[op](a.value, b.value) else FALSE
+        constants = [arg.value for arg in args if isinstance(arg, Const)]
+        if len(constants) == len(args) and op not in APPROXIMATE:
+            with np.errstate(all="ignore"):
+                return _from_numpy(evaluate(op, dtype, *constants), result_type(op, dtype))
+    if len(args) == 2 and not dtype.is_float and (simpler := _integer_identity(op, a, b)) is not None:
         return simpler
     return Apply(op, args)
 
 
 def _integer_identity(op: Op, a: Expr, b: Expr) -> Expr | None:
-    if isinstance(a, Const) and op in (Op.ADD, Op.MUL, Op.AND, Op.OR):
+    if type(a) is Const and op in _COMMUTING:
         a, b = b, a
-    match op, static_value(b):
-        case (Op.ADD | Op.SUB | Op.OR, 0) | (Op.MUL | Op.FLOORDIV, 1):
-            return a
-        case (Op.MUL | Op.AND, 0):
-            return b
-        case (Op.AND | Op.OR, 1) if a.dtype is BOOL:
-            return a if op is Op.AND else b
-    return a if a is b and op in (Op.AND, Op.OR, Op.MIN, Op.MAX) else None
+    if type(b) is Const and 0 <= b.value <= 1:
+        match b.value, op:
+            case (0, Op.ADD | Op.SUB | Op.OR) | (1, Op.MUL | Op.FLOORDIV):
+                return a
+            case (0, Op.MUL | Op.AND):
+                return b
+            case (1, Op.AND | Op.OR) if a.dtype is BOOL:
+                return a if op is Op.AND else b
+    return a if a is b and op in _IDEMPOTENT else None
 
 
 def cast(value: Expr, dtype: DType) -> Expr:
@@ -128,7 +157,8 @@ def negate(condition: Expr) -> Expr:
 def all_of(conditions: Iterable[Expr]) -> Expr:
     result: Expr = TRUE
     for condition in conditions:
-        result = apply(Op.AND, result, condition)
+        if condition is not TRUE:
+            result = apply(Op.AND, result, condition)
     return result
 
 
@@ -194,16 +224,26 @@ def with_operands(expr: Expr, operands: tuple[Expr, ...]) -> Expr:
     return select(*operands)
 
 
-def rewriter(rule: Callable[[Expr], Expr]) -> Callable[[Expr], Expr]:
-    """A function that applies `rule` to each node of an expression, operands first, once per distinct node."""
-    done: dict[Expr, Expr] = {}
+def rewriter(rule: Callable[[Expr], Expr], done: dict[Expr, Expr] | None = None) -> Callable[[Expr], Expr]:
+    """A function that applies `rule` to each node of an expression, operands first, once per distinct node.
 
-    def rewrite(expr: Expr) -> Expr:
-        if expr not in done:
-            done[expr] = rule(with_operands(expr, tuple(rewrite(operand) for operand in expr.operands)))
-        return done[expr]
+    Rewriters with the same rule may share what they have `done`.
+    """
+    return _Rewriter(rule, {} if done is None else done).rewrite
 
-    return rewrite
+
+@dataclass(slots=True)
+class _Rewriter:
+    """A recursive closure would be a reference cycle, and keep all that it has seen until a garbage collection."""
+
+    rule: Callable[[Expr], Expr]
+    done: dict[Expr, Expr]
+
+    def rewrite(self, expr: Expr) -> Expr:
+        if (new := self.done.get(expr)) is None:
+            new = with_operands(expr, tuple([self.rewrite(x) for x in expr.operands])) if expr.operands else expr
+            new = self.done[expr] = self.rule(new)
+        return new
 
 
 def substitute(expr: Expr, values: Mapping[Expr, Expr]) -> Expr:

@@ -34,15 +34,15 @@ class DType:
     def __reduce__(self) -> str:
         return self.name.upper()
 
-    @property
+    @cached_property
     def bytes(self) -> int:
         return self.bits // 8
 
-    @property
+    @cached_property
     def is_float(self) -> bool:
         return self.kind == "float"
 
-    @property
+    @cached_property
     def is_integer(self) -> bool:
         return self.kind in ("int", "uint")
 
@@ -57,7 +57,7 @@ class DType:
             import ml_dtypes  # noqa: F401
         return np.dtype(self.name)
 
-    @property
+    @cached_property
     def is_float8(self) -> bool:
         return self.is_float and self.bits == 8
 

@@ -2,33 +2,39 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
+from tilewright.caching import kept_on_argument
 from tilewright.ir.expressions import Buffer
 from tilewright.ir.statements import Assert, Break, Continue, Exit, For, Launch, Parallel, Print, Region, Stmt, While
-from tilewright.ir.traversal import blocks, loads, walk
+from tilewright.ir.traversal import blocks, gathering, loads, walk
 
 
-def regions_read(stmt: Stmt) -> list[Region]:
+@kept_on_argument
+def regions_read(stmt: Stmt) -> Sequence[Region]:
     """What a statement itself reads, loads included and nested blocks not."""
-    return [*stmt.reads, *map(Region.of, loads(stmt))]
+    return (*stmt.reads, *map(Region.of, loads(stmt)))
 
 
-def regions_touched(stmt: Stmt) -> list[Region]:
-    return [*regions_read(stmt), *stmt.writes]
+@kept_on_argument
+def regions_touched(stmt: Stmt) -> Sequence[Region]:
+    return (*regions_read(stmt), *stmt.writes)
 
 
-def buffers_read(block: Iterable[Stmt]) -> set[Buffer]:
+@gathering
+def buffers_read(stmt: Stmt) -> list[Buffer]:
     """The owners of the memory that is read: a view counts as its base."""
-    return {region.buffer.memory for stmt in walk(block) for region in regions_read(stmt)}
+    return [region.buffer.memory for region in regions_read(stmt)]
 
 
-def buffers_written(block: Iterable[Stmt]) -> set[Buffer]:
-    return {region.buffer.memory for stmt in walk(block) for region in stmt.writes}
+@gathering
+def buffers_written(stmt: Stmt) -> list[Buffer]:
+    return [region.buffer.memory for region in stmt.writes]
 
 
-def buffers_touched(block: Iterable[Stmt]) -> set[Buffer]:
-    return {region.buffer.memory for stmt in walk(block) for region in regions_touched(stmt)}
+@gathering
+def buffers_touched(stmt: Stmt) -> list[Buffer]:
+    return [region.buffer.memory for region in regions_touched(stmt)]
 
 
 def jumps(block: Iterable[Stmt]) -> Iterator[Stmt]:

@@ -12,7 +12,7 @@ import os
 from dataclasses import dataclass, field
 from threading import RLock
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
-from weakref import WeakValueDictionary
+from weakref import ref
 
 from tilewright.caching import cached_property
 from tilewright.ir.dtypes import INDEX, DType
@@ -21,8 +21,8 @@ from tilewright.ir.operators import Op, result_type
 if TYPE_CHECKING:
     from tilewright.ir.layouts import Layout, Swizzle
 
+_NO_VARIABLES: frozenset[Var] = frozenset()
 _serials = itertools.count()
-_interned: WeakValueDictionary[tuple[object, ...], Expr] = WeakValueDictionary()
 _interning = RLock()
 os.register_at_fork(before=_interning.acquire, after_in_parent=_interning.release, after_in_child=_interning.release)
 
@@ -31,48 +31,65 @@ MAX_EXPRESSION_SIZE = 2048
 """A deeper or larger expression is given a name, so that any walk may recurse, and need not remember shared nodes."""
 
 
-class _Interning(type):
-    def __call__(cls, *fields: Any) -> Any:
-        key = (cls, *[_key_part(part) for part in fields if part is not None])
-        if (node := _interned.get(key)) is not None:
-            return node
-        with _interning:
-            return _interned.setdefault(key, super().__call__(*fields))
+class _Entry(ref[Any]):
+    __slots__ = ("key",)
+    key: tuple[object, ...]
 
 
-def _key_part(part: object) -> object:
-    """A key that held an operand would keep its node alive for ever, through what the operand has memoised."""
-    if type(part) is tuple:
-        return tuple(map(id, part))
-    if isinstance(part, (Expr, Buffer)):
-        return id(part)
-    return part.hex() if isinstance(part, float) else part  # 0.0 and -0.0 would be one, and NaN would equal nothing.
+_interned: dict[tuple[object, ...], _Entry] = {}
+"""A key has the ids of a node's operands. Holding them would keep the node alive, through what they have memoised."""
+
+
+def _known(key: tuple[object, ...]) -> Any:
+    return (entry := _interned.get(key)) and entry()
+
+
+def _intern(kind: type[Expr], key: tuple[object, ...], **parts: object) -> Any:
+    node = object.__new__(kind)
+    vars(node).update(parts)
+    with _interning:
+        if rival := _known(key):
+            return rival
+        entry = _Entry(node, _forget)
+        entry.key, _interned[key] = key, entry
+    return node
+
+
+def _forget(entry: _Entry, table: dict[tuple[object, ...], _Entry] = _interned, lock: RLock = _interning) -> None:
+    """The defaults outlast this module's globals, as Python exits."""
+    with lock:
+        if table.get(entry.key) is entry:
+            del table[entry.key]
 
 
 class Expr:
     dtype: DType
-
-    @property
-    def operands(self) -> tuple[Expr, ...]:
-        return ()
+    operands: tuple[Expr, ...] = ()
 
     @cached_property
     def depth(self) -> int:
-        return 1 + max((operand.depth for operand in self.operands), default=0)
+        return 1 + max([operand.depth for operand in self.operands], default=0)
 
     @cached_property
     def tree_size(self) -> int:
         """The number of nodes, counting a shared one wherever it occurs."""
-        return 1 + sum(operand.tree_size for operand in self.operands)
+        return 1 + sum([operand.tree_size for operand in self.operands])
 
     @cached_property
     def variables(self) -> frozenset[Var]:
-        return frozenset().union(*(operand.variables for operand in self.operands))
+        found: frozenset[Var] = _NO_VARIABLES
+        for operand in self.operands:
+            if not operand.variables <= found:
+                found = found | operand.variables if found else operand.variables
+        return found
 
     @cached_property
     def loads(self) -> tuple[Load, ...]:
         """The distinct loads in this expression, innermost first."""
-        inner = tuple(dict.fromkeys(load for operand in self.operands for load in operand.loads))
+        inner: tuple[Load, ...] = ()
+        for operand in self.operands:
+            if operand.loads:
+                inner = tuple(dict.fromkeys(inner + operand.loads)) if inner else operand.loads
         return (*inner, self) if isinstance(self, Load) else inner
 
     def __repr__(self) -> str:
@@ -98,56 +115,58 @@ class Var(Expr):
         return frozenset({self})
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Const(Expr, metaclass=_Interning):
+@dataclass(frozen=True, eq=False, repr=False, init=False)
+class Const(Expr):
     """A value that `dtype` holds exactly."""
 
     value: Any
     dtype: DType
 
+    def __new__(cls, value: Any, dtype: DType) -> Any:
+        # As floats, 0.0 and -0.0 would be one key, and NaN would equal nothing.
+        key = cls, value.hex() if isinstance(value, float) else value, dtype
+        return _known(key) or _intern(cls, key, value=value, dtype=dtype)
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Apply(Expr, metaclass=_Interning):
+
+@dataclass(frozen=True, eq=False, repr=False, init=False)
+class Apply(Expr):
     """An operator on operands of one type."""
 
     op: Op
     args: tuple[Expr, ...]
     dtype: DType = field(init=False)
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "dtype", result_type(self.op, self.args[0].dtype))
-
-    @property
-    def operands(self) -> tuple[Expr, ...]:
-        return self.args
+    def __new__(cls, op: Op, args: tuple[Expr, ...]) -> Any:
+        key = op, *map(id, args)
+        return _known(key) or _intern(cls, key, op=op, args=args, dtype=result_type(op, args[0].dtype), operands=args)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Cast(Expr, metaclass=_Interning):
+@dataclass(frozen=True, eq=False, repr=False, init=False)
+class Cast(Expr):
     """A conversion by value; `operators.convert` says how."""
 
     value: Expr
     dtype: DType
 
-    @property
-    def operands(self) -> tuple[Expr, ...]:
-        return (self.value,)
+    def __new__(cls, value: Expr, dtype: DType) -> Any:
+        key = cls, id(value), dtype
+        return _known(key) or _intern(cls, key, value=value, dtype=dtype, operands=(value,))
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Reinterpret(Expr, metaclass=_Interning):
+@dataclass(frozen=True, eq=False, repr=False, init=False)
+class Reinterpret(Expr):
     """The same bits as another type of the same width."""
 
     value: Expr
     dtype: DType
 
-    @property
-    def operands(self) -> tuple[Expr, ...]:
-        return (self.value,)
+    def __new__(cls, value: Expr, dtype: DType) -> Any:
+        key = cls, id(value), dtype
+        return _known(key) or _intern(cls, key, value=value, dtype=dtype, operands=(value,))
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Select(Expr, metaclass=_Interning):
+@dataclass(frozen=True, eq=False, repr=False, init=False)
+class Select(Expr):
     """Only the chosen side counts as evaluated, though a target may compute both."""
 
     condition: Expr
@@ -155,12 +174,11 @@ class Select(Expr, metaclass=_Interning):
     if_false: Expr
     dtype: DType = field(init=False)
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "dtype", self.if_true.dtype)
-
-    @property
-    def operands(self) -> tuple[Expr, ...]:
-        return self.condition, self.if_true, self.if_false
+    def __new__(cls, condition: Expr, if_true: Expr, if_false: Expr) -> Any:
+        key, operands = (cls, id(condition), id(if_true), id(if_false)), (condition, if_true, if_false)
+        return _known(key) or _intern(
+            cls, key, condition=condition, if_true=if_true, if_false=if_false, dtype=if_true.dtype, operands=operands
+        )
 
 
 CacheOperator = Literal["ca", "cg", "cs"]
@@ -173,8 +191,8 @@ class CachePolicy(NamedTuple):
     is_automatic: bool = False
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Load(Expr, metaclass=_Interning):
+@dataclass(frozen=True, eq=False, repr=False, init=False)
+class Load(Expr):
     """One element, or the buffer's safe value where any index is outside its axis."""
 
     buffer: Buffer
@@ -182,12 +200,11 @@ class Load(Expr, metaclass=_Interning):
     cache: CachePolicy | None = None
     dtype: DType = field(init=False)
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "dtype", self.buffer.dtype)
-
-    @property
-    def operands(self) -> tuple[Expr, ...]:
-        return self.indices
+    def __new__(cls, buffer: Buffer, indices: tuple[Expr, ...], cache: CachePolicy | None = None) -> Any:
+        key = cls, id(buffer), cache, *map(id, indices)
+        return _known(key) or _intern(
+            cls, key, buffer=buffer, indices=indices, cache=cache, dtype=buffer.dtype, operands=indices
+        )
 
 
 Space = Literal["global", "shared", "fragment", "local", "var", "mbarrier"]

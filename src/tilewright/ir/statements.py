@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import ClassVar, Literal
 
+from tilewright.caching import cached_property
 from tilewright.errors import Location
 from tilewright.ir import build
 from tilewright.ir.dtypes import DType
@@ -119,9 +120,7 @@ class Stmt:
 
 
 class Block(tuple[Stmt, ...]):
-    """Statements that run in order."""
-
-    __slots__ = ()
+    """Statements that run in order. Walks keep in it what they have found."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -189,7 +188,7 @@ class Store(Stmt):
     value: Expr
     cache: CachePolicy | None = None
 
-    @property
+    @cached_property
     def writes(self) -> tuple[Region, ...]:
         return (Region(self.buffer, self.indices, cache=self.cache),)
 

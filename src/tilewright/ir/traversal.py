@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import operator
+import re
 from collections import Counter
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from dataclasses import fields, replace
+from functools import cache, partial, update_wrapper
+from itertools import chain
 from typing import Any, TypeVar
 
+from tilewright.caching import kept_on_argument
 from tilewright.ir import build
 from tilewright.ir.concurrency import Role
 from tilewright.ir.expressions import Buffer, Expr, Load, Var
@@ -24,37 +29,92 @@ from tilewright.ir.statements import (
 )
 
 S = TypeVar("S", bound=Stmt)
+T = TypeVar("T")
 
 _BINDING_FIELDS = ("var", "vars", "thread")
 
 
+@cache
+def _block_fields(kind: Any) -> tuple[str, ...]:
+    return tuple(field.name for field in fields(kind) if re.search(r"\bBlock\b", str(field.type)))
+
+
+@cache
+def _operand_fields(kind: Any) -> tuple[str, ...]:
+    others = ("location", *_BINDING_FIELDS, *_block_fields(kind))
+    return tuple(field.name for field in fields(kind) if field.name not in others)
+
+
+def operands(stmt: Stmt) -> dict[str, Any]:
+    """A statement's fields, but for its location, its blocks and the variables that it binds."""
+    return {name: getattr(stmt, name) for name in _operand_fields(type(stmt))}
+
+
+def _copy(stmt: S) -> S:
+    """With what it has memoised, which is never about its nested blocks.
+
+    A rewrite gives a new statement even if nothing changes, so that one which is repeated is never in two places.
+    """
+    copy = object.__new__(type(stmt))
+    vars(copy).update(vars(stmt))
+    return copy
+
+
 def blocks(stmt: Stmt) -> Iterator[Block]:
-    return (part for part in vars(stmt).values() if isinstance(part, Block))
+    names = _block_fields(type(stmt))
+    return iter([block for name in names if (block := getattr(stmt, name)) is not None] if names else ())
 
 
 def walk(block: Iterable[Stmt]) -> Iterator[Stmt]:
     """Every statement in a block, nested ones included, in source order."""
+    return iter(_flattened(block if type(block) is Block else Block(block)))
+
+
+@kept_on_argument
+def _flattened(block: Block) -> list[Stmt]:
+    found = []
     for stmt in block:
-        yield stmt
-        for inner in blocks(stmt):
-            yield from walk(inner)
+        found.append(stmt)
+        if _block_fields(type(stmt)):
+            for inner in blocks(stmt):
+                found += _flattened(inner)
+    return found
 
 
-def expressions(stmt: Stmt) -> Iterator[Expr]:
+def gathering(find: Callable[[Stmt], Iterable[T]]) -> Callable[[Iterable[Stmt]], set[T]]:
+    """Turns a function of one statement into one that unites its results over a block. Each block keeps its own."""
+
+    def gather(block: Iterable[Stmt]) -> set[T]:
+        found: set[T] = set()
+        for stmt in block:
+            found.update(find(stmt))
+            if _block_fields(type(stmt)):
+                found.update(*map(kept, blocks(stmt)))
+        return found
+
+    kept = kept_on_argument(update_wrapper(gather, find))
+    return update_wrapper(lambda block: set(kept(block)) if type(block) is Block else gather(block), find)
+
+
+@kept_on_argument
+def expressions(stmt: Stmt) -> Sequence[Expr]:
     """The expressions that a statement itself evaluates."""
+    found = _expressions_in([getattr(stmt, name) for name in _operand_fields(type(stmt))])
+    return (*stmt.buffer.shape, *(stmt.buffer.strides or ()), *found) if isinstance(stmt, Declaration) else (*found,)
 
-    def search(part: object) -> Iterator[Expr]:
+
+def _expressions_in(parts: Iterable[object]) -> list[Expr]:
+    found = []
+    for part in parts:
         if isinstance(part, Expr):
-            yield part
-        elif isinstance(part, Region | BlockOrder):
-            yield from search(tuple(vars(part).values()))
-        elif isinstance(part, Buffer) and isinstance(stmt, Declaration):
-            yield from (*part.shape, *(part.strides or ()))
+            found.append(part)
         elif type(part) is tuple:
-            for item in part:
-                yield from search(item)
-
-    return search(tuple(part for name, part in vars(stmt).items() if name not in _BINDING_FIELDS))
+            found += _expressions_in(part)
+        elif isinstance(part, Region):
+            found += part.origin + part.shape
+        elif isinstance(part, BlockOrder):
+            found.append(part.width)
+    return found
 
 
 def subexpressions(exprs: Iterable[Expr]) -> list[Expr]:
@@ -67,58 +127,82 @@ def subexpressions(exprs: Iterable[Expr]) -> list[Expr]:
     return found
 
 
-def loads(stmt: Stmt) -> Iterator[Load]:
-    return (load for expr in expressions(stmt) for load in expr.loads)
+@kept_on_argument
+def loads(stmt: Stmt) -> Sequence[Load]:
+    return tuple([load for expr in expressions(stmt) for load in expr.loads])
 
 
-def used_variables(block: Iterable[Stmt]) -> set[Var]:
-    return {var for stmt in walk(block) for expr in expressions(stmt) for var in expr.variables}
+@kept_on_argument
+def variables(stmt: Stmt) -> frozenset[Var]:
+    """Those that a statement itself uses."""
+    return frozenset().union(*[expr.variables for expr in expressions(stmt)])
+
+
+used_variables = gathering(variables)
 
 
 def use_counts(block: Iterable[Stmt]) -> Counter[Var]:
     """How many statements use each variable."""
-    return Counter(var for stmt in walk(block) for var in {var for expr in expressions(stmt) for var in expr.variables})
+    return Counter(chain.from_iterable(map(variables, walk(block))))
 
 
-def bound_variables(block: Iterable[Stmt]) -> set[Var]:
-    statements = list(walk(block))
-    counters = {var for stmt in statements for var, _ in stmt.counters}
-    counters |= {stmt.thread for stmt in statements if isinstance(stmt, Launch | Role) and stmt.thread}
-    return counters | {stmt.binds for stmt in statements if stmt.binds}
+@gathering
+def bound_variables(stmt: Stmt) -> list[Var]:
+    thread = stmt.thread if isinstance(stmt, (Launch, Role)) else None
+    return [var for var, _ in stmt.counters] + [var for var in (thread, stmt.binds) if var]
 
 
 def map_blocks(stmt: S, rewrite: Callable[[Block], Iterable[Stmt]]) -> S:
-    changes: dict[str, Any] = {
-        name: Block(rewrite(part)) for name, part in vars(stmt).items() if isinstance(part, Block)
-    }
-    return replace(stmt, **changes) if changes else stmt
+    if not (names := _block_fields(type(stmt))):
+        return stmt
+    copy = _copy(stmt)
+    for name in names:
+        if (block := getattr(stmt, name)) is not None:
+            new = rewrite(block)
+            vars(copy)[name] = new if type(new) is Block else Block(new)
+    return copy
+
+
+def _same(part: T) -> T:
+    return part
 
 
 def map_parts(
     stmt: S,
-    expr: Callable[[Expr], Expr] = lambda expr: expr,
-    buffer: Callable[[Buffer], Buffer] = lambda buffer: buffer,
-    region: Callable[[Region], Region] = lambda region: region,
+    expr: Callable[[Expr], Expr] = _same,
+    buffer: Callable[[Buffer], Buffer] = _same,
+    region: Callable[[Region], Region] = _same,
 ) -> S:
     """Rebuild a statement's own expressions, buffers and regions; nested blocks stay."""
+    changes = {}
+    for name in _operand_fields(type(stmt)):
+        if (new := _mapped(old := getattr(stmt, name), expr, buffer, region)) is not old:
+            changes[name] = new
+    return replace(stmt, **changes) if changes else _copy(stmt)
 
-    def visit(part: Any) -> Any:
-        if isinstance(part, Expr):
-            return expr(part)
-        if isinstance(part, Buffer):
-            return buffer(part)
-        if isinstance(part, Region):
-            return region(Region(buffer(part.buffer), visit(part.origin), part.axes, visit(part.shape), part.cache))
-        if isinstance(part, BlockOrder):
-            return replace(part, width=expr(part.width))
-        return tuple(visit(item) for item in part) if type(part) is tuple else part
 
-    return replace(stmt, **{name: visit(part) for name, part in vars(stmt).items() if name not in _BINDING_FIELDS})
+def _mapped(
+    part: Any, expr: Callable[[Expr], Expr], buffer: Callable[[Buffer], Buffer], region: Callable[[Region], Region]
+) -> Any:
+    """The same object, if nothing in it changes."""
+    if isinstance(part, Expr):
+        return expr(part)
+    if isinstance(part, Buffer):
+        return buffer(part)
+    if type(part) is tuple:
+        items = tuple([expr(x) if isinstance(x, Expr) else _mapped(x, expr, buffer, region) for x in part])
+        return part if all(map(operator.is_, items, part)) else items
+    if isinstance(part, Region):
+        moved, origin, shape = buffer(part.buffer), tuple(map(expr, part.origin)), tuple(map(expr, part.shape))
+        is_same = moved is part.buffer and origin == part.origin and shape == part.shape
+        return region(part if is_same else Region(moved, origin, part.axes, shape, part.cache))
+    return replace(part, width=expr(part.width)) if isinstance(part, BlockOrder) else part
 
 
 def rewrite_statements(block: Iterable[Stmt], rule: Callable[[Stmt], Iterable[Stmt]]) -> Block:
     """Replace each statement by what `rule` gives for it, innermost first."""
-    return Block(new for stmt in block for new in rule(map_blocks(stmt, lambda inner: rewrite_statements(inner, rule))))
+    descend = partial(rewrite_statements, rule=rule)
+    return Block([new for stmt in block for new in rule(map_blocks(stmt, descend))])
 
 
 def rewrite_launches(function: Function, rule: Callable[[Launch], Launch]) -> Function:
@@ -168,7 +252,7 @@ def renewed(block: Block, outer: Container[Buffer] = ()) -> Block:
     fresh: dict[Expr, Expr] = {var: Var(var.name, var.dtype, var.limits) for var in old}
 
     def rebind(stmt: Stmt) -> list[Stmt]:
-        bound = {name: part for name, part in vars(stmt).items() if name in _BINDING_FIELDS and part}
+        bound = {name: part for name in _BINDING_FIELDS if (part := vars(stmt).get(name))}
         changes: dict[str, Any] = {
             name: tuple(map(fresh.get, part)) if isinstance(part, tuple) else fresh[part]
             for name, part in bound.items()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from tilewright.errors import CompileError
@@ -11,7 +11,7 @@ from tilewright.ir.concurrency import Role
 from tilewright.ir.dtypes import BOOL, INDEX
 from tilewright.ir.effects import buffers_read, buffers_written, regions_touched
 from tilewright.ir.expressions import Buffer, Var
-from tilewright.ir.traversal import allocated, blocks, bound_variables, expressions, used_variables
+from tilewright.ir.traversal import allocated, blocks, bound_variables, expressions, operands, used_variables
 
 _Name = Var | Buffer
 
@@ -57,14 +57,16 @@ def _scope(visible: dict[_Name, None], bound: Iterable[_Name]) -> Iterator[None]
         visible.popitem()
 
 
-def _broken_invariants(stmt: s.Stmt, regions: list[s.Region]) -> Iterator[str]:
+def _broken_invariants(stmt: s.Stmt, regions: Sequence[s.Region]) -> Iterator[str]:
     for region in regions:
         if len(region.origin) != len(region.buffer.shape) or len(set(region.axes)) != len(region.shape):
             yield f"an access to {region.buffer.name} has the wrong rank"
         if any(expr.dtype is not INDEX for expr in (*region.origin, *region.shape)):
             yield f"an index into {region.buffer.name} has the wrong type"
     if not isinstance(stmt, s.Declaration | s.Prefetch):
-        for buffer in set(_named_buffers(tuple(vars(stmt).values()))).difference(region.buffer for region in regions):
+        for buffer in set(_named_buffers(tuple(operands(stmt).values()))).difference(
+            region.buffer for region in regions
+        ):
             yield f"a {type(stmt).__name__} declares no effect on {buffer.name}"
     if isinstance(stmt, s.Pipeline):
         yield from _unsafe_producers(stmt)

@@ -23,7 +23,7 @@ from tilewright.ir.expressions import Buffer, CacheOperator, CachePolicy, Expr, 
 from tilewright.ir.report import Report
 from tilewright.ir.schedule import Schedule
 from tilewright.ir.statements import Block, Copy, Function, If, Launch, Parallel, Region, Stmt, Store, TileOp, While
-from tilewright.ir.traversal import blocks, bound_variables, map_blocks, map_parts, rewrite_statements, walk
+from tilewright.ir.traversal import blocks, bound_variables, map_blocks, map_parts, operands, rewrite_statements, walk
 
 Chooser = Callable[[Region, bool], CachePolicy | None]
 """The policy for a region, given whether it is written."""
@@ -43,7 +43,7 @@ def with_policies(stmt: Stmt, choose: Chooser) -> Stmt:
     if isinstance(stmt, Store):
         return replace(map_parts(stmt, visit), cache=choose(stmt.writes[0], True))
     stmt = map_parts(stmt, visit)
-    regions = {name: part for name, part in vars(stmt).items() if isinstance(part, Region)}
+    regions = {name: part for name, part in operands(stmt).items() if isinstance(part, Region)}
     changes = {name: replace(box, cache=choose(box, name in ("target", "c"))) for name, box in regions.items()}
     return replace(stmt, **changes)  # type: ignore[arg-type]
 

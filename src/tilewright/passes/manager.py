@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import gc
+import os
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import update_wrapper
 from typing import Any
 
+from tilewright.analysis.facts import sharing_facts
 from tilewright.config import is_set, timed
 from tilewright.errors import CompileError
 from tilewright.ir.printer import format_function
@@ -15,6 +19,37 @@ from tilewright.ir.traversal import rewrite_launches
 from tilewright.ir.verifier import verify
 
 Pass = Callable[[Function], Function]
+
+
+_pausing: list[None] = []
+"""An item for each compile that has paused the garbage collector."""
+
+
+@contextmanager
+def compiling() -> Iterator[None]:
+    """Around one compile. Its passes share their facts, and the garbage collector waits.
+
+    A compile makes many objects that last until its end, which the collector would go through again and again.
+    """
+    pauses = gc.isenabled()
+    try:
+        if pauses:
+            _pausing.append(None)
+            gc.disable()
+        with sharing_facts():
+            yield
+    finally:
+        if pauses:
+            _resume_collection()
+
+
+def _resume_collection() -> None:
+    if _pausing:
+        _pausing.clear()
+        gc.enable()
+
+
+os.register_at_fork(after_in_child=_resume_collection)
 
 
 def run_passes(function: Function, passes: Iterable[Pass]) -> Function:

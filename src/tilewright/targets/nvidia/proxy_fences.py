@@ -103,7 +103,7 @@ def prune_tma_fences(body: s.Block, context: Context) -> s.Block:
 
 def _touched_by_threads(block: Iterable[s.Stmt]) -> set[Buffer]:
     """The shared tiles that these statements read or write in the generic proxy."""
-    regions = []
+    regions: list[s.Region] = []
     for stmt in walk(block):
         if isinstance(stmt, s.Wait | WgmmaWait):  # These only name what other statements touch.
             continue

@@ -10,7 +10,7 @@ from tilewright.ir import statements as s
 from tilewright.ir.dtypes import FLOAT32, UINT32, UINT64, DType
 from tilewright.ir.expressions import Buffer, Const, Expr
 from tilewright.ir.layouts import Digit
-from tilewright.ir.traversal import rewrite_statements
+from tilewright.ir.traversal import operands, rewrite_statements
 from tilewright.targets.gpu.context import Context
 from tilewright.targets.gpu.evaluator import ThreadEvaluator
 from tilewright.targets.gpu.gemms import gemm_shape, operand_part
@@ -162,7 +162,7 @@ def select_wgmma_operands(body: s.Block, context: Context) -> s.Block:
     def rule(gemm: s.Stmt) -> Iterator[s.Stmt]:
         if isinstance(gemm, TiledGemm) and uses_warpgroups(gemm.tiling):
             in_place = _is_readable(gemm.a, gemm.tiling.instruction.a_type, 64, context)
-            gemm = WarpgroupGemm(**vars(gemm), reads_a_in_place=in_place)
+            gemm = WarpgroupGemm(location=gemm.location, **operands(gemm), reads_a_in_place=in_place)
         yield gemm
 
     return rewrite_statements(body, rule)
