@@ -125,7 +125,7 @@ def failing_script(program, target, fault):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("targets", nargs="+")
+    parser.add_argument("targets", nargs="+", help='each a target, or "exported" for a call from C')
     parser.add_argument("--seeds", nargs=2, type=int, default=(0, 100), metavar=("FIRST", "STOP"))
     parser.add_argument("--folder", type=Path, default=Path(), help="where the failing scripts go")
     parser.add_argument("--whole", action="store_true", help="do not shrink them")

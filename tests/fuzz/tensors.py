@@ -1,9 +1,13 @@
 """A random program's tensors: their types, their places in memory and their values."""
 
+import tempfile
+from pathlib import Path
+
 import ml_dtypes
 import numpy as np
 import pytest
 from emulation import emulate
+from exported import Exported
 from guard_pages import against_a_guard_page
 from simulators import make_strict, shrink_gpus
 
@@ -12,6 +16,11 @@ import tilewright.language as T
 
 _WILD_INDICES = [-(2**31), -1, 0, 0, 0, 1, 1, 1, 2, 2, 3, 1000, 2**31 - 1]
 _ODD_FLOATS = [np.nan, np.inf, -np.inf, -0.0, 0.5, -2.5, 255.5, 65520, 2.0**31, -(2.0**63), 1e-7, 1e-40]
+
+
+def _call_from_c(kernel, arrays):
+    with tempfile.TemporaryDirectory() as folder:
+        Exported.of(kernel, Path(folder))(*arrays)
 
 
 class Tensors:
@@ -44,7 +53,9 @@ class Tensors:
             emulate(patch, target)
             if shared_bytes:
                 shrink_gpus(patch, shared_bytes)
-            tw.compile(kernel, target=target, schedule=tw.Schedule(**schedule))(*(view for _, view in tensors.values()))
+            views, is_exported = [view for _, view in tensors.values()], target == "exported"
+            compiled = tw.compile(kernel, target=None if is_exported else target, schedule=tw.Schedule(**schedule))
+            _call_from_c(compiled, views) if is_exported else compiled(*views)
         return {name: memory for name, (memory, _) in tensors.items()}
 
     def _allocate(self, name, shape, dtype):

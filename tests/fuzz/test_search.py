@@ -3,6 +3,7 @@
 import runpy
 
 import pytest
+from exported import needs_cc
 from fuzz.mutations import crash
 from fuzz.programs import generate
 from fuzz.search import SAME, failing_script, outcomes, shrink
@@ -22,6 +23,13 @@ def test_a_random_program_matches_the_interpreter(target, seed):
     if target == "interpret":
         pytest.skip("it is the oracle")
     assert outcomes(generate(seed), [target])[target] == SAME
+
+
+@needs_cc
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(4))
+def test_an_exported_random_program_matches_the_interpreter(seed):
+    assert outcomes(generate(seed), ["exported"]) == {"exported": SAME}
 
 
 def _one_short(box, axis):

@@ -2,6 +2,7 @@
 #define _GNU_SOURCE
 #include <dirent.h>
 #include <dlfcn.h>
+#include <errno.h>
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
@@ -66,6 +67,11 @@ static void results(void) {
         REQUIRE(run_relay(false) == 0);
         usleep(20000); /* The helpers fall asleep. */
     }
+}
+
+static void all_but_square(void) {
+    check_squares(square_again);
+    REQUIRE(run_relay(false) == 0);
 }
 
 static void threads(void) { printf("%d\n", thread_count()); }
@@ -184,6 +190,22 @@ static void deadlock(void) {
     puts(tilewright_last_error());
 }
 
+#ifdef STARVED
+/* The linker sends the kernels' requests for threads and memory here. */
+static bool has_memory;
+int __real_posix_memalign(void **, size_t, size_t);
+int __wrap_posix_memalign(void **at, size_t alignment, size_t size) {
+    return has_memory ? __real_posix_memalign(at, alignment, size) : ENOMEM;
+}
+int __wrap_pthread_create(pthread_t *thread) { return *thread = 1, EAGAIN; }
+
+static void starve(void) {
+    REQUIRE(run_relay(false) == TILEWRIGHT_OUT_OF_MEMORY);
+    puts(tilewright_last_error());
+    has_memory = true;
+}
+#endif
+
 #ifdef LIBRARY
 static void unload(void) {
     for (int round = 0; round < 3; round++) {
@@ -199,11 +221,15 @@ static void unload(void) {
 int main(int count, char **words) {
 #define SCENARIO(name) if (strcmp(words[i], #name) == 0) name(); else
     for (int i = 1; i < count; i++) {
+#ifdef STARVED
+        SCENARIO(starve)
+#endif
 #ifdef LIBRARY
         SCENARIO(unload)
 #endif
-        SCENARIO(results) SCENARIO(threads) SCENARIO(pin) SCENARIO(pinned_thread) SCENARIO(concurrent)
-        SCENARIO(own_pool) SCENARIO(six_threads) SCENARIO(forks) SCENARIO(signals) SCENARIO(deadlock) return 2;
+        SCENARIO(results) SCENARIO(all_but_square) SCENARIO(threads) SCENARIO(pin) SCENARIO(pinned_thread)
+        SCENARIO(concurrent) SCENARIO(own_pool) SCENARIO(six_threads) SCENARIO(forks) SCENARIO(signals)
+        SCENARIO(deadlock) return 2;
         fflush(stdout);
     }
     return 0;

@@ -187,10 +187,10 @@ def test_scalars_and_tensors_of_every_type(tmp_path):
     (tmp_path / "source.py").write_text("\n".join(["@T.prim_func", *lines]))
     names = {"T": T, "types": scalars | tensors, "wide": T.Tensor(len(floats), "float64")}
     kernel = tw.compile(runpy.run_path(tmp_path / "source.py", names)["kernel"])
+    function = Exported.of(kernel, tmp_path)
     for end in (0, 1):
         values = [(-2.0, 2.0)[end] * 1.1 if name in floats else BY_NAME[name].limits[end] for name in dtypes]
         outputs, wide = [np.zeros((), name) for name in dtypes], np.zeros(len(floats))
-        function = Exported.of(kernel, tmp_path) if end == 0 else function  # noqa: F821
         function(*values, *outputs, wide)
         expected = [np.array(value).astype(name) for name, value in zip(dtypes, values, strict=True)]
         expected[-1] = np.array(4).astype(dtypes[-1])  # A scale has no sign, and rounds up.
@@ -362,8 +362,8 @@ def test_only_a_cpu_target_is_exported(tmp_path, target):
 
 
 def test_a_failure_leaves_both_files_as_they_were(tmp_path, monkeypatch):
-    def fill_the_disk(descriptor, synced=[]):  # noqa: B006
-        if synced.append(descriptor) or len(synced) == 2:
+    def fill_the_disk(descriptor):
+        if len(list(tmp_path.glob("*.tmp"))) == 2:
             raise OSError(28, "No space left on device")
 
     monkeypatch.setattr(exporting, "object_file", lambda *_: b"new")

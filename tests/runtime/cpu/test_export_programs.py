@@ -122,6 +122,13 @@ def test_each_kind_of_link(folder, flags):
 
 
 @pytest.mark.slow
+def test_a_lack_of_memory_is_an_error_and_a_lack_of_threads_is_none(folder):
+    linked = build(folder, *OBJECTS, "-DSTARVED", "-Wl,--wrap=posix_memalign,--wrap=pthread_create", name="starved")
+    printed = run(linked, "starve", "results", "threads", num_threads=3)
+    assert printed == ["relay: there is not enough memory for its tiles", "1"]
+
+
+@pytest.mark.slow
 def test_shared_libraries_share_the_pool_too_and_can_be_unloaded(folder):
     libraries = [folder / f"lib{name}.so" for name in ("squares", "relay")]
     for library, objects in zip(libraries, (OBJECTS[:2], OBJECTS[2:]), strict=True):
@@ -135,8 +142,9 @@ def test_shared_libraries_share_the_pool_too_and_can_be_unloaded(folder):
 @on_x86
 @pytest.mark.slow
 def test_avx512_is_used_where_the_cpu_has_it_and_refused_elsewhere(folder, tmp_path):
+    """The other kernels still run, on the runtime that came with it."""
     tw.compile(square, 1).export(tmp_path / "square", target="cpu:avx512")
-    printed = run(build(folder, tmp_path / "square.o", *OBJECTS[1:], name="wide"), "results")
+    printed = run(build(folder, tmp_path / "square.o", *OBJECTS[1:], name="wide"), "all_but_square", "results")
     lacking = "avx512f avx512dq avx512cd avx512bw avx512vl"
     refusal = [f"square: this CPU lacks instructions that it was exported for: {lacking}"]
     assert printed == ([] if instruction_sets()["avx512"].runs_here else refusal)

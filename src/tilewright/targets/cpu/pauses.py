@@ -27,8 +27,9 @@ from tilewright.ir.dtypes import BOOL, INDEX, INT8, INT32, INT64, DType
 from tilewright.ir.expressions import Buffer, Expr, Load
 from tilewright.ir.traversal import map_blocks
 from tilewright.targets.host import abi
+from tilewright.targets.host.memory import allocate
 from tilewright.targets.host.records import Record
-from tilewright.targets.host.turns import Block, State, allocate
+from tilewright.targets.host.turns import Block, State
 from tilewright.targets.llvm.builder import Code, add_attribute
 from tilewright.targets.llvm.values import POINTER, Literal, Val
 

@@ -5,9 +5,6 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
-
-from llvmlite import ir
 
 from tilewright.ir.dtypes import INT8, INT32, INT64, UINT32, DType
 from tilewright.ir.expressions import Var
@@ -44,20 +41,6 @@ class Record:
     def exchange(self, field: str, value: Val | int) -> Val:
         code = self.address.code
         return code.atomic("xchg", self.at(field), value if isinstance(value, Val) else code.const(value, INT64))
-
-
-def define_variable(module: Any, name: str, size: int, *, exported: bool = False) -> Any:
-    """So many bytes of zeros, which start on a cache line."""
-    variable = ir.GlobalVariable(module, ir.ArrayType(ir.IntType(8), size), name)
-    variable.initializer, variable.align = ir.Constant(variable.value_type, None), 64
-    variable.linkage = "" if exported else "internal"
-    return variable
-
-
-def clear(address: Val, size: Val | int) -> None:
-    code = address.code
-    count = size if isinstance(size, Val) else code.const(size, INT64)
-    code.call("memset", [address, code.const(0, INT32), count], POINTER)
 
 
 def write_frame(code: Code, values: Sequence[Val]) -> Val:

@@ -16,6 +16,7 @@ from typing import Any
 from tilewright.ir.dtypes import FLOAT64, INT32, INT64
 from tilewright.targets.host import abi
 from tilewright.targets.host.abi import ADDRESS, POOL, WORD, Helper, Pool, structure
+from tilewright.targets.host.memory import HUGE_PAGE, PAGE, allocate, ask_for_huge_pages
 from tilewright.targets.host.records import Record
 from tilewright.targets.llvm.builder import Code
 from tilewright.targets.llvm.values import POINTER, Val
@@ -36,7 +37,6 @@ _NS_OF_A_BRIEF_LAUNCH = 5_000  # This does not repay releasing the GIL.
 _NS_PER_CLAIM, _NS_PER_CLAIM_ALONE = 5_000, 1_000_000
 _SPINS_BEFORE_SLEEP = 400  # Each yields the CPU; together a few hundred microseconds.
 _MAX_KEPT_ARENA = 128 << 20
-_HUGE_PAGE, _MADV_HUGEPAGE = 2 << 20, 14
 
 
 class Host(ABC):
@@ -228,15 +228,15 @@ def _define_take_arena(module: Any, has_huge_pages: bool) -> None:
         with code.when(Record(_Arena, kept)["capacity"] >= size):
             code.ret(kept)
         code.call("free", [kept])
-    is_large, slot = size >= _HUGE_PAGE // 4, code.stack(8)
-    alignment = code.select(is_large, code.const(_HUGE_PAGE, INT64), 4096)
+    is_large = size >= HUGE_PAGE // 4
+    alignment = code.select(is_large, code.const(HUGE_PAGE, INT64), PAGE)
     rounded = (size + alignment - 1) & -alignment
-    with code.when(code.call("posix_memalign", [slot, alignment, rounded], INT32).ne(0)):
+    fresh = allocate(code, rounded, alignment)
+    with code.when(fresh.eq(0)):
         code.ret(0)
-    fresh = code.load(slot, POINTER)
     if has_huge_pages:
         with code.when(is_large):
-            code.call("madvise", [fresh, rounded, code.const(_MADV_HUGEPAGE, INT32)], INT32)
+            ask_for_huge_pages(fresh, rounded)
     Record(_Arena, fresh)["capacity"] = rounded
     code.finish(fresh)
 

@@ -16,6 +16,7 @@ from typing import Any
 from tilewright.ir.dtypes import BOOL, FLOAT64, INT32, INT64
 from tilewright.targets.host import abi
 from tilewright.targets.host.abi import ADDRESS, WORD, structure
+from tilewright.targets.host.memory import allocate
 from tilewright.targets.host.records import Record
 from tilewright.targets.host.scheduler import microseconds
 from tilewright.targets.llvm.builder import Code
@@ -77,13 +78,6 @@ def run_in_turns(start: Val, frame: Val, blocks: Val, workers: Val, tile_bytes: 
         code.call("free", [block["frame"]])
         code.call("free", [block.address])
     return status
-
-
-def allocate(code: Code, size: Val, alignment: Val) -> Val:
-    """Null if there is no memory."""
-    slot = code.stack(8)
-    has_failed = code.call("posix_memalign", [slot, alignment.max(8), size], INT32).ne(0)
-    return code.select(has_failed, code.const(0, POINTER), code.load(slot, POINTER))
 
 
 def _define_worker(module: Any) -> None:

@@ -14,7 +14,8 @@ from tilewright.targets.llvm.values import POINTER, Val
 
 CPU_QUOTA = "cpu_quota"
 MASK_BYTES = 1024  # Linux has at most 8,192 CPUs.
-_PATH_BYTES, _WORD, _REST_OF_LINE = 4096, "%4095s", "%4095[^\n]"
+_PATH_BYTES = 1024  # Some sixteen lie on the caller's stack, which may be small.
+_FIELD = f"%{_PATH_BYTES - 1}"
 
 
 def usable_cores(code: Code) -> Val:
@@ -38,12 +39,12 @@ def define_cpu_quota(module: Any) -> None:
     (process,), least = code.args, code.variable(code.const(MAX_THREADS, INT64))
     own, controllers, root, place, system, options = (code.stack(_PATH_BYTES) for _ in range(6))
     with _lines(code, process, "/cgroup") as membership:
-        is_version_2 = _scan(membership, f"%*d::{_REST_OF_LINE}", own)
-        is_version_1 = _scan(membership, f"%*d:%4095[^:]:{_REST_OF_LINE}", controllers, own)
+        is_version_2 = _scan(membership, f"%*d::{_FIELD}[^\n]", own)
+        is_version_1 = _scan(membership, f"%*d:{_FIELD}[^:]:{_FIELD}[^\n]", controllers, own)
         with code.when(is_version_2 | is_version_1), _lines(code, process, "/mountinfo") as mount:
             details = code.call("strstr", [mount, code.string(" - ")], POINTER)
-            is_read = _scan(mount, f"%*s %*s %*s {_WORD} {_WORD}", root, place)
-            is_read &= _scan(code.select(details.eq(0), mount, details), f" - {_WORD} %*s {_WORD}", system, options)
+            is_read = _scan(mount, f"%*s %*s %*s {_FIELD}s {_FIELD}s", root, place)
+            is_read &= _scan(code.select(details.eq(0), mount, details), f" - {_FIELD}s %*s {_FIELD}s", system, options)
             has_limits = code.variable(code.const(False, BOOL))
             with code.when(is_read & is_version_2):
                 has_limits.set(_lists(system, "cgroup2"))

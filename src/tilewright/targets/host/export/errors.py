@@ -7,7 +7,7 @@ from enum import IntEnum
 from typing import Any
 
 from tilewright.ir.dtypes import FLOAT64, INT32, INT64, UINT64
-from tilewright.targets.host.records import define_variable
+from tilewright.targets.host.memory import define_variable
 from tilewright.targets.llvm.builder import Code
 from tilewright.targets.llvm.values import POINTER, Val
 

@@ -60,8 +60,9 @@ def _listed(machine: Machine) -> dict[str, bool]:
 
 def required(machine: Machine) -> list[str]:
     """The features to test for."""
-    has = dict.fromkeys(_LEVELS.get(machine.cpu, "neon").split(), True) | _listed(machine)
+    implied = _LEVELS.get(machine.cpu, "") if _is_x86(machine) else "neon"
     tables = _CPUID.values() if _is_x86(machine) else _HWCAPS.values()
+    has = dict.fromkeys(implied.split(), True) | _listed(machine)
     return [name for table in tables for name in table if has.get(name)]
 
 

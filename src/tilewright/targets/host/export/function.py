@@ -24,9 +24,17 @@ from tilewright.targets.host.export.errors import Failure, fail
 from tilewright.targets.host.export.features import has_features
 from tilewright.targets.host.export.posix import PREPARE
 from tilewright.targets.host.guards import Aliases, Guards, may_be_bytes, tuple_text
-from tilewright.targets.host.records import Record, clear, define_variable, write_frame
+from tilewright.targets.host.memory import (
+    CACHE_LINE,
+    HUGE_PAGE,
+    PAGE,
+    allocate,
+    ask_for_huge_pages,
+    clear,
+    define_variable,
+)
+from tilewright.targets.host.records import Record, write_frame
 from tilewright.targets.host.signature import Signature
-from tilewright.targets.host.turns import allocate
 from tilewright.targets.llvm import conversions
 from tilewright.targets.llvm.builder import Code
 from tilewright.targets.llvm.machine import Machine
@@ -37,7 +45,6 @@ FUNCTION, ENTRY = "tilewright_function", "entry"
 _DLPACK_CUDA_HOST, _DLPACK_ROCM_HOST = 3, 11
 _DLPACK_TWO_FLOAT4 = 17 | 4 << 8 | 2 << 16
 _MOST_BYTES = 2.0**56  # No address space is larger, and sums of such sizes cannot overflow.
-_SCRATCH_ALIGNMENT = 64
 
 
 @dataclass(frozen=True)
@@ -162,7 +169,7 @@ class _Entry(NativeEntry):
                 self.refuse(guard.tensor, expected, got)
 
     def allocate_scratch(self) -> Val:
-        """One allocation holds every scratch tensor."""
+        """One allocation holds every scratch tensor. A large one asks for huge pages, as NumPy's arrays do."""
         code, tensors = self.code, self.signature.function.scratch
         if not tensors:
             return code.const(0, POINTER)
@@ -174,10 +181,14 @@ class _Entry(NativeEntry):
                 problem = f"{self.name}: cannot allocate `{tensor.name}` with shape "
                 fail(code, Failure.ARGUMENT_ERROR, problem, *tuple_text([[x] for x in shape]))
             size = reduce(mul, shape, code.const(tensor.dtype.bytes, INT64))
-            bounds.append(bounds[-1] + (size + (_SCRATCH_ALIGNMENT - 1) & -_SCRATCH_ALIGNMENT))
-        memory = allocate(code, bounds[-1].max(1), code.const(_SCRATCH_ALIGNMENT, INT64))
+            bounds.append(bounds[-1] + (size + (CACHE_LINE - 1) & -CACHE_LINE))
+        total = bounds[-1]
+        is_large = total >= 2 * HUGE_PAGE
+        memory = allocate(code, total.max(1), code.select(is_large, code.const(PAGE, INT64), CACHE_LINE))
         with code.when(memory.eq(0), likely=False):
-            fail(code, Failure.OUT_OF_MEMORY, f"{self.name}: cannot allocate ", bounds[-1], " bytes of scratch tensors")
+            fail(code, Failure.OUT_OF_MEMORY, f"{self.name}: cannot allocate ", total, " bytes of scratch tensors")
+        with code.when(is_large):
+            ask_for_huge_pages(memory, total)
         for tensor, (start, end) in zip(tensors, pairwise(bounds), strict=True):
             self.new_view(tensor)["data"] = memory.offset(start)
             if tensor in self.signature.zeroed:

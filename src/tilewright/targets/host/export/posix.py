@@ -12,7 +12,8 @@ from tilewright.targets.host import abi
 from tilewright.targets.host.abi import ADDRESS, MAX_THREADS, WORD, Helper, Pool, structure
 from tilewright.targets.host.export.cores import MASK_BYTES, define_cpu_quota, process_affinity, usable_cores
 from tilewright.targets.host.export.errors import LAST_ERROR, Failure, define_last_error, fail
-from tilewright.targets.host.records import Record, clear, define_variable
+from tilewright.targets.host.memory import clear, define_variable
+from tilewright.targets.host.records import Record
 from tilewright.targets.host.scheduler import HELPER_MAIN, WORK, Host, define_scheduler, nth_helper, offer, thread_pool
 from tilewright.targets.llvm.builder import Code
 from tilewright.targets.llvm.values import POINTER, Val
@@ -29,7 +30,7 @@ _Thread = structure("Thread", semaphore=ctypes.c_char * 64, id=WORD)
 """A helper's alarm, which lies in its padding. `id` is zero if the thread could not be started."""
 
 _SIG_SETMASK, _SIGNAL_SET_BYTES = 2, 128
-_FAULTS = {"SIGILL": 4, "SIGTRAP": 5, "SIGBUS": 7, "SIGFPE": 8, "SIGSEGV": 11}
+_FAULTS = (4, 5, 7, 8, 11)  # Linux's SIGILL, SIGTRAP, SIGBUS, SIGFPE and SIGSEGV.
 
 
 class _Posix(Host):
@@ -88,7 +89,7 @@ def _signals_blocked(code: Code) -> Iterator[None]:
     """A thread that starts meanwhile will take none of the application's signals, except for its own faults."""
     blocked, before, how = code.stack(_SIGNAL_SET_BYTES), code.stack(_SIGNAL_SET_BYTES), code.const(_SIG_SETMASK, INT32)
     code.call("sigfillset", [blocked], INT32)
-    for number in _FAULTS.values():
+    for number in _FAULTS:
         code.call("sigdelset", [blocked, code.const(number, INT32)], INT32)
     code.call("pthread_sigmask", [how, blocked, before], INT32)
     yield

@@ -1,0 +1,40 @@
+"""Generated code's memory, other than its stack: variables, and the C library's heap."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from llvmlite import ir
+
+from tilewright.ir.dtypes import INT32, INT64
+from tilewright.targets.llvm.builder import Code
+from tilewright.targets.llvm.values import POINTER, Val
+
+CACHE_LINE, PAGE, HUGE_PAGE = 64, 4096, 2 << 20
+_MADV_HUGEPAGE = 14
+
+
+def define_variable(module: Any, name: str, size: int, *, exported: bool = False) -> Any:
+    """So many bytes of zeros, which start on a cache line."""
+    variable = ir.GlobalVariable(module, ir.ArrayType(ir.IntType(8), size), name)
+    variable.initializer, variable.align = ir.Constant(variable.value_type, None), CACHE_LINE
+    variable.linkage = "" if exported else "internal"
+    return variable
+
+
+def allocate(code: Code, size: Val, alignment: Val) -> Val:
+    """Null if there is no memory."""
+    slot = code.stack(8)
+    has_failed = code.call("posix_memalign", [slot, alignment.max(8), size], INT32).ne(0)
+    return code.select(has_failed, code.const(0, POINTER), code.load(slot, POINTER))
+
+
+def ask_for_huge_pages(address: Val, size: Val) -> None:
+    """On Linux, for memory that starts on a page."""
+    address.code.call("madvise", [address, size, address.code.const(_MADV_HUGEPAGE, INT32)], INT32)
+
+
+def clear(address: Val, size: Val | int) -> None:
+    code = address.code
+    count = size if isinstance(size, Val) else code.const(size, INT64)
+    code.call("memset", [address, code.const(0, INT32), count], POINTER)
