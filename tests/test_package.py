@@ -12,6 +12,7 @@ from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
+from exported import command, needs_cc
 from helpers import run_script
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -27,8 +28,8 @@ def test_the_quickstart_runs_from_a_wheel_with_no_compiler_and_no_pytorch(tmp_pa
         for path in Path(sysconfig.get_path("platlib")).glob(f"{dependency}*"):
             (site / path.name).symlink_to(path)
     environment = os.environ | {"PATH": "", "PYTHONPATH": str(site)}
-    command = [sys.executable, "-S", ROOT / "examples" / "quickstart.py"]
-    printed = subprocess.check_output(command, cwd=tmp_path, env=environment, text=True)
+    words = [sys.executable, "-S", ROOT / "examples" / "quickstart.py"]
+    printed = subprocess.check_output(words, cwd=tmp_path, env=environment, text=True)
     assert "matches NumPy" in printed and printed.count("GFLOP/s") == 2
 
 
@@ -48,6 +49,16 @@ def test_the_manuals_code_runs(tmp_path, page):
     printed = run_script(tmp_path, source)
     for shown in blocks(page, "text"):
         assert OutputChecker().check_output(f"...{shown}...", printed, ELLIPSIS), printed
+
+
+@needs_cc
+@pytest.mark.slow
+def test_the_manuals_c_program_runs(tmp_path):
+    page = ROOT / "docs" / "export.md"
+    run_script(tmp_path, f"{blocks(page, 'python')[0]}\ntw.compile(scale, -1).export({str(tmp_path / 'scale')!r})")
+    (tmp_path / "main.c").write_text(blocks(page, "c")[0])
+    command(*blocks(page, "sh")[0].splitlines()[0].split(), cwd=tmp_path)
+    assert command(tmp_path / "a.out") == "2 4 6\n"
 
 
 def prose(page):

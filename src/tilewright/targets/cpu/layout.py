@@ -13,8 +13,7 @@ from tilewright.ir.expressions import Buffer, Const, Expr, Var
 from tilewright.ir.statements import Prefetch, Region, Stmt
 from tilewright.ir.traversal import expressions
 from tilewright.targets.cpu.dots import Multiplier
-
-CACHE_LINE = 64
+from tilewright.targets.host.memory import CACHE_LINE as CACHE_LINE
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -35,14 +35,14 @@ _RESERVED = re.compile(
 """Keywords of either language, and what compilers, the standard headers, DLPack and our own header define."""
 
 _OTHER_FUNCTIONS = """
-    _exit _fini _init _start alloca assert at_quick_exit atexit fpclassify isfinite isgreater isless isnormal main offsetof
-    pthread_atfork signbit std va_arg va_copy va_end va_start
+    _exit _fini _init _start alloca assert at_quick_exit atexit fpclassify isfinite isgreater isless isnormal main
+    offsetof pthread_atfork signbit std va_arg va_copy va_end va_start
 """
 """Names that are taken, though the shared C library has no symbol for them."""
 
 
 def check_names(name: str, function: Function) -> None:
-    remedy = 'Choose another path. The function is named like the files: "out/dense" gives `dense`, in dense.o.'
+    remedy = 'Choose another path. The function is named like the files: "out/dense" gives `dense`.'
     if not _IDENTIFIER.fullmatch(name):
         raise ArgumentError(f"cannot export as {name!r}, which is not a C identifier", remedy)
     if _RESERVED.fullmatch(name) or name in _OTHER_FUNCTIONS.split() or _is_in_c_library(name):
