@@ -130,9 +130,8 @@ class Guards:
             return [f"memory apart from `{subject.name}`'s"], ["an array that overlaps it"]
         actual = self.measures[tensor]
         if guard.kind == "size":
-            size, entry = next(
-                (found.size, found.entry) for found in self._signature.solutions if found.size is subject
-            )
+            (solution,) = (solution for solution in self._signature.solutions if solution.size is subject)
+            size, entry = solution.size, solution.entry
             kind, found = ("stride", actual.strides) if entry.is_stride else ("size", actual.shape)
             most = (size.limits or INDEX.limits)[1]
             return [f"{kind} {entry.expected} on axis {entry.axis}, with {size} from 0 to {most}"], [found[entry.axis]]

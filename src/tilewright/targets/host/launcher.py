@@ -149,7 +149,7 @@ class _Launcher(NativeEntry):
 
     def run_variant(self, given: Mapping[Buffer | Var, Val]) -> None:
         code, signature, (entry, number) = self.code, self.signature, self.choose_variant()
-        for tensor in (tensor for tensor in signature.guards.measures if tensor in signature.written):
+        for tensor in (tensor for tensor in self.guards.measures if tensor in signature.written):
             with code.when(self.is_torch(tensor)):
                 self.decline(~code.call(MARK_WRITTEN, [given[tensor]], BOOL))
         status = code.call(entry, [self.frame()], INT64)
