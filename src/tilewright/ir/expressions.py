@@ -11,7 +11,7 @@ import math
 import os
 from dataclasses import dataclass, field
 from threading import RLock
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self, TypeVar
 from weakref import ref
 
 from tilewright.caching import cached_property
@@ -20,6 +20,8 @@ from tilewright.ir.operators import Op, result_type
 
 if TYPE_CHECKING:
     from tilewright.ir.layouts import Layout, Swizzle
+
+Node = TypeVar("Node", bound="Expr")
 
 _NO_VARIABLES: frozenset[Var] = frozenset()
 _serials = itertools.count()
@@ -40,15 +42,15 @@ _interned: dict[tuple[object, ...], _Entry] = {}
 """A key has the ids of a node's operands. Holding them would keep the node alive, through what they have memoised."""
 
 
-def _known(key: tuple[object, ...]) -> Any:
-    return (entry := _interned.get(key)) and entry()
+def _known(kind: type[Node], key: tuple[object, ...]) -> Node | None:
+    return entry() if (entry := _interned.get(key)) else None
 
 
-def _intern(kind: type[Expr], key: tuple[object, ...], **parts: object) -> Any:
+def _intern(kind: type[Node], key: tuple[object, ...], **parts: object) -> Node:
     node = object.__new__(kind)
     vars(node).update(parts)
     with _interning:
-        if rival := _known(key):
+        if rival := _known(kind, key):
             return rival
         entry = _Entry(node, _forget)
         entry.key, _interned[key] = key, entry
@@ -122,10 +124,10 @@ class Const(Expr):
     value: Any
     dtype: DType
 
-    def __new__(cls, value: Any, dtype: DType) -> Any:
+    def __new__(cls, value: Any, dtype: DType) -> Self:
         # As floats, 0.0 and -0.0 would be one key, and NaN would equal nothing.
         key = cls, value.hex() if isinstance(value, float) else value, dtype
-        return _known(key) or _intern(cls, key, value=value, dtype=dtype)
+        return _known(cls, key) or _intern(cls, key, value=value, dtype=dtype)
 
 
 @dataclass(frozen=True, eq=False, repr=False, init=False)
@@ -136,9 +138,11 @@ class Apply(Expr):
     args: tuple[Expr, ...]
     dtype: DType = field(init=False)
 
-    def __new__(cls, op: Op, args: tuple[Expr, ...]) -> Any:
+    def __new__(cls, op: Op, args: tuple[Expr, ...]) -> Self:
         key = op, *map(id, args)
-        return _known(key) or _intern(cls, key, op=op, args=args, dtype=result_type(op, args[0].dtype), operands=args)
+        return _known(cls, key) or _intern(
+            cls, key, op=op, args=args, dtype=result_type(op, args[0].dtype), operands=args
+        )
 
 
 @dataclass(frozen=True, eq=False, repr=False, init=False)
@@ -148,9 +152,9 @@ class Cast(Expr):
     value: Expr
     dtype: DType
 
-    def __new__(cls, value: Expr, dtype: DType) -> Any:
+    def __new__(cls, value: Expr, dtype: DType) -> Self:
         key = cls, id(value), dtype
-        return _known(key) or _intern(cls, key, value=value, dtype=dtype, operands=(value,))
+        return _known(cls, key) or _intern(cls, key, value=value, dtype=dtype, operands=(value,))
 
 
 @dataclass(frozen=True, eq=False, repr=False, init=False)
@@ -160,9 +164,9 @@ class Reinterpret(Expr):
     value: Expr
     dtype: DType
 
-    def __new__(cls, value: Expr, dtype: DType) -> Any:
+    def __new__(cls, value: Expr, dtype: DType) -> Self:
         key = cls, id(value), dtype
-        return _known(key) or _intern(cls, key, value=value, dtype=dtype, operands=(value,))
+        return _known(cls, key) or _intern(cls, key, value=value, dtype=dtype, operands=(value,))
 
 
 @dataclass(frozen=True, eq=False, repr=False, init=False)
@@ -174,9 +178,9 @@ class Select(Expr):
     if_false: Expr
     dtype: DType = field(init=False)
 
-    def __new__(cls, condition: Expr, if_true: Expr, if_false: Expr) -> Any:
+    def __new__(cls, condition: Expr, if_true: Expr, if_false: Expr) -> Self:
         key, operands = (cls, id(condition), id(if_true), id(if_false)), (condition, if_true, if_false)
-        return _known(key) or _intern(
+        return _known(cls, key) or _intern(
             cls, key, condition=condition, if_true=if_true, if_false=if_false, dtype=if_true.dtype, operands=operands
         )
 
@@ -200,9 +204,9 @@ class Load(Expr):
     cache: CachePolicy | None = None
     dtype: DType = field(init=False)
 
-    def __new__(cls, buffer: Buffer, indices: tuple[Expr, ...], cache: CachePolicy | None = None) -> Any:
+    def __new__(cls, buffer: Buffer, indices: tuple[Expr, ...], cache: CachePolicy | None = None) -> Self:
         key = cls, id(buffer), cache, *map(id, indices)
-        return _known(key) or _intern(
+        return _known(cls, key) or _intern(
             cls, key, buffer=buffer, indices=indices, cache=cache, dtype=buffer.dtype, operands=indices
         )
 

@@ -34,15 +34,17 @@ T = TypeVar("T")
 _BINDING_FIELDS = ("var", "vars", "thread")
 
 
-@cache
-def _block_fields(kind: Any) -> tuple[str, ...]:
+def _find_block_fields(kind: type[Stmt]) -> tuple[str, ...]:
     return tuple(field.name for field in fields(kind) if re.search(r"\bBlock\b", str(field.type)))
 
 
-@cache
-def _operand_fields(kind: Any) -> tuple[str, ...]:
+def _find_operand_fields(kind: type[Stmt]) -> tuple[str, ...]:
     others = ("location", *_BINDING_FIELDS, *_block_fields(kind))
     return tuple(field.name for field in fields(kind) if field.name not in others)
+
+
+_block_fields: Callable[[type[Stmt]], tuple[str, ...]] = cache(_find_block_fields)
+_operand_fields: Callable[[type[Stmt]], tuple[str, ...]] = cache(_find_operand_fields)
 
 
 def operands(stmt: Stmt) -> dict[str, Any]:
