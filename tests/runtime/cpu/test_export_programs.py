@@ -162,6 +162,16 @@ def test_an_old_cpu_is_refused_without_an_illegal_instruction(program, cpu, lack
     assert message.startswith("square: this CPU lacks instructions") and f" {lacking} " in f"{message} "
 
 
+@on_x86
+@needs("objdump")
+def test_the_cpu_check_and_the_shared_runtime_have_no_avx(folder):
+    """A program keeps one object's runtime for all of its kernels, whatever their targets."""
+    listing = command("objdump", "-d", "--no-show-raw-insn", folder / "square.o")
+    bodies = re.findall(r"<(\S+)>:\n(.*?)(?:\n\n|\Z)", listing, re.DOTALL)
+    with_avx = {name for name, body in bodies if re.search(r"\t(v[a-z]|s[ah][lr]x)", body)}
+    assert with_avx and not [x for x in with_avx if re.fullmatch(r"square|tilewright_.*|square.(work|cpu_quota)", x)]
+
+
 @needs("qemu-aarch64", "aarch64-linux-gnu-gcc")
 @pytest.mark.slow
 def test_kernels_for_arm_are_exported_from_any_machine(tmp_path):
