@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 from timing import in_rounds  # isort: skip
@@ -113,6 +114,29 @@ def call_rows(library):
     print(f"| The same through an eager `@tw.jit` function; with two keywords | {measured} | 5 µs more |")
 
 
+def operator_rows(torch):
+    import tilewright.torch as twt
+
+    x, w, heads, image, filters = (
+        torch.ones(shape, requires_grad=True) for shape in [(8, 8), 8, (1, 1, 8, 8), (1, 4, 4, 8), (1, 1, 8, 8)]
+    )
+    labels = torch.zeros(8, dtype=torch.int64)
+    cases = {"matmul": (x, x), "conv2d": (image, filters), "layer_norm": (x, w, w), "rms_norm": (x, w)}
+    cases |= {"softmax": (x,), "cross_entropy": (x, labels), "attention": (heads,) * 3}
+    for name, args in cases.items():
+        plain = [arg.detach() for arg in args]
+        calls = [partial(getattr(module, name), *given) for given in (plain, args) for module in (tw.ops, twt)]
+        assert all(torch.equal(call(), calls[0]()) for call in calls)
+        own, ours, own_recorded, recorded = in_rounds(calls, slice_seconds=0.05, batch=100, pause=False)
+        measured = (
+            f"{(ours - own) * 1e6:+.1f} µs on {own * 1e6:.1f}; "
+            f"{(recorded - own_recorded) * 1e6:+.1f} µs on {own_recorded * 1e6:.1f}"
+        )
+        print(
+            f"| `tilewright.torch.{name}` over `ops`; with arguments that require gradients | {measured} | 5 µs more |"
+        )
+
+
 def after_pytorch_row(torch):
     """The operator touches little memory, so that the figure shows a contest for the cores and not for their caches."""
     sys.path.insert(0, str(EXAMPLES))
@@ -149,6 +173,7 @@ def main():
     except ImportError:
         return
     call_rows(torch)
+    operator_rows(torch)
     after_pytorch_row(torch)
 
 

@@ -1,10 +1,12 @@
 import copy
+from itertools import chain
 
 import pytest
 import torch
 from attention_reference import reference
 from torch import nn
 from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 
 import tilewright as tw
@@ -18,6 +20,14 @@ def leaves(*shapes):
 
 def sdpa(q, k, v):
     return functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+
+
+def convolution(shapes, activation=None, **options):
+    def theirs(x, w, bias):
+        y = functional.conv2d(x.permute(0, 3, 1, 2), w.permute(3, 2, 0, 1), bias, **options).permute(0, 2, 3, 1)
+        return functional.silu(y) if activation else y
+
+    return shapes, lambda x, w, bias: twt.conv2d(x, w, bias=bias, activation=activation, **options), theirs
 
 
 LABELS = torch.tensor([3, -100, 0, 7])
@@ -40,6 +50,10 @@ CASES = {
     "softmax": ([(2, 5, 8)], twt.softmax, lambda x: x.softmax(-1)),
     "cross_entropy": ([(4, 8)], lambda x: twt.cross_entropy(x, LABELS), lambda x: functional.cross_entropy(x, LABELS)),
     "narrow weights": ([(5, 8), (8, 6)], lambda a, b: twt.matmul(a, b.half()), lambda a, b: a @ b.half().float()),
+    "conv2d": convolution([(2, 6, 5, 4), (3, 2, 2, 6), (6,)], "silu", padding=(1, 0), dilation=(2, 1), groups=2),
+    "strided conv2d": convolution([(2, 6, 5, 4), (3, 3, 4, 2), (2,)], stride=2, padding=1),
+    "padded conv2d": convolution([(2, 3, 3, 4), (1, 1, 4, 2), (2,)], padding=1),
+    "pointwise conv2d": convolution([(2, 3, 3, 4), (1, 1, 4, 2), (2,)]),
     "attention": ([(2, 2, 5, 8), (2, 1, 5, 8), (2, 1, 5, 8)], lambda *qkv: twt.attention(*qkv, causal=True), sdpa),
 }
 
@@ -60,6 +74,8 @@ def test_values_and_gradients_are_pytorchs(name):
     ("name", "case", "options"),
     [
         ("matmul", "linear", ["relu"]),
+        ("conv2d", "conv2d", [(1, 1), (1, 0), (2, 1), 2, "silu"]),
+        ("conv2d", "strided conv2d", [(2, 2), (1, 1), (1, 1), 1, None]),
         ("layer_norm", "layer_norm", [1e-5]),
         ("rms_norm", "rms_norm", [1e-5]),
         ("softmax", "softmax", []),
@@ -86,6 +102,46 @@ def test_the_result_of_attention_may_be_changed_in_place():
 @pytest.fixture
 def interpreted(monkeypatch):
     monkeypatch.setenv("TILEWRIGHT_TARGET", "interpret")
+
+
+@pytest.mark.filterwarnings("ignore:Mismatch dtype")
+@pytest.mark.parametrize("is_compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_autocast_gives_pytorchs_dtypes_and_values(interpreted, is_compiled):
+    def step(side, inputs):
+        results = []
+        with torch.autocast("cpu"):
+            for name, (first, *others) in inputs.items():
+                results += [CASES[name][side](x, *others) for x in (first, first.bfloat16())]
+        return results
+
+    names = ["dot", "pointwise conv2d", "layer_norm", "rms_norm", "softmax", "cross_entropy", "attention"]
+    inputs = {name: leaves(*CASES[name][0]) for name in names}
+    ours = torch.compile(step, fullgraph=True, backend="aot_eager") if is_compiled else step
+    found, expected = (
+        [*results, *torch.autograd.grad(sum(y.float().sin().sum() for y in results), [*chain(*inputs.values())])]
+        for results in (ours(1, inputs), step(2, inputs))
+    )
+    for result, wanted in zip(found, expected, strict=True):
+        torch.testing.assert_close(result, wanted, rtol=0, atol=wanted.abs().max().item() / 32)
+
+
+def test_autocast_lowers_the_result_for_a_packed_weight_and_leaves_integers(interpreted):
+    a, w, codes = torch.randn(2, 8), torch.randn(8, 4), torch.ones(2, 2, dtype=torch.int8)
+    with torch.autocast("cpu"):
+        for packed in (tw.ops.pack(w), tw.ops.pack(w.half()), tw.ops.pack(w, 8)):
+            torch.testing.assert_close(twt.matmul(a, packed, bias=w[0]), a @ w + w[0].bfloat16(), rtol=0, atol=0.1)
+        assert torch.equal(twt.matmul(codes, codes), torch.full((2, 2), 2, dtype=torch.int32))
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+def test_whatever_watches_pytorch_sees_the_operator(interpreted):
+    x = torch.randn(2, 8)
+    assert "tilewright.softmax" in make_fx(twt.softmax)(x).code
+    assert twt.softmax(x.to("meta")).is_meta
+    torch.testing.assert_close(torch.vmap(twt.softmax)(x), x.softmax(-1))
+    (gradient,) = torch.autograd.grad(twt.softmax(x.requires_grad_()).square().sum(), x, create_graph=True)
+    with pytest.raises(RuntimeError, match="no autograd formula"):
+        gradient.sum().backward()
 
 
 @pytest.mark.slow

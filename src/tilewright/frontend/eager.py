@@ -17,7 +17,7 @@ from tilewright.caching import cached_property
 from tilewright.errors import CompileError
 from tilewright.frontend.buffers import WholeBuffer
 from tilewright.frontend.control import Frame
-from tilewright.frontend.finishing import finish
+from tilewright.frontend.finishing import finish, sizes_bound_by
 from tilewright.frontend.functions import PrimFunc, prim_func
 from tilewright.frontend.packed import in_bytes
 from tilewright.frontend.parameters import POINTER, Placeholder, TensorType, is_run_time_annotation, make_parameter
@@ -27,6 +27,7 @@ from tilewright.frontend.source import Selection, Source, whole_body
 from tilewright.frontend.tracer import tracing
 from tilewright.frontend.values import Value
 from tilewright.ir.expressions import Buffer, Var
+from tilewright.ir.statements import Block, Function
 
 _MUTATORS = {*dir(list), *dir(dict)} - {"copy", "clear"}
 
@@ -138,6 +139,19 @@ class EagerFunction:
                 name: list(_places(symbol, frame.params.values())) for name, symbol in symbols.items()
             }
 
+    def outline(self, traced: Function, compile_time: Mapping[str, object], sizes: Mapping[str, int]) -> Function:
+        """The parameters of one of its traces, with no body, and with symbols for the `T.const` sizes not in `sizes`.
+
+        It raises whatever the function does, if a shape needs a size's value.
+        """
+        with tracing(self.source.location) as active:
+            active.constants = dict(sizes)
+            select = partial(_declaring_statements, makers=("const", "empty"))
+            declared, _ = self._run(_DeclaringFrame(self.source), compile_time, select)
+            outputs = {output.name: output for output in active.outputs}
+            params = [*declared, *(outputs.pop(output.name) for output in traced.params[len(declared) :])]
+        return Function(traced.name, tuple(params), sizes_bound_by(params), Block())
+
     def trace(self, compile_time: Mapping[str, object], sizes: Mapping[str, int]) -> PrimFunc:
         return allowing_memos(partial(self._trace, compile_time, sizes), PrimFunc.is_same)
 
@@ -224,14 +238,15 @@ def _declarations(node: ast.AST, definition: ast.FunctionDef) -> Iterator[tuple[
                 yield name, inner.annotation
 
 
-def _declaring_statements(definition: ast.FunctionDef) -> list[ast.stmt]:
-    """The declarations of parameters and `T.const` sizes, and the statements before them that they may depend on."""
+def _declaring_statements(definition: ast.FunctionDef, makers: Iterable[str] = ("const",)) -> list[ast.stmt]:
+    """The declarations of parameters, the assignments that name one of `makers`, and what those may depend on."""
     needed: set[str] = set()
     kept: list[ast.stmt] = []
     for stmt in reversed(definition.body):
         mentioned = set(_mentioned(stmt))
         changed = stored_names(stmt) | _changed_in_place(stmt) | {getattr(stmt, "name", "")}
-        declares = any(_declarations(stmt, definition)) or ("const" in mentioned and isinstance(stmt, ast.Assign))
+        makes = isinstance(stmt, ast.Assign) and not mentioned.isdisjoint(makers)
+        declares = makes or any(_declarations(stmt, definition))
         if declares or changed & needed or (kept and isinstance(stmt, ast.Import | ast.ImportFrom)):
             kept.insert(0, stmt)
             needed |= mentioned

@@ -24,13 +24,10 @@ def finish(active: Tracer, source: Source, params: Sequence[Buffer | Var]) -> Fu
     if active.view_checks:  # A tensor that is viewed but never touched may be given as None.
         touched = buffers_touched(body)
         body = without(body, {check for check, memory in active.view_checks.items() if memory not in touched})
-    tensors = [param for param in params if isinstance(param, Buffer)] + active.scratch
-    extents = (extent for tensor in tensors for extent in (*tensor.shape, *(tensor.strides or ())))
-    sizes = {var for extent in extents for var in extent.variables}.difference(params)
     function = Function(
         source.function.__name__,
         tuple(params),
-        tuple(sorted(sizes, key=atom_order)),
+        sizes_bound_by([*params, *active.scratch]),
         body,
         source.location,
         manual_barriers=active.manual_barriers,
@@ -44,6 +41,13 @@ def finish(active: Tracer, source: Source, params: Sequence[Buffer | Var]) -> Fu
     function = legalize(function, active.annotations)
     verify(function)
     return function
+
+
+def sizes_bound_by(params: Sequence[Buffer | Var]) -> tuple[Var, ...]:
+    """The variables in the tensors' shapes and strides that are not themselves parameters."""
+    tensors = (param for param in params if isinstance(param, Buffer))
+    extents = (extent for tensor in tensors for extent in (*tensor.shape, *(tensor.strides or ())))
+    return tuple(sorted({var for extent in extents for var in extent.variables}.difference(params), key=atom_order))
 
 
 def _rejoin_stores(body: Block) -> Block:

@@ -51,6 +51,10 @@ class Guards:
                 others.append(read)
         self._state = arguments, reads, readers, values, others  # One store, as other threads may be checking.
 
+    @property
+    def reads(self) -> list[Read]:
+        return self._state[1]
+
     def hold(self, arguments: Sequence[object]) -> bool:
         """`arguments` are those in `names`. They have the same keys as the first ones, but may be other objects."""
         known, reads, readers, values, others = self._state
@@ -68,9 +72,9 @@ class Guards:
         torch = sys.modules.get("torch")
         with _noting_tensors(torch)(self._tensors_read) if hasattr(torch, "overrides") else nullcontext():
             yield
-        changed = {read.place: read.value for read in self._state[1] if read.has_changed}
+        changed = {read.place: read.value for read in self.reads if read.has_changed}
         self._take(arguments)
-        held = {id(read.owner) for read in self._state[1]}
+        held = {id(read.owner) for read in self.reads}
         self._tensors_read = {key: tensor for key, tensor in self._tensors_read.items() if key in held}
         if changed:
             self._own.update(changed)

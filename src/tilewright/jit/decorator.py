@@ -21,8 +21,8 @@ from tilewright.ir.schedule import Schedule, as_schedule
 from tilewright.jit.kernel import JITKernel
 from tilewright.jit.pass_configs import apply_pass_configs, as_pass_configs
 from tilewright.jit.shortcuts import MAX_KERNELS, Shortcut, cache_key, is_all_in_key
-from tilewright.runtime.arrays import view_anywhere
-from tilewright.runtime.autograd import outside_dynamo
+from tilewright.runtime.arrays import is_torch, view_anywhere
+from tilewright.runtime.dynamo import in_graph, outside_dynamo
 from tilewright.runtime.target import resolve_target
 from tilewright.runtime.views import Unusable
 
@@ -68,9 +68,11 @@ class JITFunction:
         self._specializations = BoundedCache[Hashable, list[_Specialization]](MAX_KERNELS)
         self._shortcuts = BoundedCache[Hashable, Shortcut](MAX_KERNELS)
 
+    @in_graph("bind")
     def __get__(self, instance: object, owner: object = None) -> Any:
         return self if instance is None else BoundMethod(self, instance)
 
+    @in_graph("jit_call")
     def __call__(self, *args: object, **keywords: object) -> Any:
         if shortcut := self._shortcuts.get((len(args), *keywords)):
             values = (*args, *keywords.values(), *shortcut.defaults)
@@ -108,6 +110,7 @@ class JITFunction:
         copied._start_caches()
         return copied
 
+    @in_graph("jit_compile")
     @outside_dynamo
     def compile(self, *args: object, **keywords: object) -> JITKernel:
         """The kernel, without running it. An eager function's sizes, given by name, can stand for its tensors."""
@@ -210,15 +213,22 @@ class JITFunction:
             if (tensor := arguments.get(source.parameter)) is None:
                 continue
             try:
-                array = view_anywhere(tensor) if source.is_stride or not hasattr(tensor, "shape") else tensor
+                is_viewed = (source.is_stride and not is_torch(tensor)) or not hasattr(tensor, "shape")
+                array = view_anywhere(tensor) if is_viewed else tensor
             except Unusable as what:
                 raise self._error(
                     f"`{source.parameter}`: expected a NumPy array or PyTorch tensor, got {what}"
                 ) from None
             if len(array.shape) != source.rank:
                 raise self._error(f"`{source.parameter}`: expected rank {source.rank}, got shape {tuple(array.shape)}")
-            entry = array.strides[source.axis] // array.itemsize if source.is_stride else array.shape[source.axis]
-            return int(entry) * source.values_per_element
+            if is_torch(array):  # Under `torch.compile` the size may be symbolic.
+                entry = (array.stride() if source.is_stride else array.shape)[source.axis]
+            else:
+                entry = int(
+                    array.strides[source.axis] // array.itemsize if source.is_stride else array.shape[source.axis]
+                )
+            size: int = entry * source.values_per_element
+            return size
         if not sources:
             problem = f"the T.const size `{name}` is not an entry of any parameter's shape or strides"
             raise self._error(problem, f"Pass `{name}=`, or use it by itself in an annotation.")

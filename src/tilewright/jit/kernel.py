@@ -23,9 +23,10 @@ from tilewright.passes.portable import count_fills, scheduled_form
 from tilewright.profiling.profiler import Profiler
 from tilewright.profiling.supply import TensorSupplyType
 from tilewright.runtime.arguments import given_tensors
-from tilewright.runtime.autograd import outside_dynamo, recorded
+from tilewright.runtime.autograd import recorded
 from tilewright.runtime.cache.artifacts import Artifacts, Code
 from tilewright.runtime.cache.saved import SavedKernel
+from tilewright.runtime.dynamo import in_graph, outside_dynamo
 from tilewright.runtime.executable import Executable
 from tilewright.runtime.target import build_executable, concrete_target, resolve_target
 from tilewright.targets.host.abi import DECLINED
@@ -110,6 +111,7 @@ class JITKernel:
             self._executables[target] = build_executable(self._artifacts, target)
         return self._executables[target]
 
+    @in_graph("kernel")
     def __call__(self, *args: object, **keywords: object) -> Any:
         if keywords:
             raise ArgumentError(f"{self.prim_func.function.name}: arguments are positional, got `{min(keywords)}=`")

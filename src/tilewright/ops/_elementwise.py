@@ -4,14 +4,12 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
 import tilewright.language as T
 from tilewright.ops import tiles
 from tilewright.ops.dispatch import Call, Plan, dispatch
 from tilewright.ops.families import all_counts
 from tilewright.ops.functions import ACTIVATIONS, approximate_for, check_activation
-from tilewright.ops.operands import Operand, Parameter, show
+from tilewright.ops.operands import Operand, Parameter, broadcast_shapes, show
 
 _SMALL = 256  # For so few elements, making views of fewer axes takes longer than it saves.
 
@@ -92,10 +90,8 @@ def _merged(operands: list[Operand]) -> list[Operand]:
 
 def _plan_add(call: Call) -> Plan:
     a, b = call.inputs("a b")
-    try:
-        shape = np.broadcast_shapes(a.shape, b.shape)
-    except ValueError:
-        raise call.error(f"the shapes do not broadcast: `a` is {show(a.shape)} and `b` is {show(b.shape)}") from None
+    if (shape := broadcast_shapes(a.shape, b.shape)) is None:
+        raise call.error(f"the shapes do not broadcast: `a` is {show(a.shape)} and `b` is {show(b.shape)}")
     views = [x.with_rank(max(len(shape), 1)) for x in (a, b, *call.outputs(a.dtype, out=shape))]
     is_small = views[-1].size <= _SMALL
     merged = views if is_small else _merged(views)

@@ -4,8 +4,6 @@ import math
 from itertools import starmap
 from typing import Any, NamedTuple
 
-import numpy as np
-
 import tilewright.language as T
 from tilewright.ops import _packed_matmul, tiles
 from tilewright.ops._pack import PackedWeight
@@ -13,7 +11,7 @@ from tilewright.ops.dispatch import FLOATS, Call, Plan, dispatch
 from tilewright.ops.families import Choose, Parameters, all_counts
 from tilewright.ops.functions import check_activation
 from tilewright.ops.gemm import activate, launch_gemm
-from tilewright.ops.operands import Operand, Parameter, show
+from tilewright.ops.operands import Operand, Parameter, broadcast_shapes, show
 
 _NOMINAL = {"k": 1024, "n": 128}
 """What a tile is chosen for, where K or N is read at each call."""
@@ -83,10 +81,8 @@ def _plan(call: Call, activation: str | None) -> Plan:
     m, k, n = math.prod(rows), a.shape[-1], math.prod(columns)
     if b.shape[-1 - len(columns)] != k:
         raise call.error(f"the inner sizes differ: {shapes}")
-    try:
-        batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    except ValueError:
-        raise call.error(f"the batch axes do not broadcast: {shapes}") from None
+    if (batch := broadcast_shapes(a.shape[:-2], b.shape[:-2])) is None:
+        raise call.error(f"the batch axes do not broadcast: {shapes}")
     dtype = "int32" if a.dtype == "int8" else a.dtype
     if a.dtype == "int8" and activation not in (None, "relu"):
         raise call.error(f"{activation} has no meaning for an int32 result", 'Use "relu" or None.')

@@ -22,6 +22,7 @@ from tilewright.ir.operators import Array
 from tilewright.ops.dispatch import FLOATS
 from tilewright.ops.operands import show
 from tilewright.runtime.arrays import NamedLibrary, as_torch, host_view, is_torch, library_of, place_of, to_host
+from tilewright.runtime.dynamo import in_graph
 from tilewright.runtime.views import Unusable
 
 PANEL = 16
@@ -79,6 +80,7 @@ class PackedWeight:
     def nbytes(self) -> int:
         return sum(array.nbytes for array in self._arrays if array is not None)
 
+    @in_graph("packing")
     def unpack(self, columns: Sequence[int] | Any = None) -> Any:
         """The float32 values that it stands for, on the host: all of them, or some columns, as for an embedding."""
         (k, n), encoding = self.shape, self._encoding
@@ -101,6 +103,7 @@ class PackedWeight:
             values *= scales[:, groups].astype(np.float32)
         return as_torch(values.T) if self._gives_tensors else values.T
 
+    @in_graph("packed_arrays")
     def arrays_for(self, activations: Any) -> tuple[Any, ...]:
         """Of their library, and where they are. On the host that takes no copy."""
         if type(activations) is np.ndarray or not isinstance(library := library_of(activations), NamedLibrary):
@@ -129,6 +132,7 @@ def _unpickled(version: int, *parts: Any) -> PackedWeight:
     return PackedWeight(shape, Encoding(*encoding), (words, scales, zeros), gives_tensors)
 
 
+@in_graph("packing")
 def pack(w: Any, bits: int | None = None, group_size: int | None = 32, compute: str | None = None) -> PackedWeight:
     """Lays out a (K, N) matrix for `matmul`, in its own dtype or quantised to 8 or 4 `bits`.
 
@@ -151,6 +155,7 @@ def pack(w: Any, bits: int | None = None, group_size: int | None = 32, compute: 
     return _packed(codes, scales, None, encoding._replace(zero=1 << encoding.bits - 1), is_torch(w))
 
 
+@in_graph("packing")
 def pack_quantized(
     codes: Any,
     scales: Any,
@@ -197,6 +202,7 @@ def pack_quantized(
     return _packed(unsigned, factors, stored, encoding._replace(zero=None), is_torch(codes))
 
 
+@in_graph("packing")
 def pack_gguf(tensor: Any, *, compute: str | None = None) -> PackedWeight:
     """Lays out a matrix of `gguf.GGUFReader(path).tensors` with no loss. Its rows in the file become columns."""
     kind, data = getattr(getattr(tensor, "tensor_type", None), "name", None), getattr(tensor, "data", None)

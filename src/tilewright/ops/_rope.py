@@ -103,7 +103,7 @@ def _plan(call: Call, rotary_dim: Any, interleaved: Any) -> Plan:
         raise call.error(f"`x` is {show(x.shape)}", "It is (batch, head, sequence, dim).")
     batch, heads, tokens, dim = x.shape
     if rotary_dim is None:
-        rotary_dim = 2 * inv_freq.size if inv_freq else dim
+        rotary_dim = int(2 * inv_freq.size if inv_freq else dim)  # Under `torch.compile` a size may be symbolic.
     if not isinstance(rotary_dim, Integral) or rotary_dim % 2 or not min(dim, 1) <= int(rotary_dim) <= dim:
         problem = f"{rotary_dim!r} of a head's {dim} elements cannot be rotated in pairs"
         raise call.error(problem, "`rotary_dim` is even and positive, and `inv_freq` has half as many entries.")

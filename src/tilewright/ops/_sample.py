@@ -16,6 +16,7 @@ from tilewright.ops.dispatch import Call, Plan, dispatch
 from tilewright.ops.functions import LOG2_E
 from tilewright.ops.operands import Parameter, show
 from tilewright.ops.scalars import FLOAT32_MAX, Scalar
+from tilewright.runtime.dynamo import in_graph
 
 _TEMPERATURE = Scalar("sample", "temperature", float, 0, FLOAT32_MAX)
 _TOP_K = Scalar("sample", "top_k", int, 0, (1 << 63) - 1)
@@ -25,6 +26,11 @@ _SEED, _OFFSET = (Scalar("sample", name, int, 0, (1 << 64) - 1) for name in ("se
 
 _SHORT_OF_ONE = 1 - 2.0**-23
 """A goal is lowered by a rounding error, so that 0.8 of ten equal tokens is eight, and no goal exceeds the total."""
+
+
+@in_graph("new_seed")
+def _new_seed() -> int:
+    return secrets.randbits(64)
 
 
 def sample(
@@ -56,7 +62,7 @@ def sample(
         _TOP_P.array_or_number(1.0 if top_p is None else top_p),
         strict=True,
     )
-    stream = secrets.randbits(64) if seed is None else _SEED.checked(seed), _OFFSET.checked(offset)
+    stream = _new_seed() if seed is None else _SEED.checked(seed), _OFFSET.checked(offset)
     return dispatch("sample", _plan, (logits, *arrays, uniform), (), out, target, (*numbers, *stream))
 
 

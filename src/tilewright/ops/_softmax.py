@@ -168,8 +168,8 @@ def _plan(call: Call) -> Plan:
     (x,) = call.inputs("x")
     if not x.shape:
         raise call.error("`x` is a scalar, and has no last axis")
-    length_varies = _length_varies(call, x)
-    x, y = (matrix.as_rows().contiguous_along(-1) for matrix in (x, *call.outputs(x.dtype, out=x.shape)))
+    (y,), length_varies = call.outputs(x.dtype, out=x.shape), _length_varies(call, x)
+    x, y = (matrix.as_rows().contiguous_along(-1) for matrix in (x, y))
     declared = x.declared_strided(_AXES), y.declared_strided(_AXES)
     if length_varies:
         sizes = ((length, rows) for (length,) in all_counts(1) for (rows,) in all_counts(1))

@@ -33,6 +33,7 @@ from tilewright.passes.merge_aliases import specialize
 from tilewright.profiling.hardware import Site
 from tilewright.runtime.arrays import NamedLibrary, Step, is_masked_array, is_torch, layout_key, library_of, place_of
 from tilewright.runtime.autograd import is_plain_call, recorded
+from tilewright.runtime.dynamo import in_graph
 from tilewright.runtime.target import architecture_named, concrete_target, gpu_of, is_amd, resolve_target
 from tilewright.runtime.views import Unusable, is_broadcast
 from tilewright.targets.host.signature import Signature
@@ -67,6 +68,7 @@ def kernels_for(call: Callable[[], object]) -> list[JITKernel]:
     return kernels
 
 
+@in_graph("operator")
 def dispatch(
     name: str,
     planner: Planner,
@@ -231,7 +233,10 @@ class Call:
             raise self.error(f"`{name}`: expected True or False, got {value!r}")
 
     def outputs(self, usual_dtype: str, in_float32: str = "", /, **shapes: Shape) -> list[Operand]:
-        """The results, as `out` has them or as they will be allocated. With several, `out` is a tuple."""
+        """The results, as `out` has them or as they will be allocated. With several, `out` is a tuple.
+
+        `torch.compile` runs a planner up to here with symbolic sizes, so until then it should only check its call.
+        """
         if self.out is not None and len(shapes) > 1 and (type(self.out) is not tuple or len(self.out) != len(shapes)):
             raise self.error(f"`out`: expected a tuple ({', '.join(shapes)})")
         for position, (name, shape) in enumerate(shapes.items()):

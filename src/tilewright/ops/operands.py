@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 from typing import Any
 
 import tilewright.language as T
@@ -160,6 +161,14 @@ class Operand:
 
 def row_major(shape: Shape) -> Shape:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def broadcast_shapes(first: Shape, second: Shape) -> Shape | None:
+    """None if they do not broadcast. Unlike NumPy's, it leaves PyTorch's symbolic sizes symbolic."""
+    pairs = list(zip_longest(reversed(first), reversed(second), fillvalue=1))[::-1]
+    if not all(m == 1 or n == 1 or m == n for m, n in pairs):
+        return None
+    return tuple(n if m == 1 else m for m, n in pairs)
 
 
 def show(shape: Shape) -> str:

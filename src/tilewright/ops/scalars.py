@@ -32,7 +32,7 @@ class Scalar(NamedTuple):
 
     def array_or_number(self, value: Any) -> tuple[Any, Any]:
         """For one that may differ between rows: `(array, 0)` or `(None, number)`. The planner checks an array."""
-        if hasattr(value, "shape") and not isinstance(value, np.generic):
+        if not isinstance(value, (int, float, np.generic)) and hasattr(value, "shape"):
             return value, 0
         return None, self.checked(value)
 

@@ -13,6 +13,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache, partial
+from types import CodeType
 from typing import Any, NamedTuple
 
 from tilewright.errors import ArgumentError, CompileError, Location
@@ -26,6 +27,7 @@ from tilewright.ir.operators import Op
 from tilewright.ir.statements import Alloc, Block, If, Let, Store
 from tilewright.ops.derivatives import derivative
 from tilewright.ops.stand_ins import StandIns
+from tilewright.runtime.dynamo import in_graph
 
 _SCORE = Var("score", FLOAT32)
 _LIMITS = dict.fromkeys(("batch", "head", "key"), (0, INT32.limits[1] - 1))
@@ -80,13 +82,18 @@ class TracedScoreMod:
 ScoreMod = Callable[..., Any] | TracedScoreMod
 
 
+@in_graph("score_mod")
 def traced(score_mod: object) -> TracedScoreMod:
     if isinstance(score_mod, TracedScoreMod):
         return score_mod
     if not callable(score_mod):
         raise ArgumentError(f"`score_mod`: expected a function, got {describe(score_mod)}")
-    stand_ins = StandIns()
     code = getattr(wrapped(score_mod) or score_mod, "__code__", traced.__code__)
+    return traced_with(StandIns(), score_mod, code)
+
+
+def traced_with(stand_ins: StandIns, score_mod: object, code: CodeType) -> TracedScoreMod:
+    """Errors that have no better place point to `code`."""
     with tracing(Location(code.co_filename, code.co_firstlineno, code.co_name)) as active:
         scope = active.open("launch")
         result = stand_ins.call(score_mod, Value(_SCORE), *(Value(*pair) for pair in _INDICES))

@@ -31,13 +31,7 @@ class BoundCall:
     ) -> None:
         self._signature, self._args, self._view, self._wanted = signature, args, view, wanted
         self.values: dict[Buffer | Var, Any] = {}
-        if len(args) != len(signature.inputs):
-            names = ", ".join(param.name for param in signature.inputs)
-            outputs = ", ".join(output.name for output in signature.outputs)
-            raise ArgumentError(
-                f"{signature.function.name}: expected {len(signature.inputs)} arguments ({names}), got {len(args)}",
-                f"The call allocates and returns {outputs}." if outputs else "",
-            )
+        require_count(signature, args)
         for param, arg in zip(signature.inputs, args, strict=True):
             self.values[param] = self._tensor(param, arg) if isinstance(param, Buffer) else self._scalar(param, arg)
         guards = signature.guards
@@ -163,6 +157,16 @@ class BoundCall:
 
     def _fill_in(self, text: Text) -> str:
         return "".join(part if isinstance(part, str) else str(self.value(part)) for part in text)
+
+
+def require_count(signature: Signature, args: Sequence[object]) -> None:
+    if len(args) != len(signature.inputs):
+        names = ", ".join(param.name for param in signature.inputs)
+        outputs = ", ".join(output.name for output in signature.outputs)
+        raise ArgumentError(
+            f"{signature.function.name}: expected {len(signature.inputs)} arguments ({names}), got {len(args)}",
+            f"The call allocates and returns {outputs}." if outputs else "",
+        )
 
 
 def allocate_outputs(

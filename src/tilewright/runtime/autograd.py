@@ -8,14 +8,13 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterable
-from functools import cache, wraps
-from typing import Any, NoReturn, ParamSpec, TypeVar
+from functools import cache
+from typing import Any, NoReturn
 
 from tilewright.errors import ArgumentError, Error
 from tilewright.runtime.arrays import is_torch, observer_test
+from tilewright.runtime.dynamo import outside_dynamo
 
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
 Replaced = Callable[[], Iterable[Any]]
 """Gives the written arguments of which nothing is left. Finding them takes a proof, so it is done only if need be."""
 
@@ -30,20 +29,6 @@ def is_plain_call(tensors: Iterable[Any]) -> bool:
     """Whether autograd has nothing to record of a call with these PyTorch tensors, some of which may be None."""
     needs_gradient = any(tensor is not None and tensor.requires_grad for tensor in tensors)
     return not (observer_test()() or (needs_gradient and sys.modules["torch"].is_grad_enabled()))
-
-
-def outside_dynamo(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """`torch.compile` breaks its graph around the function, and does not look into it."""
-
-    disabled: list[Callable[Arguments, Result]] = []
-
-    @wraps(function)
-    def call(*args: Arguments.args, **keywords: Arguments.kwargs) -> Result:
-        if not disabled and hasattr(sys.modules.get("torch._dynamo"), "disable"):
-            disabled.append(sys.modules["torch"].compiler.disable(function))
-        return (disabled[0] if disabled else function)(*args, **keywords)
-
-    return call
 
 
 @outside_dynamo
@@ -128,7 +113,7 @@ def _node() -> Any:
     def backward(context: Any, gradient: Any) -> tuple[Any, ...]:
         if not _is_making_a_graph():
             _refuse_gradient(context.kernel)
-        first, *others = (_refusal()(gradient, shape, dtype, context.kernel) for shape, dtype in context.types)
+        first, *others = (refusal_operator()(gradient, shape, dtype, context.kernel) for shape, dtype in context.types)
         return first, None, *others
 
     members = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
@@ -136,11 +121,19 @@ def _node() -> Any:
 
 
 @cache
-def _refusal() -> Any:
-    """An operator that raises. `torch.compile` traces a backward ahead of time, even one that will never run."""
+def refusal_operator() -> Any:
+    """An operator that raises. `torch.compile` traces a backward ahead of time, even one that will never run.
+
+    It also makes up zeros for the gradient of a result that was not differentiated, so those pass.
+    """
+
+    def run(gradient: Any, shape: list[int], dtype: Any, name: str) -> Any:
+        if gradient.any():
+            _refuse_gradient(name)
+        return gradient.new_zeros(shape, dtype=dtype)
+
     schema = "(Tensor gradient, SymInt[] shape, ScalarType dtype, str name) -> Tensor"
-    define = sys.modules["torch"].library.custom_op("tilewright::no_backward", mutates_args=(), schema=schema)
-    operator = define(lambda gradient, shape, dtype, name: _refuse_gradient(name))
+    operator = sys.modules["torch"].library.custom_op("tilewright::no_backward", run, mutates_args=(), schema=schema)
     operator.register_fake(lambda gradient, shape, dtype, name: gradient.new_empty(shape, dtype=dtype))
     return operator
 

@@ -10,11 +10,12 @@ import torch
 
 from tilewright import ops
 from tilewright.errors import ArgumentError
+from tilewright.ops._conv2d import Pair, Window
 from tilewright.ops._norms import rms_norm_backward
 from tilewright.ops._softmax import softmax_backward
 from tilewright.ops.score_mod import TracedScoreMod, traced
-from tilewright.runtime.autograd import outside_dynamo
-from tilewright.torch.registration import define, save_values, saved_values
+from tilewright.torch import autocast
+from tilewright.torch.operators import Operator, is_unseen, keep_results, wants_gradient
 
 _ACTIVATIONS: dict[str, Callable[[Any], Any]] = {
     "relu": torch.relu,
@@ -34,17 +35,28 @@ def _like(tensor: Any, *_: object) -> Any:
     return tensor.new_empty(tensor.shape)
 
 
-def _wants_gradient(*arguments: object) -> bool:
-    return torch.is_grad_enabled() and any(isinstance(x, torch.Tensor) and x.requires_grad for x in arguments)
+def _activated(operator: Operator, activation: str | None, *arguments: Any) -> Any:
+    """Where a gradient is wanted, PyTorch applies the activation, as it needs what came before that."""
+    if activation is not None and wants_gradient(*arguments) and activation in _ACTIVATIONS:
+        return _ACTIVATIONS[activation](operator.call(*arguments, None))
+    return operator.call(*arguments, activation)
 
 
 def matmul(a: Any, b: Any, *, bias: Any = None, activation: str | None = None) -> Any:
-    """`ops.matmul`. Where a gradient is wanted, PyTorch applies the activation, as it needs what came before that."""
-    if isinstance(b, ops.PackedWeight):  # It is no tensor, so PyTorch cannot see the call.
+    """`ops.matmul`."""
+    if type(b) is ops.PackedWeight:
+        return _packed_matmul(a, b, bias, activation)
+    if autocast.is_on():
+        a, b, bias = autocast.lowered(a, b, bias)
+    return _activated(_matmul, activation, a, b, bias)
+
+
+def _packed_matmul(a: Any, b: ops.PackedWeight, bias: Any, activation: str | None) -> Any:
+    """The weight is no tensor, so no gradient passes. A dense one keeps its dtype, and only the result is lowered."""
+    if not autocast.is_on() or autocast.dtype_for(a) is None:
         return ops.matmul(a, b, bias=bias, activation=activation)
-    if _wants_gradient(a, b, bias) and activation in _ACTIVATIONS:
-        return _ACTIVATIONS[activation](_matmul(a, b, bias, None))
-    return _matmul(a, b, bias, activation)
+    a, bias = autocast.lowered(a, bias) if b.bits else autocast.cast(torch.float32, a, bias)
+    return autocast.lowered(ops.matmul(a, b, bias=bias, activation=activation))[0]
 
 
 def _matmul_like(a: Any, b: Any, *_: object) -> Any:
@@ -54,21 +66,21 @@ def _matmul_like(a: Any, b: Any, *_: object) -> Any:
 
 def _matmul_gradients(grad: Any, _: None, a: Any, b: Any, bias: Any, activation: str | None) -> tuple[Any, ...]:
     if activation is not None:  # Only a direct call of the registered operator gets here.
-        grad = _ACTIVATION_GRADIENTS[activation](grad, _matmul(a, b, bias, None))
+        grad = _ACTIVATION_GRADIENTS[activation](grad, _matmul.call(a, b, bias, None))
     left, right = a if a.dim() > 1 else a[None], b if b.dim() > 1 else b[:, None]
     grad = grad if b.dim() > 1 else grad[..., None]
     grad = grad if a.dim() > 1 else grad[..., None, :]
     da = db = None
     if a.requires_grad:
-        da = matmul(grad, right.mT).sum_to_size(left.shape).reshape(a.shape)
+        da = _matmul.call(grad, right.mT, None, None).sum_to_size(left.shape).reshape(a.shape)
     if b.requires_grad:
         # For one matrix of weights, a batch is more rows, and no gradient is made for each of its members.
         rows, grads = (left.flatten(0, -2), grad.flatten(0, -2)) if right.dim() == 2 else (left, grad)
-        db = matmul(rows.mT, grads).sum_to_size(right.shape).reshape(b.shape).to(b.dtype)
+        db = _matmul.call(rows.mT, grads, None, None).sum_to_size(right.shape).reshape(b.shape).to(b.dtype)
     return da, db, None if bias is None else grad.sum_to_size(bias.shape), None
 
 
-_matmul = define(
+_matmul = Operator(
     "tilewright::matmul",
     "(Tensor a, Tensor b, Tensor? bias, str? activation) -> Tensor",
     lambda a, b, bias, activation: ops.matmul(a, b, bias=bias, activation=activation),
@@ -77,35 +89,108 @@ _matmul = define(
 )
 
 
+def conv2d(
+    x: Any,
+    w: Any,
+    *,
+    stride: Pair = 1,
+    padding: Pair = 0,
+    dilation: Pair = 1,
+    groups: int = 1,
+    bias: Any = None,
+    activation: str | None = None,
+) -> Any:
+    """`ops.conv2d`, on channels-last images."""
+    if autocast.is_on():
+        x, w, bias = autocast.lowered(x, w, bias)
+    if is_unseen(x, w, bias):
+        return _convolve(x, w, bias, stride, padding, dilation, groups, activation)
+    return _activated(_conv2d, activation, x, w, bias, _pair(stride), _pair(padding), _pair(dilation), groups)
+
+
+def _pair(value: Any) -> tuple[Any, ...]:
+    return tuple(value) if isinstance(value, (tuple, list)) else (value, value)
+
+
+def _convolve(
+    x: Any, w: Any, bias: Any, stride: Pair, padding: Pair, dilation: Pair, groups: int, activation: str | None
+) -> Any:
+    return ops.conv2d(
+        x, w, bias=bias, stride=stride, padding=padding, dilation=dilation, groups=groups, activation=activation
+    )
+
+
+def _conv2d_like(x: Any, w: Any, _: Any, stride: Any, padding: Any, dilation: Any, *__: object) -> Any:
+    size = map(Window.outputs, map(Window, stride, padding, dilation), x.shape[1:3], w.shape[:2])
+    return x.new_empty((x.shape[0], *size, w.shape[3]))
+
+
+def _conv2d_gradients(grad: Any, _: None, x: Any, w: Any, bias: Any, *options: Any) -> tuple[Any, ...]:
+    """Ours are the image's at stride 1, which is a convolution too, and a 1×1 filter's, which is a GEMM."""
+    stride, padding, dilation, groups, activation = options
+    if activation is not None:  # Only a direct call of the registered operator gets here.
+        grad = _ACTIVATION_GRADIENTS[activation](grad, _conv2d.call(x, w, bias, *options[:-1], None))
+    margin = tuple(step * (taps - 1) - pad for step, taps, pad in zip(dilation, w.shape, padding, strict=False))
+    is_dense = tuple(stride) == (1, 1) and min(margin) >= 0
+    dx = dw = None
+    if x.requires_grad and is_dense:
+        mirrored = w.flip(0, 1).unflatten(3, (groups, -1)).transpose(2, 4).flatten(3)
+        dx = _conv2d.call(grad, mirrored, None, (1, 1), margin, tuple(dilation), groups, None)
+    if w.requires_grad and is_dense and w.shape[:2] == (1, 1) and groups == 1:
+        dw = _matmul.call(x.flatten(0, 2).mT, grad.flatten(0, 2), None, None)[None, None]
+    wanted = [x.requires_grad and dx is None, w.requires_grad and dw is None, False]
+    if any(wanted):
+        images = (image.permute(0, 3, 1, 2) for image in (grad, x))
+        geometry = stride, padding, dilation, False, (0, 0), groups
+        found = torch.ops.aten.convolution_backward(*images, w.permute(3, 2, 0, 1), None, *geometry, wanted)
+        dx = found[0].permute(0, 2, 3, 1) if wanted[0] else dx
+        dw = found[1].permute(2, 3, 1, 0) if wanted[1] else dw
+    return dx, dw, None if bias is None else grad.sum((0, 1, 2)), *[None] * len(options)
+
+
+_conv2d = Operator(
+    "tilewright::conv2d",
+    "(Tensor x, Tensor w, Tensor? bias, int[2] stride, int[2] padding, int[2] dilation, int groups, str? activation)"
+    " -> Tensor",
+    _convolve,
+    _conv2d_like,
+    _conv2d_gradients,
+)
+
+
 def layer_norm(x: Any, weight: Any, bias: Any, eps: float = 1e-5) -> Any:
     """`ops.layer_norm`."""
-    return _layer_norm(x, weight, bias, eps)
+    if autocast.is_on():
+        x, weight, bias = autocast.widened_on_gpu(x, weight, bias)
+    return _layer_norm.call(x, weight, bias, eps)
 
 
 def rms_norm(x: Any, weight: Any, eps: float = 1e-5) -> Any:
     """`ops.rms_norm`."""
-    return _rms_norm(x, weight, eps)
+    if autocast.is_on():
+        x, weight = autocast.widened_on_gpu(x, weight)
+    return _rms_norm.call(x, weight, eps)
 
 
 def _norm_gradients(centred: bool, grad: Any, x: Any, eps: float, *parameters: Any) -> tuple[Any, ...]:
-    dx, *sums = _norm_backward(grad, x, parameters[0], eps, centred)
+    dx, *sums = _norm_backward.call(grad, x, parameters[0], eps, centred)
     return dx, *(None if given is None else found for given, found in zip(parameters, sums, strict=False)), None
 
 
-_norm_backward = define(
+_norm_backward = Operator(
     "tilewright::norm_backward",
     "(Tensor dy, Tensor x, Tensor? weight, float eps, bool centred) -> (Tensor, Tensor, Tensor)",
     lambda dy, x, weight, eps, centred: (ops.layer_norm_backward if centred else rms_norm_backward)(dy, x, weight, eps),
     lambda _, x, *__: (_like(x), x.new_empty(x.shape[-1:]), x.new_empty(x.shape[-1:])),
 )
-_layer_norm = define(
+_layer_norm = Operator(
     "tilewright::layer_norm",
     "(Tensor x, Tensor? weight, Tensor? bias, float eps) -> Tensor",
     ops.layer_norm,
     _like,
     lambda grad, _, x, weight, bias, eps: _norm_gradients(True, grad, x, eps, weight, bias),
 )
-_rms_norm = define(
+_rms_norm = Operator(
     "tilewright::rms_norm",
     "(Tensor x, Tensor? weight, float eps) -> Tensor",
     ops.rms_norm,
@@ -116,26 +201,28 @@ _rms_norm = define(
 
 def softmax(x: Any) -> Any:
     """`ops.softmax`."""
-    return _softmax(x)
+    if autocast.is_on():
+        (x,) = autocast.widened_on_gpu(x)
+    return _softmax.call(x)
 
 
-_softmax_backward = define("tilewright::softmax_backward", "(Tensor dy, Tensor y) -> Tensor", softmax_backward, _like)
-_softmax = define(
+_softmax_backward = Operator("tilewright::softmax_backward", "(Tensor dy, Tensor y) -> Tensor", softmax_backward, _like)
+_softmax = Operator(
     "tilewright::softmax",
     "(Tensor x) -> Tensor",
     ops.softmax,
     _like,
-    lambda grad, y, _: _softmax_backward(grad, y),
-    keeps_result=True,
+    lambda grad, y, _: _softmax_backward.call(grad, y),
+    keep=keep_results,
 )
 
 
 def cross_entropy(logits: Any, labels: Any, *, ignore_index: int = -100, reduction: str = "mean") -> Any:
     """`ops.cross_entropy`. It saves only its arguments."""
-    return _cross_entropy(logits, labels, ignore_index, reduction)
+    return _cross_entropy.call(logits, labels, ignore_index, reduction)
 
 
-_cross_entropy_backward = define(
+_cross_entropy_backward = Operator(
     "tilewright::cross_entropy_backward",
     "(Tensor dloss, Tensor logits, Tensor labels, int ignore_index, str reduction) -> Tensor",
     lambda dloss, logits, labels, ignore_index, reduction: ops.cross_entropy_backward(
@@ -143,7 +230,7 @@ _cross_entropy_backward = define(
     ),
     lambda _, logits, *__: _like(logits),
 )
-_cross_entropy = define(
+_cross_entropy = Operator(
     "tilewright::cross_entropy",
     "(Tensor logits, Tensor labels, int ignore_index, str reduction) -> Tensor",
     lambda logits, labels, ignore_index, reduction: ops.cross_entropy(
@@ -152,7 +239,7 @@ _cross_entropy = define(
     lambda logits, labels, _, reduction: logits.new_empty(
         labels.shape if reduction == "none" else (), dtype=torch.float32
     ),
-    lambda grad, _, *args: (_cross_entropy_backward(grad, *args), None, None, None),
+    lambda grad, _, *args: (_cross_entropy_backward.call(grad, *args), None, None, None),
 )
 
 
@@ -171,11 +258,31 @@ def attention(
     score_mod: Callable[..., Any] | None = None,
 ) -> Any:
     """`ops.attention`. Where a gradient is wanted, it saves its result and its log-sum-exp."""
+    if autocast.is_on():
+        q, k, v = autocast.lowered(q, k, v)
+    # A custom operator cannot take a function. It is traced once, so that both passes see the same numbers.
+    mod = None if score_mod is None else traced(score_mod)
+    if is_unseen(q, k, v, mask) if mod is None else not wants_gradient(q, k, v, mask, *mod.tables):
+        return ops.attention(
+            q,
+            k,
+            v,
+            causal=causal,
+            scale=scale,
+            mask=mask,
+            query_offset=query_offset,
+            key_lengths=key_lengths,
+            window=window,
+            page_table=page_table,
+            score_mod=mod,
+        )
     offsets = (None, query_offset) if isinstance(query_offset, torch.Tensor) else (query_offset, None)
     arguments = q, k, v, causal, scale, mask, *offsets, key_lengths, window, page_table
-    if score_mod is not None:
-        return _attention_with_score_mod(score_mod, *arguments)
-    return _attention_with_lse(*arguments)[0] if _wants_gradient(q, k, v) else _attention(*arguments)
+    if mod is not None:
+        # Dynamo refuses an autograd function that is given one tensor twice.
+        inputs = [x.view_as(x) if isinstance(x, torch.Tensor) else x for x in (*arguments, *mod.tables)]
+        return _AttentionWithScoreMod.apply(mod, *inputs)[0]
+    return _attention_with_lse.call(*arguments)[0] if wants_gradient(q, k, v) else _attention.call(*arguments)
 
 
 _MASKING = (
@@ -204,22 +311,17 @@ def _refuse_missing_gradients(keywords: dict[str, Any], *tables: Any) -> None:
 
 def _attention_gradients(grad: Any, saved: Sequence[Any], *arguments: Any) -> tuple[Any, ...]:
     _refuse_missing_gradients(_keywords(*arguments[3:]))
-    return *_attention_backward(grad, *arguments[:5], *saved, *arguments[5:]), *[None] * len(arguments[3:])
+    return *_attention_backward.call(grad, *arguments[:5], *saved, *arguments[5:]), *[None] * len(arguments[3:])
 
 
-def _save_attention(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, Any]) -> None:
+def _keep_attention(ctx: Any, output: tuple[Any, Any]) -> tuple[Any, Any]:
     """The backward pass checks the saved result, so autograd need not forbid changing it in place."""
     result, lse = output
     ctx.mark_non_differentiable(lse)
-    save_values(ctx, [result.data, lse, *inputs])
+    return result.data, lse
 
 
-def _gradients_from_saved(ctx: Any, grad: Any, _: Any) -> tuple[Any, ...]:
-    result, lse, *arguments = saved_values(ctx)
-    return _attention_gradients(grad, (result, lse), *arguments)
-
-
-_attention_backward = define(
+_attention_backward = Operator(
     "tilewright::attention_backward",
     "(Tensor dout, Tensor q, Tensor k, Tensor v, bool causal, float? scale, Tensor? result=None, Tensor? lse=None,"
     f" {_MASKING}) -> (Tensor, Tensor, Tensor)",
@@ -228,43 +330,39 @@ _attention_backward = define(
     ),
     lambda _, q, k, v, *__: (_like(q), _like(k), _like(v)),
 )
-_attention = define(
+_attention = Operator(
     "tilewright::attention",
     f"(Tensor q, Tensor k, Tensor v, bool causal, float? scale, {_MASKING}) -> Tensor",
     lambda q, k, v, *options: ops.attention(q, k, v, **_keywords(*options)),
     _attention_like,
     lambda grad, _, *arguments: _attention_gradients(grad, (None, None), *arguments),
 )
-_attention_with_lse = define(
+_attention_with_lse = Operator(
     "tilewright::attention_with_lse",
     f"(Tensor q, Tensor k, Tensor v, bool causal, float? scale, {_MASKING}) -> (Tensor, Tensor)",
     lambda q, k, v, *options: ops.attention(q, k, v, return_lse=True, **_keywords(*options)),
     lambda q, *others: (_attention_like(q, *others), q.new_empty(q.shape[:-1], dtype=torch.float32)),
+    lambda grads, saved, *arguments: _attention_gradients(grads[0], saved, *arguments),
+    keep=_keep_attention,
 )
-_attention_with_lse.register_autograd(_gradients_from_saved, setup_context=_save_attention)
-
-
-@outside_dynamo
-def _attention_with_score_mod(score_mod: Callable[..., Any], *arguments: Any) -> Any:
-    """A custom operator cannot take a function. It is traced once, so that both passes see the same numbers."""
-    mod = traced(score_mod)
-    return _AttentionWithScoreMod.apply(mod, len(arguments), *arguments, *mod.tables)[0]
 
 
 class _AttentionWithScoreMod(torch.autograd.Function):  # type: ignore[misc]
-    """Its inputs are the `count` arguments of the operator, and then the function's tensors."""
+    """Its inputs are the traced function, the operator's arguments, and the function's tensors."""
 
     @staticmethod
-    def forward(ctx: Any, mod: TracedScoreMod, count: int, *inputs: Any) -> Any:
-        ctx.mod, ctx.count = mod, count
-        output = ops.attention(*inputs[:3], score_mod=mod, return_lse=True, **_keywords(*inputs[3:count]))
-        _save_attention(ctx, inputs, output)
+    def forward(ctx: Any, mod: TracedScoreMod, q: Any, k: Any, v: Any, *others: Any) -> Any:
+        ctx.mod, ctx.keywords = mod, _keywords(*others[: len(others) - len(mod.tables)])
+        output = ops.attention(q, k, v, score_mod=mod, return_lse=True, **ctx.keywords)
+        # The other tensors are saved so that autograd notices if they change.
+        tensors = [other for other in others if isinstance(other, torch.Tensor)]
+        ctx.save_for_backward(q, k, v, *_keep_attention(ctx, output), *tensors)
+        ctx.count = len(others)
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Any, _: Any) -> Any:
-        result, lse, *inputs = saved_values(ctx)
-        keywords = _keywords(*inputs[3 : ctx.count])
-        _refuse_missing_gradients(keywords, *inputs[ctx.count :])
-        gradients = ops.attention_backward(grad, *inputs[:3], score_mod=ctx.mod, result=result, lse=lse, **keywords)
-        return None, None, *gradients, *[None] * len(inputs[3:])
+        q, k, v, result, lse, *_ = ctx.saved_tensors
+        _refuse_missing_gradients(ctx.keywords, *ctx.mod.tables)
+        gradients = ops.attention_backward(grad, q, k, v, score_mod=ctx.mod, result=result, lse=lse, **ctx.keywords)
+        return None, *gradients, *[None] * ctx.count

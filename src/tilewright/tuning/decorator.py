@@ -17,6 +17,7 @@ from tilewright.jit.decorator import BoundMethod, JITFunction, jit
 from tilewright.jit.kernel import JITKernel
 from tilewright.jit.shortcuts import MAX_KERNELS, cache_key
 from tilewright.runtime.arrays import place_of, view_anywhere
+from tilewright.runtime.dynamo import in_graph
 from tilewright.runtime.views import Unusable, element_strides
 from tilewright.targets.host.signature import Signature
 from tilewright.tuning.candidates import Config, Recipe, Space
@@ -59,9 +60,11 @@ class TunedFunction:
         self._positional = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
         functools.update_wrapper(self, function, updated=())
 
+    @in_graph("bind")
     def __get__(self, instance: object, owner: object = None) -> Any:
         return self if instance is None else BoundMethod(self, instance)
 
+    @in_graph("tuned_call")
     def __call__(self, *args: object, **keywords: object) -> Any:
         if not self._function._eager.is_kernel:
             return self.compile(*args, **keywords)
@@ -72,6 +75,7 @@ class TunedFunction:
             choice = self._choose_again(choice, args, keywords)
         return choice.function(*args, **keywords, **choice.keywords)
 
+    @in_graph("tuned_compile")
     def compile(self, *args: object, **keywords: object) -> JITKernel:
         """The best kernel, with its `config`, `latency` and `ref_latency`."""
         choice = self._choose(args, keywords)

@@ -83,17 +83,17 @@ class Artifacts:
             )
         held = self.held.setdefault(target, {})
         if name not in held:
-            identity, tables = (None, Tables()) if is_common else self._identity()
+            identity, tables = (None, Tables()) if is_common else self.identity()
             held[name] = cached(lambda: self._compile(target, name, compile), [identity, target, name, context], tables)
         artifact: Artifact = held[name]
         return artifact
 
     def encoded(self, target: str) -> Json:
         """What is held for a target, for another process that has the same program to `adopt`."""
-        return encode(self.held[target], COMPILED, self._identity()[1])[0]
+        return encode(self.held[target], COMPILED, self.identity()[1])[0]
 
     def adopt(self, target: str, document: Json) -> None:
-        self.held[target] = decode(document, COMPILED, self._identity()[1])[0] | self.held.get(target, {})
+        self.held[target] = decode(document, COMPILED, self.identity()[1])[0] | self.held.get(target, {})
 
     def warn_of_serial_blocks(self, measured: Sequence[Any], *, is_unsaved: bool) -> None:
         """Once for each way in which arguments overlap. It `is_unsaved` if the file lacks the variant to use."""
@@ -106,7 +106,7 @@ class Artifacts:
             name = self.signature.function.name
             logger.warning("%s: %s, so its blocks run one at a time, which is slow: %s", name, overlap, reason)
 
-    def _identity(self) -> tuple[Json, Tables]:
+    def identity(self) -> tuple[Json, Tables]:
         if self._encoded is None:
             document, tables = encode((self.signature.function, self.signature.out_idx, self.schedule))
             self._encoded = [document["root"], document["nodes"]], tables
