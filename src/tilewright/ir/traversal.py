@@ -43,8 +43,8 @@ def _find_operand_fields(kind: type[Stmt]) -> tuple[str, ...]:
     return tuple(field.name for field in fields(kind) if field.name not in others)
 
 
-_block_fields: Callable[[type[Stmt]], tuple[str, ...]] = cache(_find_block_fields)
-_operand_fields: Callable[[type[Stmt]], tuple[str, ...]] = cache(_find_operand_fields)
+_block_fields: Callable[..., tuple[str, ...]] = cache(_find_block_fields)
+_operand_fields: Callable[..., tuple[str, ...]] = cache(_find_operand_fields)
 
 
 def operands(stmt: Stmt) -> dict[str, Any]:

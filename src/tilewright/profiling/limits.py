@@ -24,7 +24,7 @@ from tilewright.targets.cpu.dots import multiplier
 from tilewright.targets.cpu.isa import best_instruction_set
 from tilewright.targets.host.signature import Signature
 from tilewright.targets.llvm.backend import Compilation
-from tilewright.targets.llvm.builder import Code, new_module
+from tilewright.targets.llvm.builder import Code, Module
 from tilewright.targets.llvm.values import POINTER
 
 _CHAINS, _STEPS = 12, 1 << 21
@@ -40,7 +40,7 @@ def operations_per_second(dtype: str) -> float:
         return operations_per_second("float32") / 2
     unit, code = (
         multiplier(BY_NAME[dtype], accumulator_type, isa),
-        Code(new_module(), "spin", [POINTER], None, exported=True),
+        Code(Module(), "spin", [POINTER], None, exported=True),
     )
     places = [code.args[0].offset(isa.vector_bytes * chain) for chain in range(_CHAINS)]
     sums = [code.variable(code.load(place, accumulator_type, isa.lanes)) for place in places]

@@ -10,7 +10,7 @@ from tilewright.targets.cpu.isa import host_machine
 from tilewright.targets.host.abi import MAX_THREADS
 from tilewright.targets.host.export.cores import CPU_QUOTA, define_cpu_quota
 from tilewright.targets.llvm.backend import Compilation
-from tilewright.targets.llvm.builder import new_module
+from tilewright.targets.llvm.builder import Module
 
 V1 = ("cgroup", "rw,cpu,cpuacct")
 V2 = ("cgroup2", "rw")
@@ -20,7 +20,7 @@ V2 = ("cgroup2", "rw")
 def cpu_quota(request):
     if request.param == "in Python":
         return threads.cpu_quota
-    define_cpu_quota(module := new_module())
+    define_cpu_quota(module := Module())
     module.get_global(CPU_QUOTA).linkage = ""
     library = link(Compilation(module, host_machine(), optimize=False).object_code, {}, [CPU_QUOTA])
 

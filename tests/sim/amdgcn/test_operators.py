@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-from llvmlite import ir
 
 import tilewright as tw
 from tilewright.ir import dtypes, operators
@@ -10,7 +9,7 @@ from tilewright.ir.dtypes import BOOL, FLOAT64, INT32, INT64
 from tilewright.ir.operators import APPROXIMATE, Op
 from tilewright.targets.llvm import conversions, expressions
 from tilewright.targets.llvm.backend import Compilation
-from tilewright.targets.llvm.builder import Code
+from tilewright.targets.llvm.builder import Code, Module
 from tilewright.targets.llvm.machine import Machine
 from tilewright.targets.llvm.values import POINTER
 
@@ -40,9 +39,9 @@ def samples(dtype, count, seed):
 def simulate(architecture, dtype, operands, outputs, uniform=False, lanes=1):
     """Each output is a type and a function of the operands. `uniform` gives an element to each wave, and so to the
     scalar unit."""
-    module = ir.Module()
+    module = Module()
     code = Code(module, "kernel", [POINTER] * (len(operands) + len(outputs)), None, exported=True)
-    code.function.calling_convention = "amdgpu_kernel"
+    code.calling_convention = "amdgpu_kernel"
     index = code.call("llvm.amdgcn.workitem.id.x", [], INT32)
     index = (code.call("llvm.amdgcn.readfirstlane.i32", [index >> 6], INT32) if uniform else index).to(INT64) * lanes
     raw = [

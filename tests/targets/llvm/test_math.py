@@ -234,18 +234,18 @@ def test_no_function_needs_a_library(tmp_path, machine):
         from tilewright.ir.dtypes import FLOAT32, FLOAT64
         from tilewright.ir.operators import APPROXIMATE, Op
         from tilewright.targets.llvm.backend import Machine, target_machine
-        from tilewright.targets.llvm.builder import Code, new_module
+        from tilewright.targets.llvm.builder import Code, Module
         from tilewright.targets.llvm.expressions import apply
 
-        machine, module = Machine(*{machine}), new_module()
+        machine, module = Machine(*{machine}), Module()
         ops = [*APPROXIMATE, Op.SQRT, Op.FLOOR, Op.CEIL, Op.TRUNC, Op.RINT, Op.DIV, Op.COPYSIGN, Op.FMA]
         arities = dict.fromkeys((Op.POW, Op.FMOD, Op.DIV, Op.COPYSIGN, Op.ATAN2, Op.HYPOT), 2) | {{Op.FMA: 3}}
         for dtype in (FLOAT32, FLOAT64):
             for op in ops:
                 code = Code(module, f"test_{{op}}_{{dtype}}", [dtype] * 3, dtype, exported=True)
                 code.finish(apply(op, dtype, *code.args[: arities.get(op, 1)]))
-        module.triple, module.data_layout = machine.triple, str(target_machine(machine).target_data)
         parsed = llvm.parse_assembly(str(module))
+        parsed.triple, parsed.data_layout = machine.triple, str(target_machine(machine).target_data)
         parsed.verify()
         if "nvptx" in machine.triple:
             lines = target_machine(machine).emit_assembly(parsed).splitlines()

@@ -13,7 +13,7 @@ from tilewright.ir.dtypes import INT32, INT64
 from tilewright.runtime.cpu.linker import link
 from tilewright.targets.cpu.isa import host_machine
 from tilewright.targets.llvm.backend import Compilation
-from tilewright.targets.llvm.builder import Code, new_module
+from tilewright.targets.llvm.builder import Code, Module
 from tilewright.targets.llvm.values import POINTER, Val
 
 
@@ -24,7 +24,7 @@ class EntryClock:
         self._variants, self._overlapping = variants, overlapping
         self._nanoseconds, self._lock = ctypes.c_int64(), threading.Lock()
         self._libraries: dict[int, Any] = {}
-        code = Code(new_module(), "timed", [POINTER], INT64, exported=True)
+        code = Code(Module(), "timed", [POINTER], INT64, exported=True)
         start, status = _now(code), code.call("real", code.args, INT64)
         code.store(_now(code) - start, code.address_of("nanoseconds"))
         code.finish(status)

@@ -14,7 +14,7 @@ from tilewright.targets.host.scheduler import define_scheduler
 from tilewright.targets.host.signature import Signature
 from tilewright.targets.host.unpack import define_unpacking
 from tilewright.targets.llvm.backend import Compilation
-from tilewright.targets.llvm.builder import new_module
+from tilewright.targets.llvm.builder import Module
 
 
 def variant_code(variant: CompiledVariant, isa: InstructionSet) -> ObjectCode:
@@ -29,7 +29,7 @@ def launcher_code(signature: Signature, isa: InstructionSet) -> ObjectCode:
 
 
 def support_code(isa: InstructionSet) -> ObjectCode:
-    module = new_module()
+    module = Module()
     define_scheduler(module, CPython(), has_huge_pages="linux" in isa.machine.triple)
     define_print(module)
     define_unpacking(module)

@@ -5,9 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
-
-from llvmlite import ir
 
 from tilewright.analysis.facts import Facts
 from tilewright.ir import build
@@ -41,6 +38,7 @@ from tilewright.targets.gpu.roles import in_each_entry
 from tilewright.targets.gpu.shared_memory import shared_bytes
 from tilewright.targets.gpu.tilings import MatrixInstruction, Tiling, interleaved
 from tilewright.targets.llvm.backend import object_code_of
+from tilewright.targets.llvm.builder import Module
 from tilewright.targets.llvm.machine import Machine
 
 _CODE_OBJECT = 500
@@ -104,7 +102,7 @@ class AmdArchitecture(Architecture):
     def widest_addition(self, dtype: DType) -> int:
         return memory.widest_addition(dtype)
 
-    def instructions(self, module: Any, name: str, parameters: list[Parameter], context: Context) -> Instructions:
+    def instructions(self, module: Module, name: str, parameters: list[Parameter], context: Context) -> Instructions:
         # LLVM does not see the size of the LDS, and would save registers for waves that cannot be resident.
         least, most = (
             -(-blocks * context.warps // 4) for blocks in (1, self.blocks_by_memory(shared_bytes(context.launch.body)))
@@ -113,10 +111,9 @@ class AmdArchitecture(Architecture):
         return GcnInstructions(module, name, parameters, context, [occupancy, NO_AGPRS])
 
     def generate(
-        self, module: Any, kernels: dict[Launch, Kernel], schedule: Schedule, report: Report
+        self, module: Module, kernels: dict[Launch, Kernel], schedule: Schedule, report: Report
     ) -> tuple[str, str]:
-        number = ir.IntType(32)
-        module.add_named_metadata("llvm.module.flags", [number(1), "amdhsa_code_object_version", number(_CODE_OBJECT)])
+        module.flags["amdhsa_code_object_version"] = _CODE_OBJECT
         return generate(module, kernels, schedule.instruction_order, report, self)
 
     def assemble(self, program: Program) -> bytes:

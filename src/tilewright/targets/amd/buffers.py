@@ -19,12 +19,13 @@ from tilewright.ir import statements as s
 from tilewright.ir.affine import Affine
 from tilewright.ir.dtypes import BY_NAME, INT16, INT64, UINT32
 from tilewright.ir.expressions import Buffer, CachePolicy, Expr
-from tilewright.targets.amd.code import BUFFER, GLOBAL, KernelCode, overload, parts_of, typed
+from tilewright.targets.amd.code import BUFFER, KernelCode, parts_of
 from tilewright.targets.gpu.alignment import SHORT_REACH, bytes_along
 from tilewright.targets.gpu.context import Context
 from tilewright.targets.gpu.evaluator import ThreadEvaluator
 from tilewright.targets.gpu.nodes import Move
 from tilewright.targets.gpu.vectors import reads_zero_outside
+from tilewright.targets.llvm.builder import mangled
 from tilewright.targets.llvm.values import Val
 
 _WORD_FORMAT = 0x27000
@@ -121,8 +122,8 @@ def operands(access: BufferAccess, code: KernelCode, evaluator: ThreadEvaluator)
     """The descriptor, and the thread's offset."""
     address = evaluator.in_tensor(access.tensor, access.base)
     size = code.select(evaluator(access.for_all), code.const(SHORT_REACH, INT64), 0)
-    start = code.write(f"inttoptr {typed(address)} to {GLOBAL}", kind=GLOBAL)
-    descriptor = code.amdgcn("make.buffer.rsrc.p8.p1", [start, code.const(0, INT16), size, _WORD_FORMAT], kind=BUFFER)
+    start = code.global_pointer(address)
+    descriptor = code.amdgcn("make.buffer.rsrc.p8.p1", [start, code.const(0, INT16), size, _WORD_FORMAT], BUFFER)
     immediate = access.offset.constant % _IMMEDIATES if access.only_grows else 0
     offset = evaluator.short((access.offset - immediate).expr)
     if not access.only_grows:
@@ -136,8 +137,8 @@ def emit_buffer_move(move: BufferMove, code: KernelCode, evaluator: ThreadEvalua
     if move.is_load:
         size = move.count * move.held.buffer.dtype.bytes
         like = code.const(0, UINT32, size // 4) if size >= 4 else code.const(0, BY_NAME[f"uint{8 * size}"])
-        words = code.amdgcn(f"raw.ptr.buffer.load.{overload(like)}", place, like.dtype, like.lanes)
+        words = code.amdgcn(f"raw.ptr.buffer.load.{mangled(like)}", place, like.dtype, like.lanes)
         evaluator.write_words(move.held, move.count, parts_of(words))
     else:
         words = code.joined(evaluator.read_words(move.held, move.count))
-        code.amdgcn(f"raw.ptr.buffer.store.{overload(words)}", [words, *place])
+        code.amdgcn(f"raw.ptr.buffer.store.{mangled(words)}", [words, *place])

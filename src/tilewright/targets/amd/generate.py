@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from tilewright.ir.report import Report
 from tilewright.ir.statements import Launch
@@ -14,6 +14,7 @@ from tilewright.targets.amd.listing import KINDS, MEMORY, Instruction, main_loop
 from tilewright.targets.amd.order import Order, steered
 from tilewright.targets.gpu.program import Kernel
 from tilewright.targets.llvm.backend import Compilation, assembly_of
+from tilewright.targets.llvm.builder import Module
 
 if TYPE_CHECKING:
     from tilewright.targets.amd.architectures import AmdArchitecture
@@ -26,7 +27,7 @@ _CANDIDATES = ("llvm", "interleaved")
 
 
 def generate(
-    module: Any, kernels: Mapping[Launch, Kernel], asked: Order, report: Report, gpu: AmdArchitecture
+    module: Module, kernels: Mapping[Launch, Kernel], asked: Order, report: Report, gpu: AmdArchitecture
 ) -> tuple[str, str]:
     assembled = cache(lambda text: assembly_of(text, gpu.machine))
     llvm, names = Compilation(module, gpu.machine, as_text=True).text, [kernel.name for kernel in kernels.values()]

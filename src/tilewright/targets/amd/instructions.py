@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal
+from typing import Literal
 
 from tilewright.ir.dtypes import BOOL, INDEX, INT32, UINT32, UINT64, DType
 from tilewright.ir.expressions import Var
@@ -24,7 +24,7 @@ from tilewright.targets.gpu.program import Parameter, passed_as
 from tilewright.targets.gpu.shared_memory import start_of
 from tilewright.targets.gpu.tilings import MatrixInstruction
 from tilewright.targets.llvm import math
-from tilewright.targets.llvm.builder import add_attribute
+from tilewright.targets.llvm.builder import Module
 from tilewright.targets.llvm.values import Val
 
 LANES = 64
@@ -45,17 +45,17 @@ class GcnInstructions(Instructions):
     code: KernelCode
 
     def __init__(
-        self, module: Any, name: str, parameters: list[Parameter], context: Context, attributes: list[str]
+        self, module: Module, name: str, parameters: list[Parameter], context: Context, attributes: list[str]
     ) -> None:
         types = [passed_as(p.dtype) if isinstance(p, Var) else INDEX for p in parameters]
         self.code, self._context = KernelCode(module, name, types, None, exported=True), context
         math.specialize(module, numbers.FUNCTIONS)
-        self.code.function.calling_convention = "amdgpu_kernel"
+        self.code.calling_convention = "amdgpu_kernel"
         size = f'"amdgpu-flat-work-group-size"="{context.threads},{context.threads}"'
         unused = (f'"amdgpu-no-{name}"' for name in _UNUSED_INPUTS.split())
-        add_attribute(self.code.function, "convergent", size, '"uniform-work-group-size"="true"', *unused, *attributes)
+        self.code.add_attributes("convergent", size, '"uniform-work-group-size"="true"', *unused, *attributes)
         for argument in self.code.args:  # As many as fit are in scalar registers when the wave starts.
-            add_attribute(argument.ref, "inreg")
+            self.code.add_attributes("inreg", to=argument)
         self.arguments, self._memory = self.code.args, Memory(self.code)
         self._first_lane = self.code.amdgcn("readfirstlane.i32", [self.thread()], INT32)
 

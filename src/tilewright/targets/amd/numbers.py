@@ -32,8 +32,10 @@ def narrowed(value: Val, dtype: DType, architecture: str) -> Val | None:
 
 def _is_float32_product(value: Val) -> bool:
     """A product of two widened float16 values becomes a float16 multiplication, which keeps the sign."""
-    is_product = getattr(value.ref, "opname", "") == "fmul"
-    return is_product and not all(getattr(factor, "opname", "") == "fpext" for factor in value.ref.operands)
+    match value.code.definition(value.ref):
+        case ["fmul", *_, left, right]:
+            return any(value.code.definition(factor)[:1] != ["fpext"] for factor in (left, right))
+    return False
 
 
 def widened(stored: Val, dtype: DType, architecture: str) -> Val | None:

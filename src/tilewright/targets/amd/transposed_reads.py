@@ -14,13 +14,14 @@ from tilewright.ir.affine import Affine
 from tilewright.ir.dtypes import INT16, INT32, UINT32
 from tilewright.ir.expressions import Buffer, Expr, Load, static_shape
 from tilewright.ir.layouts import Digit, Layout, digit_of
-from tilewright.targets.amd.code import overload, parts_of
+from tilewright.targets.amd.code import parts_of
 from tilewright.targets.amd.memory import Memory
 from tilewright.targets.gpu.coalescing import vector_width
 from tilewright.targets.gpu.context import Context
 from tilewright.targets.gpu.evaluator import ThreadEvaluator
 from tilewright.targets.gpu.nodes import element
 from tilewright.targets.gpu.vectors import bounds_check
+from tilewright.targets.llvm.builder import mangled
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,6 +73,6 @@ def read_transposed(loop: s.DistributedLoop, facts: Facts, context: Context) -> 
 def emit_transposed_read(read: TransposedRead, memory: Memory, evaluator: ThreadEvaluator) -> None:
     code, dtype, place = memory.code, read.row.buffer.dtype, memory.pointer(evaluator.address(read.row))
     like = code.const(0, INT16, 4) if dtype.bytes == 2 else code.const(0, INT32, 2)
-    name = f"ds.read.tr{dtype.bits}.b64.{overload(like)}"
+    name = f"ds.read.tr{dtype.bits}.b64.{mangled(like)}"
     words = code.amdgcn(name, [place], like.dtype, like.lanes, notes=memory.landed).regrouped(UINT32)
     evaluator.write_words(read.held, 8 // dtype.bytes, parts_of(words))

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from llvmlite import ir
-
 from tilewright.analysis.facts import Facts
 from tilewright.analysis.simplify import simplify
 from tilewright.ir import build
@@ -72,7 +70,7 @@ def _partial_access(caller: Code, dtype: DType, lanes: int, kind: str) -> str:
         code = Code(
             caller.module, name, [POINTER, (BOOL, lanes), *([] if is_load else [vector])], vector if is_load else None
         )
-        code.function.attributes.add("noinline")
+        code.add_attributes("noinline")
         address, mask, *value = code.args
         with code.when(mask.any()):
             if is_load:
@@ -106,7 +104,6 @@ def stream(wanted: Val, address: Val, value: Val) -> None:
     # Laid out for the plain store: a stream waits for memory whichever way its branch goes.
     with code.either(wanted & (address.to(INDEX) & ALIGNMENT - 1).eq(0), likely=False) as (streamed, plain):
         with streamed:
-            instruction = code.builder.store(value.ref, address.ref, align=ALIGNMENT)
-            instruction.set_metadata("nontemporal", code.module.add_metadata([ir.IntType(32)(1)]))
+            code.write(f"store {value.typed}, {address.typed}, align {ALIGNMENT}, !nontemporal !{{i32 1}}")
         with plain:
             code.store(value, address)

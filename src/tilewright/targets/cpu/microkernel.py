@@ -7,14 +7,13 @@ the right operand's panel, and multiplies that by one broadcast word from each o
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 from tilewright.ir.dtypes import BOOL, INDEX, INT32, DType
 from tilewright.targets.cpu import layout, memory
 from tilewright.targets.cpu.dots import Multiplier
 from tilewright.targets.cpu.isa import InstructionSet
 from tilewright.targets.llvm import conversions
-from tilewright.targets.llvm.builder import Code
+from tilewright.targets.llvm.builder import Code, Module
 from tilewright.targets.llvm.values import POINTER, Val
 
 UNROLL = 4
@@ -61,13 +60,13 @@ class MicroKernel:
         code = operands.a.code
         code.call(self._define(code.module, isa), list(vars(operands).values()))
 
-    def _define(self, module: Any, isa: InstructionSet) -> str:
+    def _define(self, module: Module, isa: InstructionSet) -> str:
         name = f"product_{self.rows}x{self.columns}_{self.multiplier.storage}"
         name += f".{self.panel or self.tensor}.{self.has_even_k:d}.{self.a_share}.{self.b_pace}"
         if name in module.globals:
             return name
         code = Code(module, name, _PARAMETERS, None)
-        code.function.attributes.add("noinline")
+        code.add_attributes("noinline")
         given, unit, word, lanes = (
             Operands(*code.args),
             self.multiplier,

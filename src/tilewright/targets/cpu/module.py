@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from tilewright.analysis.dependences import Dependences
 from tilewright.analysis.facts import Facts
@@ -25,7 +24,7 @@ from tilewright.targets.host import abi
 from tilewright.targets.host.records import read_frame, write_frame
 from tilewright.targets.host.turns import run_in_turns
 from tilewright.targets.llvm import math
-from tilewright.targets.llvm.builder import Code, new_module
+from tilewright.targets.llvm.builder import Code, Module
 from tilewright.targets.llvm.values import POINTER, Val
 
 _MAX_BLOCKS = 2.0**62
@@ -33,7 +32,7 @@ _MAX_BLOCKS = 2.0**62
 
 class KernelModule:
     def __init__(self, function: Function, isa: InstructionSet, report: Report) -> None:
-        self.module: Any = new_module()
+        self.module = Module()
         math.specialize(self.module, isa.math)
         self.assertions: list[Assert] = []
         self.prints: list[Print] = []
@@ -83,7 +82,7 @@ class KernelModule:
             code.ret(status)
 
     def _task(self, launch: Launch, captured: list[abi.Name], facts: Facts) -> str:
-        code = Code(self.module, self.module.get_unique_name("task"), [POINTER, POINTER, INDEX, INDEX, INDEX], INDEX)
+        code = Code(self.module, self.module.unique_name("task"), [POINTER, POINTER, INDEX, INDEX, INDEX], INDEX)
         frame, scratch, first, stop, is_fresh = code.args
         values = read_frame(frame, captured)
         scope = self._scope(code, scratch, facts, captured, values)
@@ -106,12 +105,12 @@ class KernelModule:
 
     def _coroutine(self, launch: Launch, captured: list[abi.Name], facts: Facts) -> str:
         """One block, which can pause."""
-        code = Coroutine(self.module, self.module.get_unique_name("block"), [POINTER, POINTER, INDEX])
+        code = Coroutine(self.module, self.module.unique_name("block"), [POINTER, POINTER, INDEX])
         _, frame, scratch, number = code.args
         scope = self._scope(code, scratch, facts.counting(launch.counters), captured, read_frame(frame, captured))
         scope.values.update(zip(launch.vars, _position(launch, number, scope), strict=True))
         for tile, offset in _place_tiles(launch, scope)[0].items():
-            scope.addresses[tile] = code.block.at("tiles").offset(offset)
+            scope.addresses[tile] = code.record.at("tiles").offset(offset)
         self._emitter.block(Block(launch.setup + launch.body), scope.nested(is_concurrent=True))
         self._drain_stores(launch, code)
         return code.finish(0)
@@ -120,7 +119,7 @@ class KernelModule:
         """Nothing else orders non-temporal stores before a task's end."""
         stores = (region for stmt in walk(launch.body) for region in stmt.writes)
         if any(memory.wants_streaming(region, self._isa) is not build.FALSE for region in stores):
-            code.builder.fence("seq_cst")
+            code.write("fence seq_cst")
 
     def _routine(self, name: str, body: Block, names: list[abi.Name], facts: Facts, launch: Launch) -> str:
         """A function with a parameter for each name, which is the way to tell LLVM what cannot overlap.
@@ -128,7 +127,7 @@ class KernelModule:
         The last is the worker's scratch memory, which only a poll uses.
         """
         types = [name.dtype.working if isinstance(name, Var) else POINTER for name in names]
-        code = Code(self.module, self.module.get_unique_name(name), [*types, POINTER], INDEX)
+        code = Code(self.module, self.module.unique_name(name), [*types, POINTER], INDEX)
         *arguments, scratch = code.args
         # Other threads write these between one atomic access and the next.
         contended = {stmt.buffer.memory for stmt in walk(body) if isinstance(stmt, Atomic)}
@@ -136,7 +135,7 @@ class KernelModule:
             if isinstance(parameter, Buffer) and (
                 parameter.is_tile or (self._function.disjoint and parameter not in contended)
             ):
-                argument.ref.add_attribute("noalias")
+                code.add_attributes("noalias", to=argument)
         scope = self._scope(code, scratch, facts, names, arguments)
         self._emitter.block(body, scope.nested(is_concurrent=launch.progress != "serial"))
         return code.finish(0)

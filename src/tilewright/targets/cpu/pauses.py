@@ -14,9 +14,6 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
-
-from llvmlite import ir
 
 from tilewright.analysis.roles import has_roles
 from tilewright.analysis.waits import waits_between_blocks
@@ -30,8 +27,8 @@ from tilewright.targets.host import abi
 from tilewright.targets.host.memory import allocate
 from tilewright.targets.host.records import Record
 from tilewright.targets.host.turns import Block, State
-from tilewright.targets.llvm.builder import Code, add_attribute
-from tilewright.targets.llvm.values import POINTER, Literal, Val
+from tilewright.targets.llvm.builder import Code, Module
+from tilewright.targets.llvm.values import POINTER, Val, llvm_only
 
 _SPINS, _PROBES = 16, 256
 """The iterations between pauses, in a loop that only waits and in one that may be searching."""
@@ -84,46 +81,41 @@ def _pausing(loop: s.Stmt, count: Expr, settles: bool, has_moved: s.Region | Non
     return s.If(build.equal(build.floormod(count, _SPINS), 0), s.Block([either]))
 
 
-class _Token(ir.Type):  # type: ignore[misc]
-    def _to_string(self) -> str:
-        return "token"
+_TOKEN = llvm_only("token")
 
 
 class Coroutine(Code):
     """A block's function, whose first parameter is its `turns.Block`. It reports there, and returns nothing."""
 
-    def __init__(self, module: Any, name: str, params: Sequence[DType]) -> None:
+    def __init__(self, module: Module, name: str, params: Sequence[DType]) -> None:
         super().__init__(module, name, [POINTER, *params], None)
-        add_attribute(self.function, "presplitcoroutine")
-        self.block, self._none = Record(Block, self.args[0]), Val(self, Literal(_Token(), "none"), POINTER)
-        self._suspended = self.function.append_basic_block()
+        self.add_attributes("presplitcoroutine")
+        self.record, self._none = Record(Block, self.args[0]), self.literal("none", _TOKEN)
+        self._suspended = self.new_label()
         null = self.const(0, POINTER)
-        identity = self._token("coro.id", [self.const(0, INT32), null, null, null])
-        with self.when(self.block["frame"].eq(0)):
+        identity = self.intrinsic("coro.id", [self.const(0, INT32), null, null, null], _TOKEN)
+        with self.when(self.record["frame"].eq(0)):
             size, alignment = (self.intrinsic(f"coro.{what}.i64", [], INT64) for what in ("size", "align"))
-            self.block["frame"] = allocate(self, size, alignment)
-            with self.when(self.block["frame"].eq(0)):
-                self.block["state"], self.block["status"] = State.ENDED, abi.OUT_OF_MEMORY
+            self.record["frame"] = allocate(self, size, alignment)
+            with self.when(self.record["frame"].eq(0)):
+                self.record["state"], self.record["status"] = State.ENDED, abi.OUT_OF_MEMORY
                 super().ret()
-        handle = self.intrinsic("coro.begin", [identity, self.block["frame"]], POINTER)
-        with self.builder.goto_block(self._suspended):
-            self.intrinsic("coro.end", [handle, self.const(False, BOOL), self._none], None)
-            self.builder.ret_void()
-
-    def _token(self, name: str, args: Sequence[Val]) -> Val:
-        signature, name = ir.FunctionType(_Token(), [arg.ref.type for arg in args]), f"llvm.{name}"
-        callee = self.module.globals.get(name) or ir.Function(self.module, signature, name)
-        return Val(self, self.builder.call(callee, [arg.ref for arg in args]), POINTER)
+        handle = self.intrinsic("coro.begin", [identity, self.record["frame"]], POINTER)
+        self.goto(body := self.new_label())
+        self.start(self._suspended)
+        self.intrinsic("coro.end", [handle, self.const(False, BOOL), self._none], None)
+        self.write("ret void")
+        self.start(body)
 
     def pause(self, state: State, status: Val | int) -> None:
-        self.block["state"], self.block["status"] = state, status
+        self.record["state"], self.record["status"] = state, status
         outcome = self.intrinsic("coro.suspend", [self._none, self.const(False, BOOL)], INT8)
-        resumed = self.function.append_basic_block()
-        self.builder.switch(outcome.ref, self._suspended).add_case(self.const(0, INT8).ref, resumed)
-        self.builder.position_at_end(resumed)
+        resumed = self.new_label()
+        self.switch(outcome, self._suspended).append(resumed)
+        self.start(resumed)
 
     def ret(self, value: Val | float | None = None) -> None:
         """The block is never resumed after this."""
         self.pause(State.ENDED, value if isinstance(value, Val) else int(value or 0))
-        self.builder.unreachable()
-        self.builder.position_at_end(self.function.append_basic_block())
+        self.write("unreachable")
+        self.start(self.new_label())

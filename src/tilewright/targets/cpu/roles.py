@@ -108,24 +108,21 @@ class _Coroutine:
 
     def __init__(self, emitter: StatementEmitter, state: Variable, has_moved: Variable) -> None:
         self.emitter, self.state, self.has_moved, self.code = emitter, state, has_moved, state.code
-        self.paused = self.code.function.append_basic_block()
-        self.dispatch = self.code.builder.switch(state.get().ref, self.paused)
+        self.paused = self.code.new_label()
+        self.resumptions = self.code.switch(state.get(), self.paused)
 
     def emit(self, body: s.Block, scope: Scope) -> None:
-        self.outside, end = scope.known, self.code.function.append_basic_block()
+        self.outside, end = scope.known, self.code.new_label()
         self.resume_here()
         self.block(body, scope.nested(exit=end), {})
-        self.code.builder.branch(end)
-        self.code.builder.position_at_end(end)
+        self.code.continue_in(end)
         self.state.set(_ENDED)
         self.has_moved.set(1)
-        self.code.builder.branch(self.paused)
-        self.code.builder.position_at_end(self.paused)
+        self.code.continue_in(self.paused)
 
     def resume_here(self) -> None:
-        here = self.code.function.append_basic_block()
-        self.dispatch.add_case(self.code.const(len(self.dispatch.cases), INT32).ref, here)
-        self.code.builder.position_at_end(here)
+        self.resumptions.append(here := self.code.new_label())
+        self.code.start(here)
 
     def block(self, block: s.Block, scope: Scope, outer: Mapping[Var | Buffer, Variable]) -> None:
         kept = dict(outer)
@@ -155,10 +152,10 @@ class _Coroutine:
         code = self.code
         match stmt:
             case Yield():
-                self.state.set(len(self.dispatch.cases))
+                self.state.set(len(self.resumptions))
                 if not stmt.is_blocked:
                     self.has_moved.set(1)
-                code.builder.branch(self.paused)
+                code.goto(self.paused)
                 self.resume_here()
             case s.If():
                 self.reload(names_used([stmt]), scope, kept)

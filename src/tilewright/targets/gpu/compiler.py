@@ -43,7 +43,7 @@ from tilewright.targets.gpu.place_warps import fill_warps
 from tilewright.targets.gpu.program import RECORDS, TICKETS, Kernel, Parameter, Program
 from tilewright.targets.gpu.scratch import blocks_at_once, check_arrays, place_temporaries, scratch_tensors
 from tilewright.targets.gpu.shared_memory import SharedMemoryError, shared_bytes
-from tilewright.targets.llvm.builder import new_module
+from tilewright.targets.llvm.builder import Module
 
 
 def compile_program(
@@ -103,7 +103,7 @@ def _compile(
 
     shaped = run_passes(shaped, [arrange])
     lowered = list(contexts(run_passes(shaped, map(over_launches, architecture.passes()))))
-    module, messages = new_module(), Messages()
+    module, messages = Module(), Messages()
     kernels: dict[s.Launch, Kernel] = {}
     starts: dict[s.Stmt, s.Stmt] = {}
     earlier = (launches_with_facts(form.body, Facts()) for form in (scheduled, shaped))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from tilewright.analysis.dependences import Dependences
 from tilewright.analysis.facts import Facts
@@ -27,6 +27,7 @@ from tilewright.targets.gpu.nodes import TiledGemm
 from tilewright.targets.gpu.program import MAX_BLOCKS, Kernel, Parameter, Program, Resources
 from tilewright.targets.gpu.tilings import MatrixInstruction, Tiling
 from tilewright.targets.llvm.backend import Compilation
+from tilewright.targets.llvm.builder import Module
 from tilewright.targets.llvm.machine import Machine
 
 if TYPE_CHECKING:
@@ -89,7 +90,7 @@ class Architecture(ABC):
         return True
 
     @abstractmethod
-    def instructions(self, module: Any, name: str, parameters: list[Parameter], context: Context) -> Instructions:
+    def instructions(self, module: Module, name: str, parameters: list[Parameter], context: Context) -> Instructions:
         """Start a kernel's function in an LLVM module."""
 
     def extra_parameters(self, body: Block) -> list[Parameter]:
@@ -105,7 +106,7 @@ class Architecture(ABC):
         return None
 
     def generate(
-        self, module: Any, kernels: dict[Launch, Kernel], schedule: Schedule, report: Report
+        self, module: Module, kernels: dict[Launch, Kernel], schedule: Schedule, report: Report
     ) -> tuple[str, str]:
         """The assembly, and the LLVM IR that it is made from."""
         code = Compilation(module, self.machine, as_text=True)

@@ -42,10 +42,9 @@ def emit_kernel(
     def run_block(number: Val) -> None:
         evaluator.values[counter := Var("number", limits=(0, MAX_BLOCKS))] = number.to(INDEX)
         evaluator.values.update(zip(launch.vars, map(evaluator, launch.position(counter)), strict=True))
-        end = code.function.append_basic_block()
+        end = code.new_label()
         Emitter(launch.body, evaluator, messages, end).block(launch.body)
-        code.builder.branch(end)
-        code.builder.position_at_end(end)
+        code.continue_in(end)
 
     if launch.progress == "serial":
         with code.count(evaluator.short(build.product(launch.extents))) as number:

@@ -8,13 +8,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from tilewright.ir.dtypes import INT32, INT64, UINT64
 from tilewright.targets.host import abi
 from tilewright.targets.host.records import Record
 from tilewright.targets.host.scheduler import CHECK, HELPER_MAIN, WORK, Host, microseconds, thread_pool
-from tilewright.targets.llvm.builder import Code
+from tilewright.targets.llvm.builder import Code, Module
 from tilewright.targets.llvm.values import POINTER, Val
 
 _US_BETWEEN_SIGNAL_CHECKS = 100_000  # Each takes the GIL, which a busy Python thread keeps for 5 ms.
@@ -88,7 +87,7 @@ def _is_main_thread(code: Code) -> Val:
     return code.call("PyThread_get_thread_ident", [], INT64).eq(thread_pool(code)["main_thread"])
 
 
-def define_print(module: Any) -> None:
+def define_print(module: Module) -> None:
     """Printing is Python code, in which the main thread may meet a signal. Other threads have nobody to raise to."""
     code = Code(module, abi.PRINT, [POINTER, INT64, POINTER], INT64, exported=True)
     printer, statement, frame = code.args

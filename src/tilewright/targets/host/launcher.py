@@ -37,7 +37,7 @@ from tilewright.targets.host.records import Record
 from tilewright.targets.host.signature import Signature
 from tilewright.targets.host.unpack import PyObject
 from tilewright.targets.llvm import conversions
-from tilewright.targets.llvm.builder import Code, new_module
+from tilewright.targets.llvm.builder import Code, Module
 from tilewright.targets.llvm.values import POINTER, Val
 
 
@@ -48,10 +48,10 @@ def launcher_module(signature: Signature) -> Any:
 
 class _Launcher(NativeEntry):
     def __init__(self, signature: Signature) -> None:
-        code = Code(new_module(), LAUNCHER, [POINTER, POINTER, INT64], POINTER, exported=True)
+        code = Code(Module(), LAUNCHER, [POINTER, POINTER, INT64], POINTER, exported=True)
         super().__init__(code, signature, signature.guards)
         allocate, args, count = code.args
-        self.failure = code.function.append_basic_block()
+        self.failure = code.new_label()
         self.status, self.outputs = code.variable(code.const(DECLINED, INT64)), code.variable(code.const(0, POINTER))
 
         self.decline(count.ne(len(signature.inputs)))
@@ -74,8 +74,8 @@ class _Launcher(NativeEntry):
         self.run_variant(given)
         self.return_outputs()
 
-        code.builder.unreachable()
-        code.builder.position_at_end(self.failure)
+        code.write("unreachable")
+        code.start(self.failure)
         code.call("PyErr_Clear", [])
         code.call("Py_DecRef", [self.outputs.get()])
         code.finish(code.call("PyLong_FromLongLong", [self.status.get()], POINTER))

@@ -2,24 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-from llvmlite import ir
-
 from tilewright.ir.dtypes import INT32, INT64
-from tilewright.targets.llvm.builder import Code
+from tilewright.targets.llvm.builder import Code, Module
 from tilewright.targets.llvm.values import POINTER, Val
 
 CACHE_LINE, PAGE, HUGE_PAGE = 64, 4096, 2 << 20
 _MADV_HUGEPAGE = 14
 
 
-def define_variable(module: Any, name: str, size: int, *, exported: bool = False) -> Any:
-    """So many bytes of zeros, which start on a cache line."""
-    variable = ir.GlobalVariable(module, ir.ArrayType(ir.IntType(8), size), name)
-    variable.initializer, variable.align = ir.Constant(variable.value_type, None), CACHE_LINE
-    variable.linkage = "" if exported else "internal"
-    return variable
+def define_variable(module: Module, name: str, size: int, kind: str = "internal") -> None:
+    """So many bytes of zeros, which start on a cache line. `kind` is LLVM's linkage, and maybe `thread_local`."""
+    module.add_variable(name, f"{kind} global [{size} x i8] zeroinitializer, align {CACHE_LINE}")
 
 
 def allocate(code: Code, size: Val, alignment: Val) -> Val:

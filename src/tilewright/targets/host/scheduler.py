@@ -11,14 +11,13 @@ from __future__ import annotations
 import ctypes
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
 
 from tilewright.ir.dtypes import FLOAT64, INT32, INT64
 from tilewright.targets.host import abi
 from tilewright.targets.host.abi import ADDRESS, POOL, WORD, Helper, Pool, structure
 from tilewright.targets.host.memory import HUGE_PAGE, PAGE, allocate, ask_for_huge_pages
 from tilewright.targets.host.records import Record
-from tilewright.targets.llvm.builder import Code
+from tilewright.targets.llvm.builder import Code, Module
 from tilewright.targets.llvm.values import POINTER, Val
 
 HELPER_MAIN, WORK, CHECK = "tilewright_helper", "work", "check"
@@ -78,7 +77,7 @@ class Host(ABC):
         return
 
 
-def define_scheduler(module: Any, host: Host, *, has_huge_pages: bool) -> None:
+def define_scheduler(module: Module, host: Host, *, has_huge_pages: bool) -> None:
     _define_plan(module, host)
     _define_check(module, host)
     _define_poll(module, host)
@@ -109,7 +108,7 @@ def _whole(count: Val, highest: Val) -> Val:
     return count.min(2.0**62).max(1.0).to(INT64).min(highest).max(1)
 
 
-def _define_plan(module: Any, host: Host) -> None:
+def _define_plan(module: Module, host: Host) -> None:
     code = Code(module, abi.PLAN, [INT64, FLOAT64], INT64, exported=True)
     blocks, block_ns = code.args
     most = blocks.min(thread_pool(code)["threads"])
@@ -126,7 +125,7 @@ def microseconds(code: Code) -> Val:
     return code.load(time, INT64) * 1_000_000 + code.load(time.offset(8), INT32).to(INT64)
 
 
-def _define_check(module: Any, host: Host) -> None:
+def _define_check(module: Module, host: Host) -> None:
     """A job's status, after the host has had its chance to interrupt."""
     code = Code(module, CHECK, [POINTER], INT64)
     job = Record(_Job, code.args[0])
@@ -134,7 +133,7 @@ def _define_check(module: Any, host: Host) -> None:
     code.finish(job.acquire("status"))
 
 
-def _define_poll(module: Any, host: Host) -> None:
+def _define_poll(module: Module, host: Host) -> None:
     code = Code(module, abi.POLL, [POINTER], INT64, exported=True)
     (scratch,) = code.args
     with code.when(scratch.eq(0)):
@@ -142,7 +141,7 @@ def _define_poll(module: Any, host: Host) -> None:
     code.finish(code.call(CHECK, [Record(_Share, scratch.offset(-_Share.scratch.offset))["job"]], INT64))
 
 
-def _define_work(module: Any, host: Host) -> None:
+def _define_work(module: Module, host: Host) -> None:
     """Join a job, and return when no block is left to start."""
     code = Code(module, WORK, [POINTER], None)
     job = Record(_Job, code.args[0])
@@ -169,7 +168,7 @@ def _define_work(module: Any, host: Host) -> None:
     code.finish()
 
 
-def _define_helper(module: Any, host: Host) -> None:
+def _define_helper(module: Module, host: Host) -> None:
     """The life of a thread in our own pool."""
     code = Code(module, HELPER_MAIN, [POINTER], None, exported=True)
     helper, spins = Record(Helper, code.args[0]), code.variable(code.const(0, INT64))
@@ -189,7 +188,7 @@ def _define_helper(module: Any, host: Host) -> None:
     code.finish()
 
 
-def _define_dispatch(module: Any, host: Host) -> None:
+def _define_dispatch(module: Module, host: Host) -> None:
     """Run a job on the program's threads or on the helpers; alone, if another caller has them."""
     code = Code(module, "dispatch", [POINTER], None)
     pool, job = thread_pool(code), Record(_Job, code.args[0])
@@ -220,7 +219,7 @@ def _run_on_helpers(code: Code, job: Record, host: Host) -> None:
             code.call("sched_yield", [], INT32)
 
 
-def _define_take_arena(module: Any, has_huge_pages: bool) -> None:
+def _define_take_arena(module: Module, has_huge_pages: bool) -> None:
     """Scratch memory of at least a given size: the last launch's if that will do, since its pages are warm."""
     code = Code(module, "take_arena", [INT64], POINTER)
     (size,), kept = code.args, thread_pool(code).exchange("arena", 0).to(POINTER)
@@ -241,7 +240,7 @@ def _define_take_arena(module: Any, has_huge_pages: bool) -> None:
     code.finish(fresh)
 
 
-def _define_run(module: Any, host: Host) -> None:
+def _define_run(module: Module, host: Host) -> None:
     code = Code(module, abi.RUN, [POINTER, POINTER, INT64, FLOAT64, INT64, INT64], INT64, exported=True)
     task, frame, blocks, block_ns, workers, scratch_bytes = code.args
     with code.when(blocks.eq(0)):

@@ -11,7 +11,6 @@ import ctypes
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import IntEnum
-from typing import Any
 
 from tilewright.ir.dtypes import BOOL, FLOAT64, INT32, INT64
 from tilewright.targets.host import abi
@@ -19,7 +18,7 @@ from tilewright.targets.host.abi import ADDRESS, WORD, structure
 from tilewright.targets.host.memory import allocate
 from tilewright.targets.host.records import Record
 from tilewright.targets.host.scheduler import microseconds
-from tilewright.targets.llvm.builder import Code
+from tilewright.targets.llvm.builder import Code, Module
 from tilewright.targets.llvm.values import POINTER, Val
 
 
@@ -80,7 +79,7 @@ def run_in_turns(start: Val, frame: Val, blocks: Val, workers: Val, tile_bytes: 
     return status
 
 
-def _define_worker(module: Any) -> None:
+def _define_worker(module: Module) -> None:
     """A task of the usual scheduler's, which returns when the other workers have all the blocks that are left."""
     code = Code(module, _WORKER, [POINTER, POINTER, INT64, INT64, INT64], INT64)
     turns, scratch = Record(_Turns, code.args[0]), code.args[1]

@@ -6,7 +6,6 @@ It accepts only the plain cases. Whatever it declines goes to the checks in Pyth
 from __future__ import annotations
 
 import ctypes
-from typing import Any
 
 from tilewright.ir.dtypes import BOOL, INT32, INT64, UINT32
 from tilewright.targets.host.abi import (
@@ -23,7 +22,7 @@ from tilewright.targets.host.abi import (
 )
 from tilewright.targets.host.entry import measure
 from tilewright.targets.host.records import Record
-from tilewright.targets.llvm.builder import Code
+from tilewright.targets.llvm.builder import Code, Module
 from tilewright.targets.llvm.values import POINTER, Val
 
 PyObject = structure("PyObject", head=ctypes.c_char * (object.__basicsize__ - 8), type=ADDRESS)
@@ -36,7 +35,7 @@ _Descriptor = structure("Descriptor", object=PyObject, scalar=ADDRESS, codes=cty
 _NUMPY_WRITEABLE = 0x400
 
 
-def define_unpacking(module: Any) -> None:
+def define_unpacking(module: Module) -> None:
     _define_unpack(module)
     code = Code(module, IS_OBSERVED, [], BOOL, exported=True)
     code.finish(_is_true(code.call("PyObject_CallNoArgs", [_known(code)["is_observed"]], POINTER)))
@@ -56,7 +55,7 @@ def _is_true(answer: Val) -> Val:
     return answer.ne(answer.code.address_of("_Py_FalseStruct"))
 
 
-def _define_unpack(module: Any) -> None:
+def _define_unpack(module: Module) -> None:
     """`bool unpack(argument, view, rank, log2 of the element size, NumPy's dtype class, DLPack's code, is written)`"""
     code = Code(module, UNPACK, [POINTER, POINTER, INT64, INT64, POINTER, UINT32, BOOL], BOOL, exported=True)
     argument, view_address, rank, size_shift, numpy_dtype, dlpack_dtype, is_written = code.args

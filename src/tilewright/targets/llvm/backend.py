@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from tilewright.caching import cached_property
 from tilewright.config import timed
 from tilewright.forks import LLVM_LOCK
+from tilewright.targets.llvm.builder import Module
 from tilewright.targets.llvm.machine import Machine as Machine
 
 with LLVM_LOCK:
@@ -34,11 +35,11 @@ class Compilation:
     With `as_text` it has no object code, which some back ends cannot make.
     """
 
-    def __init__(self, module: Any, machine: Machine, *, optimize: bool = True, as_text: bool = False) -> None:
+    def __init__(self, module: Module, machine: Machine, *, optimize: bool = True, as_text: bool = False) -> None:
         with LLVM_LOCK:
             self._machine = target_machine(machine, 2 if optimize else 0)
-            module.triple, module.data_layout = machine.triple, str(self._machine.target_data)
-            with llvm.create_context() as context, llvm.parse_assembly(str(module), context) as parsed:
+            text = f'target triple = "{machine.triple}"\ntarget datalayout = "{self._machine.target_data}"\n{module}'
+            with llvm.create_context() as context, llvm.parse_assembly(text, context) as parsed:
                 parsed.verify()
                 with timed("LLVM's passes"):
                     self._run_passes(parsed, optimize)

@@ -2,22 +2,59 @@
 
 with code.count(n) as i:
     total.set(total.get() + code.load(data.offset(i * 4), FLOAT32))
+
+It writes LLVM's text directly, a line for each instruction, which is several times faster than `llvmlite.ir`.
 """
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from typing import Any
-
-from llvmlite import ir
 
 from tilewright.ir.dtypes import BOOL, INT32, INT64, DType
 from tilewright.targets.llvm.values import POINTER as POINTER
-from tilewright.targets.llvm.values import Literal, spelled
 from tilewright.targets.llvm.values import Val as Val
-from tilewright.targets.llvm.values import llvm_type as llvm_type
+from tilewright.targets.llvm.values import llvm_type, spelled, structure_of
+
+Label = str
+"""The name of a basic block."""
+Parameter = DType | tuple[DType, int]
+
+_WEIGHTS = {
+    None: "",
+    True: ', !prof !{!"branch_weights", i32 99, i32 1}',
+    False: ', !prof !{!"branch_weights", i32 1, i32 99}',
+}
+
+
+class Module:
+    """`str` gives its text."""
+
+    def __init__(self) -> None:
+        self.globals: dict[str, Code | str] = {}
+        """By name: each function that is defined, and the text of the other functions and the variables."""
+        self.prototypes: dict[str, tuple[str, list[str]]] = {}
+        """The types of each function's result and parameters."""
+        self.flags: dict[str, int] = {}
+
+    def unique_name(self, stem: str) -> str:
+        names = itertools.chain([stem], (f"{stem}.{number}" for number in itertools.count(1)))
+        return next(name for name in names if name not in self.globals)
+
+    def add_variable(self, name: str, description: str) -> None:
+        """Unless there is one of this name."""
+        self.globals.setdefault(name, f'@"{name}" = {description}')
+
+    def __str__(self) -> str:
+        lines = list(map(str, self.globals.values()))
+        if self.flags:
+            lines += (
+                f'!{n} = !{{i32 1, !"{name}", i32 {value}}}' for n, (name, value) in enumerate(self.flags.items())
+            )
+            lines.append(f"!llvm.module.flags = !{{{', '.join(f'!{n}' for n in range(len(self.flags)))}}}")
+        return "\n".join(lines)
 
 
 @dataclass(frozen=True)
@@ -25,57 +62,110 @@ class Variable:
     """A mutable local, which LLVM turns into a register."""
 
     code: Code
-    slot: Any
+    slot: str
     dtype: DType
     lanes: int
 
     def get(self) -> Val:
-        return Val(self.code, self.code.builder.load(self.slot), self.dtype, self.lanes)
+        return self.code.write(f"load {llvm_type(self.dtype, self.lanes)}, ptr {self.slot}", self.dtype, self.lanes)
 
     def set(self, value: Val | float) -> None:
         value = value if isinstance(value, Val) else self.code.const(value, self.dtype)
-        self.code.builder.store(value.splat(self.lanes).ref, self.slot)
+        assert llvm_type(value.dtype) == llvm_type(self.dtype), (value.dtype, self.dtype)
+        self.code.write(f"store {value.splat(self.lanes).typed}, ptr {self.slot}")
 
 
 @dataclass(frozen=True)
 class Loop:
     """The blocks to jump to, to leave a loop or to go round again."""
 
-    exit: Any
-    repeat: Any
+    exit: Label
+    repeat: Label
 
 
-Parameter = DType | tuple[DType, int]
+@dataclass
+class Switch:
+    """Cases may be added after it is written."""
+
+    head: str
+    cases: list[Label]
+    dtype: DType
+
+    def __str__(self) -> str:
+        cases = (f"{llvm_type(self.dtype)} {number}, label %{label}" for number, label in enumerate(self.cases))
+        return f"{self.head} [{' '.join(cases)}]"
 
 
 class Code:
-    """One function under construction."""
+    """One function under construction. A value is named after the number of its line."""
 
     def __init__(
-        self, module: Any, name: str, params: Sequence[Parameter], result: Parameter | None, *, exported: bool = False
+        self,
+        module: Module,
+        name: str,
+        params: Sequence[Parameter],
+        result: Parameter | None,
+        *,
+        exported: bool = False,
     ) -> None:
         shapes = [param if isinstance(param, tuple) else (param, 1) for param in params]
-        self.result = result if isinstance(result, tuple) else (result, 1)
-        signature = ir.FunctionType(llvm_type(*self.result), [llvm_type(*shape) for shape in shapes])
-        self.module, self.function = module, ir.Function(module, signature, name)
-        self.function.linkage = "" if exported else "internal"
-        self.function.attributes.add("nounwind")
-        self._entry = ir.IRBuilder(self.function.append_basic_block())
-        self.builder = ir.IRBuilder(self.function.append_basic_block())
-        self._entry.position_before(self._entry.branch(self.builder.block))
-        self.args = [Val(self, arg, *shape) for arg, shape in zip(self.function.args, shapes, strict=True)]
+        self.module, self.name, self.result = module, name, result if isinstance(result, tuple) else (result, 1)
+        assert not isinstance(module.globals.get(name), Code), f"{name} is defined twice"
+        module.globals[name] = self
+        module.prototypes[name] = llvm_type(*self.result), [llvm_type(*shape) for shape in shapes]
+        self.args = [Val(self, f"%{number}", *shape) for number, shape in enumerate(shapes)]
+        self.calling_convention, self._linkage = "", "" if exported else "internal"
+        self._attributes: dict[str, list[str]] = {"": ["nounwind"]} | {arg.ref: [] for arg in self.args}
+        self.block: Label = "entry"
+        self._slots: list[str] = []
+        self._lines: list[str | Switch] = [""] * len(shapes)
+        self._labels = itertools.count()
+        self._computed: dict[str, str] = {}
+        """In the current block, the name of each pure instruction's result."""
 
-    def append(self, instruction: Any) -> Any:
-        self.builder._insert(instruction)
-        return instruction
+    def add_attributes(self, *attributes: str, to: Val | None = None) -> None:
+        """To the function, or `to` one of its arguments."""
+        known = self._attributes["" if to is None else to.ref]
+        known += [attribute for attribute in attributes if attribute not in known]
+
+    def __str__(self) -> str:
+        result, types = self.module.prototypes[self.name]
+        params = (" ".join([kind, *self._attributes[x.ref], x.ref]) for kind, x in zip(types, self.args, strict=True))
+        attributes = sorted(self._attributes[""], key=lambda attribute: attribute.startswith("prologue"))
+        head = f'define {self._linkage} {self.calling_convention} {result} @"{self.name}"({", ".join(params)})'
+        body = map(str, self._lines[len(self.args) :])
+        return "\n".join([" ".join([head, *attributes, "{"]), "entry:", *self._slots, *body, "}"])
+
+    # Instructions
+
+    def write(self, text: str, dtype: DType | None = None, lanes: int = 1) -> Val:
+        """One instruction, which has a result if it has a `dtype`."""
+        if dtype is None:
+            self._lines.append(text)
+            return Val(self, "poison", BOOL)
+        name = f"%{len(self._lines)}"
+        self._lines.append(f"{name} = {text}")
+        return Val(self, name, dtype, lanes)
+
+    def compute(self, text: str, dtype: DType, lanes: int = 1) -> Val:
+        """An instruction that depends on its operands alone, and so is written once in a block."""
+        if (name := self._computed.get(text)) is None:
+            name = self._computed[text] = f"%{len(self._lines)}"
+            self._lines.append(f"{name} = {text}")
+        return Val(self, name, dtype, lanes)
+
+    def definition(self, ref: str) -> list[str]:
+        """The words of the instruction that gave a value, from its opcode on. A constant or an argument has none."""
+        is_numbered = ref[0] == "%" and ref[1:].isdecimal()
+        return str(self._lines[int(ref[1:])]).replace(",", "").split()[2:] if is_numbered else []
 
     # Values
 
     def literal(self, text: str, dtype: DType, lanes: int = 1) -> Val:
-        return Val(self, Literal(llvm_type(dtype, lanes), text), dtype, lanes)
+        return Val(self, text, dtype, lanes)
 
     def const(self, value: float, dtype: DType, lanes: int = 1) -> Val:
-        return self.literal(spelled(value, dtype), dtype).splat(lanes)
+        return Val(self, spelled(value, dtype), dtype).splat(lanes)
 
     def vector(self, values: Sequence[float], dtype: DType) -> Val:
         if len(values) == 1:
@@ -85,14 +175,19 @@ class Code:
 
     def unify(self, *operands: Val | float) -> list[Val]:
         """Operands as values of one type and one number of lanes."""
-        values = [operand for operand in operands if isinstance(operand, Val)]
-        dtype, lanes = values[0].dtype, max(value.lanes for value in values)
-        assert all(value.dtype is dtype for value in values), [value.dtype for value in values]
-        return [(each if isinstance(each, Val) else self.const(each, dtype)).splat(lanes) for each in operands]
+        dtype, lanes = None, 1
+        for operand in operands:
+            if isinstance(operand, Val):
+                assert dtype is None or operand.dtype is dtype, (dtype, operand.dtype)
+                dtype, lanes = operand.dtype, operand.lanes if operand.lanes > lanes else lanes
+        assert dtype
+        return [each.splat(lanes) if isinstance(each, Val) else self.const(each, dtype, lanes) for each in operands]
 
     def select(self, condition: Val, if_true: Val | float, if_false: Val | float) -> Val:
-        first, second = (side.splat(max(side.lanes, condition.lanes)) for side in self.unify(if_true, if_false))
-        return first.like(self.builder.select(condition.ref, first.ref, second.ref))
+        first, second = self.unify(if_true, if_false)
+        if condition.lanes > first.lanes:
+            first, second = first.splat(condition.lanes), second.splat(condition.lanes)
+        return self.compute(f"select {condition.typed}, {first.typed}, {second.typed}", first.dtype, first.lanes)
 
     def variable(self, initial: Val) -> Variable:
         slot = self._slot(llvm_type(initial.dtype, initial.lanes))
@@ -100,76 +195,98 @@ class Code:
         variable.set(initial)
         return variable
 
+    def phi(self, first: Val, block: Label) -> Val:
+        """At the start of a block: `first` if control came from `block`. `add_incoming` gives it its other values."""
+        return self.write(
+            f"phi {llvm_type(first.dtype, first.lanes)} [{first.ref}, %{block}]", first.dtype, first.lanes
+        )
+
+    def add_incoming(self, phi: Val, value: Val, block: Label) -> None:
+        line = int(phi.ref[1:])
+        self._lines[line] = f"{self._lines[line]}, [{value.ref}, %{block}]"
+
     # Memory
 
-    def _slot(self, kind: Any) -> Any:
-        return self._entry.alloca(kind)
+    def _slot(self, kind: str) -> str:
+        name = f"%s{len(self._slots)}"
+        self._slots.append(self._allocation(name, kind))
+        return name
+
+    def _allocation(self, name: str, kind: str) -> str:
+        return f"{name} = alloca {kind}"
 
     def stack(self, size: int) -> Val:
-        slot = self._slot(ir.ArrayType(ir.IntType(64), -(-size // 8)))
-        slot.type = llvm_type(POINTER)
-        return Val(self, slot, POINTER)
+        return Val(self, self._slot(f"[{-(-size // 8)} x i64]"), POINTER)
 
     def load(self, address: Val, dtype: DType, lanes: int = 1, *, order: str = "") -> Val:
         """Nothing is assumed of the alignment, unless the load is atomic (has an `order`)."""
-        kind = llvm_type(dtype, lanes)
         if order:
-            return Val(self, self.builder.load_atomic(address.ref, order, dtype.bytes, typ=kind), dtype)
-        return Val(self, self.builder.load(address.ref, align=1, typ=kind), dtype, lanes)
+            return self.write(f"load atomic {llvm_type(dtype)}, {address.typed} {order}, align {dtype.bytes}", dtype)
+        return self.write(f"load {llvm_type(dtype, lanes)}, {address.typed}, align 1", dtype, lanes)
 
     def store(self, value: Val, address: Val, *, order: str = "") -> None:
         if order:
-            self.append(ir.StoreAtomicInstr(self.builder.block, value.ref, address.ref, order, value.dtype.bytes))
+            self._lines.append(f"store atomic {value.typed}, {address.typed} {order}, align {value.dtype.bytes}")
         else:
-            self.builder.store(value.ref, address.ref, align=1)
+            self._lines.append(f"store {value.typed}, {address.typed}, align 1")
 
     def atomic(self, operation: str, address: Val, value: Val) -> Val:
-        return value.like(self.builder.atomic_rmw(operation, address.ref, value.ref, "seq_cst"))
+        return self.write(f"atomicrmw {operation} {address.typed}, {value.typed} seq_cst", value.dtype, value.lanes)
 
     def compare_and_swap(self, address: Val, expected: Val | int, desired: Val | int) -> Val:
         """Whether an integer, by default of 64 bits, held `expected` and so was changed."""
         old, new = (word if isinstance(word, Val) else self.const(word, INT64) for word in (expected, desired))
-        outcome = self.builder.cmpxchg(address.ref, old.ref, new.ref, "seq_cst")
-        return Val(self, self.builder.extract_value(outcome, 1), BOOL)
+        text = f"cmpxchg {address.typed}, {old.typed}, {new.typed} seq_cst seq_cst"
+        return self.write(text, structure_of([old.dtype, BOOL])).member(1, BOOL)
 
     def address_of(self, name: str) -> Val:
         """The address of a function or variable; an unknown one is left for the linker."""
-        if name not in self.module.globals:
-            ir.GlobalVariable(self.module, ir.IntType(8), name)
-        return self.literal(self.module.globals[name].get_reference(), POINTER)
+        self.module.add_variable(name, "external global i8")
+        return self.literal(f'@"{name}"', POINTER)
 
     def shared_memory(self, name: str, alignment: int) -> Val:
         """The 32-bit address of a GPU block's shared memory, whose size is given at the launch."""
-        if name not in self.module.globals:
-            ir.GlobalVariable(self.module, ir.ArrayType(ir.IntType(8), 0), name, addrspace=3).align = alignment
-        return self.literal(f"ptrtoint (ptr addrspace(3) {self.module.globals[name].get_reference()} to i32)", INT32)
+        self.module.add_variable(name, f"external addrspace(3) global [0 x i8], align {alignment}")
+        return self.literal(f'ptrtoint (ptr addrspace(3) @"{name}" to i32)', INT32)
 
     def string(self, text: str) -> Val:
-        data = bytearray(text.encode(errors="backslashreplace") + b"\0")
-        constant = ir.Constant(ir.ArrayType(ir.IntType(8), len(data)), data)
-        variable = ir.GlobalVariable(self.module, constant.type, self.module.get_unique_name("text"))
-        variable.initializer, variable.global_constant, variable.linkage = constant, True, "private"
-        return self.address_of(variable.name)
+        name = self.module.unique_name("text")
+        self.module.add_variable(name, f"private constant {byte_array(text.encode() + bytes(1))}")
+        return self.address_of(name)
 
     # Calls
 
     def call(
-        self, callee: str | Val, args: Sequence[Val], result: DType | None = None, lanes: int = 1, *, fixed: int = 0
+        self,
+        callee: str | Val,
+        args: Sequence[Val],
+        result: DType | None = None,
+        lanes: int = 1,
+        *,
+        fixed: int = 0,
+        notes: str = "",
     ) -> Val:
-        """Call a function by address or by name, declaring it if need be. A variadic one has `fixed` parameters."""
-        types = [arg.ref.type for arg in (args[:fixed] if fixed else args)]
-        signature = ir.FunctionType(llvm_type(result, lanes), types, var_arg=bool(fixed))
-        target: Any
-        if isinstance(callee, Val):
-            target = _Callee(signature, callee.ref.get_reference())
-        else:
-            target = self.module.globals.get(callee) or ir.Function(self.module, signature, callee)
-        return Val(self, self.builder.call(target, [arg.ref for arg in args]), result or BOOL, lanes)
+        """Call a function by address or by name, declaring it if need be.
+
+        A variadic one has `fixed` parameters. `notes` are attributes or metadata, to follow the call.
+        """
+        types = [llvm_type(arg.dtype, arg.lanes) for arg in args]
+        types, returned = [*types[:fixed], "..."] if fixed else types, llvm_type(result, lanes)
+        if isinstance(callee, str):
+            if callee not in self.module.prototypes:
+                self.module.prototypes[callee] = returned, types
+                self.module.globals[callee] = f'declare {returned} @"{callee}"({", ".join(types)})'
+            returned, declared = self.module.prototypes[callee]
+            assert types == declared, f"{callee} takes {declared}, not {types}"
+        target = f'@"{callee}"' if isinstance(callee, str) else callee.ref
+        kind = f"{returned} ({', '.join(types)})" if fixed else returned
+        text = f"call {kind} {target}({', '.join([arg.typed for arg in args])}){notes}"
+        return self.write(text, None if returned == "void" else result or BOOL, lanes)
 
     def intrinsic(
         self, name: str, args: Sequence[Val], result: DType | None, lanes: int = 1, *, overloads: Sequence[Val] = ()
     ) -> Val:
-        suffix = "".join(f".{_mangled(value)}" for value in overloads)
+        suffix = "".join([f".{mangled(value)}" for value in overloads])
         return self.call(f"llvm.{name}{suffix}", args, result, lanes)
 
     def elementwise(self, name: str, *operands: Val | float) -> Val:
@@ -177,50 +294,83 @@ class Code:
         args = self.unify(*operands)
         return self.intrinsic(name, args, args[0].dtype, args[0].lanes, overloads=args[:1])
 
+    # Basic blocks, which are written one after another. Each must end before the next starts.
+
+    def new_label(self) -> Label:
+        return f"b{next(self._labels)}"
+
+    def start(self, block: Label) -> None:
+        self._lines.append(f"{block}:")
+        self.block, self._computed = block, {}
+
+    def goto(self, block: Label) -> None:
+        self._lines.append(f"br label %{block}")
+
+    def continue_in(self, block: Label) -> None:
+        self.goto(block)
+        self.start(block)
+
+    def branch(self, condition: Val, if_true: Label, if_false: Label, likely: bool | None = None) -> None:
+        self._lines.append(f"br {condition.typed}, label %{if_true}, label %{if_false}{_WEIGHTS[likely]}")
+
+    def switch(self, value: Val, default: Label) -> list[Label]:
+        """Gives the list of its cases, for 0, 1 and so on, to fill."""
+        self._lines.append(switch := Switch(f"switch {value.typed}, label %{default}", [], value.dtype))
+        return switch.cases
+
     # Control flow. After a jump or a return, code goes into a block that nothing reaches.
 
-    def jump(self, block: Any) -> None:
-        self.builder.branch(block)
-        self.builder.position_at_end(self.function.append_basic_block())
+    def jump(self, block: Label) -> None:
+        self.goto(block)
+        self.start(self.new_label())
 
     def ret(self, value: Val | float | None = None) -> None:
         dtype = self.result[0]
         if value is None or dtype is None:
-            self.builder.ret_void()
+            self._lines.append("ret void")
         else:
-            self.builder.ret((value if isinstance(value, Val) else self.const(value, dtype)).ref)
-        self.builder.position_at_end(self.function.append_basic_block())
+            self._lines.append(f"ret {(value if isinstance(value, Val) else self.const(value, dtype)).typed}")
+        self.start(self.new_label())
 
     def finish(self, value: Val | float | None = None) -> str:
         """End the function by returning `value`, and give its name."""
         self.ret(value)
-        self.builder.unreachable()
-        return str(self.function.name)
+        self._lines.append("unreachable")
+        return self.name
 
     @contextmanager
     def when(self, condition: Val, *, likely: bool | None = None) -> Iterator[None]:
-        with self.builder.if_then(condition.ref, likely):
-            yield
+        inside, after = self.new_label(), self.new_label()
+        self.branch(condition, inside, after, likely)
+        self.start(inside)
+        yield
+        self.continue_in(after)
 
     @contextmanager
-    def either(self, condition: Val, *, likely: bool | None = None) -> Iterator[tuple[Any, Any]]:
+    def either(self, condition: Val, *, likely: bool | None = None) -> Iterator[list[AbstractContextManager[None]]]:
         """`with code.either(c) as (then, otherwise)`, and a `with` for each side."""
-        with self.builder.if_else(condition.ref, likely) as sides:
-            yield sides
+        sides, after = (self.new_label(), self.new_label()), self.new_label()
+        self.branch(condition, *sides, likely)
+        yield [self._side(side, after) for side in sides]
+        self.start(after)
 
-    def exit_when(self, condition: Val, block: Any) -> None:
-        onward = self.function.append_basic_block()
-        self.builder.cbranch(condition.ref, block, onward)
-        self.builder.position_at_end(onward)
+    @contextmanager
+    def _side(self, block: Label, after: Label) -> Iterator[None]:
+        self.start(block)
+        yield
+        self.goto(after)
+
+    def exit_when(self, condition: Val, block: Label) -> None:
+        self.branch(condition, block, onward := self.new_label())
+        self.start(onward)
 
     @contextmanager
     def forever(self) -> Iterator[Loop]:
-        loop = Loop(self.function.append_basic_block(), self.function.append_basic_block())
-        self.builder.branch(loop.repeat)
-        self.builder.position_at_end(loop.repeat)
+        loop = Loop(self.new_label(), self.new_label())
+        self.continue_in(loop.repeat)
         yield loop
-        self.builder.branch(loop.repeat)
-        self.builder.position_at_end(loop.exit)
+        self.goto(loop.repeat)
+        self.start(loop.exit)
 
     @contextmanager
     def counted(self, stop: Val | int, start: Val | int = 0, step: int = 1) -> Iterator[tuple[Val, Loop]]:
@@ -229,7 +379,7 @@ class Code:
         with self.forever() as loop:
             current = counter.get()
             self.exit_when(current >= stop, loop.exit)
-            counter.set(current.like(self.builder.add(current.ref, self.const(step, dtype).ref, flags=["nsw"])))
+            counter.set(self.compute(f"add nsw {current.typed}, {step}", current.dtype))
             yield current, loop
 
     @contextmanager
@@ -238,30 +388,16 @@ class Code:
             yield current
 
 
-@dataclass
-class _Callee:
-    """What llvmlite needs to know of a function that is called through a pointer."""
-
-    function_type: Any
-    reference: str
-    calling_convention = ""
-    type = ir.PointerType()
-
-    def get_reference(self) -> str:
-        return self.reference
-
-
-def _mangled(value: Val) -> str:
-    scalar = "p0" if value.dtype is POINTER else llvm_type(value.dtype).intrinsic_name
+def mangled(value: Val) -> str:
+    """How an intrinsic's name ends, for a value of this type."""
+    dtype = value.dtype
+    scalar = "p0" if dtype is POINTER else f"f{dtype.bits}" if dtype.is_float else llvm_type(dtype)
     return f"v{value.lanes}{scalar}" if value.lanes > 1 else scalar
 
 
-def add_attribute(holder: Any, *attributes: str) -> None:
-    """To a function or an argument. llvmlite's own way takes only the attributes that it has heard of."""
-    holder.attributes._known = dict.fromkeys([*holder.attributes._known, *attributes], False)
-    for attribute in attributes:
-        holder.attributes.add(attribute)
+def quoted(data: bytes) -> str:
+    return '"' + "".join([chr(x) if 32 <= x < 127 and x not in b'"\\' else f"\\{x:02X}" for x in data]) + '"'
 
 
-def new_module() -> Any:
-    return ir.Module("tilewright", context=ir.Context())
+def byte_array(data: bytes) -> str:
+    return f"[{len(data)} x i8] c{quoted(data)}"

@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
 
 from tilewright.analysis.facts import Facts
 from tilewright.ir import statements as s
@@ -21,6 +20,7 @@ from tilewright.targets.gpu.nodes import TiledGemm
 from tilewright.targets.gpu.program import Kernel, Parameter, Program, Resources
 from tilewright.targets.gpu.roles import in_each_entry, in_each_role
 from tilewright.targets.gpu.tilings import MatrixInstruction, Tiling, interleaved
+from tilewright.targets.llvm.builder import Module
 from tilewright.targets.llvm.machine import Machine
 from tilewright.targets.nvidia import memory, ptxas, wgmma
 from tilewright.targets.nvidia.await_gemms import await_gemms, pin_accumulators
@@ -136,7 +136,7 @@ class NvidiaArchitecture(Architecture):
             store_matrices(stmt, facts, context) if self.generation >= 90 else None
         )
 
-    def instructions(self, module: Any, name: str, parameters: list[Parameter], context: Context) -> Instructions:
+    def instructions(self, module: Module, name: str, parameters: list[Parameter], context: Context) -> Instructions:
         registers = registers_at_start(context.launch.body, context.threads)
         return PtxInstructions(module, name, parameters, context.threads, registers, self.generation)
 

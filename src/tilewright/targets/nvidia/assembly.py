@@ -4,11 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from llvmlite import ir
-
 from tilewright.ir.dtypes import BOOL, DType
-from tilewright.targets.llvm.builder import Code
-from tilewright.targets.llvm.values import Val, llvm_type
+from tilewright.targets.llvm.builder import Code, quoted
+from tilewright.targets.llvm.values import POINTER, Val, structure_of
 
 
 class Assembly:
@@ -45,16 +43,12 @@ class Assembly:
         arguments = [*self._inputs, *self._tied.values()]
         constraints = [*(f"={_constraint(dtype)}" for dtype in self._outputs)]
         constraints += [*(_constraint(value.dtype) for value in self._inputs), *map(str, self._tied)]
-        types = [llvm_type(dtype) for dtype in self._outputs]
-        result = ir.LiteralStructType(types) if len(types) > 1 else types[0] if types else ir.VoidType()
-        signature = ir.FunctionType(result, [value.ref.type for value in arguments])
-        attributes = ["nounwind", *(["readnone"] if is_pure else []), *(["convergent"] if is_collective else [])]
-        builder = self.code.builder
-        callee = ir.InlineAsm(signature, text, ",".join(constraints), side_effect=not is_pure)
-        call = builder.call(callee, [value.ref for value in arguments], attrs=attributes)
-        if len(types) == 1:
-            return [Val(self.code, call, self._outputs[0])]
-        return [Val(self.code, builder.extract_value(call, n), dtype) for n, dtype in enumerate(self._outputs)]
+        outputs = self._outputs
+        result = structure_of(outputs) if len(outputs) > 1 else outputs[0] if outputs else None
+        callee = f'asm {"" if is_pure else "sideeffect "}{quoted(text.encode())}, "{",".join(constraints)}"'
+        notes = " nounwind" + (" readnone" if is_pure else "") + (" convergent" if is_collective else "")
+        call = self.code.call(self.code.literal(callee, POINTER), arguments, result, notes=notes)
+        return [call] if len(outputs) == 1 else [call.member(n, dtype) for n, dtype in enumerate(outputs)]
 
 
 def _constraint(dtype: DType) -> str:

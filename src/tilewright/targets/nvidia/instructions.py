@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal
+from typing import Literal
 
 from tilewright.ir.concurrency import MBarrierOp, NamedBarrier, SetMaxRegisters
 from tilewright.ir.dtypes import INDEX, INT32, UINT32, DType
@@ -15,7 +15,7 @@ from tilewright.targets.gpu.nodes import Commit, LoadsIssued, SyncThreadsCount
 from tilewright.targets.gpu.program import Parameter, TensorMap, passed_as
 from tilewright.targets.gpu.tilings import MatrixInstruction
 from tilewright.targets.llvm import math
-from tilewright.targets.llvm.builder import Code, add_attribute
+from tilewright.targets.llvm.builder import Code, Module
 from tilewright.targets.llvm.values import POINTER, Val
 from tilewright.targets.nvidia import memory, numbers, tma, wgmma
 from tilewright.targets.nvidia.assembly import Assembly, statement
@@ -32,7 +32,13 @@ class PtxInstructions(Instructions):
     approximations = numbers.APPROXIMATIONS
 
     def __init__(
-        self, module: Any, name: str, parameters: list[Parameter], threads: int, registers: int | None, generation: int
+        self,
+        module: Module,
+        name: str,
+        parameters: list[Parameter],
+        threads: int,
+        registers: int | None,
+        generation: int,
     ) -> None:
         types = [
             passed_as(p.dtype) if isinstance(p, Var) else INDEX if isinstance(p, Buffer) else POINTER
@@ -40,15 +46,17 @@ class PtxInstructions(Instructions):
         ]
         self.code, self._generation = Code(module, name, types, None, exported=True), generation
         math.specialize(module, numbers.FUNCTIONS)
-        self.code.function.calling_convention = "ptx_kernel"
-        add_attribute(self.code.function, "convergent", f'"nvvm.maxntid"="{threads}"')
+        self.code.calling_convention = "ptx_kernel"
+        self.code.add_attributes("convergent", f'"nvvm.maxntid"="{threads}"')
         if registers:
-            add_attribute(self.code.function, f'"nvvm.maxnreg"="{registers}"', '"nvvm.minctasm"="1"')
+            self.code.add_attributes(f'"nvvm.maxnreg"="{registers}"', '"nvvm.minctasm"="1"')
         self.arguments = self.code.args
         self._maps: dict[TensorMap, Val] = {}
         for parameter, argument in zip(parameters, self.arguments, strict=True):
             if isinstance(parameter, TensorMap):
-                add_attribute(argument.ref, "readonly", "byval([128 x i8])", "align 128", '"nvvm.grid_constant"')
+                self.code.add_attributes(
+                    "readonly", "byval([128 x i8])", "align 128", '"nvvm.grid_constant"', to=argument
+                )
                 self._maps[parameter] = argument.to(INDEX)
         self._shared = self.code.shared_memory(_SHARED, alignment=1024)
 
@@ -147,7 +155,7 @@ class PtxInstructions(Instructions):
                     f"cp.async.bulk.wait_group{'' if stmt.awaits_writes else '.read'} {stmt.pending};"
                 )
             case LoadsIssued():  # PTX has no such barrier, but `ptxas` sinks loads only to fit more blocks.
-                add_attribute(self.code.function, '"nvvm.minctasm"="1"')
+                self.code.add_attributes('"nvvm.minctasm"="1"')
             case Elect():
                 emit_election(stmt, evaluator)
             case ProxyFence():

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from tilewright.ir.dtypes import BOOL, INT8, INT32, INT64
 from tilewright.targets.host.abi import MAX_THREADS
 from tilewright.targets.host.export.errors import formatted
-from tilewright.targets.llvm.builder import Code
+from tilewright.targets.llvm.builder import Code, Module
 from tilewright.targets.llvm.values import POINTER, Val
 
 CPU_QUOTA = "cpu_quota"
@@ -33,7 +32,7 @@ def process_affinity(code: Code) -> tuple[Val, Val]:
     return mask, code.call("sched_getaffinity", arguments, INT32).eq(0)
 
 
-def define_cpu_quota(module: Any) -> None:
+def define_cpu_quota(module: Module) -> None:
     """`i64 cpu_quota(the process's folder in /proc)`, in whole CPUs. It is `MAX_THREADS` where there is no limit."""
     code = Code(module, CPU_QUOTA, [POINTER], INT64)
     (process,), least = code.args, code.variable(code.const(MAX_THREADS, INT64))

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from enum import IntEnum
-from typing import Any
 
 from tilewright.ir.dtypes import FLOAT64, INT32, INT64, UINT64
 from tilewright.targets.host.memory import define_variable
-from tilewright.targets.llvm.builder import Code
+from tilewright.targets.llvm.builder import Code, Module
 from tilewright.targets.llvm.values import POINTER, Val
 
 LAST_ERROR = "tilewright_last_error"
@@ -24,9 +23,9 @@ class Failure(IntEnum):
     OUT_OF_MEMORY = 4
 
 
-def define_last_error(module: Any) -> None:
+def define_last_error(module: Module) -> None:
     code = Code(module, LAST_ERROR, [], POINTER, exported=True)
-    define_variable(module, "error_text", _TEXT_BYTES).storage_class = "thread_local"
+    define_variable(module, "error_text", _TEXT_BYTES, "internal thread_local")
     text = code.address_of("error_text")
     code.finish(code.intrinsic("threadlocal.address", [text], POINTER, overloads=[text]))
 

@@ -7,10 +7,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
 
 from tilewright.ir.dtypes import INT64, UINT32
-from tilewright.targets.llvm.builder import Code, add_attribute
+from tilewright.targets.llvm.builder import Code, byte_array
 from tilewright.targets.llvm.machine import Machine
 from tilewright.targets.llvm.values import POINTER, Val
 
@@ -75,11 +74,11 @@ def checkable(machine: Machine) -> Machine:
     return replace(machine, features=",".join(sorted(flags)))
 
 
-def compile_for_any_cpu(functions: Iterable[Any], machine: Machine) -> None:
+def compile_for_any_cpu(functions: Iterable[Code], machine: Machine) -> None:
     """These functions will use no more than every CPU of the machine's architecture has."""
     cpu, features = ("x86-64", "+sse2") if _is_x86(machine) else ("generic", "+neon")
     for function in functions:
-        add_attribute(function, f'"target-cpu"="{cpu}"', f'"target-features"="{features}"')
+        function.add_attributes(f'"target-cpu"="{cpu}"', f'"target-features"="{features}"')
 
 
 def has_features(code: Code, machine: Machine) -> dict[str, Val]:
@@ -115,9 +114,7 @@ def _ask_x86(code: Code) -> dict[str, Val]:
 
 def _from_machine_code(code: Code, hexadecimal: str) -> str:
     """LLVM puts a function's prologue data at its entry, and this data returns before the body is reached."""
-    data = bytes.fromhex(hexadecimal)
-    escaped = "".join(f"\\{byte:02X}" for byte in data)
-    add_attribute(code.function, "naked", "noinline", f'prologue [{len(data)} x i8] c"{escaped}"')
+    code.add_attributes("naked", "noinline", f"prologue {byte_array(bytes.fromhex(hexadecimal))}")
     return code.finish(0)
 
 

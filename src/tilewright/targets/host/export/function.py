@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from functools import reduce
 from itertools import accumulate, pairwise
 from operator import and_, mul, or_
-from typing import Any
 
 from tilewright.ir import build
 from tilewright.ir.dtypes import BOOL, FLOAT64, INT8, INT32, INT64, UINT8
@@ -36,7 +35,7 @@ from tilewright.targets.host.memory import (
 from tilewright.targets.host.records import Record, write_frame
 from tilewright.targets.host.signature import Signature
 from tilewright.targets.llvm import conversions
-from tilewright.targets.llvm.builder import Code
+from tilewright.targets.llvm.builder import Code, Module
 from tilewright.targets.llvm.machine import Machine
 from tilewright.targets.llvm.values import POINTER, Val
 
@@ -54,7 +53,7 @@ class Variant:
     aliases: Aliases = ()
 
 
-def define_function(module: Any, name: str, signature: Signature, variants: Sequence[Variant]) -> None:
+def define_function(module: Module, name: str, signature: Signature, variants: Sequence[Variant]) -> None:
     """The variants are the fast one, the conservative one, and any for working in place. Messages start with `name`."""
     types = [param.dtype.working if isinstance(param, Var) else POINTER for param in signature.function.params]
     _Entry(Code(module, ENTRY, types, INT32), name, signature, variants)

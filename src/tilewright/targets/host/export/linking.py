@@ -20,7 +20,7 @@ from tilewright.targets.host.export.printing import define_print, define_printer
 from tilewright.targets.host.guards import Aliases
 from tilewright.targets.host.signature import Signature
 from tilewright.targets.llvm.backend import Compilation, llvm, object_code_of
-from tilewright.targets.llvm.builder import new_module
+from tilewright.targets.llvm.builder import Code, Module
 
 
 def object_file(
@@ -30,7 +30,7 @@ def object_file(
     for number, (aliases, code) in enumerate(in_place.items()):
         variants.append(Variant(f"tilewright_in_place_{number}", code, aliases))
 
-    module = new_module()
+    module = Module()
     define_runtime(module)
     define_print(module)
     digest = hashlib.sha256(str(module).encode()).hexdigest()[:12]
@@ -38,7 +38,7 @@ def object_file(
     define_function(module, name, signature, variants)
     for variant in variants:
         define_printer(module, f"{variant.symbol}_printer", variant.code.prints)
-    defined = (function for function in module.functions if not function.is_declaration)
+    defined = (function for function in module.globals.values() if isinstance(function, Code))
     compile_for_any_cpu((function for function in defined if function.name != ENTRY), fast.machine)
     text = Compilation(module, fast.machine, optimize=False, as_text=True).text
 

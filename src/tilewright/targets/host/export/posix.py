@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from tilewright.ir.dtypes import FLOAT64, INT8, INT32, INT64
 from tilewright.targets.host import abi
@@ -15,7 +14,7 @@ from tilewright.targets.host.export.errors import LAST_ERROR, Failure, define_la
 from tilewright.targets.host.memory import clear, define_variable
 from tilewright.targets.host.records import Record
 from tilewright.targets.host.scheduler import HELPER_MAIN, WORK, Host, define_scheduler, nth_helper, offer, thread_pool
-from tilewright.targets.llvm.builder import Code
+from tilewright.targets.llvm.builder import Code, Module
 from tilewright.targets.llvm.values import POINTER, Val
 
 PREPARE = "tilewright_prepare"
@@ -60,11 +59,11 @@ class _Posix(Host):
         alarm.code.call("sem_post", [alarm], INT32)
 
 
-def define_runtime(module: Any) -> None:
+def define_runtime(module: Module) -> None:
     """All that exported kernels share."""
     sizes = {abi.POOL: ctypes.sizeof(Pool), abi.PATIENCE: 8, abi.LOCKS: abi.LOCK_COUNT * abi.LOCK_BYTES}
     for name, size in (sizes | {_CHOSEN_POOL: ctypes.sizeof(_ChosenPool)}).items():
-        define_variable(module, name, size, exported=True)
+        define_variable(module, name, size, kind="")
     define_variable(module, "helpers", MAX_THREADS * ctypes.sizeof(Helper))
     define_variable(module, "process", ctypes.sizeof(_Process))
     define_last_error(module)
@@ -105,14 +104,14 @@ def _finish_thread_main(code: Code) -> None:
     code.finish(0)
 
 
-def _define_set_thread_pool(module: Any) -> None:
+def _define_set_thread_pool(module: Module) -> None:
     code = Code(module, _SET_THREAD_POOL, [POINTER, POINTER, INT32], None, exported=True)
     pool = _chosen_pool(code)
     pool["run"], pool["context"], pool["threads"] = code.args[0], code.args[1], code.args[2].to(INT64)
     code.finish()
 
 
-def _define_prepare(module: Any) -> None:
+def _define_prepare(module: Module) -> None:
     """Comes before each call, and gives zero or a `Failure`. Threads that race to be first find the same settings."""
     register = _define_register(module)
     code = Code(module, PREPARE, [], INT32, exported=True)
@@ -160,7 +159,7 @@ def _setting(code: Code, name: str) -> Iterator[tuple[Val, Val]]:
         yield text, code.select(is_blank(code.load(end, POINTER)), number, 0)
 
 
-def _define_register(module: Any) -> str:
+def _define_register(module: Module) -> str:
     after_fork, at_exit = _define_after_fork(module), _define_at_exit(module)
     code = Code(module, "register", [], None)
     thread_pool(code)["helpers"], nothing = code.address_of("helpers"), code.const(0, POINTER)
@@ -169,7 +168,7 @@ def _define_register(module: Any) -> str:
     return code.finish()
 
 
-def _define_after_fork(module: Any) -> str:
+def _define_after_fork(module: Module) -> str:
     """The other threads are gone, the application's too. A child often sets its affinity next, so it counts later."""
     code = Code(module, "after_fork", [], None)
     with _retiring_helpers(code):
@@ -179,7 +178,7 @@ def _define_after_fork(module: Any) -> str:
     return code.finish()
 
 
-def _define_at_exit(module: Any) -> str:
+def _define_at_exit(module: Module) -> str:
     """This also runs when a shared library is unloaded, after which no thread may be left in its code."""
     code = Code(module, "at_exit", [], None)
     pool = thread_pool(code)

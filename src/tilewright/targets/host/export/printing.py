@@ -4,26 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from string import Formatter
-from typing import Any
 
 from tilewright.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, UINT64, DType
 from tilewright.ir.statements import Print
 from tilewright.targets.host import abi
 from tilewright.targets.host.export.errors import formatted
-from tilewright.targets.llvm.builder import Code
+from tilewright.targets.llvm.builder import Code, Module
 from tilewright.targets.llvm.values import POINTER, Val
 
 _FLOAT_BYTES = 32
 
 
-def define_print(module: Any) -> None:
+def define_print(module: Module) -> None:
     """A variant's printer is the function that `define_printer` makes."""
     code = Code(module, abi.PRINT, [POINTER, INT64, POINTER], INT64, exported=True)
     code.call(code.args[0], code.args[1:])
     code.finish(0)
 
 
-def define_printer(module: Any, name: str, statements: Sequence[Print]) -> None:
+def define_printer(module: Module, name: str, statements: Sequence[Print]) -> None:
     """A line is one call of `printf`, so that those of different threads do not mix."""
     code = Code(module, name, [INT64, POINTER], None, exported=True)
     statement, frame = code.args

@@ -14,6 +14,7 @@ from weakref import WeakKeyDictionary
 
 from tilewright.ir.dtypes import FLOAT64, DType
 from tilewright.ir.operators import Op
+from tilewright.targets.llvm.builder import Module
 from tilewright.targets.llvm.math import angles, exponentials, hyperbolic, remainder, trigonometric
 from tilewright.targets.llvm.math.arithmetic import call_shared
 from tilewright.targets.llvm.values import Val
@@ -49,7 +50,7 @@ _PORTABLE: dict[Op, Callable[..., Val]] = {
 _specializations: WeakKeyDictionary[Any, Specializations] = WeakKeyDictionary()
 
 
-def specialize(module: Any, functions: Specializations) -> None:
+def specialize(module: Module, functions: Specializations) -> None:
     """Have `functions` emitted in this module, in place of the portable ones."""
     _specializations[module] = functions
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from tilewright.ir.dtypes import FLOAT32, UINT32, UINT64, DType
 from tilewright.targets.llvm.builder import Code
@@ -99,24 +98,26 @@ def pair_product(a: Pair, b: Sequence[Val | float]) -> Pair:
 def unless(is_rare: Val, usual: Sequence[Val], general: Callable[[], Sequence[Val]]) -> list[Val]:
     """`usual`, or if any lane is rare then what `general` emits, which must be right for every lane."""
     code = is_rare.code
-    any_is_rare, before = is_rare.any(), code.builder.block
+    any_is_rare, before = is_rare.any(), code.block
     with code.when(any_is_rare, likely=False):
-        others, after = general(), code.builder.block
-    return [_merged((first, before), (second, after)) for first, second in zip(usual, others, strict=True)]
+        others, after = general(), code.block
+    merged = [code.phi(value, before) for value in usual]
+    for phi, value in zip(merged, others, strict=True):
+        code.add_incoming(phi, value, after)
+    return merged
 
 
 def iterate(initial: Sequence[Val], step: Callable[..., tuple[Sequence[Val], Val]]) -> Sequence[Val]:
     """Apply `step` at least once. It gives the next state, and whether to go on."""
     code = initial[0].code
-    before, body, after = code.builder.block, code.function.append_basic_block(), code.function.append_basic_block()
-    code.builder.branch(body)
-    code.builder.position_at_end(body)
-    state = [_merged((value, before)) for value in initial]
+    before, body, after = code.block, code.new_label(), code.new_label()
+    code.continue_in(body)
+    state = [code.phi(value, before) for value in initial]
     following, goes_on = step(*state)
     for current, value in zip(state, following, strict=True):
-        current.ref.add_incoming(value.ref, code.builder.block)
-    code.builder.cbranch(goes_on.ref, body, after)
-    code.builder.position_at_end(after)
+        code.add_incoming(current, value, code.block)
+    code.branch(goes_on, body, after)
+    code.start(after)
     return following
 
 
@@ -126,13 +127,5 @@ def call_shared(name: str, function: Callable[..., Val], *args: Val) -> Val:
     symbol = f"{name}_{dtype}x{lanes}"
     if symbol not in code.module.globals:
         callee = Code(code.module, symbol, [(arg.dtype, arg.lanes) for arg in args], (dtype, lanes))
-        callee.builder.ret(function(*callee.args).ref)
+        callee.finish(function(*callee.args))
     return code.call(symbol, args, dtype, lanes)
-
-
-def _merged(*arrivals: tuple[Val, Any]) -> Val:
-    first = arrivals[0][0]
-    phi = first.code.builder.phi(first.ref.type)
-    for value, block in arrivals:
-        phi.add_incoming(value.ref, block)
-    return first.like(phi)

@@ -10,7 +10,7 @@ from tilewright.ir.operators import Op
 from tilewright.targets.llvm.math import Specializations, exponentials
 from tilewright.targets.llvm.math.arithmetic import at_most, fma, magnitude, nearest_whole, polynomial, with_sign_of
 from tilewright.targets.llvm.math.coefficients import ERF_PIECES, TANH_PIECES
-from tilewright.targets.llvm.values import Val, llvm_type
+from tilewright.targets.llvm.values import Val
 
 _LANES = 16
 _CURRENT_ROUNDING = 4
@@ -68,8 +68,7 @@ def _instruction(name: str, *operands: Val | int, where: Val | None = None) -> V
     rounding = [code.const(_CURRENT_ROUNDING, INT32)] if name.startswith("mask.") else []
     where = code.const(1, BOOL, lanes) if where is None else where
     for mask, *parts in zip(*map(_registers, [where, *vectors]), strict=True):
-        mask_bits = Val(code, code.builder.bitcast(mask.ref, llvm_type(INT16)), INT16)
-        args = [*parts, *immediates, code.const(0, FLOAT32, _LANES), mask_bits, *rounding]
+        args = [*parts, *immediates, code.const(0, FLOAT32, _LANES), mask.regrouped(INT16), *rounding]
         results.append(code.intrinsic(f"x86.avx512.{name}.512", args, FLOAT32, _LANES))
     return _joined(results, lanes)
 
