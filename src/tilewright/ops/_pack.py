@@ -95,11 +95,10 @@ class PackedWeight:
         if scales is None:
             values = words.view(str(encoding.entry))[:, :k].astype(np.float32)
         else:
-            along, codes = np.arange(k), words.view(np.uint8)
-            if encoding.bits == 4:
-                codes = codes[:, along // 8 * 4 + along % 4] >> (along // 4 % 2 * 4).astype(np.uint8) & 15
+            along = np.arange(k, dtype=np.int32)
+            codes = words[:, along // encoding.per_word] >> encoding.shift(along) & (1 << encoding.bits) - 1
             groups = along // encoding.group_size
-            values = codes[:, :k].astype(np.float32) - (encoding.zero if zeros is None else zeros[:, groups])
+            values = codes.astype(np.float32) - (encoding.zero if zeros is None else zeros[:, groups])
             values *= scales[:, groups].astype(np.float32)
         return as_torch(values.T) if self._gives_tensors else values.T
 

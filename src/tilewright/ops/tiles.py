@@ -131,7 +131,7 @@ class PackedWay(NamedTuple):
 
 @cache
 def _has_dot_products(dtype: str) -> bool:
-    return not {"int8": {"vnni", "sdot"}, "bfloat16": {"avx512bf16", "bfdot"}}[dtype].isdisjoint(this_cpu().extensions)
+    return dtype in this_cpu().dot_products
 
 
 def packed_matmul(
@@ -214,9 +214,12 @@ def attention(gpu: GpuTraits | None, dim: int, element_bytes: int) -> Tile:
         # A warp has 16 whole rows, or 32 of a short head, which halves its reads of the keys.
         threads = 128 if dim <= 64 and not gpu.is_amd else 256
         return Tile(128, 64, 128, threads, stages=3 if dim <= 64 else 2)
-    if dim * element_bytes > 512:
-        return Tile(32, 16, 512)
-    return Tile(64, 64 if dim * element_bytes <= 256 else 32, 256)
+    return _attention_by_bytes(dim * element_bytes)
+
+
+def _attention_by_bytes(head_bytes: int) -> Tile:
+    """For a GPU, and a head of any width."""
+    return Tile(32, 16, 512) if head_bytes > 512 else Tile(64, 64 if head_bytes <= 256 else 32, 256)
 
 
 def short_attention(tile: Tile) -> Tile | None:
@@ -228,9 +231,8 @@ def decode(gpu: GpuTraits | None, group: int, dim: int, element_bytes: int) -> T
     """For a few queries. The rows hold them for all the `group` heads that share their keys."""
     if not gpu:
         return Tile(even_split(group, 8), 64, _CPU_HEAD)
-    if dim * element_bytes > 512:
-        return Tile(bucket(group, 32, 16), 16, 512)
-    return Tile(bucket(group, 64, 16), 64 if dim * element_bytes <= 256 else 32, 256)
+    tile = _attention_by_bytes(dim * element_bytes)
+    return tile._replace(rows=bucket(group, tile.rows, 16))
 
 
 def is_decode(gpu: GpuTraits | None, heads: int, queries: int, keys: int) -> bool:

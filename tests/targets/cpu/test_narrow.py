@@ -86,3 +86,16 @@ def test_a_code_book_is_looked_up_in_registers(native, dtype):
     levels, compiled = np.linspace(-1, 1, 16).astype(dtype), tw.compile(kernel, -1, target=native)
     assert_same(compiled(BYTES[0], levels), levels[np.stack([BYTES[0] & 15, BYTES[0] >> 4], -1).ravel()])
     assert native == "cpu:neon" or "gather" not in compiled.get_kernel_source(stage="llvm")
+    assert ("Levels is accessed an element at a time" in str(compiled.explain())) == (native == "cpu:neon")
+
+
+def test_a_table_of_16_with_any_index_is_no_code_book():
+    @T.prim_func
+    def kernel(W: T.Tensor(64, "int32"), Levels: T.Tensor(16, "float32"), Y: T.Tensor(64, "float32")):
+        with T.Kernel(1):
+            for j in T.Parallel(64):
+                Y[j] = Levels[W[j]]
+
+    levels, compiled = np.arange(1, 17, dtype="f"), tw.compile(kernel, -1, target="cpu")
+    assert_same(compiled(np.arange(64, dtype="int32"), levels), np.pad(levels, (0, 48)))
+    assert "Levels is accessed an element at a time" in str(compiled.explain())

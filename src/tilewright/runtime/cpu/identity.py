@@ -15,11 +15,11 @@ def this_cpu() -> Cpu:
 
 def _ask_llvm() -> Cpu:
     with delaying_forks():
-        from tilewright.targets.cpu import isa
+        from tilewright.targets.cpu import dots, isa
 
     usable = tuple(name for name, found in isa.instruction_sets().items() if found.runs_here)
     try:
         best = isa.best_instruction_set()
     except DeviceError:
         return Cpu(isa.host_machine(), usable, None)
-    return Cpu(isa.host_machine(), usable, best.name, tuple(sorted(best.extensions)))
+    return Cpu(isa.host_machine(), usable, best.name, dots.native_dtypes(best))

@@ -46,6 +46,12 @@ def multiplier(operands: DType, accumulator: DType, isa: InstructionSet) -> Mult
     return next(fitting, plain(accumulator))
 
 
+def native_dtypes(isa: InstructionSet) -> tuple[str, ...]:
+    """The narrow types that this CPU multiplies without widening them."""
+    units = (multiplier(INT8, INT32, isa), multiplier(BFLOAT16, FLOAT32, isa))
+    return tuple(unit.storage.name for unit in units if unit.storage in (INT8, BFLOAT16))
+
+
 def _accumulating(intrinsic: str, element: DType) -> Callable[[Val, Val, Val], Val]:
     """An intrinsic that takes the accumulator first. Its name may have a place for the vector's bits."""
 
@@ -114,7 +120,7 @@ def sum_byte_products(pairs: Sequence[tuple[ByteWords, ByteWords]], lanes: int, 
 
     # x86 takes the unsigned side first. If neither is, the one that is the same in all lanes is the cheaper to correct.
     pairs = [(b, a) if (b.lowest >= 0, b.value.lanes) > (a.lowest >= 0, a.value.lanes) else (a, b) for a, b in pairs]
-    way = _by_fours if isa.extensions & {"vnni", "sdot"} else _by_twos
+    way = _by_fours if "int8" in native_dtypes(isa) else _by_twos
     sums = [way([(piece(a, at), piece(b, at)) for a, b in pairs], isa) for at in range(0, lanes, isa.lanes)]
     return concatenated(sums)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
 from operator import add, or_
 from typing import TYPE_CHECKING
@@ -15,6 +15,7 @@ from tilewright.ir.operators import Op
 from tilewright.ir.statements import Region
 from tilewright.ir.traversal import subexpressions
 from tilewright.targets.cpu.dots import ByteWords, sum_byte_products
+from tilewright.targets.cpu.isa import InstructionSet
 from tilewright.targets.cpu.layout import strides
 from tilewright.targets.llvm import conversions
 from tilewright.targets.llvm.values import Val
@@ -74,14 +75,14 @@ def _table_lookup(expr: Expr, evaluator: LaneEvaluator) -> Val | None:
     def inputs(part: Expr) -> Iterator[Expr]:
         """The parts that change from one vector to the next."""
         if evaluator.varies(part) or lanes.var in part.variables:
-            if isinstance(part, Var | Load) or _is_code(part, evaluator):
+            if isinstance(part, Var | Load) or _is_code(part, evaluator.interval):
                 yield part
             else:
                 yield from (found for operand in part.operands for found in inputs(operand))
 
     if len(subexpressions([expr])) > _MOST_PARTS or len(codes := set(inputs(expr))) != 1:
         return None
-    if not _is_code(code := codes.pop(), evaluator) or (isinstance(expr, Cast) and expr.value is code):
+    if not _is_code(code := codes.pop(), evaluator.interval) or (isinstance(expr, Cast) and expr.value is code):
         return None
     each = Var("code", code.dtype)
     evaluator.scope.values[each] = evaluator.code.vector(range(_TABLE), code.dtype)
@@ -90,26 +91,33 @@ def _table_lookup(expr: Expr, evaluator: LaneEvaluator) -> Val | None:
 
 def _code_book(expr: Expr, evaluator: LaneEvaluator) -> Val | None:
     """So is `levels[code]`, where there are 16 levels."""
-    if not isinstance(expr, Load) or not is_code_book(expr.buffer) or evaluator.scope.isa.lanes < _TABLE // 2:
+    if not isinstance(expr, Load) or not is_code_book(
+        expr.buffer, expr.indices, evaluator.interval, evaluator.scope.isa
+    ):
         return None
-    (index,) = expr.indices
-    code = index.value if isinstance(index, Cast) else index
-    if evaluator.lane_step(index) is not None or not _is_code(code, evaluator):
+    if evaluator.lane_step(index := expr.indices[0]) is not None:
         return None
     table = evaluator.code.load(
         evaluator.scope.addresses[expr.buffer.memory], conversions.stored_type(expr.dtype), _TABLE
     )
-    return _looked_up(conversions.from_stored(table, expr.dtype), code, evaluator)
+    return _looked_up(conversions.from_stored(table, expr.dtype), _uncast(index), evaluator)
 
 
-def is_code_book(buffer: Buffer) -> bool:
-    return (
-        buffer.shape == (build.index(_TABLE),) and strides(buffer) == (build.ONE,) and buffer.dtype.working.bits == 32
-    )
+def is_code_book(
+    buffer: Buffer, indices: Sequence[Expr], interval: Callable[[Expr], Interval], isa: InstructionSet
+) -> bool:
+    """Whether a load looks a code up in a table that two vectors can hold."""
+    is_table = buffer.shape == (build.index(_TABLE),) and strides(buffer) == (build.ONE,)
+    fits = buffer.dtype.working.bits == 32 and 2 * isa.lanes >= _TABLE
+    return is_table and fits and _is_code(_uncast(indices[0]), interval)
 
 
-def _is_code(expr: Expr, evaluator: LaneEvaluator) -> bool:
-    lowest, highest = evaluator.interval(expr) if expr.dtype.is_integer else (-1, 0)
+def _uncast(index: Expr) -> Expr:
+    return index.value if isinstance(index, Cast) else index
+
+
+def _is_code(expr: Expr, interval: Callable[[Expr], Interval]) -> bool:
+    lowest, highest = interval(expr) if expr.dtype.is_integer else (-1, 0)
     return 0 <= lowest <= highest < _TABLE
 
 

@@ -63,7 +63,7 @@ def on_loop(loop: s.Parallel, var: Var | None, scope: Scope, report: Report) -> 
     along = "" if var.name[:1] == "x" and var.name[1:].isdigit() else f" along {var.name}"
     lanes, most = scope.lanes_for(extent := dict(loop.counters)[var]), scope.facts.interval(extent)[1]
     report.note(loop, "vectorised", f"{lanes} lanes{along}")
-    inner = bound_variables(loop.body)
+    inner, facts = bound_variables(loop.body), scope.facts.counting(loop.counters)
     stores = Counter(region.buffer for stmt in walk(loop.body) for region in stmt.writes)
     filled = {buffer for buffer, count in stores.items() if count > 1}
     for stmt in walk(loop.body):
@@ -81,11 +81,11 @@ def on_loop(loop: s.Parallel, var: Var | None, scope: Scope, report: Report) -> 
             is_permuted = lane_patterns(element, var, lanes, most) and (
                 element not in stmt.writes or element.buffer in filled
             )
-            if (
-                is_strided(element, var, lanes)
-                and not is_code_book(element.buffer)
-                and not (is_permuted or isinstance(element.buffer, PackedTile | ThreadTile))
-            ):
+            is_looked_up = element not in stmt.writes and is_code_book(
+                element.buffer, element.origin, facts.interval, scope.isa
+            )
+            is_own = isinstance(element.buffer, PackedTile | ThreadTile)
+            if is_strided(element, var, lanes) and not (is_permuted or is_looked_up or is_own):
                 report.warn(
                     stmt if stmt.location else loop,
                     "strided",

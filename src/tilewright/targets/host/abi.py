@@ -88,12 +88,12 @@ def for_printing(stmt: Print) -> Print:
 
 @dataclass(frozen=True)
 class Cpu:
-    """This one. `best` is None where it has none of the instruction sets, and `extensions` are that one's."""
+    """This one. `best` is None where it has none of the instruction sets, and has `dot_products` of some dtypes."""
 
     machine: Machine
     instruction_sets: tuple[str, ...]
     best: str | None
-    extensions: tuple[str, ...] = ()
+    dot_products: tuple[str, ...] = ()
 
 
 # What a compiled kernel and the runtime agree on.
