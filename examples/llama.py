@@ -122,16 +122,19 @@ class Llama:
         x = np.ascontiguousarray(self.embedding.unpack(tokens).T)
         mixed = np.empty((count, heads * self.dim), np.float32)
         by_head = mixed.reshape(1, count, heads, self.dim).swapaxes(1, 2)
-        for (first_norm, project, join, second_norm, widen, narrow), kept in zip(self.layers, cache, strict=True):
+        for layer, kept in zip(self.layers, cache, strict=True):
+            first_norm, project, join, second_norm, widen, narrow = layer
             qkv = project(ops.rms_norm(x, first_norm, self.eps)).reshape(1, count, -1, self.dim).swapaxes(1, 2)
             rotated = qkv[:, : heads + kv_heads]
             ops.rope(rotated, offset=start, inv_freq=self.frequencies, out=rotated)
             kept[:, :, start : start + count] = qkv[:, heads:]
             q, k, v = qkv[:, :heads], kept[:, :kv_heads], kept[:, kv_heads:]
+            if layer is self.layers[-1] and not every:  # The earlier tokens have left all that they need in the cache.
+                x, q, mixed, by_head, start = x[-1:], q[:, :, -1:], mixed[-1:], by_head[:, :, -1:], start + count - 1
             ops.attention(q, k, v, causal=True, query_offset=start, window=self.window, out=by_head)
             x += join(mixed)
             x += narrow(ops.gated_activation(widen(ops.rms_norm(x, second_norm, self.eps))))
-        return ops.matmul(ops.rms_norm(x if every else x[-1], self.norm, self.eps), self.head)
+        return ops.matmul(ops.rms_norm(x if every else x[0], self.norm, self.eps), self.head)
 
     def generate(self, prompt, most, *, temperature=0.0, top_p=None, seed=None):
         """Gives up to `most` tokens that follow the prompt's."""

@@ -141,7 +141,7 @@ def program(
         T.annotate_unaligned(Lse)
         scoring = Scoring(masking, Q, K, scale, tensors, scalars)
         scoring.summarize_mask(tile)
-        if short_tile and (scoring.queries <= short_tile.rows or scoring.keys <= tiles.SHORT_KEYS):
+        if short_tile and tiles.is_short_attention(scoring.queries, scoring.most_keys, masking.causal):
             launch(Q, K, V, Out, Lse, scoring, short_tile)
         else:
             launch(Q, K, V, Out, Lse, scoring, tile)

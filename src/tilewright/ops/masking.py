@@ -61,6 +61,13 @@ class Scoring:
         """Whether the scores are scaled as they are made. Otherwise the scale folds into the softmax's exponent."""
         self.softmax_scale = 1.0 if self.scales_early else scale
 
+    @property
+    def most_keys(self) -> Any:
+        """How many a query may see, as far as the host knows. A cache may have room for many more."""
+        if self.causal and "query_offset" not in self.given:
+            return T.min(self.keys, self.offset(0) + self.queries)
+        return self.keys
+
     def allocate_slopes(self, tile: tiles.Tile) -> Any:
         """A tile for the derivative of `score_mod`, unless that is 1."""
         return T.alloc_fragment(tile[:2], "float32") if self.formula and self.formula.has_slopes else None

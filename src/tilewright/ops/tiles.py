@@ -198,7 +198,6 @@ def depthwise(on_gpu: bool, channels: int) -> Tile:
 
 _CPU_HEAD = 8192
 _CPU_ATTENTION = Tile(96, 192, _CPU_HEAD)
-SHORT_KEYS = 256
 
 
 def attention(gpu: GpuTraits | None, dim: int, element_bytes: int) -> Tile:
@@ -223,8 +222,13 @@ def _attention_by_bytes(head_bytes: int) -> Tile:
 
 
 def short_attention(tile: Tile) -> Tile | None:
-    """A second tile in a CPU's untuned kernel, for queries that fit in it or at most `SHORT_KEYS` keys."""
-    return Tile(48, 64, _CPU_HEAD) if tile == _CPU_ATTENTION else None
+    """A second tile in a CPU's untuned kernel, for the calls that `is_short_attention` names."""
+    return Tile(32, 64, _CPU_HEAD) if tile == _CPU_ATTENTION else None
+
+
+def is_short_attention(queries: Any, keys: Any, causal: bool) -> Any:
+    """Whether much of the usual tiles would be empty or, along the diagonal, hidden. A kernel's sizes may be given."""
+    return (queries <= 64) | (keys <= (1024 if causal else 256))
 
 
 def decode(gpu: GpuTraits | None, group: int, dim: int, element_bytes: int) -> Tile:

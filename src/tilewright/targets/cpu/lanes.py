@@ -236,6 +236,12 @@ class LaneEvaluator(Evaluator):
         spread = narrowed(spread, self.facts) if fit_int32([spread], self.facts) else spread
         return base.offset(self(spread).splat(self.lanes.count), element), self.lanes.count
 
+    def _prefetch_in_stream(self, buffer: Buffer, indices: tuple[Expr, ...], address: Val, parts: int) -> None:
+        """A row has `parts` vectors. Each asks for a different row, so only one row in that many need ask."""
+        if Affine.of(indices[-2]).constant % parts == 0:
+            spread = self.first_lane(build.mul(indices[-1], parts - 1))
+            address.offset(spread, buffer.dtype).offset(_PREFETCH_BYTES // 4).prefetch()
+
     def _prefetch_later_row(self, buffer: Buffer, indices: tuple[Expr, ...], address: Val) -> None:
         """A tile's rows are short pieces of a tensor's, and each ends before the hardware has seen a stream in it.
 
@@ -244,7 +250,7 @@ class LaneEvaluator(Evaluator):
         assert self.lanes is not None
         if buffer.space == "global" and buffer.shape[1:] and (width := static_value(buffer.shape[-1])):
             if width * buffer.dtype.bytes <= layout.CACHE_LINE:
-                return address.offset(_PREFETCH_BYTES // 4).prefetch()
+                return self._prefetch_in_stream(buffer, indices, address, max(width // self.lanes.count, 1))
         row, length = self.scope.row, self.facts.extents[self.lanes.var]
         row_bytes = max(1, self.facts.interval(length)[1]) * buffer.dtype.bytes
         if buffer.space != "global" or row is None or row_bytes >= _PREFETCH_BYTES or length is buffer.shape[-1]:
