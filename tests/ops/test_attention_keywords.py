@@ -94,7 +94,7 @@ def test_decoding_from_pages_with_a_mask_and_a_score_mod(target):
 @on_each_kind_of_target(usual="cpu")
 def test_both_passes_with_every_keyword_but_pages(target):
     """With a soft cap, float16 makes its own statistics and bfloat16 takes the saved ones."""
-    queries, keys = (150, 400) if target == "cpu" else (70, 200)
+    queries, keys = (150, 1100) if target == "cpu" else (70, 200)
     dtype = "bfloat16" if target == "sim:sm_90a" else "float16"
     arrays, mask = operands(2, 4, 2, queries, keys, 16, 16, dtype), patchy_mask(queries, keys)
     for offsets, lengths, window in (

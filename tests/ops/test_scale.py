@@ -13,6 +13,7 @@ from torch.nn import functional
 from tilewright import ops
 from tilewright.interpreter import machine
 from tilewright.ops import _softmax, dispatch, tiles
+from tilewright.ops.splits import Split
 from tilewright.runtime.gpu.simulated import SimulatedDevice
 
 
@@ -72,7 +73,7 @@ def is_split(monkeypatch):
     splits, compiled = [], dispatch.compiled
 
     def watch(program, parameters, *rest):
-        splits.append(any(isinstance(parameter, tiles.Split) for parameter in parameters))
+        splits.append(any(isinstance(parameter, Split) for parameter in parameters))
         return compiled(program, parameters, *rest)
 
     with monkeypatch.context() as patch:

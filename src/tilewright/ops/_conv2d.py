@@ -11,6 +11,7 @@ from tilewright.ops.dispatch import Call, Plan, dispatch
 from tilewright.ops.functions import ACTIVATIONS, check_activation
 from tilewright.ops.gemm import activate, launch_gemm
 from tilewright.ops.operands import Parameter, show
+from tilewright.ops.splits import Split, split_k
 
 Pair = int | tuple[int, int] | list[int]
 
@@ -72,7 +73,7 @@ def program(
     geometry: Geometry,
     activation: str | None,
     tile: tiles.Tile,
-    split: tiles.Split | None,
+    split: Split | None,
 ) -> Any:
     """A GEMM whose rows are output pixels, and whose K is taps and channels. Outside `X` is padding."""
     down, across, (rows, columns), run, fold, groups = geometry
@@ -184,11 +185,11 @@ def _plan(call: Call, stride: Any, padding: Any, dilation: Any, groups: Any, act
     geometry = Geometry(down, Window(*(number * channels for number in across)), size, run, fold, groups)
     pixels, folded = math.prod(size), math.prod(w.shape[:2])
 
-    def choose(count: int) -> tuple[tiles.Tile, tiles.Split | None]:
+    def choose(count: int) -> tuple[tiles.Tile, Split | None]:
         tile = tiles.conv2d(call.gpu, count, pixels, filters // groups, folded, w.shape[2], x.element_bytes)
         tile = call.tile(tile, "rows columns depth" if fold == (1, 1) else "rows columns")  # Folded taps fill K.
         steps = folded * -(-w.shape[2] // tile.depth)
-        return tile, tiles.split_k(call.gpu, tile, (groups, count * pixels, filters // groups), steps)
+        return tile, split_k(call.gpu, tile, (groups, count * pixels, filters // groups), steps)
 
     declared = x.declared(["images"]), w.declared(), declared_bias, y.declared(["pixels"])
     kernel = call.kernel_of_family(program, (*declared, geometry, activation), choose, images)

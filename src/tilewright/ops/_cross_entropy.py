@@ -10,6 +10,7 @@ from tilewright.ops.dispatch import Call, Plan, dispatch
 from tilewright.ops.functions import approximate_for
 from tilewright.ops.operands import Operand, Parameter, Shape
 from tilewright.ops.scalars import Scalar
+from tilewright.ops.splits import Split
 
 _REDUCTIONS = ("mean", "sum", "none")
 _IGNORE_INDEX = Scalar("cross_entropy", "ignore_index", int, -(1 << 63), (1 << 63) - 1)
@@ -76,7 +77,7 @@ def program(
     loss: Parameter,
     reduction: str,
     tile: tiles.Tile,
-    split: tiles.Split | None,
+    split: Split | None,
     fits: bool,
 ) -> Any:
     @T.prim_func
@@ -109,7 +110,7 @@ def backward_program(
     dlogits: Parameter,
     reduction: str,
     tile: tiles.Tile,
-    split: tiles.Split | None,
+    split: Split | None,
     fits: bool,
 ) -> Any:
     """It measures each row again. A saved log-sum-exp would be too coarse for large logits."""

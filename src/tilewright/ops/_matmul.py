@@ -12,6 +12,7 @@ from tilewright.ops.families import Choose, Parameters, all_counts
 from tilewright.ops.functions import check_activation
 from tilewright.ops.gemm import activate, launch_gemm
 from tilewright.ops.operands import Operand, Parameter, broadcast_shapes, show
+from tilewright.ops.splits import Split, split_k
 
 _NOMINAL = {"k": 1024, "n": 128}
 """What a tile is chosen for, where K or N is read at each call."""
@@ -38,7 +39,7 @@ def program(
     c: Parameter,
     activation: str | None,
     tile: tiles.Tile,
-    split: tiles.Split | None,
+    split: Split | None,
     is_short: bool,
 ) -> Any:
     @T.prim_func
@@ -166,12 +167,12 @@ def _family(
     right = declared(b, k_name, n_name)
     common = declared(a, "m", k_name), right, bias and bias.declared([n_name]), declared(c, "m", n_name), activation
 
-    def choose(count: int, entries: int = 1) -> tuple[tiles.Tile, tiles.Split | None, bool]:
+    def choose(count: int, entries: int = 1) -> tuple[tiles.Tile, Split | None, bool]:
         rows, length = count if "m" in tokens else m, count if tokens == "k" else tile_k
         entries *= count if tokens == "n" else 1
         tile = tiles.matmul(call.gpu, entries, rows, tile_n, tile_k, a.element_bytes, right.is_transposed())
         tile = call.tile(tile, "rows columns depth")
-        split = tiles.split_k(call.gpu, tile, (entries, rows, tile_n), -(-length // tile.depth))
+        split = split_k(call.gpu, tile, (entries, rows, tile_n), -(-length // tile.depth))
         return tile, split, rows <= tile.rows
 
     entries = math.prod(batch) * (-(-n // tile_n) if n_name else 1)

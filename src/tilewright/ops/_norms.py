@@ -13,6 +13,7 @@ import tilewright.language as T
 from tilewright.ops import tiles
 from tilewright.ops.dispatch import Call, Plan, dispatch
 from tilewright.ops.operands import Operand, Parameter
+from tilewright.ops.splits import Split, split_rows
 
 _LONG_ROW = 256
 _LARGEST_SCALE = 2.0**50  # Up to here, squares that underflow are too small to count.
@@ -208,7 +209,7 @@ def program(
     y: Parameter,
     centred: bool,
     tile: tiles.Tile,
-    split: tiles.Split | None,
+    split: Split | None,
 ) -> Any:
     """Where blocks share a row, an earlier launch measures its parts."""
 
@@ -349,7 +350,7 @@ def _plan(call: Call, eps: float, centred: bool) -> Plan:
         y.declared_strided(["rows"]),
     )
     own = call.tile(tiles.rows(call.on_gpu, x.shape[1]), "rows")
-    choose = partial(tiles.split_rows, call.gpu, own, x.shape[1])
+    choose = partial(split_rows, call.gpu, own, x.shape[1])
     kernel = call.kernel_of_family(program, (*declared, centred), choose, x.shape[0])
     return call.plan(kernel, [x, weight, bias, y], float(eps))
 

@@ -16,6 +16,7 @@ from tilewright.ops.dispatch import Call, Plan
 from tilewright.ops.functions import check_activation
 from tilewright.ops.gemm import activate, launch_gemm
 from tilewright.ops.operands import Parameter, show
+from tilewright.ops.splits import Split, split_k
 
 _LEAST_SCALE = 2.0**-126
 _ROUNDER = 1.5 * 2**23  # A sum with this is whole, and has the integer in its lowest bits.
@@ -177,7 +178,7 @@ def program(
     activation: str | None,
     way: tiles.PackedWay,
     tile: tiles.Tile,
-    split: tiles.Split | None,
+    split: Split | None,
 ) -> Any:
     multiply: Callable[..., None] = _by_integer_gemm
     if way.strip:
@@ -219,9 +220,9 @@ def plan(call: Call, activation: str | None, shape: tuple[int, int], encoding: E
     bias = bias and bias.contiguous()
     declared = a.declared_strided(["m"]), *(x and x.declared() for x in (*packed, bias)), c.declared_strided(["m"])
 
-    def choose(rows: int) -> tuple[tiles.PackedWay, tiles.Tile, tiles.Split | None]:
+    def choose(rows: int) -> tuple[tiles.PackedWay, tiles.Tile, Split | None]:
         way, tile = tiles.packed_matmul(call.gpu, rows, n, k, encoding.bits, _run(encoding), encoding.compute)
-        return way, tile, tiles.split_k(call.gpu, tile, (1, rows, n), -(-k // tile.depth))
+        return way, tile, split_k(call.gpu, tile, (1, rows, n), -(-k // tile.depth))
 
     kernel = call.kernel_of_family(program, (*declared, encoding, activation), choose, a.shape[0])
     return call.plan(kernel, [a, *packed, bias, c])

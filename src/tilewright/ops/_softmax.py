@@ -10,6 +10,7 @@ from tilewright.ops.dispatch import Call, Plan, dispatch
 from tilewright.ops.families import all_counts
 from tilewright.ops.functions import LOG2_E, approximate_for
 from tilewright.ops.operands import Operand, Parameter
+from tilewright.ops.splits import Split, split_rows
 
 _AXES = "rows", "length"
 
@@ -82,7 +83,7 @@ class Softmax:
 
 @T.macro
 def launch_softmax(
-    X: Any, tile: tiles.Tile, split: tiles.Split | None, fits: bool, finish: Callable[[Softmax], None]
+    X: Any, tile: tiles.Tile, split: Split | None, fits: bool, finish: Callable[[Softmax], None]
 ) -> None:
     """Each block gives `finish` its measured rows. Where blocks share a row, an earlier launch measures its parts."""
     T.annotate_safe_value({X: -T.infinity(X.dtype)})
@@ -115,8 +116,8 @@ def softmax_kernel(call: Call, program: Callable[..., Any], x: Operand, *common:
     return call.kernel_of_family(program, common, partial(_choose, call, own, length), rows, fixed=own)
 
 
-def _choose(call: Call, own: tiles.Tile, length: int, rows: int) -> tuple[tiles.Tile, tiles.Split | None, bool]:
-    return *tiles.split_rows(call.gpu, own, length, rows), length <= own.columns
+def _choose(call: Call, own: tiles.Tile, length: int, rows: int) -> tuple[tiles.Tile, Split | None, bool]:
+    return *split_rows(call.gpu, own, length, rows), length <= own.columns
 
 
 def _length_varies(call: Call, x: Operand) -> bool:
@@ -125,7 +126,7 @@ def _length_varies(call: Call, x: Operand) -> bool:
     return call.history(call.name, x.dtype, len(x.shape)).varies(x.shape[-1], is_a_count=is_one_token)
 
 
-def program(x: Parameter, y: Parameter, tile: tiles.Tile, split: tiles.Split | None, fits: bool) -> Any:
+def program(x: Parameter, y: Parameter, tile: tiles.Tile, split: Split | None, fits: bool) -> Any:
     @T.prim_func
     def softmax(X: x.type, Y: y.type):
         approximate_for(x.dtype)

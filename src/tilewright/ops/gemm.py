@@ -11,7 +11,8 @@ from typing import Any
 
 import tilewright.language as T
 from tilewright.ops.functions import ACTIVATIONS
-from tilewright.ops.tiles import Split, Tile
+from tilewright.ops.splits import Split
+from tilewright.ops.tiles import Tile
 
 _SUMMED = 256
 """How many results a block of the second launch takes."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 from functools import cache
 from typing import Any, NamedTuple
 
-import tilewright.language as T
 from tilewright.language.scalars import next_power_of_2
 from tilewright.runtime.cpu.identity import this_cpu
 from tilewright.runtime.cpu.threads import thread_count
@@ -13,7 +12,7 @@ from tilewright.runtime.cpu.threads import thread_count
 _AMD_BYTES = 64 << 10
 _LOAD_COST = 32
 """What loading an operand's element is taken to cost, in products. It has not been fitted to a GPU."""
-_LONGEST_WHOLE_ROW = 1 << 15
+LONGEST_WHOLE_ROW = 1 << 15
 
 
 class Tile(NamedTuple):
@@ -32,35 +31,16 @@ class GpuTraits(NamedTuple):
 
     def time(self, tile: Tile, batch: int, m: int, n: int) -> int:
         """In no unit: the waves of blocks, times a block's products and the loads of its operands."""
-        waves = -(-_blocks(tile, batch, m, n) // self.multiprocessors)
+        waves = -(-block_count(tile, batch, m, n) // self.multiprocessors)
         return waves * (tile.rows * tile.columns + _LOAD_COST * (tile.rows + tile.columns))
 
 
-class Split(NamedTuple):
-    """How blocks share the steps of each result, on a machine that runs `width` at once. None gets under `least`."""
-
-    width: int
-    least: int
-
-    def steps_each(self, results: Any, steps: Any) -> Any:
-        """As few as leave all the blocks in one wave. A kernel's sizes may be given."""
-        parts = T.max(self.width // T.max(results, 1), 1)
-        return T.max((steps + parts - 1) // parts, self.least)
+def machine_width(gpu: GpuTraits | None) -> int:
+    """How many blocks it takes to give each multiprocessor or thread one."""
+    return gpu.multiprocessors if gpu else thread_count()
 
 
-def _split(gpu: GpuTraits | None, results: int, steps: int, cost: int) -> Split | None:
-    """None unless it spares a block `cost` steps, which is what adding up the parts is taken to cost."""
-    split = Split(gpu.multiprocessors if gpu else thread_count(), 2 if gpu else 1)
-    return split if steps - split.steps_each(results, steps) >= cost else None
-
-
-def split_k(gpu: GpuTraits | None, tile: Tile, shape: tuple[int, int, int], steps: int) -> Split | None:
-    """For a GEMM whose result is (batch, rows, columns). The costs are estimates, and have not been fitted."""
-    cost = -(-1024 // tile.depth) if gpu else -(-(1 << 16) // (tile.depth * tile.columns))
-    return _split(gpu, _blocks(tile, *shape), steps, cost)
-
-
-def _blocks(tile: Tile, batch: int, m: int, n: int) -> int:
+def block_count(tile: Tile, batch: int, m: int, n: int) -> int:
     return batch * -(-m // tile.rows) * -(-n // tile.columns)
 
 
@@ -109,7 +89,7 @@ def matmul(
     if m > 16:
         tile = Tile(128, even_split(n, 128, 64), even_split(k, 1024 // element_bytes, 16))
         parts = max(k // (4 * tile.depth), 1)  # Blocks of rows each pack the other operand, and parts of K share that.
-        while tile.rows > 32 and _blocks(tile, batch, m, n) * parts < thread_count():
+        while tile.rows > 32 and block_count(tile, batch, m, n) * parts < thread_count():
             tile = tile._replace(rows=tile.rows // 2)
         return tile
     # A few rows cannot repay a copy of the other operand, which is read in long runs where it lies.
@@ -187,7 +167,7 @@ def conv2d(
         columns = min(columns, max(-(-filters // (shares * 16)) * 16, 64))
     tile = Tile(96 if pixels > 384 else 48 if pixels > 24 else 24, columns, even_split(run, _CONV_DEPTH, 16))
     steps = taps * -(-run // tile.depth)
-    while tile.columns > 64 and 2 * _blocks(tile, 1, images * pixels, filters) * steps <= thread_count():
+    while tile.columns > 64 and 2 * block_count(tile, 1, images * pixels, filters) * steps <= thread_count():
         tile = tile._replace(columns=-(-tile.columns // 128) * 64)
     return tile
 
@@ -241,20 +221,8 @@ def decode(gpu: GpuTraits | None, group: int, dim: int, element_bytes: int) -> T
 
 def is_decode(gpu: GpuTraits | None, heads: int, queries: int, keys: int) -> bool:
     """Whether the queries are few, or a short chunk whose blocks would leave most of the machine idle for long."""
-    is_chunk = queries <= 128 and keys >= 16 * queries and 8 * heads <= (gpu.multiprocessors if gpu else thread_count())
+    is_chunk = queries <= 128 and keys >= 16 * queries and 8 * heads <= machine_width(gpu)
     return queries <= (16 if gpu else 8) or is_chunk
-
-
-def key_splits(gpu: GpuTraits | None, blocks: int, steps: int) -> int:
-    """The fewest parts of `steps` tiles of keys that fill the machine, with at most an eighth of its time idle.
-
-    A multiprocessor takes two blocks, to have enough loads in flight.
-    """
-    width, blocks = 2 * gpu.multiprocessors if gpu else thread_count(), max(blocks, 1)
-    splits = -(-width // blocks)
-    while 8 * blocks * splits < 7 * width * -(-blocks * splits // width):
-        splits += 1
-    return max(min(splits, steps), 1)
 
 
 def attention_backward(gpu: GpuTraits | None, dim: int, element_bytes: int) -> Tile:
@@ -290,18 +258,12 @@ def attention_within(
 
 def rows(on_gpu: bool, length: int) -> Tile:
     """For work along rows: several short ones at a time, or a long one in pieces."""
-    columns = bucket(length, 4096) if on_gpu else even_split(length, _LONGEST_WHOLE_ROW, 16)
+    columns = bucket(length, 4096) if on_gpu else even_split(length, LONGEST_WHOLE_ROW, 16)
     return Tile(max(1, min(2048 // columns, 64)), columns, threads=256 if columns > 2048 else 128)
 
 
-_PIECE = Tile(1, 4096, threads=256)
-"""Of a long row."""
-
-
-def split_rows(gpu: GpuTraits | None, own: Tile, length: int, count: int) -> tuple[Tile, Split | None]:
-    """`own`, or for a few long rows, the pieces in which blocks share them."""
-    split = _split(gpu, count, -(-length // _PIECE.columns), 4) if length > _LONGEST_WHOLE_ROW else None
-    return _PIECE if split else own, split
+ROW_PIECE = Tile(1, 4096, threads=256)
+"""Of a row that is longer than `LONGEST_WHOLE_ROW`."""
 
 
 class RowSums(NamedTuple):
@@ -320,9 +282,9 @@ def row_sums(on_gpu: bool, is_whole_row: bool) -> RowSums:
 
 def softmax(on_gpu: bool, length: int) -> Tile:
     """For a length that is read at each call: powers of two, and the halfway points between the longer ones."""
-    power = bucket(length, _LONGEST_WHOLE_ROW, 16)
+    power = bucket(length, LONGEST_WHOLE_ROW, 16)
     if length > power:
-        return _PIECE
+        return ROW_PIECE
     return rows(on_gpu, power * 3 // 4 if 64 <= length <= power * 3 // 4 else power)
 
 
