@@ -113,12 +113,10 @@ def test_a_kernel_that_writes_and_returns_serves_any_size_and_scalar(backend):
 def test_a_kernel_sees_its_own_writes_through_an_argument_that_overlaps():
     kernel = tw.compile(running)
 
-    def function(x):
-        y = x * 1
-        kernel(y[:-1], y[1:])
-        return y
-
-    assert Compiled(function)(torch.zeros(5)).tolist() == [0, 1, 2, 3, 4]
+    run, x = torch.compile(lambda a, b: kernel(a, b), fullgraph=True, backend="aot_eager"), torch.zeros(5)
+    run(torch.zeros(4), torch.zeros(4))
+    run(x[:-1], x[1:])
+    assert x.tolist() == [0, 1, 2, 3, 4]
 
 
 def test_another_kernel_is_another_graph_unless_it_does_the_same():
@@ -232,6 +230,28 @@ def test_compile_time_arguments_of_each_kind():
     run, x = Compiled(function, "eager"), random(2, 3)
     for then, amount in ((adding(1), 1), (adding(2), 1), (Shift(3), 2)):
         run(x, then, amount)
+
+
+@slow
+def test_strides_optional_tensors_and_dtypes():
+    @tw.jit
+    def into(X, Bias, Y, gain: T.float32, dtype=T.float32, has_bias=False):
+        rows, columns, step = T.const("rows, columns, step")
+        X: T.StridedTensor((rows, columns), (1, step), dtype)
+        Bias: T.Tensor(columns, dtype)
+        Y: T.Tensor((rows, columns), dtype)
+        with T.Kernel(1):
+            for i, j in T.Parallel(rows, columns):
+                Y[i, j] += X[i, j] * gain + (Bias[j] if has_bias else 0)
+
+    def function(x, y, gain):
+        into(x.T, None, y, gain, dtype=x.dtype)
+        into(x.T, x.sum(1), Y=y, gain=2.0, dtype=T.float32, has_bias=True)
+
+    run = Compiled(function)
+    for rows, columns in ((3, 4), (5, 6), (7, 2)):
+        run(random(rows, columns), random(columns, rows), rows / 2)
+    assert run.graphs == 2
 
 
 @slow
@@ -464,6 +484,7 @@ def test_bad_arguments_are_explained(function, message):
     ("function", "message"),
     [
         (lambda x: ops.matmul(x, ops.pack(x.T)), "Do that outside the compiled function"),
+        (lambda x: tw.compile(scaling(2), -1)(x[0]), "Make it outside, or in a @tw.jit factory"),
         (lambda x: x + torch.from_numpy(ops.softmax(np.ones(3, np.float32))), "cannot pass a NumPy value"),
     ],
 )
@@ -471,6 +492,16 @@ def test_other_calls_break_the_graph(function, message):
     with pytest.raises(Unsupported, match=message):
         torch.compile(function, fullgraph=True, backend="eager")(random(2, 3))
     Compiled(function, "eager", fullgraph=False)(random(2, 3))
+
+
+@slow
+def test_a_factorys_own_error_reaches_the_caller():
+    @tw.jit
+    def factory(size):
+        raise ValueError(f"{size} is too few")
+
+    with pytest.raises(ValueError, match="4 is too few"):
+        torch.compile(lambda x: factory(len(x))(x), backend="eager")(random(4))
 
 
 @slow

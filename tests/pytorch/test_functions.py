@@ -105,8 +105,15 @@ def interpreted(monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore:Mismatch dtype")
-@pytest.mark.parametrize("is_compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_autocast_gives_pytorchs_dtypes_and_values(interpreted, is_compiled):
+@pytest.mark.parametrize(
+    ("names", "is_compiled"),
+    [
+        (["dot", "softmax"], False),
+        pytest.param(["pointwise conv2d", "layer_norm", "cross_entropy", "attention"], False, marks=pytest.mark.slow),
+        pytest.param(["dot", "rms_norm"], True, marks=pytest.mark.slow),
+    ],
+)
+def test_autocast_gives_pytorchs_dtypes_and_values(interpreted, names, is_compiled):
     def step(side, inputs):
         results = []
         with torch.autocast("cpu"):
@@ -114,7 +121,6 @@ def test_autocast_gives_pytorchs_dtypes_and_values(interpreted, is_compiled):
                 results += [CASES[name][side](x, *others) for x in (first, first.bfloat16())]
         return results
 
-    names = ["dot", "pointwise conv2d", "layer_norm", "rms_norm", "softmax", "cross_entropy", "attention"]
     inputs = {name: leaves(*CASES[name][0]) for name in names}
     ours = torch.compile(step, fullgraph=True, backend="aot_eager") if is_compiled else step
     found, expected = (

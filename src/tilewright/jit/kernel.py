@@ -219,6 +219,7 @@ class JITKernel:
         return next(item for item in self._executables.items() if item[1] is latest)
 
 
+@in_graph("building")
 def compile(
     func: PrimFunc,
     out_idx: object = None,

@@ -18,6 +18,7 @@ from tilewright.frontend.views import part_of
 from tilewright.ir import build
 from tilewright.ir.statements import Attach
 from tilewright.language.memory import allocate
+from tilewright.runtime.dynamo import in_graph
 
 
 class _Subscriptable(Placeholder):
@@ -29,6 +30,7 @@ class _Subscriptable(Placeholder):
     __call__: Callable[..., Any]
 
 
+@in_graph("building")
 def _array(shape: object, dtype: object, data: Any, strides: object, elem_offset: object = None) -> Any:
     """A parameter's type or, given another buffer's `data`, a view."""
     if data is not None:

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import torch
 from torch._dynamo.comptime import comptime
 
-from tilewright.errors import ArgumentError, Error
+from tilewright.errors import ArgumentError
 from tilewright.jit.shortcuts import cache_key
 from tilewright.ops import PackedWeight
 from tilewright.ops.dispatch import dispatch
@@ -18,7 +18,7 @@ from tilewright.runtime.dynamo import marked_code
 from tilewright.torch.dynamo.kernels import bind, call_jit, call_kernel, compile_jit, tuned
 from tilewright.torch.dynamo.nodes import Callee, record
 from tilewright.torch.dynamo.score_mod import trace_score_mod
-from tilewright.torch.dynamo.tracer import Tracer, Variable, break_graph, example, never_compile
+from tilewright.torch.dynamo.tracer import Tracer, Variable, breaking_graph_on_error, example, never_compile
 from tilewright.torch.shapes import empty_results
 
 for _code in marked_code:
@@ -35,13 +35,11 @@ def handle(args: tuple[object, ...], keywords: dict[str, object]) -> object:
 def _handle(context: Any) -> None:
     tracer = Tracer(context)
     args, keywords = tracer.items(tracer.locals["args"]), tracer.entries(tracer.locals["keywords"])
-    try:
+    with breaking_graph_on_error():
         if tracer.is_exporting:
             remedy = "Make it an operator with tilewright.torch.custom_op, or use those in tilewright.torch."
             raise ArgumentError("an exported program could not make this call in another process", remedy)
         tracer.locals["result"] = tracer.variable(_HANDLERS[tracer.caller_name](tracer, *args, **keywords))
-    except Error as error:
-        break_graph(error)
 
 
 def _operator(
@@ -99,15 +97,16 @@ def _packed_arrays(tracer: Tracer, weight: Variable, activations: Variable) -> V
     return tracer.entry_of_attribute(weight, "_copies", key)
 
 
-def _packing(tracer: Tracer, /, *_: Variable, **__: Variable) -> NoReturn:
-    raise ArgumentError("weights are packed and unpacked by NumPy", "Do that outside the compiled function.")
+def _refuse(problem: str, remedy: str, /, *_: object, **__: object) -> NoReturn:
+    raise ArgumentError(problem, remedy)
 
 
 _HANDLERS: dict[str, Callable[..., Variable]] = {
     "operator": _operator,
     "new_seed": _new_seed,
     "packed_arrays": _packed_arrays,
-    "packing": _packing,
+    "packing": partial(_refuse, "weights are packed and unpacked by NumPy", "Do that outside the compiled function."),
+    "building": partial(_refuse, "the compiled function makes a kernel", "Make it outside, or in a @tw.jit factory."),
     "score_mod": trace_score_mod,
     "kernel": call_kernel,
     "bind": bind,

@@ -6,12 +6,12 @@ import hashlib
 import json
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from itertools import product
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch.fx.experimental.symbolic_shapes import optimization_hint
-from torch.multiprocessing.reductions import StorageWeakRef
 
 from tilewright.config import target_setting
 from tilewright.errors import ArgumentError
@@ -21,7 +21,7 @@ from tilewright.jit.shortcuts import cache_key
 from tilewright.runtime.arguments import first_tensor, require_count
 from tilewright.targets.host.signature import Signature
 from tilewright.torch.dynamo.nodes import Callee, record, value_of
-from tilewright.torch.dynamo.tracer import Tracer, Variable, example, is_variable
+from tilewright.torch.dynamo.tracer import Tracer, Variable, example, is_variable, shares_storage
 from tilewright.torch.shapes import empty_outputs, output_types, refuse_pointers
 
 _digests: WeakKeyDictionary[JITKernel, str] = WeakKeyDictionary()
@@ -36,8 +36,7 @@ def _digest(kernel: JITKernel) -> str:
 
 
 def call_kernel(tracer: Tracer, variable: Variable, /, *args: Variable, **keywords: Variable) -> Variable:
-    if not isinstance(kernel := tracer.peek(variable), JITKernel):
-        raise ArgumentError("the compiled function makes this kernel", "Make it outside, or in a @tw.jit factory.")
+    kernel = tracer.peek(variable)
     if keywords:
         raise ArgumentError(f"{kernel.prim_func.function.name}: arguments are positional, got `{min(keywords)}=`")
     digest = _digest(kernel)
@@ -64,9 +63,14 @@ def _record(tracer: Tracer, callee: Callee, signature: Signature, args: Sequence
     if not isinstance(first_tensor(signature, values), torch.Tensor):
         raise ArgumentError(f"{callee.name}: with no PyTorch tensor among its arguments, it gives NumPy's arrays")
     # A backend may give the kernel copies of what it writes. What overlaps those must be in the same copies.
-    memory = {n: StorageWeakRef(x.untyped_storage()) for n, x in enumerate(values) if isinstance(x, torch.Tensor)}
-    changed = [memory[position] for position in signature.written_positions if position in memory]
-    results = record(tracer, callee, args, [position for position in memory if memory[position] in changed])
+    tensors = {position: value for position, value in enumerate(values) if isinstance(value, torch.Tensor)}
+    written = set()
+    for changed, position in product(tensors.keys() & signature.written_positions, tensors):
+        if shares_storage(tensors[changed], tensors[position]):
+            written.add(position)
+        else:
+            tracer.guard_apart(tensors[changed], tensors[position])
+    results = record(tracer, callee, args, written)
     return results[0] if len(results) == 1 else results
 
 

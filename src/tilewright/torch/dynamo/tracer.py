@@ -5,16 +5,18 @@ internals are in this file.
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
+from itertools import product
 from types import CellType, CodeType, FunctionType, MethodType
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch._dynamo import source as sources
 from torch._dynamo import variables
 from torch._dynamo.eval_frame import set_code_exec_strategy
-from torch._dynamo.exc import unimplemented
+from torch._dynamo.exc import TorchDynamoException, unimplemented
 from torch._dynamo.guards import get_verbose_code_parts, install_guard
 from torch._dynamo.types import FrameAction, FrameExecStrategy
 
@@ -32,10 +34,17 @@ def never_compile(code: CodeType) -> None:
     set_code_exec_strategy(code, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
 
 
-def break_graph(error: Error) -> NoReturn:
+@contextmanager
+def breaking_graph_on_error() -> Iterator[None]:
     """The call is then made outside the graph, where it may raise that error. With `fullgraph`, Dynamo shows it."""
-    unimplemented(gb_type="Tilewright call cannot join the graph", context="", explanation=str(error), hints=[])
-    raise AssertionError
+    try:
+        yield
+    except TorchDynamoException:
+        raise
+    except Exception as error:  # It may come from the user's factory.
+        problem = str(error) if isinstance(error, Error) else repr(error)
+        kind = "Tilewright call cannot join the graph"
+        unimplemented(gb_type=kind, context="", explanation=problem, hints=[], from_exc=error)
 
 
 def is_variable(value: object) -> bool:
@@ -49,6 +58,14 @@ def example(variable: Variable) -> Any:
     if isinstance(variable, variables.SymNodeVariable):
         return variable.sym_num
     return variable.as_proxy().node.meta["example_value"] if variable.is_tensor() else None
+
+
+shares_storage = torch._C._is_alias_of
+
+
+def _add_code_guard(builder: Any, guard: Any, code: list[str]) -> None:
+    names = {"___shares_storage": shares_storage}
+    builder.add_python_lambda_leaf_guard_to_root(code, get_verbose_code_parts(code, guard), names)
 
 
 class Tracer:
@@ -129,6 +146,14 @@ class Tracer:
             manager.add_lambda_guard(test, get_verbose_code_parts(f"{guard.name}: {expected}", guard), guard.user_stack)
 
         install_guard((sources.GlobalStateSource() if variable is None else variable.source).make_guard(add))
+
+    def guard_apart(self, first: Any, second: Any) -> None:
+        """Two fake tensors have storages of their own. If those are the graph's inputs', they must stay apart."""
+        inputs = [arg for arg in self._output.graphargs if arg.fake_tensor is not None and not arg.pass_arg_as_tensor]
+        bases = ([arg.source for arg in inputs if shares_storage(arg.fake_tensor, fake)] for fake in (first, second))
+        for one, other in product(*bases):
+            code = [f"not ___shares_storage({one.name}, {other.name})"]
+            install_guard(one.make_guard(partial(_add_code_guard, code=code)))
 
     def entry_of_attribute(self, owner: Variable, name: str, key: str) -> Variable:
         """`owner.name[key]`, with guards on that entry alone."""
