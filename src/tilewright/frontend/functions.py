@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial, update_wrapper
 from typing import Any, NoReturn, Self, overload
 
+from tilewright.dynamo import in_graph
 from tilewright.errors import CompileError, Location
 from tilewright.frontend.buffers import Element, Variable, WholeBuffer
 from tilewright.frontend.control import Frame
@@ -144,6 +145,7 @@ def _decoded(document: dict[str, Any], outputs: tuple[int, ...]) -> PrimFunc:
 def prim_func(func: Callable[..., Any], *, eager_jit: bool = False) -> PrimFunc: ...
 @overload
 def prim_func(func: None = None, *, eager_jit: bool = False) -> Callable[[Callable[..., Any]], PrimFunc]: ...
+@in_graph("building")
 def prim_func(func: Callable[..., Any] | None = None, *, eager_jit: bool = False) -> Any:
     """Trace a kernel now. Each parameter is annotated with a tensor type or, for a scalar, a dtype.
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from tilewright.caching import BoundedCache, cached_property
 from tilewright.config import target_setting
+from tilewright.dynamo import in_graph, outside_dynamo
 from tilewright.errors import ArgumentError, CompileError
 from tilewright.frontend.eager import EagerFunction, SizeSource
 from tilewright.frontend.functions import PrimFunc
@@ -22,7 +23,6 @@ from tilewright.jit.kernel import JITKernel
 from tilewright.jit.pass_configs import apply_pass_configs, as_pass_configs
 from tilewright.jit.shortcuts import MAX_KERNELS, Shortcut, cache_key, is_all_in_key
 from tilewright.runtime.arrays import is_torch, view_anywhere
-from tilewright.runtime.dynamo import in_graph, outside_dynamo
 from tilewright.runtime.target import resolve_target
 from tilewright.runtime.views import Unusable
 
@@ -221,14 +221,10 @@ class JITFunction:
                 ) from None
             if len(array.shape) != source.rank:
                 raise self._error(f"`{source.parameter}`: expected rank {source.rank}, got shape {tuple(array.shape)}")
-            if is_torch(array):  # Under `torch.compile` the size may be symbolic.
-                entry = (array.stride() if source.is_stride else array.shape)[source.axis]
-            else:
-                entry = int(
-                    array.strides[source.axis] // array.itemsize if source.is_stride else array.shape[source.axis]
-                )
-            size: int = entry * source.values_per_element
-            return size
+            size: int = array.shape[source.axis]  # Under `torch.compile` it may be symbolic.
+            if source.is_stride:
+                size = array.strides[source.axis] // array.itemsize if is_viewed else array.stride(source.axis)
+            return (size if is_torch(array) else int(size)) * source.values_per_element
         if not sources:
             problem = f"the T.const size `{name}` is not an entry of any parameter's shape or strides"
             raise self._error(problem, f"Pass `{name}=`, or use it by itself in an annotation.")

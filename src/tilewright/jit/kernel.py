@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 from tilewright.analysis.cost import measure_work
+from tilewright.dynamo import in_graph, outside_dynamo
 from tilewright.errors import ArgumentError, CompileError
 from tilewright.forks import delaying_forks
 from tilewright.frontend.functions import PrimFunc
@@ -26,7 +27,6 @@ from tilewright.runtime.arguments import given_tensors
 from tilewright.runtime.autograd import recorded
 from tilewright.runtime.cache.artifacts import Artifacts, Code
 from tilewright.runtime.cache.saved import SavedKernel
-from tilewright.runtime.dynamo import in_graph, outside_dynamo
 from tilewright.runtime.executable import Executable
 from tilewright.runtime.target import build_executable, concrete_target, resolve_target
 from tilewright.targets.host.abi import DECLINED

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from tilewright.dynamo import in_graph
 from tilewright.errors import CompileError
 from tilewright.frontend.buffers import WholeBuffer
 from tilewright.frontend.dtypes import dtype as Dtype
@@ -18,7 +19,6 @@ from tilewright.frontend.views import part_of
 from tilewright.ir import build
 from tilewright.ir.statements import Attach
 from tilewright.language.memory import allocate
-from tilewright.runtime.dynamo import in_graph
 
 
 class _Subscriptable(Placeholder):

@@ -17,12 +17,12 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
+from tilewright.dynamo import in_graph
 from tilewright.errors import ArgumentError
 from tilewright.ir.operators import Array
 from tilewright.ops.dispatch import FLOATS
 from tilewright.ops.operands import show
 from tilewright.runtime.arrays import NamedLibrary, as_torch, host_view, is_torch, library_of, place_of, to_host
-from tilewright.runtime.dynamo import in_graph
 from tilewright.runtime.views import Unusable
 
 PANEL = 16

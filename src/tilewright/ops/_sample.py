@@ -10,13 +10,13 @@ from collections.abc import Callable
 from typing import Any
 
 import tilewright.language as T
+from tilewright.dynamo import in_graph
 from tilewright.errors import ArgumentError
 from tilewright.ops import tiles
 from tilewright.ops.dispatch import Call, Plan, dispatch
 from tilewright.ops.functions import LOG2_E
 from tilewright.ops.operands import Parameter, show
 from tilewright.ops.scalars import FLOAT32_MAX, Scalar
-from tilewright.runtime.dynamo import in_graph
 
 _TEMPERATURE = Scalar("sample", "temperature", float, 0, FLOAT32_MAX)
 _TOP_K = Scalar("sample", "top_k", int, 0, (1 << 63) - 1)

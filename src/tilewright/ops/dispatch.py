@@ -22,6 +22,7 @@ from tilewright.analysis.dependences import may_be_alike
 from tilewright.analysis.ownership import reads_before_writing
 from tilewright.caching import BoundedCache, cached_property
 from tilewright.config import is_set, target_setting
+from tilewright.dynamo import in_graph
 from tilewright.errors import ArgumentError, CompileError
 from tilewright.ir.schedule import Schedule, changed_schedule
 from tilewright.ir.statements import Function
@@ -33,7 +34,6 @@ from tilewright.passes.merge_aliases import specialize
 from tilewright.profiling.hardware import Site
 from tilewright.runtime.arrays import NamedLibrary, Step, is_masked_array, is_torch, layout_key, library_of, place_of
 from tilewright.runtime.autograd import is_plain_call, recorded
-from tilewright.runtime.dynamo import in_graph
 from tilewright.runtime.target import architecture_named, concrete_target, gpu_of, is_amd, resolve_target
 from tilewright.runtime.views import Unusable, is_broadcast
 from tilewright.targets.host.signature import Signature

@@ -16,6 +16,7 @@ from functools import cache, partial
 from types import CodeType
 from typing import Any, NamedTuple
 
+from tilewright.dynamo import in_graph
 from tilewright.errors import ArgumentError, CompileError, Location
 from tilewright.frontend.reads import wrapped
 from tilewright.frontend.tracer import tracing
@@ -27,7 +28,6 @@ from tilewright.ir.operators import Op
 from tilewright.ir.statements import Alloc, Block, If, Let, Store
 from tilewright.ops.derivatives import derivative
 from tilewright.ops.stand_ins import StandIns
-from tilewright.runtime.dynamo import in_graph
 
 _SCORE = Var("score", FLOAT32)
 _LIMITS = dict.fromkeys(("batch", "head", "key"), (0, INT32.limits[1] - 1))

@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterable
 from functools import cache
 from typing import Any, NoReturn
 
+from tilewright.dynamo import outside_dynamo
 from tilewright.errors import ArgumentError, Error
 from tilewright.runtime.arrays import is_torch, observer_test
-from tilewright.runtime.dynamo import outside_dynamo
 
 Replaced = Callable[[], Iterable[Any]]
 """Gives the written arguments of which nothing is left. Finding them takes a proof, so it is done only if need be."""

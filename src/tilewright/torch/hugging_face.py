@@ -15,8 +15,7 @@ from tilewright.torch.functions import attention
 from tilewright.torch.operators import wants_gradient
 
 _NAME = "tilewright"
-_NEEDS_WEIGHTS = ("s_aux", "sinks")
-"""Keywords that change the softmax itself."""
+_SINKS = ("s_aux", "sinks")
 _NEEDS_OWN_KERNEL = ("indices", "block_indices", "cache")
 """Keywords for sparse or paged attention. A model that gives one leaves it out of the mask."""
 
@@ -25,6 +24,7 @@ def register_with_transformers() -> str:
     """Makes `attn_implementation="tilewright"` a choice for every model, and gives that name."""
     import transformers
 
+    torch.compiler.assume_constant_result(_is_written_for_sdpa)  # It imports Dynamo, so it is no decorator.
     transformers.AttentionInterface.register(_NAME, _attend)
     transformers.AttentionMaskInterface.register(_NAME, _make_mask)
     return _NAME
@@ -88,7 +88,7 @@ def _lacking(query: Any, mask: Any, bias: Any, dropout: float, keywords: dict[st
     """What the call needs that our attention does not have, if anything."""
     if keywords.get("output_attentions"):
         return "`output_attentions`"
-    if any(keywords.get(name) is not None for name in _NEEDS_WEIGHTS):
+    if any(keywords.get(name) is not None for name in _SINKS):
         return "attention sinks"
     if wants_gradient(mask, bias):
         return "a gradient for its mask or bias"
@@ -122,11 +122,7 @@ def _refusal(module: Any, lacking: str) -> ArgumentError:
 
 def _is_written_for_sdpa(config_type: type) -> bool:
     """Whether its models take boolean masks, and say themselves whether they are causal where there is none."""
-    return _all_support_sdpa(config_type)
-
-
-# As `torch.compiler.assume_constant_result`, which would import Dynamo.
-vars(_is_written_for_sdpa)["_dynamo_marked_constant"] = True
+    return _all_support_sdpa(config_type)  # Dynamo would look through a cache on this function.
 
 
 @cache

@@ -11,13 +11,13 @@ from typing import Any
 
 from tilewright.caching import BoundedCache
 from tilewright.config import target_setting
+from tilewright.dynamo import in_graph
 from tilewright.errors import ArgumentError
 from tilewright.frontend.functions import PrimFunc
 from tilewright.jit.decorator import BoundMethod, JITFunction, jit
 from tilewright.jit.kernel import JITKernel
 from tilewright.jit.shortcuts import MAX_KERNELS, cache_key
 from tilewright.runtime.arrays import place_of, view_anywhere
-from tilewright.runtime.dynamo import in_graph
 from tilewright.runtime.views import Unusable, element_strides
 from tilewright.targets.host.signature import Signature
 from tilewright.tuning.candidates import Config, Recipe, Space

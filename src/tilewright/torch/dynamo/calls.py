@@ -10,11 +10,11 @@ from typing import Any, NoReturn
 import torch
 from torch._dynamo.comptime import comptime
 
+from tilewright.dynamo import marked_code
 from tilewright.errors import ArgumentError
 from tilewright.jit.shortcuts import cache_key
 from tilewright.ops import PackedWeight
 from tilewright.ops.dispatch import dispatch
-from tilewright.runtime.dynamo import marked_code
 from tilewright.torch.dynamo.kernels import bind, call_jit, call_kernel, compile_jit, tuned
 from tilewright.torch.dynamo.nodes import Callee, record
 from tilewright.torch.dynamo.score_mod import trace_score_mod

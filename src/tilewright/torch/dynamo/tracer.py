@@ -28,6 +28,8 @@ Variable = Any
 """Dynamo's stand-in for a value. If the value was there before the compiled call began, it has a source."""
 Convert = Callable[[Variable], Any]
 
+shares_storage = torch._C._is_alias_of
+
 
 def never_compile(code: CodeType) -> None:
     """After a graph break the function runs as Python, and Dynamo would try to compile it and all that it calls."""
@@ -58,9 +60,6 @@ def example(variable: Variable) -> Any:
     if isinstance(variable, variables.SymNodeVariable):
         return variable.sym_num
     return variable.as_proxy().node.meta["example_value"] if variable.is_tensor() else None
-
-
-shares_storage = torch._C._is_alias_of
 
 
 def _add_code_guard(builder: Any, guard: Any, code: list[str]) -> None:
@@ -139,7 +138,7 @@ class Tracer:
         return variable.get_real_value()
 
     def guard(self, variable: Variable | None, test: Callable[[Any], bool], expected: str) -> None:
-        """The compiled code is used again only while the variable's value passes the test. With None, ignore that."""
+        """The compiled code is used again only while `test` holds. It gets the value of the variable, if any."""
 
         def add(builder: Any, guard: Any) -> None:
             manager = builder.guard_manager.root if variable is None else builder.get_guard_manager(guard)
@@ -173,9 +172,7 @@ class Tracer:
         elif isinstance(variable, variables.UserFunctionVariable) and (source := variable.source):
             cells = [self._cell(source, position, cell) for position, cell in enumerate(variable.fn.__closure__ or ())]
             defaults, keywords = (
-                variables.VariableTracker.build(
-                    self._frame, getattr(variable.fn, name), sources.AttrSource(source, name)
-                )
+                self._build(getattr(variable.fn, name), sources.AttrSource(source, name))
                 for name in ("__defaults__", "__kwdefaults__")
             )
         else:
@@ -229,7 +226,5 @@ class Tracer:
             return effects.load_cell(effects[cell])
         if (value := held_by(cell)) is MISSING:
             return None
-        source = sources.AttrSource(
-            sources.GetItemSource(sources.ClosureSource(function_source), position), "cell_contents"
-        )
-        return self._build(value, source)
+        source = sources.GetItemSource(sources.ClosureSource(function_source), position)
+        return self._build(value, sources.AttrSource(source, "cell_contents"))
