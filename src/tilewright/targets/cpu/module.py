@@ -128,6 +128,7 @@ class KernelModule:
         """
         types = [name.dtype.working if isinstance(name, Var) else POINTER for name in names]
         code = Code(self.module, self.module.unique_name(name), [*types, POINTER], INDEX)
+        code.add_attributes("alwaysinline")  # LLVM would otherwise optimise it before it is inlined, and again after.
         *arguments, scratch = code.args
         # Other threads write these between one atomic access and the next.
         contended = {stmt.buffer.memory for stmt in walk(body) if isinstance(stmt, Atomic)}
