@@ -9,6 +9,7 @@ It writes LLVM's text directly, a line for each instruction, which is several ti
 from __future__ import annotations
 
 import itertools
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
@@ -37,6 +38,8 @@ class Module:
         """By name: each function that is defined, and the text of the other functions and the variables."""
         self.prototypes: dict[str, tuple[str, list[str]]] = {}
         """The types of each function's result and parameters."""
+        self.calls = Counter[str]()
+        """How often each function is called by name."""
         self.flags: dict[str, int] = {}
 
     def unique_name(self, stem: str) -> str:
@@ -276,6 +279,7 @@ class Code:
             if callee not in self.module.prototypes:
                 self.module.prototypes[callee] = returned, types
                 self.module.globals[callee] = f'declare {returned} @"{callee}"({", ".join(types)})'
+            self.module.calls[callee] += 1
             returned, declared = self.module.prototypes[callee]
             assert types == declared, f"{callee} takes {declared}, not {types}"
         target = f'@"{callee}"' if isinstance(callee, str) else callee.ref

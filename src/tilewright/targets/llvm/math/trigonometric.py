@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 
 from tilewright.ir.dtypes import FLOAT32, FLOAT64, INT32, DType
@@ -60,12 +60,17 @@ def _periodic(name: str, of_reduced: Callable[[Val, Pair], Val], x: Val) -> Val:
     code, size = x.code, magnitude(x)
     usual, limit = of_reduced(*_reduce(size)), _HUGE[x.dtype]
 
-    def mend_lane(lane: Val, results: Val) -> tuple[list[Val], Val]:
-        exact = call_shared(f"huge_{name}", lambda huge: of_reduced(*_reduce_huge(huge)), size.lane(lane))
-        results = results.with_lane(lane, code.select(size.lane(lane) > limit, exact, results.lane(lane)))
-        return [lane + 1, results], lane < x.lanes - 1
+    def exactly(huge: Val) -> Val:
+        return call_shared(f"huge_{name}", lambda given: of_reduced(*_reduce_huge(given)), huge, is_rare=True)
 
-    return unless(size > limit, [usual], lambda: iterate([code.const(0, INT32), usual], mend_lane)[1:])[0]
+    def mend_lane(lane: Val, results: Val) -> tuple[list[Val], Val]:
+        mended = code.select(size.lane(lane) > limit, exactly(size.lane(lane)), results.lane(lane))
+        return [lane + 1, results.with_lane(lane, mended)], lane < x.lanes - 1
+
+    def mend() -> Sequence[Val]:
+        return [exactly(size)] if x.lanes == 1 else iterate([code.const(0, INT32), usual], mend_lane)[1:]
+
+    return unless(size > limit, [usual], mend)[0]
 
 
 def _reduce(size: Val) -> tuple[Val, Pair]:
