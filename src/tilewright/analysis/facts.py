@@ -34,8 +34,8 @@ class _Findings:
     is_exact: dict[Expr, bool] = field(default_factory=dict)
     is_at_most: dict[tuple[Expr, Expr, int], bool] = field(default_factory=dict)
     simplified: dict[Expr, Expr] = field(default_factory=dict)
-    inner: dict[Hashable, Facts] | None = None
-    """By counters or by condition, where they are shared."""
+    inner: dict[Hashable, Facts | None] | None = None
+    """By counters or by condition, where facts are shared. None stands for these same facts."""
 
 
 _shared: ContextVar[_Findings | None] = ContextVar("shared", default=None)
@@ -73,8 +73,8 @@ class Facts:
         if key not in inner:
             made = make()
             is_new = made.extents != self.extents or len(made._nonnegative) > len(self._nonnegative)
-            inner[key] = made if is_new else self
-        return inner[key]
+            inner[key] = made if is_new else None
+        return inner[key] or self
 
     def inside(self, stmt: Stmt, block: Block) -> Facts:
         """The facts at the top of one of a statement's blocks."""

@@ -6,11 +6,11 @@ from collections.abc import Container, Iterable
 from functools import partial
 
 from tilewright.analysis.roles import ThreadSet, Warps
+from tilewright.caching import kept_on_argument
 from tilewright.ir import statements as s
 from tilewright.ir.concurrency import Role, Roles, Synchronization
-from tilewright.ir.effects import regions_touched
 from tilewright.ir.expressions import Buffer, Expr, Var
-from tilewright.ir.traversal import allocated, blocks, expressions, map_parts, used_variables, walk
+from tilewright.ir.traversal import allocated, blocks, loads, map_parts, used_variables, variables, walk
 
 
 def uses_threads(launch: s.Launch) -> bool:
@@ -28,7 +28,12 @@ def uses_threads(launch: s.Launch) -> bool:
 
 def depends_on(expr: Expr, names: Container[object]) -> bool:
     """Whether an expression uses one of some variables or buffers."""
-    return any(name in names for name in (*expr.variables, *(load.buffer for load in expr.loads)))
+    return any(map(names.__contains__, expr.variables)) or any(load.buffer in names for load in expr.loads)
+
+
+@kept_on_argument
+def _memory_touched(stmt: s.Stmt) -> list[Buffer]:
+    return [access.buffer.memory for accesses in (stmt.reads, stmt.writes, loads(stmt)) for access in accesses]
 
 
 class Uniformity:
@@ -54,15 +59,14 @@ class Uniformity:
     def varies(self, stmt: s.Stmt) -> bool:
         """Whether a statement itself, apart from its nested blocks, uses a varying name."""
         stmt = map_parts(stmt, self._among.fold) if self._among else stmt
-        touched = (region.buffer.memory for region in regions_touched(stmt))
-        return not self.varying.isdisjoint([*touched, *(var for expr in expressions(stmt) for var in expr.variables)])
+        return not self.varying.isdisjoint(variables(stmt)) or not self.varying.isdisjoint(_memory_touched(stmt))
 
     def _visit(self, block: s.Block, loop: s.Stmt | None, diverged: bool) -> None:
         """`diverged` says that a divergent branch lies between the innermost loop and this block."""
         for stmt in block:
             if isinstance(stmt, s.Parallel):
                 continue
-            varies = self.varies(stmt) or isinstance(stmt, s.Atomic | s.Shuffle | s.ThreadReduce)
+            varies = self.varies(stmt) or isinstance(stmt, (s.Atomic, s.Shuffle, s.ThreadReduce))
             if varies:
                 self.varying.update(region.buffer.memory for region in stmt.writes if region.buffer.is_private)
                 self.varying.update([stmt.binds] if stmt.binds else [])

@@ -27,7 +27,7 @@ FULLY = 1 << 16
 """The `unroll_factor` that asks for a copy of the body for every iteration, where their number is a constant."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class Region:
     """A box in a buffer, seen as an array of `shape` whose n-th axis runs along the buffer's axis `axes[n]`.
 
@@ -42,6 +42,17 @@ class Region:
     shape: tuple[Expr, ...] = ()
     cache: CachePolicy | None = field(default=None, compare=False)
 
+    def __init__(
+        self,
+        buffer: Buffer,
+        origin: tuple[Expr, ...],
+        axes: tuple[int, ...] = (),
+        shape: tuple[Expr, ...] = (),
+        cache: CachePolicy | None = None,
+    ) -> None:
+        """A frozen dataclass's own is three times as slow, and regions are made all the time."""
+        vars(self).update(buffer=buffer, origin=origin, axes=axes, shape=shape, cache=cache)
+
     @staticmethod
     def of(load: Load) -> Region:
         return Region(load.buffer, load.indices, cache=load.cache)
@@ -55,7 +66,7 @@ class Region:
     def extents(self) -> tuple[Expr, ...]:
         """The box's size along each axis of the buffer."""
         sizes = dict(zip(self.axes, self.shape, strict=True))
-        return tuple(sizes.get(axis, build.ONE) for axis in range(len(self.origin)))
+        return tuple([sizes.get(axis, build.ONE) for axis in range(len(self.origin))])
 
     @property
     def is_whole(self) -> bool:
@@ -63,8 +74,10 @@ class Region:
 
     def indices(self, position: Sequence[Expr]) -> tuple[Expr, ...]:
         """The buffer's indices for an element of the region."""
+        if not self.axes and not position:
+            return self.origin
         offsets = dict(zip(self.axes, position, strict=True))
-        return tuple(build.add(start, offsets.get(axis, 0)) for axis, start in enumerate(self.origin))
+        return tuple([build.add(at, offsets[axis]) if axis in offsets else at for axis, at in enumerate(self.origin)])
 
     def load(self, position: Sequence[Expr] = ()) -> Load:
         return Load(self.buffer, self.indices(position), self.cache)
@@ -314,7 +327,7 @@ class Parallel(Stmt):
     extents: tuple[Expr, ...]
     body: Block
 
-    @property
+    @cached_property
     def counters(self) -> tuple[tuple[Var, Expr], ...]:
         return tuple(zip(self.vars, self.extents, strict=True))
 
@@ -608,7 +621,7 @@ class Launch(Stmt):
             rest, indices[axis] = (rest, rest) if axis == others[-1] else divided(rest, self.extents[axis])
         return [indices[axis] for axis in range(len(self.extents))]
 
-    @property
+    @cached_property
     def counters(self) -> tuple[tuple[Var, Expr], ...]:
         return tuple(zip(self.vars, self.extents, strict=True))
 

@@ -6,7 +6,7 @@ import operator
 import re
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
-from dataclasses import fields, replace
+from dataclasses import Field, fields, replace
 from functools import cache, partial, update_wrapper
 from itertools import chain
 from typing import Any, TypeVar
@@ -34,17 +34,22 @@ T = TypeVar("T")
 _BINDING_FIELDS = ("var", "vars", "thread")
 
 
-def _find_block_fields(kind: type[Stmt]) -> tuple[str, ...]:
-    return tuple(field.name for field in fields(kind) if re.search(r"\bBlock\b", str(field.type)))
+def _field_names(kind: type[Stmt], is_wanted: Callable[[Field[Any]], bool]) -> tuple[str, ...]:
+    return tuple(field.name for field in fields(kind) if is_wanted(field))
 
 
-def _find_operand_fields(kind: type[Stmt]) -> tuple[str, ...]:
-    others = ("location", *_BINDING_FIELDS, *_block_fields(kind))
-    return tuple(field.name for field in fields(kind) if field.name not in others)
+def _is_block(field: Field[Any]) -> bool:
+    return bool(re.search(r"\bBlock\b", str(field.type)))
 
 
-_block_fields: Callable[..., tuple[str, ...]] = cache(_find_block_fields)
-_operand_fields: Callable[..., tuple[str, ...]] = cache(_find_operand_fields)
+def _is_operand(field: Field[Any]) -> bool:
+    return not _is_block(field) and field.name not in ("location", *_BINDING_FIELDS)
+
+
+_FieldsOf = Callable[..., tuple[str, ...]]
+_all_fields: _FieldsOf = cache(partial(_field_names, is_wanted=bool))
+_block_fields: _FieldsOf = cache(partial(_field_names, is_wanted=_is_block))
+_operand_fields: _FieldsOf = cache(partial(_field_names, is_wanted=_is_operand))
 
 
 def operands(stmt: Stmt) -> dict[str, Any]:
@@ -60,6 +65,13 @@ def _copy(stmt: S) -> S:
     copy = object.__new__(type(stmt))
     vars(copy).update(vars(stmt))
     return copy
+
+
+def _changed(stmt: S, changes: Mapping[str, Any]) -> S:
+    """As `dataclasses.replace`, in a third of the time."""
+    old, new = vars(stmt), object.__new__(type(stmt))
+    vars(new).update({name: old[name] for name in _all_fields(type(stmt))}, **changes)
+    return new
 
 
 def blocks(stmt: Stmt) -> Iterator[Block]:
@@ -180,7 +192,7 @@ def map_parts(
     for name in _operand_fields(type(stmt)):
         if (new := _mapped(old := getattr(stmt, name), expr, buffer, region)) is not old:
             changes[name] = new
-    return replace(stmt, **changes) if changes else _copy(stmt)
+    return _changed(stmt, changes) if changes else _copy(stmt)
 
 
 def _mapped(
@@ -266,7 +278,7 @@ def renewed(block: Block, outer: Container[Buffer] = ()) -> Block:
 
 
 def allocated(block: Iterable[Stmt]) -> list[Buffer]:
-    return list(dict.fromkeys(stmt.buffer for stmt in walk(block) if isinstance(stmt, Declaration)))
+    return list(dict.fromkeys([stmt.buffer for stmt in walk(block) if isinstance(stmt, Declaration)]))
 
 
 def annotated(block: Iterable[Stmt], attribute: str, values: Mapping[Buffer, Any]) -> Block:

@@ -62,6 +62,32 @@ def test_a_hit_is_the_same_kernel(name):
         assert second.explain().to_dict() == first.explain().to_dict()
 
 
+@pytest.mark.parametrize(("real", "simulated"), [("cuda:sm_80", "sim:sm_80"), ("hip:gfx942", "sim:gfx942")])
+def test_the_simulator_shares_a_gpus_entries(real, simulated, monkeypatch):
+    tw.compile(add(8), -1, target=real)
+    with no_compiles():
+        doubles(8, simulated)
+    doubles(9, simulated)
+    monkeypatch.setattr("tilewright.runtime.gpu.executable.compile_program", None)
+    program = tw.compile(add(9), -1, target=real)._executable._fast
+    assert real.startswith("cuda") or program.object_code.startswith(b"\x7fELF")
+
+
+def test_a_killed_writers_temporary_file_goes_at_a_later_write(tmp_path):
+    disk.write(key := disk.key_for("first"), "first")
+    saved, entry = tmp_path / "add.kernel", disk.folder() / key[0] / (key[0] * 64)
+    left, fresh = ([path.with_name(f"{path.name}.{digit * 12}.tmp") for path in (saved, entry)] for digit in "ab")
+    strangers = [tmp_path / f"notes.{'a' * 12}.tmp"]
+    for path in (*left, *fresh, *strangers):
+        path.write_text("half")
+    for path in (*left, *strangers):
+        os.utime(path, (0, 0))
+    disk.write(key, "second")
+    tw.compile(add(8), target="interpret").save(saved)
+    assert not any(path.exists() for path in left)
+    assert all(path.exists() for path in (*fresh, *strangers))
+
+
 def test_whatever_changes_the_code_is_a_miss(monkeypatch):
     options = {"func": add(8), "out_idx": -1, "target": "cpu"}
     tw.compile(**options)

@@ -73,9 +73,18 @@ class Artifacts:
         self._encoded: tuple[Json, Tables] | None = None
 
     def get(
-        self, target: str, name: str, compile: Callable[[], Artifact], *context: Json, is_common: bool = False
+        self,
+        target: str,
+        name: str,
+        compile: Callable[[], Artifact],
+        *context: Json,
+        is_common: bool = False,
+        cached_as: str = "",
     ) -> Artifact:
-        """`context` is whatever else the artifact depends on. A common artifact is the same for every kernel."""
+        """`context` is whatever else the artifact depends on. A common artifact is the same for every kernel.
+
+        Targets whose artifacts are `cached_as` the same name share their entries.
+        """
         if self.saved_for and target not in self.saved_for:
             raise DeviceError(
                 f"{self.signature.function.name} was saved for {' and '.join(self.saved_for)}, not for {target}",
@@ -84,9 +93,16 @@ class Artifacts:
         held = self.held.setdefault(target, {})
         if name not in held:
             identity, tables = (None, Tables()) if is_common else self.identity()
-            held[name] = cached(lambda: self._compile(target, name, compile), [identity, target, name, context], tables)
+            key = [identity, cached_as or target, name, context]
+            held[name] = cached(lambda: self._compile(target, name, compile), key, tables)
         artifact: Artifact = held[name]
         return artifact
+
+    def apart(self) -> Artifacts:
+        """An empty store for the same kernel."""
+        other = Artifacts(self.signature, self.schedule)
+        other._encoded = self._encoded
+        return other
 
     def encoded(self, target: str) -> Json:
         """What is held for a target, for another process that has the same program to `adopt`."""

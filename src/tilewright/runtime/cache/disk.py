@@ -27,7 +27,8 @@ from tilewright.runtime.cache.files import write_atomically
 DEFAULT_MEGABYTES = 512
 _KIND, _VERSION = "cache", 1
 _SHARDS = "0123456789abcdef"
-_OURS = re.compile(r"[0-9a-f]{64}(\.[0-9a-f]+\.tmp)?")
+_KEY = "[0-9a-f]{64}"
+_OURS = re.compile(rf"{_KEY}(\.[0-9a-f]+\.tmp)?")
 
 _warned: set[Path] = set()
 
@@ -87,6 +88,7 @@ def write(key: str, value: Json) -> None:
         return
     try:
         shard = _prepared(root, key[0])
+        files.remove_abandoned(shard, _KEY)
         _shrink(shard, room)
         write_atomically(shard / key, data, mode=0o600)
     except OSError as error:
@@ -140,7 +142,7 @@ def _require_private(root: Path) -> None:
 
 
 def _entries(shard: Path) -> Iterator[tuple[Path, os.stat_result]]:
-    """What a killed writer left behind is counted too, and so goes in its turn."""
+    """Temporary files count too."""
     with suppress(OSError):
         for name in filter(_OURS.fullmatch, os.listdir(shard)):
             with suppress(FileNotFoundError):

@@ -7,6 +7,7 @@ import json
 import os
 import re
 import stat
+import time
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -17,6 +18,7 @@ from tilewright.ir.encoding import Json
 
 _HEADER = re.compile(rb"tilewright ([a-z]+) ([0-9]{1,9}) ([0-9a-f]{64})\n")
 _GZIP = 16 + zlib.MAX_WBITS
+_ABANDONED_SECONDS = 600
 
 
 class Unreadable(Exception):
@@ -61,6 +63,7 @@ def write_atomically(path: Path, data: bytes, *, mode: int | None = None, durabl
 def staged(path: Path, data: bytes, *, mode: int | None = None, durable: bool = False) -> Iterator[None]:
     """Writes beside the file now, and replaces it if the block ends well. Nest these for files that go together."""
     temporary = path.with_name(f"{path.name[:64]}.{os.urandom(6).hex()}.tmp")
+    remove_abandoned(path.parent, re.escape(path.name[:64]))
     try:
         with open(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode or 0o666), "wb") as file:
             if mode is None and path.exists():
@@ -81,6 +84,15 @@ def as_path(path: object) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise ArgumentError(f"`path`: expected a file's path, got {path!r}")
     return Path(os.fsdecode(path))
+
+
+def remove_abandoned(folder: Path, names: str) -> None:
+    """The temporary files that killed writers left, of the files whose `names` match a pattern."""
+    is_temporary = re.compile(rf"{names}\.[0-9a-f]{{12}}\.tmp").fullmatch
+    with suppress(OSError):
+        for name in filter(is_temporary, os.listdir(folder)):
+            if time.time() - (folder / name).lstat().st_mtime > _ABANDONED_SECONDS:
+                (folder / name).unlink()
 
 
 def regular_file(path: str | os.PathLike[str]) -> Path:

@@ -113,7 +113,7 @@ class CpuExecutable(Executable):
             from tilewright.targets.cpu.isa import portable_instruction_set
 
         isa, target = portable_instruction_set(self._isa().name), f"{self._target} on any CPU"
-        artifacts = Artifacts(self.signature, self._artifacts.schedule)
+        artifacts = self._artifacts.apart()
         return {
             name: artifacts.get(target, name, partial(self._compile, name, isa))
             for name in (*_ARTIFACTS, *self._aliases)

@@ -60,10 +60,20 @@ class GpuExecutable(Executable):
         if variant not in self._programs:
             held, name = self._artifacts.held.get(self._target, {}), self._name(variant)
             stand_in = None if name in held else held.get(_GENERAL[variant.overlapping])
-            self._programs[variant] = stand_in or self._artifacts.get(
-                self._target, name, partial(self._compile, variant)
-            )
+            self._programs[variant] = stand_in or self._stored(self._artifacts, name, variant)
         return self._programs[variant]
+
+    def _stored(self, artifacts: Artifacts, name: str, variant: Variant) -> Program:
+        """The simulator and the driver share a program's cache entry. AMD's driver needs its object code too."""
+        target, compile = self._target, partial(self._compile, variant)
+        if not target.startswith("hip:"):
+            return artifacts.get(target, name, compile, cached_as=self.architecture.name)
+
+        def with_object_code() -> Program:
+            program = artifacts.apart().get(target, name, compile, cached_as=self.architecture.name)
+            return replace(program, object_code=object_code_of(program.llvm, self.architecture.machine))
+
+        return artifacts.get(target, name, with_object_code)
 
     def _name(self, variant: Variant) -> str:
         function = self.signature.function
@@ -81,19 +91,14 @@ class GpuExecutable(Executable):
         program = self._compile_whole(variant)
         if variant == Variant():
             self._compiled = program
-        if self._target.startswith("hip:"):
-            program = replace(program, object_code=object_code_of(program.llvm, self.architecture.machine))
         return _for_running(program)
 
     def all_artifacts(self) -> dict[str, object]:
         held = dict(self._artifacts.held[self._target])
-        # A separate store, so that later calls do not run these slower, general variants.
-        artifacts = Artifacts(self.signature, self._artifacts.schedule)
+        artifacts = self._artifacts.apart()  # So that later calls do not run these slower, general variants.
         for overlapping, name in _GENERAL.items():
             if name not in held:
-                held[name] = artifacts.get(
-                    self._target, name, partial(self._compile, self._assumptions.general_variant(overlapping))
-                )
+                held[name] = self._stored(artifacts, name, self._assumptions.general_variant(overlapping))
         return held
 
     def recover(self, status: int, args: Sequence[object]) -> Any:

@@ -6,7 +6,6 @@ With 8 lanes, `t // 32` is the same in all, `t % 32` steps by one, and `t // 2` 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cache
 
 import numpy as np
 
@@ -30,13 +29,16 @@ _MOST_TABULATED, _USUAL_PERIOD, _MOST_VECTORS = 1024, 32, 32
 
 
 def is_uniform(expr: Expr, var: Var, count: int) -> bool:
-    @cache
-    def visit(part: Expr) -> bool:
-        if var not in part.variables or _divides_whole_vectors(part, Op.FLOORDIV, var, count):
-            return True
-        return part is not var and all(map(visit, part.operands))
-
-    return visit(expr)
+    if var not in expr.variables:
+        return True
+    parts, seen = [expr], {expr}
+    for part in parts:
+        if part is var:
+            return False
+        if not _divides_whole_vectors(part, Op.FLOORDIV, var, count):
+            parts += (fresh := [x for x in part.operands if var in x.variables and x not in seen])
+            seen.update(fresh)
+    return True
 
 
 def _divides_whole_vectors(expr: Expr, op: Op, var: Var, count: int) -> bool:

@@ -11,6 +11,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tilewright.analysis.roles import has_roles
+from tilewright.caching import kept_on_argument
 from tilewright.errors import CompileError
 from tilewright.ir import build
 from tilewright.ir import statements as s
@@ -94,6 +95,7 @@ def needs_scratch(body: s.Block, architecture: Architecture) -> bool:
     return bool(scratch_tensors(body)) or _local_bytes(arrays) > architecture.max_array_bytes
 
 
+@kept_on_argument
 def scratch_tensors(body: s.Block) -> tuple[Buffer, ...]:
     allocations = (stmt.buffer for stmt in walk(body) if isinstance(stmt, s.Alloc))
     return tuple(dict.fromkeys(buffer for buffer in allocations if buffer.space == "global"))
