@@ -71,6 +71,12 @@ def test_a_masked_array_is_refused_even_where_a_plan_would_fit_it():
         call(A, A, out=masked)
 
 
+def test_one_row_may_have_a_negative_stride():
+    row = A[::-1][:1]
+    assert_same(ops.matmul(row, B, target="interpret"), row @ B)
+    assert_same(ops.add(row, B[0], target="interpret"), row + B[0])
+
+
 def test_new_sizes_rarely_compile():
     for rows in range(130, 170):
         ops.matmul(whole((rows, 20)), B)

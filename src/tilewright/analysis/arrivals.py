@@ -17,6 +17,7 @@ from tilewright.ir import build
 from tilewright.ir import statements as s
 from tilewright.ir.concurrency import MBarrierInit, MBarrierOp, MBarrierWait, NamedBarrier, Roles, Synchronization
 from tilewright.ir.effects import jumps
+from tilewright.ir.expressions import Expr
 from tilewright.ir.traversal import blocks, bound_variables, expressions, walk
 
 _MANY = 1 << 20
@@ -60,9 +61,8 @@ def waits_across(
             return made < wait.stmt.count * _phases(wait, facts)
         assert isinstance(wait.stmt, MBarrierWait)
         counts = [x.count for x in walk(launch.body) if isinstance(x, MBarrierInit) and may_meet(wait.stmt, x)]
-        first_parity = build.substitute(
-            wait.stmt.parity, {var: build.ZERO for x in wait.loops for var, _ in x.counters}
-        )
+        starts: dict[Expr, Expr] = {var: build.ZERO for loop in wait.loops for var, _ in loop.counters}
+        first_parity = build.substitute(wait.stmt.parity, starts)
         unblocked = 0 if facts.interval(first_parity) == (0, 0) else len(counts)  # A fresh mbarrier passes parity 1.
         return made < min(counts, default=0) * max(_phases(wait, facts) - unblocked, 1)
 

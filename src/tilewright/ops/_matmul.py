@@ -167,14 +167,16 @@ def _family(
     right = declared(b, k_name, n_name)
     common = declared(a, "m", k_name), right, bias and bias.declared([n_name]), declared(c, "m", n_name), activation
 
-    def choose(count: int, entries: int = 1) -> tuple[tiles.Tile, Split | None, bool]:
-        rows, length = count if "m" in tokens else m, count if tokens == "k" else tile_k
-        entries *= count if tokens == "n" else 1
+    # A family has at most two counts, so where N varies, its blocks count as entries of the batch.
+    counts = {"entries": math.prod(batch) * (-(-n // tile_n) if n_name else 1)} if batch or n_name else {}
+    counts |= {"m": m} if "m" in tokens else {"k": k} if k_name else {}
+
+    def choose(*values: int) -> tuple[tiles.Tile, Split | None, bool]:
+        sizes = {"entries": 1, "m": m, "k": tile_k} | dict(zip(counts, values, strict=True))
+        entries, rows, length = sizes.values()
         tile = tiles.matmul(call.gpu, entries, rows, tile_n, tile_k, a.element_bytes, right.is_transposed())
         tile = call.tile(tile, "rows columns depth")
         split = split_k(call.gpu, tile, (entries, rows, tile_n), -(-length // tile.depth))
         return tile, split, rows <= tile.rows
 
-    entries = math.prod(batch) * (-(-n // tile_n) if n_name else 1)
-    counts = [entries] if tokens == "n" else [m if "m" in tokens else k, *([entries] if batch or n_name else [])]
-    return _Family(common, choose, counts, None if "m" in tokens else m)
+    return _Family(common, choose, list(counts.values()), None if "m" in tokens else m)

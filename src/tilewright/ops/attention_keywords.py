@@ -88,7 +88,7 @@ def plan_masking(
         call.require(operand, (batch,), "one entry for each batch entry")
     if mask:
         call.require_dtype(mask, "bool", *FLOATS)
-        shape, scores = (1,) * (4 - len(mask.shape)) + mask.shape, (batch, heads, queries, keys)
+        shape, scores = mask.with_rank(4).shape, (batch, heads, queries, keys)
         if len(shape) > 4 or any(size not in (1, wanted) for size, wanted in zip(shape, scores, strict=True)):
             raise call.error(f"`mask` is {show(mask.shape)}, which does not broadcast to the scores' {show(scores)}")
         mask = mask.with_rank(4)

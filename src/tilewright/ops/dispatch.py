@@ -358,7 +358,8 @@ class Call:
         library, is_copied = self.library, view.is_staged and is_input
         if is_copied:
             yield partial(_naming, self.name, given.name, library.contiguous)
-        if view.shape != given.shape or (is_copied and not given.shape):
+            yield library.reshaper((given.size,))  # An axis of one element may have kept a stride that no kernel takes.
+        if view.shape != given.shape or is_copied:
             yield library.reshaper(view.shape)
         if view.dtype != given.dtype:
             dtype = library.dtype(self.tensors[0], view.dtype)
