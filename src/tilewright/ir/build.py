@@ -42,6 +42,8 @@ def const(value: float, dtype: DType) -> Const:
     """The constant nearest to a Python number; an integer out of range wraps."""
     if dtype.is_integer and isinstance(value, int):
         return Const(dtype.wrap(int(value)), dtype)
+    if dtype is FLOAT64 and type(value) is float and value == value:
+        return Const(value, dtype)
     if value in (-math.inf, math.inf) and dtype.has_infinity:  # Converting would saturate an 8-bit one.
         return Const(float(value), dtype)
     if isinstance(value, int) and dtype is not FLOAT64 and (excess := value.bit_length() - 53) > 0:
@@ -129,7 +131,7 @@ def select(condition: Expr, if_true: Expr, if_false: Expr) -> Expr:
 
 
 def _on_indices(op: Op) -> Callable[[Index, Index], Expr]:
-    return lambda a, b: apply(op, index(a), index(b))
+    return lambda a, b: apply(op, a if isinstance(a, Expr) else _index(a), b if isinstance(b, Expr) else _index(b))
 
 
 add, sub, mul = _on_indices(Op.ADD), _on_indices(Op.SUB), _on_indices(Op.MUL)

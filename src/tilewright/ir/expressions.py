@@ -272,7 +272,7 @@ class Buffer:
         """A thread's part of a fragment."""
         return Buffer(self.name, (Const(len(self.known_layout.offsets), INDEX),), self.dtype, "local")
 
-    @property
+    @cached_property
     def static_size(self) -> int | None:
         """The number of elements, where it is known while compiling."""
         shape = static_shape(self.shape)

@@ -24,6 +24,7 @@ NO_AGPRS = '"amdgpu-agpr-alloc"="0"'
 """An accumulator in AGPRs must be copied out for any other arithmetic, so they are used only if the VGPRs run out."""
 _CANDIDATES = ("llvm", "interleaved")
 """Grouping leaves the matrix core idle while memory operations issue, so it is not worth a third compile."""
+_LONG_LOOP = 700
 
 
 def generate(
@@ -43,12 +44,14 @@ def generate(
     if spills(in_order(llvm, first)):
         llvm = min(llvm, llvm.replace(NO_AGPRS, ""), key=lambda text: spills(in_order(text, first)))
 
-    def best(kernel: Kernel) -> Order:
-        if not main_loop(assembled(llvm), kernel.name):
-            return "llvm"
-        return min(_CANDIDATES, key=lambda order: _cost(assembled(in_order(llvm, order)), kernel, gpu))
-
-    orders = {kernel.name: best(kernel) if asked == "auto" else asked for kernel in kernels.values()}
+    if asked == "auto":
+        contested = [x for x in kernels.values() if _may_gain(main_loop(assembled(llvm), x.name))]
+        texts = {order: steered(llvm, {kernel.name: order for kernel in contested}) for order in _CANDIDATES}
+        orders: dict[str, Order] = dict.fromkeys(names, "llvm")
+        for kernel in contested:
+            orders[kernel.name] = min(texts, key=lambda order: _cost(assembled(texts[order]), kernel, gpu))
+    else:
+        orders = dict.fromkeys(names, asked)
     llvm, unsteered = steered(llvm, orders), llvm
     for launch, kernel in kernels.items():
         report.measure(launch, **_figures(assembled(llvm), kernel, orders[kernel.name], gpu))
@@ -56,6 +59,11 @@ def generate(
             cause = "the code with MFMAs is too long to steer" if "amdgcn.mfma" in llvm else "there are no MFMAs"
             report.note(launch, "ignored", f"`instruction_order`: {cause}")
     return assembled(llvm), llvm
+
+
+def _may_gain(loop: Sequence[Instruction]) -> bool:
+    """Interleaving a long loop takes seconds, and does not help one that is mostly the vector ALU's work."""
+    return bool(loop) and (len(loop) <= _LONG_LOOP or 2 * sum(each.kind == "valu" for each in loop) < len(loop))
 
 
 def _cost(assembly: str, kernel: Kernel, gpu: AmdArchitecture) -> tuple[float, ...]:

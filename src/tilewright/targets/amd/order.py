@@ -36,6 +36,8 @@ _LONGEST = 2000
 
 def steered(llvm: str, orders: Mapping[str, Order]) -> str:
     """`orders` has one for each kernel."""
+    if all(order == "llvm" for order in orders.values()):
+        return llvm
     lines: list[str] = []
     operations: list[str] = []
     order: Order = "llvm"

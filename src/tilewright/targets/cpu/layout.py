@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
 
+from tilewright.caching import kept_on_argument
 from tilewright.ir import build
 from tilewright.ir.dtypes import DType
 from tilewright.ir.effects import regions_touched
@@ -61,6 +62,7 @@ def _padded_shape(tile: Buffer) -> tuple[Expr, ...]:
     return (*tile.shape[:-1], build.add(columns, CACHE_LINE // size * (columns.value * size % 1024 == 0)))
 
 
+@kept_on_argument
 def strides(buffer: Buffer) -> tuple[Expr, ...]:
     """In elements. For a matrix in panels, the last two are those within a panel."""
     if buffer.space == "global":
