@@ -10,7 +10,7 @@ from tilewright.ir import build
 from tilewright.ir.dtypes import FLOAT64, INDEX
 from tilewright.ir.expressions import Buffer, Var
 from tilewright.ir.report import Report
-from tilewright.ir.statements import MAX_WORKERS, Assert, Atomic, Block, Function, Launch, Print
+from tilewright.ir.statements import MAX_WORKERS, Assert, Atomic, Block, Function, Gemm, Launch, Print
 from tilewright.ir.traversal import allocated, bound_variables, walk
 from tilewright.targets.cpu import memory
 from tilewright.targets.cpu.cost import block_nanoseconds
@@ -128,7 +128,9 @@ class KernelModule:
         """
         types = [name.dtype.working if isinstance(name, Var) else POINTER for name in names]
         code = Code(self.module, self.module.unique_name(name), [*types, POINTER], INDEX)
-        code.add_attributes("alwaysinline")  # LLVM would otherwise optimise it before it is inlined, and again after.
+        if any(isinstance(stmt, Gemm) for stmt in walk(body)):
+            # LLVM would optimise it again after inlining it, which gains nothing where the time is in micro-kernels.
+            code.add_attributes("noinline")
         *arguments, scratch = code.args
         # Other threads write these between one atomic access and the next.
         contended = {stmt.buffer.memory for stmt in walk(body) if isinstance(stmt, Atomic)}
