@@ -195,6 +195,11 @@ CALLS = {
     "scores": lambda b, t, **on: ops.matmul(heads(b, t), cached(b, t + 9).swapaxes(2, 3), **on),
     "weighted values": lambda b, t, **on: ops.matmul(empty(b, 3, t, t + 9), cached(b, t + 9), **on),
     "values' gradient": lambda b, t, **on: ops.matmul(empty(b, 3, t, t).swapaxes(2, 3), heads(b, t), **on),
+    "keys' gradient": lambda b, t, **on: ops.matmul(heads(b, t).swapaxes(2, 3), empty(b, 3, t, t), **on),
+    "linear and its gradient": lambda b, t, **on: (
+        ops.matmul(empty(b * t, 64), empty(80, 64).T, **on),
+        ops.matmul(empty(b * t, 64).T, empty(b * t, 80), **on),
+    ),
     "packed, the last token": lambda b, t, **on: ops.matmul(empty(b, t, 64)[:, -1], PACKED, **on),
     "batched": lambda b, t, **on: ops.matmul(empty(b, t, 64), empty(b, 64, 48), **on),
     "gradient": lambda b, t, **on: ops.matmul(empty(b * t, 96).T, empty(b * t, 64), **on),
@@ -267,6 +272,7 @@ PRODUCTS = {
     "columns": lambda b, t: (numbers(24, b * t).T, numbers(24, 40)),
     "one output's gradient": lambda b, t: (numbers(b * t, 1).T, numbers(b * t, 40)),
     "scores": lambda b, t: (numbers(b, t, 2, 24).swapaxes(1, 2), numbers(1, 2, t + 3, 24).swapaxes(2, 3)),
+    "keys' gradient": lambda b, t: (numbers(b, t, 24).swapaxes(1, 2), numbers(b, t, t)),
     "weighted values": lambda b, t: (numbers(1, 2, t, t), numbers(b, 1, 150, 24)[:, :, :t]),
 }
 

@@ -1,6 +1,7 @@
 """Matrix products, batched, with a bias and an activation."""
 
 import math
+from collections.abc import Iterator
 from itertools import starmap
 from typing import Any, NamedTuple
 
@@ -120,21 +121,35 @@ def _token_axes(call: Call, a: Operand, b: Operand, c: Operand) -> tuple[str, li
 
     One call cannot tell `x @ w.T` from `w @ x.T`. A weight has no batch axes, and is rarely one column wide.
     """
-    (*batch, m, n), k = c.shape, a.shape[-1]
-
-    def seen(axis: str, size: int, *others: int | None) -> list[tuple[Operand, Operand, Operand]]:
-        history = call.history("matmul", a.dtype, b.dtype, len(batch), axis, *others)
+    *batch, m, n = c.shape
+    for tokens, size, *fixed in _guesses(m, a.shape[-1], n, bool(batch), a.is_column_major, b.is_column_major):
+        history = call.history("matmul", a.dtype, b.dtype, len(batch), tokens, *fixed)
         history.layouts[a.is_column_major, b.is_column_major] = a, b, c
-        return list(history.layouts.values()) if history.varies(size, is_a_count=size == 1 or bool(batch)) else []
+        if history.varies(size, is_a_count=size == 1 or bool(batch)):
+            return tokens, list(history.layouts.values())
+    return "", []
 
-    candidates = [("n", n, k), ("k", k, n)]
-    for axis, size, other in candidates if b.is_column_major else reversed(candidates):
-        if (batch or m == size) and (layouts := seen(axis, size, other)):  # As in `q @ k.T` and `p @ v`.
-            return f"m{axis}", layouts
-    for axis, size, *others in [] if batch else [("k", k, m, n), ("n", n, m, k)]:
-        if (m > 1 or axis == "k") and (layouts := seen(axis, size, *others)):
-            return axis, layouts
-    return ("m", layouts) if (layouts := seen("m", m, k, n)) else ("", [])
+
+def _guesses(
+    m: int, k: int, n: int, is_batched: bool, a_is_column_major: bool, b_is_column_major: bool
+) -> Iterator[tuple[Any, ...]]:
+    """The axes that may count tokens, likeliest first: each with that count, and the sizes that would be fixed."""
+    is_linear = not (is_batched or a_is_column_major)
+    if is_linear:
+        yield "m", m, k, n
+    is_keys_gradient = a_is_column_major and k == n  # That of `k.T` in `q @ k.T`.
+    if is_keys_gradient:
+        yield "kn", k, m
+    if not is_keys_gradient or m == k:
+        scores, values = ("mn", n, k), ("mk", k, n)  # As in `q @ k.T` and `p @ v`.
+        likeliest_first = (scores, values) if b_is_column_major else (values, scores)
+        yield from (guess for guess in likeliest_first if is_batched or m == guess[1])
+    if not is_batched:
+        yield "k", k, m, n
+        if m > 1:
+            yield "n", n, m, k
+    if not is_linear:
+        yield "m", m, k, n
 
 
 class _Family(NamedTuple):
