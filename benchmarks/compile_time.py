@@ -58,7 +58,7 @@ def trigonometry(rows, columns):
 
 def find_cases(tree, names):
     """By name, an operator's call or an example's pickled programs. The examples are those of `tree`."""
-    from programs import CALLS, example_programs, examples_in
+    from corpus import CALLS, example_programs, examples_in
 
     def is_wanted(name):
         return not names or any(part in name for part in names)
@@ -79,7 +79,7 @@ def load_compiler(target):
 
 def measure(case, target):
     """The seconds for each of a case's kernels, and for each pass. None if the tree cannot compile it."""
-    from programs import operator_builds
+    from corpus import operator_builds
 
     import tilewright as tw
 

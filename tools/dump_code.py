@@ -9,7 +9,7 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
-from programs import CALLS, example_programs, examples_in, operator_builds
+from corpus import CALLS, example_programs, examples_in, operator_builds
 from tqdm import tqdm
 
 import tilewright as tw

@@ -1,5 +1,6 @@
 """The IR as JSON."""
 
+import copy
 import json
 import pickle
 
@@ -9,7 +10,7 @@ from programs import matmul
 
 import tilewright as tw
 import tilewright.language as T
-from tilewright.ir import concurrency, expressions, statements
+from tilewright.ir import build, concurrency, expressions, statements
 from tilewright.ir.encoding import KINDS, decode, encode
 
 
@@ -32,6 +33,14 @@ def test_a_program_is_encoded_alike_whatever_was_traced_before():
     first, _, second = (encode(matmul(m, 64, 32).function)[0] for m in (96, 32, 96))
     assert first == second
     assert encode(decode(json.loads(json.dumps(first)))[0])[0] == first
+
+
+def test_a_copied_or_pickled_expression_is_interned():
+    size = expressions.Var("n")
+    doubled = build.mul(size, 2)
+    assert copy.copy(doubled) is doubled and copy.deepcopy(build.ONE) is build.ONE
+    other_size, other = pickle.loads(pickle.dumps((size, doubled)))
+    assert other is build.mul(other_size, 2)
 
 
 def test_constants_keep_their_bits():

@@ -1,12 +1,18 @@
 """Every target's passes can be verified, printed and timed."""
 
+import gc
 import re
 
 import pytest
 from programs import add, matmul
 
 import tilewright as tw
+from tilewright.analysis.facts import Facts
+from tilewright.analysis.simplify import simplify
+from tilewright.ir import build
+from tilewright.ir.expressions import Var
 from tilewright.ir.statements import Block
+from tilewright.passes.manager import compiling
 from tilewright.targets.gpu import passes
 
 
@@ -48,3 +54,28 @@ def test_a_gpus_pass_that_breaks_the_ir_is_named(monkeypatch):
     monkeypatch.setattr(passes, "LAY_OUT", [drop_tiles, *passes.LAY_OUT])
     with pytest.raises(tw.CompileError, match=r"after the pass `drop_tiles`: `\w+` is used where it has no value"):
         tw.compile(matmul(32, 32, 32), target="cuda:sm_80")
+
+
+@pytest.mark.parametrize("was_enabled", [True, False])
+def test_a_compile_pauses_the_garbage_collector_and_leaves_it_as_it_was(was_enabled):
+    gc.enable() if was_enabled else gc.disable()
+    try:
+        with pytest.raises(KeyError), compiling():
+            with compiling():
+                pass
+            assert not gc.isenabled()
+            raise KeyError
+        assert gc.isenabled() == was_enabled
+    finally:
+        gc.enable()
+
+
+def test_passes_share_what_holds_under_the_same_loops_and_branches_only():
+    i, n = Var("i"), Var("n", limits=(0, 1000))
+    is_small = build.less(i, 8)
+    with compiling():
+        short, long = (Facts().counting([(i, extent)]) for extent in (build.index(8), n))
+        assert short is Facts().counting([(i, build.index(8))])
+        cases = short, long, long.assuming(is_small), long.assuming(is_small, False), Facts()
+        assert [simplify(is_small, x) for x in cases] == [build.TRUE, is_small, build.TRUE, build.FALSE, is_small]
+    assert short is not Facts().counting([(i, build.index(8))])

@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import math
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from threading import RLock
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self, TypeVar
 from weakref import ref
@@ -94,6 +94,10 @@ class Expr:
                 inner = tuple(dict.fromkeys(inner + operand.loads)) if inner else operand.loads
         return (*inner, self) if isinstance(self, Load) else inner
 
+    def __reduce__(self) -> Any:
+        """A copy is interned too."""
+        return type(self), tuple(getattr(self, part.name) for part in fields(self) if part.init)  # type: ignore[arg-type]
+
     def __repr__(self) -> str:
         from tilewright.ir.printer import format_expr
 
@@ -111,6 +115,8 @@ class Var(Expr):
     dtype: DType = INDEX
     limits: tuple[int, int] | None = None
     serial: int = field(default_factory=lambda: next(_serials))
+
+    __reduce__ = object.__reduce__
 
     @cached_property
     def variables(self) -> frozenset[Var]:

@@ -56,10 +56,9 @@ class Sandbox:
         """`function(memory, *args)`, where `memory` is a dict that stays in the process."""
         try:
             self._connection.send((function, args, seconds))
-            while not self._connection.poll(0.1) and not stop.is_set():
-                pass
-            if stop.is_set():
-                raise CancelledError
+            while not self._connection.poll(0.1):
+                if stop.is_set():
+                    raise CancelledError
             result, error = self._connection.recv()
         except (EOFError, OSError):
             raise Died(self._cause_of_death(seconds)) from None

@@ -136,3 +136,18 @@ def test_a_threads_long_loop_of_costly_math_stays_a_loop():
             X[1, tx] = own[tx]
 
     assert tw.compile(kernel, target="cuda:sm_80").get_kernel_source().count("\n") < 2000
+
+
+@pytest.mark.parametrize("gpu", ["sim:gfx942", pytest.param("sim:sm_80", marks=pytest.mark.slow)])
+def test_many_sines_share_their_exact_reduction(gpu):
+    @T.prim_func
+    def kernel(X: T.Tensor((12, 64)), Y: T.Tensor((12, 64))):
+        with T.Kernel(1, threads=64):
+            for i, j in T.Parallel(12, 64):
+                Y[i, j] = T.sin(X[i, j])
+
+    x = np.linspace(-9, 9, 12 * 64, dtype="f").reshape(12, 64)
+    x[::5, ::7] *= 1e20
+    compiled = tw.compile(kernel, -1, target=gpu)
+    np.testing.assert_allclose(compiled(x), np.sin(x.astype("d")), atol=3e-7, rtol=0)
+    assert compiled.get_kernel_source(stage="llvm").count("float @huge_sin") == 1 + 12

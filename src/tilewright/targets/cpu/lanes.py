@@ -30,7 +30,7 @@ from tilewright.targets.cpu.patterns import WIDEST_STRIDE, Pattern, is_uniform, 
 from tilewright.targets.cpu.permutes import interleaved, load_field, load_pattern
 from tilewright.targets.cpu.polling import Fuel
 from tilewright.targets.llvm import conversions
-from tilewright.targets.llvm.builder import Code, Loop, Variable
+from tilewright.targets.llvm.builder import Code, Label, Loop, Variable
 from tilewright.targets.llvm.expressions import Evaluator
 from tilewright.targets.llvm.values import Val
 
@@ -70,7 +70,7 @@ class Scope:
     variables: dict[Buffer, Variable] = field(default_factory=dict)
     lanes: Lanes | None = None
     loop: Loop | LaneLoop | None = None
-    exit: Any = None
+    exit: Label | None = None
     """The block of code to which a role jumps when it returns."""
     is_concurrent: bool = True
     """Whether other blocks may be running."""

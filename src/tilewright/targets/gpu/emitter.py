@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from tilewright.analysis.facts import walk_with_facts
 from tilewright.analysis.roles import ThreadSet
@@ -36,12 +35,12 @@ from tilewright.targets.gpu.nodes import (
 from tilewright.targets.gpu.program import RECORD_WORDS, RECORDS
 from tilewright.targets.gpu.tilings import FMA
 from tilewright.targets.llvm import conversions, expressions
-from tilewright.targets.llvm.builder import Loop
+from tilewright.targets.llvm.builder import Label, Loop
 from tilewright.targets.llvm.values import Val
 
 
 class Emitter:
-    def __init__(self, body: s.Block, evaluator: ThreadEvaluator, messages: Messages, end: Any) -> None:
+    def __init__(self, body: s.Block, evaluator: ThreadEvaluator, messages: Messages, end: Label) -> None:
         self.evaluator, self.code, self.instructions = evaluator, evaluator.code, evaluator.instructions
         self.messages, self.end = messages, end
         self.loops: list[Loop] = []
