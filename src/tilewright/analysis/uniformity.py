@@ -66,7 +66,7 @@ class Uniformity:
         for stmt in block:
             if isinstance(stmt, s.Parallel):
                 continue
-            varies = self.varies(stmt) or isinstance(stmt, (s.Atomic, s.Shuffle, s.ThreadReduce))
+            varies = self.varies(stmt) or isinstance(stmt, s.Atomic | s.Shuffle | s.ThreadReduce)
             if varies:
                 self.varying.update(region.buffer.memory for region in stmt.writes if region.buffer.is_private)
                 self.varying.update([stmt.binds] if stmt.binds else [])

@@ -58,7 +58,7 @@ def operands(stmt: Stmt) -> dict[str, Any]:
 
 
 def _copy(stmt: S) -> S:
-    """With what it has memoised, which is never about its nested blocks.
+    """With what it has memoised.
 
     A rewrite gives a new statement even if nothing changes, so that one which is repeated is never in two places.
     """
@@ -169,12 +169,11 @@ def bound_variables(stmt: Stmt) -> list[Var]:
 def map_blocks(stmt: S, rewrite: Callable[[Block], Iterable[Stmt]]) -> S:
     if not (names := _block_fields(type(stmt))):
         return stmt
-    copy = _copy(stmt)
+    changes = {}
     for name in names:
         if (block := getattr(stmt, name)) is not None:
-            new = rewrite(block)
-            vars(copy)[name] = new if type(new) is Block else Block(new)
-    return copy
+            changes[name] = new if type(new := rewrite(block)) is Block else Block(new)
+    return _changed(stmt, changes)
 
 
 def _same(part: T) -> T:

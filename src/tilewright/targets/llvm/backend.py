@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any, TypeVar
 
@@ -39,7 +40,7 @@ class Compilation:
         with LLVM_LOCK:
             self._machine = target_machine(machine, 2 if optimize else 0)
             text = f'target triple = "{machine.triple}"\ntarget datalayout = "{self._machine.target_data}"\n{module}'
-            with llvm.create_context() as context, llvm.parse_assembly(text, context) as parsed:
+            with _parsed(text) as parsed:
                 parsed.verify()
                 with timed("LLVM's passes"):
                     self._run_passes(parsed, optimize)
@@ -68,13 +69,17 @@ class Compilation:
         return str(_emitted(self.text, self._machine.emit_assembly))
 
 
+@contextmanager
+def _parsed(text: str) -> Iterator[Any]:
+    with llvm.create_context() as context:
+        with timed("LLVM's parser"):
+            parsed = llvm.parse_assembly(text, context)
+        with parsed:
+            yield parsed
+
+
 def _emitted(text: str, emit: Callable[[Any], Output]) -> Output:
-    with (
-        LLVM_LOCK,
-        llvm.create_context() as context,
-        llvm.parse_assembly(text, context) as parsed,
-        timed("LLVM's code generation"),
-    ):
+    with LLVM_LOCK, _parsed(text) as parsed, timed("LLVM's code generation"):
         return emit(parsed)
 
 
