@@ -10,6 +10,7 @@ from tilewright.config import clear_cache, disable_cache, enable_cache, set_log_
 from tilewright.errors import ArgumentError, CompileError, DeviceError, Error, KernelError
 from tilewright.forks import delaying_forks
 from tilewright.frontend.files import keep_importer as _keep_importer
+from tilewright.frontend.functions import build
 from tilewright.ir.schedule import Schedule
 from tilewright.jit.batch import compile_all
 from tilewright.jit.decorator import jit
@@ -35,6 +36,7 @@ __all__ = [
     "TensorSupplyType",
     "autotune",
     "autotuner",
+    "build",
     "cdiv",
     "clear_cache",
     "compat",

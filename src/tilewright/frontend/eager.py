@@ -165,7 +165,8 @@ class EagerFunction:
                 names = ", ".join(output.name for output in active.outputs) or "none"
                 raise CompileError(f"an eager kernel returns each of its T.empty tensors ({names}), and nothing else")
             positions = tuple(range(len(params), len(params) + len(outputs)))
-            return PrimFunc(finish(active, self.source, [*params, *outputs]), positions)
+            name, location = self.source.function.__name__, self.source.location
+            return PrimFunc(finish(active, name, location, [*params, *outputs]), positions)
 
     def _run(
         self, frame: _DeclaringFrame, compile_time: Mapping[str, object], select: Selection

@@ -7,7 +7,7 @@ from functools import partial
 
 from tilewright.analysis.facts import Facts, rewrite_blocks
 from tilewright.analysis.outline import without
-from tilewright.frontend.source import Source
+from tilewright.errors import Location
 from tilewright.frontend.tracer import Tracer
 from tilewright.ir import build
 from tilewright.ir.affine import atom_order
@@ -19,17 +19,17 @@ from tilewright.ir.verifier import verify
 from tilewright.passes.legalize import legalize
 
 
-def finish(active: Tracer, source: Source, params: Sequence[Buffer | Var]) -> Function:
+def finish(active: Tracer, name: str, location: Location, params: Sequence[Buffer | Var]) -> Function:
     body = _rejoin_stores(active.close(active.scopes[0]))
     if active.view_checks:  # A tensor that is viewed but never touched may be given as None.
         touched = buffers_touched(body)
         body = without(body, {check for check, memory in active.view_checks.items() if memory not in touched})
     function = Function(
-        source.function.__name__,
+        name,
         tuple(params),
         sizes_bound_by([*params, *active.scratch]),
         body,
-        source.location,
+        location,
         manual_barriers=active.manual_barriers,
         fast_math=active.fast_math,
         independent_blocks=active.independent_blocks,

@@ -1,10 +1,12 @@
-"""`@T.prim_func` and `@T.macro`."""
+"""`@T.prim_func`, `tw.build` and `@T.macro`."""
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial, update_wrapper
+from itertools import starmap
 from typing import Any, NoReturn, Self, overload
 
 from tilewright.dynamo import in_graph
@@ -157,12 +159,36 @@ def prim_func(func: Callable[..., Any] | None = None, *, eager_jit: bool = False
         return prim_func
     source = Source(func)
 
+    def annotations() -> dict[str, object]:
+        return {name: source.annotation(name) for name in source.signature.parameters}
+
+    traced = _traced(func.__name__, source.location, annotations, lambda *values: Frame(source).run(values))
+    return replace(traced, orig_func=func)
+
+
+def build(name: str, parameters: Mapping[str, object], body: Callable[..., object]) -> PrimFunc:
+    """A program with no source text. `body` is plain Python, and is given a value for each of `parameters`.
+
+    Those are annotations by name. Its run-time loops and branches are `with` statements: `with T.Parallel(n) as i`.
+    """
+    if not isinstance(parameters, Mapping) or not callable(body):
+        raise CompileError("tw.build takes a name, a dict of the parameters' types, and a function")
+    for word in (name, *parameters):
+        if not isinstance(word, str) or not word.isidentifier():
+            raise CompileError(f"a function's or a parameter's name must be an identifier, not {word!r}")
+    caller = sys._getframe(1)
+    return _traced(name, Location(caller.f_code.co_filename, caller.f_lineno, name), lambda: parameters, body)
+
+
+def _traced(
+    name: str, location: Location, annotations: Callable[[], Mapping[str, object]], body: Callable[..., object]
+) -> PrimFunc:
     def trace(memos: Memos) -> PrimFunc:
-        with tracing(source.location, memos) as active:
-            made = [make_parameters(name, source.annotation(name)) for name in source.signature.parameters]
-            if Frame(source).run(value for _, value in made) is not None:
+        with tracing(location, memos) as active:
+            made = list(starmap(make_parameters, annotations().items()))
+            if body(*(value for _, value in made)) is not None:
                 raise CompileError("a @T.prim_func returns nothing", "Write to a parameter, and name it in `out_idx`.")
-            return PrimFunc(finish(active, source, [param for params, _ in made for param in params]), orig_func=func)
+            return PrimFunc(finish(active, name, location, [param for params, _ in made for param in params]))
 
     return allowing_memos(trace, PrimFunc.is_same)
 

@@ -46,10 +46,18 @@ class Loop:
         """Yield the loop's indices once, and record the statements that the body makes meanwhile."""
         raise NotImplementedError
 
+    def __enter__(self) -> Any:
+        self._body = self.trace()
+        return next(self._body)
+
+    def __exit__(self, failure: object, *_: object) -> None:
+        if failure is None:
+            next(self._body, None)
+
     def __iter__(self) -> Iterator[Any]:
         raise CompileError(
             "a run-time loop must be the whole iterable of a `for` statement in a kernel or macro",
-            "Decorate the helper with @T.macro. In a comprehension, use `range`.",
+            "Decorate the helper with @T.macro, or open the loop with `with`. In a comprehension, use `range`.",
         )
 
 

@@ -1,6 +1,7 @@
 """Direct convolution of NHWC images."""
 
 import math
+from collections.abc import Callable, Sequence
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ from tilewright.ops._matmul import plan_gemm
 from tilewright.ops.dispatch import Call, Plan, dispatch
 from tilewright.ops.functions import ACTIVATIONS, check_activation
 from tilewright.ops.gemm import activate, launch_gemm
-from tilewright.ops.operands import Parameter, show
+from tilewright.ops.operands import Parameter, Shape, show
 from tilewright.ops.splits import Split, split_k
 
 Pair = int | tuple[int, int] | list[int]
@@ -63,6 +64,61 @@ class Geometry(NamedTuple):
     run: int
     fold: tuple[int, int]
     groups: int
+    taps: tuple[int, int]
+    """How many steps there are, down and across, for each stretch of K."""
+
+    @classmethod
+    def of(
+        cls, on_gpu: bool, down: Window, across: Window, size: tuple[Any, Any], filter_shape: Shape, groups: int
+    ) -> "Geometry":
+        """`size` is the result's height and width, and `filter_shape` is (height, width, channels / groups)."""
+        height, width, depth = filter_shape
+        is_dense = groups == 1 and across.dilation == 1
+        taps, run = ((height, 1), width * depth) if is_dense else ((height, width), depth)
+        fold, across = tiles.folded_taps(on_gpu, taps, run), Window(*(number * depth * groups for number in across))
+        return cls(down, across, size, run, fold, groups, (taps[0] // fold[0], taps[1] // fold[1]))
+
+    @property
+    def depth(self) -> int:
+        """The K of one step down and across."""
+        return math.prod(self.fold) * self.run
+
+
+@T.macro
+def gather_patches(
+    X: Any, geometry: Geometry, tile: tiles.Tile, group: Any, first_pixel: Any, r: Any, s: Any, step: Any
+) -> Any:
+    """The left operand of one step of the GEMM. Outside `X` is padding."""
+    down, across, (rows, columns), run, fold, *_ = geometry
+    patches, piece = T.alloc_shared((tile.rows, tile.depth), X.dtype), tile.depth // math.prod(fold)
+    for i, dr, ds, j in T.Parallel(tile.rows, *fold, piece):
+        pixel, channel = first_pixel + i, step * piece + j
+        row = down.position(pixel // columns % rows, r * fold[0] + dr)
+        start = across.position(pixel % columns, s * fold[1] + ds) + group * run
+        element = X[pixel // (rows * columns), row, start + channel]
+        patches[i, (dr * fold[1] + ds) * piece + j] = T.if_then_else(channel < run, element, 0)
+    return patches
+
+
+@T.macro
+def launch_depthwise(
+    X: Any, W: Any, shape: Sequence[Any], down: Window, across: Window, tile: tiles.Tile, store: Callable[..., None]
+) -> None:
+    """With one filter for each channel there is no GEMM to make: channels go side by side.
+
+    `store(total, image, row, column, channel)` gets each sum, and those past the last column or channel.
+    """
+    images, rows, columns, channels = shape
+    grid = T.ceildiv(channels, tile.columns), T.ceildiv(columns, tile.rows), images * rows
+    with T.Kernel(*grid, threads=tile.threads) as (bx, by, bz):
+        image, row = bz // rows, bz % rows
+        for i, j in T.Parallel(tile.rows, tile.columns):
+            column, channel = by * tile.rows + i, bx * tile.columns + j
+            total = T.alloc_var("float32", 0)
+            for r, s in T.grid(*W.shape[:2]):
+                element = X[image, down.position(row, r), across.position(column, s), channel]
+                total += T.float32(element) * T.float32(W[r, s, 0, channel])
+            store(total, image, row, column, channel)
 
 
 def program(
@@ -75,24 +131,15 @@ def program(
     tile: tiles.Tile,
     split: Split | None,
 ) -> Any:
-    """A GEMM whose rows are output pixels, and whose K is taps and channels. Outside `X` is padding."""
-    down, across, (rows, columns), run, fold, groups = geometry
-    piece = tile.depth // math.prod(fold)
+    """A GEMM whose rows are output pixels, and whose K is taps and channels."""
 
     @T.prim_func
     def conv2d(X: x.type, W: w.type, Bias: (bias or y).type, Y: y.type):
         pixels, _, filters = Y.shape
 
-        @T.macro
         def multiply(acc: Any, group: Any, first_pixel: Any, first_filter: Any, r: Any, s: Any, step: Any) -> None:
-            patches = T.alloc_shared((tile.rows, tile.depth), x.dtype)
+            patches = gather_patches(X, geometry, tile, group, first_pixel, r, s, step)
             weights = T.alloc_shared((tile.depth, tile.columns), x.dtype)
-            for i, dr, ds, j in T.Parallel(tile.rows, *fold, piece):
-                pixel, channel = first_pixel + i, step * piece + j
-                row = down.position(pixel // columns % rows, r * fold[0] + dr)
-                start = across.position(pixel % columns, s * fold[1] + ds) + group * run
-                element = X[pixel // (rows * columns), row, start + channel]
-                patches[i, (dr * fold[1] + ds) * piece + j] = T.if_then_else(channel < run, element, 0)
             T.copy(W[r, s, step * tile.depth, group * filters + first_filter], weights)
             T.gemm(patches, weights, acc)
 
@@ -101,8 +148,8 @@ def program(
             height, width = acc.shape
             T.copy(acc, Y[first_pixel : first_pixel + height, group, first_filter : first_filter + width])
 
-        steps = *W.shape[:2], T.ceildiv(run, piece)
-        launch_gemm((groups, pixels, filters), steps, tile, split, "float32", multiply, store)
+        steps = *geometry.taps, T.ceildiv(geometry.depth, tile.depth)
+        launch_gemm((geometry.groups, pixels, filters), steps, tile, split, "float32", multiply, store)
 
     return conv2d
 
@@ -117,21 +164,12 @@ def depthwise_program(
     activation: str | None,
     tile: tiles.Tile,
 ) -> Any:
-    """With one filter for each channel there is no GEMM to make: channels go side by side."""
-
     @T.prim_func
     def depthwise_conv2d(X: x.type, W: w.type, Bias: (bias or y).type, Y: y.type):
-        images, rows, columns, channels = Y.shape
-        grid = T.ceildiv(channels, tile.columns), T.ceildiv(columns, tile.rows), images * rows
-        with T.Kernel(*grid, threads=tile.threads) as (bx, by, bz):
-            image, row = bz // rows, bz % rows
-            for i, j in T.Parallel(tile.rows, tile.columns):
-                column, channel = by * tile.rows + i, bx * tile.columns + j
-                total = T.alloc_var("float32", Bias[channel] if bias else 0)
-                for r, s in T.grid(*W.shape[:2]):
-                    element = X[image, down.position(row, r), across.position(column, s), channel]
-                    total += T.float32(element) * T.float32(W[r, s, 0, channel])
-                Y[image, row, column, channel] = ACTIVATIONS[activation](total)
+        def store(total: Any, *at: Any) -> None:
+            Y[at] = ACTIVATIONS[activation](total + Bias[at[-1]] if bias else total)
+
+        launch_depthwise(X, W, Y.shape, down, across, tile, store)
 
     return depthwise_conv2d
 
@@ -178,12 +216,9 @@ def _plan(call: Call, stride: Any, padding: Any, dilation: Any, groups: Any, act
 
     x = x.reshaped(images, height, width * channels).contiguous_along(-1)
     y = y.reshaped(images * math.prod(size), groups, filters // groups).contiguous_along(-1)
-    is_dense = groups == 1 and across.dilation == 1
-    taps, run = ((taps_down, 1), taps_across * depth) if is_dense else ((taps_down, taps_across), depth)
-    fold = tiles.folded_taps(call.on_gpu, taps, run)
-    w = w.reshaped(taps[0] // fold[0], taps[1] // fold[1], math.prod(fold) * run, filters).contiguous_along(-1, -2)
-    geometry = Geometry(down, Window(*(number * channels for number in across)), size, run, fold, groups)
-    pixels, folded = math.prod(size), math.prod(w.shape[:2])
+    geometry = Geometry.of(call.on_gpu, down, across, size, w.shape[:3], groups)
+    w = w.reshaped(*geometry.taps, geometry.depth, filters).contiguous_along(-1, -2)
+    pixels, folded, fold = math.prod(size), math.prod(geometry.taps), geometry.fold
 
     def choose(count: int) -> tuple[tiles.Tile, Split | None]:
         tile = tiles.conv2d(call.gpu, count, pixels, filters // groups, folded, w.shape[2], x.element_bytes)

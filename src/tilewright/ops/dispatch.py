@@ -150,6 +150,13 @@ def compiled(
     return _OperatorKernel(program(*parameters), target=target, schedule=schedule)
 
 
+def gpu_traits(target: str, tensors: Sequence[object]) -> GpuTraits:
+    """Those of a concrete target, and of the GPU that the tensors are on, if they are."""
+    found, device = architecture_named(target.partition(":")[2]), gpu_of(tensors)
+    multiprocessors = (device.properties if device else found).multiprocessors
+    return GpuTraits(is_amd(target), found.name == "sm_90a", found.max_shared_bytes, multiprocessors)
+
+
 class Call:
     """One call, as its planner sees it."""
 
@@ -176,12 +183,7 @@ class Call:
 
     @cached_property
     def gpu(self) -> GpuTraits | None:
-        if not self.on_gpu:
-            return None
-        target, device = concrete_target(self.target, self.tensors), gpu_of(self.tensors)
-        found = architecture_named(target.partition(":")[2])
-        multiprocessors = (device.properties if device else found).multiprocessors
-        return GpuTraits(is_amd(target), found.name == "sm_90a", found.max_shared_bytes, multiprocessors)
+        return gpu_traits(concrete_target(self.target, self.tensors), self.tensors) if self.on_gpu else None
 
     @property
     def library(self) -> NamedLibrary:

@@ -8,12 +8,14 @@ from __future__ import annotations
 import operator
 
 from tilewright.analysis.divisibility import divisor
+from tilewright.analysis.facts import Facts
 from tilewright.ir import build
 from tilewright.ir.dtypes import INT32
 from tilewright.ir.expressions import Buffer
 from tilewright.ir.statements import Gemm
 from tilewright.targets.cpu import layout, memory
-from tilewright.targets.cpu.dots import Multiplier
+from tilewright.targets.cpu.dots import Multiplier, plain
+from tilewright.targets.cpu.isa import InstructionSet
 from tilewright.targets.cpu.lanes import Scope
 from tilewright.targets.cpu.microkernel import (
     UNROLL,
@@ -30,16 +32,19 @@ from tilewright.targets.llvm.values import Val
 
 def emit_gemm(gemm: Gemm, scope: Scope) -> None:
     """The operands are as `pack_operands` leaves them."""
-    packed = gemm.b.buffer
-    if not isinstance(packed, layout.PackedTile):
-        return (_ThinGemm.by_sweeps if sweeps(gemm) else _ThinGemm.by_dots)(_ThinGemm(gemm, scope))
-    code, dtype, panel, unit = scope.code, gemm.c.buffer.dtype, packed.panel, packed.multiplier
-    assert panel is not None
+    code, dtype, packed = scope.code, gemm.c.buffer.dtype, gemm.b.buffer
     rows, columns = (scope.facts.interval(extent)[1] for extent in gemm.c.shape)
+    if isinstance(packed, layout.PackedTile):
+        panel, unit, depth = packed.panel, packed.multiplier, packed.shape[-2]
+    elif has_panel(gemm, scope.facts, scope.isa):
+        panel, unit, depth = columns, plain(dtype), gemm.b.shape[0]
+    else:
+        return (_ThinGemm.by_sweeps if sweeps(gemm) else _ThinGemm.by_dots)(_ThinGemm(gemm, scope))
+    assert panel is not None
     live_rows, live_columns = map(scope, gemm.live or gemm.c.shape)
     a, b, c = (scope.address(side.buffer, side.origin) for side in (gemm.a, gemm.b, gemm.c))
     a_stride, c_stride = (scope(layout.strides(side.buffer)[side.axes[0]]) for side in (gemm.a, gemm.c))
-    k_size, packed_k = (scope(build.floordiv(size, unit.group)) for size in (gemm.a.shape[1], packed.shape[-2]))
+    k_size, packed_k = (scope(build.floordiv(size, unit.group)) for size in (gemm.a.shape[1], depth))
     clear, word = scope(gemm.clear), unit.word
     is_even = divisor(gemm.a.shape[1]) % (UNROLL * unit.group) == 0
     panels = -(-columns // panel)
@@ -80,6 +85,16 @@ def emit_gemm(gemm: Gemm, scope: Scope) -> None:
                     kernel.call(Operands(*operands), scope.isa)
         first_row += height * count
     return None
+
+
+def has_panel(gemm: Gemm, facts: Facts, isa: InstructionSet) -> bool:
+    """Whether the right operand lies in its tensor just as one panel would, so that it needs no copy."""
+    b, dtype = gemm.b, gemm.c.buffer.dtype
+    is_dense = layout.contiguous_axis(b) == 1 and layout.strides(b.buffer)[b.axes[0]] is b.shape[1]
+    if not (is_dense and b.buffer.space == "global" and b.buffer.dtype is gemm.dtype is dtype and dtype.is_float):
+        return False
+    rows, columns = (facts.interval(extent)[1] for extent in gemm.c.shape)
+    return b.shape[1] is build.index(panel_vectors(rows, columns, dtype, isa) * isa.lanes_of(dtype))
 
 
 def _is_far(buffer: Buffer) -> bool:

@@ -4,9 +4,9 @@
     gemm(a[m, k], b[k, n], acc)   →   if a[m, k] is in range: gemm(a[m, k], b_packed, acc)
                                       else: alloc a_packed; copy(a[m, k], a_packed); gemm(a_packed, b_packed, acc)
 
-The right operand is packed into panels, unless a few rows are all that would ever use it. The left one and the result
-are used where they lie if they have the type of the arithmetic and contiguous rows. GEMMs that share an operand
-share its copy.
+The right operand is packed into panels, unless it is one already, or a few rows are all that would ever use it. The left
+one and the result are used where they lie if they have the type of the arithmetic and contiguous rows. GEMMs that share
+an operand share its copy.
 """
 
 from __future__ import annotations
@@ -26,6 +26,7 @@ from tilewright.ir.report import Report
 from tilewright.ir.statements import Alloc, Block, Copy, Function, Gemm, If, Launch, Region, Stmt
 from tilewright.ir.traversal import allocated, rewrite_launches
 from tilewright.targets.cpu.dots import Multiplier, multiplier, plain
+from tilewright.targets.cpu.gemm import has_panel
 from tilewright.targets.cpu.isa import InstructionSet
 from tilewright.targets.cpu.keep_tiles import Origins
 from tilewright.targets.cpu.layout import PackedTile, contiguous_axis, strides
@@ -123,7 +124,10 @@ class _Packer:
         vectors = panel_vectors(rows, columns, compute, isa)
         panel, height = vectors * isa.lanes_of(compute), row_groups(rows, vectors, isa)[0][0]
         self.report.note(gemm, "gemm", f"{height}×{panel} {unit.name} micro-kernel")
-        gemm = replace(gemm, b=(yield from self._packed(gemm, gemm.b, unit, panel)))
+        if has_panel(gemm, self.facts, isa) and simplify(gemm.b.in_range(), self.facts) is build.TRUE:
+            self.report.note(gemm, "gemm", f"{gemm.b.buffer.name} is already in panels, and is read where it lies")
+        else:
+            gemm = replace(gemm, b=(yield from self._packed(gemm, gemm.b, unit, panel)))
 
         a = gemm.a
         is_usable = (
