@@ -99,6 +99,16 @@ def matmul(
     return Tile(bucket(m, 16), even_split(n, min(share, 2048, 8192 // bucket(m, 16)), 64), even_split(k, 256, 16))
 
 
+def in_panels(tile: Tile, m: int, n: int, element_bytes: int) -> tuple[Tile, int]:
+    """For a CPU's right operand that is stored tile by tile: the tile, and the width of its panels.
+
+    Those of float32 are a micro-kernel's, which reads them in place. Only the rows depend on `m`.
+    """
+    panel = 64 if this_cpu().best == "avx512" else 16
+    columns = even_split(n + -n % panel, max(tile.columns, panel), panel)
+    return tile._replace(rows=even_split(m, 144), columns=columns), panel if element_bytes == 4 else columns
+
+
 class PackedWay(NamedTuple):
     """`strip` columns multiply a packed weight's words side by side, or with 0, a GEMM does.
 

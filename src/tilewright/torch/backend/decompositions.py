@@ -1,0 +1,44 @@
+"""The operators that AOTAutograd is to write in simpler ones. Each is here because kernels compute all of its parts."""
+
+from __future__ import annotations
+
+from functools import cache
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch._decomp import get_decompositions
+
+aten = torch.ops.aten
+
+_PYTORCHS = """
+    native_layer_norm native_layer_norm_backward native_group_norm native_group_norm_backward
+    _fused_rms_norm _fused_rms_norm_backward _native_batch_norm_legit _native_batch_norm_legit_functional
+    native_batch_norm_backward cudnn_batch_norm cudnn_batch_norm_backward
+    _softmax _safe_softmax _log_softmax _softmax_backward_data _log_softmax_backward_data
+    threshold threshold_backward sigmoid_backward tanh_backward silu_backward leaky_relu leaky_relu_backward
+    elu elu_backward hardtanh hardtanh_backward hardsigmoid hardsigmoid_backward hardswish hardswish_backward
+    softplus softplus_backward mish mish_backward glu glu_backward native_dropout_backward
+    addcmul addcdiv masked_fill mse_loss mse_loss_backward sgn std.correction tril triu
+    slice_backward select_backward stack
+"""
+
+
+def _batch_norm_for_inference(x: Any, weight: Any, bias: Any, mean: Any, variance: Any, _: float, eps: float) -> Any:
+    """As one scale and one shift, which depend only on the weights."""
+    working = torch.promote_types(x.dtype, torch.float32)
+    scale = torch.rsqrt(variance.to(working) + eps)
+    scale = scale if weight is None else scale * weight
+    shift = -mean * scale if bias is None else bias - mean * scale
+    per_channel = -1, *[1] * (x.dim() - 2)
+    result = (x * scale.view(per_channel) + shift.view(per_channel)).to(x.dtype)
+    return (result, x.new_empty(0), x.new_empty(0)) if x.is_cpu else (result, mean.to(working), scale)
+
+
+@cache
+def decompositions() -> dict[Any, Any]:
+    operators = [attrgetter(name)(aten) for name in _PYTORCHS.split()]
+    return {
+        **get_decompositions(operators),
+        aten._native_batch_norm_legit_no_training.default: _batch_norm_for_inference,
+    }

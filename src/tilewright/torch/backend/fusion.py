@@ -1,0 +1,287 @@
+"""Forms the kernel that stores one tensor, from all that it depends on and that has no memory yet.
+
+A kernel has one space of axes. It may reduce along its columns, several times over, or else finish one GEMM or
+convolution. Whatever does not fit that, or would be computed again and again, must be stored first. The kernel also
+stores the tensors on its way that something else wants.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from itertools import permutations
+from typing import NamedTuple
+
+from tilewright.ops.tiles import GpuTraits
+from tilewright.torch.backend import loops
+from tilewright.torch.backend.functions import COSTLY, is_float
+from tilewright.torch.backend.indexing import (
+    ZERO,
+    Axis,
+    Index,
+    Indices,
+    Shape,
+    dense_strides,
+    hint,
+    offset_of,
+    product,
+    reshaped,
+)
+from tilewright.torch.backend.tensors import (
+    Apply,
+    Load,
+    Memory,
+    Position,
+    Product,
+    Reduce,
+    Step,
+    Tensor,
+    View,
+)
+
+_LOAD_COST, _COSTLY_COST = 2, 8
+"""In operations such as a sum."""
+_CHEAP_FOR_ANOTHER_KERNEL, _CHEAP_TO_REPEAT = 4, 8
+_MOST_READS = 32
+"""Of one tensor at different places. Each level of a stencil multiplies them."""
+
+
+class StoreFirst(Exception):
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+
+
+class Store(NamedTuple):
+    tensor: Tensor
+    target: Load
+    step: int
+
+
+class Reading:
+    """The steps that compute each element of a tensor."""
+
+    def __init__(self, root: Tensor) -> None:
+        self.root, self.steps, self.costs = root, list[Step](), list[float]()
+        self.rows = [Axis(dim, size) for dim, size in enumerate(root.shape) if size != 1]
+        self.columns: list[Axis] = []
+        self.reads: dict[Tensor, dict[Indices, int]] = defaultdict(dict)
+        """The tensors that it computes."""
+        self.reductions: list[Tensor] = []
+        self.misfits: list[Tensor] = []
+        """The reductions that are not along its columns."""
+        self._numbers: dict[Step, int] = {}
+        self._open: list[Tensor] = []
+        at = tuple(ZERO if size == 1 else Index.along(Axis(dim, size)) for dim, size in enumerate(root.shape))
+        self.result = self.read(root, at)
+
+    def add(self, step: Step) -> int:
+        if step not in self._numbers:
+            self._numbers[step] = len(self.steps)
+            self.costs.append(self._cost(step))
+            self.steps.append(step)
+        return self._numbers[step]
+
+    def _cost(self, step: Step) -> float:
+        if not isinstance(step, Apply):
+            return math.inf if isinstance(step, Reduce | Product) else _LOAD_COST * isinstance(step, Load)
+        before = sum(self.costs[operand] for operand in set(step.operands))
+        return before + (_COSTLY_COST if step.function in COSTLY else bool(before) or is_float(step.dtype))
+
+    def read(self, tensor: Tensor, at: Indices) -> int:
+        if tensor.memory:
+            return self.add(Load(tensor.memory, offset_of(at, tensor.memory.strides)))
+        assert tensor.element
+        if at not in (known := self.reads[tensor]):
+            if len(known) == _MOST_READS and not tensor.base.memory:
+                raise StoreFirst(tensor.base)
+            self._open.append(tensor)
+            known[at] = tensor.element(self, at)
+            self._open.pop()
+        return known[at]
+
+    def reduce(self, kind: str, source: Tensor, at: Indices, dims: Sequence[int]) -> int:
+        tensor, sizes = self._open[-1], tuple(source.shape[dim] for dim in dims)
+        used = set[Axis]().union(*(index.axes for index in at))
+        if not self.columns:
+            unused, first = [axis for axis in self.rows if axis not in used], len(self.root.shape)
+            self.columns = unused or [Axis(first + n, size) for n, size in enumerate(sizes) if size != 1]
+            self.rows = [axis for axis in self.rows if axis in used]
+        extents = tuple(axis.extent for axis in self.columns)
+        is_repeated = hint(tensor.count) < hint(product(axis.extent for axis in self.rows))
+        if used != set(self.rows) or product(extents) != product(sizes) or is_repeated:
+            self.misfits.append(tensor)
+            return self.add(Product(at))  # Any costly step: this reading will not be used.
+        self.reductions.append(tensor)
+        along = dict(zip(dims, reshaped(list(map(Index.along, self.columns)), extents, sizes), strict=True))
+        operand = self.read(source, tuple(along.get(dim, index) for dim, index in enumerate(at)))
+        return self.add(Reduce(kind, (operand,), source.dtype))
+
+    def as_view(self) -> View | None:
+        """The root, if strides can pick it out of some memory."""
+        load = self.steps[self.result]
+        if not isinstance(load, Load) or not load.offset.is_linear or any(hint(n) < 0 for _, n in load.offset.terms):
+            return None
+        shape = self.root.shape
+        strides = (load.offset.factor(Axis(dim, size)) for dim, size in enumerate(shape))
+        usual = dense_strides(shape)
+        found = tuple(usual[dim] if shape[dim] == 1 else stride for dim, stride in enumerate(strides))
+        return View(load.memory, shape, found, load.offset.constant)
+
+
+class Kernel(Reading):
+    def __init__(self, root: Tensor, gpu: GpuTraits | None) -> None:
+        super().__init__(root)
+        self.computed = sorted(self.reads, key=lambda tensor: tensor.number)
+        self.product = next((tensor for tensor in self.computed if tensor.factors), None)
+        self._refuse_misfits()
+        self.stores = self._choose_stores()
+        self._merge_axes()
+        self.loops = None if self.product else loops.choose(gpu, self.rows, self.columns, self._offsets())
+        self._refuse_slow_loops()
+
+    # What must be stored first.
+
+    def _refuse_misfits(self) -> None:
+        if self.misfits:
+            raise StoreFirst(self._with_epilogue(self.misfits[0]))
+        if self.product and not self._can_finish_product():
+            raise StoreFirst(self._with_epilogue(self.product))
+        rows, columns = (hint(product(axis.extent for axis in axes)) for axes in (self.rows, self.columns))
+        for tensor in reversed(self.computed):
+            for at, step in self.reads[tensor].items():
+                is_per_row = set(self.columns).isdisjoint(axis for index in at for axis in index.axes)
+                times = len(self.reads[tensor]) * rows * (1 if is_per_row else columns)
+                if times > hint(tensor.count) and not tensor.is_view and self.costs[step] > _CHEAP_TO_REPEAT:
+                    raise StoreFirst(tensor)
+
+    def _can_finish_product(self) -> bool:
+        """Whether its elements and the kernel's correspond one to one."""
+        assert self.product
+        reads = self.reads[self.product]
+        if self.reductions or len(reads) > 1 or sum(bool(tensor.factors) for tensor in self.computed) > 1:
+            return False
+        ((at, _),) = reads.items()
+        coordinates = [index for index in self.coordinates if index.axes]
+        is_whole = _is_inside(at, self.product.shape) and self.product.count == self.root.count
+        is_dense = all(index.covers(product(axis.extent for axis in index.axes)) for index in coordinates)
+        axes = [axis for index in coordinates for axis in index.axes]
+        return is_whole and is_dense and len(axes) == len(self.rows) == len(set(axes))
+
+    @property
+    def coordinates(self) -> Indices:
+        return next(step.at for step in self.steps if isinstance(step, Product))
+
+    def _refuse_slow_loops(self) -> None:
+        if self.product and len(self.coordinates[-1].axes) > 1 and self.root is not self.product:
+            raise StoreFirst(self._with_epilogue(self.product))  # Each lane would divide its column.
+        # Blocks can share a row only where its one sum is all that they must agree on.
+        if self.loops and self.loops.split:
+            is_used_in_row = len(self.stores[0].target.offset.axes) > len(self.rows)
+            if is_used_in_row or len(self.reductions) > 1:
+                raise StoreFirst(self._with_epilogue(min(self.reductions, key=lambda tensor: tensor.number)))
+
+    def _with_epilogue(self, start: Tensor) -> Tensor:
+        """The last tensor of as many elements through which everything passes from `start` to the root."""
+        found, reached = start, {start}
+        for tensor in self.computed:
+            if reached.isdisjoint(tensor.inputs):
+                continue
+            if tensor is self.root or tensor.count != start.count:
+                break
+            reached.add(tensor)
+            leaving = {x for x in reached for user in x.users if user in self.reads and user not in reached}
+            if leaving <= {tensor} and not tensor.is_view:
+                found = tensor
+        return found
+
+    # What it stores.
+
+    def _choose_stores(self) -> list[Store]:
+        stores = {self.root: self._store(self.root)}
+
+        def is_wanted(tensor: Tensor) -> bool:
+            """Whether some later kernel or call needs its elements."""
+            if tensor.memory or tensor in stores:
+                return False
+            is_new = not tensor.was_read and tensor not in self.reads
+            return is_new or tensor.demands > 0 or any(map(is_wanted, tensor.users))
+
+        for tensor in reversed(self.computed):
+            if not tensor.is_view and len(self.reads[tensor]) == 1 and is_wanted(tensor):
+                store = self._store(tensor)
+                if self._is_worth_storing(store) and self._covers(store):
+                    stores[tensor] = store
+        return list(stores.values())
+
+    def _is_worth_storing(self, store: Store) -> bool:
+        if store.tensor.is_demanded and (store.tensor.needs_eager_strides or self.costs[store.step] > _LOAD_COST):
+            return True
+        return self.costs[store.step] > _CHEAP_FOR_ANOTHER_KERNEL
+
+    def _covers(self, store: Store) -> bool:
+        (at,), offset = self.reads[store.tensor], store.target.offset
+        is_written_once = offset.axes in ({*self.rows}, {*self.rows, *self.columns})
+        return is_written_once and offset.covers(store.tensor.count) and _is_inside(at, store.tensor.shape)
+
+    def _store(self, tensor: Tensor) -> Store:
+        ((at, step),) = self.reads[tensor].items()
+        memory = Memory(tensor.shape, self._strides(tensor, at), tensor.dtype)
+        return Store(tensor, Load(memory, offset_of(at, memory.strides)), step)
+
+    def _strides(self, tensor: Tensor, at: Indices) -> Shape:
+        """Those of what it is made from, so that an image stays channels-last."""
+        if tensor.eager_strides and (tensor.needs_eager_strides or (tensor.prefers_eager_strides and not self.product)):
+            return tensor.eager_strides
+        axes = set[Axis]().union(*(index.axes for index in at))
+        if self.product:
+            order = [axis for index in self.coordinates for axis in index.outermost_first]
+        else:
+            models = (offset for offset in self._loaded() if offset.is_linear and axes <= offset.axes)
+            order = next(models, ZERO).outermost_first
+        if not axes <= set(order) or not all(index.is_linear for index in at):
+            return dense_strides(tensor.shape)
+        places = [min(map(order.index, index.axes), default=-1) for index in at]
+        return dense_strides(tensor.shape, sorted(range(len(at)), key=places.__getitem__))
+
+    # Its axes.
+
+    def _loaded(self) -> Iterator[Index]:
+        return (step.offset for step in self.steps if isinstance(step, Load))
+
+    def _offsets(self) -> list[Index]:
+        return [*(store.target.offset for store in self.stores), *self._loaded()]
+
+    def _merge_axes(self) -> None:
+        """Makes one axis of two, wherever every index runs through them as through one."""
+        others = [*(step.index for step in self.steps if isinstance(step, Position))]
+        indices = [*self._offsets(), *others, *(self.coordinates if self.product else ())]
+        parts = [part for index in indices for part in index.parts()]
+        for axes in (self.rows, self.columns):
+            for outer, inner in permutations(axes, 2):
+                if all(part.factor(outer) == product((part.factor(inner), inner.extent)) for part in parts):
+                    merged = Axis(inner.number, product((outer.extent, inner.extent)))
+                    self._replace_axes(lambda axis, new={outer: None, inner: merged}: new.get(axis, axis))  # type: ignore[misc]
+                    return self._merge_axes()
+        return None
+
+    def _replace_axes(self, new: Callable[[Axis], Axis | None]) -> None:
+        def rewritten(step: Step) -> Step:
+            match step:
+                case Load():
+                    return replace(step, offset=step.offset.mapped(new))
+                case Position():
+                    return Position(step.index.mapped(new))
+                case Product():
+                    return Product(tuple(index.mapped(new) for index in step.at))
+            return step
+
+        self.rows, self.columns = ([*filter(None, map(new, axes))] for axes in (self.rows, self.columns))
+        self.steps = list(map(rewritten, self.steps))
+        self.stores = [store._replace(target=rewritten(store.target)) for store in self.stores]  # type: ignore[arg-type]
+
+
+def _is_inside(at: Indices, shape: Shape) -> bool:
+    """Only padding reads outside a tensor. What has been divided is not judged, as the whole offset will be."""
+    return all(not index.is_linear or index.is_within(size) for index, size in zip(at, shape, strict=True))

@@ -1,0 +1,250 @@
+"""The launches of a kernel that has no GEMM: tiles of a space of axes, whose columns may be reduced."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import tilewright.language as T
+from tilewright.ops import tiles
+from tilewright.ops.tiles import GpuTraits, Split, Tile
+from tilewright.torch.backend.functions import COSTLY, is_float
+from tilewright.torch.backend.indexing import Axis, Index, Size, hint, product
+from tilewright.torch.backend.tensors import Apply, Reduce, operands_of
+
+if TYPE_CHECKING:
+    from tilewright.torch.backend.programs import Body, Element
+
+_NO_AXIS = Axis(-1, 1)
+
+
+def unravel(number: Any, extents: Sequence[Any]) -> list[Any]:
+    """A number past the end gives an outermost index that is past its end."""
+    return [number // math.prod(extents[1:]), *T.index_to_coordinates(number, extents[1:])] if extents else []
+
+
+@dataclass(frozen=True)
+class Loops:
+    """A tile spans the last of the rows and the last of the columns. With `is_across`, rows are neighbours in memory."""
+
+    rows: tuple[Axis, ...]
+    columns: tuple[Axis, ...]
+    tile: Tile
+    is_across: bool = False
+    split: Split | None = None
+
+    def mapped(self, new_axis: Callable[[Axis], Axis]) -> Loops:
+        return replace(self, rows=tuple(map(new_axis, self.rows)), columns=tuple(map(new_axis, self.columns)))
+
+    def __call__(self, body: Body) -> None:
+        launch = _Launch(self, body)
+        if not launch.reductions:
+            launch.pointwise()
+        elif self.split:
+            launch.shared_rows(self.split)
+        else:
+            launch.whole_rows()
+
+
+def choose(gpu: GpuTraits | None, rows: list[Axis], columns: list[Axis], offsets: list[Index]) -> Loops:
+    """`offsets` are those of the stores, and then those of the loads."""
+    votes = Counter[Axis]()
+    for offset in offsets:
+        votes.update({axis: hint(product(x.extent for x in offset.axes)) for axis in _contiguous(offset)})
+    model = max(offsets, key=lambda offset: len(offset.axes)).outermost_first
+
+    def outermost_first(axes: list[Axis]) -> tuple[Axis, ...]:
+        return tuple(sorted(axes, key=lambda axis: (votes[axis], model.index(axis) if axis in model else -1)))
+
+    if columns:
+        across, along = outermost_first(rows) or (_NO_AXIS,), outermost_first(columns)
+        return _for_reductions(gpu, across, along, votes[across[-1]] > votes[along[-1]])
+    last = [*_contiguous(offsets[0]), _NO_AXIS][0]
+    across = outermost_first([axis for axis in rows if axis != last]) or (_NO_AXIS,)
+    is_transpose = 2 * votes[across[-1]] > hint(product(axis.extent for axis in rows))
+    most = tiles.transpose(bool(gpu)) if is_transpose else tiles.elementwise(bool(gpu), hint(last.extent))
+    width = _piece(gpu, last.extent, most.columns)
+    height = _piece(gpu, across[-1].extent, most.rows * most.columns // width, least=1)
+    return Loops(across, (last,), most._replace(rows=height, columns=width))
+
+
+def _contiguous(offset: Index) -> Iterator[Axis]:
+    return (atom for atom, factor in offset.terms if isinstance(atom, Axis) and factor == 1)
+
+
+def _piece(gpu: GpuTraits | None, extent: Size, most: int, least: int = 64) -> int:
+    """How much of an axis a tile takes. `least` is for one whose extent changes between calls."""
+    if type(extent) is not int:
+        return most if least == 1 else tiles.bucket(hint(extent), most, min(least, most))
+    return tiles.bucket(extent, 1 << most.bit_length() - 1) if gpu else tiles.even_split(extent, most, min(most, 8))
+
+
+def _for_reductions(gpu: GpuTraits | None, rows: tuple[Axis, ...], columns: tuple[Axis, ...], is_across: bool) -> Loops:
+    if is_across:
+        tile = Tile(_piece(gpu, rows[-1].extent, 32 if gpu else 128), _piece(gpu, columns[-1].extent, 64))
+    else:
+        tile = tiles.rows(bool(gpu), _piece(gpu, columns[-1].extent, 4096))
+        tile = tile._replace(rows=_piece(gpu, rows[-1].extent, tile.rows, least=1))
+
+    def count(axes: tuple[Axis, ...], length: int) -> int:
+        return hint(product(axis.extent for axis in axes[:-1])) * -(-hint(axes[-1].extent) // length)
+
+    split = tiles.split_reduction(gpu, tile, count(rows, tile.rows), count(columns, tile.columns))
+    return Loops(rows, columns, tile, is_across, split)
+
+
+class _Launch:
+    def __init__(self, loops: Loops, body: Body) -> None:
+        self.loops, self.body, self.steps = loops, body, body.program.steps
+        self.blocks = self._grid(loops.rows, loops.tile.rows)
+        self.pieces = self._grid(loops.columns, loops.tile.columns)
+        self.reductions = [number for number, step in enumerate(self.steps) if isinstance(step, Reduce)]
+        self.after: list[int] = []
+        """For each step, the last reduction that it needs, or -1."""
+        self.varies: list[bool] = []
+        """For each step, whether it differs along a row."""
+        for number, step in enumerate(self.steps):
+            operands, is_reduction = operands_of(step), isinstance(step, Reduce)
+            self.after.append(number if is_reduction else max((self.after[n] for n in operands), default=-1))
+            varies = self._spans_columns(step) or any(self.varies[n] for n in operands)
+            self.varies.append(varies and not is_reduction)
+        self.kept: dict[int, Any] = {}
+        """The fragments that hold some steps: for each row, or for the whole tile."""
+
+    def _grid(self, axes: tuple[Axis, ...], length: int) -> list[Any]:
+        *outer, last = (self.body.size(axis.extent) for axis in axes)
+        return [*outer, T.ceildiv(last, length)]
+
+    def _spans_columns(self, step: object) -> bool:
+        return any(not index.axes.isdisjoint(self.loops.columns) for index in self.body.indices_of(step))
+
+    def _oriented(self, of_rows: Any, of_columns: Any) -> tuple[Any, Any]:
+        return (of_columns, of_rows) if self.loops.is_across else (of_rows, of_columns)
+
+    def _element(self, block: Any, i: Any, piece: Any = None, j: Any = None) -> Element:
+        loops = self.loops
+        *outer, last = unravel(block, self.blocks)
+        at = dict(zip(loops.rows, (*outer, last * loops.tile.rows + i), strict=True))
+        if piece is not None:
+            *outer, last = unravel(piece, self.pieces)
+            at |= zip(loops.columns, (*outer, last * loops.tile.columns + j), strict=True)
+
+        def known(number: int) -> Any:
+            if (fragment := self.kept.get(number)) is None:
+                return None
+            return fragment[i] if len(fragment.shape) == 1 else fragment[self._oriented(i, j)]
+
+        return self.body.element(at, known)
+
+    @contextmanager
+    def _each_cell(self, block: Any, piece: Any) -> Iterator[tuple[Any, Element]]:
+        with T.Parallel(*self._oriented(*self.loops.tile[:2])) as cell:
+            i, j = self._oriented(*cell)
+            yield tuple(cell), self._element(block, i, piece, j)
+
+    def pointwise(self) -> None:
+        with T.Kernel(math.prod(self.pieces), math.prod(self.blocks), threads=self.loops.tile.threads) as (
+            piece,
+            block,
+        ):
+            with self._each_cell(block, piece) as (_, element):
+                element.store(self.body.program.stores)
+
+    def whole_rows(self) -> None:
+        pieces = math.prod(self.pieces)
+        with T.Kernel(math.prod(self.blocks), threads=self.loops.tile.threads) as block:
+            for number in self.reductions:
+                self.kept[number] = self._reduce(number, block, 0, pieces)
+                self._keep_rows(number, block)
+            self._store_rows(block)
+            if stores := self._stores_in_pass(len(self.steps)):
+                with T.serial(pieces) as piece, self._each_cell(block, piece) as (_, element):
+                    element.store(stores)
+
+    def shared_rows(self, split: Split) -> None:
+        """Each block reduces a part of its rows, and a second launch combines the parts in a fixed order."""
+        (number,), tile = self.reductions, self.loops.tile
+        step, blocks, pieces = self.steps[number], math.prod(self.blocks), math.prod(self.pieces)
+        each = split.steps_each(blocks, pieces)
+        parts = T.ceildiv(pieces, each)
+        Parts = T.alloc_global((blocks, parts, tile.rows), step.dtype)
+        T.annotate_unaligned(Parts)
+        with T.Kernel(parts, blocks, threads=tile.threads) as (part, block):
+            total = self._reduce(number, block, part * each, T.min(each, pieces - part * each))
+            T.copy(total, Parts[block, part, :])
+        with T.Kernel(blocks, threads=tile.threads) as block:
+            terms, total = (
+                T.alloc_fragment((split.width, tile.rows), step.dtype),
+                T.alloc_fragment(tile.rows, step.dtype),
+            )
+            with T.Parallel(*terms.shape) as (part, i):
+                terms[part, i] = T.if_then_else(part < parts, Parts[block, part, i], _identity(step))
+            T.reduce(terms, total, step.kind, 0, True, nan_propagate=True)
+            self.kept = {number: total}
+            self._store_rows(block)
+
+    def _stores_in_pass(self, reduction: int) -> list[Any]:
+        """Those along a row that need the reduction before this one, or none if this is the first."""
+        before = max((number for number in self.reductions if number < reduction), default=-1)
+        stores = self.body.program.stores
+        return [(target, step) for target, step in stores if self._spans_columns(target) and self.after[step] == before]
+
+    def _store_rows(self, block: Any) -> None:
+        if stores := [store for store in self.body.program.stores if not self._spans_columns(store[0])]:
+            with T.Parallel(self.loops.tile.rows) as i:
+                self._element(block, i).store(stores)
+
+    def _reduce(self, number: int, block: Any, first: Any, count: Any) -> Any:
+        step, tile, along = self.steps[number], self.loops.tile, self.loops.columns[-1]
+        (operand,), is_one_piece = step.operands, _known(count) == 1
+        terms, total = T.alloc_fragment(self._oriented(*tile[:2]), step.dtype), T.alloc_fragment(tile.rows, step.dtype)
+        # The pieces' sums are added in float64, so that the error does not grow with the length of a row.
+        is_long_sum = step.kind == "sum" and step.dtype == "float32" and not is_one_piece
+        running = T.alloc_fragment(tile.rows, "float64") if is_long_sum else total
+        T.fill(running, _identity(step))
+        with T.serial(count) as offset:
+            with self._each_cell(block, first + offset) as (cell, element):
+                is_inside = element.at[along] < self.body.size(along.extent)
+                terms[cell] = T.if_then_else(is_inside, element.value(operand), _identity(step))
+                element.store(self._stores_in_pass(number))
+            T.reduce(terms, total, step.kind, 0 if self.loops.is_across else 1, is_long_sum, nan_propagate=True)
+            if is_long_sum:
+                with T.Parallel(tile.rows) as i:
+                    running[i] = running[i] + total[i]
+        if is_long_sum:
+            T.copy(running, total)
+        if is_one_piece and isinstance(source := self.steps[operand], Apply) and source.function in COSTLY:
+            self.kept[operand] = terms
+        return total
+
+    def _keep_rows(self, reduction: int, block: Any) -> None:
+        """Computes once for each row what its elements need of a reduction."""
+        in_loops = (step for step, varies in zip(self.steps, self.varies, strict=True) if varies)
+        needed = {
+            n for step in in_loops for n in operands_of(step) if not self.varies[n] and self.after[n] == reduction
+        }
+        fragments = {
+            n: T.alloc_fragment(self.loops.tile.rows, self.steps[n].dtype) for n in sorted(needed - {reduction})
+        }
+        if fragments:
+            with T.Parallel(self.loops.tile.rows) as i:
+                element = self._element(block, i)
+                for number, fragment in fragments.items():
+                    fragment[i] = element.value(number)
+        self.kept |= fragments
+
+
+def _known(size: Any) -> int | None:
+    return size if isinstance(size, int) else getattr(size, "value", None)
+
+
+def _identity(step: Reduce) -> Any:
+    if step.kind == "sum" or step.dtype == "bool":
+        return T.cast(step.kind == "min", step.dtype)
+    if is_float(step.dtype):
+        return T.cast(math.inf if step.kind == "min" else -math.inf, step.dtype)
+    return T.max_value(step.dtype) if step.kind == "min" else T.min_value(step.dtype)

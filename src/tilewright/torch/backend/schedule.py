@@ -1,0 +1,335 @@
+"""Walks a graph in order, and gives a tensor memory when a call or a result needs it."""
+
+from __future__ import annotations
+
+import operator
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from tilewright.torch.backend import algebra
+from tilewright.torch.backend.freezing import Constants, frozen_nodes
+from tilewright.torch.backend.fusion import Kernel, Reading, StoreFirst
+from tilewright.torch.backend.graph import Graph, size_of
+from tilewright.torch.backend.indexing import Shape, are_same_strides, dense_strides, tidy
+from tilewright.torch.backend.kernels import Kernels
+from tilewright.torch.backend.lowering import spec_of
+from tilewright.torch.backend.products import Operand, Plan
+from tilewright.torch.backend.programs import describe
+from tilewright.torch.backend.report import Fallback, GraphReport, Launch
+from tilewright.torch.backend.tensors import Memory, Tensor, View
+from tilewright.torch.backend.writer import Writer, strided_view, with_strides
+
+aten = torch.ops.aten
+
+_KEEP_CHANNELS_LAST = frozenset(
+    {
+        aten.convolution,
+        aten.convolution_backward,
+        aten.max_pool2d_with_indices,
+        aten.max_pool2d_with_indices_backward,
+        aten.avg_pool2d,
+        aten.avg_pool2d_backward,
+        aten._adaptive_avg_pool2d,
+        aten.upsample_nearest2d,
+        aten.upsample_bilinear2d,
+    }
+)
+"""Left to PyTorch, they give channels-last images for such."""
+
+_TALLEST = 64
+"""How long a chain of tensors may grow before its end is stored."""
+
+
+@dataclass
+class Saved:
+    """What a forward graph keeps for its backward graph, which takes it in whatever layout it has."""
+
+    first: int | None = None
+    """The position of the first among the forward graph's results."""
+    strides: dict[str, Shape] = field(default_factory=dict)
+
+
+class Schedule:
+    def __init__(self, module: Any, kind: str, weights: Sequence[Any], saved: Saved, target: str | None) -> None:
+        self.module, self.saved, self.report = module, saved, GraphReport(kind)
+        self.frozen = frozen_nodes(module.graph, weights)
+        self.graph, self.writer, self.constants = Graph(module.graph, self.frozen), Writer(), Constants()
+        self.kernels = Kernels(target)
+        self._written: dict[Any, Any] = {}
+        """For some of PyTorch's nodes, what gives the same value with the same strides."""
+        self._heights: dict[Tensor, int] = {}
+
+    def compile(self) -> Callable[[list[Any]], Any]:
+        nodes, writer = list(self.module.graph.nodes), self.writer
+        inputs = {node: writer.input(node.name, node.meta.get("val")) for node in nodes if node.op == "placeholder"}
+        self._constants = writer.call_object(self.constants)
+        due = self._find_demands(nodes)
+        own: dict[Any, list[Tensor]] = defaultdict(list)
+        for tensor in self.graph.tensors:
+            own[tensor.origin].append(tensor)
+        for node in nodes[:-1]:
+            if node.op == "placeholder":
+                self._take_input(node, inputs[node])
+            elif node in self.graph.lowered:
+                for tensor in own[node]:
+                    self._pass(tensor)
+            elif node in self.frozen:
+                if tensor := self.graph.values.get(node):
+                    tensor.memory = Memory(tensor.shape, tensor.eager_strides, tensor.dtype, constant=node)
+            elif node in self.graph.attentions:
+                self._attend(node)
+            elif size_of(node) is None and node not in self._written:
+                self._fall_back(node)
+            for tensor in due[node]:
+                self._store(tensor)
+        results = [self._result(node, is_saved) for node, is_saved in self._results()]
+        self._constants.args += tuple(inputs[node] for node in self.constants.weights)
+        self.report.constants, self.report.programs = len(self.constants.wanted), self.kernels.compile()
+        return writer.finish(results)
+
+    # Who needs what.
+
+    def _results(self) -> Iterator[tuple[Any, bool]]:
+        """Each with whether only the backward graph sees it, so that its layout is free."""
+        first = self.saved.first if self.report.kind == "forward" else None
+        for position, node in enumerate(self.module.graph.output_node().args[0]):
+            is_plain = isinstance(self.graph.values.get(node), Tensor) and node not in self.graph.views
+            yield node, is_plain and first is not None and position >= first
+
+    def _find_demands(self, nodes: list[Any]) -> dict[Any, list[Tensor]]:
+        """Gives the results that each node is the last to read on their way to something else."""
+        graph, returned = self.graph, []
+        reads: list[tuple[Tensor | None, Any]] = []
+        for node in nodes[:-1]:
+            if node in graph.attentions:
+                reads += ((tensor, node) for tensor in graph.attentions[node].inputs)
+            elif node not in graph.lowered and node not in self.frozen and size_of(node) is None:
+                is_exact = getattr(node.target, "overloadpacket", None) not in _KEEP_CHANNELS_LAST
+                reads += ((self._demanded(argument, is_exact), node) for argument in node.all_input_nodes)
+        for node, is_saved in self._results():
+            if isinstance(node, torch.fx.Node) and (tensor := self._demanded(node, not is_saved)):
+                returned.append(tensor)
+                reads.append((tensor, tensor.origin))
+        places, last = {node: place for place, node in enumerate(nodes)}, dict[Tensor, int]()
+
+        def note(tensor: Tensor, place: int) -> None:
+            last[tensor] = max(last.get(tensor, 0), place)
+
+        for tensor, node in reads:
+            if tensor:
+                tensor.demands += 1
+                note(tensor, places[node])
+        for tensor in reversed(graph.tensors):
+            if tensor in last:
+                for source in tensor.inputs:
+                    source.users.append(tensor)
+                    note(source, last[tensor])
+                for factor in (tensor.factors.left, tensor.factors.right) if tensor.factors else ():
+                    factor.demands += 1
+                    note(factor, places[tensor.origin])
+        due: dict[Any, list[Tensor]] = defaultdict(list)
+        for tensor in sorted(returned, key=lambda tensor: -tensor.number):
+            due[nodes[last[tensor]]].append(tensor)
+        return due
+
+    def _demanded(self, node: Any, is_exact: bool) -> Tensor | None:
+        tensor = self.graph.values.get(self.graph.base(node) if is_exact else node)
+        if isinstance(tensor, Tensor):
+            tensor.needs_eager_strides |= is_exact
+            return tensor
+        return None
+
+    # Each kind of node.
+
+    def _take_input(self, node: Any, given: Any) -> None:
+        tensor = self.graph.values.get(node)
+        if self.report.kind == "backward" and tensor:  # No guard has seen it.
+            self._hold(node, given, self.saved.strides.get(node.name))
+            return
+        self._written[node] = given
+        if tensor:
+            constant = node if node in self.frozen else None
+            tensor.memory = Memory(tensor.shape, tensor.eager_strides, tensor.dtype, given, constant)
+
+    def _hold(self, node: Any, given: Any, strides: Shape | None = None) -> None:
+        """Takes a value from PyTorch."""
+        if (tensor := self.graph.values.get(node)) is None:
+            self._written[node] = given
+            return
+        strides = tensor.eager_strides if strides is None else strides
+        checked = self.writer.call(with_strides, given, self.writer.sizes(strides))
+        tensor.memory = Memory(tensor.shape, strides, tensor.dtype, checked)
+
+    def _pass(self, tensor: Tensor) -> None:
+        if not tensor.users and not tensor.demands:
+            return
+        if factors := tensor.factors:
+            right = self._view(factors.right)
+            gpu = self.kernels.gpu(tensor.device)
+            plan = factors.plan(gpu, right.memory.constant is not None and not gpu)
+            factors.planned = plan.launch, self._operand(plan.left), self._weights(plan, right)
+            factors.left.demands -= 1
+            factors.right.demands -= 1
+        self._heights[tensor] = 1 + max((self._heights.get(x, 0) for x in tensor.inputs if not x.memory), default=0)
+        if self._heights[tensor] > _TALLEST and not tensor.is_view:
+            self._store(tensor)
+
+    def _weights(self, plan: Plan, view: View) -> View:
+        if view.memory.constant is None:
+            return self._operand(plan.right)
+        shape = plan.pack.stored_shape if plan.pack else plan.right.shape
+        if not plan.pack and (found := self._in_place(plan.right)):
+            return found
+        if not all(type(size) is int for size in (*shape, *view.shape, *view.strides, view.offset)):
+            return self._operand(plan.right)
+        arrange = [(plan.pack,)] if plan.pack else [(torch.reshape, shape), (torch.Tensor.contiguous,)]
+        node = self._constant(view.memory.constant, (strided_view, *view[1:]), *arrange)
+        return View(Memory(shape, dense_strides(shape), view.memory.dtype, node), shape, dense_strides(shape))
+
+    def _attend(self, node: Any) -> None:
+        call, device = self.graph.attentions[node], node.meta["val"][0].device
+        inputs = [tensor and self._view(tensor) for tensor in call.inputs]
+        results = []
+        for fake in node.meta["val"][: call.result_count]:
+            (shape, dtype), strides = spec_of(fake), tuple(map(tidy, fake.stride()))
+            results.append(Memory(shape, strides if strides[-1] == 1 else dense_strides(shape), dtype))
+            self.writer.allocate(results[-1], device)
+        run = self.kernels.operator(call.run, device, results, inputs)
+        self.writer.call_object(run, tuple(x.node for x in results), *(view and self._write(view) for view in inputs))
+        self.report.launches.append(Launch(call.name, (_name(node),)))
+        for user in node.users:
+            self.graph.values[user].memory, self._written[user] = results[user.args[1]], None
+        for tensor in filter(None, call.inputs):
+            tensor.demands -= 1
+
+    def _fall_back(self, node: Any) -> None:
+        if node.op == "get_attr":
+            self._hold(node, self.writer.attribute(operator.attrgetter(node.target)(self.module)))
+            return
+        if node.target is operator.getitem:
+            source, position = node.args
+            self._hold(
+                node, self.writer.call(operator.getitem, self._exact(source), position), self._layout(node, source)
+            )
+            return
+        is_exact = getattr(node.target, "overloadpacket", None) not in _KEEP_CHANNELS_LAST
+        found = {x: self._exact(x) if is_exact else self._as_it_lies(x) for x in node.all_input_nodes}
+        args, keywords = torch.fx.map_arg((node.args, node.kwargs), found.get)
+        self._hold(node, self.writer.call(node.target, *args, **keywords), self._layout(node, node))
+        for tensor in filter(None, (self._demanded(argument, is_exact) for argument in found)):
+            tensor.demands -= 1
+        if not isinstance(node.meta.get("val"), torch.SymInt | torch.SymFloat | torch.SymBool | int | float):
+            self.report.fallbacks.append(Fallback(_name(node), self.graph.refusals[node]))
+
+    def _layout(self, node: Any, call: Any) -> Shape | None:
+        """The strides of a result of a call of PyTorch, where they are not those of eager mode."""
+        result = self.graph.values.get(node)
+        if getattr(call.target, "overloadpacket", None) in _KEEP_CHANNELS_LAST and result and len(result.shape) == 4:
+            images = (
+                self.graph.values.get(argument) for argument in call.args[:2] if isinstance(argument, torch.fx.Node)
+            )
+            if any(x and len(x.shape) == 4 and x.shape[1] != 1 and self._view(x).strides[1] == 1 for x in images):
+                return dense_strides(result.shape, (0, 2, 3, 1))
+        return None
+
+    def _result(self, node: Any, is_saved: bool) -> Any:
+        if not isinstance(node, torch.fx.Node):
+            return node
+        if not is_saved:
+            return self._exact(node)
+        memory = self.graph.values[node].memory
+        self.saved.strides[node.name] = memory.strides
+        return self._write(View(memory, memory.shape, memory.strides))
+
+    # Tensors in memory.
+
+    def _exact(self, node: Any) -> Any:
+        """A node's value with the strides that it has in eager mode, and sharing memory as it does there."""
+        if (size := size_of(node)) is not None:
+            return self.writer.size(size)
+        if self._written.get(node) is None:
+            tensor = self.graph.values.get(node)
+            if node in self.graph.views:
+                args, keywords = torch.fx.map_arg((node.args, node.kwargs), self._exact)
+                self._written[node] = self.writer.call(node.target, *args, **keywords)
+            elif tensor is None:
+                self._written[node] = self._constant(node)
+            else:
+                memory = self._store(tensor)
+                if not are_same_strides(tensor.shape, memory.strides, tensor.eager_strides):
+                    memory = self._copy(tensor, tensor.eager_strides)
+                self._written[node] = self._write(View(memory, memory.shape, memory.strides))
+        return self._written[node]
+
+    def _as_it_lies(self, node: Any) -> Any:
+        tensor = self.graph.values.get(node)
+        return self._write(self._view(tensor)) if tensor else self._exact(node)
+
+    def _constant(self, node: Any, *transforms: tuple[Any, ...]) -> Any:
+        return self.writer.call(operator.getitem, self._constants, self.constants.add(node, *transforms))
+
+    def _write(self, view: View) -> Any:
+        memory = view.memory
+        if memory.node is None:
+            memory.node = self._constant(memory.constant, (with_strides, memory.strides))
+        return self.writer.view(view)
+
+    def _view(self, tensor: Tensor) -> View:
+        """With any strides."""
+        while True:
+            try:
+                reading = Reading(tensor)
+            except StoreFirst:
+                reading = None
+            if reading and (view := reading.as_view()):
+                for part in reading.reads:
+                    part.was_read = True
+                return view
+            self._store(tensor if tensor.base.memory else tensor.base)
+
+    def _in_place(self, operand: Operand) -> View | None:
+        self._view(operand.tensor)
+        view = Reading(algebra.reshape(operand.tensor, operand.shape)).as_view()
+        return view if view and any(view.strides[dim] == 1 for dim in operand.contiguous) else None
+
+    def _operand(self, operand: Operand) -> View:
+        if view := self._in_place(operand):
+            return view
+        memory = self._copy(operand.tensor, dense_strides(operand.tensor.shape))
+        return View(memory, operand.shape, dense_strides(operand.shape))
+
+    def _copy(self, tensor: Tensor, strides: Shape) -> Memory:
+        copy = algebra.copy(tensor)
+        copy.eager_strides, copy.needs_eager_strides = strides, True
+        self.graph.adopt(copy, tensor.origin, tensor.device)
+        return self._store(copy)
+
+    def _store(self, tensor: Tensor) -> Memory:
+        while not tensor.memory:
+            try:
+                self._launch(Kernel(tensor, self.kernels.gpu(tensor.device)))
+            except StoreFirst as obstacle:
+                self._store(obstacle.tensor)
+        return tensor.memory
+
+    def _launch(self, kernel: Kernel) -> None:
+        device, fused = kernel.root.device, dict.fromkeys(x.origin for x in kernel.computed if not x.is_view)
+        for tensor in kernel.computed:
+            tensor.was_read = True
+        for store in kernel.stores:
+            store.tensor.memory = store.target.memory
+            self.writer.allocate(store.target.memory, device)
+        program, views, scalars = describe(kernel)
+        self.writer.call_object(
+            self.kernels.get(program, device), *map(self._write, views), *self.writer.sizes(scalars)
+        )
+        names = tuple(_name(node) for node in fused if node in self.graph.lowered and node not in self.graph.views)
+        self.report.launches.append(Launch(program.name, names or ("copy",)))
+
+
+def _name(node: Any) -> str:
+    return str(getattr(node.target, "overloadpacket", node.target).__name__)
