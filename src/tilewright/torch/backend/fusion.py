@@ -183,12 +183,16 @@ class Kernel(Reading):
                 raise StoreFirst(self._with_epilogue(min(self.reductions, key=lambda tensor: tensor.number)))
 
     def _with_epilogue(self, start: Tensor) -> Tensor:
-        """The last tensor of as many elements through which everything passes from `start` to the root."""
+        """The last tensor of as many elements through which everything passes from `start` to the root.
+
+        It stops short of whatever needs another product or reduction too.
+        """
         found, reached = start, {start}
         for tensor in self.computed:
             if reached.isdisjoint(tensor.inputs):
                 continue
-            if tensor is self.root or tensor.count != start.count:
+            others = (step for x in tensor.inputs if x not in reached for step in self.reads.get(x, {}).values())
+            if tensor is self.root or tensor.count != start.count or math.inf in (self.costs[step] for step in others):
                 break
             reached.add(tensor)
             leaving = {x for x in reached for user in x.users if user in self.reads and user not in reached}
