@@ -42,6 +42,11 @@ def split_rows(gpu: GpuTraits | None, own: Tile, length: int, rows: int) -> tupl
     return ROW_PIECE if split else own, split
 
 
+def split_reduction(gpu: GpuTraits | None, tile: Tile, blocks: int, steps: int) -> Split | None:
+    """For `blocks` that each reduce so many tiles."""
+    return _in_one_wave(gpu, blocks, steps, -(-4 * ROW_PIECE.columns // (tile.rows * tile.columns)))
+
+
 def split_keys(gpu: GpuTraits | None, results: int, steps: int) -> int:
     """The number of parts. Decoding adds them up anyway, so it takes more waves until at most an eighth is idle.
 

@@ -1,65 +1,150 @@
-"""PyTorch's fused attention operators, as calls of `ops.attention` and its backward pass."""
+"""PyTorch's fused attention operators and FlexAttention, as calls of `ops.attention` and its backward pass."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import torch
+from torch.nn.attention import flex_attention
 
 from tilewright import ops
 from tilewright.ops.dispatch import FLOATS
+from tilewright.ops.functions import LOG2_E
+from tilewright.torch.backend.graph import Graph
+from tilewright.torch.backend.indexing import Size
 from tilewright.torch.backend.lowering import arguments_of, spec_of
-from tilewright.torch.backend.tensors import Tensor, UnsupportedError
+from tilewright.torch.backend.score_functions import ScoreFunction, masked_score_mod
+from tilewright.torch.backend.tensors import Tensor, UnsupportedError, require
 
-aten = torch.ops.aten
-
-_FORWARD = aten._scaled_dot_product_flash_attention_for_cpu.default
-_BACKWARD = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
-_ON_GPUS = (
-    aten._scaled_dot_product_flash_attention.default,
-    aten._scaled_dot_product_efficient_attention.default,
-    aten._scaled_dot_product_cudnn_attention.default,
-)
-"""Their other results are in forms that only their own backward passes know."""
-
-OPERATORS = frozenset({_FORWARD, _BACKWARD, *_ON_GPUS})
+aten, higher_order = torch.ops.aten, torch.ops.higher_order
 
 
 @dataclass
 class Attention:
-    """`run(target, results, *inputs)` fills the operator's first results. Any input may be None."""
+    """`run(target, results, *inputs, *sizes)` fills the operator's first results. An input may be None."""
 
     name: str
     run: Callable[..., None]
-    inputs: Sequence[Tensor | None]
     result_count: int
+    inputs: Sequence[Tensor | None]
+    sizes: Sequence[Size] = ()
 
 
-def read(node: Any, value: Callable[[Any], Any]) -> Attention:
-    given = torch.fx.map_arg(arguments_of(node), value)
-    q, k, v, mask = given["query"], given["key"], given["value"], given.get("attn_mask", given.get("attn_bias"))
-    last_used = max(user.args[1] for user in node.users)
-    if given["dropout_p"] or not isinstance(given["scale"], int | float | None):
-        raise UnsupportedError("it has dropout, or a scale that varies")
-    if not {q.dtype, mask.dtype if mask else q.dtype} <= {*FLOATS} or q.shape[0] != k.shape[0]:
-        raise UnsupportedError("it is in float64, or its batch is broadcast")
-    if node.target in _ON_GPUS and (last_used or (given["is_causal"] and q.shape[2] != k.shape[2])):
-        raise UnsupportedError("its backward pass is PyTorch's, or it is causal and not square")
-    keywords = {"scale": given["scale"], **({"causal": True, "query_offset": 0} if given["is_causal"] else {})}
-    count = 3 if node.target is _BACKWARD else 1 + last_used
+def _forward(target: str, results: tuple[Any, ...], tensors: Sequence[Any], **keywords: Any) -> None:
+    has_lse = len(results) == 2
+    ops.attention(*tensors, return_lse=has_lse, out=results if has_lse else results[0], target=target, **keywords)
+
+
+def _backward(target: str, results: tuple[Any, ...], tensors: Sequence[Any], **keywords: Any) -> None:
+    *others, result, lse = tensors
+    ops.attention_backward(*others, result=result, lse=lse, out=results, target=target, **keywords)
+
+
+def _result_count(node: Any, q: Tensor, k: Tensor, scale: object, most: int) -> int:
+    """How many of a node's results are needed, if they can be computed."""
+    require(q.dtype == k.dtype in FLOATS and q.shape[0] == k.shape[0], "it is in float64, or its batch is broadcast")
+    require(isinstance(scale, int | float | None), "its scale varies")
+    count = 1 + max(user.args[1] for user in node.users)
+    require(count <= most, "no kernel gives all of its results")
+    count = most if most == 3 else count
     for result in node.meta["val"][:count]:
         spec_of(result)
+    return count
 
-    def forward(target: str | None, results: tuple[Any, ...], mask: Any, *tensors: Any) -> None:
-        out = results if count == 2 else results[0]
-        ops.attention(*tensors, mask=mask, return_lse=count == 2, out=out, target=target, **keywords)
 
-    def backward(target: str | None, results: tuple[Any, ...], mask: Any, result: Any, lse: Any, *tensors: Any) -> None:
-        ops.attention_backward(*tensors, mask=mask, result=result, lse=lse, out=results, target=target, **keywords)
+def _read_fused(most: int, node: Any, graph: Graph) -> Attention:
+    """`most` is 3 for a backward pass. With 1, the other results are in forms that only PyTorch's own knows."""
+    given = torch.fx.map_arg(arguments_of(node), graph.argument)
+    q, k, v, mask = given["query"], given["key"], given["value"], given.get("attn_mask", given.get("attn_bias"))
+    count = _result_count(node, q, k, given["scale"], most)
+    require(not given["dropout_p"], "it has dropout")
+    require(most > 1 or not given["is_causal"] or q.shape[2] == k.shape[2], "it is causal, and not square")
+    keywords = {"scale": given["scale"], **({"causal": True, "query_offset": 0} if given["is_causal"] else {})}
 
-    if node.target is _BACKWARD:
-        inputs = mask, given["out"], given["logsumexp"], given["grad_out"], q, k, v
-        return Attention("attention_backward", backward, inputs, count)
-    return Attention("attention", forward, (mask, q, k, v), count)
+    def run(target: str, results: tuple[Any, ...], mask: Any, *tensors: Any) -> None:
+        (_backward if most == 3 else _forward)(target, results, tensors, mask=mask, **keywords)
+
+    if most == 3:
+        inputs = mask, given["grad_out"], q, k, v, given["out"], given["logsumexp"]
+        return Attention("attention_backward", run, count, inputs)
+    return Attention("attention", run, count, (mask, q, k, v))
+
+
+def _read_flex(node: Any, graph: Graph) -> Attention:
+    """Its log-sum-exp is to base 2, so that either pass may be PyTorch's."""
+    is_backward = node.target is higher_order.flex_attention_backward
+    *front, block_mask, scale, _, score_captures, mask_captures = node.args
+    if is_backward:
+        q, k, v, result, lse, gradient, lse_gradient, score_graph, _ = front
+        require(gradient is not None and lse_gradient is None, "its log-sum-exp has a gradient")
+    else:
+        q, k, v, score_graph = front
+    tensors = list(map(graph.argument, (gradient, q, k, v, result, lse) if is_backward else (q, k, v)))
+    count = _result_count(node, graph.argument(q), graph.argument(k), scale, 3 if is_backward else 2)
+    score, mask = (
+        ScoreFunction(attrgetter(x.target)(node.graph.owning_module).graph, torch.fx.map_arg(captures, graph.argument))
+        for x, captures in ((score_graph, score_captures), (block_mask[-1], mask_captures))
+    )
+    blocks, block_shape = torch.fx.map_arg(block_mask[2:6], graph.argument), block_mask[-3:-1]
+    require(all(type(size) is int for size in block_shape), "the size of its blocks varies")
+
+    def run(target: str, results: tuple[Any, ...], *values: Any) -> None:
+        lists, own, captured = values[:4], list(values[4 : 4 + len(tensors)]), values[4 + len(tensors) :]
+        shown = _shown_by_blocks(lists, block_shape, own[is_backward].shape[2], own[1 + is_backward].shape[2])
+        keywords = {"scale": scale, "mask": shown, "score_mod": masked_score_mod(score, mask, captured)}
+        if is_backward:
+            _backward(target, results, [*own[:-1], own[-1] * math.log(2)], **keywords)
+            return
+        _forward(target, results, own, **keywords)
+        for logarithm in results[1:]:
+            logarithm *= LOG2_E
+
+    inputs, sizes = (*blocks, *tensors, *score.tables, *mask.tables), (*score.sizes, *mask.sizes)
+    return Attention("attention_backward" if is_backward else "attention", run, count, inputs, sizes)
+
+
+def _shown_by_blocks(lists: Sequence[Any], block_shape: Sequence[int], queries: int, keys: int) -> Any:
+    """A `BlockMask`'s partial and full blocks as a boolean for each score, or None for the mask that stands for none."""
+    if min(block_shape) >= flex_attention._LARGE_SPARSE_BLOCK_SIZE:
+        return None
+    device, columns = lists[0].device, -(-keys // block_shape[1])
+    is_shown = torch.zeros((*lists[0].shape, columns + 1), dtype=torch.bool, device=device)
+    for counts, numbers in (lists[:2], lists[2:]):
+        if counts is not None:
+            is_listed = torch.arange(numbers.shape[-1], device=device) < counts[..., None]
+            is_shown.scatter_(-1, torch.where(is_listed, numbers.clamp(0, columns), columns).long(), True)
+    down, across = (
+        torch.arange(n, device=device) // size for n, size in zip((queries, keys), block_shape, strict=True)
+    )
+    return is_shown.index_select(-1, across).index_select(-2, down)
+
+
+_READERS: dict[Any, Callable[[Any, Graph], Attention]] = {
+    aten._scaled_dot_product_flash_attention_for_cpu.default: partial(_read_fused, 2),
+    aten._scaled_dot_product_flash_attention_for_cpu_backward.default: partial(_read_fused, 3),
+    aten._scaled_dot_product_flash_attention.default: partial(_read_fused, 1),
+    aten._scaled_dot_product_efficient_attention.default: partial(_read_fused, 1),
+    aten._scaled_dot_product_cudnn_attention.default: partial(_read_fused, 1),
+    higher_order.flex_attention: _read_flex,
+    higher_order.flex_attention_backward: _read_flex,
+}
+
+
+def find_attentions(graph: Graph) -> dict[Any, Attention]:
+    found = {}
+    for node in [node for node in graph.refusals if node.target in _READERS]:
+        try:
+            found[node] = _READERS[node.target](node, graph)
+        except UnsupportedError as reason:
+            graph.refusals[node] = str(reason)
+    return found
+
+
+@torch.compiler.substitute_in_graph(flex_attention._validate_device)  # type: ignore[untyped-decorator]
+def _accept_device(query: Any, key: Any, value: Any) -> None:
+    """Before any backend is asked, PyTorch would refuse gradients on a CPU, for which it has no kernel of its own."""

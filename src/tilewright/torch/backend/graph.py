@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-from tilewright.torch.backend import algebra, attention, lowering
+from tilewright.torch.backend import algebra, lowering
 from tilewright.torch.backend.indexing import Size, dense_strides, hint, tidy
 from tilewright.torch.backend.lowering import Spec, spec_of
 from tilewright.torch.backend.tensors import Tensor, UnsupportedError
@@ -31,7 +31,6 @@ class Graph:
         self.lowered: set[Any] = set()
         self.views: set[Any] = set()
         """The lowered nodes that share their argument's memory."""
-        self.attentions: dict[Any, attention.Attention] = {}
         self.refusals: dict[Any, str] = {}
         for node in graph.nodes:
             if node.op == "call_function" and size_of(node) is None:
@@ -50,15 +49,12 @@ class Graph:
     def _lower(self, node: Any, *, is_frozen: bool) -> None:
         if node.target is operator.getitem:
             return self._pick(node, *node.args)
-        if node.target in attention.OPERATORS:
-            self.attentions[node] = attention.read(node, self._argument)
-            return None
         rule, value = lowering.rule_for(node), node.meta["val"]
         is_view, is_list = rule in lowering.VIEWS, isinstance(value, tuple | list)
         if is_frozen and not is_view:
             return None
         fakes = list(value) if is_list else [value]
-        specs, arguments = list(map(spec_of, fakes)), torch.fx.map_arg(lowering.arguments_of(node), self._argument)
+        specs, arguments = list(map(spec_of, fakes)), torch.fx.map_arg(lowering.arguments_of(node), self.argument)
         if not fakes or any(
             getattr(x.meta["val"], "device", fakes[0].device) != fakes[0].device for x in node.all_input_nodes
         ):
@@ -87,7 +83,8 @@ class Graph:
             if source in self.views:
                 self.views.add(node)
 
-    def _argument(self, node: Any) -> Any:
+    def argument(self, node: Any) -> Any:
+        """A size or a tensor."""
         if (size := size_of(node)) is not None:
             return size
         if node not in self.values:
@@ -96,14 +93,14 @@ class Graph:
 
     def _adopt(self, node: Any, result: Tensor, fake: Any) -> Tensor:
         result.eager_strides = tuple(map(tidy, fake.stride()))
-        self.adopt(result, node, fake.device)
+        self._number(result, node, fake.device)
         return result
 
-    def adopt(self, tensor: Tensor, node: Any, device: Any) -> None:
+    def _number(self, tensor: Tensor, node: Any, device: Any) -> None:
         """Takes in a tensor, after any of its inputs that are new."""
         if tensor.origin is None:
             for source in (*tensor.inputs, *((tensor.factors.left, tensor.factors.right) if tensor.factors else ())):
-                self.adopt(source, node, device)
+                self._number(source, node, device)
             tensor.origin, tensor.device, tensor.number = node, device, len(self.tensors)
             self.tensors.append(tensor)
 

@@ -15,7 +15,7 @@ from tilewright.jit.kernel import JITKernel, deferring
 from tilewright.ops.dispatch import gpu_traits, kernels_for
 from tilewright.ops.tiles import GpuTraits
 from tilewright.runtime.target import concrete_target, resolve_target
-from tilewright.torch.backend.indexing import hint
+from tilewright.torch.backend.indexing import Size, hint
 from tilewright.torch.backend.programs import Program
 from tilewright.torch.backend.tensors import Memory, View
 
@@ -50,7 +50,12 @@ class Kernels:
         return self._generated[key]
 
     def operator(
-        self, run: Callable[..., None], device: Any, results: Sequence[Memory], inputs: Sequence[View | None]
+        self,
+        run: Callable[..., None],
+        device: Any,
+        results: Sequence[Memory],
+        inputs: Sequence[View | None],
+        sizes: Sequence[Size],
     ) -> Callable[..., None]:
         """`run` for this device. It is shown tensors like those of the first call, to learn what it will compile."""
 
@@ -61,7 +66,7 @@ class Kernels:
         target = self._site(device)[0]
         outs = tuple(like(x.shape, x.strides, x.dtype) for x in results)
         examples = (x and like(x.shape, x.strides, x.memory.dtype) for x in inputs)
-        self._of_operators[target] += kernels_for(partial(run, target, outs, *examples))
+        self._of_operators[target] += kernels_for(partial(run, target, outs, *examples, *map(hint, sizes)))
         return partial(run, target)
 
     def compile(self) -> int:

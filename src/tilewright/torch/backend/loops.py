@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 import tilewright.language as T
 from tilewright.ops import tiles
-from tilewright.ops.tiles import GpuTraits, Split, Tile
+from tilewright.ops.splits import Split, split_reduction
+from tilewright.ops.tiles import GpuTraits, Tile
 from tilewright.torch.backend.functions import COSTLY, is_float
 from tilewright.torch.backend.indexing import Axis, Index, Size, hint, product
 from tilewright.torch.backend.tensors import Apply, Reduce, operands_of
@@ -93,7 +94,7 @@ def _for_reductions(gpu: GpuTraits | None, rows: tuple[Axis, ...], columns: tupl
     def count(axes: tuple[Axis, ...], length: int) -> int:
         return hint(product(axis.extent for axis in axes[:-1])) * -(-hint(axes[-1].extent) // length)
 
-    split = tiles.split_reduction(gpu, tile, count(rows, tile.rows), count(columns, tile.columns))
+    split = split_reduction(gpu, tile, count(rows, tile.rows), count(columns, tile.columns))
     return Loops(rows, columns, tile, is_across, split)
 
 

@@ -25,7 +25,7 @@ from tilewright.torch.backend import algebra, functions, products
 from tilewright.torch.backend.algebra import apply, constant, convert, expand, overlay, permute, reshape, window
 from tilewright.torch.backend.functions import is_float, working_type
 from tilewright.torch.backend.indexing import ZERO, Shape, Size, hint, is_at_most, product, tidy
-from tilewright.torch.backend.tensors import Tensor, UnsupportedError
+from tilewright.torch.backend.tensors import Tensor, UnsupportedError, require
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -85,20 +85,15 @@ def _rule(*targets: Any) -> Callable[[Rule], Rule]:
     return register
 
 
-def _require(condition: object, reason: str) -> None:
-    if not condition:
-        raise UnsupportedError(reason)
-
-
 def _number(value: Any, dtype: str) -> Tensor:
     """A Python number or a size."""
     if isinstance(value, sympy.Expr):
         return convert(algebra.positions((), lambda _: ZERO + value), dtype)
-    _require(isinstance(value, int | float), f"it has a {type(value).__name__} for a number")
+    require(isinstance(value, int | float), f"it has a {type(value).__name__} for a number")
     if dtype == "bool" or is_float(dtype):
         return constant(bool(value) if dtype == "bool" else float(value), dtype)
     limits = torch.iinfo(getattr(torch, dtype))
-    _require(limits.min <= value <= limits.max, f"{value} is no {dtype}")
+    require(limits.min <= value <= limits.max, f"{value} is no {dtype}")
     return constant(int(value), dtype)
 
 
@@ -130,10 +125,10 @@ def _pointwise(node: Any, key: Any, out: Spec, *values: Any) -> Tensor:
 
 def _check_exact_arithmetic(key: Any, dtype: str, values: Sequence[Any]) -> None:
     if key in (aten.div, aten.floor_divide, aten.remainder):
-        _require(not is_float(dtype), "it rounds a quotient of floats")
-        _require(isinstance(values[1], int) and values[1], "its divisor may be zero, which is an error")
+        require(not is_float(dtype), "it rounds a quotient of floats")
+        require(isinstance(values[1], int) and values[1], "its divisor may be zero, which is an error")
     elif key is aten.pow:
-        _require(type(values[1]) is int and values[1] >= 0 and dtype != "bool", "it is a power of integers")
+        require(type(values[1]) is int and values[1] >= 0 and dtype != "bool", "it is a power of integers")
 
 
 @_rule(aten.clone, aten._to_copy, prims.convert_element_type, aten.lift_fresh_copy)
@@ -165,7 +160,7 @@ _rule(aten.new_full.default)(lambda out, _, __, value, *___: _full(out, None, va
 def _arange(out: Spec, start: Any, _: Any, step: Any, *__: Any) -> Tensor:
     if not isinstance(start, float) and not isinstance(step, float):
         return convert(algebra.positions(out.shape, lambda at: at[0] * step + start), out.dtype)
-    _require(is_float(out.dtype), "it counts integers in floats")
+    require(is_float(out.dtype), "it counts integers in floats")
     count = convert(algebra.positions(out.shape, operator.itemgetter(0)), "float64")
     return apply(functions.ARITHMETIC[aten.add], out.dtype, _number(start, "float64"), count, _number(step, "float64"))
 
@@ -248,7 +243,7 @@ def _flip(out: Spec, x: Tensor, dims: Sequence[int]) -> Tensor:
 
 @_rule(aten.cat.default)
 def _cat(out: Spec, parts: Sequence[Tensor], dim: int) -> Tensor:
-    _require(len(parts) <= _MOST_PARTS, f"it joins more than {_MOST_PARTS} tensors")
+    require(len(parts) <= _MOST_PARTS, f"it joins more than {_MOST_PARTS} tensors")
     dim %= len(out.shape)
     *others, last = (convert(part, out.dtype) for part in parts)
     *starts, end = accumulate((part.shape[dim] for part in others), initial=0)
@@ -266,7 +261,7 @@ def _pad(out: Spec, x: Tensor, widths: Sequence[Size], value: Any) -> Tensor:
 
 @_rule(aten.slice_scatter.default)
 def _slice_scatter(out: Spec, x: Tensor, patch: Tensor, dim: int, start: Size | None, _: Any, step: Size) -> Tensor:
-    _require(step == 1, "its slice has a step")
+    require(step == 1, "its slice has a step")
     dim %= len(x.shape)
     return overlay(x, convert(patch, out.dtype), {dim: _from_front(start, x.shape[dim])})
 
@@ -293,7 +288,7 @@ def _reduce(kind: str, out: Spec, x: Tensor, dims: Any = None, *_: Any) -> Tenso
 
 
 def _test(kind: str, out: Spec, x: Tensor, dims: Any = None, *_: Any) -> Tensor:
-    _require(dims not in ([], ()), "it reduces no dimension")
+    require(dims not in ([], ()), "it reduces no dimension")
     return convert(_reduce(kind, out._replace(dtype="bool"), x, dims), out.dtype)
 
 
@@ -337,7 +332,7 @@ _rule(aten.var.correction)(lambda out, *arguments: _var_mean([out, out], *argume
 
 
 def _pair(values: Sequence[int], neutral: int) -> list[int]:
-    _require(all(type(value) is int for value in values), "its window is not constant")
+    require(all(type(value) is int for value in values), "its window is not constant")
     return list(values or [neutral]) * (2 // max(len(values), 1))
 
 
@@ -346,7 +341,7 @@ def _max_pool(outs: list[Spec], x: Tensor, size: Any, stride: Any, padding: Any,
     """It gives no indices."""
     shape, dims = outs[0].shape, (len(x.shape) - 2, len(x.shape) - 1)
     taps, steps, before, gaps = _pair(size, 1), _pair(stride or size, 1), _pair(padding, 0), _pair(dilation, 1)
-    _require(is_float(x.dtype) and math.prod(taps) <= _MOST_TAPS, "it pools integers, or a large window")
+    require(is_float(x.dtype) and math.prod(taps) <= _MOST_TAPS, "it pools integers, or a large window")
     reach = (tidy((shape[dim] - 1) * steps[n] + gaps[n] * (taps[n] - 1) + 1) for n, dim in enumerate(dims))
     floor = expand(constant(-math.inf, x.dtype), (*shape[:-2], *reach))
     padded = overlay(floor, x, dict(zip(dims, before, strict=True)))
@@ -367,22 +362,22 @@ def _biased(out: Spec, total: Tensor, bias: Tensor | None) -> Tensor:
 
 @_rule(aten.mm.default, aten.bmm.default)
 def _matmul(out: Spec, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
-    _require(a.dtype == b.dtype == out.dtype in FLOATS, f"it multiplies {a.dtype}")
+    require(a.dtype == b.dtype == out.dtype in FLOATS, f"it multiplies {a.dtype}")
     return _biased(out, products.matmul(a, b), bias)
 
 
 @_rule(aten.addmm.default, aten.baddbmm.default)
 def _addmm(out: Spec, bias: Tensor, a: Tensor, b: Tensor, beta: Any, alpha: Any) -> Tensor:
-    _require(beta == alpha == 1, "it scales its terms")
+    require(beta == alpha == 1, "it scales its terms")
     return _matmul(out, a, b, bias)
 
 
 @_rule(aten.convolution.default)
 def _convolution(out: Spec, x: Tensor, w: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
     stride, padding, dilation, is_transposed, _, groups = options
-    _require(not is_transposed and len(w.shape) <= 4, "it is transposed, or has three dimensions")
-    _require(x.dtype == w.dtype in FLOATS, f"it multiplies {x.dtype}")
-    _require(all(type(size) is int for size in (*w.shape, x.shape[1], groups)), "its filters have no constant shape")
+    require(not is_transposed and len(w.shape) <= 4, "it is transposed, or has three dimensions")
+    require(x.dtype == w.dtype in FLOATS, f"it multiplies {x.dtype}")
+    require(all(type(size) is int for size in (*w.shape, x.shape[1], groups)), "its filters have no constant shape")
     down, across = map(Window, _pair(stride, 1), _pair(padding, 0), _pair(dilation, 1))
     size = out.shape[2:]
     if len(w.shape) == 3:

@@ -15,7 +15,8 @@ import tilewright.language as T
 from tilewright.ops import tiles
 from tilewright.ops._conv2d import Geometry, Window, gather_patches, launch_depthwise
 from tilewright.ops.gemm import launch_gemm
-from tilewright.ops.tiles import GpuTraits, Split, Tile
+from tilewright.ops.splits import Split, split_k
+from tilewright.ops.tiles import GpuTraits, Tile
 from tilewright.torch.backend.algebra import reshape
 from tilewright.torch.backend.indexing import Indices, Shape, Size, dense_strides, hint, offset_of, product, tidy
 from tilewright.torch.backend.tensors import Product, Reader, Tensor, View
@@ -204,7 +205,7 @@ def _matmul(a: Tensor, b: Tensor, batch: Size, m: Size, n: Size) -> Tensor:
         else:
             is_transposed = b.eager_strides is not None and b.eager_strides[-1] != 1
             tile = tiles.matmul(gpu, hint(batch), rows, columns, depth, element_bytes, is_transposed)
-        split = tiles.split_k(gpu, tile, (hint(batch), hint(m), hint(n)), -(-hint(k) // tile.depth))
+        split = split_k(gpu, tile, (hint(batch), hint(m), hint(n)), -(-hint(k) // tile.depth))
         left, right = Operand(a, (batch, m, k), (1, 2)), Operand(b, (batch, k, n), (1, 2))
         return Plan(Gemm(tile, split, panels), left, right, panels)
 
@@ -238,7 +239,7 @@ def _plan_convolution(
     if may_pack:
         tile, width = tiles.in_panels(tile, _nominal(product((x.shape[0], *size))), filters, element_bytes)
         panels = Panels((taps, geometry.depth, groups, filters), tile.depth, tile.columns, width)
-    split = tiles.split_k(gpu, tile, (groups, images * pixels, filters), taps * -(-geometry.depth // tile.depth))
+    split = split_k(gpu, tile, (groups, images * pixels, filters), taps * -(-geometry.depth // tile.depth))
     left = Operand(x, (*x.shape[:2], tidy(x.shape[2] * x.shape[3])), (2,))
     right = Operand(w, (*geometry.taps, geometry.depth, w.shape[-1]), (2, 3))
     return Plan(Convolution(tile, split, panels, geometry), left, right, panels)

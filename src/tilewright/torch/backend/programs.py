@@ -177,7 +177,7 @@ class Element:
             case Position():
                 return T.int64(self._index(step.index))
         assert isinstance(step, Apply)
-        return T.cast(step.function(*map(self.value, step.operands), **dict(step.options)), step.dtype)
+        return step.evaluate(self.value)
 
     def _index(self, index: Index) -> Any:
         total = T.int64(0) + self.body.size(index.constant)  # A Python integer below zero would count from the end.

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from tilewright.torch.backend import algebra
+from tilewright.torch.backend.attention import find_attentions
 from tilewright.torch.backend.freezing import Constants, frozen_nodes
 from tilewright.torch.backend.fusion import Kernel, Reading, StoreFirst
 from tilewright.torch.backend.graph import Graph, size_of
@@ -58,7 +59,7 @@ class Schedule:
         self.module, self.saved, self.report = module, saved, GraphReport(kind)
         self.frozen = frozen_nodes(module.graph, weights)
         self.graph, self.writer, self.constants = Graph(module.graph, self.frozen), Writer(), Constants()
-        self.kernels = Kernels(target)
+        self.attentions, self.kernels = find_attentions(self.graph), Kernels(target)
         self._written: dict[Any, Any] = {}
         """For some of PyTorch's nodes, what gives the same value with the same strides."""
         self._heights: dict[Tensor, int] = {}
@@ -80,7 +81,7 @@ class Schedule:
             elif node in self.frozen:
                 if tensor := self.graph.values.get(node):
                     tensor.memory = Memory(tensor.shape, tensor.eager_strides, tensor.dtype, constant=node)
-            elif node in self.graph.attentions:
+            elif node in self.attentions:
                 self._attend(node)
             elif size_of(node) is None and node not in self._written:
                 self._fall_back(node)
@@ -105,8 +106,8 @@ class Schedule:
         graph, returned = self.graph, []
         reads: list[tuple[Tensor | None, Any]] = []
         for node in nodes[:-1]:
-            if node in graph.attentions:
-                reads += ((tensor, node) for tensor in graph.attentions[node].inputs)
+            if node in self.attentions:
+                reads += ((tensor, node) for tensor in self.attentions[node].inputs)
             elif node not in graph.lowered and node not in self.frozen and size_of(node) is None:
                 is_exact = getattr(node.target, "overloadpacket", None) not in _KEEP_CHANNELS_LAST
                 reads += ((self._demanded(argument, is_exact), node) for argument in node.all_input_nodes)
@@ -191,15 +192,16 @@ class Schedule:
         return View(Memory(shape, dense_strides(shape), view.memory.dtype, node), shape, dense_strides(shape))
 
     def _attend(self, node: Any) -> None:
-        call, device = self.graph.attentions[node], node.meta["val"][0].device
+        call, device = self.attentions[node], node.meta["val"][0].device
         inputs = [tensor and self._view(tensor) for tensor in call.inputs]
         results = []
         for fake in node.meta["val"][: call.result_count]:
             (shape, dtype), strides = spec_of(fake), tuple(map(tidy, fake.stride()))
             results.append(Memory(shape, strides if strides[-1] == 1 else dense_strides(shape), dtype))
             self.writer.allocate(results[-1], device)
-        run = self.kernels.operator(call.run, device, results, inputs)
-        self.writer.call_object(run, tuple(x.node for x in results), *(view and self._write(view) for view in inputs))
+        run = self.kernels.operator(call.run, device, results, inputs, call.sizes)
+        arguments = *(view and self._write(view) for view in inputs), *self.writer.sizes(call.sizes)
+        self.writer.call_object(run, tuple(memory.node for memory in results), *arguments)
         self.report.launches.append(Launch(call.name, (_name(node),)))
         for user in node.users:
             self.graph.values[user].memory, self._written[user] = results[user.args[1]], None
@@ -305,7 +307,7 @@ class Schedule:
     def _copy(self, tensor: Tensor, strides: Shape) -> Memory:
         copy = algebra.copy(tensor)
         copy.eager_strides, copy.needs_eager_strides = strides, True
-        self.graph.adopt(copy, tensor.origin, tensor.device)
+        copy.device, copy.number = tensor.device, len(self.graph.tensors)
         return self._store(copy)
 
     def _store(self, tensor: Tensor) -> Memory:

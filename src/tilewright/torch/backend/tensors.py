@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
+import tilewright.language as T
 from tilewright.caching import cached_property
 from tilewright.torch.backend.indexing import Index, Indices, Shape, Size, product, tidy
 
@@ -19,6 +20,11 @@ if TYPE_CHECKING:
 
 class UnsupportedError(Exception):
     """Why an operation is left to PyTorch."""
+
+
+def require(condition: object, reason: str) -> None:
+    if not condition:
+        raise UnsupportedError(reason)
 
 
 @dataclass(eq=False)
@@ -75,6 +81,9 @@ class Apply:
     operands: tuple[int, ...]
     dtype: str
     options: tuple[tuple[str, Any], ...] = ()
+
+    def evaluate(self, value: Callable[[int], Any]) -> Any:
+        return T.cast(self.function(*map(value, self.operands), **dict(self.options)), self.dtype)
 
 
 @dataclass(frozen=True)
