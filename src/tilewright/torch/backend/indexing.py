@@ -126,17 +126,15 @@ class Index:
         return sorted(self.axes, key=lambda axis: (-abs(hint(self.factor(axis))), axis.number))
 
     def bounds(self) -> tuple[Size, Size] | None:
-        """The least and the greatest value, if they are known."""
+        """The least and the greatest value, if it is linear. A factor's sign is the same in every call."""
         low = high = self.constant
         for atom, factor in self.terms:
             if not isinstance(atom, Axis):
                 return None
-            if is_at_most(0, factor):
+            if hint(factor) > 0:
                 high += factor * (atom.extent - 1)
-            elif is_at_most(factor, 0):
-                low += factor * (atom.extent - 1)
             else:
-                return None
+                low += factor * (atom.extent - 1)
         return low, high
 
     def is_at_least(self, size: Size) -> bool:

@@ -11,7 +11,7 @@ import tilewright.language as T
 from tilewright.frontend.functions import PrimFunc, build
 from tilewright.ops.operands import Parameter
 from tilewright.torch.backend.fusion import Kernel
-from tilewright.torch.backend.indexing import ZERO, Axis, Index, Size, are_same_strides, dense_strides, is_at_most
+from tilewright.torch.backend.indexing import ZERO, Axis, Index, Size, are_same_strides, dense_strides, hint
 from tilewright.torch.backend.loops import Loops, unravel
 from tilewright.torch.backend.products import Depthwise, Gemm, only_where
 from tilewright.torch.backend.tensors import Apply, Constant, Load, Position, Product, Step, View
@@ -85,8 +85,9 @@ def describe(kernel: Kernel) -> Call:
     def index(old: Index) -> Index:
         return old.mapped(axis, size)
 
-    def access(load: Load) -> Access:
-        view, at = _as_tensor(load)
+    def access(load: Load, *, is_store: bool = False) -> Access:
+        is_strided = load.offset.is_within(load.memory.span) and all(hint(n) > 0 for _, n in load.offset.terms)
+        view, at = _along_axes(load) if is_store or is_strided else _as_vector(load)
         if view not in views:
             views.append(view)
         return Access(views.index(view), tuple(map(index, at)))
@@ -112,18 +113,21 @@ def describe(kernel: Kernel) -> Call:
         template, *views = factors.planned
         coordinates = tuple(tuple(map(axis, found.outermost_first)) for found in kernel.coordinates)
         launch, name = Epilogue(template, coordinates, tuple(map(size, factors.sizes))), template.name
-    steps, stores = tuple(map(step, kernel.steps)), tuple((access(store.target), store.step) for store in kernel.stores)
+    steps, stores = tuple(map(step, kernel.steps)), tuple((access(store.target, is_store=True), store.step) for store in kernel.stores)
     parameters = tuple(map(parameter, views))
     given = {entry for found in parameters for entry in (*found.shape, *(found.strides or ()))}
     scalars = {name: value for value, name in names.items() if name not in given}
     return Call(Program(name, parameters, tuple(scalars), steps, stores, launch), views, list(scalars.values()))
 
 
-def _as_tensor(load: Load) -> tuple[View, tuple[Index, ...]]:
-    """With a dimension for each axis if it can be, or else all of the memory as a vector, outside which is zero."""
+def _as_vector(load: Load) -> tuple[View, tuple[Index, ...]]:
+    """All of the memory, outside which a load gives zero."""
+    return View(load.memory, (load.memory.span,), (1,)), (load.offset,)
+
+
+def _along_axes(load: Load) -> tuple[View, tuple[Index, ...]]:
+    """With a dimension for each axis, so that a tile's overhang along any of them touches nothing."""
     memory, offset = load.memory, load.offset
-    if not offset.is_within(memory.span) or not all(is_at_most(0, factor) for _, factor in offset.terms):
-        return View(memory, (memory.span,), (1,)), (offset,)
     if not (axes := offset.outermost_first):
         return View(memory, (1,), (1,), offset.constant), (ZERO,)
     shape, strides = tuple(axis.extent for axis in axes), tuple(map(offset.factor, axes))

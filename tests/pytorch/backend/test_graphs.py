@@ -1,0 +1,216 @@
+"""What is fused, what is left to PyTorch, and what a caller can observe of either."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+from fuzz import graphs
+from helpers import run_script, slow
+from torch import nn
+from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
+
+from tilewright.torch.backend import freezing, reports
+
+
+def compiled(function, **options):
+    """On the interpreter, which is quicker to start and checks every access."""
+    return torch.compile(function, backend="tilewright", fullgraph=True, options={"target": "interpret", **options})
+
+
+def agree(function, *inputs, **options):
+    found = compiled(function, **options)(*inputs)
+    torch.testing.assert_close(found, function(*inputs), rtol=1e-4, atol=1e-4, check_stride=True)
+    return [(launch.kind, *launch.operators) for launch in reports[-1].launches]
+
+
+@pytest.mark.parametrize("seed", [0, 1, *map(slow, range(2, 16))])
+def test_a_random_graph(seed):
+    graphs.check(seed)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(16, 19))
+def test_a_random_graph_on_a_gpu(seed, gpu):
+    graphs.check(seed, gpu)
+
+
+def test_views_and_reductions_fuse_into_one_kernel_that_stores_both_results():
+    def block(x, residual, weight):
+        total = x.t().reshape(2, 3, 8) + residual
+        return total, F.rms_norm(total, [8], weight).softmax(-1)
+
+    ((kind, *_),) = agree(block, torch.randn(8, 6), torch.randn(3, 8), torch.randn(8))
+    assert kind == "reduction"
+
+
+@torch.no_grad()
+def test_a_convolution_takes_its_neighbours_and_images_stay_channels_last():
+    first, norm, second = nn.Conv2d(3, 4, 3, padding=1), nn.BatchNorm2d(4).eval(), nn.Conv2d(4, 4, 3, padding=1)
+    norm.running_mean.normal_(), norm.running_var.uniform_(1, 2), norm.weight.normal_()
+
+    def block(x):
+        hidden = norm(first(x)).relu()
+        return (second(hidden) + hidden).mean((2, 3))
+
+    assert agree(block, torch.randn(2, 3, 5, 5), freeze=True) == [
+        ("pointwise", "copy"),
+        ("conv2d", "convolution", "mul", "add", "relu"),
+        ("conv2d", "convolution", "add"),
+        ("reduction", "mean"),
+    ]
+
+
+@torch.no_grad()
+def test_like_layers_share_a_kernel_however_many_they_are():
+    layers = nn.Sequential(*(layer for _ in range(60) for layer in (nn.Linear(4, 4), nn.Tanh())))
+    assert agree(layers, torch.randn(3, 4)) == [("matmul", "addmm", "tanh")] * 60
+    assert reports[-1].programs == 1 and "60 × matmul: addmm, tanh" in str(reports[-1])
+
+
+@pytest.mark.slow
+def test_long_chains_and_stencils_are_cut_into_kernels():
+    def smooth(x):
+        for _ in range(20):
+            x = (x[1:] + x[:-1]) / 2
+        for _ in range(300):
+            x = x * 0.99 + 0.01
+        return x
+
+    assert 1 < len(agree(smooth, torch.randn(40))) < 40
+
+
+@pytest.mark.parametrize("shape", [slow((3, 1 << 20)), slow((1 << 18, 5))])
+def test_a_long_sum_keeps_its_accuracy(shape):
+    x, dim = torch.rand(shape) + 100, shape.index(max(shape))
+    found = torch.compile(lambda x: (x.sum(dim), x.var(dim), x.sum()), backend="tilewright")(x)
+    exact = x.double().sum(dim), x.double().var(dim), x.double().sum()
+    torch.testing.assert_close(found, exact, rtol=2e-6, atol=0, check_dtype=False)
+
+
+def test_mutation_and_aliasing_are_eager_modes():
+    def update(x, y):
+        x[1:] += y
+        doubled = x * 2
+        return x[0], doubled, doubled.t(), x.clone(), doubled.as_strided((2,), (5,), 1)
+
+    ours, theirs = torch.arange(12.0).view(3, 4), torch.arange(12.0).view(3, 4)
+    found, expected = compiled(update)(ours, ours[0]), update(theirs, theirs[0])
+    for results in (found, expected):
+        results[0].add_(100), results[2].neg_()
+    torch.testing.assert_close((ours, *found), (theirs, *expected), check_stride=True)
+
+
+def test_what_no_kernel_does_runs_in_pytorch_and_is_reported():
+    def mixed(x, index):
+        picked = x[x > 0] * 2
+        branch = torch.cond(x.sum() > 0, torch.sin, torch.cos, (x + 1,))
+        return picked, branch, torch.fft.rfft(x).abs() + 1, x[:0].exp(), x[index] - 1
+
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        agree(mixed, torch.randn(8), torch.tensor([1, -1]))
+        with pytest.raises(IndexError):
+            compiled(mixed)(torch.randn(8), torch.tensor([1, 8]))
+    for line in ("mul in PyTorch: a size depends on the data", "exp in PyTorch: it has an empty tensor", "complex64"):
+        assert line in str(reports[0])
+
+
+def test_saved_tensors_may_come_back_in_another_layout():
+    model, x = nn.Sequential(nn.Conv2d(2, 3, 1), nn.Tanh(), nn.Conv2d(3, 2, 1)), torch.randn(2, 2, 3, 3)
+    with torch.autograd.graph.saved_tensors_hooks(lambda saved: saved.contiguous(), lambda saved: saved):
+        found, expected = (torch.autograd.grad(run(x).sum(), model[0].weight) for run in (compiled(model), model))
+    torch.testing.assert_close(found, expected)
+
+
+@torch.no_grad()
+def test_without_freezing_any_change_of_a_weight_is_seen():
+    model, x = nn.Linear(4, 4), torch.randn(3, 4)
+    agree(model, x)
+    model.weight.data.numpy()[:] += 1
+    agree(model, x)
+    assert len(reports) == 1
+
+
+@torch.no_grad()
+def test_frozen_weights_belong_to_their_model_are_packed_once_and_go_with_it():
+    first, second, x = nn.Linear(4, 4), nn.Linear(4, 4), torch.randn(3, 4)
+    for model in (first, second, first):
+        agree(model, x, freeze=True)
+    first.load_state_dict(second.state_dict())
+    agree(first, x, freeze=True)
+    assert len(reports) == 1
+    held = len(freezing._shared)
+    agree(first, x[:1], freeze=True)
+    assert len(reports) == 2 and len(freezing._shared) == held
+    weight = weakref.ref(second.weight)
+    del second
+    gc.collect()
+    assert weight() is None and len(freezing._shared) == held - 1
+
+
+@torch.no_grad()
+def test_a_result_that_depends_on_frozen_weights_alone_is_the_callers():
+    model = nn.Linear(4, 4)
+    run = compiled(lambda: (model.weight * 2)[0], freeze=True)
+    run().zero_()
+    torch.testing.assert_close(run(), model.weight[0] * 2)
+
+
+@pytest.mark.parametrize("given", [{"options": {"frozen": True}}, {"options": {"freeze": "no"}}, {"mode": "max-autotune"}])
+def test_an_unknown_option_is_refused(given):
+    with pytest.raises(Exception, match='Its options are "freeze"'):
+        torch.compile(torch.sin, backend="tilewright", **given)(torch.ones(3))
+
+
+def attention_by_hand(q, k, v, modify, is_shown):
+    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    indices = torch.meshgrid(*map(torch.arange, (*q.shape[:3], k.shape[2])), indexing="ij")
+    scores = modify(q @ k.mT / q.shape[-1] ** 0.5, *indices)
+    return scores.masked_fill(~is_shown(*indices), -torch.inf).softmax(-1) @ v
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_dynamic", [False, True])
+@pytest.mark.parametrize("kind", ["functions", "blocks", "plain"])
+def test_flex_attention_and_its_gradients(kind, is_dynamic):
+    slopes, documents = torch.rand(2, 4), torch.arange(40) // 9
+    inputs = [torch.randn(2, heads, 40, 16, requires_grad=True) for heads in (4, 2, 2)]
+
+    def modify(score, batch, head, query, key):
+        return 5 * torch.tanh(score / 5) + slopes[batch, head] * (key - query) + slopes[0][-1 - head] * score
+
+    def is_shown(batch, head, query, key):
+        if kind == "functions":
+            return (documents[query] == documents[key]) & (query >= key)
+        return query // 16 == key // 16 if kind == "blocks" else query >= 0
+
+    mask = None
+    if kind == "functions":
+        mask = create_block_mask(is_shown, None, None, 40, 40, "cpu", BLOCK_SIZE=16)
+    elif kind == "blocks":
+        numbers = torch.arange(3, dtype=torch.int32)[None, None, :, None].repeat(1, 1, 1, 3)
+        mask = BlockMask.from_kv_blocks(torch.ones(1, 1, 3, dtype=torch.int32), numbers, BLOCK_SIZE=16, seq_lengths=(40, 40))
+    run = torch.compile(flex_attention, backend="tilewright", fullgraph=True, dynamic=is_dynamic)
+    results = run(*inputs, modify, mask, enable_gqa=True), attention_by_hand(*inputs, modify, is_shown)
+    gradient = torch.randn_like(results[0])
+    found, expected = ((result, *torch.autograd.grad(result, inputs, gradient)) for result in results)
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+    assert [launch.kind for report in reports for launch in report.launches if "attention" in launch.kind] == [
+        "attention",
+        "attention_backward",
+    ]
+
+
+@pytest.mark.slow
+def test_the_name_needs_no_import_and_a_second_process_compiles_nothing(tmp_path, cache_folder, monkeypatch):
+    source = """
+        import torch
+
+        model, x = torch.nn.TransformerEncoderLayer(16, 2, 32, 0, batch_first=True), torch.randn(2, 20, 16)
+        torch.testing.assert_close(torch.compile(model, backend="tilewright")(x), model(x))
+    """
+    run_script(tmp_path, source)
+    assert any(cache_folder.iterdir())
+    monkeypatch.setenv("TILEWRIGHT_FORBID_COMPILE", "1")
+    run_script(tmp_path, source)
