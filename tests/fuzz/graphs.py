@@ -1,6 +1,6 @@
 """Random PyTorch functions, compiled by the backend and compared with eager mode, forward and backward.
 
-    python -m fuzz.graphs --seeds 0 200 [--target sim:sm_80]
+python -m fuzz.graphs --seeds 0 200 [--target sim:sm_80]
 """
 
 import argparse
@@ -95,7 +95,9 @@ class Writer:
             [
                 lambda: f"torch.cat([{x}, {self.like(shape)}.expand_as({x}), -{x}], {dim})",
                 lambda: f"torch.cat({x}.chunk(2, {dim})[::-1], {dim})",
-                lambda: f"F.pad({x}, {[self.random.randint(-1, 2) for _ in range(2 * min(len(shape), 2))]}, value=0.25)",
+                lambda: (
+                    f"F.pad({x}, {[self.random.randint(-1, 2) for _ in range(2 * min(len(shape), 2))]}, value=0.25)"
+                ),
                 lambda: f"{x}.flip({dim})",
                 lambda: f"{x}.tril()",
                 lambda: f"{x}.cumsum({dim})",
@@ -168,7 +170,9 @@ def check(seed, target=None):
     options = {"target": target, "freeze": not is_training and not is_dynamic}
     compiled = torch.compile(names["graph"], backend="tilewright", dynamic=is_dynamic, options=options, fullgraph=True)
     for size in (VARYING, OTHER_SIZE)[: 1 + is_dynamic]:
-        inputs = [tensor([size if n == VARYING else n for n in shape], *rest) for shape, *rest in writer.inputs.values()]
+        inputs = [
+            tensor([size if n == VARYING else n for n in shape], *rest) for shape, *rest in writer.inputs.values()
+        ]
         if options["freeze"]:
             inputs[1:] = map(torch.nn.Parameter, inputs[1:])
         inputs = [x.requires_grad_(is_training) for x in inputs]

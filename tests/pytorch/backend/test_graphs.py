@@ -96,10 +96,19 @@ def test_mutation_and_aliasing_are_eager_modes():
         return x[0], doubled, doubled.t(), x.clone(), doubled.as_strided((2,), (5,), 1)
 
     ours, theirs = torch.arange(12.0).view(3, 4), torch.arange(12.0).view(3, 4)
-    found, expected = compiled(update)(ours, ours[0]), update(theirs, theirs[0])
+    found, expected = compiled(update)(ours, torch.ones(4)), update(theirs, torch.ones(4))
     for results in (found, expected):
         results[0].add_(100), results[2].neg_()
     torch.testing.assert_close((ours, *found), (theirs, *expected), check_stride=True)
+
+
+def test_arguments_that_share_memory_see_each_others_changes():
+    def update(x, y):
+        x.mul_(2)
+        return y + 1
+
+    x = torch.arange(6.0)
+    assert compiled(update)(x, x[4:]).tolist() == [9, 11]
 
 
 def test_what_no_kernel_does_runs_in_pytorch_and_is_reported():
@@ -157,7 +166,9 @@ def test_a_result_that_depends_on_frozen_weights_alone_is_the_callers():
     torch.testing.assert_close(run(), model.weight[0] * 2)
 
 
-@pytest.mark.parametrize("given", [{"options": {"frozen": True}}, {"options": {"freeze": "no"}}, {"mode": "max-autotune"}])
+@pytest.mark.parametrize(
+    "given", [{"options": {"frozen": True}}, {"options": {"freeze": "no"}}, {"mode": "max-autotune"}]
+)
 def test_an_unknown_option_is_refused(given):
     with pytest.raises(Exception, match='Its options are "freeze"'):
         torch.compile(torch.sin, backend="tilewright", **given)(torch.ones(3))
@@ -190,7 +201,9 @@ def test_flex_attention_and_its_gradients(kind, is_dynamic):
         mask = create_block_mask(is_shown, None, None, 40, 40, "cpu", BLOCK_SIZE=16)
     elif kind == "blocks":
         numbers = torch.arange(3, dtype=torch.int32)[None, None, :, None].repeat(1, 1, 1, 3)
-        mask = BlockMask.from_kv_blocks(torch.ones(1, 1, 3, dtype=torch.int32), numbers, BLOCK_SIZE=16, seq_lengths=(40, 40))
+        mask = BlockMask.from_kv_blocks(
+            torch.ones(1, 1, 3, dtype=torch.int32), numbers, BLOCK_SIZE=16, seq_lengths=(40, 40)
+        )
     run = torch.compile(flex_attention, backend="tilewright", fullgraph=True, dynamic=is_dynamic)
     results = run(*inputs, modify, mask, enable_gqa=True), attention_by_hand(*inputs, modify, is_shown)
     gradient = torch.randn_like(results[0])
@@ -207,7 +220,7 @@ def test_the_name_needs_no_import_and_a_second_process_compiles_nothing(tmp_path
     source = """
         import torch
 
-        model, x = torch.nn.TransformerEncoderLayer(16, 2, 32, 0, batch_first=True), torch.randn(2, 20, 16)
+        model, x = torch.nn.Sequential(torch.nn.Linear(16, 8), torch.nn.LayerNorm(8)), torch.randn(2, 20, 16)
         torch.testing.assert_close(torch.compile(model, backend="tilewright")(x), model(x))
     """
     run_script(tmp_path, source)

@@ -30,7 +30,14 @@ FAMILIES = {
     "convnext": (images, {"hidden_sizes": [8, 16], "depths": [1, 1], "num_stages": 2, "layer_scale_init_value": 0.5}),
     "whisper": (
         lambda: {"input_features": torch.randn(2, 8, 20)},
-        {**TEXT, "d_model": 24, "encoder_layers": 1, "decoder_layers": 1, "num_mel_bins": 8, "max_source_positions": 10},
+        {
+            **TEXT,
+            "d_model": 24,
+            "encoder_layers": 1,
+            "decoder_layers": 1,
+            "num_mel_bins": 8,
+            "max_source_positions": 10,
+        },
     ),
 }
 

@@ -90,12 +90,11 @@ def _read_flex(node: Any, graph: Graph) -> Attention:
         ScoreFunction(attrgetter(x.target)(node.graph.owning_module).graph, torch.fx.map_arg(captures, graph.argument))
         for x, captures in ((score_graph, score_captures), (block_mask[-1], mask_captures))
     )
-    blocks, block_shape = torch.fx.map_arg(block_mask[2:6], graph.argument), block_mask[-3:-1]
-    require(all(type(size) is int for size in block_shape), "the size of its blocks varies")
+    blocks, block_shape = torch.fx.map_arg((block_mask[2:6], block_mask[-3:-1]), graph.argument)
 
     def run(target: str, results: tuple[Any, ...], *values: Any) -> None:
-        lists, own, captured = values[:4], list(values[4 : 4 + len(tensors)]), values[4 + len(tensors) :]
-        shown = _shown_by_blocks(lists, block_shape, own[is_backward].shape[2], own[1 + is_backward].shape[2])
+        lists, own, captured = values[:4], list(values[4 : 4 + len(tensors)]), values[4 + len(tensors) : -2]
+        shown = _shown_by_blocks(lists, values[-2:], own[is_backward].shape[2], own[1 + is_backward].shape[2])
         keywords = {"scale": scale, "mask": shown, "score_mod": masked_score_mod(score, mask, captured)}
         if is_backward:
             _backward(target, results, [*own[:-1], own[-1] * math.log(2)], **keywords)
@@ -104,7 +103,7 @@ def _read_flex(node: Any, graph: Graph) -> Attention:
         for logarithm in results[1:]:
             logarithm *= LOG2_E
 
-    inputs, sizes = (*blocks, *tensors, *score.tables, *mask.tables), (*score.sizes, *mask.sizes)
+    inputs, sizes = (*blocks, *tensors, *score.tables, *mask.tables), (*score.sizes, *mask.sizes, *block_shape)
     return Attention("attention_backward" if is_backward else "attention", run, count, inputs, sizes)
 
 

@@ -148,12 +148,14 @@ class _Launch:
             yield tuple(cell), self._element(block, i, piece, j)
 
     def pointwise(self) -> None:
-        with T.Kernel(math.prod(self.pieces), math.prod(self.blocks), threads=self.loops.tile.threads) as (
-            piece,
-            block,
+        with (
+            T.Kernel(math.prod(self.pieces), math.prod(self.blocks), threads=self.loops.tile.threads) as (
+                piece,
+                block,
+            ),
+            self._each_cell(block, piece) as (_, element),
         ):
-            with self._each_cell(block, piece) as (_, element):
-                element.store(self.body.program.stores)
+            element.store(self.body.program.stores)
 
     def whole_rows(self) -> None:
         pieces = math.prod(self.pieces)

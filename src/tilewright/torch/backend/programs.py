@@ -113,7 +113,10 @@ def describe(kernel: Kernel) -> Call:
         template, *views = factors.planned
         coordinates = tuple(tuple(map(axis, found.outermost_first)) for found in kernel.coordinates)
         launch, name = Epilogue(template, coordinates, tuple(map(size, factors.sizes))), template.name
-    steps, stores = tuple(map(step, kernel.steps)), tuple((access(store.target, is_store=True), store.step) for store in kernel.stores)
+    steps, stores = (
+        tuple(map(step, kernel.steps)),
+        tuple((access(store.target, is_store=True), store.step) for store in kernel.stores),
+    )
     parameters = tuple(map(parameter, views))
     given = {entry for found in parameters for entry in (*found.shape, *(found.strides or ()))}
     scalars = {name: value for value, name in names.items() if name not in given}

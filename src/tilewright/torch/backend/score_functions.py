@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ import torch
 import tilewright.language as T
 from tilewright.ops.score_mod import TracedScoreMod, traced_with
 from tilewright.ops.stand_ins import StandIns
+from tilewright.torch.backend.algebra import constant
 from tilewright.torch.backend.fusion import Reading
 from tilewright.torch.backend.graph import Graph
 from tilewright.torch.backend.indexing import Indices
@@ -36,7 +38,10 @@ class ScoreFunction:
         self._inputs = [
             node for node in nodes.find_nodes(op="placeholder") if isinstance(node.meta["val"], torch.Tensor)
         ]
-        require(len(nodes.find_nodes(op="get_attr")) == 0, "its score function makes a tensor")
+        for node in nodes.find_nodes(op="get_attr"):
+            number, tensor = attrgetter(node.target)(nodes.owning_module), graph.argument(node)
+            require(not tensor.shape, "its score function makes a tensor")
+            tensor.element = constant(number.item(), tensor.dtype).element
         for node in (*self._inputs, *graph.refusals):
             require(self._subscripts(node), f"its score function has {node.target}")
             graph.argument(node).element = partial(self._read, node)
