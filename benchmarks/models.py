@@ -103,12 +103,15 @@ def inference(model, inputs, backends):
 
 def training(model, inputs):
     """Both passes, with dropout. A step gives a sample of the gradients."""
-    target = torch.randn_like(model.train()(**inputs)[0])
+    result = model.train()(**inputs)[0]
+    result.sum().backward()
+    target, used = torch.randn_like(result), [weight for weight in model.parameters() if weight.grad is not None]
+    model.zero_grad()
 
     def step(run):
         torch.manual_seed(1)
         torch.nn.functional.mse_loss(run(**inputs)[0], target).backward()
-        sample = torch.cat([weight.grad.flatten()[:256] for weight in model.parameters() if weight.grad is not None])
+        sample = torch.cat([weight.grad.flatten()[:256] for weight in used])
         model.zero_grad()
         return sample
 

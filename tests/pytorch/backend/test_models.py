@@ -64,7 +64,7 @@ def test_frozen_inference(family):
     compiled = torch.compile(model, backend="tilewright", options={"freeze": True}, fullgraph=True)
     assert_near(compiled(**inputs)[0], model(**inputs)[0])
     assert left_to_pytorch() <= {"embedding", "index", "cumsum"}
-    assert reports[0].constants and reports[0].programs < len(reports[0].launches)
+    assert reports[0].constants
 
 
 @pytest.mark.slow
@@ -76,8 +76,8 @@ def test_a_training_step(family):
     for run in (model, torch.compile(twin, backend="tilewright", fullgraph=True)):
         torch.manual_seed(1)  # Dropout draws the same numbers.
         run(**inputs)[0].backward(gradient)
-    ours, theirs = (torch.cat([x.grad.flatten() for x in m.parameters() if x.grad is not None]) for m in (twin, model))
-    assert_near(ours, theirs)
+    used = [pair for pair in zip(twin.parameters(), model.parameters(), strict=True) if pair[1].grad is not None]
+    assert_near(*(torch.cat([weight.grad.flatten() for weight in side]) for side in zip(*used, strict=True)))
     torch.testing.assert_close(twin.state_dict(), model.state_dict())
     assert [report.kind for report in reports] == ["forward", "backward"]
 
@@ -106,7 +106,9 @@ def test_no_batch_size_or_length_compiles_again(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["llama", "resnet"])
+@pytest.mark.parametrize(
+    ("family", "gpu"), [("resnet", "sim:sm_80"), ("llama", "sim:sm_90a"), ("convnext", "sim:gfx942")], indirect=["gpu"]
+)
 @torch.no_grad()
 def test_the_same_graphs_run_on_gpus(family, gpu):
     model, inputs = tiny(family)

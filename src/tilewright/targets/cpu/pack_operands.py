@@ -4,9 +4,9 @@
     gemm(a[m, k], b[k, n], acc)   →   if a[m, k] is in range: gemm(a[m, k], b_packed, acc)
                                       else: alloc a_packed; copy(a[m, k], a_packed); gemm(a_packed, b_packed, acc)
 
-The right operand is packed into panels, unless it is one already, or a few rows are all that would ever use it. The left
-one and the result are used where they lie if they have the type of the arithmetic and contiguous rows. GEMMs that share
-an operand share its copy.
+The right operand is packed into panels, unless it is one already, or a few rows are all that would ever use it. The
+left one and the result are used where they lie if they have the type of the arithmetic and contiguous rows. GEMMs that
+share an operand share its copy.
 """
 
 from __future__ import annotations

@@ -1,7 +1,8 @@
 """`torch.compile(model, backend="tilewright")`.
 
 Dynamo and AOTAutograd give functional graphs of ATen's operators. `lowering` defines their results as tensors that have
-no memory yet, `schedule` decides when each gets some, `fusion` forms the kernel that stores it, and `programs` builds that.
+no memory yet, `schedule` decides when each gets some, `fusion` forms the kernel that stores it, and `programs` builds
+that kernel.
 """
 
 from __future__ import annotations

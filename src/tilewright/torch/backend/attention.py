@@ -108,7 +108,7 @@ def _read_flex(node: Any, graph: Graph) -> Attention:
 
 
 def _shown_by_blocks(lists: Sequence[Any], block_shape: Sequence[int], queries: int, keys: int) -> Any:
-    """A `BlockMask`'s partial and full blocks as a boolean for each score, or None for the mask that stands for none."""
+    """A `BlockMask`'s partial and full blocks as a boolean for each score, or None where no mask was given."""
     if min(block_shape) >= flex_attention._LARGE_SPARSE_BLOCK_SIZE:
         return None
     device, columns = lists[0].device, -(-keys // block_shape[1])

@@ -2,22 +2,28 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any
 
+import sympy
 import torch
 
 from tilewright.caching import BoundedCache
+from tilewright.errors import ArgumentError
 from tilewright.jit.batch import compile_all
 from tilewright.jit.kernel import JITKernel, deferring
 from tilewright.ops.dispatch import gpu_traits, kernels_for
 from tilewright.ops.tiles import GpuTraits
 from tilewright.runtime.target import concrete_target, resolve_target
-from tilewright.torch.backend.indexing import Size, hint
+from tilewright.torch.backend.attention import Attention
+from tilewright.torch.backend.indexing import Size, hint, tidy
 from tilewright.torch.backend.programs import Program
 from tilewright.torch.backend.tensors import Memory, View
+
+_QUERY_COUNTS = 4, 512
+"""Attention has a kernel for a few queries, and one for many."""
 
 _kernels = BoundedCache[tuple[Program, str], JITKernel](1024)
 
@@ -27,7 +33,7 @@ class Kernels:
         self._asked = resolve_target(target)
         self._sites: dict[Any, tuple[str, GpuTraits | None]] = {}
         self._generated: dict[tuple[Program, str], JITKernel] = {}
-        self._of_operators: dict[str, list[JITKernel]] = defaultdict(list)
+        self._of_operators: list[JITKernel] = []
 
     def _site(self, device: Any) -> tuple[str, GpuTraits | None]:
         if device not in self._sites:
@@ -49,27 +55,29 @@ class Kernels:
             self._generated[key] = kernel
         return self._generated[key]
 
-    def operator(
-        self,
-        run: Callable[..., None],
-        device: Any,
-        results: Sequence[Memory],
-        inputs: Sequence[View | None],
-        sizes: Sequence[Size],
+    def attention(
+        self, call: Attention, device: Any, results: Sequence[Memory], inputs: Sequence[View | None]
     ) -> Callable[..., None]:
-        """`run` for this device. It is shown tensors like those of the first call, to learn what it will compile."""
+        """Its `run` for this device, which is shown tensors like those of later calls, to learn what it will compile."""
+        target, queries = self._site(device)[0], results[0].shape[2]
+        counts = (hint(queries), *_QUERY_COUNTS) if isinstance(queries, sympy.Symbol) else [None]
 
-        def like(shape: Sequence[Any], strides: Sequence[Any], dtype: str) -> Any:
-            sizes = list(map(hint, shape)), list(map(hint, strides))
-            return torch.empty_strided(*sizes, dtype=getattr(torch, dtype), device=device)
+        def number(size: Size, count: int | None) -> int:
+            return max(hint(tidy(size.subs(queries, count)) if count and type(size) is not int else size), 0)
 
-        target = self._site(device)[0]
-        outs = tuple(like(x.shape, x.strides, x.dtype) for x in results)
-        examples = (x and like(x.shape, x.strides, x.memory.dtype) for x in inputs)
-        self._of_operators[target] += kernels_for(partial(run, target, outs, *examples, *map(hint, sizes)))
-        return partial(run, target)
+        def like(tensor: Memory | View, dtype: str, count: int | None) -> Any:
+            shape, strides = ([number(size, count) for size in sizes] for sizes in (tensor.shape, tensor.strides))
+            return torch.empty_strided(shape, strides, dtype=getattr(torch, dtype), device=device)
+
+        for count in counts:
+            outs = tuple(like(memory, memory.dtype, count) for memory in results)
+            arguments = *(view and like(view, view.memory.dtype, count) for view in inputs), *map(hint, call.sizes)
+            # Sizes that are tied to the count by a guard alone may not suit another.
+            with suppress(ArgumentError, IndexError, RuntimeError) if count != counts[0] else nullcontext():
+                self._of_operators += kernels_for(partial(call.run, target, outs, *arguments))
+        return partial(call.run, target)
 
     def compile(self) -> int:
         """Gives the number of generated kernels."""
-        compile_all([*(kernel for some in self._of_operators.values() for kernel in some), *self._generated.values()])
+        compile_all([*self._of_operators, *self._generated.values()])
         return len(self._generated)

@@ -30,7 +30,7 @@ def unravel(number: Any, extents: Sequence[Any]) -> list[Any]:
 
 @dataclass(frozen=True)
 class Loops:
-    """A tile spans the last of the rows and the last of the columns. With `is_across`, rows are neighbours in memory."""
+    """A tile spans the last of the rows and the last of the columns. `is_across` if rows are neighbours in memory."""
 
     rows: tuple[Axis, ...]
     columns: tuple[Axis, ...]

@@ -62,7 +62,7 @@ class Factors:
 
 @dataclass(frozen=True)
 class Panels:
-    """A right operand of (taps, K, groups, N), stored in the order in which blocks multiply it, and padded with zeros."""
+    """A right operand of (taps, K, groups, N), stored in the order in which blocks read it, and padded with zeros."""
 
     shape: tuple[int, int, int, int]
     depth: int
@@ -151,9 +151,8 @@ class Convolution(Gemm):
                 self._multiply(patches, Right[r, s, step * tile.depth, group * filters + column], acc)
 
         def store(acc: Any, group: Any, pixel: Any, column: Any) -> None:
-            with T.Parallel(*acc.shape) as (i, j):
-                with only_where([column + j < filters] if geometry.groups > 1 else []):
-                    finish(acc[i, j], pixel + i, group * filters + column + j)
+            with T.Parallel(*acc.shape) as (i, j), only_where([column + j < filters] if geometry.groups > 1 else []):
+                finish(acc[i, j], pixel + i, group * filters + column + j)
 
         self._launch((geometry.groups, pixels, filters), steps, multiply, store)
 

@@ -109,7 +109,8 @@ def describe(kernel: Kernel) -> Call:
     if kernel.loops:
         launch, name = kernel.loops.mapped(axis), "reduction" if kernel.reductions else "pointwise"
     else:
-        assert kernel.product and (factors := kernel.product.factors) and factors.planned
+        factors = kernel.product and kernel.product.factors
+        assert factors and factors.planned
         template, *views = factors.planned
         coordinates = tuple(tuple(map(axis, found.outermost_first)) for found in kernel.coordinates)
         launch, name = Epilogue(template, coordinates, tuple(map(size, factors.sizes))), template.name

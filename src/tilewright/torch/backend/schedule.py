@@ -199,7 +199,7 @@ class Schedule:
             (shape, dtype), strides = spec_of(fake), tuple(map(tidy, fake.stride()))
             results.append(Memory(shape, strides if strides[-1] == 1 else dense_strides(shape), dtype))
             self.writer.allocate(results[-1], device)
-        run = self.kernels.operator(call.run, device, results, inputs, call.sizes)
+        run = self.kernels.attention(call, device, results, inputs)
         arguments = *(view and self._write(view) for view in inputs), *self.writer.sizes(call.sizes)
         self.writer.call_object(run, tuple(memory.node for memory in results), *arguments)
         self.report.launches.append(Launch(call.name, (_name(node),)))
