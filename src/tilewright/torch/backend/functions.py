@@ -52,7 +52,12 @@ def _divide(a: Any, b: Any, rounding_mode: str | None = None) -> Any:
 
 
 def _power(x: Any, y: Any) -> Any:
-    roots = {0.5: T.sqrt, -0.5: T.rsqrt, -1: lambda x: 1 / x, -2: lambda x: 1 / (x * x)}
+    roots: dict[Any, Callable[[Any], Any]] = {
+        0.5: T.sqrt,
+        -0.5: T.rsqrt,
+        -1: lambda x: 1 / x,
+        -2: lambda x: 1 / (x * x),
+    }
     if (known := _known(y)) in roots:
         return roots[known](x)
     return T.pow(x, y if known is None or is_float(x.dtype) else int(known))

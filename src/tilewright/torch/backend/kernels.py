@@ -58,7 +58,7 @@ class Kernels:
     def attention(
         self, call: Attention, device: Any, results: Sequence[Memory], inputs: Sequence[View | None]
     ) -> Callable[..., None]:
-        """Its `run` for this device, which is shown tensors like those of later calls, to learn what it will compile."""
+        """Its `run` for this device, which is shown tensors like those of later calls, to learn what it compiles."""
         target, queries = self._site(device)[0], results[0].shape[2]
         counts = (hint(queries), *_QUERY_COUNTS) if isinstance(queries, sympy.Symbol) else [None]
 

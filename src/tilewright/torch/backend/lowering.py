@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from itertools import accumulate
 from itertools import product as combinations
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import sympy
 import torch
@@ -34,6 +34,7 @@ _MOST_PARTS, _MOST_TAPS = 8, 25
 """Each part of a concatenation, and each tap of a pooling, is a load for every element."""
 
 Rule = Callable[..., Any]
+_SomeRule = TypeVar("_SomeRule", bound=Rule)
 _RULES: dict[Any, Rule] = {}
 
 
@@ -77,8 +78,8 @@ def rule_for(node: Any) -> Rule:
     raise UnsupportedError("no kernel does this")
 
 
-def _rule(*targets: Any) -> Callable[[Rule], Rule]:
-    def register(rule: Rule) -> Rule:
+def _rule(*targets: Any) -> Callable[[_SomeRule], _SomeRule]:
+    def register(rule: _SomeRule) -> _SomeRule:
         _RULES.update(dict.fromkeys(targets, rule))
         return rule
 

@@ -43,7 +43,8 @@ class Epilogue:
                     body.program.stores
                 )
 
-        self.launch(*body.tensors[:2], list(map(math.prod, extents)), list(map(body.size, self.sizes)), finish)
+        left, right, *_ = body.tensors
+        self.launch(left, right, list(map(math.prod, extents)), list(map(body.size, self.sizes)), finish)
 
 
 @dataclass(frozen=True)

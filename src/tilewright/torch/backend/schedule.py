@@ -79,8 +79,8 @@ class Schedule:
                 for tensor in own[node]:
                     self._pass(tensor)
             elif node in self.frozen:
-                if tensor := self.graph.values.get(node):
-                    tensor.memory = Memory(tensor.shape, tensor.eager_strides, tensor.dtype, constant=node)
+                if folded := self.graph.values.get(node):
+                    folded.memory = Memory(folded.shape, folded.eager_strides, folded.dtype, constant=node)
             elif node in self.attentions:
                 self._attend(node)
             elif size_of(node) is None and node not in self._written:
@@ -193,7 +193,7 @@ class Schedule:
 
     def _attend(self, node: Any) -> None:
         call, device = self.attentions[node], node.meta["val"][0].device
-        inputs = [tensor and self._view(tensor) for tensor in call.inputs]
+        inputs = [self._view(tensor) if tensor else None for tensor in call.inputs]
         results = []
         for fake in node.meta["val"][: call.result_count]:
             (shape, dtype), strides = spec_of(fake), tuple(map(tidy, fake.stride()))

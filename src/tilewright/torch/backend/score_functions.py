@@ -52,19 +52,19 @@ class ScoreFunction:
         self._steps, self._result = reading.steps, reading.result
         self.sizes = [step.index.constant for step in self._steps if isinstance(step, Position)]
 
-    def _subscripts(self, node: Any) -> list[Any] | None:
-        """The input that a node picks from, and the scalars that index its first dimensions."""
+    def _subscripts(self, node: Any) -> list[Any]:
+        """The input that a node picks from, and the scalars that index its first dimensions; or else nothing."""
         if node in self._inputs:
             return [node]
         if node.target is not torch.ops.aten.index.Tensor or not (earlier := self._subscripts(node.args[0])):
-            return None
+            return []
         is_scalar = (
             x is not None and x.meta["val"].dim() == 0 and x.meta["val"].dtype != torch.bool for x in node.args[1]
         )
-        return [*earlier, *node.args[1]] if all(is_scalar) else None
+        return [*earlier, *node.args[1]] if all(is_scalar) else []
 
     def _read(self, node: Any, reader: Reader, at: Indices) -> int:
-        source, *leading = self._subscripts(node) or ()
+        source, *leading = self._subscripts(node)
         steps = *(reader.read(self._graph.argument(x), ()) for x in leading), *(reader.add(Position(x)) for x in at)
         return reader.add(_Input(self._inputs.index(source), steps))  # type: ignore[arg-type]
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import sympy
@@ -46,9 +47,7 @@ class Writer:
         elif isinstance(example, torch.Tensor) and example.layout == torch.strided and not example.is_nested:
             for method in ("size", "stride"):
                 for dim, size in enumerate(getattr(example, method)()):
-                    self._sources.setdefault(
-                        tidy(size), lambda args=(method, (node, dim)): self.graph.call_method(*args)
-                    )  # type: ignore[misc]
+                    self._sources.setdefault(tidy(size), partial(self.graph.call_method, method, (node, dim)))
         return node
 
     def attribute(self, value: object) -> Any:
