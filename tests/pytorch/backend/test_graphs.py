@@ -93,7 +93,7 @@ def test_mutation_and_aliasing_are_eager_modes():
     def update(x, y):
         x[1:] += y
         doubled = x * 2
-        return x[0], doubled, doubled.t(), x.clone(), doubled.as_strided((2,), (5,), 1)
+        return x[0], doubled, doubled.t(), x.clone(), doubled.as_strided((2,), (5,), 1), x * 2, (x * 2)[0]
 
     ours, theirs = torch.arange(12.0).view(3, 4), torch.arange(12.0).view(3, 4)
     found, expected = compiled(update)(ours, torch.ones(4)), update(theirs, torch.ones(4))

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.compile_utils import fx_graph_cse
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
@@ -42,6 +43,8 @@ def compile_graph(
         return min_cut_rematerialization_partition(joint, inputs, num_fwd_outputs=num_fwd_outputs, **keywords)
 
     def compile_part(kind: str, part: Any, _: Sequence[Any]) -> Callable[[list[Any]], Any]:
+        if kind == "inference":  # The partitioner does this for the others.
+            part.graph = fx_graph_cse(part.graph)
         weights = _weights(part) if settings["freeze"] and kind == "inference" else []
         with unset_fake_temporarily():
             schedule = Schedule(part, kind, weights, saved, target)

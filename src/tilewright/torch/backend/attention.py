@@ -16,7 +16,7 @@ from tilewright import ops
 from tilewright.ops.dispatch import FLOATS
 from tilewright.ops.functions import LOG2_E
 from tilewright.torch.backend.graph import Graph
-from tilewright.torch.backend.indexing import Size
+from tilewright.torch.backend.indexing import Size, tidy
 from tilewright.torch.backend.lowering import arguments_of, spec_of
 from tilewright.torch.backend.score_functions import ScoreFunction, masked_score_mod
 from tilewright.torch.backend.tensors import Tensor, UnsupportedError, require
@@ -72,7 +72,22 @@ def _read_fused(most: int, node: Any, graph: Graph) -> Attention:
     if most == 3:
         inputs = mask, given["grad_out"], q, k, v, given["out"], given["logsumexp"]
         return Attention("attention_backward", run, count, inputs)
+    grouped = [_before_repeating_heads(x) for x in node.args[1:3]]
+    if all(grouped) and len({tidy(x.meta["val"].shape[1]) for x in grouped}) == 1:
+        k, v = map(graph.argument, grouped)
     return Attention("attention", run, count, (mask, q, k, v))
+
+
+def _before_repeating_heads(node: Any) -> Any:
+    """What models give grouped heads' keys as, `x[:, :, None].expand(...).reshape(...)`, is made from; or else None."""
+    chain = [node]
+    for targets in ((aten.view, aten._unsafe_view), (aten.clone,), (aten.expand,), (aten.unsqueeze,)):
+        if getattr(chain[-1].target, "overloadpacket", None) not in targets:
+            return None
+        chain.append(chain[-1].args[0])
+    repeated, _, expanded, single, own = (tuple(map(tidy, x.meta["val"].shape)) for x in chain)
+    is_by_head = len(own) == 4 and single == (*own[:2], 1, *own[2:]) and (*expanded[:2], *expanded[3:]) == own
+    return chain[-1] if is_by_head and (repeated[0], *repeated[2:]) == (own[0], *own[2:]) else None
 
 
 def _read_flex(node: Any, graph: Graph) -> Attention:

@@ -63,7 +63,11 @@ class Program:
             yield from ((f"tensor{number}", parameter.type) for number, parameter in enumerate(self.parameters))
             yield from ((name, T.int64) for name in self.scalars)
 
-        return build(self.name, dict(types()), lambda *values: self.launch(Body(self, values)))
+        def body(*values: Any) -> None:
+            T.annotate_independent_blocks()  # Its results are new, so a misaligned weight need not make it serial.
+            self.launch(Body(self, values))
+
+        return build(self.name, dict(types()), body)
 
 
 class Call(NamedTuple):

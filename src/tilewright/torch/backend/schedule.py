@@ -15,7 +15,7 @@ from tilewright.torch.backend.attention import find_attentions
 from tilewright.torch.backend.freezing import Constants, frozen_nodes
 from tilewright.torch.backend.fusion import Kernel, Reading, StoreFirst
 from tilewright.torch.backend.graph import Graph, size_of
-from tilewright.torch.backend.indexing import Shape, are_same_strides, dense_strides, tidy
+from tilewright.torch.backend.indexing import Shape, are_same_strides, dense_strides
 from tilewright.torch.backend.kernels import Kernels
 from tilewright.torch.backend.lowering import spec_of
 from tilewright.torch.backend.products import Operand, Plan
@@ -195,9 +195,13 @@ class Schedule:
         call, device = self.attentions[node], node.meta["val"][0].device
         inputs = [self._view(tensor) if tensor else None for tensor in call.inputs]
         results = []
-        for fake in node.meta["val"][: call.result_count]:
-            (shape, dtype), strides = spec_of(fake), tuple(map(tidy, fake.stride()))
-            results.append(Memory(shape, strides if strides[-1] == 1 else dense_strides(shape), dtype))
+        taken = {user.args[1]: self.graph.values[user] for user in node.users}
+        for position, (shape, dtype) in enumerate(map(spec_of, node.meta["val"][: call.result_count])):
+            # A token's heads lie side by side, as the projections around attention want them.
+            strides = dense_strides(shape, (0, 2, 1, 3) if len(shape) == 4 else None)
+            if position in taken and taken[position].needs_eager_strides and taken[position].eager_strides[-1] == 1:
+                strides = taken[position].eager_strides
+            results.append(Memory(shape, strides, dtype))
             self.writer.allocate(results[-1], device)
         run = self.kernels.attention(call, device, results, inputs)
         arguments = *(view and self._write(view) for view in inputs), *self.writer.sizes(call.sizes)
