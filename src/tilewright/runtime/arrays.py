@@ -545,8 +545,11 @@ def _element_type(tensor: Any) -> DType:
 
 
 def _empty_tensor(shape: tuple[int, ...], dtype: object, device: object) -> Any:
-    """A large tensor asks for huge pages, as NumPy's arrays do: faulting in small ones outlasts most kernels."""
-    tensor = sys.modules["torch"].empty(shape, dtype=dtype, device=device)
+    return with_huge_pages(sys.modules["torch"].empty(shape, dtype=dtype, device=device))
+
+
+def with_huge_pages(tensor: Any) -> Any:
+    """A large new tensor asks for them, as NumPy's arrays do: faulting in small ones outlasts most kernels."""
     if tensor.nbytes >= 2 * _HUGE_PAGE and sys.platform == "linux" and tensor.is_cpu:
         start = -(-tensor.data_ptr() // _HUGE_PAGE) * _HUGE_PAGE
         size = (tensor.data_ptr() + tensor.nbytes - start) // _HUGE_PAGE * _HUGE_PAGE

@@ -111,6 +111,17 @@ def test_arguments_that_share_memory_see_each_others_changes():
     assert compiled(update)(x, x[4:]).tolist() == [9, 11]
 
 
+def test_a_cache_is_updated_where_it_lies_unless_its_old_value_is_read():
+    def step(keys, values, at, new):
+        old = values * 1
+        keys.index_copy_(0, at, new), values.index_copy_(0, at, new)
+        return keys.sum(0) + old
+
+    ours, theirs = ([torch.ones(4, 3), torch.ones(4, 3), torch.tensor([2]), torch.zeros(1, 3)] for _ in range(2))
+    torch.testing.assert_close([compiled(step)(*ours), *ours], [step(*theirs), *theirs])
+    assert [fallback.operator for fallback in reports[0].fallbacks] == ["index_copy_", "index_copy"]
+
+
 def test_what_no_kernel_does_runs_in_pytorch_and_is_reported():
     def mixed(x, index):
         picked = x[x > 0] * 2

@@ -35,10 +35,22 @@ def _batch_norm_for_inference(x: Any, weight: Any, bias: Any, mean: Any, varianc
     return (result, x.new_empty(0), x.new_empty(0)) if x.is_cpu else (result, mean.to(working), scale)
 
 
+def _convolution_backward(gradient: Any, x: Any, w: Any, _: Any, *options: Any) -> Any:
+    """Those of a 1×1 filter are GEMMs."""
+    stride, padding, _, is_transposed, _, groups, wanted = options
+    if is_transposed or groups != 1 or any(size != 1 for size in (*stride, *w.shape[2:])) or any(padding):
+        return NotImplemented
+    rows, pixels = (image.movedim(1, -1).flatten(0, -2) for image in (gradient, x))
+    of_x = (rows @ w.flatten(1)).view(x.movedim(1, -1).shape).movedim(-1, 1)
+    gradients = of_x, (rows.t() @ pixels).view(w.shape), rows.sum(0)
+    return tuple(found if is_wanted else None for found, is_wanted in zip(gradients, wanted, strict=True))
+
+
 @cache
 def decompositions() -> dict[Any, Any]:
     operators = [attrgetter(name)(aten) for name in _PYTORCHS.split()]
     return {
         **get_decompositions(operators),
         aten._native_batch_norm_legit_no_training.default: _batch_norm_for_inference,
+        aten.convolution_backward.default: _convolution_backward,
     }

@@ -16,16 +16,15 @@ from typing import Any, NamedTuple
 
 import torch
 
+from tilewright.torch.backend.graph import with_aliases
+
 _shared = weakref.WeakValueDictionary[bytes, Any]()
 """A model has a graph for each kind of call, and all of them use one packed copy of a weight."""
 
 
 def frozen_nodes(graph: Any, weights: Sequence[Any]) -> set[Any]:
     """The weights and what follows from them. A result of the graph is the caller's to change, so it is made anew."""
-    returned, frozen = set(graph.output_node().all_input_nodes), set(weights)
-    for node in reversed(graph.nodes):
-        if node in returned and (node.target is operator.getitem or getattr(node.target, "is_view", False)):
-            returned.update(node.all_input_nodes)
+    returned, frozen = with_aliases(graph.output_node().all_input_nodes), set(weights)
     for node in graph.nodes:
         inputs = node.all_input_nodes
         if inputs and frozen.issuperset(inputs) and node not in returned and _is_foldable(node):

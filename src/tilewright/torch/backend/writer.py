@@ -12,6 +12,7 @@ import torch
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
+from tilewright.runtime.arrays import with_huge_pages
 from tilewright.torch.backend.indexing import Shape, Size, are_same_strides, tidy
 from tilewright.torch.backend.tensors import Memory, View
 
@@ -82,7 +83,8 @@ class Writer:
 
     def allocate(self, memory: Memory, device: Any) -> None:
         shape, strides = self.sizes(memory.shape), self.sizes(memory.strides)
-        memory.node = self.call(torch.empty_strided, shape, strides, dtype=getattr(torch, memory.dtype), device=device)
+        empty = self.call(torch.empty_strided, shape, strides, dtype=getattr(torch, memory.dtype), device=device)
+        memory.node = self.call(with_huge_pages, empty)
 
     def view(self, view: View) -> Any:
         memory, shape, strides, offset = view
