@@ -166,3 +166,22 @@ def test_blocks_that_write_the_same_results_share_no_partial_sum(rows, is_direct
     a, b, compiled = whole((rows, 256)), whole((256, 72), seed=1), tw.compile(kernel, -1, target="cpu")
     assert_same(compiled(a, b), a @ b)
     assert any(remark.kind == "in place" and "C" in remark.text for remark in compiled.explain().remarks) == is_direct
+
+
+@pytest.mark.parametrize("rows", [1, 50])
+def test_a_right_operand_that_is_a_panel_already_is_not_copied(native, rows):
+    width = 64 if native == "cpu:avx512" else 16
+
+    @T.prim_func
+    def kernel(A: T.Tensor((rows, 70)), B: T.Tensor((3, 70, width)), C: T.Tensor((rows, 3 * width))):
+        with T.Kernel(3) as bx:
+            a, b = T.alloc_shared((rows, 70), "float32"), T.alloc_shared((70, width), "float32")
+            acc = T.alloc_fragment((rows, width), "float32")
+            T.copy(A, a)
+            T.copy(B[bx, 0, 0], b)
+            T.gemm(a, b, acc, clear_accum=True)
+            T.copy(acc, C[0, bx * width])
+
+    a, b, compiled = whole((rows, 70)), whole((3, 70, width), seed=1), tw.compile(kernel, -1, target=native)
+    assert_same(compiled(a, b), np.hstack(a @ b))
+    assert "where it lies" in str(compiled.explain()) and "B is copied" not in str(compiled.explain())
