@@ -51,7 +51,8 @@ def _warp_sum(scope):
     way, width = scope.one_of("xor", "down", "up"), scope.one_of(32, 32, 8)
     exchanges = scope.one_of(
         [nest("for level in T.serial(3):", f"mine += T.shfl_{way}(mine, 4 >> level, {width})")],
-        [f"other = T.shfl_{way}(mine, 2, {width})", "mine = T.warp_reduce_max(other) - mine", "own[1] = other"],
+        # These are one step, since a name that is bound in one role's branch cannot be read in the next.
+        [f"other = T.shfl_{way}(mine, 2, {width})\nmine = T.warp_reduce_max(other) - mine\nown[1] = other"],
         [f"mine += T.shfl_sync(mine, {scope.one_of('tx // 32', 'Table[tx % 16]', 5)})"],
     )
     spacing = scope.one_of(8, 32, 32, 48)
