@@ -43,7 +43,7 @@ def attention(
 
     Each head of `k` and `v` serves an equal run of the heads of `q`. A query that sees no key gives zeros.
 
-    - `query_offset`, an int or an integer for each batch entry, puts query i at key `query_offset + i`.
+    - `query_offset`, an int or an array of one for each batch entry, puts query i at key `query_offset + i`.
     - With `causal`, a query sees the keys up to its own; with `window`, only the last so many of those. Either needs
       `query_offset` if there are fewer queries than keys.
     - `key_lengths` has an integer for each batch entry. What lies beyond has no effect.
