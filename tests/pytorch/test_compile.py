@@ -151,6 +151,43 @@ def test_a_gradient_through_a_plain_call_raises_and_no_other_does(backend):
 
 
 @slow
+@pytest.mark.parametrize("kind", ["kernel", "operator", "custom"])
+def test_a_gradient_through_a_written_input_of_the_graph_raises(kind):
+    kernel = tw.compile(scaling(2))
+    writers = {"kernel": kernel, "operator": lambda x, y: ops.add(x, x, out=y)}
+    write = writers.get(kind) or twt.custom_op("test::write_doubled", kernel)
+
+    def function(x, y):
+        write(x, y[:3])
+
+    compiled, w = torch.compile(function, fullgraph=True, backend="aot_eager"), random(3).requires_grad_()
+    for x, y in ((w, torch.zeros(3)), (w, torch.zeros(5)), (random(3), w * 3), (w, w * 3)):
+        compiled(x, y)
+        assert torch.equal(y[:3], x * 2)
+        with pytest.raises(tw.Error, match="has no backward"):
+            (y.sum() + w.sum()).backward()
+
+
+@slow
+@pytest.mark.parametrize("has_gradients", [True, False])
+def test_a_parameter_that_a_graph_writes_stays_a_leaf(has_gradients):
+    kernel, x, w = tw.compile(scaling(2)), random(3), random(3).requires_grad_()
+
+    def function(x, w):
+        with torch.set_grad_enabled(has_gradients):
+            kernel(x, w)
+        return w * w
+
+    compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
+    compiled(x, w).sum().backward()
+    assert w.is_leaf and torch.equal(w, 2 * x) and torch.equal(w.grad, 4 * x)
+    if has_gradients:
+        compiled(x, product := w * 3)
+        with pytest.raises(tw.Error, match="has no backward"):
+            product.sum().backward()
+
+
+@slow
 def test_an_autograd_function_may_call_kernels_in_both_passes():
     kernel = tw.compile(scaling(3), -1)
 

@@ -18,7 +18,7 @@ from tilewright.runtime.arrays import is_torch, observer_test
 Replaced = Callable[[], Iterable[Any]]
 """Gives the written arguments of which nothing is left. Finding them takes a proof, so it is done only if need be."""
 
-_USE_AN_OPERATOR = "Make it an operator with tilewright.torch.custom_op, or use those in tilewright.torch."
+USE_AN_OPERATOR = "Make it an operator with tilewright.torch.custom_op, or use those in tilewright.torch."
 
 
 class _NoBackward(Error, RuntimeError):
@@ -99,7 +99,7 @@ def _is_parameter(tensor: Any) -> bool:
 
 
 def _refuse_gradient(name: str) -> NoReturn:
-    remedy = f"{_USE_AN_OPERATOR} If no gradient should flow through it, detach its arguments."
+    remedy = f"{USE_AN_OPERATOR} If no gradient should flow through it, detach its arguments."
     raise _NoBackward(f"{name} has no backward, and a gradient was asked for through it", remedy)
 
 
@@ -124,7 +124,8 @@ def _node() -> Any:
 def refusal_operator() -> Any:
     """An operator that raises. `torch.compile` traces a backward ahead of time, even one that will never run.
 
-    It also makes up zeros for the gradient of a result that was not differentiated, so those pass.
+    It also makes up zeros for the gradient of a result that was not differentiated, so those pass. That loses nothing:
+    a backward is linear in its gradient, and AOTAutograd refuses a second derivative.
     """
 
     def run(gradient: Any, shape: list[int], dtype: Any, name: str) -> Any:
@@ -146,6 +147,6 @@ def _is_making_a_graph() -> bool:
 def _refuse_observers(name: str, tensors: list[Any]) -> None:
     torch = sys.modules["torch"]
     if torch.jit.is_tracing() or _is_making_a_graph():
-        raise ArgumentError(f"{name}: PyTorch is tracing, and would leave this call out of its graph", _USE_AN_OPERATOR)
+        raise ArgumentError(f"{name}: PyTorch is tracing, and would leave this call out of its graph", USE_AN_OPERATOR)
     if any(torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors):
         raise ArgumentError(f"{name}: an argument has a tangent, and there is no forward-mode derivative", "Detach it.")

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch._C import _any_requires_grad, _are_functorch_transforms_active
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.compiler import is_dynamo_compiling
 
 from tilewright.errors import ArgumentError
@@ -125,17 +126,26 @@ def refuse_gradients(library: Any, overload: Any, name: str) -> None:
     """Autograd treats the operator as a plain kernel. PyTorch would leave a written argument with its old history."""
     positions = [position for position, argument in enumerate(overload._schema.arguments) if argument.is_write]
 
-    def below_autograd(*args: Any) -> Any:
-        with torch._C._AutoDispatchBelowAutograd():
+    def below_autograd(args: tuple[Any, ...], *, shows_writes: bool) -> Any:
+        with torch._C._AutoDispatchBelowAutograd(), torch.set_grad_enabled(shows_writes):
             return overload(*args)
 
     def run(*args: Any) -> Any:
-        sources = [arg for arg in args if isinstance(arg, torch.Tensor)]
-        return without_backward(name, sources, [args[n] for n in positions], partial(below_autograd, *args))
+        sources, targets = [arg for arg in args if isinstance(arg, torch.Tensor)], [args[n] for n in positions]
+        shows_writes = torch.is_grad_enabled() and any(map(_must_show_write, targets))
+        return without_backward(name, sources, targets, partial(below_autograd, args, shows_writes=shows_writes))
 
     refusal_operator()  # A backward graph from PyTorch's disk cache names it, and is not traced again.
     for key in ("AutogradCPU", "AutogradCUDA"):
         library.impl(overload, run, key)
+
+
+def _must_show_write(target: Any) -> bool:
+    """AOTAutograd leaves a graph's input its old history if it is written with gradients off, as suits a leaf."""
+    if not isinstance(target, FunctionalTensor):
+        return False
+    given = torch._from_functional_tensor((target if target._base is None else target._base).elem)
+    return not (given.is_leaf and given.requires_grad)
 
 
 def schema_of(kinds: Sequence[str], written: Sequence[int], result_count: int) -> str:

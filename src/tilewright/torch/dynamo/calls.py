@@ -15,6 +15,7 @@ from tilewright.errors import ArgumentError
 from tilewright.jit.shortcuts import cache_key
 from tilewright.ops import PackedWeight
 from tilewright.ops.dispatch import dispatch
+from tilewright.runtime.autograd import USE_AN_OPERATOR
 from tilewright.torch.dynamo.kernels import bind, call_jit, call_kernel, compile_jit, tuned
 from tilewright.torch.dynamo.nodes import Callee, record
 from tilewright.torch.dynamo.score_mod import trace_score_mod
@@ -37,8 +38,7 @@ def _handle(context: Any) -> None:
     args, keywords = tracer.items(tracer.locals["args"]), tracer.entries(tracer.locals["keywords"])
     with breaking_graph_on_error():
         if tracer.is_exporting:
-            remedy = "Make it an operator with tilewright.torch.custom_op, or use those in tilewright.torch."
-            raise ArgumentError("an exported program could not make this call in another process", remedy)
+            raise ArgumentError("an exported program could not make this call in another process", USE_AN_OPERATOR)
         tracer.locals["result"] = tracer.variable(_HANDLERS[tracer.caller_name](tracer, *args, **keywords))
 
 

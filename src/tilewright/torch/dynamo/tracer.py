@@ -62,9 +62,12 @@ def example(variable: Variable) -> Any:
     return variable.as_proxy().node.meta["example_value"] if variable.is_tensor() else None
 
 
-def _add_code_guard(builder: Any, guard: Any, code: list[str]) -> None:
-    names = {"___shares_storage": shares_storage}
-    builder.add_python_lambda_leaf_guard_to_root(code, get_verbose_code_parts(code, guard), names)
+def _guard_code(source: Any, condition: str) -> None:
+    def add(builder: Any, guard: Any) -> None:
+        names = {"___shares_storage": shares_storage}
+        builder.add_python_lambda_leaf_guard_to_root([condition], get_verbose_code_parts(condition, guard), names)
+
+    install_guard(source.make_guard(add))
 
 
 class Tracer:
@@ -148,11 +151,19 @@ class Tracer:
 
     def guard_apart(self, first: Any, second: Any) -> None:
         """Two fake tensors have storages of their own. If those are the graph's inputs', they must stay apart."""
-        inputs = [arg for arg in self._output.graphargs if arg.fake_tensor is not None and not arg.pass_arg_as_tensor]
-        bases = ([arg.source for arg in inputs if shares_storage(arg.fake_tensor, fake)] for fake in (first, second))
-        for one, other in product(*bases):
-            code = [f"not ___shares_storage({one.name}, {other.name})"]
-            install_guard(one.make_guard(partial(_add_code_guard, code=code)))
+        for one, other in product(self._inputs_under(first), self._inputs_under(second)):
+            _guard_code(one.source, f"not ___shares_storage({one.source.name}, {other.source.name})")
+
+    def guard_leaves(self, written: Any) -> None:
+        """A leaf that is written keeps its history, and no other input may. Dynamo does not tell them apart."""
+        for given in self._inputs_under(written):
+            if given.fake_tensor.requires_grad:
+                _guard_code(given.source, f"{given.source.name}.is_leaf == {given.fake_tensor.is_leaf}")
+
+    def _inputs_under(self, fake: Any) -> list[Any]:
+        """The graph's inputs that share its storage."""
+        inputs = (arg for arg in self._output.graphargs if arg.fake_tensor is not None and not arg.pass_arg_as_tensor)
+        return [arg for arg in inputs if shares_storage(arg.fake_tensor, fake)]
 
     def entry_of_attribute(self, owner: Variable, name: str, key: str) -> Variable:
         """`owner.name[key]`, with guards on that entry alone."""
