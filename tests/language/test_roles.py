@@ -573,3 +573,58 @@ def test_a_role_may_wait_for_later_ones_that_have_arrived_before(run):
 
     x = whole((4, 32))
     assert_same(run(kernel, x), np.stack([x, x]))
+
+
+@pytest.mark.parametrize("is_nested", [False, slow(True)])
+@pytest.mark.parametrize("is_numbered", [False, slow(True)])
+def test_a_role_may_wait_for_a_later_one_on_barriers_that_were_used_before(run, is_nested, is_numbered):
+    @T.macro
+    def lap(X, Y, row, slot, full, free):
+        t = T.get_thread_binding()
+        if t < 32:
+            for k in T.serial(4):
+                if is_numbered:
+                    T.copy(X[k, :], slot)
+                    T.named_barrier_arrive(1, 64)
+                    T.sync_threads(2, 64)
+                else:
+                    T.barrier_wait(free, (k + 1) % 2)
+                    T.copy(X[k, :], slot)
+                    T.barrier_arrive(full)
+        if t >= 32:
+            for k in T.serial(4):
+                T.sync_threads(1, 64) if is_numbered else T.barrier_wait(full, k % 2)
+                T.copy(slot, Y[row, k, :])
+                T.named_barrier_arrive(2, 64) if is_numbered else T.barrier_arrive(free)
+
+    @T.prim_func
+    def kernel(X: T.Tensor((4, 32), "float32"), Y: T.Tensor((2, 4, 32), "float32")):
+        with T.Kernel(1, threads=64):
+            ring = T.alloc_shared(32, "float32"), T.alloc_barrier(32), T.alloc_barrier(32)
+            lap(X, Y, 0, *ring)
+            if not is_nested or X[0, 0] < 1000:
+                lap(X, Y, 1, *ring)
+
+    x = whole((4, 32))
+    assert_same(run(kernel, x), np.stack([x, x]))
+
+
+def test_arrivals_before_an_enclosing_branch_leave_the_implied_barrier(run):
+    @T.prim_func
+    def kernel(X: T.Tensor(32, "float32"), Y: T.Tensor((2, 32), "float32")):
+        with T.Kernel(1, threads=64):
+            tile, full, t = T.alloc_shared(32, "float32"), T.alloc_barrier(32), T.get_thread_binding()
+            if t < 32:
+                T.copy(X, tile)
+                T.barrier_arrive(full)
+            if X[0] < 1000:
+                if t >= 32:
+                    for k in T.serial(2):
+                        T.barrier_wait(full, 0)
+                        T.copy(tile, Y[k, :])
+                if t < 32:
+                    T.clear(tile)
+                    T.barrier_arrive(full)
+
+    x = whole(32)
+    assert_same(run(kernel, x), np.stack([x, x]))

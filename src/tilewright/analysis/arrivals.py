@@ -8,7 +8,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
 from typing import NamedTuple
+
+import numpy as np
 
 from tilewright.analysis.accesses import may_overlap
 from tilewright.analysis.facts import Facts
@@ -19,6 +22,9 @@ from tilewright.ir.concurrency import MBarrierInit, MBarrierOp, MBarrierWait, Na
 from tilewright.ir.effects import jumps
 from tilewright.ir.expressions import Expr
 from tilewright.ir.traversal import blocks, bound_variables, expressions, walk
+
+Preceding = tuple[tuple[Sequence[s.Stmt], Warps], ...]
+"""For each list around a list, the statements that come before it there, and the role that runs them."""
 
 _MANY = 1 << 20
 """All greater or unknown numbers of iterations count as this one."""
@@ -32,8 +38,12 @@ class _Site(NamedTuple):
     around: tuple[s.Stmt, ...]
 
     @property
+    def outermost(self) -> s.Stmt:
+        return self.around[0] if self.around else self.stmt
+
+    @property
     def is_in_role(self) -> bool:
-        return bool(self.around) and isinstance(self.around[0], Roles)
+        return isinstance(self.outermost, Roles)
 
     @property
     def loops(self) -> list[s.For | s.While]:
@@ -41,11 +51,12 @@ class _Site(NamedTuple):
 
 
 def waits_across(
-    launch: s.Launch, warps: Warps, before: Sequence[s.Stmt], after: Sequence[s.Stmt], facts: Facts
+    launch: s.Launch, warps: Warps, outer: Preceding, before: Sequence[s.Stmt], after: Sequence[s.Stmt], facts: Facts
 ) -> bool:
     """Whether a role in `before` waits, in a loop of its own, for an arrival by a role in `after`."""
     threads, swept = ThreadSet.of(launch, warps), tuple(bound_variables([launch]))
-    earlier = list(_sites(before, threads))
+    own = list(_sites(before, threads))
+    earlier = [*(site for block, role in outer for site in _sites(block, ThreadSet.of(launch, role))), *own]
     later = [site for site in _sites(after, threads) if site.stmt.arrives and site.is_in_role]
 
     def may_meet(a: Synchronization, b: Synchronization) -> bool:
@@ -54,19 +65,31 @@ def waits_across(
         are_mbarriers = isinstance(a, MBarrierOp) and isinstance(b, MBarrierOp)
         return are_mbarriers and may_overlap(a.reads[0], b.reads[0], facts, swept)
 
+    def waits_up_to(wait: _Site) -> list[_Site]:
+        """This one, after the longest wait of each earlier statement whose phases its threads cannot wait for again."""
+        longest = []
+        for outermost, sites in groupby(earlier, lambda site: site.outermost):
+            if outermost is wait.outermost:
+                break
+            alike = (x for x in sites if x.stmt.waits and may_meet(wait.stmt, x.stmt) and _uses_up_phases(x, facts))
+            if seen := [x for x in alike if np.isin(x.threads.numbers, wait.threads.numbers).any()]:
+                longest.append(max(seen, key=lambda site: _phases(site, facts)))
+        return [*longest, wait]
+
     def is_short_of_arrivals(wait: _Site) -> bool:
         arrivals = (site for site in earlier if site.stmt.arrives and may_meet(wait.stmt, site.stmt))
         made = sum(len(site.threads) * _iterations(site.loops, facts) for site in arrivals)
+        first, *_ = waits = waits_up_to(wait)
         if isinstance(wait.stmt, NamedBarrier):
-            return made < wait.stmt.count * _phases(wait, facts)
-        assert isinstance(wait.stmt, MBarrierWait)
+            return made < sum(x.stmt.count * _phases(x, facts) for x in waits if isinstance(x.stmt, NamedBarrier))
+        assert isinstance(first.stmt, MBarrierWait)
         counts = [x.count for x in walk(launch.body) if isinstance(x, MBarrierInit) and may_meet(wait.stmt, x)]
-        starts: dict[Expr, Expr] = {var: build.ZERO for loop in wait.loops for var, _ in loop.counters}
-        first_parity = build.substitute(wait.stmt.parity, starts)
+        starts: dict[Expr, Expr] = {var: build.ZERO for loop in first.loops for var, _ in loop.counters}
+        first_parity = build.substitute(first.stmt.parity, starts)
         unblocked = 0 if facts.interval(first_parity) == (0, 0) else len(counts)  # A fresh mbarrier passes parity 1.
-        return made < min(counts, default=0) * max(_phases(wait, facts) - unblocked, 1)
+        return made < min(counts, default=0) * max(sum(_phases(x, facts) for x in waits) - unblocked, 1)
 
-    waits = (site for site in earlier if site.stmt.waits and site.loops and site.is_in_role)
+    waits = (site for site in own if site.stmt.waits and site.loops and site.is_in_role)
     return any(any(may_meet(wait.stmt, x.stmt) for x in later) and is_short_of_arrivals(wait) for wait in waits)
 
 
@@ -76,6 +99,14 @@ def _sites(block: Iterable[s.Stmt], threads: ThreadSet, around: tuple[s.Stmt, ..
             yield _Site(stmt, threads, around)
         for inner in blocks(stmt):
             yield from _sites(inner, threads.inside(stmt, inner), (*around, stmt))
+
+
+def _uses_up_phases(wait: _Site, facts: Facts) -> bool:
+    """A wait for one parity leaves its phase to be waited for again."""
+    if not isinstance(wait.stmt, MBarrierWait):
+        return True
+    lowest, highest = facts.interval(wait.stmt.parity)
+    return bool(wait.loops) and lowest < highest
 
 
 def _iterations(loops: Iterable[s.For | s.While], facts: Facts) -> int:

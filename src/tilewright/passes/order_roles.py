@@ -20,7 +20,7 @@ from functools import cache, partial, reduce
 from itertools import product
 
 from tilewright.analysis.accesses import Access, access
-from tilewright.analysis.arrivals import waits_across
+from tilewright.analysis.arrivals import Preceding, waits_across
 from tilewright.analysis.dependences import Dependences
 from tilewright.analysis.facts import Facts
 from tilewright.analysis.roles import (
@@ -71,7 +71,7 @@ def _with_bare_barriers(launch: s.Launch, manual_barriers: bool) -> s.Block:
 
 def with_barriers(launch: s.Launch, function: s.Function, divided: Container[Warps]) -> s.Block:
     """The `divided` roles will each be several coroutines, so they also get the barriers implied within a role."""
-    return _Orderer(launch, function, divided).role(launch.body, ThreadSet.of(launch).warps)
+    return _Orderer(launch, function, divided).role(launch.body, ThreadSet.of(launch).warps, ())
 
 
 @dataclass
@@ -102,17 +102,17 @@ class _Orderer:
         self.uniformity = cache(partial(Uniformity.of, launch))
         self.own_effects = cache(self._own_effects)
 
-    def role(self, body: s.Block, warps: Warps) -> s.Block:
-        return s.Block(self.block(body, warps, repeats=False))
+    def role(self, body: s.Block, warps: Warps, outer: Preceding) -> s.Block:
+        return s.Block(self.block(body, warps, outer, repeats=False))
 
-    def block(self, block: s.Block, warps: Warps, *, repeats: bool) -> list[s.Stmt]:
-        statements = [self.inside(stmt, warps) for stmt in block]
+    def block(self, block: s.Block, warps: Warps, outer: Preceding, *, repeats: bool) -> list[s.Stmt]:
+        statements = [self.inside(stmt, warps, (*outer, (block[:n], warps))) for n, stmt in enumerate(block)]
         effects = [self.effects(stmt, warps) for stmt in block]
         pending, barriers = _Effects(), set[int]()
         for _ in range(2 if repeats else 1):
             for position, stmt in enumerate(block):
                 if self.conflict(pending, effects[position], warps):
-                    if not waits_across(self.launch, warps, block[:position], block[position:], self.facts):
+                    if not waits_across(self.launch, warps, outer, block[:position], block[position:], self.facts):
                         barriers.add(position)
                 if position in barriers:
                     pending = _Effects()
@@ -125,10 +125,10 @@ class _Orderer:
             for new in ([s.Barrier("block", location=stmt.location), stmt] if n in barriers else [stmt])
         ]
 
-    def inside(self, stmt: s.Stmt, warps: Warps, is_divergent: bool = False) -> s.Stmt:
+    def inside(self, stmt: s.Stmt, warps: Warps, outer: Preceding, is_divergent: bool = False) -> s.Stmt:
         """A list that only some of a role's threads run can have no barrier."""
         if isinstance(stmt, Role):
-            body = self.role(stmt.body, stmt.warps)
+            body = self.role(stmt.body, stmt.warps, outer)
             if stmt.warps in self.divided and not has_exit(body):
                 if any(role == stmt.warps for role, _ in self.effects(stmt, stmt.warps).accesses):
                     body = s.Block([*body, s.Barrier("block", location=stmt.location)])  # It may be entered again.
@@ -136,8 +136,9 @@ class _Orderer:
         if is_collective(stmt) or not (warps in self.divided or has_roles([stmt])):
             return stmt
         if is_divergent or isinstance(stmt, Roles) or stmt in self.uniformity(warps).divergent:
-            return map_blocks(stmt, lambda inner: (self.inside(each, warps, True) for each in inner))
-        return map_blocks(stmt, lambda inner: self.block(inner, warps, repeats=isinstance(stmt, s.For | s.While)))
+            return map_blocks(stmt, lambda inner: (self.inside(each, warps, outer, True) for each in inner))
+        repeats = isinstance(stmt, s.For | s.While)
+        return map_blocks(stmt, lambda inner: self.block(inner, warps, outer, repeats=repeats))
 
     def effects(self, outer: s.Stmt, warps: Warps) -> _Effects:
         found = _Effects()
