@@ -143,6 +143,14 @@ def test_saved_tensors_may_come_back_in_another_layout():
     torch.testing.assert_close(found, expected)
 
 
+@pytest.mark.slow
+def test_no_size_is_read_from_the_strides_of_a_saved_tensor():
+    x = torch.randn(3, 4, 5, requires_grad=True)
+    with torch.autograd.graph.saved_tensors_hooks(lambda saved: saved.mT.contiguous().mT, lambda saved: saved):
+        torch.compile(lambda x: x.sin().mean((1, 2)), backend="tilewright", dynamic=True)(x).sum().backward()
+    torch.testing.assert_close(x.grad, x.cos() / 20)
+
+
 @torch.no_grad()
 def test_without_freezing_any_change_of_a_weight_is_seen():
     model, x = nn.Linear(4, 4), torch.randn(3, 4)
@@ -172,9 +180,59 @@ def test_frozen_weights_belong_to_their_model_are_packed_once_and_go_with_it():
 @torch.no_grad()
 def test_a_result_that_depends_on_frozen_weights_alone_is_the_callers():
     model = nn.Linear(4, 4)
-    run = compiled(lambda: (model.weight * 2)[0], freeze=True)
-    run().zero_()
-    torch.testing.assert_close(run(), model.weight[0] * 2)
+
+    def derived():
+        return (model.weight * 2)[0], model.weight.t().reshape(-1)
+
+    for result in compiled(derived, freeze=True)():
+        result.zero_()
+    agree(derived, freeze=True)
+
+
+def test_training_between_frozen_calls_is_seen():
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4, affine=False)), torch.randn(3, 4)
+    optimizer = torch.optim.AdamW(model.parameters(), 0.5, fused=True)
+    for change in (lambda: None, lambda: model.train()(x).pow(3).sum().backward(), optimizer.step):
+        change()
+        with torch.no_grad():
+            agree(model.eval(), x, freeze=True)
+
+
+@torch.no_grad()
+def test_a_frozen_value_may_have_other_strides_than_predicted():
+    weight = nn.Parameter(torch.randn(4, 5))
+    agree(lambda x: x @ F.logsigmoid(weight.t()), torch.randn(3, 5), freeze=True)
+
+
+@pytest.mark.parametrize("is_training", [False, True])
+def test_nodes_that_only_look_equal_stay_apart(is_training):
+    def pairs(x):
+        noise = F.gumbel_softmax(x) - F.gumbel_softmax(x)
+        return noise, 1 / (x * 0.0) - 1 / (x * -0.0), x.sort(0)[0], x.sort(0)[0]
+
+    noise, infinite, first, second = compiled(pairs)(torch.rand(9, requires_grad=is_training) + 1)
+    assert noise.any() and infinite.isinf().all() and first.data_ptr() != second.data_ptr()
+
+
+def test_a_value_that_is_used_twice_at_every_step_takes_no_time_to_schedule():
+    def iterate(x):
+        for _ in range(30):
+            x = x + x.sin() / 8
+        return x
+
+    assert len(agree(iterate, torch.randn(5))) == 2
+
+
+def test_a_costly_value_that_is_the_same_along_its_row():
+    agree(lambda x: (y := x.exp()).expand(4, 5).sum(1, keepdim=True) + y, torch.randn(4, 1))
+
+
+def test_a_size_that_passes_through_a_float():
+    def resize(x):
+        return F.interpolate(x, scale_factor=1.5)[..., : int(x.shape[-1] * 0.6)] + 1
+
+    for length in (7, 10, 13):
+        agree(resize, torch.randn(2, 3, length))
 
 
 @pytest.mark.parametrize(

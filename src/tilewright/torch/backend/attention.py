@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from operator import attrgetter
-from typing import Any
+from typing import Any, Literal, get_args
 
 import torch
 from torch.nn.attention import flex_attention
@@ -45,31 +45,34 @@ def _backward(target: str, results: tuple[Any, ...], tensors: Sequence[Any], **k
     ops.attention_backward(*others, result=result, lse=lse, out=results, target=target, **keywords)
 
 
-def _result_count(node: Any, q: Tensor, k: Tensor, scale: object, most: int) -> int:
-    """How many of a node's results are needed, if they can be computed."""
+_Results = Literal["result", "result and lse", "gradients"]
+"""What a kernel can give of a node. On a GPU the log-sum-exp has a form that only PyTorch's backward pass knows."""
+
+
+def _result_count(node: Any, q: Tensor, k: Tensor, scale: object, gives: _Results) -> int:
+    """How many of a node's results are to be computed, if they can be."""
     require(q.dtype == k.dtype in FLOATS and q.shape[0] == k.shape[0], "it is in float64, or its batch is broadcast")
     require(isinstance(scale, int | float | None), "its scale varies")
-    count = 1 + max(user.args[1] for user in node.users)
-    require(count <= most, "no kernel gives all of its results")
-    count = most if most == 3 else count
+    used, most = 1 + max(user.args[1] for user in node.users), 1 + get_args(_Results).index(gives)
+    require(used <= most, "no kernel gives all of its results")
+    count = most if gives == "gradients" else used
     for result in node.meta["val"][:count]:
         spec_of(result)
     return count
 
 
-def _read_fused(most: int, node: Any, graph: Graph) -> Attention:
-    """`most` is 3 for a backward pass. With 1, the other results are in forms that only PyTorch's own knows."""
+def _read_fused(gives: _Results, node: Any, graph: Graph) -> Attention:
     given = torch.fx.map_arg(arguments_of(node), graph.argument)
     q, k, v, mask = given["query"], given["key"], given["value"], given.get("attn_mask", given.get("attn_bias"))
-    count = _result_count(node, q, k, given["scale"], most)
+    count = _result_count(node, q, k, given["scale"], gives)
     require(not given["dropout_p"], "it has dropout")
-    require(most > 1 or not given["is_causal"] or q.shape[2] == k.shape[2], "it is causal, and not square")
+    require(gives != "result" or not given["is_causal"] or q.shape[2] == k.shape[2], "it is causal, and not square")
     keywords = {"scale": given["scale"], **({"causal": True, "query_offset": 0} if given["is_causal"] else {})}
 
     def run(target: str, results: tuple[Any, ...], mask: Any, *tensors: Any) -> None:
-        (_backward if most == 3 else _forward)(target, results, tensors, mask=mask, **keywords)
+        (_backward if gives == "gradients" else _forward)(target, results, tensors, mask=mask, **keywords)
 
-    if most == 3:
+    if gives == "gradients":
         inputs = mask, given["grad_out"], q, k, v, given["out"], given["logsumexp"]
         return Attention("attention_backward", run, count, inputs)
     grouped = [_before_repeating_heads(x) for x in node.args[1:3]]
@@ -79,7 +82,7 @@ def _read_fused(most: int, node: Any, graph: Graph) -> Attention:
 
 
 def _before_repeating_heads(node: Any) -> Any:
-    """What models give grouped heads' keys as, `x[:, :, None].expand(...).reshape(...)`, is made from; or else None."""
+    """`x`, if the node is `x[:, :, None].expand(...).reshape(...)`, as models write grouped heads; or else None."""
     chain = [node]
     for targets in ((aten.view, aten._unsafe_view), (aten.clone,), (aten.expand,), (aten.unsqueeze,)):
         if getattr(chain[-1].target, "overloadpacket", None) not in targets:
@@ -100,7 +103,9 @@ def _read_flex(node: Any, graph: Graph) -> Attention:
     else:
         q, k, v, score_graph = front
     tensors = list(map(graph.argument, (gradient, q, k, v, result, lse) if is_backward else (q, k, v)))
-    count = _result_count(node, graph.argument(q), graph.argument(k), scale, 3 if is_backward else 2)
+    count = _result_count(
+        node, graph.argument(q), graph.argument(k), scale, "gradients" if is_backward else "result and lse"
+    )
     score, mask = (
         ScoreFunction(attrgetter(x.target)(node.graph.owning_module).graph, torch.fx.map_arg(captures, graph.argument))
         for x, captures in ((score_graph, score_captures), (block_mask[-1], mask_captures))
@@ -109,7 +114,8 @@ def _read_flex(node: Any, graph: Graph) -> Attention:
 
     def run(target: str, results: tuple[Any, ...], *values: Any) -> None:
         lists, own, captured = values[:4], list(values[4 : 4 + len(tensors)]), values[4 + len(tensors) : -2]
-        shown = _shown_by_blocks(lists, values[-2:], own[is_backward].shape[2], own[1 + is_backward].shape[2])
+        queries, keys = own[1:3] if is_backward else own[:2]
+        shown = _shown_by_blocks(lists, values[-2:], queries.shape[2], keys.shape[2])
         keywords = {"scale": scale, "mask": shown, "score_mod": masked_score_mod(score, mask, captured)}
         if is_backward:
             _backward(target, results, [*own[:-1], own[-1] * math.log(2)], **keywords)
@@ -139,11 +145,11 @@ def _shown_by_blocks(lists: Sequence[Any], block_shape: Sequence[int], queries: 
 
 
 _READERS: dict[Any, Callable[[Any, Graph], Attention]] = {
-    aten._scaled_dot_product_flash_attention_for_cpu.default: partial(_read_fused, 2),
-    aten._scaled_dot_product_flash_attention_for_cpu_backward.default: partial(_read_fused, 3),
-    aten._scaled_dot_product_flash_attention.default: partial(_read_fused, 1),
-    aten._scaled_dot_product_efficient_attention.default: partial(_read_fused, 1),
-    aten._scaled_dot_product_cudnn_attention.default: partial(_read_fused, 1),
+    aten._scaled_dot_product_flash_attention_for_cpu.default: partial(_read_fused, "result and lse"),
+    aten._scaled_dot_product_flash_attention_for_cpu_backward.default: partial(_read_fused, "gradients"),
+    aten._scaled_dot_product_flash_attention.default: partial(_read_fused, "result"),
+    aten._scaled_dot_product_efficient_attention.default: partial(_read_fused, "result"),
+    aten._scaled_dot_product_cudnn_attention.default: partial(_read_fused, "result"),
     higher_order.flex_attention: _read_flex,
     higher_order.flex_attention_backward: _read_flex,
 }

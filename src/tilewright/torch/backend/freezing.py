@@ -1,7 +1,7 @@
 """Computes once whatever depends on a model's weights alone: scales of batch norms, casts, and packed operands.
 
 The weights are inputs of the graph, which Dynamo shares among the models of one class. So the results are kept for
-each set of weights, for as long as those live and their versions stay the same.
+each set of weights, for as long as those live and do not change.
 """
 
 from __future__ import annotations
@@ -12,14 +12,19 @@ import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import count
 from typing import Any, NamedTuple
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.weak import WeakIdKeyDictionary
 
-from tilewright.torch.backend.graph import with_aliases
+from tilewright.torch.backend.rewrites import is_pure, with_aliases
 
 _shared = weakref.WeakValueDictionary[bytes, Any]()
 """A model has a graph for each kind of call, and all of them use one packed copy of a weight."""
+_buffers, _serials = WeakIdKeyDictionary(), count()
+_SMALL = 1 << 16
 
 
 def frozen_nodes(graph: Any, weights: Sequence[Any]) -> set[Any]:
@@ -27,18 +32,28 @@ def frozen_nodes(graph: Any, weights: Sequence[Any]) -> set[Any]:
     returned, frozen = with_aliases(graph.output_node().all_input_nodes), set(weights)
     for node in graph.nodes:
         inputs = node.all_input_nodes
-        if inputs and frozen.issuperset(inputs) and node not in returned and _is_foldable(node):
+        if inputs and frozen.issuperset(inputs) and node not in returned and is_pure(node):
             frozen.add(node)
     return frozen
 
 
-def _is_foldable(node: Any) -> bool:
-    target, value = node.target, node.meta.get("val")
-    if target is operator.getitem:
-        return isinstance(value, torch.Tensor)
-    is_builtin = isinstance(target, torch._ops.OpOverload) and target.namespace in ("aten", "prims")
-    varying = torch.Tag.nondeterministic_seeded, torch.Tag.dynamic_output_shape
-    return is_builtin and set(target.tags).isdisjoint(varying) and isinstance(value, torch.Tensor | tuple | list)
+def _revision(weight: Any) -> object:
+    """It changes with the weight's value. A buffer is looked at, since PyTorch does not count batch norm's updates."""
+    if isinstance(weight, torch.nn.Parameter) or weight.numel() > _SMALL:
+        return id(weight), weight.data_ptr(), 0 if weight.is_inference() else weight._version
+    if (seen := _buffers.get(weight)) is None or not torch.equal(seen[0], weight):
+        seen = _buffers[weight] = weight.detach().clone(), next(_serials)
+    return seen[1]
+
+
+def _count_fused_step(optimizer: Any, *_: object) -> None:
+    """A fused optimiser does not count its changes either."""
+    for group in optimizer.param_groups:
+        if group.get("fused"):
+            torch.autograd.graph.increment_version(group["params"])
+
+
+register_optimizer_step_post_hook(_count_fused_step)
 
 
 @dataclass(eq=False)
@@ -70,7 +85,7 @@ def _digest(*parts: object, **keywords: object) -> bytes:
 
 
 class _Prepared(NamedTuple):
-    state: list[tuple[int, int, int]]
+    state: list[object]
     values: list[Any]
     watchers: list[weakref.ref[Any]]
 
@@ -104,7 +119,7 @@ class Constants:
 
     def __call__(self, *weights: Any) -> list[Any]:
         identity, known = tuple(map(id, weights)), self._prepared
-        state = [(id(w), w.data_ptr(), 0 if w.is_inference() else w._version) for w in weights]
+        state = list(map(_revision, weights))
         if (prepared := known.get(identity)) is None or prepared.state != state:
             watchers = [weakref.ref(weight, lambda _: known.pop(identity, None)) for weight in weights]
             detached = [weight.detach() for weight in weights]  # A view would keep its weight alive.

@@ -11,6 +11,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import cache
 from itertools import permutations
 from typing import NamedTuple
 
@@ -112,7 +113,7 @@ class Reading:
         is_repeated = hint(tensor.count) < hint(product(axis.extent for axis in self.rows))
         if used != set(self.rows) or product(extents) != product(sizes) or is_repeated:
             self.misfits.append(tensor)
-            return self.add(Product(at))  # Any costly step: this reading will not be used.
+            return self.add(Reduce(kind, (), source.dtype))  # The reading goes on only to find what follows it.
         self.reductions.append(tensor)
         along = dict(zip(dims, reshaped(list(map(Index.along, self.columns)), extents, sizes), strict=True))
         operand = self.read(source, tuple(along.get(dim, index) for dim, index in enumerate(at)))
@@ -207,8 +208,10 @@ class Kernel(Reading):
 
         def is_wanted(tensor: Tensor) -> bool:
             """Whether some later kernel or call needs its elements."""
-            if tensor.memory or tensor in stores:
-                return False
+            return not tensor.memory and tensor not in stores and has_later_use(tensor)
+
+        @cache  # Its users have been decided by the time that it is asked.
+        def has_later_use(tensor: Tensor) -> bool:
             is_new = not tensor.was_read and tensor not in self.reads
             return is_new or tensor.demands > 0 or any(map(is_wanted, tensor.users))
 

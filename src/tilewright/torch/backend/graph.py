@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Container, Iterable
+from collections.abc import Container
 from contextlib import suppress
 from typing import Any
 
@@ -20,16 +20,6 @@ def size_of(node: Any) -> Size | None:
     """The value of a node that is an integer which the inputs' sizes determine."""
     value = node.meta.get("val")
     return tidy(value) if isinstance(value, torch.SymInt) and not free_unbacked_symbols(value) else None
-
-
-def with_aliases(nodes: Iterable[Any]) -> set[Any]:
-    """The nodes among these values, and those whose memory they may share."""
-    found, waiting = set(), [node for node in nodes if isinstance(node, torch.fx.Node)]
-    while waiting:
-        found.add(node := waiting.pop())
-        if node.target in (operator.getitem, torch.ops.aten._unsafe_view.default) or getattr(node.target, "is_view", 0):
-            waiting.append(node.args[0])
-    return found
 
 
 class Graph:

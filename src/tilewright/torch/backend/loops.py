@@ -30,7 +30,10 @@ def unravel(number: Any, extents: Sequence[Any]) -> list[Any]:
 
 @dataclass(frozen=True)
 class Loops:
-    """A tile spans the last of the rows and the last of the columns. `is_across` if rows are neighbours in memory."""
+    """A tile spans the last of the rows and the last of the columns. `is_across` if rows are neighbours in memory.
+
+    With no reduction, the one column is the axis along which the result is contiguous.
+    """
 
     rows: tuple[Axis, ...]
     columns: tuple[Axis, ...]
@@ -62,15 +65,15 @@ def choose(gpu: GpuTraits | None, rows: list[Axis], columns: list[Axis], offsets
         return tuple(sorted(axes, key=lambda axis: (votes[axis], model.index(axis) if axis in model else -1)))
 
     if columns:
-        across, along = outermost_first(rows) or (_NO_AXIS,), outermost_first(columns)
-        return _for_reductions(gpu, across, along, votes[across[-1]] > votes[along[-1]])
+        kept, reduced = outermost_first(rows) or (_NO_AXIS,), outermost_first(columns)
+        return _for_reductions(gpu, kept, reduced, is_across=votes[kept[-1]] > votes[reduced[-1]])
     last = [*_contiguous(offsets[0]), _NO_AXIS][0]
-    across = outermost_first([axis for axis in rows if axis != last]) or (_NO_AXIS,)
-    is_transpose = 2 * votes[across[-1]] > hint(product(axis.extent for axis in rows))
+    others = outermost_first([axis for axis in rows if axis != last]) or (_NO_AXIS,)
+    is_transpose = 2 * votes[others[-1]] > hint(product(axis.extent for axis in rows))
     most = tiles.transpose(bool(gpu)) if is_transpose else tiles.elementwise(bool(gpu), hint(last.extent))
     width = _piece(gpu, last.extent, most.columns)
-    height = _piece(gpu, across[-1].extent, most.rows * most.columns // width, least=1)
-    return Loops(across, (last,), most._replace(rows=height, columns=width))
+    height = _piece(gpu, others[-1].extent, most.rows * most.columns // width, least=1)
+    return Loops(others, (last,), most._replace(rows=height, columns=width))
 
 
 def _contiguous(offset: Index) -> Iterator[Axis]:
@@ -84,7 +87,9 @@ def _piece(gpu: GpuTraits | None, extent: Size, most: int, least: int = 64) -> i
     return tiles.bucket(extent, 1 << most.bit_length() - 1) if gpu else tiles.even_split(extent, most, min(most, 8))
 
 
-def _for_reductions(gpu: GpuTraits | None, rows: tuple[Axis, ...], columns: tuple[Axis, ...], is_across: bool) -> Loops:
+def _for_reductions(
+    gpu: GpuTraits | None, rows: tuple[Axis, ...], columns: tuple[Axis, ...], *, is_across: bool
+) -> Loops:
     if is_across:
         tile = Tile(_piece(gpu, rows[-1].extent, 32 if gpu else 128), _piece(gpu, columns[-1].extent, 64))
     else:
@@ -220,7 +225,8 @@ class _Launch:
                     running[i] = running[i] + total[i]
         if is_long_sum:
             T.copy(running, total)
-        if is_one_piece and isinstance(source := self.steps[operand], Apply) and source.function in COSTLY:
+        is_costly = isinstance(source := self.steps[operand], Apply) and source.function in COSTLY
+        if is_one_piece and is_costly and self.varies[operand]:
             self.kept[operand] = terms
         return total
 

@@ -6,12 +6,11 @@ result is rounded to its type as in eager mode, so a value does not depend on wh
 
 from __future__ import annotations
 
+import itertools
 import math
 import operator
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
-from itertools import accumulate
-from itertools import product as combinations
 from typing import Any, NamedTuple, TypeVar
 
 import sympy
@@ -221,7 +220,7 @@ def _select(out: Spec, x: Tensor, dim: int, index: Size) -> Tensor:
 @_rule(aten.split.Tensor, aten.split_with_sizes)
 def _split(outs: list[Spec], x: Tensor, _: Any, dim: int) -> list[Tensor]:
     dim %= len(x.shape)
-    starts = accumulate((out.shape[dim] for out in outs), initial=0)
+    starts = itertools.accumulate((out.shape[dim] for out in outs), initial=0)
     return [window(x, out.shape, {dim: start}) for out, start in zip(outs, starts, strict=False)]
 
 
@@ -247,7 +246,7 @@ def _cat(out: Spec, parts: Sequence[Tensor], dim: int) -> Tensor:
     require(len(parts) <= _MOST_PARTS, f"it joins more than {_MOST_PARTS} tensors")
     dim %= len(out.shape)
     *others, last = (convert(part, out.dtype) for part in parts)
-    *starts, end = accumulate((part.shape[dim] for part in others), initial=0)
+    *starts, end = itertools.accumulate((part.shape[dim] for part in others), initial=0)
     result = window(last, out.shape, {dim: -end})
     for part, start in zip(others, starts, strict=True):
         result = overlay(result, part, {dim: start})
@@ -283,9 +282,9 @@ def _dims(x: Tensor, dims: Sequence[int] | int | None) -> list[int]:
 
 
 def _reduce(kind: str, out: Spec, x: Tensor, dims: Any = None, *_: Any) -> Tensor:
-    summed = "bool" if kind == "sum" and out.dtype == "bool" else None
+    kind = "max" if kind == "sum" and out.dtype == "bool" else kind
     source = convert(convert(x, out.dtype), working_type(out.dtype))
-    return convert(reshape(algebra.reduction("max" if summed else kind, source, _dims(x, dims)), out.shape), out.dtype)
+    return convert(reshape(algebra.reduction(kind, source, _dims(x, dims)), out.shape), out.dtype)
 
 
 def _test(kind: str, out: Spec, x: Tensor, dims: Any = None, *_: Any) -> Tensor:
@@ -346,7 +345,7 @@ def _max_pool(outs: list[Spec], x: Tensor, size: Any, stride: Any, padding: Any,
     reach = (tidy((shape[dim] - 1) * steps[n] + gaps[n] * (taps[n] - 1) + 1) for n, dim in enumerate(dims))
     floor = expand(constant(-math.inf, x.dtype), (*shape[:-2], *reach))
     padded = overlay(floor, x, dict(zip(dims, before, strict=True)))
-    corners = combinations(*(range(0, count * gap, gap) for count, gap in zip(taps, gaps, strict=True)))
+    corners = itertools.product(*(range(0, count * gap, gap) for count, gap in zip(taps, gaps, strict=True)))
     strides = dict(zip(dims, steps, strict=True))
     windows = (window(padded, shape, dict(zip(dims, corner, strict=True)), strides) for corner in corners)
     return [reduce(partial(apply, functions.maximum, x.dtype), windows), None]

@@ -39,7 +39,7 @@ _KEEP_CHANNELS_LAST = frozenset(
         aten.upsample_bilinear2d,
     }
 )
-"""Left to PyTorch, they give channels-last images for such."""
+"""PyTorch runs these on images in any layout, and its results are channels-last if those are."""
 
 _TALLEST = 64
 """How long a chain of tensors may grow before its end is stored."""
@@ -66,7 +66,8 @@ class Schedule:
 
     def compile(self) -> Callable[[list[Any]], Any]:
         nodes, writer = list(self.module.graph.nodes), self.writer
-        inputs = {node: writer.input(node.name, node.meta.get("val")) for node in nodes if node.op == "placeholder"}
+        has_guards, given = self.report.kind != "backward", self.module.graph.find_nodes(op="placeholder")
+        inputs = {node: writer.input(node.name, node.meta.get("val"), has_guards=has_guards) for node in given}
         self._constants = writer.call_object(self.constants)
         due = self._find_demands(nodes)
         own: dict[Any, list[Tensor]] = defaultdict(list)
@@ -109,7 +110,7 @@ class Schedule:
             if node in self.attentions:
                 reads += ((tensor, node) for tensor in self.attentions[node].inputs)
             elif node not in graph.lowered and node not in self.frozen and size_of(node) is None:
-                is_exact = getattr(node.target, "overloadpacket", None) not in _KEEP_CHANNELS_LAST
+                is_exact = not _takes_any_layout(node)
                 reads += ((self._demanded(argument, is_exact), node) for argument in node.all_input_nodes)
         for node, is_saved in self._results():
             if isinstance(node, torch.fx.Node) and (tensor := self._demanded(node, not is_saved)):
@@ -188,7 +189,9 @@ class Schedule:
         if not all(type(size) is int for size in (*shape, *view.shape, *view.strides, view.offset)):
             return self._operand(plan.right)
         arrange = [(plan.pack,)] if plan.pack else [(torch.reshape, shape), (torch.Tensor.contiguous,)]
-        node = self._constant(view.memory.constant, (strided_view, *view[1:]), *arrange)
+        node = self._constant(
+            view.memory.constant, (with_strides, view.memory.strides), (strided_view, *view[1:]), *arrange
+        )
         return View(Memory(shape, dense_strides(shape), view.memory.dtype, node), shape, dense_strides(shape))
 
     def _attend(self, node: Any) -> None:
@@ -222,7 +225,7 @@ class Schedule:
                 node, self.writer.call(operator.getitem, self._exact(source), position), self._layout(node, source)
             )
             return
-        is_exact = getattr(node.target, "overloadpacket", None) not in _KEEP_CHANNELS_LAST
+        is_exact = not _takes_any_layout(node)
         found = {x: self._exact(x) if is_exact else self._as_it_lies(x) for x in node.all_input_nodes}
         args, keywords = torch.fx.map_arg((node.args, node.kwargs), found.get)
         self._hold(node, self.writer.call(node.target, *args, **keywords), self._layout(node, node))
@@ -234,7 +237,7 @@ class Schedule:
     def _layout(self, node: Any, call: Any) -> Shape | None:
         """The strides of a result of a call of PyTorch, where they are not those of eager mode."""
         result = self.graph.values.get(node)
-        if getattr(call.target, "overloadpacket", None) in _KEEP_CHANNELS_LAST and result and len(result.shape) == 4:
+        if _takes_any_layout(call) and result and len(result.shape) == 4:
             images = (
                 self.graph.values.get(argument) for argument in call.args[:2] if isinstance(argument, torch.fx.Node)
             )
@@ -335,6 +338,10 @@ class Schedule:
         )
         names = tuple(_name(node) for node in fused if node in self.graph.lowered and node not in self.graph.views)
         self.report.launches.append(Launch(program.name, names or ("copy",)))
+
+
+def _takes_any_layout(node: Any) -> bool:
+    return getattr(node.target, "overloadpacket", None) in _KEEP_CHANNELS_LAST
 
 
 def _name(node: Any) -> str:

@@ -91,7 +91,7 @@ class Reduce:
     """The "sum", "max" or "min" over the kernel's columns."""
 
     kind: str
-    operands: tuple[int]
+    operands: tuple[int, ...]
     dtype: str
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -9,8 +10,7 @@ from typing import Any
 
 import sympy
 import torch
-from torch.utils._sympy.interp import sympy_interp
-from torch.utils._sympy.reference import PythonReferenceAnalysis
+from torch.utils._sympy.printers import PythonPrinter
 
 from tilewright.runtime.arrays import with_huge_pages
 from tilewright.torch.backend.indexing import Shape, Size, are_same_strides, tidy
@@ -35,20 +35,21 @@ def strided_view(tensor: Any, shape: Shape, strides: Shape, offset: int) -> Any:
 class Writer:
     def __init__(self) -> None:
         self.graph, self._root = torch.fx.Graph(), torch.nn.Module()
-        self._tracer = torch.fx.proxy.GraphAppendingTracer(self.graph)
-        self._sources: dict[sympy.Symbol, Callable[[], Any]] = {}
+        self._sources: dict[Size, Callable[[], Any]] = {}
         self._sizes: dict[Size, Any] = {}
         self._views: dict[View, Any] = {}
         self._attributes: dict[int, Any] = {}
 
-    def input(self, name: str, example: Any) -> Any:
+    def input(self, name: str, example: Any, *, has_guards: bool) -> Any:
+        """Without guards, its strides may not be the example's."""
         node = self.graph.placeholder(name)
         if isinstance(example, torch.SymInt):
             self._sources[tidy(example)] = lambda: node
         elif isinstance(example, torch.Tensor) and example.layout == torch.strided and not example.is_nested:
-            for method in ("size", "stride"):
-                for dim, size in enumerate(getattr(example, method)()):
-                    self._sources.setdefault(tidy(size), partial(self.graph.call_method, method, (node, dim)))
+            for method in ("size", "stride") if has_guards else ("size",):
+                for dim, size in enumerate(map(tidy, getattr(example, method)())):
+                    if method == "size" or isinstance(size, sympy.Symbol):
+                        self._sources.setdefault(size, partial(self.graph.call_method, method, (node, dim)))
         return node
 
     def attribute(self, value: object) -> Any:
@@ -57,7 +58,7 @@ class Writer:
             self._attributes[id(value)] = self.graph.create_node("get_attr", name)
         return self._attributes[id(value)]
 
-    def call(self, function: Any, *args: Any, **keywords: Any) -> Any:
+    def call(self, function: Any, /, *args: Any, **keywords: Any) -> Any:
         return self.graph.call_function(function, args, keywords)
 
     def call_object(self, callee: object, *args: Any) -> Any:
@@ -70,13 +71,11 @@ class Writer:
             if size in self._sources:
                 self._sizes[size] = self._sources[size]()
             else:
-                symbols = {x: torch.fx.Proxy(self._symbol(x), self._tracer) for x in size.free_symbols}
-                self._sizes[size] = sympy_interp(PythonReferenceAnalysis, symbols, size).node
+                assert not size.is_Symbol, f"no input gives {size}"
+                symbols = sorted(size.free_symbols, key=str)
+                text = f"lambda {', '.join(map(str, symbols))}: {PythonPrinter().doprint(size)}"
+                self._sizes[size] = self.call_object(eval(text, {"math": math, "torch": torch}), *self.sizes(symbols))
         return self._sizes[size]
-
-    def _symbol(self, symbol: sympy.Symbol) -> Any:
-        assert symbol in self._sources, f"no input gives {symbol}"
-        return self.size(symbol)
 
     def sizes(self, sizes: Iterable[Size]) -> tuple[Any, ...]:
         return tuple(map(self.size, sizes))
