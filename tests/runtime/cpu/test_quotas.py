@@ -4,13 +4,15 @@ import ctypes
 
 import pytest
 
+from tilewright.ir.dtypes import INT64
 from tilewright.runtime.cpu import threads
 from tilewright.runtime.cpu.linker import link
 from tilewright.targets.cpu.isa import host_machine
 from tilewright.targets.host.abi import MAX_THREADS
 from tilewright.targets.host.export.cores import CPU_QUOTA, define_cpu_quota
 from tilewright.targets.llvm.backend import Compilation
-from tilewright.targets.llvm.builder import Module
+from tilewright.targets.llvm.builder import Code, Module
+from tilewright.targets.llvm.values import POINTER
 
 V1 = ("cgroup", "rw,cpu,cpuacct")
 V2 = ("cgroup2", "rw")
@@ -21,11 +23,12 @@ def cpu_quota(request):
     if request.param == "in Python":
         return threads.cpu_quota
     define_cpu_quota(module := Module())
-    module.get_global(CPU_QUOTA).linkage = ""
-    library = link(Compilation(module, host_machine(), optimize=False).object_code, {}, [CPU_QUOTA])
+    entry = Code(module, "entry", [POINTER], INT64, exported=True)
+    entry.finish(entry.call(CPU_QUOTA, entry.args, INT64))
+    library = link(Compilation(module, host_machine(), optimize=False).object_code, {}, ["entry"])
 
     def native(process):
-        found = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)(library[CPU_QUOTA])(bytes(process))
+        found = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)(library["entry"])(bytes(process))
         return None if found == MAX_THREADS else found
 
     return native

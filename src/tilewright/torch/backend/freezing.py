@@ -23,7 +23,9 @@ from tilewright.torch.backend.rewrites import is_pure, with_aliases
 
 _shared = weakref.WeakValueDictionary[bytes, Any]()
 """A model has a graph for each kind of call, and all of them use one packed copy of a weight."""
+_frozen = WeakIdKeyDictionary()
 _buffers, _serials = WeakIdKeyDictionary(), count()
+"""For each small buffer, a copy of it and a number for that value."""
 _SMALL = 1 << 16
 
 
@@ -50,7 +52,7 @@ def _count_fused_step(optimizer: Any, *_: object) -> None:
     """A fused optimiser does not count its changes either."""
     for group in optimizer.param_groups:
         if group.get("fused"):
-            torch.autograd.graph.increment_version(group["params"])
+            torch.autograd.graph.increment_version([weight for weight in group["params"] if weight in _frozen])
 
 
 register_optimizer_step_post_hook(_count_fused_step)
@@ -122,6 +124,7 @@ class Constants:
         state = list(map(_revision, weights))
         if (prepared := known.get(identity)) is None or prepared.state != state:
             watchers = [weakref.ref(weight, lambda _: known.pop(identity, None)) for weight in weights]
+            _frozen.update((weight, None) for weight in weights)
             detached = [weight.detach() for weight in weights]  # A view would keep its weight alive.
             keys = [recipe.evaluate(state, _digest) for recipe in self.wanted]
             values = [_shared.get(key) for key in keys]
