@@ -45,7 +45,9 @@ def _fill(Y: Any, element: Callable[[list[Any]], Any], tile: tiles.Tile) -> None
 def add_program(a: Parameter, b: Parameter, c: Parameter, tile: tiles.Tile) -> Any:
     @T.prim_func
     def add(A: a.type, B: b.type, C: c.type):
-        _fill(C, lambda at: A[a.broadcast(at)] + B[b.broadcast(at)], tile)
+        # It always holds, and proves that a broadcast index is in range.
+        if math.prod((X.shape[axis] > 0 for x, X in ((a, A), (b, B)) for axis in x.broadcast_axes), start=True):
+            _fill(C, lambda at: A[a.broadcast(at)] + B[b.broadcast(at)], tile)
 
     return add
 

@@ -307,7 +307,7 @@ def elementwise(on_gpu: bool, length: int | None) -> Tile:
 
 def add(on_gpu: bool, length: int) -> Tile:
     """For a length that is read at each call, there are only a few."""
-    lengths = (16, 64, 256, 1024, 1 << 14) if on_gpu else (32, 512, 8192)
+    lengths = (16, 64, 256, 1024, 1 << 14) if on_gpu else (32, 256, 1024, 8192)
     return elementwise(on_gpu, next((most for most in lengths if length <= most), lengths[-1]))
 
 
