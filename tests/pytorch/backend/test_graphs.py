@@ -70,6 +70,19 @@ def test_like_layers_share_a_kernel_however_many_they_are():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("options", [{}, {"activation": "gelu", "norm_first": True}])
+@torch.no_grad()
+def test_pytorchs_fused_layers_for_inference_are_taken_apart(options):
+    layer, x = nn.TransformerEncoderLayer(16, 2, 24, batch_first=True, **options).eval(), torch.randn(2, 5, 16)
+    for weight in layer.parameters():
+        weight.normal_(std=0.4)
+    agree(lambda x: layer.self_attn(y := layer(x), y, y, need_weights=False), x)
+    assert not reports[-1].fallbacks
+    is_hidden = torch.ones(2, 5, dtype=torch.bool).triu(3)
+    agree(lambda x: (layer(x, src_key_padding_mask=is_hidden), layer.self_attn(x, x, x)), x)
+
+
+@pytest.mark.slow
 def test_long_chains_and_stencils_are_cut_into_kernels():
     def smooth(x):
         for _ in range(20):

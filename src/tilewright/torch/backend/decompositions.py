@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch._decomp import get_decompositions
+from torch.nn import functional
 
 aten = torch.ops.aten
 
@@ -46,6 +47,40 @@ def _convolution_backward(gradient: Any, x: Any, w: Any, _: Any, *options: Any) 
     return tuple(found if is_wanted else None for found, is_wanted in zip(gradients, wanted, strict=True))
 
 
+def _self_attention(x: Any, heads: int, qkv_weight: Any, qkv_bias: Any, weight: Any, bias: Any) -> Any:
+    q, k, v = functional.linear(x, qkv_weight, qkv_bias).unflatten(-1, (3, heads, -1)).permute(2, 0, 3, 1, 4)
+    return functional.linear(functional.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2), weight, bias)
+
+
+def _multi_head_attention(q: Any, k: Any, v: Any, width: int, heads: int, *others: Any) -> Any:
+    """What `nn.MultiheadAttention` calls for inference. The arguments after the weights may be left out."""
+    weights, (mask, needs_weights, *_) = others[:4], (*others[4:], *(None, True)[len(others) - 4 :])
+    if mask is not None or needs_weights or q.is_nested or not (q is k is v):
+        return NotImplemented
+    return _self_attention(q, heads, *weights), None
+
+
+def _encoder_layer(x: Any, width: int, heads: int, *others: Any) -> Any:
+    """What `nn.TransformerEncoderLayer` calls for inference."""
+    attention, (uses_gelu, is_norm_first, eps), norms, dense = others[:4], others[4:7], others[7:11], others[11:15]
+    if x.is_nested or any(mask is not None for mask in others[15:16]):
+        return NotImplemented
+
+    def feed_forward(x: Any) -> Any:
+        activation = functional.gelu if uses_gelu else functional.relu
+        return functional.linear(activation(functional.linear(x, *dense[:2])), *dense[2:])
+
+    def attend(x: Any) -> Any:
+        return _self_attention(x, heads, *attention)
+
+    for layer, (weight, bias) in ((attend, norms[:2]), (feed_forward, norms[2:])):
+        if is_norm_first:
+            x = x + layer(functional.layer_norm(x, [width], weight, bias, eps))
+        else:
+            x = functional.layer_norm(x + layer(x), [width], weight, bias, eps)
+    return x.contiguous()
+
+
 @cache
 def decompositions() -> dict[Any, Any]:
     operators = [attrgetter(name)(aten) for name in _PYTORCHS.split()]
@@ -53,4 +88,6 @@ def decompositions() -> dict[Any, Any]:
         **get_decompositions(operators),
         aten._native_batch_norm_legit_no_training.default: _batch_norm_for_inference,
         aten.convolution_backward.default: _convolution_backward,
+        aten._native_multi_head_attention.default: _multi_head_attention,
+        aten._transformer_encoder_layer_fwd.default: _encoder_layer,
     }
