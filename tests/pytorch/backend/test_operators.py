@@ -42,7 +42,8 @@ PRODUCTS = words("""
     mm bmm addmm baddbmm nn.functional.conv1d nn.functional.conv2d nn.functional.scaled_dot_product_attention
 """)
 DTYPES = [getattr(torch, name) for name in words("float32 bfloat16 int64 float32 bool float64 uint8 float16")]
-UNDEFINED_FOR_NAN = "int", "byte"
+WITHOUT_SPECIAL_VALUES = *PRODUCTS, "var_mean", "int", "byte"
+"""Which infinities survive a product or a running mean depends on its order, and their integers are undefined."""
 COUNT = int(os.environ.get("TILEWRIGHT_TEST_SAMPLES", 12))
 """How many samples each operator gets, taken evenly from all that PyTorch has."""
 
@@ -53,7 +54,7 @@ pytestmark = pytest.mark.slow
 def samples(name, variant, dtype):
     from torch.testing._internal.common_methods_invocations import op_db
 
-    infos = [info for info in op_db if info.name == name and info.supported_dtypes("cpu")]
+    infos = [info for info in op_db if info.name == name and {*DTYPES} & {*info.supported_dtypes("cpu")}]
     info = infos[variant % len(infos)]
     dtype = next(found for found in (dtype, torch.float32, torch.int64) if info.supports_dtype(found, "cpu"))
     return info.op, list(islice(info.sample_inputs("cpu", dtype), 300))
@@ -71,7 +72,7 @@ def forms(name, sample):
     first, *others = sample.input, *sample.args
     yield first, *others
     yield (spread := sample.noncontiguous()).input, *spread.args
-    if name not in (*PRODUCTS, *UNDEFINED_FOR_NAN):  # Which of a product's infinities survive depends on its order.
+    if name not in WITHOUT_SPECIAL_VALUES:
         yield tree_map_only(torch.Tensor, with_special_values, first), *others
     if name in POINTWISE and others and isinstance(others[0], torch.Tensor):
         yield first, others[0].to(torch.int32 if others[0].is_floating_point() else torch.float32), *others[1:]
@@ -125,4 +126,5 @@ def check(name, target):
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("name", [*POINTWISE, *MOVEMENT, *VIEWS, *REDUCTIONS, *PRODUCTS])
 def test_an_operator_agrees_with_eager_mode(name):
-    check(name, os.environ.get("TILEWRIGHT_TEST_TARGET", "interpret"))
+    with torch.backends.mkldnn.flags(enabled=False):  # What it makes of an infinity depends on the CPU.
+        check(name, os.environ.get("TILEWRIGHT_TEST_TARGET", "interpret"))

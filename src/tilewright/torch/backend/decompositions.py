@@ -54,10 +54,10 @@ def _self_attention(x: Any, heads: int, qkv_weight: Any, qkv_bias: Any, weight: 
 
 def _multi_head_attention(q: Any, k: Any, v: Any, width: int, heads: int, *others: Any) -> Any:
     """What `nn.MultiheadAttention` calls for inference. The arguments after the weights may be left out."""
-    weights, (mask, needs_weights, *_) = others[:4], (*others[4:], *(None, True)[len(others) - 4 :])
-    if mask is not None or needs_weights or q.is_nested or not (q is k is v):
+    is_plain = len(others) > 5 and others[4] is None and not others[5]  # With no mask, and no weights returned.
+    if not is_plain or q.is_nested or not (q is k is v):
         return NotImplemented
-    return _self_attention(q, heads, *weights), None
+    return _self_attention(q, heads, *others[:4]), None
 
 
 def _encoder_layer(x: Any, width: int, heads: int, *others: Any) -> Any:
