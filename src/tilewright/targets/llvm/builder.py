@@ -254,7 +254,9 @@ class Code:
 
     def string(self, text: str) -> Val:
         name = self.module.unique_name("text")
-        self.module.add_variable(name, f"private constant {byte_array(text.encode() + bytes(1))}")
+        self.module.add_variable(
+            name, f"private constant {byte_array(text.encode(errors='backslashreplace') + bytes(1))}"
+        )
         return self.address_of(name)
 
     # Calls
