@@ -84,9 +84,9 @@ _SDOT = _dot("SDOT", INT8, "aarch64.neon.sdot.v4i32.v16i8")
 _FASTEST_FIRST = (
     ("avx512bf16", [(BFLOAT16, FLOAT32)], _dot("AVX512-BF16", BFLOAT16, "x86.avx512bf16.dpbf16ps.{}")),
     ("vnni", [(INT8, INT32)], _VNNI),
+    ("sdot", [(INT8, INT32)], _SDOT),
     ("pmaddwd", [(kind, INT32) for kind in (INT8, UINT8, INT16)], Multiplier("PMADDWD", INT16, INT32, _short_pairs)),
     ("bfdot", [(BFLOAT16, FLOAT32)], _dot("BFDOT", BFLOAT16, "aarch64.neon.bfdot.v4f32.v8bf16")),
-    ("sdot", [(INT8, INT32)], _SDOT),
 )
 
 
