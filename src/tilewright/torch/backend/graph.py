@@ -1,4 +1,4 @@
-"""Reads one of AOTAutograd's graphs: which nodes become tensors, which are left to PyTorch, and who needs each."""
+"""Reads one of AOTAutograd's graphs: which nodes become tensors, and which are left to PyTorch."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from tilewright.torch.backend import algebra, lowering
-from tilewright.torch.backend.indexing import Size, dense_strides, hint, tidy
+from tilewright.torch.backend.indexing import Size, are_same_strides, dense_strides, hint, tidy
 from tilewright.torch.backend.lowering import Spec, spec_of
 from tilewright.torch.backend.tensors import Tensor, UnsupportedError
 
@@ -106,7 +106,6 @@ class Graph:
 
 
 def _is_dense(fake: Any, spec: Spec) -> bool:
-    shape, strides = tuple(map(hint, spec.shape)), [hint(tidy(stride)) for stride in fake.stride()]
+    shape, strides = tuple(map(hint, spec.shape)), tuple(hint(tidy(stride)) for stride in fake.stride())
     wanted = dense_strides(shape, sorted(range(len(shape)), key=lambda dim: -strides[dim]))
-    is_packed = all(size == 1 or a == b for size, a, b in zip(shape, strides, wanted, strict=True))
-    return is_packed and tidy(fake.storage_offset()) == 0
+    return are_same_strides(shape, strides, wanted) and tidy(fake.storage_offset()) == 0
