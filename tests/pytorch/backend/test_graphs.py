@@ -181,6 +181,7 @@ def test_frozen_weights_belong_to_their_model_are_packed_once_and_go_with_it():
     first.load_state_dict(second.state_dict())
     agree(first, x, freeze=True)
     assert len(reports) == 1
+    gc.collect()
     held = len(freezing._shared)
     agree(first, x[:1], freeze=True)
     assert len(reports) == 2 and len(freezing._shared) == held

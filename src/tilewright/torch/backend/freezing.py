@@ -24,6 +24,7 @@ from tilewright.torch.backend.rewrites import is_pure, with_aliases
 _shared = weakref.WeakValueDictionary[bytes, Any]()
 """A model has a graph for each kind of call, and all of them use one packed copy of a weight."""
 _frozen = WeakIdKeyDictionary()
+"""A number for each weight. Its `id` and its address may pass to a later one."""
 _buffers, _serials = WeakIdKeyDictionary(), count()
 """For each small buffer, a copy of it and a number for that value."""
 _SMALL = 1 << 16
@@ -42,7 +43,7 @@ def frozen_nodes(graph: Any, weights: Sequence[Any]) -> set[Any]:
 def _revision(weight: Any) -> object:
     """It changes with the weight's value. A buffer is looked at, since PyTorch does not count batch norm's updates."""
     if isinstance(weight, torch.nn.Parameter) or weight.numel() > _SMALL:
-        return id(weight), weight.data_ptr(), 0 if weight.is_inference() else weight._version
+        return weight.data_ptr(), 0 if weight.is_inference() else weight._version
     if (seen := _buffers.get(weight)) is None or not torch.equal(seen[0], weight):
         seen = _buffers[weight] = weight.detach().clone(), next(_serials)
     return seen[1]
@@ -124,9 +125,9 @@ class Constants:
         state = list(map(_revision, weights))
         if (prepared := known.get(identity)) is None or prepared.state != state:
             watchers = [weakref.ref(weight, lambda _: known.pop(identity, None)) for weight in weights]
-            _frozen.update((weight, None) for weight in weights)
+            serials = [_frozen.setdefault(weight, next(_serials)) for weight in weights]
             detached = [weight.detach() for weight in weights]  # A view would keep its weight alive.
-            keys = [recipe.evaluate(state, _digest) for recipe in self.wanted]
+            keys = [recipe.evaluate(list(zip(serials, state, strict=True)), _digest) for recipe in self.wanted]
             values = [_shared.get(key) for key in keys]
             known.pop(identity, None)
             prepared = None  # The values that have changed go before their new ones come.
