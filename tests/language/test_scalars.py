@@ -433,3 +433,21 @@ def test_two_to_an_integer_of_either_sign_is_refused_beside_an_integer(use):
         def kernel(X: T.Tensor(4, "int32")):
             with T.Kernel(1):
                 X[0] = use(X)
+
+
+@pytest.mark.sweep("gfx950")
+def test_a_product_that_is_narrowed_keeps_the_sign_of_zero(run):
+    @T.prim_func
+    def scale(X: T.Tensor(64, "float32"), a: T.float32, Y: T.Tensor(64, "float16"), Z: T.Tensor(1, "float16")):
+        with T.Kernel(1, threads=64):
+            products = T.alloc_fragment(64, "float32")
+            for i in T.Parallel(64):
+                products[i] = X[i] * a
+            T.copy(products, Y)
+            Z[0] = X[32] * a  # All threads have the same one, which a GPU may keep in another kind of register.
+
+    x = np.arange(-32, 32, dtype="float32")
+    y, z = run(scale, x, -0.75)
+    expected = (x * -0.75).astype("float16").view("uint16")
+    np.testing.assert_array_equal(y.view("uint16"), expected)
+    assert z.view("uint16")[0] == expected[32]

@@ -330,11 +330,6 @@ def backward_program(
     return layer_norm_backward
 
 
-def _declared_rows(call: Call, matrix: Operand) -> Parameter:
-    """LLVM's AMD back end can abort on a long misaligned row whose stride is read at each call."""
-    return matrix.declared(["rows"]) if call.gpu and call.gpu.is_amd else matrix.declared_strided(["rows"])
-
-
 def _checked(call: Call, x: Operand, parameters: list[Operand | None], eps: object) -> list[Operand | None]:
     if not x.shape:
         raise call.error("`x` is a scalar, and has no last axis")
@@ -350,9 +345,9 @@ def _plan(call: Call, eps: float, centred: bool) -> Plan:
     weight, bias = _checked(call, x, parameters, eps)
     x, y = (matrix.as_rows().contiguous_along(-1) for matrix in (x, *call.outputs(x.dtype, out=x.shape)))
     declared = (
-        _declared_rows(call, x),
+        x.declared_strided(["rows"]),
         *(vector and vector.declared() for vector in (weight, bias)),
-        _declared_rows(call, y),
+        y.declared_strided(["rows"]),
     )
     own = call.tile(tiles.rows(call.on_gpu, x.shape[1]), "rows")
     choose = partial(split_rows, call.gpu, own, x.shape[1])
@@ -367,7 +362,7 @@ def _plan_backward(call: Call, eps: float, centred: bool) -> Plan:
     dx, *sums = call.outputs(x.dtype, dx=x.shape, dweight=x.shape[-1:], dbias=x.shape[-1:])
     dy, x, dx = (matrix.as_rows().contiguous_along(-1) for matrix in (dy, x, dx))
     sums = [vector.contiguous() for vector in sums]
-    *sources, result = (_declared_rows(call, matrix) for matrix in (dy, x, dx))
+    *sources, result = (matrix.declared_strided(["rows"]) for matrix in (dy, x, dx))
     declared = *sources, weight and weight.declared(), result
     tile = call.tile(tiles.rows(call.on_gpu, x.shape[1]), "rows")
     split = tiles.row_sums(call.on_gpu, x.shape[1] <= tile.columns)

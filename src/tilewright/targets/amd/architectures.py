@@ -41,8 +41,11 @@ from tilewright.targets.llvm.backend import object_code_of
 from tilewright.targets.llvm.builder import Module
 from tilewright.targets.llvm.machine import Machine
 
+_TRIPLE = "amdgcn-amd-amdhsa"
 _CODE_OBJECT = 500
 """Version 5, which every ROCm that knows these GPUs loads."""
+_FEATURES = "-fma-mix-insts"
+"""LLVM would make a product and its narrowing to float16 one v_fma_mix that adds +0, which turns -0 into +0."""
 
 
 @dataclass(frozen=True)
@@ -147,7 +150,7 @@ def _allocate_count_scratch(body: Block, context: Context) -> Block:
 
 ARCHITECTURES = {
     name: AmdArchitecture(
-        name, Machine("amdgcn-amd-amdhsa", name, ""), LANES, 1024, lds_kb << 10, (), units, generation, granule, banks
+        name, Machine(_TRIPLE, name, _FEATURES), LANES, 1024, lds_kb << 10, (), units, generation, granule, banks
     )
     for name, generation, lds_kb, units, granule, banks in (
         ("gfx942", 3, 64, 304, 512, Banks(128, (0, 1, 2, 3, 1, 0, 3, 2))),

@@ -16,9 +16,6 @@ from tilewright.targets.llvm.values import Val
 
 def narrowed(value: Val, dtype: DType, architecture: str) -> Val | None:
     code = value.code
-    if dtype is FLOAT16 and _is_float32_product(value):
-        # LLVM would make the product and its narrowing one v_fma_mix that adds +0, which turns -0 into +0.
-        value = code.elementwise("arithmetic.fence", value)
     if dtype is FLOAT16 or (dtype is BFLOAT16 and architecture == "gfx950"):
         return value.to(dtype).bits_as(UINT16)
     if name := FLOAT8_NAMES[architecture].get(dtype):
@@ -28,14 +25,6 @@ def narrowed(value: Val, dtype: DType, architecture: str) -> Val | None:
         operands = [inside, inside, code.const(0, INT32), code.const(0, BOOL)]
         return code.intrinsic(f"amdgcn.cvt.pk.{name}.f32", operands, INT32).to(UINT8)
     return None
-
-
-def _is_float32_product(value: Val) -> bool:
-    """A product of two widened float16 values becomes a float16 multiplication, which keeps the sign."""
-    match value.code.definition(value.ref):
-        case ["fmul", *_, left, right]:
-            return any(value.code.definition(factor)[:1] != ["fpext"] for factor in (left, right))
-    return False
 
 
 def widened(stored: Val, dtype: DType, architecture: str) -> Val | None:

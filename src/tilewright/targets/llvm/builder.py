@@ -157,11 +157,6 @@ class Code:
             self._lines.append(f"{name} = {text}")
         return Val(self, name, dtype, lanes)
 
-    def definition(self, ref: str) -> list[str]:
-        """The words of the instruction that gave a value, from its opcode on. A constant or an argument has none."""
-        is_numbered = ref[0] == "%" and ref[1:].isdecimal()
-        return str(self._lines[int(ref[1:])]).replace(",", "").split()[2:] if is_numbered else []
-
     # Values
 
     def literal(self, text: str, dtype: DType, lanes: int = 1) -> Val:
