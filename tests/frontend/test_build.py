@@ -53,3 +53,11 @@ def test_an_index_cannot_outlive_its_loop():
 def test_bad_arguments(name, parameters, message):
     with pytest.raises(tw.CompileError, match=message):
         tw.build(name, parameters, print)
+
+
+def test_a_name_that_no_assembler_takes(run):
+    def fill(Y):
+        with T.Kernel(1), T.Parallel(4) as i:
+            Y[i] = i
+
+    assert run(tw.build("1st layer", {"Y": T.Tensor((4,), T.int32)}, fill)).tolist() == [0, 1, 2, 3]

@@ -81,6 +81,17 @@ def test_a_failure_is_raised_once_the_others_are_compiled(sandbox_does_all, monk
     assert list(good._executables) == ["sim:sm_80"]
 
 
+def test_a_fault_in_the_compiler_spares_the_others(monkeypatch):
+    broken, good = (tw.compile(adder(amount), out_idx=-1) for amount in (1, 2))
+    monkeypatch.setattr(batch, "thread_count", lambda: 1)
+    monkeypatch.setattr(broken, "_built", lambda target: 1 / 0)
+    with pytest.raises(ZeroDivisionError) as raised:
+        tw.compile_all([broken, good])
+    assert "program 0, `add`" in raised.value.__notes__[0]
+    forbid_compiling(monkeypatch)
+    np.testing.assert_array_equal(good(X), X + 2)
+
+
 @pytest.mark.slow
 def test_a_crash_in_a_sandbox_is_an_error(monkeypatch):
     taken, crashed = batch._taken, threading.Event()

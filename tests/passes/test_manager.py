@@ -12,7 +12,7 @@ from tilewright.analysis.simplify import simplify
 from tilewright.ir import build
 from tilewright.ir.expressions import Var
 from tilewright.ir.statements import Block
-from tilewright.passes.manager import compiling
+from tilewright.passes.manager import one_compile
 from tilewright.targets.gpu import passes
 
 
@@ -60,8 +60,8 @@ def test_a_gpus_pass_that_breaks_the_ir_is_named(monkeypatch):
 def test_a_compile_pauses_the_garbage_collector_and_leaves_it_as_it_was(was_enabled):
     gc.enable() if was_enabled else gc.disable()
     try:
-        with pytest.raises(KeyError), compiling():
-            with compiling():
+        with pytest.raises(KeyError), one_compile():
+            with one_compile():
                 pass
             assert not gc.isenabled()
             raise KeyError
@@ -73,7 +73,7 @@ def test_a_compile_pauses_the_garbage_collector_and_leaves_it_as_it_was(was_enab
 def test_passes_share_what_holds_under_the_same_loops_and_branches_only():
     i, n = Var("i"), Var("n", limits=(0, 1000))
     is_small = build.less(i, 8)
-    with compiling():
+    with one_compile():
         short, long = (Facts().counting([(i, extent)]) for extent in (build.index(8), n))
         assert short is Facts().counting([(i, build.index(8))])
         cases = short, long, long.assuming(is_small), long.assuming(is_small, False), Facts()

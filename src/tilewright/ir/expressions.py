@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import itertools
 import math
-import os
 from dataclasses import dataclass, field, fields
 from threading import RLock
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self, TypeVar
 from weakref import ref
 
 from tilewright.caching import cached_property
+from tilewright.forks import INTERNING_LOCK
 from tilewright.ir.dtypes import INDEX, DType
 from tilewright.ir.operators import Op, result_type
 
@@ -25,8 +25,6 @@ Node = TypeVar("Node", bound="Expr")
 
 _NO_VARIABLES: frozenset[Var] = frozenset()
 _serials = itertools.count()
-_interning = RLock()
-os.register_at_fork(before=_interning.acquire, after_in_parent=_interning.release, after_in_child=_interning.release)
 
 MAX_EXPRESSION_DEPTH = 40
 MAX_EXPRESSION_SIZE = 2048
@@ -43,13 +41,14 @@ _interned: dict[tuple[object, ...], _Entry] = {}
 
 
 def _known(kind: type[Node], key: tuple[object, ...]) -> Node | None:
+    """`kind` only gives the result its type."""
     return entry() if (entry := _interned.get(key)) else None
 
 
 def _intern(kind: type[Node], key: tuple[object, ...], **parts: object) -> Node:
     node = object.__new__(kind)
     vars(node).update(parts)
-    with _interning:
+    with INTERNING_LOCK:
         if rival := _known(kind, key):
             return rival
         entry = _Entry(node, _forget)
@@ -57,7 +56,7 @@ def _intern(kind: type[Node], key: tuple[object, ...], **parts: object) -> Node:
     return node
 
 
-def _forget(entry: _Entry, table: dict[tuple[object, ...], _Entry] = _interned, lock: RLock = _interning) -> None:
+def _forget(entry: _Entry, table: dict[tuple[object, ...], _Entry] = _interned, lock: RLock = INTERNING_LOCK) -> None:
     """The defaults outlast this module's globals, as Python exits."""
     with lock:
         if table.get(entry.key) is entry:

@@ -16,7 +16,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from tilewright.config import is_set, is_watching_passes
-from tilewright.errors import ArgumentError, CompileError, DeviceError, Error
+from tilewright.errors import ArgumentError, CompileError, DeviceError
 from tilewright.forks import delaying_forks
 from tilewright.frontend.functions import PrimFunc
 from tilewright.ir.encoding import Json, decode, encode
@@ -70,7 +70,7 @@ class _Job:
     target: str
     code: Json = None
     """What a sandbox compiled."""
-    error: Error | None = None
+    error: Exception | None = None
 
     def is_cached(self) -> bool:
         with suppress(NotCached), cached_only():
@@ -84,7 +84,9 @@ class _Job:
             self.kernel._artifacts.adopt(self.target, self.code)
         try:
             self.kernel._built(self.target)
-        except Error as error:
+        except NotCached:
+            raise
+        except Exception as error:
             self.error = error
 
 

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import update_wrapper
+from threading import get_ident
 from typing import Any
 
 from tilewright.analysis.facts import sharing_facts
@@ -21,29 +22,31 @@ from tilewright.ir.verifier import verify
 Pass = Callable[[Function], Function]
 
 
-_pausing: list[None] = []
-"""An item for each compile that has paused the garbage collector."""
+_pausing: set[int] = set()
+"""The threads that have paused the garbage collector."""
 
 
 @contextmanager
-def compiling() -> Iterator[None]:
-    """Around one compile. Its passes share their facts, and the garbage collector waits.
+def one_compile() -> Iterator[None]:
+    """Its passes share their facts, and the garbage collector waits.
 
     A compile makes many objects that last until its end, which the collector would go through again and again.
     """
     pauses = gc.isenabled()
     try:
         if pauses:
-            _pausing.append(None)
+            _pausing.add(get_ident())
             gc.disable()
         with sharing_facts():
             yield
     finally:
         if pauses:
-            _resume_collection()
+            gc.enable()
+            _pausing.discard(get_ident())
 
 
 def _resume_collection() -> None:
+    """A forked child has none of the threads that would."""
     if _pausing:
         _pausing.clear()
         gc.enable()

@@ -206,3 +206,26 @@ def test_a_child_can_compile_if_it_is_forked_during_its_parents_first_use_of_llv
         print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
     """
     assert run_script(tmp_path, script, env=os.environ | {"TILEWRIGHT_CACHE_MB": "0"}).strip() == "2"
+
+
+def test_a_fork_lets_a_thread_that_is_importing_make_and_drop_expressions(tmp_path):
+    script = """
+        import os, signal, threading, time
+        from tilewright.forks import delaying_forks
+        from tilewright.ir import build
+
+        def load():
+            with delaying_forks():
+                inside.set()
+                time.sleep(0.2)
+                build.index(123_456_789)
+
+        signal.alarm(60)
+        inside = threading.Event()
+        threading.Thread(target=load).start()
+        inside.wait()
+        if (child := os.fork()) == 0:
+            os._exit(build.index(987_654_321).value % 10)
+        print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+    """
+    assert run_script(tmp_path, script).strip() == "1"

@@ -13,7 +13,7 @@ from tilewright.config import is_set, logger
 from tilewright.errors import CompileError, DeviceError
 from tilewright.ir.encoding import IR, Json, Tables, Vocabulary, decode, encode
 from tilewright.ir.schedule import Schedule
-from tilewright.passes.manager import compiling
+from tilewright.passes.manager import one_compile
 from tilewright.runtime.cache import disk
 from tilewright.targets.gpu import program
 from tilewright.targets.host.abi import Cpu, ObjectCode
@@ -138,7 +138,7 @@ class Artifacts:
                 "Make this call during the warm-up, or save the kernel and load it with tw.load.",
                 function.location,
             )
-        with compiling():
+        with one_compile():
             return compile()
 
 

@@ -91,8 +91,9 @@ def remove_abandoned(folder: Path, names: str) -> None:
     is_temporary = re.compile(rf"{names}\.[0-9a-f]{{12}}\.tmp").fullmatch
     with suppress(OSError):
         for name in filter(is_temporary, os.listdir(folder)):
-            if time.time() - (folder / name).lstat().st_mtime > _ABANDONED_SECONDS:
-                (folder / name).unlink()
+            with suppress(FileNotFoundError):  # Another writer was first.
+                if time.time() - (folder / name).lstat().st_mtime > _ABANDONED_SECONDS:
+                    (folder / name).unlink()
 
 
 def regular_file(path: str | os.PathLike[str]) -> Path:

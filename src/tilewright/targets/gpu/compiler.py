@@ -108,7 +108,7 @@ def _compile(
     starts: dict[s.Stmt, s.Stmt] = {}
     earlier = (launches_with_facts(form.body, Facts()) for form in (scheduled, shaped))
     for number, (context, (original, facts), (unlowered, _)) in enumerate(zip(lowered, *earlier, strict=True)):
-        launch, name = context.launch, re.sub(r"\W", "_", function.name, flags=re.ASCII) + "_kernel"
+        launch, name = context.launch, re.sub(r"\W|^(?=\d)", "_", function.name, flags=re.ASCII) + "_kernel"
         name += f"_{number}" if len(lowered) > 1 else ""
         check_arrays(launch, architecture)
         size = max(shared_bytes(launch.body), TICKET_BYTES if draws_tickets(launch) else 0)

@@ -8,7 +8,7 @@ from tilewright.ir.dtypes import FLOAT32, UINT32, UINT64, DType
 from tilewright.targets.llvm.builder import Code
 from tilewright.targets.llvm.values import Val
 
-_MOST_RARE_COPIES = 8
+_MOST_COLD_COPIES = 8
 
 Pair = tuple[Val, Val]
 """A number of twice the precision: a float, and a far smaller one to add to it."""
@@ -123,16 +123,16 @@ def iterate(initial: Sequence[Val], step: Callable[..., tuple[Sequence[Val], Val
     return following
 
 
-def call_shared(name: str, function: Callable[..., Val], *args: Val, is_rare: bool = False) -> Val:
+def call_shared(name: str, function: Callable[..., Val], *args: Val, is_cold: bool = False) -> Val:
     """`function(*args)`, emitted once for a module and a type. LLVM inlines it if there is only one call.
 
-    For a GPU it inlines far more, which is no use to a path that `is_rare`, and takes seconds where there are many.
+    For a GPU it inlines far more, which is no use to a path that `is_cold`, and takes seconds where there are many.
     """
     code, dtype, lanes = args[0].code, args[0].dtype, args[0].lanes
     symbol = f"{name}_{dtype}x{lanes}"
     if not isinstance(callee := code.module.globals.get(symbol), Code):
         callee = Code(code.module, symbol, [(arg.dtype, arg.lanes) for arg in args], (dtype, lanes))
         callee.finish(function(*callee.args))
-    if is_rare and code.module.calls[symbol] >= _MOST_RARE_COPIES:
+    if is_cold and code.module.calls[symbol] >= _MOST_COLD_COPIES:
         callee.add_attributes("noinline")
     return code.call(symbol, args, dtype, lanes)

@@ -61,7 +61,7 @@ def _periodic(name: str, of_reduced: Callable[[Val, Pair], Val], x: Val) -> Val:
     usual, limit = of_reduced(*_reduce(size)), _HUGE[x.dtype]
 
     def exactly(huge: Val) -> Val:
-        return call_shared(f"huge_{name}", lambda given: of_reduced(*_reduce_huge(given)), huge, is_rare=True)
+        return call_shared(f"huge_{name}", lambda given: of_reduced(*_reduce_huge(given)), huge, is_cold=True)
 
     def mend_lane(lane: Val, results: Val) -> tuple[list[Val], Val]:
         mended = code.select(size.lane(lane) > limit, exactly(size.lane(lane)), results.lane(lane))
