@@ -56,8 +56,10 @@ def test_bad_arguments(name, parameters, message):
 
 
 def test_a_name_that_no_assembler_takes(run):
-    def fill(Y):
-        with T.Kernel(1), T.Parallel(4) as i:
-            Y[i] = i
+    def fill(Y: T.Tensor((4,), T.int32)):
+        with T.Kernel(1):
+            for i in T.Parallel(4):
+                Y[i] = i
 
-    assert run(tw.build("1st layer", {"Y": T.Tensor((4,), T.int32)}, fill)).tolist() == [0, 1, 2, 3]
+    fill.__name__ = "1st layer"
+    assert run(T.prim_func(fill)).tolist() == [0, 1, 2, 3]
