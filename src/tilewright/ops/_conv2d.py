@@ -69,13 +69,14 @@ class Geometry(NamedTuple):
 
     @classmethod
     def of(
-        cls, on_gpu: bool, down: Window, across: Window, size: tuple[Any, Any], filter_shape: Shape, groups: int
+        cls, may_fold: bool, down: Window, across: Window, size: tuple[Any, Any], filter_shape: Shape, groups: int
     ) -> "Geometry":
         """`size` is the result's height and width, and `filter_shape` is (height, width, channels / groups)."""
         height, width, depth = filter_shape
         is_dense = groups == 1 and across.dilation == 1
         taps, run = ((height, 1), width * depth) if is_dense else ((height, width), depth)
-        fold, across = tiles.folded_taps(on_gpu, taps, run), Window(*(number * depth * groups for number in across))
+        fold = tiles.folded_taps(taps, run) if may_fold else (1, 1)
+        across = Window(*(number * depth * groups for number in across))
         return cls(down, across, size, run, fold, groups, (taps[0] // fold[0], taps[1] // fold[1]))
 
     @property
@@ -216,7 +217,7 @@ def _plan(call: Call, stride: Any, padding: Any, dilation: Any, groups: Any, act
 
     x = x.reshaped(images, height, width * channels).contiguous_along(-1)
     y = y.reshaped(images * math.prod(size), groups, filters // groups).contiguous_along(-1)
-    geometry = Geometry.of(call.on_gpu, down, across, size, w.shape[:3], groups)
+    geometry = Geometry.of(not call.on_gpu, down, across, size, w.shape[:3], groups)
     w = w.reshaped(*geometry.taps, geometry.depth, filters).contiguous_along(-1, -2)
     pixels, folded, fold = math.prod(size), math.prod(geometry.taps), geometry.fold
 

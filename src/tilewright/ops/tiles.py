@@ -148,9 +148,9 @@ def packed_matmul(
 _CONV_DEPTH = 640
 
 
-def folded_taps(on_gpu: bool, taps: tuple[int, int], run: int) -> tuple[int, int]:
+def folded_taps(taps: tuple[int, int], run: int) -> tuple[int, int]:
     """How many taps, down and across, make one step of a convolution: several, where each alone is a short GEMM."""
-    fitting = (fold for fold in (taps, (1, taps[1])) if fold[0] * fold[1] * run <= _CONV_DEPTH and run and not on_gpu)
+    fitting = (fold for fold in (taps, (1, taps[1])) if fold[0] * fold[1] * run <= _CONV_DEPTH and run)
     return next(fitting, (1, 1))
 
 

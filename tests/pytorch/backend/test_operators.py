@@ -39,7 +39,8 @@ REDUCTIONS = words("""
     nn.functional.group_norm nn.functional.batch_norm nn.functional.max_pool2d
 """)
 PRODUCTS = words("""
-    mm bmm addmm baddbmm nn.functional.conv1d nn.functional.conv2d nn.functional.scaled_dot_product_attention
+    mm bmm addmm baddbmm nn.functional.conv1d nn.functional.conv2d nn.functional.conv_transpose1d
+    nn.functional.conv_transpose2d nn.functional.scaled_dot_product_attention
 """)
 DTYPES = [getattr(torch, name) for name in words("float32 bfloat16 int64 float32 bool float64 uint8 float16")]
 WITHOUT_SPECIAL_VALUES = *PRODUCTS, "var_mean", "int", "byte"

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from functools import cache
-from operator import attrgetter
+from operator import attrgetter, ge
 from typing import Any
 
 import torch
 from torch._decomp import get_decompositions
 from torch.nn import functional
+
+from tilewright.torch.backend.convolutions import has_narrow_groups
 
 aten = torch.ops.aten
 
@@ -23,6 +25,7 @@ _PYTORCHS = """
     addcmul addcdiv masked_fill mse_loss mse_loss_backward sgn std.correction tril triu
     slice_backward select_backward stack
 """
+_OF_FILTERS = [False, True, False]
 
 
 def _batch_norm_for_inference(x: Any, weight: Any, bias: Any, mean: Any, variance: Any, _: float, eps: float) -> Any:
@@ -37,14 +40,35 @@ def _batch_norm_for_inference(x: Any, weight: Any, bias: Any, mean: Any, varianc
 
 
 def _convolution_backward(gradient: Any, x: Any, w: Any, _: Any, *options: Any) -> Any:
-    """Those of a 1×1 filter are GEMMs."""
-    stride, padding, _, is_transposed, _, groups, wanted = options
-    if is_transposed or groups != 1 or any(size != 1 for size in (*stride, *w.shape[2:])) or any(padding):
+    """The input's gradient is the adjoint convolution. The filters' is a GEMM, or this operator asked for it alone."""
+    *window, is_transposed, extra, groups, wanted = options
+    zeros = [0] * (w.dim() - 2)
+    stride, padding, dilation, extra = ([*numbers] * (len(zeros) // len(numbers)) for numbers in (*window, extra))
+    is_pointwise = groups == 1 and all(size == 1 for size in (*stride, *w.shape[2:])) and not any(padding)
+    is_simplest = list(wanted) == _OF_FILTERS and not is_transposed and not is_pointwise
+    outgrows_input = is_transposed and any(map(ge, extra, stride))
+    if is_simplest or outgrows_input or w.dim() > 4 or has_narrow_groups(w.shape[1], groups):
         return NotImplemented
-    rows, pixels = (image.movedim(1, -1).flatten(0, -2) for image in (gradient, x))
-    of_x = (rows @ w.flatten(1)).view(x.movedim(1, -1).shape).movedim(-1, 1)
-    gradients = of_x, (rows.t() @ pixels).view(w.shape), rows.sum(0)
-    return tuple(found if is_wanted else None for found, is_wanted in zip(gradients, wanted, strict=True))
+    images, of_images = (gradient, x) if is_transposed else (x, gradient)
+
+    def of_input() -> Any:
+        if is_transposed:
+            return aten.convolution(gradient, w, None, *window, False, zeros, groups)
+        axes = zip(x.shape[2:], gradient.shape[2:], w.shape[2:], stride, padding, dilation, strict=True)
+        unreached = [size + 2 * pad - (n - 1) * step - gap * (taps - 1) - 1 for size, n, taps, step, pad, gap in axes]
+        return aten.convolution(gradient, w, None, *window, True, unreached, groups)
+
+    def of_filters() -> Any:
+        if is_pointwise:
+            rows, pixels = (image.movedim(1, -1).flatten(0, -2) for image in (of_images, images))
+            return (rows.t() @ pixels).view(w.shape)
+        return aten.convolution_backward(of_images, images, w, None, *window, False, zeros, groups, _OF_FILTERS)[1]
+
+    def of_bias() -> Any:
+        return gradient.sum([0, *range(2, gradient.dim())])
+
+    parts = zip((of_input, of_filters, of_bias), wanted, strict=True)
+    return tuple(make() if is_wanted else None for make, is_wanted in parts)
 
 
 def _self_attention(x: Any, heads: int, qkv_weight: Any, qkv_bias: Any, weight: Any, bias: Any) -> Any:

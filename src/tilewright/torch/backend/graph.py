@@ -54,12 +54,12 @@ class Graph:
         if is_frozen and not is_view:
             return None
         fakes = list(value) if is_list else [value]
-        specs, arguments = list(map(spec_of, fakes)), torch.fx.map_arg(lowering.arguments_of(node), self.argument)
-        if not fakes or any(
-            getattr(x.meta["val"], "device", fakes[0].device) != fakes[0].device for x in node.all_input_nodes
-        ):
+        specs = [None if fake is None else spec_of(fake) for fake in fakes]
+        arguments = torch.fx.map_arg(lowering.arguments_of(node), self.argument)
+        values = *fakes, *(x.meta["val"] for x in node.all_input_nodes)
+        if not fakes or len({x.device for x in values if isinstance(x, torch.Tensor)}) > 1:
             raise UnsupportedError("its tensors are on different devices")
-        if not is_view and not all(map(_is_dense, fakes, specs)):
+        if not is_view and not all(_is_dense(fake, spec) for fake, spec in zip(fakes, specs, strict=True) if spec):
             raise UnsupportedError("its result has gaps or repeats in memory")
         found = rule(specs if is_list else specs[0], *arguments.values())
         results = found if is_list else [found]

@@ -20,7 +20,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from tilewright.ops._conv2d import Window
 from tilewright.ops.dispatch import FLOATS
-from tilewright.torch.backend import algebra, functions, products
+from tilewright.torch.backend import algebra, convolutions, functions, products
 from tilewright.torch.backend.algebra import apply, constant, convert, expand, overlay, permute, reshape, window
 from tilewright.torch.backend.functions import is_float, working_type
 from tilewright.torch.backend.indexing import ZERO, Shape, Size, hint, is_at_most, product, tidy
@@ -372,17 +372,39 @@ def _addmm(out: Spec, bias: Tensor, a: Tensor, b: Tensor, beta: Any, alpha: Any)
     return _matmul(out, a, b, bias)
 
 
-@_rule(aten.convolution.default)
-def _convolution(out: Spec, x: Tensor, w: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
-    stride, padding, dilation, is_transposed, _, groups = options
-    require(not is_transposed and len(w.shape) <= 4, "it is transposed, or has three dimensions")
+def _windows(x: Tensor, w: Tensor, stride: Any, padding: Any, dilation: Any, groups: Any) -> tuple[Window, Window]:
+    require(len(w.shape) <= 4, "it has three dimensions")
     require(x.dtype == w.dtype in FLOATS, f"it multiplies {x.dtype}")
     require(all(type(size) is int for size in (*w.shape, x.shape[1], groups)), "its filters have no constant shape")
     down, across = map(Window, _pair(stride, 1), _pair(padding, 0), _pair(dilation, 1))
-    size = out.shape[2:]
-    if len(w.shape) == 3:
-        down, size = Window(1, 0, 1), (1, *size)
-        x, w = (reshape(side, (*side.shape[:2], 1, side.shape[2])) for side in (x, w))
-    total = products.convolution(permute(x, [0, 2, 3, 1]), permute(w, [2, 3, 1, 0]), down, across, size, groups)
+    return down if len(w.shape) == 4 else Window(1, 0, 1), across
+
+
+def _as_images(x: Tensor) -> Tensor:
+    """Channels-last, and with one row if it has no height."""
+    return permute(reshape(x, (*x.shape[:2], *(1, *x.shape[2:])[-2:])), [0, 2, 3, 1])
+
+
+@_rule(aten.convolution.default)
+def _convolution(out: Spec, x: Tensor, w: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
+    stride, padding, dilation, is_transposed, _, groups = options
+    windows, size = _windows(x, w, stride, padding, dilation, groups), (1, *out.shape[2:])[-2:]
+    require(not (is_transposed and convolutions.has_narrow_groups(w.shape[1], groups)), "its groups are narrow")
+    if is_transposed and any(along.stride > 1 for along in windows):
+        require(all(type(n) is int for n in x.shape[2:]), "it is transposed, with a stride along a size that changes")
+        require(all(1 in (along.stride, along.dilation) for along in windows), "it is transposed, strided and dilated")
+    convolve = convolutions.transposed_convolution if is_transposed else convolutions.convolution
+    total = convolve(_as_images(x), permute(_as_images(w), [1, 2, 3, 0]), *windows, size, groups)
     channels = bias and reshape(bias, (*bias.shape, *[1] * len(out.shape[2:])))
     return _biased(out, reshape(permute(total, [0, 3, 1, 2]), out.shape), channels)
+
+
+@_rule(aten.convolution_backward.default)
+def _filter_gradient(outs: list[Any], gradient: Tensor, x: Tensor, w: Tensor, _: Any, *options: Any) -> list[Any]:
+    """Its decomposition takes the other gradients out of it."""
+    stride, padding, dilation, is_transposed, _, groups, wanted = options
+    windows = _windows(x, w, stride, padding, dilation, groups)
+    require(not convolutions.has_narrow_groups(w.shape[1], groups), "its groups are narrow")
+    require(list(wanted) == [False, True, False] and not is_transposed, "it is transposed, with a long output padding")
+    total = convolutions.filter_gradient(_as_images(x), _as_images(gradient), *windows, _as_images(w).shape)
+    return [None, convert(reshape(permute(total, [0, 3, 1, 2]), w.shape), w.dtype), None]

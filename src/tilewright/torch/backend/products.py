@@ -1,24 +1,21 @@
-"""GEMMs and convolutions: their tensors, and the launches that hand each sum to the rest of a kernel."""
+"""Matrix products: their tensors, and the launches that hand each sum to the rest of a kernel."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import torch
 
 import tilewright.language as T
 from tilewright.ops import tiles
-from tilewright.ops._conv2d import Geometry, Window, gather_patches, launch_depthwise
 from tilewright.ops.gemm import launch_gemm
 from tilewright.ops.splits import Split, split_k
 from tilewright.ops.tiles import GpuTraits, Tile
 from tilewright.torch.backend.algebra import reshape
-from tilewright.torch.backend.indexing import Indices, Shape, Size, dense_strides, hint, offset_of, product, tidy
+from tilewright.torch.backend.indexing import Indices, Shape, Size, hint, product
 from tilewright.torch.backend.tensors import Product, Reader, Tensor, View
 
 Finish = Callable[..., None]
@@ -28,8 +25,16 @@ _NOMINAL = 256
 """The least that a tile is chosen for, where a size changes between calls."""
 
 
-def _nominal(size: Size) -> int:
+def nominal(size: Size) -> int:
     return size if type(size) is int else max(hint(size), _NOMINAL)
+
+
+class ProductLaunch(Protocol):
+    """`shape` has the extents of its coordinates, and `sizes` are those of `Factors`."""
+
+    name: ClassVar[str]
+
+    def __call__(self, Left: Any, Right: Any, shape: Sequence[Any], sizes: Sequence[Any], finish: Finish) -> None: ...
 
 
 class Operand(NamedTuple):
@@ -43,7 +48,7 @@ class Operand(NamedTuple):
 class Plan(NamedTuple):
     """With `pack`, the launch takes what that makes of the right operand."""
 
-    launch: Gemm | Depthwise
+    launch: ProductLaunch
     left: Operand
     right: Operand
     pack: Panels | None = None
@@ -57,7 +62,7 @@ class Factors:
     """Takes the GPU, and whether the right factor may be packed."""
     sizes: Shape = ()
     """What the launch must know besides the shapes of its operands and its result."""
-    planned: tuple[Gemm | Depthwise, View, View] | None = None
+    planned: tuple[ProductLaunch, View, View] | None = None
 
 
 @dataclass(frozen=True)
@@ -102,7 +107,7 @@ class Gemm:
     split: Split | None
     panels: Panels | None
 
-    name = "matmul"
+    name: ClassVar[str] = "matmul"
 
     def __call__(self, Left: Any, Right: Any, shape: Sequence[Any], sizes: Sequence[Any], finish: Finish) -> None:
         tile = self.tile
@@ -130,47 +135,6 @@ class Gemm:
         launch_gemm(tuple(shape), steps, self.tile, self.split, "float32", multiply, store)
 
 
-@dataclass(frozen=True)
-class Convolution(Gemm):
-    """Its coordinates are the pixel, counted through the batch, and the filter."""
-
-    geometry: Geometry
-
-    name = "conv2d"
-
-    def __call__(self, Left: Any, Right: Any, shape: Sequence[Any], sizes: Sequence[Any], finish: Finish) -> None:
-        tile, geometry = self.tile, self.geometry._replace(size=tuple(sizes))
-        pixels, filters = shape[0], shape[1] // geometry.groups
-        steps = [*geometry.taps, -(-geometry.depth // tile.depth)]
-
-        def multiply(acc: Any, group: Any, pixel: Any, column: Any, r: Any, s: Any, step: Any) -> None:
-            patches = gather_patches(Left, geometry, tile, group, pixel, r, s, step)
-            if self.panels:
-                self.panels.multiply(patches, Right, acc, group, column, (r * steps[1] + s) * steps[2] + step)
-            else:
-                self._multiply(patches, Right[r, s, step * tile.depth, group * filters + column], acc)
-
-        def store(acc: Any, group: Any, pixel: Any, column: Any) -> None:
-            with T.Parallel(*acc.shape) as (i, j), only_where([column + j < filters] if geometry.groups > 1 else []):
-                finish(acc[i, j], pixel + i, group * filters + column + j)
-
-        self._launch((geometry.groups, pixels, filters), steps, multiply, store)
-
-
-@dataclass(frozen=True)
-class Depthwise:
-    """Its coordinates are the image, the row, the column and the channel."""
-
-    down: Window
-    across: Window
-    tile: Tile
-
-    name = "depthwise_conv2d"
-
-    def __call__(self, Left: Any, Right: Any, shape: Sequence[Any], sizes: Sequence[Any], finish: Finish) -> None:
-        launch_depthwise(Left, Right, shape, self.down, self.across, self.tile, finish)
-
-
 @contextmanager
 def only_where(conditions: Sequence[Any]) -> Iterator[None]:
     with ExitStack() as branches:
@@ -180,7 +144,7 @@ def only_where(conditions: Sequence[Any]) -> Iterator[None]:
         yield
 
 
-def _tensor(shape: Shape, factors: Factors, coordinates: Callable[[Indices], Indices] = lambda at: at) -> Tensor:
+def product_of(shape: Shape, factors: Factors, coordinates: Callable[[Indices], Indices] = lambda at: at) -> Tensor:
     def element(kernel: Reader, at: Indices) -> int:
         return kernel.add(Product(coordinates(at)))
 
@@ -190,14 +154,15 @@ def _tensor(shape: Shape, factors: Factors, coordinates: Callable[[Indices], Ind
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     """Of two matrices, or two batches of them, in float32."""
     shape = (*a.shape[:-1], b.shape[-1])
-    return reshape(_matmul(a, b, product(shape[:-2]), *shape[-2:]), shape)
+    return reshape(batched_matmul(a, b, product(shape[:-2]), *shape[-2:]), shape)
 
 
-def _matmul(a: Tensor, b: Tensor, batch: Size, m: Size, n: Size) -> Tensor:
+def batched_matmul(a: Tensor, b: Tensor, batch: Size, m: Size, n: Size) -> Tensor:
+    """`a` and `b` may have any shapes that reshape to the launch's, with K as the last size of `a`."""
     k, element_bytes = a.shape[-1], T.dtype(a.dtype).bytes
 
     def plan(gpu: GpuTraits | None, may_pack: bool) -> Plan:
-        rows, columns, depth, panels = _nominal(m), _nominal(n), _nominal(k), None
+        rows, columns, depth, panels = nominal(m), nominal(n), nominal(k), None
         if may_pack and batch == 1 and type(n) is type(k) is int:
             tile, width = tiles.in_panels(Tile(0, 128, tiles.even_split(k, 256, 16)), rows, n, element_bytes)
             panels = Panels((1, k, 1, n), tile.depth, tile.columns, width)
@@ -208,37 +173,4 @@ def _matmul(a: Tensor, b: Tensor, batch: Size, m: Size, n: Size) -> Tensor:
         left, right = Operand(a, (batch, m, k), (1, 2)), Operand(b, (batch, k, n), (1, 2))
         return Plan(Gemm(tile, split, panels), left, right, panels)
 
-    return _tensor((batch, m, n), Factors(a, b, plan))
-
-
-def convolution(x: Tensor, w: Tensor, down: Window, across: Window, size: Shape, groups: int) -> Tensor:
-    """In the layouts of `ops.conv2d`, and in float32. `size` is the result's height and width."""
-    (images, *_, channels), filters = x.shape, w.shape[-1]
-    shape, pixels = (images, *size, filters), product((images, *size))
-    if (*w.shape[:2], groups) == (1, 1, 1) and down[:2] == across[:2] == (1, 0):
-        return reshape(_matmul(x, w, 1, pixels, filters), shape)
-    if groups == channels == filters > 1:
-        return _tensor(shape, Factors(x, w, partial(_plan_depthwise, x, w, down, across)))
-    factors = Factors(x, w, partial(_plan_convolution, x, w, down, across, size, groups), size)
-    return _tensor(shape, factors, lambda at: (offset_of(at[:3], dense_strides(shape[:3])), at[3]))
-
-
-def _plan_depthwise(x: Tensor, w: Tensor, down: Window, across: Window, gpu: GpuTraits | None, _: bool) -> Plan:
-    launch = Depthwise(down, across, tiles.depthwise(bool(gpu), x.shape[-1]))
-    return Plan(launch, Operand(x, x.shape, (3,)), Operand(w, w.shape, (3,)))
-
-
-def _plan_convolution(
-    x: Tensor, w: Tensor, down: Window, across: Window, size: Shape, groups: int, gpu: GpuTraits | None, may_pack: bool
-) -> Plan:
-    geometry = Geometry.of(bool(gpu), down, across, (0, 0), w.shape[:3], groups)
-    images, pixels, filters = hint(x.shape[0]), hint(product(size)), w.shape[-1] // groups
-    taps, element_bytes, panels = math.prod(geometry.taps), T.dtype(x.dtype).bytes, None
-    tile = tiles.conv2d(gpu, images, pixels, filters, taps, geometry.depth, element_bytes)
-    if may_pack:
-        tile, width = tiles.in_panels(tile, _nominal(product((x.shape[0], *size))), filters, element_bytes)
-        panels = Panels((taps, geometry.depth, groups, filters), tile.depth, tile.columns, width)
-    split = split_k(gpu, tile, (groups, images * pixels, filters), taps * -(-geometry.depth // tile.depth))
-    left = Operand(x, (*x.shape[:2], tidy(x.shape[2] * x.shape[3])), (2,))
-    right = Operand(w, (*geometry.taps, geometry.depth, w.shape[-1]), (2, 3))
-    return Plan(Convolution(tile, split, panels, geometry), left, right, panels)
+    return product_of((batch, m, n), Factors(a, b, plan))

@@ -13,7 +13,7 @@ from tilewright.ops.operands import Parameter
 from tilewright.torch.backend.fusion import Kernel
 from tilewright.torch.backend.indexing import ZERO, Axis, Index, Size, are_same_strides, dense_strides, hint
 from tilewright.torch.backend.loops import Loops, unravel
-from tilewright.torch.backend.products import Depthwise, Gemm, only_where
+from tilewright.torch.backend.products import ProductLaunch, only_where
 from tilewright.torch.backend.tensors import Apply, Constant, Load, Position, Product, Step, View
 
 
@@ -26,7 +26,7 @@ class Access(NamedTuple):
 class Epilogue:
     """A product's launch, whose operands are the first two parameters. Each of its coordinates spans some axes."""
 
-    launch: Gemm | Depthwise
+    launch: ProductLaunch
     coordinates: tuple[tuple[Axis, ...], ...]
     sizes: tuple[int | str, ...]
 

@@ -1,0 +1,73 @@
+"""Convolutions and their adjoints, forward and backward, with every kind of window."""
+
+import math
+import random
+
+import pytest
+import torch
+from helpers import slow
+from torch import nn
+
+from tilewright.torch.backend import reports
+
+
+def random_layer(seed):
+    pick = random.Random(seed).choice
+    rank, groups, is_transposed = pick([1, 2, 2]), pick([1, 1, 2]), pick([False, True])
+    stride, taps, padding = ([pick(options) for _ in range(rank)] for options in ([1, 2, 3], [1, 2, 3, 4], [0, 1, 3]))
+    options = {"stride": stride, "padding": padding, "groups": groups, "bias": pick([False, True])}
+    options["dilation"] = [pick([1, 2]) if step == 1 else 1 for step in stride]
+    if is_transposed:
+        options["output_padding"] = [pick(range(step)) for step in stride]
+    channels, filters = (groups * pick([8, 9] if groups > 1 else [1, 3, 20]) for _ in range(2))
+    layer = getattr(nn, f"Conv{'Transpose' * is_transposed}{rank}d")(channels, filters, taps, **options)
+    return layer, (pick([1, 2]), channels, *(pick([7, 8, 10]) for _ in range(rank)))
+
+
+def agree(layer, shapes, target, **options):
+    compiled = torch.compile(layer, backend="tilewright", fullgraph=True, options={"target": target}, **options)
+    for shape in shapes:
+        x = torch.randn(shape, requires_grad=True)
+        inputs, gradient = [x, *layer.parameters()], torch.randn_like(layer(x))
+        found, expected = ((y := run(x), *torch.autograd.grad(y, inputs, gradient)) for run in (compiled, layer))
+        torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+    return [fallback.operator for report in reports for fallback in report.fallbacks]
+
+
+@pytest.mark.parametrize("seed", [0, 1, *map(slow, range(2, 24))])
+def test_a_random_layer_is_all_kernels(seed):
+    layer, shape = random_layer(seed)
+    assert not agree(layer, [shape], "cpu" if seed % 3 == 2 else "interpret")
+
+
+@pytest.mark.slow
+def test_gradients_on_a_gpu(gpu):
+    assert not agree(nn.Conv2d(8, 20, 3, stride=(2, 1), padding=1), [(2, 8, 7, 6)], gpu)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stride", [1, 2])
+def test_sizes_that_change(stride):
+    agree(nn.Conv2d(4, 5, 3, stride, padding="valid"), [(2, 4, 7, 9), (3, 4, 10, 8)], "cpu", dynamic=True)
+    assert [report.kind for report in reports] == ["forward", "backward"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "layer",
+    [
+        nn.Conv2d(4, 4, 3, groups=4),
+        nn.Conv2d(4, 4, 3, stride=2, dilation=2),
+        nn.ConvTranspose2d(4, 4, 3, dilation=2, output_padding=1),
+    ],
+    ids=["depthwise", "strided and dilated", "a long output padding"],
+)
+def test_what_no_kernel_suits_is_left_to_pytorch(layer):
+    assert agree(layer, [(2, 4, 7, 7)], "interpret")
+
+
+def test_an_infinity_reaches_only_the_outputs_under_its_taps():
+    layer, x = nn.ConvTranspose1d(1, 1, 3, stride=2), torch.tensor([[[1, math.inf, 2]]])
+    with torch.no_grad():
+        found = torch.compile(layer, backend="tilewright", options={"target": "interpret"})(x)
+    assert found.isfinite().flatten().tolist() == [True, True, False, False, False, True, True]
