@@ -133,6 +133,13 @@ def test_saved_statistics_are_used_exactly_where_they_are_good_enough(dtype):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("parts", [1, 2, 5])
+def test_blocks_that_share_a_head_of_keys_sum_its_gradients_apart(parts, monkeypatch):
+    monkeypatch.setattr("tilewright.ops._attention_backward.parts_in_waves", lambda *_: parts)
+    check_backward(operands(2, 4, 2, 150, 70, 24, 40, "float32"), "cpu", ways=["saved"], scale=-0.2)
+
+
+@pytest.mark.slow
 @on_each_kind_of_target(usual="cpu")
 def test_gradients_of_scores_that_float16_could_not_hold(target):
     q, k, v = operands(1, 2, 1, 70, 70, 16, 16, "float16")

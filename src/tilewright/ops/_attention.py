@@ -16,7 +16,7 @@ from tilewright.ops.masking import QueryScores, Rows, Scoring, Steps
 from tilewright.ops.operands import Operand, Parameter, show
 from tilewright.ops.score_mod import Formula, ScoreMod
 from tilewright.ops.scores import HeadTile, OnlineSoftmax, slice_count, slice_width
-from tilewright.ops.splits import split_keys
+from tilewright.ops.splits import parts_in_waves
 
 QUERY_AXES, KEY_AXES = ("batch", "heads", "queries"), ("batch", "key_heads", "keys")
 _PAGE_AXES = ("pages", "key_heads")
@@ -283,7 +283,7 @@ def _plan(
     parameters = *declared, lse[0].declared_strided(QUERY_AXES, packed_axes - 1) if lse else None, masking, sign, tile
     if is_decode:
         blocks = batch * k.shape[1] * -(-queries * group // tile.rows)
-        constants = split_keys(call.gpu, blocks, -(-keys // tile.columns)), *constants
+        constants = parts_in_waves(call.gpu, blocks, -(-keys // tile.columns)), *constants
         kernel = call.kernel(decode_program, *parameters, group)
     else:
         kernel = call.kernel(program, *parameters, tiles.short_attention(tile))

@@ -6,6 +6,9 @@ scores transposed, so that they stay in registers as the left operand of each GE
 The forward pass's result and log-sum-exp give the statistics cheaply, but both were rounded, which ruins the gradients
 of very large scores or of a very sharp softmax. So a block checks them as it goes, and only one that finds them wanting
 makes its own from another pass over the keys.
+
+A CPU needs few blocks, so each can sum the keys' gradients too, in scratch, from the scores that its queries have. The
+keys' blocks then only add those sums up, unless the saved statistics failed somewhere in their head.
 """
 
 from collections.abc import Callable
@@ -29,6 +32,7 @@ from tilewright.ops.masking import KeyScores, QueryScores, Rows, Scoring
 from tilewright.ops.operands import Parameter
 from tilewright.ops.score_mod import Formula, ScoreMod
 from tilewright.ops.scores import HeadTile, OnlineSoftmax, inner_products, slice_count
+from tilewright.ops.splits import parts_in_waves
 
 _TOLERANCES = {"float32": 2.0**-18, "float16": 2.0**-10, "bfloat16": 2.0**-7}
 """The relative error that the saved statistics may cause. For 16 bits it is that of rounding a gradient."""
@@ -75,6 +79,36 @@ class _Statistics(NamedTuple):
     delta: Any
 
 
+class _KeySums(NamedTuple):
+    """The gradients of the keys and of the values in float32, as (batch, head, part, key, dim). A block has a part."""
+
+    DK: Any
+    DV: Any
+    at: tuple[Any, ...]
+
+    @T.macro
+    def clear(self) -> None:
+        for Sums in (self.DK, self.DV):
+            for i, j in T.Parallel(*Sums.shape[3:]):
+                Sums[(*self.at, i, j)] = 0
+
+    @T.macro
+    def add(self, Sums: Any, first_key: Any, factors: Any, rows: HeadTile) -> None:
+        """`factorsᵀ @ rows`, where `factors` has a column for each key from the first."""
+        terms = T.alloc_fragment((factors.shape[1], rows.width), "float32")
+        T.gemm(factors, rows.shared, terms, transpose_A=True, clear_accum=True)
+        for i, j in T.Parallel(*terms.shape):
+            Sums[(*self.at, first_key + i, j)] += terms[i, j]
+
+    @T.macro
+    def add_up(self, first_key: Any, dk: Any, dv: Any) -> None:
+        """All the parts of its head."""
+        for part in T.serial(self.DK.shape[2]):
+            for Sums, total in ((self.DK, dk), (self.DV, dv)):
+                for i, j in T.Parallel(*total.shape):
+                    total[i, j] += Sums[(*self.at[:2], part, first_key + i, j)]
+
+
 class _QueryBlock:
     """The work of a block that has a tile of queries. The longest causal ones come first.
 
@@ -83,9 +117,15 @@ class _QueryBlock:
     """
 
     def __init__(
-        self, tensors: tuple[Any, ...], at: tuple[Any, ...], scoring: Scoring, sign: int, tile: tiles.Tile
+        self,
+        tensors: tuple[Any, ...],
+        at: tuple[Any, ...],
+        scoring: Scoring,
+        sign: int,
+        tile: tiles.Tile,
+        key_sums: _KeySums | None = None,
     ) -> None:
-        DOut, Q, K, V = tensors
+        (DOut, Q, K, V), self.key_sums = tensors, key_sums
         self.batch, self.head, self.number = at
         self.scoring, self.tile, self.first = scoring, tile, self.number * tile.rows
         self.scores = QueryScores(scoring, Rows(self.batch, self.head, self.first, tile.rows), tile.columns)
@@ -198,9 +238,21 @@ class _QueryBlock:
                         T.reduce_sum(gradients, sums[1], dim=1, clear=False)
                         T.reduce(gradients, self.spread, "abssum", dim=1, clear=False)
                     T.gemm(narrow, k.slice(part), dq)
+                    if self.key_sums:
+                        self._add_to_keys(self.key_sums, self.scores.first_key(step), weights, narrow)
             for i, j in T.Parallel(rows, width):
                 dq[i, j] = (dq[i, j] / self.gain[i] if self.has_gain else dq[i, j]) * (scoring.scale * self.q.sign)
             T.copy(dq, DQ[self.batch, self.head, self.first, part * width])
+
+    @T.macro
+    def _add_to_keys(self, sums: _KeySums, first_key: Any, weights: Any, gradients: Any) -> None:
+        narrow_weights = T.alloc_fragment(weights.shape, gradients.dtype)
+        T.copy(weights, narrow_weights)
+        for Sums, factors, rows in ((sums.DK, gradients, self.q), (sums.DV, narrow_weights, self.dout)):
+            if self.scoring.scales_early and self.first + self.tile.rows > self.scoring.queries:
+                for i, j in T.Parallel(*factors.shape):
+                    factors[i, j] = T.if_then_else(self.first + i < self.scoring.queries, factors[i, j], 0)
+            sums.add(Sums, first_key, factors, rows)
 
     @T.macro
     def save(self, statistics: _Statistics, Statistics: Any, Spread: Any) -> None:
@@ -241,6 +293,14 @@ def _greatest_spread(Spread: Any, batch: Any, first_head: Any, heads: Any, size:
     return _greatest(spreads)
 
 
+@T.macro
+def _are_all_done(IsDone: Any, batch: Any, first_head: Any, heads: Any) -> Any:
+    are_done = T.alloc_var("bool", True)
+    for head, number in T.grid(heads, IsDone.shape[2]):
+        are_done &= IsDone[batch, first_head + head, number] != 0
+    return are_done
+
+
 def program(
     dout: Parameter,
     q: Parameter,
@@ -255,10 +315,12 @@ def program(
     sign: int,
     group: int,
     tile: tiles.Tile,
+    sums_keys: bool,
 ) -> Any:
     """A block keeps a tile's rows, of queries or of keys, and takes the others a tile's columns at a time.
 
-    The columns divide the rows. Each head of the keys serves `group` heads of the queries.
+    The columns divide the rows. Each head of the keys serves `group` heads of the queries. With `sums_keys`, their
+    tiles are dealt among `parts` blocks.
     """
     rows, columns, has_gain = tile.rows, tile.columns, q.dtype == "float16"
     # The saved statistics give no guess at the gain that a `score_mod`'s slopes call for.
@@ -277,6 +339,7 @@ def program(
         DK: dk.type,
         DV: dv.type,
         scale: T.float32,
+        parts: T.int32,
         scalars: masking.scalar_types,
     ):
         (batches, heads, queries, _), (_, key_heads, keys, _) = Q.shape, K.shape
@@ -284,16 +347,26 @@ def program(
         scoring, blocks = Scoring(masking, Q, K, scale, tensors, scalars), T.ceildiv(queries, rows)
         Statistics = T.alloc_global((batches, heads, blocks, _STATISTICS_ROWS, rows), "float32")
         Spread = T.alloc_global((batches, heads, blocks), "float32") if has_gain else None
-        IsDone = T.alloc_global((batches, heads, blocks), "int32") if uses_saved else None
+        IsDone: Any = T.alloc_global((batches, heads, blocks), "int32") if uses_saved else None
         T.annotate_unaligned(*(tensor for tensor in (Lse, Spread, IsDone) if tensor is not None))
         scoring.summarize_mask(tile._replace(columns=rows))
 
-        if IsDone is not None:
+        def try_saved_statistics(at: tuple[Any, ...], key_sums: _KeySums | None = None) -> None:
+            block = _QueryBlock((DOut, Q, K, V), at, scoring, sign, tile, key_sums)
+            statistics, IsDone[at] = block.from_saved_statistics(DQ, Result, Lse)
+            block.save(statistics, Statistics, Spread)
+
+        if sums_keys:
+            OfK, OfV = (T.alloc_global((batches, key_heads, parts, keys, x.shape[3]), "float32") for x in (K, V))
+            with T.Kernel(parts, key_heads, batches, threads=tile.threads) as (part, key_head, batch):
+                key_sums = _KeySums(OfK, OfV, (batch, key_head, part))
+                key_sums.clear()
+                for turn in T.serial(T.ceildiv(blocks * group - part, parts)):
+                    number = turn * parts + part
+                    try_saved_statistics((batch, key_head * group + number % group, number // group), key_sums)
+        elif uses_saved:
             with T.Kernel(blocks, heads, batches, threads=tile.threads) as (bx, head, batch):
-                at = batch, head, blocks - 1 - bx
-                block = _QueryBlock((DOut, Q, K, V), at, scoring, sign, tile)
-                statistics, IsDone[at] = block.from_saved_statistics(DQ, Result, Lse)
-                block.save(statistics, Statistics, Spread)
+                try_saved_statistics((batch, head, blocks - 1 - bx))
 
         with T.Kernel(blocks, heads, batches, threads=tile.threads) as (bx, head, batch):
             at = batch, head, blocks - 1 - bx
@@ -314,7 +387,10 @@ def program(
             T.clear(dk_tile)
             T.clear(dv_tile)
             scores, slopes = KeyScores(scoring, batch, first, tile), scoring.allocate_slopes(tile)
-            for head in T.serial(key_head * group, (key_head + 1) * group):
+            is_summed = sums_keys and _are_all_done(IsDone, batch, key_head * group, group)
+            if is_summed:
+                _KeySums(OfK, OfV, (batch, key_head)).add_up(first, dk_tile, dv_tile)
+            for head in T.serial(key_head * group, (key_head + T.if_then_else(is_summed, 0, 1)) * group):
                 for step in T.Pipelined(*scores.steps, num_stages=tile.stages):
                     if scores.shows_some(head, step):
                         query = step * columns
@@ -370,5 +446,8 @@ def _plan(
     declared = [x and x.declared_strided(names, len(x.shape) - 2) for x, names in zip(views, axes, strict=True)]
     tile = tiles.attention_backward(call.gpu, max(q.shape[3], v.shape[3]), q.element_bytes)
     tile = fit_to_shared_memory(call, tile, q, v, is_backward=True)
-    kernel = call.kernel(program, *declared, masking, sign, heads_per_key_head(q, k), tile)
-    return call.plan(kernel, [*views[:6], *given, *views[6:]], factor, *constants)
+    group, is_whole = heads_per_key_head(q, k), max(q.shape[3], v.shape[3]) <= tile.depth
+    sums_keys = bool(lse) and not call.on_gpu and is_whole and q.dtype != "float16"  # Its gains differ by query.
+    parts = parts_in_waves(call.gpu, k.shape[0] * k.shape[1], group * -(-q.shape[2] // tile.rows))
+    kernel = call.kernel(program, *declared, masking, sign, group, tile, sums_keys)
+    return call.plan(kernel, [*views[:6], *given, *views[6:]], factor, parts, *constants)

@@ -47,8 +47,8 @@ def split_reduction(gpu: GpuTraits | None, tile: Tile, blocks: int, steps: int) 
     return _in_one_wave(gpu, blocks, steps, -(-4 * ROW_PIECE.columns // (tile.rows * tile.columns)))
 
 
-def split_keys(gpu: GpuTraits | None, results: int, steps: int) -> int:
-    """The number of parts. Decoding adds them up anyway, so it takes more waves until at most an eighth is idle.
+def parts_in_waves(gpu: GpuTraits | None, results: int, steps: int) -> int:
+    """For each result. Attention adds them up anyway, so it takes more waves until at most an eighth is idle.
 
     A multiprocessor takes two blocks, to have enough loads in flight.
     """
