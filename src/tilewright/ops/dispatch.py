@@ -34,7 +34,7 @@ from tilewright.passes.merge_aliases import specialize
 from tilewright.profiling.hardware import Site
 from tilewright.runtime.arrays import NamedLibrary, Step, is_masked_array, is_torch, layout_key, library_of, place_of
 from tilewright.runtime.autograd import is_plain_call, recorded
-from tilewright.runtime.target import architecture_named, concrete_target, gpu_of, is_amd, resolve_target
+from tilewright.runtime.target import architecture_named, concrete_target, gpu_of, is_amd, is_gpu, resolve_target
 from tilewright.runtime.views import Unusable, is_broadcast
 from tilewright.targets.host.signature import Signature
 from tilewright.tuning import file
@@ -179,7 +179,7 @@ class Call:
 
     @property
     def on_gpu(self) -> bool:
-        return self.target.startswith(("cuda", "hip", "sim")) if self.target else bool(place_of(self.tensors[0]))
+        return is_gpu(self.target) if self.target else bool(place_of(self.tensors[0]))
 
     @cached_property
     def gpu(self) -> GpuTraits | None:

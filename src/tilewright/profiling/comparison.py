@@ -11,7 +11,7 @@ import numpy as np
 
 from tilewright.errors import Error
 from tilewright.ir.operators import Array
-from tilewright.runtime.arrays import is_torch, place_of, to_host
+from tilewright.runtime.arrays import dtype_name, is_torch, place_of, to_host
 
 _CHUNK = 1 << 18
 """Elements compared at a time, so that comparing in float64 takes little memory."""
@@ -82,7 +82,7 @@ def compare(
     if shape != tuple(b.shape):
         raise Mismatch(f"{base_name} has shape {shape}, and {ref_name} has {tuple(b.shape)}")
     if check_dtype and _compared_dtype(a) != _compared_dtype(b):
-        raise Mismatch(f"{base_name} has dtype {_dtype_name(a)}, and {ref_name} has {_dtype_name(b)}")
+        raise Mismatch(f"{base_name} has dtype {dtype_name(a.dtype)}, and {ref_name} has {dtype_name(b.dtype)}")
     a, b = a.reshape(-1), b.reshape(-1)
     row, caps = _row_length(shape), None
     if is_inexact(a) or is_inexact(b):
@@ -168,19 +168,15 @@ def is_identical(a: Any, b: Any) -> bool:
 
 
 def is_inexact(tensor: Any) -> bool:
-    return not _dtype_name(tensor).startswith(("int", "uint", "bool"))
+    return not dtype_name(tensor.dtype).startswith(("int", "uint", "bool"))
 
 
 def _readable(tensor: Any) -> Any:
     return tensor if is_torch(tensor) else to_host(tensor) if place_of(tensor) else np.asarray(tensor)
 
 
-def _dtype_name(tensor: Any) -> str:
-    return str(tensor.dtype).removeprefix("torch.")
-
-
 def _compared_dtype(tensor: Any) -> str:
-    return "float32" if _dtype_name(tensor).startswith("float8") else _dtype_name(tensor)
+    return "float32" if dtype_name(tensor.dtype).startswith("float8") else dtype_name(tensor.dtype)
 
 
 def _widened(tensor: Any) -> Array:

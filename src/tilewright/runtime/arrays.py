@@ -221,7 +221,7 @@ class _PyTorch(ReplayableLibrary):
         return f"a PyTorch tensor on {array.device}"
 
     def layout(self, array: Any) -> tuple[Sizes, Sizes | None, str]:
-        return tuple(array.shape), None if array.is_neg() else array.stride(), str(array.dtype).removeprefix("torch.")
+        return tuple(array.shape), None if array.is_neg() else array.stride(), dtype_name(array.dtype)
 
     def is_dense(self, array: Any) -> bool:
         return array.layout is sys.modules["torch"].strided and not array.is_nested
@@ -530,9 +530,14 @@ def require_memory(tensor: Any) -> None:
             raise Unusable(freed if address else "a tensor that has no memory")
 
 
+def dtype_name(dtype: Any) -> str:
+    """Of NumPy's or PyTorch's dtype."""
+    return str(dtype).removeprefix("torch.")
+
+
 def _element_type(tensor: Any) -> DType:
     """The dtype of a tensor on any device, if its memory simply holds its elements."""
-    name = str(tensor.dtype).removeprefix("torch.")
+    name = dtype_name(tensor.dtype)
     name = "uint8" if name == "float4_e2m1fn_x2" else name
     if not _PYTORCH.is_dense(tensor):
         raise Unusable(f"a {'nested' if tensor.is_nested else tensor.layout} tensor")

@@ -63,6 +63,11 @@ def gpu_of(tensors: Sequence[object], vendor: str | None = None) -> Gpu | None:
     return gpu_at(place) if (place := next(places, None)) else None
 
 
+def is_gpu(target: str) -> bool:
+    """A simulated one counts."""
+    return target.startswith(("cuda", "hip", "sim"))
+
+
 def is_amd(target: str) -> bool:
     """Whether a concrete target is one of AMD's."""
     return target.partition(":")[2] in _AMD

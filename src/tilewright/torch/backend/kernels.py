@@ -16,7 +16,7 @@ from tilewright.jit.batch import compile_all
 from tilewright.jit.kernel import JITKernel, deferring
 from tilewright.ops.dispatch import gpu_traits, kernels_for
 from tilewright.ops.tiles import GpuTraits
-from tilewright.runtime.target import concrete_target, resolve_target
+from tilewright.runtime.target import concrete_target, is_gpu, resolve_target
 from tilewright.torch.backend.attention import Attention
 from tilewright.torch.backend.indexing import Size, hint, tidy
 from tilewright.torch.backend.programs import Program
@@ -39,8 +39,7 @@ class Kernels:
         if device not in self._sites:
             examples = [torch.empty(1, device=device)]
             target = concrete_target(self._asked, examples)
-            is_gpu = target.startswith(("cuda", "hip", "sim"))
-            self._sites[device] = target, gpu_traits(target, examples) if is_gpu else None
+            self._sites[device] = target, gpu_traits(target, examples) if is_gpu(target) else None
         return self._sites[device]
 
     def gpu(self, device: Any) -> GpuTraits | None:

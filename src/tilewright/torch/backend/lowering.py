@@ -20,6 +20,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from tilewright.ops._conv2d import Window
 from tilewright.ops.dispatch import FLOATS
+from tilewright.runtime.arrays import dtype_name
 from tilewright.torch.backend import algebra, convolutions, functions, products
 from tilewright.torch.backend.algebra import apply, constant, convert, expand, overlay, permute, reshape, window
 from tilewright.torch.backend.functions import is_float, working_type
@@ -40,10 +41,6 @@ _RULES: dict[Any, Rule] = {}
 class Spec(NamedTuple):
     shape: Shape
     dtype: str
-
-
-def dtype_name(dtype: Any) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def spec_of(value: Any) -> Spec:
