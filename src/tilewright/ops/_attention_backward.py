@@ -39,6 +39,8 @@ _TOLERANCES = {"float32": 2.0**-18, "float16": 2.0**-10, "bfloat16": 2.0**-7}
 _TINY = 1e-30
 _STATISTICS_ROWS = 8
 """Three are used. TMA loads no fewer than eight."""
+_MOST_KEY_SUMS = 4
+"""Each block that shares a head of keys would hold a copy of its gradients. Beyond these, none does."""
 
 
 def attention_backward(
@@ -80,11 +82,24 @@ class _Statistics(NamedTuple):
 
 
 class _KeySums(NamedTuple):
-    """The gradients of the keys and of the values in float32, as (batch, head, part, key, dim). A block has a part."""
+    """The gradients of the keys and of the values in float32, as (batch, head, part, key, dim). A block has a part.
+
+    There may be no parts.
+    """
 
     DK: Any
     DV: Any
-    at: tuple[Any, ...]
+    batch: Any
+    head: Any
+    part: Any = 0
+
+    @property
+    def at(self) -> tuple[Any, ...]:
+        return self.batch, self.head, self.part
+
+    @property
+    def parts(self) -> Any:
+        return self.DK.shape[2]
 
     @T.macro
     def clear(self) -> None:
@@ -103,10 +118,10 @@ class _KeySums(NamedTuple):
     @T.macro
     def add_up(self, first_key: Any, dk: Any, dv: Any) -> None:
         """All the parts of its head."""
-        for part in T.serial(self.DK.shape[2]):
+        for part in T.serial(self.parts):
             for Sums, total in ((self.DK, dk), (self.DV, dv)):
                 for i, j in T.Parallel(*total.shape):
-                    total[i, j] += Sums[(*self.at[:2], part, first_key + i, j)]
+                    total[i, j] += Sums[self.batch, self.head, part, first_key + i, j]
 
 
 class _QueryBlock:
@@ -238,7 +253,7 @@ class _QueryBlock:
                         T.reduce_sum(gradients, sums[1], dim=1, clear=False)
                         T.reduce(gradients, self.spread, "abssum", dim=1, clear=False)
                     T.gemm(narrow, k.slice(part), dq)
-                    if self.key_sums:
+                    if self.key_sums is not None and self.key_sums.parts > 0:
                         self._add_to_keys(self.key_sums, self.scores.first_key(step), weights, narrow)
             for i, j in T.Parallel(rows, width):
                 dq[i, j] = (dq[i, j] / self.gain[i] if self.has_gain else dq[i, j]) * (scoring.scale * self.q.sign)
@@ -319,8 +334,8 @@ def program(
 ) -> Any:
     """A block keeps a tile's rows, of queries or of keys, and takes the others a tile's columns at a time.
 
-    The columns divide the rows. Each head of the keys serves `group` heads of the queries. With `sums_keys`, their
-    tiles are dealt among `parts` blocks.
+    The columns divide the rows. Each head of the keys serves `group` heads of the queries. With `sums_keys`, the
+    tiles of those queries are dealt among `parts` blocks.
     """
     rows, columns, has_gain = tile.rows, tile.columns, q.dtype == "float16"
     # The saved statistics give no guess at the gain that a `score_mod`'s slopes call for.
@@ -357,10 +372,12 @@ def program(
             block.save(statistics, Statistics, Spread)
 
         if sums_keys:
-            OfK, OfV = (T.alloc_global((batches, key_heads, parts, keys, x.shape[3]), "float32") for x in (K, V))
+            copies = T.if_then_else(parts <= _MOST_KEY_SUMS, parts, 0)
+            OfK, OfV = (T.alloc_global((batches, key_heads, copies, keys, x.shape[3]), "float32") for x in (K, V))
             with T.Kernel(parts, key_heads, batches, threads=tile.threads) as (part, key_head, batch):
-                key_sums = _KeySums(OfK, OfV, (batch, key_head, part))
-                key_sums.clear()
+                key_sums = _KeySums(OfK, OfV, batch, key_head, part)
+                if copies > 0:
+                    key_sums.clear()
                 for turn in T.serial(T.ceildiv(blocks * group - part, parts)):
                     number = turn * parts + part
                     try_saved_statistics((batch, key_head * group + number % group, number // group), key_sums)
@@ -387,9 +404,9 @@ def program(
             T.clear(dk_tile)
             T.clear(dv_tile)
             scores, slopes = KeyScores(scoring, batch, first, tile), scoring.allocate_slopes(tile)
-            is_summed = sums_keys and _are_all_done(IsDone, batch, key_head * group, group)
+            is_summed = sums_keys and (copies > 0) & _are_all_done(IsDone, batch, key_head * group, group)
             if is_summed:
-                _KeySums(OfK, OfV, (batch, key_head)).add_up(first, dk_tile, dv_tile)
+                _KeySums(OfK, OfV, batch, key_head).add_up(first, dk_tile, dv_tile)
             for head in T.serial(key_head * group, (key_head + T.if_then_else(is_summed, 0, 1)) * group):
                 for step in T.Pipelined(*scores.steps, num_stages=tile.stages):
                     if scores.shows_some(head, step):

@@ -30,6 +30,9 @@ from tilewright.torch.backend.products import (
 )
 from tilewright.torch.backend.tensors import Tensor
 
+ONLY_FILTERS = [False, True, False]
+"""The `output_mask` with which PyTorch's `convolution_backward` is `filter_gradient`."""
+
 
 @dataclass(frozen=True)
 class Convolution(Gemm):

@@ -10,7 +10,7 @@ import torch
 from torch._decomp import get_decompositions
 from torch.nn import functional
 
-from tilewright.torch.backend.convolutions import has_narrow_groups
+from tilewright.torch.backend.convolutions import ONLY_FILTERS, has_narrow_groups
 
 aten = torch.ops.aten
 
@@ -25,7 +25,6 @@ _PYTORCHS = """
     addcmul addcdiv masked_fill mse_loss mse_loss_backward sgn std.correction tril triu
     slice_backward select_backward stack
 """
-_OF_FILTERS = [False, True, False]
 
 
 def _batch_norm_for_inference(x: Any, weight: Any, bias: Any, mean: Any, variance: Any, _: float, eps: float) -> Any:
@@ -45,9 +44,9 @@ def _convolution_backward(gradient: Any, x: Any, w: Any, _: Any, *options: Any) 
     zeros = [0] * (w.dim() - 2)
     stride, padding, dilation, extra = ([*numbers] * (len(zeros) // len(numbers)) for numbers in (*window, extra))
     is_pointwise = groups == 1 and all(size == 1 for size in (*stride, *w.shape[2:])) and not any(padding)
-    is_simplest = list(wanted) == _OF_FILTERS and not is_transposed and not is_pointwise
+    is_filter_gradient = list(wanted) == ONLY_FILTERS and not is_transposed and not is_pointwise
     outgrows_input = is_transposed and any(map(ge, extra, stride))
-    if is_simplest or outgrows_input or w.dim() > 4 or has_narrow_groups(w.shape[1], groups):
+    if is_filter_gradient or outgrows_input or w.dim() > 4 or has_narrow_groups(w.shape[1], groups):
         return NotImplemented
     images, of_images = (gradient, x) if is_transposed else (x, gradient)
 
@@ -62,7 +61,7 @@ def _convolution_backward(gradient: Any, x: Any, w: Any, _: Any, *options: Any) 
         if is_pointwise:
             rows, pixels = (image.movedim(1, -1).flatten(0, -2) for image in (of_images, images))
             return (rows.t() @ pixels).view(w.shape)
-        return aten.convolution_backward(of_images, images, w, None, *window, False, zeros, groups, _OF_FILTERS)[1]
+        return aten.convolution_backward(of_images, images, w, None, *window, False, zeros, groups, ONLY_FILTERS)[1]
 
     def of_bias() -> Any:
         return gradient.sum([0, *range(2, gradient.dim())])

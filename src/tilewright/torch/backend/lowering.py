@@ -387,9 +387,10 @@ def _convolution(out: Spec, x: Tensor, w: Tensor, bias: Tensor | None, *options:
     stride, padding, dilation, is_transposed, _, groups = options
     windows, size = _windows(x, w, stride, padding, dilation, groups), (1, *out.shape[2:])[-2:]
     require(not (is_transposed and convolutions.has_narrow_groups(w.shape[1], groups)), "its groups are narrow")
-    if is_transposed and any(along.stride > 1 for along in windows):
-        require(all(type(n) is int for n in x.shape[2:]), "it is transposed, with a stride along a size that changes")
-        require(all(1 in (along.stride, along.dilation) for along in windows), "it is transposed, strided and dilated")
+    for along, length in zip(windows, size, strict=True):
+        if is_transposed and along.stride > 1:
+            require(type(length) is int, "it is transposed, with a stride along a size that changes")
+            require(along.dilation == 1, "it is transposed, strided and dilated")
     convolve = convolutions.transposed_convolution if is_transposed else convolutions.convolution
     total = convolve(_as_images(x), permute(_as_images(w), [1, 2, 3, 0]), *windows, size, groups)
     channels = bias and reshape(bias, (*bias.shape, *[1] * len(out.shape[2:])))
@@ -402,6 +403,7 @@ def _filter_gradient(outs: list[Any], gradient: Tensor, x: Tensor, w: Tensor, _:
     stride, padding, dilation, is_transposed, _, groups, wanted = options
     windows = _windows(x, w, stride, padding, dilation, groups)
     require(not convolutions.has_narrow_groups(w.shape[1], groups), "its groups are narrow")
-    require(list(wanted) == [False, True, False] and not is_transposed, "it is transposed, with a long output padding")
+    require(not is_transposed, "it is transposed, with a long output padding")
+    assert list(wanted) == convolutions.ONLY_FILTERS
     total = convolutions.filter_gradient(_as_images(x), _as_images(gradient), *windows, _as_images(w).shape)
     return [None, convert(reshape(permute(total, [0, 3, 1, 2]), w.shape), w.dtype), None]
