@@ -132,3 +132,18 @@ def test_a_long_row_is_cut_at_its_edge(native):
     for size in (0, 33, 472, 700):
         padded = np.pad(x := whole(size), (40, 1536), constant_values=7)
         assert_same(compiled(x), padded[:1536].reshape(3, 512) + np.arange(512, dtype="f"))
+
+
+@pytest.mark.skipif(best_instruction_set().name == "neon", reason="it reads x86's assembly")
+def test_a_blocks_position_is_not_divided_out_again_in_its_loops():
+    rows, columns = T.dynamic("rows", "int64"), T.dynamic("columns", "int64")
+
+    @T.prim_func
+    def doubled(X: T.Tensor((rows, columns), "float32"), Y: T.Tensor((rows, columns), "float32")):
+        with T.Kernel(T.ceildiv(columns, 1024), rows) as (bx, row):
+            for j in T.Parallel(1024):
+                Y[row, bx * 1024 + j] = X[row, bx * 1024 + j] * 2
+
+    kernel, x = tw.compile(doubled, out_idx=-1, target="cpu"), whole((3, 2500), "float32")
+    assert_same(kernel(x), x * 2)
+    assert kernel.get_kernel_source().count("\tdivq") <= 2

@@ -20,7 +20,7 @@ from tilewright.ir import build
 from tilewright.ir.affine import Affine
 from tilewright.ir.dtypes import INDEX, INT32, UINT32, UINT64, DType
 from tilewright.ir.elementwise import contracted
-from tilewright.ir.expressions import Apply, Buffer, Cast, Expr, Load, Var, static_value
+from tilewright.ir.expressions import Apply, Buffer, Cast, Const, Expr, Load, Var, static_value
 from tilewright.ir.operators import COMPARISONS, Op
 from tilewright.ir.statements import Region
 from tilewright.targets.cpu import layout, memory
@@ -178,8 +178,14 @@ class LaneEvaluator(Evaluator):
         return super().emit(contracted(expr) if self.scope.fast_math else expr)
 
     def _scalar(self, expr: Expr) -> Val:
+        if not (isinstance(expr, Apply) and expr.op in (Op.FLOORDIV, Op.FLOORMOD) and expr.dtype in (INDEX, INT32)):
+            return self._contracted(expr)
+        # LLVM's strength reduction would divide by a variable again in each trip of a loop that the result addresses.
+        return self._divided(expr) if isinstance(expr.args[1], Const) else self._divided(expr).opaque()
+
+    def _divided(self, expr: Apply) -> Val:
         """A division is much shorter where nothing is negative, and shorter still in 32 bits."""
-        if isinstance(expr, Apply) and expr.op in (Op.FLOORDIV, Op.FLOORMOD) and expr.dtype is INDEX:
+        if expr.dtype is INDEX:
             (lowest, highest), (least, most) = map(self.facts.interval, expr.args)
             if lowest >= 0 and least > 0:
                 a, b = (self(arg).to(UINT32 if max(highest, most) < 1 << 32 else UINT64) for arg in expr.args)

@@ -156,7 +156,8 @@ class Val:
     def opaque(self) -> Val:
         """The same value, of which LLVM knows nothing. A vector must be x86's."""
         kind, constraints = llvm_type(self.dtype, self.lanes), "=v,0" if self.lanes > 1 else "=r,0"
-        return self.code.write(f'call {kind} asm "", "{constraints}"({self.typed})', self.dtype, self.lanes)
+        call = f'call {kind} asm "", "{constraints}"({self.typed}) nounwind willreturn memory(none)'
+        return self.code.compute(call, self.dtype, self.lanes)
 
     def splat(self, lanes: int) -> Val:
         if self.lanes == lanes:
