@@ -130,12 +130,16 @@ class Writer:
             weight = self.input([filters, channels // groups, *[taps] * (len(shape) - 2)])
             return f"F.conv{len(shape) - 2}d({x}, {weight} / 4, {self.input([filters])}, {options})"
 
+        def transposed_convolution():
+            weight = self.input([channels, filters // groups, *[taps + 1] * (len(shape) - 2)])
+            return f"F.conv_transpose{len(shape) - 2}d({x}, {weight} / 4, {self.input([filters])}, {options})"
+
         return pick(
             [
                 lambda: f"F.linear({x}, {self.input([n, shape[-1]])} / 4, {self.input([n])})",
                 lambda: f"{x} @ {self.input([*shape[:-2], shape[-1], n])}",
                 lambda: f"({x} @ {x}.transpose(-1, -2)) / {x}.shape[-1]",
-                *[convolution] * 2 * (len(shape) in (3, 4)),
+                *[convolution, convolution, transposed_convolution] * (len(shape) in (3, 4)),
             ]
         )
 
