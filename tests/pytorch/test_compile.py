@@ -169,9 +169,11 @@ def test_a_gradient_through_a_written_input_of_the_graph_raises(kind):
 
 
 @slow
+@pytest.mark.parametrize("is_custom", [False, True])
 @pytest.mark.parametrize("has_gradients", [True, False])
-def test_a_parameter_that_a_graph_writes_stays_a_leaf(has_gradients):
+def test_a_parameter_that_a_graph_writes_stays_a_leaf(has_gradients, is_custom):
     kernel, x, w = tw.compile(scaling(2)), random(3), random(3).requires_grad_()
+    kernel = twt.custom_op("test::write_parameter", kernel) if is_custom else kernel
 
     def function(x, w):
         with torch.set_grad_enabled(has_gradients):

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch._C import _any_requires_grad, _are_functorch_transforms_active
+from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.compiler import is_dynamo_compiling
 
@@ -132,6 +133,10 @@ def refuse_gradients(library: Any, overload: Any, name: str) -> None:
 
     def run(*args: Any) -> Any:
         sources, targets = [arg for arg in args if isinstance(arg, torch.Tensor)], [args[n] for n in positions]
+        for target in (target for target in targets if isinstance(target, FakeTensor)):
+            from tilewright.torch.dynamo.tracer import guard_leaves  # It loads Dynamo, which takes a second.
+
+            guard_leaves(target)
         shows_writes = torch.is_grad_enabled() and any(map(_must_show_write, targets))
         return without_backward(name, sources, targets, partial(below_autograd, args, shows_writes=shows_writes))
 

@@ -63,8 +63,6 @@ def record(tracer: Tracer, callee: Callee, arguments: Sequence[Any], written: Co
         name = f"{re.sub(r'[^A-Za-z0-9]', '_', callee.name)}_{digest}_{len(alike)}"
         alike[key] = _define(name, schema, callee, template, positions, floats)
 
-    for position in set(written).intersection(positions):
-        tracer.guard_leaves(values[position])
     passed = [tracer.call(_as_tensor, arguments[n]) if n in floats else arguments[n] for n in positions]
     results = tracer.call(alike[key], *passed)
     return [results] if result_count == 1 else tracer.items(results) if result_count else []

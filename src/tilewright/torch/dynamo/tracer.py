@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 from torch._dynamo import source as sources
-from torch._dynamo import variables
+from torch._dynamo import symbolic_convert, variables
 from torch._dynamo.eval_frame import set_code_exec_strategy
 from torch._dynamo.exc import TorchDynamoException, unimplemented
 from torch._dynamo.guards import get_verbose_code_parts, install_guard
@@ -68,6 +68,20 @@ def _guard_code(source: Any, condition: str) -> None:
         builder.add_python_lambda_leaf_guard_to_root([condition], get_verbose_code_parts(condition, guard), names)
 
     install_guard(source.make_guard(add))
+
+
+def _inputs_under(graph: Any, fake: Any) -> list[Any]:
+    """The graph's inputs that share its storage."""
+    inputs = (arg for arg in graph.graphargs if arg.fake_tensor is not None and not arg.pass_arg_as_tensor)
+    return [arg for arg in inputs if shares_storage(arg.fake_tensor, fake)]
+
+
+def guard_leaves(written: Any) -> None:
+    """A leaf that is written keeps its history, and no other input may. Dynamo does not tell them apart."""
+    frame = getattr(symbolic_convert.tls, "current_tx", None)  # Other tracers have fake tensors too.
+    for given in _inputs_under(frame.output, written) if frame else ():
+        if given.fake_tensor.requires_grad:
+            _guard_code(given.source, f"{given.source.name}.is_leaf == {given.fake_tensor.is_leaf}")
 
 
 class Tracer:
@@ -151,19 +165,8 @@ class Tracer:
 
     def guard_apart(self, first: Any, second: Any) -> None:
         """Two fake tensors have storages of their own. If those are the graph's inputs', they must stay apart."""
-        for one, other in product(self._inputs_under(first), self._inputs_under(second)):
+        for one, other in product(_inputs_under(self._output, first), _inputs_under(self._output, second)):
             _guard_code(one.source, f"not ___shares_storage({one.source.name}, {other.source.name})")
-
-    def guard_leaves(self, written: Any) -> None:
-        """A leaf that is written keeps its history, and no other input may. Dynamo does not tell them apart."""
-        for given in self._inputs_under(written):
-            if given.fake_tensor.requires_grad:
-                _guard_code(given.source, f"{given.source.name}.is_leaf == {given.fake_tensor.is_leaf}")
-
-    def _inputs_under(self, fake: Any) -> list[Any]:
-        """The graph's inputs that share its storage."""
-        inputs = (arg for arg in self._output.graphargs if arg.fake_tensor is not None and not arg.pass_arg_as_tensor)
-        return [arg for arg in inputs if shares_storage(arg.fake_tensor, fake)]
 
     def entry_of_attribute(self, owner: Variable, name: str, key: str) -> Variable:
         """`owner.name[key]`, with guards on that entry alone."""
