@@ -16,6 +16,7 @@ from tilewright.cli.conv_shapes import read_conv_shapes
 from tilewright.errors import ArgumentError
 from tilewright.profiling.limits import bytes_per_second, operations_per_second
 from tilewright.profiling.timing import Rival
+from tilewright.runtime.cpu.identity import this_cpu
 
 
 def wide(array: Any) -> Any:
@@ -83,9 +84,12 @@ def _matmul(batch: tuple[int, ...], m: int, n: int, k: int, dtype: str = "float3
     a, b = noise(*batch, m, k, dtype=dtype), noise(n, k, dtype=dtype).T if flip else noise(*batch, k, n, dtype=dtype)
     out = np.zeros((*batch, m, n), "int32" if dtype == "int8" else dtype)
     peers = [Rival("NumPy", partial(np.matmul, a, b, out=out), lingers=True)] if dtype == "float32" else []
-    peers += _pytorch(
-        lambda torch: partial(torch._int_mm if dtype == "int8" else torch.matmul, *tensors(a, b), out=tensors(out)[0])
-    )
+    if dtype == "float32" or dtype in this_cpu().dot_products:
+        name = "_int_mm" if dtype == "int8" else "matmul"
+        peers += _pytorch(lambda torch: partial(getattr(torch, name), *tensors(a, b), out=tensors(out)[0]))
+    else:  # Without instructions for this type, PyTorch takes up to a minute for one product.
+        left, right, result = (array.astype("float32") for array in (a, b, out))
+        peers = [Rival("NumPy in float32", partial(np.matmul, left, right, out=result), lingers=True)]
     return Contest(partial(ops.matmul, a, b, out=out), lambda: wide(a) @ wide(b), peers, 2 * out.size * k, dtype=dtype)
 
 
