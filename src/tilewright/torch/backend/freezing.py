@@ -125,9 +125,10 @@ class Constants:
         state = list(map(_revision, weights))
         if (prepared := known.get(identity)) is None or prepared.state != state:
             watchers = [weakref.ref(weight, lambda _: known.pop(identity, None)) for weight in weights]
-            serials = [_frozen.setdefault(weight, next(_serials)) for weight in weights]
+            serials = (_frozen.setdefault(weight, next(_serials)) for weight in weights)
+            revisions = list(zip(serials, state, strict=True))
             detached = [weight.detach() for weight in weights]  # A view would keep its weight alive.
-            keys = [recipe.evaluate(list(zip(serials, state, strict=True)), _digest) for recipe in self.wanted]
+            keys = [recipe.evaluate(revisions, _digest) for recipe in self.wanted]
             values = [_shared.get(key) for key in keys]
             known.pop(identity, None)
             prepared = None  # The values that have changed go before their new ones come.
