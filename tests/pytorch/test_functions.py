@@ -52,7 +52,6 @@ CASES = {
     "narrow weights": ([(5, 8), (8, 6)], lambda a, b: twt.matmul(a, b.half()), lambda a, b: a @ b.half().float()),
     "conv2d": convolution([(2, 6, 5, 4), (3, 2, 2, 6), (6,)], "silu", padding=(1, 0), dilation=(2, 1), groups=2),
     "strided conv2d": convolution([(2, 6, 5, 4), (3, 3, 4, 2), (2,)], stride=2, padding=1),
-    "padded conv2d": convolution([(2, 3, 3, 4), (1, 1, 4, 2), (2,)], padding=1),
     "pointwise conv2d": convolution([(2, 3, 3, 4), (1, 1, 4, 2), (2,)]),
     "attention": ([(2, 2, 5, 8), (2, 1, 5, 8), (2, 1, 5, 8)], lambda *qkv: twt.attention(*qkv, causal=True), sdpa),
 }

@@ -126,26 +126,19 @@ def _conv2d_like(x: Any, w: Any, _: Any, stride: Any, padding: Any, dilation: An
 
 
 def _conv2d_gradients(grad: Any, _: None, x: Any, w: Any, bias: Any, *options: Any) -> tuple[Any, ...]:
-    """Ours are the image's at stride 1, which is a convolution too, and a 1×1 filter's, which is a GEMM."""
+    """By PyTorch's operator, which the backend of `torch.compile` turns into kernels."""
     stride, padding, dilation, groups, activation = options
     if activation is not None:  # Only a direct call of the registered operator gets here.
         grad = _ACTIVATION_GRADIENTS[activation](grad, _conv2d.call(x, w, bias, *options[:-1], None))
-    margin = tuple(step * (taps - 1) - pad for step, taps, pad in zip(dilation, w.shape, padding, strict=False))
-    is_dense = tuple(stride) == (1, 1) and min(margin) >= 0
-    dx = dw = None
-    if x.requires_grad and is_dense:
-        mirrored = w.flip(0, 1).unflatten(3, (groups, -1)).transpose(2, 4).flatten(3)
-        dx = _conv2d.call(grad, mirrored, None, (1, 1), margin, tuple(dilation), groups, None)
-    if w.requires_grad and is_dense and w.shape[:2] == (1, 1) and groups == 1:
-        dw = _matmul.call(x.flatten(0, 2).mT, grad.flatten(0, 2), None, None)[None, None]
-    wanted = [x.requires_grad and dx is None, w.requires_grad and dw is None, False]
-    if any(wanted):
-        images = (image.permute(0, 3, 1, 2) for image in (grad, x))
-        geometry = stride, padding, dilation, False, (0, 0), groups
-        found = torch.ops.aten.convolution_backward(*images, w.permute(3, 2, 0, 1), None, *geometry, wanted)
-        dx = found[0].permute(0, 2, 3, 1) if wanted[0] else dx
-        dw = found[1].permute(2, 3, 1, 0) if wanted[1] else dw
-    return dx, dw, None if bias is None else grad.sum((0, 1, 2)), *[None] * len(options)
+    images, geometry = (image.permute(0, 3, 1, 2) for image in (grad, x)), (stride, padding, dilation, False, (0, 0))
+    wanted = [x.requires_grad, w.requires_grad, False]
+    dx, dw, _ = torch.ops.aten.convolution_backward(*images, w.permute(3, 2, 0, 1), None, *geometry, groups, wanted)
+    return (
+        dx.permute(0, 2, 3, 1) if x.requires_grad else None,
+        dw.permute(2, 3, 1, 0) if w.requires_grad else None,
+        None if bias is None else grad.sum((0, 1, 2)),
+        *[None] * len(options),
+    )
 
 
 _conv2d = Operator(

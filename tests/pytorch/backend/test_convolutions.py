@@ -8,6 +8,7 @@ import torch
 from helpers import slow
 from torch import nn
 
+from tilewright.torch import conv2d
 from tilewright.torch.backend import reports
 
 
@@ -38,6 +39,21 @@ def agree(layer, shapes, target, **options):
 def test_a_random_layer_is_all_kernels(seed):
     layer, shape = random_layer(seed)
     assert not agree(layer, [shape], "cpu" if seed % 3 == 2 else "interpret")
+
+
+@pytest.mark.parametrize(("kind", "dynamic"), [(nn.Conv2d, False), slow(nn.ConvTranspose2d, True)])
+def test_the_gradient_of_a_pointwise_filter_is_a_plain_product(kind, dynamic):
+    assert not agree(kind(4, 5, 1), [(2, 4, 7, 9), (3, 4, 6, 8)][: 1 + dynamic], "interpret", dynamic=dynamic)
+    assert [launch.kind for launch in reports[-1].launches].count("matmul") == 2
+
+
+@pytest.mark.slow
+def test_the_gradients_of_our_own_operator_are_kernels():
+    x, w = torch.randn(2, 6, 5, 4, requires_grad=True), torch.randn(3, 3, 4, 8, requires_grad=True)
+    compiled = torch.compile(conv2d, backend="tilewright", fullgraph=True)
+    found, expected = (torch.autograd.grad(run(x, w, padding=1).sin().sum(), (x, w)) for run in (compiled, conv2d))
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+    assert (reports[-1].kind, reports[-1].fallbacks) == ("backward", [])
 
 
 @pytest.mark.slow

@@ -108,11 +108,16 @@ def has_narrow_groups(channels: int, groups: int) -> bool:
     return groups > 1 and channels < 8
 
 
+def _is_pointwise(taps: Shape, down: Window, across: Window, groups: int) -> bool:
+    """Each pixel is then its own patch, so that the image is a plain matrix."""
+    return (*taps, groups) == (1, 1, 1) and down[:2] == across[:2] == (1, 0)
+
+
 def convolution(x: Tensor, w: Tensor, down: Window, across: Window, size: Shape, groups: int) -> Tensor:
     """In the layouts of `ops.conv2d`, and in float32. `size` is the result's height and width."""
     (images, *_, channels), filters = x.shape, w.shape[-1]
     shape, pixels = (images, *size, filters), product((images, *size))
-    if (*w.shape[:2], groups) == (1, 1, 1) and down[:2] == across[:2] == (1, 0) and size == x.shape[1:3]:
+    if _is_pointwise(w.shape[:2], down, across, groups) and size == x.shape[1:3]:
         return reshape(batched_matmul(x, w, 1, pixels, filters), shape)
     if groups == channels == filters > 1:
         return product_of(shape, Factors(x, w, partial(_plan_depthwise, x, w, down, across)))
@@ -147,8 +152,12 @@ def _in_rows(x: Tensor) -> Operand:
 def filter_gradient(x: Tensor, gradient: Tensor, down: Window, across: Window, filter_shape: Shape) -> Tensor:
     """`filter_shape` and the result's shape are (filters, height, width, channels / groups)."""
     size, pixels, groups = gradient.shape[1:3], product(gradient.shape[:3]), x.shape[-1] // filter_shape[-1]
+    filters = filter_shape[0]
+    if _is_pointwise(filter_shape[1:3], down, across, groups) and size == x.shape[1:3]:
+        by_filter = permute(reshape(gradient, (pixels, filters)), [1, 0])
+        return reshape(batched_matmul(by_filter, x, 1, filters, x.shape[-1]), filter_shape)
     geometry = Geometry.of(False, down, across, (0, 0), filter_shape[1:], groups)
-    filters, taps = filter_shape[0], math.prod(geometry.taps)
+    taps = math.prod(geometry.taps)
 
     def plan(gpu: GpuTraits | None, _: bool) -> Plan:
         shape = groups * taps, filters // groups, geometry.run

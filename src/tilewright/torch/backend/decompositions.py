@@ -39,12 +39,11 @@ def _batch_norm_for_inference(x: Any, weight: Any, bias: Any, mean: Any, varianc
 
 
 def _convolution_backward(gradient: Any, x: Any, w: Any, _: Any, *options: Any) -> Any:
-    """The input's gradient is the adjoint convolution. The filters' is a GEMM, or this operator asked for it alone."""
+    """The input's gradient is the adjoint convolution. The filters' is this operator, asked for it alone."""
     *window, is_transposed, extra, groups, wanted = options
     zeros = [0] * (w.dim() - 2)
     stride, padding, dilation, extra = ([*numbers] * (len(zeros) // len(numbers)) for numbers in (*window, extra))
-    is_pointwise = groups == 1 and all(size == 1 for size in (*stride, *w.shape[2:])) and not any(padding)
-    is_filter_gradient = list(wanted) == ONLY_FILTERS and not is_transposed and not is_pointwise
+    is_filter_gradient = list(wanted) == ONLY_FILTERS and not is_transposed
     outgrows_input = is_transposed and any(map(ge, extra, stride))
     if is_filter_gradient or outgrows_input or w.dim() > 4 or has_narrow_groups(w.shape[1], groups):
         return NotImplemented
@@ -58,9 +57,6 @@ def _convolution_backward(gradient: Any, x: Any, w: Any, _: Any, *options: Any) 
         return aten.convolution(gradient, w, None, *window, True, unreached, groups)
 
     def of_filters() -> Any:
-        if is_pointwise:
-            rows, pixels = (image.movedim(1, -1).flatten(0, -2) for image in (of_images, images))
-            return (rows.t() @ pixels).view(w.shape)
         return aten.convolution_backward(of_images, images, w, None, *window, False, zeros, groups, ONLY_FILTERS)[1]
 
     def of_bias() -> Any:
