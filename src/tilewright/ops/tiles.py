@@ -239,7 +239,7 @@ def attention_backward(gpu: GpuTraits | None, dim: int, element_bytes: int) -> T
     """A block keeps the rows, which are queries in one launch and keys in another, and steps through the columns."""
     if gpu and element_bytes == 2 and dim <= 128:  # Without wgmma, the right operands need registers too.
         return Tile(128, 64 if dim <= 64 or (gpu and gpu.has_wgmma) else 32, 128, threads=256)
-    return Tile(32, 32, 256) if gpu else Tile(64, 64, _CPU_HEAD)
+    return Tile(32, 32, 256) if gpu else Tile(64, 32, _CPU_HEAD)  # Narrow, to pad short sequences less.
 
 
 def attention_within(
