@@ -83,8 +83,8 @@ def _pytorch(make: Callable[[Any], Callable[[], object]]) -> list[Rival]:
 def _matmul(batch: tuple[int, ...], m: int, n: int, k: int, dtype: str = "float32", flip: bool = False) -> Contest:
     a, b = noise(*batch, m, k, dtype=dtype), noise(n, k, dtype=dtype).T if flip else noise(*batch, k, n, dtype=dtype)
     out = np.zeros((*batch, m, n), "int32" if dtype == "int8" else dtype)
-    peers = [Rival("NumPy", partial(np.matmul, a, b, out=out), lingers=True)] if dtype == "float32" else []
     if dtype == "float32" or dtype in this_cpu().dot_products:
+        peers = [Rival("NumPy", partial(np.matmul, a, b, out=out), lingers=True)] if dtype == "float32" else []
         name = "_int_mm" if dtype == "int8" else "matmul"
         peers += _pytorch(lambda torch: partial(getattr(torch, name), *tensors(a, b), out=tensors(out)[0]))
     else:  # Without instructions for this type, PyTorch takes up to a minute for one product.
