@@ -247,6 +247,12 @@ def test_narrow_operands_do_not_narrow_a_power_or_a_comparison():
     assert tw.compile(kernel, -1, target="interpret")(9).tolist() == [512, 729, 0, 1]
 
 
+def test_a_power_of_one_half_is_no_square_root(run):
+    a = np.array([-math.inf, -0.0, 4], "float32")
+    (found,) = formulas_of(run, [lambda x, _: x**0.5], a, a, "float32")
+    assert list(map(str, found)) == ["inf", "0.0", "2.0"]
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float64", "float8_e5m2"])
 def test_minus_zero_is_less_than_plus_zero(run, dtype):
     values = [0.0, -0.0, -1.0, math.nan, math.inf]

@@ -129,7 +129,7 @@ APPROXIMATE: dict[Op, Callable[..., Array]] = {
     Op.LOG2: np.log2,
     Op.TANH: np.tanh,
     Op.ERF: np.vectorize(math.erf, otypes=[np.float64]),
-    Op.POW: np.power,
+    Op.POW: np.float_power,  # `np.power` takes a lone 0.5 for a square root, which differs at -∞ and -0.
     Op.LOG10: np.log10,
     Op.LOG1P: np.log1p,
     Op.SIN: np.sin,

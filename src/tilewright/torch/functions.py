@@ -23,12 +23,6 @@ _ACTIVATIONS: dict[str, Callable[[Any], Any]] = {
     "gelu_tanh": partial(torch.nn.functional.gelu, approximate="tanh"),
     "silu": torch.nn.functional.silu,
 }
-_ACTIVATION_GRADIENTS = {
-    "relu": lambda grad, x: grad * (x > 0),
-    "gelu": torch.ops.aten.gelu_backward,
-    "gelu_tanh": partial(torch.ops.aten.gelu_backward, approximate="tanh"),
-    "silu": torch.ops.aten.silu_backward,
-}
 
 
 def _like(tensor: Any, *_: object) -> Any:
@@ -40,6 +34,13 @@ def _activated(operator: Operator, activation: str | None, *arguments: Any) -> A
     if activation is not None and wants_gradient(*arguments) and activation in _ACTIVATIONS:
         return _ACTIVATIONS[activation](operator.call(*arguments, None))
     return operator.call(*arguments, activation)
+
+
+def _before_activation(operator: Operator, activation: str | None, grad: Any, *arguments: Any) -> Any:
+    """The gradient there. Only a graph that was recorded without gradients has an activation in the operator."""
+    if activation is None:
+        return grad
+    return torch.func.vjp(_ACTIVATIONS[activation], operator.call(*arguments, None))[1](grad)[0]
 
 
 def matmul(a: Any, b: Any, *, bias: Any = None, activation: str | None = None) -> Any:
@@ -65,8 +66,7 @@ def _matmul_like(a: Any, b: Any, *_: object) -> Any:
 
 
 def _matmul_gradients(grad: Any, _: None, a: Any, b: Any, bias: Any, activation: str | None) -> tuple[Any, ...]:
-    if activation is not None:  # Only a direct call of the registered operator gets here.
-        grad = _ACTIVATION_GRADIENTS[activation](grad, _matmul.call(a, b, bias, None))
+    grad = _before_activation(_matmul, activation, grad, a, b, bias)
     left, right = a if a.dim() > 1 else a[None], b if b.dim() > 1 else b[:, None]
     grad = grad if b.dim() > 1 else grad[..., None]
     grad = grad if a.dim() > 1 else grad[..., None, :]
@@ -128,8 +128,7 @@ def _conv2d_like(x: Any, w: Any, _: Any, stride: Any, padding: Any, dilation: An
 def _conv2d_gradients(grad: Any, _: None, x: Any, w: Any, bias: Any, *options: Any) -> tuple[Any, ...]:
     """By PyTorch's operator, which the backend of `torch.compile` turns into kernels."""
     stride, padding, dilation, groups, activation = options
-    if activation is not None:  # Only a direct call of the registered operator gets here.
-        grad = _ACTIVATION_GRADIENTS[activation](grad, _conv2d.call(x, w, bias, *options[:-1], None))
+    grad = _before_activation(_conv2d, activation, grad, x, w, bias, *options[:-1])
     images, geometry = (image.permute(0, 3, 1, 2) for image in (grad, x)), (stride, padding, dilation, False, (0, 0))
     wanted = [x.requires_grad, w.requires_grad, False]
     dx, dw, _ = torch.ops.aten.convolution_backward(*images, w.permute(3, 2, 0, 1), None, *geometry, groups, wanted)

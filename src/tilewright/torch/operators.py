@@ -116,6 +116,7 @@ def is_unseen(*args: Any) -> bool:
 
 
 def wants_gradient(*arguments: Any) -> bool:
+    """Unlike `_any_requires_grad`, which is quicker, Dynamo can trace it."""
     if torch.is_grad_enabled():
         for argument in arguments:
             if getattr(argument, "requires_grad", False):

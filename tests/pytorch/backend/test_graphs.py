@@ -124,6 +124,45 @@ def test_arguments_that_share_memory_see_each_others_changes():
     assert compiled(update)(x, x[4:]).tolist() == [9, 11]
 
 
+@pytest.mark.parametrize("starts", [(0, 4, 4), (0, 1, 0), (1, 0, 4)], ids=str)
+def test_arguments_may_come_to_overlap_differently(starts):
+    def update(cache, before, after, at):
+        old = before * 2
+        cache.index_copy_(0, at, torch.full((1,), 9.0))
+        return old + cache + after
+
+    def results(run, starts):
+        memory = torch.arange(8.0)
+        return run(*(memory[start : start + 4] for start in starts), torch.tensor([2])), memory
+
+    ours = compiled(update)
+    for now in (starts, (0, 0, 4), (0, 4, 1), (4, 0, 0), starts):
+        torch.testing.assert_close(results(ours, now), results(update, now))
+    assert len(reports) == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, slow(torch.float16)])
+def test_a_lone_number_is_rounded_where_eager_mode_rounds_it(dtype):
+    def mixed(x, lone):
+        with_numbers = x - 0.3, 0.3 - x, x * 0.3, x / 0.3, torch.add(x, x.flip(0), alpha=0.3)
+        return *with_numbers, x + lone, x * lone, lone * x, x / lone, lone / x
+
+    inputs = torch.linspace(0.3, 3, 64).to(dtype), torch.tensor(0.3)
+    torch.testing.assert_close(compiled(mixed)(*inputs), mixed(*inputs), rtol=0, atol=0)
+
+
+def test_a_constant_tensor_of_halves_is_no_square_root():
+    agree(lambda x: x ** torch.full_like(x, 0.5), torch.tensor([-torch.inf, 4]))
+
+
+@torch.no_grad()
+def test_no_part_of_a_frozen_value_is_given_away():
+    layer = nn.Linear(1, 4)
+    parts = compiled(lambda: (layer.bias * 2).unsafe_split(2), freeze=True)
+    parts()[0].add_(5)
+    torch.testing.assert_close(torch.cat(parts()), layer.bias * 2)
+
+
 def test_a_cache_is_updated_where_it_lies_unless_its_old_value_is_read():
     def step(keys, values, at, new):
         old = values * 1

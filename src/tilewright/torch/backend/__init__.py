@@ -18,6 +18,7 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from tilewright.errors import ArgumentError
 from tilewright.runtime.target import resolve_target
+from tilewright.torch.backend.aliasing import guard_overlaps
 from tilewright.torch.backend.decompositions import decompositions
 from tilewright.torch.backend.report import GraphReport, reports
 from tilewright.torch.backend.rewrites import merge_equal_nodes, update_in_place
@@ -55,13 +56,14 @@ def compile_graph(
         reports.append(schedule.report)
         return run
 
-    return aot_autograd(
+    compiled = aot_autograd(
         inference_compiler=partial(compile_part, "inference"),
         fw_compiler=partial(compile_part, "forward"),
         bw_compiler=partial(compile_part, "backward"),
         decompositions=decompositions(),
         partition_fn=partition,
     )(module, example_inputs)
+    return guard_overlaps(compiled, module, example_inputs)
 
 
 def _weights(part: Any) -> list[Any]:

@@ -13,17 +13,18 @@ from typing import Any
 import torch
 
 import tilewright.language as T
+from tilewright.ir.dtypes import BY_NAME
 from tilewright.ops.functions import ACTIVATIONS
 
 aten = torch.ops.aten
 
 
 def is_float(dtype: str) -> bool:
-    return "float" in dtype
+    return BY_NAME[dtype].is_float
 
 
 def working_type(dtype: str) -> str:
-    return "float32" if dtype in ("float16", "bfloat16") else dtype
+    return BY_NAME[dtype].working.name
 
 
 def converted(x: Any, to: str) -> Any:
@@ -33,16 +34,17 @@ def converted(x: Any, to: str) -> Any:
     return T.int64(x) if is_float(x.dtype) and to in ("uint8", "int8", "int16") else x
 
 
-def _known(x: Any) -> Any:
-    return getattr(x, "value", None)
+def known_value(x: Any) -> Any:
+    """None for what is known only when the kernel runs."""
+    return x if isinstance(x, int) else getattr(x, "value", None)
 
 
 def _add(a: Any, b: Any, alpha: Any) -> Any:
-    return a + (b if _known(alpha) == 1 else b * alpha)
+    return a + (b if known_value(alpha) == 1 else b * alpha)
 
 
 def _subtract(a: Any, b: Any, alpha: Any) -> Any:
-    return a - (b if _known(alpha) == 1 else b * alpha)
+    return a - (b if known_value(alpha) == 1 else b * alpha)
 
 
 def _divide(a: Any, b: Any, rounding_mode: str | None = None) -> Any:
@@ -58,7 +60,7 @@ def _power(x: Any, y: Any) -> Any:
         -1: lambda x: 1 / x,
         -2: lambda x: 1 / (x * x),
     }
-    if (known := _known(y)) in roots:
+    if (known := known_value(y)) in roots:
         return roots[known](x)
     return T.pow(x, y if known is None or is_float(x.dtype) else int(known))
 
@@ -117,6 +119,7 @@ ARITHMETIC: dict[Any, Callable[..., Any]] = {
     aten.remainder: operator.mod,
     aten.reciprocal: lambda x: 1 / x,
     aten.pow: _power,
+    aten.pow.Tensor_Tensor: T.pow,
     aten.neg: operator.neg,
     aten.abs: abs,
     aten.sign: lambda x: T.int32(x > 0) - T.int32(x < 0),

@@ -131,7 +131,9 @@ class Reading:
         return View(load.memory, shape, found, load.offset.constant)
 
 
-class Kernel(Reading):
+class Fusion(Reading):
+    """All that one kernel computes and stores."""
+
     def __init__(self, root: Tensor, gpu: GpuTraits | None) -> None:
         super().__init__(root)
         self.computed = sorted(self.reads, key=lambda tensor: tensor.number)

@@ -16,7 +16,7 @@ from tilewright.jit.batch import compile_all
 from tilewright.jit.kernel import JITKernel, deferring
 from tilewright.ops.dispatch import gpu_traits, kernels_for
 from tilewright.ops.tiles import GpuTraits
-from tilewright.runtime.target import concrete_target, is_gpu, resolve_target
+from tilewright.runtime.target import concrete_target, is_gpu
 from tilewright.torch.backend.attention import Attention
 from tilewright.torch.backend.indexing import Size, hint, tidy
 from tilewright.torch.backend.programs import Program
@@ -30,7 +30,7 @@ _kernels = BoundedCache[tuple[Program, str], JITKernel](1024)
 
 class Kernels:
     def __init__(self, target: str | None) -> None:
-        self._asked = resolve_target(target)
+        self._asked = target
         self._sites: dict[Any, tuple[str, GpuTraits | None]] = {}
         self._generated: dict[tuple[Program, str], JITKernel] = {}
         self._of_operators: list[JITKernel] = []

@@ -13,7 +13,7 @@ import tilewright.language as T
 from tilewright.ops import tiles
 from tilewright.ops.splits import Split, split_reduction
 from tilewright.ops.tiles import GpuTraits, Tile
-from tilewright.torch.backend.functions import COSTLY, is_float
+from tilewright.torch.backend.functions import COSTLY, is_float, known_value
 from tilewright.torch.backend.indexing import Axis, Index, Size, hint, product
 from tilewright.torch.backend.tensors import Apply, Reduce, operands_of
 
@@ -208,7 +208,7 @@ class _Launch:
 
     def _reduce(self, number: int, block: Any, first: Any, count: Any) -> Any:
         step, tile, along = self.steps[number], self.loops.tile, self.loops.columns[-1]
-        (operand,), is_one_piece = step.operands, _known(count) == 1
+        (operand,), is_one_piece = step.operands, known_value(count) == 1
         terms, total = T.alloc_fragment(self._oriented(*tile[:2]), step.dtype), T.alloc_fragment(tile.rows, step.dtype)
         # The pieces' sums are added in float64, so that the error does not grow with the length of a row.
         is_long_sum = step.kind == "sum" and step.dtype == "float32" and not is_one_piece
@@ -245,10 +245,6 @@ class _Launch:
                 for number, fragment in fragments.items():
                     fragment[i] = element.value(number)
         self.kept |= fragments
-
-
-def _known(size: Any) -> int | None:
-    return size if isinstance(size, int) else getattr(size, "value", None)
 
 
 def _identity(step: Reduce) -> Any:

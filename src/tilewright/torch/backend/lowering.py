@@ -107,9 +107,12 @@ def _pointwise(node: Any, key: Any, out: Spec, *values: Any) -> Tensor:
     if key in (aten.floor_divide, aten.remainder) or options.get("rounding_mode") or not is_float(common):
         _check_exact_arithmetic(key, common, values)
 
+    def keeps_precision(name: str) -> bool:
+        """Whether eager mode takes a lone number in float32 for 16-bit arithmetic. A CPU's does so only to scale."""
+        return not node.meta["val"].is_cpu or (key in (aten.mul, aten.div) and name == "other")
+
     def operand(name: str, value: Any) -> Tensor:
-        # Arithmetic takes a lone number at its own precision.
-        is_rounded = is_comparison or (isinstance(value, Tensor) and value.shape)
+        is_rounded = is_comparison or (isinstance(value, Tensor) and value.shape) or not keeps_precision(name)
         dtype = "bool" if name == "condition" else common if is_rounded else working_type(common)
         found = convert(value, dtype) if isinstance(value, Tensor) else _number(value, dtype)
         return expand(convert(found, working_type(dtype)), out.shape)
@@ -124,7 +127,7 @@ def _check_exact_arithmetic(key: Any, dtype: str, values: Sequence[Any]) -> None
     if key in (aten.div, aten.floor_divide, aten.remainder):
         require(not is_float(dtype), "it rounds a quotient of floats")
         require(isinstance(values[1], int) and values[1], "its divisor may be zero, which is an error")
-    elif key is aten.pow:
+    elif key in (aten.pow, aten.pow.Tensor_Tensor):
         require(type(values[1]) is int and values[1] >= 0 and dtype != "bool", "it is a power of integers")
 
 
@@ -273,7 +276,7 @@ def _select_scatter(out: Spec, x: Tensor, patch: Tensor, dim: int, index: Size) 
 
 
 def _dims(x: Tensor, dims: Sequence[int] | int | None) -> list[int]:
-    """None, or none, are all."""
+    """No dimensions means all of them."""
     given = [dims] if isinstance(dims, int) else dims or range(len(x.shape))
     return sorted(dim % len(x.shape) for dim in given if x.shape)
 

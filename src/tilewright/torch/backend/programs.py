@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import tilewright.language as T
 from tilewright.frontend.functions import PrimFunc, build
 from tilewright.ops.operands import Parameter
-from tilewright.torch.backend.fusion import Kernel
+from tilewright.torch.backend.fusion import Fusion
 from tilewright.torch.backend.indexing import ZERO, Axis, Index, Size, are_same_strides, dense_strides, hint
 from tilewright.torch.backend.loops import Loops, unravel
 from tilewright.torch.backend.products import ProductLaunch, only_where
@@ -76,7 +76,7 @@ class Call(NamedTuple):
     scalars: list[Size]
 
 
-def describe(kernel: Kernel) -> Call:
+def describe(fusion: Fusion) -> Call:
     names: dict[Size, str] = {}
     numbers: dict[Axis, int] = {}
     views: list[View] = []
@@ -111,17 +111,17 @@ def describe(kernel: Kernel) -> Call:
         return Parameter(tuple(map(size, view.shape)), view.memory.dtype, strides, "int64")
 
     launch: Loops | Epilogue
-    if kernel.loops:
-        launch, name = kernel.loops.mapped(axis), "reduction" if kernel.reductions else "pointwise"
+    if fusion.loops:
+        launch, name = fusion.loops.mapped(axis), "reduction" if fusion.reductions else "pointwise"
     else:
-        factors = kernel.product and kernel.product.factors
+        factors = fusion.product and fusion.product.factors
         assert factors and factors.planned
         template, *views = factors.planned
-        coordinates = tuple(tuple(map(axis, found.outermost_first)) for found in kernel.coordinates)
+        coordinates = tuple(tuple(map(axis, found.outermost_first)) for found in fusion.coordinates)
         launch, name = Epilogue(template, coordinates, tuple(map(size, factors.sizes))), template.name
     steps, stores = (
-        tuple(map(step, kernel.steps)),
-        tuple((access(store.target, is_store=True), store.step) for store in kernel.stores),
+        tuple(map(step, fusion.steps)),
+        tuple((access(store.target, is_store=True), store.step) for store in fusion.stores),
     )
     parameters = tuple(map(parameter, views))
     given = {entry for found in parameters for entry in (*found.shape, *(found.strides or ()))}

@@ -11,6 +11,7 @@ import torch
 aten = torch.ops.aten
 
 _VARYING = torch.Tag.nondeterministic_seeded, torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output
+_UNDECLARED_VIEWS = aten._unsafe_view.default, aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default
 _IN_PLACE = {aten.index_copy.default: aten.index_copy_.default, aten.index_put.default: aten.index_put_.default}
 
 
@@ -19,7 +20,7 @@ def with_aliases(values: Iterable[Any]) -> set[Any]:
     found, waiting = set(), [node for node in values if isinstance(node, torch.fx.Node)]
     while waiting:
         found.add(node := waiting.pop())
-        if node.target in (operator.getitem, aten._unsafe_view.default) or getattr(node.target, "is_view", False):
+        if node.target in (operator.getitem, *_UNDECLARED_VIEWS) or getattr(node.target, "is_view", False):
             waiting.append(node.args[0])
     return found
 
@@ -46,9 +47,9 @@ def merge_equal_nodes(graph: Any) -> None:
 
 
 def update_in_place(graph: Any, changed: Sequence[int]) -> None:
-    """The graph's first results are the new values of the `changed` inputs.
+    """Writes a few rows of a cache where it lies, which saves two copies of all of it.
 
-    For a few rows of a cache, that would take two copies of all of it.
+    The graph's first results are the new values of the `changed` inputs.
     """
     inputs, results = graph.find_nodes(op="placeholder"), graph.output_node().args[0]
     returned = with_aliases(results[len(changed) :])

@@ -13,7 +13,7 @@ import torch
 from tilewright.torch.backend import algebra
 from tilewright.torch.backend.attention import find_attentions
 from tilewright.torch.backend.freezing import Constants, frozen_nodes
-from tilewright.torch.backend.fusion import Kernel, Reading, StoreFirst
+from tilewright.torch.backend.fusion import Fusion, Reading, StoreFirst
 from tilewright.torch.backend.graph import Graph, size_of
 from tilewright.torch.backend.indexing import Shape, are_same_strides, dense_strides
 from tilewright.torch.backend.kernels import Kernels
@@ -68,7 +68,7 @@ class Schedule:
         nodes, writer = list(self.module.graph.nodes), self.writer
         has_guards, given = self.report.kind != "backward", self.module.graph.find_nodes(op="placeholder")
         inputs = {node: writer.input(node.name, node.meta.get("val"), has_guards=has_guards) for node in given}
-        self._constants = writer.call_object(self.constants)
+        self._constants_call = writer.call_object(self.constants)
         due = self._find_demands(nodes)
         own: dict[Any, list[Tensor]] = defaultdict(list)
         for tensor in self.graph.tensors:
@@ -78,18 +78,18 @@ class Schedule:
                 self._take_input(node, inputs[node])
             elif node in self.graph.lowered:
                 for tensor in own[node]:
-                    self._pass(tensor)
+                    self._prepare(tensor)
             elif node in self.frozen:
                 if folded := self.graph.values.get(node):
                     folded.memory = Memory(folded.shape, folded.eager_strides, folded.dtype, constant=node)
             elif node in self.attentions:
                 self._attend(node)
-            elif size_of(node) is None and node not in self._written:
+            elif size_of(node) is None and not self._is_from_attention(node):
                 self._fall_back(node)
             for tensor in due[node]:
                 self._store(tensor)
         results = [self._result(node, is_saved) for node, is_saved in self._results()]
-        self._constants.args += tuple(inputs[node] for node in self.constants.weights)
+        self._constants_call.args += tuple(inputs[node] for node in self.constants.weights)
         self.report.constants, self.report.programs = len(self.constants.wanted), self.kernels.compile()
         return writer.finish(results)
 
@@ -166,7 +166,7 @@ class Schedule:
         checked = self.writer.call(with_strides, given, self.writer.sizes(strides))
         tensor.memory = Memory(tensor.shape, strides, tensor.dtype, checked)
 
-    def _pass(self, tensor: Tensor) -> None:
+    def _prepare(self, tensor: Tensor) -> None:
         if not tensor.users and not tensor.demands:
             return
         if factors := tensor.factors:
@@ -211,9 +211,12 @@ class Schedule:
         self.writer.call_object(run, tuple(memory.node for memory in results), *arguments)
         self.report.launches.append(Launch(call.name, (_name(node),)))
         for user in node.users:
-            self.graph.values[user].memory, self._written[user] = results[user.args[1]], None
+            self.graph.values[user].memory = results[user.args[1]]
         for tensor in filter(None, call.inputs):
             tensor.demands -= 1
+
+    def _is_from_attention(self, node: Any) -> bool:
+        return node.target is operator.getitem and node.args[0] in self.attentions
 
     def _fall_back(self, node: Any) -> None:
         if node.op == "get_attr":
@@ -260,7 +263,7 @@ class Schedule:
         """A node's value with the strides that it has in eager mode, and sharing memory as it does there."""
         if (size := size_of(node)) is not None:
             return self.writer.size(size)
-        if self._written.get(node) is None:
+        if node not in self._written:
             tensor = self.graph.values.get(node)
             if node in self.graph.views:
                 args, keywords = torch.fx.map_arg((node.args, node.kwargs), self._exact)
@@ -279,7 +282,7 @@ class Schedule:
         return self._write(self._view(tensor)) if tensor else self._exact(node)
 
     def _constant(self, node: Any, *transforms: tuple[Any, ...]) -> Any:
-        return self.writer.call(operator.getitem, self._constants, self.constants.add(node, *transforms))
+        return self.writer.call(operator.getitem, self._constants_call, self.constants.add(node, *transforms))
 
     def _write(self, view: View) -> Any:
         memory = view.memory
@@ -320,19 +323,19 @@ class Schedule:
     def _store(self, tensor: Tensor) -> Memory:
         while not tensor.memory:
             try:
-                self._launch(Kernel(tensor, self.kernels.gpu(tensor.device)))
+                self._launch(Fusion(tensor, self.kernels.gpu(tensor.device)))
             except StoreFirst as obstacle:
                 self._store(obstacle.tensor)
         return tensor.memory
 
-    def _launch(self, kernel: Kernel) -> None:
-        device, fused = kernel.root.device, dict.fromkeys(x.origin for x in kernel.computed if not x.is_view)
-        for tensor in kernel.computed:
+    def _launch(self, fusion: Fusion) -> None:
+        device, fused = fusion.root.device, dict.fromkeys(x.origin for x in fusion.computed if not x.is_view)
+        for tensor in fusion.computed:
             tensor.was_read = True
-        for store in kernel.stores:
+        for store in fusion.stores:
             store.tensor.memory = store.target.memory
             self.writer.allocate(store.target.memory, device)
-        program, views, scalars = describe(kernel)
+        program, views, scalars = describe(fusion)
         self.writer.call_object(
             self.kernels.get(program, device), *map(self._write, views), *self.writer.sizes(scalars)
         )

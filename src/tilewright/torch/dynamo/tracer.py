@@ -1,5 +1,6 @@
-"""What we need of Dynamo's interpreter. It has no public way to add a guard or to read a closure, so all uses of its
-internals are in this file.
+"""What we need of Dynamo's interpreter. It has no public way to add a guard or to read a closure.
+
+Its internals are used here, in `calls` and `score_mod` beside this file, and in `tilewright.dynamo`.
 """
 
 from __future__ import annotations
