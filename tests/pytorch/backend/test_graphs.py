@@ -188,6 +188,23 @@ def test_what_no_kernel_does_runs_in_pytorch_and_is_reported():
         assert line in str(reports[0])
 
 
+@pytest.mark.parametrize("gradient", [torch._efficientzerotensor(3, 2), torch._neg_view(torch.ones(3, 2))], ids="0-")
+def test_a_gradient_need_not_be_in_memory(gradient):
+    layer, x = nn.Linear(4, 2), torch.randn(3, 4)
+    found, expected = (torch.autograd.grad(run(x), layer.weight, gradient) for run in (compiled(layer), layer))
+    torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.slow
+def test_training_through_a_hessian():
+    model, x = nn.Sequential(nn.Linear(2, 8), nn.Tanh(), nn.Linear(8, 1)), torch.randn(3, 2, requires_grad=True)
+
+    def loss(x):
+        return torch.func.vmap(torch.func.hessian(model))(x).square().sum()
+
+    torch.testing.assert_close(*(torch.autograd.grad(run(x), model[0].weight) for run in (compiled(loss), loss)))
+
+
 def test_saved_tensors_may_come_back_in_another_layout():
     model, x = nn.Sequential(nn.Conv2d(2, 3, 1), nn.Tanh(), nn.Conv2d(3, 2, 1)), torch.randn(2, 2, 3, 3)
     with torch.autograd.graph.saved_tensors_hooks(lambda saved: saved.contiguous(), lambda saved: saved):

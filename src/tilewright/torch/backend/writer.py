@@ -18,8 +18,14 @@ from tilewright.torch.backend.tensors import Memory, View
 
 
 def with_strides(tensor: Any, strides: tuple[int, ...]) -> Any:
-    """Kernels rely on the strides that PyTorch predicts, and a few of its operators give others."""
-    if tensor is None or tensor.stride() == strides or are_same_strides(tensor.shape, tensor.stride(), strides):
+    """Kernels rely on the strides that PyTorch predicts, and a few of its operators give others.
+
+    They also need the values in memory, where autograd may pass zeros that have none, or a lazy negation.
+    """
+    if tensor is None:
+        return None
+    is_as_predicted = tensor.stride() == strides or are_same_strides(tensor.shape, tensor.stride(), strides)
+    if is_as_predicted and not tensor._is_zerotensor() and not tensor.is_neg():
         return tensor
     copy = tensor.new_empty_strided(tensor.shape, strides)
     # Where the prediction has elements that share memory, they are equal.
