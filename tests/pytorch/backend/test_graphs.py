@@ -259,6 +259,15 @@ def test_a_result_that_depends_on_frozen_weights_alone_is_the_callers():
     agree(derived, freeze=True)
 
 
+@torch.no_grad()
+def test_new_data_is_seen_even_at_the_address_of_the_old():
+    """`model.half().float()` may put it there."""
+    layer, x, memory = nn.Linear(4, 2), torch.randn(3, 4), torch.empty(2, 4)
+    for _ in range(2):
+        layer.weight.data = torch.from_numpy(memory.normal_().numpy())
+        agree(layer, x, freeze=True)
+
+
 def test_training_between_frozen_calls_is_seen():
     model, x = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4, affine=False)), torch.randn(3, 4)
     optimizer = torch.optim.AdamW(model.parameters(), 0.5, fused=True)

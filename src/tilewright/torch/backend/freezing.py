@@ -124,7 +124,9 @@ class Constants:
         identity, known = tuple(map(id, weights)), self._prepared
         state = list(map(_revision, weights))
         if (prepared := known.get(identity)) is None or prepared.state != state:
-            watchers = [weakref.ref(weight, lambda _: known.pop(identity, None)) for weight in weights]
+            # A storage may end before its weight, and leave its address to the next one.
+            owners = *weights, *(weight.untyped_storage() for weight in weights if torch._C._has_storage(weight))
+            watchers = [weakref.ref(owner, lambda _: known.pop(identity, None)) for owner in owners]
             serials = (_frozen.setdefault(weight, next(_serials)) for weight in weights)
             revisions = list(zip(serials, state, strict=True))
             detached = [weight.detach() for weight in weights]  # A view would keep its weight alive.
