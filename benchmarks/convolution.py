@@ -92,7 +92,7 @@ def summary(name, ratios):
 
 def study(shapes, batch):
     calls = [call_for(shape, batch) for shape in shapes]
-    tuned = [tune.tune(call, Options(warmup=2, rep=12), ["tile"]).config for call in calls]
+    tuned = [tune.tune_call(call, Options(warmup=2, rep=12), ["tile"]).config for call in calls]
     planned = list(map(recipes, calls, tuned))
     with ProcessPoolExecutor(thread_count(), multiprocessing.get_context("spawn")) as pool:
         jobs = [pool.submit(fill_cache, r, variant[2]) for found in planned for variant, r in found.items()]
