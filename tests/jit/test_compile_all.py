@@ -68,8 +68,30 @@ def test_a_sandbox_fills_the_disk_cache(cache_folder, sandbox_does_all, monkeypa
     tw.compile_all(map(adder, range(2)), out_idx=-1)
     forbid_compiling(monkeypatch)
     np.testing.assert_array_equal(tw.compile(adder(1), out_idx=-1)(X), X + 1)
-    monkeypatch.setattr(batch, "_run", None)
+    monkeypatch.setattr(batch.Batch, "_compile_missing", None)
     np.testing.assert_array_equal(tw.compile_all([adder(0)], out_idx=-1)[0](X), X)
+
+
+def test_a_sandbox_compiles_while_the_generator_is_still_running(cache_folder, sandbox_does_all, monkeypatch):
+    taken, has_begun = batch._taken, threading.Event()
+
+    def noted(waiting):
+        for job in taken(waiting):
+            has_begun.set()
+            yield job
+
+    def programs():
+        yield from map(adder, (11, 12))
+        assert has_begun.wait(60)
+        raise KeyError
+
+    monkeypatch.setattr(batch, "_taken", noted)
+    before = set(threading.enumerate())
+    with pytest.raises(KeyError):
+        tw.compile_all(programs(), out_idx=-1)
+    for helper in set(threading.enumerate()) - before:
+        helper.join(60)
+        assert not helper.is_alive()
 
 
 def test_a_failure_is_raised_once_the_others_are_compiled(sandbox_does_all, monkeypatch):
@@ -101,7 +123,7 @@ def test_a_crash_in_a_sandbox_is_an_error(monkeypatch):
             crashed.wait(60)
             yield from taken(waiting)
             return
-        job = waiting.popleft()
+        job = waiting.get()
         for process in started:
             process._process.kill()
         crashed.set()

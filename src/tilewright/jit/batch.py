@@ -6,7 +6,6 @@ The passes are Python, so more cores take more processes. The caller compiles to
 from __future__ import annotations
 
 import threading
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError
 from contextlib import suppress
@@ -47,21 +46,74 @@ def compile_all(
     if not isinstance(programs, Iterable):
         raise ArgumentError(f"`programs`: expected a list of prim_funcs or kernels, got {programs!r}")
     options: dict[str, Any] = {"target": target, "pass_configs": pass_configs, "schedule": schedule}
-    with deferring():
-        kernels = [each if isinstance(each, JITKernel) else JITKernel(each, out_idx, **options) for each in programs]
-    shared = resolve_target(target)
-    jobs = [_Job(kernel, concrete_target(kernel._target or shared, ())) for kernel in dict.fromkeys(kernels)]
-    if missing := [job for job in jobs if not job.is_cached()]:
-        _run(missing, progress)
-    if failed := [job for job in jobs if job.error]:
-        kernel, error = failed[0].kernel, failed[0].error
-        assert error
-        error.add_note(
-            f"This is program {kernels.index(kernel)}, `{kernel.prim_func.function.name}`, for {failed[0].target}. "
-            f"Of the {len(jobs)} programs, {len(failed)} failed."
-        )
-        raise error
-    return kernels
+    with Batch(target) as batch:
+        with deferring():
+            for each in programs:
+                batch.add(each if isinstance(each, JITKernel) else JITKernel(each, out_idx, **options))
+        batch.finish(progress)
+    return batch.kernels
+
+
+class Batch:
+    """Kernels to compile. The other cores start on each as it is added, while the caller is making the next."""
+
+    def __init__(self, target: object) -> None:
+        self.kernels: list[JITKernel] = []
+        self._target, self._jobs = resolve_target(target), dict[JITKernel, _Job]()
+        self._missing = self._helpers = 0
+        self._waiting, self._finished = SimpleQueue[_Job | None](), SimpleQueue[_Job]()
+        self._stop = threading.Event()
+
+    def __enter__(self) -> Batch:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stop.set()
+        self._end_queue()
+
+    def add(self, kernel: JITKernel) -> None:
+        self.kernels.append(kernel)
+        if kernel in self._jobs:
+            return
+        job = self._jobs[kernel] = _Job(kernel, concrete_target(kernel._target or self._target, ()))
+        if job.is_cached():
+            return
+        self._missing += 1
+        self._waiting.put(job)
+        if self._helpers < min(thread_count(), self._missing) - 1 and not _must_compile_here():
+            self._helpers += 1
+            threading.Thread(target=_help, args=[job.target, self._waiting, self._finished.put, self._stop]).start()
+
+    def finish(self, progress: bool | None = None) -> None:
+        """The caller compiles too, until all are done."""
+        if self._missing:
+            self._compile_missing(progress)
+        if failed := [job for job in self._jobs.values() if job.error]:
+            kernel, error = failed[0].kernel, failed[0].error
+            assert error
+            error.add_note(
+                f"This is program {self.kernels.index(kernel)}, `{kernel.prim_func.function.name}`, "
+                f"for {failed[0].target}. Of the {len(self._jobs)} programs, {len(failed)} failed."
+            )
+            raise error
+
+    def _compile_missing(self, progress: bool | None) -> None:
+        with delaying_forks():
+            from tilewright.runtime.progress import progress_bar
+
+        self._end_queue()
+        own, finished = _taken(self._waiting), self._finished
+        with progress_bar("compiling", self._missing, "kernel", progress) as bar:
+            for _ in range(self._missing):
+                job = finished.get() if not finished.empty() else next(own, None) or finished.get()
+                if not job.error:
+                    job.build()
+                bar.update()
+
+    def _end_queue(self) -> None:
+        """Each helper, and the caller, stops at the first None that it takes."""
+        for _ in range(self._helpers + 1):
+            self._waiting.put(None)
 
 
 @dataclass
@@ -90,35 +142,18 @@ class _Job:
             self.error = error
 
 
-def _run(jobs: list[_Job], progress: bool | None) -> None:
-    with delaying_forks():
-        from tilewright.runtime.progress import progress_bar
-
-    # A sandbox's dumps would be lost, and after an edit it would be another compiler.
-    is_alone = is_watching_passes() or is_set("TILEWRIGHT_FORBID_COMPILE") or fingerprint.was_edited()
-    helpers = 0 if is_alone else min(thread_count(), len(jobs)) - 1
-    waiting, stop = deque(jobs), threading.Event()
-    finished: SimpleQueue[_Job] = SimpleQueue()
-    with progress_bar("compiling", len(jobs), "kernel", progress) as bar:
-        try:
-            for _ in range(helpers):
-                threading.Thread(target=_help, args=[jobs[0].target, waiting, finished.put, stop]).start()
-            for _ in jobs:
-                job = finished.get() if not finished.empty() else next(_taken(waiting), None) or finished.get()
-                if not job.error:
-                    job.build()
-                bar.update()
-        finally:
-            stop.set()
+def _taken(waiting: SimpleQueue[_Job | None]) -> Iterator[_Job]:
+    return iter(waiting.get, None)
 
 
-def _taken(waiting: deque[_Job]) -> Iterator[_Job]:
-    with suppress(IndexError):
-        while True:
-            yield waiting.popleft()
+def _must_compile_here() -> bool:
+    """A sandbox's dumps would be lost, and after an edit it would be another compiler."""
+    return is_watching_passes() or is_set("TILEWRIGHT_FORBID_COMPILE") or fingerprint.was_edited()
 
 
-def _help(target: str, waiting: deque[_Job], finish: Callable[[_Job], None], stop: threading.Event) -> None:
+def _help(
+    target: str, waiting: SimpleQueue[_Job | None], finish: Callable[[_Job], None], stop: threading.Event
+) -> None:
     """Has a sandbox take jobs once it has loaded the compiler. Where none can start, the caller does them all."""
     with delaying_forks():
         from tilewright.runtime import sandbox

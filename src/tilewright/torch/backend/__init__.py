@@ -17,9 +17,11 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from tilewright.errors import ArgumentError
+from tilewright.jit.batch import Batch
 from tilewright.runtime.target import resolve_target
 from tilewright.torch.backend.aliasing import guard_overlaps
 from tilewright.torch.backend.decompositions import decompositions
+from tilewright.torch.backend.kernels import Kernels
 from tilewright.torch.backend.report import GraphReport, reports
 from tilewright.torch.backend.rewrites import merge_equal_nodes, update_in_place
 from tilewright.torch.backend.schedule import Saved, Schedule
@@ -50,8 +52,8 @@ def compile_graph(
             merge_equal_nodes(part.graph)
             update_in_place(part.graph, torch._guards.TracingContext.get().fw_metadata.mutated_inp_runtime_indices)
         weights = _weights(part) if settings["freeze"] and kind == "inference" else []
-        with unset_fake_temporarily():
-            schedule = Schedule(part, kind, weights, saved, target)
+        with unset_fake_temporarily(), Batch(target) as batch:
+            schedule = Schedule(part, kind, weights, saved, Kernels(target, batch))
             run = schedule.compile()
         reports.append(schedule.report)
         return run

@@ -1,4 +1,4 @@
-"""The kernels of one graph, which are compiled together once it has been scheduled."""
+"""The kernels of one graph, which other cores start to compile while it is being scheduled."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import torch
 
 from tilewright.caching import BoundedCache
 from tilewright.errors import ArgumentError
-from tilewright.jit.batch import compile_all
+from tilewright.jit.batch import Batch
 from tilewright.jit.kernel import JITKernel, deferring
 from tilewright.ops.dispatch import gpu_traits, kernels_for
 from tilewright.ops.tiles import GpuTraits
@@ -29,11 +29,10 @@ _kernels = BoundedCache[tuple[Program, str], JITKernel](1024)
 
 
 class Kernels:
-    def __init__(self, target: str | None) -> None:
-        self._asked = target
+    def __init__(self, target: str | None, batch: Batch) -> None:
+        self._asked, self._batch = target, batch
         self._sites: dict[Any, tuple[str, GpuTraits | None]] = {}
         self._generated: dict[tuple[Program, str], JITKernel] = {}
-        self._of_operators: list[JITKernel] = []
 
     def _site(self, device: Any) -> tuple[str, GpuTraits | None]:
         if device not in self._sites:
@@ -52,6 +51,7 @@ class Kernels:
                 with deferring():
                     _kernels.put(key, kernel := JITKernel(program.traced(), target=key[1]))
             self._generated[key] = kernel
+            self._batch.add(kernel)
         return self._generated[key]
 
     def attention(
@@ -73,10 +73,11 @@ class Kernels:
             arguments = *(view and like(view, view.memory.dtype, count) for view in inputs), *map(hint, call.sizes)
             # Sizes that are tied to the count by a guard alone may not suit another.
             with suppress(ArgumentError, IndexError, RuntimeError) if count != counts[0] else nullcontext():
-                self._of_operators += kernels_for(partial(call.run, target, outs, *arguments))
+                for kernel in kernels_for(partial(call.run, target, outs, *arguments)):
+                    self._batch.add(kernel)
         return partial(call.run, target)
 
     def compile(self) -> int:
         """Gives the number of generated kernels."""
-        compile_all([*self._of_operators, *self._generated.values()])
+        self._batch.finish()
         return len(self._generated)

@@ -55,11 +55,11 @@ class Saved:
 
 
 class Schedule:
-    def __init__(self, module: Any, kind: str, weights: Sequence[Any], saved: Saved, target: str | None) -> None:
+    def __init__(self, module: Any, kind: str, weights: Sequence[Any], saved: Saved, kernels: Kernels) -> None:
         self.module, self.saved, self.report = module, saved, GraphReport(kind)
         self.frozen = frozen_nodes(module.graph, weights)
         self.graph, self.writer, self.constants = Graph(module.graph, self.frozen), Writer(), Constants()
-        self.attentions, self.kernels = find_attentions(self.graph), Kernels(target)
+        self.attentions, self.kernels = find_attentions(self.graph), kernels
         self._written: dict[Any, Any] = {}
         """For some of PyTorch's nodes, what gives the same value with the same strides."""
         self._heights: dict[Tensor, int] = {}
