@@ -73,16 +73,17 @@ def test_a_sandbox_fills_the_disk_cache(cache_folder, sandbox_does_all, monkeypa
 
 
 def test_a_sandbox_compiles_while_the_generator_is_still_running(cache_folder, sandbox_does_all, monkeypatch):
-    taken, has_begun = batch._taken, threading.Event()
+    taken, are_done = batch._taken, threading.Event()
 
     def noted(waiting):
-        for job in taken(waiting):
-            has_begun.set()
+        for number, job in enumerate(taken(waiting)):
             yield job
+            if number == 1 and job.code:
+                are_done.set()
 
     def programs():
         yield from map(adder, (11, 12))
-        assert has_begun.wait(60)
+        assert are_done.wait(60)
         raise KeyError
 
     monkeypatch.setattr(batch, "_taken", noted)

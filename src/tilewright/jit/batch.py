@@ -14,6 +14,7 @@ from importlib import import_module
 from queue import SimpleQueue
 from typing import Any
 
+from tilewright.caching import cached_property
 from tilewright.config import is_set, is_watching_passes
 from tilewright.errors import ArgumentError, CompileError, DeviceError
 from tilewright.forks import delaying_forks
@@ -80,7 +81,7 @@ class Batch:
             return
         self._missing += 1
         self._waiting.put(job)
-        if self._helpers < min(thread_count(), self._missing) - 1 and not _must_compile_here():
+        if self._helpers < min(self._most_helpers, self._missing - 1):
             self._helpers += 1
             threading.Thread(target=_help, args=[job.target, self._waiting, self._finished.put, self._stop]).start()
 
@@ -96,6 +97,12 @@ class Batch:
                 f"for {failed[0].target}. Of the {len(self._jobs)} programs, {len(failed)} failed."
             )
             raise error
+
+    @cached_property
+    def _most_helpers(self) -> int:
+        # A sandbox's dumps would be lost, and after an edit it would be another compiler.
+        is_alone = is_watching_passes() or is_set("TILEWRIGHT_FORBID_COMPILE") or fingerprint.was_edited()
+        return 0 if is_alone else thread_count() - 1
 
     def _compile_missing(self, progress: bool | None) -> None:
         with delaying_forks():
@@ -146,11 +153,6 @@ def _taken(waiting: SimpleQueue[_Job | None]) -> Iterator[_Job]:
     return iter(waiting.get, None)
 
 
-def _must_compile_here() -> bool:
-    """A sandbox's dumps would be lost, and after an edit it would be another compiler."""
-    return is_watching_passes() or is_set("TILEWRIGHT_FORBID_COMPILE") or fingerprint.was_edited()
-
-
 def _help(
     target: str, waiting: SimpleQueue[_Job | None], finish: Callable[[_Job], None], stop: threading.Event
 ) -> None:
@@ -161,6 +163,8 @@ def _help(
     with suppress(CancelledError, DeviceError, OSError, sandbox.Failed), sandbox.borrowed(stop) as process:
         process.call(_load_compiler, target, seconds=None, stop=stop)
         for job in _taken(waiting):
+            if stop.is_set():
+                break
             try:
                 artifacts = job.kernel._artifacts
                 program, _ = encode((artifacts.signature.function, artifacts.signature.out_idx, artifacts.schedule))

@@ -37,10 +37,12 @@ def _activated(operator: Operator, activation: str | None, *arguments: Any) -> A
 
 
 def _before_activation(operator: Operator, activation: str | None, grad: Any, *arguments: Any) -> Any:
-    """The gradient there. Only a graph that was recorded without gradients has an activation in the operator."""
+    """The gradient there. `_activated` avoids this, but the registered operator may be called without it."""
     if activation is None:
         return grad
-    return torch.func.vjp(_ACTIVATIONS[activation], operator.call(*arguments, None))[1](grad)[0]
+    before = operator.call(*arguments, None).detach().requires_grad_()
+    with torch.enable_grad():
+        return torch.autograd.grad(_ACTIVATIONS[activation](before), before, grad)[0]
 
 
 def matmul(a: Any, b: Any, *, bias: Any = None, activation: str | None = None) -> Any:

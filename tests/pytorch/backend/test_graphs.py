@@ -1,6 +1,7 @@
 """What is fused, what is left to PyTorch, and what a caller can observe of either."""
 
 import gc
+import itertools
 import weakref
 
 import pytest
@@ -124,21 +125,32 @@ def test_arguments_that_share_memory_see_each_others_changes():
     assert compiled(update)(x, x[4:]).tolist() == [9, 11]
 
 
-@pytest.mark.parametrize("starts", [(0, 4, 4), (0, 1, 0), (1, 0, 4)], ids=str)
+@pytest.mark.parametrize("starts", [(0, 4, 4), (0, 1, 0), (0, 4, 8)], ids=str)
 def test_arguments_may_come_to_overlap_differently(starts):
     def update(cache, before, after, at):
         old = before * 2
         cache.index_copy_(0, at, torch.full((1,), 9.0))
         return old + cache + after
 
-    def results(run, starts):
-        memory = torch.arange(8.0)
+    def results(run, starts, size):
+        memory = torch.arange(float(size))
         return run(*(memory[start : start + 4] for start in starts), torch.tensor([2])), memory
 
     ours = compiled(update)
-    for now in (starts, (0, 0, 4), (0, 4, 1), (4, 0, 0), starts):
-        torch.testing.assert_close(results(ours, now), results(update, now))
+    for now, size in itertools.product([starts, (0, 0, 4), (0, 4, 1), (8, 4, 4), (4, 0, 8)], [12, 16]):
+        torch.testing.assert_close(results(ours, now, size), results(update, now, size))
     assert len(reports) == 1
+
+
+@pytest.mark.parametrize("is_training", [False, True])
+def test_a_change_through_data_reaches_an_argument_that_comes_to_overlap(is_training):
+    def update(x, y, weight):
+        x.data.add_(1)
+        return y * weight
+
+    ours, x, weight = compiled(update), torch.zeros(4), torch.ones(4, requires_grad=is_training)
+    assert ours(x, torch.zeros(4), weight).tolist() == [0] * 4
+    assert ours(x, x[:], weight).tolist() == [2] * 4
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, slow(torch.float16)])

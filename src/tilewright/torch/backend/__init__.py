@@ -19,7 +19,7 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from tilewright.errors import ArgumentError
 from tilewright.jit.batch import Batch
 from tilewright.runtime.target import resolve_target
-from tilewright.torch.backend.aliasing import guard_overlaps
+from tilewright.torch.backend.aliasing import changed_arguments, guard_overlaps
 from tilewright.torch.backend.decompositions import decompositions
 from tilewright.torch.backend.kernels import Kernels
 from tilewright.torch.backend.report import GraphReport, reports
@@ -39,7 +39,7 @@ def compile_graph(
         raise ArgumentError(
             f"the tilewright backend cannot take {given}", 'Its options are "freeze": True, and "target".'
         )
-    target, saved = resolve_target(settings["target"]), Saved()
+    target, saved, changed = resolve_target(settings["target"]), Saved(), set[int]()
 
     def partition(joint: Any, inputs: Any, *, num_fwd_outputs: int, **keywords: Any) -> Any:
         saved.first = num_fwd_outputs
@@ -48,9 +48,12 @@ def compile_graph(
             return min_cut_rematerialization_partition(joint, inputs, num_fwd_outputs=num_fwd_outputs, **keywords)
 
     def compile_part(kind: str, part: Any, _: Sequence[Any]) -> Callable[[list[Any]], Any]:
+        if kind != "backward":
+            mutated = torch._guards.TracingContext.get().fw_metadata.mutated_inp_runtime_indices
+            changed.update(changed_arguments(part.graph, mutated))
         if kind == "inference":
             merge_equal_nodes(part.graph)
-            update_in_place(part.graph, torch._guards.TracingContext.get().fw_metadata.mutated_inp_runtime_indices)
+            update_in_place(part.graph, mutated)
         weights = _weights(part) if settings["freeze"] and kind == "inference" else []
         with unset_fake_temporarily(), Batch(target) as batch:
             schedule = Schedule(part, kind, weights, saved, Kernels(target, batch))
@@ -65,7 +68,7 @@ def compile_graph(
         decompositions=decompositions(),
         partition_fn=partition,
     )(module, example_inputs)
-    return guard_overlaps(compiled, module, example_inputs)
+    return guard_overlaps(compiled, module, example_inputs, changed)
 
 
 def _weights(part: Any) -> list[Any]:

@@ -1,6 +1,6 @@
 """What we need of Dynamo's interpreter. It has no public way to add a guard or to read a closure.
 
-Its internals are used here, in `calls` and `score_mod` beside this file, and in `tilewright.dynamo`.
+Most uses of its internals are here. Others are in `calls`, `score_mod`, `tilewright.dynamo` and the backend.
 """
 
 from __future__ import annotations
