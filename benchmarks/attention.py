@@ -52,4 +52,5 @@ def main():
 
 
 if __name__ == "__main__":
+    tw.disable_cache()  # Compiles are timed.
     main()

@@ -66,4 +66,5 @@ def main():
 
 
 if __name__ == "__main__":
+    tw.disable_cache()  # Compiles are timed.
     main()

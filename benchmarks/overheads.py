@@ -54,6 +54,19 @@ print(resident() - before)
 assert (c == k).all()
 """
 
+BATCH = """
+import time
+from quickstart import matmul_relu, tw
+tw.disable_cache()
+def timed(compile_them, first):
+    start = time.perf_counter()
+    compile_them(matmul_relu.get_tir(size, 64, 64) for size in range(first, first + 30))
+    print(time.perf_counter() - start)
+timed(lambda programs: [tw.compile(program, target="cpu") for program in programs], 129)
+for first in (159, 189):
+    timed(tw.compile_all, first)
+"""
+
 
 def in_a_new_process(script, **settings):
     printed = subprocess.check_output([sys.executable, "-c", script], cwd=EXAMPLES, env=os.environ | settings)
@@ -163,6 +176,9 @@ def main():
     print("| Cost | Measured | Goal, at most |\n|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
         start_up_rows(folder)
+    alone, cold, warm = in_a_new_process(BATCH)
+    measured = f"{alone:.1f} s; {cold:.1f} s, or {warm:.1f} s once its worker has started"
+    print(f"| Thirty small matmuls compiled one by one; by `tw.compile_all` | {measured} | |")
     for m, n, k in [(1024, 1024, 1024), (4096, 4096, 4096), (256, 256, 32768)] * (sys.platform == "linux"):
         (grown,) = in_a_new_process(SCRATCH.format(sizes=(m, n, k)))
         goal = f"{4 * (m * k + k * n) / 2**20:.0f} MiB + a few a thread"
