@@ -41,7 +41,7 @@ class ThreadSet:
 
     @cached_property
     def warps(self) -> Warps:
-        return tuple(np.unique(self.numbers // s.WARP).tolist())
+        return tuple(sorted(set((self.numbers // s.WARP).tolist())))  # `np.unique` would import `numpy.ma`.
 
     def values(self, expr: Expr) -> Array | None:
         """For each thread, if its number is all that an expression uses."""

@@ -72,7 +72,7 @@ def test_the_thread_count_can_be_set_and_numpy_alone_is_imported(tmp_path, count
         for _ in range(50):
             multiply()
         print(len(os.listdir("/proc/self/task")) - before)
-        assert not {"torch", "ml_dtypes"} & set(sys.modules)
+        assert not {"torch", "ml_dtypes", "numpy.ma"} & set(sys.modules)
     """
     printed = run_script(tmp_path, PRELUDE + script, env=os.environ | {"TILEWRIGHT_NUM_THREADS": str(count)})
     assert int(printed) == count - 1
