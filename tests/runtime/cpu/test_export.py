@@ -161,10 +161,10 @@ def test_arguments_may_overlap_and_start_at_any_address(in_c, source, target):
 
 
 def test_a_call_in_place_runs_in_parallel(in_c):
-    """A pool that runs nothing leaves the blocks to the caller."""
+    """A pool that runs nothing leaves the blocks to the caller. The work repays three threads at any vector width."""
     asked = []
     pool = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 3, ctypes.c_int)(lambda *call: asked.append(call[-1]))
-    x, evens = whole((1001, 1000)), np.empty(1000, np.int32)
+    x, evens = whole((1001, 4000)), np.empty(1000, np.int32)
     in_c.library.tilewright_set_thread_pool(pool, None, 3)
     try:
         in_c(x[1:], None, 2, x[1:], evens)
