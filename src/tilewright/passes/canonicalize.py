@@ -104,16 +104,17 @@ def as_copy(loop: Parallel) -> Copy | Fill | None:
             value = build.substitute(store.value, {let.var: let.value})
         case _:
             return None
-    if isinstance(value, Const) and (filled := _swept(store.writes[0], loop)):
+    if isinstance(value, Const) and (filled := swept(store.writes[0], loop)):
         return Fill(filled, value, location=loop.location)
     load = value.value if isinstance(value, Cast) else value
     if not isinstance(load, Load):
         return None
-    source, target = _swept(Region.of(load), loop), _swept(store.writes[0], loop)
+    source, target = swept(Region.of(load), loop), swept(store.writes[0], loop)
     return Copy(source, target, location=loop.location) if source and target else None
 
 
-def _swept(element: Region, loop: Parallel) -> Region | None:
+def swept(element: Region, loop: Parallel) -> Region | None:
+    """The box that an element goes through, if each of the loop's variables steps along an axis of its own."""
     axes, indices = [], element.origin
     for var in loop.vars:
         steps = [Affine.of(index).step(var) for index in indices]

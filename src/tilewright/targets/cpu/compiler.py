@@ -36,6 +36,7 @@ from tilewright.targets.cpu.prefetch import indirect_copies, overlap_reads, pref
 from tilewright.targets.cpu.privatize import privatize_atomics
 from tilewright.targets.cpu.roles import finish_asynchronous_work, lower_barriers
 from tilewright.targets.cpu.split_edges import split_edges
+from tilewright.targets.cpu.stage_transposes import stage_transposes
 from tilewright.targets.cpu.trim_gemms import trim_gemms
 from tilewright.targets.cpu.unroll import unroll_short_loops
 from tilewright.targets.cpu.write_in_place import write_in_place
@@ -89,6 +90,7 @@ def passes(isa: InstructionSet, schedule: Schedule, report: Report) -> list[Pass
         # Everything else becomes loops over elements.
         partial(parallelize_loops, report=report, lanes=isa.lanes),
         separate_operands,
+        partial(stage_transposes, lanes=isa.lanes),
         partial(expand_tiles, lanes=isa.lanes),
         simplify_function,
         partial(fuse_loops, report=report),

@@ -15,6 +15,9 @@ from tilewright.targets.cpu.lanes import Scope
 from tilewright.targets.llvm import conversions
 from tilewright.targets.llvm.values import Val
 
+MAX_STAGED = 1 << 16
+"""The most elements that go through a tile for the sake of a transposition."""
+
 
 def emit_copy(copy: Copy, scope: Scope) -> None:
     """Emit a copy that `expand_tiles` did not turn into loops."""

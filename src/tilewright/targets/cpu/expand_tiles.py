@@ -34,11 +34,9 @@ from tilewright.ir.statements import (
     Stmt,
     Store,
 )
-from tilewright.targets.cpu.copies import transposes
+from tilewright.targets.cpu.copies import MAX_STAGED, transposes
 from tilewright.targets.cpu.layout import contiguous_axis, interleaved_rows
 from tilewright.targets.cpu.reduce import ReductionStep, is_float_extreme, winning_zero
-
-_MAX_STAGED = 1 << 16  # Elements.
 
 _Step = Callable[[tuple[Expr, ...]], list[Stmt]]
 
@@ -47,7 +45,7 @@ def expand_tiles(function: Function, lanes: int) -> Function:
     def expand(block: Block, facts: Facts) -> Iterator[Stmt]:
         for stmt in block:
             match stmt:
-                case Copy() if transposes(stmt) and _needs_staging(stmt):
+                case Copy() if transposes(stmt) and _needs_staging(stmt, lanes):
                     yield from expand(_staged(stmt), facts)
                 case Copy() if transposes(stmt):
                     yield from _transposition(stmt, lanes, facts)
@@ -67,10 +65,12 @@ def expand_tiles(function: Function, lanes: int) -> Function:
     return replace(function, body=rewrite_blocks(function.body, Facts(), expand))
 
 
-def _needs_staging(copy: Copy) -> bool:
+def _needs_staging(copy: Copy, lanes: int) -> bool:
     """A square of vectors is a short piece of many rows. A tensor takes long runs far better, and they can stream."""
     shape = static_shape(copy.target.shape)
-    return copy.target.buffer.space == "global" and shape is not None and math.prod(shape) <= _MAX_STAGED
+    if copy.target.buffer.space != "global" or shape is None or math.prod(shape) > MAX_STAGED:
+        return False
+    return all(shape[contiguous_axis(side) or 0] >= lanes for side in (copy.source, copy.target))
 
 
 def _staged(copy: Copy) -> Block:

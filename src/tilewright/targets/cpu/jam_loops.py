@@ -8,7 +8,10 @@
     for t in parallel(64):                          for lane in parallel(32):
         y[t] <- w[t // 32, t % 32] * x[t % 32]  →       for r in range(2): y[32 * r + lane] <- w[r, lane] * x[lane]
 
-The first, unroll-and-jam, is legal where the copies of the vector loop may be fused. The second always is.
+    for i, f in parallel(64, 2):                    for i in parallel(64):
+        y[i, f] <- x[f, i]                   →          y[i, 0] <- x[0, i]; y[i, 1] <- x[1, i]
+
+The first, unroll-and-jam, is legal where the copies of the vector loop may be fused. The others always are.
 """
 
 from __future__ import annotations
@@ -22,13 +25,14 @@ from tilewright.analysis.facts import Facts, rewrite_blocks
 from tilewright.analysis.simplify import simplify_block
 from tilewright.ir import build
 from tilewright.ir.affine import Affine
-from tilewright.ir.effects import buffers_read, buffers_written
+from tilewright.ir.effects import buffers_read, buffers_written, regions_touched
 from tilewright.ir.expressions import Apply, Const, Load, Var, static_value
 from tilewright.ir.operators import Op
 from tilewright.ir.statements import Alloc, Block, For, Function, If, Let, Parallel, Stmt, Store
 from tilewright.ir.traversal import loads, renewed, subexpressions, substitute, walk
 from tilewright.targets.cpu.fuse_loops import fused_loop
 from tilewright.targets.cpu.layout import element_offset
+from tilewright.targets.cpu.patterns import WIDEST_STRIDE
 
 _MOST_COPIES, _MOST_OPERATIONS = 4, 128
 _SEPARATE_STREAMS = range(256, 4096)  # In bytes apart.
@@ -43,12 +47,12 @@ def jam_loops(function: Function, lanes: int) -> Function:
 
     def share(block: Block, facts: Facts) -> Iterator[Stmt]:
         for stmt in block:
-            period = _shared_period(stmt, lanes) if isinstance(stmt, Parallel) else None
-            yield from (
-                simplify_block(Block([_by_runs(stmt, period)]), facts)
-                if isinstance(stmt, Parallel) and period
-                else [stmt]
-            )
+            if isinstance(stmt, Parallel) and (period := _shared_period(stmt, lanes)):
+                yield from simplify_block(Block([_by_runs(stmt, period)]), facts)
+            elif isinstance(stmt, Parallel) and (field := _field_variable(stmt, lanes)):
+                yield from simplify_block(Block([_by_records(stmt, field)]), facts)
+            else:
+                yield stmt
 
     return replace(function, body=rewrite_blocks(rewrite_blocks(function.body, Facts(), jam), Facts(), share))
 
@@ -113,3 +117,24 @@ def _by_runs(loop: Parallel, period: int) -> Parallel:
     body = substitute(loop.body, {var: build.add(build.mul(run, period), var)})
     runs = For(run, build.floordiv(loop.extents[-1], period), body, location=loop.location)
     return replace(loop, extents=(*loop.extents[:-1], build.index(period)), body=Block([runs]))
+
+
+def _field_variable(loop: Parallel, lanes: int) -> Var | None:
+    """The one that goes through the fields of short records, in a loop that also has them field by field."""
+    if len(loop.vars) != 2 or not all(isinstance(stmt, Let | Store) for stmt in loop.body):
+        return None
+    offsets = [Affine.of(element_offset(x.buffer, x.origin)) for stmt in loop.body for x in regions_touched(stmt)]
+    for (field, extent), (record, _) in (loop.counters, loop.counters[::-1]):
+        fields, steps = static_value(extent) or 0, [(offset.step(field), offset.step(record)) for offset in offsets]
+        is_short = 1 < fields < lanes and fields * instruction_count(loop.body) <= _MOST_OPERATIONS
+        has_records = fields <= WIDEST_STRIDE and not {(1, fields), (-1, fields)}.isdisjoint(steps)
+        if is_short and has_records and any(x != 0 and y == 1 for x, y in steps):
+            return field
+    return None
+
+
+def _by_records(loop: Parallel, field: Var) -> Parallel:
+    extents = dict(loop.counters)
+    numbers = range(static_value(extents.pop(field)) or 0)
+    body = Block(stmt for n in numbers for stmt in renewed(substitute(loop.body, {field: build.index(n)})))
+    return replace(loop, vars=tuple(extents), extents=tuple(extents.values()), body=body)

@@ -22,6 +22,13 @@ def copy(x: Tensor) -> Tensor:
     return Tensor(x.shape, x.dtype, (x,), lambda kernel, at: kernel.read(x, at))
 
 
+def laid_out(x: Tensor, strides: Shape) -> Tensor:
+    """A copy that has these strides if it is stored."""
+    result = copy(x)
+    result.eager_strides, result.needs_eager_strides = strides, True
+    return result
+
+
 def reshape(x: Tensor, shape: Sequence[Size]) -> Tensor:
     return view(x, shape, lambda at: reshaped(at, tuple(shape), x.shape))
 

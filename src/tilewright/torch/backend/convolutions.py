@@ -14,7 +14,7 @@ from tilewright.ops import tiles
 from tilewright.ops._conv2d import Geometry, Window, gather_patches, launch_depthwise
 from tilewright.ops.splits import split_k
 from tilewright.ops.tiles import GpuTraits, Tile
-from tilewright.torch.backend.algebra import constant, expand, overlay, permute, reshape, view, window
+from tilewright.torch.backend.algebra import constant, expand, laid_out, overlay, permute, reshape, view, window
 from tilewright.torch.backend.indexing import Indices, Shape, Size, dense_strides, hint, offset_of, product, tidy
 from tilewright.torch.backend.products import (
     Factors,
@@ -210,6 +210,8 @@ def transposed_convolution(x: Tensor, w: Tensor, down: Window, across: Window, s
         made = groups, len(rows.phases), len(columns.phases), depth
         shape = rows.taps, columns.taps, filters // groups
         flipped = reshape(view(w, (*shape, *made), locate), (*shape, math.prod(made)))
+        if rows.taps * columns.taps > 1:  # No strides run backwards, so it is stored: let that be as the GEMM reads it.
+            flipped = laid_out(flipped, dense_strides(flipped.shape))
         total = convolution(x, flipped, rows.window, columns.window, periods, groups)
         interleaved = permute(reshape(total, (images, *periods, *made)), [0, 1, 4, 2, 5, 3, 6])
         result = overlay(result, interleaved, {2: rows.phases.start, 4: columns.phases.start})

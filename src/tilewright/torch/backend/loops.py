@@ -77,7 +77,7 @@ def choose(gpu: GpuTraits | None, rows: list[Axis], columns: list[Axis], offsets
 
 
 def _contiguous(offset: Index) -> Iterator[Axis]:
-    return (atom for atom, factor in offset.terms if isinstance(atom, Axis) and factor == 1)
+    return (atom for atom, factor in offset.terms if isinstance(atom, Axis) and factor in (1, -1))
 
 
 def _piece(gpu: GpuTraits | None, extent: Size, most: int, least: int = 64) -> int:

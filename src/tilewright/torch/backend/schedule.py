@@ -15,7 +15,7 @@ from tilewright.torch.backend.attention import find_attentions
 from tilewright.torch.backend.freezing import Constants, frozen_nodes
 from tilewright.torch.backend.fusion import Fusion, Reading, StoreFirst
 from tilewright.torch.backend.graph import Graph, size_of
-from tilewright.torch.backend.indexing import Shape, are_same_strides, dense_strides
+from tilewright.torch.backend.indexing import Shape, are_same_strides, dense_strides, hint
 from tilewright.torch.backend.kernels import Kernels
 from tilewright.torch.backend.lowering import spec_of
 from tilewright.torch.backend.products import Operand, Plan
@@ -311,12 +311,18 @@ class Schedule:
     def _operand(self, operand: Operand) -> View:
         if view := self._in_place(operand):
             return view
-        memory = self._copy(operand.tensor, dense_strides(operand.tensor.shape))
-        return View(memory, operand.shape, dense_strides(operand.shape))
+        tensor, shape, strides = operand.tensor, operand.shape, list(map(hint, self._view(operand.tensor).strides))
+        may_be_by_columns = len(shape) - 2 in operand.contiguous and tensor.shape[-1] == shape[-1]
+        # Where the columns lie furthest apart, as a convolution's filters do, a copy is far cheaper if they stay so.
+        by_columns = may_be_by_columns and strides[-1] == max(strides)
+
+        def layout(sizes: Shape) -> Shape:
+            return dense_strides(sizes, (len(sizes) - 1, *range(len(sizes) - 1)) if by_columns else None)
+
+        return View(self._copy(tensor, layout(tensor.shape)), shape, layout(shape))
 
     def _copy(self, tensor: Tensor, strides: Shape) -> Memory:
-        copy = algebra.copy(tensor)
-        copy.eager_strides, copy.needs_eager_strides = strides, True
+        copy = algebra.laid_out(tensor, strides)
         copy.device, copy.number = tensor.device, len(self.graph.tensors)
         return self._store(copy)
 

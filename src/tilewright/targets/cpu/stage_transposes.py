@@ -1,0 +1,66 @@
+"""Gives a tile to each operand that a parallel loop walks against the grain, so that it is transposed in registers.
+
+    for i, j in parallel(64, 64):               copy(x[0 :+ 64, 0 :+ 64].axes(1, 0), tile)
+        y[i, j] <- 2 * x[j, i] + z[i, j]    →   for i, j in parallel(64, 64): y[i, j] <- 2 * tile[i, j] + z[i, j]
+
+A store goes through a tile likewise. Legal where every iteration makes the access, and the loop neither writes what
+such a load may read nor touches otherwise what such a store may write.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+from tilewright.analysis.dependences import Dependences
+from tilewright.ir.effects import regions_read
+from tilewright.ir.expressions import Buffer, static_shape
+from tilewright.ir.statements import Alloc, Block, Copy, Function, Let, Parallel, Region, Stmt, Store
+from tilewright.ir.traversal import bound_variables, relocator, rewrite_statements
+from tilewright.passes.canonicalize import swept
+from tilewright.targets.cpu.copies import MAX_STAGED
+from tilewright.targets.cpu.layout import contiguous_axis
+from tilewright.targets.cpu.vectorize import lane_variable
+
+
+def stage_transposes(function: Function, lanes: int) -> Function:
+    dependences = Dependences.of(function)
+
+    def rule(stmt: Stmt) -> list[Stmt]:
+        return _staged(stmt, dependences, lanes) if isinstance(stmt, Parallel) and len(stmt.vars) > 1 else [stmt]
+
+    return replace(function, body=rewrite_statements(function.body, rule))
+
+
+def _staged(loop: Parallel, dependences: Dependences, lanes: int) -> list[Stmt]:
+    shape = static_shape(loop.extents)
+    if not shape or math.prod(shape) > MAX_STAGED or not all(isinstance(stmt, Let | Store) for stmt in loop.body):
+        return [loop]
+    if (var := lane_variable(loop, lanes)) is None or shape[along := loop.vars.index(var)] < lanes:
+        return [loop]
+    order, inner = sorted(range(len(shape)), key=lambda axis: axis == along), bound_variables(loop.body)
+    reads = dict.fromkeys(element for stmt in loop.body for element in regions_read(stmt))
+    writes = [element for stmt in loop.body for element in stmt.writes]
+    before: list[Stmt] = []
+    after: list[Stmt] = []
+    moved: dict[Region, Region] = {}
+    for element in (*reads, *writes):
+        box, is_store = swept(element, loop), element in writes
+        across = box and contiguous_axis(box)
+        if not box or across is None or across == along or shape[across] < lanes:
+            continue
+        rivals = sum(dependences.may_alias(element.buffer, x.buffer) for x in (*writes, *(reads if is_store else ())))
+        if rivals > is_store or any(index.variables & inner for index in element.origin):
+            continue
+        box = box.permuted(order)
+        tile = Buffer(element.buffer.name, box.shape, element.buffer.dtype, "shared")
+        moved[element] = Region(tile, tuple(loop.vars[axis] for axis in order))
+        before.append(Alloc(tile))
+        if is_store:
+            after.append(Copy(Region.whole(tile), box, location=loop.location))
+        else:
+            before.append(Copy(box, Region.whole(tile), location=loop.location))
+    if not moved:
+        return [loop]
+    relocate = relocator(lambda element: moved.get(element, element))
+    return [*before, replace(loop, body=Block(map(relocate, loop.body))), *after]
