@@ -2,14 +2,15 @@
 
 from fuzz.steps.scope import EACH, nest, steps
 
-TENSORS = {"Records": (("m", 400), "wide"), "Packed": (("m", 300), "'int8'")}
+TENSORS = {"Records": (("m", 400), "wide"), "Packed": (("m", 300), "'int8'"), "Turned": ("nm", "wide")}
 
 
 def woven(scope, body):
     if not scope.chance(0.3):
         return body
     for _ in range(scope.one_of(1, 2)):
-        at, writer = scope.random.randint(0, len(body)), scope.one_of(_pattern, _records, _runs, _tree, _parting)
+        at = scope.random.randint(0, len(body))
+        writer = scope.one_of(_pattern, _records, _against_the_grain, _runs, _tree, _parting)
         body = (*body[:at], *writer(scope), *body[at:])
     return body
 
@@ -41,6 +42,15 @@ def _records(scope):
     stores = [f"{place(field)} = {scope.one_of(*values)}" for field in order]
     guarded = scope.one_of(stores, stores, [nest("if j != i:", *stores)])
     return steps(nest("if bx == 0:", nest("for i, j in T.Parallel(bm, T.min(bn, 40)):", *guarded)))
+
+
+def _against_the_grain(scope):
+    """Loads and stores that run down the columns, among others that run along the rows."""
+    own, shift = "Turned[x + j, y + i]", scope.one_of("", "", " + 3", " - 2", f" + {scope.index()}")
+    values = f"T.cast(At[x + j{shift}, y + i], wide)", f"T.cast(Bt[j, i{shift}], wide)", "flip[j, i]", own
+    lines = [f"acc[i, j] += T.clamp({value}, -99, 99)" for value in values]
+    lines += f"{own} = T.clamp(acc[i, j], -9, 9)", "flip[j, i] = T.clamp(tmp[i, j], -9, 9)", "tmp[i, j] += 1"
+    return steps(nest(EACH, *scope.random.sample(lines, scope.one_of(1, 2, 3, 4))))
 
 
 def _runs(scope):

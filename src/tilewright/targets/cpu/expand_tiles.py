@@ -83,16 +83,29 @@ def _staged(copy: Copy) -> Block:
 
 
 def _transposition(copy: Copy, lanes: int, facts: Facts) -> Iterator[Stmt]:
-    in_range = simplify(build.all_of([copy.source.in_range(), copy.target.in_range()]), facts)
-    core, margins = copy, []
-    sides = (copy.source, lanes * interleaved_rows(copy.target.buffer)), (copy.target, lanes)
-    for axis, step in ((contiguous_axis(region), step) for region, step in sides):
+    """Squares of vectors cover most of what lies in both buffers, and loops do the rest."""
+    source, target = copy.source, copy.target
+    core, margins = _clipped(copy, facts), []
+    for side, step in ((source, lanes * interleaved_rows(target.buffer)), (target, lanes)):
+        axis = contiguous_axis(side)
         assert axis is not None
         extent = core.source.shape[axis]
         whole = simplify(build.mul(build.floordiv(build.maximum(extent, 0), step), step), facts)
         margins.append(as_loop(_part(core, axis, whole, simplify(build.sub(extent, whole), facts))))
         core = _part(core, axis, build.ZERO, whole)
-    yield If(in_range, Block([core, *margins]), Block([as_loop(copy)]), location=copy.location)
+    padding = as_loop(Fill(target, build.cast(build.safe_value(source.buffer), target.buffer.dtype)))
+    body = Block([If(simplify(source.in_range(), facts), Block(), Block([padding])), core, *margins])
+    starts_inside = build.all_of(Region(side.buffer, side.origin).in_range() for side in (source, target))
+    yield If(simplify(starts_inside, facts), body, Block([as_loop(copy)]), location=copy.location)
+
+
+def _clipped(copy: Copy, facts: Facts) -> Copy:
+    """The part that does not reach past the end of either buffer."""
+    shape = copy.source.shape
+    for side in (copy.source, copy.target):
+        rooms = (build.sub(side.buffer.shape[axis], side.origin[axis]) for axis in side.axes)
+        shape = tuple(simplify(build.minimum(*sizes), facts) for sizes in zip(shape, rooms, strict=True))
+    return replace(copy, source=replace(copy.source, shape=shape), target=replace(copy.target, shape=shape))
 
 
 def _part(copy: Copy, axis: int, start: Expr, extent: Expr) -> Copy:

@@ -46,8 +46,7 @@ def _staged(loop: Parallel, dependences: Dependences, lanes: int) -> list[Stmt]:
     moved: dict[Region, Region] = {}
     for element in (*reads, *writes):
         box, is_store = swept(element, loop), element in writes
-        across = box and contiguous_axis(box)
-        if not box or across is None or across == along or shape[across] < lanes:
+        if box is None or (across := contiguous_axis(box)) is None or across == along or shape[across] < lanes:
             continue
         rivals = sum(dependences.may_alias(element.buffer, x.buffer) for x in (*writes, *(reads if is_store else ())))
         if rivals > is_store or any(index.variables & inner for index in element.origin):
