@@ -99,6 +99,7 @@ class Writer:
                     f"F.pad({x}, {[self.random.randint(-1, 2) for _ in range(2 * min(len(shape), 2))]}, value=0.25)"
                 ),
                 lambda: f"{x}.flip({dim})",
+                lambda: f"{x}.roll({self.random.randint(-4, 4)}, {dim})",
                 lambda: f"{x}.tril()",
                 lambda: f"{x}.cumsum({dim})",
                 lambda: f"F.max_pool2d({x}.tanh() + {self.input(shape)}, 3, 2, 1)",

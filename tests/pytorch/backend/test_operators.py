@@ -29,7 +29,8 @@ POINTWISE = words("""
 """)
 MOVEMENT = words("""
     clone float int bool byte bfloat16 full full_like fill zeros zeros_like new_zeros ones ones_like new_ones new_full
-    scalar_tensor arange flip cat stack constant_pad_nd slice_scatter select_scatter tril triu
+    scalar_tensor arange flip cat stack constant_pad_nd slice_scatter select_scatter tril triu roll
+    nn.functional.pixel_shuffle nn.functional.pixel_unshuffle
 """)
 VIEWS = words("""
     view reshape squeeze unsqueeze permute transpose t expand slice select split split_with_sizes unbind

@@ -13,14 +13,16 @@ import math
 from dataclasses import replace
 
 from tilewright.analysis.dependences import Dependences
-from tilewright.ir.effects import regions_read
+from tilewright.ir.effects import regions_read, regions_touched
 from tilewright.ir.expressions import Buffer, static_shape
-from tilewright.ir.statements import Alloc, Block, Copy, Function, Let, Parallel, Region, Stmt, Store
-from tilewright.ir.traversal import bound_variables, relocator, rewrite_statements
+from tilewright.ir.statements import Alloc, Copy, For, Function, If, Let, Parallel, Region, Stmt, Store
+from tilewright.ir.traversal import allocated, bound_variables, relocator, rewrite_statements, walk
 from tilewright.passes.canonicalize import swept
 from tilewright.targets.cpu.copies import MAX_STAGED
 from tilewright.targets.cpu.layout import contiguous_axis
 from tilewright.targets.cpu.vectorize import lane_variable
+
+_PLAIN = Let | Store | Alloc | If | For
 
 
 def stage_transposes(function: Function, lanes: int) -> Function:
@@ -33,23 +35,24 @@ def stage_transposes(function: Function, lanes: int) -> Function:
 
 
 def _staged(loop: Parallel, dependences: Dependences, lanes: int) -> list[Stmt]:
-    shape = static_shape(loop.extents)
-    if not shape or math.prod(shape) > MAX_STAGED or not all(isinstance(stmt, Let | Store) for stmt in loop.body):
+    shape, is_plain = static_shape(loop.extents), all(isinstance(stmt, _PLAIN) for stmt in walk(loop.body))
+    if not shape or math.prod(shape) > MAX_STAGED or not is_plain:
         return [loop]
     if (var := lane_variable(loop, lanes)) is None or shape[along := loop.vars.index(var)] < lanes:
         return [loop]
     order, inner = sorted(range(len(shape)), key=lambda axis: axis == along), bound_variables(loop.body)
-    reads = dict.fromkeys(element for stmt in loop.body for element in regions_read(stmt))
-    writes = [element for stmt in loop.body for element in stmt.writes]
+    reads = [element for stmt in walk(loop.body) for element in regions_read(stmt)]
+    writes = [element for stmt in walk(loop.body) for element in stmt.writes]
     before: list[Stmt] = []
     after: list[Stmt] = []
     moved: dict[Region, Region] = {}
-    for element in (*reads, *writes):
+    for element in dict.fromkeys(element for stmt in loop.body for element in regions_touched(stmt)):
         box, is_store = swept(element, loop), element in writes
         if box is None or (across := contiguous_axis(box)) is None or across == along or shape[across] < lanes:
             continue
         rivals = sum(dependences.may_alias(element.buffer, x.buffer) for x in (*writes, *(reads if is_store else ())))
-        if rivals > is_store or any(index.variables & inner for index in element.origin):
+        is_inner = element.buffer in allocated(loop.body) or any(index.variables & inner for index in element.origin)
+        if rivals > is_store or is_inner:
             continue
         box = box.permuted(order)
         tile = Buffer(element.buffer.name, box.shape, element.buffer.dtype, "shared")
@@ -62,4 +65,4 @@ def _staged(loop: Parallel, dependences: Dependences, lanes: int) -> list[Stmt]:
     if not moved:
         return [loop]
     relocate = relocator(lambda element: moved.get(element, element))
-    return [*before, replace(loop, body=Block(map(relocate, loop.body))), *after]
+    return [*before, replace(loop, body=rewrite_statements(loop.body, lambda stmt: [relocate(stmt)])), *after]

@@ -21,6 +21,7 @@ from tilewright.jit.batch import Batch
 from tilewright.runtime.target import resolve_target
 from tilewright.torch.backend.aliasing import changed_arguments, guard_overlaps
 from tilewright.torch.backend.decompositions import decompositions
+from tilewright.torch.backend.interpolation import keep_interpolations
 from tilewright.torch.backend.kernels import Kernels
 from tilewright.torch.backend.report import GraphReport, reports
 from tilewright.torch.backend.rewrites import merge_equal_nodes, update_in_place
@@ -61,6 +62,7 @@ def compile_graph(
         reports.append(schedule.report)
         return run
 
+    keep_interpolations(module)
     compiled = aot_autograd(
         inference_compiler=partial(compile_part, "inference"),
         fw_compiler=partial(compile_part, "forward"),

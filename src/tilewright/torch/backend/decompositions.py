@@ -23,7 +23,7 @@ _PYTORCHS = """
     elu elu_backward hardtanh hardtanh_backward hardsigmoid hardsigmoid_backward hardswish hardswish_backward
     softplus softplus_backward mish mish_backward glu glu_backward native_dropout_backward
     addcmul addcdiv masked_fill mse_loss mse_loss_backward sgn std.correction tril triu
-    slice_backward select_backward stack
+    slice_backward select_backward stack pixel_shuffle pixel_unshuffle
 """
 
 

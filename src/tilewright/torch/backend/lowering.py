@@ -253,6 +253,17 @@ def _cat(out: Spec, parts: Sequence[Tensor], dim: int) -> Tensor:
     return result
 
 
+@_rule(aten.roll)
+def _roll(out: Spec, x: Tensor, shifts: Sequence[Size], dims: Sequence[int]) -> Tensor:
+    require(dims and x.shape, "it rolls the flattened tensor")
+    for shift, dim in zip(shifts, dims, strict=True):
+        dim %= len(x.shape)
+        require(type(shift) is type(x.shape[dim]) is int, "its shift or its length changes")
+        start = shift % x.shape[dim]
+        x = overlay(window(x, out.shape, {dim: x.shape[dim] - start}), x, {dim: start})
+    return x
+
+
 @_rule(aten.constant_pad_nd)
 def _pad(out: Spec, x: Tensor, widths: Sequence[Size], value: Any) -> Tensor:
     starts = {len(x.shape) - 1 - place: before for place, before in enumerate(widths[::2])}

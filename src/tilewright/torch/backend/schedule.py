@@ -16,6 +16,7 @@ from tilewright.torch.backend.freezing import Constants, frozen_nodes
 from tilewright.torch.backend.fusion import Fusion, Reading, StoreFirst
 from tilewright.torch.backend.graph import Graph, size_of
 from tilewright.torch.backend.indexing import Shape, are_same_strides, dense_strides, hint
+from tilewright.torch.backend.interpolation import INTERPOLATIONS
 from tilewright.torch.backend.kernels import Kernels
 from tilewright.torch.backend.lowering import spec_of
 from tilewright.torch.backend.products import Operand, Plan
@@ -35,8 +36,7 @@ _KEEP_CHANNELS_LAST = frozenset(
         aten.avg_pool2d,
         aten.avg_pool2d_backward,
         aten._adaptive_avg_pool2d,
-        aten.upsample_nearest2d,
-        aten.upsample_bilinear2d,
+        *INTERPOLATIONS,
     }
 )
 """PyTorch runs these on images in any layout, and its results are channels-last if those are."""
