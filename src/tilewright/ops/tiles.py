@@ -99,12 +99,17 @@ def matmul(
     return Tile(bucket(m, 16), even_split(n, min(share, 2048, 8192 // bucket(m, 16)), 64), even_split(k, 256, 16))
 
 
+_PANEL_COSTS = {64: 1.0, 48: 1.02, 32: 1.1, 16: 1.8}
+"""An estimate of a column's time in an AVX-512 micro-kernel of each width. Narrow ones load more for their work."""
+
+
 def in_panels(tile: Tile, m: int, n: int, element_bytes: int) -> tuple[Tile, int]:
     """For a CPU's right operand that is stored tile by tile: the tile, and the width of its panels.
 
     Those of float32 are a micro-kernel's, which reads them in place. Only the rows depend on `m`.
     """
-    panel = 64 if this_cpu().best == "avx512" else 16
+    widths = (64, 48, 32, 16) if this_cpu().best == "avx512" else (16,)
+    panel = min(widths, key=lambda width: (n + -n % width) * _PANEL_COSTS[width])
     columns = even_split(n + -n % panel, max(tile.columns, panel), panel)
     return tile._replace(rows=even_split(m, 144), columns=columns), panel if element_bytes == 4 else columns
 
