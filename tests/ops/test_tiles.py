@@ -1,11 +1,16 @@
 """The tiles that large problems get on a GPU."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from helpers import assert_same, slow, whole
 
 from tilewright import ops
+from tilewright.ir.dtypes import FLOAT32
 from tilewright.ops import dispatch, tiles
+from tilewright.targets.cpu.isa import instruction_sets
+from tilewright.targets.cpu.microkernel import panel_vectors
 from tilewright.targets.nvidia import ptxas
 
 
@@ -70,3 +75,13 @@ def test_a_gemms_tile_follows_the_multiprocessors_and_their_waves():
     assert tile(132, 4096, 4096) == tile(132, 1408, 3072) == (128, 256)
     assert tile(114, 1408, 3072) != (128, 256)  # 132 such blocks would make a second wave of 18.
     assert tile(132, 512, 1024) == (64, 64) and tile(16, 512, 1024) == (128, 256)
+
+
+@pytest.mark.parametrize("name", ["avx2", "avx512"])
+def test_a_frozen_weights_panels_are_the_micro_kernels(name, monkeypatch):
+    """Otherwise each call would pack them again."""
+    monkeypatch.setattr(tiles, "this_cpu", lambda: SimpleNamespace(best=name))
+    isa = instruction_sets()[name]
+    for columns in (3, 24, 40, 64, 96, 160, 1000):
+        tile, width = tiles.in_panels(tiles.Tile(0, 128, 256), 197, columns, 4)
+        assert panel_vectors(tile.rows, width, FLOAT32, isa) * isa.lanes == width < columns + 32

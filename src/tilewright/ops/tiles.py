@@ -108,7 +108,7 @@ def in_panels(tile: Tile, m: int, n: int, element_bytes: int) -> tuple[Tile, int
 
     Those of float32 are a micro-kernel's, which reads them in place. Only the rows depend on `m`.
     """
-    widths = (64, 48, 32, 16) if this_cpu().best == "avx512" else (16,)
+    widths = list(_PANEL_COSTS) if this_cpu().best == "avx512" else [16]
     panel = min(widths, key=lambda width: (n + -n % width) * _PANEL_COSTS[width])
     columns = even_split(n + -n % panel, max(tile.columns, panel), panel)
     return tile._replace(rows=even_split(m, 144), columns=columns), panel if element_bytes == 4 else columns

@@ -87,3 +87,11 @@ def test_an_infinity_reaches_only_the_outputs_under_its_taps():
     with torch.no_grad():
         found = torch.compile(layer, backend="tilewright", options={"target": "interpret"})(x)
     assert found.isfinite().flatten().tolist() == [True, True, False, False, False, True, True]
+
+
+@pytest.mark.parametrize("filters", [40, slow(3), slow(24), slow(160)])
+@torch.no_grad()
+def test_frozen_filters_that_fill_no_wide_panel(filters):
+    model, x = nn.Sequential(nn.Conv2d(5, filters, 3), nn.Conv2d(filters, filters, 1)), torch.randn(2, 5, 9, 8)
+    compiled = torch.compile(model, backend="tilewright", fullgraph=True, options={"freeze": True})
+    torch.testing.assert_close(compiled(x), model(x), rtol=1e-4, atol=1e-4)

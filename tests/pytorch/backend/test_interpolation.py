@@ -58,6 +58,10 @@ def test_images_stay_channels_last_around_it():
     assert [launch.kind for launch in reports[-1].launches] == ["pointwise", "matmul", "matmul"]
 
 
+def in_a_branch(x):
+    return torch.cond(x.sum() > 0, lambda x: F.interpolate(x, size=4), lambda x: F.interpolate(-x, size=4), (x,))
+
+
 def tangent(x):
     with torch.autograd.forward_ad.dual_level():
         y = F.interpolate(torch.autograd.forward_ad.make_dual(x, x.cos()), scale_factor=2)
@@ -71,6 +75,7 @@ def tangent(x):
         torch.func.grad(lambda x: F.interpolate(x, scale_factor=2).sin().sum()),
         torch.vmap(partial(F.interpolate, size=7)),
         tangent,
+        in_a_branch,
         partial(F.interpolate, size=3, mode="area"),
         partial(F.interpolate, size=3, mode="bilinear", antialias=True),
     ],

@@ -8,7 +8,7 @@ from dataclasses import replace
 from tilewright.analysis.simplify import simplify
 from tilewright.ir import build
 from tilewright.ir.dtypes import BY_NAME, UINT32
-from tilewright.ir.expressions import Var
+from tilewright.ir.expressions import Buffer, Var
 from tilewright.ir.statements import Copy, Region
 from tilewright.targets.cpu import layout
 from tilewright.targets.cpu.lanes import Scope
@@ -27,6 +27,13 @@ def emit_copy(copy: Copy, scope: Scope) -> None:
 def transposes(copy: Copy) -> bool:
     axes = {layout.contiguous_axis(copy.source), layout.contiguous_axis(copy.target)}
     return len(axes) == 2 and None not in axes
+
+
+def staging_tile(box: Region, along: int) -> Region:
+    """A new tile, seen in the shape of a box, that is contiguous along one of its axes."""
+    order = sorted(range(len(box.shape)), key=lambda axis: axis == along)
+    tile = Buffer(f"{box.buffer.name}_staged", box.permuted(order).shape, box.buffer.dtype, "shared")
+    return Region.whole(tile).permuted([order.index(axis) for axis in range(len(order))])
 
 
 def _as_stored(value: Val, copy: Copy) -> Val:

@@ -34,7 +34,7 @@ from tilewright.ir.statements import (
     Stmt,
     Store,
 )
-from tilewright.targets.cpu.copies import MAX_STAGED, transposes
+from tilewright.targets.cpu.copies import MAX_STAGED, staging_tile, transposes
 from tilewright.targets.cpu.layout import contiguous_axis, interleaved_rows
 from tilewright.targets.cpu.reduce import ReductionStep, is_float_extreme, winning_zero
 
@@ -70,20 +70,22 @@ def _needs_staging(copy: Copy, lanes: int) -> bool:
     shape = static_shape(copy.target.shape)
     if copy.target.buffer.space != "global" or shape is None or math.prod(shape) > MAX_STAGED:
         return False
-    return all(shape[contiguous_axis(side) or 0] >= lanes for side in (copy.source, copy.target))
+    sides = contiguous_axis(copy.source), contiguous_axis(copy.target)
+    return all(extent >= lanes for axis, extent in enumerate(shape) if axis in sides)  # Or there is no square.
 
 
 def _staged(copy: Copy) -> Block:
-    order = sorted(range(len(copy.target.shape)), key=lambda axis: axis == contiguous_axis(copy.target))
-    source, target = copy.source.permuted(order), copy.target.permuted(order)
-    tile = Region.whole(Buffer(target.buffer.name, target.shape, target.buffer.dtype, "shared"))
-    return Block(
-        [Alloc(tile.buffer), replace(copy, source=source, target=tile), replace(copy, source=tile, target=target)]
-    )
+    along = contiguous_axis(copy.target)
+    assert along is not None
+    tile = staging_tile(copy.target, along)
+    return Block([Alloc(tile.buffer), replace(copy, target=tile), replace(copy, source=tile)])
 
 
 def _transposition(copy: Copy, lanes: int, facts: Facts) -> Iterator[Stmt]:
-    """Squares of vectors cover most of what lies in both buffers, and loops do the rest."""
+    """Squares of vectors cover most of what lies in both buffers, and loops do the rest.
+
+    If the source reaches outside its buffer, all of the target first gets the safe value.
+    """
     source, target = copy.source, copy.target
     core, margins = _clipped(copy, facts), []
     for side, step in ((source, lanes * interleaved_rows(target.buffer)), (target, lanes)):
@@ -93,8 +95,8 @@ def _transposition(copy: Copy, lanes: int, facts: Facts) -> Iterator[Stmt]:
         whole = simplify(build.mul(build.floordiv(build.maximum(extent, 0), step), step), facts)
         margins.append(as_loop(_part(core, axis, whole, simplify(build.sub(extent, whole), facts))))
         core = _part(core, axis, build.ZERO, whole)
-    padding = as_loop(Fill(target, build.cast(build.safe_value(source.buffer), target.buffer.dtype)))
-    body = Block([If(simplify(source.in_range(), facts), Block(), Block([padding])), core, *margins])
+    fill = as_loop(Fill(target, build.cast(build.safe_value(source.buffer), target.buffer.dtype)))
+    body = Block([If(simplify(source.in_range(), facts), Block(), Block([fill])), core, *margins])
     starts_inside = build.all_of(Region(side.buffer, side.origin).in_range() for side in (source, target))
     yield If(simplify(starts_inside, facts), body, Block([as_loop(copy)]), location=copy.location)
 

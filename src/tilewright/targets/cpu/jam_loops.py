@@ -120,7 +120,7 @@ def _by_runs(loop: Parallel, period: int) -> Parallel:
 
 
 def _field_variable(loop: Parallel, lanes: int) -> Var | None:
-    """The one that goes through the fields of short records, in a loop that also has them field by field."""
+    """The one that counts a short record's fields, where another operand has each field in a row of its own."""
     if len(loop.vars) != 2 or not all(isinstance(stmt, Let | Store) for stmt in loop.body):
         return None
     offsets = [Affine.of(element_offset(x.buffer, x.origin)) for stmt in loop.body for x in regions_touched(stmt)]
@@ -128,7 +128,7 @@ def _field_variable(loop: Parallel, lanes: int) -> Var | None:
         fields, steps = static_value(extent) or 0, [(offset.step(field), offset.step(record)) for offset in offsets]
         is_short = 1 < fields < lanes and fields * instruction_count(loop.body) <= _MOST_OPERATIONS
         has_records = fields <= WIDEST_STRIDE and not {(1, fields), (-1, fields)}.isdisjoint(steps)
-        if is_short and has_records and any(x != 0 and y == 1 for x, y in steps):
+        if is_short and has_records and any(by_field != 0 and by_record == 1 for by_field, by_record in steps):
             return field
     return None
 

@@ -20,17 +20,20 @@ _SCHEMA = "(Tensor x, SymInt[] sizes, str mode, bool align_corners, float[]? sca
 
 
 def keep_interpolations(module: Any) -> None:
-    """In Dynamo's graphs. A tensor of a subclass or of `torch.func` would need rules of its own, and is left."""
-    for part in module.modules():
-        if isinstance(part, torch.fx.GraphModule):
-            for node in part.graph.find_nodes(op="call_function", target=functional.interpolate):
-                if isinstance(result := node.meta.get("example_value"), FakeTensor):
-                    with part.graph.inserting_before(node):
-                        whole = part.graph.call_function(_interpolate, (result.dtype, *node.args), node.kwargs)
-                    whole.meta = node.meta
-                    node.replace_all_uses_with(whole)
-                    part.graph.erase_node(node)
-            part.recompile()
+    """In Dynamo's graphs. Tangents, and tensors of a subclass or of `torch.func`, would need rules of their own."""
+    parts = [part for part in module.modules() if isinstance(part, torch.fx.GraphModule)]
+    called = {getattr(node.target, "__name__", None) for part in parts for node in part.graph.nodes}
+    if "_enter_dual_level" in called or torch.autograd.forward_ad._current_level >= 0:
+        return
+    for part in parts:
+        for node in part.graph.find_nodes(op="call_function", target=functional.interpolate):
+            if isinstance(result := node.meta.get("example_value"), FakeTensor):
+                with part.graph.inserting_before(node):
+                    whole = part.graph.call_function(_interpolate, (result.dtype, *node.args), node.kwargs)
+                whole.meta = node.meta
+                node.replace_all_uses_with(whole)
+                part.graph.erase_node(node)
+        part.recompile()
 
 
 def _interpolate(
@@ -43,11 +46,10 @@ def _interpolate(
     recompute_scale_factor: bool | None = None,
     antialias: bool = False,
 ) -> Any:
-    """After the result's type, which autocast may have chosen, the arguments are those that Dynamo has checked."""
+    """`dtype` is the result's, which autocast may have chosen. Dynamo has checked the other arguments."""
     given = scale_factor if size is None else size
     numbers = list(given) if isinstance(given, Sequence) else [given] * (input.dim() - 2)
-    has_tangent = torch.autograd.forward_ad.unpack_dual(input, level=0).tangent is not None
-    if has_tangent or antialias or mode not in _OPERATORS or any(isinstance(x, torch.Tensor) for x in numbers):
+    if antialias or mode not in _OPERATORS or any(isinstance(x, torch.Tensor) for x in numbers):
         return functional.interpolate(input, size, scale_factor, mode, align_corners, recompute_scale_factor, antialias)
     scales = list(map(float, numbers)) if size is None else None
     sizes = upsample_compute_output_size(input.shape, None, scales) if scales else numbers
@@ -59,7 +61,7 @@ def _call(suffix: str, x: Any, shapes: list[Any], mode: str, align_corners: bool
     return operator(x, *shapes, *[align_corners] * ("nearest" not in mode), *(scales or ()))
 
 
-def _resized(x: Any, sizes: Sequence[Any], *_: Any) -> Any:
+def _empty_result(x: Any, sizes: Sequence[Any], *_: Any) -> Any:
     return torch.empty((*x.shape[:2], *sizes), dtype=x.dtype, device=x.device, memory_format=suggest_memory_format(x))
 
 
@@ -85,8 +87,8 @@ _resize = torch.library.custom_op("tilewright::interpolate", _forward, mutates_a
 _resize_backward = torch.library.custom_op(
     "tilewright::interpolate_backward", _backward, mutates_args=(), schema=_SCHEMA
 )
-_resize.register_fake(_resized)
-_resize_backward.register_fake(_resized)
+_resize.register_fake(_empty_result)
+_resize_backward.register_fake(_empty_result)
 _resize.register_autograd(_gradients, setup_context=_save)
 
 INTERPOLATIONS = torch.ops.tilewright.interpolate, torch.ops.tilewright.interpolate_backward
