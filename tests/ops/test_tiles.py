@@ -1,4 +1,4 @@
-"""The tiles that large problems get on a GPU."""
+"""The tiles that large problems get on a GPU, and frozen weights on a CPU."""
 
 from types import SimpleNamespace
 
