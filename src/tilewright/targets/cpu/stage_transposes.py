@@ -48,7 +48,7 @@ def _with_tiles(loop: Parallel, dependences: Dependences, lanes: int) -> list[St
             box, is_store = swept(element, loop), element in stmt.writes
             if box is None or (across := contiguous_axis(box)) is None or across == along or shape[across] < lanes:
                 continue
-            if element not in moved and _may_leave_loop(element, loop, dependences, is_store=is_store):
+            if element not in moved and _may_be_staged(element, loop, dependences, is_store=is_store):
                 tile = staging_tile(box, along)
                 moved[element] = Region(tile.buffer, tile.indices(loop.vars))
                 before.append(Alloc(tile.buffer))
@@ -62,7 +62,7 @@ def _with_tiles(loop: Parallel, dependences: Dependences, lanes: int) -> list[St
     return [*before, replace(loop, body=rewrite_statements(loop.body, lambda stmt: [relocate(stmt)])), *after]
 
 
-def _may_leave_loop(element: Region, loop: Parallel, dependences: Dependences, *, is_store: bool) -> bool:
+def _may_be_staged(element: Region, loop: Parallel, dependences: Dependences, *, is_store: bool) -> bool:
     inner = bound_variables(loop.body)
     if element.buffer in allocated(loop.body) or any(index.variables & inner for index in element.origin):
         return False

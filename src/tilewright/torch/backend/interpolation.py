@@ -26,14 +26,17 @@ def keep_interpolations(module: Any) -> None:
     if "_enter_dual_level" in called or torch.autograd.forward_ad._current_level >= 0:
         return
     for part in parts:
-        for node in part.graph.find_nodes(op="call_function", target=functional.interpolate):
-            if isinstance(result := node.meta.get("example_value"), FakeTensor):
-                with part.graph.inserting_before(node):
-                    whole = part.graph.call_function(_interpolate, (result.dtype, *node.args), node.kwargs)
-                whole.meta = node.meta
-                node.replace_all_uses_with(whole)
-                part.graph.erase_node(node)
-        part.recompile()
+        calls = part.graph.find_nodes(op="call_function", target=functional.interpolate)
+        plain = [node for node in calls if isinstance(node.meta.get("example_value"), FakeTensor)]
+        for node in plain:
+            arguments = node.meta["example_value"].dtype, *node.args
+            with part.graph.inserting_before(node):
+                whole = part.graph.call_function(_interpolate, arguments, node.kwargs)
+            whole.meta = node.meta
+            node.replace_all_uses_with(whole)
+            part.graph.erase_node(node)
+        if plain:
+            part.recompile()
 
 
 def _interpolate(
