@@ -1,5 +1,7 @@
 """What several test files share."""
 
+import cProfile
+import gc
 import inspect
 import subprocess
 import sys
@@ -114,6 +116,23 @@ def refused(message, error=tw.CompileError):
     with pytest.raises(error, match=message) as caught:
         yield
     assert caught.value.location.line == marked, str(caught.value)
+
+
+@contextmanager
+def paused_collector():
+    """Otherwise the finalizers of what earlier tests left behind may run at any point, and swallow its exceptions."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
+def count_calls(function, *args, **keywords):
+    """How many Python calls it makes, and its result."""
+    with paused_collector(), cProfile.Profile() as profile:
+        result = function(*args, **keywords)
+    return sum(entry.callcount for entry in profile.getstats()), result
 
 
 def run_script(tmp_path, source, **options):

@@ -1,14 +1,12 @@
 """A kernel that is too large is refused early, and one that is merely long takes time in proportion."""
 
-import cProfile
 import itertools
-import pstats
 import runpy
 import textwrap
 
 import numpy as np
 import pytest
-from helpers import refused
+from helpers import count_calls, refused
 
 import tilewright as tw
 import tilewright.language as T
@@ -138,9 +136,7 @@ def test_a_kernel_ten_times_as_long_takes_ten_times_the_calls_to_trace(tmp_path,
     def calls(count):
         opening, step = LONG[kind]
         trace = definition(tmp_path, "\n".join([opening, *(step.replace("#", str(n + 2)) for n in range(count))]))
-        with cProfile.Profile() as profile:
-            trace()
-        return pstats.Stats(profile).total_calls
+        return count_calls(trace)[0]
 
     calls(1)
     assert calls(10 * length) < 12 * calls(length)

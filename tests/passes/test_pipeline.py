@@ -1,9 +1,9 @@
 """A kernel five times as long takes about five times the work to compile, however it is long."""
 
-import cProfile
 from collections import Counter
 
 import pytest
+from helpers import count_calls
 
 import tilewright as tw
 import tilewright.language as T
@@ -129,9 +129,8 @@ def work(function):
     found, isa, schedule, report = Counter(), portable_instruction_set("avx2"), tw.Schedule(), Report("", "")
 
     def counted(stage, *args):
-        with cProfile.Profile() as profile:
-            result = stage(*args)
-        found[getattr(stage, "func", stage).__name__] += sum(entry.callcount for entry in profile.getstats())
+        calls, result = count_calls(stage, *args)
+        found[getattr(stage, "func", stage).__name__] += calls
         return result
 
     for pipeline in (scheduling_passes(schedule, report), passes(isa, schedule, report)):

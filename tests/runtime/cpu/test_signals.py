@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 import torch  # noqa: F401  (So that launches run on its OpenMP threads.)
-from helpers import run_script
+from helpers import paused_collector, run_script
 
 import tilewright as tw
 import tilewright.language as T
@@ -80,7 +80,8 @@ def alarm(handler):
     previous = signal.signal(signal.SIGALRM, handler)
     signal.setitimer(signal.ITIMER_REAL, 0.05)
     try:
-        yield
+        with paused_collector():
+            yield
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, previous)

@@ -6,7 +6,7 @@ import threading
 
 import numpy as np
 import pytest
-from helpers import assert_same, run_script, whole
+from helpers import assert_same, paused_collector, run_script, whole
 from waiting import counter_barrier, look_back_scan, relay, swap_rows
 
 import tilewright as tw
@@ -85,7 +85,7 @@ def test_ctrl_c_ends_a_wait(waits_for_the_host):
     threading.Timer(0.05, signal.raise_signal, [signal.SIGINT]).start()
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
-        with pytest.raises(KeyboardInterrupt):
+        with paused_collector(), pytest.raises(KeyboardInterrupt):
             waits_for_the_host(np.zeros(1, np.int32))
     finally:
         signal.signal(signal.SIGINT, previous)

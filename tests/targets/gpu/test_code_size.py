@@ -1,12 +1,9 @@
 """The work of compiling follows a kernel's length, and what would unroll too far is rolled or refused."""
 
-import cProfile
-import pstats
-
 import numpy as np
 import pytest
 from gpus import remarks
-from helpers import assert_same, whole
+from helpers import assert_same, count_calls, whole
 
 import tilewright as tw
 import tilewright.language as T
@@ -74,9 +71,7 @@ def products(count):
 
 
 def calls(program, target):
-    with cProfile.Profile() as profile:
-        tw.compile(program, target=target)
-    return pstats.Stats(profile).total_calls
+    return count_calls(tw.compile, program, target=target)[0]
 
 
 @pytest.mark.slow
