@@ -87,3 +87,17 @@ def test_short_records_are_taken_apart_and_put_together_with_no_scatter(native, 
     assert_same(y, x.T + 1)
     assert_same(z, 2 * x[::-1] + 2)
     assert not warnings
+
+
+@pytest.mark.parametrize("fields", [2, slow(3)])
+def test_records_that_share_a_value_among_their_fields_need_no_scatter(native, fields):
+    @T.prim_func
+    def kernel(Scale: T.Tensor(96), X: T.Tensor((96, fields)), Y: T.Tensor((96, fields))):
+        with T.Kernel(1):
+            for i, field in T.Parallel(96, fields):
+                Y[i, field] = Scale[i] * X[i, field] + field
+
+    found, warnings = compiled(kernel, native)
+    found(scale := whole(96), x := whole((96, fields), seed=1), y := np.zeros_like(x))
+    assert_same(y, scale[:, None] * x + np.arange(fields, dtype="float32"))
+    assert not warnings

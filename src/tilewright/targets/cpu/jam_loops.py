@@ -33,6 +33,7 @@ from tilewright.ir.traversal import loads, renewed, subexpressions, substitute, 
 from tilewright.targets.cpu.fuse_loops import fused_loop
 from tilewright.targets.cpu.layout import element_offset
 from tilewright.targets.cpu.patterns import WIDEST_STRIDE
+from tilewright.targets.cpu.vectorize import lane_variable
 
 _MOST_COPIES, _MOST_OPERATIONS = 4, 128
 _SEPARATE_STREAMS = range(256, 4096)  # In bytes apart.
@@ -120,7 +121,10 @@ def _by_runs(loop: Parallel, period: int) -> Parallel:
 
 
 def _field_variable(loop: Parallel, lanes: int) -> Var | None:
-    """The one that counts a short record's fields, where another operand has each field in a row of its own."""
+    """The one that counts a short record's fields, where the lanes are to run along the records.
+
+    That is always so if another operand has each field in a row of its own.
+    """
     if len(loop.vars) != 2 or not all(isinstance(stmt, Let | Store) for stmt in loop.body):
         return None
     offsets = [Affine.of(element_offset(x.buffer, x.origin)) for stmt in loop.body for x in regions_touched(stmt)]
@@ -128,7 +132,8 @@ def _field_variable(loop: Parallel, lanes: int) -> Var | None:
         fields, steps = static_value(extent) or 0, [(offset.step(field), offset.step(record)) for offset in offsets]
         is_short = 1 < fields < lanes and fields * instruction_count(loop.body) <= _MOST_OPERATIONS
         has_records = fields <= WIDEST_STRIDE and not {(1, fields), (-1, fields)}.isdisjoint(steps)
-        if is_short and has_records and any(by_field != 0 and by_record == 1 for by_field, by_record in steps):
+        has_rows = any(by_field != 0 and by_record == 1 for by_field, by_record in steps)
+        if is_short and has_records and (has_rows or lane_variable(loop, lanes) is record):
             return field
     return None
 
