@@ -61,6 +61,12 @@ class Writer:
     def dim(self, shape):
         return self.random.randrange(-len(shape), len(shape))
 
+    def pool(self):
+        """Its taps, strides and padding, whether it rounds up, and whether the padding counts."""
+        taps, strides = ([self.random.randint(1, most) for _ in "hw"] for most in (4, 3))
+        padding = [self.random.randint(0, count // 2) for count in taps]
+        return f"{taps}, {strides}, {padding}, {self.random.random() < 0.3}, {self.random.random() < 0.5}"
+
     def pointwise(self, x, shape):
         return self.random.choice(
             [
@@ -100,9 +106,12 @@ class Writer:
                 ),
                 lambda: f"{x}.flip({dim})",
                 lambda: f"{x}.roll({self.random.randint(-4, 4)}, {dim})",
+                lambda: f"{x}.repeat({[self.random.choice([1, 1, 2, 3]) for _ in shape]})",
+                lambda: f"{x}.repeat_interleave({self.random.randint(2, 3)}, {dim})",
                 lambda: f"{x}.tril()",
                 lambda: f"{x}.cumsum({dim})",
                 lambda: f"F.max_pool2d({x}.tanh() + {self.input(shape)}, 3, 2, 1)",
+                lambda: f"F.avg_pool2d({x}, {self.pool()})",
             ]
         )
 
@@ -117,6 +126,7 @@ class Writer:
                 lambda: f"{x}.var({dims}, correction=0, keepdim={keeps})",
                 lambda: f"{x}.softmax({dims[0]})",
                 lambda: f"F.layer_norm({x}, {x}.shape[-1:], {self.input(shape[-1:])}, eps=0.1)",
+                lambda: f"F.group_norm({x}, {self.random.randint(1, 4)}, {self.input(shape[1:2])}, eps=0.1)",
                 lambda: f"F.batch_norm({x}, None, None, training=True, eps=0.1)",
             ]
         )

@@ -12,7 +12,7 @@ from helpers import run_script, slow
 from torch import nn
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 
-from tilewright.torch.backend import freezing, reports
+from tilewright.torch.backend import freezing, reports, schedule
 
 
 def compiled(function, **options):
@@ -44,6 +44,86 @@ def test_views_and_reductions_fuse_into_one_kernel_that_stores_both_results():
 
     ((kind, *_),) = agree(block, torch.randn(8, 6), torch.randn(3, 8), torch.randn(8))
     assert kind == "reduction"
+
+
+def agree_backward(function, *inputs, dynamic=False):
+    """Gives what the two passes leave to PyTorch."""
+    run = torch.compile(function, backend="tilewright", dynamic=dynamic, options={"target": "interpret"})
+    leaves = [x.requires_grad_() for x in inputs if x.is_floating_point()][:1]
+    weights = torch.randn_like(function(*inputs))
+    found, expected = ((y := f(*inputs), *torch.autograd.grad(y, leaves, weights)) for f in (run, function))
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4, equal_nan=True)
+    return [fallback.operator for report in reports for fallback in report.fallbacks]
+
+
+@pytest.mark.parametrize(
+    ("options", "dynamic"),
+    [
+        (((3, 2), 2, (1, 0), True, False), False),
+        slow(((3, 2), 2, (1, 0), True, False), True),
+        slow((2,), False),
+        slow((3, 1, 1), True),
+        slow((2, 3, 1, True, True), False),
+        slow((4, (3, 1), 2, True, True, 5), False),
+    ],
+)
+def test_average_pooling_and_its_gradient(options, dynamic):
+    x = torch.randn(2, 3, 8, 7)
+    x[0, 0, 3, 3] = torch.inf
+    assert agree_backward(lambda x: F.avg_pool2d(x, *options), x, dynamic=dynamic) == []
+    assert [len(report.launches) for report in reports] == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("shape", "reduction", "ignored"),
+    [
+        ((6, 5), "mean", -100),
+        slow((6, 5), "none", 2),
+        slow((1, 5), "mean", 2),
+        slow((2, 5, 3, 4), "sum", 0),
+        slow((2, 5, 3), "none", 2),
+    ],
+)
+def test_the_gradient_of_cross_entropy_is_one_kernel(shape, reduction, ignored):
+    target, weight = torch.randint(5, (shape[0], *shape[2:])), torch.rand(5) if ignored >= 0 else None
+    target.view(-1)[0] = ignored
+
+    def loss(x, target):
+        return F.cross_entropy(x, target, weight, reduction=reduction, ignore_index=ignored)
+
+    (forward,) = agree_backward(loss, torch.randn(shape), target)
+    assert forward.endswith("forward") and len(reports[-1].launches) == 1
+
+
+@pytest.mark.parametrize("dynamic", [False, slow(True)])
+def test_the_gradient_of_slices_with_a_step(dynamic):
+    def pairs(x):
+        return torch.stack([x[:, 0:6:2] * x[:, 1::3], x[:, 5:8] - x[:, 4::2]], -1).flatten(1)
+
+    assert agree_backward(pairs, torch.randn(3, 9), dynamic=dynamic) == []
+
+
+def test_a_group_norm_keeps_images_channels_last_in_both_passes():
+    layers = nn.Sequential(nn.Conv2d(4, 8, 1), nn.GroupNorm(2, 8), nn.SiLU(), nn.Conv2d(8, 4, 1))
+    assert agree_backward(layers, torch.randn(2, 4, 5, 5)) == []
+    # The products copy the input and the result's gradient, and nothing between the layers.
+    assert [sum(launch.operators == ("copy",) for launch in report.launches) for report in reports] == [1, 3]
+
+
+@pytest.mark.parametrize(
+    ("strides", "offset", "is_a_reshape"), [((2, 1), None, True), slow((1, 3), None, False), slow((2, 1), 0, False)]
+)
+def test_as_strided_sees_the_memory_of_eager_mode(strides, offset, is_a_reshape):
+    agree(lambda x: (x + 1)[1:].as_strided((3, 2), strides, offset) * 2, torch.randn(3, 3))
+    assert bool(reports[-1].fallbacks) != is_a_reshape
+    agree(lambda x: (x + 1).as_strided((3, 2), strides, offset) * 2, torch.randn(3, 2).t())
+
+
+def test_a_cpu_reads_a_reshaped_tensor_by_strides(monkeypatch):
+    launched, describe = [], schedule.describe
+    monkeypatch.setattr(schedule, "describe", lambda fusion: launched.append(describe(fusion)) or launched[-1])
+    agree(lambda x, y: x.transpose(1, 2).flatten(2) + y, torch.randn(2, 3, 4, 5), torch.randn(2, 4, 15))
+    assert {view.shape for call in launched for view in call.views} == {(2, 3, 4, 5), (2, 4, 3, 5)}
 
 
 @torch.no_grad()

@@ -29,15 +29,15 @@ POINTWISE = words("""
 """)
 MOVEMENT = words("""
     clone float int bool byte bfloat16 full full_like fill zeros zeros_like new_zeros ones ones_like new_ones new_full
-    scalar_tensor arange flip cat stack constant_pad_nd slice_scatter select_scatter tril triu roll
+    scalar_tensor arange flip cat stack constant_pad_nd slice_scatter select_scatter tril triu roll repeat
     nn.functional.pixel_shuffle nn.functional.pixel_unshuffle
 """)
 VIEWS = words("""
-    view reshape squeeze unsqueeze permute transpose t expand slice select split split_with_sizes unbind
+    view reshape squeeze unsqueeze permute transpose t expand slice select split split_with_sizes unbind as_strided
 """)
 REDUCTIONS = words("""
     sum mean amax amin max min any all var var_mean std softmax log_softmax native_layer_norm nn.functional.rms_norm
-    nn.functional.group_norm nn.functional.batch_norm nn.functional.max_pool2d
+    nn.functional.group_norm nn.functional.batch_norm nn.functional.max_pool2d nn.functional.avg_pool2d
 """)
 PRODUCTS = words("""
     mm bmm addmm baddbmm nn.functional.conv1d nn.functional.conv2d nn.functional.conv_transpose1d

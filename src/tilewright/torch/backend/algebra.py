@@ -14,8 +14,7 @@ from tilewright.torch.backend.tensors import Apply, Constant, Position, Reader, 
 
 
 def view(x: Tensor, shape: Sequence[Size], locate: Callable[[Indices], Sequence[Index]]) -> Tensor:
-    """`locate` gives the position in `x` of each of its own."""
-    return Tensor(tuple(shape), x.dtype, (x,), lambda kernel, at: kernel.read(x, tuple(locate(at))), is_view=True)
+    return Tensor(tuple(shape), x.dtype, (x,), lambda kernel, at: kernel.read(x, tuple(locate(at))), locate)
 
 
 def copy(x: Tensor) -> Tensor:

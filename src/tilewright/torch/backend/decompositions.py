@@ -14,6 +14,9 @@ from tilewright.torch.backend.convolutions import ONLY_FILTERS, has_narrow_group
 
 aten = torch.ops.aten
 
+_MEAN = 1
+"""Among a loss's reductions."""
+
 _PYTORCHS = """
     native_layer_norm native_layer_norm_backward native_group_norm native_group_norm_backward
     _fused_rms_norm _fused_rms_norm_backward _native_batch_norm_legit _native_batch_norm_legit_functional
@@ -66,6 +69,19 @@ def _convolution_backward(gradient: Any, x: Any, w: Any, _: Any, *options: Any) 
     return tuple(make() if is_wanted else None for make, is_wanted in parts)
 
 
+def _nll_loss_backward(
+    gradient: Any, x: Any, target: Any, weight: Any, reduction: int, ignored: int, total: Any
+) -> Any:
+    """By a comparison where PyTorch scatters, so that it fuses with the gradient of the softmax."""
+    if x.dim() == 1:
+        return NotImplemented
+    per_class = -1, *[1] * (x.dim() - 2)
+    classes = torch.arange(x.shape[1], device=x.device).view(per_class)
+    slope = -(gradient / total if reduction == _MEAN else gradient).expand(target.shape).unsqueeze(1)
+    slope = slope if weight is None else slope * weight.reshape(per_class)
+    return torch.where((classes == target.unsqueeze(1)) & (classes != ignored), slope, 0).contiguous()
+
+
 def _self_attention(x: Any, heads: int, qkv_weight: Any, qkv_bias: Any, weight: Any, bias: Any) -> Any:
     q, k, v = functional.linear(x, qkv_weight, qkv_bias).unflatten(-1, (3, heads, -1)).permute(2, 0, 3, 1, 4)
     return functional.linear(functional.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2), weight, bias)
@@ -107,6 +123,8 @@ def decompositions() -> dict[Any, Any]:
         **get_decompositions(operators),
         aten._native_batch_norm_legit_no_training.default: _batch_norm_for_inference,
         aten.convolution_backward.default: _convolution_backward,
+        aten.nll_loss_backward.default: _nll_loss_backward,
+        aten.nll_loss2d_backward.default: _nll_loss_backward,
         aten._native_multi_head_attention.default: _multi_head_attention,
         aten._transformer_encoder_layer_fwd.default: _encoder_layer,
     }

@@ -7,12 +7,12 @@ stores the tensors on its way that something else wants.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
-from itertools import permutations
 from typing import NamedTuple
 
 from tilewright.ops.tiles import GpuTraits
@@ -23,8 +23,11 @@ from tilewright.torch.backend.indexing import (
     Axis,
     Index,
     Indices,
+    Quotient,
     Shape,
     dense_strides,
+    each_position,
+    exact_quotient,
     hint,
     offset_of,
     product,
@@ -74,8 +77,7 @@ class Reading:
         """The reductions that are not along its columns."""
         self._numbers: dict[Step, int] = {}
         self._open: list[Tensor] = []
-        at = tuple(ZERO if size == 1 else Index.along(Axis(dim, size)) for dim, size in enumerate(root.shape))
-        self.result = self.read(root, at)
+        self.result = self.read(root, each_position(root.shape))
 
     def add(self, step: Step) -> int:
         if step not in self._numbers:
@@ -139,6 +141,9 @@ class Fusion(Reading):
         self.computed = sorted(self.reads, key=lambda tensor: tensor.number)
         self.product = next((tensor for tensor in self.computed if tensor.factors), None)
         self._refuse_misfits()
+        self.stores: list[Store] = []
+        if not self.product and not gpu:
+            self._split_axes()
         self.stores = self._choose_stores()
         self._merge_axes()
         self.loops = None if self.product else loops.choose(gpu, self.rows, self.columns, self._offsets())
@@ -240,19 +245,27 @@ class Fusion(Reading):
         return Store(tensor, Load(memory, offset_of(at, memory.strides)), step)
 
     def _strides(self, tensor: Tensor, at: Indices) -> Shape:
-        """Those of what it is made from, so that an image stays channels-last."""
-        if tensor.eager_strides and (tensor.needs_eager_strides or (tensor.prefers_eager_strides and not self.product)):
+        if tensor.eager_strides and tensor.needs_eager_strides:
             return tensor.eager_strides
+        strides = self._inherited_strides(tensor, at)
+        offsets = (offset_of(view.in_base(each_position(view.shape)), strides) for view in tensor.reshapes)
+        if tensor.eager_strides and not self.product and not all(offset.is_linear for offset in offsets):
+            return tensor.eager_strides
+        return strides
+
+    def _inherited_strides(self, tensor: Tensor, at: Indices) -> Shape:
+        """Those of what it is made from, so that an image stays channels-last."""
         axes = set[Axis]().union(*(index.axes for index in at))
         if self.product:
             order = [axis for index in self.coordinates for axis in index.outermost_first]
         else:
             models = (offset for offset in self._loaded() if offset.is_linear and axes <= offset.axes)
             order = next(models, ZERO).outermost_first
-        if not axes <= set(order) or not all(index.is_linear for index in at):
+        if not axes <= set(order):
             return dense_strides(tensor.shape)
         places = [min(map(order.index, index.axes), default=-1) for index in at]
-        return dense_strides(tensor.shape, sorted(range(len(at)), key=places.__getitem__))
+        strides = dense_strides(tensor.shape, sorted(range(len(at)), key=places.__getitem__))
+        return strides if offset_of(at, strides).is_linear else dense_strides(tensor.shape)
 
     # Its axes.
 
@@ -262,31 +275,54 @@ class Fusion(Reading):
     def _offsets(self) -> list[Index]:
         return [*(store.target.offset for store in self.stores), *self._loaded()]
 
+    def _split_axes(self) -> None:
+        """Makes two rows of one that a reshape divides, so that a CPU's vectors need not be gathered.
+
+        That shortens the runs of the other tensors, which a broadcast one is not worth.
+        """
+        whole = (offset for offset in self._loaded() if offset.axes == {*self.rows, *self.columns})
+        atoms = (atom for offset in whole for part in offset.parts() for atom, _ in part.terms)
+        quotients = [atom for atom in atoms if isinstance(atom, Quotient)]
+        for axis, quotient in itertools.product(self.rows, quotients):
+            if quotient.dividend == Index.along(axis) and (count := exact_quotient(axis.extent, quotient.divisor)):
+                unused = 1 + max(other.number for other in (*self.rows, *self.columns))
+                outer, inner = Axis(axis.number, count), Axis(unused, quotient.divisor)
+                self._substitute({axis: Index.along(outer) * inner.extent + Index.along(inner)})
+                return self._split_axes()
+        return None
+
     def _merge_axes(self) -> None:
         """Makes one axis of two, wherever every index runs through them as through one."""
         others = [*(step.index for step in self.steps if isinstance(step, Position))]
         indices = [*self._offsets(), *others, *(self.coordinates if self.product else ())]
         parts = [part for index in indices for part in index.parts()]
         for axes in (self.rows, self.columns):
-            for outer, inner in permutations(axes, 2):
+            for outer, inner in itertools.permutations(axes, 2):
                 if all(part.factor(outer) == product((part.factor(inner), inner.extent)) for part in parts):
                     merged = Axis(inner.number, product((outer.extent, inner.extent)))
-                    self._replace_axes(lambda axis, new={outer: None, inner: merged}: new.get(axis, axis))  # type: ignore[misc]
+                    self._substitute({outer: ZERO, inner: Index.along(merged)})
                     return self._merge_axes()
         return None
 
-    def _replace_axes(self, new: Callable[[Axis], Axis | None]) -> None:
+    def _substitute(self, new: Mapping[Axis, Index]) -> None:
         def rewritten(step: Step) -> Step:
             match step:
                 case Load():
-                    return replace(step, offset=step.offset.mapped(new))
+                    return replace(step, offset=step.offset.substituted(new))
                 case Position():
-                    return Position(step.index.mapped(new))
+                    return Position(step.index.substituted(new))
                 case Product():
-                    return Product(tuple(index.mapped(new) for index in step.at))
+                    return Product(tuple(index.substituted(new) for index in step.at))
             return step
 
-        self.rows, self.columns = ([*filter(None, map(new, axes))] for axes in (self.rows, self.columns))
+        self.rows, self.columns = (
+            [part for axis in axes for part in Index.along(axis).substituted(new).outermost_first]
+            for axes in (self.rows, self.columns)
+        )
+        self.reads = {
+            tensor: {tuple(index.substituted(new) for index in at): step for at, step in known.items()}
+            for tensor, known in self.reads.items()
+        }
         self.steps = list(map(rewritten, self.steps))
         self.stores = [store._replace(target=rewritten(store.target)) for store in self.stores]  # type: ignore[arg-type]
 

@@ -7,7 +7,7 @@ halves of an index that a reshape has cut cancel again wherever memory has them 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,7 +42,7 @@ def is_at_most(low: Size, high: Size) -> bool:
     return gap >= 0 if type(gap) is int else bool(gap.is_nonnegative)
 
 
-def _exact_quotient(size: Size, divisor: Size) -> Size | None:
+def exact_quotient(size: Size, divisor: Size) -> Size | None:
     if type(size) is type(divisor) is int:
         return None if size % divisor else size // divisor
     return tidy(ratio) if (ratio := (size / divisor).cancel()).is_integer else None
@@ -57,6 +57,10 @@ def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Shape:
 
 def are_same_strides(shape: Shape, first: Shape, second: Shape) -> bool:
     return all(size == 1 or a == b for size, a, b in zip(shape, first, second, strict=True))
+
+
+def is_row_major(shape: Shape, strides: Shape) -> bool:
+    return are_same_strides(shape, strides, dense_strides(shape))
 
 
 @dataclass(frozen=True)
@@ -96,9 +100,9 @@ class Index:
         return Index.of(((atom, factor * size) for atom, factor in self.terms), self.constant * size)
 
     def __floordiv__(self, divisor: Size) -> Index:
-        quotients = {atom: _exact_quotient(factor, divisor) for atom, factor in self.terms}
+        quotients = {atom: exact_quotient(factor, divisor) for atom, factor in self.terms}
         is_static = type(self.constant) is type(divisor) is int
-        constant = self.constant // divisor if is_static else _exact_quotient(self.constant, divisor) or 0
+        constant = self.constant // divisor if is_static else exact_quotient(self.constant, divisor) or 0
         whole = Index.of(((atom, factor) for atom, factor in quotients.items() if factor is not None), constant)
         rest = self + whole * -divisor
         return whole if rest.is_within(divisor) else whole + Index(((Quotient(rest, divisor), 1),))
@@ -153,20 +157,31 @@ class Index:
         extents = tuple(axis.extent for axis in self.outermost_first)
         return tuple(map(self.factor, self.outermost_first)) == dense_strides(extents) and product(extents) == size
 
-    def mapped(self, new_axis: Callable[[Axis], Axis | None], new_size: Callable[[Size], Any] = tidy) -> Index:
-        """With other axes and sizes. An axis that becomes None is dropped."""
+    def substituted(self, new: Mapping[Axis, Index]) -> Index:
+        total = Index((), self.constant)
+        for atom, factor in self.terms:
+            if isinstance(atom, Axis):
+                total += new.get(atom, Index.along(atom)) * factor
+            else:
+                total += atom.dividend.substituted(new) // atom.divisor * factor
+        return total
 
-        def new_atom(atom: Axis | Quotient) -> Axis | Quotient | None:
+    def renamed(self, new_axis: Callable[[Axis], Axis], new_size: Callable[[Size], Any]) -> Index:
+        def new_atom(atom: Axis | Quotient) -> Axis | Quotient:
             if isinstance(atom, Axis):
                 return new_axis(atom)
-            return Quotient(atom.dividend.mapped(new_axis, new_size), new_size(atom.divisor))
+            return Quotient(atom.dividend.renamed(new_axis, new_size), new_size(atom.divisor))
 
-        terms = ((new, new_size(factor)) for atom, factor in self.terms if (new := new_atom(atom)))
-        return Index(tuple(terms), new_size(self.constant))
+        return Index(tuple((new_atom(atom), new_size(factor)) for atom, factor in self.terms), new_size(self.constant))
 
 
 Indices = tuple[Index, ...]
 ZERO = Index()
+
+
+def each_position(shape: Shape) -> Indices:
+    """With an axis for each dimension of more than one element, which has that dimension's number."""
+    return tuple(ZERO if size == 1 else Index.along(Axis(dim, size)) for dim, size in enumerate(shape))
 
 
 def offset_of(at: Sequence[Index], strides: Shape) -> Index:

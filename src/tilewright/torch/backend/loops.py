@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from tilewright.torch.backend.programs import Body, Element
 
 _NO_AXIS = Axis(-1, 1)
+_SHORT_RECORD = 4
+"""A tile of so few columns takes the rows that follow each other in the result, so that it writes whole vectors."""
 
 
 def unravel(number: Any, extents: Sequence[Any]) -> list[Any]:
@@ -41,7 +43,7 @@ class Loops:
     is_across: bool = False
     split: Split | None = None
 
-    def mapped(self, new_axis: Callable[[Axis], Axis]) -> Loops:
+    def renamed(self, new_axis: Callable[[Axis], Axis]) -> Loops:
         return replace(self, rows=tuple(map(new_axis, self.rows)), columns=tuple(map(new_axis, self.columns)))
 
     def __call__(self, body: Body) -> None:
@@ -69,6 +71,8 @@ def choose(gpu: GpuTraits | None, rows: list[Axis], columns: list[Axis], offsets
         return _for_reductions(gpu, kept, reduced, is_across=votes[kept[-1]] > votes[reduced[-1]])
     last = [*_contiguous(offsets[0]), _NO_AXIS][0]
     others = outermost_first([axis for axis in rows if axis != last]) or (_NO_AXIS,)
+    if hint(last.extent) <= _SHORT_RECORD and (records := [x for x in others if offsets[0].factor(x) == last.extent]):
+        others = *(axis for axis in others if axis not in records), *records
     is_transpose = 2 * votes[others[-1]] > hint(product(axis.extent for axis in rows))
     most = tiles.transpose(bool(gpu)) if is_transpose else tiles.elementwise(bool(gpu), hint(last.extent))
     width = _piece(gpu, last.extent, most.columns)

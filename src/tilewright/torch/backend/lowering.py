@@ -10,21 +10,22 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from functools import partial, reduce
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import sympy
 import torch
 from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.utils._sympy.functions import FloorDiv
 
 from tilewright.ops._conv2d import Window
 from tilewright.ops.dispatch import FLOATS
 from tilewright.runtime.arrays import dtype_name
-from tilewright.torch.backend import algebra, convolutions, functions, products
+from tilewright.torch.backend import algebra, convolutions, functions, pooling, products
 from tilewright.torch.backend.algebra import apply, constant, convert, expand, overlay, permute, reshape, window
 from tilewright.torch.backend.functions import is_float, working_type
-from tilewright.torch.backend.indexing import ZERO, Shape, Size, hint, is_at_most, product, tidy
+from tilewright.torch.backend.indexing import ZERO, Shape, Size, hint, is_at_most, is_row_major, product, tidy
 from tilewright.torch.backend.tensors import Tensor, UnsupportedError, require
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -174,9 +175,17 @@ _rule(aten.arange.start)(lambda out, start, *_: _arange(out, start, None, 1))
 
 @_rule(aten.view.default, aten._unsafe_view, aten.squeeze, aten.unsqueeze, aten.alias, aten.detach)
 def _reshape(out: Spec, x: Tensor, *_: Any) -> Tensor:
-    if [size for size in out.shape if size != 1] != [size for size in x.shape if size != 1]:
-        x.base.prefers_eager_strides = True
-    return reshape(x, out.shape)
+    x.base.reshapes.append(result := reshape(x, out.shape))
+    return result
+
+
+@_rule(aten.as_strided.default)
+def _as_strided(out: Spec, x: Tensor, _: Any, strides: Shape, offset: Size | None) -> Tensor:
+    """Group norms and global pooling reshape in this way."""
+    assert x.eager_strides is not None
+    are_row_major = is_row_major(x.shape, x.eager_strides) and is_row_major(out.shape, strides)
+    require(are_row_major and offset is None and x.count == product(out.shape), "it is no plain reshape")
+    return _reshape(out, x)
 
 
 @_rule(aten.permute)
@@ -229,7 +238,7 @@ def _unbind(outs: list[Spec], x: Tensor, dim: int) -> list[Tensor]:
     return [_select(out, x, dim, index) for index, out in enumerate(outs)]
 
 
-VIEWS = frozenset({_reshape, _permute, _transpose, _expand, _slice, _select, _split, _unbind})
+VIEWS = frozenset({_reshape, _as_strided, _permute, _transpose, _expand, _slice, _select, _split, _unbind})
 
 
 # Operators that move elements.
@@ -253,6 +262,13 @@ def _cat(out: Spec, parts: Sequence[Tensor], dim: int) -> Tensor:
     return result
 
 
+@_rule(aten.repeat.default)
+def _repeat(out: Spec, x: Tensor, repeats: Sequence[Size]) -> Tensor:
+    sizes = *[1] * (len(repeats) - len(x.shape)), *x.shape
+    once = reshape(x, [n for size in sizes for n in (1, size)])
+    return reshape(expand(once, tuple(itertools.chain(*zip(repeats, sizes, strict=True)))), out.shape)
+
+
 @_rule(aten.roll)
 def _roll(out: Spec, x: Tensor, shifts: Sequence[Size], dims: Sequence[int]) -> Tensor:
     require(dims and x.shape, "it rolls the flattened tensor")
@@ -272,9 +288,18 @@ def _pad(out: Spec, x: Tensor, widths: Sequence[Size], value: Any) -> Tensor:
 
 @_rule(aten.slice_scatter.default)
 def _slice_scatter(out: Spec, x: Tensor, patch: Tensor, dim: int, start: Size | None, _: Any, step: Size) -> Tensor:
-    require(step == 1, "its slice has a step")
     dim %= len(x.shape)
-    return overlay(x, convert(patch, out.dtype), {dim: _from_front(start, x.shape[dim])})
+    first, patch = _from_front(start, x.shape[dim]), convert(patch, out.dtype)
+    if step == 1:
+        return overlay(x, patch, {dim: first})
+    require(type(step) is type(first) is int, "its slice has a step, and a start or a step that changes")
+    # `x` is cut into periods of one step, and the patch takes one place in each.
+    lead, size, rest = x.shape[:dim], x.shape[dim], x.shape[dim + 1 :]
+    periods = tidy(FloorDiv(size + step - 1, step))
+    whole = window(x, (*lead, tidy(periods * step), *rest), {})
+    base, places = reshape(whole, (*lead, periods, step, *rest)), reshape(patch, (*patch.shape[: dim + 1], 1, *rest))
+    scattered = overlay(base, places, {dim: first // step, dim + 1: first % step})
+    return window(reshape(scattered, whole.shape), out.shape, {})
 
 
 @_rule(aten.select_scatter.default)
@@ -342,24 +367,44 @@ def _var_mean(outs: list[Spec], x: Tensor, dims: Any, correction: Any, _: bool) 
 _rule(aten.var.correction)(lambda out, *arguments: _var_mean([out, out], *arguments)[0])
 
 
+# Pooling.
+
+
 def _pair(values: Sequence[int], neutral: int) -> list[int]:
     require(all(type(value) is int for value in values), "its window is not constant")
     return list(values or [neutral]) * (2 // max(len(values), 1))
 
 
+def _pools(x: Tensor, size: Any, stride: Any, padding: Any, dilation: Any = ()) -> list[pooling.Pool]:
+    taps, windows = _pair(size, 1), map(Window, _pair(stride or size, 1), _pair(padding, 0), _pair(dilation, 1))
+    require(is_float(x.dtype) and math.prod(taps) <= _MOST_TAPS, "it pools integers, or a large window")
+    return list(map(pooling.Pool, (len(x.shape) - 2, len(x.shape) - 1), taps, windows))
+
+
 @_rule(aten.max_pool2d_with_indices.default)
 def _max_pool(outs: list[Spec], x: Tensor, size: Any, stride: Any, padding: Any, dilation: Any, _: bool) -> list[Any]:
     """It gives no indices."""
-    shape, dims = outs[0].shape, (len(x.shape) - 2, len(x.shape) - 1)
-    taps, steps, before, gaps = _pair(size, 1), _pair(stride or size, 1), _pair(padding, 0), _pair(dilation, 1)
-    require(is_float(x.dtype) and math.prod(taps) <= _MOST_TAPS, "it pools integers, or a large window")
-    reach = (tidy((shape[dim] - 1) * steps[n] + gaps[n] * (taps[n] - 1) + 1) for n, dim in enumerate(dims))
-    floor = expand(constant(-math.inf, x.dtype), (*shape[:-2], *reach))
-    padded = overlay(floor, x, dict(zip(dims, before, strict=True)))
-    corners = itertools.product(*(range(0, count * gap, gap) for count, gap in zip(taps, gaps, strict=True)))
-    strides = dict(zip(dims, steps, strict=True))
-    windows = (window(padded, shape, dict(zip(dims, corner, strict=True)), strides) for corner in corners)
-    return [reduce(partial(apply, functions.maximum, x.dtype), windows), None]
+    return [pooling.maximum(x, outs[0].shape, _pools(x, size, stride, padding, dilation)), None]
+
+
+def _shares(x: Tensor, size: Shape, pools: list[pooling.Pool], includes_padding: bool, divisor: int | None) -> Tensor:
+    """`x`, which has the shape of the pooled image, over the divisors of its averages."""
+    counts = pooling.counts(size, x.shape, pools, includes_padding=includes_padding)
+    return apply(operator.truediv, x.dtype, x, _number(divisor, x.dtype) if divisor else convert(counts, x.dtype))
+
+
+@_rule(aten.avg_pool2d.default)
+def _average_pool(out: Spec, x: Tensor, size: Any, stride: Any, padding: Any, _: bool, *options: Any) -> Tensor:
+    pools = _pools(x, size, stride, padding)
+    total = pooling.total(convert(x, working_type(x.dtype)), out.shape, pools)
+    return convert(_shares(total, x.shape, pools, *options), out.dtype)
+
+
+@_rule(aten.avg_pool2d_backward.default)
+def _average_pool_gradient(out: Spec, gradient: Tensor, x: Tensor, *options: Any) -> Tensor:
+    pools = _pools(x, *options[:3])
+    shares = _shares(convert(gradient, working_type(x.dtype)), x.shape, pools, *options[4:])
+    return convert(pooling.spread(shares, x.shape, pools), out.dtype)
 
 
 # Products.

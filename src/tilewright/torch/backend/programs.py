@@ -11,7 +11,7 @@ import tilewright.language as T
 from tilewright.frontend.functions import PrimFunc, build
 from tilewright.ops.operands import Parameter
 from tilewright.torch.backend.fusion import Fusion
-from tilewright.torch.backend.indexing import ZERO, Axis, Index, Size, are_same_strides, dense_strides, hint
+from tilewright.torch.backend.indexing import ZERO, Axis, Index, Size, hint, is_row_major
 from tilewright.torch.backend.loops import Loops, unravel
 from tilewright.torch.backend.products import ProductLaunch, only_where
 from tilewright.torch.backend.tensors import Apply, Constant, Load, Position, Product, Step, View
@@ -88,7 +88,7 @@ def describe(fusion: Fusion) -> Call:
         return Axis(numbers.setdefault(old, len(numbers)), size(old.extent))
 
     def index(old: Index) -> Index:
-        return old.mapped(axis, size)
+        return old.renamed(axis, size)
 
     def access(load: Load, *, is_store: bool = False) -> Access:
         is_strided = load.offset.is_within(load.memory.span) and all(hint(n) > 0 for _, n in load.offset.terms)
@@ -106,13 +106,12 @@ def describe(fusion: Fusion) -> Call:
         return Product(()) if isinstance(old, Product) else old
 
     def parameter(view: View) -> Parameter:
-        is_dense = are_same_strides(view.shape, view.strides, dense_strides(view.shape))
-        strides = None if is_dense else tuple(map(size, view.strides))
+        strides = None if is_row_major(view.shape, view.strides) else tuple(map(size, view.strides))
         return Parameter(tuple(map(size, view.shape)), view.memory.dtype, strides, "int64")
 
     launch: Loops | Epilogue
     if fusion.loops:
-        launch, name = fusion.loops.mapped(axis), "reduction" if fusion.reductions else "pointwise"
+        launch, name = fusion.loops.renamed(axis), "reduction" if fusion.reductions else "pointwise"
     else:
         factors = fusion.product and fusion.product.factors
         assert factors and factors.planned

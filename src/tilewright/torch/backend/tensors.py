@@ -126,7 +126,8 @@ class Tensor:
     inputs: tuple[Tensor, ...] = ()
     element: Callable[[Reader, Indices], int] | None = None
     """None for one that the graph is given, or that is computed outside the kernels."""
-    is_view: bool = False
+    locate: Callable[[Indices], Sequence[Index]] | None = None
+    """For a view, the position in its input of each of its own."""
     factors: Factors | None = None
     """Those of a GEMM or a convolution. They are read from memory, and so are not among its inputs."""
 
@@ -139,8 +140,8 @@ class Tensor:
     eager_strides: Shape | None = None
     needs_eager_strides: bool = False
     """Whether PyTorch will see its memory."""
-    prefers_eager_strides: bool = False
-    """Whether it is reshaped, which those strides are known to allow."""
+    reshapes: list[Tensor] = field(default_factory=list)
+    """The views of it that only some strides allow. Those of eager mode are known to."""
 
     # How far the schedule has got with it.
     memory: Memory | None = None
@@ -153,8 +154,15 @@ class Tensor:
         return product(self.shape)
 
     @property
+    def is_view(self) -> bool:
+        return self.locate is not None
+
+    @property
     def base(self) -> Tensor:
         return self.inputs[0].base if self.is_view else self
+
+    def in_base(self, at: Indices) -> Indices:
+        return self.inputs[0].in_base(tuple(self.locate(at))) if self.locate else at
 
     @property
     def is_demanded(self) -> bool:
