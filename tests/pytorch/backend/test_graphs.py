@@ -106,7 +106,7 @@ def test_the_gradient_of_slices_with_a_step(dynamic):
 def test_a_group_norm_keeps_images_channels_last_in_both_passes():
     layers = nn.Sequential(nn.Conv2d(4, 8, 1), nn.GroupNorm(2, 8), nn.SiLU(), nn.Conv2d(8, 4, 1))
     assert agree_backward(layers, torch.randn(2, 4, 5, 5)) == []
-    # The products copy the input and the result's gradient, and nothing between the layers.
+    # Each product that reads the input or the result's gradient copies it. Nothing between the layers is copied.
     assert [sum(launch.operators == ("copy",) for launch in report.launches) for report in reports] == [1, 3]
 
 
@@ -119,11 +119,41 @@ def test_as_strided_sees_the_memory_of_eager_mode(strides, offset, is_a_reshape)
     agree(lambda x: (x + 1).as_strided((3, 2), strides, offset) * 2, torch.randn(3, 2).t())
 
 
-def test_a_cpu_reads_a_reshaped_tensor_by_strides(monkeypatch):
-    launched, describe = [], schedule.describe
-    monkeypatch.setattr(schedule, "describe", lambda fusion: launched.append(describe(fusion)) or launched[-1])
+def test_as_strided_may_reach_past_its_argument():
+    agree(lambda x: (x[:, :3] + 1)[0].as_strided((2, 3), (3, 1)) * 2, torch.randn(3, 4))
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """Those of the generated kernels."""
+    found, describe = [], schedule.describe
+    monkeypatch.setattr(schedule, "describe", lambda fusion: found.append(describe(fusion)) or found[-1])
+    return found
+
+
+def test_a_cpu_reads_a_reshaped_tensor_by_strides(calls):
     agree(lambda x, y: x.transpose(1, 2).flatten(2) + y, torch.randn(2, 3, 4, 5), torch.randn(2, 4, 15))
-    assert {view.shape for call in launched for view in call.views} == {(2, 3, 4, 5), (2, 4, 3, 5)}
+    assert {view.shape for call in calls for view in call.views} == {(2, 3, 4, 5), (2, 4, 3, 5)}
+
+
+def test_a_tile_of_short_records_takes_neighbours_in_the_result(calls):
+    agree(lambda x: x.permute(2, 1, 0).contiguous(), torch.randn(2, 5, 7))
+    assert calls[0].program.launch.tile[:2] == (5, 2)
+
+
+def test_a_tensor_is_stored_so_that_its_reshape_is_a_view():
+    def project(x, weight):
+        return x.transpose(0, 1).contiguous().view(3, 8) @ weight
+
+    assert agree(project, torch.randn(2, 3, 4), torch.randn(8, 5)) == [("pointwise", "clone"), ("matmul", "mm")]
+
+
+@pytest.mark.parametrize("mode", ["reflect", slow("replicate")])
+@torch.no_grad()
+def test_images_stay_channels_last_through_pytorchs_padding(mode):
+    layers = nn.Sequential(nn.Conv2d(3, 4, 1), nn.Conv2d(4, 4, 3, padding=1, padding_mode=mode))
+    launches = agree(layers, torch.randn(2, 3, 5, 5), freeze=True)
+    assert [kind for kind, *_ in launches[-2:]] == ["matmul", "conv2d"]
 
 
 @torch.no_grad()

@@ -123,7 +123,7 @@ def _by_runs(loop: Parallel, period: int) -> Parallel:
 def _field_variable(loop: Parallel, lanes: int) -> Var | None:
     """The one that counts a short record's fields, where the lanes are to run along the records.
 
-    That is always so if another operand has each field in a row of its own.
+    If another operand has each field in a row of its own, they are made to, whatever `lane_variable` would choose.
     """
     if len(loop.vars) != 2 or not all(isinstance(stmt, Let | Store) for stmt in loop.body):
         return None

@@ -13,7 +13,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tilewright.ops.tiles import GpuTraits
 from tilewright.torch.backend import loops
@@ -141,7 +141,6 @@ class Fusion(Reading):
         self.computed = sorted(self.reads, key=lambda tensor: tensor.number)
         self.product = next((tensor for tensor in self.computed if tensor.factors), None)
         self._refuse_misfits()
-        self.stores: list[Store] = []
         if not self.product and not gpu:
             self._split_axes()
         self.stores = self._choose_stores()
@@ -278,7 +277,7 @@ class Fusion(Reading):
     def _split_axes(self) -> None:
         """Makes two rows of one that a reshape divides, so that a CPU's vectors need not be gathered.
 
-        That shortens the runs of the other tensors, which a broadcast one is not worth.
+        Only a load that uses every axis counts: a split shortens the runs of all the others.
         """
         whole = (offset for offset in self._loaded() if offset.axes == {*self.rows, *self.columns})
         atoms = (atom for offset in whole for part in offset.parts() for atom, _ in part.terms)
@@ -287,7 +286,11 @@ class Fusion(Reading):
             if quotient.dividend == Index.along(axis) and (count := exact_quotient(axis.extent, quotient.divisor)):
                 unused = 1 + max(other.number for other in (*self.rows, *self.columns))
                 outer, inner = Axis(axis.number, count), Axis(unused, quotient.divisor)
-                self._substitute({axis: Index.along(outer) * inner.extent + Index.along(inner)})
+                self._substitute(new := {axis: Index.along(outer) * inner.extent + Index.along(inner)})
+                self.reads = {
+                    tensor: {tuple(index.substituted(new) for index in at): step for at, step in known.items()}
+                    for tensor, known in self.reads.items()
+                }
                 return self._split_axes()
         return None
 
@@ -300,31 +303,28 @@ class Fusion(Reading):
             for outer, inner in itertools.permutations(axes, 2):
                 if all(part.factor(outer) == product((part.factor(inner), inner.extent)) for part in parts):
                     merged = Axis(inner.number, product((outer.extent, inner.extent)))
-                    self._substitute({outer: ZERO, inner: Index.along(merged)})
+                    self._substitute(new := {outer: ZERO, inner: Index.along(merged)})
+                    self.stores = [store._replace(target=_substituted(store.target, new)) for store in self.stores]
                     return self._merge_axes()
         return None
 
     def _substitute(self, new: Mapping[Axis, Index]) -> None:
-        def rewritten(step: Step) -> Step:
-            match step:
-                case Load():
-                    return replace(step, offset=step.offset.substituted(new))
-                case Position():
-                    return Position(step.index.substituted(new))
-                case Product():
-                    return Product(tuple(index.substituted(new) for index in step.at))
-            return step
-
         self.rows, self.columns = (
             [part for axis in axes for part in Index.along(axis).substituted(new).outermost_first]
             for axes in (self.rows, self.columns)
         )
-        self.reads = {
-            tensor: {tuple(index.substituted(new) for index in at): step for at, step in known.items()}
-            for tensor, known in self.reads.items()
-        }
-        self.steps = list(map(rewritten, self.steps))
-        self.stores = [store._replace(target=rewritten(store.target)) for store in self.stores]  # type: ignore[arg-type]
+        self.steps = [_substituted(step, new) for step in self.steps]
+
+
+def _substituted(step: Step, new: Mapping[Axis, Index]) -> Any:
+    match step:
+        case Load():
+            return replace(step, offset=step.offset.substituted(new))
+        case Position():
+            return Position(step.index.substituted(new))
+        case Product():
+            return Product(tuple(index.substituted(new) for index in step.at))
+    return step
 
 
 def _is_inside(at: Indices, shape: Shape) -> bool:

@@ -26,6 +26,7 @@ from tilewright.torch.backend import algebra, convolutions, functions, pooling, 
 from tilewright.torch.backend.algebra import apply, constant, convert, expand, overlay, permute, reshape, window
 from tilewright.torch.backend.functions import is_float, working_type
 from tilewright.torch.backend.indexing import ZERO, Shape, Size, hint, is_at_most, is_row_major, product, tidy
+from tilewright.torch.backend.pooling import Pool
 from tilewright.torch.backend.tensors import Tensor, UnsupportedError, require
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -375,10 +376,10 @@ def _pair(values: Sequence[int], neutral: int) -> list[int]:
     return list(values or [neutral]) * (2 // max(len(values), 1))
 
 
-def _pools(x: Tensor, size: Any, stride: Any, padding: Any, dilation: Any = ()) -> list[pooling.Pool]:
+def _pools(x: Tensor, size: Any, stride: Any, padding: Any, dilation: Any = ()) -> list[Pool]:
     taps, windows = _pair(size, 1), map(Window, _pair(stride or size, 1), _pair(padding, 0), _pair(dilation, 1))
     require(is_float(x.dtype) and math.prod(taps) <= _MOST_TAPS, "it pools integers, or a large window")
-    return list(map(pooling.Pool, (len(x.shape) - 2, len(x.shape) - 1), taps, windows))
+    return list(map(Pool, (len(x.shape) - 2, len(x.shape) - 1), taps, windows))
 
 
 @_rule(aten.max_pool2d_with_indices.default)
@@ -387,23 +388,26 @@ def _max_pool(outs: list[Spec], x: Tensor, size: Any, stride: Any, padding: Any,
     return [pooling.maximum(x, outs[0].shape, _pools(x, size, stride, padding, dilation)), None]
 
 
-def _shares(x: Tensor, size: Shape, pools: list[pooling.Pool], includes_padding: bool, divisor: int | None) -> Tensor:
-    """`x`, which has the shape of the pooled image, over the divisors of its averages."""
-    counts = pooling.counts(size, x.shape, pools, includes_padding=includes_padding)
-    return apply(operator.truediv, x.dtype, x, _number(divisor, x.dtype) if divisor else convert(counts, x.dtype))
+def _shares(pooled: Tensor, image: Shape, pools: list[Pool], includes_padding: bool, divisor: int | None) -> Tensor:
+    """Each element over the divisor of its average."""
+    counts = pooling.counts(image, pooled.shape, pools, includes_padding=includes_padding)
+    by = _number(divisor, pooled.dtype) if divisor else convert(counts, pooled.dtype)
+    return apply(operator.truediv, pooled.dtype, pooled, by)
 
 
 @_rule(aten.avg_pool2d.default)
-def _average_pool(out: Spec, x: Tensor, size: Any, stride: Any, padding: Any, _: bool, *options: Any) -> Tensor:
+def _average_pool(out: Spec, x: Tensor, size: Any, stride: Any, padding: Any, _: bool, *counting: Any) -> Tensor:
     pools = _pools(x, size, stride, padding)
     total = pooling.total(convert(x, working_type(x.dtype)), out.shape, pools)
-    return convert(_shares(total, x.shape, pools, *options), out.dtype)
+    return convert(_shares(total, x.shape, pools, *counting), out.dtype)
 
 
 @_rule(aten.avg_pool2d_backward.default)
-def _average_pool_gradient(out: Spec, gradient: Tensor, x: Tensor, *options: Any) -> Tensor:
-    pools = _pools(x, *options[:3])
-    shares = _shares(convert(gradient, working_type(x.dtype)), x.shape, pools, *options[4:])
+def _average_pool_gradient(
+    out: Spec, gradient: Tensor, x: Tensor, size: Any, stride: Any, padding: Any, _: bool, *counting: Any
+) -> Tensor:
+    pools = _pools(x, size, stride, padding)
+    shares = _shares(convert(gradient, working_type(x.dtype)), x.shape, pools, *counting)
     return convert(pooling.spread(shares, x.shape, pools), out.dtype)
 
 

@@ -25,41 +25,41 @@ class Pool(NamedTuple):
     window: Window
 
 
-def _fold(combine: Callable[..., Any], padding: float, x: Tensor, shape: Shape, pools: Sequence[Pool]) -> Tensor:
+def _fold(combine: Callable[..., Any], padding: float, x: Tensor, pooled: Shape, pools: Sequence[Pool]) -> Tensor:
     """Combines the taps of each output in eager mode's order."""
-    reach = (tidy((shape[dim] - 1) * w.stride + w.dilation * (taps - 1) + 1) for dim, taps, w in pools)
-    canvas = expand(constant(padding, x.dtype), (*shape[:-2], *reach))
+    reach = (tidy((pooled[dim] - 1) * w.stride + w.dilation * (taps - 1) + 1) for dim, taps, w in pools)
+    canvas = expand(constant(padding, x.dtype), (*pooled[:-2], *reach))
     padded = overlay(canvas, x, {pool.dim: pool.window.padding for pool in pools})
     corners = itertools.product(*([(dim, tap * w.dilation) for tap in range(taps)] for dim, taps, w in pools))
     strides = {pool.dim: pool.window.stride for pool in pools}
-    return reduce(partial(apply, combine, x.dtype), (window(padded, shape, dict(at), strides) for at in corners))
+    return reduce(partial(apply, combine, x.dtype), (window(padded, pooled, dict(at), strides) for at in corners))
 
 
 maximum = partial(_fold, functions.maximum, -math.inf)
 total = partial(_fold, operator.add, 0.0)
 
 
-def counts(size: Shape, shape: Shape, pools: Sequence[Pool], *, includes_padding: bool) -> Tensor:
-    """How many taps of each output lie in an image of this `size`. They have no dilation."""
+def counts(image: Shape, pooled: Shape, pools: Sequence[Pool], *, includes_padding: bool) -> Tensor:
+    """How many taps of each output lie in the image. They have no dilation."""
 
     def along(pool: Pool) -> Tensor:
         dim, taps, (stride, padding, _) = pool
         margin = padding if includes_padding else 0
-        end = tidy(size[dim] + margin + padding)
-        if margin == padding and is_at_most((shape[dim] - 1) * stride + taps, end):
+        end = tidy(image[dim] + margin + padding)
+        if margin == padding and is_at_most((pooled[dim] - 1) * stride + taps, end):
             return constant(taps, "int64")
-        starts = positions(tuple(n if d == dim else 1 for d, n in enumerate(shape)), lambda at: at[dim] * stride)
+        starts = positions(tuple(n if d == dim else 1 for d, n in enumerate(pooled)), lambda at: at[dim] * stride)
         return apply(_overlap, "int64", starts, positions((), lambda _: ZERO + end), taps=taps, begin=padding - margin)
 
-    return apply(operator.mul, "int64", *(expand(along(pool), shape) for pool in pools))
+    return apply(operator.mul, "int64", *(expand(along(pool), pooled) for pool in pools))
 
 
 def _overlap(start: Any, end: Any, taps: int, begin: int) -> Any:
     return T.min(start + taps, end) - T.max(start, begin)
 
 
-def spread(x: Tensor, size: Shape, pools: Sequence[Pool]) -> Tensor:
-    """The adjoint of `total` for an image of this `size`, with no dilation.
+def spread(x: Tensor, image: Shape, pools: Sequence[Pool]) -> Tensor:
+    """The adjoint of `total`, with no dilation.
 
     The padded image is cut into cells of one stride, and each output reaches a few of them.
     """
@@ -74,4 +74,4 @@ def spread(x: Tensor, size: Shape, pools: Sequence[Pool]) -> Tensor:
     padded = reshape(
         reduce(partial(apply, operator.add, x.dtype), terms), (*lead, product(grid[:2]), product(grid[2:]))
     )
-    return overlay(expand(zero, size), padded, {pool.dim: -pool.window.padding for pool in pools})
+    return overlay(expand(zero, image), padded, {pool.dim: -pool.window.padding for pool in pools})

@@ -37,9 +37,7 @@ _KEEP_CHANNELS_LAST = frozenset(
         aten.avg_pool2d_backward,
         aten._adaptive_avg_pool2d,
         aten.reflection_pad2d,
-        aten.reflection_pad2d_backward,
         aten.replication_pad2d,
-        aten.replication_pad2d_backward,
         *INTERPOLATIONS,
     }
 )
