@@ -120,7 +120,7 @@ def refused(message, error=tw.CompileError):
 
 @contextmanager
 def paused_collector():
-    """Otherwise the finalizers of what earlier tests left behind may run at any point, and swallow its exceptions."""
+    """The finalizers of earlier tests' garbage would add to a count of calls, or swallow a signal's exception."""
     gc.disable()
     try:
         yield

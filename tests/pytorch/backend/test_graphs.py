@@ -49,9 +49,9 @@ def test_views_and_reductions_fuse_into_one_kernel_that_stores_both_results():
 def agree_backward(function, *inputs, dynamic=False):
     """Gives what the two passes leave to PyTorch."""
     run = torch.compile(function, backend="tilewright", dynamic=dynamic, options={"target": "interpret"})
-    leaves = [x.requires_grad_() for x in inputs if x.is_floating_point()][:1]
+    leaf = inputs[0].requires_grad_()
     weights = torch.randn_like(function(*inputs))
-    found, expected = ((y := f(*inputs), *torch.autograd.grad(y, leaves, weights)) for f in (run, function))
+    found, expected = ((y := f(*inputs), *torch.autograd.grad(y, leaf, weights)) for f in (run, function))
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4, equal_nan=True)
     return [fallback.operator for report in reports for fallback in report.fallbacks]
 

@@ -176,7 +176,9 @@ _rule(aten.arange.start)(lambda out, start, *_: _arange(out, start, None, 1))
 
 @_rule(aten.view.default, aten._unsafe_view, aten.squeeze, aten.unsqueeze, aten.alias, aten.detach)
 def _reshape(out: Spec, x: Tensor, *_: Any) -> Tensor:
-    x.base.reshapes.append(result := reshape(x, out.shape))
+    result = reshape(x, out.shape)
+    if [size for size in out.shape if size != 1] != [size for size in x.shape if size != 1]:
+        x.base.reshapes.append(result)
     return result
 
 
