@@ -213,6 +213,29 @@ def test_a_long_sum_keeps_its_accuracy(shape):
     torch.testing.assert_close(found, exact, rtol=2e-6, atol=0, check_dtype=False)
 
 
+def several_passes(x, dim):
+    """More reductions than one pass takes, others that need them, and results of each size between and after."""
+    moments = sum((x**power).mean(dim, keepdim=True) for power in range(1, 5))
+    shifted = (x - x.amax(dim, keepdim=True)).exp() + moments
+    positive, total = (x > 0).sum(dim, keepdim=True), shifted.mean(dim, keepdim=True)
+    return positive, shifted, total, shifted / total * positive - x.amin(dim, keepdim=True)
+
+
+@pytest.mark.parametrize(("shape", "dim"), [((2100, 20), 0), slow((1, 41000), 1), slow((3, 50), 1)])
+def test_a_kernel_makes_several_passes_over_rows_that_blocks_may_share(target, shape, dim):
+    ((kind, *_),) = agree(several_passes, torch.randn(shape), dim, target=target)
+    assert kind == "reduction"
+
+
+@pytest.mark.slow
+def test_shared_rows_whose_length_changes():
+    run = torch.compile(several_passes, backend="tilewright", dynamic=True)
+    for length in (3000, 2, 65, 7001):
+        x = torch.randn(length, 20)
+        torch.testing.assert_close(run(x, 0), several_passes(x, 0), rtol=1e-4, atol=1e-4)
+    assert len(reports) == 1
+
+
 def test_mutation_and_aliasing_are_eager_modes():
     def update(x, y):
         x[1:] += y

@@ -183,11 +183,6 @@ class Fusion(Reading):
     def _refuse_slow_loops(self) -> None:
         if self.product and len(self.coordinates[-1].axes) > 1 and self.root is not self.product:
             raise StoreFirst(self._with_epilogue(self.product))  # Each lane would divide its column.
-        # Blocks can share a row only where its one sum is all that they must agree on.
-        if self.loops and self.loops.split:
-            is_used_in_row = len(self.stores[0].target.offset.axes) > len(self.rows)
-            if is_used_in_row or len(self.reductions) > 1:
-                raise StoreFirst(self._with_epilogue(min(self.reductions, key=lambda tensor: tensor.number)))
 
     def _with_epilogue(self, start: Tensor) -> Tensor:
         """The last tensor of as many elements through which everything passes from `start` to the root.

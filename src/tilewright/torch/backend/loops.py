@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 _NO_AXIS = Axis(-1, 1)
 _SHORT_RECORD = 4
 """A tile of so few columns takes the rows that follow each other in the result, so that it writes whole vectors."""
+_MOST_IN_A_PASS = 4
+"""Each reduction of a pass holds a tile of terms."""
 
 
 def unravel(number: Any, extents: Sequence[Any]) -> list[Any]:
@@ -46,9 +48,13 @@ class Loops:
     def renamed(self, new_axis: Callable[[Axis], Axis]) -> Loops:
         return replace(self, rows=tuple(map(new_axis, self.rows)), columns=tuple(map(new_axis, self.columns)))
 
+    def oriented(self, of_rows: Any, of_columns: Any) -> tuple[Any, Any]:
+        """In the order of a tile's dimensions."""
+        return (of_columns, of_rows) if self.is_across else (of_rows, of_columns)
+
     def __call__(self, body: Body) -> None:
         launch = _Launch(self, body)
-        if not launch.reductions:
+        if not launch.passes:
             launch.pointwise()
         elif self.split:
             launch.shared_rows(self.split)
@@ -95,7 +101,9 @@ def _for_reductions(
     gpu: GpuTraits | None, rows: tuple[Axis, ...], columns: tuple[Axis, ...], *, is_across: bool
 ) -> Loops:
     if is_across:
-        tile = Tile(_piece(gpu, rows[-1].extent, 32 if gpu else 128), _piece(gpu, columns[-1].extent, 64))
+        # A CPU reads long runs of memory far faster than short strips, so its blocks rather share the columns.
+        height = _piece(gpu, rows[-1].extent, 32 if gpu else 512)
+        tile = Tile(height, _piece(gpu, columns[-1].extent, 64 if height <= 256 else 32))
     else:
         tile = tiles.rows(bool(gpu), _piece(gpu, columns[-1].extent, 4096))
         tile = tile._replace(rows=_piece(gpu, rows[-1].extent, tile.rows, least=1))
@@ -112,14 +120,20 @@ class _Launch:
         self.loops, self.body, self.steps = loops, body, body.program.steps
         self.blocks = self._grid(loops.rows, loops.tile.rows)
         self.pieces = self._grid(loops.columns, loops.tile.columns)
-        self.reductions = [number for number, step in enumerate(self.steps) if isinstance(step, Reduce)]
+        self.passes: list[list[int]] = []
+        """The reductions of each pass along the rows. None needs another of its own pass."""
         self.after: list[int] = []
-        """For each step, the last reduction that it needs, or -1."""
+        """For each step, how many passes it needs."""
         self.varies: list[bool] = []
         """For each step, whether it differs along a row."""
         for number, step in enumerate(self.steps):
             operands, is_reduction = operands_of(step), isinstance(step, Reduce)
-            self.after.append(number if is_reduction else max((self.after[n] for n in operands), default=-1))
+            needed = max((self.after[n] for n in operands), default=0)
+            if is_reduction:
+                if needed == len(self.passes) or len(self.passes[-1]) == _MOST_IN_A_PASS:
+                    self.passes.append([])
+                self.passes[-1].append(number)
+            self.after.append(len(self.passes) if is_reduction else needed)
             varies = self._spans_columns(step) or any(self.varies[n] for n in operands)
             self.varies.append(varies and not is_reduction)
         self.kept: dict[int, Any] = {}
@@ -132,9 +146,6 @@ class _Launch:
     def _spans_columns(self, step: object) -> bool:
         return any(not index.axes.isdisjoint(self.loops.columns) for index in self.body.indices_of(step))
 
-    def _oriented(self, of_rows: Any, of_columns: Any) -> tuple[Any, Any]:
-        return (of_columns, of_rows) if self.loops.is_across else (of_rows, of_columns)
-
     def _element(self, block: Any, i: Any, piece: Any = None, j: Any = None) -> Element:
         loops = self.loops
         *outer, last = unravel(block, self.blocks)
@@ -146,14 +157,14 @@ class _Launch:
         def known(number: int) -> Any:
             if (fragment := self.kept.get(number)) is None:
                 return None
-            return fragment[i] if len(fragment.shape) == 1 else fragment[self._oriented(i, j)]
+            return fragment[i] if len(fragment.shape) == 1 else fragment[self.loops.oriented(i, j)]
 
         return self.body.element(at, known)
 
     @contextmanager
     def _each_cell(self, block: Any, piece: Any) -> Iterator[tuple[Any, Element]]:
-        with T.Parallel(*self._oriented(*self.loops.tile[:2])) as cell:
-            i, j = self._oriented(*cell)
+        with T.Parallel(*self.loops.oriented(*self.loops.tile[:2])) as cell:
+            i, j = self.loops.oriented(*cell)
             yield tuple(cell), self._element(block, i, piece, j)
 
     def pointwise(self) -> None:
@@ -169,86 +180,134 @@ class _Launch:
     def whole_rows(self) -> None:
         pieces = math.prod(self.pieces)
         with T.Kernel(math.prod(self.blocks), threads=self.loops.tile.threads) as block:
-            for number in self.reductions:
-                self.kept[number] = self._reduce(number, block, 0, pieces)
-                self._keep_rows(number, block)
+            for done in range(len(self.passes)):
+                self.kept |= self._reduce(done, block, 0, pieces)
+                self._keep_rows(done + 1, block)
             self._store_rows(block)
-            if stores := self._stores_in_pass(len(self.steps)):
-                with T.serial(pieces) as piece, self._each_cell(block, piece) as (_, element):
-                    element.store(stores)
+            self._store_pieces(block, 0, pieces)
 
     def shared_rows(self, split: Split) -> None:
-        """Each block reduces a part of its rows, and a second launch combines the parts in a fixed order."""
-        (number,), tile = self.reductions, self.loops.tile
-        step, blocks, pieces = self.steps[number], math.prod(self.blocks), math.prod(self.pieces)
+        """In each pass a block reduces a part of its rows, and a second launch combines the parts in a fixed order."""
+        tile, blocks, pieces = self.loops.tile, math.prod(self.blocks), math.prod(self.pieces)
         each = split.steps_each(blocks, pieces)
         parts = T.ceildiv(pieces, each)
-        Parts = T.alloc_global((blocks, parts, tile.rows), step.dtype)
-        T.annotate_unaligned(Parts)
-        with T.Kernel(parts, blocks, threads=tile.threads) as (part, block):
-            total = self._reduce(number, block, part * each, T.min(each, pieces - part * each))
-            T.copy(total, Parts[block, part, :])
-        with T.Kernel(blocks, threads=tile.threads) as block:
-            terms, total = (
-                T.alloc_fragment((split.width, tile.rows), step.dtype),
-                T.alloc_fragment(tile.rows, step.dtype),
-            )
-            with T.Parallel(*terms.shape) as (part, i):
-                terms[part, i] = T.if_then_else(part < parts, Parts[block, part, i], _identity(step))
-            T.reduce(terms, total, step.kind, 0, True, nan_propagate=True)
-            self.kept = {number: total}
-            self._store_rows(block)
+        Totals: dict[int, Any] = {}
 
-    def _stores_in_pass(self, reduction: int) -> list[Any]:
-        """Those along a row that need the reduction before this one, or none if this is the first."""
-        before = max((number for number in self.reductions if number < reduction), default=-1)
+        def scratch(number: int, *shape: Any) -> Any:
+            T.annotate_unaligned(buffer := T.alloc_global((*shape, tile.rows), self.steps[number].dtype))
+            return buffer
+
+        def resume(done: int, block: Any) -> None:
+            self.kept = {}
+            for earlier in range(done):
+                for number in self.passes[earlier]:
+                    self.kept[number] = self._row_fragment(number)
+                    T.copy(Totals[number][block, :], self.kept[number])
+                self._keep_rows(earlier + 1, block)
+
+        @contextmanager
+        def each_part(done: int) -> Iterator[tuple[Any, Any, tuple[Any, Any]]]:
+            with T.Kernel(parts, blocks, threads=tile.threads) as (part, block):
+                resume(done, block)
+                yield block, part, (part * each, T.min(each, pieces - part * each))
+
+        for done, reductions in enumerate(self.passes):
+            Parts = {number: scratch(number, blocks, parts) for number in reductions}
+            Totals |= {number: scratch(number, blocks) for number in reductions}
+            with each_part(done) as (block, part, span):
+                for number, total in self._reduce(done, block, *span).items():
+                    T.copy(total, Parts[number][block, part, :])
+            with T.Kernel(blocks, threads=tile.threads) as block:
+                resume(done, block)
+                for number in reductions:
+                    self.kept[number] = self._combine(number, Parts[number], block, split.width)
+                    T.copy(self.kept[number], Totals[number][block, :])
+                if reductions is self.passes[-1]:
+                    self._store_rows(block)
+        if self._stores_after(len(self.passes)):
+            with each_part(len(self.passes)) as (block, _, span):
+                self._store_pieces(block, *span)
+
+    def _row_fragment(self, number: int) -> Any:
+        return T.alloc_fragment(self.loops.tile.rows, self.steps[number].dtype)
+
+    def _combine(self, number: int, Parts: Any, block: Any, most_parts: int) -> Any:
+        step, total = self.steps[number], self._row_fragment(number)
+        terms = T.alloc_fragment((most_parts, self.loops.tile.rows), step.dtype)
+        with T.Parallel(*terms.shape) as (part, i):
+            terms[part, i] = T.if_then_else(part < Parts.shape[1], Parts[block, part, i], _identity(step))
+        T.reduce(terms, total, step.kind, 0, True, nan_propagate=True)
+        return total
+
+    def _stores_after(self, done: int) -> list[Any]:
+        """Those along a row that need just so many passes."""
         stores = self.body.program.stores
-        return [(target, step) for target, step in stores if self._spans_columns(target) and self.after[step] == before]
+        return [(target, step) for target, step in stores if self._spans_columns(target) and self.after[step] == done]
+
+    def _store_pieces(self, block: Any, first: Any, count: Any) -> None:
+        if stores := self._stores_after(len(self.passes)):
+            with T.serial(count) as offset, self._each_cell(block, first + offset) as (_, element):
+                element.store(stores)
 
     def _store_rows(self, block: Any) -> None:
         if stores := [store for store in self.body.program.stores if not self._spans_columns(store[0])]:
             with T.Parallel(self.loops.tile.rows) as i:
                 self._element(block, i).store(stores)
 
-    def _reduce(self, number: int, block: Any, first: Any, count: Any) -> Any:
-        step, tile, along = self.steps[number], self.loops.tile, self.loops.columns[-1]
-        (operand,), is_one_piece = step.operands, known_value(count) == 1
-        terms, total = T.alloc_fragment(self._oriented(*tile[:2]), step.dtype), T.alloc_fragment(tile.rows, step.dtype)
-        # The pieces' sums are added in float64, so that the error does not grow with the length of a row.
-        is_long_sum = step.kind == "sum" and step.dtype == "float32" and not is_one_piece
-        running = T.alloc_fragment(tile.rows, "float64") if is_long_sum else total
-        T.fill(running, _identity(step))
+    def _reduce(self, done: int, block: Any, first: Any, count: Any) -> dict[int, Any]:
+        """Makes the next pass over `count` pieces, and gives its reductions' fragments."""
+        along, is_one_piece = self.loops.columns[-1], known_value(count) == 1
+        running = {number: _Running(self.steps[number], self.loops, is_one_piece) for number in self.passes[done]}
         with T.serial(count) as offset:
             with self._each_cell(block, first + offset) as (cell, element):
                 is_inside = element.at[along] < self.body.size(along.extent)
-                terms[cell] = T.if_then_else(is_inside, element.value(operand), _identity(step))
-                element.store(self._stores_in_pass(number))
-            T.reduce(terms, total, step.kind, 0 if self.loops.is_across else 1, is_long_sum, nan_propagate=True)
-            if is_long_sum:
-                with T.Parallel(tile.rows) as i:
-                    running[i] = running[i] + total[i]
-        if is_long_sum:
-            T.copy(running, total)
-        is_costly = isinstance(source := self.steps[operand], Apply) and source.function in COSTLY
-        if is_one_piece and is_costly and self.varies[operand]:
-            self.kept[operand] = terms
-        return total
+                for reduction in running.values():
+                    term = element.value(reduction.step.operands[0])
+                    reduction.terms[cell] = T.if_then_else(is_inside, term, _identity(reduction.step))
+                element.store(self._stores_after(done))
+            for reduction in running.values():
+                reduction.add_terms()
+        for reduction in running.values():
+            (operand,) = reduction.step.operands
+            is_costly = isinstance(source := self.steps[operand], Apply) and source.function in COSTLY
+            if is_one_piece and is_costly and self.varies[operand]:
+                self.kept[operand] = reduction.terms
+        return {number: reduction.finish() for number, reduction in running.items()}
 
-    def _keep_rows(self, reduction: int, block: Any) -> None:
-        """Computes once for each row what its elements need of a reduction."""
+    def _keep_rows(self, done: int, block: Any) -> None:
+        """Computes once for each row what its elements need of the pass that has just ended."""
         in_loops = (step for step, varies in zip(self.steps, self.varies, strict=True) if varies)
-        needed = {
-            n for step in in_loops for n in operands_of(step) if not self.varies[n] and self.after[n] == reduction
-        }
-        fragments = {
-            n: T.alloc_fragment(self.loops.tile.rows, self.steps[n].dtype) for n in sorted(needed - {reduction})
-        }
-        if fragments:
+        needed = {n for step in in_loops for n in operands_of(step) if not self.varies[n] and self.after[n] == done}
+        if fragments := {n: self._row_fragment(n) for n in sorted(needed - self.kept.keys())}:
             with T.Parallel(self.loops.tile.rows) as i:
                 element = self._element(block, i)
                 for number, fragment in fragments.items():
                     fragment[i] = element.value(number)
         self.kept |= fragments
+
+
+class _Running:
+    """A reduction that takes a tile of `terms` at a time."""
+
+    def __init__(self, step: Reduce, loops: Loops, is_one_piece: bool) -> None:
+        rows, self.step, self._dim = loops.tile.rows, step, 0 if loops.is_across else 1
+        self.terms = T.alloc_fragment(loops.oriented(*loops.tile[:2]), step.dtype)
+        self._total = T.alloc_fragment(rows, step.dtype)
+        # The pieces' sums are added in float64, so that the error does not grow with the length of a row.
+        self._is_long_sum = step.kind == "sum" and step.dtype == "float32" and not is_one_piece
+        self._so_far = T.alloc_fragment(rows, "float64") if self._is_long_sum else self._total
+        T.fill(self._so_far, _identity(step))
+
+    def add_terms(self) -> None:
+        T.reduce(self.terms, self._total, self.step.kind, self._dim, self._is_long_sum, nan_propagate=True)
+        if self._is_long_sum:
+            with T.Parallel(*self._total.shape) as i:
+                self._so_far[i] = self._so_far[i] + self._total[i]
+
+    def finish(self) -> Any:
+        if self._is_long_sum:
+            T.copy(self._so_far, self._total)
+        return self._total
 
 
 def _identity(step: Reduce) -> Any:
