@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -15,6 +16,8 @@ from tilewright.ops.operands import Parameter, Shape, show
 from tilewright.ops.splits import Split, split_k
 
 Pair = int | tuple[int, int] | list[int]
+
+_MOST_UNROLLED_TAPS = 8
 
 
 def conv2d(
@@ -47,6 +50,10 @@ class Window(NamedTuple):
 
     def position(self, output: Any, tap: Any) -> Any:
         return output * self.stride + tap * self.dilation - self.padding
+
+    def source(self, output: Any, tap: Any) -> AbstractContextManager[Any]:
+        """The position that a tap reads, in a block that runs only if it reads any."""
+        return nullcontext(self.position(output, tap))
 
     def outputs(self, size: int, taps: int) -> int:
         return (size + 2 * self.padding - self.dilation * (taps - 1) - 1) // self.stride + 1
@@ -103,23 +110,39 @@ def gather_patches(
 
 @T.macro
 def launch_depthwise(
-    X: Any, W: Any, shape: Sequence[Any], down: Window, across: Window, tile: tiles.Tile, store: Callable[..., None]
+    X: Any, W: Any, shape: Sequence[Any], down: Any, across: Any, tile: tiles.Tile, store: Callable[..., None]
 ) -> None:
     """With one filter for each channel there is no GEMM to make: channels go side by side.
 
-    `store(total, image, row, column, channel)` gets each sum, and those past the last column or channel.
+    `down` and `across` give each tap's `source` as a `Window` does. `store(total, image, row, column, channel)` gets
+    each sum, and those past the last column or channel.
     """
-    images, rows, columns, channels = shape
+    (images, rows, columns, channels), count = shape, math.gcd(tile.rows, tile.depth)
     grid = T.ceildiv(channels, tile.columns), T.ceildiv(columns, tile.rows), images * rows
     with T.Kernel(*grid, threads=tile.threads) as (bx, by, bz):
         image, row = bz // rows, bz % rows
-        for i, j in T.Parallel(tile.rows, tile.columns):
-            column, channel = by * tile.rows + i, bx * tile.columns + j
-            total = T.alloc_var("float32", 0)
-            for r, s in T.grid(*W.shape[:2]):
-                element = X[image, down.position(row, r), across.position(column, s), channel]
-                total += T.float32(element) * T.float32(W[r, s, 0, channel])
-            store(total, image, row, column, channel)
+        left, first_channel = by * tile.rows, bx * tile.columns
+        acc = T.alloc_fragment((tile.rows // count, count, tile.columns), "float32")
+        for i, j in T.Parallel(acc.shape[0], tile.columns):
+            at = image, row, left + i * count, first_channel + j
+            for n, total in enumerate(_sums_of_taps(X, W, down, across, at, count)):
+                acc[i, n, j] = total
+        for i, n, j in T.Parallel(*acc.shape):
+            store(acc[i, n, j], image, row, left + i * count + n, first_channel + j)
+
+
+def _sums_of_taps(X: Any, W: Any, down: Any, across: Any, at: Sequence[Any], count: int) -> list[Any]:
+    """For `count` columns side by side, which share their loads, and whose sums do not wait for each other."""
+    image, row, first, channel = at
+    totals, (height, width) = [T.alloc_var("float32", 0) for _ in range(count)], W.shape[:2]
+    unrolled = width if width <= _MOST_UNROLLED_TAPS else 1
+    with T.serial(height) as r, down.source(row, r) as y, T.serial(width // unrolled) as step:
+        for s in (step * unrolled + offset for offset in range(unrolled)):
+            weight = T.float32(W[r, s, 0, channel])
+            for n, total in enumerate(totals):
+                with across.source(first + n, s) as x:
+                    total.store(T.fma(T.float32(X[image, y, x, channel]), weight, total))
+    return totals
 
 
 def program(

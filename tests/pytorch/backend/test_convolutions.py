@@ -41,6 +41,34 @@ def test_a_random_layer_is_all_kernels(seed):
     assert not agree(layer, [shape], "cpu" if seed % 3 == 2 else "interpret")
 
 
+def random_depthwise_layer(seed):
+    pick = random.Random(seed).choice
+    rank, channels, is_transposed = pick([1, 2, 2]), pick([2, 19, 32]), pick([False, True])
+    choices = [1, 1, 2, 3], [1, 2, 3, 5, 11], [0, 1, 4], [1, 1, 2]
+    stride, taps, padding, dilation = ([pick(options) for _ in range(rank)] for options in choices)
+    options = {"stride": stride, "padding": padding, "dilation": dilation, "bias": pick([False, True])}
+    if is_transposed:
+        options["output_padding"] = [pick(range(step)) for step in stride]
+    kind = getattr(nn, f"Conv{'Transpose' * is_transposed}{rank}d")
+    size = [
+        gap * (count - 1) + pick([9, 10] if rank > 1 else [9, 150]) for count, gap in zip(taps, dilation, strict=True)
+    ]
+    return nn.Sequential(kind(channels, channels, taps, groups=channels, **options), nn.Tanh()), (2, channels, *size)
+
+
+@pytest.mark.parametrize("seed", [0, 1, *map(slow, range(2, 18))])
+def test_a_random_depthwise_layer_is_all_kernels(seed):
+    layer, shape = random_depthwise_layer(seed)
+    assert not agree(layer, [shape], "cpu" if seed % 2 else "interpret")
+
+
+@pytest.mark.slow
+def test_depthwise_gradients_for_sizes_that_change():
+    layer, shapes = nn.Conv2d(20, 20, 5, 2, 2, groups=20), [(2, 20, 30, 70), (3, 20, 5, 6), (2, 20, 7, 131)]
+    assert not agree(layer, shapes, "cpu", dynamic=True)
+    assert [report.kind for report in reports] == ["forward", "backward"]
+
+
 @pytest.mark.parametrize(("kind", "dynamic"), [(nn.Conv2d, False), slow(nn.ConvTranspose2d, True)])
 def test_the_gradient_of_a_pointwise_filter_is_a_plain_product(kind, dynamic):
     assert not agree(kind(4, 5, 1), [(2, 4, 7, 9), (3, 4, 6, 8)][: 1 + dynamic], "interpret", dynamic=dynamic)
@@ -57,8 +85,9 @@ def test_the_gradients_of_our_own_operator_are_kernels():
 
 
 @pytest.mark.slow
-def test_gradients_on_a_gpu(gpu):
-    assert not agree(nn.Conv2d(8, 20, 3, stride=(2, 1), padding=1), [(2, 8, 7, 6)], gpu)
+@pytest.mark.parametrize(("filters", "groups", "height"), [(20, 1, 7), (8, 8, 7), (8, 8, 40)])
+def test_gradients_on_a_gpu(filters, groups, height, gpu):
+    assert not agree(nn.Conv2d(8, filters, 3, stride=(2, 1), padding=1, groups=groups), [(2, 8, height, 6)], gpu)
 
 
 @pytest.mark.slow
@@ -72,11 +101,11 @@ def test_sizes_that_change(stride):
 @pytest.mark.parametrize(
     "layer",
     [
-        nn.Conv2d(4, 4, 3, groups=4),
+        nn.Conv2d(4, 8, 3, groups=4),
         nn.Conv2d(4, 4, 3, stride=2, dilation=2),
         nn.ConvTranspose2d(4, 4, 3, dilation=2, output_padding=1),
     ],
-    ids=["depthwise", "strided and dilated", "a long output padding"],
+    ids=["narrow groups", "strided and dilated", "a long output padding"],
 )
 def test_what_no_kernel_suits_is_left_to_pytorch(layer):
     assert agree(layer, [(2, 4, 7, 7)], "interpret")

@@ -451,9 +451,9 @@ def _as_images(x: Tensor) -> Tensor:
 def _convolution(out: Spec, x: Tensor, w: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
     stride, padding, dilation, is_transposed, _, groups = options
     windows, size = _windows(x, w, stride, padding, dilation, groups), (1, *out.shape[2:])[-2:]
-    require(not (is_transposed and convolutions.has_narrow_groups(w.shape[1], groups)), "its groups are narrow")
+    require(not (is_transposed and convolutions.has_narrow_groups(w.shape, groups)), "its groups are narrow")
     for along, length in zip(windows, size, strict=True):
-        if is_transposed and along.stride > 1:
+        if is_transposed and along.stride > 1 and not convolutions.is_depthwise(w.shape, groups):
             require(type(length) is int, "it is transposed, with a stride along a size that changes")
             require(along.dilation == 1, "it is transposed, strided and dilated")
     convolve = convolutions.transposed_convolution if is_transposed else convolutions.convolution
@@ -467,7 +467,7 @@ def _filter_gradient(outs: list[Any], gradient: Tensor, x: Tensor, w: Tensor, _:
     """Its decomposition takes the other gradients out of it."""
     stride, padding, dilation, is_transposed, _, groups, wanted = options
     windows = _windows(x, w, stride, padding, dilation, groups)
-    require(not convolutions.has_narrow_groups(w.shape[1], groups), "its groups are narrow")
+    require(not convolutions.has_narrow_groups(w.shape, groups), "its groups are narrow")
     require(not is_transposed, "it is transposed, with a long output padding")
     assert list(wanted) == convolutions.ONLY_FILTERS
     total = convolutions.filter_gradient(_as_images(x), _as_images(gradient), *windows, _as_images(w).shape)
