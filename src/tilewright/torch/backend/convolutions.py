@@ -151,6 +151,8 @@ def filter_gradient(x: Tensor, gradient: Tensor, down: Window, across: Window, f
     def plan(gpu: GpuTraits | None, _: bool) -> Plan:
         shape = groups * taps, filters // groups, geometry.run
         tile = tiles.matmul(gpu, *shape, nominal(pixels), T.dtype(x.dtype).bytes, False)
+        if groups > 1 and not gpu:  # Rows past a group are the next one's, so the GEMM cannot be trimmed of them.
+            tile = tile._replace(rows=tiles.even_split(filters // groups, tile.rows))
         launch = FilterGradient(tile, split_k(gpu, tile, shape, -(-hint(pixels) // tile.depth)), None, geometry)
         return Plan(launch, _in_rows(x), Operand(gradient, (pixels, filters), (0, 1)))
 
