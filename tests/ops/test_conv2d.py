@@ -20,6 +20,7 @@ def check(image, filter, dtype="float32", target=None, view=lambda x: x, **optio
         ((2, 7, 6, 16), (3, 3, 16, 24), "float16", {"padding": 1}),
         ((1, 9, 8, 10), (2, 3, 5, 6), "float32", {"stride": (2, 1), "padding": (0, 3), "dilation": 2, "groups": 2}),
         ((2, 6, 7, 20), (3, 3, 1, 20), "bfloat16", {"stride": 2, "padding": 1, "groups": 20}),
+        ((1, 4, 19, 36), (2, 3, 4, 18), "float32", {"padding": 1, "groups": 9}),
     ],
 )
 def test_each_form_on_each_target(target, image, filter, dtype, options):
@@ -36,6 +37,8 @@ def test_each_form_on_each_target(target, image, filter, dtype, options):
         ((2, 5, 6, 7), (1, 1, 7, 9), "float32", {}),
         ((2, 5, 6, 7), (1, 1, 7, 9), "float32", {"stride": 2, "padding": 1}),
         ((1, 8, 8, 4), (3, 3, 1, 8), "float32", {"groups": 4}),
+        ((1, 3, 40, 560), (2, 9, 8, 560), "float32", {"groups": 70, "padding": 2, "dilation": (1, 2)}),
+        ((1, 5, 21, 300), (3, 3, 3, 300), "float16", {"groups": 100, "stride": 2}),
         ((1, 23, 1, 24), (3, 1, 24, 24), "float32", {}),
         ((0, 5, 5, 4), (3, 3, 4, 4), "float32", {}),
     ],

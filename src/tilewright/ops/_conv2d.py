@@ -1,8 +1,6 @@
 """Direct convolution of NHWC images."""
 
 import math
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -12,12 +10,12 @@ from tilewright.ops._matmul import plan_gemm
 from tilewright.ops.dispatch import Call, Plan, dispatch
 from tilewright.ops.functions import ACTIVATIONS, check_activation
 from tilewright.ops.gemm import activate, launch_gemm
+from tilewright.ops.narrow_groups import NarrowConvolution, is_narrow
 from tilewright.ops.operands import Parameter, Shape, show
 from tilewright.ops.splits import Split, split_k
+from tilewright.ops.windows import Window
 
 Pair = int | tuple[int, int] | list[int]
-
-_MOST_UNROLLED_TAPS = 8
 
 
 def conv2d(
@@ -39,24 +37,6 @@ def conv2d(
     """
     options = tuple(tuple(pair) if type(pair) is list else pair for pair in (stride, padding, dilation))
     return dispatch("conv2d", _plan, (x, w, bias), (*options, groups, activation), out, target)
-
-
-class Window(NamedTuple):
-    """How the filter moves along one axis of the image."""
-
-    stride: int
-    padding: int
-    dilation: int
-
-    def position(self, output: Any, tap: Any) -> Any:
-        return output * self.stride + tap * self.dilation - self.padding
-
-    def source(self, output: Any, tap: Any) -> AbstractContextManager[Any]:
-        """The position that a tap reads, in a block that runs only if it reads any."""
-        return nullcontext(self.position(output, tap))
-
-    def outputs(self, size: int, taps: int) -> int:
-        return (size + 2 * self.padding - self.dilation * (taps - 1) - 1) // self.stride + 1
 
 
 class Geometry(NamedTuple):
@@ -108,43 +88,6 @@ def gather_patches(
     return patches
 
 
-@T.macro
-def launch_depthwise(
-    X: Any, W: Any, shape: Sequence[Any], down: Any, across: Any, tile: tiles.Tile, store: Callable[..., None]
-) -> None:
-    """With one filter for each channel there is no GEMM to make: channels go side by side.
-
-    `down` and `across` give each tap's `source` as a `Window` does. `store(total, image, row, column, channel)` gets
-    each sum, and those past the last column or channel.
-    """
-    (images, rows, columns, channels), count = shape, math.gcd(tile.rows, tile.depth)
-    grid = T.ceildiv(channels, tile.columns), T.ceildiv(columns, tile.rows), images * rows
-    with T.Kernel(*grid, threads=tile.threads) as (bx, by, bz):
-        image, row = bz // rows, bz % rows
-        left, first_channel = by * tile.rows, bx * tile.columns
-        acc = T.alloc_fragment((tile.rows // count, count, tile.columns), "float32")
-        for i, j in T.Parallel(acc.shape[0], tile.columns):
-            at = image, row, left + i * count, first_channel + j
-            for n, total in enumerate(_sums_of_taps(X, W, down, across, at, count)):
-                acc[i, n, j] = total
-        for i, n, j in T.Parallel(*acc.shape):
-            store(acc[i, n, j], image, row, left + i * count + n, first_channel + j)
-
-
-def _sums_of_taps(X: Any, W: Any, down: Any, across: Any, at: Sequence[Any], count: int) -> list[Any]:
-    """For `count` columns side by side, which share their loads, and whose sums do not wait for each other."""
-    image, row, first, channel = at
-    totals, (height, width) = [T.alloc_var("float32", 0) for _ in range(count)], W.shape[:2]
-    unrolled = width if width <= _MOST_UNROLLED_TAPS else 1
-    with T.serial(height) as r, down.source(row, r) as y, T.serial(width // unrolled) as step:
-        for s in (step * unrolled + offset for offset in range(unrolled)):
-            weight = T.float32(W[r, s, 0, channel])
-            for n, total in enumerate(totals):
-                with across.source(first + n, s) as x:
-                    total.store(T.fma(T.float32(X[image, y, x, channel]), weight, total))
-    return totals
-
-
 def program(
     x: Parameter,
     w: Parameter,
@@ -178,24 +121,22 @@ def program(
     return conv2d
 
 
-def depthwise_program(
+def narrow_program(
     x: Parameter,
     w: Parameter,
     bias: Parameter | None,
     y: Parameter,
-    down: Window,
-    across: Window,
+    convolution: NarrowConvolution,
     activation: str | None,
-    tile: tiles.Tile,
 ) -> Any:
     @T.prim_func
-    def depthwise_conv2d(X: x.type, W: w.type, Bias: (bias or y).type, Y: y.type):
+    def narrow_conv2d(X: x.type, W: w.type, Bias: (bias or y).type, Y: y.type):
         def store(total: Any, *at: Any) -> None:
             Y[at] = ACTIVATIONS[activation](total + Bias[at[-1]] if bias else total)
 
-        launch_depthwise(X, W, Y.shape, down, across, tile, store)
+        convolution.launch(X, W, Y.shape, store)
 
-    return depthwise_conv2d
+    return narrow_conv2d
 
 
 def _pair(call: Call, name: str, value: Any, least: int) -> list[int]:
@@ -231,11 +172,11 @@ def _plan(call: Call, stride: Any, padding: Any, dilation: Any, groups: Any, act
         return plan_gemm(call, x.as_rows(), w.as_rows(), bias, y.as_rows(), activation)
     bias = bias and bias.contiguous()
     declared_bias = bias and bias.declared()
-    if depth == 1 and filters == groups > 1:
+    if is_narrow(groups, depth, filters // groups):
         x, w, y = (operand.contiguous_along(-1) for operand in (x, w, y))
         declared = x.declared(["images"]), w.declared(), declared_bias, y.declared(["images"])
-        tile = call.tile(tiles.depthwise(call.on_gpu, filters), "rows columns")
-        kernel = call.kernel(depthwise_program, *declared, down, across, activation, tile)
+        tile = call.tile(tiles.narrow_conv2d(call.on_gpu, filters), "rows columns")
+        kernel = call.kernel(narrow_program, *declared, NarrowConvolution(down, across, tile), activation)
         return call.plan(kernel, [x, w, bias, y])
 
     x = x.reshaped(images, height, width * channels).contiguous_along(-1)

@@ -187,17 +187,17 @@ def conv2d(
     return tile
 
 
-def depthwise(on_gpu: bool, channels: int) -> Tile:
+def narrow_conv2d(on_gpu: bool, filters: int) -> Tile:
     """Rows are outputs along a row of the image, and the depth is how many of them one iteration sums."""
-    return Tile(16, bucket(channels, 64)) if on_gpu else Tile(16, even_split(channels, 256, 16), 4)
+    return Tile(16, bucket(filters, 64)) if on_gpu else Tile(16, even_split(filters, 256, 16), 4)
 
 
-def depthwise_filter_gradient(on_gpu: bool, taps: int, channels: int) -> tuple[Tile, int]:
-    """The tile, whose rows are taps and whose depth is pixels, and how many taps one iteration sums."""
-    run = even_split(taps, 9)
+def narrow_filter_gradient(on_gpu: bool, weights: int, filters: int) -> tuple[Tile, int]:
+    """The tile, whose rows are a filter's weights and whose depth is pixels, and how many rows one iteration sums."""
+    run = even_split(weights, 9)
     if on_gpu:
-        return Tile(run, bucket(channels, 128), 64, stages=1), run
-    return Tile(run * even_split(-(-taps // run), 8), even_split(channels, 256, 16), 64), run
+        return Tile(run, bucket(filters, 128), 64, stages=1), run
+    return Tile(run * even_split(-(-weights // run), 8), even_split(filters, 256, 16), 64), run
 
 
 _CPU_HEAD = 8192

@@ -10,10 +10,11 @@ import torch
 
 from tilewright import ops
 from tilewright.errors import ArgumentError
-from tilewright.ops._conv2d import Pair, Window
+from tilewright.ops._conv2d import Pair
 from tilewright.ops._norms import rms_norm_backward
 from tilewright.ops._softmax import softmax_backward
 from tilewright.ops.score_mod import TracedScoreMod, traced
+from tilewright.ops.windows import Window
 from tilewright.torch import autocast
 from tilewright.torch.operators import Operator, is_unseen, keep_results, wants_gradient
 

@@ -20,7 +20,7 @@ def random_layer(seed):
     options["dilation"] = [pick([1, 2]) if step == 1 else 1 for step in stride]
     if is_transposed:
         options["output_padding"] = [pick(range(step)) for step in stride]
-    channels, filters = (groups * pick([8, 9] if groups > 1 else [1, 3, 20]) for _ in range(2))
+    channels, filters = (groups * pick([3, 8, 9] if groups > 1 else [1, 3, 20]) for _ in range(2))
     layer = getattr(nn, f"Conv{'Transpose' * is_transposed}{rank}d")(channels, filters, taps, **options)
     return layer, (pick([1, 2]), channels, *(pick([7, 8, 10]) for _ in range(rank)))
 
@@ -41,9 +41,10 @@ def test_a_random_layer_is_all_kernels(seed):
     assert not agree(layer, [shape], "cpu" if seed % 3 == 2 else "interpret")
 
 
-def random_depthwise_layer(seed):
+def random_narrow_layer(seed):
     pick = random.Random(seed).choice
-    rank, channels, is_transposed = pick([1, 2, 2]), pick([2, 19, 32]), pick([False, True])
+    rank, groups, is_transposed = pick([1, 2, 2]), pick([2, 19, 32]), pick([False, True])
+    channels, filters = (groups * count for count in pick([(1, 1), (1, 1), (1, 2), (4, 4), (8, 2), (3, 5)]))
     choices = [1, 1, 2, 3], [1, 2, 3, 5, 11], [0, 1, 4], [1, 1, 2]
     stride, taps, padding, dilation = ([pick(options) for _ in range(rank)] for options in choices)
     options = {"stride": stride, "padding": padding, "dilation": dilation, "bias": pick([False, True])}
@@ -53,12 +54,12 @@ def random_depthwise_layer(seed):
     size = [
         gap * (count - 1) + pick([9, 10] if rank > 1 else [9, 150]) for count, gap in zip(taps, dilation, strict=True)
     ]
-    return nn.Sequential(kind(channels, channels, taps, groups=channels, **options), nn.Tanh()), (2, channels, *size)
+    return nn.Sequential(kind(channels, filters, taps, groups=groups, **options), nn.Tanh()), (2, channels, *size)
 
 
-@pytest.mark.parametrize("seed", [0, 1, *map(slow, range(2, 18))])
-def test_a_random_depthwise_layer_is_all_kernels(seed):
-    layer, shape = random_depthwise_layer(seed)
+@pytest.mark.parametrize("seed", [0, 1, *map(slow, range(2, 24))])
+def test_a_random_layer_with_narrow_groups_is_all_kernels(seed):
+    layer, shape = random_narrow_layer(seed)
     assert not agree(layer, [shape], "cpu" if seed % 2 else "interpret")
 
 
@@ -85,7 +86,7 @@ def test_the_gradients_of_our_own_operator_are_kernels():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("filters", "groups", "height"), [(20, 1, 7), (8, 8, 7), (8, 8, 40)])
+@pytest.mark.parametrize(("filters", "groups", "height"), [(20, 1, 7), (8, 8, 7), (8, 2, 40)])
 def test_gradients_on_a_gpu(filters, groups, height, gpu):
     assert not agree(nn.Conv2d(8, filters, 3, stride=(2, 1), padding=1, groups=groups), [(2, 8, height, 6)], gpu)
 
@@ -101,11 +102,10 @@ def test_sizes_that_change(stride):
 @pytest.mark.parametrize(
     "layer",
     [
-        nn.Conv2d(4, 8, 3, groups=4),
         nn.Conv2d(4, 4, 3, stride=2, dilation=2),
         nn.ConvTranspose2d(4, 4, 3, dilation=2, output_padding=1),
     ],
-    ids=["narrow groups", "strided and dilated", "a long output padding"],
+    ids=["strided and dilated", "a long output padding"],
 )
 def test_what_no_kernel_suits_is_left_to_pytorch(layer):
     assert agree(layer, [(2, 4, 7, 7)], "interpret")

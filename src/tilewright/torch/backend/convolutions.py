@@ -11,10 +11,12 @@ from typing import Any, NamedTuple
 
 import tilewright.language as T
 from tilewright.ops import tiles
-from tilewright.ops._conv2d import Geometry, Window, gather_patches
+from tilewright.ops._conv2d import Geometry, gather_patches
+from tilewright.ops.narrow_groups import is_narrow
 from tilewright.ops.splits import split_k
 from tilewright.ops.tiles import GpuTraits, Tile
-from tilewright.torch.backend import depthwise
+from tilewright.ops.windows import Window
+from tilewright.torch.backend import narrow_groups
 from tilewright.torch.backend.algebra import constant, expand, laid_out, overlay, permute, reshape, view, window
 from tilewright.torch.backend.indexing import Indices, Shape, Size, dense_strides, hint, offset_of, product, tidy
 from tilewright.torch.backend.products import (
@@ -90,16 +92,6 @@ class FilterGradient(Gemm):
         self._launch((geometry.groups * taps, filters, geometry.run), steps, multiply, store)
 
 
-def is_depthwise(filter_shape: Sequence[Size], groups: int) -> bool:
-    """`filter_shape` starts as PyTorch's does, with the channels of one side and those in a group of the other."""
-    return groups > 1 and tuple(filter_shape[:2]) == (groups, 1)
-
-
-def has_narrow_groups(filter_shape: Sequence[Size], groups: int) -> bool:
-    """With so few channels in each, the GEMMs would be mostly padding."""
-    return groups > 1 and filter_shape[1] < 8 and not is_depthwise(filter_shape, groups)
-
-
 def _is_pointwise(taps: Shape, down: Window, across: Window, groups: int) -> bool:
     """Each pixel is then its own patch, so that the image is a plain matrix."""
     return (*taps, groups) == (1, 1, 1) and down[:2] == across[:2] == (1, 0)
@@ -111,8 +103,8 @@ def convolution(x: Tensor, w: Tensor, down: Window, across: Window, size: Shape,
     shape, pixels = (images, *size, filters), product((images, *size))
     if _is_pointwise(w.shape[:2], down, across, groups) and size == x.shape[1:3]:
         return reshape(batched_matmul(x, w, 1, pixels, filters), shape)
-    if is_depthwise((filters, w.shape[2]), groups):
-        return depthwise.convolution(x, w, down, across, size)
+    if is_narrow(groups, w.shape[2], filters // groups):
+        return narrow_groups.convolution(x, w, down, across, size)
     factors = Factors(x, w, partial(_plan_convolution, x, w, down, across, size, groups), size)
     return product_of(shape, factors, lambda at: (offset_of(at[:3], dense_strides(shape[:3])), at[3]))
 
@@ -143,8 +135,8 @@ def filter_gradient(x: Tensor, gradient: Tensor, down: Window, across: Window, f
     if _is_pointwise(filter_shape[1:3], down, across, groups) and size == x.shape[1:3]:
         by_filter = permute(reshape(gradient, (pixels, filters)), [1, 0])
         return reshape(batched_matmul(by_filter, x, 1, filters, x.shape[-1]), filter_shape)
-    if is_depthwise((filters, filter_shape[-1]), groups):
-        return depthwise.filter_gradient(x, gradient, down, across, filter_shape[1:3])
+    if is_narrow(groups, filter_shape[-1], filters // groups):
+        return narrow_groups.filter_gradient(x, gradient, down, across, filter_shape)
     geometry = Geometry.of(False, down, across, (0, 0), filter_shape[1:], groups)
     taps = math.prod(geometry.taps)
 
@@ -187,11 +179,11 @@ def _periods(window: Window, outputs: Size) -> Size:
 def transposed_convolution(x: Tensor, w: Tensor, down: Window, across: Window, size: Shape, groups: int) -> Tensor:
     """The adjoint of `convolution` with these filters.
 
-    Unless it is depthwise, an axis with a stride has a constant size and no dilation.
+    Unless its groups are narrow, an axis with a stride has a constant size and no dilation.
     """
     images, (*taps, depth, filters) = x.shape[0], w.shape
-    if is_depthwise((filters, depth), groups):
-        return depthwise.convolution(x, w, depthwise.Adjoint(down), depthwise.Adjoint(across), size)
+    if is_narrow(groups, filters // groups, depth):
+        return narrow_groups.transposed_convolution(x, w, down, across, size, groups)
     periods = _periods(down, size[0]), _periods(across, size[1])
     grid = images, periods[0], down.stride, periods[1], across.stride, groups, depth
     result, w = expand(constant(0.0, "float32"), grid), reshape(w, (*taps, depth, groups, filters // groups))

@@ -10,7 +10,7 @@ import torch
 from torch._decomp import get_decompositions
 from torch.nn import functional
 
-from tilewright.torch.backend.convolutions import ONLY_FILTERS, has_narrow_groups
+from tilewright.torch.backend.convolutions import ONLY_FILTERS
 
 aten = torch.ops.aten
 
@@ -48,7 +48,7 @@ def _convolution_backward(gradient: Any, x: Any, w: Any, _: Any, *options: Any) 
     stride, padding, dilation, extra = ([*numbers] * (len(zeros) // len(numbers)) for numbers in (*window, extra))
     is_filter_gradient = list(wanted) == ONLY_FILTERS and not is_transposed
     outgrows_input = is_transposed and any(map(ge, extra, stride))
-    if is_filter_gradient or outgrows_input or w.dim() > 4 or has_narrow_groups(w.shape, groups):
+    if is_filter_gradient or outgrows_input or w.dim() > 4:
         return NotImplemented
     images, of_images = (gradient, x) if is_transposed else (x, gradient)
 

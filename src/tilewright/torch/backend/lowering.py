@@ -19,8 +19,9 @@ from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dty
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._sympy.functions import FloorDiv
 
-from tilewright.ops._conv2d import Window
 from tilewright.ops.dispatch import FLOATS
+from tilewright.ops.narrow_groups import is_narrow
+from tilewright.ops.windows import Window
 from tilewright.runtime.arrays import dtype_name
 from tilewright.torch.backend import algebra, convolutions, functions, pooling, products
 from tilewright.torch.backend.algebra import apply, constant, convert, expand, overlay, permute, reshape, window
@@ -451,9 +452,9 @@ def _as_images(x: Tensor) -> Tensor:
 def _convolution(out: Spec, x: Tensor, w: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
     stride, padding, dilation, is_transposed, _, groups = options
     windows, size = _windows(x, w, stride, padding, dilation, groups), (1, *out.shape[2:])[-2:]
-    require(not (is_transposed and convolutions.has_narrow_groups(w.shape, groups)), "its groups are narrow")
+    has_phases = is_transposed and not is_narrow(groups, w.shape[0] // groups, w.shape[1])
     for along, length in zip(windows, size, strict=True):
-        if is_transposed and along.stride > 1 and not convolutions.is_depthwise(w.shape, groups):
+        if has_phases and along.stride > 1:
             require(type(length) is int, "it is transposed, with a stride along a size that changes")
             require(along.dilation == 1, "it is transposed, strided and dilated")
     convolve = convolutions.transposed_convolution if is_transposed else convolutions.convolution
@@ -467,7 +468,6 @@ def _filter_gradient(outs: list[Any], gradient: Tensor, x: Tensor, w: Tensor, _:
     """Its decomposition takes the other gradients out of it."""
     stride, padding, dilation, is_transposed, _, groups, wanted = options
     windows = _windows(x, w, stride, padding, dilation, groups)
-    require(not convolutions.has_narrow_groups(w.shape, groups), "its groups are narrow")
     require(not is_transposed, "it is transposed, with a long output padding")
     assert list(wanted) == convolutions.ONLY_FILTERS
     total = convolutions.filter_gradient(_as_images(x), _as_images(gradient), *windows, _as_images(w).shape)

@@ -10,7 +10,7 @@ from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import tilewright.language as T
-from tilewright.ops._conv2d import Window
+from tilewright.ops.windows import Window
 from tilewright.torch.backend import functions
 from tilewright.torch.backend.algebra import apply, constant, expand, overlay, positions, reshape, window
 from tilewright.torch.backend.indexing import ZERO, Shape, is_at_most, product, tidy
