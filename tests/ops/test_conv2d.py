@@ -18,7 +18,7 @@ def check(image, filter, dtype="float32", target=None, view=lambda x: x, **optio
     ("image", "filter", "dtype", "options"),
     [
         ((2, 7, 6, 16), (3, 3, 16, 24), "float16", {"padding": 1}),
-        ((1, 9, 8, 10), (2, 3, 5, 6), "float32", {"stride": (2, 1), "padding": (0, 3), "dilation": 2, "groups": 2}),
+        ((1, 9, 8, 10), (2, 3, 5, 10), "float32", {"stride": (2, 1), "padding": (0, 3), "dilation": 2, "groups": 2}),
         ((2, 6, 7, 20), (3, 3, 1, 20), "bfloat16", {"stride": 2, "padding": 1, "groups": 20}),
         ((1, 4, 19, 36), (2, 3, 4, 18), "float32", {"padding": 1, "groups": 9}),
     ],

@@ -126,15 +126,17 @@ def narrow_program(
     w: Parameter,
     bias: Parameter | None,
     y: Parameter,
-    convolution: NarrowConvolution,
+    down: Window,
+    across: Window,
     activation: str | None,
+    tile: tiles.Tile,
 ) -> Any:
     @T.prim_func
     def narrow_conv2d(X: x.type, W: w.type, Bias: (bias or y).type, Y: y.type):
         def store(total: Any, *at: Any) -> None:
             Y[at] = ACTIVATIONS[activation](total + Bias[at[-1]] if bias else total)
 
-        convolution.launch(X, W, Y.shape, store)
+        NarrowConvolution(down, across, tile).launch(X, W, Y.shape, store)
 
     return narrow_conv2d
 
@@ -176,7 +178,7 @@ def _plan(call: Call, stride: Any, padding: Any, dilation: Any, groups: Any, act
         x, w, y = (operand.contiguous_along(-1) for operand in (x, w, y))
         declared = x.declared(["images"]), w.declared(), declared_bias, y.declared(["images"])
         tile = call.tile(tiles.narrow_conv2d(call.on_gpu, filters), "rows columns")
-        kernel = call.kernel(narrow_program, *declared, NarrowConvolution(down, across, tile), activation)
+        kernel = call.kernel(narrow_program, *declared, down, across, activation, tile)
         return call.plan(kernel, [x, w, bias, y])
 
     x = x.reshaped(images, height, width * channels).contiguous_along(-1)

@@ -13,16 +13,20 @@ from tilewright.ops.tiles import Tile
 from tilewright.ops.windows import Window
 
 _MOST_UNROLLED_TAPS = 8
+_MOST_PAIRS, _MOST_GATHERED_PAIRS = 64, 16
+"""Of a channel and a filter, in one group. Beyond these a CPU's GEMMs are faster. No GPU has been measured."""
 
 
 def is_narrow(groups: int, channels: int, filters: int) -> bool:
     """The counts are one group's. Unless its filters are a power of two, a CPU's lanes must gather their channels."""
-    return groups > 1 and 0 < channels * filters <= (64 if filters.bit_count() == 1 else 16)
+    return groups > 1 and 0 < channels * filters <= (_MOST_PAIRS if filters.bit_count() == 1 else _MOST_GATHERED_PAIRS)
 
 
-def first_channel(filter: Any, depth: int, channels: int, filters: int) -> Any:
-    """The first of the `depth` channels that a filter reads. The other counts are those of all groups."""
-    return filter // (filters * depth // channels) * depth
+def first_channel(filter: Any, X: Any, filter_shape: Sequence[int]) -> Any:
+    """The first that a filter reads. The shape is (height, width, channels / groups, filters)."""
+    *_, depth, filters = filter_shape
+    groups = X.shape[-1] // depth
+    return filter // (filters // groups) * depth
 
 
 @dataclass(frozen=True)
@@ -49,8 +53,8 @@ class NarrowConvolution:
 
     def _sums(self, X: Any, W: Any, at: Sequence[Any], run: int) -> list[Any]:
         """For a run of columns, which share their loads, and whose sums do not wait for each other."""
-        (image, row, left, filter), (height, width, depth, filters) = at, W.shape
-        channel = first_channel(filter, depth, X.shape[3], filters)
+        (image, row, left, filter), (height, width, depth, _) = at, W.shape
+        channel = first_channel(filter, X, W.shape)
         unrolled = width if width <= _MOST_UNROLLED_TAPS else 1
         readers = defaultdict(list)
         for n, s in itertools.product(range(run), range(unrolled)):

@@ -86,7 +86,7 @@ def test_the_gradients_of_our_own_operator_are_kernels():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("filters", "groups", "height"), [(20, 1, 7), (8, 8, 7), (8, 2, 40)])
+@pytest.mark.parametrize(("filters", "groups", "height"), [(20, 1, 7), (20, 2, 7), (8, 8, 7), (8, 2, 40)])
 def test_gradients_on_a_gpu(filters, groups, height, gpu):
     assert not agree(nn.Conv2d(8, filters, 3, stride=(2, 1), padding=1, groups=groups), [(2, 8, height, 6)], gpu)
 

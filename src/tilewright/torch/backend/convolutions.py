@@ -31,7 +31,7 @@ from tilewright.torch.backend.products import (
     only_where,
     product_of,
 )
-from tilewright.torch.backend.tensors import Tensor
+from tilewright.torch.backend.tensors import Tensor, require
 
 ONLY_FILTERS = [False, True, False]
 """The `output_mask` with which PyTorch's `convolution_backward` is `filter_gradient`."""
@@ -177,13 +177,14 @@ def _periods(window: Window, outputs: Size) -> Size:
 
 
 def transposed_convolution(x: Tensor, w: Tensor, down: Window, across: Window, size: Shape, groups: int) -> Tensor:
-    """The adjoint of `convolution` with these filters.
-
-    Unless its groups are narrow, an axis with a stride has a constant size and no dilation.
-    """
+    """The adjoint of `convolution` with these filters."""
     images, (*taps, depth, filters) = x.shape[0], w.shape
     if is_narrow(groups, filters // groups, depth):
         return narrow_groups.transposed_convolution(x, w, down, across, size, groups)
+    for along, length in zip((down, across), size, strict=True):
+        if along.stride > 1:
+            require(type(length) is int, "it is transposed, with a stride along a size that changes")
+            require(along.dilation == 1, "it is transposed, strided and dilated")
     periods = _periods(down, size[0]), _periods(across, size[1])
     grid = images, periods[0], down.stride, periods[1], across.stride, groups, depth
     result, w = expand(constant(0.0, "float32"), grid), reshape(w, (*taps, depth, groups, filters // groups))

@@ -145,8 +145,8 @@ class Fusion(Reading):
             self._split_axes()
         self.stores = self._choose_stores()
         self._merge_axes()
+        self._refuse_divided_columns()
         self.loops = None if self.product else loops.choose(gpu, self.rows, self.columns, self._offsets())
-        self._refuse_slow_loops()
 
     # What must be stored first.
 
@@ -180,7 +180,7 @@ class Fusion(Reading):
     def coordinates(self) -> Indices:
         return next(step.at for step in self.steps if isinstance(step, Product))
 
-    def _refuse_slow_loops(self) -> None:
+    def _refuse_divided_columns(self) -> None:
         if self.product and len(self.coordinates[-1].axes) > 1 and self.root is not self.product:
             raise StoreFirst(self._with_epilogue(self.product))  # Each lane would divide its column.
 

@@ -101,7 +101,7 @@ def _for_reductions(
     gpu: GpuTraits | None, rows: tuple[Axis, ...], columns: tuple[Axis, ...], *, is_across: bool
 ) -> Loops:
     if is_across:
-        # A CPU reads long runs of memory far faster than short strips, so its blocks rather share the columns.
+        # A CPU reads long runs of memory faster than short ones. With so many rows, fewer columns bound the tile.
         height = _piece(gpu, rows[-1].extent, 32 if gpu else 512)
         tile = Tile(height, _piece(gpu, columns[-1].extent, 64 if height <= 256 else 32))
     else:
@@ -191,7 +191,7 @@ class _Launch:
         tile, blocks, pieces = self.loops.tile, math.prod(self.blocks), math.prod(self.pieces)
         each = split.steps_each(blocks, pieces)
         parts = T.ceildiv(pieces, each)
-        Totals: dict[int, Any] = {}
+        Totals: dict[int, Any] = {}  # Of the reductions that a later launch needs.
 
         def scratch(number: int, *shape: Any) -> Any:
             T.annotate_unaligned(buffer := T.alloc_global((*shape, tile.rows), self.steps[number].dtype))
@@ -213,7 +213,9 @@ class _Launch:
 
         for done, reductions in enumerate(self.passes):
             Parts = {number: scratch(number, blocks, parts) for number in reductions}
-            Totals |= {number: scratch(number, blocks) for number in reductions}
+            is_last = reductions is self.passes[-1]
+            if not is_last or self._stores_after(done + 1):
+                Totals |= {number: scratch(number, blocks) for number in reductions}
             with each_part(done) as (block, part, span):
                 for number, total in self._reduce(done, block, *span).items():
                     T.copy(total, Parts[number][block, part, :])
@@ -221,8 +223,9 @@ class _Launch:
                 resume(done, block)
                 for number in reductions:
                     self.kept[number] = self._combine(number, Parts[number], block, split.width)
-                    T.copy(self.kept[number], Totals[number][block, :])
-                if reductions is self.passes[-1]:
+                    if number in Totals:
+                        T.copy(self.kept[number], Totals[number][block, :])
+                if is_last:
                     self._store_rows(block)
         if self._stores_after(len(self.passes)):
             with each_part(len(self.passes)) as (block, _, span):

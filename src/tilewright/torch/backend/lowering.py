@@ -20,7 +20,6 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._sympy.functions import FloorDiv
 
 from tilewright.ops.dispatch import FLOATS
-from tilewright.ops.narrow_groups import is_narrow
 from tilewright.ops.windows import Window
 from tilewright.runtime.arrays import dtype_name
 from tilewright.torch.backend import algebra, convolutions, functions, pooling, products
@@ -452,11 +451,6 @@ def _as_images(x: Tensor) -> Tensor:
 def _convolution(out: Spec, x: Tensor, w: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
     stride, padding, dilation, is_transposed, _, groups = options
     windows, size = _windows(x, w, stride, padding, dilation, groups), (1, *out.shape[2:])[-2:]
-    has_phases = is_transposed and not is_narrow(groups, w.shape[0] // groups, w.shape[1])
-    for along, length in zip(windows, size, strict=True):
-        if has_phases and along.stride > 1:
-            require(type(length) is int, "it is transposed, with a stride along a size that changes")
-            require(along.dilation == 1, "it is transposed, strided and dilated")
     convolve = convolutions.transposed_convolution if is_transposed else convolutions.convolution
     total = convolve(_as_images(x), permute(_as_images(w), [1, 2, 3, 0]), *windows, size, groups)
     channels = bias and reshape(bias, (*bias.shape, *[1] * len(out.shape[2:])))

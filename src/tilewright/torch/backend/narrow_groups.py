@@ -9,17 +9,18 @@ from typing import Any, ClassVar
 
 import tilewright.language as T
 from tilewright.ops import tiles
+from tilewright.ops.gemm import launch_gemm
 from tilewright.ops.narrow_groups import NarrowConvolution, first_channel
-from tilewright.ops.splits import split_k
-from tilewright.ops.tiles import GpuTraits
+from tilewright.ops.splits import Split, split_k
+from tilewright.ops.tiles import GpuTraits, Tile
 from tilewright.ops.windows import Window
 from tilewright.torch.backend.algebra import permute, reshape
 from tilewright.torch.backend.indexing import Shape, hint
-from tilewright.torch.backend.products import Factors, Finish, Gemm, Operand, Plan, product_of
+from tilewright.torch.backend.products import Factors, Finish, Operand, Plan, product_of
 from tilewright.torch.backend.tensors import Tensor
 
 
-class Convolution(NarrowConvolution):
+class NarrowLaunch(NarrowConvolution):
     """Its coordinates are the image, the row, the column and the filter."""
 
     name: ClassVar[str] = "narrow_conv2d"
@@ -29,9 +30,11 @@ class Convolution(NarrowConvolution):
 
 
 @dataclass(frozen=True)
-class FilterGradient(Gemm):
+class NarrowFilterGradient:
     """It sums over the pixels. Its coordinates are the weight, counted through one filter, and the filter."""
 
+    tile: Tile
+    split: Split | None
     down: Window
     across: Window
     filter_shape: Shape
@@ -39,7 +42,7 @@ class FilterGradient(Gemm):
     run: int
     """How many weights share each load of the gradient."""
 
-    name = "narrow_conv2d_filter_gradient"
+    name: ClassVar[str] = "narrow_conv2d_filter_gradient"
 
     def __call__(self, Left: Any, Right: Any, shape: Sequence[Any], sizes: Sequence[Any], finish: Finish) -> None:
         (images, rows, columns, filters), tile, run = Right.shape, self.tile, self.run
@@ -47,7 +50,7 @@ class FilterGradient(Gemm):
         def multiply(acc: Any, _: Any, first_weight: Any, first_filter: Any, image: Any, row: Any, step: Any) -> None:
             with T.Parallel(tile.rows // run, tile.columns) as (i, j):
                 totals = [T.alloc_var("float32", 0) for _ in range(run)]
-                channel = first_channel(first_filter + j, self.filter_shape[2], Left.shape[3], filters)
+                channel = first_channel(first_filter + j, Left, (*self.filter_shape, filters))
                 with T.serial(step * tile.depth, T.min((step + 1) * tile.depth, columns)) as column:
                     gradient = T.float32(Right[image, row, column, first_filter + j])
                     for n, total in enumerate(totals):
@@ -61,7 +64,8 @@ class FilterGradient(Gemm):
             with T.Parallel(*acc.shape) as (i, j):
                 finish(acc[i, j], first_weight + i, first_filter + j)
 
-        self._launch((1, *shape), [images, rows, T.ceildiv(columns, tile.depth)], multiply, store)
+        steps = images, rows, T.ceildiv(columns, tile.depth)
+        launch_gemm((1, *shape), steps, tile, self.split, "float32", multiply, store)
 
 
 def _channels_last(x: Tensor) -> Operand:
@@ -72,7 +76,7 @@ def convolution(
     x: Tensor, w: Tensor, down: Window, across: Window, size: Shape, spacing: tuple[int, int] = (1, 1)
 ) -> Tensor:
     def plan(gpu: GpuTraits | None, _: bool) -> Plan:
-        launch = Convolution(down, across, tiles.narrow_conv2d(bool(gpu), w.shape[-1]), spacing)
+        launch = NarrowLaunch(down, across, tiles.narrow_conv2d(bool(gpu), w.shape[-1]), spacing)
         return Plan(launch, _channels_last(x), _channels_last(w))
 
     return product_of((x.shape[0], *size, w.shape[-1]), Factors(x, w, plan))
@@ -94,7 +98,7 @@ def filter_gradient(x: Tensor, gradient: Tensor, down: Window, across: Window, f
     def plan(gpu: GpuTraits | None, _: bool) -> Plan:
         tile, run = tiles.narrow_filter_gradient(bool(gpu), *shape)
         split = split_k(gpu, tile, (1, *shape), images * rows * -(-columns // tile.depth))
-        launch = FilterGradient(tile, split, None, down, across, filter_shape[1:], run)
+        launch = NarrowFilterGradient(tile, split, down, across, filter_shape[1:], run)
         return Plan(launch, _channels_last(x), _channels_last(gradient))
 
     return reshape(permute(product_of(shape, Factors(x, gradient, plan)), [1, 0]), filter_shape)
