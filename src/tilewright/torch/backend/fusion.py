@@ -70,9 +70,9 @@ class Reading:
         self.root, self.steps, self.costs = root, list[Step](), list[float]()
         self.rows = [Axis(dim, size) for dim, size in enumerate(root.shape) if size != 1]
         self.columns: list[Axis] = []
+        """The axes that it reduces, if any."""
         self.reads: dict[Tensor, dict[Indices, int]] = defaultdict(dict)
         """The tensors that it computes."""
-        self.reductions: list[Tensor] = []
         self.misfits: list[Tensor] = []
         """The reductions that are not along its columns."""
         self._numbers: dict[Step, int] = {}
@@ -116,7 +116,6 @@ class Reading:
         if used != set(self.rows) or product(extents) != product(sizes) or is_repeated:
             self.misfits.append(tensor)
             return self.add(Reduce(kind, (), source.dtype))  # The reading goes on only to find what follows it.
-        self.reductions.append(tensor)
         along = dict(zip(dims, reshaped(list(map(Index.along, self.columns)), extents, sizes), strict=True))
         operand = self.read(source, tuple(along.get(dim, index) for dim, index in enumerate(at)))
         return self.add(Reduce(kind, (operand,), source.dtype))
@@ -167,7 +166,7 @@ class Fusion(Reading):
         """Whether its elements and the kernel's correspond one to one."""
         assert self.product
         reads = self.reads[self.product]
-        if self.reductions or len(reads) > 1 or sum(bool(tensor.factors) for tensor in self.computed) > 1:
+        if self.columns or len(reads) > 1 or sum(bool(tensor.factors) for tensor in self.computed) > 1:
             return False
         ((at, _),) = reads.items()
         coordinates = [index for index in self.coordinates if index.axes]

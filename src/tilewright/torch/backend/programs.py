@@ -111,7 +111,7 @@ def describe(fusion: Fusion) -> Call:
 
     launch: Loops | Epilogue
     if fusion.loops:
-        launch, name = fusion.loops.renamed(axis), "reduction" if fusion.reductions else "pointwise"
+        launch, name = fusion.loops.renamed(axis), "reduction" if fusion.columns else "pointwise"
     else:
         factors = fusion.product and fusion.product.factors
         assert factors and factors.planned
